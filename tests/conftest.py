@@ -12,6 +12,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
 
+from sidebranch.runtime.placement import choose_placement
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -24,6 +25,12 @@ def triton_device():
     if importlib.util.find_spec("triton") is None:
         pytest.skip("Triton exists for Linux only")
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def cpu_ops():
+    """The kernels that a CPU runs by default."""
+    return choose_placement("cpu", "auto", "auto").ops
 
 
 @pytest.fixture(scope="session")

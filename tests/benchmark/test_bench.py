@@ -13,7 +13,6 @@ import sidebranch
 from sidebranch.benchmark import ceilings, gpu_watch, measuring, shapes
 from sidebranch.benchmark.workloads import PATTERNS, WORDS
 from sidebranch.cli.app import app
-from sidebranch_kernels import torch_ops
 from sidebranch_kernels.torch_ops import matmul
 from tests import reference, tiny
 
@@ -86,8 +85,8 @@ def test_a_users_file_on_a_dpo_pair_with_a_plot_and_a_trace(bench, checkpoint, t
     assert {f"sidebranch: {own}" for own in ("render", "tokenise", "build tree", "score step")} <= names
 
 
-def test_wrong_scores_get_no_ratio(bench, monkeypatch):
-    monkeypatch.setattr(torch_ops, "gated_activation", lambda x, gelu: 50 * x[:, : x.shape[1] // 2])
+def test_wrong_scores_get_no_ratio(bench, cpu_ops, monkeypatch):
+    monkeypatch.setattr(cpu_ops, "gated_activation", lambda x, gelu: 50 * x[:, : x.shape[1] // 2])
     result = bench("decoder", "--workload", "pairs", status=1)
     assert "ratio" not in result.run["workloads"]["pairs"]["peer"]
     assert "the scores differ" in result.stderr

@@ -240,7 +240,7 @@ def test_standard_input_gives_a_table_on_a_terminal_in_which_text_stays_text(che
 
 
 @pytest.mark.parametrize("kind", ["scalar", "no pad id", "bfloat16", "DPO", "no reference"])
-def test_check_passes_a_right_engine_and_fails_a_wrong_one(kind, checkpoint, monkeypatch):
+def test_check_passes_a_right_engine_and_fails_a_wrong_one(kind, checkpoint, cpu_ops, monkeypatch):
     arguments = {
         "scalar": [checkpoint(), "--max-length", 100],
         "no pad id": [checkpoint(pad_token_id=None), "--max-length", 100],
@@ -253,7 +253,8 @@ def test_check_passes_a_right_engine_and_fails_a_wrong_one(kind, checkpoint, mon
     assert result.exit_code == 0
     assert re.search(r"difference +\d.*speed-up +\d+\.\d+x\nresult +ok", result.stdout, re.DOTALL)
 
-    monkeypatch.setattr(torch_ops, "gated_activation", lambda gate_up, gelu: gate_up.chunk(2, dim=-1)[0].contiguous())
+    for ops in (cpu_ops, torch_ops):
+        monkeypatch.setattr(ops, "gated_activation", lambda gate_up, gelu: gate_up.chunk(2, dim=-1)[0].contiguous())
     result = CliRunner().invoke(app, command, catch_exceptions=False)
     assert result.exit_code == 1
     assert "MISMATCH" in result.stdout

@@ -1,8 +1,12 @@
 import pytest
 import torch
 
+import sidebranch
 from sidebranch import InputError
-from sidebranch.runtime.placement import Placement, choose_placement
+from sidebranch.runtime.placement import Placement, _builds_c_kernels, choose_placement
+from sidebranch_kernels import c_ops, torch_ops
+from sidebranch_kernels.c_ops import library
+from tests import reference
 
 
 @pytest.fixture
@@ -10,8 +14,44 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
-def test_a_cpu_defaults_to_the_twins_in_float32(no_gpu):
+def test_a_cpu_defaults_to_float32(no_gpu):
     assert choose_placement("auto", "auto", "auto") == Placement(torch.device("cpu"), torch.float32, "torch")
+
+
+@pytest.fixture
+def restart(monkeypatch, tmp_path):
+    """Starts from an empty cache folder. Calling it forgets what this process has loaded."""
+    if not library.suits(torch.device("cpu"), torch.float32):
+        pytest.skip("the C kernels are for x86 Linux")
+
+    def forget():
+        library.load.cache_clear()
+        _builds_c_kernels.cache_clear()
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    forget()
+    yield forget
+    forget()
+
+
+def test_the_c_kernels_are_built_once_and_serve_float32_alone(restart, monkeypatch):
+    assert choose_placement("cpu", "auto", "auto").ops is c_ops
+    assert choose_placement("cpu", "bfloat16", "auto").ops is torch_ops
+    restart()
+    monkeypatch.setenv("PATH", "")
+    assert choose_placement("cpu", "auto", "auto").ops is c_ops
+
+
+def test_a_cache_that_cannot_be_written_is_no_obstacle(restart, tmp_path):
+    (tmp_path / "sidebranch").touch()
+    assert choose_placement("cpu", "auto", "auto").ops is c_ops
+
+
+def test_without_a_compiler_the_twins_score_after_a_warning(restart, checkpoint, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.warns(UserWarning, match="slower, since gcc could not build"):
+        scores = sidebranch.load(checkpoint(), device="cpu").score("river?", ["yes", "no"])
+    assert scores == pytest.approx(reference.scalar_scores(checkpoint(), ["river?"] * 2, ["yes", "no"]), abs=1e-4)
 
 
 def test_a_gpu_defaults_to_triton_in_bfloat16(monkeypatch, triton_device):

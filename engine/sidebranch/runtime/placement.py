@@ -2,12 +2,15 @@
 
 import importlib.util
 import os
+import warnings
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
-from sidebranch.errors import InputError, check_choice
-from sidebranch_kernels import KernelSet, torch_ops
+from sidebranch.errors import InputError, check_choice, one_line
+from sidebranch_kernels import KernelSet, c_ops, torch_ops
+from sidebranch_kernels.c_ops import library
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -21,7 +24,7 @@ class Placement:
     @property
     def ops(self) -> KernelSet:
         if self.backend != "triton":
-            return torch_ops
+            return c_ops if library.suits(self.device, self.dtype) and _builds_c_kernels() else torch_ops
         from sidebranch_kernels import triton_ops
 
         return triton_ops
@@ -45,6 +48,17 @@ def choose_placement(device: str | torch.device, dtype: str | torch.dtype, backe
     if backend == "triton":
         _check_triton(chosen, dtype)
     return Placement(chosen, _DTYPES[dtype], backend)
+
+
+@cache
+def _builds_c_kernels() -> bool:
+    try:
+        library.load()
+    except library.BuildError as error:
+        cause = one_line(error)[:300]
+        warnings.warn(f"scoring will be slower, since gcc could not build the CPU kernels: {cause}", stacklevel=1)
+        return False
+    return True
 
 
 def _choose_device(name: str) -> torch.device:

@@ -1,7 +1,6 @@
 """Compares each Triton kernel with its twin before first use, once for each device, version and model shape."""
 
 import hashlib
-import os
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +14,7 @@ from sidebranch.models.architecture import Architecture
 from sidebranch.models.encoder_layout import EncoderLayout
 from sidebranch.planning.request import Readout
 from sidebranch.runtime.placement import Placement
+from sidebranch_kernels.cache import cache_folder
 from sidebranch_kernels.cases import TOLERANCE, Sizes, error_against_twin
 
 _VOCABULARY = 1000
@@ -66,5 +66,4 @@ def _marker(subject: str) -> Path:
     digest = hashlib.sha256(f"{subject} {torch.__version__} {triton.__version__}".encode())
     for source in sorted(Path(sidebranch_kernels.__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "sidebranch" / "self-check" / digest.hexdigest()
+    return cache_folder() / "self-check" / digest.hexdigest()

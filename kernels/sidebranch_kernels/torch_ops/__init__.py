@@ -1,4 +1,4 @@
-"""The PyTorch twins: the reference for the Triton kernels, and the CPU backend."""
+"""The PyTorch twins: the reference for the other kernels, and the backend wherever those do not run."""
 
 from sidebranch_kernels.torch_ops.activation import gated_activation
 from sidebranch_kernels.torch_ops.attention import tile_rows, tree_attention

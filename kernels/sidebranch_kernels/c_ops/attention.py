@@ -1,0 +1,91 @@
+"""The three kinds of attention, each put as the spans that `attention.c` takes.
+
+A span (row, rows, start, stop, path) says that rows [row, row + rows) may see positions [start, stop), and that
+position p has its KV in slot paths[path + p].
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sidebranch_kernels import torch_ops
+from sidebranch_kernels.c_ops.library import call
+from sidebranch_kernels.interface import DecodeLayout, HeadShape, LayerKV, PackedLayout, TreeLayout
+
+_UNLIMITED = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Spans:
+    spans: Tensor  # [spans, 5]
+    positions: Tensor  # [rows]: the last position that each row sees
+    paths: Tensor
+
+
+def tile_rows(shape: HeadShape, dtype: torch.dtype) -> int:
+    return _UNLIMITED
+
+
+def tree_attention(
+    q: Tensor, kv: LayerKV, layout: TreeLayout, window: int | None = None, soft_cap: float | None = None
+) -> Tensor:
+    if _Spans not in layout.derived:
+        layout.derived[_Spans] = _spans_of_tree(layout, len(q))
+    return _attend_to_pool(q, kv, layout.derived[_Spans], window, soft_cap)
+
+
+def decode_attention(
+    q: Tensor, kv: LayerKV, layout: DecodeLayout, window: int | None = None, soft_cap: float | None = None
+) -> Tensor:
+    if _Spans not in layout.derived:
+        spans = layout.segments[: int(layout.segment_count), :5].contiguous()
+        layout.derived[_Spans] = _Spans(spans, layout.positions, layout.paths)
+    return _attend_to_pool(q, kv, layout.derived[_Spans], window, soft_cap)
+
+
+def packed_attention(qkv: Tensor, shape: HeadShape, layout: PackedLayout, bias: Tensor | None = None) -> Tensor:
+    if bias is not None:
+        return torch_ops.packed_attention(qkv, shape, layout, bias)
+    if _Spans not in layout.derived:
+        row, rows, position, length = layout.tiles[: int(layout.tile_count)].T
+        spans, own = torch.stack([row, rows, row * 0, length, row - position], 1), _counting(len(qkv))
+        layout.derived[_Spans] = _Spans(spans, torch.full_like(own, _UNLIMITED), own)
+    work, width = layout.derived[_Spans], shape.heads * shape.head_dim
+    out, (keys, values) = qkv.new_empty(len(qkv), width), qkv[0].split(width)[1:]
+    tensors = qkv, 3 * width, keys, values, 3 * width, work.paths, work.spans, len(work.spans), work.positions
+    call("attend", out, *tensors, len(qkv), shape.heads, 1, shape.head_dim, 0, 0.0)
+    return out
+
+
+def _attend_to_pool(q: Tensor, kv: LayerKV, work: _Spans, window: int | None, soft_cap: float | None) -> Tensor:
+    out, (rows, heads, head_dim), kv_heads = torch.empty_like(q), q.shape, kv.keys.shape[1]
+    tensors = q, heads * head_dim, kv.keys, kv.values, kv_heads * head_dim, kv.rows(work.paths)
+    sizes = rows, kv_heads, heads // kv_heads, head_dim, window or 0, float(soft_cap or 0)
+    call("attend", out, *tensors, work.spans, len(work.spans), work.positions, *sizes)
+    return out
+
+
+def _spans_of_tree(layout: TreeLayout, rows: int) -> _Spans:
+    """Rows are in depth-first order, so those that see a stretch of keys are neighbours: each stretch is one span."""
+    spans: list[tuple[int, int, int, int, int]] = []
+    stack: list[tuple[int, int, int, int]] = []  # the last tile's keys: first row, start, stop and path
+    positions, previous = _counting(rows), layout.paths[:0]
+    for row, length, position, start in [*sorted(layout.tiles[: int(layout.tile_count)].tolist()), (rows, 0, 0, 0)]:
+        path = layout.paths[start : start + position + length]
+        overlap = min(len(path), len(previous))
+        shared = int((path[:overlap] == previous[:overlap]).sum())  # two paths of a tree never meet again
+        while stack and stack[-1][2] > shared:
+            first_row, first, stop, own_path = stack.pop()
+            spans.append((first_row, row - first_row, max(first, shared), stop, own_path))
+            if first < shared:
+                stack.append((first_row, first, shared, own_path))
+        if shared < len(path):
+            stack.append((row, shared, len(path), start))
+        positions[row : row + length] += position - row
+        previous = path
+    return _Spans(layout.paths.new_tensor(spans), positions, layout.paths)
+
+
+def _counting(count: int) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device="cpu")

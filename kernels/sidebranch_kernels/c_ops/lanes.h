@@ -1,0 +1,66 @@
+// Matrices with one column for each vector lane of a block: their product, and their way to and from rows.
+#include "common.h"
+
+#ifdef __AVX512F__
+enum { LANES = 16, TILE = 8 };
+#define INTERLEAVE {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}
+#else
+enum { LANES = 8, TILE = 4 };
+#define INTERLEAVE {0, 8, 1, 9, 2, 10, 3, 11}
+#endif
+enum { VECTORS = 3, BLOCK = VECTORS * LANES };  // TILE * VECTORS sums stay in registers
+
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t Order __attribute__((vector_size(4 * LANES)));
+typedef float Lanes[BLOCK] __attribute__((aligned(4 * LANES)));
+
+#define AT(floats) ((Vector *)(floats))
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+
+// Memory that a product fetches while it works: `step` floats for each j. Null is none.
+typedef struct { const float *start; Int step; } Ahead;
+
+INLINE void multiply_tile(Lanes *c, const float *keep, const float *a, Int i_stride, Int j_stride, Lanes *b, Int depth,
+                          int lane, const int vectors, Ahead ahead, const int tile) {
+    Vector sums[TILE][VECTORS];
+    UNROLLED(i, tile) UNROLLED(v, vectors) sums[i][v] = keep ? AT(c[i] + lane)[v] * AT(keep + lane)[v] : (Vector){0};
+    for (Int j = 0; j < depth; j++) {
+        if (ahead.start)
+            UNROLLED(line, (BLOCK + 15) / 16) __builtin_prefetch(ahead.start + j * ahead.step + 16 * line, 0, 2);
+        UNROLLED(i, tile) UNROLLED(v, vectors) sums[i][v] += a[i * i_stride + j * j_stride] * AT(b[j] + lane)[v];
+    }
+    UNROLLED(i, tile) UNROLLED(v, vectors) AT(c[i] + lane)[v] = sums[i][v];
+}
+
+// c[i] = c[i] * keep + the sum over j of a[i * i_stride + j * j_stride] * b[j], in some vectors from `lane` on.
+INLINE void multiply(Lanes *c, Int rows, const float *keep, const float *a, Int i_stride, Int j_stride, Lanes *b,
+                     Int depth, int lane, const int vectors, Ahead ahead) {
+    Int i = 0;
+#define IN_TILES(size) \
+    for (; i + size <= rows; i += size) \
+        multiply_tile(c + i, keep, a + i * i_stride, i_stride, j_stride, b, depth, lane, vectors, ahead, size)
+    IN_TILES(TILE);
+    IN_TILES(TILE / 2);
+    IN_TILES(1);
+}
+
+// columns[d][l] = rows[l][d], or the other way.
+INLINE void transpose(Lanes *columns, float *const *rows, Int width, const int to_rows) {
+    const Order low = INTERLEAVE, high = low + LANES / 2;
+    Int d = 0;
+    for (; d + LANES <= width; d += LANES)
+        for (int l = 0; l < BLOCK; l += LANES) {
+            Vector square[LANES], next[LANES];
+            UNROLLED(i, LANES) square[i] = *AT(to_rows ? columns[d + i] + l : rows[l + i] + d);
+            UNROLLED(round, __builtin_ctz(LANES)) {
+                UNROLLED(i, LANES)
+                    next[i] = __builtin_shuffle(square[i / 2], square[(i + LANES) / 2], i % 2 ? high : low);
+                UNROLLED(i, LANES) square[i] = next[i];
+            }
+            UNROLLED(i, LANES) *AT(to_rows ? rows[l + i] + d : columns[d + i] + l) = square[i];
+        }
+    for (; d < width; d++)
+        for (int l = 0; l < BLOCK; l++)
+            if (to_rows) rows[l][d] = columns[d][l];
+            else columns[d][l] = rows[l][d];
+}

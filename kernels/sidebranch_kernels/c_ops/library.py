@@ -1,0 +1,70 @@
+"""Compiles the C files at first use, as Triton does its kernels, and calls them."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import subprocess
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sidebranch_kernels.cache import cache_folder
+
+# By torch's name for them, and not -march=native: machines may share one cache.
+_INSTRUCTIONS = {
+    "AVX2": "-mavx2 -mfma",
+    "AVX512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mprefer-vector-width=512",
+}
+_FLAGS = "-O2 -fno-trapping-math -fno-math-errno -fopenmp -shared -fPIC"
+
+
+class BuildError(Exception):
+    pass
+
+
+def suits(device: torch.device, dtype: torch.dtype) -> bool:
+    is_supported = platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in _INSTRUCTIONS
+    return is_supported and device.type == "cpu" and dtype == torch.float32
+
+
+@cache
+def load() -> ctypes.CDLL:
+    """The library shares torch's OpenMP runtime, which is loaded first, and so its threads."""
+    sources = sorted(Path(__file__).parent.glob("*.[ch]"))
+    flags = f"{_INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]} {_FLAGS}"
+    digest = hashlib.sha256(f"{flags} {platform.libc_ver()} {[own.read_bytes() for own in sources]}".encode())
+    kept = cache_folder() / f"kernels-{digest.hexdigest()[:32]}.so"
+    with suppress(OSError):
+        return ctypes.CDLL(str(kept))
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, kept.name)
+        try:
+            command = ["gcc", *flags.split(), "-o", str(built), *(str(own) for own in sources if own.suffix == ".c")]
+            subprocess.run(command, check=True, capture_output=True, text=True)
+            library = ctypes.CDLL(str(built))
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise BuildError(getattr(error, "stderr", None) or str(error)) from error
+        with suppress(OSError):  # with a read-only home, each process compiles
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=kept.parent, delete=False) as copy:
+                copy.write(built.read_bytes())
+            os.replace(copy.name, kept)
+    return library
+
+
+def call(name: str, *arguments: Tensor | float | None) -> None:
+    """An int goes as an int64_t, a float as a double, and a tensor as its address."""
+    getattr(load(), name)(*map(_to_c, (torch.get_num_threads(), *arguments)))
+
+
+def _to_c(value: Tensor | float | None) -> object:
+    if isinstance(value, Tensor):
+        if not (value.is_cpu and value.is_contiguous() and value.dtype in (torch.float32, torch.int32)):
+            raise TypeError(f"a C kernel got a {value.dtype} tensor on {value.device} with strides {value.stride()}")
+        return ctypes.c_void_p(value.data_ptr())
+    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)

@@ -1,0 +1,51 @@
+// y = x W^T + b, where W is packed in panels: [outputs / BLOCK, inputs, BLOCK].
+#include "lanes.h"
+
+enum { ROWS = 128, DEPTH = 256 };  // at a time, so that a band of x and a piece of a panel stay in the L2 cache
+
+// x * Phi(x), with formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
+INLINE float gelu(float x) {
+    float t = 1 / (1 + 0.3275911f * (float)M_SQRT1_2 * fabsf(x));
+    float series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+    float tail = 0.5f * t * series * power_of_2(-0.5f * LOG2_E * x * x);
+    return x * (x < 0 ? tail : 1 - tail);
+}
+
+INLINE void finish(float *y, Int outputs, Lanes *sums, Int rows, const float *bias, Int width, Int activate) {
+    for (Int i = 0; i < rows; i++) {
+        if (bias) EACH(l, width) sums[i][l] += bias[l];
+        if (activate) EACH(l, BLOCK) sums[i][l] = gelu(sums[i][l]);
+        if (width == BLOCK) UNROLLED(v, VECTORS) AT(y + i * outputs)[v] = AT(sums[i])[v];
+        else memcpy(y + i * outputs, sums[i], 4 * width);
+    }
+}
+
+Int panel_width(void) { return BLOCK; }
+
+void linear(Int threads, float *y, const float *x, Lanes *weight, const float *bias, Int rows, Int outputs, Int inputs,
+            Int activate) {
+    Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + ROWS - 1) / ROWS, tiles = (rows + TILE - 1) / TILE;
+    Lanes ones;
+    EACH(l, BLOCK) ones[l] = 1;
+#pragma omp parallel for schedule(guided) num_threads(threads)
+    for (Int task = 0; task < bands * panels; task++) {
+        Int band = task / panels, column = task % panels * BLOCK, width = MIN(BLOCK, outputs - column);
+        Int first = tiles * band / bands * TILE, height = MIN(tiles * (band + 1) / bands * TILE, rows) - first;
+        // Each tile of rows fetches its share of the next piece. With few rows, this is what keeps memory busy.
+        Int share = MIN(BLOCK, (BLOCK * TILE + height - 1) / height);
+        Lanes sums[ROWS];
+        for (Int k = 0; k < inputs; k += DEPTH) {
+            Int depth = MIN(DEPTH, inputs - k);
+            Lanes *piece = weight + task % panels * inputs + k;
+            for (Int i = 0; i < height; i += TILE) {
+                Int count = MIN(TILE, height - i), row = first + i;
+                Ahead ahead = {piece[depth] + i / TILE * depth * share, share};
+                multiply(sums + i, count, k ? ones : NULL, x + row * inputs + k, inputs, 1, piece, depth, 0, VECTORS,
+                         ahead);
+                if (k + depth == inputs)
+                    finish(y + row * outputs + column, outputs, sums + i, count, bias ? bias + column : NULL, width,
+                           activate);
+            }
+        }
+    }
+}

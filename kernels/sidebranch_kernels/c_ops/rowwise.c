@@ -1,0 +1,65 @@
+// The operations that read each row once. Their formulas are in their twins.
+#include "common.h"
+
+#define EACH_ROW _Pragma("omp parallel for num_threads(threads) if (rows > 16)") for (Int row = 0; row < rows; row++)
+
+INLINE void rms_norm(float *out, const float *x, const float *weight, Int width, float eps) {
+    float squares = 0;
+#pragma omp simd reduction(+ : squares)
+    for (Int i = 0; i < width; i++) squares += x[i] * x[i];
+    float scale = 1 / sqrtf(squares / width + eps);
+    EACH(i, width) out[i] = x[i] * scale * weight[i];
+}
+
+void add_rms_norm(Int threads, float *out, const float *x, float *residual, const float *weight, Int rows, Int width,
+                  double eps) {
+    EACH_ROW {
+        Int at = row * width;
+        if (x) EACH(i, width) residual[at + i] += x[at + i];
+        rms_norm(out + at, residual + at, weight, width, eps);
+    }
+}
+
+void add_layer_norm(Int threads, float *out, const float *x, const float *residual, const float *weight,
+                    const float *bias, Int rows, Int width, double eps) {
+    EACH_ROW {
+        float *own = out + row * width, sum = 0;
+#pragma omp simd reduction(+ : sum)
+        for (Int i = 0; i < width; i++) sum += own[i] = x[row * width + i] + residual[row * width + i];
+        EACH(i, width) own[i] -= sum / width;
+        rms_norm(own, own, weight, width, eps);
+        EACH(i, width) own[i] += bias[i];
+    }
+}
+
+void gated_activation(Int threads, float *out, const float *gate_up, Int rows, Int width, Int gelu) {
+    // SiLU and GELU's tanh form are both x * sigmoid(x * (a + b * x^2)).
+    float a = gelu ? 1.5957691f : 1, b = gelu ? 0.071354816f : 0;
+    EACH_ROW {
+        const float *gate = gate_up + 2 * row * width, *up = gate + width;
+        EACH(i, width) out[row * width + i] = gate[i] * sigmoid(gate[i] * (a + b * gate[i] * gate[i])) * up[i];
+    }
+}
+
+void rope_kv_write(Int threads, float *q, float *keys, float *values, const float *qkv, const float *cos,
+                   const float *sin, const float *norms, const int32_t *pool_rows, Int rows, Int heads, Int kv_heads,
+                   Int head_dim, double eps) {
+    Int half = head_dim / 2, kv_width = kv_heads * head_dim;
+    EACH_ROW {
+        const float *source = qkv + row * (heads + 2 * kv_heads) * head_dim;
+        const float *c = cos + row * half, *s = sin + row * half;
+        for (Int head = 0; head < heads + kv_heads; head++, source += head_dim) {
+            int is_key = head >= heads;
+            float *own = is_key ? keys + pool_rows[row] * kv_width + (head - heads) * head_dim
+                                : q + (row * heads + head) * head_dim;
+            if (norms) rms_norm(own, source, norms + is_key * head_dim, head_dim, eps);
+            const float *x = norms ? own : source;
+            EACH(i, half) {
+                float low = x[i], high = x[half + i];
+                own[i] = low * c[i] - high * s[i];
+                own[half + i] = high * c[i] + low * s[i];
+            }
+        }
+        memcpy(values + pool_rows[row] * kv_width, source, 4 * kv_width);
+    }
+}

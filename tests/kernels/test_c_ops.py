@@ -1,0 +1,98 @@
+"""The C kernels against their twins and their formulas, for each instruction set that this machine can run."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sidebranch_kernels import HeadShape, LayerKV, TreeLayout, c_ops, torch_ops
+from sidebranch_kernels.c_ops import library
+from sidebranch_kernels.cases import CASES, Draw, Sizes, error_against_twin, tree_inputs
+
+CPU = torch.device("cpu")
+SIZES = {
+    "ragged": Sizes(HeadShape(10, 2, 26), 73, 1101, 0, qk_norm=True, rows=27),
+    "even": Sizes(HeadShape(2, 2, 16), 64, 64, 0, rows=1),
+    "one key": Sizes(HeadShape(4, 2, 8), 8, 8, 0, window=1),
+    "window and cap": Sizes(HeadShape(9, 3, 64), 8, 8, 0, window=33, soft_cap=2.0),
+    "a group wider than a block": Sizes(HeadShape(50, 1, 8), 8, 8, 0, soft_cap=50.0),
+}
+
+pytestmark = pytest.mark.skipif(not library.suits(CPU, torch.float32), reason="they are for x86 Linux")
+
+
+@pytest.fixture(scope="module", autouse=True, params=["AVX2", "AVX512"])
+def _instructions(request):
+    if torch.backends.cpu.get_cpu_capability() not in (request.param, "AVX512"):
+        pytest.skip(f"this processor lacks {request.param}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: request.param)
+        patch.setattr(torch, "get_num_threads", lambda: 3)
+        library.load.cache_clear()
+        yield
+    library.load.cache_clear()
+
+
+@pytest.fixture
+def draw():
+    return Draw(CPU, torch.float32, torch.float32, torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("name", [name for name in CASES if getattr(c_ops, name) is not getattr(torch_ops, name)])
+def test_kernel_matches_its_twin(name, sizes):
+    assert error_against_twin(name, c_ops, SIZES[sizes], CPU, torch.float32) < 2e-5
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_attention_matches_its_twin_on_any_tree(seed, draw):
+    """As in a read-out, a run may start anywhere after its fork."""
+    choose, slots = random.Random(seed).randint, iter(draw.permutation(4000).tolist())
+    tiles, paths, path, rows = [], [], [], 0
+    for _ in range(choose(1, 25)):
+        fork, new = choose(0, len(path)), choose(1, 2 ** choose(0, 7))
+        path, length = path[:fork] + [next(slots) for _ in range(new)], choose(1, new)
+        tiles.append([rows, length, len(path) - length, len(paths)])
+        paths, rows = paths + path, rows + length
+    q, kv = draw.normal(rows, 6, 16), LayerKV(draw.normal(4000, 2, 16), draw.normal(4000, 2, 16), 0, 0)
+    indices, window = (draw.indices(tiles[::-1]), draw.indices([len(tiles)]), draw.indices(paths)), seed % 2 * 70
+    ours, twin = (ops.tree_attention(q, kv, TreeLayout(*indices), window or None) for ops in (c_ops, torch_ops))
+    torch.testing.assert_close(ours, twin)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 7, 13, 128, 131, 300])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (48, 256), (100, 600)])
+def test_products_match_float64(rows, outputs, inputs, draw):
+    x, weight, bias = draw.normal(rows, inputs), draw.normal(outputs, inputs, scale=inputs**-0.5), draw.normal(outputs)
+    packed, exact = c_ops.pack_weight(weight), x.double() @ weight.double().T
+    torch.testing.assert_close(c_ops.linear(x, packed), exact.float())
+    torch.testing.assert_close(c_ops.linear(x, packed, bias), (exact + bias).float())
+    torch.testing.assert_close(c_ops.linear_gelu(x, packed, bias), F.gelu(exact + bias).float())
+
+
+def test_activations_hold_over_the_whole_range_and_keep_nan():
+    x = torch.cat([torch.linspace(-120, 120, 9601), torch.tensor([-1e9, 1e9, torch.nan])])[:, None]
+    one, gate_up = torch.ones(1, 1), torch.cat([x, torch.ones_like(x)], 1)
+    for ours, exact in (
+        (c_ops.gated_activation(gate_up), F.silu(x.double())),
+        (c_ops.gated_activation(gate_up, gelu=True), F.gelu(x.double(), approximate="tanh")),
+        (c_ops.linear_gelu(x, c_ops.pack_weight(one), one[0] * 0), F.gelu(x.double())),
+    ):
+        torch.testing.assert_close(ours, exact.float(), atol=1e-6, rtol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("pool", ["keys", "values"])
+def test_attention_passes_nan_on(pool, draw):
+    q, kv, layout = tree_inputs(c_ops, HeadShape(2, 1, 16), draw)
+    getattr(kv, pool)[kv.rows(layout.paths[0])] = torch.nan
+    assert c_ops.tree_attention(q, kv, layout)[:129].isnan().all()
+
+
+def test_a_tensor_that_c_would_misread_is_refused(draw):
+    x, weight = draw.normal(4, 4), draw.normal(4, 4)
+    for wrong in (x.T, x.double()):
+        with pytest.raises(TypeError, match="a C kernel got"):
+            c_ops.linear(wrong, c_ops.pack_weight(weight))
+    with pytest.raises(ValueError, match="packed"):
+        c_ops.linear(x, weight)
