@@ -12,6 +12,7 @@ def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=3, help="timed rounds of each workload")
     parser.addoption("--rm-bench", help="a *_filtered.json, or a folder of them, from THU-KEG/RM-Bench")
     parser.addoption("--hh-rlhf", help="harmless-base/test.jsonl.gz, from Anthropic/hh-rlhf")
+    parser.addoption("--plot", help="where to draw the scoring jobs' speed-ups against their sharing ceilings")
     parser.addoption("--rm-bench-records", type=int, default=3, help="size of the seeded sample of each file")
 
 

@@ -34,14 +34,19 @@ class Race:
     def seconds(self):
         return self._benchmark.stats.stats.median
 
+    def over(self, ways):
+        """The best of these peers, and our speed-up over it."""
+        best = min(ways, key=lambda way: median(self._seconds[way]))
+        return best, speed_up(self._benchmark.stats.stats.data, self._seconds[best])
+
     def judge(self, *groups):
         """Each group is the names of some peers, and the least speed-up wanted over the best of them, or None."""
         ours, missed = self._benchmark.stats.stats.data, []
         times = {"sidebranch": ours, **self._seconds}
         self.report("    " + "; ".join(f"{way} {median(own):.3g} s" for way, own in times.items()))
         for ways, target in groups:
-            best = min(ways, key=lambda way: median(times[way]))
-            ratio, low, high = speed_up(ours, times[best]).values()
+            best, figures = self.over(ways)
+            ratio, low, high = figures.values()
             self.report(f"    {ratio:.2f}x ({low:.2f} to {high:.2f}) {best}; target {target or 'none'}")
             missed += [best] if target and ratio < target else []
         assert not missed

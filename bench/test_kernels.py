@@ -1,4 +1,4 @@
-"""Each kernel beside its twin and its roofline, at Qwen3-0.6B's shape. With no GPU, there are only the twins."""
+"""Each kernel beside its twin and its roofline, at Qwen3-0.6B's shape."""
 
 from functools import cache
 
@@ -8,10 +8,10 @@ import torch
 from gpu.roofline import KernelBench
 from sidebranch.benchmark.ceilings import measure_ceilings
 from sidebranch.runtime.placement import choose_placement
-from sidebranch_kernels import torch_ops, triton_ops
+from sidebranch_kernels import torch_ops
 
 PLACEMENT = choose_placement("auto", "auto", "auto")
-BACKENDS = {"twin": torch_ops} | ({"Triton": triton_ops} if PLACEMENT.is_compiled else {})
+BACKENDS = {"twin": torch_ops, "ours": PLACEMENT.ops}
 ceilings = cache(measure_ceilings)
 
 
@@ -31,4 +31,5 @@ def test_kernels(group, report):
             f"{key} {own * 1e3:.3g} ms, {amounts[name] / own / ceiling:.0%} of {unit}" for key, own in times.items()
         )
         report(f"{name}: {'; '.join(shares)}")
-    assert [name for name, times in seconds.items() if times.get("Triton", 0) > times["twin"]] == []
+    slack = 1 if PLACEMENT.is_compiled else 1.5  # on a CPU, some of ours are the twins themselves
+    assert [name for name, times in seconds.items() if times["ours"] > slack * times["twin"]] == []

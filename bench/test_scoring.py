@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
 import sidebranch
 from bench.expert import score_reusing_prompts
-from sidebranch.benchmark.ceilings import measure_ceilings, work_done
+from sidebranch.benchmark.ceilings import large_products, measure_ceilings, work_done
+from sidebranch.benchmark.plot import draw_speed_ups
 from sidebranch.benchmark.workloads import PATTERNS, Workload, Writer
 from sidebranch.peer import Peer, PeerTokenizer
 from sidebranch.runtime.placement import choose_placement
@@ -59,8 +61,17 @@ def make_workload(name, config):
     }[name]()
 
 
+@pytest.fixture(scope="module")
+def plotted(pytestconfig):
+    yield (workloads := {})
+    if path := pytestconfig.getoption("--plot"):
+        figure = Figure((6.5, 4.2), layout="constrained")
+        draw_speed_ups(figure.subplots(), [workloads])
+        figure.savefig(path, dpi=100)
+
+
 @pytest.mark.parametrize("name", TARGETS)
-def test_scoring(name, scalar_model, race, pytestconfig):
+def test_scoring(name, scalar_model, race, plotted, pytestconfig):
     """With no sharing the text is plain, so that not even a template's opening is shared."""
     job, templated = make_workload(name, pytestconfig), name == "no_sharing"
     reward = sidebranch.load(scalar_model, device="cpu", templated=templated)
@@ -83,16 +94,30 @@ def test_scoring(name, scalar_model, race, pytestconfig):
         differences.append(float(np.abs(score(encode()) - scores).max()))
 
     peers = {way: partial(run_peer, score) for way, score in (plain | expert).items()}
-    race.run(reward, job, peers, rounds=25 if name == "short_pair" else None)
+    placement = choose_placement("cpu", "float32", "torch")
+    products = equal_products(placement, operations) if name == "no_sharing" else {}
+    race.run(reward, job, peers | products, rounds=25 if name == "short_pair" else None)
     assert max(differences) < 1e-4
-    ceiling = measure_ceilings(choose_placement("cpu", "float32", "torch")).operations
-    share = operations / race.seconds / ceiling
+    peak, sharing = measure_ceilings(placement).operations, stats.input_tokens / stats.computed_tokens
+    share = operations / race.seconds / peak
     race.report(
-        f"{name}: {stats.input_tokens:,} tokens, sharing ceiling {stats.input_tokens / stats.computed_tokens:.2f}, "
-        f"{share:.0%} of {ceiling / 1e9:.0f} GFLOP/s, largest difference {max(differences):.1e}"
+        f"{name}: {stats.input_tokens:,} tokens, sharing ceiling {sharing:.2f}, "
+        f"{share:.0%} of the peak of {peak / 1e9:.0f} GFLOP/s, largest difference {max(differences):.1e}"
     )
-    race.judge(*(own for own in zip((plain, expert), TARGETS[name], strict=True) if own[0]))
-    assert share >= 0.8 or name != "no_sharing"
+    plotted[name.replace("_", " ")] = {"sharing_ceiling": sharing, "peer": race.over(plain)[1]}
+    race.judge(*(own for own in zip((plain, expert, products), (*TARGETS[name], 0.8), strict=True) if own[0]))
+    assert share >= 0.8 or not products
+
+
+def equal_products(placement, operations):
+    """As many operations in large products alone. Unlike the peak, these meet the same noise as the job."""
+    each, ways = large_products(placement)
+
+    def repeat(product):
+        for _ in range(int(operations // each)):
+            product()
+
+    return {f"products alone, way {at}": partial(repeat, way) for at, way in enumerate(ways)}
 
 
 @pytest.mark.parametrize("name", ["no-sharing", "best-of-n"])

@@ -13,6 +13,7 @@ from sidebranch.rewards.base import Reward
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.runner import Runner
+from sidebranch_kernels import torch_ops
 
 _SECONDS = 0.4  # for each way
 
@@ -25,14 +26,19 @@ class Work:
 
 def measure_ceilings(placement: Placement) -> Work:
     """In a second, at the best of several runs: a large matrix product in this dtype, and a large copy."""
-    device, ops = placement.device, placement.ops
-    size, copied = (8192, 1 << 30) if device.type == "cuda" else (2048, 1 << 28)
-    square, source = torch.randn(size, size, device=device).to(placement.dtype), torch.ones(copied // 4, device=device)
-    products = [partial(F.linear, square, square), partial(ops.linear, square, ops.pack_weight(square))]
+    device, (operations, products) = placement.device, large_products(placement)
+    source = torch.ones(1 << (28 if device.type == "cuda" else 26), device=device)
     product = min(best_seconds(own, device) for own in products)
-    return Work(
-        2 * size**3 / product, 2 * copied / best_seconds(partial(torch.empty_like(source).copy_, source), device)
-    )
+    copy = best_seconds(partial(torch.empty_like(source).copy_, source), device)
+    return Work(operations / product, 2 * source.nbytes / copy)
+
+
+def large_products(placement: Placement) -> tuple[int, list[Callable[[], object]]]:
+    """The operations of one square product, and each way that we have to compute it."""
+    size = 8192 if placement.device.type == "cuda" else 2048
+    square = torch.randn(size, size, device=placement.device).to(placement.dtype)
+    packed = [partial(ops.linear, square, ops.pack_weight(square)) for ops in {placement.ops, torch_ops}]
+    return 2 * size**3, [partial(F.linear, square, square), *packed]
 
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:

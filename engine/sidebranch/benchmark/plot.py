@@ -1,10 +1,12 @@
 """Draws one run or two: throughput, and the speed-up against the sharing ceiling."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from sidebranch.benchmark.figures import Run, describe, find
 
@@ -16,24 +18,33 @@ def draw(runs: Mapping[str, Run], path: Path) -> None:
     figure = Figure((5.5 + 5 * has_peer, 4), layout="constrained")
     bars, *rest = figure.subplots(1, 1 + has_peer, squeeze=False)[0]
     figure.suptitle("\n".join(map(describe, runs.values())), fontsize=9)
-    height, largest = 0.8 / len(runs), 1.0
+    height = 0.8 / len(runs)
     for number, (label, run) in enumerate(runs.items()):
         workloads = run["workloads"]
         places = [names.index(name) + (number + 0.5) * height - 0.4 for name in workloads]
         rates = [own.get("input_tokens_per_second", 0) for own in workloads.values()]
         bars.bar_label(bars.barh(places, rates, height, label=label), [f"{own:,.0f}" for own in rates], padding=3)
-        for at, (name, own) in enumerate(sorted(workloads.items(), key=lambda item: item[1]["sharing_ceiling"])):
-            if ratio := find(own, "peer.ratio"):
-                ceiling, spread = own["sharing_ceiling"], [[ratio - own["peer"]["low"]], [own["peer"]["high"] - ratio]]
-                rest[0].errorbar(ceiling, ratio, spread, fmt="o", color=f"C{number}", capsize=3)
-                rest[0].annotate(name, (ceiling, ratio), (7, 4 if at % 2 else -10), textcoords="offset points")
-                largest = max(largest, ceiling)
     bars.set(yticks=range(len(names)), yticklabels=names, xlabel="input tokens a second", xmargin=0.18)
     bars.invert_yaxis()
     if len(runs) > 1:
         bars.legend()
-    for axes in rest:
-        axes.axline((0, 0), slope=1, color="grey", linestyle=":", label="sharing alone")
-        axes.set(xlabel="sharing ceiling", ylabel="times transformers", xlim=(0, 1.3 * largest), ylim=(0, None))
-        axes.legend(loc="upper left")
+    if has_peer:
+        draw_speed_ups(rest[0], [run["workloads"] for run in runs.values()])
     figure.savefig(path, dpi=110)
+
+
+def draw_speed_ups(axes: Axes, runs: Sequence[Mapping[str, Run]]) -> None:
+    """Each workload of each run, with the range of its rounds."""
+    largest = 1.0
+    for number, workloads in enumerate(runs):
+        for at, (name, own) in enumerate(sorted(workloads.items(), key=lambda item: item[1]["sharing_ceiling"])):
+            if ratio := find(own, "peer.ratio"):
+                ceiling, spread = own["sharing_ceiling"], [[ratio - own["peer"]["low"]], [own["peer"]["high"] - ratio]]
+                axes.errorbar(ceiling, ratio, spread, fmt="o", color=f"C{number}", capsize=3)
+                axes.annotate(name, (ceiling, ratio), (7, 4 if at % 2 else -10), textcoords="offset points")
+                largest = max(largest, ceiling)
+    axes.axline((1, 1), (2, 2), color="grey", linestyle=":", label="sharing alone")
+    axes.set(xlabel="sharing ceiling", ylabel="times transformers", xscale="log", yscale="log", xlim=(0.9, 2 * largest))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
+    axes.legend(loc="upper left")
