@@ -42,8 +42,12 @@ def test_the_c_kernels_are_built_once_and_serve_float32_alone(restart, monkeypat
     assert choose_placement("cpu", "auto", "auto").ops is c_ops
 
 
-def test_a_cache_that_cannot_be_written_is_no_obstacle(restart, tmp_path):
+@pytest.mark.parametrize("home", ["not a folder", "none"])
+def test_a_cache_that_cannot_be_written_is_no_obstacle(home, restart, tmp_path, monkeypatch):
     (tmp_path / "sidebranch").touch()
+    if home == "none":
+        monkeypatch.delenv("XDG_CACHE_HOME")
+        monkeypatch.setattr("os.path.expanduser", lambda path: path)
     assert choose_placement("cpu", "auto", "auto").ops is c_ops
 
 

@@ -77,7 +77,15 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
     if cause := _unsupported(checkpoint.config):
         raise checkpoint.error(cause + TRY_TRANSFORMERS)
     with checkpoint.reading("config.json"):
-        return describe(checkpoint.config)
+        model = describe(checkpoint.config)
+    shape = model.attention  # a kernel would leave part of its output unwritten
+    if shape.kv_heads < 1 or shape.heads % shape.kv_heads:
+        raise checkpoint.error(f"its {shape.heads} heads cannot be shared evenly among {shape.kv_heads} KV heads")
+    if shape.head_dim % 2:
+        raise checkpoint.error(f"head_dim must be even, not {shape.head_dim}")
+    if any(window is not None and window < 1 for window in model.windows):
+        raise checkpoint.error("sliding_window must be at least 1")
+    return model
 
 
 def describe(config: Any) -> Architecture:

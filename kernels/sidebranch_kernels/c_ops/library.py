@@ -36,25 +36,29 @@ def suits(device: torch.device, dtype: torch.dtype) -> bool:
 def load() -> ctypes.CDLL:
     """The library shares torch's OpenMP runtime, which is loaded first, and so its threads."""
     sources = sorted(Path(__file__).parent.glob("*.[ch]"))
-    flags = f"{_INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]} {_FLAGS}"
+    flags = f"{_INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]} {_FLAGS}".split()
     digest = hashlib.sha256(f"{flags} {platform.libc_ver()} {[own.read_bytes() for own in sources]}".encode())
-    kept = cache_folder() / f"kernels-{digest.hexdigest()[:32]}.so"
-    with suppress(OSError):
-        return ctypes.CDLL(str(kept))
-    with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, kept.name)
-        try:
-            command = ["gcc", *flags.split(), "-o", str(built), *(str(own) for own in sources if own.suffix == ".c")]
-            subprocess.run(command, check=True, capture_output=True, text=True)
-            library = ctypes.CDLL(str(built))
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise BuildError(getattr(error, "stderr", None) or str(error)) from error
-        with suppress(OSError):  # with a read-only home, each process compiles
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=kept.parent, delete=False) as copy:
-                copy.write(built.read_bytes())
-            os.replace(copy.name, kept)
-    return library
+    command, name = ["gcc", *flags, *(str(own) for own in sources if own.suffix == ".c")], digest.hexdigest()[:32]
+    try:
+        with suppress(OSError, RuntimeError):  # with no home, or a read-only one, each process compiles
+            return _open(cache_folder() / f"kernels-{name}.so", command)
+        with tempfile.TemporaryDirectory() as folder:
+            return _open(Path(folder, f"kernels-{name}.so"), command)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BuildError(getattr(error, "stderr", None) or str(error)) from error
+
+
+def _open(path: Path, command: list[str]) -> ctypes.CDLL:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            subprocess.run(
+                [*command, "-o", built := Path(folder, path.name)], check=True, capture_output=True, text=True
+            )
+            with built.open("rb") as file:
+                os.fsync(file.fileno())  # loading half a library would kill the process
+            built.replace(path)
+    return ctypes.CDLL(str(path))
 
 
 def call(name: str, *arguments: Tensor | float | None) -> None:
