@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from sidebranch.models.architecture import FAMILIES
+from sidebranch.models.checkpoint import Checkpoint
 from sidebranch.models.heads import SCORE
 from sidebranch.models.merged import MergedCheckpoint
 from sidebranch.planning.request import common_prefix
@@ -32,6 +33,12 @@ class Tokens:
 class PeerTokenizer:
     tokenizer: Any
     templated: bool = False
+
+    @classmethod
+    def of(cls, setup: Setup) -> "PeerTokenizer":
+        tokenizer = setup.checkpoint.tokenizer
+        tokenizer.chat_template = setup.options.chat_template or tokenizer.chat_template
+        return cls(tokenizer, setup.options.templated)
 
     def encode(self, prompts: Sequence[Turns], responses: Sequence[Turns], find_start: bool = False) -> list[Tokens]:
         exchanges = pair_up(prompts, responses)
@@ -85,6 +92,11 @@ class Peer:
         if reference:
             return policy - reference[0]
         return policy / policy.new_tensor([len(tokens.ids) - tokens.response_start for tokens in batch])
+
+
+def peer_checkpoints(setup: Setup) -> list[Checkpoint]:
+    """The model's, and then its reference's if it has one."""
+    return [setup.checkpoint, *(Checkpoint(str(own)) for own in {setup.options.reference} - {None, "none"})]
 
 
 def has_peer(kind: str, setup: Setup) -> bool:

@@ -11,10 +11,9 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from sidebranch.benchmark.subject import Subject
 from sidebranch.benchmark.workloads import Workload
-from sidebranch.models.checkpoint import Checkpoint
 from sidebranch.models.embedder import read_embedder
 from sidebranch.models.encoder_layout import is_encoder
-from sidebranch.peer import Peer, PeerTokenizer, Scores, Tokens, generate, has_peer
+from sidebranch.peer import Peer, PeerTokenizer, Scores, Tokens, generate, has_peer, peer_checkpoints
 
 Ways = dict[str, Callable[[], Scores]]
 
@@ -32,14 +31,9 @@ def peer_ways(subject: Subject, job: Workload) -> Ways:
 
 
 def _reading(subject: Subject, job: Workload) -> Ways:
-    options, placement, checkpoint = subject.setup.options, subject.setup.placement, subject.setup.checkpoint
-    is_implicit, others = subject.kind == "implicit", {options.reference} - {None, "none"}
-    folders = [checkpoint.folder, *(Checkpoint(str(own)).folder for own in others)]
-    peer = Peer.load(folders, is_implicit, placement.device, placement.dtype)
-    checkpoint.tokenizer.chat_template = options.chat_template or checkpoint.tokenizer.chat_template
-    encode = partial(
-        PeerTokenizer(checkpoint.tokenizer, options.templated).encode, job.prompts, job.responses, is_implicit
-    )
+    setup, placement, is_implicit = subject.setup, subject.setup.placement, subject.kind == "implicit"
+    peer = Peer.load([own.folder for own in peer_checkpoints(setup)], is_implicit, placement.device, placement.dtype)
+    encode = partial(PeerTokenizer.of(setup).encode, job.prompts, job.responses, is_implicit)
     ways = peer.ways(32 if placement.device.type == "cuda" else 8)
     return {name: partial(lambda way: way(encode()), way) for name, way in ways.items()}
 

@@ -41,10 +41,12 @@ def draw_speed_ups(axes: Axes, runs: Sequence[Mapping[str, Run]]) -> None:
             if ratio := find(own, "peer.ratio"):
                 ceiling, spread = own["sharing_ceiling"], [[ratio - own["peer"]["low"]], [own["peer"]["high"] - ratio]]
                 axes.errorbar(ceiling, ratio, spread, fmt="o", color=f"C{number}", capsize=3)
-                axes.annotate(name, (ceiling, ratio), (7, 4 if at % 2 else -10), textcoords="offset points")
+                end, offset = (own["peer"]["high"], 5) if at % 2 else (own["peer"]["low"], -13)
+                axes.annotate(name, (ceiling, end), (0, offset), textcoords="offset points", ha="center")
                 largest = max(largest, ceiling)
     axes.axline((1, 1), (2, 2), color="grey", linestyle=":", label="sharing alone")
-    axes.set(xlabel="sharing ceiling", ylabel="times transformers", xscale="log", yscale="log", xlim=(0.9, 2 * largest))
+    axes.set(xlabel="sharing ceiling", ylabel="times transformers", xscale="log", yscale="log", xlim=(0.7, 2 * largest))
+    axes.margins(y=0.12)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
     axes.legend(loc="upper left")

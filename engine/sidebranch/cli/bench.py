@@ -19,7 +19,7 @@ from sidebranch.cli.output import check_destinations, print_table
 from sidebranch.errors import InputError, ResponseError, check_choice
 from sidebranch.loading import is_url
 from sidebranch.reading.files import Reader
-from sidebranch.records.tasks import Additions, Task, column_values, parse_task
+from sidebranch.records.tasks import Additions, Task, parse_task
 from sidebranch.rewards.conversation import printable, well_formed
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -74,6 +74,7 @@ def _measure(options: dict[str, Any], names: list[str], tasks: list[Task], plan:
     from sidebranch.benchmark import measuring
     from sidebranch.benchmark.ceilings import measure_ceilings
     from sidebranch.benchmark.subject import default_workloads, open_subject, own_kind
+    from sidebranch.records.scoring import as_one_call
 
     names = [*names, *["file"] * bool(tasks)] or default_workloads(own_kind(options))
     results: dict[str, Any] = {}
@@ -83,11 +84,12 @@ def _measure(options: dict[str, Any], names: list[str], tasks: list[Task], plan:
         subject = open_subject(options, pattern := PATTERNS.get(name))
         placement, given, columns = subject.setup.placement, subject.setup.options, subject.reward.columns
         ceilings = ceilings or measure_ceilings(placement)
-        if pattern:
-            job = pattern.make(plan.prompts or pattern.prompts[placement.device.type == "cuda"], columns, subject.room)
-        else:
-            job = _job_of(tasks, columns, Path(str(plan.file)).name)
         try:
+            if pattern:
+                prompts = plan.prompts or pattern.prompts[placement.device.type == "cuda"]
+                job = pattern.make(prompts, columns, subject.room)
+            else:
+                job = Workload(f"{len(tasks):,} records of {Path(str(plan.file)).name}", *as_one_call(tasks, columns))
             results[name] = measuring.measure_alone(subject, job, plan.rounds, ceilings)
         except ResponseError as error:
             places = [f"{task.record.place}, {label}" for task in tasks for label in task.labels]
@@ -138,18 +140,6 @@ def _read_tasks(plan: Plan) -> list[Task]:
         return []
     tasks = (parse_task(record, Additions(overwrite=True), skip_bad=False) for record in plan.reader.read(plan.file))
     return [task for _, group in islice(groupby(tasks, lambda own: own.prompt), plan.prompts) for task in group]
-
-
-def _job_of(tasks: list[Task], names: Sequence[str], title: str) -> Workload:
-    columns: dict[str, list[str]] = {name: [] for name in names}
-    for task in tasks:
-        try:
-            for name, value in column_values(task.record, names).items():
-                columns[name] += [value] * len(task.responses)
-        except InputError as error:
-            raise InputError(f"{task.record.place}: {error}") from None
-    prompts, responses = zip(*((task.prompt, own) for task in tasks for own in task.responses), strict=True)
-    return Workload(f"{len(tasks):,} records of {title}", list(prompts), list(responses), columns)
 
 
 def _check_outputs(paths: Sequence[Path | None], plot: Path | None, sources: Sequence[str]) -> None:

@@ -1,8 +1,6 @@
 """`check`: one Best-of-N job on this engine and on transformers, with the difference and the speed-up."""
 
 import gc
-import random
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,20 +9,16 @@ import numpy as np
 import torch
 from transformers.utils.logging import disable_progress_bar
 
+from sidebranch.benchmark.race import score_cold, seconds
+from sidebranch.benchmark.workloads import Pattern, Workload
 from sidebranch.building import kind_of, prepare
 from sidebranch.errors import InputError
 from sidebranch.loading import load
-from sidebranch.models.checkpoint import Checkpoint
-from sidebranch.peer import Peer, PeerTokenizer, Scores, Tokens, has_peer
+from sidebranch.peer import Peer, PeerTokenizer, Scores, Tokens, has_peer, peer_checkpoints
 from sidebranch.runtime.placement import Placement
 
 _FLOAT32_TOLERANCE = 1e-4
-_CANDIDATES, _PROMPT_WORDS, _RESPONSE_WORDS = 8, 200, 60
-_TEXT = (
-    "The ferry leaves the north pier at seven, unless fog hides the channel markers. On clear days the crossing takes "
-    "forty minutes, and most people stay on deck to watch the seals. Why does the return trip take longer? Because "
-    "the tide runs against it."
-)
+_BEST_OF_8 = Pattern("scalar", (200, 200), 8, (20, 60), (1, 8))
 
 
 def run_check(arguments: dict[str, Any]) -> bool:
@@ -39,19 +33,13 @@ def run_check(arguments: dict[str, Any]) -> bool:
     placement, options = setup.placement, setup.options
     on_gpu, implicit = placement.device.type == "cuda", options.reference is not None
     reward = load(**arguments)
-    checkpoints = [setup.model.checkpoint]
-    checkpoints += [Checkpoint(options.reference)] if options.reference not in (None, "none") else []
-    checkpoints[0].tokenizer.chat_template = options.chat_template or checkpoints[0].tokenizer.chat_template
-    tokenizer = PeerTokenizer(checkpoints[0].tokenizer, options.templated)
+    checkpoints, tokenizer = peer_checkpoints(setup), PeerTokenizer.of(setup)
     limit = options.max_length or min(checkpoint.config.max_position_embeddings for checkpoint in checkpoints)
-    prompts, responses = _make_job(tokenizer, 8 if on_gpu else 1, limit)
-    sequences = tokenizer.encode(prompts, responses, implicit)
+    job = _make_job(tokenizer, _BEST_OF_8.prompts[on_gpu], limit)
+    encode = partial(tokenizer.encode, job.prompts, job.responses, implicit)
+    sequences = encode()
 
-    def score_cold(reward: Any) -> Any:
-        reward.clear_cache()
-        return reward.score(prompts, responses)
-
-    ours, our_seconds = _time(partial(score_cold, reward), runs=3)
+    ours, our_seconds = _time(partial(score_cold, reward, job), runs=3)
     stats = reward.stats
     reward.release()
     del reward  # one copy of the weights at a time
@@ -60,8 +48,8 @@ def run_check(arguments: dict[str, Any]) -> bool:
     load_peer = partial(Peer.load, [checkpoint.folder for checkpoint in checkpoints], implicit)
     peer = load_peer(placement.device, placement.dtype)
     timed = {
-        name: _time(partial(_encode_and_score, way, tokenizer, prompts, responses, implicit), runs=2)
-        for name, way in peer.ways(32 if on_gpu else _CANDIDATES).items()
+        name: _time(partial(lambda way: way(encode()), way), runs=2)
+        for name, way in peer.ways(32 if on_gpu else 8).items()
     }
     theirs, fastest = timed["one at a time"][0], min(timed, key=lambda name: timed[name][1])
     parameters = sum(model.num_parameters() for model in peer.models)
@@ -83,7 +71,7 @@ def run_check(arguments: dict[str, Any]) -> bool:
     for label, text in (
         ("model", f"{arguments['model']} ({'DPO' if implicit else 'scalar head'})"),
         ("machine", f"{where}, {str(placement.dtype).removeprefix('torch.')}, {placement.backend} backend"),
-        ("job", f"{len(responses)} responses, {_CANDIDATES} a prompt; {sum(len(s.ids) for s in sequences):,} tokens"),
+        ("job", f"{len(sequences)} responses, 8 a prompt; {sum(len(s.ids) for s in sequences):,} tokens"),
         ("shared", f"{1 - stats.computed_tokens / stats.input_tokens:.0%} of the tokens; your own jobs will differ"),
         ("difference", f"{difference:.1e}{unit} at most from float32 transformers (allowed: {tolerance:.1e}{basis})"),
         ("time", f"{our_seconds:.3f} s, against {timed[fastest][1]:.3f} s for transformers at its best ({fastest})"),
@@ -94,39 +82,20 @@ def run_check(arguments: dict[str, Any]) -> bool:
     return difference <= tolerance
 
 
-def _make_job(tokenizer: PeerTokenizer, prompt_count: int, limit: int) -> tuple[list[str], list[str]]:
-    """Seeded texts, halved in length until they fit the model."""
-    for shrink in (1, 2, 4, 8, 16, 32, 64):
-        generator = random.Random(0)
-
-        def text(words: int, generator: random.Random = generator, shrink: int = shrink) -> str:
-            return " ".join(generator.choices(_TEXT.split(), k=max(words // shrink, 1)))
-
-        prompts = [prompt for _ in range(prompt_count) for prompt in [text(_PROMPT_WORDS)] * _CANDIDATES]
-        responses = [text(generator.randint(_RESPONSE_WORDS // 3, _RESPONSE_WORDS)) for _ in prompts]
-        if all(len(tokens.ids) <= limit for tokens in tokenizer.encode(prompts, responses)):
-            return prompts, responses
+def _make_job(tokenizer: PeerTokenizer, prompts: int, limit: int) -> Workload:
+    """Its texts are halved until they fit the model."""
+    for room in (None, 128, 64, 32, 16, 8, 4):
+        job = _BEST_OF_8.make(prompts, room=room)
+        if all(len(tokens.ids) <= limit for tokens in tokenizer.encode(job.prompts, job.responses)):
+            return job
     raise InputError(f"even the shortest sample is longer than max_length, {limit}")
 
 
-def _encode_and_score(
-    way: Callable[[list[Tokens]], Scores],
-    tokenizer: PeerTokenizer,
-    prompts: list[str],
-    responses: list[str],
-    implicit: bool,
-) -> Scores:
-    return way(tokenizer.encode(prompts, responses, implicit))
-
-
-def _time(score: Callable[[], Scores], runs: int) -> tuple[Scores, float]:
+def _time(score: Callable[[], Any], runs: int) -> tuple[Scores, float]:
     """The best of several runs, since the first one warms up."""
-    seconds = []
-    for _ in range(runs):
-        started = time.perf_counter()
-        scores = score()
-        seconds.append(time.perf_counter() - started)
-    return scores, min(seconds)
+    results: list[Scores] = []
+    best = min(seconds(lambda: results.append(score())) for _ in range(runs))
+    return results[-1], best
 
 
 def _score_in_float32(

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from sidebranch.errors import InputError, ModelError, ResponseError
 from sidebranch.records.tasks import Task, bad_task, column_values
 from sidebranch.rewards.base import Card, Reward
+from sidebranch.rewards.conversation import Chat
 from sidebranch.rewards.encoding import blaming
 from sidebranch.rewards.notices import collecting_notices
 from sidebranch.runtime.reporting import Stats, since
@@ -42,6 +43,18 @@ class Scorer(Protocol):
     ) -> Generator[Outcome]: ...
 
 
+def as_one_call(tasks: Sequence[Task], names: Sequence[str]) -> tuple[list[Chat], list[Chat], dict[str, list[Any]]]:
+    """Prompts, responses and columns. A record's field is the column's value for each of its responses."""
+    prompts: list[Chat] = []
+    columns: dict[str, list[Any]] = {name: [] for name in names}
+    for task in (own for own in tasks if not own.error):
+        with blaming(len(prompts)):
+            for name, value in column_values(task.record, names).items():
+                columns[name] += [value] * len(task.responses)
+        prompts += [task.prompt] * len(task.responses)
+    return prompts, [response for task in tasks for response in task.responses], columns
+
+
 class LocalScorer:
     def __init__(self, reward: Reward) -> None:
         self._reward, self.card = reward, reward._card()
@@ -69,25 +82,10 @@ class LocalScorer:
             yield Outcome([Scored(bad, [], [])])
             tasks = tasks[at + 1 :]
 
-    def _columns(self, tasks: Sequence[Task], starts: list[int]) -> dict[str, list[Any]]:
-        """A record's field is the column's value for each of its responses."""
-        columns: dict[str, list[Any]] = {name: [] for name in self._reward.columns}
-        for task, start in zip(tasks, starts, strict=False):
-            if task.error:
-                continue
-            with blaming(start):
-                for name, value in column_values(task.record, self._reward.columns).items():
-                    columns[name] += [value] * len(task.responses)
-        return columns
-
     def _evaluate(self, tasks: Sequence[Task], starts: list[int], explain: bool, progress: BytesDone) -> Outcome:
-        prompts = [task.prompt for task in tasks for _ in task.responses]
-        responses = [response for task in tasks for response in task.responses]
         reward, before, size = self._reward, self._reward.stats, sum(task.record.size for task in tasks)
-        options: dict[str, Any] = {
-            "columns": self._columns(tasks, starts),
-            "progress": lambda own: progress(own * size),
-        }
+        prompts, responses, columns = as_one_call(tasks, reward.columns)
+        options: dict[str, Any] = {"columns": columns, "progress": lambda own: progress(own * size)}
         with collecting_notices() as notices:
             explained = reward.explain(prompts, responses, **options) if explain else []
             scores = (
