@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from gpu.roofline import KernelBench
+from gpu.kernel_bench import KernelBench
 from sidebranch.benchmark.ceilings import measure_ceilings
 from sidebranch.runtime.placement import choose_placement
 from sidebranch_kernels import torch_ops

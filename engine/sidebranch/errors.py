@@ -1,6 +1,7 @@
 """The errors that a user can mend."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -21,6 +22,26 @@ class ResponseError(InputError):
 
     def __str__(self) -> str:
         return f"response {self.index}: {self.cause}"
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Puts a file or a record in front of an `InputError`'s message."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+@contextmanager
+def blaming(index: int) -> Iterator[None]:
+    """Makes an `InputError` that of one response."""
+    try:
+        yield
+    except ResponseError:
+        raise
+    except InputError as error:
+        raise ResponseError(index, str(error)) from error
 
 
 def one_line(error: BaseException) -> str:

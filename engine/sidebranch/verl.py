@@ -7,8 +7,8 @@ from typing import Any
 
 from sidebranch.errors import InputError
 from sidebranch.loading import load
+from sidebranch.reading.record import find_key
 from sidebranch.rewards.base import Reward
-from sidebranch.rewards.columns import find_column
 
 __all__ = ["compute_score"]
 
@@ -39,7 +39,7 @@ def compute_score(
         ground_truth if isinstance(ground_truth, Mapping) else dict.fromkeys(("answer", "ground_truth"), ground_truth)
     )
     columns = {"data_source": data_source, **extra, **truths}
-    if len(reward.columns) == 1 and find_column(reward.columns[0], columns) is None:
+    if len(reward.columns) == 1 and find_key(reward.columns[0], columns) is None:
         columns[reward.columns[0]] = ground_truth
 
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # a chat from a Parquet file is an array

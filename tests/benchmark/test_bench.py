@@ -98,6 +98,12 @@ def test_a_recipe_keeps_its_settings_and_has_no_peer(bench, critique):
     assert "no plain equal" in result.stderr
 
 
+def test_flags_that_would_do_nothing_are_refused(bench):
+    assert "nothing reads 'promt'" in bench("decoder", "--field", "promt=q", status=2).stderr
+    result = CliRunner().invoke(app, ["bench", "--compare", "a", "b", "--prompts", "2"])
+    assert (result.exit_code, "--prompts" in result.stderr) == (2, True)
+
+
 def test_two_runs_are_compared(bench, tmp_path):
     run = bench("decoder", "--workload", "pairs", "--no-peer").run
     own = run["workloads"]["pairs"]

@@ -160,7 +160,7 @@ def test_a_bad_request_gets_a_4xx_that_names_the_cause(serve, scalar):
         ("/classify", {"input": [1, 2]}, 400, "token ids are not taken"),
         ("/classify", {"input": "stone " * 9000}, 400, "never truncated"),
         ("/classify", {"input": "a", "truncate_prompt_tokens": 5}, 400, "truncate_prompt_tokens is not supported"),
-        ("/classify", {"messages": CHATS[0][:1]}, 400, "end with the assistant's response"),
+        ("/classify", {"messages": CHATS[0][:1]}, 400, "end in an assistant turn"),
         ("/pooling", {"input": "a", "task": "embed"}, 400, "task: Input should be 'classify'"),
         ("/get_reward", {"query": TEXTS, "prompts": OPENINGS[:1]}, 400, "prompts has 1"),
         ("/v1/rerank", {"query": "a", "documents": ["b"], "top_n": -1}, 400, "top_n"),

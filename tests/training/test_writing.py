@@ -176,6 +176,24 @@ def test_a_language_model_alone_gains_a_head_with_its_branches(train, records, c
     assert [own.score for own in explained] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_judge_gets_the_flags_that_differ_from_their_defaults(train, monkeypatch):
+    def load(name, **options):
+        raise sidebranch.InputError(f"{name} got {sorted(options)}")
+
+    monkeypatch.setattr("sidebranch.training.judging.load", load)
+    assert "it got ['device', 'dtype', 'graphs']" in train("branches", "--judge", "it", "--no-graphs", status=2).stderr
+
+
+def test_a_folder_trained_on_greedy_text_can_be_asked_to_sample(train, records, texts, tmp_path):
+    del records[3:]
+    folder = train("critique", "--off-policy", "--held-out", 0).folder
+    settings = {"kind": "critique", "model": folder, "samples": 2}
+    reward = sidebranch.load(tiny.write_recipe(tmp_path / "r.toml", **settings), dtype="float32")
+    assert len(set(reward.explain(*texts)[0].texts.values())) == 2
+    with pytest.raises(sidebranch.InputError, match="at temperature 0"):
+        sidebranch.load(tiny.write_recipe(tmp_path / "r.toml", **settings, temperature=0))
+
+
 def test_a_judge_that_rejects_everything_is_an_error(train, two_branches, records):
     del records[3:]
     result = train("branches", "--threshold", 1000, model=two_branches, status=2)

@@ -1,4 +1,4 @@
-"""Embedders, cross-encoders and sums, against the twins on the CPU, which the tests hold to the libraries."""
+"""Embedders, cross-encoders and sums, against the CPU backend, which the tests hold to the libraries."""
 
 import tempfile
 import warnings

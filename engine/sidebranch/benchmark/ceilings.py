@@ -25,7 +25,7 @@ class Work:
 
 
 def measure_ceilings(placement: Placement) -> Work:
-    """In a second, at the best of several runs: a large matrix product in this dtype, and a large copy."""
+    """Rates per second, at the best of several runs: a large matrix product in this dtype, and a large copy."""
     device, (operations, products) = placement.device, large_products(placement)
     source = torch.ones(1 << (28 if device.type == "cuda" else 26), device=device)
     product = min(best_seconds(own, device) for own in products)

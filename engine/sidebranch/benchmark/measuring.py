@@ -22,9 +22,9 @@ from sidebranch.benchmark.peers import peer_ways
 from sidebranch.benchmark.race import race, score_cold, seconds, speed_up
 from sidebranch.benchmark.subject import Subject
 from sidebranch.benchmark.workloads import Workload
-from sidebranch.ranges import marking_with
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.reporting import since
+from sidebranch.tracing import marking_with
 
 _GPU_SECONDS = 2  # at least, since NVML's counters are slow to move
 _CALLS_FOR_PERCENTILE = {50: 1, 90: 10, 99: 100}
@@ -95,7 +95,7 @@ def measure_beside_peer(subject: Subject, job: Workload, rounds: int) -> dict[st
         return None
     explained, results, times = subject.reward.explain(job.prompts, job.responses, columns=job.columns), [], {}
     ours = np.array([own.score for own in explained])
-    for name in [next(iter(ways)), *ways][len(ways) == 1 :]:  # the first run is a warm-up
+    for name in [next(iter(ways)), *ways][len(ways) == 1 :]:  # of several ways, the first runs twice, to warm up
         times[name] = seconds(lambda: results.append(ways[name]()))  # noqa: B023
     best, difference = min(times, key=times.__getitem__), max(float(np.abs(own - ours).max()) for own in results)
     tolerance = _FLOAT32_TOLERANCE if subject.setup.placement.dtype == torch.float32 else _HALF_TOLERANCE

@@ -21,7 +21,7 @@ _GENERATED_ROWS = 80
 
 
 def peer_ways(subject: Subject, job: Workload) -> Ways:
-    """None for a reward that transformers could not compute without code that was written for its settings."""
+    """Empty for a reward that transformers could not compute without code that was written for its settings."""
     setup, kind = subject.setup, subject.kind
     if has_peer(kind, setup):
         return _reading(subject, job)

@@ -40,8 +40,8 @@ class Workload:
 
 
 class Writer:
-    def __init__(self, words: Sequence[str] = WORDS, seed: int = 0) -> None:
-        self._words, self.random = [f" {word}" for word in words], random.Random(seed)
+    def __init__(self) -> None:
+        self._words, self.random = [f" {word}" for word in WORDS], random.Random(0)
 
     def words(self, count: int) -> list[str]:
         return self.random.choices(self._words, k=count)

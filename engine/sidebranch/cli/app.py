@@ -126,7 +126,8 @@ def _bench(
     if bool(compare) == bool(options["model"]):
         raise InputError("give either --model, to measure it, or --compare, with two files of figures")
     if compare:
-        for_a_model = {"workload": workload or None, "file": file, "json": json, "trace": trace}
+        for_a_model: dict[str, Any] = {"workload": workload or None, "file": file, "json": json, "trace": trace}
+        for_a_model |= {"prompts": prompts, "field": field or None, "format": file_format}
         _refuse_unused(options | for_a_model, "--compare")
         return bench.run_comparison(compare, plot)
     reader = make_reader(file_format, field or ())

@@ -19,6 +19,7 @@ from sidebranch.cli.output import check_destinations, print_table
 from sidebranch.errors import InputError, ResponseError, check_choice
 from sidebranch.loading import is_url
 from sidebranch.reading.files import Reader
+from sidebranch.records.fields import check_mappings
 from sidebranch.records.tasks import Additions, Task, parse_task
 from sidebranch.rewards.conversation import printable, well_formed
 
@@ -83,6 +84,7 @@ def _measure(options: dict[str, Any], names: list[str], tasks: list[Task], plan:
         print(f"Measuring {name}", file=sys.stderr)
         subject = open_subject(options, pattern := PATTERNS.get(name))
         placement, given, columns = subject.setup.placement, subject.setup.options, subject.reward.columns
+        check_mappings(plan.reader, columns)
         ceilings = ceilings or measure_ceilings(placement)
         try:
             if pattern:
@@ -104,9 +106,8 @@ def _measure(options: dict[str, Any], names: list[str], tasks: list[Task], plan:
         gc.collect()
     assert ceilings is not None
     settings = {"device": str(placement.device), "dtype": str(placement.dtype).removeprefix("torch.")}
-    settings |= {"backend": placement.backend} | {
-        key: getattr(given, key) for key in ("streams", "graphs", "memory_limit")
-    }
+    settings |= {"backend": placement.backend, "kernels": placement.ops.__name__.rpartition(".")[2]}  # type: ignore[attr-defined]
+    settings |= {key: getattr(given, key) for key in ("streams", "graphs", "memory_limit")}
     rates = {"operations_per_second": ceilings.operations, "bytes_per_second": ceilings.bytes}
     return {**measuring.describe_machine(placement), "settings": settings, "ceilings": rates, "workloads": results}
 

@@ -17,7 +17,8 @@ from rich.text import Text
 from sidebranch.errors import InputError
 from sidebranch.reading.record import Decimal
 from sidebranch.records.scoring import Scored
-from sidebranch.records.tasks import Additions, output_record, ranking
+from sidebranch.records.tasks import Additions, output_record
+from sidebranch.rewards.base import ranking
 from sidebranch.rewards.conversation import Chat, printable
 
 # Parquet has values that JSON lacks: bytes, dates and decimals.
@@ -64,7 +65,7 @@ class JsonOutput:
     def write(self, results: Sequence[Scored]) -> None:
         if self._file is None and self._begin:
             self._begin()
-        self._file = self._file or (self._path.open("ab" if self._begin else "wb") if self._path else sys.stdout.buffer)
+        self._file = self._file or (self._path.open("ab") if self._path else sys.stdout.buffer)
         for result in results:
             self._file.write(
                 self._before

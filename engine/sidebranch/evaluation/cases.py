@@ -10,7 +10,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-from sidebranch.errors import InputError, check_choice
+from sidebranch.errors import InputError, check_choice, located
 from sidebranch.evaluation.rewardbench import SECOND_SUBSETS
 from sidebranch.reading.files import Reader
 from sidebranch.reading.record import Record, as_written
@@ -66,10 +66,8 @@ def read_unsorted(reader: Reader, file: str, scored: bool) -> list[Case]:
     """Only the texts, and any scores."""
     cases = []
     for record in reader.read(file):
-        try:
+        with located(record.place):
             cases.append(_with_scores(record) if scored else _with_texts(record))
-        except InputError as error:
-            raise InputError(f"{record.place}: {error}") from None
     return cases
 
 

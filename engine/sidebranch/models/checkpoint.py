@@ -102,9 +102,7 @@ class Checkpoint(ModelFolder):
             with self.reading(first.name):
                 files = sorted(set(self.read_json(first.name)["weight_map"].values()))
         contents: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
-        prefix = (
-            cloud.BACKBONE_PREFIX if self.feedback_method else "pretrained_model."
-        )  # that of TRL's value-head class
+        prefix = cloud.BACKBONE_PREFIX if self.feedback_method else "pretrained_model."  # TRL's value-head class
         for path in (*map(self._fetch, files), *self.value_head_files()):
             if not path.is_file():
                 raise self.error(f"has no {path.name}")

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int32]
 
 TOKEN_BITS = 22
-MOST_ADAPTERS = (1 << 31 - TOKEN_BITS) - 1
 
 
 class Readout(Enum):
@@ -71,6 +70,11 @@ class Stopping:
     def slots_for(self, given: int) -> int:
         """The most that are computed: a last token is, only if the head reads it."""
         return self.length_for(given) - (self.closing_token is None)
+
+
+def split_keys(keys: Ints) -> tuple[Ints, Ints]:
+    """The adapters, or an encoder's token types, and the tokens."""
+    return keys >> TOKEN_BITS, keys & (1 << TOKEN_BITS) - 1
 
 
 def with_adapter(tokens: Ints, adapter: int, start: int) -> Ints:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sidebranch.planning.request import TOKEN_BITS, Ints
+from sidebranch.planning.request import Ints, split_keys
 from sidebranch.planning.tree import Branch
 
 # The columns of a run: consecutive rows that are consecutive tokens of one sequence.
@@ -87,7 +87,7 @@ class StepBuilder:
         read_rows, value_rows = np.unique(rows, return_inverse=True)
         heads = np.count_nonzero(targets == _HEAD)
 
-        adapters, tokens = np.divmod(np.concatenate(self._tokens), 1 << TOKEN_BITS)
+        adapters, tokens = split_keys(np.concatenate(self._tokens))
         return StepPlan(
             tokens=tokens,
             adapters=adapters,

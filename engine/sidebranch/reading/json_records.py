@@ -134,10 +134,8 @@ class _Scanner:
         self._at = to
 
     def _check_encoding(self, text: str) -> None:
-        if UNDECODED.search(text):
-            raise (
-                _FaultError(NOT_UTF_8) if self.records else self.error(NOT_UTF_8)
-            )  # at its start, it is the whole file
+        if UNDECODED.search(text):  # before any record, the fault is the whole file's
+            raise _FaultError(NOT_UTF_8) if self.records else self.error(NOT_UTF_8)
 
     def _place(self) -> str:
         return f"{self._name}, record {self.records + 1} (line {self._line})"

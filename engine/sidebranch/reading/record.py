@@ -1,6 +1,7 @@
 """One record of a file, whatever its format."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
@@ -52,6 +53,14 @@ def as_written(value: Any) -> Any:
     return str(value) if type(value) is int or (type(value) is float and value == value) else value
 
 
+def find_key(name: str, given: Collection[str]) -> str | None:
+    """Names match whatever their letter case and outer spaces."""
+    spellings = [name] if name in given else [own for own in given if str(own).strip().lower() == name.lower()]
+    if len(spellings) > 1:
+        raise InputError(f"has both {spellings[0]!r} and {spellings[1]!r}")
+    return spellings[0] if spellings else None
+
+
 @lru_cache(maxsize=256)
 def _spellings(keys: tuple[str, ...], names: tuple[str, ...], aliases: Aliases) -> list[tuple[str, str]]:
     """A file's records mostly have the same keys."""
@@ -59,12 +68,10 @@ def _spellings(keys: tuple[str, ...], names: tuple[str, ...], aliases: Aliases) 
     for name in names:
         if (wanted := theirs.get(name.lower(), name)) is None:
             continue
-        own = [wanted] if wanted in keys else [key for key in keys if key.strip().lower() == wanted.lower()]
-        if len(own) > 1:
-            raise InputError(f"has both {own[0]!r} and {own[1]!r}")
-        if not own and name.lower() in theirs:
+        if (key := find_key(wanted, keys)) is not None:
+            found.append((name, key))
+        elif name.lower() in theirs:
             raise InputError(
                 f"has no field {wanted!r}, which --field names. It has: {', '.join(map(repr, keys))[:200]}"
             )
-        found += [(name, key) for key in own]
     return found

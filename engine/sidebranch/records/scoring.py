@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
-from sidebranch.errors import InputError, ModelError, ResponseError
+from sidebranch.errors import InputError, ModelError, ResponseError, blaming
 from sidebranch.records.tasks import Task, bad_task, column_values
 from sidebranch.rewards.base import Card, Reward
 from sidebranch.rewards.conversation import Chat
-from sidebranch.rewards.encoding import blaming
 from sidebranch.rewards.notices import collecting_notices
 from sidebranch.runtime.reporting import Stats, since
 

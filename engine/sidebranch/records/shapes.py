@@ -7,7 +7,7 @@ from typing import Any
 
 from sidebranch.errors import InputError
 from sidebranch.reading.record import Record, as_written
-from sidebranch.rewards.conversation import Chat, as_chat, as_response, is_one
+from sidebranch.rewards.conversation import Chat, as_chat, as_response, is_one, split_last_turn
 
 _SHAPES = (["response"], ["completion"], ["responses"], ["chosen", "rejected"])
 # JudgeBench and LLMBar: by the two responses' fields, the prompt's, and the labels that prefer each.
@@ -59,10 +59,8 @@ def find_texts(record: Record, default_prompt: str | None = None) -> tuple[Chat,
 
 
 def _last_turn(messages: Any) -> tuple[Chat, list[Group]]:
-    chat = as_chat(messages, "user", "messages")
-    if len(chat) < 2 or chat[-1]["role"] != "assistant":
-        raise InputError("messages must hold a prompt, and end in an assistant turn")
-    return chat[:-1], [Group("response", "response", chat[-1:], [chat[-1:]])]
+    prompt, response = split_last_turn(messages)
+    return prompt, [Group("response", "response", response, [response])]
 
 
 def _labelled_pair(

@@ -7,6 +7,7 @@ from typing import Any
 from sidebranch.errors import InputError
 from sidebranch.reading.record import Record, as_written
 from sidebranch.records.shapes import Group, find_texts
+from sidebranch.rewards.base import ranking
 from sidebranch.rewards.conversation import Chat
 
 _SCORE_FIELDS = {"response": "score", "responses": "scores", "chosen": "score_chosen", "rejected": "score_rejected"}
@@ -103,11 +104,6 @@ def output_record(
     fields, added = task.record.fields, _added_fields(task, scores, explanations, additions)
     stale = {ERROR_FIELD, *(f"{name}_explanation" for name in fields.keys() & added.keys())}
     return {name: value for name, value in fields.items() if name not in stale} | added
-
-
-def ranking(scores: Sequence[float]) -> list[int]:
-    """Indices, best first, with ties in their given order."""
-    return sorted(range(len(scores)), key=lambda index: -scores[index])
 
 
 def _parts(task: Task) -> Iterator[tuple[Group, slice]]:

@@ -25,6 +25,11 @@ class Ranked:
     score: float
 
 
+def ranking(scores: Sequence[float]) -> list[int]:
+    """Indices, best first, with ties in their given order."""
+    return sorted(range(len(scores)), key=lambda index: -scores[index])
+
+
 @dataclass(frozen=True)
 class Explanation:
     score: float
@@ -118,8 +123,8 @@ class Reward(ABC):
         """The responses' indices and scores, best first. Ties keep their order."""
         if not is_one(prompt):
             raise InputError("rank takes one prompt: a string or a list of role/content messages")
-        scores = self._call(prompt, responses, columns).scores
-        return [Ranked(index, float(scores[index])) for index in np.argsort(-scores, kind="stable").tolist()]
+        scores = self._call(prompt, responses, columns).scores.tolist()
+        return [Ranked(index, scores[index]) for index in ranking(scores)]
 
     def explain(
         self,

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from sidebranch.errors import InputError, ModelError
+from sidebranch.errors import InputError, ModelError, blaming
 from sidebranch.models.adapters import Adapter, read_adapter
 from sidebranch.planning.request import Generated, Generation, Ints, Readout
 from sidebranch.rewards.branches import SideBranch, read_layout
 from sidebranch.rewards.conversation import Chat, Exchange
-from sidebranch.rewards.encoding import Encoder, blaming
+from sidebranch.rewards.encoding import ChatEncoder
 from sidebranch.rewards.knowledge import Knowledge
 from sidebranch.rewards.recipe import Recipe
 from sidebranch.rewards.template import SAMPLE
@@ -23,7 +23,7 @@ _SEAM = 4  # tokens that may form anew where passages meet an instruction
 
 class BranchWriter:
     def __init__(
-        self, recipe: Recipe, branches: Sequence[SideBranch], writing: Writing, model: Model, encoder: Encoder
+        self, recipe: Recipe, branches: Sequence[SideBranch], writing: Writing, model: Model, encoder: ChatEncoder
     ) -> None:
         self.branches, self.writing, self.model, self._template = branches, writing, model, encoder.template
         self._heading = read_layout(recipe).before_passages

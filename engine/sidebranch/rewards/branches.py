@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sidebranch.errors import InputError
+from sidebranch.errors import InputError, located
 from sidebranch.rewards.recipe import Recipe, check_table, fold_keys
 
 _KEYS = {"instruction": str, "adapter": Path, "retrieve": bool}
@@ -115,7 +115,7 @@ def _by_name(items: list[tuple[Any, Any]]) -> dict[str, tuple[str, Any]]:
 
 
 def _define(name: str, table: Any, built_in: SideBranch | None, recipe: Recipe) -> SideBranch:
-    try:
+    with located(f"[branch.{name}]"):
         if not isinstance(table, dict):
             raise InputError(f"must be a table, with any of {', '.join(_KEYS)}")
         values = check_table(fold_keys(table), _KEYS, recipe.file)
@@ -125,6 +125,4 @@ def _define(name: str, table: Any, built_in: SideBranch | None, recipe: Recipe) 
             )
         if values.get("retrieve") and "knowledge" not in recipe.settings:
             raise InputError("retrieve needs a knowledge file")
-    except InputError as error:
-        raise InputError(f"[branch.{name}]: {error}") from None
     return replace(built_in, **values) if built_in else SideBranch(name, **values)

@@ -1,10 +1,11 @@
 """The values that come with each response, such as the right answer."""
 
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from numbers import Number
 from typing import Any
 
 from sidebranch.errors import InputError, ResponseError
+from sidebranch.reading.record import find_key
 
 Columns = Mapping[str, Sequence[Any]]
 
@@ -15,19 +16,11 @@ def check_lengths(columns: Columns, count: int) -> None:
             raise InputError(f"column {name!r} must be a list with one value for each of {count} responses")
 
 
-def find_column(name: str, given: Collection[str]) -> str | None:
-    """Names match whatever their letter case and outer spaces."""
-    spellings = [name] if name in given else [own for own in given if str(own).strip().lower() == name.lower()]
-    if len(spellings) > 1:
-        raise InputError(f"has both {spellings[0]!r} and {spellings[1]!r}")
-    return spellings[0] if spellings else None
-
-
 def read_columns(names: Sequence[str], columns: Columns, count: int) -> dict[str, list[str]]:
     """Those named, as text. Any others are not looked at."""
     texts = {}
     for name in names:
-        if (spelling := find_column(name, columns)) is None:
+        if (spelling := find_key(name, columns)) is None:
             raise InputError(
                 f"this reward needs the column {name!r}, but got {', '.join(map(repr, columns)) or 'none'}"
             )

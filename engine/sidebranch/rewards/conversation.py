@@ -49,6 +49,13 @@ def as_response(value: object, prompt: Chat, name: str) -> Chat:
     return chat
 
 
+def split_last_turn(messages: Any) -> tuple[Chat, Chat]:
+    chat = as_chat(messages, "user", "messages")
+    if len(chat) < 2 or chat[-1]["role"] != "assistant":
+        raise InputError("messages must hold a prompt, and end in an assistant turn")
+    return chat[:-1], chat[-1:]
+
+
 def pair_up(prompts: Turns | Iterable[Turns], responses: Iterable[Turns]) -> list[Exchange]:
     if is_one(responses):
         raise InputError("responses must be a list of responses; put a single string or chat in a list")

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sidebranch.errors import InputError
+from sidebranch.errors import InputError, blaming
 from sidebranch.models.heads import find_head
 from sidebranch.planning.request import Generation, Ints, Readout
 from sidebranch.rewards.base import Call, Evaluation, Reward
 from sidebranch.rewards.conversation import Exchange
-from sidebranch.rewards.encoding import blaming
 from sidebranch.rewards.recipe import Recipe
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.writing import encode_open, read_writing, reserving, turn_length

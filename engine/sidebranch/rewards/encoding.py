@@ -1,11 +1,10 @@
 """From exchanges to token ids that fit the model."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from sidebranch.errors import InputError, ResponseError
+from sidebranch.errors import InputError, ResponseError, blaming
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rewards.conversation import Chat, Exchange
 from sidebranch.rewards.notices import warn_of_truncation
@@ -25,14 +24,14 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class ChatEncoder:
     template: Template
     max_length: int
     truncate: bool
     reserved: int = 0  # of max_length, for what a reward puts after the response
 
     @cached_property
-    def for_templated_text(self) -> "Encoder":
+    def for_templated_text(self) -> "ChatEncoder":
         return replace(self, template=self.template.for_templated_text(), truncate=False)
 
     def encode(self, exchanges: Sequence[Exchange]) -> list[Encoded]:
@@ -112,13 +111,3 @@ class Encoder:
 
 def _fits(ids: Ints | None, limit: int) -> bool:
     return ids is not None and len(ids) <= limit
-
-
-@contextmanager
-def blaming(index: int) -> Iterator[None]:
-    try:
-        yield
-    except ResponseError:
-        raise
-    except InputError as error:
-        raise ResponseError(index, str(error)) from error

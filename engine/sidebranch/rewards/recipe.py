@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from sidebranch.errors import InputError
+from sidebranch.errors import InputError, located
 from sidebranch.reading.files import read_text
 
 FORMAT_VERSION = 1  # of a trained folder
@@ -100,7 +100,7 @@ def anchored(model: str | os.PathLike[str]) -> str:
 
 
 def _read_table(table: Any, source: str, file: Path, name: str, depth: int) -> Recipe:
-    try:
+    with located(source):
         if not isinstance(table, dict):
             raise InputError("must be a table, with a kind")
         table = fold_keys(table)
@@ -119,8 +119,6 @@ def _read_table(table: Any, source: str, file: Path, name: str, depth: int) -> R
         for key in values.keys() & {"model", "generator", "reference"}:
             is_none = (key, values[key].lower()) == ("reference", "none")
             values[key] = "none" if is_none else _locate_model(values[key], file)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
     options = {key: values.pop(key) for key in (*_OPTIONS, "reference") if key in values}
     tables = values.pop("part", {}).items()
     parts = tuple(_read_table(own, f"{source}: [part.{key}]", file, key, depth + 1) for key, own in tables)

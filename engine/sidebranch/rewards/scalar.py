@@ -7,9 +7,9 @@ import numpy as np
 from sidebranch.models.architecture import FAMILIES
 from sidebranch.models.encoder_layout import is_encoder, read_layout, reads_pairs
 from sidebranch.models.heads import Head, find_head
-from sidebranch.planning.request import TOKEN_BITS, Ints, Readout, Request
+from sidebranch.planning.request import Ints, Readout, Request, split_keys
 from sidebranch.rewards.base import Call, Evaluation, Reward
-from sidebranch.rewards.encoding import Encoder
+from sidebranch.rewards.encoding import ChatEncoder
 from sidebranch.rewards.recipe import Recipe
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.text_pairs import PairEncoder
@@ -36,18 +36,15 @@ class ScalarReward(Reward):
             self._encoder = _text_encoder(
                 setup, positions - self._source.position_offset if positions > 0 else _LONGEST
             )
-            self._parts = self._source.parts
             warnings.warn(f"{checkpoint.name}: {_SLOWER}", stacklevel=4)
         elif is_encoder(checkpoint):
             layout = read_layout(checkpoint)
             self._encoder = _text_encoder(setup, layout.max_length)
             self._source = setup.start_encoder(layout, Readout.HEAD)
-            self._parts = self._source.parts
         else:
             self._encoder, self._head = setup.encoder(setup.model), find_head(checkpoint, options.label)
             self._source = setup.start([Role(setup.model, {Readout.HEAD}, head=self._head)])
-            self._parts = self._head.parts
-        self._reply_marker = self._encoder.template.reply_marker if isinstance(self._encoder, Encoder) else ""
+        self._reply_marker = self._encoder.template.reply_marker if isinstance(self._encoder, ChatEncoder) else ""
         super().__init__(setup.name, self._source)
 
     def _evaluate(self, call: Call) -> Evaluation:
@@ -58,9 +55,9 @@ class ScalarReward(Reward):
             for own in encoded
         ]
         [values] = self._source.run(requests, call.progress)
-        scores, *parts = np.array(values, np.float32).reshape(len(encoded), 1 + len(self._parts)).T.copy()
-        ids = [own.ids if head else own.ids % (1 << TOKEN_BITS) for own in encoded]
-        return Evaluation(scores, dict(zip(self._parts, parts, strict=True)), token_ids={"reward": ids})
+        scores, *parts = np.array(values, np.float32).reshape(len(encoded), 1 + len(self._source.parts)).T.copy()
+        ids = [own.ids if head else split_keys(own.ids)[1] for own in encoded]
+        return Evaluation(scores, dict(zip(self._source.parts, parts, strict=True)), token_ids={"reward": ids})
 
 
 def head_request(head: Head, ids: Ints, prompt_length: int) -> Request:
@@ -80,7 +77,7 @@ def _needs_transformers(setup: Setup) -> bool:
     return not is_ours or (has_own_code and checkpoint.trust_remote_code)
 
 
-def _text_encoder(setup: Setup, limit: int) -> Encoder | PairEncoder:
+def _text_encoder(setup: Setup, limit: int) -> ChatEncoder | PairEncoder:
     """A tokenizer may have a lower limit than the position table: the length that the model was trained on."""
     options, tokenizer = setup.options, setup.checkpoint.tokenizer
     max_length = setup.max_length(limit, default=tokenizer.model_max_length)

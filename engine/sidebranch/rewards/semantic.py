@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from sidebranch.errors import InputError, ResponseError
+from sidebranch.errors import InputError, ResponseError, located
 from sidebranch.models.embedder import Embedder, read_embedder
 from sidebranch.models.encoder_layout import is_encoder, read_layout
-from sidebranch.ranges import named
 from sidebranch.reading.files import read_text
 from sidebranch.rewards.base import Call, Evaluation, Reward
 from sidebranch.rewards.embedding import EmbeddingTokenizer, Tokenised
@@ -18,6 +17,7 @@ from sidebranch.rewards.recipe import Recipe
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.tags import read_tag, response_texts, tag_text
 from sidebranch.runtime.start import Role
+from sidebranch.tracing import named
 
 _MOST_BASELINE_BYTES = 64 << 20
 _NOT_LINES = (".json", ".jsonl", ".csv", ".tsv")
@@ -95,12 +95,10 @@ def _choose_prompt(recipe: Recipe, embedder: Embedder) -> str:
 
 def _read_baseline(path: Path) -> dict[int, str]:
     """By line number."""
-    try:
+    with located(path):
         if path.suffix.lower() in _NOT_LINES:
             raise InputError(f"a baseline is plain text, with one explanation a line, and not {path.suffix}")
         numbered = enumerate(read_text(path, _MOST_BASELINE_BYTES).split("\n"), 1)
         if not (lines := {number: line.strip() for number, line in numbered if line.strip()}):
             raise InputError("holds no explanations")
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
     return lines

@@ -15,7 +15,7 @@ from sidebranch.models.encoder_layout import EncoderLayout
 from sidebranch.models.heads import Label
 from sidebranch.models.merged import open_checkpoint
 from sidebranch.planning.request import Readout
-from sidebranch.rewards.encoding import Encoder
+from sidebranch.rewards.encoding import ChatEncoder
 from sidebranch.rewards.recipe import Recipe
 from sidebranch.rewards.template import Template
 from sidebranch.runtime.decoder_workspace import Decoding
@@ -75,23 +75,23 @@ class Setup:
         checkpoint = self._open(name, revision)
         return Model(checkpoint, read_architecture(checkpoint))
 
-    def other_encoder(self, model: Model) -> Encoder:
+    def other_encoder(self, model: Model) -> ChatEncoder:
         """For a model that reads with its own tokenizer and template."""
         limit = min(model.architecture.max_length, self.options.max_length or model.architecture.max_length)
-        return Encoder(Template(model.checkpoint.tokenizer), limit, self.options.overflow == "truncate")
+        return ChatEncoder(Template(model.checkpoint.tokenizer), limit, self.options.overflow == "truncate")
 
     def max_length(self, limit: int, default: int | None = None) -> int:
         if (wanted := self.options.max_length) is not None and wanted > limit:
             raise InputError(f"max_length is {wanted}, but the model's own limit is {limit}")
         return wanted or min(limit, default or limit)
 
-    def encoder(self, *models: Model) -> Encoder:
+    def encoder(self, *models: Model) -> ChatEncoder:
         """For the reward's own model, within the limit of each of `models`."""
         return self.encoder_within(self.max_length(min(model.architecture.max_length for model in models)))
 
-    def encoder_within(self, max_length: int) -> Encoder:
+    def encoder_within(self, max_length: int) -> ChatEncoder:
         template = Template(self.checkpoint.tokenizer, self.options.chat_template, self.options.templated)
-        return Encoder(template, max_length, self.options.overflow == "truncate")
+        return ChatEncoder(template, max_length, self.options.overflow == "truncate")
 
     def start(self, roles: Sequence[Role], decoding: Decoding | None = None) -> Runner:
         return self._start(load_decoders(roles, self.placement), decoding)

@@ -19,6 +19,9 @@ def inherit(recipe: Recipe, stored: Recipe) -> Recipe:
     settings = stored.settings | recipe.settings
     if "generator" in recipe.settings and "generator_revision" not in recipe.settings:
         settings.pop("generator_revision", None)
+    asks_to_sample = recipe.settings.keys() & {"samples", "top_p"} and "temperature" not in recipe.settings
+    if asks_to_sample and not settings.get("temperature"):  # the folder's greedy default is not the user's choice
+        settings.pop("temperature", None)
     if "branch" in stored.settings:
         settings["branch"] = _merge_branches(recipe, stored, settings.get("branches"))
         retrieves = any(isinstance(own, dict) and own.get("retrieve") for own in settings["branch"].values())

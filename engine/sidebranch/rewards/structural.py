@@ -4,11 +4,11 @@ import warnings
 
 import numpy as np
 
+from sidebranch.errors import blaming
 from sidebranch.models.heads import find_head
 from sidebranch.planning.request import Generated, Readout, Request
 from sidebranch.rewards.base import Call, Evaluation, Reward
 from sidebranch.rewards.branch_reader import BranchReader
-from sidebranch.rewards.encoding import blaming
 from sidebranch.rewards.notices import warn_of_truncation
 from sidebranch.rewards.recipe import Recipe
 from sidebranch.rewards.scalar import head_request

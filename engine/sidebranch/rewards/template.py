@@ -9,9 +9,9 @@ from jinja2 import TemplateSyntaxError
 
 from sidebranch.errors import InputError, one_line
 from sidebranch.planning.request import Ints
-from sidebranch.ranges import named
 from sidebranch.rewards.conversation import Chat, well_formed
 from sidebranch.rewards.tokenizing import PieceTokenizer
+from sidebranch.tracing import named
 
 SAMPLE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 _MARK = "271828182845"  # digits survive whatever filter a template applies

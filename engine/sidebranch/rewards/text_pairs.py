@@ -8,7 +8,7 @@ import numpy as np
 from sidebranch.errors import InputError, ResponseError
 from sidebranch.models.checkpoint import Checkpoint
 from sidebranch.rewards.conversation import Chat, Exchange, well_formed
-from sidebranch.rewards.encoding import REMEDY, Encoded, Encoder
+from sidebranch.rewards.encoding import REMEDY, ChatEncoder, Encoded
 from sidebranch.rewards.framing import Frame, plain_tokenizer
 from sidebranch.rewards.notices import warn_of_truncation
 from sidebranch.rewards.template import Template
@@ -32,8 +32,8 @@ class PairEncoder:
             raise InputError(f"a max_length of {max_length} leaves no room for a prompt and a response")
 
     @cached_property
-    def for_templated_text(self) -> Encoder:
-        return Encoder(Template(self._whole_tokenizer, templated=True), self._max_length, truncate=False)
+    def for_templated_text(self) -> ChatEncoder:
+        return ChatEncoder(Template(self._whole_tokenizer, templated=True), self._max_length, truncate=False)
 
     def encode(self, exchanges: Sequence[Exchange]) -> list[Encoded]:
         """Cut as chats are: a prompt over three quarters loses its start, and then a response its end."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from sidebranch.errors import ResponseError
 from sidebranch.planning.request import Ints, Stopping
-from sidebranch.rewards.encoding import Encoder
+from sidebranch.rewards.encoding import ChatEncoder
 from sidebranch.rewards.recipe import Recipe
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.template import SAMPLE, Template
@@ -68,7 +68,7 @@ def turn_length(template: Template, text: str, is_prompt: bool = False) -> int:
     return template.count(template.with_user_turn(SAMPLE, text), is_prompt) - template.count(SAMPLE)
 
 
-def reserving(encoder: Encoder, tokens: int, recipe: Recipe, model: Model) -> Encoder:
+def reserving(encoder: ChatEncoder, tokens: int, recipe: Recipe, model: Model) -> ChatEncoder:
     """An encoder that leaves `tokens` free after each response."""
     if tokens + _LEAST_ROOM > encoder.max_length:
         raise recipe.error(
@@ -78,7 +78,7 @@ def reserving(encoder: Encoder, tokens: int, recipe: Recipe, model: Model) -> En
     return replace(encoder, reserved=tokens)
 
 
-def encode_open(encoder: Encoder, groups: Sequence[Sequence[str]], new_tokens: int) -> list[list[Ints]]:
+def encode_open(encoder: ChatEncoder, groups: Sequence[Sequence[str]], new_tokens: int) -> list[list[Ints]]:
     """Each response's rendered texts, which must leave room for `new_tokens`."""
     texts = [text for group in groups for text in group]
     batches = (texts[first : first + _BATCH] for first in range(0, len(texts), _BATCH))

@@ -17,10 +17,11 @@ from sidebranch.models.encoder_layout import FAMILIES as ENCODERS
 from sidebranch.models.heads import Label, mix_labels
 from sidebranch.models.merged import MergedCheckpoint
 from sidebranch.models.network import not_finite
-from sidebranch.planning.request import TOKEN_BITS, Request
+from sidebranch.planning.request import Request, split_keys
 from sidebranch.runtime.lanes import InlineLane
 from sidebranch.runtime.placement import Placement
-from sidebranch.runtime.runner import Floats, Progress, Stats, check_vocabulary
+from sidebranch.runtime.reporting import Floats, Progress, Stats
+from sidebranch.runtime.runner import check_vocabulary
 
 _CPU_BATCH, _GPU_BATCH = 2048, 16384  # in tokens, with padding
 _ROW_WIDTHS = 32  # a generous count of the hidden states that one token's activations hold at once
@@ -106,7 +107,7 @@ class TransformersRunner:
             table = np.stack([np.pad(own, (0, len(batch[0]) - len(own)), constant_values=value) for own in rows])
             return torch.from_numpy(table).to(self._placement.device, torch.int64)
 
-        types, ids = zip(*(np.divmod(own, 1 << TOKEN_BITS) for own in batch), strict=True)
+        types, ids = zip(*map(split_keys, batch), strict=True)
         inputs = {
             "input_ids": padded(list(ids), pad_id),
             "attention_mask": padded([np.ones_like(own) for own in ids], 0),

@@ -18,12 +18,12 @@ from sidebranch.planning.hazards import Hazards
 from sidebranch.planning.request import Generated, Generation, Ints, Request, Stopping
 from sidebranch.planning.step import StepPlan
 from sidebranch.planning.tree import TokenTree, build_tree, build_unshared_tree
-from sidebranch.ranges import named
 from sidebranch.runtime.decoder_workspace import DecoderWorkspace
 from sidebranch.runtime.lanes import Lanes, Ticket
 from sidebranch.runtime.reporting import Floats
 from sidebranch.runtime.staging import Tensors, upload
 from sidebranch.runtime.workspace import Workspace
+from sidebranch.tracing import named
 
 _SCORE, _PREFILL, _DECODE = range(3)
 _STEP_NAMES = ("score step", "prefill step", "decode step")

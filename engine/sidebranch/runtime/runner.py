@@ -1,4 +1,4 @@
-"""Runs a reward's requests through its models. This is all that a reward sees of the runtime."""
+"""Runs a reward's requests through its models."""
 
 import threading
 import warnings
@@ -12,15 +12,13 @@ import torch
 from sidebranch.errors import InputError, ResponseError
 from sidebranch.models.network import Network
 from sidebranch.planning.groups import Groups
-from sidebranch.planning.request import TOKEN_BITS, Generated, Generation, Ints, Request
+from sidebranch.planning.request import Generated, Generation, Ints, Request, split_keys
 from sidebranch.planning.tree import TokenTree
-from sidebranch.ranges import named
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.graphs import return_free_memory
 from sidebranch.runtime.reporting import Floats, Progress, Reporter, Stats
 from sidebranch.runtime.similarity import Comparisons
-
-__all__ = ["Floats", "FollowUp", "Progress", "Runner", "Stats", "check_vocabulary"]
+from sidebranch.tracing import named
 
 
 @dataclass(frozen=True)
@@ -220,7 +218,7 @@ def _check_vocabulary(model: Network, index: int, tokens: Ints) -> None:
 
 def check_vocabulary(name: str, size: int, index: int, tokens: Ints) -> None:
     """On a GPU, an id past the embedding table would end the process."""
-    if (token := (tokens & (1 << TOKEN_BITS) - 1).max()) >= size:
+    if (token := split_keys(tokens)[1].max()) >= size:
         raise ResponseError(index, f"has token id {token}, but {name} has only {size} embeddings")
 
 

@@ -14,8 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from sidebranch.errors import InputError, ModelError, ResponseError
-from sidebranch.records.tasks import ranking
-from sidebranch.rewards.base import Call, Card
+from sidebranch.rewards.base import Call, Card, ranking
 from sidebranch.serving import calls, messages
 from sidebranch.serving.engines import Answer, Engines, UnavailableError
 from sidebranch.serving.gate import Gate, Reply, Rules, refusal

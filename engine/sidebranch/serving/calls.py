@@ -7,7 +7,7 @@ from typing import Any
 from sidebranch.errors import InputError, ResponseError
 from sidebranch.rewards.base import Call, Card
 from sidebranch.rewards.columns import check_lengths, read_columns
-from sidebranch.rewards.conversation import as_chat, pair_up
+from sidebranch.rewards.conversation import pair_up, split_last_turn
 from sidebranch.serving.messages import OpenRlhfRequest, PoolingRequest, RerankRequest, ScoreRequest
 
 _INSTEAD = "use /v1/score"
@@ -58,10 +58,8 @@ def pooling_call(body: PoolingRequest, card: Card) -> Call:
     if (body.input is None) == (body.messages is None):
         raise InputError("give either input or messages")
     if body.messages is not None:
-        chat = as_chat(body.messages, "user", "messages")
-        if len(chat) < 2 or chat[-1]["role"] != "assistant":
-            raise InputError("messages must hold a prompt, and end with the assistant's response")
-        return Call(pair_up(chat[:-1], [chat[-1:]]), {})
+        prompt, response = split_last_turn(body.messages)
+        return Call(pair_up(prompt, [response]), {})
     _check_takes_templated(card)
     if card.needs_split:
         raise InputError(f"this reward must know where the response starts; send messages, or {_INSTEAD}")

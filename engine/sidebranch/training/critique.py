@@ -12,7 +12,7 @@ from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints
 from sidebranch.rewards.branches import SideBranch
 from sidebranch.rewards.critique import CritiqueTurn
-from sidebranch.runtime.runner import Progress
+from sidebranch.runtime.reporting import Progress
 from sidebranch.training.fitting import Stage, fit
 from sidebranch.training.learner import Learner, critique_learner, present_head
 from sidebranch.training.packing import Example

@@ -7,12 +7,13 @@ from itertools import pairwise
 import numpy as np
 
 from sidebranch.building import build
-from sidebranch.errors import InputError, ResponseError
+from sidebranch.errors import InputError, ResponseError, located
 from sidebranch.loading import is_url, load
 from sidebranch.records.tasks import column_values
 from sidebranch.rewards.branch_writer import BranchWriter
 from sidebranch.rewards.conversation import Exchange
-from sidebranch.runtime.runner import Progress
+from sidebranch.rewards.setup import Options
+from sidebranch.runtime.reporting import Progress
 from sidebranch.training.run import Run
 
 
@@ -20,7 +21,7 @@ class Judge:
     def __init__(self, run: Run, name: str | None, has_head: bool) -> None:
         """With no name, the recipe's own reward model judges. It loads at once, so that a wrong one fails early."""
         if name:
-            given = {key: own for key, own in run.shared_options.items() if own != "auto" and own is not False}
+            given = {key: own for key, own in run.shared_options.items() if own != getattr(Options(), key)}
             self._reward = load(name, **({} if is_url(name) else given))
         elif has_head:
             self._reward = build(
@@ -30,10 +31,8 @@ class Judge:
             raise InputError(f"{run.setup.checkpoint.name} has no reward head to judge the texts with; name a --judge")
         self._run, self._columns = run, []
         for side in run.pairs.sides:
-            try:
+            with located(side.record.place):
                 self._columns.append(column_values(side.record, self._reward.columns))
-            except InputError as error:
-                raise InputError(f"{side.record.place}: {error}") from None
 
     def best(
         self,

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from sidebranch.planning.cache import PrefixCache
-from sidebranch.planning.request import TOKEN_BITS, Ints, Readout, Request, with_adapter
+from sidebranch.planning.request import Ints, Readout, Request, split_keys, with_adapter
 from sidebranch.planning.scheduler import Budget, schedule
 from sidebranch.planning.step import LENGTH, POSITION
 from sidebranch.planning.tree import build_tree
@@ -78,7 +78,7 @@ def pack(examples: Sequence[Example], device: torch.device) -> Pack:
     row_of_slot[plan.write_slots] = row_of
     sources = plan.sources[np.argsort(plan.outputs)]
     read_rows = row_of[plan.read_rows[np.concatenate([plan.head_rows, plan.target_rows])]][sources]
-    targets = plan.targets[sources[len(heads) :] - len(plan.head_rows)] % (1 << TOKEN_BITS)
+    _, targets = split_keys(plan.targets[sources[len(heads) :] - len(plan.head_rows)])
 
     def put(values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=device)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 
-from sidebranch.errors import InputError, ResponseError
+from sidebranch.errors import InputError, ResponseError, located
 from sidebranch.reading.files import Reader
 from sidebranch.reading.record import Record
 from sidebranch.records.shapes import find_texts
@@ -77,14 +77,12 @@ def naming(sides: Sequence[Side]) -> Iterator[None]:
 
 
 def _pairs_of(record: Record) -> Iterator[tuple[Side, Side]]:
-    try:
+    with located(record.place):
         prompt, groups = find_texts(record)
         if [group.role for group in groups] != ["chosen", "rejected"]:
             raise InputError(f"is not a usable pair: it has {groups[0].name}, but training needs chosen and rejected")
         if (count := len(groups[0].responses) * len(groups[1].responses)) > _MOST_PAIRS:
             raise InputError(f"its lists make {count:,} pairs; the limit is {_MOST_PAIRS:,}")
-    except InputError as error:
-        raise InputError(f"{record.place}: {error}") from None
     chosen, rejected = (
         [
             Side(Exchange(prompt, response), record, group.role, label, index if group.is_list else None)

@@ -22,7 +22,7 @@ from sidebranch.rewards.base import Reward
 from sidebranch.rewards.fingerprint import fingerprint
 from sidebranch.rewards.recipe import Recipe
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.runner import Progress
+from sidebranch.runtime.reporting import Progress
 from sidebranch.training.held_out import measure
 from sidebranch.training.pairs import Pairs, Side, naming
 from sidebranch.training.saving import can_be_base

@@ -1,4 +1,4 @@
-"""Writes the files of a trained folder. No path in it leads outside, so it can be moved."""
+"""Writes the files of a trained folder. It can be moved: only `standalone=False` names a local base by its path."""
 
 import copy
 import json

@@ -13,7 +13,8 @@ from sidebranch.errors import InputError
 from sidebranch.models.heads import Head
 from sidebranch.planning.request import Ints, Readout
 from sidebranch.rewards.scalar import head_request
-from sidebranch.runtime.runner import Floats, Progress, check_vocabulary
+from sidebranch.runtime.reporting import Floats, Progress
+from sidebranch.runtime.runner import check_vocabulary
 from sidebranch.runtime.start import Role
 from sidebranch.training.fitting import Stage, fit
 from sidebranch.training.learner import Learner, bradley_terry, present_head, scalar_learner
@@ -40,7 +41,7 @@ def train_scalar(run: Run) -> Result:
 
 
 def check_tokens(run: Run, sequences: Sequence[Ints]) -> None:
-    """There is one for each side, the held-out ones last."""
+    """One for each training side, and then any for the held-out ones."""
     model = run.setup.model
     with naming([*run.pairs.sides, *run.held_out.sides]):
         for index, ids in enumerate(sequences):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from sidebranch.errors import blaming
 from sidebranch.planning.request import Ints
 from sidebranch.rewards.branch_reader import BranchReader
 from sidebranch.rewards.conversation import Exchange
-from sidebranch.rewards.encoding import blaming
 from sidebranch.training.learner import present_head
 from sidebranch.training.pairs import naming
 from sidebranch.training.run import Result, Run

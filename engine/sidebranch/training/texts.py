@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sidebranch.errors import InputError
+from sidebranch.errors import InputError, located
 from sidebranch.planning.request import Ints
 from sidebranch.reading.record import as_written
 from sidebranch.rewards.branch_writer import BranchWriter
@@ -19,7 +19,7 @@ from sidebranch.rewards.recipe import Recipe, anchored
 from sidebranch.rewards.setup import Options, Setup
 from sidebranch.rewards.template import Template
 from sidebranch.rewards.writing import Writing
-from sidebranch.runtime.runner import Progress
+from sidebranch.runtime.reporting import Progress
 from sidebranch.training.pairs import Side
 from sidebranch.training.run import Run
 
@@ -59,7 +59,7 @@ def open_teacher(run: Run, name: str, branches: Sequence[SideBranch], writing: W
 def given_texts(side: Side, ending: str) -> list[str]:
     """Those in the field chosen_ENDING or rejected_ENDING. For a list of responses, it has an entry for each."""
     name = f"{side.role}_{ending}"
-    try:
+    with located(side.record.place):
         value: Any = side.record.find(name).get(name)
         if side.index is not None and value is not None:
             if not isinstance(value, list) or len(value) != len(side.record.find(side.role)[side.role]):
@@ -68,8 +68,6 @@ def given_texts(side: Side, ending: str) -> list[str]:
         texts = [as_written(own) for own in (value if isinstance(value, list) else [value]) if own is not None]
         if not all(isinstance(own, str) for own in texts):
             raise InputError(f"{name} must be a text, or a list of texts")
-    except InputError as error:
-        raise InputError(f"{side.record.place}: {error}") from None
     return [well_formed(own).strip() for own in texts if own.strip()]
 
 
