@@ -13,6 +13,7 @@ import sidebranch
 from sidebranch.benchmark import ceilings, gpu_watch, measuring, shapes
 from sidebranch.benchmark.workloads import PATTERNS, WORDS
 from sidebranch.cli.app import app
+from sidebranch_kernels.c_ops import library
 from sidebranch_kernels.torch_ops import matmul
 from tests import reference, tiny
 
@@ -141,6 +142,7 @@ def test_wrong_requests_are_named(bench, critique, tmp_path):
 def test_operations_are_those_that_torch_counts(kind, checkpoint, semantic, monkeypatch):
     """On one sequence, with attention counted by hand, since the twin also computes pairs that it then masks."""
     monkeypatch.setattr(matmul, "uses_onednn", lambda *_: False)
+    monkeypatch.setattr(library, "suits", lambda *_: False)
     model = semantic() if kind == "semantic" else checkpoint(head=kind == "scalar")
     reward = sidebranch.load(model, reference="none" if kind == "implicit" else None, device="cpu")
     text = "stone river " * 16
