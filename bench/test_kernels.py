@@ -11,25 +11,22 @@ from sidebranch.runtime.placement import choose_placement
 from sidebranch_kernels import torch_ops
 
 PLACEMENT = choose_placement("auto", "auto", "auto")
-BACKENDS = {"twin": torch_ops, "ours": PLACEMENT.ops}
 ceilings = cache(measure_ceilings)
 
 
 @pytest.mark.parametrize("group", ["matrix_bound", "memory_bound", "decode_step"])
+@torch.no_grad()
 def test_kernels(group, report):
     ceiling, unit = (ceilings(PLACEMENT).bytes, "copy")
     if group == "matrix_bound":
         ceiling, unit = ceilings(PLACEMENT).operations, "product"
-    seconds, amounts = {}, {}
-    for backend, ops in BACKENDS.items():
-        bench = KernelBench(PLACEMENT.device, ops)
-        with torch.no_grad():
-            for name, amounts[name], work in getattr(bench, group)(bench.models["Qwen3-0.6B"]):
-                seconds.setdefault(name, {})[backend] = bench.seconds(work)
-    for name, times in seconds.items():
-        shares = (
-            f"{key} {own * 1e3:.3g} ms, {amounts[name] / own / ceiling:.0%} of {unit}" for key, own in times.items()
-        )
+    benches, slower = [KernelBench(PLACEMENT.device, ops) for ops in (PLACEMENT.ops, torch_ops)], []
+    cases = zip(*(getattr(own, group)(own.models["Qwen3-0.6B"]) for own in benches), strict=True)
+    for (name, amount, ours), (_, _, twin) in cases:
+        ways = {"twin": twin} | ({} if getattr(PLACEMENT.ops, name) is getattr(torch_ops, name) else {"ours": ours})
+        rounds = [{key: benches[0].seconds(work) for key, work in ways.items()} for _ in range(3)]
+        times = {key: min(own[key] for own in rounds) for key in ways}
+        shares = (f"{key} {own * 1e3:.3g} ms, {amount / own / ceiling:.0%} of {unit}" for key, own in times.items())
         report(f"{name}: {'; '.join(shares)}")
-    slack = 1 if PLACEMENT.is_compiled else 1.5  # on a CPU, some of ours are the twins themselves
-    assert [name for name, times in seconds.items() if times["ours"] > slack * times["twin"]] == []
+        slower += [name] * (times.get("ours", 0) > times["twin"])
+    assert not slower
