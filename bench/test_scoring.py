@@ -88,36 +88,37 @@ def test_scoring(name, scalar_model, race, plotted, pytestconfig):
 
     scores = reward.score(job.prompts, job.responses)  # these two also warm up
     peer.score(encode()[:2])
-    stats, operations, differences = reward.stats, work_done(reward).operations, []
+    stats, differences = reward.stats, []
 
     def run_peer(score):
         differences.append(float(np.abs(score(encode()) - scores).max()))
 
     peers = {way: partial(run_peer, score) for way, score in (plain | expert).items()}
-    placement = choose_placement("cpu", "float32", "torch")
-    products = equal_products(placement, operations) if name == "no_sharing" else {}
-    race.run(reward, job, peers | products, rounds=25 if name == "short_pair" else None)
+    race.run(reward, job, peers, rounds=25 if name == "short_pair" else None)
     assert max(differences) < 1e-4
-    peak, sharing = measure_ceilings(placement).operations, stats.input_tokens / stats.computed_tokens
-    share = operations / race.seconds / peak
-    race.report(
-        f"{name}: {stats.input_tokens:,} tokens, sharing ceiling {sharing:.2f}, "
-        f"{share:.0%} of the peak of {peak / 1e9:.0f} GFLOP/s, largest difference {max(differences):.1e}"
-    )
+    sharing = stats.input_tokens / stats.computed_tokens
+    race.report(f"{name}: {stats.input_tokens:,} tokens, ceiling {sharing:.2f}, difference {max(differences):.1e}")
     plotted[name.replace("_", " ")] = {"sharing_ceiling": sharing, "peer": race.over(plain)[1]}
-    race.judge(*(own for own in zip((plain, expert, products), (*TARGETS[name], 0.8), strict=True) if own[0]))
-    assert share >= 0.8 or not products
+    race.judge(*(own for own in zip((plain, expert), TARGETS[name], strict=True) if own[0]))
 
 
-def equal_products(placement, operations):
-    """As many operations in large products alone. Unlike the peak, these meet the same noise as the job."""
+def test_share_of_the_product_rate(scalar_model, race):
+    """With no sharing, against as many operations in large products. Rounds are short, so both meet the same noise."""
+    job, reward = PATTERNS["no-sharing"].make(4), sidebranch.load(scalar_model, device="cpu", templated=True)
+    reward.score(job.prompts, job.responses)
+    operations, placement = work_done(reward).operations, choose_placement("cpu", "float32", "torch")
     each, ways = large_products(placement)
 
     def repeat(product):
         for _ in range(int(operations // each)):
             product()
 
-    return {f"products alone, way {at}": partial(repeat, way) for at, way in enumerate(ways)}
+    products = {f"products alone, way {at}": partial(repeat, way) for at, way in enumerate(ways)}
+    race.run(reward, job, products, rounds=11)
+    rate, peak = operations / race.seconds, measure_ceilings(placement).operations
+    race.report(f"no sharing: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the best single product; target 80%")
+    race.judge((products, 0.8))
+    assert rate / peak >= 0.8
 
 
 @pytest.mark.parametrize("name", ["no-sharing", "best-of-n"])
