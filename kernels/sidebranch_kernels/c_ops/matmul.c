@@ -1,7 +1,9 @@
 // y = x W^T + b, where W is packed in panels: [outputs / BLOCK, inputs, BLOCK].
+#include <omp.h>
+
 #include "lanes.h"
 
-enum { ROWS = 128, DEPTH = 256 };  // at a time, so that a band of x and a piece of a panel stay in the L2 cache
+enum { ROWS = 128, DEPTH = 576 };  // at a time, so that a band of x and a piece of a panel stay in the L2 cache
 
 // x * Phi(x), with formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
 INLINE float gelu(float x) {
@@ -20,6 +22,19 @@ INLINE void finish(float *y, Int outputs, Lanes *sums, Int rows, const float *bi
     }
 }
 
+typedef struct { _Alignas(64) Int taken; } Queue;  // a cache line each
+
+// A thread works through its own run of tasks and then helps with the others', so a slowed core holds nobody up.
+// Returns -1 when none is left.
+INLINE Int take_task(Queue *queues, Int threads, Int tasks) {
+    for (Int turn = 0; turn < threads; turn++) {
+        Int owner = (omp_get_thread_num() + turn) % threads;
+        Int task = tasks * owner / threads + __atomic_fetch_add(&queues[owner].taken, 1, __ATOMIC_RELAXED);
+        if (task < tasks * (owner + 1) / threads) return task;
+    }
+    return -1;
+}
+
 Int panel_width(void) { return BLOCK; }
 
 void linear(Int threads, float *y, const float *x, Lanes *weight, const float *bias, Int rows, Int outputs, Int inputs,
@@ -27,8 +42,10 @@ void linear(Int threads, float *y, const float *x, Lanes *weight, const float *b
     Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + ROWS - 1) / ROWS, tiles = (rows + TILE - 1) / TILE;
     Lanes ones;
     EACH(l, BLOCK) ones[l] = 1;
-#pragma omp parallel for schedule(guided) num_threads(threads)
-    for (Int task = 0; task < bands * panels; task++) {
+    Queue queues[threads];
+    memset(queues, 0, sizeof queues);
+#pragma omp parallel num_threads(threads)
+    for (Int task; (task = take_task(queues, threads, bands * panels)) >= 0;) {
         Int band = task / panels, column = task % panels * BLOCK, width = MIN(BLOCK, outputs - column);
         Int first = tiles * band / bands * TILE, height = MIN(tiles * (band + 1) / bands * TILE, rows) - first;
         // Each tile of rows fetches its share of the next piece. With few rows, this is what keeps memory busy.
