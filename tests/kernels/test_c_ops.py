@@ -62,7 +62,7 @@ def test_attention_matches_its_twin_on_any_tree(seed, draw):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 7, 13, 128, 131, 300])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (48, 256), (100, 600)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (48, 256), (48, 576), (100, 600), (100, 1200)])
 def test_products_match_float64(rows, outputs, inputs, draw):
     x, weight, bias = draw.normal(rows, inputs), draw.normal(outputs, inputs, scale=inputs**-0.5), draw.normal(outputs)
     packed, exact = c_ops.pack_weight(weight), x.double() @ weight.double().T
