@@ -1,3 +1,6 @@
+from pathlib import Path
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -24,3 +27,14 @@ def test_a_wrong_kernel_stops_first_use_and_a_pass_is_remembered_for_that_device
     monkeypatch.setattr(placement.ops, "add_rms_norm", lambda *_: 1 / 0)
     with pytest.raises(ModelError, match=r"add_rms_norm failed .*--backend torch"):
         check_kernels_once(placement, model, "third card")
+
+
+def test_with_no_home_folder_the_check_runs_each_time(triton_device, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(Path, "home", Mock(side_effect=RuntimeError("Could not determine home directory.")))
+    monkeypatch.setattr("sidebranch.runtime.self_check.error_against_twin", compare := Mock(return_value=0.0))
+    placement = Placement(torch.device(triton_device), torch.float32, "triton")
+    for _ in range(2):
+        compare.reset_mock()
+        check_kernels_once(placement, describe(tiny.make_model("llama").config), "card")
+        assert compare.called

@@ -41,13 +41,15 @@ def check_kernels_once(
             for own in model.windows
         }
     for sizes in variants:
-        passed = _marker(f"{device_name} {placement.dtype} {sizes} {names}")
-        if passed.exists():
-            continue
+        subject = f"{device_name} {placement.dtype} {sizes} {names}"
+        with suppress(OSError, RuntimeError):  # with no home, or a read-only one, the check runs each time
+            if _marker(subject).exists():
+                continue
         for name in names:
             if fault := _find_fault(name, placement, sizes):
                 raise ModelError(f"the Triton kernel {name} {fault} on {device_name}; use --backend torch")
-        with suppress(OSError):  # with a read-only home, the check simply runs each time
+        with suppress(OSError, RuntimeError):
+            passed = _marker(subject)
             passed.parent.mkdir(parents=True, exist_ok=True)
             passed.touch()
 
