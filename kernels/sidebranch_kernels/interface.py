@@ -1,5 +1,6 @@
 """What a model may ask of a backend. Tensors are contiguous, and indices are int32."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 DECODE_PARTS = 16  # the most segments that one row's keys may come in
 SAMPLING_BLOCK = 256  # part of what a seed means: another size draws other tokens
+UNLIMITED = 1 << 24  # more rows or positions than any step has
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,15 @@ class TreeLayout:
     tile_count: Tensor  # [1], on the device so that one CUDA graph serves any tree
     paths: Tensor  # [entries]
     derived: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once, for all layers
+
+    def walk(self) -> Iterator[tuple[int, int, int, int, int]]:
+        """Each tile in row order, with how many of its keys the tile before it also sees. It waits for the device."""
+        paths, previous, previous_length = self.paths.cpu(), 0, 0
+        for row, length, position, path in sorted(self.tiles[: int(self.tile_count)].tolist()):
+            overlap = min(position + length, previous_length)
+            is_shared = paths[path : path + overlap] == paths[previous : previous + overlap]
+            yield row, length, position, path, int(is_shared.sum())  # two paths of a tree never meet again
+            previous, previous_length = path, position + length
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from sidebranch_kernels import torch_ops
 from sidebranch_kernels.c_ops.library import call
-from sidebranch_kernels.interface import DecodeLayout, HeadShape, LayerKV, PackedLayout, TreeLayout
-
-_UNLIMITED = 1 << 24
+from sidebranch_kernels.interface import UNLIMITED, DecodeLayout, HeadShape, LayerKV, PackedLayout, TreeLayout
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class _Spans:
 
 
 def tile_rows(shape: HeadShape, dtype: torch.dtype) -> int:
-    return _UNLIMITED
+    return UNLIMITED
 
 
 def tree_attention(
@@ -50,7 +48,7 @@ def packed_attention(qkv: Tensor, shape: HeadShape, layout: PackedLayout, bias: 
     if _Spans not in layout.derived:
         row, rows, position, length = layout.tiles[: int(layout.tile_count)].T
         spans, own = torch.stack([row, rows, row * 0, length, row - position], 1), _counting(len(qkv))
-        layout.derived[_Spans] = _Spans(spans, torch.full_like(own, _UNLIMITED), own)
+        layout.derived[_Spans] = _Spans(spans, torch.full_like(own, UNLIMITED), own)
     work, width = layout.derived[_Spans], shape.heads * shape.head_dim
     out, (keys, values) = qkv.new_empty(len(qkv), width), qkv[0].split(width)[1:]
     tensors = qkv, 3 * width, keys, values, 3 * width, work.paths, work.spans, len(work.spans), work.positions
@@ -70,20 +68,16 @@ def _spans_of_tree(layout: TreeLayout, rows: int) -> _Spans:
     """Rows are in depth-first order, so those that see a stretch of keys are neighbours: each stretch is one span."""
     spans: list[tuple[int, int, int, int, int]] = []
     stack: list[tuple[int, int, int, int]] = []  # the last tile's keys: first row, start, stop and path
-    positions, previous = _counting(rows), layout.paths[:0]
-    for row, length, position, start in [*sorted(layout.tiles[: int(layout.tile_count)].tolist()), (rows, 0, 0, 0)]:
-        path = layout.paths[start : start + position + length]
-        overlap = min(len(path), len(previous))
-        shared = int((path[:overlap] == previous[:overlap]).sum())  # two paths of a tree never meet again
+    positions = _counting(rows)
+    for row, length, position, path, shared in [*layout.walk(), (rows, 0, 0, 0, 0)]:
         while stack and stack[-1][2] > shared:
             first_row, first, stop, own_path = stack.pop()
             spans.append((first_row, row - first_row, max(first, shared), stop, own_path))
             if first < shared:
                 stack.append((first_row, first, shared, own_path))
-        if shared < len(path):
-            stack.append((row, shared, len(path), start))
+        if shared < position + length:
+            stack.append((row, shared, position + length, path))
         positions[row : row + length] += position - row
-        previous = path
     return _Spans(layout.paths.new_tensor(spans), positions, layout.paths)
 
 

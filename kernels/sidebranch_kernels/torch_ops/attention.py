@@ -90,16 +90,12 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor, soft_cap: float | 
 def _group_tiles(layout: TreeLayout) -> list[_Group]:
     paths = layout.paths.cpu()
     groups: list[_Group] = []
-    previous = paths[:0]
-    for row, length, position, start in sorted(layout.tiles[: int(layout.tile_count)].tolist()):
+    for row, length, position, start, shared in layout.walk():
         path = paths[start : start + position + length]
-        overlap = min(len(path), len(previous))
-        shared = int((path[:overlap] == previous[:overlap]).sum())  # two paths of a tree never meet again
         if not (groups and groups[-1].gains_from(length, len(path), shared)):
             groups.append(_Group(row))
             shared = 0
         groups[-1].add(length, path, shared)
-        previous = path
     return groups
 
 

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sidebranch_kernels.interface import DecodeLayout, HeadShape, LayerKV
+from sidebranch_kernels.interface import UNLIMITED, DecodeLayout, HeadShape, LayerKV
 
-_UNLIMITED = 1 << 24
 _SHORT = 128  # padding segments up to this length costs less than another product
 _HIDDEN = -1e30  # finite, since a window may hide a whole segment from a row
 
@@ -27,7 +26,7 @@ class _Batch:
 
 
 def segment_size(shape: HeadShape, dtype: torch.dtype) -> tuple[int, int]:
-    return _UNLIMITED, _UNLIMITED
+    return UNLIMITED, UNLIMITED
 
 
 def decode_attention(

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidebranch_kernels.interface import HeadShape, PackedLayout
+from sidebranch_kernels.interface import UNLIMITED, HeadShape, PackedLayout
 
 
 def packed_tile_rows(shape: HeadShape, dtype: torch.dtype) -> int:
-    return 1 << 24
+    return UNLIMITED
 
 
 def packed_attention(qkv: Tensor, shape: HeadShape, layout: PackedLayout, bias: Tensor | None = None) -> Tensor:

@@ -14,9 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from sidebranch_kernels.interface import HeadShape, LayerKV, TreeLayout
-from sidebranch_kernels.triton_ops.target import Tiling, has_large_shared_memory
+from sidebranch_kernels.triton_ops.target import Tiling, dot_block, has_large_shared_memory
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 _SPARE_PROGRAMS = 32  # for part-filled tiles; beyond these, programs take several tiles each
 
 
@@ -57,10 +57,10 @@ def attend(
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # [queries, KEYS]
         if SOFT_CAP is None:
-            scale = _LOG2_E * HEAD_DIM**-0.5
+            scale = LOG2_E * HEAD_DIM**-0.5
         else:
             scores = 2 * tl.sigmoid(scores * (2 * HEAD_DIM**-0.5 / SOFT_CAP)) - 1  # tanh
-            scale = _LOG2_E * SOFT_CAP
+            scale = LOG2_E * SOFT_CAP
         if MASKED:
             visible = key_positions[None, :] <= tl.minimum(positions, stop - 1)[:, None]
             if WINDOW is not None:
@@ -159,7 +159,7 @@ def tree_attention(
         KV_HEADS=shape.kv_heads,
         GROUP=shape.group,
         HEAD_DIM=head_dim,
-        DIM_BLOCK=max(16, triton.next_power_of_2(head_dim)),
+        DIM_BLOCK=dot_block(head_dim),
         QUERIES=tiling.rows,
         KEYS=tiling.columns,
         **tiling.options,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sidebranch_kernels.interface import DECODE_PARTS, DecodeLayout, HeadShape, LayerKV
 from sidebranch_kernels.triton_ops.attention import attend
-from sidebranch_kernels.triton_ops.target import Tiling, has_large_shared_memory, row_options
+from sidebranch_kernels.triton_ops.target import Tiling, dot_block, has_large_shared_memory, row_options
 
 _SEGMENT_KEYS = 256
 _SEGMENTS_IN_FLIGHT = 512  # beyond these, programs take several segments each
@@ -108,7 +108,7 @@ def decode_attention(
 ) -> Tensor:
     rows, heads, head_dim = q.shape
     shape = HeadShape(heads, kv.keys.shape[1], head_dim)
-    tiling, dim_block = _tiling(shape, q.dtype), max(16, triton.next_power_of_2(head_dim))
+    tiling, dim_block = _tiling(shape, q.dtype), dot_block(head_dim)
     if "log_mass" not in layout.derived:  # every layer writes the same parts, so the others are cleared once
         layout.derived["log_mass"] = q.new_full((rows, heads, DECODE_PARTS), -torch.inf, dtype=torch.float32)
     log_mass = layout.derived["log_mass"]

@@ -4,17 +4,15 @@ qkv: [rows, 3 * heads * head_dim], the merged product. Result: [rows, heads * he
 left unwritten. Nothing outlives a layer, so keys and values are read where the product left them, and not from a pool.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from sidebranch_kernels.interface import HeadShape, PackedLayout
-from sidebranch_kernels.triton_ops.target import Tiling
+from sidebranch_kernels.triton_ops.attention import LOG2_E
+from sidebranch_kernels.triton_ops.target import Tiling, dot_block
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _SPARE_PROGRAMS = 128  # for part-filled tiles; beyond these, programs take several tiles each
 
 
@@ -48,10 +46,10 @@ def _packed_attention(
             keys = first + tl.arange(0, KEYS)
             entries = sequence + tl.minimum(keys, length - 1)[:, None] * 3 * width + dims
             k, v = tl.load(entries + width, dims < HEAD_DIM, 0.0), tl.load(entries + 2 * width, dims < HEAD_DIM, 0.0)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (_LOG2_E * HEAD_DIM**-0.5)  # in base 2
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (LOG2_E * HEAD_DIM**-0.5)  # in base 2
             if bias is not None:
                 distances = tl.minimum(tl.maximum(keys[None, :] - (position + token)[:, None], -REACH), REACH)
-                scores += tl.load(bias + head * (2 * REACH + 1) + REACH + distances) * _LOG2_E
+                scores += tl.load(bias + head * (2 * REACH + 1) + REACH + distances) * LOG2_E
             scores = tl.where(keys[None, :] < length, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -79,7 +77,7 @@ def packed_attention(qkv: Tensor, shape: HeadShape, layout: PackedLayout, bias: 
         REACH=0 if bias is None else bias.shape[1] // 2,
         HEADS=shape.heads,
         HEAD_DIM=shape.head_dim,
-        DIM_BLOCK=max(16, triton.next_power_of_2(shape.head_dim)),
+        DIM_BLOCK=dot_block(shape.head_dim),
         QUERIES=tiling.rows,
         KEYS=tiling.columns,
         **tiling.options,

@@ -28,6 +28,11 @@ def row_options(elements: int) -> dict[str, int]:
     return {"num_warps": min(max(int(triton.next_power_of_2(elements)) // 512, 1), 16), **_FUSE}
 
 
+def dot_block(size: int) -> int:
+    """The least block that holds `size` and that `tl.dot` takes."""
+    return max(16, int(triton.next_power_of_2(size)))
+
+
 def is_interpreted() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
