@@ -19,7 +19,6 @@ from sidebranch.benchmark.workloads import PATTERNS, Workload, Writer
 from sidebranch.peer import Peer, PeerTokenizer
 from sidebranch.runtime.placement import choose_placement
 
-BATCH_SIZE = 8
 # The least speed-up wanted over the best plain peer, and over the expert.
 TARGETS = {
     "best_of_n": (7, 1.4),
@@ -77,11 +76,14 @@ def test_scoring(name, scalar_model, race, plotted, pytestconfig):
     reward = sidebranch.load(scalar_model, device="cpu", templated=templated)
     peer = Peer.load([scalar_model], implicit=False, device=torch.device("cpu"), dtype=torch.float32)
     tokenizer = PeerTokenizer(AutoTokenizer.from_pretrained(scalar_model), templated)
-    encode, plain = partial(tokenizer.encode, job.prompts, job.responses), peer.ways(BATCH_SIZE)
+    encode = partial(tokenizer.encode, job.prompts, job.responses)
+
+    def reuse_prompts(batched):
+        return score_reusing_prompts(peer.models[0], job.prompts, encode(), batched)
+
+    plain = peer.ways(encode)
     expert = {
-        f"prompt KV reused, {way}": partial(
-            score_reusing_prompts, peer.models[0], job.prompts, batched=way == "batched"
-        )
+        f"prompt KV reused, {way}": partial(reuse_prompts, way == "batched")
         for way in ("batched", "one at a time")
         if name != "no_sharing"
     }
@@ -91,7 +93,7 @@ def test_scoring(name, scalar_model, race, plotted, pytestconfig):
     stats, differences = reward.stats, []
 
     def run_peer(score):
-        differences.append(float(np.abs(score(encode()) - scores).max()))
+        differences.append(float(np.abs(score() - scores).max()))
 
     peers = {way: partial(run_peer, score) for way, score in (plain | expert).items()}
     race.run(reward, job, peers, rounds=25 if name == "short_pair" else None)

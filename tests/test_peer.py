@@ -19,15 +19,15 @@ def load(folders, implicit):
 @pytest.mark.parametrize("pad_id", [0, 3, None])
 def test_batched_heads_equal_single_ones(pad_id, checkpoint):
     folder = checkpoint(pad_token_id=pad_id)
-    for score in load([folder], implicit=False).ways(4).values():
-        np.testing.assert_allclose(score(SEQUENCES), reference.scalar_scores(folder, PROMPTS, RESPONSES), atol=1e-4)
+    for score in load([folder], implicit=False).ways(lambda: SEQUENCES).values():
+        np.testing.assert_allclose(score(), reference.scalar_scores(folder, PROMPTS, RESPONSES), atol=1e-4)
 
 
 def test_batched_log_probs_equal_single_ones(checkpoint):
     folder = checkpoint(head=False)
     expected = [span.mean() for span in reference.response_log_probs(folder, tiny.make_tokenizer(), PROMPTS, RESPONSES)]
-    for score in load([folder], implicit=True).ways(4).values():
-        np.testing.assert_allclose(score(SEQUENCES), expected, atol=1e-4)
+    for score in load([folder], implicit=True).ways(lambda: SEQUENCES).values():
+        np.testing.assert_allclose(score(), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("batched", [True, False])

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -69,11 +68,13 @@ class Peer:
         kind = AutoModelForCausalLM if implicit else AutoModelForSequenceClassification
         return cls([kind.from_pretrained(folder, dtype=dtype).to(device).eval() for folder in folders])
 
-    def ways(self, batch_size: int) -> dict[str, Callable[[Sequence[Tokens]], Scores]]:
+    def ways(self, encode: Callable[[], Sequence[Tokens]]) -> dict[str, Callable[[], Scores]]:
+        """Each way of batching. Every call encodes afresh, since our own times include that."""
+        batch_size = 32 if self.models[0].device.type == "cuda" else 8
         return {
-            "one at a time": self.score,
-            "padded batches": partial(self.score, batch_size=batch_size),
-            "sorted batches": partial(self.score, batch_size=batch_size, sort=True),
+            "one at a time": lambda: self.score(encode()),
+            "padded batches": lambda: self.score(encode(), batch_size),
+            "sorted batches": lambda: self.score(encode(), batch_size, sort=True),
         }
 
     @torch.inference_mode()

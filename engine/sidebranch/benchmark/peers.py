@@ -33,9 +33,7 @@ def peer_ways(subject: Subject, job: Workload) -> Ways:
 def _reading(subject: Subject, job: Workload) -> Ways:
     setup, placement, is_implicit = subject.setup, subject.setup.placement, subject.kind == "implicit"
     peer = Peer.load([own.folder for own in peer_checkpoints(setup)], is_implicit, placement.device, placement.dtype)
-    encode = partial(PeerTokenizer.of(setup).encode, job.prompts, job.responses, is_implicit)
-    ways = peer.ways(32 if placement.device.type == "cuda" else 8)
-    return {name: partial(lambda way: way(encode()), way) for name, way in ways.items()}
+    return peer.ways(partial(PeerTokenizer.of(setup).encode, job.prompts, job.responses, is_implicit))
 
 
 def _writing(subject: Subject, job: Workload) -> Ways:

@@ -47,10 +47,7 @@ def run_check(arguments: dict[str, Any]) -> bool:
 
     load_peer = partial(Peer.load, [checkpoint.folder for checkpoint in checkpoints], implicit)
     peer = load_peer(placement.device, placement.dtype)
-    timed = {
-        name: _time(partial(lambda way: way(encode()), way), runs=2)
-        for name, way in peer.ways(32 if on_gpu else 8).items()
-    }
+    timed = {name: _time(way, runs=2) for name, way in peer.ways(encode).items()}
     theirs, fastest = timed["one at a time"][0], min(timed, key=lambda name: timed[name][1])
     parameters = sum(model.num_parameters() for model in peer.models)
     del peer

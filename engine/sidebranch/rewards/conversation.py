@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sidebranch.errors import InputError, ResponseError
+from sidebranch.errors import InputError, blaming
 
 Message = Mapping[str, Any]
 Chat = Sequence[Message]
@@ -68,12 +68,10 @@ def pair_up(prompts: Turns | Iterable[Turns], responses: Iterable[Turns]) -> lis
         )
     exchanges: list[Exchange] = []
     for index, (prompt, response) in enumerate(zip(prompt_list, response_list, strict=True)):
-        try:
+        with blaming(index):
             is_repeat = index > 0 and prompt is prompt_list[index - 1]
             chat = exchanges[-1].prompt if is_repeat else as_chat(prompt, "user", "its prompt")
             exchanges.append(Exchange(chat, as_response(response, chat, "it")))
-        except InputError as error:
-            raise ResponseError(index, str(error)) from None
     return exchanges
 
 
