@@ -29,6 +29,7 @@ two_cores = pytest.mark.skipif(psutil.cpu_count() < 2, reason="two engines need 
 def _one_cluster_apart(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # by default, the other tests' processes starve Ray's workers
 
 
 def below(process, title):
