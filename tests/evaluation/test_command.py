@@ -10,6 +10,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
+from sidebranch.evaluation.tables import make_tables
 from tests import reference, tiny
 
 WORDS = tiny.WORDS
@@ -130,6 +131,12 @@ def hostile(write):
     pair |= {"score_chosen": 0, "score_rejected": 1, "score_rejected_explanation": explanation}
     pair["score_chosen_explanation"] = explanation | {"parts": {HOSTILE: 0}}
     return write([pair, {"prompt": "?", "responses": [HOSTILE] * 2, "scores": [0, 1], "labels": [1, 0]}], "<b>.jsonl")
+
+
+@pytest.mark.parametrize(("margins", "shown"), [((1, 1), "100.0"), ((1, -1), "50.0 [0.0, 100.0]")])
+def test_records_that_all_agree_are_shown_with_no_interval(margins, shown, scored):
+    summary = scored([{"score_chosen": margin, "score_rejected": 0} for margin in margins])
+    assert shown in [cell for table in make_tables(summary) for row in table.rows for cell in row]
 
 
 def test_the_report_is_self_contained_and_texts_stay_text(hostile, evaluate, tmp_path):

@@ -162,6 +162,12 @@ def test_no_prompt_is_on_both_sides_of_the_split_whatever_the_order(records, tmp
     assert split(rows[::-1])[0] == [kept, held_out] != split(rows, seed=1)[0]
 
 
+def test_one_held_out_pair_is_given_no_interval(train):
+    result = train("scalar", "--tune", "head", "--held-out", 0.025)
+    assert result.report["held_out"]["pairs"] == 1
+    assert result.stderr.count("% (no interval)") == 2
+
+
 def test_held_out_figures_of_a_worked_case(tmp_path):
     rows = [("a", "bb"), ("cc", "d"), ("e", "f"), ("g", "hh")]
     (file := tmp_path / "pairs.json").write_text(

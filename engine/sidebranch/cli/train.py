@@ -142,4 +142,4 @@ def _train(
 
 def _figure(held_out: dict[str, Any], name: str) -> str:
     low, high = held_out["intervals"][name]
-    return f"{held_out[name]:.1%} ({low:.1%} to {high:.1%})"
+    return f"{held_out[name]:.1%}" + (f" ({low:.1%} to {high:.1%})" if low < high else " (no interval)")

@@ -111,4 +111,4 @@ def _figure(values: Summary, intervals: Summary | None, path: tuple[str, ...], s
         f"{scale * own:{'+' * signed}{form}}"
         for own in (value, *(reduce(getitem, path, intervals) if intervals else ()))
     )
-    return f"{text} [{', '.join(bounds)}]" if bounds else text
+    return f"{text} [{', '.join(bounds)}]" if len(set(bounds)) == 2 else text  # no width would read as certainty
