@@ -29,7 +29,6 @@ two_cores = pytest.mark.skipif(psutil.cpu_count() < 2, reason="two engines need 
 def _one_cluster_apart(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("RAY_worker_niceness", "0")  # by default, the other tests' processes starve Ray's workers
 
 
 def below(process, title):
@@ -130,6 +129,7 @@ def test_replicas_keep_a_prompt_on_one_and_outlive_a_kill(checkpoint):
         sockets = [own for child in {*below(server.process, "")} - {*replicas} for own in child.net_connections()]
         assert {own.laddr.ip.removeprefix("::ffff:") for own in sockets if own.status == "LISTEN"} == {"127.0.0.1"}
         assert not below(server.process, "dashboard.py")  # which would ask for the cloud's metadata
+        assert {own.nice() for own in replicas} == {psutil.Process().nice()}
         deep = {"role": "user", "content": "a", "x": json.loads("[" * 700 + "]" * 700)}
         assert server.ask("/v1/score", {"prompts": [deep], "responses": ["b"]}).status_code == 400
         first.kill()

@@ -16,7 +16,10 @@ from sidebranch.rewards.notices import collecting_notices
 from sidebranch.rewards.recipe import anchored
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": "fatal"}
-_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # on Linux too, whatever its name says
+_OWN_CLUSTER = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only: on Linux too, whatever its name says
+    "RAY_worker_niceness": "0",  # at Ray's default of 15, any busy process beside the engines starves them
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ def join_cluster(options: dict[str, Any], engines: int, address: str | None) -> 
     if (device := options["device"] or "auto") not in ("auto", "cpu", "cuda"):
         raise InputError(f"Ray gives each engine its own GPU, so --device must be auto, cpu or cuda, not {device!r}")
     paths = {name: anchored(options[name]) for name in ("model", "reference") if options[name] not in (None, "none")}
-    for name, value in (_QUIET if address else _QUIET | _LOOPBACK_ONLY).items():
+    for name, value in (_QUIET if address else _QUIET | _OWN_CLUSTER).items():
         os.environ.setdefault(name, value)
     import ray  # only now, since it reads those as it is imported
     from ray.exceptions import RayError
