@@ -1,11 +1,12 @@
 import gc
 import importlib.util
+import json
 import os
 import re
 import shutil
 import threading
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The other cores are for the other workers.
@@ -18,8 +19,11 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports triton
 
+import transformers
+
 import sidebranch
 from bench import tiny
+from bench.families.building import save_family
 from sidebranch.runtime.placement import choose_placement
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -60,6 +64,19 @@ def checkpoint(tmp_path_factory):
         return folders[key]
 
     return get
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """The same for any family of transformers, by the arguments of `save_family`."""
+
+    @cache
+    def save(name, head=False, options="{}"):
+        if name == "mamba" and transformers.__version__.startswith("5.5."):
+            pytest.skip("This transformers downloads Mamba's kernels whenever it builds one")
+        return save_family(tmp_path_factory.mktemp(name), name, head, **json.loads(options))
+
+    return lambda name, head=False, **options: save(name, head, json.dumps(options))
 
 
 @pytest.fixture

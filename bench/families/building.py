@@ -19,6 +19,7 @@ _SIZES = {
     **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"), 32),
     **dict.fromkeys(("expert_ffn_hidden_size", "moe_shared_expert_intermediate_size"), 32),
     **dict.fromkeys(("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers"), 4),
+    **{"depth": 1, "out_hidden_size": 64, "num_position_embeddings": 16},
     **dict.fromkeys(("num_attention_heads", "n_head", "n_heads", "attention_heads", "num_heads"), 4),
     **dict.fromkeys(("decoder_attention_heads", "encoder_attention_heads", "linear_num_value_heads"), 4),
     **dict.fromkeys(("num_key_value_heads", "linear_num_key_heads", "num_experts_per_tok", "moe_topk", "moe_k"), 2),
@@ -70,9 +71,10 @@ def tiny_config(family: str, **options: Any) -> Any:
     return config_type(**sizes | _PARTICULAR.get(family, {}) | options)
 
 
-def save_family(folder: Path, family: str, head: bool = False, **options: Any) -> Path:
-    """Saves a language model, or with `head` a classifier."""
+def save_family(folder: Path, family: str, head: bool | str = False, **options: Any) -> Path:
+    """Saves a language model, or with `head` a classifier, or if that is "multimodal", a model that also sees."""
     kind = transformers.AutoModelForSequenceClassification if head else transformers.AutoModelForCausalLM
+    kind = transformers.AutoModelForImageTextToText if head == "multimodal" else kind
     config = tiny_config(family, **options)
     config.num_labels = 1
     with torch.device("meta"):
@@ -84,4 +86,7 @@ def save_family(folder: Path, family: str, head: bool = False, **options: Any) -
         for parameter in model.parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.add_(noise * (0.1 if parameter.dim() < 2 else 0.8 * max(parameter.shape[-1], 48) ** -0.5))
+        for name, parameter in model.named_parameters():  # They would also make a state forget within a few tokens.
+            if name.endswith("linear_attn.A_log"):
+                parameter.copy_(torch.linspace(-5, 0, len(parameter)))
     return tiny.save(folder, model.eval())

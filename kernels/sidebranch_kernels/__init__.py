@@ -5,6 +5,8 @@ Each package implements `KernelSet`. They are apart so that the references impor
 
 from sidebranch_kernels.interface import (
     DECODE_PARTS,
+    DELTA_CHUNK,
+    Chunks,
     DecodeLayout,
     HeadShape,
     KernelSet,
@@ -13,11 +15,14 @@ from sidebranch_kernels.interface import (
     PackedLayout,
     RowAdapters,
     SamplingRule,
+    StateLayout,
     TreeLayout,
 )
 
 __all__ = [
     "DECODE_PARTS",
+    "DELTA_CHUNK",
+    "Chunks",
     "DecodeLayout",
     "HeadShape",
     "KernelSet",
@@ -26,5 +31,6 @@ __all__ = [
     "PackedLayout",
     "RowAdapters",
     "SamplingRule",
+    "StateLayout",
     "TreeLayout",
 ]

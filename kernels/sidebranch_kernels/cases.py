@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sidebranch_kernels import torch_ops
 from sidebranch_kernels.interface import (
+    Chunks,
     DecodeLayout,
     HeadShape,
     KernelSet,
@@ -19,6 +20,7 @@ from sidebranch_kernels.interface import (
     PackedLayout,
     RowAdapters,
     SamplingRule,
+    StateLayout,
     TreeLayout,
 )
 
@@ -34,6 +36,13 @@ _SPANS = (
     *((0, 4, 0, 70, 0), (0, 2, 70, 75, 1), (0, 1, 75, 91, 2), (1, 1, 75, 76, 15), (2, 1, 70, 128, 3)),
     *((2, 1, 128, 141, 4), (3, 1, 70, 72, 1), (4, 1, 0, 1, 0), (5, 1, 0, 34, 7)),
 )
+# Chunks of the delta rule: length, source and target. They fork from the step's own states and from older ones.
+_CHUNKS = (
+    *((32, 0, -1), (19, -1, 3), (1, -1, 4), (2, -1, -1), (1, 3, 5), (17, 4, -1)),
+    *((1, 1, 6), (32, -1, -1), (5, 2, -1), (1, 0, 7)),
+)
+_CHAINS = ((0, 6), (6, 8), (8, 9), (9, 10))
+_STATE_SLOTS = 9
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,9 @@ class Sizes:
     rows: int = 5
     rank: int = 24
     sinks: bool = False
+    delta: tuple[int, int, int, int] = (1, 2, 24, 40)  # key heads, value heads, key_dim and value_dim
+    channels: int = 72  # of a convolution
+    taps: int = 4
 
 
 @dataclass(frozen=True)
@@ -142,6 +154,43 @@ def _decode_attention(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     return [ops.decode_attention(*decode_inputs(ops, sizes.attention, draw), *_options(sizes, draw))]
 
 
+def _state_layouts(draw: Draw) -> list[StateLayout]:
+    """Returns a prefill, and then a decode step whose rows save in place, elsewhere and nowhere."""
+    previous: list[int] = []
+    targets: list[int] = []
+    table = []
+    for length, source, target in _CHUNKS:
+        table.append([row := len(previous), length, source, target])
+        first = row - 1 if source < 0 else targets.index(source) if source in targets else -1 - source
+        previous += [first, *range(row, row + length - 1)]
+        targets += [-1] * (length - 1) + [target]
+    chains = draw.indices(list(map(list, _CHAINS)))
+    chunks = Chunks(draw.indices(table), draw.indices([len(table)]), chains, draw.indices([len(chains)]))
+    decode = StateLayout(-1 - draw.indices([3, 4, 4, 0, 6]), draw.indices([3, 8, 1, -1, 6]))
+    return [StateLayout(draw.indices(previous), draw.indices(targets), chunks), decode]
+
+
+def _tree_convolution(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
+    pool, weight = draw.normal(_STATE_SLOTS, sizes.taps - 1, sizes.channels), draw.normal(sizes.taps, sizes.channels)
+    results = [
+        ops.tree_convolution(draw.normal(len(layout.previous), sizes.channels), weight.float(), pool, layout, silu)
+        for layout, silu in zip(_state_layouts(draw), (True, False), strict=True)
+    ]
+    return [*results, pool]
+
+
+def _gated_delta_rule(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
+    """The keys are alike and the decays mostly slow, which makes a chunk's tokens depend strongly on each other."""
+    key_heads, heads, key_dim, value_dim = sizes.delta
+    pool, results = draw.normal(_STATE_SLOTS, heads, key_dim, value_dim).float(), []
+    for layout in _state_layouts(draw):
+        rows = len(layout.previous)
+        qkv = torch.cat([draw.normal(rows, 2 * key_heads * key_dim).abs(), draw.normal(rows, heads * value_dim)], 1)
+        log_decay, beta = -(2 * draw.normal(rows, heads).float() - 3).exp(), draw.normal(rows, heads).float().sigmoid()
+        results.append(ops.gated_delta_rule(qkv, log_decay, beta, pool, layout).flatten(1))
+    return [*results, pool.flatten(2)]
+
+
 def _add_lora(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     """Runs with the adapters interleaved as in a decode step, and then in runs as in a prefill."""
     rows, width, outputs, rank = sizes.rows + 70, sizes.hidden, sizes.attention.qkv_width, sizes.rank
@@ -226,6 +275,8 @@ CASES: dict[str, Callable[[KernelSet, Sizes, Draw], list[Tensor]]] = {
     "token_log_prob": _token_log_prob,
     "mlp_head": _mlp_head,
     "decode_attention": _decode_attention,
+    "tree_convolution": _tree_convolution,
+    "gated_delta_rule": _gated_delta_rule,
     "add_lora": _add_lora,
     "sample": _sample,
     "add_layer_norm": _add_layer_norm,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 DECODE_PARTS = 16  # the most segments that one row's keys may come in
+DELTA_CHUNK = 32  # the most rows in a chunk of the delta rule
 SAMPLING_BLOCK = 256  # With another size, the same seed would draw other tokens.
 UNLIMITED = 1 << 24  # more rows or positions than any step has
 
@@ -94,6 +95,29 @@ class PackedLayout:
 
 
 @dataclass(frozen=True)
+class Chunks:
+    """A chunk (row, length, source, target) takes rows [row, row + length) from the state in slot `source`, or if that
+    is -1, from the last chunk's. It saves its last state to slot `target`, unless that is -1.
+
+    A chain (first, stop) is the chunks [first, stop), which run in order. No chain needs a state that another saves.
+    """
+
+    table: Tensor  # [at least count, 4]; none is longer than DELTA_CHUNK
+    count: Tensor  # [1]
+    chains: Tensor  # [at least chain_count, 2]
+    chain_count: Tensor  # [1]
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """Says what each row of a recurrent layer continues from, and where the state after it is saved."""
+
+    previous: Tensor  # [rows]: an earlier row, or else -1 minus the slot of a state that an earlier step saved
+    targets: Tensor  # [rows]: a slot, or -1
+    chunks: Chunks | None = None  # A decode step has none. There, every row continues from a slot.
+
+
+@dataclass(frozen=True)
 class Lora:
     """All adapters of one matmul, padded with zeros to one rank, with their scales folded in."""
 
@@ -155,6 +179,14 @@ class KernelSet(Protocol):
         window: int | None = None,
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def tree_convolution(
+        self, x: Tensor, weight: Tensor, pool: Tensor, layout: StateLayout, silu: bool = False
+    ) -> Tensor: ...
+
+    def gated_delta_rule(
+        self, qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor, layout: StateLayout
     ) -> Tensor: ...
 
     def add_lora(self, y: Tensor, x: Tensor, lora: Lora, adapters: RowAdapters) -> None: ...

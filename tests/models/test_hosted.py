@@ -1,8 +1,6 @@
 """Families with no file here: on the tree with transformers' layers, or unshared. transformers is the reference."""
 
-import json
 import warnings
-from functools import cache
 
 import numpy as np
 import pytest
@@ -14,7 +12,6 @@ from typer.testing import CliRunner
 import sidebranch
 from bench import tiny
 from bench.families import sweep
-from bench.families.building import save_family
 from sidebranch import ModelError
 from sidebranch.cli.app import app
 from sidebranch.models.hosted.unshared import UnsharedDecoder
@@ -28,17 +25,6 @@ LONG_ROPE = {
     **{"short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
 }
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs on transformers itself")
-
-
-@pytest.fixture(scope="module")
-def family(tmp_path_factory):
-    @cache
-    def save(name, head=False, options="{}"):
-        if name == "mamba" and transformers.__version__.startswith("5.5."):
-            pytest.skip("This transformers downloads Mamba's kernels whenever it builds one")
-        return save_family(tmp_path_factory.mktemp(name), name, head, **json.loads(options))
-
-    return lambda name, head=False, **options: save(name, head, json.dumps(options))
 
 
 def as_policy(folder, **options):
@@ -67,8 +53,7 @@ def test_the_triton_kernels_host_a_family_too(family, triton_device):
     ("name", "options", "cause"),
     [
         ("llama4_text", {}, "chunked_attention"),
-        ("lfm2", {}, "conv"),
-        ("qwen3_5_text", {}, "linear_attention"),
+        ("qwen3_5_text", {"hidden_act": "relu"}, "activation is 'relu'"),
         ("mamba", {}, "unshared"),
         ("bloom", {}, "unshared"),
         ("falcon", {"alibi": True}, "unshared"),
@@ -129,7 +114,7 @@ def test_a_classifier_is_hosted(name, family):
         assert sweep.head_error(family(name, head=True)) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "lfm2", "mamba"])
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt_oss", "qwen3_5_text", "mamba"])
 def test_side_branches_with_an_adapter_write_what_generate_does(name, family, checkpoint, recipe, tmp_path):
     import peft
 
@@ -243,7 +228,7 @@ def test_bfloat16_is_hosted_too(name, family):
 def test_check_names_the_path_of_each_part(family, checkpoint, embedder, recipe):
     parts = {
         "judge": {"kind": "judge", "model": family("olmo2", max_position_embeddings=1024), "max_new_tokens": 2},
-        "steps": {"kind": "process", "model": family("lfm2"), "layout": "rlhflow"},
+        "steps": {"kind": "process", "model": family("bloom"), "layout": "rlhflow"},
         "critic": {"kind": "critique", "model": checkpoint(tie_word_embeddings=True), "max_new_tokens": 3},
         "meaning": {"kind": "semantic", "model": embedder},
         "rule": {"kind": "reasoning"},

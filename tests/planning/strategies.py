@@ -34,3 +34,29 @@ def states_of(job_requests, job=None):
 def objects(values):
     """Makes a stand-in model's values, which may be tuples, into an array of one dimension."""
     return np.fromiter(values, object)
+
+
+def run_states(plan, tokens, pool):
+    """Runs a recurrent layer whose state is the whole prefix, and returns each row's. Chains run last to first."""
+    (chunks, chains), before, found = plan.states.cut_into_chunks(3), dict(pool), {}
+    for first, stop in chains[::-1]:
+        state = None
+        for row, length, source, target in chunks[first:stop]:
+            state = state if source < 0 else pool[source]
+            for at in range(row, row + length):
+                found[at] = state = (*state, tokens[at])
+            if target >= 0:
+                pool[target] = state
+    assert pool[0] == ()
+    # The convolution reads the pool as earlier steps left it, with all rows at once.
+    for row, previous in enumerate(plan.states.previous_rows()):
+        assert (found[previous] if previous >= 0 else before[-1 - previous]) == found[row][:-1]
+        assert previous >= 0 or -1 - previous not in np.delete(plan.states.targets, row)
+    return [found[row] for row in range(len(tokens))]
+
+
+def assert_no_state_is_lost(cache, budget):
+    if states := cache.states:
+        cache.begin_step()
+        assert states.free_slots + states.cached_states == budget.states
+        assert states.fit(ints([]), [], [], may_drop=False, lent=budget.states) is not None

@@ -14,12 +14,21 @@ from hypothesis import strategies as st
 from sidebranch.planning import decode_step, generation
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.decode_step import ON_DEVICE, cut_into_segments, find_spans, random_keys
-from sidebranch.planning.hazards import Hazards
+from sidebranch.planning.hazards import Hazards, touched_slots
 from sidebranch.planning.request import TOKEN_BITS, Generation, Readout, Stopping
-from sidebranch.planning.scheduler import Scheduler
+from sidebranch.planning.scheduler import RecurrentScheduler, Scheduler
 from sidebranch.planning.state import JobState
 from sidebranch.planning.step import Phase
-from tests.planning.strategies import LONGEST, ints, jobs, objects, sequences, states_of
+from tests.planning.strategies import (
+    LONGEST,
+    assert_no_state_is_lost,
+    ints,
+    jobs,
+    objects,
+    run_states,
+    sequences,
+    states_of,
+)
 from tests.reference import distinct_tokens
 
 SCORE, PREFILL, DECODE = Phase
@@ -35,7 +44,8 @@ def generations(draw):
 stoppings = st.builds(
     Stopping, st.integers(1, MOST_NEW), st.integers(0, 3), st.just(frozenset([STOP])), st.sampled_from([None, CLOSING])
 )
-budgets = st.builds(Budget, st.integers(1, 30), st.integers(LONGEST + MOST_NEW + 1, 80), st.integers(1, 5))
+sizes = st.integers(1, 30), st.integers(LONGEST + MOST_NEW + 1, 80), st.integers(1, 5)
+budgets = st.builds(Budget, *sizes, st.just(0) | st.integers(3, 12))
 
 
 def next_token(prefix, key, may_stop):
@@ -66,8 +76,9 @@ def alone(request, stopping):
 
 class Machine:
     def __init__(self, budget, stopping, chance=None):
-        self.budget, self.scheduler, self.chance = budget, Scheduler(budget, stopping), chance
-        self.hazards, self.streams = Hazards(3, budget.cache_slots.stop), [deque(), deque(), deque()]
+        self.scheduler = (RecurrentScheduler if budget.states else Scheduler)(budget, stopping)
+        self.budget, self.chance, self.states = budget, chance, {0: ()}
+        self.hazards, self.streams = Hazards(3, budget), [deque(), deque(), deque()]
         self.kv, self.last, self.plans, self.finished = {}, {}, [], []
 
     def add(self, requests, job=None):
@@ -80,6 +91,7 @@ class Machine:
             if not (self.scheduler.has_work or any(self.streams)):
                 assert cache.free_slots + cache.cached_tokens == self.budget.cache_tokens
                 assert cache.can_hold(ints([]), self.budget.cache_tokens)
+                assert_no_state_is_lost(cache, self.budget)
                 return states
             self.step()
         raise AssertionError("it hangs")
@@ -98,8 +110,8 @@ class Machine:
     def launch(self, phases):
         if plan := self.scheduler.schedule(phases):
             self.plans.append(plan)
-            after = [self.hazards.last_conflict(other, plan.paths, plan.write_slots) for other in Phase]
-            self.hazards.record(plan.phase, len(self.plans), plan.paths, plan.write_slots)
+            after = [self.hazards.last_conflict(other, *touched_slots(plan, self.budget)) for other in Phase]
+            self.hazards.record(plan.phase, len(self.plans), *touched_slots(plan, self.budget))
             self.streams[plan.phase].append((len(self.plans), plan, after))
         return plan
 
@@ -119,7 +131,9 @@ class Machine:
             assert self.kv[path[-1]] == self.kv[slot]
         for path, position in zip(paths, plan.positions, strict=True):
             assert [self.kv[slot] for slot in path] == [self.kv[path[-1]][: end + 1] for end in range(position + 1)]
-        return [self.kv[path[-1]] for path in paths]
+        prefixes = [self.kv[path[-1]] for path in paths]
+        assert not self.budget.states or run_states(plan, [each[-1] for each in prefixes], self.states) == prefixes
+        return prefixes
 
     def read(self, plan):
         paths = [plan.paths[start : start + at + row + 1] for _, rows, at, start in plan.runs for row in range(rows)]

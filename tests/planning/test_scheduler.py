@@ -7,18 +7,21 @@ from hypothesis import strategies as st
 
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Readout, Request, next_token_request
-from sidebranch.planning.scheduler import Scheduler, UnsharedScheduler
+from sidebranch.planning.scheduler import RecurrentScheduler, Scheduler, UnsharedScheduler
 from sidebranch.planning.state import JobState
 from sidebranch.planning.step import cut_into_tiles
-from tests.planning.strategies import LONGEST, ints, jobs, objects, states_of
+from tests.planning.strategies import LONGEST, assert_no_state_is_lost, ints, jobs, objects, run_states, states_of
 from tests.reference import distinct_tokens
 
-budgets = st.builds(Budget, step_tokens=st.integers(1, 30), cache_tokens=st.integers(LONGEST, 60))
+plain_budgets = st.builds(Budget, step_tokens=st.integers(1, 30), cache_tokens=st.integers(LONGEST, 60))
+recurrent_budgets = st.builds(Budget, st.integers(1, 30), st.integers(LONGEST, 60), states=st.integers(2, 8))
+budgets = plain_budgets | recurrent_budgets
 
 
 class Machine:
     def __init__(self, budget, scheduler_type=Scheduler):
-        self.budget, self.scheduler, self.kv = budget, scheduler_type(budget), {}
+        self.scheduler = (RecurrentScheduler if budget.states else scheduler_type)(budget)
+        self.budget, self.kv, self.states, self.most_states = budget, {}, {0: ()}, 0
         self.cache, self.plans, self.finished = self.scheduler.cache, [], []
 
     def run(self, requests):
@@ -34,6 +37,7 @@ class Machine:
         for _ in range(10_000):
             if not self.scheduler.has_work:
                 assert self.cache.free_slots + self.cache.cached_tokens == self.budget.cache_tokens
+                assert_no_state_is_lost(self.cache, self.budget)
                 return
             self.step()
         raise AssertionError("it hangs")
@@ -59,6 +63,9 @@ class Machine:
         # Attention runs after all of the step's writes, and must still find every ancestor.
         for path in paths:
             assert [self.kv[slot] for slot in path] == [self.kv[path[-1]][: end + 1] for end in range(len(path))]
+        if self.budget.states:
+            assert run_states(plan, plan.tokens, self.states) == [self.kv[path[-1]] for path in paths]
+            self.most_states = max(self.most_states, self.cache.states.cached_states)
         read_paths = self.paths(plan, plan.read_runs)
         assert read_paths == [paths[row] for row in plan.read_rows]
         prefixes = [self.kv[path[-1]] for path in read_paths]
@@ -96,7 +103,7 @@ def read_last(tokens, prompt_length=0):
     return Request(ints(tokens), Readout.HEAD, range(len(tokens) - 1, len(tokens)), prompt_length)
 
 
-@given(jobs, budgets)
+@given(jobs, plain_budgets | st.builds(Budget, st.integers(1, 30), st.integers(LONGEST, 60), states=st.just(7)))
 def test_a_cold_job_computes_each_distinct_token_once_under_any_budget(job, budget):
     machine = Machine(budget)
     assert machine.run(job) == expected(job)
@@ -108,7 +115,7 @@ def test_earlier_jobs_change_no_result(history, budget):
     machine = Machine(budget)
     for job in [*history, history[-1]]:
         assert machine.run(job) == expected(job)
-        assert machine.computed <= distinct_tokens(request.tokens.tolist() for request in job)
+        assert budget.states or machine.computed <= distinct_tokens(request.tokens.tolist() for request in job)
 
 
 @given(st.lists(st.tuples(jobs, st.integers(0, 3), st.booleans()), min_size=2, max_size=5), budgets)
@@ -161,11 +168,36 @@ def test_sorted_chunks_of_one_job_recompute_nothing_in_a_cache_of_one_sequence()
     assert machine.computed == distinct_tokens([*prompt, 7] for prompt in prompts)
 
 
-def test_a_sibling_in_a_later_call_reuses_the_prompt():
-    machine = Machine(Budget(100, 100))
+@pytest.mark.parametrize("states", [0, 2])
+def test_a_sibling_in_a_later_call_reuses_the_prompt(states):
+    machine = Machine(Budget(100, 100, states=states))
     machine.run([read_last([*range(20), 50, 51], prompt_length=20)])
     machine.run([read_last([*range(20), 60, 61, 62], prompt_length=20)])
     assert machine.computed == 3
+
+
+def test_a_recurrent_model_keeps_the_state_before_a_prompts_last_token_if_that_is_read():
+    machine = Machine(Budget(100, 100, states=4))
+    for token in (50, 60):
+        machine.run([next_token_request(ints([*range(20), token, token]), 20, prompt_length=20)])
+    assert machine.plans[0].positions.tolist() == [19, 20, 21]
+
+
+def test_a_system_prompt_that_two_calls_share_gains_a_state():
+    machine, computed = Machine(Budget(100, 200, states=4)), []
+    for question in range(100, 106):
+        machine.run([read_last([*range(20), question, question, 7], prompt_length=22)])
+        computed.append(machine.computed)
+    assert computed == [23, 23, 3, 3, 3, 3]
+
+
+@pytest.mark.parametrize("count", [16, 256])
+def test_forks_at_every_token_need_few_states(count):
+    job = [read_last([0] * (5 + fork) + [1], prompt_length=5) for fork in reversed(range(count))]
+    machine = Machine(Budget(4, 300, states=100))
+    assert machine.run(job) == expected(job)
+    assert machine.computed == distinct_tokens(request.tokens.tolist() for request in job)
+    assert machine.most_states == 5, "the prompt's, and those of one step"
 
 
 def test_a_cache_hit_stops_before_the_first_position_read():

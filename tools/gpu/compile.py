@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from gpu.meta_steps import HOSTED, Batch, run_steps
+from gpu.meta_steps import HOSTED, HYBRID, Batch, run_steps
 from sidebranch.planning.budget import Budget
 
 SHARED_KB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
@@ -45,6 +45,10 @@ ALL_KERNELS = MATMUL_KERNELS | {
     "_pool_embedding",
 }
 HOSTED_KERNELS = {"_tree_attention", "_attend_to_segments", "_merge_parts", "_tile_log_sum_exp", "_packed_attention"}
+EXPECTED_KERNELS = {
+    HOSTED: HOSTED_KERNELS,
+    HYBRID: HOSTED_KERNELS | {"_tree_convolution", "_solve_chunks", "_walk_chains", "_step_states"},
+}
 EVERY_LAYER = {"_add_rms_norm", "_rope_kv_write", "_tree_attention", "_gated_activation", "_packed_attention"}
 H100_PROCESSORS = 132
 H100_BUDGET = Budget(8192, 1 << 18, 256)
@@ -60,6 +64,7 @@ BUILDS = [
     *((chip, "Qwen3-0.6B", torch.bfloat16) for chip in (86, 90)),
     (86, "Gemma-2-9B", torch.bfloat16),
     (90, HOSTED, torch.bfloat16),
+    *((chip, HYBRID, torch.bfloat16) for chip in (80, 90, 100)),
     (90, "ragged", torch.float16),
     (86, "Qwen3-0.6B", torch.float32),
 ]
@@ -97,7 +102,7 @@ def compile_build(chip: int, shape: str, dtype: torch.dtype) -> tuple[list[Any],
         programs.clear()
         run_steps(shape, dtype, [SMALL_BATCH])
         faults = [f"new lengths compiled {kernels[key].name} again" for key in kernels.keys() - first]
-        expected = HOSTED_KERNELS if shape == HOSTED else ALL_KERNELS
+        expected = EXPECTED_KERNELS.get(shape, ALL_KERNELS)
         faults += [f"{name} was never launched" for name in expected - {kernel.name for kernel in kernels.values()}]
     return list(kernels.values()), programs, faults
 

@@ -1,5 +1,6 @@
 """Runs every kind of step on meta tensors, where reading a value back raises."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModel
+from transformers import AutoModel
 
 from gpu.shapes import config_of
 from sidebranch.checkpoints.adapters import Adapter
@@ -20,6 +21,7 @@ from sidebranch.models.families.gemma2 import Gemma2Layer
 from sidebranch.models.hosted import hook
 from sidebranch.models.hosted.decoder import HostedDecoder
 from sidebranch.models.hosted.logits import LogitRule
+from sidebranch.models.hosted.recurrent import replace_recurrent_layers
 from sidebranch.models.hosted.survey import survey
 from sidebranch.models.layers.module import WeightLoader
 from sidebranch.planning.budget import Budget
@@ -33,12 +35,13 @@ from sidebranch.runtime.job import Groups, Job
 from sidebranch.runtime.memory import Allowance
 from sidebranch.runtime.model_runner import ModelRunner, Resources
 from sidebranch.runtime.streams import InlineStream, Launch, Streams
-from sidebranch_kernels import SamplingRule, triton_ops
+from sidebranch_kernels import SamplingRule, torch_ops, triton_ops
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
-HOSTED = "hosted"
+HOSTED, HYBRID = "hosted", "Qwen3.5-0.8B"
 _ENCODER_BESIDE = {
     HOSTED: "ModernBERT-base",
+    HYBRID: "MiniLM-L6",
     "Llama-3.1-8B": "mpnet-base",
     "Qwen3-0.6B": "MiniLM-L6",
     "Gemma-2-9B": "MiniLM-L6",
@@ -74,14 +77,16 @@ class _MetaStream(InlineStream):
 def run_steps(shape: str, dtype: torch.dtype, batches: Sequence[Batch]) -> None:
     """Scores, continues and embeds each batch. Every second one is padded, as CUDA graphs pad it."""
     scorer, critic = (
-        _meta_hosted(dtype) if shape == HOSTED else _meta_decoder(shape, dtype, is_critic)
-        for is_critic in (False, True)
+        [_meta_hosted(shape, dtype)] * 2
+        if shape in (HOSTED, HYBRID)
+        else [_meta_decoder(shape, dtype, is_critic) for is_critic in (False, True)]
     )
     encoder = _meta_encoder(_ENCODER_BESIDE[shape], dtype)
     streams = Streams(InlineStream(_CPU), dict.fromkeys(Phase, _MetaStream(_CPU)))
     for number, batch in enumerate(batches):
         resources = Resources(_META, dtype, streams, Allowance(), _eager_capture if number % 2 else None)
         prompt, length, budget = batch.prompt_tokens, batch.prompt_tokens + batch.response_tokens, batch.budget
+        budget = replace(budget, states=budget.decode_rows + 2) if scorer.state_shapes else budget
         sequences = [
             np.array([0] * prompt + [index + 1] * batch.response_tokens, np.int32) for index in range(batch.responses)
         ]
@@ -125,21 +130,23 @@ def _meta_decoder(shape: str, dtype: torch.dtype, is_critic: bool) -> TreeDecode
     return Decoder(shape, architecture, _meta_loader(shapes, dtype, adapters), set(Readout), head)
 
 
-def _meta_hosted(dtype: torch.dtype) -> TreeDecoder:
-    """It is probed on the CPU, where it has values. Its layer with a window is given sinks, as gpt-oss has them."""
-    config = AutoConfig.for_model(
-        "gemma3_text",
-        **{"hidden_size": 512, "intermediate_size": 64, "vocab_size": 4096, "num_hidden_layers": 2, "head_dim": 128},
-        **{"num_attention_heads": 32, "num_key_value_heads": 8, "layer_types": ["sliding_attention", "full_attention"]},
-    )
+def _meta_hosted(shape: str, dtype: torch.dtype) -> TreeDecoder:
+    """It is surveyed on the CPU, where it has values. A layer with a window is given sinks, as gpt-oss has them."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]} if shape == HYBRID else {}
+    config = config_of(shape, vocab_size=4096, intermediate_size=64, **layers)
     backbone = AutoModel.from_config(config, dtype=dtype).eval().requires_grad_(False)
     hook.install(backbone)
-    found = survey(backbone, config.max_position_embeddings)
+    replace_recurrent_layers(surveyed := copy.deepcopy(backbone), torch_ops)
+    found = survey(surveyed, config.max_position_embeddings)
     assert not found.reads_back
-    found.calls[0] = replace(found.calls[0], sinks=torch.empty(config.num_attention_heads, device=_META))
-    head = Head(((torch.empty(1, config.hidden_size), None),))
-    logits = LogitRule(backbone.to(_META).get_input_embeddings().weight, 1, 1, None)
-    return HostedDecoder(HOSTED, backbone, found, triton_ops, set(Readout), head, logits)
+    if found.calls[0].window:
+        found.calls[0] = replace(found.calls[0], sinks=torch.empty(config.num_attention_heads, device=_META))
+    head, state_shapes = (
+        Head(((torch.empty(1, config.hidden_size), None),)),
+        replace_recurrent_layers(backbone.to(_META), triton_ops),
+    )
+    logits = LogitRule(backbone.get_input_embeddings().weight, 1, 1, None)
+    return HostedDecoder(shape, backbone, found, triton_ops, set(Readout), head, logits, state_shapes)
 
 
 def _meta_encoder(shape: str, dtype: torch.dtype) -> Encoder:

@@ -16,6 +16,15 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "num_hidden_layers": 42,
     },
+    "hosted": {
+        "model_type": "gemma3_text",
+        "hidden_size": 512,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
     "mpnet-base": {"model_type": "mpnet"},
     "ModernBERT-base": {"model_type": "modernbert"},
     "ragged encoder": {

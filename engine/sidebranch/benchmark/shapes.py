@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from huggingface_hub import save_torch_state_dict
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from sidebranch.checkpoints.tensors import LM_HEAD, SCORE
 from sidebranch.errors import InputError
-from sidebranch.models.families import DECODERS, describe_decoder, describe_encoder
+from sidebranch.models.families import ENCODERS, describe_encoder
 
 SHAPES: dict[str, dict[str, Any]] = {
     "Llama-3.1-8B": {
@@ -47,6 +47,22 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 40960,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
     },
+    "Qwen3.5-0.8B": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000000.0, "partial_rotary_factor": 0.25},
+    },
     "MiniLM-L6": {"model_type": "bert", "hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6},
 }
 _PAD, _UNKNOWN, _START, _END = _SPECIAL = ("<pad>", "<unk>", "<start>", "<end>")
@@ -60,8 +76,11 @@ def save_shape(name: str, folder: Path, texts: Iterable[str], device: torch.devi
     """Writes a checkpoint. A decoder's LM head is tied, which costs what an untied one would."""
     tokens = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
     config = AutoConfig.for_model(**SHAPES[name], **tokens, num_labels=1, tie_word_embeddings=True)
-    if is_decoder := config.model_type in DECODERS:
-        sizes = describe_decoder(config).shapes() | ({SCORE: (1, config.hidden_size)} if has_head else {})
+    if is_decoder := config.model_type not in ENCODERS:
+        with torch.device("meta"):
+            tensors = AutoModelForCausalLM.from_config(config).state_dict()
+        sizes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+        sizes |= {SCORE: (1, config.hidden_size)} if has_head else {}
         del sizes[LM_HEAD]
     else:
         sizes = describe_encoder(config).shapes()

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -72,7 +72,7 @@ def _merge(checkpoint: MergedCheckpoint, model: Any, head_tensors: Collection[st
     were_tied = tables[0].weight is getattr(tables[1], "weight", None)
     for name in {*checkpoint.saved, *checkpoint.factors}.difference(head_tensors):
         module, _, kind = name.rpartition(".")
-        if type(old := getattr(layer := layers.get(module), kind, None)) is not torch.nn.Parameter:
+        if type(old := getattr(layer := find_layer(layers, module), kind, None)) is not torch.nn.Parameter:
             raise checkpoint.error(f"changes {name}, which its base lacks or has quantised; merge it with PEFT")
         new = checkpoint.saved.get(name, old).to(old.device, torch.float32)
         shapes = {new.shape[1:], old.shape[1:]} if layer in tables else {new.shape, old.shape}  # It may add tokens.
@@ -85,6 +85,11 @@ def _merge(checkpoint: MergedCheckpoint, model: Any, head_tensors: Collection[st
         setattr(layer, kind, torch.nn.Parameter((new + change).detach().to(old.dtype)))
     if were_tied and checkpoint.ties_saved_embeddings:
         tables[1].weight = tables[0].weight
+
+
+def find_layer(layers: Mapping[str, Any], name: str) -> Any:
+    """An adapter may have been trained on a multimodal model, of which only the text part is loaded."""
+    return layers.get(name, layers.get(name.replace("model.language_model.", "model.", 1)))
 
 
 @contextmanager

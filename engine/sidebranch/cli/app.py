@@ -144,7 +144,7 @@ def _serve(
     run_server(options, (host, port), (max_body, max_queue), replicas, ray_address)
 
 
-@command(app, "bench", "Measure a model's speed here, or that of Qwen3-0.6B's or Llama-3.1-8B's shape.", False)
+@command(app, "bench", "Measure a model's speed here, or that of a shape, such as Qwen3-0.6B.", False)
 def _bench(
     options: dict[str, Any],
     workload: Annotated[

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, field
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from sidebranch.models.layers.rotary import Rotary
 from sidebranch.models.layers.transformer import DecoderLayer
 from sidebranch.models.model import Model
 from sidebranch.planning.request import Readout
-from sidebranch_kernels import DecodeLayout, HeadShape, LayerKV, RowAdapters, TreeLayout
+from sidebranch_kernels import DecodeLayout, HeadShape, LayerKV, RowAdapters, StateLayout, TreeLayout
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,27 @@ class DecoderArchitecture:
 
 
 @dataclass(frozen=True)
+class StateShape:
+    """One slot of a pool of recurrent states."""
+
+    size: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class States:
+    layout: StateLayout
+    pools: Sequence[Tensor]  # There is one for each of the model's `state_shapes`, as [slots, *size].
+
+
+@dataclass(frozen=True)
 class TrunkInputs:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     write_slots: Tensor  # [rows]
     layout: TreeLayout | DecodeLayout
     adapters: RowAdapters | None = None
+    states: States | None = None
 
 
 class TreeDecoder(Model, ABC):
@@ -70,6 +86,7 @@ class TreeDecoder(Model, ABC):
 
     kv_shapes: Sequence[HeadShape]  # There is one for each layer that has KV of its own.
     head_shapes: Set[HeadShape]
+    state_shapes: Sequence[StateShape] = ()  # Only a model with recurrent layers has any.
     row_width: int  # One token's activations hold at most about this many values at once.
     lm_head: Tensor | None  # It has one if it reads log-probabilities.
     reads_back = False  # A step waits for a value from the device, so no CUDA graph can hold it.

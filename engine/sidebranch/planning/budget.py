@@ -10,6 +10,7 @@ class Budget:
     step_tokens: int
     cache_tokens: int  # This is at least the length of the longest sequence.
     decode_rows: int = 0
+    states: int = 0  # These are slots for recurrent states. A model that has any needs 2, or 3 to generate.
 
     @property
     def sink_slot(self) -> int:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from sidebranch.planning.recurrent import StateCache
 from sidebranch.planning.request import Ints, common_prefix
 
 
@@ -42,8 +43,8 @@ class _Node:
 class PrefixCache:
     """Maps prefixes of keys (see `with_adapter`) to slots, for one model."""
 
-    def __init__(self, slots: range) -> None:
-        self._allocator = SlotAllocator(slots)
+    def __init__(self, slots: range, states: StateCache | None = None) -> None:
+        self._allocator, self.states = SlotAllocator(slots), states
         self._roots: dict[int, _Node] = {}
         self._by_age: OrderedDict[_Node, None] = OrderedDict()  # the unheld nodes, oldest and deepest first
         self._step = 0
@@ -61,10 +62,16 @@ class PrefixCache:
     def begin_step(self) -> None:
         """Unpins everything. Steps run in the order in which they are planned, so earlier ones stay valid."""
         self._step += 1
+        if self.states:
+            self.states.begin_step()
 
     def match(self, tokens: Ints) -> int:
         """Returns the length of the longest cached prefix of `tokens`."""
         return sum(length for _, length in self._walk(tokens))
+
+    def path(self, tokens: Ints) -> Ints:
+        """Returns the slots of that prefix."""
+        return np.concatenate([np.empty(0, np.int32), *(node.slots[:length] for node, length in self._walk(tokens))])
 
     def reserve(self, tokens: Ints) -> Ints | None:
         """Pins a slot for each token, or returns None if this step has pinned too many.
@@ -155,4 +162,6 @@ class PrefixCache:
                 return False
             del self._by_age[oldest], oldest.siblings[int(oldest.tokens[0])]
             self._allocator.give_back(oldest.slots)
+            if self.states:
+                self.states.forget(oldest.slots)
         return True

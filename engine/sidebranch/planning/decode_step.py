@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from sidebranch.planning.recurrent import StatePlan
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.planning.step import Phase, ranges
 
@@ -34,6 +35,7 @@ class DecodePlan:
     paths: Ints
     head_rows: Ints  # These rows hold a closing token.
     joined: dict[int, Ints]  # This has the keys so far of each sequence that is new in the batch, by batch index.
+    states: StatePlan | None = None
 
 
 @dataclass(frozen=True, eq=False)

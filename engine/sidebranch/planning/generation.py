@@ -14,16 +14,19 @@ row that turns out to follow a stop token is ignored.
 
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import ON_DEVICE, DecodePlan, Spans, find_spans, random_keys
-from sidebranch.planning.request import Generated, Generation, Ints, Readout, Stopping, with_adapter
+from sidebranch.planning.recurrent import StatePlan
+from sidebranch.planning.request import Generated, Generation, Ints, Readout, Stopping, common_prefix, with_adapter
 from sidebranch.planning.state import JobState, RequestState
 from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
+from sidebranch.planning.tree import find_later_forks
 
 _RESERVATION = 256  # Most texts end well before their limit, so slots for all of it would mostly lie idle.
 _ADMISSIONS_PER_JOB = 16  # A job admits this many in a row, so that a response's branches mostly run together.
@@ -47,6 +50,10 @@ class _Sequence:
         self.position = 0  # of its next row
         self.batch_index = -1
         self.version = 0  # Rows that were planned under an earlier version are ignored.
+
+        # These are for a model with recurrent layers.
+        self.forks: Sequence[int] = ()  # Other sequences leave it here.
+        self.source = self.target = 0  # Its next row reads and writes these state slots.
 
     def keys(self, length: int) -> Ints:
         return with_adapter(self.tokens[:length], self.request.adapter, self.request.adapter_start)
@@ -86,8 +93,7 @@ class GenerationScheduler:
                 raise ValueError(f"a sequence of {needed} tokens cannot fit a cache of {self._budget.cache_tokens}")
             key = request.tokens.tobytes(), request.seed, request.adapter, request.adapter_start
             equal.setdefault(key, []).append(state)
-        queue = self._waiting.setdefault(states[0].job, deque())
-        queue.extend(_Sequence(equal[key], self._stopping) for key in sorted(equal))
+        self._queue(states[0].job, [_Sequence(equal[key], self._stopping) for key in sorted(equal)])
 
     def abort(self, job: JobState) -> None:
         self._waiting.pop(job, None)
@@ -179,6 +185,9 @@ class GenerationScheduler:
                 self._waiting.setdefault(sequence.job, deque()).appendleft(sequence)
         return finished
 
+    def _queue(self, job: JobState, sequences: list[_Sequence]) -> None:
+        self._waiting.setdefault(job, deque()).extend(sequences)
+
     def _admit(self, step: StepBuilder, sequence: _Sequence) -> bool:
         """Prefills as much of a sequence as the step has room for. If that is all, it reserves its slots."""
         cache, keys = self._cache, sequence.keys(sequence.known - 1)
@@ -196,9 +205,12 @@ class GenerationScheduler:
             sequence.job.count(computed_tokens=stop - start)
         if stop < len(keys):
             return False
-        sequence.slots = cache.hold(keys, spare)
-        sequence.sort_key, sequence.held, sequence.position = sequence.slots.tobytes(), len(keys), len(keys)
+        self._hold(sequence, keys, spare)
         return True
+
+    def _hold(self, sequence: _Sequence, keys: Ints, spare: int) -> None:
+        sequence.slots = self._cache.hold(keys, spare)
+        sequence.sort_key, sequence.held, sequence.position = sequence.slots.tobytes(), len(keys), len(keys)
 
     def _fill_batch(self) -> list[_Sequence]:
         if not (self._ready and self._free_indices):
@@ -238,6 +250,72 @@ class GenerationScheduler:
         if sequence in self._running:
             self._free_indices.append(sequence.batch_index)
             del self._running[sequence]
+
+
+class RecurrentGenerationScheduler(GenerationScheduler):
+    """For a model with recurrent layers. A sequence's first row reads a cached state, and the rest update one slot.
+
+    An update cannot be undone. So no step is planned before the last one's tokens are back, and a sequence reserves
+    KV slots up to its end, since starting again would need a state.
+    """
+
+    def schedule_decode(self) -> DecodePlan | None:
+        if self._decoding or not (plan := super().schedule_decode()):
+            return None
+        rows = [sequence for sequence, _, _ in self._decoding[-1]]
+        sources, targets = np.array([(sequence.source, sequence.target) for sequence in rows], np.int32).T
+        for sequence in rows:
+            self._leave_source(sequence)
+        return replace(plan, states=StatePlan(sources, targets))
+
+    def _queue(self, job: JobState, sequences: list[_Sequence]) -> None:
+        prefilled = {sequence: sequence.keys(sequence.given - 1) for sequence in sequences}
+        ordered = sorted(sequences, key=lambda sequence: prefilled[sequence].tobytes())
+        forks = [0, *(common_prefix(prefilled[first], prefilled[second]) for first, second in pairwise(ordered))]
+        for sequence, later_forks in zip(ordered, find_later_forks(forks), strict=True):
+            sequence.forks = later_forks
+        super()._queue(job, ordered)
+
+    def _admit(self, step: StepBuilder, sequence: _Sequence) -> bool:
+        cache, states, keys = self._cache, self._cache.states, sequence.keys(sequence.given - 1)
+        assert states is not None
+        if self._admitted == self._budget.decode_rows or not cache.can_hold(keys, spare := sequence.end - len(keys)):
+            return False
+        start = states.deepest(path := cache.path(keys))
+        stop = min(len(keys), start + self._budget.step_tokens - step.rows)
+        if start < len(keys) and (start == stop or step.path_entries + stop > self._budget.path_entries):
+            return False
+        # Requests that read, and other calls, may leave this sequence wherever its siblings or the cached tokens do.
+        forks = {at for at in (*sequence.forks, len(path)) if at <= stop and (at != start or at in sequence.forks)}
+        is_alone = not (step.rows or self._admitted)
+        if (kept := states.fit(path, [start, stop], forks, is_alone, lent=stop == len(keys))) is None:
+            return False
+        slots = cache.reserve(keys[:stop])
+        assert slots is not None, "there is room to hold it"
+        run = states.reserve(slots, start, kept, forks)
+        states.spend(run.source)
+        if start < stop:
+            step.add(keys, start, stop, slots, cached=len(path), states=run)
+            sequence.job.count(computed_tokens=stop - start)
+        if stop < len(keys):
+            return False
+        sequence.source, sequence.target = states.hold(slots), states.lend()
+        states.spend(sequence.source)
+        self._hold(sequence, keys, spare)
+        return True
+
+    def _leave_source(self, sequence: _Sequence) -> None:
+        assert self._cache.states is not None
+        if sequence.source != sequence.target:
+            self._cache.states.release(sequence.source)
+            sequence.source = sequence.target
+
+    def _release(self, sequence: _Sequence, keep: int) -> None:
+        assert self._cache.states is not None
+        self._leave_source(sequence)
+        super()._release(sequence, keep)
+        follows = int(self._cache.path(sequence.keys(keep))[-1]) if keep > sequence.held else None
+        self._cache.states.give_back(sequence.target, follows)
 
 
 class UnsharedGenerationScheduler(GenerationScheduler):

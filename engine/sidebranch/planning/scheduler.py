@@ -9,7 +9,12 @@ import numpy as np
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import DecodePlan
-from sidebranch.planning.generation import GenerationScheduler, UnsharedGenerationScheduler
+from sidebranch.planning.generation import (
+    GenerationScheduler,
+    RecurrentGenerationScheduler,
+    UnsharedGenerationScheduler,
+)
+from sidebranch.planning.recurrent import StateCache
 from sidebranch.planning.request import Generation, Request, Stopping
 from sidebranch.planning.state import JobState, RequestState
 from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
@@ -31,7 +36,7 @@ class Scheduler:
     _generation_type = GenerationScheduler
 
     def __init__(self, budget: Budget, stopping: Stopping | None = None) -> None:
-        self.budget, self.cache = budget, PrefixCache(budget.cache_slots)
+        self.budget, self.cache = budget, PrefixCache(budget.cache_slots, StateCache(budget) if budget.states else None)
         self._generations = self._generation_type(self.cache, budget, stopping) if stopping else None
         self._queues: OrderedDict[JobState, deque[Branch]] = OrderedDict()  # The first job is the one being served.
         self._position = 0  # The first job's first branch is scheduled up to here.
@@ -140,6 +145,40 @@ class Scheduler:
             state.job.finished += 1
             state.job.count(input_tokens=len(state.request.tokens))
             self._finished.append(state)
+
+
+class RecurrentScheduler(Scheduler):
+    """The scheduler of a decoder with recurrent layers. A cache hit ends at the deepest state that was kept."""
+
+    _generation_type = RecurrentGenerationScheduler
+
+    def _build_tree(self, states: Sequence[RequestState[Request]]) -> list[Branch]:
+        return build_tree(states, is_recurrent=True)
+
+    def _add_branch(self, step: StepBuilder, branch: Branch) -> bool:
+        states, length, position = self.cache.states, len(branch.keys), max(self._position, branch.fork)
+        assert states is not None
+        path = self.cache.path(branch.keys)
+        start = states.deepest(path[: max(branch.first_read, position)])
+        stop = min(length, start + self.budget.step_tokens - step.rows)
+        if step.rows == self.budget.step_tokens or step.path_entries + stop > self.budget.path_entries:
+            return False
+        # Where the cached tokens end, this prompt leaves an earlier call's, and so may the next.
+        lasting = {at for at in (*branch.later_forks, len(path), branch.prompt_end) if at <= branch.prompt_end}
+        wanted = {at for at in (*branch.later_forks, *lasting) if at <= stop}
+        needed = [start] if stop == length else [start, stop]
+        if (kept := states.fit(path, needed, wanted, may_drop=not step.rows)) is None:
+            return False
+        if (slots := self.cache.reserve(branch.keys[: max(branch.keep, start) if stop == length else stop])) is None:
+            return False
+        run = states.reserve(slots, start, kept, lasting)
+        if start < stop:
+            reads = [part for read in branch.reads if (part := read.within(position, stop))]
+            step.add(branch.keys, start, stop, slots, reads, len(path), run)
+        if start not in branch.later_forks:
+            states.spend(run.source)
+        self._position = 0 if stop == length else max(stop, position)
+        return stop == length
 
 
 class UnsharedScheduler(Scheduler):

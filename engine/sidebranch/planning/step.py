@@ -12,6 +12,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from sidebranch.planning.recurrent import NONE, RunStates, StatePlan
 from sidebranch.planning.request import Ints, Readout, split_keys
 from sidebranch.planning.tree import Read
 
@@ -53,6 +54,7 @@ class StepPlan:
     read_rows: Ints  # [read rows], ascending
     read_runs: Ints  # [read runs, 4]; ROW indexes read_rows
     reads: Mapping[Readout, Reads]
+    states: StatePlan | None = None  # A model with recurrent layers has them.
 
 
 class StepBuilder:
@@ -64,10 +66,19 @@ class StepBuilder:
         self._keys: list[Ints] = []
         self._paths: list[Ints] = []
         self._repeated_rows: list[int] = []
+        self._sources: list[int] = []  # This has the state that each run starts from.
+        self._targets: dict[int, int] = {}  # This has the slots that states are saved to, by the row that they follow.
         self._reads: dict[Readout, list[tuple[Read, int]]] = defaultdict(list)  # Each has the row of its position 0.
 
     def add(
-        self, keys: Ints, start: int, stop: int, cache_slots: Ints, reads: Iterable[Read] = (), cached: int = 0
+        self,
+        keys: Ints,
+        start: int,
+        stop: int,
+        cache_slots: Ints,
+        reads: Iterable[Read] = (),
+        cached: int = 0,
+        states: RunStates | None = None,
     ) -> None:
         """Computes positions [start, stop) of a sequence, whose first tokens have `cache_slots`.
 
@@ -80,6 +91,9 @@ class StepBuilder:
         self._repeated_rows += range(self.rows, offset + min(cached, len(cache_slots)))
         for read in reads:
             self._reads[read.state.request.readout].append((read, offset))
+        if states:
+            self._sources.append(states.source)
+            self._targets |= {offset + position - 1: slot for position, slot in states.saves.items()}
         self.rows += stop - start
         self.path_entries += stop
 
@@ -107,7 +121,13 @@ class StepBuilder:
             read_rows=read_rows.astype(np.int32),
             read_runs=_find_runs(positions[read_rows], path_of_row[read_rows]),
             reads={readout: self._merge(readout, read_rows.searchsorted(rows)) for readout, rows in wanted.items()},
+            states=self._plan_states(runs[:, ROW]) if self._sources else None,
         )
+
+    def _plan_states(self, first_rows: Ints) -> StatePlan:
+        sources, targets = np.full((2, self.rows), NONE, np.int32)
+        sources[first_rows], targets[list(self._targets)] = self._sources, list(self._targets.values())
+        return StatePlan(sources, targets)
 
     def _merge(self, readout: Readout, rows: NDArray[np.int64]) -> Reads:
         """Keeps each distinct pair of target and row once, so that equal requests get equal values."""

@@ -10,7 +10,7 @@ sequence before it. So there are never more branches than sequences, however man
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from sidebranch.planning.request import Ints, Request, common_prefix, with_adapter
@@ -44,15 +44,23 @@ class Branch:
     reads: list[Read] = field(default_factory=list)
     ends: list[RequestState[Request]] = field(default_factory=list)  # These requests' last tokens are on this branch.
 
+    # These are for a model with recurrent layers, which can continue only from where it has kept a state.
+    later_forks: Sequence[int] = ()  # Later branches leave this path here.
+    prompt_end: int = 0  # Later calls may leave it here.
+
     @property
     def first_read(self) -> int:
         return min((read.positions[0] for read in self.reads), default=len(self.keys))
 
 
-def build_tree(states: Sequence[RequestState[Request]]) -> list[Branch]:
-    """Returns the branches, depth first. Each position that is read goes to the branch that computes it."""
+def build_tree(states: Sequence[RequestState[Request]], is_recurrent: bool = False) -> list[Branch]:
+    """Returns the branches, depth first. Each position that is read goes to the branch that computes it.
+
+    A recurrent model keeps a state for each fork until its last child starts. So there the largest child goes last,
+    and n sequences never have more than log2(n) forks waiting.
+    """
     keys = [with_adapter(state.request.tokens, state.request.adapter, state.request.adapter_start) for state in states]
-    order = _depth_first(keys)
+    order = _depth_first(keys, smallest_first=is_recurrent)
     forks = [0, *(common_prefix(keys[a], keys[b]) for a, b in pairwise(order)), 0]
 
     branches: list[Branch] = []
@@ -65,7 +73,21 @@ def build_tree(states: Sequence[RequestState[Request]]) -> list[Branch]:
             path.append(Branch(keys[index], fork, min(max(fork, forks[rank + 1], state.request.prompt_length), length)))
             branches.append(path[-1])
         _hand_out_reads(state, path)
-    return branches
+    if not is_recurrent:
+        return branches
+    later = find_later_forks([branch.fork for branch in branches])
+    return [
+        replace(branch, later_forks=forks, prompt_end=_prompt_end(branch.ends[0].request))
+        for branch, forks in zip(branches, later, strict=True)
+    ]
+
+
+def find_later_forks(forks: Sequence[int]) -> list[tuple[int, ...]]:
+    """Given where each sequence leaves the one before it, depth first, returns where later ones leave each."""
+    later: list[tuple[int, ...]] = [()]
+    for fork in reversed(forks[1:]):
+        later.append((*later[-1][: bisect_left(later[-1], fork)], fork) if fork else ())
+    return later[: len(forks)][::-1]
 
 
 def build_unshared_tree(states: Sequence[RequestState[Request]]) -> list[Branch]:
@@ -77,7 +99,14 @@ def build_unshared_tree(states: Sequence[RequestState[Request]]) -> list[Branch]
     return sorted(branches.values(), key=lambda branch: -len(branch.keys))
 
 
-def _depth_first(keys: Sequence[Ints]) -> list[int]:
+def _prompt_end(request: Request) -> int:
+    """A DPO reward reads its prompt's last token, so the next response computes that one again."""
+    end, positions = min(request.prompt_length, len(request.tokens)), request.positions
+    at = bisect_left(positions, end - 1)
+    return end - (end < len(request.tokens) and at < len(positions) and positions[at] == end - 1)
+
+
+def _depth_first(keys: Sequence[Ints], smallest_first: bool) -> list[int]:
     """Orders the sequences depth first, with each node's children in the order in which they were given.
 
     A caller that sorts its texts thus ends one tree where it begins the next, while their prefix is still cached.
@@ -89,7 +118,10 @@ def _depth_first(keys: Sequence[Ints]) -> list[int]:
     for index, depth in zip(by_bytes, depths, strict=False):
         subtree = [index]
         while open_nodes and open_nodes[-1][0] > depth:
-            subtree = [member for child in sorted([*open_nodes.pop()[1], subtree]) for member in child]
+            children = sorted([*open_nodes.pop()[1], subtree])
+            subtree = [
+                member for child in (sorted(children, key=len) if smallest_first else children) for member in child
+            ]
         if not open_nodes or open_nodes[-1][0] < depth:
             open_nodes.append((depth, []))
         open_nodes[-1][1].append(subtree)

@@ -7,20 +7,31 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from sidebranch.models.decoder import TreeDecoder, TrunkInputs
+from sidebranch.models.decoder import States, TreeDecoder, TrunkInputs
 from sidebranch.models.sampler import Sampler
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.decode_step import DecodePlan, cut_into_segments
+from sidebranch.planning.recurrent import INITIAL, NONE
 from sidebranch.planning.request import Ints, Readout, Stopping, split_keys
-from sidebranch.planning.scheduler import Plan
+from sidebranch.planning.scheduler import Plan, RecurrentScheduler
 from sidebranch.planning.step import Phase, StepPlan, cut_into_tiles
 from sidebranch.runtime.graphs import Forward
-from sidebranch.runtime.memory import allocate_pool, choose_decoder_budget
+from sidebranch.runtime.memory import allocate_pool, allocate_states, choose_decoder_budget
 from sidebranch.runtime.model_runner import ModelRunner, Resources, with_count
 from sidebranch.runtime.staging import Tensors
-from sidebranch_kernels import DECODE_PARTS, DecodeLayout, LayerKV, RowAdapters, SamplingRule, TreeLayout
+from sidebranch_kernels import (
+    DECODE_PARTS,
+    DELTA_CHUNK,
+    Chunks,
+    DecodeLayout,
+    LayerKV,
+    RowAdapters,
+    SamplingRule,
+    StateLayout,
+    TreeLayout,
+)
 
-__all__ = ["DecoderRunner", "Decoding", "SamplingRule", "admissions"]
+__all__ = ["DecoderRunner", "Decoding", "SamplingRule", "admissions", "prepare_trunk", "run_trunk"]
 
 _ROW_INPUTS = ("tokens", "positions", "write_slots", "adapters")
 _SAMPLER_INPUTS = ("batch_indices", "random_keys", "may_stop")
@@ -41,6 +52,9 @@ class DecoderRunner(ModelRunner):
         self.path = model.path + "; it reads values back, so it uses no CUDA graphs" * model.reads_back
         self.model, self.stopping, self._decoding = model, decoding.stopping if decoding else None, decoding
         self.kv: list[LayerKV] = []
+        self.states: list[Tensor] = []
+        if model.state_shapes:
+            self.scheduler_type = RecurrentScheduler
         self._sampler: Sampler | None = None
         self._tile_rows, self._segment_size = model.tile_rows, model.segment_size
 
@@ -51,7 +65,7 @@ class DecoderRunner(ModelRunner):
         )
 
     def allocate(self, budget: Budget) -> None:
-        self.kv = allocate_pool(self.model, budget)
+        self.kv, self.states = allocate_pool(self.model, budget), allocate_states(self.model, budget)
         if self._decoding:  # The sampler's last batch index is for padding.
             self._sampler = Sampler(self.model, self._decoding.rule, self._decoding.stopping, budget.decode_rows + 1)
         super().allocate(budget)
@@ -59,13 +73,13 @@ class DecoderRunner(ModelRunner):
     def release(self) -> None:
         self.budget, self._sampler = None, None
         self.kv.clear()
+        self.states.clear()
         super().release()
 
     def prepare(self, plan: Plan) -> dict[str, Ints]:
-        arrays = {name: getattr(plan, name) for name in (*_ROW_INPUTS, "paths")}
         if isinstance(plan, DecodePlan):
-            return arrays | self._prepare_decode(plan)
-        arrays |= with_count("tiles", cut_into_tiles(plan.runs, self._tile_rows))
+            return _prepare_rows(plan) | self._prepare_decode(plan)
+        arrays = prepare_trunk(plan, self._tile_rows)
         if plan.reads:
             arrays |= {"read_rows": plan.read_rows, "read_adapters": plan.adapters[plan.read_rows]}
             arrays |= with_count("read_tiles", cut_into_tiles(plan.read_runs, self._tile_rows))
@@ -117,7 +131,7 @@ class DecoderRunner(ModelRunner):
     def _decode(self, inputs: Tensors) -> dict[Readout, Tensor]:
         assert self.budget is not None
         assert self._sampler is not None
-        rows, run = self.budget.decode_rows, partial(_run_decode, self.model, self.kv, self._sampler)
+        rows, run = self.budget.decode_rows, partial(_run_decode, self.model, self.kv, self.states, self._sampler)
         padding = self._padding | dict.fromkeys(_SAMPLER_INPUTS, 0) | {"batch_indices": rows}
         # Building the graphs runs a step of padding, so that comes before the sampler is told anything.
         forward = self._graphed("decode", run, rows, padding, self._tables("segments", (rows * DECODE_PARTS, 6)))
@@ -131,13 +145,17 @@ class DecoderRunner(ModelRunner):
 
     def _trunk(self, phase: Phase) -> Forward:
         assert self.budget is not None
-        rows, run = self.budget.step_tokens, partial(_run_trunk, self.model, self.kv, phase is Phase.SCORE)
-        return self._graphed(phase.name, run, rows, self._padding, self._tables("tiles", (rows, 4)))
+        rows, run = self.budget.step_tokens, partial(run_trunk, self.model, self.kv, self.states, phase is Phase.SCORE)
+        tables = self._tables("tiles", (rows, 4))
+        if self.states:
+            tables |= self._tables("chunks", (rows, 4)) | self._tables("chains", (rows, 2))
+        return self._graphed(phase.name, run, rows, self._padding, tables)
 
     @property
     def _padding(self) -> dict[str, int]:
         assert self.budget is not None
-        return dict.fromkeys(_ROW_INPUTS, 0) | {"write_slots": self.budget.sink_slot}
+        states = {"previous": -1 - INITIAL, "state_targets": NONE} if self.states else {}
+        return dict.fromkeys(_ROW_INPUTS, 0) | {"write_slots": self.budget.sink_slot} | states
 
     def _tables(self, name: str, size: tuple[int, int]) -> dict[str, tuple[int, ...]]:
         assert self.budget is not None
@@ -153,20 +171,43 @@ def admissions(plan: DecodePlan) -> dict[str, Ints]:
     return {"joined": joined, "seen_by": seen_by, "seen_tokens": split_keys(np.concatenate(histories))[1]}
 
 
-def _trunk_inputs(inputs: Tensors, layout: TreeLayout | DecodeLayout) -> TrunkInputs:
-    adapters = RowAdapters(inputs["adapters"])
-    return TrunkInputs(inputs["tokens"], inputs["positions"], inputs["write_slots"], layout, adapters)
+def prepare_trunk(plan: StepPlan, tile_rows: int) -> dict[str, Ints]:
+    """Lists the arrays that `run_trunk` needs."""
+    arrays = _prepare_rows(plan) | with_count("tiles", cut_into_tiles(plan.runs, tile_rows))
+    if plan.states:
+        chunks, chains = plan.states.cut_into_chunks(DELTA_CHUNK)
+        arrays |= with_count("chunks", chunks) | with_count("chains", chains)
+    return arrays
 
 
-def _run_trunk(model: TreeDecoder, kv: Sequence[LayerKV], is_read: bool, inputs: Tensors) -> Sequence[Tensor]:
+def run_trunk(
+    model: TreeDecoder, kv: Sequence[LayerKV], states: Sequence[Tensor], is_read: bool, inputs: Tensors
+) -> Sequence[Tensor]:
     """A prefill only writes KV, so it returns nothing, and its graphs keep no output buffers."""
     layout = TreeLayout(inputs["tiles"], inputs["tiles_count"], inputs["paths"])
-    summands = model.trunk(_trunk_inputs(inputs, layout), kv)
+    summands = model.trunk(_trunk_inputs(inputs, layout, states), kv)
     return summands if is_read else []
 
 
-def _run_decode(model: TreeDecoder, kv: Sequence[LayerKV], sampler: Sampler, inputs: Tensors) -> Sequence[Tensor]:
+def _run_decode(
+    model: TreeDecoder, kv: Sequence[LayerKV], states: Sequence[Tensor], sampler: Sampler, inputs: Tensors
+) -> Sequence[Tensor]:
     layout = DecodeLayout(inputs["segments"], inputs["segments_count"], inputs["positions"], inputs["paths"])
     tokens = sampler.feed(inputs["tokens"], inputs["batch_indices"])
-    logits, update, residual = model.decode(_trunk_inputs(inputs | {"tokens": tokens}, layout), kv)
+    logits, update, residual = model.decode(_trunk_inputs(inputs | {"tokens": tokens}, layout, states), kv)
     return sampler.sample(logits, *(inputs[name] for name in _SAMPLER_INPUTS)), update, residual
+
+
+def _prepare_rows(plan: Plan) -> dict[str, Ints]:
+    arrays = {name: getattr(plan, name) for name in (*_ROW_INPUTS, "paths")}
+    if plan.states:
+        arrays |= {"previous": plan.states.previous_rows(), "state_targets": plan.states.targets}
+    return arrays
+
+
+def _trunk_inputs(inputs: Tensors, layout: TreeLayout | DecodeLayout, pools: Sequence[Tensor]) -> TrunkInputs:
+    adapters, chunks = RowAdapters(inputs["adapters"]), None
+    if "chunks" in inputs:
+        chunks = Chunks(inputs["chunks"], inputs["chunks_count"], inputs["chains"], inputs["chains_count"])
+    states = States(StateLayout(inputs["previous"], inputs["state_targets"], chunks), pools) if pools else None
+    return TrunkInputs(inputs["tokens"], inputs["positions"], inputs["write_slots"], layout, adapters, states)

@@ -3,7 +3,6 @@
 import gc
 import warnings
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,20 +14,22 @@ from sidebranch.checkpoints.heads import Head
 from sidebranch.checkpoints.pretrained import load_language_model
 from sidebranch.checkpoints.tensors import SCORE
 from sidebranch.errors import UnsupportedError, one_line
-from sidebranch.models.decoder import TrunkInputs
 from sidebranch.models.hosted import hook
 from sidebranch.models.hosted.architecture import HostedArchitecture
 from sidebranch.models.hosted.decoder import HostedDecoder
 from sidebranch.models.hosted.layers import attach_adapters, use_our_kernels
 from sidebranch.models.hosted.logits import find_logit_rule
+from sidebranch.models.hosted.recurrent import replace_recurrent_layers
 from sidebranch.models.hosted.survey import ROWS, probe_tokens, row_errors, survey
 from sidebranch.models.hosted.unshared import UnsharedDecoder, find_backbones
 from sidebranch.models.layers.module import WeightLoader
 from sidebranch.planning.budget import Budget
+from sidebranch.planning.recurrent import INITIAL, RunStates
 from sidebranch.planning.request import Readout
-from sidebranch.planning.step import Phase, StepBuilder, cut_into_tiles
-from sidebranch.runtime.memory import allocate_pool
-from sidebranch_kernels import TreeLayout
+from sidebranch.planning.step import Phase, StepBuilder
+from sidebranch.runtime.decoder_runner import prepare_trunk, run_trunk
+from sidebranch.runtime.memory import allocate_pool, allocate_states
+from sidebranch.runtime.staging import upload
 
 _FIRST, _FORK = 24, 9  # The probe is a sequence of this length, and a second that leaves it here.
 
@@ -70,7 +71,8 @@ def load_hosted(
         model = load()
         try:
             decoder = _host(checkpoint.name, model, loader, readouts, head, predicts, longest)
-            decoder.path = f"hosted, on the tree with transformers' layers, since {architecture.cause}"
+            why = "and our recurrent ones" if decoder.state_shapes else f"since {architecture.cause}"
+            decoder.path = f"hosted, on the tree with transformers' layers, {why}"
             return decoder
         except UnsupportedError as error:
             cause = str(error)
@@ -112,7 +114,8 @@ def _host(
     head = logits.as_head(head, first.shape[1]) if logits and head and head.tokens else head
 
     hook.install(backbones[-1])
-    decoder = HostedDecoder(name, backbones[-1], survey(backbones[-1], longest), loader.ops, readouts, head, logits)
+    state_shapes, found = replace_recurrent_layers(backbones[-1], loader.ops), survey(backbones[-1], longest)
+    decoder = HostedDecoder(name, backbones[-1], found, loader.ops, readouts, head, logits, state_shapes)
     run = _probe_step(decoder, sequences)
     use_our_kernels(backbones[-1], loader.ops, run)
     errors = row_errors(run(), torch.cat([first, second[_FORK:]]))
@@ -124,16 +127,12 @@ def _host(
 
 def _probe_step(decoder: HostedDecoder, sequences: list[Tensor]) -> Callable[[], Tensor]:
     """Returns what runs the two sequences as one tree, and gives each row's last hidden state."""
-    budget, step, (first, second) = (
-        Budget(ROWS, ROWS),
-        StepBuilder(Phase.SCORE),
-        (ids.int().cpu().numpy() for ids in sequences),
-    )
+    budget, step = Budget(ROWS, ROWS, states=bool(decoder.state_shapes)), StepBuilder(Phase.SCORE)
+    first, second = (ids.int().cpu().numpy() for ids in sequences)
     shared = np.array(budget.cache_slots[: min(_FORK, len(first))], np.int32)
-    step.add(first, 0, len(first), shared)
-    step.add(second, len(shared), len(second), shared)
-    plan, kv, upload = step.build(), allocate_pool(decoder, budget), partial(torch.as_tensor, device=decoder.device)
-    tiles = cut_into_tiles(plan.runs, decoder.tile_rows)
-    layout = TreeLayout(upload(tiles), upload([len(tiles)], dtype=torch.int32), upload(plan.paths))
-    inputs = TrunkInputs(upload(plan.tokens), upload(plan.positions), upload(plan.write_slots), layout)
-    return lambda: decoder.trunk(inputs, kv)[0]
+    step.add(first, 0, len(first), shared, states=RunStates(INITIAL, {len(shared): 1}) if budget.states else None)
+    if len(shared) < len(second):
+        step.add(second, len(shared), len(second), shared, states=RunStates(1, {}) if budget.states else None)
+    inputs = upload(prepare_trunk(step.build(), decoder.tile_rows), decoder.device)
+    kv, states = allocate_pool(decoder, budget), allocate_states(decoder, budget)
+    return lambda: run_trunk(decoder, kv, states, True, inputs)[0]

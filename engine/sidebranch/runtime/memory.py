@@ -1,9 +1,11 @@
-"""Divides memory between a step's activations and the KV pool, and allocates the pool."""
+"""Divides memory between a step's activations and the pools of KV and of recurrent states, and allocates those."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from sidebranch.errors import InputError
 from sidebranch.models.decoder import TreeDecoder
@@ -18,6 +20,7 @@ _CPU_STEP, _CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 1024, 512 << 20, 1 << 16
 _GPU_STEP, _GPU_CACHE_TOKENS = 8192, 1 << 18
 _CPU_DECODE_ROWS, _GPU_DECODE_ROWS = 128, 256
 _GPU_ENCODER_STEP = 16384
+_USEFUL_STATES = 12  # These serve the waiting forks of about a thousand sequences, and a few prompts.
 
 
 @dataclass(frozen=True)
@@ -51,22 +54,34 @@ def choose_decoder_budget(
     if stopping and stopping.closing_token is None and decoder.head is not None:
         row_bytes *= 2  # It scores on one stream while it prefills on another.
     if decoder.device.type == "cpu":
-        step, decode_rows = _CPU_STEP, _CPU_DECODE_ROWS if stopping else 0
-        cache = min(_CPU_CACHE_TOKENS, _CPU_CACHE_BYTES * (2 if stopping else 1) // allowance.models // slot_bytes)
+        step, decode_rows, most_cached = _CPU_STEP, _CPU_DECODE_ROWS if stopping else 0, _CPU_CACHE_TOKENS
+        cache_bytes = _CPU_CACHE_BYTES * (2 if stopping else 1) // allowance.models
     else:
-        step, decode_rows = _GPU_STEP, _GPU_DECODE_ROWS if stopping else 0
-        cache = min(_GPU_CACHE_TOKENS, (free_bytes or 0) // (2 if stopping else 4) // allowance.models // slot_bytes)
-    cache = max(cache, longest + longest // 4 + step)  # It has slack, since growing empties the cache.
-    needed = longest * slot_bytes + _SMALLEST_STEP * row_bytes + decode_row_bytes
+        step, decode_rows, most_cached = _GPU_STEP, _GPU_DECODE_ROWS if stopping else 0, _GPU_CACHE_TOKENS
+        cache_bytes = (free_bytes or 0) // (2 if stopping else 4) // allowance.models
+    # The cache has slack, since growing empties it.
+    cache = max(min(most_cached, cache_bytes // slot_bytes), longest + longest // 4 + step)
+    states = least_states = 0
+    if state_bytes := _state_bytes(decoder):
+        # A run reads one state and saves one, and a decoding sequence has one more.
+        states, least_states = min(step // 16, max(_USEFUL_STATES, cache_bytes // 2 // state_bytes)), 2
+        decode_rows = min(decode_rows, max(_USEFUL_STATES, cache_bytes // state_bytes))
+        decode_row_bytes += state_bytes if stopping else 0
+    needed = longest * slot_bytes + _SMALLEST_STEP * row_bytes + decode_row_bytes + (least_states + 1) * state_bytes
     if (limit := allowance.share(free_bytes, longest, needed)) is None:
-        return Budget(step, cache, decode_rows)
+        return Budget(step, cache, decode_rows, states and states + decode_rows)
 
+    spare = limit - needed
     if stopping:
-        decode_rows = min(decode_rows, 1 + (limit - needed) // 4 // decode_row_bytes)
+        decode_rows = min(decode_rows, 1 + spare // 4 // decode_row_bytes)
         limit -= decode_rows * decode_row_bytes
+    if states:
+        states = min(states, least_states + spare // 3 // state_bytes)
+        limit -= (states + 1) * state_bytes
     most = limit // (4 if stopping else 2) // row_bytes  # Decoding gains more from a larger cache.
     step = max(_SMALLEST_STEP, min(step, (limit - longest * slot_bytes) // row_bytes, most))
-    return Budget(step, min(cache, (limit - step * row_bytes) // slot_bytes), decode_rows)
+    cache = min(cache, (limit - step * row_bytes) // slot_bytes)
+    return Budget(step, cache, decode_rows, states and states + decode_rows)
 
 
 def choose_encoder_budget(
@@ -93,6 +108,16 @@ def allocate_pool(decoder: TreeDecoder, budget: Budget) -> list[LayerKV]:
     return [
         LayerKV(*pools[each], scratch, shapes[:at].count(each) * budget.cache_tokens) for at, each in enumerate(shapes)
     ]
+
+
+def allocate_states(decoder: TreeDecoder, budget: Budget) -> list[Tensor]:
+    """Returns the pools of recurrent states. Slot 0 stays zero, as the state that every sequence starts from."""
+    slots = budget.states + 1
+    return [torch.zeros(slots, *each.size, dtype=each.dtype, device=decoder.device) for each in decoder.state_shapes]
+
+
+def _state_bytes(decoder: TreeDecoder) -> int:
+    return sum(math.prod(shape.size) * shape.dtype.itemsize for shape in decoder.state_shapes)
 
 
 def _slot_bytes(decoder: TreeDecoder) -> int:

@@ -15,9 +15,9 @@ from torch import Tensor
 from sidebranch.errors import InputError
 from sidebranch.models.model import Model, not_finite
 from sidebranch.planning.budget import Budget
-from sidebranch.planning.hazards import Hazards
+from sidebranch.planning.hazards import Hazards, touched_slots
 from sidebranch.planning.request import Generation, Ints, Readout, Request, Stopping, split_keys
-from sidebranch.planning.scheduler import Plan, Scheduler
+from sidebranch.planning.scheduler import Plan, Scheduler, UnsharedScheduler
 from sidebranch.planning.step import Outputs, Phase, StepPlan
 from sidebranch.runtime.graphs import Capture, Forward, Graphed, return_free_memory
 from sidebranch.runtime.memory import Allowance
@@ -126,7 +126,7 @@ class ModelRunner(ABC):
 
     @property
     def shares_prefixes(self) -> bool:
-        return self.scheduler_type is Scheduler
+        return self.scheduler_type is not UnsharedScheduler
 
     def must_grow(self, slots: int) -> bool:
         return self.budget is not None and self.budget.cache_tokens < slots
@@ -138,7 +138,7 @@ class ModelRunner(ABC):
             free_bytes = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
             self._run_now(partial(self.allocate, self.choose_budget(longest, free_bytes)))
         assert self.budget is not None
-        self._hazards = Hazards(len(Phase), self.budget.cache_slots.stop) if self.stopping else None
+        self._hazards = Hazards(len(Phase), self.budget) if self.stopping else None
         return self.scheduler_type(self.budget, self.stopping)
 
     @property
@@ -201,14 +201,14 @@ class ModelRunner(ABC):
 
     def _conflicts(self, plan: Plan) -> list[Launch]:
         """Finds the unfinished steps of other streams that write what this one reads, or use a slot that it writes."""
-        if self._hazards is None:
+        if self._hazards is None or self.budget is None:
             return []
-        launches = []
+        launches, slots = [], touched_slots(plan, self.budget)
         for phase, steps in self._in_flight.items():
             if steps and phase is not plan.phase:
-                last = self._hazards.last_conflict(phase, plan.paths, plan.write_slots)
+                last = self._hazards.last_conflict(phase, *slots)
                 launches += [step.launch for step in steps if step.number == last]
-        self._hazards.record(plan.phase, self.counts.steps, plan.paths, plan.write_slots)
+        self._hazards.record(plan.phase, self.counts.steps, *slots)
         return launches
 
     def _run_now(self, work: Callable[[], _Result]) -> _Result:

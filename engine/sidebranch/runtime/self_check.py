@@ -66,6 +66,12 @@ def check_hosted_kernels_once(
         for call in decoder.calls
     }
     _check(placement, device_name, names, variants)
+    plain = sizes(decoder.calls[0].shape)
+    for size in {shape.size for shape in decoder.state_shapes}:
+        if len(size) == 2:
+            _check(placement, device_name, ["tree_convolution"], {replace(plain, taps=size[0] + 1, channels=size[1])})
+        else:
+            _check(placement, device_name, ["gated_delta_rule"], {replace(plain, delta=(1, 2, size[1], size[2]))})
 
 
 def _for_readouts(readouts: Collection[Readout]) -> list[str]:

@@ -19,6 +19,7 @@ from sidebranch.planning.request import Readout
 from sidebranch.runtime.architectures import check_decoder_tensors
 from sidebranch.runtime.loading import DecoderCheckpoint
 from sidebranch.runtime.placement import Placement
+from sidebranch.training import hybrids
 from sidebranch.training.packing import ATTENTION, Example, pack
 from sidebranch.training.settings import Tuning
 
@@ -40,14 +41,15 @@ def present_head(source: DecoderCheckpoint, label: Label | None, generates: bool
         raise checkpoint.error("has no reward head for --label to pick from; leave that out, and a new head is trained")
     head = find_head(checkpoint, label, generates).score_only() if has_head or label is not None else None
     readouts = {Readout.NEXT_TOKEN} if generates else set()
-    check_decoder_tensors(checkpoint, source.native, readouts, head)
+    if not hybrids.is_hybrid(checkpoint):  # transformers checks those as it loads them.
+        check_decoder_tensors(checkpoint, source.native, readouts, head)
     return head
 
 
 def skipped_pad_id(source: DecoderCheckpoint, head: Head | None) -> int | None:
     """Returns the trained model's pad id. A head that reads a final EOS must go on doing so where that is the pad."""
     checkpoint, reads_last = source.checkpoint, head and head.tensors and head.pad_id is None
-    pad_id: int | None = checkpoint.config.pad_token_id
+    pad_id: int | None = checkpoint.text_config.pad_token_id
     return None if reads_last and pad_id in {checkpoint.tokenizer.eos_token_id, *checkpoint.eos_tokens} else pad_id
 
 
@@ -78,16 +80,24 @@ class Learner(nn.Module):
 
     def rewards_and_text_loss(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor | None]:
         """Returns the rewards, [examples with a head position], and the texts' mean cross-entropy if there are any."""
+        is_packed = self.unwrapped.config._attn_implementation == ATTENTION
+        batches = [examples] if is_packed else [[example] for example in examples]
+        rewards, token_losses = map(torch.cat, zip(*(self._run(batch, is_packed) for batch in batches), strict=True))
+        return rewards, token_losses.mean() if len(token_losses) else None
+
+    def _run(self, examples: Sequence[Example], is_packed: bool) -> tuple[Tensor, Tensor]:
+        """Returns the rewards, and each target's cross-entropy. The tree of one example is its plain sequence."""
         tree = pack(examples, self.unwrapped.device)
-        inputs = {"input_ids": tree.tokens, "position_ids": tree.positions, "use_cache": False, "tree": tree}
+        inputs: dict[str, Any] = {"input_ids": tree.tokens, "position_ids": tree.positions, "use_cache": False}
+        inputs |= {"tree": tree} if is_packed else {}
         if hasattr(self.unwrapped, "score"):
             hidden = self.unwrapped.model(**inputs).last_hidden_state[0, tree.head_rows]
-            return _apply_head(self.unwrapped.score, hidden), None
+            return _apply_head(self.unwrapped.score, hidden), hidden.new_empty(0)
         alora = {"alora_offsets": [tree.adapted_rows]} if tree.adapted_rows else {}
         output = self.model(**inputs, **alora, logits_to_keep=tree.target_rows, output_hidden_states=True)
         hidden = output.hidden_states[-1][0, tree.head_rows]
         rewards = _apply_head(self.critique_head, hidden) if self.critique_head and len(hidden) else hidden[:, 0]
-        return rewards, F.cross_entropy(output.logits[0].float(), tree.targets) if len(tree.targets) else None
+        return rewards, F.cross_entropy(output.logits[0].float(), tree.targets, reduction="none")
 
 
 def scalar_learner(source: DecoderCheckpoint, head: Head | None, tuning: Tuning, placement: Placement) -> Learner:
@@ -134,18 +144,21 @@ def _build_model(
     classes: Any, source: DecoderCheckpoint, tuning: Tuning, placement: Placement, head: dict[str, Tensor]
 ) -> Any:
     """Builds a transformers model from the tensors that the engine reads, so any layout that loads can be trained."""
-    checkpoint, config = source.checkpoint, copy.deepcopy(source.checkpoint.config)
+    checkpoint, config = source.checkpoint, copy.deepcopy(source.checkpoint.text_config)
     for name in _LAYOUT_KEYS:
         vars(config).pop(name, None)
     if head:
         config.id2label, config.label2id, config.problem_type = {0: "LABEL_0"}, {"LABEL_0": 0}, None
     dtype = torch.float32 if tuning.tune == "all" else placement.dtype  # 16 bits would lose small updates.
-    names = source.native.shapes().keys() & checkpoint.shapes.keys() - ({LM_HEAD} if head else set())
-    tensors = {name: checkpoint.tensor(name).to(dtype, copy=True) for name in names}
+    if hybrids.is_hybrid(checkpoint):
+        tensors, attention = hybrids.read_tensors(checkpoint, not head, dtype), "sdpa"
+    else:
+        names = source.native.shapes().keys() & checkpoint.shapes.keys() - ({LM_HEAD} if head else set())
+        tensors, attention = {name: checkpoint.tensor(name).to(dtype, copy=True) for name in names}, ATTENTION
     transformers.set_seed(tuning.seed)
-    model = classes[type(config)].from_pretrained(
-        None, config=config, state_dict=tensors | head, dtype=dtype, attn_implementation=ATTENTION
-    )
+    model_class = classes[type(config)] if type(config) in classes else hybrids.classifier_class(config)
+    kernels = {"attn_implementation": attention, "experts_implementation": None}
+    model = model_class.from_pretrained(None, config=config, state_dict=tensors | head, dtype=dtype, **kernels)
     if tuning.gradient_checkpointing:
         # transformers is renaming this method, but few of its versions have the new name yet.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -156,7 +169,6 @@ def _build_model(
 def _with_lora(model: Any, tuning: Tuning, **options: Any) -> Any:
     if tuning.tune != "lora":
         return model
-    config = peft.LoraConfig(
-        r=tuning.lora_rank, lora_alpha=2 * tuning.lora_rank, target_modules=_LORA_TARGETS, **options
-    )
+    targets = _LORA_TARGETS if model.config._attn_implementation == ATTENTION else hybrids.LORA_TARGETS
+    config = peft.LoraConfig(r=tuning.lora_rank, lora_alpha=2 * tuning.lora_rank, target_modules=targets, **options)
     return peft.get_peft_model(model, config)

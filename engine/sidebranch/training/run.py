@@ -29,6 +29,7 @@ from sidebranch.runtime.stats import Progress
 from sidebranch.text.chats import Exchange
 from sidebranch.text.encoding import Encoded, find_notices, find_truncation
 from sidebranch.training.held_out import measure
+from sidebranch.training.hybrids import is_hybrid
 from sidebranch.training.pairs import Pairs, Side, naming_records
 from sidebranch.training.saving import can_be_base, stored_options
 from sidebranch.training.settings import Tuning
@@ -36,7 +37,7 @@ from sidebranch.training.work import Work, digest
 
 _BATCH = 128  # Results are saved after this many responses.
 _OTHER_MODEL = (
-    "Training needs a native decoder; choose such a model, or train this one with TRL's RewardTrainer "
+    "Training needs a native decoder or a hybrid one; choose such a model, or train this one with TRL's RewardTrainer "
     "and score the result here"
 )
 
@@ -179,6 +180,9 @@ def start_run(
 
 def _check_model(setup: Setup) -> None:
     """Refuses a model that the engine cannot run. The slower path, which scoring would advise, cannot train it."""
+    if is_hybrid(setup.checkpoint):
+        cause = "it has recurrent layers, so training runs one sequence at a time and shares no prefixes"
+        return warnings.warn(f"{setup.checkpoint.name}: {cause}", stacklevel=1)
     try:
         read_decoder_architecture(setup.checkpoint)
     except UnsupportedError as error:

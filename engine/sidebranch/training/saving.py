@@ -58,7 +58,7 @@ def can_be_base(checkpoint: Checkpoint, has_score: bool) -> bool:
     is_plain = all(name.startswith("model.") or name in known for name in checkpoint.shapes)
     is_wrapped = isinstance(checkpoint, MergedCheckpoint) or checkpoint.feedback_method
     is_openrlhf = hasattr(checkpoint.config, "value_head_prefix") or is_from_openrlhf(checkpoint)
-    return is_plain and not is_wrapped and not is_openrlhf
+    return is_plain and not is_wrapped and not is_openrlhf and not checkpoint.config.sub_configs
 
 
 def save_learner(learner: Learner, setup: Setup, folder: Path, standalone: bool) -> None:

@@ -2,6 +2,7 @@
 
 from sidebranch_kernels.c_ops.attention import decode_attention, packed_attention, tile_rows, tree_attention
 from sidebranch_kernels.c_ops.matmul import linear, linear_gelu, pack_weight
+from sidebranch_kernels.c_ops.recurrent import gated_delta_rule, tree_convolution
 from sidebranch_kernels.c_ops.rowwise import add_layer_norm, add_rms_norm, gated_activation, rope_kv_write
 from sidebranch_kernels.torch_ops import (
     add_lora,
@@ -20,6 +21,7 @@ __all__ = [
     "add_rms_norm",
     "decode_attention",
     "gated_activation",
+    "gated_delta_rule",
     "linear",
     "linear_gelu",
     "mlp_head",
@@ -34,4 +36,5 @@ __all__ = [
     "tile_rows",
     "token_log_prob",
     "tree_attention",
+    "tree_convolution",
 ]

@@ -2,7 +2,9 @@
 
 from sidebranch_kernels.torch_ops.activation import gated_activation
 from sidebranch_kernels.torch_ops.attention import tile_rows, tree_attention
+from sidebranch_kernels.torch_ops.convolution import tree_convolution
 from sidebranch_kernels.torch_ops.decode_attention import decode_attention, segment_size
+from sidebranch_kernels.torch_ops.delta_rule import gated_delta_rule
 from sidebranch_kernels.torch_ops.head import reward_head
 from sidebranch_kernels.torch_ops.layer_norm import add_layer_norm
 from sidebranch_kernels.torch_ops.log_prob import token_log_prob
@@ -21,6 +23,7 @@ __all__ = [
     "add_rms_norm",
     "decode_attention",
     "gated_activation",
+    "gated_delta_rule",
     "linear",
     "linear_gelu",
     "mlp_head",
@@ -35,4 +38,5 @@ __all__ = [
     "tile_rows",
     "token_log_prob",
     "tree_attention",
+    "tree_convolution",
 ]

@@ -27,6 +27,7 @@ from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.architectures import is_encoder, read_any_decoder
 
 _GENERATED_ROWS = 80  # in one call of `generate`
+_HYBRIDS_WITH_CLASSIFIERS = ("qwen3_5_text", "qwen3_next")
 
 
 class Peer(Protocol):
@@ -62,7 +63,7 @@ def has_scorer(kind: str, setup: Setup) -> bool:
         return False
     checkpoint = setup.checkpoint
     is_adapter = any(isinstance(opened, MergedCheckpoint) for opened in peer_checkpoints(setup))
-    if is_adapter or not all(map(_is_native, peer_checkpoints(setup))):
+    if is_adapter or not all(map(_is_known, peer_checkpoints(setup))):
         return False
     return kind == "implicit" or SCORE in checkpoint.shapes or is_from_openrlhf(checkpoint)
 
@@ -70,11 +71,13 @@ def has_scorer(kind: str, setup: Setup) -> bool:
 def has_judge(kind: str, recipe: Recipe, setup: Setup) -> bool:
     """Returns whether a `JudgingPeer` computes the same verdicts from the same folder."""
     is_plain = bool(recipe.model) and not isinstance(setup.checkpoint, MergedCheckpoint)
-    return is_plain and kind != "semantic" and _is_native(setup.checkpoint) and is_judge(kind, recipe, setup)
+    return is_plain and kind != "semantic" and _is_known(setup.checkpoint) and is_judge(kind, recipe, setup)
 
 
-def _is_native(checkpoint: Checkpoint) -> bool:
+def _is_known(checkpoint: Checkpoint) -> bool:
     """The peers pad their batches and reach into a model's layers, which is known to be right only for these."""
+    if checkpoint.config.model_type in _HYBRIDS_WITH_CLASSIFIERS:
+        return not getattr(checkpoint.config, "quantization_config", None)
     return checkpoint.config.model_type in DECODERS and isinstance(read_any_decoder(checkpoint), DecoderArchitecture)
 
 

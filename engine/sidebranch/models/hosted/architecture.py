@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sidebranch.errors import ModelError
+from sidebranch.models.hosted.recurrent import RECURRENT_LAYER_TYPES
 from sidebranch.planning.request import TOKEN_BITS
 
 _LONGEST = 1 << 20  # This is the limit of a model that states none.
@@ -39,7 +40,8 @@ class HostedArchitecture:
         """Returns what keeps it off the tree, as far as a small probe could not show that."""
         if not self.may_share:
             return self.cause
-        if kinds := set(getattr(self.config, "layer_types", None) or ()).difference(_LAYER_TYPES):
+        known = {*_LAYER_TYPES, RECURRENT_LAYER_TYPES.get(self.config.model_type)}
+        if kinds := set(getattr(self.config, "layer_types", None) or ()).difference(known):
             return f"it has layers of the type {', '.join(sorted(kinds))}"
         return self.rope_obstacle(longest)
 

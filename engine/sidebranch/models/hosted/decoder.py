@@ -8,10 +8,11 @@ from torch import Tensor
 
 from sidebranch.checkpoints.heads import Head
 from sidebranch.errors import ModelError
-from sidebranch.models.decoder import TreeDecoder, TrunkInputs
+from sidebranch.models.decoder import StateShape, TreeDecoder, TrunkInputs
 from sidebranch.models.hosted.hook import run_packed, setting
 from sidebranch.models.hosted.layers import ROW_ADAPTERS
 from sidebranch.models.hosted.logits import LogitRule
+from sidebranch.models.hosted.recurrent import STATES
 from sidebranch.models.hosted.survey import AttentionCall, Survey
 from sidebranch.planning.request import Readout
 from sidebranch_kernels import DecodeLayout, KernelSet, LayerKV, RowAdapters, TreeLayout
@@ -32,11 +33,12 @@ class HostedDecoder(TreeDecoder):
         readouts: Collection[Readout],
         head: Head | None,
         logits: LogitRule | None,
+        state_shapes: Sequence[StateShape] = (),
     ) -> None:
         super().__init__(name, backbone.get_input_embeddings().weight, ops, head)
         self.backbone, self.calls, self.reads_back, self._logits = backbone, found.calls, found.reads_back, logits
         self.kv_shapes = list({call.kv_layer: call.shape for call in found.calls}.values())
-        self.head_shapes = {call.shape for call in found.calls}
+        self.head_shapes, self.state_shapes = {call.shape for call in found.calls}, state_shapes
         self.row_width = _ROW_WIDTHS * self.hidden + 3 * max(shape.qkv_width for shape in self.head_shapes)
         self.lm_head = logits.table if logits and Readout.LOG_PROB in readouts else None
         self._packed_lm_head = ops.pack_weight(logits.table) if logits and Readout.NEXT_TOKEN in readouts else None
@@ -49,7 +51,7 @@ class HostedDecoder(TreeDecoder):
                 raise ModelError(f"{self.name}: {_VARIES}")
             return self._attend(call, q, k, v, kv[call.kv_layer], inputs)
 
-        with setting(ROW_ADAPTERS, inputs.adapters):
+        with setting(ROW_ADAPTERS, inputs.adapters), setting(STATES, inputs.states):
             hidden = run_packed(self.backbone, inputs.tokens, inputs.positions, attend)
         if next(calls, None):
             raise ModelError(f"{self.name}: {_VARIES}")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from sidebranch.checkpoints.pretrained import find_layer
 from sidebranch.errors import ModelError
 from sidebranch.models.hosted.survey import ROWS, row_errors
 from sidebranch.models.layers.linear import stack_adapters
@@ -23,7 +24,7 @@ ROW_ADAPTERS = ContextVar[RowAdapters | None]("row_adapters", default=None)
 def attach_adapters(model: Any, loader: WeightLoader) -> None:
     layers = dict(model.named_modules())
     for name in {name for adapter in loader.adapters for name in adapter.factors}:
-        layer = layers.get(name)
+        layer = find_layer(layers, name)
         if not isinstance(layer, nn.Linear | Conv1D):
             raise ModelError(f"an adapter changes {name}, which is not one of the model's linear layers")
         outputs, inputs = (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)

@@ -1,0 +1,108 @@
+"""The recurrent layers of hybrid models, on the tree. They keep transformers' projections, and use our kernels."""
+
+from abc import ABC, abstractmethod
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sidebranch.errors import UnsupportedError
+from sidebranch.models.decoder import States, StateShape
+from sidebranch_kernels import KernelSet
+
+# These are the hybrid families, each with the name that its config gives to its recurrent layers.
+RECURRENT_LAYER_TYPES = {
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), "linear_attention"),
+    **dict.fromkeys(("lfm2", "lfm2_moe"), "conv"),
+}
+# With no states, as in the survey, a layer keeps each row to itself.
+STATES = ContextVar[States | None]("states", default=None)
+
+
+def replace_recurrent_layers(backbone: Any, ops: KernelSet) -> list[StateShape]:
+    """Changes the layers in place, and returns the shapes of the pools that they need."""
+    if backbone.config.model_type not in RECURRENT_LAYER_TYPES:
+        return []
+    shapes: list[StateShape] = []
+    for layer in backbone.modules():
+        for suffix, kind in (("GatedDeltaNet", _GatedDeltaNet), ("ShortConv", _ShortConvolution)):
+            if type(layer).__name__.endswith(suffix):
+                layer.forward = replacement = kind(layer, ops, len(shapes))
+                shapes += replacement.state_shapes
+    if hasattr(backbone, "_update_linear_attn_mask"):  # Older versions of transformers read the mask back there.
+        backbone._update_linear_attn_mask = lambda *_: None
+    backbone.register_forward_pre_hook(_hide_padding_mask, with_kwargs=True)
+    return shapes
+
+
+def _hide_padding_mask(backbone: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
+    """transformers reads a mask of two dimensions back from the device, to see if a recurrent layer has padding."""
+    return arguments, keywords | {"attention_mask": keywords["attention_mask"][None]}
+
+
+class _RecurrentLayer(ABC):
+    def __init__(self, layer: Any, convolution: Any, ops: KernelSet, first_pool: int) -> None:
+        self._layer, self._ops, self._first_pool = layer, ops, first_pool
+        self._weight = convolution.weight[:, 0].flip(1).T.float().contiguous()  # [width, channels], newest first
+        width, channels = self._weight.shape
+        if width < 2:
+            raise UnsupportedError("its convolution has a width of 1")
+        self.state_shapes = [StateShape((width - 1, channels), convolution.weight.dtype)]
+
+    def __call__(self, hidden_states: Tensor, **_: Any) -> Tensor:
+        y: Tensor = self._layer.out_proj(self._mix(hidden_states[0])[None])
+        return y
+
+    @abstractmethod
+    def _mix(self, x: Tensor) -> Tensor:
+        """Maps [rows, hidden] to the input of the output projection."""
+
+    def _convolve(self, x: Tensor, silu: bool) -> Tensor:
+        if (states := STATES.get()) is None:
+            return x
+        return self._ops.tree_convolution(x, self._weight, states.pools[self._first_pool], states.layout, silu)
+
+
+class _ShortConvolution(_RecurrentLayer):
+    """LFM2's layer: a convolution between two gates."""
+
+    def __init__(self, layer: Any, ops: KernelSet, first_pool: int) -> None:
+        super().__init__(layer, layer.conv, ops, first_pool)
+
+    def _mix(self, x: Tensor) -> Tensor:
+        input_gate, output_gate, x = self._layer.in_proj(x).chunk(3, 1)
+        y, bias = self._convolve(input_gate * x, silu=False), self._layer.conv.bias
+        return (y if bias is None else y.add_(bias)).mul_(output_gate)
+
+
+class _GatedDeltaNet(_RecurrentLayer):
+    """The layer of Qwen3.5 and Qwen3-Next: a convolution, the gated delta rule, and a gated norm on each head."""
+
+    def __init__(self, layer: Any, ops: KernelSet, first_pool: int) -> None:
+        if layer.activation not in ("silu", "swish"):
+            raise UnsupportedError(f"its convolution's activation is {layer.activation!r}")
+        super().__init__(layer, layer.conv1d, ops, first_pool)
+        self._decay_rates = -layer.A_log.float().exp()
+        self.state_shapes.append(StateShape((layer.num_v_heads, layer.head_k_dim, layer.head_v_dim), torch.float32))
+
+    def _mix(self, x: Tensor) -> Tensor:
+        layer, (qkv, gate, beta, step) = self._layer, self._project(x)
+        qkv = self._convolve(qkv, silu=True)
+        if states := STATES.get():
+            log_decay, pool = self._decay_rates * F.softplus(step.float() + layer.dt_bias), self._first_pool + 1
+            y = self._ops.gated_delta_rule(qkv, log_decay, beta.float().sigmoid(), states.pools[pool], states.layout)
+        else:
+            y = qkv[:, -layer.value_dim :].contiguous()
+        y = self._ops.add_rms_norm(None, y.view(-1, layer.head_v_dim), layer.norm.weight, layer.layer_norm_epsilon)
+        return y.view_as(gate).mul_(F.silu(gate, inplace=True))
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Qwen3-Next has two projections in place of four, and groups their columns by key head."""
+        layer = self._layer
+        if not hasattr(layer, "in_proj_qkvz"):
+            return layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
+        groups = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x[None]), layer.in_proj_ba(x[None]))
+        q, k, v, gate, beta, step = (each.reshape(len(x), -1) for each in groups)
+        return torch.cat([q, k, v], 1), gate, beta.contiguous(), step.contiguous()

@@ -1,0 +1,170 @@
+"""The cache of recurrent states, for models whose layers carry a state from token to token in place of KV.
+
+A state slot holds, for all such layers, the state that follows one token. A state is as large as the KV of about a
+thousand tokens, so one is kept only where something continues: at a fork, at the end of a prompt or of a step, and
+for a decoding sequence. It is found by its token's KV slot, and so is evicted with that token.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from sidebranch.planning.budget import Budget
+from sidebranch.planning.request import Ints
+
+INITIAL = 0  # This slot holds the state before a sequence's first token, which is all zeros.
+NONE = -1
+
+
+@dataclass(frozen=True, slots=True)
+class RunStates:
+    """The state that a run of tokens starts from, and those that it saves."""
+
+    source: int
+    saves: Mapping[int, int]  # This has the slot for the state after each number of tokens.
+
+
+@dataclass(frozen=True, eq=False)
+class StatePlan:
+    """The states of one step. No slot is written twice, or after it is read, but by a decode row that reads it."""
+
+    sources: Ints  # [rows]; NONE where a row continues from the row before it
+    targets: Ints  # [rows]; NONE where the state after a row is not saved
+
+    def previous_rows(self) -> Ints:
+        """Returns each row's predecessor: a row of this step, or else -1 minus the slot of an earlier step's state."""
+        rows, starts = np.arange(len(self.sources), dtype=np.int32), np.flatnonzero(self.sources != NONE)
+        writer = np.full(max(self.sources.max(), self.targets.max()) + 2, len(rows), np.int32)
+        writer[self.targets] = rows
+        previous, writers = rows - 1, writer[self.sources[starts]]
+        previous[starts] = np.where(writers < starts, writers, -1 - self.sources[starts])
+        return previous
+
+    def cut_into_chunks(self, most_rows: int) -> tuple[Ints, Ints]:
+        """Returns the chunks and chains of a `StateLayout`. A chain ends where no later row needs a state of it."""
+        rows = np.arange(len(self.sources), dtype=np.int32)
+        is_cut = (self.sources != NONE) | np.append(True, self.targets[:-1] != NONE)
+        starts = np.flatnonzero((rows - np.maximum.accumulate(rows * is_cut)) % most_rows == 0)
+        stops = np.append(starts[1:], len(rows))
+        chunks = np.stack([starts, stops - starts, self.sources[starts], self.targets[stops - 1]], 1)
+        previous = self.previous_rows()[starts]
+        earliest_needed = np.minimum.accumulate(np.where(previous < 0, starts, previous)[::-1])[::-1]
+        firsts = np.flatnonzero(earliest_needed == starts)
+        return chunks.astype(np.int32), np.stack([firsts, np.append(firsts[1:], len(starts))], 1).astype(np.int32)
+
+
+@dataclass(slots=True)
+class _State:
+    kv_slot: int
+    is_lasting: bool  # Later calls may continue from it. Any other is freed once its last known user has started.
+    holders: int = 0
+
+
+class StateCache:
+    """A position is a number of tokens, and `path` has the KV slots of as many of a sequence's tokens as are cached."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._free = list(range(budget.states, INITIAL, -1))
+        self._after = np.zeros(budget.cache_slots.stop, np.int32)  # This has the state that follows each KV slot.
+        self._by_age: OrderedDict[int, _State] = OrderedDict()
+        self._pinned: set[int] = set()  # The current step uses these.
+        self._held: set[int] = set()
+        self._spent: set[int] = set()
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._free)
+
+    @property
+    def cached_states(self) -> int:
+        return len(self._by_age)
+
+    def begin_step(self) -> None:
+        for slot in self._spent - self._held:
+            self._evict(slot)
+        self._pinned.clear()
+
+    def forget(self, kv_slots: Ints) -> None:
+        """Frees the states that follow these evicted tokens."""
+        for slot in (states := self._after[kv_slots])[states != INITIAL].tolist():
+            self._evict(slot)
+
+    def deepest(self, path: Ints) -> int:
+        """Returns the last position on `path` that has a state, or 0."""
+        found = np.flatnonzero(self._after[path])
+        return int(found[-1]) + 1 if len(found) else 0
+
+    def fit(
+        self, path: Ints, needed: Collection[int], wanted: Collection[int], may_drop: bool, lent: int = 0
+    ) -> set[int] | None:
+        """Returns the positions whose states this step has room for, beside `lent` more slots, or else None.
+
+        Those are all of `needed` and of `wanted`. With `may_drop`, the shallowest of `wanted` are left out instead.
+        """
+        busy = self._pinned | self._held
+        room = len(self._free) + len(self._by_age) - len(busy) - lent
+        chosen = set[int]()
+        for position in (*needed, *sorted(wanted, reverse=True)):
+            if position and position not in chosen:
+                cost = position > len(path) or int(self._after[path[position - 1]]) not in busy
+                if cost > room and (position in needed or not may_drop):
+                    return None
+                if cost <= room:
+                    room -= cost
+                    chosen.add(position)
+        return chosen if room >= 0 else None
+
+    def reserve(self, path: Ints, start: int, positions: Collection[int], lasting: Collection[int]) -> RunStates:
+        """Pins the states that `fit` gave, for a run from `start`. The run must save those that were not cached."""
+        slots = {position: int(self._after[path[position - 1]]) for position in sorted(positions)}
+        self._pinned.update(slot for slot in slots.values() if slot != INITIAL)
+        saves = {position: self.lend() for position, slot in slots.items() if slot == INITIAL and position > start}
+        for position, slot in (slots | saves).items():
+            if slot != INITIAL:
+                state = self._by_age.setdefault(slot, _State(int(path[position - 1]), is_lasting=False))
+                state.is_lasting |= position in lasting
+                self._after[state.kv_slot] = slot
+                self._by_age.move_to_end(slot)
+                self._pinned.add(slot)
+                self._spent.discard(slot)
+        return RunStates(slots[start] if start else INITIAL, saves)
+
+    def spend(self, slot: int) -> None:
+        """Notes that nothing that is queued needs this state after the current step."""
+        if slot != INITIAL and not self._by_age[slot].is_lasting:
+            self._spent.add(slot)
+
+    def hold(self, path: Ints) -> int:
+        """Keeps the state at the end of `path` until `release`, and returns its slot."""
+        if not len(path):
+            return INITIAL
+        self._held.add(slot := int(self._after[path[-1]]))
+        self._by_age[slot].holders += 1
+        return slot
+
+    def release(self, slot: int) -> None:
+        if slot != INITIAL:
+            self._by_age[slot].holders -= 1
+            if not self._by_age[slot].holders:
+                self._held.remove(slot)
+
+    def lend(self) -> int:
+        """Returns a slot that is outside the cache until `give_back`. `fit` must have found room for it."""
+        if not self._free:
+            self._evict(next(slot for slot in self._by_age if slot not in self._pinned and slot not in self._held))
+        return self._free.pop()
+
+    def give_back(self, slot: int, follows: int | None = None) -> None:
+        """Frees a lent slot, or caches it as the state after the token in the KV slot `follows`."""
+        if follows is None or self._after[follows] != INITIAL:
+            self._free.append(slot)
+        else:
+            self._after[follows], self._by_age[slot] = slot, _State(follows, is_lasting=False)
+
+    def _evict(self, slot: int) -> None:
+        self._after[self._by_age.pop(slot).kv_slot] = INITIAL
+        self._spent.discard(slot)
+        self._pinned.discard(slot)
+        self._free.append(slot)

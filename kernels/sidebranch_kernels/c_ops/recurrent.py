@@ -1,0 +1,22 @@
+"""The calls of `recurrent.c`."""
+
+import torch
+from torch import Tensor
+
+from sidebranch_kernels.c_ops.library import call
+from sidebranch_kernels.interface import StateLayout
+
+
+def tree_convolution(x: Tensor, weight: Tensor, pool: Tensor, layout: StateLayout, silu: bool = False) -> Tensor:
+    out = torch.empty_like(x)
+    call("tree_convolution", out, x, weight, pool, layout.previous, layout.targets, *x.shape, len(weight), silu)
+    return out
+
+
+def gated_delta_rule(qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor, layout: StateLayout) -> Tensor:
+    (_, heads, key_dim, value_dim), chunks = pool.shape, layout.chunks
+    out, key_heads = qkv.new_empty(len(qkv), heads, value_dim), (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+    tasks = (chunks.table, chunks.chains, int(chunks.chain_count)) if chunks else (None, None, len(qkv))
+    tensors = out, qkv, log_decay, beta, pool, layout.previous, layout.targets
+    call("gated_delta_rule", *tensors, *tasks, key_heads, heads, key_dim, value_dim)
+    return out

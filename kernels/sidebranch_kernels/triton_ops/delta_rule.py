@@ -1,0 +1,184 @@
+"""The gated delta rule: S = decay * S; S += k βᵀ(v - Sᵀk); y = Sᵀq / √key_dim, where q and k are scaled to unit length.
+
+qkv: [rows, 2 * key_heads * key_dim + heads * value_dim]. log_decay, beta: [rows, heads], float32.
+pool: [slots, heads, key_dim, value_dim], float32. Result: [rows, heads, value_dim].
+
+A prefill takes a chunk of tokens at a time, in matrix products (Yang et al. 2024, arXiv 2412.06464). The first kernel
+does, for all chunks at once, what needs no state. A program of the second walks one chain with some columns of one
+head's state in registers, so one launch serves a tree of any depth. A decode step has one token for each state.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sidebranch_kernels.interface import DELTA_CHUNK, StateLayout
+from sidebranch_kernels.triton_ops.target import Tiling, dot_block
+
+_TILING = Tiling(rows=DELTA_CHUNK, columns=32, warps=8, stages=1)
+_SPARE_PROGRAMS, _CHAINS_IN_FLIGHT = 32, 64  # Beyond these, programs take several chunks or chains each.
+
+
+@triton.jit
+def _unit(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    x = x.to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + 1e-6)
+
+
+@triton.jit
+def _solve_chunks(
+    qkv: tl.tensor,
+    log_decay: tl.tensor,
+    beta: tl.tensor,
+    solved: tl.tensor,
+    scales: tl.tensor,
+    chunks: tl.tensor,
+    chunk_count: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Writes, for each row and head, its rows of two [CHUNK, CHUNK] matrices, and four scales."""
+    head, tokens, dims = tl.program_id(0) % HEADS, tl.arange(0, CHUNK), tl.arange(0, KEY_BLOCK)[None, :]
+    i, j = tokens[:, None], tokens[None, :]
+    for chunk in range(tl.program_id(0) // HEADS, tl.load(chunk_count), tl.num_programs(0) // HEADS):
+        rows, inside = (tl.load(chunks + 4 * chunk) + tokens).to(tl.int64), tokens < tl.load(chunks + 4 * chunk + 1)
+        entries = rows * HEADS + head
+        queries = qkv + rows[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM) + dims
+        queries += head // (HEADS // KEY_HEADS) * KEY_DIM
+        q = tl.load(queries, inside[:, None] & (dims < KEY_DIM), 0.0)
+        k = tl.load(queries + KEY_HEADS * KEY_DIM, inside[:, None] & (dims < KEY_DIM), 0.0)
+        q_scale = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + 1e-6) * KEY_DIM**-0.5
+        k_scale = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1) + 1e-6)
+        logs, rate = tl.load(log_decay + entries, inside, 0.0), tl.load(beta + entries, inside, 0.0)
+
+        # This is the decay from token j to token i. Summing only the terms between them loses no digits.
+        terms = tl.where(i > j, logs[:, None], 0.0)
+        between = tl.where(i >= j, tl.exp(tl.cumsum(terms, 0)), 0.0) * k_scale[None, :]
+        system = tl.dot(k, tl.trans(k), input_precision="ieee") * between * (rate * k_scale)[:, None]
+        # The inverse of the unit lower triangle grows from diagonal blocks of 2 to the whole, which is stable.
+        inverse = tl.where(i == j, 1.0, tl.where((i > j) & (i // 2 == j // 2), -system, 0.0))
+        size = 2
+        while size < CHUNK:
+            corners = tl.where((i // size == j // size + 1) & (i // size % 2 == 1), system, 0.0)
+            inverse -= tl.dot(tl.dot(inverse, corners, input_precision="ieee"), inverse, input_precision="ieee")
+            size *= 2
+        attention = tl.dot(q, tl.trans(k), input_precision="ieee") * between * q_scale[:, None]
+        tl.store(solved + entries[:, None] * 2 * CHUNK + j, inverse * rate[None, :], inside[:, None])
+        tl.store(solved + entries[:, None] * 2 * CHUNK + CHUNK + j, attention, inside[:, None])
+
+        since_start = tl.exp(tl.cumsum(logs, 0))
+        tl.store(scales + 4 * entries, since_start * q_scale, inside)
+        tl.store(scales + 4 * entries + 1, since_start * k_scale, inside)
+        tl.store(scales + 4 * entries + 2, tl.exp(tl.sum(terms, 0)) * k_scale, inside)
+        tl.store(scales + 4 * entries + 3, since_start, inside)
+
+
+@triton.jit
+def _walk_chains(
+    qkv: tl.tensor,
+    solved: tl.tensor,
+    scales: tl.tensor,
+    pool: tl.tensor,
+    out: tl.tensor,
+    chunks: tl.tensor,
+    chains: tl.tensor,
+    chain_count: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    head, columns = tl.program_id(1), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    tokens, dims = tl.arange(0, CHUNK), tl.arange(0, KEY_BLOCK)
+    cells = pool + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns
+    in_state = (dims < KEY_DIM)[:, None] & (columns < VALUE_DIM)
+    for chain in range(tl.program_id(0), tl.load(chain_count), tl.num_programs(0)):
+        state = tl.zeros((KEY_BLOCK, COLUMNS), tl.float32)
+        for chunk in range(tl.load(chains + 2 * chain), tl.load(chains + 2 * chain + 1)):
+            row, length = tl.load(chunks + 4 * chunk).to(tl.int64), tl.load(chunks + 4 * chunk + 1)
+            source, target = tl.load(chunks + 4 * chunk + 2), tl.load(chunks + 4 * chunk + 3)
+            if source >= 0:
+                tl.debug_barrier()  # Other threads of this program may have saved that state.
+                state = tl.load(cells + source.to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM), in_state, 0.0)
+            inside, entries = (tokens < length)[:, None], ((row + tokens) * HEADS + head)[:, None]
+            inputs = qkv + (row + tokens)[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
+            queries, in_key = inputs + head // (HEADS // KEY_HEADS) * KEY_DIM + dims[None, :], (dims < KEY_DIM)[None, :]
+            k = tl.load(queries + KEY_HEADS * KEY_DIM, inside & in_key, 0.0)
+            in_value = inside & (columns < VALUE_DIM)
+            v = tl.load(inputs + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, in_value, 0.0)
+
+            rounded, matrices = state.to(k.dtype), solved + entries * 2 * CHUNK + tokens[None, :]
+            recalled = tl.dot(k, rounded, input_precision="ieee") * tl.load(scales + 4 * entries + 1, inside, 0.0)
+            missing = (v.to(tl.float32) - recalled).to(k.dtype)
+            updates = tl.dot(tl.load(matrices, inside, 0.0), missing, input_precision="ieee")
+            y = tl.dot(tl.load(queries, inside & in_key, 0.0), rounded, input_precision="ieee")
+            y *= tl.load(scales + 4 * entries, inside, 0.0)
+            y = tl.dot(tl.load(matrices + CHUNK, inside, 0.0), updates.to(k.dtype), y, input_precision="ieee")
+            tl.store(out + entries * VALUE_DIM + columns, y, in_value)
+
+            faded = (updates * tl.load(scales + 4 * entries + 2, inside, 0.0)).to(k.dtype)
+            state *= tl.load(scales + 4 * ((row + length - 1) * HEADS + head) + 3)
+            state = tl.dot(tl.trans(k), faded, state, input_precision="ieee")
+            if target >= 0:
+                tl.store(cells + target.to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM), state, in_state)
+
+
+@triton.jit
+def _step_states(
+    qkv: tl.tensor,
+    log_decay: tl.tensor,
+    beta: tl.tensor,
+    pool: tl.tensor,
+    out: tl.tensor,
+    previous: tl.tensor,
+    targets: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    dims, columns = tl.arange(0, KEY_BLOCK)[:, None], tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inputs, entry = qkv + row * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM), row * HEADS + head
+    queries = inputs + head // (HEADS // KEY_HEADS) * KEY_DIM + dims
+    q = _unit(tl.load(queries, dims < KEY_DIM, 0.0), 0) * KEY_DIM**-0.5
+    k = _unit(tl.load(queries + KEY_HEADS * KEY_DIM, dims < KEY_DIM, 0.0), 0)
+    v = tl.load(inputs + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, columns < VALUE_DIM, 0.0)
+    cells, inside = pool + (head * KEY_DIM + dims) * VALUE_DIM + columns, (dims < KEY_DIM) & (columns < VALUE_DIM)
+    source, target = -1 - tl.load(previous + row).to(tl.int64), tl.load(targets + row).to(tl.int64)
+    state = tl.load(cells + source * (HEADS * KEY_DIM * VALUE_DIM), inside, 0.0) * tl.exp(tl.load(log_decay + entry))
+    state += k * (tl.load(beta + entry) * (v.to(tl.float32) - tl.sum(state * k, 0, keep_dims=True)))
+    if target >= 0:
+        tl.store(cells + target * (HEADS * KEY_DIM * VALUE_DIM), state, inside)
+    tl.store(out + entry * VALUE_DIM + columns, tl.sum(state * q, 0, keep_dims=True), columns < VALUE_DIM)
+
+
+def gated_delta_rule(qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor, layout: StateLayout) -> Tensor:
+    """Rows outside every chunk are left unwritten."""
+    rows, (_, heads, key_dim, value_dim), tiling = len(qkv), pool.shape, _TILING
+    sizes = (qkv.shape[1] - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim, dot_block(key_dim)
+    out, strips = qkv.new_empty(rows, heads, value_dim), triton.cdiv(value_dim, tiling.columns)
+    if (chunks := layout.chunks) is None:
+        tensors = qkv, log_decay, beta, pool, out, layout.previous, layout.targets
+        _step_states[(rows, heads, strips)](*tensors, *sizes, tiling.columns, **tiling.options)
+        return out
+    solved, scales = qkv.new_empty(rows, heads, 2, DELTA_CHUNK), beta.new_empty(rows, heads, 4)
+    programs = min(len(chunks.table), triton.cdiv(rows, DELTA_CHUNK) + _SPARE_PROGRAMS)
+    _solve_chunks[(programs * heads,)](
+        qkv, log_decay, beta, solved, scales, chunks.table, chunks.count, *sizes, DELTA_CHUNK, **tiling.options
+    )
+    _walk_chains[(min(len(chunks.chains), _CHAINS_IN_FLIGHT), heads, strips)](
+        *(qkv, solved, scales, pool, out, chunks.table, chunks.chains, chunks.chain_count),
+        *(*sizes, DELTA_CHUNK, tiling.columns),
+        **tiling.options,
+    )
+    return out
