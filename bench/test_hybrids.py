@@ -1,4 +1,4 @@
-"""Eight of Qwen3.5-0.8B's 24 layers, with random weights, beside transformers."""
+"""Four of Qwen3.5-0.8B's 24 layers, with random weights, beside transformers."""
 
 from functools import partial
 
@@ -6,19 +6,19 @@ import pytest
 import torch
 
 import sidebranch
+from bench.test_host import distinct_tokens
 from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer
 from sidebranch.benchmark.shapes import SHAPES, save_shape
 from sidebranch.benchmark.timing import score_cold
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, WORDS, forking
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from tests.reference import distinct_tokens
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(SHAPES, "cut", SHAPES["Qwen3.5-0.8B"] | {"num_hidden_layers": 8, "vocab_size": 4096})
+        patch.setitem(SHAPES, "cut", SHAPES["Qwen3.5-0.8B"] | {"num_hidden_layers": 4, "vocab_size": 4096})
         save_shape("cut", folder := tmp_path_factory.mktemp("hybrid"), WORDS, torch.device("cpu"))
     return folder
 

@@ -55,7 +55,10 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
 
 
 def tiny_config(family: str, **options: Any) -> Any:
-    config_type = transformers.CONFIG_MAPPING[family]
+    return _shrink(transformers.CONFIG_MAPPING[family], family, **options)
+
+
+def _shrink(config_type: Any, family: str, **options: Any) -> Any:
     default = config_type()
     stored = default.to_dict()
     sizes = {name: value for name, value in _SIZES.items() if name in stored}
@@ -67,7 +70,8 @@ def tiny_config(family: str, **options: Any) -> Any:
         sizes["rope_parameters"] = rope | {"original_max_position_embeddings": 32}
     for name in default.sub_configs:
         if (part := getattr(default, name, None)) is not None and part.model_type in transformers.CONFIG_MAPPING:
-            sizes[name] = tiny_config(part.model_type).to_dict()
+            # In older versions of transformers, a vision tower may have the model_type of the whole.
+            sizes[name] = _shrink(type(part), part.model_type).to_dict()
     return config_type(**sizes | _PARTICULAR.get(family, {}) | options)
 
 

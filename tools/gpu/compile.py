@@ -50,6 +50,7 @@ EXPECTED_KERNELS = {
     HYBRID: HOSTED_KERNELS | {"_tree_convolution", "_solve_chunks", "_walk_chains", "_step_states"},
 }
 EVERY_LAYER = {"_add_rms_norm", "_rope_kv_write", "_tree_attention", "_gated_activation", "_packed_attention"}
+EVERY_HYBRID_LAYER = {"_add_rms_norm", "_tree_convolution", "_solve_chunks", "_walk_chains"}  # Few layers attend.
 H100_PROCESSORS = 132
 H100_BUDGET = Budget(8192, 1 << 18, 256)
 LARGE_BATCH, SMALL_BATCH = Batch(H100_BUDGET, 2000, 16, 200), Batch(H100_BUDGET, 256, 8, 32)
@@ -153,7 +154,8 @@ def main() -> int:
             print(f"{build}{kernel.name:<20}{registers:>10}{spilled:>10}{shared:>10.1f}{count or '':>10}")
             found = find_faults(kernel, chip, dtype, spilled, aligned=shape != "ragged")
             faults += [f"{build}{kernel.name} {fault}" for fault in found]
-            if chip == 90 and shape != "ragged" and kernel.name in EVERY_LAYER and 0 < count < H100_PROCESSORS:
+            in_every_layer = kernel.name in (EVERY_HYBRID_LAYER if shape == HYBRID else EVERY_LAYER)
+            if chip == 90 and shape != "ragged" and in_every_layer and 0 < count < H100_PROCESSORS:
                 faults.append(f"{build}{kernel.name} leaves multiprocessors idle at a small batch")
     print("\n".join(f"FAULT {fault}" for fault in faults) or "no faults")
     return 1 if faults else 0

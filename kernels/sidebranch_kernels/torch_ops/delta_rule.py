@@ -16,7 +16,7 @@ def gated_delta_rule(qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor,
         state = pool[-1 - layout.previous] * log_decay.exp()[:, :, None, None]
         state += k[:, :, :, None] * (beta[:, :, None, None] * (v[:, :, None] - k[:, :, None] @ state))
         pool[layout.targets[layout.targets >= 0]] = state[layout.targets >= 0]
-        return (q[:, :, None] @ state)[:, :, 0].to(qkv.dtype)
+        return out.copy_((q[:, :, None] @ state)[:, :, 0]).to(qkv.dtype)
     for row, length, source, target in layout.chunks.table[: int(layout.chunks.count)].tolist():
         rows, state = slice(row, row + length), state if source < 0 else pool[source]
         result, state = _run_chunk(state, *(x[rows].transpose(0, 1) for x in (q, k, v, log_decay, beta)))

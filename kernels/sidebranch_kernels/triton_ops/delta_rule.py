@@ -15,7 +15,7 @@ from torch import Tensor
 from sidebranch_kernels.interface import DELTA_CHUNK, StateLayout
 from sidebranch_kernels.triton_ops.target import Tiling, dot_block
 
-_TILING = Tiling(rows=DELTA_CHUNK, columns=32, warps=8, stages=1)
+_TILING = Tiling(rows=DELTA_CHUNK, columns=16, warps=8, stages=1)
 _SPARE_PROGRAMS, _CHAINS_IN_FLIGHT = 32, 64  # Beyond these, programs take several chunks or chains each.
 
 

@@ -11,32 +11,38 @@ from torch import Tensor
 
 from sidebranch_kernels.triton_ops.target import row_options
 
+_LEAST_ELEMENTS = 512  # A program takes several rows as narrow as a head, or its threads would load under 16 bytes.
 
-@triton.jit
+
+@triton.jit(do_not_specialize=["row_count"])
 def _add_rms_norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
+    row_count: int,
     HIDDEN: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, BLOCK)
-    inside = columns < HIDDEN
-    offsets = tl.program_id(0).to(tl.int64) * HIDDEN + columns
+    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    inside, offsets = (rows < row_count) & (columns < HIDDEN), rows * HIDDEN + columns
     total = tl.load(residual + offsets, inside, 0.0)
     if x is not None:
         total = (total.to(tl.float32) + tl.load(x + offsets, inside, 0.0).to(tl.float32)).to(total.dtype)
         tl.store(residual + offsets, total, inside)
     total = total.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(total * total) / HIDDEN + eps)
-    tl.store(out + offsets, total * scale * tl.load(weight + columns, inside).to(tl.float32), inside)
+    scale = tl.rsqrt(tl.sum(total * total, 1)[:, None] / HIDDEN + eps)
+    tl.store(out + offsets, total * scale * tl.load(weight + columns, columns < HIDDEN).to(tl.float32), inside)
 
 
 def add_rms_norm(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, hidden = residual.shape
     out = torch.empty_like(residual)
     block = triton.next_power_of_2(hidden)
-    _add_rms_norm[(rows,)](x, residual, weight, out, eps, hidden, block, **row_options(hidden))
+    together = max(_LEAST_ELEMENTS // block, 1)
+    _add_rms_norm[(triton.cdiv(rows, together),)](
+        x, residual, weight, out, eps, rows, hidden, together, block, **row_options(hidden)
+    )
     return out
