@@ -40,10 +40,15 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session")
 def triton_device():
-    """Where the Triton kernels run: on a GPU, or else in the interpreter."""
+    """Where the Triton kernels run: on a GPU, or else in the strict interpreter."""
     if importlib.util.find_spec("triton") is None:
         pytest.skip("Triton exists for Linux only")
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    from tests.cuda import strict
+
+    strict.install()
+    return "cpu"
 
 
 @pytest.fixture

@@ -104,16 +104,21 @@ def tree_inputs(ops: KernelSet, shape: HeadShape, draw: Draw) -> tuple[Tensor, L
     """Returns the inputs for a small ragged tree on scattered slots. Every slot off the tree holds NaN."""
     free, tile_rows = draw.permutation(400).tolist(), ops.tile_rows(shape, draw.dtype)
     path = [free.pop() for _ in range(_BRANCHES[0][0])]
+    runs: list[list[int]] = []
     tiles: list[list[int]] = []
     paths: list[int] = []
     rows = 0
     for fork, length in _BRANCHES:
-        path = path[:fork] + [free.pop() for _ in range(length - fork)]
-        starts = range(fork, length, tile_rows)
-        tiles += [[rows + start - fork, min(tile_rows, length - start), start, len(paths)] for start in starts]
+        path, position = path[:fork] + [free.pop() for _ in range(length - fork)], fork
+        while position < length:  # Every tile is filled, whatever its runs share.
+            if not rows % tile_rows:
+                tiles.append([len(runs), len(runs), position + 1])
+            taken = min(tile_rows - rows % tile_rows, length - position)
+            runs.append([rows, taken, position, len(paths)])
+            tiles[-1][1:] = len(runs), min(tiles[-1][2], fork if position == fork else length)
+            rows, position = rows + taken, position + taken
         paths += path
-        rows += length - fork
-    layout = TreeLayout(draw.indices(tiles), draw.indices([len(tiles)]), draw.indices(paths))
+    layout = TreeLayout(*map(draw.indices, (runs, tiles[::-1], [len(tiles)], paths)))
     kv = _pool(shape, draw, scratch_slots=200, written=paths)
     return draw.normal(rows, shape.heads, shape.head_dim, scale=2.0), kv, layout
 

@@ -47,19 +47,23 @@ class LayerKV:
 class TreeLayout:
     """Says which keys each query sees. It is planned once for a step, and used by every layer.
 
-    A tile (row, length, position, path) says that queries [row, row + length) are positions
+    A run (row, length, position, path) says that queries [row, row + length) are positions
     [position, position + length) of a sequence whose position p has its KV in slot paths[path + p].
+
+    A tile (first, stop, shared) is the runs [first, stop), whose queries all see the same first `shared` keys.
     """
 
-    tiles: Tensor  # [at least tile_count, 4]; no length exceeds the backend's tile_rows
+    runs: Tensor  # [at least the tiles' last stop, 4], in row order
+    tiles: Tensor  # [at least tile_count, 3]; none has more rows than the backend's tile_rows
     tile_count: Tensor  # [1], on the device so that one CUDA graph serves any tree
     paths: Tensor  # [entries]
     derived: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once, for all layers
 
     def walk(self) -> Iterator[tuple[int, int, int, int, int]]:
-        """Yields each tile in row order, with how many of its keys the tile before also sees. Waits for the device."""
+        """Yields each run, with how many of its keys the run before also sees. It waits for the device."""
         paths, previous, previous_length = self.paths.cpu(), 0, 0
-        for row, length, position, path in sorted(self.tiles[: int(self.tile_count)].tolist()):
+        count = max(self.tiles[: int(self.tile_count), 1].tolist(), default=0)
+        for row, length, position, path in self.runs[:count].tolist():
             overlap = min(position + length, previous_length)
             is_shared = paths[path : path + overlap] == paths[previous : previous + overlap]
             yield row, length, position, path, int(is_shared.sum())  # Paths that part never meet again.

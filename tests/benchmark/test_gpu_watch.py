@@ -10,7 +10,7 @@ def test_nvml_figures_are_summed_up_and_those_that_it_lacks_are_absent(monkeypat
     def unsupported(*_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
-    gpu = SimpleNamespace(used=1, energy=5000, reasons=pynvml.nvmlClocksThrottleReasonGpuIdle, reads=0)
+    gpu = SimpleNamespace(used=1, energy=5000, reasons=pynvml.nvmlClocksEventReasonGpuIdle, reads=0)
 
     def memory(_):
         gpu.reads += 1
@@ -19,11 +19,11 @@ def test_nvml_figures_are_summed_up_and_those_that_it_lacks_are_absent(monkeypat
     for name, reading in {
         **{"MemoryInfo": memory, "UtilizationRates": unsupported, "ClockInfo": unsupported},
         **{"PowerUsage": lambda _: 350_000, "TotalEnergyConsumption": lambda handle: handle.energy},
-        "CurrentClocksThrottleReasons": lambda handle: handle.reasons,
+        "CurrentClocksEventReasons": lambda handle: handle.reasons,
     }.items():
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", reading)
     with gpu_watch.watching(gpu) as figures:
-        gpu.used, gpu.reasons = 9, pynvml.nvmlClocksThrottleReasonSwPowerCap
+        gpu.used, gpu.reasons = 9, pynvml.nvmlClocksEventReasonSwPowerCap
         while gpu.reads < 4:
             time.sleep(0.01)
         gpu.used, gpu.energy, gpu.reasons = 2, 12_000, 0

@@ -8,9 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sidebranch_kernels import HeadShape, LayerKV, TreeLayout, c_ops, torch_ops
+from sidebranch_kernels import HeadShape, LayerKV, c_ops, torch_ops
 from sidebranch_kernels.c_ops import library
 from sidebranch_kernels.cases import CASES, Draw, Sizes, error_against_reference, tree_inputs
+from tests.kernels.layouts import unpacked
 
 CPU = torch.device("cpu")
 SIZES = {
@@ -60,8 +61,10 @@ def test_attention_matches_its_reference_on_any_tree(seed, draw):
         tiles.append([rows, length, len(path) - length, len(paths)])
         paths, rows = paths + path, rows + length
     q, kv = draw.normal(rows, 6, 16), LayerKV(draw.normal(4000, 2, 16), draw.normal(4000, 2, 16), 0, 0)
-    indices, window = (draw.indices(tiles[::-1]), draw.indices([len(tiles)]), draw.indices(paths)), seed % 2 * 70
-    actual, expected = (ops.tree_attention(q, kv, TreeLayout(*indices), window or None) for ops in (c_ops, torch_ops))
+    window = seed % 2 * 70
+    actual, expected = (
+        ops.tree_attention(q, kv, unpacked(draw, tiles, paths), window or None) for ops in (c_ops, torch_ops)
+    )
     torch.testing.assert_close(actual, expected)
 
 
@@ -89,7 +92,7 @@ def test_activations_hold_over_the_whole_range_and_keep_nan():
 @pytest.mark.parametrize("soft_cap", [0.5, 4.0, 50.0, 5e3, 1e6])
 def test_a_soft_cap_of_any_size_matches_float64(soft_cap, draw):
     q, kv = 3 * draw.normal(64, 1, 16), LayerKV(draw.normal(64, 1, 16), draw.normal(64, 1, 16), 0, 0)
-    layout = TreeLayout(draw.indices([[0, 64, 0, 0]]), draw.indices([1]), draw.indices(list(range(64))))
+    layout = unpacked(draw, [[0, 64, 0, 0]], range(64))
     scores = soft_cap * torch.tanh(q[:, 0].double() @ kv.keys[:, 0].double().T / 4 / soft_cap)
     exact = (scores + torch.full((64, 64), -torch.inf).triu(1)).softmax(-1) @ kv.values[:, 0].double()
     torch.testing.assert_close(c_ops.tree_attention(q, kv, layout, None, soft_cap)[:, 0], exact.float())

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from transformers import RepetitionPenaltyLogitsProcessor, TopPLogitsWarper
 
-from sidebranch_kernels import HeadShape, Lora, RowAdapters, SamplingRule, TreeLayout, torch_ops
+from sidebranch_kernels import HeadShape, Lora, RowAdapters, SamplingRule, torch_ops
 from sidebranch_kernels.cases import Draw, decode_inputs, tree_inputs
 from sidebranch_kernels.torch_ops import matmul
+from tests.kernels.layouts import unpacked
 from tests.reference import assert_counts_fit
 
 OPTIONS = [(None, None), (1, None), (40, None), (None, 2.0), (33, 2.0)]
@@ -36,7 +37,7 @@ def attend(q, kv, slots, window, soft_cap):
 def test_each_query_attends_to_its_ancestors(window, soft_cap, draw):
     q, kv, layout = tree_inputs(torch_ops, HeadShape(6, 2, 8), draw)
     out = torch_ops.tree_attention(q, kv, layout, window, soft_cap)
-    for row, length, position, start in layout.tiles.tolist():
+    for row, length, position, start in layout.runs.tolist():
         for offset in range(length):
             slots = layout.paths[start : start + position + offset + 1]
             assert_close(out[row + offset], attend(q[row + offset], kv, slots, window, soft_cap))
@@ -88,7 +89,7 @@ def test_a_crowd_of_tiny_branches_is_one_block(draw):
     _, kv, _ = tree_inputs(torch_ops, HeadShape(2, 1, 8), draw)
     paths = [slot for branch in range(40) for slot in (*range(100), 100 + branch)]
     tiles = [[branch, 1, 100, 101 * branch] for branch in range(40)]
-    layout = TreeLayout(draw.indices(tiles), draw.indices([40]), draw.indices(paths))
+    layout = unpacked(draw, tiles, paths)
     torch_ops.tree_attention(draw.normal(40, 2, 8), kv, layout)
     assert [tuple(block.mask.shape) for block in layout.derived[None]] == [(40, 140)]
 

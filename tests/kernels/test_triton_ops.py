@@ -1,10 +1,13 @@
-"""Each Triton kernel against its reference: on a GPU if there is one, and otherwise in the interpreter."""
+"""Each Triton kernel against its reference: on a GPU if there is one, and otherwise in the strict interpreter."""
 
+import numpy as np
 import pytest
 import torch
 
-from sidebranch_kernels import HeadShape, LayerKV, SamplingRule, TreeLayout, torch_ops
+from sidebranch.planning.step import Phase, StepBuilder, pack_into_tiles
+from sidebranch_kernels import HeadShape, LayerKV, SamplingRule, torch_ops
 from sidebranch_kernels.cases import CASES, TOLERANCE, Draw, Sizes, error_against_reference, tree_inputs
+from tests.kernels.layouts import unpacked
 
 RAGGED = Sizes(HeadShape(6, 2, 24), hidden=72, intermediate=1100, vocabulary=333, qk_norm=True, sinks=True, rows=7)
 EVEN = Sizes(HeadShape(2, 2, 16), hidden=64, intermediate=64, vocabulary=256, rows=1)
@@ -32,6 +35,34 @@ def ops(triton_device, monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_kernel_matches_its_reference(name, sizes, dtype, ops, triton_device):
     assert error_against_reference(name, ops, sizes, torch.device(triton_device), dtype) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_in_bfloat16_a_kernel_errs_at_most_twice_as_much_as_pytorch(name, ops, triton_device, monkeypatch):
+    """The interpreter takes an H100's tilings here, and a consumer GPU's in float16."""
+    if triton_device == "cpu":
+        monkeypatch.setattr("sidebranch_kernels.triton_ops.target.chip", lambda: 90)
+    ours, theirs = (
+        error_against_reference(name, each, RAGGED, torch.device(triton_device), torch.bfloat16)
+        for each in (ops, torch_ops)
+    )
+    assert ours <= max(2 * theirs, TOLERANCE[torch.float32])
+
+
+@pytest.mark.parametrize("name", ["tree_attention", "decode_attention", "packed_attention"])
+def test_the_tilings_for_wide_heads_match_the_reference(name, ops, triton_device):
+    sizes, dtype = Sizes(HeadShape(1, 1, 160), 0, 0, 0), torch.bfloat16
+    assert error_against_reference(name, ops, sizes, torch.device(triton_device), dtype) < TOLERANCE[dtype]
+
+
+def test_short_siblings_fill_their_tiles(ops, monkeypatch):
+    """This is a 500-token response with 12 criteria of 20 tokens, at Qwen3-0.6B's shape on an H100."""
+    monkeypatch.setattr("sidebranch_kernels.triton_ops.target.chip", lambda: 90)
+    step, size = StepBuilder(Phase.SCORE), ops.tile_rows(HeadShape(16, 8, 128), torch.bfloat16)
+    for criterion in range(12):
+        step.add(np.zeros(520, np.int32), 500 * bool(criterion), 520, np.arange(1000, 1500, dtype=np.int32))
+    plan = step.build()
+    assert len(plan.tokens) / (size * len(pack_into_tiles(plan.runs, plan.paths, size)[1])) > 0.95
 
 
 @pytest.mark.parametrize(("window", "soft_cap"), [(1, None), (40, None), (None, 2.0), (33, 2.0), (None, 5000.0)])
@@ -87,8 +118,8 @@ def test_sampling_reports_logits_that_are_not_finite_and_takes_the_first_of_a_ti
 def test_attention_covers_more_tiles_than_programs_and_stops_at_the_count(ops, triton_device):
     draw = Draw(torch.device(triton_device), torch.float32, torch.float32, torch.Generator().manual_seed(0))
     q, kv = draw.normal(50, 1, 16), LayerKV(draw.normal(9, 1, 16), draw.normal(9, 1, 16), 9, 0)
-    tiles = draw.indices([[row, 1, row % 9, 0] for row in range(50)])
-    out = ops.tree_attention(q, kv, TreeLayout(tiles, draw.indices([45]), draw.indices(list(range(9)))))
+    runs = [[row, 1, row % 9, 0] for row in range(50)]
+    out = ops.tree_attention(q, kv, unpacked(draw, runs, range(9), count=45))
     for row in range(45):
         keys, values = kv.keys[: row % 9 + 1, 0], kv.values[: row % 9 + 1, 0]
         torch.testing.assert_close(out[row, 0], torch.softmax(keys @ q[row, 0] / 4, 0) @ values)

@@ -101,7 +101,8 @@ def test_memory_limit_counts_the_states(family):
     reward = sidebranch.load(folder, dtype="float32", memory_limit=(limit := 4 << 20))
     assert reward.score(*job) == pytest.approx(reference.scalar_scores(folder, *job), abs=1e-4)
     [runner] = reward.engine.runners
-    assert limit / 2 < sum(pool.nbytes for pool in runner.states) + 2 * runner.kv[0].keys.nbytes < limit
+    runner.pools.grow(runner.budget, runner.budget.cache_tokens, runner.budget.states)
+    assert limit / 2 < runner.pools.nbytes < limit
     with pytest.raises(sidebranch.InputError, match="memory_limit is"):
         sidebranch.load(folder, dtype="float32", memory_limit=2 << 20).score(*job)
 

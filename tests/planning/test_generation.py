@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from sidebranch.planning import decode_step, generation
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.decode_step import ON_DEVICE, cut_into_segments, find_spans, random_keys
-from sidebranch.planning.hazards import Hazards, touched_slots
+from sidebranch.planning.hazards import conflict
 from sidebranch.planning.request import TOKEN_BITS, Generation, Readout, Stopping
 from sidebranch.planning.scheduler import RecurrentScheduler, Scheduler
 from sidebranch.planning.state import JobState
@@ -78,7 +78,7 @@ class Machine:
     def __init__(self, budget, stopping, chance=None):
         self.scheduler = (RecurrentScheduler if budget.states else Scheduler)(budget, stopping)
         self.budget, self.chance, self.states = budget, chance, {0: ()}
-        self.hazards, self.streams = Hazards(3, budget), [deque(), deque(), deque()]
+        self.streams = [deque(), deque(), deque()]
         self.kv, self.last, self.plans, self.finished = {}, {}, [], []
 
     def add(self, requests, job=None):
@@ -110,8 +110,7 @@ class Machine:
     def launch(self, phases):
         if plan := self.scheduler.schedule(phases):
             self.plans.append(plan)
-            after = [self.hazards.last_conflict(other, *touched_slots(plan, self.budget)) for other in Phase]
-            self.hazards.record(plan.phase, len(self.plans), *touched_slots(plan, self.budget))
+            after = [max((at for at, old, _ in steps if conflict(old, plan)), default=0) for steps in self.streams]
             self.streams[plan.phase].append((len(self.plans), plan, after))
         return plan
 
@@ -144,7 +143,8 @@ class Machine:
 
     def decode(self, plan):
         indices = plan.batch_indices.tolist()
-        assert len(plan.tokens) == len(set(indices)) <= self.budget.decode_rows > max(indices)
+        assert len(plan.tokens) == len(set(indices)) <= self.budget.decode_rows
+        assert max(indices) < self.budget.batch_indices
         assert len(plan.paths) <= self.budget.path_entries
         tokens = [
             self.last[at] if token == ON_DEVICE else token for token, at in zip(plan.tokens, indices, strict=True)
@@ -257,6 +257,13 @@ def test_a_finished_row_is_replaced_at_once():
     rows = machine.rows(DECODE)
     assert rows == sorted(rows, reverse=True)
     assert rows.count(4) > 20
+
+
+@pytest.mark.parametrize("count", [17, 20, 31, 40])
+def test_the_last_sequences_take_turns_in_full_steps_and_do_not_run_alone(count):
+    machine = Machine(Budget(1000, 4000, 16), Stopping(32))
+    machine.run([Generation(ints([1, token])) for token in range(count)])
+    assert len(machine.rows(DECODE)) <= count * 32 / 16 + 1
 
 
 def test_a_sequence_that_cannot_fit_the_cache_is_an_error_and_not_a_hang():

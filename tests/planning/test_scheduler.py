@@ -1,5 +1,7 @@
 """Plans are run on a stand-in model whose KV for a token is the whole prefix that ends in it."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +11,7 @@ from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Readout, Request, next_token_request
 from sidebranch.planning.scheduler import RecurrentScheduler, Scheduler, UnsharedScheduler
 from sidebranch.planning.state import JobState
-from sidebranch.planning.step import cut_into_tiles
+from sidebranch.planning.step import pack_into_tiles
 from tests.planning.strategies import LONGEST, assert_no_state_is_lost, ints, jobs, objects, run_states, states_of
 from tests.reference import distinct_tokens
 
@@ -76,9 +78,16 @@ class Machine:
 
     @staticmethod
     def paths(plan, runs):
+        with patch("sidebranch.planning.step._LEAST_SHARED_KEYS", 1):
+            pieces, tiles = pack_into_tiles(runs, plan.paths, 3)
+        assert sorted(at for first, stop, _ in tiles for at in range(first, stop)) == list(range(len(pieces)))
+        for first, stop, shared in tiles:
+            assert pieces[first:stop, 1].sum() <= 3
+            assert shared <= pieces[first:stop, 2].min() + 1
+            assert len({plan.paths[start : start + shared].tobytes() for start in pieces[first:stop, 3]}) == 1
         by_row = sorted(
             (row + offset, plan.paths[start : start + position + offset + 1].tolist())
-            for row, length, position, start in cut_into_tiles(runs, 3)
+            for row, length, position, start in pieces
             for offset in range(length)
         )
         assert [row for row, _ in by_row] == list(range(len(by_row)))

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
 import sidebranch
 from bench import tiny
@@ -18,11 +17,7 @@ def use_graphs(reward, capture):
     runner.resources = replace(runner.resources, new_capture=lambda: capture)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes on the padding's garbage
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_padded_replays_match_transformers(backend, checkpoint, monkeypatch, request):
-    if backend == "triton" and request.getfixturevalue("triton_device") != "cpu":
-        pytest.skip("on a GPU, the other tests replay real graphs")
+def test_padded_replays_match_transformers(checkpoint, monkeypatch):
     monkeypatch.setattr(memory, "_CPU_STEP", 72)
     folder, captured, replayed = checkpoint("qwen3", num_hidden_layers=2), [], []
 
@@ -30,11 +25,11 @@ def test_padded_replays_match_transformers(backend, checkpoint, monkeypatch, req
         captured.append(work)
         return lambda: replayed.append(work) or work()
 
-    reward = sidebranch.load(folder, backend=backend, device="cpu")
+    reward = sidebranch.load(folder, device="cpu")
     use_graphs(reward, capture)
     # Steps shrink within a bucket, so rows of an earlier step remain in the padding. Then its prompt comes again.
     jobs = [tiny.candidates(seed, 1, 1, words, 3) for seed, words in ((0, 60), (1, 25), (2, 18), (1, 25), (0, 60))]
-    for job in jobs:
+    for job in jobs * 2:
         np.testing.assert_allclose(reward.score(*job), reference.scalar_scores(folder, *job), atol=1e-4)
     assert len(captured) <= 3 < len(replayed)
 
@@ -45,20 +40,16 @@ def test_buckets_are_few_and_waste_little():
     assert len(set(map(bucket, sizes))) <= 80
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_padded_decode_replays_match_eager_steps(backend, structural, checkpoint, tmp_path, monkeypatch, request):
+def test_padded_decode_replays_match_eager_steps(structural, checkpoint, tmp_path, monkeypatch):
     """Rows finish one by one, so padding takes the place of rows whose batch indices and slots others then use."""
-    if backend == "triton" and request.getfixturevalue("triton_device") != "cpu":
-        pytest.skip("on a GPU, the other tests replay real graphs")
     monkeypatch.setattr(memory, "_CPU_STEP", 48)
     monkeypatch.setattr(memory, "_CPU_DECODE_ROWS", 3)
     model = checkpoint(num_hidden_layers=1, tie_word_embeddings=True, **tiny.STOPS)
     adapter = tiny.save_adapter(tmp_path / "lora", model, target_modules=["v_proj"])
     branch = {**SHORT, "blue": {"instruction": "blue", "adapter": adapter}}
     path = structural(model=model, generator=model, branches=list(SHORT), branch=branch, max_new_tokens=6, **SAMPLED)
-    job, replayed = ("a stone", ["yes", "no"] if backend == "triton" else list(tiny.WORDS)), []
-    reward = sidebranch.load(path, backend=backend)
+    job, replayed = ("a stone", list(tiny.WORDS)), []
+    reward = sidebranch.load(path)
     use_graphs(reward, lambda work: lambda: replayed.append(work) or work())
     assert_same_results(reward.explain(*job), sidebranch.load(path).explain(*job))
     assert len(replayed) > 8

@@ -12,7 +12,6 @@ import torch
 
 import sidebranch
 from bench import tiny
-from sidebranch.planning.hazards import Hazards
 from sidebranch.runtime import memory
 from sidebranch.runtime import streams as device_streams
 from sidebranch.runtime.streams import InlineStream
@@ -170,7 +169,7 @@ def test_live_streams_never_share_one_of_torchs_streams(monkeypatch):
 def test_the_delaying_streams_notice_a_missing_event(structural, crowded, delay, monkeypatch):
     path = structural(branches=list(SHORT), branch=SHORT, **SAMPLED)
     expected, errors = sidebranch.load(path).score(*crowded), []
-    monkeypatch.setattr(Hazards, "last_conflict", lambda *_: 0)
+    monkeypatch.setattr("sidebranch.runtime.model_runner.conflict", lambda *_: False)
     for seed in SEEDS:
         delay(seed)
         errors.append(np.abs([result.score for result in sidebranch.load(path).explain(*crowded)] - expected).max())

@@ -107,7 +107,9 @@ def _run(runner: ModelRunner, budget: Budget, requests: Groups) -> None:
     engine = Engine()
     engine.add_model(runner)
     with patch.object(runner, "choose_budget", return_value=budget), Job(engine) as job:
-        job.run(requests)
+        for _ in range(3 if runner.resources.new_capture else 1):  # A size is captured when it comes a third time.
+            engine.reset(free_memory=False)
+            job.run(requests)
 
 
 def _eager_capture() -> Capture:

@@ -15,10 +15,10 @@ import torch
 
 _PERIOD = 0.05
 _THROTTLES = {
-    "power cap": pynvml.nvmlClocksThrottleReasonSwPowerCap,
-    "power brake": pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown,
-    "heat": pynvml.nvmlClocksThrottleReasonSwThermalSlowdown | pynvml.nvmlClocksThrottleReasonHwThermalSlowdown,
-    "hardware slowdown": pynvml.nvmlClocksThrottleReasonHwSlowdown,
+    "power cap": pynvml.nvmlClocksEventReasonSwPowerCap,
+    "power brake": pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
+    "heat": pynvml.nvmlClocksEventReasonSwThermalSlowdown | pynvml.nvmlClocksEventReasonHwThermalSlowdown,
+    "hardware slowdown": pynvml.nvmlClocksEventReasonHwSlowdown,
 }
 _Summary = Callable[[list[int]], Any]
 # Each figure has a function that takes one reading, and one that sums up all the readings.
@@ -33,7 +33,7 @@ _FIGURES: dict[str, tuple[Callable[[Any], int], _Summary]] = {
         lambda values: (values[-1] - values[0]) / 1000,
     ),
     "throttled_by": (
-        lambda gpu: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu),
+        lambda gpu: pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu),
         lambda values: [name for name, bits in _THROTTLES.items() if reduce(or_, values) & bits],
     ),
 }

@@ -12,6 +12,7 @@ from sidebranch.benchmark.timing import kernel_seconds, seconds
 from sidebranch.benchmark.tolerances import Agreement, within_peer_error
 from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.planning.decode_step import cut_into_segments, find_spans
+from sidebranch.planning.step import pack_into_tiles
 from sidebranch_kernels import (
     DECODE_PARTS,
     DecodeLayout,
@@ -58,13 +59,9 @@ class KernelWorkloads:
 
     def unshared(self, shape: HeadShape, length: int) -> TreeLayout:
         """Lays the rows out as sequences of `length` tokens that share nothing."""
-        size = self.ops.tile_rows(shape, self.dtype)
-        tiles = [
-            [first + position, min(size, length - position), position, first]
-            for position in reversed(range(0, length, size))
-            for first in range(0, self.rows, length)
-        ]
-        return TreeLayout(self.as_indices(tiles), self.as_indices([len(tiles)]), self.indices(self.rows))
+        runs = np.array([[first, length, 0, first] for first in range(0, self.rows, length)], np.int32)
+        runs, tiles = pack_into_tiles(runs, np.arange(self.rows, dtype=np.int32), self.ops.tile_rows(shape, self.dtype))
+        return TreeLayout(*map(self.as_indices, (runs, tiles, [len(tiles)])), self.indices(self.rows))
 
     def attention_against_sdpa(self, shape: HeadShape, length: int) -> tuple[float, Agreement]:
         """Returns our speed as a percentage of SDPA's on unshared sequences, and whether the results agree."""

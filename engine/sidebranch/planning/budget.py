@@ -5,12 +5,18 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Budget:
-    """The pool has a scratch slot for each token of a step, then the sink slot, and then the cache slots."""
+    """A model's limits. The pool has a scratch slot for each token of a step, the sink slot, and then cache slots."""
 
     step_tokens: int
     cache_tokens: int  # This is at least the length of the longest sequence.
     decode_rows: int = 0
     states: int = 0  # These are slots for recurrent states. A model that has any needs 2, or 3 to generate.
+    retained_tokens: int | None = None  # Beyond these, earlier calls' prefixes are evicted before the pool grows.
+
+    @property
+    def batch_indices(self) -> int:
+        """The most sequences that may be running. Those that exceed a step's rows take turns."""
+        return 2 * self.decode_rows
 
     @property
     def sink_slot(self) -> int:

@@ -5,6 +5,7 @@ sequence uses is held, and the rest is evicted, least recently used first, when 
 the tree are those that a hold lends, for tokens that are not yet known.
 """
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
@@ -15,14 +16,23 @@ from sidebranch.planning.request import Ints, common_prefix
 
 
 class SlotAllocator:
-    """A stack of the free slots."""
+    """A stack of the free slots. Those that were never used lie at the bottom, so the pool need not hold them yet."""
 
     def __init__(self, slots: range) -> None:
         self._stack = np.arange(slots.stop - 1, slots.start - 1, -1, dtype=np.int32)
-        self.free = len(slots)
+        self.slots, self.free, self.most_used = slots, len(slots), 0
+
+    @property
+    def used(self) -> int:
+        return len(self.slots) - self.free
+
+    def extend(self, slots: range) -> None:
+        added = np.arange(slots.stop - 1, self.slots.stop - 1, -1, dtype=np.int32)
+        self._stack, self.slots, self.free = np.concatenate([added, self._stack]), slots, self.free + len(added)
 
     def take(self, count: int) -> Ints:
         self.free -= count
+        self.most_used = max(self.most_used, self.used)
         return self._stack[self.free : self.free + count][::-1].copy()
 
     def give_back(self, slots: Ints) -> None:
@@ -43,12 +53,19 @@ class _Node:
 class PrefixCache:
     """Maps prefixes of keys (see `with_adapter`) to slots, for one model."""
 
-    def __init__(self, slots: range, states: StateCache | None = None) -> None:
+    def __init__(self, slots: range, states: StateCache | None = None, retained: int | None = None) -> None:
         self._allocator, self.states = SlotAllocator(slots), states
         self._roots: dict[int, _Node] = {}
         self._by_age: OrderedDict[_Node, None] = OrderedDict()  # the unheld nodes, oldest and deepest first
         self._step = 0
         self._unheld = len(slots)
+        self._retained = math.inf if retained is None else retained
+        self._call_starts = (0, 0)  # These are the first steps of the last call, and of this one.
+
+    @property
+    def most_used(self) -> int:
+        """Only this many of the first slots have ever been handed out."""
+        return self._allocator.most_used
 
     @property
     def free_slots(self) -> int:
@@ -58,6 +75,16 @@ class PrefixCache:
     def cached_tokens(self) -> int:
         """The tokens that could be evicted. With the free slots, they make up all that no hold has."""
         return sum(len(node.slots) for node in self._by_age)
+
+    def extend(self, slots: range) -> None:
+        self._unheld += len(slots) - len(self._allocator.slots)
+        self._allocator.extend(slots)
+        if self.states:
+            self.states.extend(slots.stop)
+
+    def begin_call(self) -> None:
+        """Notes that work has come after a pause. Nothing that was last used two calls ago makes the pool grow."""
+        self._call_starts = self._call_starts[1], self._step + 1
 
     def begin_step(self) -> None:
         """Unpins everything. Steps run in the order in which they are planned, so earlier ones stay valid."""
@@ -156,10 +183,12 @@ class PrefixCache:
                 self._by_age.move_to_end(node)
 
     def _evict_until_free(self, count: int) -> bool:
-        while self._allocator.free < count:
+        allocator = self._allocator
+        while allocator.free < count or allocator.used + count > max(allocator.most_used, self._retained):
             oldest = next(iter(self._by_age), None)
-            if oldest is None or oldest.last_step == self._step:
-                return False
+            too_recent = self._step if allocator.free < count else self._call_starts[0]
+            if oldest is None or oldest.last_step >= min(too_recent, self._step):
+                return allocator.free >= count
             del self._by_age[oldest], oldest.siblings[int(oldest.tokens[0])]
             self._allocator.give_back(oldest.slots)
             if self.states:

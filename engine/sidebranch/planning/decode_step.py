@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sidebranch.planning.recurrent import StatePlan
 from sidebranch.planning.request import Ints, common_prefix
@@ -53,25 +54,30 @@ class Spans:
         return self.paths.take(self.private[:, PATH] + positions)
 
 
-def find_spans(slots: Sequence[Ints]) -> Spans:
-    """Finds the spans from each row's slots. The rows come depth first, so those under a node are neighbours."""
-    forks = [common_prefix(first, second) for first, second in pairwise(slots)]
-    shared: list[tuple[int, ...]] = []
-    private: list[tuple[int, ...]] = []
-    pieces, entries = [], 0
-    nodes = [(0, len(slots), 0, 0)]
-    while nodes:
-        first, last, start, level = nodes.pop()
-        is_leaf = last - first == 1
-        stop = len(slots[first]) if is_leaf else min(forks[first : last - 1])
-        if is_leaf or (stop - start >= _SHORTEST_SHARED and level < _SHARED_LEVELS):
-            (private if is_leaf else shared).append((first, last - first, start, stop, entries - start, level))
-            pieces.append(slots[first][start:stop])
-            entries, start, level = entries + stop - start, stop, level + 1
-        if not is_leaf:
-            cuts = [first, *(row for row in range(first + 1, last) if forks[row - 1] == stop), last]
-            nodes += [(a, b, start, level) for a, b in pairwise(cuts)][::-1]
-    return Spans(np.array(shared, np.int32).reshape(-1, 6), np.array(private, np.int32), np.concatenate(pieces))
+def find_spans(slots: Sequence[Ints], forks: Sequence[int] | None = None) -> Spans:
+    """Finds the spans from each row's slots. The rows come depth first, so those under a node are neighbours.
+
+    `forks` says where each row leaves the one before it, for a caller that knows.
+    """
+    forks = [0, *(common_prefix(*pair) for pair in pairwise(slots))] if forks is None else forks
+    private, fork_of, levels = np.zeros((len(slots), 6), np.int32), np.array(forks, np.int32), []
+    private[:, ROW], private[:, ROWS], private[:, STOP] = np.arange(len(slots)), 1, list(map(len, slots))
+    for _ in range(_SHARED_LEVELS):
+        follows = fork_of >= private[:, START] + _SHORTEST_SHARED
+        if not follows.any():
+            break
+        firsts = np.flatnonzero(~follows)
+        groups = private[firsts]
+        groups[:, ROWS] = np.append(firsts[1:], len(slots)) - firsts
+        groups[:, STOP] = np.minimum.reduceat(np.where(follows, fork_of, private[:, STOP]), firsts)
+        levels.append(groups[groups[:, ROWS] > 1])
+        in_group = np.repeat(groups[:, ROWS] > 1, groups[:, ROWS])
+        private[in_group, START] = np.repeat(levels[-1][:, STOP], levels[-1][:, ROWS])
+        private[:, LEVEL] += in_group
+    spans = np.concatenate([private, *levels])
+    spans[:, PATH] = np.cumsum(spans[:, STOP] - spans[:, START]) - spans[:, STOP]
+    pieces = [slots[row][start:stop] for row, start, stop in zip(*spans.T[[ROW, START, STOP]].tolist(), strict=True)]
+    return Spans(spans[len(slots) :], spans[: len(slots)], np.concatenate(pieces))
 
 
 def cut_into_segments(spans: Ints, most_rows: int, keys: int, parts: int) -> Ints:
@@ -91,7 +97,7 @@ def cut_into_segments(spans: Ints, most_rows: int, keys: int, parts: int) -> Int
     return segments
 
 
-def random_keys(seeds: Sequence[int], positions: Ints) -> Ints:
+def random_keys(seeds: Sequence[int] | NDArray[np.uint64], positions: Ints) -> Ints:
     """Draws by SplitMix64 with the position as its counter, so that no batch mate or restart changes a draw."""
     state = np.array(seeds, np.uint64) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -14,16 +14,19 @@ row that turns out to follow a stop token is ignored.
 
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
+from numpy.typing import NDArray
 
+from sidebranch.planning.batch import Continuation, DecodeBatch, Rows
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
-from sidebranch.planning.decode_step import ON_DEVICE, DecodePlan, Spans, find_spans, random_keys
+from sidebranch.planning.decode_step import DecodePlan
 from sidebranch.planning.recurrent import StatePlan
-from sidebranch.planning.request import Generated, Generation, Ints, Readout, Stopping, common_prefix, with_adapter
+from sidebranch.planning.request import Generated, Generation, Ints, Readout, Stopping, common_prefix
 from sidebranch.planning.state import JobState, RequestState
 from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
 from sidebranch.planning.tree import find_later_forks
@@ -32,53 +35,17 @@ _RESERVATION = 256  # Most texts end well before their limit, so slots for all o
 _ADMISSIONS_PER_JOB = 16  # A job admits this many in a row, so that a response's branches mostly run together.
 
 
-class _Sequence:
-    def __init__(self, states: list[RequestState[Generation]], stopping: Stopping) -> None:
-        self.states, self.request, self.job = states, states[0].request, states[0].job
-        self.given = self.known = len(self.request.tokens)
-        self.text_end = self.given + stopping.max_new_tokens  # A stop token moves this.
-        self.tokens = np.full(self.text_end + 1, ON_DEVICE, np.int32)
-        self.tokens[: self.given] = self.request.tokens
-        self.end = stopping.slots_for(self.given)  # The positions before this are computed.
-        if stopping.closing_token is not None:
-            self.tokens[self.text_end] = stopping.closing_token
-
-        # These hold while it is admitted.
-        self.slots = np.empty(0, np.int32)  # one for each position up to the end of its reservation
-        self.sort_key = b""  # This sorts sequences that share slots next to each other.
-        self.held = 0  # The positions before this are in the prefix cache.
-        self.position = 0  # of its next row
-        self.batch_index = -1
-        self.version = 0  # Rows that were planned under an earlier version are ignored.
-
-        # These are for a model with recurrent layers.
-        self.forks: Sequence[int] = ()  # Other sequences leave it here.
-        self.source = self.target = 0  # Its next row reads and writes these state slots.
-
-    def keys(self, length: int) -> Ints:
-        return with_adapter(self.tokens[:length], self.request.adapter, self.request.adapter_start)
-
-
-@dataclass(frozen=True)
-class _Batch:
-    """What stays the same from step to step, until a row joins or leaves."""
-
-    members: list[_Sequence]
-    rows: list[_Sequence]
-    spans: Spans
-
-
 class GenerationScheduler:
+    _takes_turns = True
+
     def __init__(self, cache: PrefixCache, budget: Budget, stopping: Stopping) -> None:
-        self._cache, self._budget, self._stopping = cache, budget, stopping
-        self._waiting: OrderedDict[JobState, deque[_Sequence]] = OrderedDict()
-        self._prefilling: deque[list[_Sequence]] = deque()  # one list for each step in flight
-        self._ready: deque[_Sequence] = deque()
-        self._running: dict[_Sequence, None] = {}
+        self._cache, self.budget, self._stopping = cache, budget, stopping
+        self._waiting: OrderedDict[JobState, deque[Continuation]] = OrderedDict()
+        self._prefilling: deque[list[Continuation]] = deque()  # one list for each step in flight
+        self._ready: deque[Continuation] = deque()
+        self._batch = DecodeBatch(budget.batch_indices, stopping)
         self._admitted = self._admissions = 0
-        self._free_indices = list(range(budget.decode_rows))
-        self._decoding: deque[list[tuple[_Sequence, int, int]]] = deque()  # each row's sequence, position and version
-        self._batch: _Batch | None = None
+        self._decoding: deque[tuple[Rows, NDArray[np.int64]]] = deque()  # Each step in flight has its rows' versions.
 
     @property
     def has_work(self) -> bool:
@@ -89,28 +56,27 @@ class GenerationScheduler:
         equal: dict[tuple[bytes, int, int, int], list[RequestState[Generation]]] = {}
         for state in states:
             request = state.request
-            if (needed := self._stopping.slots_for(len(request.tokens))) > self._budget.cache_tokens:
-                raise ValueError(f"a sequence of {needed} tokens cannot fit a cache of {self._budget.cache_tokens}")
+            if (needed := self._stopping.slots_for(len(request.tokens))) > self.budget.cache_tokens:
+                raise ValueError(f"a sequence of {needed} tokens cannot fit a cache of {self.budget.cache_tokens}")
             key = request.tokens.tobytes(), request.seed, request.adapter, request.adapter_start
             equal.setdefault(key, []).append(state)
-        self._queue(states[0].job, [_Sequence(equal[key], self._stopping) for key in sorted(equal)])
+        self._queue(states[0].job, [Continuation(equal[key], self._stopping) for key in sorted(equal)])
 
     def abort(self, job: JobState) -> None:
         self._waiting.pop(job, None)
-        for queue in (*self._prefilling, self._ready, list(self._running)):
+        for queue in (*self._prefilling, self._ready, list(self._batch.running.values())):
             for sequence in [sequence for sequence in queue if sequence.job is job]:
                 queue.remove(sequence)
-                sequence.version += 1
                 self._release(sequence, keep=sequence.held)
 
     def schedule_prefill(self) -> StepPlan | None:
         """Prefills ahead of the decode batch, in few large steps, so that a finished row is replaced at once."""
-        budget = self._budget
+        budget = self.budget
         if self._admitted >= budget.decode_rows + budget.decode_rows // 4:
             return None
         step, admitted = StepBuilder(Phase.PREFILL), []
         self._cache.begin_step()
-        while self._waiting and self._admitted < 2 * budget.decode_rows:
+        while self._waiting and self._admitted < budget.batch_indices:
             job, queue = next(iter(self._waiting.items()))
             if not self._admit(step, queue[0]):
                 break
@@ -132,50 +98,21 @@ class GenerationScheduler:
 
     def schedule_decode(self) -> DecodePlan | None:
         joined = self._fill_batch()
-        members = [seq for seq in self._running if seq.position < min(seq.end, len(seq.slots))]
-        if not members:
+        if not (rows := self._batch.next_rows(self.budget.decode_rows)):
             return None
-        if joined or self._batch is None or self._batch.members != members:
-            rows = sorted(members, key=lambda seq: seq.sort_key)
-            self._batch = _Batch(members, rows, find_spans([seq.slots for seq in rows]))
-        rows, spans = self._batch.rows, self._batch.spans
-        self._decoding.append([(seq, seq.position, seq.version) for seq in rows])
-        columns = [
-            (seq.tokens[seq.position], seq.position, seq.request.adapter, seq.batch_index, seq.given, seq.end)
-            for seq in rows
-        ]
-        tokens, positions, adapters, batch_indices, given, ends = np.array(columns, np.int32).T
-        for seq in rows:
-            seq.position += 1
-            seq.job.count(computed_tokens=1)
-
-        is_read = (positions + 1 == ends) & (self._stopping.closing_token is not None)
-        return DecodePlan(
-            tokens=tokens,
-            positions=positions,
-            write_slots=spans.slots_at(positions),
-            adapters=adapters,
-            batch_indices=batch_indices,
-            random_keys=random_keys([seq.request.seed for seq in rows], positions),
-            may_stop=(positions + 1 - given >= self._stopping.min_new_tokens).astype(np.int32),
-            spans=spans.up_to(positions),
-            paths=spans.paths,
-            head_rows=np.flatnonzero(is_read).astype(np.int32),
-            joined={seq.batch_index: seq.keys(seq.known).copy() for seq in joined},
-        )
+        plan, versions = self._batch.plan(rows, joined)
+        self._decoding.append((rows, versions))
+        return plan
 
     def finish_decode(self, plan: DecodePlan, outputs: Outputs) -> list[RequestState[Generation]]:
         """Takes each row's sampled token, and any head's values. Returns the requests that this finishes."""
-        tokens, finished = outputs[Readout.NEXT_TOKEN].tolist(), []
+        tokens, (rows, versions), finished = outputs[Readout.NEXT_TOKEN], self._decoding.popleft(), []
         values = outputs[Readout.HEAD][:, 0].tolist() if len(plan.head_rows) else []
         head_values = dict(zip(plan.head_rows.tolist(), values, strict=True))
-        for row, ((sequence, position, version), token) in enumerate(
-            zip(self._decoding.popleft(), tokens, strict=True)
-        ):
-            if version != sequence.version:
-                continue
+        for row in self._batch.take(rows, versions, plan.positions, tokens):
+            sequence, position = rows.sequences[row], int(plan.positions[row])
             if position + 1 < sequence.text_end:
-                self._append(sequence, token)
+                self._append(sequence, int(tokens[row]))
             sequence.known = position + 2
             if position + 1 == sequence.end:
                 self._release(sequence, keep=position + 1 if self._stopping.caches_text else sequence.held)
@@ -185,19 +122,19 @@ class GenerationScheduler:
                 self._waiting.setdefault(sequence.job, deque()).appendleft(sequence)
         return finished
 
-    def _queue(self, job: JobState, sequences: list[_Sequence]) -> None:
+    def _queue(self, job: JobState, sequences: list[Continuation]) -> None:
         self._waiting.setdefault(job, deque()).extend(sequences)
 
-    def _admit(self, step: StepBuilder, sequence: _Sequence) -> bool:
+    def _admit(self, step: StepBuilder, sequence: Continuation) -> bool:
         """Prefills as much of a sequence as the step has room for. If that is all, it reserves its slots."""
         cache, keys = self._cache, sequence.keys(sequence.known - 1)
         spare = min(sequence.end - len(keys), _RESERVATION)
         if not cache.can_hold(keys, spare):
             return False
         start = cache.match(keys)
-        stop = min(len(keys), start + self._budget.step_tokens - step.rows)
+        stop = min(len(keys), start + self.budget.step_tokens - step.rows)
         if start < stop:
-            if step.path_entries + stop > self._budget.path_entries:
+            if step.path_entries + stop > self.budget.path_entries:
                 return False
             slots = cache.reserve(keys[:stop])
             assert slots is not None, "there is room to hold it"
@@ -208,34 +145,34 @@ class GenerationScheduler:
         self._hold(sequence, keys, spare)
         return True
 
-    def _hold(self, sequence: _Sequence, keys: Ints, spare: int) -> None:
+    def _hold(self, sequence: Continuation, keys: Ints, spare: int) -> None:
         sequence.slots = self._cache.hold(keys, spare)
-        sequence.sort_key, sequence.held, sequence.position = sequence.slots.tobytes(), len(keys), len(keys)
+        sequence.sort_key, sequence.held, sequence.follows = sequence.slots.tobytes(), len(keys), None
 
-    def _fill_batch(self) -> list[_Sequence]:
-        if not (self._ready and self._free_indices):
-            return []
-        joined, entries = [], sum(len(sequence.slots) for sequence in self._running)
-        while self._ready and self._free_indices and entries + len(self._ready[0].slots) <= self._budget.path_entries:
-            sequence = self._ready.popleft()
-            sequence.batch_index, self._running[sequence] = self._free_indices.pop(), None
-            entries += len(sequence.slots)
-            joined.append(sequence)
+    def _fill_batch(self) -> list[Continuation]:
+        """A job's last few sequences would otherwise run alone, so they join a full batch, whose rows take turns."""
+        batch, budget, joined = self._batch, self.budget, list[Continuation]()
+        most = budget.batch_indices if self._takes_turns and not self._waiting else budget.decode_rows
+        while self._ready and len(batch.running) < most and len(joined) < budget.decode_rows:
+            if batch.path_entries + len(self._ready[0].slots) > budget.path_entries:
+                break
+            joined.append(self._ready.popleft())
+            batch.join(joined[-1])
         return joined
 
-    def _append(self, sequence: _Sequence, token: int) -> None:
+    def _append(self, sequence: Continuation, token: int) -> None:
         sequence.job.count(generated_tokens=1)
         sequence.tokens[sequence.known] = token
         if token not in self._stopping.stop_tokens:
             sequence.job.finished += len(sequence.states) / self._stopping.max_new_tokens
             return
-        sequence.text_end = sequence.end = sequence.position = sequence.known
-        sequence.version += 1
+        sequence.text_end = sequence.end = sequence.known
         if self._stopping.closing_token is not None:
             sequence.tokens[sequence.known] = self._stopping.closing_token
             sequence.end += 1
+        self._batch.go_to(sequence, sequence.known)
 
-    def _conclude(self, sequence: _Sequence, head_value: float | None) -> list[RequestState[Generation]]:
+    def _conclude(self, sequence: Continuation, head_value: float | None) -> list[RequestState[Generation]]:
         length = sequence.end + (self._stopping.closing_token is None)
         for state in sequence.states:
             state.result = Generated(sequence.tokens[:length], sequence.given, sequence.text_end, head_value)
@@ -243,13 +180,12 @@ class GenerationScheduler:
             state.job.count(input_tokens=length)
         return sequence.states
 
-    def _release(self, sequence: _Sequence, keep: int) -> None:
+    def _release(self, sequence: Continuation, keep: int) -> None:
         """Ends a sequence's admission. Its first `keep` tokens stay in the prefix cache."""
         self._cache.release(sequence.keys(keep), sequence.slots, sequence.held)
         self._admitted -= 1
-        if sequence in self._running:
-            self._free_indices.append(sequence.batch_index)
-            del self._running[sequence]
+        if sequence.batch_index >= 0:
+            self._batch.leave(sequence)
 
 
 class RecurrentGenerationScheduler(GenerationScheduler):
@@ -262,13 +198,13 @@ class RecurrentGenerationScheduler(GenerationScheduler):
     def schedule_decode(self) -> DecodePlan | None:
         if self._decoding or not (plan := super().schedule_decode()):
             return None
-        rows = [sequence for sequence, _, _ in self._decoding[-1]]
-        sources, targets = np.array([(sequence.source, sequence.target) for sequence in rows], np.int32).T
-        for sequence in rows:
-            self._leave_source(sequence)
+        rows = self._decoding[-1][0].sequences
+        sources, targets = (np.array(list(map(attrgetter(name), rows)), np.int32) for name in ("source", "target"))
+        for index in plan.joined:
+            self._leave_source(self._batch.running[index])
         return replace(plan, states=StatePlan(sources, targets))
 
-    def _queue(self, job: JobState, sequences: list[_Sequence]) -> None:
+    def _queue(self, job: JobState, sequences: list[Continuation]) -> None:
         prefilled = {sequence: sequence.keys(sequence.given - 1) for sequence in sequences}
         ordered = sorted(sequences, key=lambda sequence: prefilled[sequence].tobytes())
         forks = [0, *(common_prefix(prefilled[first], prefilled[second]) for first, second in pairwise(ordered))]
@@ -276,14 +212,14 @@ class RecurrentGenerationScheduler(GenerationScheduler):
             sequence.forks = later_forks
         super()._queue(job, ordered)
 
-    def _admit(self, step: StepBuilder, sequence: _Sequence) -> bool:
+    def _admit(self, step: StepBuilder, sequence: Continuation) -> bool:
         cache, states, keys = self._cache, self._cache.states, sequence.keys(sequence.given - 1)
         assert states is not None
-        if self._admitted == self._budget.decode_rows or not cache.can_hold(keys, spare := sequence.end - len(keys)):
+        if self._admitted == self.budget.decode_rows or not cache.can_hold(keys, spare := sequence.end - len(keys)):
             return False
         start = states.deepest(path := cache.path(keys))
-        stop = min(len(keys), start + self._budget.step_tokens - step.rows)
-        if start < len(keys) and (start == stop or step.path_entries + stop > self._budget.path_entries):
+        stop = min(len(keys), start + self.budget.step_tokens - step.rows)
+        if start < len(keys) and (start == stop or step.path_entries + stop > self.budget.path_entries):
             return False
         # Requests that read, and other calls, may leave this sequence wherever its siblings or the cached tokens do.
         forks = {at for at in (*sequence.forks, len(path)) if at <= stop and (at != start or at in sequence.forks)}
@@ -304,13 +240,13 @@ class RecurrentGenerationScheduler(GenerationScheduler):
         self._hold(sequence, keys, spare)
         return True
 
-    def _leave_source(self, sequence: _Sequence) -> None:
+    def _leave_source(self, sequence: Continuation) -> None:
         assert self._cache.states is not None
         if sequence.source != sequence.target:
             self._cache.states.release(sequence.source)
             sequence.source = sequence.target
 
-    def _release(self, sequence: _Sequence, keep: int) -> None:
+    def _release(self, sequence: Continuation, keep: int) -> None:
         assert self._cache.states is not None
         self._leave_source(sequence)
         super()._release(sequence, keep)
@@ -321,12 +257,14 @@ class RecurrentGenerationScheduler(GenerationScheduler):
 class UnsharedGenerationScheduler(GenerationScheduler):
     """For a model that keeps its KV itself. Nothing is prefilled or cached, and slots only count what is running."""
 
-    def _admit(self, step: StepBuilder, sequence: _Sequence) -> bool:
+    _takes_turns = False
+
+    def _admit(self, step: StepBuilder, sequence: Continuation) -> bool:
         if not self._cache.can_hold(nothing := sequence.keys(0), sequence.end):
             return False
-        sequence.slots, sequence.position = self._cache.hold(nothing, sequence.end), sequence.known - 1
-        sequence.job.count(computed_tokens=sequence.position)
+        sequence.slots = self._cache.hold(nothing, sequence.end)
+        sequence.job.count(computed_tokens=sequence.known - 1)
         return True
 
-    def _release(self, sequence: _Sequence, keep: int) -> None:
+    def _release(self, sequence: Continuation, keep: int) -> None:
         super()._release(sequence, keep=0)

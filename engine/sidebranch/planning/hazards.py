@@ -1,32 +1,26 @@
-"""Finds which steps on other streams a step must wait for, from the slots that each touches."""
+"""Finds whether a step must wait for one on another stream, from the slots that each touches."""
 
 import numpy as np
 
-from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Ints
 from sidebranch.planning.scheduler import Plan
 
 
-def touched_slots(plan: Plan, budget: Budget) -> tuple[Ints, Ints]:
-    """Returns the slots that a step uses, and those that it writes. State slots are numbered after the KV slots."""
-    if plan.states is None:
-        return plan.paths, plan.write_slots
-    read, saved = (slots[slots > 0] + budget.cache_slots.stop for slots in (plan.states.sources, plan.states.targets))
-    return np.concatenate([plan.paths, read, saved]), np.concatenate([plan.write_slots, saved])
+def conflict(first: Plan, second: Plan) -> bool:
+    """Says whether either step writes a KV slot or a state that the other uses. They must then run as planned."""
+    return _writes_what_is_used(first, second) or _writes_what_is_used(second, first)
 
 
-class Hazards:
-    """Steps are numbered from 1, in the order in which they are planned. That order defines the right result."""
+def _writes_what_is_used(writer: Plan, user: Plan) -> bool:
+    if _meet(writer.write_slots, user.paths) or _meet(writer.write_slots, user.write_slots):
+        return True
+    if writer.states is None or user.states is None:
+        return False
+    used, saved = np.concatenate([user.states.sources, user.states.targets]), writer.states.targets
+    return _meet(saved[saved > 0], used[used > 0])
 
-    def __init__(self, streams: int, budget: Budget) -> None:
-        slots = budget.cache_slots.stop + budget.states + 1
-        self._written = np.zeros((streams, slots), np.int64)  # This has each stream's last step to write a slot.
-        self._used = np.zeros((streams, slots), np.int64)  # This has its last to read or write one.
 
-    def last_conflict(self, stream: int, used: Ints, written: Ints) -> int:
-        """Returns the last step of `stream` that writes a slot in `used`, or uses one in `written`; or 0."""
-        return int(max(self._written[stream].take(used).max(), self._used[stream].take(written).max()))
-
-    def record(self, stream: int, step: int, used: Ints, written: Ints) -> None:
-        self._used[stream].put(used, step)
-        self._written[stream].put(written, step)
+def _meet(few: Ints, many: Ints) -> bool:
+    marks = np.zeros(few.max(initial=0) + 2, bool)
+    marks[few] = True
+    return bool(marks.take(many, mode="clip").any())

@@ -72,6 +72,7 @@ class StateCache:
         self._pinned: set[int] = set()  # The current step uses these.
         self._held: set[int] = set()
         self._spent: set[int] = set()
+        self.most_used = 0  # No slot above this has ever been handed out.
 
     @property
     def free_slots(self) -> int:
@@ -80,6 +81,9 @@ class StateCache:
     @property
     def cached_states(self) -> int:
         return len(self._by_age)
+
+    def extend(self, kv_slots: int) -> None:
+        self._after = np.pad(self._after, (0, kv_slots - len(self._after)))
 
     def begin_step(self) -> None:
         for slot in self._spent - self._held:
@@ -154,6 +158,7 @@ class StateCache:
         """Returns a slot that is outside the cache until `give_back`. `fit` must have found room for it."""
         if not self._free:
             self._evict(next(slot for slot in self._by_age if slot not in self._pinned and slot not in self._held))
+        self.most_used = max(self.most_used, self._free[-1])
         return self._free.pop()
 
     def give_back(self, slot: int, follows: int | None = None) -> None:

@@ -36,7 +36,9 @@ class Scheduler:
     _generation_type = GenerationScheduler
 
     def __init__(self, budget: Budget, stopping: Stopping | None = None) -> None:
-        self.budget, self.cache = budget, PrefixCache(budget.cache_slots, StateCache(budget) if budget.states else None)
+        states = StateCache(budget) if budget.states else None
+        self.budget, self.cache = budget, PrefixCache(budget.cache_slots, states, budget.retained_tokens)
+        self._last_job: JobState | None = None
         self._generations = self._generation_type(self.cache, budget, stopping) if stopping else None
         self._queues: OrderedDict[JobState, deque[Branch]] = OrderedDict()  # The first job is the one being served.
         self._position = 0  # The first job's first branch is scheduled up to here.
@@ -47,8 +49,18 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._queues or (self._generations and self._generations.has_work))
 
+    def extend(self, budget: Budget) -> None:
+        """Takes a budget that differs only in having more cache slots. What is cached stays."""
+        self.budget = budget
+        self.cache.extend(budget.cache_slots)
+        if self._generations:
+            self._generations.budget = budget
+
     def add(self, states: Sequence[RequestState[Any]]) -> None:
         """Queues requests of one job. They form one tree, and share with all others through the prefix cache."""
+        if states and states[0].job is not self._last_job and not self.has_work:
+            self._last_job = states[0].job
+            self.cache.begin_call()
         if generations := [state for state in states if isinstance(state.request, Generation)]:
             if self._generations is None:
                 raise ValueError("this model was not loaded to generate")

@@ -13,11 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidebranch.planning.recurrent import NONE, RunStates, StatePlan
-from sidebranch.planning.request import Ints, Readout, split_keys
+from sidebranch.planning.request import Ints, Readout, common_prefix, split_keys
 from sidebranch.planning.tree import Read
 
 # A run is consecutive rows that are consecutive tokens of one sequence. These are the columns of a table of runs.
 ROW, LENGTH, POSITION, PATH = range(4)
+
+# The runs of an attention tile read their shared keys once, and then take turns, so a tile must not hold too many.
+_MOST_RUNS_IN_A_TILE, _LEAST_SHARED_KEYS, _MOST_KEYS_READ_AGAIN = 8, 16, 128
 
 Outputs = Mapping[Readout, np.ndarray]  # A step gives, for each read-out, one value for each of its `Reads.rows`.
 
@@ -150,6 +153,30 @@ def cut_into_tiles(runs: Ints, tile_rows: int) -> Ints:
     tiles[:, POSITION] += skipped
     tiles[:, LENGTH] = np.minimum(tiles[:, LENGTH] - skipped, tile_rows)
     return tiles[np.argsort(-tiles[:, POSITION], kind="stable")]
+
+
+def pack_into_tiles(runs: Ints, paths: Ints, tile_rows: int) -> tuple[Ints, Ints]:
+    """Returns the runs and tiles of a `TreeLayout`. A run fills the last tile's spare rows if it forks from close by.
+
+    The tiles with most keys come first, which balances a GPU's load.
+    """
+    pieces: list[tuple[int, int, int, int]] = []
+    tiles: list[tuple[int, int, int]] = []
+    room = 0
+    for row, length, position, path in runs.tolist():
+        taken = 0
+        if room and len(pieces) - tiles[-1][0] < _MOST_RUNS_IN_A_TILE:
+            (first, stop, shared), last_path = tiles[-1], pieces[-1][PATH]
+            fork = common_prefix(paths[last_path : last_path + shared], paths[path : path + position])
+            if fork >= _LEAST_SHARED_KEYS and max(position, shared) - fork <= _MOST_KEYS_READ_AGAIN:
+                pieces.append((row, taken := min(room, length), position, path))
+                tiles[-1], room = (first, stop + 1, fork), room - taken
+        for start in range(taken, length, tile_rows):
+            tiles.append((len(pieces), len(pieces) + 1, position + start + 1))
+            pieces.append((row + start, min(length - start, tile_rows), position + start, path))
+            room = tile_rows - pieces[-1][LENGTH]
+    tiles.sort(key=lambda tile: -tile[2])
+    return np.array(pieces, np.int32), np.array(tiles, np.int32)
 
 
 def ranges(starts: NDArray[np.integer], lengths: NDArray[np.integer]) -> NDArray[np.int64]:

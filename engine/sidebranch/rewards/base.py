@@ -187,10 +187,13 @@ class Reward(ABC):
         """Forgets the cached prefixes and embeddings."""
         self.engine.reset(free_memory=False)
 
-    def release(self) -> None:
-        """Clears the cache, and frees the KV pool and the CUDA graphs until the next call."""
+    def release(self, *, weights: bool = False) -> None:
+        """Clears the cache, and frees the KV pool and the CUDA graphs until the next call.
+
+        With `weights`, a GPU's weights wait on the host until then too.
+        """
         self.clear_cache()
-        self.engine.reset(free_memory=True)
+        self.engine.reset(free_memory=True, move_weights=weights)
 
     def describe(self) -> RewardInfo:
         return RewardInfo(

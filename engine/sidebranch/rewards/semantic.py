@@ -96,6 +96,11 @@ class SemanticReward(Reward):
         self._references.clear()
         super().clear_cache()
 
+    def release(self, *, weights: bool = False) -> None:
+        super().release(weights=weights)
+        if weights and self._library:
+            self._library.move_to_host()
+
     def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
         exchanges = list(map(without_reasoning, chunk.exchanges) if self._drops_reasoning else chunk.exchanges)
         texts = [response_text(exchange.response, chunk.templated) for exchange in exchanges]

@@ -65,9 +65,9 @@ class SumReward(Reward):
         for part in self._parts.values():
             part.clear_cache()
 
-    def release(self) -> None:
+    def release(self, *, weights: bool = False) -> None:
         for part in self._parts.values():
-            part.release()
+            part.release(weights=weights)
 
     def can_score(self, call: Call, index: int) -> bool:
         """A part that lacks its column adds nothing."""

@@ -10,14 +10,16 @@ from torch import Tensor
 from sidebranch.models.decoder import States, TreeDecoder, TrunkInputs
 from sidebranch.models.sampler import Sampler
 from sidebranch.planning.budget import Budget
+from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import DecodePlan, cut_into_segments
 from sidebranch.planning.recurrent import INITIAL, NONE
 from sidebranch.planning.request import Ints, Readout, Stopping, split_keys
-from sidebranch.planning.scheduler import Plan, RecurrentScheduler
-from sidebranch.planning.step import Phase, StepPlan, cut_into_tiles
+from sidebranch.planning.scheduler import Plan, RecurrentScheduler, Scheduler
+from sidebranch.planning.step import Phase, StepPlan, pack_into_tiles
 from sidebranch.runtime.graphs import Forward
-from sidebranch.runtime.memory import allocate_pool, allocate_states, choose_decoder_budget
+from sidebranch.runtime.memory import choose_decoder_budget
 from sidebranch.runtime.model_runner import ModelRunner, Resources, with_count
+from sidebranch.runtime.pools import Pools
 from sidebranch.runtime.staging import Tensors
 from sidebranch_kernels import (
     DECODE_PARTS,
@@ -48,11 +50,12 @@ class Decoding:
 class DecoderRunner(ModelRunner):
     def __init__(self, model: TreeDecoder, resources: Resources, decoding: Decoding | None = None) -> None:
         resources = replace(resources, new_capture=None) if model.reads_back else resources
-        super().__init__(model.name, model.vocabulary, model.parts, resources)
+        super().__init__(model.name, model.vocabulary, model.parts, resources, model)
         self.path = model.path + "; it reads values back, so it uses no CUDA graphs" * model.reads_back
         self.model, self.stopping, self._decoding = model, decoding.stopping if decoding else None, decoding
-        self.kv: list[LayerKV] = []
-        self.states: list[Tensor] = []
+        self.pools, self._cache = Pools(model), PrefixCache(range(0))
+        self.kv, self.states = self.pools.kv, self.pools.states
+        self._last_need = (0, 0)  # It used this many slots and states before it was released.
         if model.state_shapes:
             self.scheduler_type = RecurrentScheduler
         self._sampler: Sampler | None = None
@@ -65,15 +68,31 @@ class DecoderRunner(ModelRunner):
         )
 
     def allocate(self, budget: Budget) -> None:
-        self.kv, self.states = allocate_pool(self.model, budget), allocate_states(self.model, budget)
-        if self._decoding:  # The sampler's last batch index is for padding.
-            self._sampler = Sampler(self.model, self._decoding.rule, self._decoding.stopping, budget.decode_rows + 1)
         super().allocate(budget)
+        if self._decoding:  # The sampler's last batch index is for padding.
+            self._sampler = Sampler(self.model, self._decoding.rule, self._decoding.stopping, budget.batch_indices + 1)
+
+    def start(self, longest: int) -> Scheduler:
+        scheduler = super().start(longest)
+        self._cache = scheduler.cache
+        return scheduler
+
+    def make_room(self, plan: Plan) -> None:
+        """After `release`, the pool starts at the size that the last job needed, since the next is mostly like it."""
+        assert self.budget is not None
+        need = self._cache.most_used, self._cache.states.most_used if self._cache.states else 0
+        if not self.pools.hold(*need):
+            grows = bool(self.kv)
+            tokens, states = need if grows else map(max, need, self._last_need)
+            self.resources.streams.drop_graphs()
+            self._run_now(partial(self.pools.grow, self.budget, tokens, states))
+            if grows:
+                self._return_free_memory()
+        self._last_need = need
 
     def release(self) -> None:
         self.budget, self._sampler = None, None
-        self.kv.clear()
-        self.states.clear()
+        self.pools.free()
         super().release()
 
     def prepare(self, plan: Plan) -> dict[str, Ints]:
@@ -82,7 +101,8 @@ class DecoderRunner(ModelRunner):
         arrays = prepare_trunk(plan, self._tile_rows)
         if plan.reads:
             arrays |= {"read_rows": plan.read_rows, "read_adapters": plan.adapters[plan.read_rows]}
-            arrays |= with_count("read_tiles", cut_into_tiles(plan.read_runs, self._tile_rows))
+            arrays["read_runs"], tiles = pack_into_tiles(plan.read_runs, plan.paths, self._tile_rows)
+            arrays |= with_count("read_tiles", tiles)
         for readout, reads in plan.reads.items():
             arrays[readout.name] = reads.rows
             if readout is Readout.LOG_PROB:
@@ -99,8 +119,8 @@ class DecoderRunner(ModelRunner):
 
     def _read_out(self, plan: StepPlan, inputs: Tensors, q: Tensor, residual: Tensor) -> dict[Readout, Tensor]:
         """Finishes the last layer for the rows that are read, and applies each read-out to its rows."""
-        model, layout = self.model, TreeLayout(inputs["read_tiles"], inputs["read_tiles_count"], inputs["paths"])
-        adapters = RowAdapters(inputs["read_adapters"])
+        layout = TreeLayout(inputs["read_runs"], inputs["read_tiles"], inputs["read_tiles_count"], inputs["paths"])
+        model, adapters = self.model, RowAdapters(inputs["read_adapters"])
         update, residual = model.finish_rows(q, residual, inputs["read_rows"], layout, adapters, self.kv)
         outputs = {}
         if Readout.HEAD in plan.reads:  # The head has the final norm fused into it.
@@ -132,8 +152,7 @@ class DecoderRunner(ModelRunner):
         assert self.budget is not None
         assert self._sampler is not None
         rows, run = self.budget.decode_rows, partial(_run_decode, self.model, self.kv, self.states, self._sampler)
-        padding = self._padding | dict.fromkeys(_SAMPLER_INPUTS, 0) | {"batch_indices": rows}
-        # Building the graphs runs a step of padding, so that comes before the sampler is told anything.
+        padding = self._padding | dict.fromkeys(_SAMPLER_INPUTS, 0) | {"batch_indices": self.budget.batch_indices}
         forward = self._graphed("decode", run, rows, padding, self._tables("segments", (rows * DECODE_PARTS, 6)))
         if "joined" in inputs:
             self._sampler.admit(inputs["joined"], inputs["seen_by"], inputs["seen_tokens"])
@@ -146,7 +165,7 @@ class DecoderRunner(ModelRunner):
     def _trunk(self, phase: Phase) -> Forward:
         assert self.budget is not None
         rows, run = self.budget.step_tokens, partial(run_trunk, self.model, self.kv, self.states, phase is Phase.SCORE)
-        tables = self._tables("tiles", (rows, 4))
+        tables = self._tables("tiles", (rows, 3)) | {"runs": (rows, 4)}
         if self.states:
             tables |= self._tables("chunks", (rows, 4)) | self._tables("chains", (rows, 2))
         return self._graphed(phase.name, run, rows, self._padding, tables)
@@ -173,7 +192,8 @@ def admissions(plan: DecodePlan) -> dict[str, Ints]:
 
 def prepare_trunk(plan: StepPlan, tile_rows: int) -> dict[str, Ints]:
     """Lists the arrays that `run_trunk` needs."""
-    arrays = _prepare_rows(plan) | with_count("tiles", cut_into_tiles(plan.runs, tile_rows))
+    runs, tiles = pack_into_tiles(plan.runs, plan.paths, tile_rows)
+    arrays = _prepare_rows(plan) | {"runs": runs} | with_count("tiles", tiles)
     if plan.states:
         chunks, chains = plan.states.cut_into_chunks(DELTA_CHUNK)
         arrays |= with_count("chunks", chunks) | with_count("chains", chains)
@@ -184,7 +204,7 @@ def run_trunk(
     model: TreeDecoder, kv: Sequence[LayerKV], states: Sequence[Tensor], is_read: bool, inputs: Tensors
 ) -> Sequence[Tensor]:
     """A prefill only writes KV, so it returns nothing, and its graphs keep no output buffers."""
-    layout = TreeLayout(inputs["tiles"], inputs["tiles_count"], inputs["paths"])
+    layout = TreeLayout(inputs["runs"], inputs["tiles"], inputs["tiles_count"], inputs["paths"])
     summands = model.trunk(_trunk_inputs(inputs, layout, states), kv)
     return summands if is_read else []
 

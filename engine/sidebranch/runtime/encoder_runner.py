@@ -24,7 +24,7 @@ class EncoderRunner(ModelRunner):
     scheduler_type = UnsharedScheduler
 
     def __init__(self, model: Encoder, resources: Resources) -> None:
-        super().__init__(model.name, model.vocabulary, model.parts, resources)
+        super().__init__(model.name, model.vocabulary, model.parts, resources, model)
         self.model = model
         self._tile_rows = model.ops.packed_tile_rows(model.architecture.attention, model.dtype)
 

@@ -7,11 +7,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from sidebranch.errors import ModelError, blaming
+from sidebranch.errors import ModelError, Retry, blaming
 from sidebranch.planning.request import Generation, Request
 from sidebranch.planning.scheduler import Scheduler
 from sidebranch.planning.state import JobState, RequestState
@@ -70,6 +70,9 @@ class Engine:
         """Returns the number by which requests name the model."""
         forking.watch(self)
         self.runners.append(runner)
+        pools = max(sum(each.shares_prefixes for each in self.runners), 1)
+        for each in self.runners:
+            each.resources = replace(each.resources, allowance=replace(each.resources.allowance, pools=pools))
         return len(self.runners) - 1
 
     def new_job(self) -> JobState:
@@ -104,6 +107,8 @@ class Engine:
                 self._launch()
                 self._finish()
                 self._is_spoiled = False
+            except Retry:
+                self.schedulers.clear()
             except Exception as error:
                 if _is_interrupt(error):
                     raise
@@ -132,12 +137,14 @@ class Engine:
                 with suppress(InvalidStateError):
                     future.set_exception(job.error)
 
-    def reset(self, free_memory: bool) -> None:
-        """Forgets the cached prefixes, and with `free_memory` frees the KV pools and graphs until the next step."""
+    def reset(self, free_memory: bool, move_weights: bool = False) -> None:
+        """Forgets the cached prefixes. Until the next step, it may also free the pools, graphs and weights' memory."""
         self._check_process()
         with self._stepping:
             was_spoiled, self._is_spoiled = self._is_spoiled, True
             self._restart(free_memory or was_spoiled)
+            for runner in self.runners if free_memory else ():
+                runner.stand_by(move_weights)
             self._is_spoiled = False
 
     def after_fork(self) -> None:
@@ -176,8 +183,8 @@ class Engine:
             if submission.job in blocked:
                 continue
             if not submission.is_admitted:
-                if any(self.runners[model].must_grow(slots) for model, slots in submission.longest.items()):
-                    # Growing starts all work again, so the job's earlier work ends first.
+                if not all(self._has_room(model, slots) for model, slots in submission.longest.items()):
+                    # A new budget starts all work again, so the job's earlier work ends first.
                     if submission.job in running:
                         blocked.add(submission.job)
                         continue
@@ -185,6 +192,10 @@ class Engine:
                     return self._admit()
                 self._schedule(submission, allowed)
             running.add(submission.job)
+
+    def _has_room(self, model: int, slots: int) -> bool:
+        runner, scheduler = self.runners[model], self.schedulers.get(model)
+        return not runner.must_grow(slots) or (scheduler is not None and runner.extend(scheduler, slots))
 
     def _schedule(self, submission: _Submission, others: Sequence[_Submission]) -> None:
         states: dict[int, list[RequestState[Any]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Replays a forward pass as a CUDA graph, one for each bucket of row counts.
+"""Replays a forward pass as a CUDA graph, one for each bucket of row counts that keeps coming.
 
 A graph reads and writes fixed buffers. The rows that pad a step to its bucket attend to nothing, and write to a slot
 and a batch index that nothing reads. Read-outs, whose size varies more, are launched eagerly while the graph runs.
@@ -7,19 +7,25 @@ Destroying a graph frees its stream's cuBLAS workspace, which every other graph 
 graphs all go together, and never at a time that the garbage collector picks.
 """
 
+import gc
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sidebranch.errors import one_line
 from sidebranch.runtime.staging import Tensors
 
 Forward = Callable[[Tensors], Sequence[Tensor]]
 Replay = Callable[[], None]
 Capture = Callable[[Callable[[], None]], Replay]
 
+_EAGER_USES = 2  # A size that comes only this often is not worth a capture, which keeps a call after `release` cheap.
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process.
 
 
@@ -28,26 +34,57 @@ def bucket(rows: int) -> int:
     return rows + -rows % (32 if rows <= 512 else 64 if rows <= 1024 else 128)
 
 
+class CaptureError(Exception):
+    """A step that runs eagerly could not be captured. Every graph of its stream must then be dropped."""
+
+
 def cuda_capture() -> Capture:
     """Captures on the current stream. Its graphs share one memory pool, so they must replay on one stream."""
     pool = torch.cuda.graph_pool_handle()
 
     def capture(work: Callable[[], None]) -> Replay:
         graph = torch.cuda.CUDAGraph()
-        try:
-            with _CAPTURING:
+        with _CAPTURING, _without_collections():
+            try:
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # Other threads may allocate.
                 try:
                     work()
                 finally:
                     graph.capture_end()
-        except BaseException:
-            torch.cuda.current_stream().synchronize()
-            graph.reset()  # The engine drops the other graphs before its next step.
-            raise
+            except BaseException as error:
+                _clean_up(graph, pool)
+                if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
+                    raise CaptureError(one_line(error.__context__ or error)[:200]) from error
+                raise
         return graph.replay
 
     return capture
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A collection could destroy some other graph, which would end the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _clean_up(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """After a failure, torch's allocator and its random generator may still believe that a capture is under way."""
+    stream = torch.cuda.current_stream()
+    stream.synchronize()
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(stream.device.index, pool)
+    graph.reset()
+    with suppress(RuntimeError):  # Only a capture that ends well resets the generator.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=stream.device)
+        graph.capture_end()
 
 
 def return_free_memory() -> None:
@@ -65,38 +102,43 @@ class Graphed:
         most_rows: int,
         padding: Mapping[str, int],
         tables: Mapping[str, tuple[int, ...]],
-        device: torch.device,
         capture: Capture,
     ) -> None:
         """`padding` has each input of one entry a row, with its value in a spare row; `tables`, the rest's sizes."""
-        self._forward, self._most_rows, self._padding, self._capture = forward, most_rows, padding, capture
-        indices = partial(torch.full, dtype=torch.int32, device=device)
-        self._inputs = {name: indices((most_rows,), value) for name, value in padding.items()}
-        self._inputs |= {name: indices(size, 0) for name, size in tables.items()}
-        self._outputs = [torch.empty_like(output) for output in forward(self._inputs)]  # All rows are padding.
+        self._forward, self._most_rows, self._padding, self._tables = forward, most_rows, padding, tables
+        self._capture, self._uses = capture, Counter[int]()
+        self._inputs: Tensors = {}
+        self._outputs: list[Tensor] = []  # Until the first capture, these have no rows.
         self._graphs: dict[int, Replay] = {}
-        self._record(most_rows)  # The largest graph goes first, so that the others fit in its memory.
 
     def __call__(self, inputs: Tensors) -> Sequence[Tensor]:
-        """Runs the forward pass. The next call overwrites the results."""
+        """Runs the forward pass. The next call may overwrite the results."""
         rows = len(inputs["tokens"])
         padded = min(bucket(rows), self._most_rows)
+        self._uses[padded] += 1
+        if self._uses[padded] <= _EAGER_USES:  # This also compiles what a capture could not.
+            outputs = self._forward(inputs)
+            self._outputs = self._outputs or [output.new_empty(0, *output.shape[1:]) for output in outputs]
+            return outputs
+        if not self._inputs:
+            self._allocate(inputs["tokens"])
         for name, buffer in self._inputs.items():
             buffer[: len(inputs[name])].copy_(inputs[name])
             if self._padding.get(name) and rows < padded:  # Where 0 will do, so will an earlier step's value.
                 buffer[rows:padded].fill_(self._padding[name])
-        if padded in self._graphs:
-            self._graphs[padded]()
-        else:
-            self._bind(padded)()  # This gives the step's result, and compiles what a capture could not.
-            self._record(padded)
+        for size in (self._most_rows, padded):  # The largest graph goes first, so that the others fit in its memory.
+            if size not in self._graphs:
+                self._graphs[size] = self._capture(self._bind(size))
+        self._graphs[padded]()
         return [output[:rows] for output in self._outputs]
 
     def close(self) -> None:
         self._graphs.clear()
 
-    def _record(self, rows: int) -> None:
-        self._graphs[rows] = self._capture(self._bind(rows))
+    def _allocate(self, like: Tensor) -> None:
+        self._inputs = {name: like.new_full((self._most_rows,), value) for name, value in self._padding.items()}
+        self._inputs |= {name: like.new_zeros(size) for name, size in self._tables.items()}
+        self._outputs = [output.new_empty(self._most_rows, *output.shape[1:]) for output in self._outputs]
 
     def _bind(self, rows: int) -> Replay:
         inputs = {name: buffer[:rows] if name in self._padding else buffer for name, buffer in self._inputs.items()}

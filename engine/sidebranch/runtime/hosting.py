@@ -28,7 +28,7 @@ from sidebranch.planning.recurrent import INITIAL, RunStates
 from sidebranch.planning.request import Readout
 from sidebranch.planning.step import Phase, StepBuilder
 from sidebranch.runtime.decoder_runner import prepare_trunk, run_trunk
-from sidebranch.runtime.memory import allocate_pool, allocate_states
+from sidebranch.runtime.pools import Pools
 from sidebranch.runtime.staging import upload
 
 _FIRST, _FORK = 24, 9  # The probe is a sequence of this length, and a second that leaves it here.
@@ -134,5 +134,5 @@ def _probe_step(decoder: HostedDecoder, sequences: list[Tensor]) -> Callable[[],
     if len(shared) < len(second):
         step.add(second, len(shared), len(second), shared, states=RunStates(1, {}) if budget.states else None)
     inputs = upload(prepare_trunk(step.build(), decoder.tile_rows), decoder.device)
-    kv, states = allocate_pool(decoder, budget), allocate_states(decoder, budget)
-    return lambda: run_trunk(decoder, kv, states, True, inputs)[0]
+    (pools := Pools(decoder)).grow(budget, budget.cache_tokens, budget.states)
+    return lambda: run_trunk(decoder, pools.kv, pools.states, True, inputs)[0]

@@ -12,7 +12,9 @@ from sidebranch.checkpoints.embedder import check_is_confined
 from sidebranch.errors import InputError, missing_extra
 from sidebranch.models.model import not_finite
 from sidebranch.planning.request import Floats, Ints
+from sidebranch.runtime.graphs import return_free_memory
 from sidebranch.runtime.hosting import warn_of_slower_path
+from sidebranch.runtime.offloading import Weights
 from sidebranch.runtime.placement import Placement
 
 _LONGEST = 1 << 20  # This is the limit of a model that states none.
@@ -35,6 +37,7 @@ class LibraryEmbedder:
                 raise InputError(f"max_length is {max_length}, but sentence-transformers reads up to {limit} tokens")
             self._model.max_seq_length = max_length
         self.max_length, self.width = max_length or limit, sample.shape[1]
+        self._weights = Weights(self._model)
         self.prompts: dict[str, str] = self._model.prompts
         self.default_prompt = self.prompts.get(self._model.default_prompt_name) or ""
         self.path = warn_of_slower_path(checkpoint.name, cause, "sentence-transformers")
@@ -46,11 +49,18 @@ class LibraryEmbedder:
 
     def embed(self, texts: Sequence[str], prompt: str) -> list[Floats]:
         with self._lock:
+            self._weights.bring_back()
             found = self._model.encode(list(texts), prompt=prompt, show_progress_bar=False, convert_to_numpy=False)
         units = [torch.nn.functional.normalize(each.float(), dim=0).cpu().numpy() for each in found]
         if not np.isfinite(units).all():
             raise not_finite(self._name, self._dtype)
         return units
+
+    def move_to_host(self) -> None:
+        with self._lock:
+            self._weights.move_to_host()
+            if self._model.device.type == "cuda":
+                return_free_memory()
 
     def _ids(self, text: str, prompt: str) -> Ints:
         ids: Ints = self._model.preprocess([text], prompt=prompt)["input_ids"].flatten().numpy().astype(np.int32)

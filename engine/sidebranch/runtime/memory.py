@@ -1,18 +1,14 @@
-"""Divides memory between a step's activations and the pools of KV and of recurrent states, and allocates those."""
+"""Divides memory between a step's activations and the pools of KV and of recurrent states."""
 
 import math
-from dataclasses import dataclass
-from functools import partial
-
-import torch
-from torch import Tensor
+from dataclasses import dataclass, replace
 
 from sidebranch.errors import InputError
 from sidebranch.models.decoder import TreeDecoder
 from sidebranch.models.encoder import Encoder
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Stopping
-from sidebranch_kernels import DECODE_PARTS, LayerKV
+from sidebranch_kernels import DECODE_PARTS
 from sidebranch_kernels.torch_ops.log_prob import VOCABULARY_TILE
 
 _SMALLEST_STEP = 8
@@ -20,6 +16,7 @@ _CPU_STEP, _CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 1024, 512 << 20, 1 << 16
 _GPU_STEP, _GPU_CACHE_TOKENS = 8192, 1 << 18
 _CPU_DECODE_ROWS, _GPU_DECODE_ROWS = 128, 256
 _GPU_ENCODER_STEP = 16384
+_GPU_RETAINED_BYTES = 1 << 30
 _USEFUL_STATES = 12  # These serve the waiting forks of about a thousand sequences, and a few prompts.
 
 
@@ -29,6 +26,7 @@ class Allowance:
 
     limit: int | None = None  # These bytes are for all of the models together.
     models: int = 1
+    pools: int = 1  # This many models, of all the parts of a sum, divide the cache that they get by default.
 
     def share(self, free_bytes: int | None, longest: int, needed: int) -> int | None:
         """Returns the bytes that one model's steps and KV may take, if they are bounded. It refuses too few."""
@@ -55,11 +53,12 @@ def choose_decoder_budget(
         row_bytes *= 2  # It scores on one stream while it prefills on another.
     if decoder.device.type == "cpu":
         step, decode_rows, most_cached = _CPU_STEP, _CPU_DECODE_ROWS if stopping else 0, _CPU_CACHE_TOKENS
-        cache_bytes = _CPU_CACHE_BYTES * (2 if stopping else 1) // allowance.models
+        cache_bytes = _CPU_CACHE_BYTES * (2 if stopping else 1) // allowance.pools
+        retained = None
     else:
         step, decode_rows, most_cached = _GPU_STEP, _GPU_DECODE_ROWS if stopping else 0, _GPU_CACHE_TOKENS
-        cache_bytes = (free_bytes or 0) // (2 if stopping else 4) // allowance.models
-    # The cache has slack, since growing empties it.
+        cache_bytes = (free_bytes or 0) // (2 if stopping else 4) // allowance.pools
+        retained = _GPU_RETAINED_BYTES // allowance.pools // slot_bytes
     cache = max(min(most_cached, cache_bytes // slot_bytes), longest + longest // 4 + step)
     states = least_states = 0
     if state_bytes := _state_bytes(decoder):
@@ -69,7 +68,7 @@ def choose_decoder_budget(
         decode_row_bytes += state_bytes if stopping else 0
     needed = longest * slot_bytes + _SMALLEST_STEP * row_bytes + decode_row_bytes + (least_states + 1) * state_bytes
     if (limit := allowance.share(free_bytes, longest, needed)) is None:
-        return Budget(step, cache, decode_rows, states and states + decode_rows)
+        return Budget(step, cache, decode_rows, states and states + decode_rows, retained)
 
     spare = limit - needed
     if stopping:
@@ -81,7 +80,7 @@ def choose_decoder_budget(
     most = limit // (4 if stopping else 2) // row_bytes  # Decoding gains more from a larger cache.
     step = max(_SMALLEST_STEP, min(step, (limit - longest * slot_bytes) // row_bytes, most))
     cache = min(cache, (limit - step * row_bytes) // slot_bytes)
-    return Budget(step, cache, decode_rows, states and states + decode_rows)
+    return Budget(step, cache, decode_rows, states and states + decode_rows, retained)
 
 
 def choose_encoder_budget(
@@ -99,21 +98,16 @@ def choose_encoder_budget(
     return Budget(step, step)
 
 
-def allocate_pool(decoder: TreeDecoder, budget: Budget) -> list[LayerKV]:
-    """Returns each layer's view of the pool for its shape. Zeroing commits the memory now, and not in mid-job."""
-    shapes, scratch = [(shape.kv_heads, shape.head_dim) for shape in decoder.kv_shapes], budget.cache_slots.start
-    zeros = partial(torch.zeros, dtype=decoder.dtype, device=decoder.device)
-    sizes = {shape: (scratch + shapes.count(shape) * budget.cache_tokens, *shape) for shape in shapes}
-    pools = {shape: (zeros(size), zeros(size)) for shape, size in sizes.items()}
-    return [
-        LayerKV(*pools[each], scratch, shapes[:at].count(each) * budget.cache_tokens) for at, each in enumerate(shapes)
-    ]
-
-
-def allocate_states(decoder: TreeDecoder, budget: Budget) -> list[Tensor]:
-    """Returns the pools of recurrent states. Slot 0 stays zero, as the state that every sequence starts from."""
-    slots = budget.states + 1
-    return [torch.zeros(slots, *each.size, dtype=each.dtype, device=decoder.device) for each in decoder.state_shapes]
+def halve(budget: Budget, longest: int, splits_sequences: bool) -> Budget:
+    """Returns the budget to try once memory has run out. It is the same one if nothing can shrink."""
+    rows = min(budget.decode_rows, max(budget.decode_rows // 2, 1))
+    return replace(
+        budget,
+        step_tokens=max(budget.step_tokens // 2, _SMALLEST_STEP if splits_sequences else longest),
+        cache_tokens=max(budget.cache_tokens // 2, longest),
+        decode_rows=rows,
+        states=budget.states and rows + max((budget.states - budget.decode_rows) // 2, 2),
+    )
 
 
 def _state_bytes(decoder: TreeDecoder) -> int:
@@ -135,4 +129,4 @@ def _row_bytes(decoder: TreeDecoder, longest: int, graphs: bool) -> int:
 def _decode_row_bytes(decoder: TreeDecoder, row_bytes: int, graphs: bool) -> int:
     """Adds what a row of a decode step also holds: its logits, the tokens it has seen, and its attention's parts."""
     widest = max(shape.heads * shape.head_dim for shape in decoder.head_shapes)
-    return row_bytes + (13 * decoder.vocabulary + 4 * DECODE_PARTS * widest) * (2 if graphs else 1)
+    return row_bytes + (14 * decoder.vocabulary + 4 * DECODE_PARTS * widest) * (2 if graphs else 1)

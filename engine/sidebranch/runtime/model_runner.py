@@ -1,10 +1,12 @@
 """Runs one model's step plans on its device. It holds the streams, the CUDA graphs and the memory that steps need."""
 
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar, cast
 
@@ -12,15 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sidebranch.errors import InputError
+from sidebranch.errors import InputError, ModelError, Retry, one_line
 from sidebranch.models.model import Model, not_finite
 from sidebranch.planning.budget import Budget
-from sidebranch.planning.hazards import Hazards, touched_slots
+from sidebranch.planning.hazards import conflict
 from sidebranch.planning.request import Generation, Ints, Readout, Request, Stopping, split_keys
 from sidebranch.planning.scheduler import Plan, Scheduler, UnsharedScheduler
 from sidebranch.planning.step import Outputs, Phase, StepPlan
-from sidebranch.runtime.graphs import Capture, Forward, Graphed, return_free_memory
-from sidebranch.runtime.memory import Allowance
+from sidebranch.runtime.graphs import Capture, CaptureError, Forward, Graphed, return_free_memory
+from sidebranch.runtime.memory import Allowance, halve
+from sidebranch.runtime.offloading import Weights
 from sidebranch.runtime.staging import Tensors, download, upload
 from sidebranch.runtime.streams import Launch, Streams
 from sidebranch.tracing import named
@@ -83,15 +86,17 @@ class ModelRunner(ABC):
     stopping: Stopping | None = None  # A model that generates has one.
     path = Model.path
 
-    def __init__(self, name: str, vocabulary: int, parts: tuple[str, ...], resources: Resources) -> None:
+    def __init__(self, name: str, vocabulary: int, parts: tuple[str, ...], resources: Resources, model: object) -> None:
         self.name, self.vocabulary, self.resources = name, vocabulary, resources
         self.parts = parts  # These name the head's outputs after the first.
         self.counts = Counts()
         self.budget: Budget | None = None  # It has one while its memory is allocated.
         self._longest_allowed = 0
         self._in_flight: dict[Phase, deque[Step]] = {phase: deque() for phase in Phase}
-        self._hazards: Hazards | None = None
-        self._graphs: dict[str, Graphed] = {}
+        self._weights = Weights(model)
+        self._longest = self._halvings = 0  # The budget is for this length, and was halved this often to fit.
+        # Steps may outlast their call, and must not outlast their memory.
+        weakref.finalize(self, resources.streams.drain).atexit = False
 
     @abstractmethod
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:
@@ -107,6 +112,10 @@ class ModelRunner(ABC):
 
     def allocate(self, budget: Budget) -> None:
         self.budget = budget
+
+    def make_room(self, plan: Plan) -> None:
+        """Gets the memory for what the scheduler has handed out, if the model has a pool."""
+        return
 
     def check(self, request: Request | Generation) -> int:
         """Refuses a request that could never run, and returns the slots that it needs. Any thread may call it."""
@@ -132,14 +141,25 @@ class ModelRunner(ABC):
         return self.budget is not None and self.budget.cache_tokens < slots
 
     def start(self, longest: int) -> Scheduler:
-        """Returns a scheduler with an empty cache. It allocates the memory, if that was released."""
+        """Returns a scheduler with an empty cache. It brings back whatever was released."""
         if self.budget is None:
-            device = self.resources.device
-            free_bytes = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
-            self._run_now(partial(self.allocate, self.choose_budget(longest, free_bytes)))
+            self._longest = longest
+            with self._recovering():
+                self._run_now(self._weights.bring_back)
+                self._run_now(partial(self.allocate, self._fit_budget(longest)))
         assert self.budget is not None
-        self._hazards = Hazards(len(Phase), self.budget) if self.stopping else None
         return self.scheduler_type(self.budget, self.stopping)
+
+    def extend(self, scheduler: Scheduler, longest: int) -> bool:
+        """Raises the cache's limit for a longer sequence, unless the steps would have to shrink for that."""
+        old, new = scheduler.budget, self._fit_budget(longest)
+        shrinks = new.step_tokens < old.step_tokens or new.decode_rows < old.decode_rows or new.states < old.states
+        if shrinks or not self.shares_prefixes:
+            return False
+        self.resources.streams.drop_graphs()  # Their tables are sized by the budget.
+        self.budget, self._longest = replace(old, cache_tokens=new.cache_tokens), longest
+        scheduler.extend(self.budget)
+        return True
 
     @property
     def free_phases(self) -> list[Phase]:
@@ -153,13 +173,15 @@ class ModelRunner(ABC):
         """Starts a step. On a GPU this returns at once, so that the next is planned while this one runs."""
         self.counts.add(plan)
         streams = self.resources.streams
-        inputs = streams.copy.submit(partial(upload, self.prepare(plan), self.resources.device))
 
         def run() -> dict[Readout, Tensor]:
             return {readout: download(values) for readout, values in self.forward(plan, inputs.result).items()}
 
-        with named(f"{plan.phase.name.lower()} step"):
-            launch = streams.compute[plan.phase].submit(run, [inputs, *self._conflicts(plan)])
+        with self._recovering():
+            self.make_room(plan)
+            inputs = streams.copy.submit(partial(upload, self.prepare(plan), self.resources.device))
+            with named(f"{plan.phase.name.lower()} step"):
+                launch = streams.compute[plan.phase].submit(run, [inputs, *self._conflicts(plan)])
         self._in_flight[plan.phase].append(Step(plan, self.counts.steps, inputs, launch))
 
     def collect(self) -> Iterator[tuple[Plan, Outputs]]:
@@ -182,34 +204,63 @@ class ModelRunner(ABC):
     def release(self) -> None:
         """Frees the memory at once, even if a traceback still refers to it. The runner must be drained."""
         self.budget = None
-        for graphed in self._graphs.values():
-            graphed.close()
-        self._graphs.clear()
+        self.resources.streams.drop_graphs()
+        self._return_free_memory()
+
+    def stand_by(self, moves_weights: bool) -> None:
+        """Follows a `release` that the user asked for. Memory may be less tight next time."""
+        self._halvings = 0
+        if moves_weights:
+            self._run_now(self._weights.move_to_host)
+            self._return_free_memory()
+
+    def _return_free_memory(self) -> None:
         if self.resources.device.type == "cuda":
-            return_free_memory()  # The next budget is chosen from the driver's count of free memory.
+            return_free_memory()  # Other libraries, and our next budget, go by the driver's count of free memory.
+
+    def _fit_budget(self, longest: int) -> Budget:
+        device = self.resources.device
+        budget = self.choose_budget(longest, torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None)
+        for _ in range(self._halvings):
+            budget = halve(budget, longest, self.shares_prefixes)
+        return budget
+
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """Turns a failure that smaller steps or eager ones may cure into a `Retry`."""
+        try:
+            yield
+        except CaptureError as error:
+            self.drain()  # The step's inputs must outlive the kernels that it has launched.
+            self.resources = replace(self.resources, new_capture=None)
+            slower = "runs without CUDA graphs from now on, which is slower for small steps"
+            warnings.warn(f"{self.name}: {slower}, since a capture failed: {error}", stacklevel=1)
+            raise Retry from None
+        except torch.OutOfMemoryError as error:
+            self.drain()
+            if self.budget is None or halve(self.budget, self._longest, self.shares_prefixes) == self.budget:
+                self._halvings, remedy = 0, "free some of its memory, or lower max_length"
+                cause = f"is out of memory, even in the smallest steps for {self._longest} tokens; {remedy}"
+                raise ModelError(f"{self.name}: {self.resources.device} {cause}. {one_line(error)[:200]}") from None
+            if not self._halvings:
+                warnings.warn(f"{self.name}: ran out of memory, and goes on in smaller steps", stacklevel=1)
+            self._halvings += 1
+            raise Retry from None
 
     def _graphed(
         self, name: str, forward: Forward, rows: int, padding: dict[str, int], tables: dict[str, tuple[int, ...]]
     ) -> Forward:
-        """Returns `forward`, as CUDA graphs if they are on. They are built at first use, and so on their own stream."""
+        """Returns `forward`, as CUDA graphs if they are on. They are built in use, and so on their own stream."""
         if self.resources.new_capture is None:
             return forward
-        if name not in self._graphs:
-            device, capture = self.resources.device, self.resources.new_capture()
-            self._graphs[name] = Graphed(forward, rows, padding, tables, device, capture)
-        return self._graphs[name]
+        if (key := (id(self), name)) not in (graphs := self.resources.streams.graphs):
+            graphs[key] = Graphed(forward, rows, padding, tables, self.resources.new_capture())
+        return graphs[key]
 
     def _conflicts(self, plan: Plan) -> list[Launch]:
         """Finds the unfinished steps of other streams that write what this one reads, or use a slot that it writes."""
-        if self._hazards is None or self.budget is None:
-            return []
-        launches, slots = [], touched_slots(plan, self.budget)
-        for phase, steps in self._in_flight.items():
-            if steps and phase is not plan.phase:
-                last = self._hazards.last_conflict(phase, *slots)
-                launches += [step.launch for step in steps if step.number == last]
-        self._hazards.record(plan.phase, self.counts.steps, *slots)
-        return launches
+        others = (step for phase, steps in self._in_flight.items() if phase is not plan.phase for step in steps)
+        return [step.launch for step in others if conflict(step.plan, plan)]
 
     def _run_now(self, work: Callable[[], _Result]) -> _Result:
         launch = self.resources.streams.compute[Phase.SCORE].submit(work)

@@ -106,6 +106,7 @@ def _marker(subject: str) -> Path:
     import triton
 
     digest = hashlib.sha256(f"{subject} {torch.__version__} {triton.__version__}".encode())
-    for source in sorted(Path(sidebranch_kernels.__file__).parent.rglob("*.py")):
+    folder = Path(sidebranch_kernels.__file__).parent
+    for source in sorted([*folder.rglob("*.py"), *folder.rglob("*.json")]):
         digest.update(source.read_bytes())
     return cache_folder() / "self-check" / digest.hexdigest()

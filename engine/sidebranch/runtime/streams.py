@@ -1,9 +1,9 @@
 """Streams are queues of device work. One stream's work runs in order; different ones overlap, unless told to wait."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 from weakref import WeakValueDictionary
 
@@ -11,6 +11,7 @@ import torch
 
 from sidebranch.errors import InputError
 from sidebranch.planning.step import Phase
+from sidebranch.runtime.graphs import Graphed
 
 _POOLED_STREAMS = 32
 _HOLDERS: "WeakValueDictionary[int, Stream]" = WeakValueDictionary()  # by the handle of their CUDA stream
@@ -87,6 +88,13 @@ class Streams:
 
     copy: Stream  # This takes plans to the device.
     compute: Mapping[Phase, Stream]
+    graphs: dict[Hashable, Graphed] = field(default_factory=dict)  # These go together, whichever model's they are.
+
+    def drop_graphs(self) -> None:
+        self.drain()
+        for graphed in self.graphs.values():
+            graphed.close()  # A traceback may still refer to it.
+        self.graphs.clear()
 
     def drain(self) -> None:
         for stream in (self.copy, *self.compute.values()):

@@ -44,7 +44,7 @@ class TransformersRunner(ModelRunner):
         self._model = _load(checkpoint, resources)
         self._mixing, parts = mix_labels(checkpoint, self._model.config.num_labels, label)
         embeddings = self._model.get_input_embeddings()
-        super().__init__(checkpoint.name, embeddings.num_embeddings, parts, resources)
+        super().__init__(checkpoint.name, embeddings.num_embeddings, parts, resources, self._model)
         self._batch_tokens = _CPU_BATCH if resources.device.type == "cpu" else _GPU_BATCH
         if limit := resources.allowance.limit:
             row_bytes = _ROW_WIDTHS * embeddings.embedding_dim * resources.dtype.itemsize

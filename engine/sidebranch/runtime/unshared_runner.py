@@ -38,7 +38,7 @@ class UnsharedRunner(ModelRunner):
     scheduler_type = UnsharedScheduler
 
     def __init__(self, model: UnsharedDecoder, resources: Resources, decoding: Decoding | None = None) -> None:
-        super().__init__(model.name, model.vocabulary, model.parts, resources)
+        super().__init__(model.name, model.vocabulary, model.parts, resources, model)
         self.model, self.stopping, self.path = model, decoding.stopping if decoding else None, model.path
         self._sampler = Sampler(model, decoding.rule, decoding.stopping, _DECODE_ROWS) if decoding else None
         self._texts: dict[int, _Text] = {}  # by batch index

@@ -2,8 +2,9 @@
 
 q, result: [rows, heads, head_dim]. Rows outside every tile are left unwritten.
 One launch serves the whole tree. A program takes one tile of queries with all the heads of one GQA group, so they
-share each KV tile, and keeps an online softmax. Key tiles start at multiples of their size in sequence position
-and are gathered through the path, so a fork costs nothing and the order of summation does not depend on siblings.
+share each KV tile, and keeps an online softmax. A tile may hold several short siblings, which read the keys before
+their fork once, and then take turns. Key tiles start at multiples of their size in sequence position and are gathered
+through the path, so a fork costs nothing and the order of summation does not depend on siblings.
 """
 
 import math
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from sidebranch_kernels.interface import HeadShape, LayerKV, TreeLayout
 from sidebranch_kernels.triton_ops.tanh import tanh
-from sidebranch_kernels.triton_ops.target import Tiling, dot_block, has_large_shared_memory
+from sidebranch_kernels.triton_ops.target import Tiling, dot_block, has_large_shared_memory, tuned
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _SPARE_PROGRAMS = 32  # These serve part-filled tiles. Beyond them, programs take several tiles each.
@@ -84,6 +85,7 @@ def _tree_attention(
     values: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
+    runs: tl.tensor,
     tiles: tl.tensor,
     tile_count: tl.tensor,
     paths: tl.tensor,
@@ -102,8 +104,10 @@ def _tree_attention(
     keys += kv_head * HEAD_DIM
     values += kv_head * HEAD_DIM
     for tile in range(tl.program_id(0) // KV_HEADS, tl.load(tile_count), tl.num_programs(0) // KV_HEADS):
-        row, length = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1)
-        position, path = tl.load(tiles + 4 * tile + 2), paths + tl.load(tiles + 4 * tile + 3)
+        first, stop = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1)
+        edge = tl.load(tiles + 3 * tile + 2) // KEYS * KEYS  # Every query's sequence has the keys before this.
+        row, path = tl.load(runs + 4 * first), paths + tl.load(runs + 4 * first + 3)
+        length = tl.load(runs + 4 * stop - 4) + tl.load(runs + 4 * stop - 3) - row
 
         token, head = tl.arange(0, QUERIES) // GROUP, tl.arange(0, QUERIES) % GROUP
         dims = tl.arange(0, DIM_BLOCK)[None, :]
@@ -111,7 +115,6 @@ def _tree_attention(
         offsets = (token * KV_HEADS * GROUP + head)[:, None] * HEAD_DIM + dims
         inside = (token < length)[:, None] & (dims < HEAD_DIM)
         q = tl.load(queries + origin + offsets, inside, 0.0)
-        positions = position + tl.minimum(token, length - 1)
 
         total = tl.zeros((QUERIES, DIM_BLOCK), tl.float32)
         mass = tl.zeros((QUERIES,), tl.float32)
@@ -119,29 +122,38 @@ def _tree_attention(
         if sinks is not None:
             mass, peak = mass + 1, tl.load(sinks + kv_head * GROUP + head) * LOG2_E
         if WINDOW is None:
-            edge = (position + 1) // KEYS * KEYS  # Every query sees the keys before this.
             total, mass, peak = attend(
-                total, mass, peak, q, positions, keys, values, path, 0, edge, scratch_slots, layer_offset,
+                total, mass, peak, q, token, keys, values, path, 0, edge, scratch_slots, layer_offset,
                 False, WINDOW, SOFT_CAP, KV_HEADS * HEAD_DIM, HEAD_DIM, DIM_BLOCK, KEYS,
             )  # fmt: skip
-        else:
-            edge = tl.maximum(position + 1 - WINDOW, 0) // KEYS * KEYS  # No query sees the keys before this.
-        total, mass, peak = attend(
-            total, mass, peak, q, positions, keys, values, path, edge, position + length, scratch_slots, layer_offset,
-            True, WINDOW, SOFT_CAP, KV_HEADS * HEAD_DIM, HEAD_DIM, DIM_BLOCK, KEYS,
-        )  # fmt: skip
-        tl.store(out + origin + offsets, total / mass[:, None], inside)
+        for run in range(first, stop):
+            skipped, count = tl.load(runs + 4 * run) - row, tl.load(runs + 4 * run + 1)
+            position, path = tl.load(runs + 4 * run + 2), paths + tl.load(runs + 4 * run + 3)
+            positions = tl.where((token >= skipped) & (token < skipped + count), position + token - skipped, -1)
+            # With a window, each run reads all of its keys, from the first that any of its queries sees.
+            start = edge if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0) // KEYS * KEYS
+            total, mass, peak = attend(
+                total, mass, peak, q, positions, keys, values, path, start, position + count, scratch_slots,
+                layer_offset, True, WINDOW, SOFT_CAP, KV_HEADS * HEAD_DIM, HEAD_DIM, DIM_BLOCK, KEYS,
+            )  # fmt: skip
+        tl.store(out + origin + offsets, total / tl.where(token < length, mass, 1.0)[:, None], inside)
 
 
 def _tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
+    rows = max(32 if dtype == torch.float32 else 64, triton.next_power_of_2(shape.group))
     if dtype == torch.float32:
-        return Tiling(rows=max(32, triton.next_power_of_2(shape.group)), columns=32, warps=8, stages=1)
+        return Tiling(rows, columns=32, warps=8, stages=1)
+    if (measured := tuned(tuning_key(shape))) and measured.rows >= shape.group:
+        return measured
     if shape.head_dim > 128:
-        return Tiling(rows=max(64, triton.next_power_of_2(shape.group)), columns=32, warps=8, stages=3)
+        return Tiling(rows, columns=32, warps=8, stages=3)
+    # With four warps, two programs fit on a multiprocessor, and one's softmax overlaps the other's products.
     # Triton divides the stages between the path's loads and the keys', so it takes five to run two tiles ahead.
-    if has_large_shared_memory():
-        return Tiling(rows=128, columns=64, warps=8, stages=5)
-    return Tiling(rows=max(64, triton.next_power_of_2(shape.group)), columns=32, warps=4, stages=5)
+    return Tiling(rows, columns=64, warps=4, stages=3) if has_large_shared_memory() else Tiling(rows, 32, 4, stages=5)
+
+
+def tuning_key(shape: HeadShape) -> str:
+    return f"tree_attention, groups of {shape.group} heads of {shape.head_dim}"
 
 
 def tile_rows(shape: HeadShape, dtype: torch.dtype) -> int:
@@ -162,7 +174,7 @@ def tree_attention(
     programs = min(len(layout.tiles), triton.cdiv(rows, tiling.rows // shape.group) + _SPARE_PROGRAMS)
     out = torch.empty_like(q)
     _tree_attention[(programs * shape.kv_heads,)](
-        *(q, kv.keys, kv.values, sinks, out, layout.tiles, layout.tile_count, layout.paths),
+        *(q, kv.keys, kv.values, sinks, out, layout.runs, layout.tiles, layout.tile_count, layout.paths),
         *(kv.scratch_slots, kv.layer_offset),
         WINDOW=window,
         SOFT_CAP=soft_cap,

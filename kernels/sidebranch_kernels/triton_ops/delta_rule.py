@@ -26,6 +26,16 @@ def _unit(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _exact_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`b` is float32. In 16 bits it goes as two terms, since a recurrence would compound its rounding."""
+    high = b.to(a.dtype)
+    product = tl.dot(a, high, input_precision="ieee")
+    if a.dtype != tl.float32:
+        product = tl.dot(a, (b - high.to(tl.float32)).to(a.dtype), product)
+    return product
+
+
+@triton.jit
 def _solve_chunks(
     qkv: tl.tensor,
     log_decay: tl.tensor,
@@ -114,18 +124,15 @@ def _walk_chains(
             in_value = inside & (columns < VALUE_DIM)
             v = tl.load(inputs + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, in_value, 0.0)
 
-            rounded, matrices = state.to(k.dtype), solved + entries * 2 * CHUNK + tokens[None, :]
-            recalled = tl.dot(k, rounded, input_precision="ieee") * tl.load(scales + 4 * entries + 1, inside, 0.0)
-            missing = (v.to(tl.float32) - recalled).to(k.dtype)
-            updates = tl.dot(tl.load(matrices, inside, 0.0), missing, input_precision="ieee")
-            y = tl.dot(tl.load(queries, inside & in_key, 0.0), rounded, input_precision="ieee")
-            y *= tl.load(scales + 4 * entries, inside, 0.0)
-            y = tl.dot(tl.load(matrices + CHUNK, inside, 0.0), updates.to(k.dtype), y, input_precision="ieee")
+            matrices = solved + entries * 2 * CHUNK + tokens[None, :]
+            recalled = _exact_dot(k, state) * tl.load(scales + 4 * entries + 1, inside, 0.0)
+            updates = tl.dot(tl.load(matrices, inside, 0.0), v.to(tl.float32) - recalled, input_precision="ieee")
+            y = _exact_dot(tl.load(queries, inside & in_key, 0.0), state) * tl.load(scales + 4 * entries, inside, 0.0)
+            y = tl.dot(tl.load(matrices + CHUNK, inside, 0.0), updates, y, input_precision="ieee")
             tl.store(out + entries * VALUE_DIM + columns, y, in_value)
 
-            faded = (updates * tl.load(scales + 4 * entries + 2, inside, 0.0)).to(k.dtype)
             state *= tl.load(scales + 4 * ((row + length - 1) * HEADS + head) + 3)
-            state = tl.dot(tl.trans(k), faded, state, input_precision="ieee")
+            state += _exact_dot(tl.trans(k), updates * tl.load(scales + 4 * entries + 2, inside, 0.0))
             if target >= 0:
                 tl.store(cells + target.to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM), state, in_state)
 
@@ -171,7 +178,7 @@ def gated_delta_rule(qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor,
         tensors = qkv, log_decay, beta, pool, out, layout.previous, layout.targets
         _step_states[(rows, heads, strips)](*tensors, *sizes, tiling.columns, **tiling.options)
         return out
-    solved, scales = qkv.new_empty(rows, heads, 2, DELTA_CHUNK), beta.new_empty(rows, heads, 4)
+    solved, scales = beta.new_empty(rows, heads, 2, DELTA_CHUNK), beta.new_empty(rows, heads, 4)
     programs = min(len(chunks.table), triton.cdiv(rows, DELTA_CHUNK) + _SPARE_PROGRAMS)
     _solve_chunks[(programs * heads,)](
         qkv, log_decay, beta, solved, scales, chunks.table, chunks.count, *sizes, DELTA_CHUNK, **tiling.options

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sidebranch_kernels.triton_ops.tanh import tanh
-from sidebranch_kernels.triton_ops.target import Tiling, has_large_shared_memory, row_options
+from sidebranch_kernels.triton_ops.target import Tiling, has_large_shared_memory, row_options, tuned
 
 _BAND = 8  # row tiles that walk the vocabulary together, so that both operands stay in L2
 
@@ -89,9 +89,15 @@ def _target_log_prob(
     tl.store(out + pair, _capped(tl.sum(state * head_row), SOFT_CAP) - peak - tl.log(tl.sum(tl.exp(totals - peak))))
 
 
-def _tiling(dtype: torch.dtype) -> Tiling:
+def tuning_key(width: int) -> str:
+    return f"token_log_prob, width {width}"
+
+
+def _tiling(width: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(rows=64, columns=64, warps=8, stages=2)
+    if measured := tuned(tuning_key(width)):
+        return measured
     if has_large_shared_memory():
         return Tiling(rows=128, columns=256, warps=8, stages=3)
     return Tiling(rows=128, columns=128, warps=8, stages=3)
@@ -101,7 +107,7 @@ def token_log_prob(
     hidden: Tensor, lm_head: Tensor, rows: Tensor, targets: Tensor, soft_cap: float | None = None
 ) -> Tensor:
     (reads, width), vocabulary = hidden.shape, len(lm_head)
-    tiling = _tiling(hidden.dtype)
+    tiling = _tiling(width, hidden.dtype)
     tiles = triton.cdiv(vocabulary, tiling.columns)
     partial = hidden.new_empty(reads, tiles, dtype=torch.float32)
     _tile_log_sum_exp[(triton.cdiv(reads, tiling.rows) * tiles,)](

@@ -1,8 +1,13 @@
 """What the kernels need to know about the chip, and the options that they are launched with."""
 
+import json
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import triton
+
+TILINGS = Path(__file__).with_name("tilings.json")  # `tools/gpu-check tune` writes it.
 
 # A100, H100 and B200 give a program at least 163 KB of shared memory; consumer GPUs give 99 KB.
 _DATA_CENTRE_CHIPS = (80, 90, 100, 103)
@@ -37,5 +42,20 @@ def is_interpreted() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
+def chip() -> int:
+    """Returns the current GPU's compute capability, such as 90, or 0 in the interpreter."""
+    return 0 if is_interpreted() else int(triton.runtime.driver.active.get_current_target().arch)
+
+
 def has_large_shared_memory() -> bool:
-    return not is_interpreted() and triton.runtime.driver.active.get_current_target().arch in _DATA_CENTRE_CHIPS
+    return chip() in _DATA_CENTRE_CHIPS
+
+
+def tuned(key: str) -> Tiling | None:
+    """Returns the fastest tiling in 16 bits, if one was measured on this kind of chip."""
+    return read_tilings(TILINGS).get(f"sm_{chip()}, {key}")
+
+
+@cache
+def read_tilings(file: Path) -> dict[str, Tiling]:
+    return {key: Tiling(**sizes) for key, sizes in json.loads(file.read_bytes()).items()}

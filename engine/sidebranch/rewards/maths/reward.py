@@ -26,7 +26,7 @@ class MathReward(AnswerReward):
     def clear_cache(self) -> None:
         self._checker.clear_cache()
 
-    def release(self) -> None:
+    def release(self, *, weights: bool = False) -> None:
         self._checker.release()
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:

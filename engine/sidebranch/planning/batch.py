@@ -1,0 +1,172 @@
+"""The sequences that are decoding. What changes at every step is in arrays, so a step costs no Python for each row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidebranch.planning.decode_step import ON_DEVICE, DecodePlan, Spans, find_spans, random_keys
+from sidebranch.planning.request import Generation, Ints, Stopping, common_prefix, with_adapter
+from sidebranch.planning.state import JobState, RequestState
+
+
+class Continuation:
+    """A sequence that is being generated, for all the requests that equal it."""
+
+    def __init__(self, states: list[RequestState[Generation]], stopping: Stopping) -> None:
+        self.states, self.request, self.job = states, states[0].request, states[0].job
+        self.given = self.known = len(self.request.tokens)
+        self.text_end = self.given + stopping.max_new_tokens  # A stop token moves this.
+        self.tokens = np.full(self.text_end + 1, ON_DEVICE, np.int32)
+        self.tokens[: self.given] = self.request.tokens
+        self.end = stopping.slots_for(self.given)  # The positions before this are computed.
+        if stopping.closing_token is not None:
+            self.tokens[self.text_end] = stopping.closing_token
+
+        # These hold while it is admitted.
+        self.slots = np.empty(0, np.int32)  # one for each position up to the end of its reservation
+        self.sort_key = b""  # This sorts sequences that share slots next to each other.
+        self.held = 0  # The positions before this are in the prefix cache.
+        self.batch_index = -1
+        self.follows: Ints | None = None  # These are the slots of the row before it, which it leaves at `fork`.
+        self.fork = 0
+
+        # These are for a model with recurrent layers.
+        self.forks: Sequence[int] = ()  # Other sequences leave it here.
+        self.source = self.target = 0  # Its next row reads and writes these state slots.
+
+    def keys(self, length: int) -> Ints:
+        return with_adapter(self.tokens[:length], self.request.adapter, self.request.adapter_start)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What stays the same from step to step, until a row joins or leaves."""
+
+    members: bytes  # their batch indices, ascending
+    sequences: list[Continuation]  # depth first
+    indices: NDArray[np.intp]  # [rows]
+    spans: Spans
+    jobs: list[JobState]
+    job_numbers: NDArray[np.intp]  # [rows]
+
+
+class DecodeBatch:
+    """Each array has an entry for each batch index."""
+
+    def __init__(self, size: int, stopping: Stopping) -> None:
+        self.running: dict[int, Continuation] = {}
+        self.path_entries = 0
+        self._stopping, self._free = stopping, list(range(size))[::-1]
+        self._stop_tokens = np.array(list(stopping.stop_tokens), np.int32)
+        self._position, self._limit, self._text_end = np.zeros((3, size), np.int32)
+        self._first_position, self._first_token, self._adapter, self._given = np.zeros((4, size), np.int32)
+        self._seed, self._requests = np.zeros(size, np.uint64), np.zeros(size)
+        self._version = np.zeros(size, np.int64)  # Rows that were planned under an earlier version are ignored.
+        self._turn, self._clock = (
+            np.zeros(size, np.int64),
+            0,
+        )  # The lowest turns go first, and a newcomer's is negative.
+        self._drawn = np.empty((size, stopping.max_new_tokens + 2), np.int32)  # since the sequence joined
+        self._rows: Rows | None = None
+
+    def join(self, sequence: Continuation) -> None:
+        index = sequence.batch_index = self._free.pop()
+        self.running[index], self._rows = sequence, None
+        self.path_entries += len(sequence.slots)
+        self._first_position[index], self._first_token[index] = sequence.known - 1, sequence.tokens[sequence.known - 1]
+        self._adapter[index], self._given[index] = sequence.request.adapter, sequence.given
+        self._seed[index], self._requests[index] = sequence.request.seed, len(sequence.states)
+        self._clock += 1
+        self._turn[index] = -self._clock
+        self.go_to(sequence, sequence.known - 1)
+
+    def go_to(self, sequence: Continuation, position: int) -> None:
+        """Sets the position of a sequence's next row, and takes back any rows that are planned."""
+        index = sequence.batch_index
+        self._position[index], self._limit[index] = position, min(sequence.end, len(sequence.slots))
+        self._text_end[index] = sequence.text_end
+        self._version[index] += 1
+
+    def leave(self, sequence: Continuation) -> None:
+        index, sequence.batch_index = sequence.batch_index, -1
+        del self.running[index]
+        self.path_entries -= len(sequence.slots)
+        self._free.append(index)
+        self._limit[index] = 0
+        self._version[index] += 1
+
+    def next_rows(self, most: int) -> Rows | None:
+        """Chooses a step's rows. If there are too many, those that have waited longest go."""
+        members = np.flatnonzero(self._position < self._limit)
+        if len(members) > most:
+            members = members[self._turn[members].argsort()[:most]]
+            self._turn[members], self._clock = self._clock + np.arange(most), self._clock + most
+            members.sort()
+        if not len(members):
+            return None
+        if self._rows is None or self._rows.members != members.tobytes():
+            self._rows = self._arrange(members)
+        return self._rows
+
+    def plan(self, rows: Rows, joined: Sequence[Continuation]) -> tuple[DecodePlan, NDArray[np.int64]]:
+        """Moves each row on by one token. Returns the step, and the versions that `take` needs."""
+        indices, closing = rows.indices, self._stopping.closing_token
+        positions = self._position[indices]
+        self._position[indices] = positions + 1
+        for job, count in zip(rows.jobs, np.bincount(rows.job_numbers).tolist(), strict=True):
+            job.count(computed_tokens=count)
+        tokens = np.where(positions == self._first_position[indices], self._first_token[indices], np.int32(ON_DEVICE))
+        head_rows = np.flatnonzero(positions == self._text_end[indices]).astype(np.int32)
+        tokens[head_rows] = closing or 0  # Without a closing token, no row gets this far.
+        plan = DecodePlan(
+            tokens=tokens,
+            positions=positions,
+            write_slots=rows.spans.slots_at(positions),
+            adapters=self._adapter[indices],
+            batch_indices=indices.astype(np.int32),
+            random_keys=random_keys(self._seed[indices], positions),
+            may_stop=(positions + 1 - self._given[indices] >= self._stopping.min_new_tokens).astype(np.int32),
+            spans=rows.spans.up_to(positions),
+            paths=rows.spans.paths,
+            head_rows=head_rows,
+            joined={sequence.batch_index: sequence.keys(sequence.known).copy() for sequence in joined},
+        )
+        return plan, self._version[indices]
+
+    def take(self, rows: Rows, versions: NDArray[np.int64], positions: Ints, tokens: Ints) -> list[int]:
+        """Notes a step's tokens. Returns the rows where a text or a reservation ends, which are left to the caller.
+
+        Each of those sequences is brought up to date, as far as the token that its row was fed.
+        """
+        indices = rows.indices
+        counts = self._version[indices] == versions
+        self._drawn[indices[counts], (positions - self._first_position[indices])[counts]] = tokens[counts]
+        ends = positions + 1 >= np.minimum(self._limit, self._text_end)[indices]
+        ends |= (tokens[:, None] == self._stop_tokens).any(1)
+        goes_on = counts & ~ends
+        written = np.bincount(rows.job_numbers, goes_on).tolist()
+        shares = np.bincount(rows.job_numbers, goes_on * self._requests[indices]).tolist()
+        for job, count, share in zip(rows.jobs, written, shares, strict=True):
+            job.count(generated_tokens=int(count))
+            job.finished += share / self._stopping.max_new_tokens
+        ending = np.flatnonzero(counts & ends).tolist()
+        for row in ending:
+            sequence, first = rows.sequences[row], self._first_position[indices[row]] + 1
+            sequence.known = int(positions[row]) + 1
+            text = sequence.tokens[first : min(sequence.known, sequence.text_end)]
+            text[:] = self._drawn[indices[row], : len(text)]
+        return ending
+
+    def _arrange(self, members: NDArray[np.intp]) -> Rows:
+        sequences = sorted(map(self.running.__getitem__, members.tolist()), key=attrgetter("sort_key"))
+        slots, jobs = [sequence.slots for sequence in sequences], dict[JobState, int]()
+        for before, sequence in zip(slots, sequences[1:], strict=False):
+            if sequence.follows is not before:
+                sequence.follows, sequence.fork = before, common_prefix(before, sequence.slots)
+        spans = find_spans(slots, [0, *map(attrgetter("fork"), sequences[1:])])
+        indices = np.array([sequence.batch_index for sequence in sequences], np.intp)
+        numbers = np.array([jobs.setdefault(sequence.job, len(jobs)) for sequence in sequences], np.intp)
+        return Rows(members.tobytes(), sequences, indices, spans, list(jobs), numbers)

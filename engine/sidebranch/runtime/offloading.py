@@ -1,0 +1,56 @@
+"""Moves a model's weights from a GPU to the host, and back."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+
+class Weights:
+    """Only the memory behind each tensor goes, so the model's objects, views and tied weights stay as they are."""
+
+    def __init__(self, model: object) -> None:
+        self._model, self.are_away = model, False
+        self._copies: list[tuple[Tensor, Tensor]] = []  # Each has a storage's bytes on the device, and on the host.
+
+    def move_to_host(self) -> None:
+        """Weights never change, so only the first call copies them. No step may be running."""
+        if not self._copies:
+            storages = {each.untyped_storage().data_ptr(): each for each in _gpu_tensors(self._model, set())}
+            wholes = [
+                each.new_empty(0, dtype=torch.uint8).set_(each.untyped_storage())
+                for each in storages.values()
+                if each.untyped_storage().resizable()
+            ]
+            pinned = partial(torch.empty, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._copies = [(whole, pinned(len(whole)).copy_(whole)) for whole in wholes]
+        self.are_away = True
+        for whole, _ in self._copies:
+            whole.untyped_storage().resize_(0)
+
+    def bring_back(self) -> None:
+        """Starts the copies on the current stream."""
+        for whole, copy in self._copies if self.are_away else ():
+            whole.untyped_storage().resize_(len(copy))
+            whole.copy_(copy, non_blocking=True)
+        self.are_away = False
+
+
+def _gpu_tensors(value: object, seen: set[int]) -> Iterator[Tensor]:
+    """Searches layers, our objects and containers. Any tensor that it misses just stays on the GPU."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    children: Iterable[object] = ()
+    if isinstance(value, Tensor) and not is_traceable_wrapper_subclass(value):
+        yield from [value] * value.is_cuda
+    elif isinstance(value, dict):
+        children = value.values()
+    elif isinstance(value, list | tuple | partial):
+        children = value.args if isinstance(value, partial) else value
+    elif isinstance(value, Tensor | torch.nn.Module) or type(value).__module__.startswith("sidebranch"):
+        children = getattr(value, "__dict__", {}).values()
+    for child in children:
+        yield from _gpu_tensors(child, seen)

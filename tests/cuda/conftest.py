@@ -1,0 +1,25 @@
+import weakref
+
+import pytest
+
+from sidebranch.runtime import graphs, memory, placement, pools, self_check, streams
+
+
+@pytest.fixture
+def card(triton_device, monkeypatch, tmp_path):
+    """A simulated GPU with small steps, so that a short job has many. A fault on it fails the test."""
+    if triton_device != "cpu":
+        pytest.skip("this machine has a real GPU")
+    from tests.cuda.card import Card
+
+    monkeypatch.setattr(placement, "_is_interpreted", lambda: False)
+    monkeypatch.setattr(self_check, "error_against_reference", lambda *_: 0.0)  # tests/kernels runs those cases.
+    monkeypatch.setattr(self_check, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(streams, "_HOLDERS", weakref.WeakValueDictionary())
+    monkeypatch.setattr(graphs, "_EAGER_USES", 1)
+    monkeypatch.setattr(memory, "_GPU_STEP", 24)
+    monkeypatch.setattr(memory, "_GPU_ENCODER_STEP", 24)
+    monkeypatch.setattr(memory, "_GPU_DECODE_ROWS", 3)
+    monkeypatch.setattr(pools, "_LEAST_TOKENS", 128)
+    with Card().installed(monkeypatch) as simulated:
+        yield simulated
