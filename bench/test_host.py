@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -12,12 +13,15 @@ import pytest
 import torch
 
 import sidebranch
+from bench import tiny
 from sidebranch.benchmark.peers.scoring import PeerTokenizer
 from sidebranch.benchmark.workloads import Pattern
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.planning.request import common_prefix
+from sidebranch.planning.request import Generation, Readout, common_prefix
+from sidebranch.planning.step import Phase
 from sidebranch.runtime import memory
 from sidebranch.runtime.decoder_runner import DecoderRunner
+from sidebranch.runtime.job import Job
 
 
 @pytest.fixture
@@ -70,6 +74,34 @@ def test_wait_for_the_first_step(scalar_model, step_times, report):
     short, long = map(median, waits.values())
     report(f"the first step: {short:.3f} s for 2,000 responses, {long:.3f} s for 20,000; {long / short:.2f}x; target 3")
     assert long / short <= 3
+
+
+def test_a_decode_step(tmp_path, monkeypatch, report):
+    """This is all that the engine does for a step of 256 rows but the model's launches."""
+    folder, times, chance = tiny.save(tmp_path, tiny.make_model(head=False)), [], np.random.default_rng(0)
+
+    def forward(runner, plan, inputs):
+        if plan.phase is not Phase.DECODE:
+            return {}
+        times.append((time.perf_counter(), len(plan.tokens)))
+        tokens = np.full(len(plan.tokens), 9, np.int32)
+        tokens[chance.integers(len(tokens), size=ending)] = 3
+        return {Readout.NEXT_TOKEN: torch.from_numpy(tokens)}
+
+    monkeypatch.setattr(memory, "_CPU_DECODE_ROWS", 256)
+    monkeypatch.setattr(memory, "_CPU_CACHE_TOKENS", 1 << 18)
+    monkeypatch.setattr(DecoderRunner, "forward", forward)
+    reward = sidebranch.load({"kind": "judge", "model": folder, "max_new_tokens": 128}, device="cpu")
+    draw = partial(chance.integers, 4, 300, dtype=np.int32)
+    chats = [np.append(prompt, draw(128)) for prompt in draw((32, 256)) for _ in range(8)]
+    for ending in (2, 0):
+        times.clear()
+        reward.clear_cache()
+        with Job(reward.engine) as job:
+            job.run([[Generation(np.append(chat, draw(40))) for chat in chats for _ in range(4)]])
+        typical = 1000 * median(after - before for (before, rows), (after, _) in pairwise(times) if rows == 256)
+        report(f"the host, a decode step of 256 rows in which {ending} texts end: {typical:.2f} ms")
+    assert typical < 1
 
 
 def distinct_tokens(sequences):

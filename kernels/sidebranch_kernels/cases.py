@@ -118,7 +118,7 @@ def tree_inputs(ops: KernelSet, shape: HeadShape, draw: Draw) -> tuple[Tensor, L
             tiles[-1][1:] = len(runs), min(tiles[-1][2], fork if position == fork else length)
             rows, position = rows + taken, position + taken
         paths += path
-    layout = TreeLayout(*map(draw.indices, (runs, tiles[::-1], [len(tiles)], paths)))
+    layout = TreeLayout(draw.indices(runs), draw.indices(tiles[::-1]), draw.indices([len(tiles)]), draw.indices(paths))
     kv = _pool(shape, draw, scratch_slots=200, written=paths)
     return draw.normal(rows, shape.heads, shape.head_dim, scale=2.0), kv, layout
 

@@ -43,6 +43,8 @@ class Placing(TorchFunctionMode):
             if function is not Tensor.tolist and is_on_card(arguments[0]):
                 raise TypeError("can't convert cuda:0 device type tensor to numpy")
             card.read_back(arguments[0])
+        if function is torch.histc and not arguments[0].is_floating_point():  # Only CUDA's takes integers.
+            return function(arguments[0].float(), *arguments[1:], **keywords).to(arguments[0].dtype)
         device = None if function is torch.device else keywords.get("device")
         near_card = any(map(is_on_card, tensors_in(arguments)))
         if _is_cuda(device):
@@ -142,7 +144,7 @@ class Launching(TorchDispatchMode):
     def _note(self, operator, arguments, keywords, result):
         name, written = operator.overloadpacket.__name__, _written(operator, arguments, keywords) or tensors_in(result)
         self.card.stream.tick()
-        for tensor in {id(each): each for each in tensors_in(arguments, keywords, result)}.values():
+        for tensor in {id(each): each for each in tensors_in(arguments, keywords, written)}.values():
             place = span(tensor)
             if name in ("index_select", "index_copy_") and tensor is arguments[0] and arguments[1] == 0:
                 rows, size = arguments[2].long().numpy()[:, None], tensor.element_size()

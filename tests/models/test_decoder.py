@@ -111,3 +111,10 @@ def test_real_weights_with_a_head_match_transformers(real_job, tmp_path):
 @pytest.mark.parametrize("model", [SMOL, SMOL_BASE])
 def test_real_log_probs_match_transformers(model, real_job):
     assert_log_probs_match(model, token_ids(SMOL, *real_job))
+
+
+def test_check_passes_on_a_soft_capped_gemma(checkpoint):
+    """Some versions of transformers drop the cap in their fused attention, which must not be the reference."""
+    from sidebranch.benchmark.check import check_model
+
+    assert next(check_model({"model": checkpoint("gemma2", num_hidden_layers=1), "max_length": 100})).holds

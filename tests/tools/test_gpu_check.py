@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import sidebranch
-from gpu import check
+from gpu import check, stage
+from gpu.jobs import JOBS
 from gpu.speed import check_sample
 from sidebranch.benchmark.kernel_workloads import KernelWorkloads
 from sidebranch.benchmark.peers.scoring import Scorer, Tokens
@@ -25,47 +26,57 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture
-def rehearse(triton_device):
-    """Returns a function that runs one stage in this process, which spares it the imports of a new one."""
+def rehearse(triton_device, tmp_path, monkeypatch):
+    """Returns a function that runs one job in this process, which spares it the imports of a new one."""
     if triton_device != "cpu":
         pytest.skip("a rehearsal needs Triton's interpreter")
-    from gpu.stage import STAGES
-
-    assert STAGES.keys() == check._SHARES.keys()
-
-    def run(stage):
-        torch.manual_seed(0)
-        return list(STAGES[stage](CPU))
-
-    return run
+    monkeypatch.setenv("GPU_CHECK_SCRATCH", str(tmp_path))
+    return lambda name: list(stage.run(next(job for job in JOBS if job.name == name), CPU))
 
 
-@pytest.mark.parametrize("stage", [stage for stage in check._SHARES if stage not in ("kernels", "sanitizer")])
-def test_each_stage_checks_something_and_passes_in_a_rehearsal(stage, rehearse):
-    rows = rehearse(stage)
+REHEARSED = [
+    *("rewards qwen3 DPO", "generating two-models", "generating critique", "memory", "kernels mpnet-base"),
+    *("paths judge", "paths process", "paths hybrid", "speed judge", "roofline"),
+    *("branches Qwen3-0.6B", "branches Llama-3.1-8B"),
+]
+
+
+@pytest.mark.parametrize("name", REHEARSED)
+def test_a_job_checks_something_and_passes_in_a_rehearsal(name, rehearse):
+    rows = rehearse(name)
     assert any(row.is_check for row in rows)
     assert [row for row in rows if row.verdict == "FAIL"] == []
 
 
-@pytest.mark.parametrize("stage", ["kernels", "sanitizer"])
-def test_the_kernel_stages_check_every_kernel_and_fail_only_a_wrong_one(stage, rehearse, monkeypatch):
+def test_the_kernel_jobs_check_every_kernel_and_fail_only_a_wrong_one(rehearse, monkeypatch):
     """The references stand in for Triton's kernels, which tests/kernels runs on these same cases."""
     kernels = SimpleNamespace(**vars(torch_ops))
     kernels.gated_activation = lambda *inputs: 1.1 * torch_ops.gated_activation(*inputs)
     monkeypatch.setattr("gpu.correctness.triton_ops", kernels)
-    verdicts = [(row.name.partition(",")[0], row.verdict) for row in rehearse(stage)]
+    verdicts = [(row.name.partition(",")[0], row.verdict) for row in rehearse("kernels ragged float16")]
     assert set(verdicts) == {(name, "FAIL" if name == "gated_activation" else "ok") for name in CASES}
 
 
-@pytest.mark.parametrize(("stage", "checks"), [("rewards", 2), ("encoders", 4)])
-def test_bfloat16_scores_that_are_a_tenth_off_fail(stage, checks, rehearse, scale_scores, monkeypatch):
+@pytest.mark.parametrize(("name", "checks"), [("rewards gemma2 scalar", 1), ("encoders", 4)])
+def test_bfloat16_scores_that_are_a_tenth_off_fail(name, checks, rehearse, scale_scores, monkeypatch):
     def load(model, load=sidebranch.load, **options):
         scale_scores(1.1 if options.get("dtype") == "bfloat16" else 1)
         return load(model, **options)
 
     monkeypatch.setattr(sidebranch, "load", load)
-    failed = [row.name.rpartition(": ")[2] for row in rehearse(stage) if row.verdict == "FAIL"]
+    failed = [row.name.rpartition(": ")[2] for row in rehearse(name) if row.verdict == "FAIL"]
     assert failed == ["bfloat16"] * checks
+
+
+def test_the_kernels_read_the_tilings_that_tuning_wrote(rehearse, tmp_path, monkeypatch):
+    from sidebranch_kernels.triton_ops import attention, log_prob, target
+
+    monkeypatch.setattr(KernelWorkloads, "log_prob_rate", lambda *_: log_prob._tiling(0, None).stages)
+    assert {row.verdict for row in rehearse("tune")} == {"ok", ""}
+    monkeypatch.setattr(target, "TILINGS", tmp_path / "tilings.json")
+    assert log_prob._tiling(336, torch.bfloat16) == target.Tiling(128, 256, 8, 4)
+    assert attention._tiling(HeadShape(7, 1, 48), torch.bfloat16).columns == 64
+    assert attention._tiling(HeadShape(8, 1, 48), torch.bfloat16).columns == 32
 
 
 def test_the_timed_jobs_reject_bfloat16_scores_that_are_a_tenth_off(checkpoint):
@@ -85,28 +96,74 @@ def test_attention_that_is_a_little_off_fails_the_roofline(monkeypatch):
 
 def test_the_script_runs_a_stage_from_a_checkout(tmp_path, triton_device):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    command = [TOOLS / "gpu-check", "speed", "--rehearse", "--json", tmp_path / "out.json"]
+    command = [TOOLS / "gpu-check", "memory", "--rehearse"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "None is a measurement" in result.stdout
-    assert any(row["verdict"] == "ok" for row in json.loads((tmp_path / "out.json").read_text())["stages"]["speed"])
+    assert any(
+        row["verdict"] == "ok" for row in json.loads((tmp_path / "gpu-check.json").read_text())["jobs"]["memory"]
+    )
+
+
+def test_scoring_is_timed_from_text(rehearse):
+    check, *figures = rehearse("speed Qwen3-0.6B")
+    assert check.verdict == "ok"
+    assert [row.unit for row in figures] == ["tokens/s", "items/s", "x transformers' best batching"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys, triton_device):
+    """Runs the script on a pretended GPU, where a shell's program stands for the job `memory`."""
+    row = json.dumps({"name": "ran", "value": 2, "unit": "x", "target": "at least 3", "verdict": "short"})
+    for name, program in {
+        "nvidia-smi": "echo Some GPU",
+        "compute-sanitizer": "echo Device not supported; exit 1",
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{program}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    monkeypatch.chdir(tmp_path)
+
+    def run(program, *arguments):
+        script = f'#!/bin/sh\necho "$3" >>started\n[ "$3" = memory ] && {{ {program}; }}\necho \'{row}\' >"$4"\n'
+        (tmp_path / "python").write_text(script)
+        (tmp_path / "python").chmod(0o755)
+        monkeypatch.setattr(sys, "argv", ["gpu-check", *arguments])
+        return check.main(), capsys.readouterr().out
+
+    return run
 
 
 @pytest.mark.parametrize(
-    ("program", "seconds", "cause"),
-    [("exit 3", 100, "ended with status 3"), ("exit 0", 100, "gave no results"), ("sleep 600", 0.1, "stopped after")],
+    ("program", "status", "line"),
+    [
+        ("echo why; exit 3", 1, "FAIL     memory: ended with status 3: why"),
+        ("exit 0", 1, "FAIL     memory: gave no results"),
+        ("sleep 600", 3, "not run  memory: stopped after"),
+    ],
 )
-def test_a_stage_that_crashes_hangs_or_checks_nothing_fails_and_the_next_still_runs(
-    program, seconds, cause, tmp_path, monkeypatch, capsys, triton_device
-):
-    (tmp_path / "python").write_text(
-        f'#!/bin/sh\n[ "$3" = speed ] && echo \'{{"name": "ran", "value": 1}}\' >"$4" || {program}\n'
-    )
-    (tmp_path / "python").chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
-    monkeypatch.setattr(sys, "argv", ["gpu-check", "kernels", "speed", "--rehearse", "--json", str(tmp_path / "out")])
-    monkeypatch.setattr(check, "_SHARES", {"kernels": seconds, "speed": check._SECONDS - seconds})
-    assert check.main() == 1
-    *_, failed, last = capsys.readouterr().out.splitlines()
-    assert failed.startswith(f"kernels   FAIL  {cause}")
-    assert last.split() == ["speed", "ran:", "1"]
+def test_a_job_that_fails_or_hangs_spares_the_next_and_is_alone_run_again(program, status, line, run, monkeypatch):
+    if status == 3:
+        monkeypatch.setattr(check, "_CHECKS_SHARE", 1 / check._SECONDS)
+    found, printed = run(program, "memory", "roofline")
+    assert (found, line in printed, "short    roofline: ran: 2 x (at least 3)" in printed) == (status, True, True)
+    monkeypatch.setattr(check, "_CHECKS_SHARE", 0.5)
+    assert run("true", "memory", "roofline")[0] == 0
+    assert Path("started").read_text().split() == ["memory", "roofline", "memory"]
+
+
+def test_a_sanitizer_that_refuses_the_gpu_is_no_failure(run):
+    status, printed = run("true", "sanitizer")
+    assert (status, printed.splitlines()[-1].startswith("not run ")) == (3, True)
+
+
+def test_the_results_become_a_table_and_a_rehearsal_neither_does_nor_replaces_them(run):
+    run("exit 3", "memory", "roofline")
+    table = run("", "--table")[1]
+    assert table.startswith("Measured on: Some GPU; torch")
+    assert table.splitlines()[-2:] == ["| memory | failed | |", "| ran | 2 x | at least 3, not met |"]
+    run("true", "memory", "--rehearse", "--json", "rehearsed.json")
+    for arguments in (["--table", "--json", "rehearsed.json"], ["memory", "--rehearse"]):
+        with pytest.raises(SystemExit):
+            run("true", *arguments)

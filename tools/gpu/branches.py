@@ -1,88 +1,75 @@
-"""Times five side branches beside `generate`, and on several streams beside one."""
+"""Times five side branches beside `generate`, and on several streams beside one. Both jobs start from text."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from statistics import median
-from typing import Any
 
-import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM
 
-from gpu.engines import copy_decoder, open_engine
+import sidebranch
+from gpu.folders import reward_model
 from gpu.row import Row
-from gpu.shapes import config_of
-from gpu.speed import check_sample
+from gpu.speed import Case, check_sample
+from sidebranch.benchmark.peers.generating import generate
 from sidebranch.benchmark.peers.scoring import Scorer, Tokens
-from sidebranch.benchmark.timing import seconds
-from sidebranch.planning.request import Generated, Generation, Readout, Request, Stopping
-from sidebranch.runtime.decoder_runner import Decoding, SamplingRule
-from sidebranch.runtime.engine import Engine
-from sidebranch.runtime.job import Job
+from sidebranch.benchmark.timing import score_cold, seconds
+from sidebranch.benchmark.workloads import Workload, exactly
+from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.runtime.placement import choose_placement
 
-_BRANCHES = 5
+_REHEARSAL = "rehearsal", Case(1, 20, 2, 5), 2
 
 
-def measure_branches(device: torch.device) -> Iterator[Row]:
-    """Times the job from token ids to scores, on one backbone of random weights, with a cold cache."""
-    shape, prompt, responses, response, instruction, new = (
-        ("Llama-3.1-8B", 256, 16, 128, 40, 128) if device.type == "cuda" else ("ragged", 20, 4, 5, 3, 2)
-    )
-    placement, config = choose_placement(device, "auto", "auto"), config_of(shape)
+def measure_branches(device: torch.device, shape: str) -> Iterator[Row]:
+    shape, case, new = (shape, Case(1, 256, 16, 128), 128) if device.type == "cuda" else _REHEARSAL
+    folder, job = reward_model(shape, device), case.make()
+    peer, name = _load_peer(folder, device), f"{shape}, 5 branches x {len(job.responses)} responses x {new} tokens"
+    ours, explained = _time(folder, job, new, device, streams=True)
+    yield _check(name, explained, peer)
+
+    [classifier] = peer.models
     with torch.device("meta"):
-        classifier = AutoModelForSequenceClassification.from_config(config, dtype=placement.dtype).eval()
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=placement.dtype).eval()
-        classifier.model, classifier.score = (
-            model.model,
-            torch.nn.Linear(config.hidden_size, 1, False, dtype=model.dtype),
-        )
-    head = classifier.score.weight.detach()
-    decoder = copy_decoder(shape, model, head, {Readout.NEXT_TOKEN, Readout.HEAD}, placement)
+        generator = AutoModelForCausalLM.from_config(classifier.config, dtype=classifier.dtype).eval()
+    generator.model, generator.lm_head.weight = classifier.model, classifier.model.embed_tokens.weight
 
-    draw = partial(np.random.default_rng(0).integers, 0, config.vocab_size, dtype=np.int32)
-    opening, instructions = draw(prompt), [draw(instruction) for _ in range(_BRANCHES)]
-    chats = [np.concatenate([opening, draw(response)]) for _ in range(responses)]
-    groups = [[Generation(np.concatenate([chat, tokens])) for tokens in instructions] for chat in chats]
-
-    read_tokens: dict[int, Tokens] = {}
-
-    def read(index: int, results: list[Generated]) -> Request:
-        ids = np.concatenate([chats[index], *(result.text_tokens for result in results)], dtype=np.int32)
-        read_tokens[index] = Tokens(ids.tolist())
-        return Request(ids, Readout.HEAD, [len(ids) - 1], prompt)
-
-    def ours(engine: Engine) -> Any:
-        """Scores a response as soon as its branches end, as the structural reward does."""
-        engine.reset(free_memory=False)
-        with Job(engine) as job:
-            generations, scoring = job.submit(groups), dict[int, list[Future[Any]]]()
-            for indices in job.as_completed(generations):
-                requests = [[read(index, [future.result() for future in generations[index]])] for index in indices]
-                scoring |= zip(indices, job.submit(requests), strict=True)
-            return np.ravel(job.results([scoring[index] for index in range(responses)]))
-
-    @torch.inference_mode()
     def theirs() -> None:
-        options, texts = {"do_sample": False, "max_new_tokens": new, "min_new_tokens": new}, []
-        for branch in zip(*groups, strict=True):
-            ids = torch.tensor(np.stack([request.tokens for request in branch]), device=device).long()
-            texts.append(model.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, -new:])
-        whole = torch.cat([ids[:, : prompt + response], *texts], 1)
-        (model.model(whole, use_cache=False).last_hidden_state[:, -1] @ head.T).tolist()
+        for branch in explained[0].texts:
+            generate(generator, [each.token_ids[branch][:-new] for each in explained], do_sample=False, **exactly(new))
+        peer.score([Tokens(each.token_ids["reward"]) for each in explained], len(explained))
 
+    yield Row.figure(name, ours, "s")
+    yield Row.figure(name, seconds(theirs) / ours, "x generate, then scoring", 10)
+
+
+def measure_streams(device: torch.device, shape: str) -> Iterator[Row]:
+    """The job has five times a step's rows, so that some texts are prefilled and scored while others decode."""
+    shape, case, new = (shape, Case(32, 256, 8, 128), 32) if device.type == "cuda" else _REHEARSAL
+    folder, job = reward_model(shape, device), case.make()
+    peer, name = _load_peer(folder, device), f"{shape}, 5 branches x {len(job.responses)} responses x {new} tokens"
     times = {}
     for streams in (True, False):
-        engine = open_engine(decoder, placement, streams, Decoding(SamplingRule(), Stopping(new)))
-        scores = ours(engine)  # This compiles and captures.
-        sequences = [read_tokens[index] for index in range(responses)]
-        times[streams] = median(seconds(partial(ours, engine)) for _ in range(3))
-        engine.reset(free_memory=True)
-        agreement = check_sample(scores, sequences, Scorer([classifier]))
-        yield Row.check(f"{shape}, streams={streams}, against float32 transformers", agreement)
-    name = f"{shape}, {_BRANCHES} branches x {responses} responses x {new} tokens"
-    yield Row.figure(name, times[True], "s")
+        times[streams], explained = _time(folder, job, new, device, streams)
+        yield _check(f"{name}, streams={streams}", explained, peer)
     yield Row.figure(name, times[False] / times[True], "x one stream", 1.1)
-    yield Row.figure(name, min(seconds(theirs) for _ in range(2)) / times[True], "x generate, then scoring", 10)
+
+
+def _load_peer(folder: Path, device: torch.device) -> Scorer:
+    return Scorer.load([Checkpoint(folder)], device, choose_placement(device, "auto", "auto").dtype)
+
+
+def _time(
+    folder: Path, job: Workload, new: int, device: torch.device, streams: bool
+) -> tuple[float, list[sidebranch.Explanation]]:
+    keys = {"kind": "structural", "model": folder, "generator": folder, "trained": True, **exactly(new)}
+    reward = sidebranch.load(keys, device=str(device), streams=streams)
+    explained = reward.explain(job.prompts, job.responses)  # This compiles and captures.
+    typical = median(seconds(partial(score_cold, reward, job)) for _ in range(3))
+    reward.release()
+    return typical, explained
+
+
+def _check(name: str, explained: list[sidebranch.Explanation], peer: Scorer) -> Row:
+    scores, sequences = [each.score for each in explained], [Tokens(each.token_ids["reward"]) for each in explained]
+    return Row.check(f"{name}, against float32 transformers", check_sample(scores, sequences, peer))

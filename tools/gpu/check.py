@@ -1,6 +1,7 @@
-"""Runs each stage of the GPU check in a process of its own, so that a crash or a hang costs that stage alone."""
+"""Runs the GPU check's jobs, each in a process of its own, so that a crash or a hang costs that job alone."""
 
 import argparse
+import hashlib
 import json
 import os
 import shutil
@@ -9,85 +10,115 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from gpu.row import Row
+from gpu.jobs import JOBS, STAGES, TIMED_STAGES, Job
+from gpu.row import NOT_RUN, Row
+from gpu.tables import REHEARSAL, print_markdown, print_summary, rows_of
 
 _SECONDS = 465
-# The chosen stages divide the time in these shares, and what one leaves over goes to the next.
-_SHARES = {
-    **{"kernels": 6, "sanitizer": 4, "rewards": 8, "generating": 6, "encoders": 4},
-    **{"roofline": 3, "speed": 10, "branches": 8, "tune": 8},
-}
+_CHECKS_SHARE = 0.45  # The checks get at most this much of the time, if anything is to be timed after them.
+_MOST_AT_ONCE = 16
 _SANITIZER = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1"]
 
 
-def run_stage(stage: str, seconds: float, rehearse: bool) -> list[Row]:
-    environment = {**os.environ, "TRITON_INTERPRET": str(int(rehearse)), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    prefix = []
-    if stage == "sanitizer" and not rehearse:
-        if not shutil.which(_SANITIZER[0]):
-            return [Row.failure("compute-sanitizer is not on the PATH")]
-        prefix = _SANITIZER
-        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # Or an overrun would land inside torch's blocks.
-
-    with tempfile.NamedTemporaryFile("r") as results:
-        command = [*prefix, sys.executable, "-m", "gpu.stage", stage, results.name, "cpu" if rehearse else "cuda"]
-        with subprocess.Popen(command, env=environment, start_new_session=True) as process:
+def run_job(job: Job, deadline: float, environment: dict[str, str], rehearse: bool) -> list[Row]:
+    prefix = _SANITIZER if job.stage == "sanitizer" and not rehearse else []
+    if prefix and not shutil.which(prefix[0]):
+        return [Row.not_run("compute-sanitizer is not on the PATH")]
+    if (seconds := deadline - time.monotonic()) <= 0:
+        return [Row.not_run("no time was left")]
+    if prefix:  # Otherwise an overrun would land inside torch's blocks.
+        environment = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    with tempfile.NamedTemporaryFile("r") as results, tempfile.TemporaryFile("w+", errors="replace") as log:
+        command = [*prefix, sys.executable, "-m", "gpu.stage", job.name, results.name, "cpu" if rehearse else "cuda:0"]
+        with subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True) as process:
             try:
-                fault = f"ended with status {process.returncode}" if process.wait(seconds) else None
+                status = process.wait(seconds)
             except subprocess.TimeoutExpired:
-                fault = f"stopped after {seconds:.0f} s"
+                status = None
             finally:
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
-        rows = [Row(**json.loads(line)) for line in results]
-    return [*rows, Row.failure(fault or "gave no results")] if fault or not rows else rows
+        log.seek(0)
+        output, rows = log.read(), [Row(**json.loads(line)) for line in results if line.endswith("\n")]
+    if status is None:
+        return [*rows, Row.not_run(f"stopped after {seconds:.0f} s")]
+    if prefix and "device not supported" in output.lower():
+        return [Row.not_run("compute-sanitizer refuses this GPU")]
+    if status:
+        print(f"--- {job.name}\n{output[-3000:]}", file=sys.stderr)
+        return [*rows, Row.failure(f"ended with status {status}: {''.join(output.strip().splitlines()[-1:])[:200]}")]
+    return rows or [Row.failure("gave no results")]
 
 
-def print_table(results: dict[str, list[Row]]) -> None:
-    """Prints each row, but only counts the checks that passed. The JSON has them all."""
-    for stage, rows in results.items():
-        passed = [row for row in rows if row.is_check and row.verdict == "ok"]
-        if passed:
-            print(f"{stage:<10}{'ok':<6}{len(passed)} checks")
-        for row in rows:
-            if row not in passed:
-                value = "" if row.value is None else f": {row.value:,.5g} {row.unit}".rstrip()
-                print(f"{stage:<10}{row.verdict:<6}{row.name}{value}" + (f" ({row.target})" if row.target else ""))
+def run_jobs(jobs: Sequence[Job], rehearse: bool) -> Iterator[tuple[Job, list[Row]]]:
+    """The checks spend most of their time compiling, so they run side by side."""
+    start, timed = time.monotonic(), [job for job in jobs if job.stage in TIMED_STAGES]
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = os.environ | {"TRITON_INTERPRET": str(int(rehearse)), "GPU_CHECK_SCRATCH": scratch}
+        deadline, checks = start + _SECONDS * (_CHECKS_SHARE if timed else 1), [job for job in jobs if job not in timed]
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)) as threads:
+            one_thread = environment | {"OMP_NUM_THREADS": "1"}
+            started = {threads.submit(run_job, job, deadline, one_thread, rehearse): job for job in checks}
+            yield from ((started[future], future.result()) for future in as_completed(started))
+        for job in timed:
+            yield job, run_job(job, start + _SECONDS, environment, rehearse)
+
+
+def describe_setting(rehearse: bool) -> dict[str, str]:
+    """Returns all that a result depends on. A run resumes only where this is the same."""
+    root, digest = Path(__file__).parents[2], hashlib.sha256()
+    for pattern in ("engine/**/*.py", "kernels/**/*.py", "kernels/**/*.json", "tools/gpu/*.py"):
+        digest.update(b"".join(file.read_bytes() for file in sorted(root.glob(pattern))))
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    return {
+        "device": REHEARSAL if rehearse else subprocess.check_output(query, text=True).splitlines()[0],
+        **{name: version(name) for name in ("torch", "triton", "transformers")},
+        "source": digest.hexdigest()[:12],
+    }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/gpu-check", description="Checks and measures sidebranch on a GPU.")
-    parser.add_argument("stages", nargs="*", help=f"any of {', '.join(_SHARES)}; by default, all but tune")
-    parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), help="where the results go")
+    parser.add_argument("stages", nargs="*", help=f"any of {', '.join(STAGES)}; by default, all but tune")
+    parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), help="the results, which a run resumes")
+    parser.add_argument("--table", action="store_true", help="run nothing, and print those results for docs/gpu.md")
     parser.add_argument("--rehearse", action="store_true", help="test this script on a CPU, at tiny sizes")
     options = parser.parse_args()
-    if unknown := set(options.stages) - set(_SHARES):
+    if unknown := set(options.stages) - set(STAGES):
         parser.error(f"unknown stage {', '.join(sorted(unknown))}")
+    try:
+        report: dict[str, Any] = json.loads(options.json.read_bytes()) if options.json.exists() else {}
+        setting = report["setting"] if report else None
+    except (ValueError, KeyError, TypeError, OSError):
+        parser.error(f"{options.json} holds no results of this check; move it, or name another file with --json")
+    if options.table:
+        if not setting or setting["device"] == REHEARSAL:
+            parser.error(f"{options.json} holds no results from a GPU")
+        print_markdown(report)
+        return 0
     if not options.rehearse and not shutil.which("nvidia-smi"):
         parser.error("this machine has no NVIDIA driver; --rehearse tests the script without a GPU")
+    if setting and options.rehearse and setting["device"] != REHEARSAL:
+        parser.error(f"{options.json} holds results from a GPU, which a rehearsal would replace; use --json")
 
-    report: dict[str, Any] = {name: version(name) for name in ("torch", "triton", "transformers")}
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    report["device"] = "rehearsal on a CPU" if options.rehearse else subprocess.check_output(query, text=True).strip()
-    results: dict[str, list[Row]] = {}
-    deadline = time.monotonic()
-    chosen = options.stages or [stage for stage in _SHARES if stage != "tune"]
-    for stage in chosen:
-        deadline += _SECONDS * _SHARES[stage] / sum(_SHARES[name] for name in chosen)
-        results[stage] = run_stage(stage, deadline - time.monotonic(), options.rehearse)
-        stages = {name: [asdict(row) for row in rows] for name, rows in results.items()}
-        options.json.write_text(json.dumps({**report, "stages": stages}, indent=1))
-
-    print("\n" + "; ".join(f"{name} {value}" for name, value in report.items()))
-    if options.rehearse:
-        print("These figures only show that the script runs. None is a measurement.")
-    print_table(results)
-    return int(any(row.verdict == "FAIL" for rows in results.values() for row in rows))
+    if setting != (current := describe_setting(options.rehearse)):
+        report = {"setting": current, "jobs": {}}
+    done = {name for name, rows in rows_of(report).items() if not {"FAIL", NOT_RUN} & {row.verdict for row in rows}}
+    chosen = [job for job in JOBS if job.stage in (options.stages or set(STAGES) - {"tune"})]
+    for job, rows in run_jobs([job for job in chosen if job.name not in done], options.rehearse):
+        report["jobs"][job.name] = list(map(asdict, rows))
+        options.json.write_text(json.dumps(report, indent=1))
+    results = {job.name: rows_of(report)[job.name] for job in chosen}
+    print_summary(report["setting"], results)
+    verdicts = {row.verdict for rows in results.values() for row in rows}
+    return 1 if "FAIL" in verdicts else 3 if NOT_RUN in verdicts else 0
 
 
 if __name__ == "__main__":

@@ -137,6 +137,12 @@ def find_faults(kernel: Any, chip: int, dtype: torch.dtype, spilled: int, aligne
             yield "has no pipelined loads"
 
 
+def resident_programs(kernel: Any, registers: int) -> int:
+    """Returns how many programs fit on one of an H100's multiprocessors. The driver takes 1 KB for each."""
+    threads = 32 * kernel.metadata.num_warps
+    return int(min(65536 // (threads * -(-registers // 8) * 8), 228 * 1024 // (kernel.metadata.shared + 1024)))
+
+
 def main() -> int:
     print(f"triton {triton.__version__}, torch {torch.__version__}")
     columns = "".join(f"{title:>10}" for title in ("registers", "spilled B", "shared KB", "programs"))
@@ -154,6 +160,9 @@ def main() -> int:
             print(f"{build}{kernel.name:<20}{registers:>10}{spilled:>10}{shared:>10.1f}{count or '':>10}")
             found = find_faults(kernel, chip, dtype, spilled, aligned=shape != "ragged")
             faults += [f"{build}{kernel.name} {fault}" for fault in found]
+            is_attention = kernel.name == "_tree_attention" and chip == 90 and shape in ("Llama-3.1-8B", "Qwen3-0.6B")
+            if is_attention and resident_programs(kernel, registers) < 2:
+                faults.append(f"{build}{kernel.name} has a multiprocessor to itself")
             in_every_layer = kernel.name in (EVERY_HYBRID_LAYER if shape == HYBRID else EVERY_LAYER)
             if chip == 90 and shape != "ragged" and in_every_layer and 0 < count < H100_PROCESSORS:
                 faults.append(f"{build}{kernel.name} leaves multiprocessors idle at a small batch")

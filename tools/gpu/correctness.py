@@ -39,46 +39,32 @@ def _compare(shape: str, sizes: Sizes, names: list[str], device: torch.device, d
         yield Row.check(f"{name}, {shape}, {dtype}", Agreement(float(error), TOLERANCE[dtype]))
 
 
-def check_kernels(device: torch.device) -> Iterator[Row]:
-    if device.type == "cpu":
-        yield from check_small_kernels(device)
-        return
-    for shape, dtype in (
-        ("Llama-3.1-8B", torch.bfloat16),
-        ("Qwen3-0.6B", torch.bfloat16),
-        ("Qwen3-0.6B", torch.float16),
-        ("Qwen3-0.6B", torch.float32),
-    ):
-        yield from _compare(shape, _sizes(shape, rows=1100), list(CASES), device, dtype)
-    for shape in ("MiniLM-L6", "mpnet-base"):
-        encoder, names = describe_encoder(config_of(shape)), ["add_layer_norm", "packed_attention", "pool_embedding"]
-        sizes = Sizes(encoder.attention, encoder.hidden, encoder.intermediate, encoder.vocabulary, rows=1100)
-        yield from _compare(shape, sizes, names, device, torch.bfloat16)
-    yield from check_small_kernels(device)
+def check_kernels(device: torch.device, shape: str, dtype_name: str) -> Iterator[Row]:
+    shape, dtype = (shape, getattr(torch, dtype_name)) if device.type == "cuda" else ("ragged", torch.float16)
+    sizes = _sizes(shape, rows=5 if shape == "ragged" else 1100)
+    if shape != "ragged":
+        sizes = replace(sizes, delta=(2, 4, 128, 128), channels=6144)  # These are Qwen3.5's, with fewer heads.
+    yield from _compare(shape, sizes, list(CASES), device, dtype)
+    if shape == "ragged":
+        capped, names = replace(sizes, window=None, soft_cap=2.0, sinks=True), ["tree_attention", "decode_attention"]
+        yield from _compare("ragged with a soft cap and sinks", capped, [*names, "token_log_prob"], device, dtype)
 
 
-def check_small_kernels(device: torch.device) -> Iterator[Row]:
-    sizes = _sizes("ragged", rows=5)
-    yield from _compare("ragged", sizes, list(CASES), device, torch.float16)
-    capped = replace(sizes, window=None, soft_cap=2.0)
-    yield from _compare(
-        "ragged with a soft cap",
-        capped,
-        ["tree_attention", "decode_attention", "token_log_prob"],
-        device,
-        torch.float16,
-    )
+def check_encoder_kernels(device: torch.device, shape: str) -> Iterator[Row]:
+    rows, dtype = (1100, torch.bfloat16) if device.type == "cuda" else (5, torch.float16)
+    encoder = describe_encoder(config_of(shape if device.type == "cuda" else "ragged encoder"))
+    sizes = Sizes(encoder.attention, encoder.hidden, encoder.intermediate, encoder.vocabulary, rows=rows)
+    yield from _compare(shape, sizes, ["add_layer_norm", "packed_attention", "pool_embedding"], device, dtype)
 
 
-def check_rewards(device: torch.device) -> Iterator[Row]:
-    on_gpu = device.type == "cuda"
-    cases = [(family, "scalar") for family in tiny.FAMILIES] if on_gpu else []
+def check_reward(device: torch.device, family: str, kind: str) -> Iterator[Row]:
+    """The kind is scalar, DPO, or a policy with no reference."""
+    sizes = REAL_HEADS if device.type == "cuda" else {}
     with tempfile.TemporaryDirectory() as scratch:
-        for family, kind in [("qwen3", "DPO"), ("qwen3", "no reference"), *cases]:
-            folders = [Path(scratch, f"{family} {kind} {seed}") for seed in range(2 if kind == "DPO" else 1)]
-            for seed, folder in enumerate(folders):
-                tiny.save(folder, tiny.make_model(family, kind == "scalar", seed, **(REAL_HEADS if on_gpu else {})))
-            yield from _check_reward(f"{family} {kind}", folders, kind != "scalar", device)
+        folders = [Path(scratch, str(seed)) for seed in range(2 if kind == "DPO" else 1)]
+        for seed, folder in enumerate(folders):
+            tiny.save(folder, tiny.make_model(family, kind == "scalar", seed, **sizes))
+        yield from _check_reward(f"{family} {kind}", folders, kind != "scalar", device)
 
 
 def _check_reward(name: str, folders: list[Path], implicit: bool, device: torch.device) -> Iterator[Row]:

@@ -26,7 +26,7 @@ _CHECKED = 16  # responses that transformers scores too, on the CPU
 _NEAR_TIES = 0.02  # the share of texts in which rounding may pick another token
 
 
-def check_generating(device: torch.device) -> Iterator[Row]:
+def check_generating(device: torch.device, label: str) -> Iterator[Row]:
     on_gpu = device.type == "cuda"
     job = tiny.candidates(0, 12, 3, 150, 60) if on_gpu else (["a"], ["b"])
     sizes: dict[str, Any] = {**tiny.STOPS, **(REAL_HEADS if on_gpu else {})}
@@ -39,21 +39,21 @@ def check_generating(device: torch.device) -> Iterator[Row]:
         branches = {"style": {"adapter": _save_adapter(scratch / "adapter", language_model)}}
         structural: dict[str, Any] = {"kind": "structural", "generator": base, "branch": branches, "trained": True}
         critique: dict[str, Any] = {"kind": "critique", "model": cloud, "samples": 4, "top_p": 0.9}
-        for label, settings, expected in (
-            ("one backbone", structural | {"model": scorer}, partial(_linear_head_values, scorer)),
-            ("two models", structural | {"model": other}, partial(_linear_head_values, other)),
-            ("critique", critique, partial(_cloud_head_values, language_model, cloud)),
-        ):
-            recipe = tiny.write_recipe(scratch / "r.toml", **settings, max_new_tokens=40 if on_gpu else 2)
-            load = partial(sidebranch.load, recipe, device=str(device), dtype="float32")
-            first = load().explain(*job)
-            checked = first[:_CHECKED]
-            read = [result.token_ids.get("reward") or result.token_ids["critique_0"] for result in checked]
-            ours = [result.parts.get("critique_0", result.score) for result in checked]
-            yield Row.check(f"{label}: float32 against transformers", within(ours, expected(read)))
-            yield from _check_variants(label, first, load, job)
-            if label == "two models":
-                yield _check_greedy([result.token_ids["quality"] for result in checked], language_model)
+        settings, expected = {
+            "one-backbone": (structural | {"model": scorer}, partial(_linear_head_values, scorer)),
+            "two-models": (structural | {"model": other}, partial(_linear_head_values, other)),
+            "critique": (critique, partial(_cloud_head_values, language_model, cloud)),
+        }[label]
+        recipe = tiny.write_recipe(scratch / "r.toml", **settings, max_new_tokens=40 if on_gpu else 2)
+        load = partial(sidebranch.load, recipe, device=str(device), dtype="float32")
+        first = load().explain(*job)
+        checked = first[:_CHECKED]
+        read = [result.token_ids.get("reward") or result.token_ids["critique_0"] for result in checked]
+        ours = [result.parts.get("critique_0", result.score) for result in checked]
+        yield Row.check(f"{label}: float32 against transformers", within(ours, expected(read)))
+        yield from _check_variants(label, first, load, job)
+        if label == "two-models":
+            yield _check_greedy([result.token_ids["quality"] for result in checked], language_model)
 
 
 def _linear_head_values(folder: Path, sequences: list[list[int]]) -> Scores:

@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 from sidebranch.benchmark.shapes import SHAPES
 
-_SHAPES: dict[str, dict[str, Any]] = {
+ALL_SHAPES: dict[str, dict[str, Any]] = {
     **SHAPES,
     "Gemma-2-9B": {
         "model_type": "gemma2",
@@ -35,6 +35,10 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 3,
         "num_hidden_layers": 2,
     },
+    "rehearsal": {
+        **{"model_type": "qwen3", "vocab_size": 1001, "hidden_size": 32, "intermediate_size": 48},
+        **{"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
+    },
     # This is no real model. It has what the decoders above leave out: a window, and odd sizes.
     "ragged": {
         "model_type": "qwen2",
@@ -52,4 +56,4 @@ _SHAPES: dict[str, dict[str, Any]] = {
 
 
 def config_of(name: str, **changes: Any) -> Any:
-    return AutoConfig.for_model(**{**_SHAPES[name], "num_labels": 1, **changes})
+    return AutoConfig.for_model(**{**ALL_SHAPES[name], "num_labels": 1, **changes})

@@ -1,27 +1,26 @@
-"""Times whole jobs beside transformers, from token ids to scores, on random weights and with a cold cache."""
+"""Times whole jobs beside transformers, from text to scores, on random weights and with a cold cache."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 from typing import Any
 
-import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
-from transformers import AutoModelForSequenceClassification
 
-from gpu.engines import copy_decoder, open_engine
+import sidebranch
+from gpu.folders import language_model, reward_model
 from gpu.row import Row
-from gpu.shapes import config_of
+from sidebranch.api.building import prepare
 from sidebranch.benchmark.gpu_watch import find_gpu, watching
+from sidebranch.benchmark.peers.judging import JudgingPeer
 from sidebranch.benchmark.peers.loading import Float32Compute
-from sidebranch.benchmark.peers.scoring import Scorer, Tokens
-from sidebranch.benchmark.timing import seconds
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer, Tokens
+from sidebranch.benchmark.timing import score_cold, seconds
 from sidebranch.benchmark.tolerances import ENOUGH_SCORES, Agreement, within_peer_error
-from sidebranch.planning.request import Readout, Request
-from sidebranch.runtime.engine import Engine
-from sidebranch.runtime.job import Job
+from sidebranch.benchmark.workloads import PATTERNS, Pattern, Workload
+from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.runtime.placement import choose_placement
 
 
@@ -36,27 +35,63 @@ class Case:
     speed_up: int | None = None
     busy_percent: int | None = None
 
-    def __str__(self) -> str:
-        return f"{self.prompts} x ({self.prompt_tokens} + {self.candidates} x {self.response_tokens})"
+    def make(self) -> Workload:
+        sizes = (self.prompt_tokens,) * 2, self.candidates, (self.response_tokens,) * 2
+        return Pattern("scalar", *sizes, (0, 0)).make(self.prompts)
 
 
 _CASES = {
-    "Qwen3-0.6B": [Case(384, 100, 1, 200, items_a_second=1400, busy_percent=95)],
+    "Qwen3-0.6B": [Case(1024, 100, 1, 200, items_a_second=1400, busy_percent=95)],
     "Llama-3.1-8B": [Case(32, 512, 1, 512, tokens_a_second=42_000), Case(1, 2000, 16, 200, speed_up=7)],
+    "rehearsal": [Case(2, 20, 3, 5, speed_up=1)],
 }
-_REHEARSAL = {"ragged": [Case(2, 20, 3, 5)]}
 
 
-def measure_jobs(device: torch.device) -> Iterator[Row]:
-    placement = choose_placement(device, "auto", "auto")
-    for shape, cases in (_CASES if device.type == "cuda" else _REHEARSAL).items():
-        config = config_of(shape)
-        with device:
-            model = AutoModelForSequenceClassification.from_config(config, dtype=placement.dtype).eval()
-        engine = open_engine(copy_decoder(shape, model, model.score.weight, {Readout.HEAD}, placement), placement)
-        for case in cases:
-            yield from _measure(f"{shape}, {case}", case, engine, Scorer([model]), device)
-        engine.reset(free_memory=True)
+def measure_scoring(device: torch.device, shape: str) -> Iterator[Row]:
+    shape, dtype = shape if device.type == "cuda" else "rehearsal", choose_placement(device, "auto", "auto").dtype
+    checkpoint = Checkpoint(folder := reward_model(shape, device, byte_level=True))
+    reward, peer = sidebranch.load(folder, device=str(device)), Scorer.load([checkpoint], device, dtype)
+    for case in _CASES[shape]:
+        job = case.make()
+        name, encode = f"{shape}, {job.description}", partial(PeerTokenizer(checkpoint.tokenizer).encode, job.prompts)
+        sequences, score = encode(job.responses), partial(score_cold, reward, job)
+        yield Row.check(f"{name}, against float32 transformers", check_sample(score(), sequences, peer))
+        with watching(find_gpu(device)) as readings:
+            ours = median(seconds(score) for _ in range(5))
+        yield Row.figure(name, sum(len(each.ids) for each in sequences) / ours, "tokens/s", case.tokens_a_second)
+        yield Row.figure(name, len(sequences) / ours, "items/s", case.items_a_second)
+        yield from (Row.figure(f"{name}, {key}", value, "") for key, value in readings.items() if key != "throttled_by")
+
+        sizes = (1, 8, 32, 32) if len(sequences) <= 32 else (32, 128)  # Equal lengths need no sort.
+        best = min(seconds(partial(peer.score, sequences, size)) for size in sizes)
+        best += seconds(partial(encode, job.responses))
+        yield Row.figure(name, best / ours, "x transformers' best batching", case.speed_up)
+        if device.type == "cuda":
+            with profile(activities=[ProfilerActivity.CUDA]) as trace:
+                score()
+            busy = sum(event.device_time for event in trace.events() if event.device_type.name == "CUDA") / 1e6
+            yield Row.figure(f"{name}, GPU busy", 100 * busy / ours, "%", case.busy_percent)
+
+
+def measure_judge(device: torch.device, kind: str) -> Iterator[Row]:
+    """The peer starts from our token ids."""
+    shape, pattern = "Llama-3.1-8B", PATTERNS[kind]
+    if device.type != "cuda":
+        shape, pattern = "rehearsal", replace(pattern, prompt_tokens=(9, 9), responses=2, response_tokens=(5, 5))
+    keys = {"kind": kind, "model": language_model(shape, device), "device": str(device), **pattern.settings}
+    job, reward, (recipe, setup) = pattern.make(1), sidebranch.load(keys), prepare(keys)
+    explained, name = reward.explain(job.prompts, job.responses), f"a judge, {shape}, {job.description}, 12 criteria"
+    ours = median(seconds(partial(score_cold, reward, job)) for _ in range(5))
+
+    # One response's verdicts are checked, since float32 is slow at this shape.
+    peer, first = JudgingPeer(kind, recipe, setup, device, setup.placement.dtype), explained[0]
+    alone = [replace(first, token_ids={criterion: ids}) for criterion, ids in first.token_ids.items()]
+    with Float32Compute():
+        exact = peer.score(job, alone)
+    verdicts = [first.parts[criterion] for criterion in first.token_ids]
+    yield Row.check(f"{name}, against float32 transformers", within_peer_error(verdicts, exact, peer.score(job, alone)))
+    best = min(map(seconds, peer.strategies(job, explained).values()))
+    yield Row.figure(name, best / ours, "x transformers' best batching", 10)
 
 
 def check_sample(scores: Any, sequences: list[Tokens], peer: Scorer) -> Agreement:
@@ -65,37 +100,3 @@ def check_sample(scores: Any, sequences: list[Tokens], peer: Scorer) -> Agreemen
     with Float32Compute():
         exact = peer.score(sequences[spaced])
     return within_peer_error(scores[spaced], exact, peer.score(sequences[spaced]))
-
-
-def _measure(name: str, case: Case, engine: Engine, peer: Scorer, device: torch.device) -> Iterator[Row]:
-    draw: Callable[[int], Any] = partial(
-        np.random.default_rng(0).integers, 0, peer.models[0].config.vocab_size, dtype=np.int32
-    )
-    prompts = [draw(case.prompt_tokens) for _ in range(case.prompts)]
-    sequences = [
-        np.concatenate([prompt, draw(case.response_tokens)]) for prompt in prompts for _ in range(case.candidates)
-    ]
-    requests = [Request(ids, Readout.HEAD, [len(ids) - 1], case.prompt_tokens) for ids in sequences]
-
-    def score() -> Any:
-        engine.reset(free_memory=False)
-        with Job(engine) as job:
-            return np.ravel(job.run([requests]))
-
-    scores = score()  # This compiles and captures.
-    with watching(find_gpu(device)) as readings:
-        ours = median(seconds(score) for _ in range(5))
-    yield Row.figure(name, sum(map(len, sequences)) / ours, "tokens/s", case.tokens_a_second)
-    yield Row.figure(name, len(sequences) / ours, "items/s", case.items_a_second)
-    yield from (Row.figure(f"{name}, {key}", value, "") for key, value in readings.items() if key != "throttled_by")
-
-    tokens = [Tokens(ids.tolist()) for ids in sequences]
-    yield Row.check(f"{name}, against float32 transformers", check_sample(scores, tokens, peer))
-    best = min(seconds(partial(peer.score, tokens, size)) for size in (1, 8, 32, 32))  # Equal lengths need no sort.
-    yield Row.figure(name, best / ours, "x transformers' best batching", case.speed_up)
-
-    if device.type == "cuda":
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            score()
-        busy = sum(event.device_time for event in trace.events() if event.device_type.name == "CUDA") / 1e6
-        yield Row.figure(f"{name}, GPU busy", 100 * busy / ours, "%", case.busy_percent)

@@ -1,28 +1,25 @@
-"""Runs one stage, and writes each row as it comes. On the CPU, every stage is a rehearsal at tiny sizes."""
+"""Runs one job, and writes each row as it comes. On the CPU, every job is a rehearsal at tiny sizes."""
 
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
+from importlib import import_module
 
 import torch
 
-from gpu import branches, correctness, encoders, generating, roofline, speed
+from gpu.jobs import JOBS, Job
+from gpu.row import Row
 
-STAGES = {
-    "kernels": correctness.check_kernels,
-    "sanitizer": correctness.check_small_kernels,
-    "rewards": correctness.check_rewards,
-    "generating": generating.check_generating,
-    "encoders": encoders.check_encoders,
-    "roofline": roofline.measure_kernels,
-    "tune": roofline.try_tilings,
-    "speed": speed.measure_jobs,
-    "branches": branches.measure_branches,
-}
+
+def run(job: Job, device: torch.device) -> Iterator[Row]:
+    module, function = job.function.split(".")
+    torch.manual_seed(0)
+    yield from getattr(import_module(f"gpu.{module}"), function)(device, *job.arguments)
+
 
 if __name__ == "__main__":
-    stage, path, device = sys.argv[1:]
-    torch.manual_seed(0)
+    name, path, device = sys.argv[1:]
     with open(path, "w") as results:
-        for row in STAGES[stage](torch.device("cuda:0" if device == "cuda" else device)):
+        for row in run(next(job for job in JOBS if job.name == name), torch.device(device)):
             print(json.dumps(asdict(row)), file=results, flush=True)

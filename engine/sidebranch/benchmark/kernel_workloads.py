@@ -59,9 +59,10 @@ class KernelWorkloads:
 
     def unshared(self, shape: HeadShape, length: int) -> TreeLayout:
         """Lays the rows out as sequences of `length` tokens that share nothing."""
+        as_indices = self.as_indices
         runs = np.array([[first, length, 0, first] for first in range(0, self.rows, length)], np.int32)
         runs, tiles = pack_into_tiles(runs, np.arange(self.rows, dtype=np.int32), self.ops.tile_rows(shape, self.dtype))
-        return TreeLayout(*map(self.as_indices, (runs, tiles, [len(tiles)])), self.indices(self.rows))
+        return TreeLayout(as_indices(runs), as_indices(tiles), as_indices([len(tiles)]), self.indices(self.rows))
 
     def attention_against_sdpa(self, shape: HeadShape, length: int) -> tuple[float, Agreement]:
         """Returns our speed as a percentage of SDPA's on unshared sequences, and whether the results agree."""

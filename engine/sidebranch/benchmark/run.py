@@ -18,16 +18,13 @@ from sidebranch.benchmark.ceilings import Work, measure_ceilings
 from sidebranch.benchmark.figures import FORMAT_VERSION
 from sidebranch.benchmark.machine import describe_machine
 from sidebranch.benchmark.measuring import measure_alone, write_trace
-from sidebranch.benchmark.shapes import SHAPES, save_shape
+from sidebranch.benchmark.shapes import SHAPES, save_shape, template_texts
 from sidebranch.benchmark.subject import Subject, default_workloads, detect_kind, open_subject
-from sidebranch.benchmark.workloads import PATTERNS, WORDS, Workload
+from sidebranch.benchmark.workloads import PATTERNS, Workload
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader
 from sidebranch.data.tasks import Task
 from sidebranch.errors import InputError, ResponseError
-from sidebranch.rewards.critique import OPENING
-from sidebranch.rewards.judging import compare, judge
-from sidebranch.rewards.structural.branches import BUILT_IN
 from sidebranch.runtime.placement import choose_placement
 from sidebranch.text.chats import well_formed
 
@@ -118,8 +115,7 @@ def _opened(options: dict[str, Any], tasks: Sequence[Task], has_head: bool) -> I
     if shape is None or os.path.exists(options["model"]):
         yield options, options["model"]
         return
-    texts = [*WORDS, "system user assistant", OPENING, *(f"{branch.name}: {branch.instruction}" for branch in BUILT_IN)]
-    texts += [judge.TEMPLATE, compare.TEMPLATE, compare.INSTRUCTION, "Yes yes No no A B " * 100]
+    texts = template_texts()
     turns = (turn for task in tasks for chat in (task.prompt, *task.responses) for turn in chat)
     texts += [well_formed(turn.get("content") or "") for turn in turns]
     device = choose_placement(*(options[key] or "auto" for key in ("device", "dtype", "backend"))).device

@@ -11,9 +11,13 @@ from huggingface_hub import save_torch_state_dict
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from sidebranch.benchmark.workloads import WORDS
 from sidebranch.checkpoints.tensors import LM_HEAD, SCORE
 from sidebranch.errors import InputError
 from sidebranch.models.families import ENCODERS, describe_encoder
+from sidebranch.rewards.critique import OPENING
+from sidebranch.rewards.judging import compare, judge
+from sidebranch.rewards.structural.branches import BUILT_IN
 
 SHAPES: dict[str, dict[str, Any]] = {
     "Llama-3.1-8B": {
@@ -70,6 +74,12 @@ _TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
 )
+
+
+def template_texts() -> list[str]:
+    """Returns the words of the workloads, and those that the built-in rewards put around them."""
+    texts = [*WORDS, "system user assistant", OPENING, *(f"{branch.name}: {branch.instruction}" for branch in BUILT_IN)]
+    return [*texts, judge.TEMPLATE, compare.TEMPLATE, compare.INSTRUCTION, "Yes yes No no A B " * 100]
 
 
 def save_shape(name: str, folder: Path, texts: Iterable[str], device: torch.device, has_head: bool = True) -> None:

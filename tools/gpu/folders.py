@@ -1,0 +1,61 @@
+"""Checkpoints of real shapes with random weights. The jobs of one run share them."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from gpu.shapes import ALL_SHAPES, config_of
+from sidebranch.benchmark.shapes import SHAPES, save_shape, template_texts
+from sidebranch.benchmark.workloads import WORDS
+from sidebranch.checkpoints.tensors import SCORE
+
+
+def scratch() -> Path:
+    return Path(os.environ["GPU_CHECK_SCRATCH"])
+
+
+def language_model(shape: str, device: torch.device) -> Path:
+    """Each word is one token here, so a generated text reads back as long as it was written."""
+    if not (folder := scratch() / shape).exists():
+        (unfinished := scratch() / f"{shape}, unfinished").mkdir(exist_ok=True)
+        with patch.dict(SHAPES, ALL_SHAPES):
+            save_shape(shape, unfinished, template_texts(), device, has_head=False)
+        unfinished.rename(folder)
+    return folder
+
+
+def reward_model(shape: str, device: torch.device, byte_level: bool = False) -> Path:
+    """Adds a head to the same weights. A byte-level tokenizer takes as long over a text as a real model's does."""
+    folder = scratch() / f"{shape}, head, {byte_level}"
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(language_model(shape, device), folder, copy_function=os.link)
+    (index := folder / "model.safetensors.index.json").unlink(missing_ok=True)
+    save_file({SCORE: (0.02 * torch.randn(1, config_of(shape).hidden_size)).bfloat16()}, folder / "head.safetensors")
+    files = [file.rename(folder / f"part-{file.name}") for file in sorted(folder.glob("*.safetensors"))]
+    names = {name: file.name for file in files for name in safe_open(file, "pt").keys()}  # noqa: SIM118
+    index.write_text(json.dumps({"metadata": {}, "weight_map": names}))
+    if byte_level:
+        _replace_tokenizer(folder)
+    return folder
+
+
+def _replace_tokenizer(folder: Path) -> None:
+    old, backend = AutoTokenizer.from_pretrained(folder), Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special, alphabet = old.convert_ids_to_tokens(range(4)), pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=1001, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator([f" {word}" for word in WORDS], trainer)
+    for file in (*folder.glob("tokenizer*"), *folder.glob("*.jinja")):
+        file.unlink()  # It is a link to the language model's.
+    keep = {name: getattr(old, name) for name in ("pad_token", "eos_token", "chat_template")}
+    PreTrainedTokenizerFast(tokenizer_object=backend, **keep).save_pretrained(folder)

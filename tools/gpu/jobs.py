@@ -1,0 +1,41 @@
+"""The GPU check's jobs, most telling first. Each runs in a process of its own, and nothing here imports torch."""
+
+from dataclasses import dataclass
+
+TIMED_STAGES = ("speed", "roofline", "branches", "tune")  # These need the GPU to themselves.
+
+
+@dataclass(frozen=True)
+class Job:
+    stage: str
+    function: str  # in this package; it takes the device and the arguments, and yields rows
+    arguments: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return " ".join((self.stage, *self.arguments))
+
+
+def _each(stage: str, function: str, *cases: str) -> list[Job]:
+    return [Job(stage, function, tuple(case.split())) for case in cases]
+
+
+JOBS = [
+    *_each("kernels", "correctness.check_kernels", "Llama-3.1-8B bfloat16", "Qwen3-0.6B bfloat16"),
+    *_each("rewards", "correctness.check_reward", "qwen3 scalar", "qwen3 DPO"),
+    *_each("generating", "generating.check_generating", "one-backbone", "two-models", "critique"),
+    *_each("paths", "paths.check_path", "judge", "process", "hosted", "experts", "hybrid"),
+    Job("encoders", "encoders.check_encoders"),
+    Job("memory", "neighbour.check_memory"),
+    *_each("kernels", "correctness.check_kernels", "Qwen3-0.6B float16", "Qwen3-0.6B float32", "ragged float16"),
+    *_each("kernels", "correctness.check_encoder_kernels", "MiniLM-L6", "mpnet-base"),
+    *_each("rewards", "correctness.check_reward", "qwen3 policy", "gemma2 scalar", "llama scalar", "qwen2 scalar"),
+    *_each("sanitizer", "correctness.check_kernels", "ragged float16"),
+    *_each("speed", "speed.measure_scoring", "Qwen3-0.6B", "Llama-3.1-8B"),
+    *_each("speed", "speed.measure_judge", "judge"),
+    Job("roofline", "roofline.measure_kernels"),
+    *_each("branches", "branches.measure_streams", "Qwen3-0.6B"),
+    *_each("branches", "branches.measure_branches", "Llama-3.1-8B"),
+    Job("tune", "tuning.tune"),
+]
+STAGES = list(dict.fromkeys(job.stage for job in JOBS))

@@ -1,0 +1,43 @@
+"""Runs `sidebranch check` on judges, process rewards, and hosted and hybrid models."""
+
+import tempfile
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from bench import tiny
+from bench.families.building import save_family
+from bench.process_models import save_process_model
+from gpu.correctness import REAL_HEADS
+from gpu.row import Row
+from sidebranch.benchmark import check
+
+_FAMILIES = {"hosted": "gemma3_text", "experts": "qwen3_moe", "hybrid": "qwen3_5_text"}
+_RUBRIC = {"kind": "judge", "criteria": {"right": "It is right.", "short": "It is short.", "kind": "It is kind."}}
+
+
+def check_path(device: torch.device, path: str) -> Iterator[Row]:
+    on_gpu = device.type == "cuda"
+    job = replace(check.BEST_OF_N, prompt_tokens=(9, 40 if on_gpu else 9), response_tokens=(3, 9), prompts=(1, 4))
+    with tempfile.TemporaryDirectory() as name, patch.object(check, "BEST_OF_N", job):
+        keys = _write(path, Path(name), on_gpu)
+        for dtype in ("float32", "bfloat16") if on_gpu else ("float32",):
+            with warnings.catch_warnings(action="ignore"):  # A random judge says that it is unsure.
+                [result] = check.check_model({"model": keys, "device": str(device), "dtype": dtype})
+            yield Row.check(f"{dtype}, against float32 transformers", result.agreement)
+            if not result.holds or any(each.startswith("unshared") for each in result.paths):
+                yield Row.failure(f"{dtype}: {result.texts[0]} of {result.texts[1]} texts are equal; {result.paths}")
+
+
+def _write(path: str, folder: Path, on_gpu: bool) -> dict[str, Any]:
+    if path == "process":
+        return {"kind": "process", "model": save_process_model(folder, "trl")}
+    if path == "judge":
+        return _RUBRIC | {"model": tiny.save(folder, tiny.make_model("qwen3", False, **(REAL_HEADS if on_gpu else {})))}
+    model = save_family(folder, _FAMILIES[path], False, max_position_embeddings=1024)
+    return _RUBRIC | {"model": model, "max_new_tokens": 8 if on_gpu else 2, "criteria": {"right": "It is right."}}
