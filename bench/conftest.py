@@ -32,6 +32,6 @@ def race(benchmark, report, pytestconfig):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    terminalreporter.section(f"sidebranch on the CPU, float32, {torch.get_num_threads()} threads")
+    terminalreporter.section(f"sidebranch on the CPU, {torch.get_num_threads()} threads, in float32 unless stated")
     for line in config.stash.get(_LINES, []):
         terminalreporter.line(line)

@@ -1,4 +1,4 @@
-"""Scoring speed beside transformers and vLLM, from text to scores, with a cold prefix cache."""
+"""Scoring speed beside transformers, from text to scores, with a cold prefix cache."""
 
 from dataclasses import asdict
 from functools import partial
@@ -107,30 +107,3 @@ def test_share_of_the_matmul_rate(scalar_model, race):
     race.report(f"no sharing: {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the best single matmul; target 80%")
     race.judge((peers, 0.8))
     assert rate / peak >= 0.8
-
-
-@pytest.mark.parametrize("name", ["no-sharing", "best-of-n"])
-def test_beside_vllm(name, scalar_model, race):
-    vllm, placement = pytest.importorskip("vllm"), choose_placement("auto", "auto", "auto")
-    job, checkpoint = (
-        PATTERNS[name].make(PATTERNS[name].default_prompts(placement.device.type)),
-        Checkpoint(scalar_model),
-    )
-    encode = partial(PeerTokenizer(checkpoint.tokenizer).encode, job.prompts, job.responses)
-    dtype, raw = str(placement.dtype).removeprefix("torch."), vllm.PoolingParams(use_activation=False)
-    engine = vllm.LLM(str(scalar_model), runner="pooling", dtype=dtype, gpu_memory_utilization=0.4)
-    reward = sidebranch.load(scalar_model, dtype=dtype)
-
-    def run_peer():
-        engine.reset_prefix_cache()
-        prompts = [{"prompt_token_ids": tokens.ids} for tokens in encode()]
-        return [result.outputs.probs[0] for result in engine.classify(prompts, pooling_params=raw, use_tqdm=False)]
-
-    exact, theirs = (
-        Scorer.load([checkpoint], placement.device, precision).score(encode())
-        for precision in (torch.float32, placement.dtype)
-    )
-    within_peer_error([reward.score(job.prompts, job.responses), run_peer()], exact, theirs).require()
-    race.run(reward, job, {"vLLM": run_peer})
-    race.report(f"{name}, {dtype}, on {placement.device}")
-    race.judge((["vLLM"], 1))

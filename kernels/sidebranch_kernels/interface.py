@@ -127,6 +127,7 @@ class Lora:
 
     down: Tensor  # [adapters, rank, inputs]
     up: Tensor  # [adapters, outputs, rank]
+    derived: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -147,8 +148,17 @@ class SamplingRule:
 class KernelSet(Protocol):
     """The operations of a backend. Each one's formula and shapes are at the top of its file in `triton_ops`."""
 
-    def pack_weight(self, weight: Tensor) -> Tensor:
-        """Returns a weight, [outputs, inputs], in the form that `linear` and `linear_gelu` take."""
+    def pack_weight(self, weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
+        """Returns a weight, [outputs, inputs], for `linear` and `linear_gelu`, or if it is `gated`, for `linear_gated`.
+
+        Its products may round their inputs to `dtype`, where a backend's activations are wider than that.
+        """
+
+    def linear_gated(self, x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
+        """Gives what `gated_activation` does of a product."""
+
+    def head_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Applies one layer of a reward head, whose weight is not packed. All is in float32."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
 
@@ -226,7 +236,7 @@ class KernelSet(Protocol):
         self, hidden: Tensor, lm_head: Tensor, rows: Tensor, targets: Tensor, soft_cap: float | None = None
     ) -> Tensor: ...
 
-    def linear_gelu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor: ...
+    def linear_gelu(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
     def add_layer_norm(self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 

@@ -38,7 +38,8 @@ def large_matmuls(placement: Placement, size: int | None = None) -> tuple[int, l
     """Returns the operations of one square matmul, and each implementation that we have of it."""
     size = size or (8192 if placement.device.type == "cuda" else 2048)
     square = torch.randn(size, size, device=placement.device).to(placement.dtype)
-    packed = [partial(ops.linear, square, ops.pack_weight(square)) for ops in {placement.ops, torch_ops}]
+    inputs = {torch_ops: square, placement.ops: square.float() if placement.widens else square}
+    packed = [partial(ops.linear, x, ops.pack_weight(square, placement.dtype)) for ops, x in inputs.items()]
     return 2 * size**3, [partial(F.linear, square, square), *packed]
 
 
@@ -64,4 +65,4 @@ def _work_of(runner: DecoderRunner | EncoderRunner) -> Work:
     lm_head = hidden * architecture.vocabulary
     multiplications = tokens * (layers * (qkv + rest) - rest) + counts.read_rows * rest + counts.logit_rows * lm_head
     weights = counts.steps * (layers * (qkv + rest) + lm_head * bool(counts.logit_rows))
-    return Work(2 * multiplications + 4 * width * pairs, weights * runner.model.dtype.itemsize)
+    return Work(2 * multiplications + 4 * width * pairs, weights * runner.model.weight_dtype.itemsize)

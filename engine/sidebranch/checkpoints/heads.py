@@ -1,7 +1,7 @@
 """Finds a checkpoint's reward head, in any of the published layouts."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,17 @@ _MLP_CLASSES = ("ForRewardModel", "INFORMForSequenceClassification")
 _PORTED_CLASSES = ("INFORMForSequenceClassification", "GRewardModel", gating.CLASS)  # Their repositories have code.
 
 
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # It takes what F.linear does.
+
+
+def activate(x: Tensor, name: str) -> Tensor:
+    """On a CPU, torch's GELU and SiLU round an element by its place in the tensor, and these forms do not."""
+    if x.is_cpu and name == "gelu":
+        return (x * 0.5**0.5).erf_().add_(1).mul_(x).mul_(0.5)
+    activated: Tensor = x / (-x).exp_().add_(1) if x.is_cpu and name == "silu" else getattr(F, name)(x)
+    return activated
+
+
 @dataclass(frozen=True)
 class Head:
     """A reward head: linear layers in float32, with an activation between them. The first output is the score."""
@@ -43,11 +54,11 @@ class Head:
     def to(self, device: torch.device) -> "Head":
         return replace(self, layers=tuple((w.to(device), None if b is None else b.to(device)) for w, b in self.layers))
 
-    def apply(self, hidden: Tensor) -> Tensor:
+    def apply(self, hidden: Tensor, linear: Linear = F.linear) -> Tensor:
         """Maps [rows, hidden] in float32 to [rows, outputs]."""
         for layer in self.layers[:-1]:
-            hidden = getattr(torch, self.activation)(F.linear(hidden, *layer))
-        return F.linear(hidden, *self.layers[-1])
+            hidden = activate(linear(hidden, *layer), self.activation)
+        return linear(hidden, *self.layers[-1])
 
     def score_only(self) -> "Head":
         """Returns the head without its parts."""
@@ -70,10 +81,10 @@ class GatedHead(Head):
         moved = Head.to(self, device).layers
         return replace(self, layers=moved, gate=self.gate.to(device), transform=self.transform.to(device))
 
-    def apply(self, hidden: Tensor) -> Tensor:
+    def apply(self, hidden: Tensor, linear: Linear = F.linear) -> Tensor:
         """Maps [rows, hidden] in float32 to [rows, 2 * objectives]."""
-        weights = F.linear((self.gate.apply(hidden) / self.temperature).softmax(-1), self.transform)
-        return torch.cat([Head.apply(self, hidden), weights], 1)
+        weights = linear((self.gate.apply(hidden, linear) / self.temperature).softmax(-1), self.transform, None)
+        return torch.cat([Head.apply(self, hidden, linear), weights], 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,11 +100,14 @@ class NormedHead(Head):
             self, layers=Head.to(self, device).layers, dense=self.dense.to(device), norm=self.norm.to(device)
         )
 
-    def apply(self, hidden: Tensor) -> Tensor:
+    def apply(self, hidden: Tensor, linear: Linear = F.linear) -> Tensor:
         hidden = F.layer_norm(
-            getattr(F, self.activation)(self.dense.apply(hidden)), hidden.shape[1:], *self.norm.layers[0], self.eps
+            activate(self.dense.apply(hidden, linear), self.activation),
+            hidden.shape[1:],
+            *self.norm.layers[0],
+            self.eps,
         )
-        return Head.apply(self, hidden)
+        return Head.apply(self, hidden, linear)
 
 
 def has_reward_head(checkpoint: Checkpoint) -> bool:

@@ -10,7 +10,6 @@ from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sidebranch.checkpoints.heads import GatedHead, Head
@@ -85,6 +84,7 @@ class TreeDecoder(Model, ABC):
     """What the runtime needs of a decoder that shares tokens, be it native or hosted."""
 
     kv_shapes: Sequence[HeadShape]  # There is one for each layer that has KV of its own.
+    kv_dtype: torch.dtype
     head_shapes: Set[HeadShape]
     state_shapes: Sequence[StateShape] = ()  # Only a model with recurrent layers has any.
     row_width: int  # One token's activations hold at most about this many values at once.
@@ -143,20 +143,20 @@ class Decoder(TreeDecoder):
         tied: bool = False,
     ) -> None:
         """Loads the weights that `readouts` need. With `tied`, the embedding table serves as the LM head."""
-        self.architecture, shape = architecture, architecture.attention
+        self.architecture, shape, self.kv_dtype = architecture, architecture.attention, loader.dtype
         self.kv_shapes, self.head_shapes = [shape] * len(architecture.layers), {shape}
         self.row_width = 3 * architecture.intermediate + 3 * shape.qkv_width + 6 * architecture.hidden
         # The two largest tensors come first, so that their temporary copies do not add to the peak of memory.
         self._embedding = architecture.embedding.load(loader)
         uses_logits = any(readout.uses_logits for readout in readouts)
         predicts = uses_logits or Readout.NEXT_TOKEN in readouts
-        lm_head = loader.read(LM_HEAD) if predicts and not tied else self._embedding.weight
+        lm_head = loader.read_matrix(LM_HEAD) if predicts and not tied else self._embedding.weight
         self._rotary = architecture.rotary.load(loader)
         self._layers = [layer.load(loader) for layer in architecture.layers]
         self._final_norm = architecture.final_norm.load(loader)
         self.lm_head = lm_head if uses_logits else None  # [vocabulary, hidden]
         self._packed_lm_head = loader.ops.pack_weight(lm_head) if Readout.NEXT_TOKEN in readouts else None
-        super().__init__(name, self._embedding.weight, loader.ops, head)
+        super().__init__(name, self._embedding.weight, loader.ops, head, loader.activation_dtype)
 
     def trunk(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor]:
         """Returns the last layer's queries, [rows, heads, head_dim], and the residual before it, [rows, hidden]."""
@@ -209,5 +209,5 @@ class Decoder(TreeDecoder):
             )
         else:
             hidden = update.index_select(0, rows).float() + residual.index_select(0, rows)
-            return head.apply(F.rms_norm(hidden, norm.shape, norm.float(), eps)).squeeze(1)
+            return head.apply(self.ops.add_rms_norm(None, hidden, norm, eps), self.ops.head_linear).squeeze(1)
         return (values if bias is None else values + bias).squeeze(1)

@@ -67,7 +67,7 @@ class Encoder(Model):
         self._embeddings = architecture.embeddings.load(loader)
         self._bias = architecture.attention_bias.load(loader).table if architecture.attention_bias else None
         self._layers = [layer.load(loader) for layer in architecture.layers]
-        super().__init__(name, self._embeddings.words.weight, loader.ops, head)
+        super().__init__(name, self._embeddings.words.weight, loader.ops, head, loader.activation_dtype)
 
     def trunk(self, tokens: Tensor, positions: Tensor, types: Tensor, layout: PackedLayout) -> tuple[Tensor, Tensor]:
         """Returns the result of the last layer's attention, and that layer's input. Each is [rows, hidden]."""
@@ -85,4 +85,4 @@ class Encoder(Model):
     def classify(self, hidden: Tensor) -> Tensor:
         """Returns the reward head's values in float32: [rows], or [rows, outputs] for a head with parts."""
         assert self.head is not None
-        return self.head.apply(hidden.float()).squeeze(1)
+        return self.head.apply(hidden.float(), self.ops.head_linear).squeeze(1)

@@ -13,9 +13,12 @@ class Model:
 
     path = "native, on our own layers"  # This says how it runs, and why.
 
-    def __init__(self, name: str, embedding: Tensor, ops: KernelSet, head: Head | None) -> None:
+    def __init__(
+        self, name: str, embedding: Tensor, ops: KernelSet, head: Head | None, dtype: torch.dtype | None = None
+    ) -> None:
         self.name, self.ops = name, ops
-        self.device, self.dtype = embedding.device, embedding.dtype
+        self.device, self.weight_dtype = embedding.device, embedding.dtype
+        self.dtype = dtype or embedding.dtype  # of its activations
         self.vocabulary, self.hidden = embedding.shape
         self.head = head.to(self.device) if head else None
         self.parts = head.parts if head else ()  # The head gives the score, and then one value for each of these.

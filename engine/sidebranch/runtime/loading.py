@@ -1,6 +1,6 @@
 """Puts a reward's models on their device."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -84,7 +84,7 @@ def load_encoder(
 ) -> Encoder:
     names, head = find_encoder_tensors(checkpoint, architecture, readout is Readout.HEAD, label)
     _check_kernels(placement, architecture, {readout})
-    loader = WeightLoader(lambda name: checkpoint.tensor(names[name]), placement.ops, placement.device, placement.dtype)
+    loader = _native_loader(lambda name: checkpoint.tensor(names[name]), placement)
     return Encoder(checkpoint.name, architecture, loader, head)
 
 
@@ -132,13 +132,20 @@ def _check_kernels(
             check_kernels_once(placement, model, torch.cuda.get_device_name(placement.device), readouts)
 
 
+def _native_loader(
+    tensor: Callable[[str], torch.Tensor], placement: Placement, adapters: Sequence[Adapter] = ()
+) -> WeightLoader:
+    return WeightLoader(tensor, placement.ops, placement.device, placement.dtype, adapters, placement.widens)
+
+
 def _load(role: Role, placement: Placement, max_length: int | None) -> AnyDecoder:
     checkpoint, architecture = role.model.checkpoint, role.model.architecture
-    loader = WeightLoader(checkpoint.tensor, placement.ops, placement.device, placement.dtype, role.adapters)
     if isinstance(architecture, DecoderArchitecture):
+        loader = _native_loader(checkpoint.tensor, placement, role.adapters)
         return Decoder(
             checkpoint.name, architecture, loader, role.readouts, role.head, LM_HEAD not in checkpoint.shapes
         )
+    loader = WeightLoader(checkpoint.tensor, placement.hosted_ops, placement.device, placement.dtype, role.adapters)
     longest = min(architecture.max_length, max_length or architecture.max_length)
     with torch.cuda.device(placement.device) if placement.device.type == "cuda" else nullcontext():
         decoder = load_hosted(checkpoint, architecture, loader, role.readouts, role.head, longest, role.needs_tree)

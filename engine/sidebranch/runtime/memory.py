@@ -115,7 +115,7 @@ def _state_bytes(decoder: TreeDecoder) -> int:
 
 
 def _slot_bytes(decoder: TreeDecoder) -> int:
-    return sum(2 * shape.kv_heads * shape.head_dim for shape in decoder.kv_shapes) * decoder.dtype.itemsize
+    return sum(2 * shape.kv_heads * shape.head_dim for shape in decoder.kv_shapes) * decoder.kv_dtype.itemsize
 
 
 def _row_bytes(decoder: TreeDecoder, longest: int, graphs: bool) -> int:

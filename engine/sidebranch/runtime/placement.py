@@ -29,6 +29,16 @@ class Placement:
         return triton_ops
 
     @property
+    def widens(self) -> bool:
+        """Whether the kernels keep activations in float32, whatever the dtype."""
+        return self.ops is c_ops
+
+    @property
+    def hosted_ops(self) -> KernelSet:
+        """transformers' layers give their activations in the model's dtype."""
+        return torch_ops if self.widens and self.dtype != torch.float32 else self.ops
+
+    @property
     def is_compiled(self) -> bool:
         """Whether Triton's kernels run on a GPU."""
         return self.backend == "triton" and self.device.type == "cuda" and not _is_interpreted()

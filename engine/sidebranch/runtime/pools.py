@@ -51,7 +51,7 @@ class Pools:
             layers, tables = self._shapes.count(shape), self._tables.setdefault(shape, [])
             for _ in range(2):
                 size = (scratch + layers * tokens, *shape)
-                table = torch.empty(size, dtype=self._decoder.dtype, device=self._decoder.device)
+                table = torch.empty(size, dtype=self._decoder.kv_dtype, device=self._decoder.device)
                 if self._tokens:
                     blocks = table[scratch:].unflatten(0, (layers, tokens))
                     blocks[:, : self._tokens] = tables.pop(0)[scratch:].unflatten(0, (layers, self._tokens))

@@ -1,19 +1,17 @@
-"""The CPU backend in float32 on x86 Linux: C for what every layer runs, and the PyTorch references for the rest."""
+"""The CPU backend on x86 Linux. Activations are in float32, and weights and KV may be in bfloat16."""
 
 from sidebranch_kernels.c_ops.attention import decode_attention, packed_attention, tile_rows, tree_attention
-from sidebranch_kernels.c_ops.matmul import linear, linear_gelu, pack_weight
+from sidebranch_kernels.c_ops.heads import head_linear, mlp_head, reward_head, token_log_prob
+from sidebranch_kernels.c_ops.matmul import add_lora, linear, linear_gated, linear_gelu, pack_weight
 from sidebranch_kernels.c_ops.recurrent import gated_delta_rule, tree_convolution
-from sidebranch_kernels.c_ops.rowwise import add_layer_norm, add_rms_norm, gated_activation, rope_kv_write
-from sidebranch_kernels.torch_ops import (
-    add_lora,
-    mlp_head,
-    packed_tile_rows,
+from sidebranch_kernels.c_ops.rowwise import (
+    add_layer_norm,
+    add_rms_norm,
+    gated_activation,
     pool_embedding,
-    reward_head,
-    sample,
-    segment_size,
-    token_log_prob,
+    rope_kv_write,
 )
+from sidebranch_kernels.torch_ops import packed_tile_rows, sample, segment_size
 
 __all__ = [
     "add_layer_norm",
@@ -22,7 +20,9 @@ __all__ = [
     "decode_attention",
     "gated_activation",
     "gated_delta_rule",
+    "head_linear",
     "linear",
+    "linear_gated",
     "linear_gelu",
     "mlp_head",
     "pack_weight",

@@ -2,111 +2,227 @@
 //
 // A query is one head of one row, and each has a vector lane. Keys and values are broadcast to the lanes, so the
 // softmax needs no sum across lanes, and a GQA group and all siblings in a block read each key once.
+//
+// The softmax takes tiles of positions that start at multiples of KEYS. Where a tree forks within a tile, all its
+// pieces are scored before any is weighed. So a query's sums are the same wherever its siblings leave it.
 #include "lanes.h"
 
-enum { KEYS = 64 };  // keys taken at a time
+#ifndef TUNE_KEYS
+#define TUNE_KEYS 64
+#endif
+#ifndef TUNE_BLOCKS
+#define TUNE_BLOCKS 4
+#endif
+enum { KEYS = TUNE_KEYS, MOST_BLOCKS = TUNE_BLOCKS };  // The blocks of a task share each copy of keys and values.
 
 // Rows [row, row + rows) may see positions [start, stop), and position p is at key_rows[path + p].
 typedef struct { int32_t row, rows, start, stop, path; } Span;
 
+// Lanes [lane, stop_lane) of a block, and positions [start, stop).
+typedef struct { int lane, stop_lane, start, stop; } Area;
+
 typedef struct {
-    Lanes top, mass;                    // each query's highest score so far, and the sum of its weights
-    int32_t first[BLOCK], last[BLOCK];  // the positions that it sees of the current span
+    Lanes scores[KEYS];                 // the current tile's, in base 2, and then their weights
+    Lanes top, mass, keep;              // each query's highest score, its sum of weights, and what a new top leaves
+    int32_t position[BLOCK];
     Lanes *q, *out;                     // [head_dim]
-    float *keys, *values;               // [KEYS, head_dim]
-    Int head_dim;
-    float soft_cap;
+    Area area;                          // all of the current tile's pieces together
+    int pieces;
 } Block;
 
-#define EACH_LANE _Pragma("omp simd") for (int l = lane; l < lane + vectors * LANES; l++)
+typedef struct { const Span *span; Block *block; Area area; int is_masked; } Piece;
 
-// Adds the block's `count` keys, from `position` on, to some vectors of its queries. Scores are in base 2.
-INLINE void absorb(Block *restrict block, int position, int count, int masked, int lane, const int vectors) {
-    Lanes scores[KEYS], top, keep;
-    Int head_dim = block->head_dim;
-    multiply(scores, count, NULL, block->keys, head_dim, 1, block->q, head_dim, lane, vectors, (Ahead){0});
-    if (block->soft_cap) {
-        float cap = block->soft_cap * LOG2_E;
-        for (int k = 0; k < count; k++) EACH_LANE scores[k][l] = cap * hyperbolic_tangent(1 / cap * scores[k][l]);
-    }
-    if (masked)
-        for (int k = 0; k < count; k++) EACH_LANE {
-            int seen = (position + k >= block->first[l]) & (position + k <= block->last[l]);
-            scores[k][l] = seen ? scores[k][l] : -INFINITY;
-        }
-    EACH_LANE top[l] = block->top[l];
-    for (int k = 0; k < count; k++) EACH_LANE top[l] = MAX(scores[k][l], top[l]);
-    EACH_LANE {
-        keep[l] = power_of_2(block->top[l] - top[l]);
-        block->top[l] = top[l];
-        block->mass[l] *= keep[l];
-    }
-    for (int k = 0; k < count; k++) EACH_LANE block->mass[l] += scores[k][l] = power_of_2(scores[k][l] - top[l]);
-    multiply(block->out, head_dim, keep, block->values, 1, head_dim, scores, count, lane, vectors, (Ahead){0});
-}
+// What all the tasks of one KV head have in common. A query sees `before` keys before its own, and `after` after it.
+typedef struct {
+    const char *keys, *values;
+    const int32_t *key_rows;
+    const float *bias;  // [2 * bias_reach + 1], by a key's position minus its query's
+    Int row_bytes, head_dim, is_narrow, before, after, bias_reach;
+    float soft_cap;
+    Operands operands;  // of the product of queries and keys
+} Head;
 
-// `keys` and `values` start at this block's KV head. Lanes [lane, stop_lane) are the span's.
-static void attend_to_span(Block *block, Span span, const int32_t *positions, Int window, int lane, int stop_lane,
-                           const float *keys, const float *values, Int stride, const int32_t *key_rows) {
-    int start = span.stop, stop = 0, seen_by_all_from = 0, seen_by_all_to = span.stop;
-    int first_lane = lane / LANES * LANES, vectors = (stop_lane - first_lane + LANES - 1) / LANES;
-    for (int l = first_lane; l < first_lane + vectors * LANES; l++) {
-        int inside = l >= lane && l < stop_lane;
-        block->first[l] = window ? MAX(span.start, positions[l] + 1 - window) : span.start;
-        block->last[l] = inside ? MIN(positions[l], span.stop - 1) : -1;
-        if (inside) start = MIN(start, block->first[l]), stop = MAX(stop, block->last[l] + 1);
-        seen_by_all_from = MAX(seen_by_all_from, block->first[l]);
-        seen_by_all_to = MIN(seen_by_all_to, block->last[l] + 1);
-    }
-    for (int position = start; position < stop; position += KEYS) {
-        int count = MIN(KEYS, stop - position);
-        int masked = position < seen_by_all_from || position + count > seen_by_all_to;
-        // In place, a head's keys may be a multiple of 4 KiB apart, and evict each other from the L1 cache.
-        for (Int k = 0, size = block->head_dim; k < count; k++) {
-            Int offset = key_rows[span.path + position + k] * stride;
-            memcpy(block->keys + k * size, keys + offset, 4 * size);
-            memcpy(block->values + k * size, values + offset, 4 * size);
-        }
-        if (vectors == 3) absorb(block, position, count, masked, first_lane, 3);
-        else if (vectors == 2) absorb(block, position, count, masked, first_lane, 2);
-        else absorb(block, position, count, masked, first_lane, 1);
+INLINE int first_lane(Area area) { return area.lane / LANES * LANES; }
+
+INLINE int vectors_of(Area area) { return (area.stop_lane - first_lane(area) + LANES - 1) / LANES; }
+
+#define EACH_VECTOR(area) for (int lane = first_lane(area); lane < (area).stop_lane; lane += LANES)
+#define EACH_LANE _Pragma("omp simd") for (int l = lane; l < lane + LANES; l++)
+#define EACH_KEY(area) for (int k = (area).start - tile; k < (area).stop - tile; k++)
+
+// In place, a head's rows may be a multiple of 4 KiB apart, and evict each other from the L1 cache.
+static void gather(float *target, const Head *head, const char *pool, const Span *span, int tile, int stop, int widens) {
+    Int size = head->head_dim, words = head->is_narrow && !widens ? size / 2 : size;
+    for (Int position = MAX(span->start, tile); position < MIN(span->stop, stop); position++) {
+        const void *row = pool + head->key_rows[span->path + position] * head->row_bytes;
+        float *copy = target + (position - tile) * size;
+        if (widens) EACH(d, size) copy[d] = widen(((const Half *)row)[d]);
+        else EACH(d, words) ((uint32_t *)copy)[d] = ((const uint32_t *)row)[d];
     }
 }
 
-// Row r sees no position after positions[r]. Strides are between rows; `out` is [rows, heads, head_dim].
-void attend(Int threads, float *out, float *q, Int q_stride, const float *keys, const float *values, Int kv_stride,
-            const int32_t *key_rows, const Span *spans, Int span_count, const int32_t *positions, Int rows,
-            Int kv_heads, Int group, Int head_dim, Int window, double soft_cap, const float *sinks) {
-    Int blocks = (rows * group + BLOCK - 1) / BLOCK, run = 1 + MIN(3, kv_heads * blocks / threads / 16);
+// Returns what some lanes of a block see of a span, within one tile.
+static Piece cut(const Head *head, const Span *span, Block *block, int lane, int stop_lane, int tile) {
+    int earliest = INT32_MAX, latest = 0;
+    for (int l = lane; l < stop_lane; l++)
+        earliest = MIN(earliest, block->position[l]), latest = MAX(latest, block->position[l]);
+    int start = MAX(MAX(span->start, tile), earliest - head->before);
+    int stop = MIN(MIN(span->stop, tile + KEYS), latest + head->after + 1);
+    int is_masked = lane % LANES || stop_lane % LANES || start < latest - head->before || stop > earliest + head->after + 1;
+    return (Piece){span, block, {lane, stop_lane, start, stop}, is_masked};
+}
+
+static void score(const Head *head, Piece piece, const float *keys, int tile) {
+    Block *block = piece.block;
+    Area area = piece.area;
+    Lanes apart[KEYS], *scores = block->pieces > 1 ? apart : block->scores;
+    Int skipped = area.start - tile, size = head->head_dim, reach = head->bias_reach;
+    multiply_lanes(head->operands, scores + skipped, area.stop - area.start, NULL, keys + skipped * size, size, 1,
+                   block->q, head->operands == PAIRS ? size / 2 : size, first_lane(area), vectors_of(area));
+    float cap = head->soft_cap * LOG2_E;
+    int before = head->before, after = head->after;
+    EACH_VECTOR(area) {
+        if (cap) EACH_KEY(area) EACH_LANE scores[k][l] = cap * hyperbolic_tangent(1 / cap * scores[k][l]);
+        if (head->bias) EACH_KEY(area) for (int l = lane; l < lane + LANES; l++)
+            scores[k][l] += LOG2_E * head->bias[reach + MAX(-reach, MIN(tile + k - block->position[l], reach))];
+        if (block->pieces == 1 && !piece.is_masked) continue;
+        Order position, inside;
+        for (int l = 0; l < LANES; l++)
+            position[l] = block->position[lane + l], inside[l] = -(lane + l >= area.lane && lane + l < area.stop_lane);
+        EACH_KEY(area) {
+            Order seen = inside & (position - before <= tile + k) & (position + after >= tile + k);
+            Vector other = block->pieces > 1 ? *AT(block->scores[k] + lane) : SPREAD(-INFINITY);
+            *AT(block->scores[k] + lane) = (Vector)(((Order)*AT(scores[k] + lane) & seen) | ((Order)other & ~seen));
+        }
+    }
+}
+
+INLINE void weigh_lanes(Block *restrict block, int tile, int lane, const int lanes) {
+    Lanes top, mass;
+    EACH(l, lanes) top[l] = block->top[lane + l];
+    EACH_KEY(block->area) EACH(l, lanes) top[l] = MAX(block->scores[k][lane + l], top[l]);
+    EACH(l, lanes) {
+        block->keep[lane + l] = small_power_of_2(block->top[lane + l] - top[l]);
+        mass[l] = block->mass[lane + l] * block->keep[lane + l];
+    }
+    EACH_KEY(block->area)
+        EACH(l, lanes) mass[l] += block->scores[k][lane + l] = small_power_of_2(block->scores[k][lane + l] - top[l]);
+    EACH(l, lanes) block->top[lane + l] = top[l], block->mass[lane + l] = mass[l];
+}
+
+// Turns the tile's scores into weights.
+static void weigh(Block *block, Int head_dim, int tile) {
+    if (vectors_of(block->area) == VECTORS) weigh_lanes(block, tile, 0, BLOCK);
+    else EACH_VECTOR(block->area) weigh_lanes(block, tile, lane, LANES);
+    if (block->pieces > 1) EACH_VECTOR(block->area) {
+        for (Int d = 0; d < head_dim; d++) *AT(block->out[d] + lane) *= *AT(block->keep + lane);
+        *AT(block->keep + lane) = SPREAD(1);
+    }
+}
+
+static void add_values(Piece piece, const float *values, Int head_dim, int tile) {
+    Block *block = piece.block;
+    Area area = piece.area;
+    Lanes apart[KEYS], *weights = block->pieces > 1 ? apart : block->scores;
+    if (block->pieces > 1) EACH_VECTOR(area) EACH_KEY(area)
+        EACH_LANE apart[k][l] = (l >= area.lane) & (l < area.stop_lane) ? block->scores[k][l] : 0;
+    Int skipped = area.start - tile;
+    multiply_lanes(FLOATS, block->out, head_dim, block->keep, values + skipped * head_dim, 1, head_dim,
+                   weights + skipped, area.stop - area.start, first_lane(area), vectors_of(area));
+}
+
+// Takes the pieces of one tile, in the order of their positions. No query sees position `stop`.
+static void absorb(const Head *head, Block *blocks, Int block_count, const Piece *pieces, Int count, int tile, int stop) {
+    float copy[KEYS * head->head_dim] __attribute__((aligned(64)));
+    for (Block *block = blocks; block < blocks + block_count; block++) block->pieces = 0;
+    for (const Piece *piece = pieces; piece < pieces + count; piece++) {
+        Area *all = &piece->block->area, one = piece->area;
+        if (!piece->block->pieces++) *all = one;
+        *all = (Area){MIN(all->lane, one.lane), MAX(all->stop_lane, one.stop_lane), MIN(all->start, one.start),
+                      MAX(all->stop, one.stop)};
+    }
+    for (Block *block = blocks; block < blocks + block_count; block++)
+        if (block->pieces > 1) EACH_KEY(block->area) EACH(l, BLOCK) block->scores[k][l] = -INFINITY;
+    for (Int i = 0; i < count; i++) {
+        if (!i || pieces[i].span != pieces[i - 1].span)
+            gather(copy, head, head->keys, pieces[i].span, tile, stop, head->is_narrow && head->operands != PAIRS);
+        score(head, pieces[i], copy, tile);
+    }
+    for (Block *block = blocks; block < blocks + block_count; block++)
+        if (block->pieces) weigh(block, head->head_dim, tile);
+    for (Int i = 0; i < count; i++) {
+        if (!i || pieces[i].span != pieces[i - 1].span)
+            gather(copy, head, head->values, pieces[i].span, tile, stop, head->is_narrow);
+        add_values(pieces[i], copy, head->head_dim, tile);
+    }
+}
+
+// The blocks hold the queries [first, first + lanes), of which each row has `group`.
+static void attend_to_spans(const Head *head, Block *blocks, Int first, Int lanes, Int group, const Span *spans,
+                            Int span_count) {
+    const Span *seen[span_count + 1];
+    Int count = 0, start = INT32_MAX, stop = 0, last = 0, block_count = (lanes + BLOCK - 1) / BLOCK;
+    for (const Span *span = spans; span < spans + span_count; span++)
+        if (span->row * group < first + lanes && (span->row + span->rows) * group > first)
+            seen[count++] = span, last = MAX(last, span->stop);
+    for (Int l = 0; l < lanes; l++) {
+        Int position = blocks[l / BLOCK].position[l % BLOCK];
+        start = MIN(start, MAX(position - head->before, 0)), stop = MAX(stop, MIN(position + head->after + 1, last));
+    }
+    Piece pieces[count * block_count + 1];
+    for (int tile = start / KEYS * KEYS; tile < stop; tile += KEYS) {
+        Int found = 0;
+        for (Int i = 0; i < count && seen[i]->start < tile + KEYS; i++) {
+            Int from = MAX(seen[i]->row * group - first, 0), to = MIN((seen[i]->row + seen[i]->rows) * group - first, lanes);
+            for (Int at = from / BLOCK * BLOCK; at < to && seen[i]->stop > tile; at += BLOCK) {
+                Piece piece = cut(head, seen[i], blocks + at / BLOCK, MAX(from - at, 0), MIN(to - at, BLOCK), tile);
+                if (piece.area.start < piece.area.stop) pieces[found++] = piece;
+            }
+        }
+        absorb(head, blocks, block_count, pieces, found, tile, MIN(stop, tile + KEYS));
+    }
+}
+
+// `spans` ascend by their starts. Strides are between rows, in elements; `out` is [rows, heads, head_dim].
+void attend(Int threads, float *out, float *q, Int q_stride, const char *keys, const char *values, Int kv_stride,
+            Int is_narrow, const int32_t *key_rows, const Span *spans, Int span_count, const int32_t *positions,
+            Int rows, Int kv_heads, Int group, Int head_dim, Int before, Int after, double soft_cap, const float *sinks,
+            const float *bias, Int bias_reach) {
+    Int queries = rows * group, bytes = is_narrow ? 2 : 4;
+    Int size = BLOCK * MAX(1, MIN(MOST_BLOCKS, kv_heads * queries / BLOCK / threads / 4)), tasks = (queries + size - 1) / size;
     float scale = LOG2_E / sqrt(head_dim);
-#pragma omp parallel for schedule(dynamic, run) num_threads(threads)
-    for (Int task = 0; task < kv_heads * blocks; task++) {
-        Int kv_head = task / blocks, first = (blocks - 1 - task % blocks) * BLOCK;  // Late rows have most keys.
-        Int lanes = MIN(BLOCK, rows * group - first);
-        Lanes block_q[head_dim], block_out[head_dim];
-        float block_kv[2][KEYS * head_dim] __attribute__((aligned(64))), *sources[BLOCK], *targets[BLOCK];
-        Block block = {.q = block_q, .out = block_out, block_kv[0], block_kv[1], head_dim, soft_cap};
-        int32_t lane_positions[BLOCK];
-        for (Int l = 0; l < BLOCK; l++) {
-            Int query = first + MIN(l, lanes - 1), row = query / group, head = kv_head * group + query % group;
-            sources[l] = q + row * q_stride + head * head_dim;
-            targets[l] = l < lanes ? out + (row * kv_heads * group + head) * head_dim : block_kv[0];
-            lane_positions[l] = positions[row];
-            block.top[l] = sinks ? sinks[head] * LOG2_E : -1e30f;  // It is finite, as a query may see no first key.
-            block.mass[l] = sinks != NULL;
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (Int task = 0; task < kv_heads * tasks; task++) {
+        Int kv_head = task / tasks, first = (tasks - 1 - task % tasks) * size;  // Late rows have most keys.
+        Int lanes = MIN(size, queries - first), block_count = (lanes + BLOCK - 1) / BLOCK, skipped = kv_head * head_dim * bytes;
+        Head head = {keys + skipped, values + skipped, key_rows, bias ? bias + kv_head * (2 * bias_reach + 1) : NULL,
+                     kv_stride * bytes, head_dim, is_narrow, before, after, bias_reach, soft_cap,
+                     HAS_PAIRS && is_narrow ? PAIRS : FLOATS};
+        Block blocks[block_count];
+        Lanes columns[block_count][2][head_dim];
+        float unused[head_dim], *sources[BLOCK], *targets[block_count][BLOCK];
+        for (Int b = 0; b < block_count; b++) {
+            Block *block = blocks + b;
+            block->q = columns[b][0], block->out = columns[b][1];
+            for (Int l = 0; l < BLOCK; l++) {
+                uint32_t query = first + MIN(b * BLOCK + l, lanes - 1), row = query / (uint32_t)group;
+                Int index = kv_head * group + query - row * group;
+                sources[l] = q + row * q_stride + index * head_dim;
+                targets[b][l] = b * BLOCK + l < lanes ? out + (row * kv_heads * group + index) * head_dim : unused;
+                block->position[l] = positions[row];
+                block->top[l] = sinks ? sinks[index] * LOG2_E : -1e30f;  // It is finite, as a query may see no first key.
+                block->mass[l] = sinks != NULL;
+            }
+            transpose(block->q, sources, head_dim, 0);
+            for (Int d = 0; d < head_dim; d++) EACH(l, BLOCK) block->q[d][l] *= scale, block->out[d][l] = 0;
+            for (Int d = 0; head.operands == PAIRS && d < head_dim / 2; d++)
+                EACH(l, BLOCK) ((uint32_t *)block->q[d])[l] = narrow(block->q[2 * d][l]) | (uint32_t)narrow(block->q[2 * d + 1][l]) << 16;
         }
-        transpose(block_q, sources, head_dim, 0);
-        for (Int d = 0; d < head_dim; d++)
-            for (int l = 0; l < BLOCK; l++) block_q[d][l] *= scale, block_out[d][l] = 0;
-        for (const Span *span = spans; span < spans + span_count; span++) {
-            Int lane = MAX(span->row * group - first, 0), stop = MIN((span->row + span->rows) * group - first, lanes);
-            if (lane < stop)
-                attend_to_span(&block, *span, lane_positions, window, lane, stop, keys + kv_head * head_dim,
-                               values + kv_head * head_dim, kv_stride, key_rows);
+        attend_to_spans(&head, blocks, first, lanes, group, spans, span_count);
+        for (Block *block = blocks; block < blocks + block_count; block++) {
+            EACH(l, BLOCK) block->mass[l] = 1 / block->mass[l];
+            for (Int d = 0; d < head_dim; d++) EACH(l, BLOCK) block->out[d][l] *= block->mass[l];
+            transpose(block->out, targets[block - blocks], head_dim, 1);
         }
-        for (int l = 0; l < BLOCK; l++) block.mass[l] = 1 / block.mass[l];
-        for (Int d = 0; d < head_dim; d++)
-            for (int l = 0; l < BLOCK; l++) block_out[d][l] *= block.mass[l];
-        transpose(block_out, targets, head_dim, 1);
     }
 }

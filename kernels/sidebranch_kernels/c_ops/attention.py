@@ -9,15 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sidebranch_kernels import torch_ops
-from sidebranch_kernels.c_ops.library import call
+from sidebranch_kernels.c_ops.library import call, words
 from sidebranch_kernels.interface import UNLIMITED, DecodeLayout, HeadShape, LayerKV, PackedLayout, TreeLayout
 
 
 @dataclass(frozen=True)
 class _Spans:
-    spans: Tensor  # [spans, 5]
-    positions: Tensor  # [rows]: the last position that each row sees
+    spans: Tensor  # [spans, 5], by their starts
+    positions: Tensor  # [rows]
     paths: Tensor
 
 
@@ -47,36 +46,26 @@ def decode_attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     if _Spans not in layout.derived:
-        spans = layout.segments[: int(layout.segment_count), :5].contiguous()
-        layout.derived[_Spans] = _Spans(spans, layout.positions, layout.paths)
+        spans = layout.segments[: int(layout.segment_count), :5]
+        layout.derived[_Spans] = _Spans(spans[spans[:, 2].argsort()], layout.positions, layout.paths)
     return _attend_to_pool(q, kv, layout.derived[_Spans], window, soft_cap, sinks)
 
 
 def packed_attention(
     qkv: Tensor, shape: HeadShape, layout: PackedLayout, bias: Tensor | None = None, reach: int | None = None
 ) -> Tensor:
-    if bias is not None:
-        return torch_ops.packed_attention(qkv, shape, layout, bias, reach)
-    if (_Spans, reach) not in layout.derived:
-        # A key's row serves as its position, and a reach is a window that ends after its query.
+    if _Spans not in layout.derived:
         row, rows, position, length = layout.tiles[: int(layout.tile_count)].T
-        spans, paths = torch.stack([row, rows, row - position, row - position + length, row * 0], 1), _arange(len(qkv))
-        layout.derived[_Spans, reach] = _Spans(spans, paths + (UNLIMITED if reach is None else reach), paths)
-    work, width = layout.derived[_Spans, reach], shape.heads * shape.head_dim
+        positions = torch.zeros(len(qkv), dtype=torch.int32, device="cpu")
+        for first, count, start in zip(row.tolist(), rows.tolist(), position.tolist(), strict=True):
+            positions[first : first + count] = _arange(count) + start
+        spans = torch.stack([row, rows, row * 0, length, row - position], 1)
+        layout.derived[_Spans] = _Spans(spans, positions, _arange(len(qkv)))
+    work, width = layout.derived[_Spans], shape.heads * shape.head_dim
     out, (keys, values) = qkv.new_empty(len(qkv), width), qkv[0].split(width)[1:]
-    tensors = qkv, 3 * width, keys, values, 3 * width, work.paths, work.spans, len(work.spans), work.positions
-    call(
-        "attend",
-        out,
-        *tensors,
-        len(qkv),
-        shape.heads,
-        1,
-        shape.head_dim,
-        0 if reach is None else 2 * reach + 1,
-        0.0,
-        None,
-    )
+    tensors = qkv, 3 * width, keys, values, 3 * width, False, work.paths, work.spans, len(work.spans), work.positions
+    sizes = len(qkv), shape.heads, 1, shape.head_dim, *[UNLIMITED if reach is None else reach] * 2
+    call("attend", out, *tensors, *sizes, 0.0, None, bias, 0 if bias is None else bias.shape[1] // 2)
     return out
 
 
@@ -84,9 +73,10 @@ def _attend_to_pool(
     q: Tensor, kv: LayerKV, work: _Spans, window: int | None, soft_cap: float | None, sinks: Tensor | None
 ) -> Tensor:
     out, (rows, heads, head_dim), kv_heads = torch.empty_like(q), q.shape, kv.keys.shape[1]
-    tensors = q, heads * head_dim, kv.keys, kv.values, kv_heads * head_dim, kv.rows(work.paths)
-    sizes = rows, kv_heads, heads // kv_heads, head_dim, window or 0, float(soft_cap or 0)
-    call("attend", out, *tensors, work.spans, len(work.spans), work.positions, *sizes, sinks)
+    pool = words(kv.keys), words(kv.values), kv_heads * head_dim, kv.keys.dtype == torch.bfloat16, kv.rows(work.paths)
+    sizes = rows, kv_heads, heads // kv_heads, head_dim, min(window or UNLIMITED, UNLIMITED) - 1, 0
+    tensors = q, heads * head_dim, *pool, work.spans, len(work.spans), work.positions
+    call("attend", out, *tensors, *sizes, float(soft_cap or 0), sinks, None, 0)
     return out
 
 
@@ -104,7 +94,7 @@ def _spans_of_tree(layout: TreeLayout, rows: int) -> _Spans:
         if shared < position + length:
             stack.append((row, shared, position + length, path))
         positions[row : row + length] += position - row
-    return _Spans(layout.paths.new_tensor(spans), positions, layout.paths)
+    return _Spans(layout.paths.new_tensor(sorted(spans, key=lambda span: span[2])), positions, layout.paths)
 
 
 def _arange(count: int) -> Tensor:

@@ -1,48 +1,90 @@
 // Matrices with one column for each vector lane of a block: their matmul, and their transpose to and from rows.
 #include "common.h"
 
+#include <immintrin.h>
+
 #ifdef __AVX512F__
 enum { LANES = 16, TILE = 8 };
 #define INTERLEAVE {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}
+#define SPREAD (Vector)_mm512_set1_ps
+#define FUSED (Vector)_mm512_fmadd_ps
 #else
 enum { LANES = 8, TILE = 4 };
 #define INTERLEAVE {0, 8, 1, 9, 2, 10, 3, 11}
+#define SPREAD (Vector)_mm256_set1_ps
+#define FUSED (Vector)_mm256_fmadd_ps
 #endif
 enum { VECTORS = 3, BLOCK = VECTORS * LANES };  // TILE * VECTORS sums stay in registers.
+enum { TALL_TILE = 8 };                         // One vector needs this many rows to keep the multipliers busy.
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef int32_t Order __attribute__((vector_size(4 * LANES)));
 typedef float Lanes[BLOCK] __attribute__((aligned(4 * LANES)));
 
 #define AT(floats) ((Vector *)(floats))
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
+// What a product's operands hold. With HALVES, each word of b is two bfloat16 values of one column, which are widened:
+// that gives the same bits as FLOATS. With PAIRS, so is each word of a, and one instruction multiplies both.
+typedef enum { FLOATS, HALVES, PAIRS } Operands;
+
+#ifdef __AVX512BF16__
+enum { HAS_PAIRS = 1 };
+#define FUSED_PAIRS(a, b, c) (Vector)_mm512_dpbf16_ps(c, (__m512bh)(a), (__m512bh)(b))
+#else
+enum { HAS_PAIRS = 0 };
+#define FUSED_PAIRS(a, b, c) SPREAD(NAN)
+#endif
+
 // Memory that a matmul prefetches while it works: `step` floats for each j. Null is none.
 typedef struct { const float *start; Int step; } Ahead;
 
 INLINE void multiply_tile(Lanes *c, const float *keep, const float *a, Int i_stride, Int j_stride, Lanes *b, Int depth,
-                          int lane, const int vectors, Ahead ahead, const int tile) {
-    Vector sums[TILE][VECTORS];
+                          int lane, const int vectors, Ahead ahead, const Operands operands, const int tile) {
+    const int halves = 1 + (operands == HALVES);
+    Vector sums[TALL_TILE][VECTORS];
     UNROLLED(i, tile) UNROLLED(v, vectors) sums[i][v] = keep ? AT(c[i] + lane)[v] * AT(keep + lane)[v] : (Vector){0};
     for (Int j = 0; j < depth; j++) {
         if (ahead.start)
             UNROLLED(line, (BLOCK + 15) / 16) __builtin_prefetch(ahead.start + j * ahead.step + 16 * line, 0, 2);
-        UNROLLED(i, tile) UNROLLED(v, vectors) sums[i][v] += a[i * i_stride + j * j_stride] * AT(b[j] + lane)[v];
+        UNROLLED(half, halves) {
+            Vector columns[VECTORS];
+            UNROLLED(v, vectors) {
+                Bits word = (Bits)AT(b[j] + lane)[v];
+                columns[v] = (Vector)(operands != HALVES ? word : half ? word & 0xFFFF0000 : word << 16);
+            }
+            UNROLLED(i, tile) {
+                Vector x = SPREAD(a[i * i_stride + (halves * j + half) * j_stride]);
+                UNROLLED(v, vectors)
+                    sums[i][v] = operands == PAIRS ? FUSED_PAIRS(x, columns[v], sums[i][v])
+                                                   : FUSED(x, columns[v], sums[i][v]);
+            }
+            // Loading the words again is cheaper than keeping them, for which there are too few registers.
+            if (operands == HALVES) asm("" : "+r"(b));
+        }
     }
     UNROLLED(i, tile) UNROLLED(v, vectors) AT(c[i] + lane)[v] = sums[i][v];
 }
 
 // c[i] = c[i] * keep + the sum over j of a[i * i_stride + j * j_stride] * b[j], in some vectors from `lane` on.
-INLINE void multiply(Lanes *c, Int rows, const float *keep, const float *a, Int i_stride, Int j_stride, Lanes *b,
-                     Int depth, int lane, const int vectors, Ahead ahead) {
+INLINE void multiply_as(const Operands operands, Lanes *c, Int rows, const float *keep, const float *a, Int i_stride,
+                        Int j_stride, Lanes *b, Int depth, int lane, const int vectors, Ahead ahead) {
     Int i = 0;
 #define IN_TILES(size) \
     for (; i + size <= rows; i += size) \
-        multiply_tile(c + i, keep, a + i * i_stride, i_stride, j_stride, b, depth, lane, vectors, ahead, size)
+        multiply_tile(c + i, keep, a + i * i_stride, i_stride, j_stride, b, depth, lane, vectors, ahead, operands, size)
+    if (vectors == 1 && (int)TALL_TILE > TILE) IN_TILES(TALL_TILE);
     IN_TILES(TILE);
     IN_TILES(TILE / 2);
     IN_TILES(1);
 }
+
+#define multiply(...) multiply_as(FLOATS, __VA_ARGS__)
+
+// This is the same for a number of vectors that is known only at run time. It is in matmul.c.
+void multiply_lanes(Operands operands, Lanes *c, Int rows, const float *keep, const float *a, Int i_stride,
+                    Int j_stride, Lanes *b, Int depth, int lane, int vectors);
 
 // columns[d][l] = rows[l][d], or the reverse.
 INLINE void transpose(Lanes *columns, float *const *rows, Int width, const int to_rows) {

@@ -19,7 +19,7 @@ _INSTRUCTIONS = {
     "AVX2": "-mavx2 -mfma",
     "AVX512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mprefer-vector-width=512",
 }
-_FLAGS = "-O2 -fno-trapping-math -fno-math-errno -fopenmp -shared -fPIC"
+_FLAGS = "-O2 -ffp-contract=off -fno-strict-aliasing -fno-trapping-math -fno-math-errno -fopenmp -shared -fPIC"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -30,7 +30,15 @@ class BuildError(Exception):
 def suits(device: torch.device, dtype: torch.dtype) -> bool:
     """Returns whether the C kernels can run on this machine, for this device and dtype."""
     is_supported = platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in _INSTRUCTIONS
-    return is_supported and device.type == "cpu" and dtype == torch.float32
+    return is_supported and device.type == "cpu" and dtype in (torch.float32, torch.bfloat16)
+
+
+def has_bfloat16_instructions() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def has_amx() -> bool:
+    return has_bfloat16_instructions() and bool(torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())
 
 
 @cache
@@ -38,6 +46,7 @@ def load() -> ctypes.CDLL:
     """Returns the compiled library. It shares torch's OpenMP runtime, which is loaded first, and so its threads."""
     sources = sorted(Path(__file__).parent.glob("*.[ch]"))
     flags = f"{_INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]} {_FLAGS}".split()
+    flags += ["-DUSE_BF16"] * has_bfloat16_instructions()
     digest = hashlib.sha256(f"{flags} {platform.libc_ver()} {[file.read_bytes() for file in sources]}".encode())
     command, name = ["gcc", *flags, *(str(file) for file in sources if file.suffix == ".c")], digest.hexdigest()[:32]
     try:
@@ -69,6 +78,11 @@ def _is_whole(path: Path) -> bool:
     except OSError:
         return False
     return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
+
+
+def words(tensor: Tensor) -> Tensor:
+    """Returns a bfloat16 tensor as pairs of values. No other form of one may be passed, so none is misread."""
+    return tensor.view(torch.int32) if tensor.dtype == torch.bfloat16 else tensor
 
 
 def call(name: str, *arguments: Tensor | float | None) -> None:

@@ -1,22 +1,27 @@
-// y = x W^T + b, where W is packed in panels: [outputs / BLOCK, inputs, BLOCK].
-#include <omp.h>
-
+// y = x W^T + b, where W is packed in panels: [outputs / BLOCK, words, BLOCK]. A word is as `Operands` says.
 #include "lanes.h"
 
-enum { ROWS = 128, DEPTH = 576 };  // With these, a band of x and a piece of a panel stay in the L2 cache.
+#include <omp.h>
+#include <unistd.h>
+
+enum { MOST_ROWS = 128 };
+enum { NO_ACTIVATION, GELU, SILU_GATE, GELU_GATE };  // With a gate, its panels and the values' alternate.
 
 // x * Phi(x), with formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
 INLINE float gelu(float x) {
-    float t = 1 / (1 + 0.3275911f * (float)M_SQRT1_2 * fabsf(x));
-    float series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
-    float tail = 0.5f * t * series * power_of_2(-0.5f * LOG2_E * x * x);
+    float t = 1 / fmaf(0.3275911f * (float)M_SQRT1_2, fabsf(x), 1);
+    float series = fmaf(t, fmaf(t, 0.5f * 1.061405429f, 0.5f * -1.453152027f), 0.5f * 1.421413741f);
+    series = fmaf(t, fmaf(t, series, 0.5f * -0.284496736f), 0.5f * 0.254829592f);
+    float tail = t * series * small_power_of_2(-0.5f * LOG2_E * x * x);
     return x * (x < 0 ? tail : 1 - tail);
 }
 
-INLINE void finish(float *y, Int outputs, Lanes *sums, Int rows, const float *bias, Int width, Int activate) {
+INLINE void finish(float *y, Int outputs, Lanes *sums, Lanes *gates, Int rows, const float *bias, Int width,
+                   Int activation) {
     for (Int i = 0; i < rows; i++) {
         if (bias) EACH(l, width) sums[i][l] += bias[l];
-        if (activate) EACH(l, BLOCK) sums[i][l] = gelu(sums[i][l]);
+        if (activation == GELU) EACH(l, BLOCK) sums[i][l] = gelu(sums[i][l]);
+        else if (activation) EACH(l, BLOCK) sums[i][l] *= gate(gates[i][l], activation == GELU_GATE);
         if (width == BLOCK) UNROLLED(v, VECTORS) AT(y + i * outputs)[v] = AT(sums[i])[v];
         else memcpy(y + i * outputs, sums[i], 4 * width);
     }
@@ -37,9 +42,35 @@ INLINE Int take_task(Queue *queues, Int threads, Int tasks) {
 
 Int panel_width(void) { return BLOCK; }
 
-void linear(Int threads, float *y, const float *x, Lanes *weight, const float *bias, Int rows, Int outputs, Int inputs,
-            Int activate) {
-    Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + ROWS - 1) / ROWS, tiles = (rows + TILE - 1) / TILE;
+Int has_pairs(void) { return HAS_PAIRS; }
+
+void multiply_lanes(Operands operands, Lanes *c, Int rows, const float *keep, const float *a, Int i_stride,
+                    Int j_stride, Lanes *b, Int depth, int lane, int vectors) {
+#define AS(operands, count) multiply_as(operands, c, rows, keep, a, i_stride, j_stride, b, depth, lane, count, (Ahead){0})
+#define BY_VECTORS(operands) vectors == 3 ? AS(operands, 3) : vectors == 2 ? AS(operands, 2) : AS(operands, 1)
+    if (HAS_PAIRS && operands == PAIRS) BY_VECTORS(PAIRS);
+    else BY_VECTORS(FLOATS);
+}
+
+static void multiply_piece(Operands operands, Lanes *sums, Int rows, const float *keep, const float *x, Int stride,
+                           Lanes *piece, Int depth, Ahead ahead) {
+#define PIECE_AS(operands) multiply_as(operands, sums, rows, keep, x, stride, 1, piece, depth, 0, VECTORS, ahead)
+    if (HAS_PAIRS && operands == PAIRS) PIECE_AS(PAIRS);
+    else if (operands == HALVES) PIECE_AS(HALVES);
+    else PIECE_AS(FLOATS);
+}
+
+// Returns the size of each of the fewest equal parts of `total` that are at most `most`.
+INLINE Int even_part(Int total, Int most) { return 1 + (total - 1) / (1 + (total - 1) / most); }
+
+Int tune_depth = 576, tune_rows = 128, tune_widen = 32;
+
+void linear(Int threads, float *y, const float *x, Lanes *weight, const float *bias, Int rows, Int outputs, Int words,
+            Int operands, Int activation) {
+    Int per_word = operands == HALVES ? 2 : 1, stride = words * per_word, parts = activation >= SILU_GATE ? 2 : 1;
+    Int most_depth = even_part(words, tune_depth / per_word), most_rows = tune_rows;
+    Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + most_rows - 1) / most_rows;
+    Int tiles = (rows + TILE - 1) / TILE;
     Lanes ones;
     EACH(l, BLOCK) ones[l] = 1;
     Queue queues[threads];
@@ -48,21 +79,57 @@ void linear(Int threads, float *y, const float *x, Lanes *weight, const float *b
     for (Int task; (task = take_task(queues, threads, bands * panels)) >= 0;) {
         Int band = task / panels, column = task % panels * BLOCK, width = MIN(BLOCK, outputs - column);
         Int first = tiles * band / bands * TILE, height = MIN(tiles * (band + 1) / bands * TILE, rows) - first;
+        // Many rows repay widening a piece once. Few rows are bound by memory, and widen it in registers.
+        int widens = operands == HALVES && height > tune_widen;
         // Each tile of rows fetches its share of the next piece. With few rows, this is what keeps memory busy.
         Int share = MIN(BLOCK, (BLOCK * TILE + height - 1) / height);
-        Lanes sums[ROWS];
-        for (Int k = 0; k < inputs; k += DEPTH) {
-            Int depth = MIN(DEPTH, inputs - k);
-            Lanes *piece = weight + task % panels * inputs + k;
-            for (Int i = 0; i < height; i += TILE) {
-                Int count = MIN(TILE, height - i), row = first + i;
-                Ahead ahead = {piece[depth] + i / TILE * depth * share, share};
-                multiply(sums + i, count, k ? ones : NULL, x + row * inputs + k, inputs, 1, piece, depth, 0, VECTORS,
-                         ahead);
-                if (k + depth == inputs)
-                    finish(y + row * outputs + column, outputs, sums + i, count, bias ? bias + column : NULL, width,
-                           activate);
+        Lanes sums[2][MOST_ROWS], wide[widens ? 2 * most_depth : 1];
+        for (Int part = 0; part < parts; part++)
+            for (Int k = 0; k < words; k += most_depth) {
+                Int depth = MIN(most_depth, words - k);
+                Lanes *piece = weight + (task % panels * parts + part) * words + k;
+                for (Int j = 0; widens && j < depth; j++) UNROLLED(v, VECTORS) {
+                    AT(wide[2 * j])[v] = (Vector)((Bits)AT(piece[j])[v] << 16);
+                    AT(wide[2 * j + 1])[v] = (Vector)((Bits)AT(piece[j])[v] & 0xFFFF0000);
+                }
+                for (Int i = 0; i < height; i += TILE) {
+                    Int count = MIN(TILE, height - i), row = first + i;
+                    Ahead ahead = {piece[depth] + i / TILE * depth * share, share >> widens};
+                    multiply_piece(widens ? FLOATS : operands, sums[part] + i, count, k ? ones : NULL,
+                                   x + row * stride + k * per_word, stride, widens ? wide : piece, depth << widens, ahead);
+                    if (k + depth == words && part + 1 == parts)
+                        finish(y + row * outputs + column, outputs, sums[part] + i, sums[0] + i, count,
+                               bias ? bias + column : NULL, width, activation);
+                }
             }
+    }
+}
+
+// A group (adapter, first, count) is the rows order[first : first + count], of which there are at most TALL_TILE.
+typedef struct { int32_t adapter, first, count; } Group;
+
+// y += up[a] down[a] x, where each adapter's two matrices are packed as FLOATS.
+void add_lora(Int threads, float *y, const float *x, Lanes *down, Lanes *up, const int32_t *order, const Group *groups,
+              Int group_count, Int outputs, Int inputs, Int rank) {
+    Int low_panels = (rank + BLOCK - 1) / BLOCK, panels = (outputs + BLOCK - 1) / BLOCK;
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (Int index = 0; index < group_count; index++) {
+        Group group = groups[index];
+        const int32_t *rows = order + group.first;
+        float gathered[group.count][inputs], low[group.count][low_panels * BLOCK];
+        Lanes sums[TALL_TILE];
+        for (Int i = 0; i < group.count; i++) memcpy(gathered[i], x + rows[i] * inputs, 4 * inputs);
+        for (Int panel = 0; panel < low_panels; panel++) {
+            int vectors = (MIN(BLOCK, rank - panel * BLOCK) + LANES - 1) / LANES;
+            Lanes *weight = down + (group.adapter * low_panels + panel) * inputs;
+            multiply_lanes(FLOATS, sums, group.count, NULL, gathered[0], inputs, 1, weight, inputs, 0, vectors);
+            for (Int i = 0; i < group.count; i++) memcpy(low[i] + panel * BLOCK, sums[i], 4 * vectors * LANES);
+        }
+        for (Int panel = 0; panel < panels; panel++) {
+            Lanes *weight = up + (group.adapter * panels + panel) * rank;
+            multiply_lanes(FLOATS, sums, group.count, NULL, low[0], low_panels * BLOCK, 1, weight, rank, 0, VECTORS);
+            for (Int i = 0, width = MIN(BLOCK, outputs - panel * BLOCK); i < group.count; i++)
+                EACH(l, width) y[rows[i] * outputs + panel * BLOCK + l] += sums[i][l];
         }
     }
 }

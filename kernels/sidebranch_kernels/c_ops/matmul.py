@@ -1,26 +1,87 @@
-"""The calls of `matmul.c`."""
+"""The calls of `matmul.c`. A packed weight's dtype says what its products are, as that file's `Operands` do."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidebranch_kernels.c_ops.library import call, load
+from sidebranch_kernels import torch_ops
+from sidebranch_kernels.c_ops import library
+from sidebranch_kernels.c_ops.library import call, load, words
+from sidebranch_kernels.c_ops.rowwise import gated_activation
+from sidebranch_kernels.interface import Lora, RowAdapters
+
+_OPERANDS = (torch.float32, torch.bfloat16, torch.int32)  # FLOATS, HALVES and PAIRS
+_GELU, _SILU_GATE, _GELU_GATE = 1, 2, 3
+_LORA_ROWS = 8
 
 
-def pack_weight(weight: Tensor) -> Tensor:
-    """Returns [outputs, inputs, 1], for `linear` alone. It is a view, whose storage runs to the last panel's end."""
-    (outputs, inputs), width = weight.shape, load().panel_width()
-    panels = F.pad(weight, (0, 0, 0, -outputs % width)).view(-1, width, inputs)
-    return panels.mT.contiguous().view(-1, inputs, 1)[:outputs]
+def pack_weight(weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
+    """Returns [outputs, inputs or their pairs, 1]. It is a view, whose storage runs to the last panel's end.
+
+    A weight that bfloat16 holds exactly is kept in it. With AMX, products in bfloat16 are left to oneDNN.
+    """
+    weight = _in_fewest_bytes(weight)
+    rounds = dtype == weight.dtype == torch.bfloat16
+    if rounds and library.has_amx():
+        return torch_ops.pack_weight(weight)
+    halves = words(weight.contiguous()).chunk(1 + gated)
+    packed = torch.stack([_panels(half) for half in halves], 1).view(-1, halves[0].shape[1])[: len(weight)]
+    return (packed if rounds and load().has_pairs() else packed.view(weight.dtype))[:, :, None]
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gelu: bool = False) -> Tensor:
-    outputs, inputs = weight.shape[:2]
-    if weight.dim() != 3 or x.shape[1:] != (inputs,):
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _multiply(x, weight, bias, 0)
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _multiply(x, weight, bias, _GELU)
+
+
+def linear_gated(x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
+    return _multiply(x, weight, None, _GELU_GATE if gelu else _SILU_GATE)
+
+
+def add_lora(y: Tensor, x: Tensor, lora: Lora, adapters: RowAdapters) -> None:
+    if _panels not in lora.derived:
+        lora.derived[_panels] = [torch.stack(list(map(_panels, factors))) for factors in (lora.down, lora.up)]
+    if _panels not in adapters.derived:
+        adapters.derived[_panels] = _group_rows(adapters.ids)
+    order, groups = adapters.derived[_panels]
+    call("add_lora", y, x, *lora.derived[_panels], order, groups, len(groups), y.shape[1], *lora.down.shape[:0:-1])
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:
+    if weight.dim() == 2 and weight.dtype == torch.bfloat16:
+        y = torch_ops.linear(x.bfloat16(), weight).float()
+        y = y if bias is None else y.add_(bias)
+        return gated_activation(y, activation == _GELU_GATE) if activation > _GELU else F.gelu(y) if activation else y
+    rounds = weight.dtype == torch.int32
+    if weight.dim() != 3 or x.shape[1:] != (weight.shape[1] * (1 + rounds),):
         raise ValueError(f"cannot multiply {tuple(x.shape)} by {tuple(weight.shape)}, or that is not a packed weight")
-    y = x.new_empty(len(x), outputs)
-    call("linear", y, x, weight, bias, len(x), outputs, inputs, gelu)
+    y, panels = x.new_empty(len(x), len(weight) // (1 + (activation > _GELU))), words(weight[:, :, 0])
+    sizes = *y.shape, panels.shape[1], _OPERANDS.index(weight.dtype), activation
+    call("linear", y, words(x.bfloat16()) if rounds else x, panels, bias, *sizes)
     return y
 
 
-def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return linear(x, weight, bias, gelu=True)
+def _in_fewest_bytes(weight: Tensor) -> Tensor:
+    if weight.shape[1] % 2:
+        return weight.float()
+    if weight.dtype == torch.float32 and all(rows.bfloat16().float().equal(rows) for rows in weight.split(256)):
+        return weight.bfloat16()
+    return weight
+
+
+def _panels(weight: Tensor) -> Tensor:
+    """Maps [outputs, words] to [panels, words, the width of a panel]."""
+    width = load().panel_width()
+    return F.pad(weight, (0, 0, 0, -len(weight) % width)).view(-1, width, weight.shape[1]).mT.contiguous()
+
+
+def _group_rows(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the rows in the order of their adapters, and the groups that `add_lora` takes of them."""
+    groups, stop = [], 0
+    for adapter, count in enumerate(ids.bincount().tolist()):
+        start, stop = stop, stop + count
+        groups += [(adapter - 1, at, min(_LORA_ROWS, stop - at)) for at in range(start, stop, _LORA_ROWS) if adapter]
+    return ids.argsort(stable=True).int(), ids.new_tensor(groups)

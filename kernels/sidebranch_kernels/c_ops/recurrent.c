@@ -15,7 +15,7 @@ void tree_convolution(Int threads, float *out, const float *x, const float *weig
         EACH(i, channels) y[i] = 0;
         for (Int tap = 0, at = row, age = 0; tap < width; tap++) {
             const float *input = at >= 0 ? x + at * channels : pool + ((-1 - at) * (width - 1) + age++) * channels;
-            EACH(i, channels) y[i] += weight[tap * channels + i] * input[i];
+            EACH(i, channels) y[i] = fmaf(weight[tap * channels + i], input[i], y[i]);
             inputs[tap] = input;
             if (at >= 0) at = previous[at];
         }
@@ -77,8 +77,10 @@ static void run_tokens(Head head, Lanes *state, Int row, Int count) {
             UNROLLED(part, 2) {
                 Vector update = AT(v)[part] - since_start[i] * AT(recalled[i])[part];
                 Vector sum = since_start[i] * AT(recalled[count + i])[part];
-                for (Int j = 0; j < i; j++)
-                    update -= dots[i][j] * AT(updates[j])[part], sum += dots[count + i][j] * AT(updates[j])[part];
+                for (Int j = 0; j < i; j++) {
+                    update = FUSED(SPREAD(-dots[i][j]), AT(updates[j])[part], update);
+                    sum = FUSED(SPREAD(dots[count + i][j]), AT(updates[j])[part], sum);
+                }
                 AT(updates[i])[part] = update *= head.beta[(row + i) * head.heads];
                 AT(y)[part] = sum + dots[count + i][i] * update;
             }
@@ -106,7 +108,7 @@ static void run_token(Head head, const float *source, float *target, Int row) {
     normalise(k, head.k + row * head.stride, size, 1);
     normalise(q, head.q + row * head.stride, size, 1 / sqrtf(size));
     EACH(l, width) update[l] = y[l] = 0;
-    for (Int d = 0; d < size; d++) EACH(l, width) update[l] += k[d] * source[d * width + l];
+    for (Int d = 0; d < size; d++) EACH(l, width) update[l] = fmaf(k[d], source[d * width + l], update[l]);
     EACH(l, width) update[l] = beta * (head.v[row * head.stride + l] - decay * update[l]);
     for (Int d = 0; d < size; d++)
         EACH(l, width) y[l] += q[d] * (target[d * width + l] = decay * source[d * width + l] + k[d] * update[l]);

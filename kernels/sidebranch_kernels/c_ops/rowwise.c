@@ -33,33 +33,51 @@ void add_layer_norm(Int threads, float *out, const float *x, const float *residu
 }
 
 void gated_activation(Int threads, float *out, const float *gate_up, Int rows, Int width, Int gelu) {
-    // SiLU and GELU's tanh form are both x * sigmoid(x * (a + b * x^2)).
-    float a = gelu ? 1.5957691f : 1, b = gelu ? 0.071354816f : 0;
     EACH_ROW {
-        const float *gate = gate_up + 2 * row * width, *up = gate + width;
-        EACH(i, width) out[row * width + i] = gate[i] * sigmoid(gate[i] * (a + b * gate[i] * gate[i])) * up[i];
+        const float *x = gate_up + 2 * row * width;
+        EACH(i, width) out[row * width + i] = gate(x[i], gelu) * x[width + i];
     }
 }
 
-void rope_kv_write(Int threads, float *q, float *keys, float *values, const float *qkv, const float *cos,
+INLINE void store(void *pool, Int offset, const float *x, Int width, Int is_narrow) {
+    if (is_narrow) EACH(i, width) ((Half *)pool)[offset + i] = narrow(x[i]);
+    else memcpy((float *)pool + offset, x, 4 * width);
+}
+
+// With `is_narrow`, the pool is in bfloat16.
+void rope_kv_write(Int threads, float *q, void *keys, void *values, const float *qkv, const float *cos,
                    const float *sin, const float *norms, const int32_t *pool_rows, Int rows, Int heads, Int kv_heads,
-                   Int head_dim, double eps) {
+                   Int head_dim, double eps, Int is_narrow) {
     Int half = head_dim / 2, kv_width = kv_heads * head_dim;
     EACH_ROW {
         const float *source = qkv + row * (heads + 2 * kv_heads) * head_dim;
         const float *c = cos + row * half, *s = sin + row * half;
+        float rotated_keys[kv_width];
         for (Int head = 0; head < heads + kv_heads; head++, source += head_dim) {
             int is_key = head >= heads;
-            float *target = is_key ? keys + pool_rows[row] * kv_width + (head - heads) * head_dim
-                                   : q + (row * heads + head) * head_dim;
+            float *target = is_key ? rotated_keys + (head - heads) * head_dim : q + (row * heads + head) * head_dim;
             if (norms) rms_norm(target, source, norms + is_key * head_dim, head_dim, eps);
             const float *x = norms ? target : source;
             EACH(i, half) {
                 float low = x[i], high = x[half + i];
-                target[i] = low * c[i] - high * s[i];
-                target[half + i] = high * c[i] + low * s[i];
+                target[i] = fmaf(low, c[i], -high * s[i]);
+                target[half + i] = fmaf(high, c[i], low * s[i]);
             }
         }
-        memcpy(values + pool_rows[row] * kv_width, source, 4 * kv_width);
+        store(keys, pool_rows[row] * kv_width, rotated_keys, kv_width, is_narrow);
+        store(values, pool_rows[row] * kv_width, source, kv_width, is_narrow);
+    }
+}
+
+void pool_embedding(Int threads, float *out, const float *hidden, const int32_t *spans, Int rows, Int width) {
+    EACH_ROW {
+        float *sum = out + row * width, squares = 0;
+        EACH(i, width) sum[i] = 0;
+        for (Int token = spans[2 * row]; token < spans[2 * row + 1]; token++)
+            EACH(i, width) sum[i] += hidden[token * width + i];
+#pragma omp simd reduction(+ : squares)
+        for (Int i = 0; i < width; i++) squares += sum[i] * sum[i];
+        float length = MAX(1e-12f, sqrtf(squares));
+        EACH(i, width) sum[i] /= length;
     }
 }

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sidebranch_kernels.c_ops.library import call
+from sidebranch_kernels.c_ops.library import call, words
 from sidebranch_kernels.interface import LayerKV
 
 
@@ -31,6 +31,12 @@ def rope_kv_write(
     _, kv_heads, head_dim = kv.keys.shape
     rows, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
     q = qkv.new_empty(rows, heads, head_dim)
-    tensors = q, kv.keys, kv.values, qkv, cos, sin, norms, kv.rows(slots)
-    call("rope_kv_write", *tensors, rows, heads, kv_heads, head_dim, float(eps))
+    tensors = q, words(kv.keys), words(kv.values), qkv, cos, sin, norms, kv.rows(slots)
+    call("rope_kv_write", *tensors, rows, heads, kv_heads, head_dim, float(eps), kv.keys.dtype == torch.bfloat16)
     return q
+
+
+def pool_embedding(hidden: Tensor, spans: Tensor) -> Tensor:
+    out = hidden.new_empty(len(spans), hidden.shape[1])
+    call("pool_embedding", out, hidden, spans, *out.shape)
+    return out

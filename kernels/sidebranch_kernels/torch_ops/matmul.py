@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sidebranch_kernels.torch_ops.activation import gated_activation
+
 _TYPICAL_ROWS = 1024
 
 
@@ -22,7 +24,7 @@ def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def pack_weight(weight: Tensor) -> Tensor:
+def pack_weight(weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
     """Returns [outputs, inputs] in the layout that `linear` reads fastest. No other operation can read it."""
     if not uses_onednn(weight.device, weight.dtype):
         return weight
@@ -37,7 +39,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _onednn_linear(x, weight, bias, "none", "")
 
 
-def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def head_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def linear_gated(x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
+    return gated_activation(linear(x, weight), gelu)
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not uses_onednn(x.device, x.dtype):
         return F.gelu(F.linear(x, weight, bias))
     return _onednn_linear(x, weight, bias, "gelu", "none")

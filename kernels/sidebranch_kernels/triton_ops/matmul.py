@@ -1,10 +1,13 @@
 """y = x Wᵀ + b. Large matmuls stay with cuBLAS; the kernels fuse around them."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sidebranch_kernels.triton_ops.activation import gated_activation
 
-def pack_weight(weight: Tensor) -> Tensor:
+
+def pack_weight(weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
     return weight
 
 
@@ -12,6 +15,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def head_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def linear_gated(x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
+    return gated_activation(linear(x, weight), gelu)
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Applies the exact GELU. The one that cuBLAS can fuse is the tanh approximation."""
     return F.gelu(F.linear(x, weight, bias))

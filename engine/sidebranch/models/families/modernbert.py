@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sidebranch.checkpoints.heads import activate
 from sidebranch.checkpoints.tensors import Shapes
 from sidebranch.errors import UnsupportedError
 from sidebranch.models.encoder import EncoderArchitecture
@@ -68,13 +68,13 @@ class Layer(PackedLayer):
         qkv = self.qkv(self.attention_norm(hidden) if self.attention_norm else hidden)
         cos, sin = (each[:, None] for each in self.rotary(positions))  # [rows, 1, head_dim / 2]
         low, high = qkv.view(len(qkv), -1, 2, self.shape.head_dim // 2)[:, : 2 * self.shape.heads].unbind(2)
-        low[:], high[:] = torch.addcmul(low * cos, high, -sin), torch.addcmul(high * cos, low, sin)
+        low[:], high[:] = (low * cos).sub_(high * sin), (high * cos).add_(low * sin)
         return self.ops.packed_attention(qkv, self.shape, layout, bias, self.reach)
 
     def finish(self, attended: Tensor, hidden: Tensor) -> Tensor:
         hidden = self.output(attended).add_(hidden)
         gate, up = self.gate_up(self.mlp_norm(hidden)).chunk(2, 1)
-        hidden = self.down(getattr(F, self.activation)(gate).mul_(up).contiguous()).add_(hidden)
+        hidden = self.down(activate(gate, self.activation).mul_(up).contiguous()).add_(hidden)
         return self.final_norm(hidden) if self.final_norm else hidden
 
 

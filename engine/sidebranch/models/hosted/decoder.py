@@ -39,6 +39,7 @@ class HostedDecoder(TreeDecoder):
         self.backbone, self.calls, self.reads_back, self._logits = backbone, found.calls, found.reads_back, logits
         self.kv_shapes = list({call.kv_layer: call.shape for call in found.calls}.values())
         self.head_shapes, self.state_shapes = {call.shape for call in found.calls}, state_shapes
+        self.kv_dtype = self.dtype
         self.row_width = _ROW_WIDTHS * self.hidden + 3 * max(shape.qkv_width for shape in self.head_shapes)
         self.lm_head = logits.table if logits and Readout.LOG_PROB in readouts else None
         self._packed_lm_head = ops.pack_weight(logits.table) if logits and Readout.NEXT_TOKEN in readouts else None

@@ -103,7 +103,7 @@ def _gate_and_up(mlp: Any) -> list[Any]:
 
 def _fuse_mlp(mlp: Any, width: int, ops: KernelSet, like: Tensor) -> None:
     layers, rows = _gate_and_up(mlp), _sample_rows([0.1, 1, 10, 1000], width, like)  # A large row shows any clamp.
-    packed, wanted = ops.pack_weight(torch.cat([layer.weight for layer in layers])), mlp(rows)
+    packed, wanted = ops.pack_weight(torch.cat([layer.weight for layer in layers]), gated=True), mlp(rows)
     for gelu in (False, True):
         fused = partial(_gated_mlp, ops, packed, gelu, mlp.down_proj)
         if _are_close(fused(rows), wanted, roundings=4):
@@ -147,7 +147,7 @@ def _linear(ops: KernelSet, weight: Tensor, bias: Tensor | None, x: Tensor) -> T
 
 
 def _gated_mlp(ops: KernelSet, gate_up: Tensor, gelu: bool, down: nn.Module, x: Tensor) -> Tensor:
-    inner = ops.gated_activation(ops.linear(x.flatten(0, -2).contiguous(), gate_up), gelu)
+    inner = ops.linear_gated(x.flatten(0, -2).contiguous(), gate_up, gelu)
     y: Tensor = down(inner.unflatten(0, x.shape[:-1]))
     return y
 

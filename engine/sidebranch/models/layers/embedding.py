@@ -21,11 +21,11 @@ class Embedding(Module):
         return {f"{self.name}.weight": (self.entries, self.width)}
 
     def read_weights(self, loader: WeightLoader) -> None:
-        self.weight = loader.read(*self.shapes())
+        self.weight, self._dtype = loader.read_matrix(*self.shapes()), loader.activation_dtype
 
     def __call__(self, ids: Tensor) -> Tensor:
         """Maps [rows] to [rows, width]."""
-        return self.weight.index_select(0, ids)
+        return self.weight.index_select(0, ids).to(self._dtype)
 
 
 @dataclass
@@ -37,7 +37,7 @@ class ScaledEmbedding(Embedding):
     def read_weights(self, loader: WeightLoader) -> None:
         super().read_weights(loader)
         # transformers rounds the scale to the model's dtype.
-        self._rounded_scale = torch.tensor(self.scale, dtype=loader.dtype, device="cpu").item()
+        self._rounded_scale = torch.tensor(self.scale, dtype=loader.activation_dtype, device="cpu").item()
 
     def __call__(self, ids: Tensor) -> Tensor:
         return super().__call__(ids).mul_(self._rounded_scale)

@@ -21,6 +21,7 @@ class Linear(Module):
     outputs: Mapping[str, int]  # each module's name and width, in the order of the result's columns
     inputs: int
     has_bias: bool = False
+    is_gated: bool = False  # Its result is a gate and the values that it lets through, for `gated`.
 
     def shapes(self) -> Shapes:
         shapes: Shapes = {f"{module}.weight": (width, self.inputs) for module, width in self.outputs.items()}
@@ -29,9 +30,17 @@ class Linear(Module):
         return shapes
 
     def read_weights(self, loader: WeightLoader) -> None:
-        self.weight = loader.ops.pack_weight(loader.read(*(f"{module}.weight" for module in self.outputs)))
         self.bias = loader.read(*(f"{module}.bias" for module in self.outputs)) if self.has_bias else None
         self.lora = stack_adapters(self.outputs, self.inputs, loader)
+        self._fuses_gate = self.is_gated and self.bias is None and self.lora is None
+        weight = loader.read_matrix(*(f"{module}.weight" for module in self.outputs))
+        self.weight = loader.ops.pack_weight(weight, loader.dtype, self._fuses_gate)
+
+    def gated(self, x: Tensor, gelu: bool, adapters: RowAdapters | None = None) -> Tensor:
+        """Maps [rows, inputs] to activation(gate) * values, which is half as wide as the product."""
+        if self._fuses_gate:
+            return self.ops.linear_gated(x, self.weight, gelu)
+        return self.ops.gated_activation(self(x, adapters), gelu)
 
     def __call__(self, x: Tensor, adapters: RowAdapters | None = None) -> Tensor:
         """Maps [rows, inputs] to [rows, the sum of the outputs]."""
@@ -52,7 +61,7 @@ def stack_adapters(outputs: Mapping[str, int], inputs: int, loader: WeightLoader
         merged.append((torch.cat(downs), torch.block_diag(*ups)))
     rank = max(len(down) for down, _ in merged)
     rank += -rank % _RANK_ALIGNMENT
-    target = loader.device, loader.dtype
+    target = loader.device, loader.activation_dtype
     return Lora(
         down=torch.stack([F.pad(down, (0, 0, 0, rank - len(down))) for down, _ in merged]).to(*target),
         up=torch.stack([F.pad(up, (0, rank - up.shape[1])) for _, up in merged]).to(*target),

@@ -32,11 +32,11 @@ class GatedMLP(Module):
 
     def __post_init__(self) -> None:
         widths = {f"{self.name}.gate_proj": self.intermediate, f"{self.name}.up_proj": self.intermediate}
-        self.gate_up = Linear(widths, self.hidden, self.has_bias)
+        self.gate_up = Linear(widths, self.hidden, self.has_bias, is_gated=True)
         self.down = Linear({f"{self.name}.down_proj": self.hidden}, self.intermediate, self.has_bias)
 
     def __call__(self, x: Tensor, adapters: RowAdapters | None) -> Tensor:
-        return self.down(self.ops.gated_activation(self.gate_up(x, adapters), self.gelu), adapters)
+        return self.down(self.gate_up.gated(x, self.gelu, adapters), adapters)
 
 
 @dataclass
@@ -53,5 +53,4 @@ class GeluMLP(Module):
         self.down = Linear({self.down_name: self.hidden}, self.intermediate, has_bias=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        assert self.up.bias is not None
         return self.down(self.ops.linear_gelu(x, self.up.weight, self.up.bias))

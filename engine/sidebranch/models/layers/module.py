@@ -22,13 +22,25 @@ class WeightLoader:
     device: torch.device
     dtype: torch.dtype
     adapters: Sequence[Adapter] = ()
+    widens: bool = False  # The kernels keep activations in float32, and take matrices in bfloat16 too.
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return torch.float32 if self.widens else self.dtype
+
+    def read_matrix(self, *names: str) -> Tensor:
+        """Reads as `read` does, but leaves in bfloat16 whatever the kernels can take in it."""
+        tensors = list(map(self.tensor, names))
+        is_narrow = self.dtype == torch.bfloat16 or all(tensor.dtype == torch.bfloat16 for tensor in tensors)
+        dtype = torch.bfloat16 if self.widens and is_narrow and tensors[0].shape[1] % 2 == 0 else self.activation_dtype
+        return torch.cat([tensor.to(self.device, dtype) for tensor in tensors])
 
     def read(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
         """Returns a copy of the named tensors on the device, joined along their first dimension.
 
         They are read one at a time, so that loading needs little more memory than the loaded model.
         """
-        return torch.cat([self.tensor(name).to(self.device, dtype or self.dtype) for name in names])
+        return torch.cat([self.tensor(name).to(self.device, dtype or self.activation_dtype) for name in names])
 
 
 class Module:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import permutations
 
 import numpy as np
@@ -77,9 +78,10 @@ class Choices:
         if not results:
             return []
         steps = np.concatenate(results, dtype=np.float64).reshape(-1, self._is_step_of.shape[1])
-        log_probs = steps @ self._is_step_of.T  # [sequences, choices]
+        # [sequences, choices]. A matrix product would round a row by how many others there are.
+        log_probs = np.stack([reduce(np.add, steps.T[is_step]) for is_step in self._is_step_of], 1)
         log_mass = np.logaddexp.reduce(log_probs, axis=1)
-        values = np.exp(log_probs - log_mass[:, None]) @ np.array(list(self.values.values()))
+        values = (np.exp(log_probs - log_mass[:, None]) * list(self.values.values())).sum(1)
         return list(map(Verdict, values.tolist(), np.exp(log_mass).tolist()))
 
     def notices(self, verdicts: Sequence[Verdict], remedy: str) -> list[str]:

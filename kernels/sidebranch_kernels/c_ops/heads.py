@@ -1,0 +1,48 @@
+"""The calls of `heads.c`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sidebranch_kernels.c_ops.library import call, load, words
+from sidebranch_kernels.c_ops.rowwise import add_rms_norm
+
+_PART, _TOKENS = 768, 48  # A task takes a part of the vocabulary, and some of its tokens at a time.
+
+
+def head_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = x.new_empty(len(x), len(weight))
+    call("head_linear", y, x.contiguous(), weight.contiguous(), len(x), *weight.shape)
+    return y if bias is None else y.add_(bias)
+
+
+def reward_head(x: Tensor, residual: Tensor, rows: Tensor, norm: Tensor, eps: float, head: Tensor) -> Tensor:
+    return head_linear(add_rms_norm(x[rows], residual[rows], norm, eps), head)
+
+
+def mlp_head(
+    x: Tensor,
+    residual: Tensor,
+    rows: Tensor,
+    norm: Tensor,
+    eps: float,
+    dense: Tensor,
+    bias: Tensor,
+    out: Tensor,
+    relu: bool = False,
+) -> Tensor:
+    inner = reward_head(x, residual, rows, norm, eps, dense).add_(bias)
+    return head_linear(inner.relu_() if relu else inner.tanh_(), out)
+
+
+def token_log_prob(
+    hidden: Tensor, lm_head: Tensor, rows: Tensor, targets: Tensor, soft_cap: float | None = None
+) -> Tensor:
+    (vocabulary, width), block, cap = lm_head.shape, load().panel_width(), float(soft_cap or 0)
+    hidden, table, is_narrow = hidden.contiguous(), words(lm_head), lm_head.dtype == torch.bfloat16
+    lanes = F.pad(hidden, (0, 0, 0, -len(hidden) % block)).view(-1, block, width).mT.contiguous()
+    totals, out = hidden.new_empty(-(-vocabulary // _PART), len(lanes) * block), hidden.new_empty(len(rows))
+    buffers = hidden.new_empty(torch.get_num_threads(), _TOKENS, width)
+    call("log_sum_exp", totals, lanes, table, buffers, is_narrow, len(hidden), width, vocabulary, _PART, cap)
+    call("target_log_prob", out, hidden, table, is_narrow, totals, rows, targets, len(rows), width, *totals.shape, cap)
+    return out
