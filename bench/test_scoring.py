@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 from matplotlib.figure import Figure
 
 import sidebranch
@@ -13,7 +12,7 @@ from sidebranch.benchmark.ceilings import large_matmuls, measure_ceilings, work_
 from sidebranch.benchmark.peers.kv_reuse import score_reusing_kv
 from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer
 from sidebranch.benchmark.plot import draw_speed_ups
-from sidebranch.benchmark.tolerances import within, within_peer_error
+from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, Workload, forking, rm_bench_sample
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.runtime.placement import choose_placement

@@ -47,7 +47,9 @@ def models(scalar_model, tmp_path_factory):
     choices = [token for text in YES_OR_NO for token in tokenizer.encode(text, add_special_tokens=False)]
     rows = torch.cat([joint.score.weight, joint.model.embed_tokens.weight[choices], process.score.weight])
     joint.score.weight, joint.config.num_labels = torch.nn.Parameter(rows), len(rows)
-    saved = {name: tiny.save(folder / name, model, tokenizer) for name, model in [("joint", joint), ("process", process)]}
+    saved = {
+        name: tiny.save(folder / name, model, tokenizer) for name, model in [("joint", joint), ("process", process)]
+    }
     return SimpleNamespace(scalar=scalar_model, **saved)
 
 

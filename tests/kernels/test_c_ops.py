@@ -15,13 +15,13 @@ from tests.kernels.layouts import unpacked
 
 CPU = torch.device("cpu")
 SIZES = {
-    "ragged": Sizes(HeadShape(10, 2, 26), 73, 1101, 0, qk_norm=True, rows=27),
-    "even": Sizes(HeadShape(2, 2, 16), 64, 64, 0, rows=1),
-    "one key": Sizes(HeadShape(4, 2, 8), 8, 8, 0, window=1),
-    "window and cap": Sizes(HeadShape(9, 3, 64), 8, 8, 0, window=33, soft_cap=2.0),
-    "sinks": Sizes(HeadShape(6, 2, 8), 8, 8, 0, window=5, sinks=True),
-    "a group wider than a block": Sizes(HeadShape(50, 1, 8), 8, 8, 0, soft_cap=50.0),
-    "a cap far above the scores": Sizes(HeadShape(2, 1, 16), 8, 8, 0, soft_cap=5000.0),
+    "ragged": Sizes(HeadShape(10, 2, 26), 73, 1101, 1601, qk_norm=True, rows=27),
+    "even": Sizes(HeadShape(2, 2, 16), 64, 64, 768, rows=1),
+    "one key": Sizes(HeadShape(4, 2, 8), 8, 8, 50, window=1),
+    "window and cap": Sizes(HeadShape(9, 3, 64), 8, 8, 50, window=33, soft_cap=2.0),
+    "sinks": Sizes(HeadShape(6, 2, 8), 8, 8, 50, window=5, sinks=True),
+    "a group wider than a block": Sizes(HeadShape(50, 1, 8), 8, 8, 50, soft_cap=50.0),
+    "a cap far above the scores": Sizes(HeadShape(2, 1, 16), 8, 8, 50, soft_cap=5000.0),
 }
 
 pytestmark = pytest.mark.skipif(not library.suits(CPU, torch.float32), reason="they are for x86 Linux")

@@ -34,9 +34,10 @@ def restart(monkeypatch, tmp_path):
     forget()
 
 
-def test_the_c_kernels_are_built_once_and_serve_float32_alone(restart, monkeypatch):
+def test_the_c_kernels_are_built_once_and_do_not_serve_float16(restart, monkeypatch):
     assert choose_placement("cpu", "auto", "auto").ops is c_ops
-    assert choose_placement("cpu", "bfloat16", "auto").ops is torch_ops
+    assert choose_placement("cpu", "bfloat16", "auto").ops is c_ops
+    assert choose_placement("cpu", "float16", "auto").ops is torch_ops
     restart()
     monkeypatch.setenv("PATH", "")
     assert choose_placement("cpu", "auto", "auto").ops is c_ops
