@@ -91,7 +91,7 @@ def judge_job(name, models, config):
 
 
 def process_job(name, models, config):
-    """vLLM's reading of every token would skip its cache, so it reads the newest step, and the lowest is kept by hand."""
+    """To read every token, vLLM would skip its cache. So it reads the newest step, and the lowest is kept here."""
     (problem, rounds), authors = beam_search(), AuthorsWay(models.process, "trl")
     sequences = [[authors.trl_ids(problem, steps)[0] for steps in chains] for chains in rounds]
 
