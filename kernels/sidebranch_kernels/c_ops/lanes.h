@@ -8,11 +8,13 @@ enum { LANES = 16, TILE = 8 };
 #define INTERLEAVE {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}
 #define SPREAD (Vector)_mm512_set1_ps
 #define FUSED (Vector)_mm512_fmadd_ps
+#define PICK_BYTES(words, order) (Vector)_mm512_shuffle_epi8((__m512i)(words), _mm512_broadcast_i32x4(order))
 #else
 enum { LANES = 8, TILE = 4 };
 #define INTERLEAVE {0, 8, 1, 9, 2, 10, 3, 11}
 #define SPREAD (Vector)_mm256_set1_ps
 #define FUSED (Vector)_mm256_fmadd_ps
+#define PICK_BYTES(words, order) (Vector)_mm256_shuffle_epi8((__m256i)(words), _mm256_broadcastsi128_si256(order))
 #endif
 enum { VECTORS = 3, BLOCK = VECTORS * LANES };  // TILE * VECTORS sums stay in registers.
 enum { TALL_TILE = 8 };                         // One vector needs this many rows to keep the multipliers busy.
@@ -37,31 +39,29 @@ enum { HAS_PAIRS = 0 };
 #define FUSED_PAIRS(a, b, c) SPREAD(NAN)
 #endif
 
-// Memory that a matmul prefetches while it works: `step` floats for each j. Null is none.
-typedef struct { const float *start; Int step; } Ahead;
+// Returns row j of a matrix of HALVES. One shuffle serves both halves, so a loop needs no more registers than FLOATS do.
+INLINE Vector widen_row(Lanes *b, Int j, int lane) {
+    static const _Alignas(16) int8_t orders[2][16] = {{-1, -1, 0, 1, -1, -1, 4, 5, -1, -1, 8, 9, -1, -1, 12, 13},
+                                                      {-1, -1, 2, 3, -1, -1, 6, 7, -1, -1, 10, 11, -1, -1, 14, 15}};
+    return PICK_BYTES(*AT(b[j >> 1] + lane), *(const __m128i *)orders[j & 1]);
+}
+
+// Memory that a matmul prefetches while it works: `step` bytes for each j. Null is none.
+typedef struct { const char *start; Int step; } Ahead;
 
 INLINE void multiply_tile(Lanes *c, const float *keep, const float *a, Int i_stride, Int j_stride, Lanes *b, Int depth,
                           int lane, const int vectors, Ahead ahead, const Operands operands, const int tile) {
-    const int halves = 1 + (operands == HALVES);
     Vector sums[TALL_TILE][VECTORS];
     UNROLLED(i, tile) UNROLLED(v, vectors) sums[i][v] = keep ? AT(c[i] + lane)[v] * AT(keep + lane)[v] : (Vector){0};
     for (Int j = 0; j < depth; j++) {
         if (ahead.start)
-            UNROLLED(line, (BLOCK + 15) / 16) __builtin_prefetch(ahead.start + j * ahead.step + 16 * line, 0, 2);
-        UNROLLED(half, halves) {
-            Vector columns[VECTORS];
-            UNROLLED(v, vectors) {
-                Bits word = (Bits)AT(b[j] + lane)[v];
-                columns[v] = (Vector)(operands != HALVES ? word : half ? word & 0xFFFF0000 : word << 16);
-            }
-            UNROLLED(i, tile) {
-                Vector x = SPREAD(a[i * i_stride + (halves * j + half) * j_stride]);
-                UNROLLED(v, vectors)
-                    sums[i][v] = operands == PAIRS ? FUSED_PAIRS(x, columns[v], sums[i][v])
-                                                   : FUSED(x, columns[v], sums[i][v]);
-            }
-            // Loading the words again is cheaper than keeping them, for which there are too few registers.
-            if (operands == HALVES) asm("" : "+r"(b));
+            UNROLLED(line, (BLOCK + 15) / 16) __builtin_prefetch(ahead.start + j * ahead.step + 64 * line, 0, 2);
+        Vector columns[VECTORS];
+        UNROLLED(v, vectors) columns[v] = operands == HALVES ? widen_row(b, j, lane + v * LANES) : AT(b[j] + lane)[v];
+        UNROLLED(i, tile) {
+            Vector x = SPREAD(a[i * i_stride + j * j_stride]);
+            UNROLLED(v, vectors)
+                sums[i][v] = operands == PAIRS ? FUSED_PAIRS(x, columns[v], sums[i][v]) : FUSED(x, columns[v], sums[i][v]);
         }
     }
     UNROLLED(i, tile) UNROLLED(v, vectors) AT(c[i] + lane)[v] = sums[i][v];

@@ -4,7 +4,7 @@
 #include <omp.h>
 #include <unistd.h>
 
-enum { MOST_ROWS = 128 };
+enum { FEW_ROWS = 32, MOST_ROWS = 128 };
 enum { NO_ACTIVATION, GELU, SILU_GATE, GELU_GATE };  // With a gate, its panels and the values' alternate.
 
 // x * Phi(x), with formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
@@ -63,13 +63,18 @@ static void multiply_piece(Operands operands, Lanes *sums, Int rows, const float
 // Returns the size of each of the fewest equal parts of `total` that are at most `most`.
 INLINE Int even_part(Int total, Int most) { return 1 + (total - 1) / (1 + (total - 1) / most); }
 
-Int tune_depth = 576, tune_rows = 128, tune_widen = 32;
+// Returns how many rows of floats a piece of a panel may have. It shares the L2 cache with the next one and with x.
+static Int piece_depth(void) {
+    static Int depth;  // Asking runs CPUID, which is slow in a virtual machine.
+    if (!depth) depth = MAX(256, MIN(sysconf(_SC_LEVEL2_CACHE_SIZE) / 8 / (Int)sizeof(Lanes), 1024));
+    return depth;
+}
 
 void linear(Int threads, float *y, const float *x, Lanes *weight, const float *bias, Int rows, Int outputs, Int words,
             Int operands, Int activation) {
     Int per_word = operands == HALVES ? 2 : 1, stride = words * per_word, parts = activation >= SILU_GATE ? 2 : 1;
-    Int most_depth = even_part(words, tune_depth / per_word), most_rows = tune_rows;
-    Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + most_rows - 1) / most_rows;
+    Int most_depth = even_part(words, piece_depth() / per_word);
+    Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + MOST_ROWS - 1) / MOST_ROWS;
     Int tiles = (rows + TILE - 1) / TILE;
     Lanes ones;
     EACH(l, BLOCK) ones[l] = 1;
@@ -80,23 +85,21 @@ void linear(Int threads, float *y, const float *x, Lanes *weight, const float *b
         Int band = task / panels, column = task % panels * BLOCK, width = MIN(BLOCK, outputs - column);
         Int first = tiles * band / bands * TILE, height = MIN(tiles * (band + 1) / bands * TILE, rows) - first;
         // Many rows repay widening a piece once. Few rows are bound by memory, and widen it in registers.
-        int widens = operands == HALVES && height > tune_widen;
+        int widens = operands == HALVES && height > FEW_ROWS;
         // Each tile of rows fetches its share of the next piece. With few rows, this is what keeps memory busy.
-        Int share = MIN(BLOCK, (BLOCK * TILE + height - 1) / height);
+        Int share = MIN(4 * BLOCK, (2 * BLOCK * TILE + height - 1) / height * 2);  // in bytes for each word
         Lanes sums[2][MOST_ROWS], wide[widens ? 2 * most_depth : 1];
         for (Int part = 0; part < parts; part++)
             for (Int k = 0; k < words; k += most_depth) {
                 Int depth = MIN(most_depth, words - k);
                 Lanes *piece = weight + (task % panels * parts + part) * words + k;
-                for (Int j = 0; widens && j < depth; j++) UNROLLED(v, VECTORS) {
-                    AT(wide[2 * j])[v] = (Vector)((Bits)AT(piece[j])[v] << 16);
-                    AT(wide[2 * j + 1])[v] = (Vector)((Bits)AT(piece[j])[v] & 0xFFFF0000);
-                }
+                for (Int j = 0; widens && j < 2 * depth; j++)
+                    UNROLLED(v, VECTORS) AT(wide[j])[v] = widen_row(piece, j, v * LANES);
                 for (Int i = 0; i < height; i += TILE) {
                     Int count = MIN(TILE, height - i), row = first + i;
-                    Ahead ahead = {piece[depth] + i / TILE * depth * share, share >> widens};
+                    Ahead ahead = {(char *)piece[depth] + i / TILE * depth * share, share / per_word};
                     multiply_piece(widens ? FLOATS : operands, sums[part] + i, count, k ? ones : NULL,
-                                   x + row * stride + k * per_word, stride, widens ? wide : piece, depth << widens, ahead);
+                                   x + row * stride + k * per_word, stride, widens ? wide : piece, depth * per_word, ahead);
                     if (k + depth == words && part + 1 == parts)
                         finish(y + row * outputs + column, outputs, sums[part] + i, sums[0] + i, count,
                                bias ? bias + column : NULL, width, activation);
