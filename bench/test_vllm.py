@@ -42,7 +42,8 @@ SCALAR, CHOICES, PROCESS = 0, slice(1, 5), slice(5, 7)  # the outputs of vLLM's 
 def models(scalar_model, tmp_path_factory):
     torch.manual_seed(0)
     tokenizer, folder = Checkpoint(MODEL).tokenizer, tmp_path_factory.mktemp("vllm")
-    process = AutoModelForTokenClassification.from_pretrained(MODEL, token_classification_bias=False)
+    process = AutoModelForTokenClassification.from_pretrained(MODEL)
+    torch.nn.init.zeros_(process.score.bias)  # The head that vLLM gets has none.
     joint = AutoModelForSequenceClassification.from_pretrained(scalar_model)
     choices = [token for text in YES_OR_NO for token in tokenizer.encode(text, add_special_tokens=False)]
     rows = torch.cat([joint.score.weight, joint.model.embed_tokens.weight[choices], process.score.weight])
@@ -72,7 +73,7 @@ def scalar_job(name, models, config):
     tokenizer = PeerTokenizer(Checkpoint(MODEL).tokenizer, templated)
     sequences = [tokens.ids for tokens in tokenizer.encode(job.prompts, job.responses)]
     return (
-        {"model": models.scalar, "templated": templated},
+        {"kind": "scalar", "model": str(models.scalar), "templated": templated},
         lambda reward: reward.score(job.prompts, job.responses),
         lambda engine: engine.classify(sequences)[:, SCALAR],
     )
@@ -105,7 +106,7 @@ def process_job(name, models, config):
     def search(reward):
         return np.concatenate([reward.score(problem, map("\n".join, chains)) for chains in rounds])
 
-    return {"model": models.process}, search, on_vllm
+    return {"kind": "process", "model": str(models.process)}, search, on_vllm
 
 
 def softmax(logits):

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from ctypes.util import find_library
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ _SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "HF_HUB_OFFLINE": "1",
+    "PYTHONDONTWRITEBYTECODE": "",
 }
 
 
@@ -26,12 +28,14 @@ class Vllm:
     def __init__(self, folder, dtype, mode):
         python = subprocess.check_output([ROOT / "tools/install-vllm"], text=True).strip()
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: torch.get_num_threads()]))
+        allocator = find_library("tcmalloc_minimal")
+        assert allocator, "vLLM is slower without tcmalloc; on Debian, install libtcmalloc-minimal4"
         self._process = subprocess.Popen(
             [python, "-P", ROOT / "bench/vllm_worker.py", folder, dtype, mode],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=_SETTINGS | {"VLLM_CPU_OMP_THREADS_BIND": cores} | os.environ,
+            env=os.environ | _SETTINGS | {"VLLM_CPU_OMP_THREADS_BIND": cores, "LD_PRELOAD": allocator},
             start_new_session=True,
         )
 

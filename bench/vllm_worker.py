@@ -17,7 +17,6 @@ def main(folder, dtype, mode):
         dtype=dtype,
         enable_prefix_caching=True,
         enforce_eager=mode == "eager",
-        **json.loads(os.environ.get("VLLM_PEER_OPTIONS", "{}")),
     )
     raw = vllm.PoolingParams(use_activation=False)
     for sequences in map(json.loads, sys.stdin):

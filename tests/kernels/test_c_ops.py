@@ -2,6 +2,8 @@
 
 import random
 import shutil
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -50,9 +52,8 @@ def test_kernel_matches_its_reference(name, sizes):
     assert error_against_reference(name, c_ops, SIZES[sizes], CPU, torch.float32) < 2e-5
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_attention_matches_its_reference_on_any_tree(seed, draw):
-    """As in a read-out, a run may start anywhere after its fork."""
+def random_tree(seed, draw, dtype):
+    """Returns queries, KV, tiles and paths. As in a read-out, a run may start anywhere after its fork."""
     choose, slots = random.Random(seed).randint, iter(draw.permutation(4000).tolist())
     tiles, paths, path, rows = [], [], [], 0
     for _ in range(choose(1, 25)):
@@ -60,12 +61,22 @@ def test_attention_matches_its_reference_on_any_tree(seed, draw):
         path, length = path[:fork] + [next(slots) for _ in range(new)], choose(1, new)
         tiles.append([rows, length, len(path) - length, len(paths)])
         paths, rows = paths + path, rows + length
-    q, kv = draw.normal(rows, 6, 16), LayerKV(draw.normal(4000, 2, 16), draw.normal(4000, 2, 16), 0, 0)
-    window = seed % 2 * 70
-    actual, expected = (
-        ops.tree_attention(q, kv, unpacked(draw, tiles, paths), window or None) for ops in (c_ops, torch_ops)
-    )
-    torch.testing.assert_close(actual, expected)
+    return draw.normal(rows, 6, 16), LayerKV(*draw.normal(2, 4000, 2, 16).to(dtype), 0, 0), tiles, paths
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("seed", range(20))
+def test_attention_matches_its_reference_on_any_tree_and_has_the_bits_of_each_row_alone(seed, dtype, draw):
+    (q, kv, tiles, paths), window = random_tree(seed, draw, dtype), seed % 2 * 70 or None
+    actual = c_ops.tree_attention(q, kv, unpacked(draw, tiles, paths), window)
+    wide = LayerKV(kv.keys.float(), kv.values.float(), 0, 0)
+    expected = torch_ops.tree_attention(q, wide, unpacked(draw, tiles, paths), window)
+    rounds = dtype == torch.bfloat16 and library.load().has_pairs()
+    torch.testing.assert_close(actual, expected, **{"atol": 2e-2, "rtol": 0} if rounds else {})
+    for row, length, position, path in tiles:
+        for offset in {0, length - 1}:
+            alone = unpacked(draw, [[0, 1, position + offset, 0]], paths[path : path + position + length])
+            assert c_ops.tree_attention(q[None, row + offset], kv, alone, window)[0].equal(actual[row + offset])
 
 
 @pytest.mark.parametrize("rows", [0, 1, 7, 13, 128, 131, 300])
@@ -76,6 +87,36 @@ def test_matmuls_match_float64(rows, outputs, inputs, draw):
     torch.testing.assert_close(c_ops.linear(x, packed), exact.float())
     torch.testing.assert_close(c_ops.linear(x, packed, bias), (exact + bias).float())
     torch.testing.assert_close(c_ops.linear_gelu(x, packed, bias), F.gelu(exact + bias).float())
+
+
+@pytest.mark.parametrize("rows", [1, 13, 131])
+@pytest.mark.parametrize(("outputs", "inputs"), [(2, 2), (200, 38), (96, 2600)])
+@pytest.mark.parametrize("products", ["float32", "bfloat16", "AMX"])
+def test_matmuls_with_bfloat16_weights_match_float64(products, rows, outputs, inputs, draw, monkeypatch):
+    if products == "AMX" and not library.has_bfloat16_instructions():
+        pytest.skip("every processor with AMX has AVX512-BF16")
+    monkeypatch.setattr(library, "has_amx", lambda: products == "AMX")
+    x, weight = draw.normal(rows, inputs), draw.normal(outputs, inputs, scale=inputs**-0.5).bfloat16()
+    dtype, bias = torch.float32 if products == "float32" else torch.bfloat16, draw.normal(outputs)
+    rounds = products != "float32" and library.load().has_pairs()
+    exact = (x.bfloat16() if rounds else x).double() @ weight.double().T
+    (gate, value), packed = exact.chunk(2, 1), c_ops.pack_weight(weight, dtype)
+    close = partial(torch.testing.assert_close, **{"atol": 3e-2, "rtol": 2e-2} if products == "AMX" else {})
+    close(c_ops.linear(x, packed, bias), (exact + bias).float())
+    close(c_ops.linear_gelu(x, packed, bias), F.gelu(exact + bias).float())
+    gated = c_ops.pack_weight(weight, dtype, gated=True)
+    close(c_ops.linear_gated(x, gated), (F.silu(gate) * value).float())
+    close(c_ops.linear_gated(x, gated, gelu=True), (F.gelu(gate, approximate="tanh") * value).float())
+
+
+@pytest.mark.parametrize("rows", [1, 13, 131])
+def test_a_weight_that_bfloat16_holds_takes_half_the_memory_and_gives_the_same_bits(rows, draw):
+    x, weight = draw.normal(rows, 2600), draw.normal(96, 2600).bfloat16().float()
+    narrow = c_ops.pack_weight(weight)
+    weight[-1, -1] = 1 + 2**-20
+    wide = c_ops.pack_weight(weight)
+    assert 2 * narrow.untyped_storage().nbytes() == wide.untyped_storage().nbytes()
+    assert c_ops.linear(x, narrow)[:, :-1].equal(c_ops.linear(x, wide)[:, :-1])
 
 
 def test_activations_hold_over_the_whole_range_and_keep_nan():
@@ -118,8 +159,10 @@ def test_a_damaged_library_in_the_cache_is_built_again_and_once(damage, tmp_path
 
 
 @pytest.mark.parametrize("pool", ["keys", "values"])
-def test_attention_passes_nan_on(pool, draw):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_passes_nan_on(pool, dtype, draw):
     q, kv, layout = tree_inputs(c_ops, HeadShape(2, 1, 16), draw)
+    kv = replace(kv, keys=kv.keys.to(dtype), values=kv.values.to(dtype))
     getattr(kv, pool)[kv.rows(layout.paths[0])] = torch.nan
     assert c_ops.tree_attention(q, kv, layout)[:129].isnan().all()
 

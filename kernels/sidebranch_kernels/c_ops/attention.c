@@ -7,15 +7,9 @@
 // pieces are scored before any is weighed. So a query's sums are the same wherever its siblings leave it.
 #include "lanes.h"
 
-#ifndef TUNE_KEYS
-#define TUNE_KEYS 64
-#endif
-#ifndef TUNE_BLOCKS
-#define TUNE_BLOCKS 4
-#endif
-enum { KEYS = TUNE_KEYS, MOST_BLOCKS = TUNE_BLOCKS };  // The blocks of a task share each copy of keys and values.
+enum { KEYS = 64, MOST_BLOCKS = 4 };  // The blocks of a task share each copy of keys and values.
 
-// Rows [row, row + rows) may see positions [start, stop), and position p is at key_rows[path + p].
+// Rows [row, row + rows) may see positions [start, stop), and position p is in slot paths[path + p].
 typedef struct { int32_t row, rows, start, stop, path; } Span;
 
 // Lanes [lane, stop_lane) of a block, and positions [start, stop).
@@ -35,29 +29,53 @@ typedef struct { const Span *span; Block *block; Area area; int is_masked; } Pie
 // What all the tasks of one KV head have in common. A query sees `before` keys before its own, and `after` after it.
 typedef struct {
     const char *keys, *values;
-    const int32_t *key_rows;
+    const int32_t *paths;
     const float *bias;  // [2 * bias_reach + 1], by a key's position minus its query's
-    Int row_bytes, head_dim, is_narrow, before, after, bias_reach;
+    Int scratch_slots, layer_offset, row_bytes, head_dim, is_narrow, before, after, bias_reach;
     float soft_cap;
-    Operands operands;  // of the product of queries and keys
+    Operands operands;
 } Head;
 
 INLINE int first_lane(Area area) { return area.lane / LANES * LANES; }
 
 INLINE int vectors_of(Area area) { return (area.stop_lane - first_lane(area) + LANES - 1) / LANES; }
 
+// Returns a mask of the area's lanes in the vector that starts at `lane`.
+INLINE Order lanes_inside(Area area, int lane) {
+    Order lanes;
+    UNROLLED(l, LANES) lanes[l] = l;
+    return (lanes + lane >= area.lane) & (lanes + lane < area.stop_lane);
+}
+
 #define EACH_VECTOR(area) for (int lane = first_lane(area); lane < (area).stop_lane; lane += LANES)
 #define EACH_LANE _Pragma("omp simd") for (int l = lane; l < lane + LANES; l++)
 #define EACH_KEY(area) for (int k = (area).start - tile; k < (area).stop - tile; k++)
+
+INLINE const void *row_at(const Head *head, const char *pool, const Span *span, Int position) {
+    Int slot = head->paths[span->path + position];
+    return pool + pool_row(slot, head->scratch_slots, head->layer_offset) * head->row_bytes;
+}
 
 // In place, a head's rows may be a multiple of 4 KiB apart, and evict each other from the L1 cache.
 static void gather(float *target, const Head *head, const char *pool, const Span *span, int tile, int stop, int widens) {
     Int size = head->head_dim, words = head->is_narrow && !widens ? size / 2 : size;
     for (Int position = MAX(span->start, tile); position < MIN(span->stop, stop); position++) {
-        const void *row = pool + head->key_rows[span->path + position] * head->row_bytes;
+        const void *row = row_at(head, pool, span, position);
         float *copy = target + (position - tile) * size;
         if (widens) EACH(d, size) copy[d] = widen(((const Half *)row)[d]);
         else EACH(d, words) ((uint32_t *)copy)[d] = ((const uint32_t *)row)[d];
+    }
+}
+
+// Each word gets the values of two positions. The earlier is in the high half, which the processor adds first, so the
+// sum is the same where a fork parts the two.
+static void gather_pairs(float *target, const Head *head, const Span *span, int tile, int stop) {
+    Int size = head->head_dim, first = MAX(span->start, tile), last = MIN(span->stop, stop) - 1;
+    for (Int position = first & ~1; position <= last; position += 2) {
+        const Half *early = row_at(head, head->values, span, MAX(position, first));
+        const Half *late = row_at(head, head->values, span, MIN(position + 1, last));
+        uint32_t *copy = (uint32_t *)target + (position - tile) / 2 * size;
+        EACH(d, size) copy[d] = (uint32_t)early[d] << 16 | late[d];
     }
 }
 
@@ -86,9 +104,7 @@ static void score(const Head *head, Piece piece, const float *keys, int tile) {
         if (head->bias) EACH_KEY(area) for (int l = lane; l < lane + LANES; l++)
             scores[k][l] += LOG2_E * head->bias[reach + MAX(-reach, MIN(tile + k - block->position[l], reach))];
         if (block->pieces == 1 && !piece.is_masked) continue;
-        Order position, inside;
-        for (int l = 0; l < LANES; l++)
-            position[l] = block->position[lane + l], inside[l] = -(lane + l >= area.lane && lane + l < area.stop_lane);
+        Order position = (Order)*AT(block->position + lane), inside = lanes_inside(area, lane);
         EACH_KEY(area) {
             Order seen = inside & (position - before <= tile + k) & (position + after >= tile + k);
             Vector other = block->pieces > 1 ? *AT(block->scores[k] + lane) : SPREAD(-INFINITY);
@@ -131,6 +147,23 @@ static void add_values(Piece piece, const float *values, Int head_dim, int tile)
                    weights + skipped, area.stop - area.start, first_lane(area), vectors_of(area));
 }
 
+static void add_value_pairs(Piece piece, const float *values, Int head_dim, int tile) {
+    Block *block = piece.block;
+    Area area = piece.area;
+    Lanes weights[KEYS / 2];
+    int start = area.start - tile, stop = area.stop - tile, first = start / 2, count = (stop + 1) / 2 - first;
+    EACH_VECTOR(area) {
+        Bits inside = (Bits)lanes_inside(area, lane);
+        for (int k = 2 * first; k < stop; k += 2) {
+            Bits early = k >= start ? (Bits)*AT(block->scores[k] + lane) + 0x8000 : (Bits){0};
+            Bits late = k + 1 < stop ? (Bits)*AT(block->scores[k + 1] + lane) + 0x8000 : (Bits){0};
+            *AT(weights[k / 2] + lane) = (Vector)(((early & 0xFFFF0000) | late >> 16) & inside);
+        }
+    }
+    multiply_lanes(PAIRS, block->out, head_dim, block->keep, values + first * head_dim, 1, head_dim, weights + first,
+                   count, first_lane(area), vectors_of(area));
+}
+
 // Takes the pieces of one tile, in the order of their positions. No query sees position `stop`.
 static void absorb(const Head *head, Block *blocks, Int block_count, const Piece *pieces, Int count, int tile, int stop) {
     float copy[KEYS * head->head_dim] __attribute__((aligned(64)));
@@ -151,9 +184,14 @@ static void absorb(const Head *head, Block *blocks, Int block_count, const Piece
     for (Block *block = blocks; block < blocks + block_count; block++)
         if (block->pieces) weigh(block, head->head_dim, tile);
     for (Int i = 0; i < count; i++) {
-        if (!i || pieces[i].span != pieces[i - 1].span)
-            gather(copy, head, head->values, pieces[i].span, tile, stop, head->is_narrow);
-        add_values(pieces[i], copy, head->head_dim, tile);
+        int is_new = !i || pieces[i].span != pieces[i - 1].span;
+        if (HAS_PAIRS && head->operands == PAIRS) {
+            if (is_new) gather_pairs(copy, head, pieces[i].span, tile, stop);
+            add_value_pairs(pieces[i], copy, head->head_dim, tile);
+        } else {
+            if (is_new) gather(copy, head, head->values, pieces[i].span, tile, stop, head->is_narrow);
+            add_values(pieces[i], copy, head->head_dim, tile);
+        }
     }
 }
 
@@ -184,10 +222,10 @@ static void attend_to_spans(const Head *head, Block *blocks, Int first, Int lane
 }
 
 // `spans` ascend by their starts. Strides are between rows, in elements; `out` is [rows, heads, head_dim].
-void attend(Int threads, float *out, float *q, Int q_stride, const char *keys, const char *values, Int kv_stride,
-            Int is_narrow, const int32_t *key_rows, const Span *spans, Int span_count, const int32_t *positions,
-            Int rows, Int kv_heads, Int group, Int head_dim, Int before, Int after, double soft_cap, const float *sinks,
-            const float *bias, Int bias_reach) {
+void attend(Int threads, float *out, float *q, Int q_stride, POOL, Int kv_stride, const int32_t *paths,
+            const Span *spans, Int span_count, const int32_t *positions, Int rows, Int kv_heads, Int group,
+            Int head_dim, Int before, Int after, double soft_cap, const float *sinks, const float *bias,
+            Int bias_reach) {
     Int queries = rows * group, bytes = is_narrow ? 2 : 4;
     Int size = BLOCK * MAX(1, MIN(MOST_BLOCKS, kv_heads * queries / BLOCK / threads / 4)), tasks = (queries + size - 1) / size;
     float scale = LOG2_E / sqrt(head_dim);
@@ -195,9 +233,9 @@ void attend(Int threads, float *out, float *q, Int q_stride, const char *keys, c
     for (Int task = 0; task < kv_heads * tasks; task++) {
         Int kv_head = task / tasks, first = (tasks - 1 - task % tasks) * size;  // Late rows have most keys.
         Int lanes = MIN(size, queries - first), block_count = (lanes + BLOCK - 1) / BLOCK, skipped = kv_head * head_dim * bytes;
-        Head head = {keys + skipped, values + skipped, key_rows, bias ? bias + kv_head * (2 * bias_reach + 1) : NULL,
-                     kv_stride * bytes, head_dim, is_narrow, before, after, bias_reach, soft_cap,
-                     HAS_PAIRS && is_narrow ? PAIRS : FLOATS};
+        Head head = {keys + skipped, values + skipped, paths, bias ? bias + kv_head * (2 * bias_reach + 1) : NULL,
+                     scratch_slots, layer_offset, kv_stride * bytes, head_dim, is_narrow, before, after, bias_reach,
+                     soft_cap, HAS_PAIRS && is_narrow ? PAIRS : FLOATS};
         Block blocks[block_count];
         Lanes columns[block_count][2][head_dim];
         float unused[head_dim], *sources[BLOCK], *targets[block_count][BLOCK];

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sidebranch_kernels.c_ops.library import call, words
+from sidebranch_kernels.c_ops.library import call, pool
 from sidebranch_kernels.interface import UNLIMITED, DecodeLayout, HeadShape, LayerKV, PackedLayout, TreeLayout
 
 
@@ -63,7 +63,7 @@ def packed_attention(
         layout.derived[_Spans] = _Spans(spans, positions, _arange(len(qkv)))
     work, width = layout.derived[_Spans], shape.heads * shape.head_dim
     out, (keys, values) = qkv.new_empty(len(qkv), width), qkv[0].split(width)[1:]
-    tensors = qkv, 3 * width, keys, values, 3 * width, False, work.paths, work.spans, len(work.spans), work.positions
+    tensors = qkv, 3 * width, keys, values, False, 0, 0, 3 * width, work.paths, work.spans, len(work.spans), work.positions
     sizes = len(qkv), shape.heads, 1, shape.head_dim, *[UNLIMITED if reach is None else reach] * 2
     call("attend", out, *tensors, *sizes, 0.0, None, bias, 0 if bias is None else bias.shape[1] // 2)
     return out
@@ -73,9 +73,8 @@ def _attend_to_pool(
     q: Tensor, kv: LayerKV, work: _Spans, window: int | None, soft_cap: float | None, sinks: Tensor | None
 ) -> Tensor:
     out, (rows, heads, head_dim), kv_heads = torch.empty_like(q), q.shape, kv.keys.shape[1]
-    pool = words(kv.keys), words(kv.values), kv_heads * head_dim, kv.keys.dtype == torch.bfloat16, kv.rows(work.paths)
     sizes = rows, kv_heads, heads // kv_heads, head_dim, min(window or UNLIMITED, UNLIMITED) - 1, 0
-    tensors = q, heads * head_dim, *pool, work.spans, len(work.spans), work.positions
+    tensors = q, heads * head_dim, *pool(kv), kv_heads * head_dim, work.paths, work.spans, len(work.spans), work.positions
     call("attend", out, *tensors, *sizes, float(soft_cap or 0), sinks, None, 0)
     return out
 

@@ -20,6 +20,13 @@ typedef int64_t Int;
 typedef uint16_t Half;  // a bfloat16
 typedef union { float value; uint32_t bits; } Word;
 
+// One layer's KV, as `LayerKV` has it. With `is_narrow`, it is in bfloat16.
+#define POOL char *keys, char *values, Int is_narrow, Int scratch_slots, Int layer_offset
+
+INLINE Int pool_row(Int slot, Int scratch_slots, Int layer_offset) {
+    return slot < scratch_slots ? slot : slot + layer_offset;
+}
+
 INLINE float widen(Half x) { return (Word){.bits = (uint32_t)x << 16}.value; }
 
 INLINE Half narrow(float x) {

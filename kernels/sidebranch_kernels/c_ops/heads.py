@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidebranch_kernels.c_ops.library import call, load, words
+from sidebranch_kernels.c_ops.library import address, call, load
 from sidebranch_kernels.c_ops.rowwise import add_rms_norm
 
 _PART, _TOKENS = 768, 48  # A task takes a part of the vocabulary, and some of its tokens at a time.
@@ -39,7 +39,7 @@ def token_log_prob(
     hidden: Tensor, lm_head: Tensor, rows: Tensor, targets: Tensor, soft_cap: float | None = None
 ) -> Tensor:
     (vocabulary, width), block, cap = lm_head.shape, load().panel_width(), float(soft_cap or 0)
-    hidden, table, is_narrow = hidden.contiguous(), words(lm_head), lm_head.dtype == torch.bfloat16
+    hidden, table, is_narrow = hidden.contiguous(), address(lm_head), lm_head.dtype == torch.bfloat16
     lanes = F.pad(hidden, (0, 0, 0, -len(hidden) % block)).view(-1, block, width).mT.contiguous()
     totals, out = hidden.new_empty(-(-vocabulary // _PART), len(lanes) * block), hidden.new_empty(len(rows))
     buffers = hidden.new_empty(torch.get_num_threads(), _TOKENS, width)

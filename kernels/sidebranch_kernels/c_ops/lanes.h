@@ -46,6 +46,16 @@ INLINE Vector widen_row(Lanes *b, Int j, int lane) {
     return PICK_BYTES(*AT(b[j >> 1] + lane), *(const __m128i *)orders[j & 1]);
 }
 
+// Rounds 2 * words floats to bfloat16. Only PAIRS need this.
+INLINE void round_to_pairs(float *pairs, const float *x, Int words) {
+#ifdef __AVX512BF16__
+    for (Int i = 0; i < 2 * words; i += LANES) {
+        __mmask16 inside = 2 * words - i < LANES ? (1 << (2 * words - i)) - 1 : 0xFFFF;
+        _mm256_mask_storeu_epi16(pairs + i / 2, inside, (__m256i)_mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(inside, x + i)));
+    }
+#endif
+}
+
 // Memory that a matmul prefetches while it works: `step` bytes for each j. Null is none.
 typedef struct { const char *start; Int step; } Ahead;
 

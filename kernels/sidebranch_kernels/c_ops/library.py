@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sidebranch_kernels.cache import cache_folder
+from sidebranch_kernels.interface import LayerKV
 
 # These are chosen by torch's name for the processor's abilities, and not by -march=native: machines may share a cache.
 _INSTRUCTIONS = {
@@ -80,19 +81,26 @@ def _is_whole(path: Path) -> bool:
     return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
 
 
-def words(tensor: Tensor) -> Tensor:
-    """Returns a bfloat16 tensor as pairs of values. No other form of one may be passed, so none is misread."""
-    return tensor.view(torch.int32) if tensor.dtype == torch.bfloat16 else tensor
+def address(tensor: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)) -> ctypes.c_void_p:
+    """A kernel gets a bfloat16 tensor only through this, so none that expects float32 can misread one."""
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in dtypes):
+        raise TypeError(f"a C kernel got a {tensor.dtype} tensor on {tensor.device} with strides {tensor.stride()}")
+    return ctypes.c_void_p(tensor.data_ptr())
 
 
-def call(name: str, *arguments: Tensor | float | None) -> None:
+def pool(kv: LayerKV) -> tuple[ctypes.c_void_p | int, ...]:
+    """Returns the arguments that `POOL` names in `common.h`."""
+    return address(kv.keys), address(kv.values), kv.keys.dtype == torch.bfloat16, kv.scratch_slots, kv.layer_offset
+
+
+def call(name: str, *arguments: Tensor | ctypes.c_void_p | float | None) -> None:
     """Calls a C function. An int goes as an int64_t, a float as a double, and a tensor as its address."""
     getattr(load(), name)(*map(_to_c, (torch.get_num_threads(), *arguments)))
 
 
-def _to_c(value: Tensor | float | None) -> object:
-    if isinstance(value, Tensor):
-        if not (value.is_cpu and value.is_contiguous() and value.dtype in (torch.float32, torch.int32)):
-            raise TypeError(f"a C kernel got a {value.dtype} tensor on {value.device} with strides {value.stride()}")
-        return ctypes.c_void_p(value.data_ptr())
-    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)
+def _to_c(value: Tensor | ctypes.c_void_p | float | None) -> object:
+    if value is None or isinstance(value, int):
+        return ctypes.c_int64(value or 0)
+    if isinstance(value, float):
+        return ctypes.c_double(value)
+    return value if isinstance(value, ctypes.c_void_p) else address(value, (torch.float32, torch.int32))

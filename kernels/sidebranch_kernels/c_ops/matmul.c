@@ -7,6 +7,8 @@
 enum { FEW_ROWS = 32, MOST_ROWS = 128 };
 enum { NO_ACTIVATION, GELU, SILU_GATE, GELU_GATE };  // With a gate, its panels and the values' alternate.
 
+typedef struct { Lanes *weight; const float *bias; Int outputs, words, operands, activation; } Product;
+
 // x * Phi(x), with formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
 INLINE float gelu(float x) {
     float t = 1 / fmaf(0.3275911f * (float)M_SQRT1_2, fabsf(x), 1);
@@ -16,10 +18,11 @@ INLINE float gelu(float x) {
     return x * (x < 0 ? tail : 1 - tail);
 }
 
-INLINE void finish(float *y, Int outputs, Lanes *sums, Lanes *gates, Int rows, const float *bias, Int width,
-                   Int activation) {
+INLINE void finish(const Product *product, float *y, Lanes *sums, Lanes *gates, Int rows, Int column) {
+    Int outputs = product->outputs, activation = product->activation, width = MIN(BLOCK, outputs - column);
+    const float *bias = product->bias;
     for (Int i = 0; i < rows; i++) {
-        if (bias) EACH(l, width) sums[i][l] += bias[l];
+        if (bias) EACH(l, width) sums[i][l] += bias[column + l];
         if (activation == GELU) EACH(l, BLOCK) sums[i][l] = gelu(sums[i][l]);
         else if (activation) EACH(l, BLOCK) sums[i][l] *= gate(gates[i][l], activation == GELU_GATE);
         if (width == BLOCK) UNROLLED(v, VECTORS) AT(y + i * outputs)[v] = AT(sums[i])[v];
@@ -41,6 +44,8 @@ INLINE Int take_task(Queue *queues, Int threads, Int tasks) {
 }
 
 Int panel_width(void) { return BLOCK; }
+
+Int band_rows(void) { return MOST_ROWS; }
 
 Int has_pairs(void) { return HAS_PAIRS; }
 
@@ -70,41 +75,53 @@ static Int piece_depth(void) {
     return depth;
 }
 
-void linear(Int threads, float *y, const float *x, Lanes *weight, const float *bias, Int rows, Int outputs, Int words,
-            Int operands, Int activation) {
-    Int per_word = operands == HALVES ? 2 : 1, stride = words * per_word, parts = activation >= SILU_GATE ? 2 : 1;
-    Int most_depth = even_part(words, piece_depth() / per_word);
-    Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + MOST_ROWS - 1) / MOST_ROWS;
-    Int tiles = (rows + TILE - 1) / TILE;
-    Lanes ones;
+// Computes one panel of y for `height` rows.
+static void multiply_panel(const Product *product, float *y, const float *x, Int height, Int panel) {
+    Int words = product->words, operands = product->operands, outputs = product->outputs, column = panel * BLOCK;
+    Int per_word = operands == HALVES ? 2 : 1, stride = words * per_word;
+    Int most_depth = even_part(words, piece_depth() / per_word), parts = product->activation >= SILU_GATE ? 2 : 1;
+    // Many rows repay widening a piece once. Few rows are bound by memory, and widen it in registers.
+    int widens = operands == HALVES && height > FEW_ROWS;
+    // Each tile of rows fetches its share of the next piece. With few rows, this is what keeps memory busy.
+    Int share = MIN(4 * BLOCK, (2 * BLOCK * TILE + height - 1) / height * 2);  // in bytes for each word
+    Lanes ones, sums[2][MOST_ROWS], wide[widens ? 2 * most_depth : 1];
     EACH(l, BLOCK) ones[l] = 1;
+    for (Int part = 0; part < parts; part++)
+        for (Int k = 0; k < words; k += most_depth) {
+            Int depth = MIN(most_depth, words - k);
+            Lanes *piece = product->weight + (panel * parts + part) * words + k;
+            for (Int j = 0; widens && j < 2 * depth; j++)
+                UNROLLED(v, VECTORS) AT(wide[j])[v] = widen_row(piece, j, v * LANES);
+            for (Int i = 0; i < height; i += TILE) {
+                Int count = MIN(TILE, height - i);
+                Ahead ahead = {(char *)piece[depth] + i / TILE * depth * share, share / per_word};
+                multiply_piece(widens ? FLOATS : operands, sums[part] + i, count, k ? ones : NULL,
+                               x + i * stride + k * per_word, stride, widens ? wide : piece, depth * per_word, ahead);
+                if (k + depth == words && part + 1 == parts)
+                    finish(product, y + i * outputs + column, sums[part] + i, sums[0] + i, count, column);
+            }
+        }
+}
+
+// With PAIRS, each thread rounds its band of x into its part of `rounded`, which is [threads, a band's rows, words].
+void linear(Int threads, float *y, const float *x, Lanes *weight, const float *bias, Int rows, Int outputs, Int words,
+            Int operands, Int activation, float *rounded) {
+    Product product = {weight, bias, outputs, words, operands, activation};
+    Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + MOST_ROWS - 1) / MOST_ROWS;
+    Int tiles = (rows + TILE - 1) / TILE, inputs = operands == FLOATS ? words : 2 * words;
     Queue queues[threads];
     memset(queues, 0, sizeof queues);
 #pragma omp parallel num_threads(threads)
-    for (Int task; (task = take_task(queues, threads, bands * panels)) >= 0;) {
-        Int band = task / panels, column = task % panels * BLOCK, width = MIN(BLOCK, outputs - column);
-        Int first = tiles * band / bands * TILE, height = MIN(tiles * (band + 1) / bands * TILE, rows) - first;
-        // Many rows repay widening a piece once. Few rows are bound by memory, and widen it in registers.
-        int widens = operands == HALVES && height > FEW_ROWS;
-        // Each tile of rows fetches its share of the next piece. With few rows, this is what keeps memory busy.
-        Int share = MIN(4 * BLOCK, (2 * BLOCK * TILE + height - 1) / height * 2);  // in bytes for each word
-        Lanes sums[2][MOST_ROWS], wide[widens ? 2 * most_depth : 1];
-        for (Int part = 0; part < parts; part++)
-            for (Int k = 0; k < words; k += most_depth) {
-                Int depth = MIN(most_depth, words - k);
-                Lanes *piece = weight + (task % panels * parts + part) * words + k;
-                for (Int j = 0; widens && j < 2 * depth; j++)
-                    UNROLLED(v, VECTORS) AT(wide[j])[v] = widen_row(piece, j, v * LANES);
-                for (Int i = 0; i < height; i += TILE) {
-                    Int count = MIN(TILE, height - i), row = first + i;
-                    Ahead ahead = {(char *)piece[depth] + i / TILE * depth * share, share / per_word};
-                    multiply_piece(widens ? FLOATS : operands, sums[part] + i, count, k ? ones : NULL,
-                                   x + row * stride + k * per_word, stride, widens ? wide : piece, depth * per_word, ahead);
-                    if (k + depth == words && part + 1 == parts)
-                        finish(y + row * outputs + column, outputs, sums[part] + i, sums[0] + i, count,
-                               bias ? bias + column : NULL, width, activation);
-                }
-            }
+    for (Int task, last_band = -1; (task = take_task(queues, threads, bands * panels)) >= 0;) {
+        Int band = task / panels, first = tiles * band / bands * TILE;
+        Int height = MIN(tiles * (band + 1) / bands * TILE, rows) - first;
+        const float *source = x + first * inputs;
+        if (operands == PAIRS) {
+            float *pairs = rounded + omp_get_thread_num() * MIN(rows, MOST_ROWS) * words;
+            if (band != last_band) round_to_pairs(pairs, source, height * words);
+            source = pairs, last_band = band;
+        }
+        multiply_panel(&product, y + first * outputs, source, height, task % panels);
     }
 }
 

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from sidebranch_kernels import torch_ops
 from sidebranch_kernels.c_ops import library
-from sidebranch_kernels.c_ops.library import call, load, words
+from sidebranch_kernels.c_ops.library import address, call, load
 from sidebranch_kernels.c_ops.rowwise import gated_activation
 from sidebranch_kernels.interface import Lora, RowAdapters
 
 _OPERANDS = (torch.float32, torch.bfloat16, torch.int32)  # FLOATS, HALVES and PAIRS
+_PAIRS = _OPERANDS.index(torch.int32)
 _GELU, _SILU_GATE, _GELU_GATE = 1, 2, 3
 _LORA_ROWS = 8
 
@@ -24,7 +25,8 @@ def pack_weight(weight: Tensor, dtype: torch.dtype | None = None, gated: bool = 
     rounds = dtype == weight.dtype == torch.bfloat16
     if rounds and library.has_amx():
         return torch_ops.pack_weight(weight)
-    halves = words(weight.contiguous()).chunk(1 + gated)
+    words = weight.contiguous().view(torch.int32)
+    halves = words.chunk(1 + gated)
     packed = torch.stack([_panels(half) for half in halves], 1).view(-1, halves[0].shape[1])[: len(weight)]
     return (packed if rounds and load().has_pairs() else packed.view(weight.dtype))[:, :, None]
 
@@ -55,12 +57,13 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -
         y = torch_ops.linear(x.bfloat16(), weight).float()
         y = y if bias is None else y.add_(bias)
         return gated_activation(y, activation == _GELU_GATE) if activation > _GELU else F.gelu(y) if activation else y
-    rounds = weight.dtype == torch.int32
-    if weight.dim() != 3 or x.shape[1:] != (weight.shape[1] * (1 + rounds),):
+    (rows, inputs), operands = x.shape, _OPERANDS.index(weight.dtype)
+    if weight.shape[1:] != (inputs / 2 if operands == _PAIRS else inputs, 1):
         raise ValueError(f"cannot multiply {tuple(x.shape)} by {tuple(weight.shape)}, or that is not a packed weight")
-    y, panels = x.new_empty(len(x), len(weight) // (1 + (activation > _GELU))), words(weight[:, :, 0])
-    sizes = *y.shape, panels.shape[1], _OPERANDS.index(weight.dtype), activation
-    call("linear", y, words(x.bfloat16()) if rounds else x, panels, bias, *sizes)
+    outputs, words = weight.shape[0] // (1 + (activation > _GELU)), inputs // 2 if operands else inputs
+    y = x.new_empty(rows, outputs)
+    bands = x.new_empty(torch.get_num_threads(), min(rows, load().band_rows()), words) if operands == _PAIRS else None
+    call("linear", y, x, address(weight, _OPERANDS), bias, rows, outputs, words, operands, activation, bands)
     return y
 
 

@@ -44,10 +44,9 @@ INLINE void store(void *pool, Int offset, const float *x, Int width, Int is_narr
     else memcpy((float *)pool + offset, x, 4 * width);
 }
 
-// With `is_narrow`, the pool is in bfloat16.
-void rope_kv_write(Int threads, float *q, void *keys, void *values, const float *qkv, const float *cos,
-                   const float *sin, const float *norms, const int32_t *pool_rows, Int rows, Int heads, Int kv_heads,
-                   Int head_dim, double eps, Int is_narrow) {
+void rope_kv_write(Int threads, float *q, POOL, const float *qkv, const float *cos, const float *sin,
+                   const float *norms, const int32_t *slots, Int rows, Int heads, Int kv_heads, Int head_dim,
+                   double eps) {
     Int half = head_dim / 2, kv_width = kv_heads * head_dim;
     EACH_ROW {
         const float *source = qkv + row * (heads + 2 * kv_heads) * head_dim;
@@ -64,8 +63,9 @@ void rope_kv_write(Int threads, float *q, void *keys, void *values, const float 
                 target[half + i] = fmaf(high, c[i], low * s[i]);
             }
         }
-        store(keys, pool_rows[row] * kv_width, rotated_keys, kv_width, is_narrow);
-        store(values, pool_rows[row] * kv_width, source, kv_width, is_narrow);
+        Int offset = pool_row(slots[row], scratch_slots, layer_offset) * kv_width;
+        store(keys, offset, rotated_keys, kv_width, is_narrow);
+        store(values, offset, source, kv_width, is_narrow);
     }
 }
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sidebranch_kernels.c_ops.library import call, words
+from sidebranch_kernels.c_ops.library import call, pool
 from sidebranch_kernels.interface import LayerKV
 
 
@@ -31,8 +31,7 @@ def rope_kv_write(
     _, kv_heads, head_dim = kv.keys.shape
     rows, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
     q = qkv.new_empty(rows, heads, head_dim)
-    tensors = q, words(kv.keys), words(kv.values), qkv, cos, sin, norms, kv.rows(slots)
-    call("rope_kv_write", *tensors, rows, heads, kv_heads, head_dim, float(eps), kv.keys.dtype == torch.bfloat16)
+    call("rope_kv_write", q, *pool(kv), qkv, cos, sin, norms, slots, rows, heads, kv_heads, head_dim, float(eps))
     return q
 
 
