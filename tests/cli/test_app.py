@@ -7,8 +7,10 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import sidebranch
@@ -17,7 +19,9 @@ from sidebranch.cli import scorers
 from sidebranch.cli.app import app
 from sidebranch.cli.flags import LoadFlags
 from sidebranch.cli.output import TableOutput
+from sidebranch.runtime import placement
 from sidebranch_kernels import torch_ops
+from sidebranch_kernels.c_ops import library
 from tests import reference
 
 GOOD = {"prompt": "river?", "response": "yes"}
@@ -67,7 +71,27 @@ def test_each_shape_of_record_comes_back_whole_with_its_scores(run, right):
     ]
     result = run("score", [record for record, _ in cases])
     assert result.records == [record | added for record, added in cases]
-    assert re.fullmatch(r"Scored 12 responses of 8 records .*responses/s.*\d+% saved\n", result.stderr)
+    assert re.fullmatch(r"Scored 12 responses of 8 records .*responses/s.*\d+% saved.*\n", result.stderr)
+
+
+@pytest.mark.skipif(not library.suits(torch.device("cpu"), torch.float32), reason="it needs the C kernels")
+@pytest.mark.parametrize(
+    ("has_instructions", "flags", "is_mentioned"),
+    [
+        (True, [], True),
+        (False, [], False),
+        (True, ["--dtype", "bfloat16"], False),
+        (True, ["--backend", "transformers"], False),
+    ],
+)
+def test_the_closing_line_mentions_bfloat16_where_it_is_faster(has_instructions, flags, is_mentioned, run, monkeypatch):
+    monkeypatch.setattr(
+        placement, "library", SimpleNamespace(**vars(library) | {"has_bfloat16_instructions": lambda: has_instructions})
+    )
+    result = run("score", [GOOD], "--device", "cpu", *flags)
+    assert result.stderr.endswith(
+        "saved; --dtype bfloat16 is faster on this processor\n" if is_mentioned else "saved\n"
+    )
 
 
 def test_a_number_is_scored_and_written_as_it_was_read(run, right):

@@ -43,6 +43,7 @@ class Outcome:
 
 class Scorer(Protocol):
     info: RewardInfo
+    gains_from_bfloat16: bool
 
     def score(
         self, batches: Iterable[list[Task]], explain: bool, skip_bad: bool, progress: BytesDone
@@ -72,6 +73,7 @@ def as_one_call(
 class LocalScorer:
     def __init__(self, reward: Reward) -> None:
         self._reward, self.info = reward, reward.describe()
+        self.gains_from_bfloat16 = any(runner.gains_from_bfloat16 for runner in reward.engine.runners)
 
     def score(
         self, batches: Iterable[list[Task]], explain: bool, skip_bad: bool, progress: BytesDone

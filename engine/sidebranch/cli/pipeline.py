@@ -83,10 +83,11 @@ class ScoringPipeline:
         draws = f"; {self._draws:,} records are draws" if self._draws else ""
         if not stats.input_tokens:  # Rules read no tokens.
             return scored + draws + skipped
+        advice = "; --dtype bfloat16 is faster on this processor" * self._scorer.gains_from_bfloat16
         return (
             f"{scored} ({self._responses / seconds:,.1f} responses/s, {stats.input_tokens / seconds:,.0f} tokens/s); "
             f"computed {stats.computed_tokens:,} of {stats.input_tokens:,} tokens, "
-            f"{1 - stats.computed_tokens / stats.input_tokens:.0%} saved{generated}{truncated}{draws}{skipped}"
+            f"{1 - stats.computed_tokens / stats.input_tokens:.0%} saved{generated}{truncated}{draws}{skipped}{advice}"
         )
 
     def _show_progress(self, bytes_done: float) -> None:

@@ -20,6 +20,8 @@ _MOST_TRIES = 3  # Without a limit, Ray would never stop retrying a batch that k
 
 
 class RayScorer:
+    gains_from_bfloat16 = False  # The workers' processors are not known here.
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster, self.info = cluster, cluster.info
         context = ray.data.DataContext.get_current()

@@ -24,6 +24,7 @@ from sidebranch.planning.step import Outputs, Phase, StepPlan
 from sidebranch.runtime.graphs import Capture, CaptureError, Forward, Graphed, return_free_memory
 from sidebranch.runtime.memory import Allowance, halve
 from sidebranch.runtime.offloading import Weights
+from sidebranch.runtime.placement import gains_from_bfloat16
 from sidebranch.runtime.staging import Tensors, download, upload
 from sidebranch.runtime.streams import Launch, Streams
 from sidebranch.tracing import named
@@ -97,6 +98,10 @@ class ModelRunner(ABC):
         self._longest = self._halvings = 0  # The budget is for this length, and was halved this often to fit.
         # Steps may outlast their call, and must not outlast their memory.
         weakref.finalize(self, resources.streams.drain).atexit = False
+
+    @property
+    def gains_from_bfloat16(self) -> bool:
+        return self.path == Model.path and gains_from_bfloat16(self.resources.device, self.resources.dtype)
 
     @abstractmethod
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:

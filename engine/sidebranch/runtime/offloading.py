@@ -18,7 +18,9 @@ class Weights:
     def move_to_host(self) -> None:
         """Weights never change, so only the first call copies them. No step may be running."""
         if not self._copies:
-            storages = {each.untyped_storage().data_ptr(): each for each in _gpu_tensors(self._model, set())}
+            storages = {
+                each.untyped_storage().data_ptr(): each for each in tensors_of(self._model, set()) if each.is_cuda
+            }
             wholes = [
                 each.new_empty(0, dtype=torch.uint8).set_(each.untyped_storage())
                 for each in storages.values()
@@ -38,14 +40,14 @@ class Weights:
         self.are_away = False
 
 
-def _gpu_tensors(value: object, seen: set[int]) -> Iterator[Tensor]:
+def tensors_of(value: object, seen: set[int]) -> Iterator[Tensor]:
     """Searches layers, our objects and containers. Any tensor that it misses just stays on the GPU."""
     if id(value) in seen:
         return
     seen.add(id(value))
     children: Iterable[object] = ()
     if isinstance(value, Tensor) and not is_traceable_wrapper_subclass(value):
-        yield from [value] * value.is_cuda
+        yield value
     elif isinstance(value, dict):
         children = value.values()
     elif isinstance(value, list | tuple | partial):
@@ -53,4 +55,4 @@ def _gpu_tensors(value: object, seen: set[int]) -> Iterator[Tensor]:
     elif isinstance(value, Tensor | torch.nn.Module) or type(value).__module__.startswith("sidebranch"):
         children = getattr(value, "__dict__", {}).values()
     for child in children:
-        yield from _gpu_tensors(child, seen)
+        yield from tensors_of(child, seen)

@@ -44,6 +44,11 @@ class Placement:
         return self.backend == "triton" and self.device.type == "cuda" and not _is_interpreted()
 
 
+def gains_from_bfloat16(device: torch.device, dtype: torch.dtype) -> bool:
+    """Says whether a native model that runs in this way would be faster in bfloat16."""
+    return dtype == torch.float32 and library.suits(device, dtype) and library.has_bfloat16_instructions()
+
+
 def choose_placement(device: str | torch.device, dtype: str | torch.dtype, backend: str) -> Placement:
     chosen = _choose_device(str(device))
     on_gpu = chosen.type == "cuda"

@@ -155,9 +155,9 @@ static void add_value_pairs(Piece piece, const float *values, Int head_dim, int 
     EACH_VECTOR(area) {
         Bits inside = (Bits)lanes_inside(area, lane);
         for (int k = 2 * first; k < stop; k += 2) {
-            Bits early = k >= start ? (Bits)*AT(block->scores[k] + lane) + 0x8000 : (Bits){0};
-            Bits late = k + 1 < stop ? (Bits)*AT(block->scores[k + 1] + lane) + 0x8000 : (Bits){0};
-            *AT(weights[k / 2] + lane) = (Vector)(((early & 0xFFFF0000) | late >> 16) & inside);
+            Vector early = k >= start ? *AT(block->scores[k] + lane) : SPREAD(0);
+            Vector late = k + 1 < stop ? *AT(block->scores[k + 1] + lane) : SPREAD(0);
+            *AT(weights[k / 2] + lane) = (Vector)((Bits)pair(early, late) & inside);
         }
     }
     multiply_lanes(PAIRS, block->out, head_dim, block->keep, values + first * head_dim, 1, head_dim, weights + first,
@@ -241,7 +241,8 @@ void attend(Int threads, float *out, float *q, Int q_stride, POOL, Int kv_stride
         float unused[head_dim], *sources[BLOCK], *targets[block_count][BLOCK];
         for (Int b = 0; b < block_count; b++) {
             Block *block = blocks + b;
-            block->q = columns[b][0], block->out = columns[b][1];
+            Lanes *q_lanes = block->q = columns[b][0];
+            block->out = columns[b][1];
             for (Int l = 0; l < BLOCK; l++) {
                 uint32_t query = first + MIN(b * BLOCK + l, lanes - 1), row = query / (uint32_t)group;
                 Int index = kv_head * group + query - row * group;
@@ -251,15 +252,18 @@ void attend(Int threads, float *out, float *q, Int q_stride, POOL, Int kv_stride
                 block->top[l] = sinks ? sinks[index] * LOG2_E : -1e30f;  // It is finite, as a query may see no first key.
                 block->mass[l] = sinks != NULL;
             }
-            transpose(block->q, sources, head_dim, 0);
-            for (Int d = 0; d < head_dim; d++) EACH(l, BLOCK) block->q[d][l] *= scale, block->out[d][l] = 0;
+            transpose(q_lanes, sources, head_dim, 0);
+            for (Int d = 0; d < head_dim; d++) UNROLLED(v, VECTORS) AT(q_lanes[d])[v] *= scale;
             for (Int d = 0; head.operands == PAIRS && d < head_dim / 2; d++)
-                EACH(l, BLOCK) ((uint32_t *)block->q[d])[l] = narrow(block->q[2 * d][l]) | (uint32_t)narrow(block->q[2 * d + 1][l]) << 16;
+                UNROLLED(v, VECTORS) AT(q_lanes[d])[v] = pair(AT(q_lanes[2 * d + 1])[v], AT(q_lanes[2 * d])[v]);
+            memset(block->out, 0, head_dim * sizeof(Lanes));
         }
         attend_to_spans(&head, blocks, first, lanes, group, spans, span_count);
         for (Block *block = blocks; block < blocks + block_count; block++) {
-            EACH(l, BLOCK) block->mass[l] = 1 / block->mass[l];
-            for (Int d = 0; d < head_dim; d++) EACH(l, BLOCK) block->out[d][l] *= block->mass[l];
+            UNROLLED(v, VECTORS) {
+                Vector share = 1 / AT(block->mass)[v];
+                for (Int d = 0; d < head_dim; d++) AT(block->out[d])[v] *= share;
+            }
             transpose(block->out, targets[block - blocks], head_dim, 1);
         }
     }

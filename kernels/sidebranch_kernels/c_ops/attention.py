@@ -63,7 +63,20 @@ def packed_attention(
         layout.derived[_Spans] = _Spans(spans, positions, _arange(len(qkv)))
     work, width = layout.derived[_Spans], shape.heads * shape.head_dim
     out, (keys, values) = qkv.new_empty(len(qkv), width), qkv[0].split(width)[1:]
-    tensors = qkv, 3 * width, keys, values, False, 0, 0, 3 * width, work.paths, work.spans, len(work.spans), work.positions
+    tensors = (
+        qkv,
+        3 * width,
+        keys,
+        values,
+        False,
+        0,
+        0,
+        3 * width,
+        work.paths,
+        work.spans,
+        len(work.spans),
+        work.positions,
+    )
     sizes = len(qkv), shape.heads, 1, shape.head_dim, *[UNLIMITED if reach is None else reach] * 2
     call("attend", out, *tensors, *sizes, 0.0, None, bias, 0 if bias is None else bias.shape[1] // 2)
     return out
@@ -74,7 +87,16 @@ def _attend_to_pool(
 ) -> Tensor:
     out, (rows, heads, head_dim), kv_heads = torch.empty_like(q), q.shape, kv.keys.shape[1]
     sizes = rows, kv_heads, heads // kv_heads, head_dim, min(window or UNLIMITED, UNLIMITED) - 1, 0
-    tensors = q, heads * head_dim, *pool(kv), kv_heads * head_dim, work.paths, work.spans, len(work.spans), work.positions
+    tensors = (
+        q,
+        heads * head_dim,
+        *pool(kv),
+        kv_heads * head_dim,
+        work.paths,
+        work.spans,
+        len(work.spans),
+        work.positions,
+    )
     call("attend", out, *tensors, *sizes, float(soft_cap or 0), sinks, None, 0)
     return out
 

@@ -34,9 +34,26 @@ typedef enum { FLOATS, HALVES, PAIRS } Operands;
 #ifdef __AVX512BF16__
 enum { HAS_PAIRS = 1 };
 #define FUSED_PAIRS(a, b, c) (Vector)_mm512_dpbf16_ps(c, (__m512bh)(a), (__m512bh)(b))
+
+// Rounds two vectors to bfloat16, as the high and the low halves of one.
+INLINE Vector pair(Vector high, Vector low) {
+    const Order lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, order = lanes | (lanes + 16) << 16;
+    return (Vector)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+}
+
+// Rounds 2 * words floats to bfloat16.
+INLINE void round_to_pairs(float *pairs, const float *x, Int words) {
+    for (Int i = 0; i < 2 * words; i += LANES) {
+        __mmask16 inside = (1 << MIN(2 * words - i, LANES)) - 1;
+        __m256bh rounded = _mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(inside, x + i));
+        _mm256_mask_storeu_epi16(pairs + i / 2, inside, (__m256i)rounded);
+    }
+}
 #else
-enum { HAS_PAIRS = 0 };
+enum { HAS_PAIRS = 0 };  // The rest is then never reached.
 #define FUSED_PAIRS(a, b, c) SPREAD(NAN)
+INLINE Vector pair(Vector high, Vector low) { return SPREAD(NAN); }
+INLINE void round_to_pairs(float *pairs, const float *x, Int words) {}
 #endif
 
 // Returns row j of a matrix of HALVES. One shuffle serves both halves, so a loop needs no more registers than FLOATS do.
@@ -44,16 +61,6 @@ INLINE Vector widen_row(Lanes *b, Int j, int lane) {
     static const _Alignas(16) int8_t orders[2][16] = {{-1, -1, 0, 1, -1, -1, 4, 5, -1, -1, 8, 9, -1, -1, 12, 13},
                                                       {-1, -1, 2, 3, -1, -1, 6, 7, -1, -1, 10, 11, -1, -1, 14, 15}};
     return PICK_BYTES(*AT(b[j >> 1] + lane), *(const __m128i *)orders[j & 1]);
-}
-
-// Rounds 2 * words floats to bfloat16. Only PAIRS need this.
-INLINE void round_to_pairs(float *pairs, const float *x, Int words) {
-#ifdef __AVX512BF16__
-    for (Int i = 0; i < 2 * words; i += LANES) {
-        __mmask16 inside = 2 * words - i < LANES ? (1 << (2 * words - i)) - 1 : 0xFFFF;
-        _mm256_mask_storeu_epi16(pairs + i / 2, inside, (__m256i)_mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(inside, x + i)));
-    }
-#endif
 }
 
 // Memory that a matmul prefetches while it works: `step` bytes for each j. Null is none.

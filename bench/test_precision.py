@@ -1,0 +1,67 @@
+"""What bfloat16 costs in error, and what keeping a checkpoint's weights in it gains under float32."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import sidebranch
+from bench.models import critique_recipe
+from bench.test_scoring import rm_bench
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer
+from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds
+from sidebranch.benchmark.workloads import PATTERNS, Workload
+from sidebranch.checkpoints.checkpoint import Checkpoint
+from sidebranch.models.layers.module import WeightLoader
+from sidebranch.runtime.offloading import tensors_of
+from sidebranch_kernels.c_ops import matmul
+
+
+def test_the_error_of_bfloat16(scalar_model, report, pytestconfig):
+    job, checkpoint = rm_bench(pytestconfig), Checkpoint(scalar_model)
+    exact, ours = (
+        sidebranch.load(scalar_model, device="cpu", dtype=dtype).score(job.prompts, job.responses)
+        for dtype in ("float32", "bfloat16")
+    )
+    sequences = PeerTokenizer(checkpoint.tokenizer, False).encode(job.prompts, job.responses)
+    theirs, errors = Scorer.load([checkpoint], dtype=torch.bfloat16).score(sequences), []
+    for name, scores in [("sidebranch", ours), ("transformers", theirs)]:
+        errors.append([np.abs(scores - exact).mean(), np.abs(scores - exact).max()])
+        signs = _signs_of_pairs(scores) * _signs_of_pairs(exact)
+        report(
+            f"{name} in bfloat16: mean error {errors[-1][0]:.4f}, largest {errors[-1][1]:.4f}; "
+            f"of {signs.size} pairs, {np.mean(signs < 0):.1%} reversed and {np.mean(signs == 0):.1%} tied"
+        )
+    assert (np.divide(*errors) <= 0.7).all()
+
+
+def _signs_of_pairs(scores):
+    """Each record has three chosen responses, and then three rejected ones."""
+    records = scores.reshape(-1, 6)
+    return np.sign(records[:, :3, None] - records[:, None, 3:])
+
+
+@pytest.mark.parametrize(("job", "target"), [("decoding", 1.3), ("prefill", 0.97)])
+def test_weights_that_stay_in_bfloat16(job, target, scalar_model, tmp_path, report, pytestconfig, monkeypatch):
+    """Decoding is eight critiques of 128 tokens after a short chat. The peer widens its weights as it loads them."""
+    source, work = scalar_model, PATTERNS["no-sharing"].make(8)
+    if job == "decoding":
+        source, work = critique_recipe(tmp_path, scalar_model, 128), Workload("", ["What is 2 + 2?"], ["It is 4."])
+    narrow = sidebranch.load(source, device="cpu")
+    monkeypatch.setattr(WeightLoader, "read_matrix", WeightLoader.read)
+    monkeypatch.setattr(matmul, "_in_fewest_bytes", torch.Tensor.float)
+    rewards = {"narrow": narrow, "wide": sidebranch.load(source, device="cpu")}
+    runs = {name: partial(score_cold, reward, work) for name, reward in rewards.items()}
+    assert runs["narrow"]().tolist() == runs["wide"]().tolist()
+    gain = speed_up(*time_rounds(runs, pytestconfig.getoption("--rounds")).values())
+    kept, widened = (_weight_bytes(reward) / 2**20 for reward in rewards.values())
+    report(f"{job}, with weights in bfloat16: {gain} as fast, in {kept:.0f} MiB against {widened:.0f}")
+    assert gain.ratio >= target
+    assert kept <= 0.55 * widened
+
+
+def _weight_bytes(reward):
+    [runner] = reward.engine.runners
+    storages = [tensor.untyped_storage() for tensor in tensors_of(runner.model, set())]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
