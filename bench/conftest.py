@@ -13,6 +13,7 @@ def pytest_addoption(parser):
     parser.addoption("--hh-rlhf", help="harmless-base/test.jsonl.gz, from Anthropic/hh-rlhf")
     parser.addoption("--plot", help="where to draw the scoring jobs' speed-ups against their sharing ceilings")
     parser.addoption("--rm-bench-records", type=int, default=3, help="size of the seeded sample of each file")
+    parser.addoption("--vllm-block-size", type=int, default=32, help="vLLM shares prefixes in blocks of this size")
 
 
 @pytest.fixture(scope="session")

@@ -60,9 +60,10 @@ def dtype(request):
 
 
 @pytest.fixture(scope="module")
-def engines(models, dtype):
+def engines(models, dtype, pytestconfig):
+    start = partial(Vllm, models.joint, dtype, block_size=pytestconfig.getoption("--vllm-block-size"))
     with ExitStack() as stack:
-        started = {f"vLLM {mode}": stack.enter_context(Vllm(models.joint, dtype, mode)) for mode in MODES}
+        started = {f"vLLM {mode}": stack.enter_context(start(mode)) for mode in MODES}
         for engine in started.values():
             engine.classify([list(range(5, 300)), list(range(5, 400))])
         yield started
@@ -120,10 +121,14 @@ def test_beside_vllm(name, dtype, models, engines, race, pytestconfig):
     reward.score("Warm up.", ["Yes.", "No."])
 
     def run_peer(engine):
-        engine.clear_cache()
         peer_scores.append(theirs(engine))
 
-    contestant = SimpleNamespace(score=lambda *_, **__: scores.append(ours(reward)), clear_cache=reward.clear_cache)
+    def clear_caches():
+        for each in (*engines.values(), reward):
+            each.clear_cache()
+
+    clear_caches()
+    contestant = SimpleNamespace(score=lambda *_, **__: scores.append(ours(reward)), clear_cache=clear_caches)
     race.run(contestant, Workload("", [], []), {mode: partial(run_peer, engine) for mode, engine in engines.items()})
     if dtype == "float32":
         agreement = within(peer_scores, scores[0])

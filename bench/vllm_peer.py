@@ -25,13 +25,13 @@ _SETTINGS = {
 class Vllm:
     """A classifier on vLLM. It is suspended between calls, since its idle threads spin and would slow the others."""
 
-    def __init__(self, folder, dtype, mode):
+    def __init__(self, folder, dtype, mode, block_size):
         python = subprocess.check_output([ROOT / "tools/install-vllm"], text=True).strip()
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: torch.get_num_threads()]))
         allocator = find_library("tcmalloc_minimal")
         assert allocator, "vLLM is slower without tcmalloc; on Debian, install libtcmalloc-minimal4"
         self._process = subprocess.Popen(
-            [python, "-P", ROOT / "bench/vllm_worker.py", folder, dtype, mode],
+            [python, "-P", ROOT / "bench/vllm_worker.py", folder, dtype, mode, str(block_size)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

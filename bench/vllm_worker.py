@@ -5,7 +5,7 @@ import os
 import sys
 
 
-def main(folder, dtype, mode):
+def main(folder, dtype, mode, block_size):
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # vLLM logs to standard output.
     import vllm
@@ -16,6 +16,7 @@ def main(folder, dtype, mode):
         convert="classify",
         dtype=dtype,
         enable_prefix_caching=True,
+        block_size=int(block_size),
         enforce_eager=mode == "eager",
     )
     raw = vllm.PoolingParams(use_activation=False)

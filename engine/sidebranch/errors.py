@@ -24,6 +24,10 @@ class ResponseError(InputError):
         self.index, self.cause = index, cause
         self.others = others  # These were found in the same pass, so that a caller who skips them retries once.
 
+    @classmethod
+    def of(cls, faults: Sequence["ResponseError"]) -> "ResponseError":
+        return cls(faults[0].index, faults[0].cause, faults[1:])
+
     @property
     def faults(self) -> list["ResponseError"]:
         return [self, *self.others]

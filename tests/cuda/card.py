@@ -28,6 +28,7 @@ class Card:
         self.captures = self.replays = self.waits = self.peak = 0
         self.stream, self._streams, self._taken = Stream(self, 0), {}, Counter()
         self.capture, self.pools_in_capture, self.generator_is_captured = None, set(), False
+        self.unowned_pools = set()  # Failed captures leave these, and no graph will release them.
         self.side, self.near_card = None, False
 
     @property
@@ -56,6 +57,7 @@ class Card:
         }.items():
             patch.setattr(torch.cuda, name, value)
         patch.setattr(torch._C, "_cuda_endAllocateToPool", self._end_allocating, raising=False)
+        patch.setattr(torch._C, "_cuda_releasePool", lambda _, pool: self.unowned_pools.remove(pool), raising=False)
         patch.setattr(torch.UntypedStorage, "resize_", self._resizing(torch.UntypedStorage.resize_))
         patch.setattr(strict, "launch", self._launch_kernel)
         with Placing(self), Launching(self):

@@ -45,6 +45,7 @@ class Graph:
         """As in torch, a failure here leaves the allocator and the generator as they were in the capture."""
         card, self.card.capture = self.card, None
         if card.stream is not self.stream or self.error:
+            card.unowned_pools.add(self.pool)
             raise RuntimeError(f"CUDA error: the capture was invalidated by {self.error or 'a change of stream'}")
         card.pools_in_capture.remove(self.pool)
         card.generator_is_captured, self.is_whole = False, True

@@ -17,6 +17,7 @@ from sidebranch.benchmark.machine import describe_machine, describe_placement
 from sidebranch.benchmark.subject import open_subject
 from sidebranch.benchmark.workloads import Workload
 from sidebranch.runtime.placement import choose_placement
+from sidebranch.training.settings import Tuning
 from tests.cuda.models import ONE_LAYER
 
 
@@ -51,6 +52,23 @@ def test_bench_reports_the_gpu_and_its_energy(model, card, monkeypatch):
     assert (
         measuring.measure_alone(subject, Workload("", ["a"], ["b"]), 1, ceilings)["gpu"]["joules_per_1000_scores"] > 0
     )
+
+
+def test_a_launcher_picks_the_gpu_to_train_on_and_a_flag_cannot(model, card, tmp_path, monkeypatch):
+    training = pytest.importorskip("sidebranch.training.run")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(training, "PartialState", Mock())
+
+    def start(device):
+        with training.start_run(
+            "scalar", {"model": model, "device": device}, {}, Tuning(), ([], []), tmp_path / "o", None
+        ) as run:
+            return run.setup.placement.device
+
+    with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):
+        start("cuda:1")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert start("cuda").index == 1
 
 
 def test_kernels_are_timed_in_bfloat16_by_tritons_timer(card, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 
 import sidebranch
 from sidebranch.benchmark.workloads import Pattern
-from sidebranch.runtime import graphs, memory, pools
+from sidebranch.runtime import graphs, memory, pools, streams
 from sidebranch.runtime.decoder_runner import DecoderRunner
 from tests import reference
 from tests.cuda.models import JOB, ONE_LAYER, SMALL
@@ -95,6 +95,46 @@ def test_the_pool_and_its_limit_grow_and_the_cache_stays(scalar, card, monkeypat
     assert reward.stats.computed_tokens - before < cold - 6
 
 
+def test_no_graph_outlives_the_pool_that_it_wrote(scalar, card, monkeypatch):
+    monkeypatch.setattr(pools, "_LEAST_TOKENS", 1)
+    reward, check = scalar()
+    [runner] = reward.engine.runners
+    for _ in range(3):
+        check(["yes"], ["no"])
+    replays, size = card.replays, runner.pools.nbytes
+    check(["blue " * 100], ["yes"])
+    assert 0 < replays < card.replays
+    assert runner.pools.nbytes > size
+
+
+def test_memory_that_a_trainer_has_cached_counts_as_free(checkpoint, planned_only, card, monkeypatch):
+    reward, free = sidebranch.load(checkpoint(**ONE_LAYER)), [1 << 20]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (free[-1], card.capacity))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: free.append(card.capacity))
+    reward.score("a", ["b"])
+    assert reward.engine.runners[0].budget.step_tokens == 8192
+
+
+def test_a_capture_that_runs_out_of_memory_ends(scalar, card, monkeypatch):
+    def make_room(size):
+        if card.capture:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    _, check = scalar()
+    with monkeypatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        patch.setattr(card, "_make_room", make_room)
+        with pytest.raises(sidebranch.ModelError, match="out of memory"):
+            check()
+    check(["a"], ["b"])
+    assert torch.rand(2, device="cuda").is_cuda
+
+
+def test_a_new_stream_waits_for_the_weights_to_load(card):
+    weight = torch.ones(4, device="cuda").mul_(2)
+    (launch := streams.open_stream(weight.device).submit(weight.sum)).wait()
+    assert launch.result.item() == 8
+
+
 def test_a_call_after_release_allocates_once_and_captures_nothing_for_a_short_job(scalar, card, monkeypatch):
     monkeypatch.setattr(pools, "_LEAST_TOKENS", 1)
     monkeypatch.setattr(graphs, "_EAGER_USES", 2)
@@ -147,7 +187,7 @@ def test_a_failed_capture_falls_back_with_one_warning_and_leaves_the_process_sou
     with pytest.warns(UserWarning, match="without CUDA graphs .* a synchronisation") as caught:
         check()
     check()
-    assert (len(caught), card.replays) == (1, 0)
+    assert (len(caught), card.replays, card.unowned_pools) == (1, 0, set())
     assert torch.rand(2, device="cuda").is_cuda
     reward.release()
 

@@ -81,16 +81,46 @@ def test_greedy_tokens_equal_those_of_generate(name, family):
     assert_greedy(reward, family(name), prompts, 6)
 
 
-@pytest.mark.parametrize("kind", ["scalar", "implicit", "judge"])
+@pytest.mark.parametrize("kind", ["scalar", "implicit", "judge", "judge that reasons", "critique", "structural"])
 def test_candidates_that_come_one_call_at_a_time_compute_their_prompt_once(kind, family):
-    folder = family("qwen3_5_text", head=kind == "scalar")
-    keys = {"reference": "none"} if kind == "implicit" else {}
+    has_head, writes = kind in ("scalar", "critique", "structural"), {"max_new_tokens": 2}
+    folder = family("qwen3_5_text", head=has_head, tie_word_embeddings=True, max_position_embeddings=2048)
+    branch = {"branches": ["blue"], "branch": {"blue": {"instruction": "blue ?"}}, "generator": folder, "trained": True}
+    keys = {
+        "implicit": {"reference": "none"},
+        "judge that reasons": writes | {"kind": "judge"},
+        "critique": writes,
+        "structural": writes | branch,
+    }.get(kind, {})
     reward = sidebranch.load({"kind": kind, "model": folder, "dtype": "float32", **keys})
     prompt, counts = "river stone " * 40, []
     for response in ("yes", "no maybe", "blue"):
         reward.score(prompt, [response])
         counts.append(reward.stats.computed_tokens - sum(counts))
     assert max(counts[1:]) < counts[0] - 80
+    assert counts[0] <= 1.05 * reference.distinct_tokens(reward.explain(prompt, ["yes"])[0].token_ids.values())
+
+
+def test_the_state_at_a_prompts_end_comes_before_any_reasoning(family):
+    from trl.chat_template_utils import qwen3_5_think_chat_template as template
+
+    reward = sidebranch.load(family("qwen3_5_text", head=True), dtype="float32", chat_template=template)
+    prompt = "river stone " * 40
+    reward.score(prompt, ["<think>\nblue and seven and no\n</think>\n\nyes"])
+    first = reward.stats.computed_tokens
+    reward.score(prompt, ["<think>\nmaybe\n</think>\n\nno"])
+    assert reward.stats.computed_tokens - first < first - 80
+
+
+def test_small_states_are_kept_for_hundreds_of_prompts(family):
+    reward, prompts = (
+        sidebranch.load(family("qwen3_5_text", head=True)),
+        [f"{number}{' a' * 40}" for number in range(200)],
+    )
+    reward.score(prompts, ["yes"] * 200)
+    first = reward.stats.computed_tokens
+    reward.score(prompts, ["no"] * 200)
+    assert reward.stats.computed_tokens - first < first / 5
 
 
 def test_memory_limit_counts_the_states(family):

@@ -1,12 +1,14 @@
 """The graph path's padding and fixed buffers, with a capture whose replay runs the same launches eagerly."""
 
+import threading
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 import sidebranch
 from bench import tiny
-from sidebranch.runtime import memory
+from sidebranch.runtime import graphs, memory
 from sidebranch.runtime.graphs import bucket
 from tests import reference
 from tests.runtime.test_streams import SAMPLED, SHORT, assert_same_results
@@ -32,6 +34,22 @@ def test_padded_replays_match_transformers(checkpoint, monkeypatch):
     for job in jobs * 2:
         np.testing.assert_allclose(reward.score(*job), reference.scalar_scores(folder, *job), atol=1e-4)
     assert len(captured) <= 3 < len(replayed)
+
+
+def test_a_thread_runs_the_model_once_before_it_captures():
+    """cuBLAS has a handle for each thread, and cannot create one during a capture."""
+    events = []
+
+    def forward(inputs):
+        events.append("run")
+        return [inputs["tokens"]]
+
+    graphed = graphs.Graphed(forward, 32, {"tokens": 0}, {}, lambda work: events.append("capture") or work)
+    for steps in (2, 2, 1):
+        thread = threading.Thread(target=lambda n=steps: [graphed({"tokens": torch.ones(3)}) for _ in range(n)])
+        thread.start()
+        thread.join()
+    assert events == ["run", "run", "run", "capture", "run", "run"]
 
 
 def test_buckets_are_few_and_waste_little():

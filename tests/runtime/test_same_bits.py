@@ -16,7 +16,7 @@ pytestmark = [
 ]
 SAMPLED = {"max_new_tokens": 9, "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.3}
 JUDGE = {"template": "{{ prompt }} {{ response }} {{ criterion }}", "criteria": {"a": "blue", "b": "seven"}}
-WIDE = {"hidden_size": 144, "intermediate_size": 200}  # Its rows fill several vectors, and leave a tail.
+WIDE = {"hidden_size": 150, "intermediate_size": 200}  # Its rows fill several vectors, and leave a tail.
 
 
 @pytest.fixture
@@ -30,6 +30,10 @@ def recipes(checkpoint, tmp_path):
 
     def embedder(family, pooling=None):
         return {"kind": "semantic", "model": tiny.save_embedder(tmp_path, family, pooling)}
+
+    def many(part):
+        """From eight numbers on, NumPy's order of adding them depends on the table's shape."""
+        return {"kind": "sum", "part": {f"part{number}": part | {"weight": 1.3**number} for number in range(9)}}
 
     def classifier():
         return {
@@ -61,6 +65,7 @@ def recipes(checkpoint, tmp_path):
         "modernbert": lambda: embedder("modernbert"),
         "a decoder's embeddings": lambda: embedder("qwen3", {"pooling_mode": "lasttoken"}),
         "classifier": classifier,
+        "sum": lambda: many(embedder("bert")),
     }
 
 
@@ -91,7 +96,7 @@ def forking_rows(chance):
     "name",
     [
         *("qwen3", "gemma2", "dpo", "judge", "process", "critique", "structural"),
-        *("bert", "mpnet", "modernbert", "a decoder's embeddings", "classifier"),
+        *("bert", "mpnet", "modernbert", "a decoder's embeddings", "classifier", "sum"),
     ],
 )
 def test_random_batchings_give_the_same_bits(name, dtype, recipes, set_threads, monkeypatch):

@@ -16,7 +16,7 @@ from bench import tiny
 from bench.servers import wait_until
 from sidebranch import InputError, ModelError
 from sidebranch.api.building import prepare
-from sidebranch.checkpoints.heads import find_head
+from sidebranch.checkpoints.head_layouts import find_head
 from sidebranch.planning.request import Readout, Request
 from sidebranch.runtime import memory
 from sidebranch.runtime.job import Job

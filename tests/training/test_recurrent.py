@@ -27,7 +27,11 @@ def test_the_loss_and_its_gradients_equal_those_of_each_sequence_alone(family):
 
 @pytest.mark.parametrize(
     ("name", "head", "flags"),
-    [("lfm2", False, ["--no-standalone"]), ("qwen3_5_moe", "multimodal", []), ("qwen3_next", True, ["--tune", "all"])],
+    [
+        ("lfm2", False, ["--no-standalone"]),
+        ("qwen3_5_moe", "multimodal", ["--no-standalone"]),
+        ("qwen3_next", True, ["--tune", "all"]),
+    ],
 )
 def test_a_trained_folder_scores_as_the_trainer_did(name, head, flags, family, train, records, texts, monkeypatch):
     del records[8:]
@@ -42,6 +46,10 @@ def test_a_trained_folder_scores_as_the_trainer_did(name, head, flags, family, t
     expected = seen[-1].eval().rewards_and_text_loss(examples)[0].tolist()
     assert max(map(abs, expected)) > 0.01
     assert [each.score for each in explained] == pytest.approx(expected, abs=1e-4)
+    with pytest.warns(UserWarning, match="runs on transformers itself"):
+        unshared = sidebranch.load(result.folder, dtype="float32", backend="transformers")
+    assert unshared.score(*texts) == pytest.approx(expected, abs=1e-4)
+    assert ("in spite of --no-standalone" in result.stderr) == (head == "multimodal")
 
 
 def test_a_critic_trains_and_loads(family, train, records):

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -25,30 +26,31 @@ _SECONDS = 465
 _CHECKS_SHARE = 0.45  # The checks get at most this much of the time, if anything is to be timed after them.
 _MOST_AT_ONCE = 16
 _SANITIZER = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1"]
+_INTERRUPTED = threading.Event()  # Ctrl-C reaches neither the other threads, nor the jobs' sessions.
 
 
 def run_job(job: Job, deadline: float, environment: dict[str, str], rehearse: bool) -> list[Row]:
     prefix = _SANITIZER if job.stage == "sanitizer" and not rehearse else []
     if prefix and not shutil.which(prefix[0]):
         return [Row.not_run("compute-sanitizer is not on the PATH")]
-    if (seconds := deadline - time.monotonic()) <= 0:
-        return [Row.not_run("no time was left")]
+    if (seconds := deadline - time.monotonic()) <= 0 or _INTERRUPTED.is_set():
+        return [Row.not_run("interrupted" if _INTERRUPTED.is_set() else "no time was left")]
     if prefix:  # Otherwise an overrun would land inside torch's blocks.
         environment = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     with tempfile.NamedTemporaryFile("r") as results, tempfile.TemporaryFile("w+", errors="replace") as log:
         command = [*prefix, sys.executable, "-m", "gpu.stage", job.name, results.name, "cpu" if rehearse else "cuda:0"]
         with subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True) as process:
             try:
-                status = process.wait(seconds)
-            except subprocess.TimeoutExpired:
-                status = None
+                while (status := process.poll()) is None and time.monotonic() < deadline:
+                    if _INTERRUPTED.wait(0.1):
+                        break
             finally:
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
         log.seek(0)
         output, rows = log.read(), [Row(**json.loads(line)) for line in results if line.endswith("\n")]
     if status is None:
-        return [*rows, Row.not_run(f"stopped after {seconds:.0f} s")]
+        return [*rows, Row.not_run("interrupted" if _INTERRUPTED.is_set() else f"stopped after {seconds:.0f} s")]
     if prefix and "device not supported" in output.lower():
         return [Row.not_run("compute-sanitizer refuses this GPU")]
     if status:
@@ -74,7 +76,7 @@ def run_jobs(jobs: Sequence[Job], rehearse: bool) -> Iterator[tuple[Job, list[Ro
 def describe_setting(rehearse: bool) -> dict[str, str]:
     """Returns all that a result depends on. A run resumes only where this is the same."""
     root, digest = Path(__file__).parents[2], hashlib.sha256()
-    for pattern in ("engine/**/*.py", "kernels/**/*.py", "kernels/**/*.json", "tools/gpu/*.py"):
+    for pattern in ("engine/**/*.py", "kernels/**/*.py", "kernels/**/*.json", "tools/gpu/*.py", "bench/**/*.py"):
         digest.update(b"".join(file.read_bytes() for file in sorted(root.glob(pattern))))
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     return {
@@ -122,4 +124,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, lambda *_: _INTERRUPTED.set())
     sys.exit(main())

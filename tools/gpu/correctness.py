@@ -67,8 +67,19 @@ def check_reward(device: torch.device, family: str, kind: str) -> Iterator[Row]:
         yield from _check_reward(f"{family} {kind}", folders, kind != "scalar", device)
 
 
+def _score_on_graphs(reward: Any, job: Any, device: torch.device) -> Any:
+    """A step is captured only once the pool has stopped growing, and its size has come a few times."""
+    for _ in range(6):
+        reward.clear_cache()
+        scores = reward.score(*job)
+        graphs = [graphed for runner in reward.engine.runners for graphed in runner.resources.streams.graphs.values()]
+        if device.type != "cuda" or any(graphed.has_replayed for graphed in graphs):
+            return scores
+    raise RuntimeError("no graph was replayed")
+
+
 def _check_reward(name: str, folders: list[Path], implicit: bool, device: torch.device) -> Iterator[Row]:
-    # On a GPU the job is several steps long, so that graphs are replayed and steps overlap.
+    # On a GPU the job is several steps long, so that steps overlap.
     job = tiny.candidates(0, 24, 4, 300, 150) if device.type == "cuda" else tiny.candidates(prompts=2, prompt_words=8)
     sequences = PeerTokenizer(tiny.make_tokenizer()).encode(job[0], job[1], find_start=True)
     summed_tokens = [tokens.response_length if len(folders) == 2 else 1 for tokens in sequences]
@@ -87,9 +98,10 @@ def _check_reward(name: str, folders: list[Path], implicit: bool, device: torch.
     yield check("a warm cache", reward.score(*job), cold)
     reward.release()
     yield check("after release", reward.score(*job), cold)
+    yield check("graphs against the first call", _score_on_graphs(reward, job, device), cold)
     reward.release()
     variants: dict[str, dict[str, Any]] = {
-        "graphs against eager": {"graphs": False},
+        "no graphs": {"graphs": False},
         "small steps": {"memory_limit": 64 << 20},
         "the reference kernels": {"backend": "torch"},
     }
@@ -98,5 +110,5 @@ def _check_reward(name: str, folders: list[Path], implicit: bool, device: torch.
     for variant, options in variants.items():
         yield check(variant, load("float32", **options).score(*job), cold)
 
-    ours, theirs = load("bfloat16").score(*job), load_peer(torch.bfloat16).score(sequences)
+    ours, theirs = _score_on_graphs(load("bfloat16"), job, device), load_peer(torch.bfloat16).score(sequences)
     yield Row.check(f"{name}: bfloat16", within_peer_error(ours, exact, theirs, per=summed_tokens))

@@ -29,7 +29,7 @@ _FLOAT32_VARIANTS: dict[str, dict[str, Any]] = {
     "float32": {},
     "no graphs": {"graphs": False},
     "one stream": {"streams": False},
-    "small steps": {"memory_limit": 32 << 20},
+    "small steps": {"memory_limit": 64 << 20},
 }
 
 

@@ -88,7 +88,7 @@ def measure_judge(device: torch.device, kind: str) -> Iterator[Row]:
     alone = [replace(first, token_ids={criterion: ids}) for criterion, ids in first.token_ids.items()]
     with Float32Compute():
         exact = peer.score(job, alone)
-    verdicts = [first.parts[criterion] for criterion in first.token_ids]
+    verdicts = [first.parts[criterion] * len(alone) for criterion in first.token_ids]  # Each part is an equal share.
     yield Row.check(f"{name}, against float32 transformers", within_peer_error(verdicts, exact, peer.score(job, alone)))
     best = min(map(seconds, peer.strategies(job, explained).values()))
     yield Row.figure(name, best / ours, "x transformers' best batching", 10)

@@ -17,6 +17,7 @@ from sidebranch.checkpoints.folder import ModelFolder
 from sidebranch.checkpoints.tensors import EMBEDDING, LM_HEAD, Shapes, can_be_mapped, load_tensors, stored_shapes
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+LONGEST = 1 << 20  # This is the limit, in tokens, of a model that states none.
 _WEIGHT_FILES = (_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spm.model", "spiece.model")
 _BARE_DECODER = ("embed_tokens.", "layers.", "norm.")  # A decoder saved with no head has these top-level names.

@@ -11,7 +11,7 @@ from tokenizers import processors
 
 from sidebranch.checkpoints import gating
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.checkpoints.heads import has_reward_head
+from sidebranch.checkpoints.head_layouts import has_reward_head
 from sidebranch.checkpoints.origins import is_from_openrlhf, is_from_trl, is_trained_here, published_name
 
 _STORED = "input_format.json"

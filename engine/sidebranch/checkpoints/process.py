@@ -1,7 +1,8 @@
 """Tells a process reward model's layout, and reads its head, whose one output is the logit of a step being right."""
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.checkpoints.heads import Head, read_layers
+from sidebranch.checkpoints.head_layouts import read_layers
+from sidebranch.checkpoints.heads import Head
 
 _CLASSES = {"Qwen2ForProcessRewardModel": "qwen", "Qwen2ForPrmModel": "skywork"}
 # Each has the head's modules, and the weights of its outputs. A softmax of two classes is the sigmoid of their gap.

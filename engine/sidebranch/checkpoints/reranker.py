@@ -7,7 +7,8 @@ from typing import Any
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.embedder import module_kinds, read_transformer_options
-from sidebranch.checkpoints.heads import Head, has_reward_head, logit_head
+from sidebranch.checkpoints.head_layouts import has_reward_head, logit_head
+from sidebranch.checkpoints.heads import Head
 from sidebranch.checkpoints.origins import published_name
 
 _QWEN3 = re.compile(r"Qwen3-Reranker", re.IGNORECASE)

@@ -34,7 +34,7 @@ class Continuation:
         self.fork = 0
 
         # These are for a model with recurrent layers.
-        self.forks: Sequence[int] = ()  # Other sequences leave it here.
+        self.later_forks: Sequence[int] = ()  # Other sequences leave it here.
         self.source = self.target = 0  # Its next row reads and writes these state slots.
 
     def keys(self, length: int) -> Ints:
@@ -65,10 +65,8 @@ class DecodeBatch:
         self._first_position, self._first_token, self._adapter, self._given = np.zeros((4, size), np.int32)
         self._seed, self._requests = np.zeros(size, np.uint64), np.zeros(size)
         self._version = np.zeros(size, np.int64)  # Rows that were planned under an earlier version are ignored.
-        self._turn, self._clock = (
-            np.zeros(size, np.int64),
-            0,
-        )  # The lowest turns go first, and a newcomer's is negative.
+        self._last_run = np.zeros(size, np.int64)  # The lowest go first, and a newcomer's is negative.
+        self._clock = 0
         self._drawn = np.empty((size, stopping.max_new_tokens + 2), np.int32)  # since the sequence joined
         self._rows: Rows | None = None
 
@@ -80,7 +78,7 @@ class DecodeBatch:
         self._adapter[index], self._given[index] = sequence.request.adapter, sequence.given
         self._seed[index], self._requests[index] = sequence.request.seed, len(sequence.states)
         self._clock += 1
-        self._turn[index] = -self._clock
+        self._last_run[index] = -self._clock
         self.go_to(sequence, sequence.known - 1)
 
     def go_to(self, sequence: Continuation, position: int) -> None:
@@ -102,8 +100,8 @@ class DecodeBatch:
         """Chooses a step's rows. If there are too many, those that have waited longest go."""
         members = np.flatnonzero(self._position < self._limit)
         if len(members) > most:
-            members = members[self._turn[members].argsort()[:most]]
-            self._turn[members], self._clock = self._clock + np.arange(most), self._clock + most
+            members = members[self._last_run[members].argsort()[:most]]
+            self._last_run[members], self._clock = self._clock + np.arange(most), self._clock + most
             members.sort()
         if not len(members):
             return None
@@ -142,17 +140,17 @@ class DecodeBatch:
         Each of those sequences is brought up to date, as far as the token that its row was fed.
         """
         indices = rows.indices
-        counts = self._version[indices] == versions
-        self._drawn[indices[counts], (positions - self._first_position[indices])[counts]] = tokens[counts]
+        is_current = self._version[indices] == versions
+        self._drawn[indices[is_current], (positions - self._first_position[indices])[is_current]] = tokens[is_current]
         ends = positions + 1 >= np.minimum(self._limit, self._text_end)[indices]
         ends |= (tokens[:, None] == self._stop_tokens).any(1)
-        goes_on = counts & ~ends
+        goes_on = is_current & ~ends
         written = np.bincount(rows.job_numbers, goes_on).tolist()
         shares = np.bincount(rows.job_numbers, goes_on * self._requests[indices]).tolist()
         for job, count, share in zip(rows.jobs, written, shares, strict=True):
             job.count(generated_tokens=int(count))
             job.finished += share / self._stopping.max_new_tokens
-        ending = np.flatnonzero(counts & ends).tolist()
+        ending = np.flatnonzero(is_current & ends).tolist()
         for row in ending:
             sequence, first = rows.sequences[row], self._first_position[indices[row]] + 1
             sequence.known = int(positions[row]) + 1

@@ -209,7 +209,7 @@ class RecurrentGenerationScheduler(GenerationScheduler):
         ordered = sorted(sequences, key=lambda sequence: prefilled[sequence].tobytes())
         forks = [0, *(common_prefix(prefilled[first], prefilled[second]) for first, second in pairwise(ordered))]
         for sequence, later_forks in zip(ordered, find_later_forks(forks), strict=True):
-            sequence.forks = later_forks
+            sequence.later_forks = (*later_forks, *sequence.request.later_forks)
         super()._queue(job, ordered)
 
     def _admit(self, step: StepBuilder, sequence: Continuation) -> bool:
@@ -222,7 +222,7 @@ class RecurrentGenerationScheduler(GenerationScheduler):
         if start < len(keys) and (start == stop or step.path_entries + stop > self.budget.path_entries):
             return False
         # Requests that read, and other calls, may leave this sequence wherever its siblings or the cached tokens do.
-        forks = {at for at in (*sequence.forks, len(path)) if at <= stop and (at != start or at in sequence.forks)}
+        forks = {at for at in {*sequence.later_forks, *({len(path)} - {start})} if at <= stop}
         is_alone = not (step.rows or self._admitted)
         if (kept := states.fit(path, [start, stop], forks, is_alone, lent=stop == len(keys))) is None:
             return False

@@ -1,6 +1,6 @@
 """The cache of recurrent states, for models whose layers carry a state from token to token in place of KV.
 
-A state slot holds, for all such layers, the state that follows one token. A state is as large as the KV of about a
+A state slot holds, for all such layers, the state that follows one token. A state can be as large as the KV of a
 thousand tokens, so one is kept only where something continues: at a fork, at the end of a prompt or of a step, and
 for a decoding sequence. It is found by its token's KV slot, and so is evicted with that token.
 """

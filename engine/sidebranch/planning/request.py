@@ -63,6 +63,7 @@ class Generation:
     adapter: int = 0  # 0 is the base model.
     adapter_start: int = 0  # The adapter acts from this position on, which is at most the last given one.
     model: int = 0
+    later_forks: Sequence[int] = ()  # Later requests may leave it here. This affects only a hybrid model's speed.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

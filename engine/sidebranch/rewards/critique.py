@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sidebranch.checkpoints.heads import find_head
+from sidebranch.checkpoints.head_layouts import find_head
 from sidebranch.config.keys import MODEL_KEYS
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError, blaming
@@ -87,7 +87,10 @@ class CritiqueReward(Reward):
         turn, samples, seed_of = self._turn, range(self._turn.samples), self._turn.sampling_params.seed_of
         openings, encoded = turn.open(chunk.exchanges)
         truncation, notices = find_truncation(encoded, turn.encoder.max_length), find_notices(encoded)
-        groups = [[Generation(ids, seed_of(ids, sample), model=self._model) for sample in samples] for ids in openings]
+        groups = [
+            [Generation(ids, seed_of(ids, at), model=self._model, later_forks=[chat.prompt_length]) for at in samples]
+            for ids, chat in zip(openings, encoded, strict=True)
+        ]
         results = job.run(groups)
         values = np.array([[critique.head_value for critique in group] for group in results]).reshape(-1, turn.samples)
         scores = values.mean(1).astype(np.float32)

@@ -79,7 +79,7 @@ class FunctionReward(Reward):
             if not (values[index] is None and chunk.allows_gaps)
         ]
         if faults:
-            raise ResponseError(faults[0].index, faults[0].cause, faults[1:])
+            raise ResponseError.of(faults)
         return Evaluation(scores)
 
     def _arguments(self, given: Given) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from sidebranch.checkpoints.heads import logit_head
+from sidebranch.checkpoints.head_layouts import logit_head
 from sidebranch.checkpoints.process import read_step_head, tell_layout
 from sidebranch.config.keys import MODEL_KEYS, AnyText
 from sidebranch.config.recipe import Recipe

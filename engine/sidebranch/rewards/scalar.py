@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from sidebranch.checkpoints import gating
-from sidebranch.checkpoints.heads import GatedHead, Head, find_scalar_head, is_ported
+from sidebranch.checkpoints.checkpoint import LONGEST
+from sidebranch.checkpoints.head_layouts import find_scalar_head, is_ported
+from sidebranch.checkpoints.heads import GatedHead, Head
 from sidebranch.checkpoints.pretrained import language_model_class
 from sidebranch.checkpoints.reranker import Reranker, read_reranker
 from sidebranch.checkpoints.tensors import SCORE
@@ -24,8 +26,6 @@ from sidebranch.runtime.transformers_runner import transformers_can_run
 from sidebranch.text.encoding import ChatEncoder, Encoded, find_notices, find_truncation
 from sidebranch.text.pairs import PairEncoder
 from sidebranch.text.reranking import RerankingTemplate
-
-_LONGEST = 1 << 20  # This is the limit of a model that states none.
 
 
 class ScalarReward(Reward):
@@ -78,7 +78,7 @@ class ScalarReward(Reward):
         checkpoint, options = setup.checkpoint, setup.options
         runner = load_on_transformers(checkpoint, options.label, setup.placement, options.memory_limit, cause)
         positions = getattr(checkpoint.text_config, "max_position_embeddings", None) or -1  # XLNet says -1 for none.
-        self._encoder = _text_encoder(setup, positions - runner.position_offset if positions > 0 else _LONGEST)
+        self._encoder = _text_encoder(setup, positions - runner.position_offset if positions > 0 else LONGEST)
         self._model = self.engine.add_model(runner)
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:

@@ -84,7 +84,7 @@ class SumReward(Reward):
         with np.errstate(all="ignore"):
             parts = {name: self._weigh(name, results) for name in self._parts}
             table = np.stack(list(parts.values()))  # [parts, responses]
-            scores = np.nansum(table, axis=0)
+            scores = np.nancumsum(table, axis=0)[-1]  # NumPy's sum would add one response's parts in another order.
         if not np.isfinite(scores).all():
             raise ModelError(f"{self.__name__}: its weighted sum overflows float32; use smaller weights")
         scores[np.isnan(table).all(axis=0)] = np.nan

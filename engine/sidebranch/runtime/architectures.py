@@ -11,7 +11,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from sidebranch.checkpoints.adapters import Adapter, read_adapter
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.checkpoints.heads import Head, find_encoder_head
+from sidebranch.checkpoints.head_layouts import find_encoder_head
+from sidebranch.checkpoints.heads import Head
 from sidebranch.checkpoints.labels import Label
 from sidebranch.checkpoints.pretrained import language_model_class
 from sidebranch.checkpoints.tensors import LM_HEAD, SCORE, check_shapes, list_names

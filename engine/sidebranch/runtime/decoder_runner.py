@@ -59,7 +59,8 @@ class DecoderRunner(ModelRunner):
         if model.state_shapes:
             self.scheduler_type = RecurrentScheduler
         self._sampler: Sampler | None = None
-        self._tile_rows, self._segment_size = model.tile_rows, model.segment_size
+        # Tilings depend on the current GPU, which is the model's only on its streams.
+        self._tile_rows, self._segment_size = self._run_now(lambda: (model.tile_rows, model.segment_size))
 
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:
         has_graphs = self.resources.new_capture is not None
@@ -81,7 +82,7 @@ class DecoderRunner(ModelRunner):
         """After `release`, the pool starts at the size that the last job needed, since the next is mostly like it."""
         assert self.budget is not None
         need = self._cache.most_used, self._cache.states.most_used if self._cache.states else 0
-        if not self.pools.hold(*need):
+        if not self.pools.fit(*need):
             grows = bool(self.kv)
             tokens, states = need if grows else map(max, need, self._last_need)
             self.resources.streams.drop_graphs()

@@ -144,7 +144,7 @@ class Engine:
             was_spoiled, self._is_spoiled = self._is_spoiled, True
             self._restart(free_memory or was_spoiled)
             for runner in self.runners if free_memory else ():
-                runner.stand_by(move_weights)
+                runner.finish_release(move_weights)
             self._is_spoiled = False
 
     def after_fork(self) -> None:

@@ -45,6 +45,7 @@ def cuda_capture() -> Capture:
     def capture(work: Callable[[], None]) -> Replay:
         graph = torch.cuda.CUDAGraph()
         with _CAPTURING, _without_collections():
+            torch.cuda.empty_cache()  # The allocator cannot reclaim its unused blocks during a capture.
             try:
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # Other threads may allocate.
                 try:
@@ -77,13 +78,14 @@ def _clean_up(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
     """After a failure, torch's allocator and its random generator may still believe that a capture is under way."""
     stream = torch.cuda.current_stream()
     stream.synchronize()
-    with suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(stream.device.index, pool)
     graph.reset()
+    with suppress(RuntimeError):  # The first call raises if torch has seen to both.
+        torch._C._cuda_endAllocateToPool(stream.device.index, pool)
+        torch._C._cuda_releasePool(stream.device.index, pool)
     with suppress(RuntimeError):  # Only a capture that ends well resets the generator.
-        graph = torch.cuda.CUDAGraph()
+        graph, value = torch.cuda.CUDAGraph(), torch.zeros(1, device=stream.device)
         graph.capture_begin(capture_error_mode="thread_local")
-        torch.zeros(1, device=stream.device)
+        value.zero_()
         graph.capture_end()
 
 
@@ -110,14 +112,21 @@ class Graphed:
         self._inputs: Tensors = {}
         self._outputs: list[Tensor] = []  # Until the first capture, these have no rows.
         self._graphs: dict[int, Replay] = {}
+        self._thread = threading.local()
+
+    @property
+    def has_replayed(self) -> bool:
+        return bool(self._graphs)
 
     def __call__(self, inputs: Tensors) -> Sequence[Tensor]:
         """Runs the forward pass. The next call may overwrite the results."""
         rows = len(inputs["tokens"])
         padded = min(bucket(rows), self._most_rows)
         self._uses[padded] += 1
-        if self._uses[padded] <= _EAGER_USES:  # This also compiles what a capture could not.
-            outputs = self._forward(inputs)
+        # A capture can neither compile a kernel, nor create its thread's cuBLAS handle.
+        may_capture = self._uses[padded] > _EAGER_USES and hasattr(self._thread, "has_run")
+        if padded not in self._graphs and not may_capture:
+            outputs, self._thread.has_run = self._forward(inputs), True
             self._outputs = self._outputs or [output.new_empty(0, *output.shape[1:]) for output in outputs]
             return outputs
         if not self._inputs:

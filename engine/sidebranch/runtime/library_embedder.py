@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sidebranch.checkpoints.checkpoint import Checkpoint
+from sidebranch.checkpoints.checkpoint import LONGEST, Checkpoint
 from sidebranch.checkpoints.embedder import check_is_confined
 from sidebranch.errors import InputError, missing_extra
 from sidebranch.models.model import not_finite
@@ -17,7 +17,6 @@ from sidebranch.runtime.hosting import warn_of_slower_path
 from sidebranch.runtime.offloading import Weights
 from sidebranch.runtime.placement import Placement
 
-_LONGEST = 1 << 20  # This is the limit of a model that states none.
 _SAMPLE = ["A first text, to see that the model runs."]
 
 
@@ -31,9 +30,9 @@ class LibraryEmbedder:
         # The library fills in a tensor that is missing, and says so only in its log.
         if drew and not np.array_equal(sample, _load(checkpoint, placement, seed=1)[0].encode(_SAMPLE)):
             raise checkpoint.error("lacks tensors, which would be random")
-        limit = int(min(self._model.max_seq_length or _LONGEST, _LONGEST))
+        limit = int(min(self._model.max_seq_length or LONGEST, LONGEST))
         if max_length and max_length != limit:
-            if limit == _LONGEST or max_length > limit:
+            if limit == LONGEST or max_length > limit:
                 raise InputError(f"max_length is {max_length}, but sentence-transformers reads up to {limit} tokens")
             self._model.max_seq_length = max_length
         self.max_length, self.width = max_length or limit, sample.shape[1]
@@ -67,7 +66,7 @@ class LibraryEmbedder:
         return ids
 
     def _is_cut(self, text: str, prompt: str, ids: Ints) -> bool:
-        if len(ids) < self.max_length or self.max_length == _LONGEST:
+        if len(ids) < self.max_length or self.max_length == LONGEST:
             return False
         try:
             self._model.max_seq_length = self.max_length + 1

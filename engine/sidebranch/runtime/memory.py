@@ -17,6 +17,7 @@ _GPU_STEP, _GPU_CACHE_TOKENS = 8192, 1 << 18
 _CPU_DECODE_ROWS, _GPU_DECODE_ROWS = 128, 256
 _GPU_ENCODER_STEP = 16384
 _GPU_RETAINED_BYTES = 1 << 30
+_TOKENS_PER_STATE = 32  # Few prompts are shorter, so more states would have no tokens to follow.
 _USEFUL_STATES = 12  # These serve the waiting forks of about a thousand sequences, and a few prompts.
 
 
@@ -26,12 +27,12 @@ class Allowance:
 
     limit: int | None = None  # These bytes are for all of the models together.
     models: int = 1
-    pools: int = 1  # This many models, of all the parts of a sum, divide the cache that they get by default.
+    pools: int = 1  # This many models, of all the parts of a sum, divide the default cache and a GPU's free memory.
 
     def share(self, free_bytes: int | None, longest: int, needed: int) -> int | None:
         """Returns the bytes that one model's steps and KV may take, if they are bounded. It refuses too few."""
         limits = [] if self.limit is None else [self.limit]
-        limits += [] if free_bytes is None else [free_bytes * 9 // 10]
+        limits += [] if free_bytes is None else [free_bytes * 9 // 10 * self.models // max(self.models, self.pools)]
         if limits and needed > min(limits) // self.models:
             source = "memory_limit is" if min(limits) == self.limit else "the GPU's free memory allows"
             raise InputError(f"{longest} tokens need {needed * self.models} bytes, but {source} {min(limits)}")
@@ -63,7 +64,8 @@ def choose_decoder_budget(
     states = least_states = 0
     if state_bytes := _state_bytes(decoder):
         # A run reads one state and saves one, and a decoding sequence has one more.
-        states, least_states = min(step // 16, max(_USEFUL_STATES, cache_bytes // 2 // state_bytes)), 2
+        affordable = cache_bytes // (2 if stopping else 1) // state_bytes
+        states, least_states = max(_USEFUL_STATES, min(affordable, cache // _TOKENS_PER_STATE)), 2
         decode_rows = min(decode_rows, max(_USEFUL_STATES, cache_bytes // state_bytes))
         decode_row_bytes += state_bytes if stopping else 0
     needed = longest * slot_bytes + _SMALLEST_STEP * row_bytes + decode_row_bytes + (least_states + 1) * state_bytes

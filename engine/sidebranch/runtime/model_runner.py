@@ -212,7 +212,7 @@ class ModelRunner(ABC):
         self.resources.streams.drop_graphs()
         self._return_free_memory()
 
-    def stand_by(self, moves_weights: bool) -> None:
+    def finish_release(self, moves_weights: bool) -> None:
         """Follows a `release` that the user asked for. Memory may be less tight next time."""
         self._halvings = 0
         if moves_weights:
@@ -225,6 +225,7 @@ class ModelRunner(ABC):
 
     def _fit_budget(self, longest: int) -> Budget:
         device = self.resources.device
+        self._return_free_memory()  # After a trainer's step, torch has cached most of the GPU's memory.
         budget = self.choose_budget(longest, torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None)
         for _ in range(self._halvings):
             budget = halve(budget, longest, self.shares_prefixes)

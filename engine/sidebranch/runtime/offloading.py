@@ -41,7 +41,7 @@ class Weights:
 
 
 def tensors_of(value: object, seen: set[int]) -> Iterator[Tensor]:
-    """Searches layers, our objects and containers. Any tensor that it misses just stays on the GPU."""
+    """Searches layers, our objects and containers. A tensor that it misses is just not moved."""
     if id(value) in seen:
         return
     seen.add(id(value))

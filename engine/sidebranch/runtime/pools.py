@@ -22,7 +22,7 @@ class Pools:
     def nbytes(self) -> int:
         return sum(table.nbytes for tables in (*self._tables.values(), self.states) for table in tables)
 
-    def hold(self, tokens: int, states: int) -> bool:
+    def fit(self, tokens: int, states: int) -> bool:
         """Says whether there is memory for this many cache slots and states."""
         return bool(self.kv) and tokens <= self._tokens and all(states < len(pool) for pool in self.states)
 

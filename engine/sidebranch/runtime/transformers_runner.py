@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.labels import Label, mix_labels
@@ -114,7 +114,8 @@ def transformers_can_run(checkpoint: Checkpoint) -> bool:
     """Says whether the checkpoint's config shows a classifier that this runner takes."""
     classes = checkpoint.config.architectures or ()
     is_classifier = any(name.endswith("ForSequenceClassification") for name in classes) or is_from_openrlhf(checkpoint)
-    return is_classifier and not _refusal(checkpoint)
+    has_class = type(checkpoint.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    return is_classifier and (has_class or hasattr(checkpoint.config, "auto_map")) and not _refusal(checkpoint)
 
 
 def classifier_options(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -213,7 +213,7 @@ class _Encoding:
             except InputError as error:
                 faults.append(ResponseError(index, error.cause if isinstance(error, ResponseError) else str(error)))
         if faults:
-            raise ResponseError(faults[0].index, faults[0].cause, faults[1:])
+            raise ResponseError.of(faults)
         return encoded
 
     def _fit(

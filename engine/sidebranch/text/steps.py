@@ -59,7 +59,7 @@ class StepEncoder:
             except InputError as error:
                 faults.append(ResponseError(index, str(error)))
         if faults:
-            raise ResponseError(faults[0].index, faults[0].cause, faults[1:])
+            raise ResponseError.of(faults)
         return encoded
 
     def _fit_prompt(self, template: Template, prompt: Chat, known: Pieces) -> Chat:

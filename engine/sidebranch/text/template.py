@@ -112,14 +112,14 @@ class Template:
         return self._apply([[*_MARKED_PROMPT, *response]], is_prompt=not response)[0].partition(MARK)[2]
 
     def guess_prompt_length(self, ids: Ints) -> int:
-        """Finds where a whole chat's last reply starts, by its marker. That is exact enough for a hint to the cache."""
+        """Finds where a whole chat's last reply starts, as a hint to the cache. It stops short of any reasoning."""
         special, length = self.marker_tokens or (b"", 0)
         return min(max(ids.tobytes().rfind(special), 0) // ids.itemsize + length, len(ids))
 
     @cached_property
     def marker_tokens(self) -> tuple[bytes, int] | None:
-        """The reply opening's ids up to its last special token, after which they may merge, and the count of all."""
-        [ids] = self.pieces.encode(["" if self._joins else self.reply_opening])
+        """The reply marker's ids up to its last special token, after which they may merge, and the count of all."""
+        [ids] = self.pieces.encode(["" if self._joins else self.reply_marker])
         specials = [index for index, token in enumerate(ids.tolist()) if self.pieces.is_special(token)]
         return (ids[specials[0] : specials[-1] + 1].tobytes(), len(ids) - specials[0]) if specials else None
 

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from sidebranch.checkpoints.heads import Head, find_head, has_reward_head
+from sidebranch.checkpoints.head_layouts import find_head, has_reward_head
+from sidebranch.checkpoints.heads import Head
 from sidebranch.checkpoints.labels import Label
 from sidebranch.checkpoints.tensors import LM_HEAD, SCORE
 from sidebranch.planning.request import Readout
@@ -151,6 +152,8 @@ def _build_model(
         config.id2label, config.label2id, config.problem_type = {0: "LABEL_0"}, {"LABEL_0": 0}, None
     dtype = torch.float32 if tuning.tune == "all" else placement.dtype  # 16 bits would lose small updates.
     if hybrids.is_hybrid(checkpoint):
+        cause = "it has recurrent layers, so training runs one sequence at a time and shares no prefixes"
+        warnings.warn(f"{checkpoint.name}: {cause}", stacklevel=1)
         tensors, attention = hybrids.read_tensors(checkpoint, not head, dtype), "sdpa"
     else:
         names = source.native.shapes().keys() & checkpoint.shapes.keys() - ({LM_HEAD} if head else set())

@@ -75,6 +75,9 @@ class Run:
         """Says whether the trained model is saved with all its weights, rather than as an adapter."""
         checkpoint = self.setup.checkpoint
         can_be_adapter = self.tuning.tune == "lora" and can_be_base(checkpoint, has_score)
+        if self.standalone is False and self.tuning.tune == "lora" and not can_be_adapter:
+            cause = "PEFT could not load it as this adapter's base, so the result has all the weights"
+            warnings.warn(f"{checkpoint.name}: {cause}, in spite of --no-standalone", stacklevel=1)
         return not can_be_adapter or (checkpoint.is_local if self.standalone is None else self.standalone)
 
     def warn_of(self, encoded: Sequence[Encoded], max_length: int) -> None:
@@ -181,8 +184,7 @@ def start_run(
 def _check_model(setup: Setup) -> None:
     """Refuses a model that the engine cannot run. The slower path, which scoring would advise, cannot train it."""
     if is_hybrid(setup.checkpoint):
-        cause = "it has recurrent layers, so training runs one sequence at a time and shares no prefixes"
-        return warnings.warn(f"{setup.checkpoint.name}: {cause}", stacklevel=1)
+        return
     try:
         read_decoder_architecture(setup.checkpoint)
     except UnsupportedError as error:

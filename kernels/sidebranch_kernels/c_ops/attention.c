@@ -57,12 +57,13 @@ INLINE const void *row_at(const Head *head, const char *pool, const Span *span, 
 }
 
 // In place, a head's rows may be a multiple of 4 KiB apart, and evict each other from the L1 cache.
-static void gather(float *target, const Head *head, const char *pool, const Span *span, int tile, int stop, int widens) {
+static void gather(float *target, const Head *head, const char *pool, const Span *span, int tile, int stop,
+                   int widens) {
     Int size = head->head_dim, words = head->is_narrow && !widens ? size / 2 : size;
     for (Int position = MAX(span->start, tile); position < MIN(span->stop, stop); position++) {
         const void *row = row_at(head, pool, span, position);
         float *copy = target + (position - tile) * size;
-        if (widens) EACH(d, size) copy[d] = widen(((const Half *)row)[d]);
+        if (widens) EACH(d, size) copy[d] = widen(((const Bfloat16 *)row)[d]);
         else EACH(d, words) ((uint32_t *)copy)[d] = ((const uint32_t *)row)[d];
     }
 }
@@ -72,8 +73,8 @@ static void gather(float *target, const Head *head, const char *pool, const Span
 static void gather_pairs(float *target, const Head *head, const Span *span, int tile, int stop) {
     Int size = head->head_dim, first = MAX(span->start, tile), last = MIN(span->stop, stop) - 1;
     for (Int position = first & ~1; position <= last; position += 2) {
-        const Half *early = row_at(head, head->values, span, MAX(position, first));
-        const Half *late = row_at(head, head->values, span, MIN(position + 1, last));
+        const Bfloat16 *early = row_at(head, head->values, span, MAX(position, first));
+        const Bfloat16 *late = row_at(head, head->values, span, MIN(position + 1, last));
         uint32_t *copy = (uint32_t *)target + (position - tile) / 2 * size;
         EACH(d, size) copy[d] = (uint32_t)early[d] << 16 | late[d];
     }
@@ -86,7 +87,8 @@ static Piece cut(const Head *head, const Span *span, Block *block, int lane, int
         earliest = MIN(earliest, block->position[l]), latest = MAX(latest, block->position[l]);
     int start = MAX(MAX(span->start, tile), earliest - head->before);
     int stop = MIN(MIN(span->stop, tile + KEYS), latest + head->after + 1);
-    int is_masked = lane % LANES || stop_lane % LANES || start < latest - head->before || stop > earliest + head->after + 1;
+    int is_masked = lane % LANES || stop_lane % LANES;
+    is_masked |= start < latest - head->before || stop > earliest + head->after + 1;
     return (Piece){span, block, {lane, stop_lane, start, stop}, is_masked};
 }
 
@@ -165,7 +167,8 @@ static void add_value_pairs(Piece piece, const float *values, Int head_dim, int 
 }
 
 // Takes the pieces of one tile, in the order of their positions. No query sees position `stop`.
-static void absorb(const Head *head, Block *blocks, Int block_count, const Piece *pieces, Int count, int tile, int stop) {
+static void absorb(const Head *head, Block *blocks, Int block_count, const Piece *pieces, Int count, int tile,
+                   int stop) {
     float copy[KEYS * head->head_dim] __attribute__((aligned(64)));
     for (Block *block = blocks; block < blocks + block_count; block++) block->pieces = 0;
     for (const Piece *piece = pieces; piece < pieces + count; piece++) {
@@ -211,7 +214,8 @@ static void attend_to_spans(const Head *head, Block *blocks, Int first, Int lane
     for (int tile = start / KEYS * KEYS; tile < stop; tile += KEYS) {
         Int found = 0;
         for (Int i = 0; i < count && seen[i]->start < tile + KEYS; i++) {
-            Int from = MAX(seen[i]->row * group - first, 0), to = MIN((seen[i]->row + seen[i]->rows) * group - first, lanes);
+            Int from = MAX(seen[i]->row * group - first, 0);
+            Int to = MIN((seen[i]->row + seen[i]->rows) * group - first, lanes);
             for (Int at = from / BLOCK * BLOCK; at < to && seen[i]->stop > tile; at += BLOCK) {
                 Piece piece = cut(head, seen[i], blocks + at / BLOCK, MAX(from - at, 0), MIN(to - at, BLOCK), tile);
                 if (piece.area.start < piece.area.stop) pieces[found++] = piece;
@@ -227,12 +231,14 @@ void attend(Int threads, float *out, float *q, Int q_stride, POOL, Int kv_stride
             Int head_dim, Int before, Int after, double soft_cap, const float *sinks, const float *bias,
             Int bias_reach) {
     Int queries = rows * group, bytes = is_narrow ? 2 : 4;
-    Int size = BLOCK * MAX(1, MIN(MOST_BLOCKS, kv_heads * queries / BLOCK / threads / 4)), tasks = (queries + size - 1) / size;
+    Int size = BLOCK * MAX(1, MIN(MOST_BLOCKS, kv_heads * queries / BLOCK / threads / 4));
+    Int tasks = (queries + size - 1) / size;
     float scale = LOG2_E / sqrt(head_dim);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (Int task = 0; task < kv_heads * tasks; task++) {
         Int kv_head = task / tasks, first = (tasks - 1 - task % tasks) * size;  // Late rows have most keys.
-        Int lanes = MIN(size, queries - first), block_count = (lanes + BLOCK - 1) / BLOCK, skipped = kv_head * head_dim * bytes;
+        Int lanes = MIN(size, queries - first), block_count = (lanes + BLOCK - 1) / BLOCK;
+        Int skipped = kv_head * head_dim * bytes;
         Head head = {keys + skipped, values + skipped, paths, bias ? bias + kv_head * (2 * bias_reach + 1) : NULL,
                      scratch_slots, layer_offset, kv_stride * bytes, head_dim, is_narrow, before, after, bias_reach,
                      soft_cap, HAS_PAIRS && is_narrow ? PAIRS : FLOATS};
@@ -249,7 +255,7 @@ void attend(Int threads, float *out, float *q, Int q_stride, POOL, Int kv_stride
                 sources[l] = q + row * q_stride + index * head_dim;
                 targets[b][l] = b * BLOCK + l < lanes ? out + (row * kv_heads * group + index) * head_dim : unused;
                 block->position[l] = positions[row];
-                block->top[l] = sinks ? sinks[index] * LOG2_E : -1e30f;  // It is finite, as a query may see no first key.
+                block->top[l] = sinks ? sinks[index] * LOG2_E : -1e30f;  // A query may see no first key.
                 block->mass[l] = sinks != NULL;
             }
             transpose(q_lanes, sources, head_dim, 0);

@@ -19,6 +19,10 @@ class _Spans:
     positions: Tensor  # [rows]
     paths: Tensor
 
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor, int, Tensor]:
+        return self.paths, self.spans, len(self.spans), self.positions
+
 
 def tile_rows(shape: HeadShape, dtype: torch.dtype) -> int:
     return UNLIMITED
@@ -61,22 +65,11 @@ def packed_attention(
             positions[first : first + count] = _arange(count) + start
         spans = torch.stack([row, rows, row * 0, length, row - position], 1)
         layout.derived[_Spans] = _Spans(spans, positions, _arange(len(qkv)))
-    work, width = layout.derived[_Spans], shape.heads * shape.head_dim
-    out, (keys, values) = qkv.new_empty(len(qkv), width), qkv[0].split(width)[1:]
-    tensors = (
-        qkv,
-        3 * width,
-        keys,
-        values,
-        False,
-        0,
-        0,
-        3 * width,
-        work.paths,
-        work.spans,
-        len(work.spans),
-        work.positions,
-    )
+    work: _Spans = layout.derived[_Spans]
+    width = shape.heads * shape.head_dim
+    out, (_, keys, values) = qkv.new_empty(len(qkv), width), qkv[0].split(width)
+    table = keys, values, False, 0, 0  # It stands in for a pool, in float32 and with no scratch slots.
+    tensors = qkv, 3 * width, *table, 3 * width, *work.arguments
     sizes = len(qkv), shape.heads, 1, shape.head_dim, *[UNLIMITED if reach is None else reach] * 2
     call("attend", out, *tensors, *sizes, 0.0, None, bias, 0 if bias is None else bias.shape[1] // 2)
     return out
@@ -87,16 +80,7 @@ def _attend_to_pool(
 ) -> Tensor:
     out, (rows, heads, head_dim), kv_heads = torch.empty_like(q), q.shape, kv.keys.shape[1]
     sizes = rows, kv_heads, heads // kv_heads, head_dim, min(window or UNLIMITED, UNLIMITED) - 1, 0
-    tensors = (
-        q,
-        heads * head_dim,
-        *pool(kv),
-        kv_heads * head_dim,
-        work.paths,
-        work.spans,
-        len(work.spans),
-        work.positions,
-    )
+    tensors = q, heads * head_dim, *pool(kv), kv_heads * head_dim, *work.arguments
     call("attend", out, *tensors, *sizes, float(soft_cap or 0), sinks, None, 0)
     return out
 

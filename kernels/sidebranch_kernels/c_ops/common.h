@@ -17,7 +17,7 @@
 #define LOG2_E 1.44269504f
 
 typedef int64_t Int;
-typedef uint16_t Half;  // a bfloat16
+typedef uint16_t Bfloat16;  // a bfloat16
 typedef union { float value; uint32_t bits; } Word;
 
 // One layer's KV, as `LayerKV` has it. With `is_narrow`, it is in bfloat16.
@@ -27,9 +27,9 @@ INLINE Int pool_row(Int slot, Int scratch_slots, Int layer_offset) {
     return slot < scratch_slots ? slot : slot + layer_offset;
 }
 
-INLINE float widen(Half x) { return (Word){.bits = (uint32_t)x << 16}.value; }
+INLINE float widen(Bfloat16 x) { return (Word){.bits = (uint32_t)x << 16}.value; }
 
-INLINE Half narrow(float x) {
+INLINE Bfloat16 narrow(float x) {
     uint32_t bits = (Word){x}.bits;
     return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
 }

@@ -5,6 +5,8 @@
 
 enum { TOKENS = 48 };  // tokens of the vocabulary taken at a time
 
+Int buffer_rows(void) { return TOKENS; }
+
 INLINE float dot(const float *x, const float *y, Int width) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
@@ -21,12 +23,12 @@ void head_linear(Int threads, float *y, const float *x, const float *weight, Int
 // Returns some rows of the table in float32, which `buffer` may have to hold.
 INLINE const float *rows_of(const void *table, Int is_narrow, Int first, Int count, Int width, float *buffer) {
     if (!is_narrow) return (const float *)table + first * width;
-    EACH(i, count * width) buffer[i] = widen(((const Half *)table)[first * width + i]);
+    EACH(i, count * width) buffer[i] = widen(((const Bfloat16 *)table)[first * width + i]);
     return buffer;
 }
 
-// Writes the log-sum-exp of each part of the vocabulary, as [parts, blocks]. `hidden` is [blocks, width]: each row has a
-// lane, so no sum crosses lanes. `buffers` has TOKENS rows for each thread.
+// Writes the log-sum-exp of each part of the vocabulary, as [parts, blocks]. `hidden` is [blocks, width]: each row has
+// a lane, so no sum crosses lanes. `buffers` has TOKENS rows for each thread.
 void log_sum_exp(Int threads, Lanes *out, Lanes *hidden, const void *table, float *buffers, Int is_narrow, Int rows,
                  Int width, Int vocabulary, Int part_size, double soft_cap) {
     Int blocks = (rows + BLOCK - 1) / BLOCK;
@@ -65,7 +67,8 @@ void target_log_prob(Int threads, float *out, const float *hidden, const void *t
     for (Int pair = 0; pair < pairs; pair++) {
         float buffer[width], top = -1e30f;
         const float *total = totals + rows[pair];
-        double logit = dot(hidden + rows[pair] * width, rows_of(table, is_narrow, targets[pair], 1, width, buffer), width);
+        const float *target = rows_of(table, is_narrow, targets[pair], 1, width, buffer);
+        double logit = dot(hidden + rows[pair] * width, target, width);
         double mass = 0;
         for (Int part = 0; part < parts; part++) top = MAX(total[part * stride], top);
         for (Int part = 0; part < parts; part++) mass += exp(total[part * stride] - top);

@@ -7,7 +7,7 @@ from torch import Tensor
 from sidebranch_kernels.c_ops.library import address, call, load
 from sidebranch_kernels.c_ops.rowwise import add_rms_norm
 
-_PART, _TOKENS = 768, 48  # A task takes a part of the vocabulary, and some of its tokens at a time.
+_PART = 768  # A task takes this much of the vocabulary.
 
 
 def head_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -42,7 +42,7 @@ def token_log_prob(
     hidden, table, is_narrow = hidden.contiguous(), address(lm_head), lm_head.dtype == torch.bfloat16
     lanes = F.pad(hidden, (0, 0, 0, -len(hidden) % block)).view(-1, block, width).mT.contiguous()
     totals, out = hidden.new_empty(-(-vocabulary // _PART), len(lanes) * block), hidden.new_empty(len(rows))
-    buffers = hidden.new_empty(torch.get_num_threads(), _TOKENS, width)
+    buffers = hidden.new_empty(torch.get_num_threads(), load().buffer_rows(), width)
     call("log_sum_exp", totals, lanes, table, buffers, is_narrow, len(hidden), width, vocabulary, _PART, cap)
     call("target_log_prob", out, hidden, table, is_narrow, totals, rows, targets, len(rows), width, *totals.shape, cap)
     return out

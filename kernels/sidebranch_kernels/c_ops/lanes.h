@@ -27,9 +27,9 @@ typedef float Lanes[BLOCK] __attribute__((aligned(4 * LANES)));
 #define AT(floats) ((Vector *)(floats))
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
-// What a product's operands hold. With HALVES, each word of b is two bfloat16 values of one column, which are widened:
+// What a product's operands hold. With WIDENED, each word of b is two bfloat16 values of one column, which are widened:
 // that gives the same bits as FLOATS. With PAIRS, so is each word of a, and one instruction multiplies both.
-typedef enum { FLOATS, HALVES, PAIRS } Operands;
+typedef enum { FLOATS, WIDENED, PAIRS } Operands;
 
 #ifdef __AVX512BF16__
 enum { HAS_PAIRS = 1 };
@@ -56,7 +56,7 @@ INLINE Vector pair(Vector high, Vector low) { return SPREAD(NAN); }
 INLINE void round_to_pairs(float *pairs, const float *x, Int words) {}
 #endif
 
-// Returns row j of a matrix of HALVES. One shuffle serves both halves, so a loop needs no more registers than FLOATS do.
+// Returns row j of a matrix of WIDENED. One shuffle serves both halves, so it takes no more registers than FLOATS.
 INLINE Vector widen_row(Lanes *b, Int j, int lane) {
     static const _Alignas(16) int8_t orders[2][16] = {{-1, -1, 0, 1, -1, -1, 4, 5, -1, -1, 8, 9, -1, -1, 12, 13},
                                                       {-1, -1, 2, 3, -1, -1, 6, 7, -1, -1, 10, 11, -1, -1, 14, 15}};
@@ -74,11 +74,12 @@ INLINE void multiply_tile(Lanes *c, const float *keep, const float *a, Int i_str
         if (ahead.start)
             UNROLLED(line, (BLOCK + 15) / 16) __builtin_prefetch(ahead.start + j * ahead.step + 64 * line, 0, 2);
         Vector columns[VECTORS];
-        UNROLLED(v, vectors) columns[v] = operands == HALVES ? widen_row(b, j, lane + v * LANES) : AT(b[j] + lane)[v];
+        UNROLLED(v, vectors) columns[v] = operands == WIDENED ? widen_row(b, j, lane + v * LANES) : AT(b[j] + lane)[v];
         UNROLLED(i, tile) {
             Vector x = SPREAD(a[i * i_stride + j * j_stride]);
             UNROLLED(v, vectors)
-                sums[i][v] = operands == PAIRS ? FUSED_PAIRS(x, columns[v], sums[i][v]) : FUSED(x, columns[v], sums[i][v]);
+                sums[i][v] = operands == PAIRS ? FUSED_PAIRS(x, columns[v], sums[i][v])
+                                               : FUSED(x, columns[v], sums[i][v]);
         }
     }
     UNROLLED(i, tile) UNROLLED(v, vectors) AT(c[i] + lane)[v] = sums[i][v];

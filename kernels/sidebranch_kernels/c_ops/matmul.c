@@ -7,7 +7,7 @@
 enum { FEW_ROWS = 32, MOST_ROWS = 128 };
 enum { NO_ACTIVATION, GELU, SILU_GATE, GELU_GATE };  // With a gate, its panels and the values' alternate.
 
-typedef struct { Lanes *weight; const float *bias; Int outputs, words, operands, activation; } Product;
+typedef struct { Lanes *weight; const float *bias; Int outputs, words, operands, activation; } Matmul;
 
 // x * Phi(x), with formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
 INLINE float gelu(float x) {
@@ -18,9 +18,9 @@ INLINE float gelu(float x) {
     return x * (x < 0 ? tail : 1 - tail);
 }
 
-INLINE void finish(const Product *product, float *y, Lanes *sums, Lanes *gates, Int rows, Int column) {
-    Int outputs = product->outputs, activation = product->activation, width = MIN(BLOCK, outputs - column);
-    const float *bias = product->bias;
+INLINE void finish(const Matmul *matmul, float *y, Lanes *sums, Lanes *gates, Int rows, Int column) {
+    Int outputs = matmul->outputs, activation = matmul->activation, width = MIN(BLOCK, outputs - column);
+    const float *bias = matmul->bias;
     for (Int i = 0; i < rows; i++) {
         if (bias) EACH(l, width) sums[i][l] += bias[column + l];
         if (activation == GELU) EACH(l, BLOCK) sums[i][l] = gelu(sums[i][l]);
@@ -47,11 +47,14 @@ Int panel_width(void) { return BLOCK; }
 
 Int band_rows(void) { return MOST_ROWS; }
 
+Int lora_rows(void) { return TALL_TILE; }
+
 Int has_pairs(void) { return HAS_PAIRS; }
 
 void multiply_lanes(Operands operands, Lanes *c, Int rows, const float *keep, const float *a, Int i_stride,
                     Int j_stride, Lanes *b, Int depth, int lane, int vectors) {
-#define AS(operands, count) multiply_as(operands, c, rows, keep, a, i_stride, j_stride, b, depth, lane, count, (Ahead){0})
+#define AS(operands, count) \
+    multiply_as(operands, c, rows, keep, a, i_stride, j_stride, b, depth, lane, count, (Ahead){0})
 #define BY_VECTORS(operands) vectors == 3 ? AS(operands, 3) : vectors == 2 ? AS(operands, 2) : AS(operands, 1)
     if (HAS_PAIRS && operands == PAIRS) BY_VECTORS(PAIRS);
     else BY_VECTORS(FLOATS);
@@ -61,7 +64,7 @@ static void multiply_piece(Operands operands, Lanes *sums, Int rows, const float
                            Lanes *piece, Int depth, Ahead ahead) {
 #define PIECE_AS(operands) multiply_as(operands, sums, rows, keep, x, stride, 1, piece, depth, 0, VECTORS, ahead)
     if (HAS_PAIRS && operands == PAIRS) PIECE_AS(PAIRS);
-    else if (operands == HALVES) PIECE_AS(HALVES);
+    else if (operands == WIDENED) PIECE_AS(WIDENED);
     else PIECE_AS(FLOATS);
 }
 
@@ -76,12 +79,12 @@ static Int piece_depth(void) {
 }
 
 // Computes one panel of y for `height` rows.
-static void multiply_panel(const Product *product, float *y, const float *x, Int height, Int panel) {
-    Int words = product->words, operands = product->operands, outputs = product->outputs, column = panel * BLOCK;
-    Int per_word = operands == HALVES ? 2 : 1, stride = words * per_word;
-    Int most_depth = even_part(words, piece_depth() / per_word), parts = product->activation >= SILU_GATE ? 2 : 1;
+static void multiply_panel(const Matmul *matmul, float *y, const float *x, Int height, Int panel) {
+    Int words = matmul->words, operands = matmul->operands, outputs = matmul->outputs, column = panel * BLOCK;
+    Int per_word = operands == WIDENED ? 2 : 1, stride = words * per_word;
+    Int most_depth = even_part(words, piece_depth() / per_word), parts = matmul->activation >= SILU_GATE ? 2 : 1;
     // Many rows repay widening a piece once. Few rows are bound by memory, and widen it in registers.
-    int widens = operands == HALVES && height > FEW_ROWS;
+    int widens = operands == WIDENED && height > FEW_ROWS;
     // Each tile of rows fetches its share of the next piece. With few rows, this is what keeps memory busy.
     Int share = MIN(4 * BLOCK, (2 * BLOCK * TILE + height - 1) / height * 2);  // in bytes for each word
     Lanes ones, sums[2][MOST_ROWS], wide[widens ? 2 * most_depth : 1];
@@ -89,7 +92,7 @@ static void multiply_panel(const Product *product, float *y, const float *x, Int
     for (Int part = 0; part < parts; part++)
         for (Int k = 0; k < words; k += most_depth) {
             Int depth = MIN(most_depth, words - k);
-            Lanes *piece = product->weight + (panel * parts + part) * words + k;
+            Lanes *piece = matmul->weight + (panel * parts + part) * words + k;
             for (Int j = 0; widens && j < 2 * depth; j++)
                 UNROLLED(v, VECTORS) AT(wide[j])[v] = widen_row(piece, j, v * LANES);
             for (Int i = 0; i < height; i += TILE) {
@@ -98,7 +101,7 @@ static void multiply_panel(const Product *product, float *y, const float *x, Int
                 multiply_piece(widens ? FLOATS : operands, sums[part] + i, count, k ? ones : NULL,
                                x + i * stride + k * per_word, stride, widens ? wide : piece, depth * per_word, ahead);
                 if (k + depth == words && part + 1 == parts)
-                    finish(product, y + i * outputs + column, sums[part] + i, sums[0] + i, count, column);
+                    finish(matmul, y + i * outputs + column, sums[part] + i, sums[0] + i, count, column);
             }
         }
 }
@@ -106,7 +109,7 @@ static void multiply_panel(const Product *product, float *y, const float *x, Int
 // With PAIRS, each thread rounds its band of x into its part of `rounded`, which is [threads, a band's rows, words].
 void linear(Int threads, float *y, const float *x, Lanes *weight, const float *bias, Int rows, Int outputs, Int words,
             Int operands, Int activation, float *rounded) {
-    Product product = {weight, bias, outputs, words, operands, activation};
+    Matmul matmul = {weight, bias, outputs, words, operands, activation};
     Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + MOST_ROWS - 1) / MOST_ROWS;
     Int tiles = (rows + TILE - 1) / TILE, inputs = operands == FLOATS ? words : 2 * words;
     Queue queues[threads];
@@ -121,7 +124,7 @@ void linear(Int threads, float *y, const float *x, Lanes *weight, const float *b
             if (band != last_band) round_to_pairs(pairs, source, height * words);
             source = pairs, last_band = band;
         }
-        multiply_panel(&product, y + first * outputs, source, height, task % panels);
+        multiply_panel(&matmul, y + first * outputs, source, height, task % panels);
     }
 }
 

@@ -10,10 +10,9 @@ from sidebranch_kernels.c_ops.library import address, call, load
 from sidebranch_kernels.c_ops.rowwise import gated_activation
 from sidebranch_kernels.interface import Lora, RowAdapters
 
-_OPERANDS = (torch.float32, torch.bfloat16, torch.int32)  # FLOATS, HALVES and PAIRS
+_OPERANDS = (torch.float32, torch.bfloat16, torch.int32)  # FLOATS, WIDENED and PAIRS
 _PAIRS = _OPERANDS.index(torch.int32)
 _GELU, _SILU_GATE, _GELU_GATE = 1, 2, 3
-_LORA_ROWS = 8
 
 
 def pack_weight(weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
@@ -83,8 +82,8 @@ def _panels(weight: Tensor) -> Tensor:
 
 def _group_rows(ids: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the rows in the order of their adapters, and the groups that `add_lora` takes of them."""
-    groups, stop = [], 0
+    groups, stop, most = [], 0, load().lora_rows()
     for adapter, count in enumerate(ids.bincount().tolist()):
         start, stop = stop, stop + count
-        groups += [(adapter - 1, at, min(_LORA_ROWS, stop - at)) for at in range(start, stop, _LORA_ROWS) if adapter]
+        groups += [(adapter - 1, at, min(most, stop - at)) for at in range(start, stop, most) if adapter]
     return ids.argsort(stable=True).int(), ids.new_tensor(groups)

@@ -40,7 +40,7 @@ void gated_activation(Int threads, float *out, const float *gate_up, Int rows, I
 }
 
 INLINE void store(void *pool, Int offset, const float *x, Int width, Int is_narrow) {
-    if (is_narrow) EACH(i, width) ((Half *)pool)[offset + i] = narrow(x[i]);
+    if (is_narrow) EACH(i, width) ((Bfloat16 *)pool)[offset + i] = narrow(x[i]);
     else memcpy((float *)pool + offset, x, 4 * width);
 }
 

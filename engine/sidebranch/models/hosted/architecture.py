@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from sidebranch.checkpoints.checkpoint import LONGEST
 from sidebranch.errors import ModelError
 from sidebranch.models.hosted.recurrent import RECURRENT_LAYER_TYPES
 from sidebranch.planning.request import TOKEN_BITS
 
-_LONGEST = 1 << 20  # This is the limit of a model that states none.
 _LAYER_TYPES = ("full_attention", "sliding_attention", "attention")
 _ROPE_TYPES = ("default", "llama3", "linear", "yarn", "dynamic", "proportional", "longrope")
 
@@ -34,7 +34,7 @@ class HostedArchitecture:
     @property
     def max_length(self) -> int:
         names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-        return next((limit for name in names if (limit := getattr(self.config, name, None) or 0) > 0), _LONGEST)
+        return next((limit for name in names if (limit := getattr(self.config, name, None) or 0) > 0), LONGEST)
 
     def obstacle(self, longest: int) -> str | None:
         """Returns what keeps it off the tree, as far as a small probe could not show that."""

@@ -13,10 +13,10 @@ from sidebranch.text.chats import Chat, Exchange
 from sidebranch.text.encoding import ChatEncoder, without_reasoning
 from sidebranch.text.rendering import MARK
 from sidebranch.text.template import Template
+from sidebranch.text.tokenizing import SEAM
 from sidebranch.text.transcript import plain_markers, transcript
 from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, Truncation, keep_tokens
 
-_SEAM = 4  # This many tokens may form anew where a text meets the template.
 _LEAST_ROOM = 8
 
 
@@ -121,7 +121,7 @@ class Asker:
         blank = Subject("", [""] * slots, row.columns)
         texts = [self._question.write(blank, criterion) for criterion in criteria]
         self._check_size(texts)
-        needed = max(overhead(row.template, text) for text in texts) + _SEAM * (prompts + responses)
+        needed = max(overhead(row.template, text) for text in texts) + SEAM * (prompts + responses)
         if (room := self._limit - needed) < _LEAST_ROOM * (prompts + responses):
             raise InputError(
                 f"the judge's question and reply take {needed + self._encoder.reserved} tokens, which are never cut, "

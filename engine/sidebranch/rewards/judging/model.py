@@ -93,7 +93,9 @@ class JudgeModel:
         generations = job.submit(
             [
                 [
-                    Generation(each.ids, seed_of(each.ids, at % samples), model=self._model)
+                    Generation(
+                        each.ids, seed_of(each.ids, at % samples), model=self._model, later_forks=[each.prompt_length]
+                    )
                     for at, each in enumerate(group)
                 ]
                 for group in repeated

@@ -38,5 +38,5 @@ class MathReward(AnswerReward):
             for index in np.flatnonzero(np.isnan(marks.scores)).tolist()
         ]
         if faults and not chunk.allows_gaps:
-            raise ResponseError(faults[0].index, faults[0].cause, faults[1:])
+            raise ResponseError.of(faults)
         return Evaluation(marks.scores, notices=marks.notices)

@@ -5,12 +5,13 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from sidebranch.checkpoints.heads import is_language_model
+from sidebranch.checkpoints.head_layouts import is_language_model
 from sidebranch.checkpoints.tensors import LM_HEAD
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
 from sidebranch.models.hosted.architecture import HostedArchitecture
-from sidebranch.planning.request import Ints
+from sidebranch.models.hosted.recurrent import RECURRENT_LAYER_TYPES
+from sidebranch.planning.request import Generation, Ints, common_prefix
 from sidebranch.rewards.sampling import read_sampling_params, reserving, turn_length
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.branches import read_branches, read_layout
@@ -52,6 +53,19 @@ class BranchReader:
             replace(last, is_cut=first.is_cut or last.is_cut, notices=first.notices + last.notices)
             for first, last in zip(fitted, encoded, strict=True)
         ]
+
+    def generations(self, exchanges: Sequence[Exchange], model: int) -> list[list[Generation]]:
+        """Lists each exchange's branches. A hybrid model is also told where later sequences will leave them."""
+        groups = self.writer.requests(exchanges, model)
+        if self.writer.model.checkpoint.text_config.model_type not in RECURRENT_LAYER_TYPES:
+            return groups
+        for chat, group in zip(self.writer.encoder.encode(exchanges), groups, strict=True):
+            forks = [chat.prompt_length]
+            if self._shares_tokenizer:
+                [scored, *_], _ = self.read(chat.exchange, ["a"] * len(self.names), [()])
+                forks.append(max(common_prefix(scored, branch.tokens) for branch in group))
+            group[:] = [replace(branch, later_forks=forks) for branch in group]
+        return groups
 
     def read(
         self, exchange: Exchange, texts: Sequence[str], left_out: Sequence[Collection[str]], known: Pieces | None = None

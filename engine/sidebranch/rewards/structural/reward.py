@@ -77,7 +77,7 @@ class StructuralReward(Reward):
         reader, writer, count = self._reader, self._reader.writer, len(chunk.exchanges)
         known: Pieces = {}
         encoded = reader.fit(chunk.exchanges, known)
-        generations = job.submit(writer.requests([sequence.exchange for sequence in encoded], self._generator))
+        generations = job.submit(reader.generations([sequence.exchange for sequence in encoded], self._generator))
 
         # A response is scored as soon as its branches end, while the others still decode.
         left_out = [(), *((name,) for name in reader.names if chunk.explain)]

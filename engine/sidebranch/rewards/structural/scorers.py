@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from sidebranch.checkpoints.heads import find_head
+from sidebranch.checkpoints.head_layouts import find_head
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import located
 from sidebranch.planning.request import Floats, Ints, Readout, Request

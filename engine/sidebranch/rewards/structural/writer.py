@@ -17,9 +17,9 @@ from sidebranch.runtime.loading import DecoderCheckpoint, Role
 from sidebranch.text.chats import Chat, Exchange
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import SAMPLE
+from sidebranch.text.tokenizing import SEAM
 
 _PASSAGES, _PASSAGE_TOKENS = 3, 512  # Trained folders depend on these.
-_SEAM = 4  # This many tokens may form anew where passages meet an instruction.
 
 
 class BranchWriter:
@@ -44,7 +44,7 @@ class BranchWriter:
                 self._check_invocation(branch, self._adapters[number - 1], turn)
 
         # A prompt is truncated alike for all its responses, so there, room is kept for the most that may be retrieved.
-        passages = _PASSAGE_TOKENS + _SEAM if self._knowledge and encoder.truncate else 0
+        passages = _PASSAGE_TOKENS + SEAM if self._knowledge and encoder.truncate else 0
         longest = max(turn + passages * branch.retrieve for turn, branch in zip(turns, branches, strict=True))
         self.encoder = reserving(encoder, longest + sampling_params.max_new_tokens, recipe, model)
         self.role = Role(model, {Readout.NEXT_TOKEN}, self._adapters)
