@@ -5,12 +5,12 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from contextlib import closing, contextmanager
 
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+from bench.waiting import wait_until
 from sidebranch.cli.serve import make_server
 from sidebranch.serving.gate import Limits
 from sidebranch.serving.local import LocalEngine
@@ -38,13 +38,6 @@ class Server:
 
     def wait_for_queue(self, count):
         wait_until(lambda: self.metric("sidebranch_waiting_responses") == count)
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @contextmanager

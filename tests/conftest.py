@@ -122,6 +122,7 @@ def four_parts(tmp_path, embedder):
 
 @pytest.fixture
 def serve():
+    pytest.importorskip("fastapi")  # The reference GPU's software has none.
     from bench import servers
 
     with ExitStack() as stack:

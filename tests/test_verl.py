@@ -6,7 +6,7 @@ from collections import UserDict, UserList
 import numpy as np
 import pytest
 
-from bench import servers
+from bench.waiting import wait_until
 from sidebranch import InputError, verl
 from tests import reference
 
@@ -51,7 +51,7 @@ def test_the_awaited_function_keeps_more_requests_in_flight_than_the_loops_threa
     async def score_all():
         calls = (verl.compute_score_async("", each, None, {"prompt": "a"}, model=url) for each in responses)
         results = asyncio.gather(*calls)
-        await asyncio.to_thread(servers.wait_until, lambda: len(held.submitted) == len(responses), 50)
+        await asyncio.to_thread(wait_until, lambda: len(held.submitted) == len(responses), 50)
         held.let.release(1000)
         return [result["score"] for result in await results]
 

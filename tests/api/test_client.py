@@ -11,7 +11,8 @@ import pytest
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import servers, tiny
+from bench import tiny
+from bench.waiting import wait_until
 from sidebranch.api import client
 from sidebranch.cli.app import app
 from sidebranch.runtime.stats import Stats, since
@@ -89,7 +90,7 @@ def test_a_full_queue_is_waited_out(serve, held):
     remote = sidebranch.load(server.url)
     with ThreadPoolExecutor() as threads:
         calls = [threads.submit(remote.score, "?", ["yes"]) for _ in range(2)]
-        servers.wait_until(lambda: server.metric("sidebranch_requests_total", status="429"))
+        wait_until(lambda: server.metric("sidebranch_requests_total", status="429"))
         held.let.release(10)
     assert calls[0].result() == pytest.approx(calls[1].result(), abs=1e-4)
 
@@ -107,7 +108,7 @@ def test_a_silent_server_times_out_after_bounded_retries(serve, held):
     remote._connection = client._Connection(server.url, None, timeout=0.2)
     with pytest.raises(sidebranch.ModelError, match=r"does not answer.*timed out"):
         remote.score("?", ["yes"])
-    servers.wait_until(lambda: server.metric("sidebranch_requests_total", route="/v1/score") == 3)
+    wait_until(lambda: server.metric("sidebranch_requests_total", route="/v1/score") == 3)
 
 
 def test_a_wrong_url_key_or_option_is_named(serve, scalar, checkpoint, monkeypatch):

@@ -25,6 +25,7 @@ from typer.testing import CliRunner
 
 import sidebranch
 from bench import servers, tiny, traffic
+from bench.waiting import wait_until
 from sidebranch.cli.app import app
 from sidebranch.cli.pipeline import in_batches
 from sidebranch.cluster import joining
@@ -287,5 +288,5 @@ def test_replicas_at_a_ray_address_keep_a_prompt_on_one_replica_and_survive_a_ki
         server.process.terminate()
         assert server.process.wait(120) == 0
     # The command leaves the cluster running, and as it found it.
-    servers.wait_until(lambda: not descendants("ServeReplica") and not descendants("ServeController"))
-    servers.wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+    wait_until(lambda: not descendants("ServeReplica") and not descendants("ServeController"))
+    wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])

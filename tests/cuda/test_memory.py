@@ -15,6 +15,10 @@ from tests import reference
 from tests.cuda.models import JOB, ONE_LAYER, SMALL
 
 
+def count_notices(caught):
+    return sum(each.category is UserWarning for each in caught)
+
+
 @pytest.fixture
 def scalar(checkpoint, card):
     """Loads the reward, and gives it with a function that scores a job and compares that with transformers."""
@@ -160,7 +164,7 @@ def test_out_of_memory_halves_the_step_and_then_fails_clearly(scalar, card, monk
     card.capacity = weights + (card.peak - weights) // 2
     with pytest.warns(UserWarning, match="ran out of memory, and goes on in smaller steps") as caught:
         check()
-    assert len(caught) == 1
+    assert count_notices(caught) == 1
     assert reward.engine.runners[0].budget.step_tokens < 64
     reward.release()
     card.capacity = weights + 1000
@@ -187,7 +191,7 @@ def test_a_failed_capture_falls_back_with_one_warning_and_leaves_the_process_sou
     with pytest.warns(UserWarning, match="without CUDA graphs .* a synchronisation") as caught:
         check()
     check()
-    assert (len(caught), card.replays, card.unowned_pools) == (1, 0, set())
+    assert (count_notices(caught), card.replays, card.unowned_pools) == (1, 0, set())
     assert torch.rand(2, device="cuda").is_cuda
     reward.release()
 

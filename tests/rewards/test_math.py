@@ -2,13 +2,13 @@ import gc
 import os
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 import sidebranch
+from bench.waiting import wait_until
 from sidebranch import InputError
 from sidebranch.rewards.maths import checker
 from sidebranch.verl import compute_score
@@ -69,13 +69,6 @@ def reward():
 def workers(parent=None):
     children = psutil.Process(parent).children()
     return {each for each in children if each.status() != "zombie" and "worker.py" in " ".join(each.cmdline())}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.parametrize(("response", "gold", "expected"), CASES)

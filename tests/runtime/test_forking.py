@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import sidebranch
-from bench import servers, tiny
+from bench import tiny
+from bench.waiting import wait_until
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.runtime import forking
 from tests import reference
@@ -83,7 +84,7 @@ def test_a_child_forked_while_a_thread_scores_is_told_so_and_can_load_the_reward
     with ThreadPoolExecutor(1) as pool:
         scores = pool.submit(held.score, *JOB)
         try:
-            servers.wait_until(lambda: held.plans)
+            wait_until(lambda: held.plans)
             *refusals, reloaded = in_a_child(
                 lambda: held.score(*JOB), held.release, lambda: pickle.loads(pickle.dumps(held)).score(*JOB)
             )

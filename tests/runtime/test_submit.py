@@ -13,7 +13,7 @@ import transformers
 
 import sidebranch
 from bench import tiny
-from bench.servers import wait_until
+from bench.waiting import wait_until
 from sidebranch import InputError, ModelError
 from sidebranch.api.building import prepare
 from sidebranch.checkpoints.head_layouts import find_head

@@ -7,7 +7,7 @@ import pytest
 
 import sidebranch
 from bench import tiny, traffic
-from bench.servers import wait_until
+from bench.waiting import wait_until
 from tests import reference
 
 LONG = [f"{number} " + "stone " * 40 for number in range(400)]

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import sidebranch
 from bench import servers, traffic
+from bench.waiting import wait_until
 from sidebranch.cli.app import app
 from sidebranch.serving import bodies, calls, gate
 from tests import reference
@@ -43,7 +44,7 @@ def test_stalled_uploads_are_bounded_and_then_dropped(serve, scalar, monkeypatch
     server = serve(scalar, max_body=2000)
     with socket.create_connection(("127.0.0.1", server.port)) as stalled:
         stalled.sendall(traffic.raw("/v1/score", b" " * 2000)[:-10])
-        servers.wait_until(lambda: server.ask("/v1/score", GOOD).status_code == 429)
+        wait_until(lambda: server.ask("/v1/score", GOOD).status_code == 429)
         monkeypatch.setattr(gate, "_SILENT_SECONDS", 0.01)
         stalled.sendall(b" ")
         assert stalled.recv(100).startswith(b"HTTP/1.1 408")
@@ -81,7 +82,7 @@ def test_a_short_request_leaves_room_for_one_that_fills_the_queue(serve, held):
         threads.submit(server.ask, "/v1/score", GOOD)
         server.wait_for_queue(1)
         long = threads.submit(server.ask, "/v1/score", GOOD | {"responses": ["a"] * 40})
-        servers.wait_until(lambda: long.done() or server.metric("sidebranch_waiting_responses") == 41)
+        wait_until(lambda: long.done() or server.metric("sidebranch_waiting_responses") == 41)
         held.let.release(100)
     assert long.result().status_code == 200
 
@@ -126,9 +127,9 @@ def test_the_command_takes_its_key_from_the_environment_and_drains_on_sigterm(ch
     with servers.as_a_command(checkpoint(), "--dtype", "float32", **options) as server, ThreadPoolExecutor() as threads:
         assert server.ask("/v1/score", GOOD).status_code == 401
         reply = threads.submit(server.ask, "/v1/score", GOOD, headers=key)
-        servers.wait_until(lambda: "waiting_responses 1" in server.ask("/metrics", headers=key).text)
+        wait_until(lambda: "waiting_responses 1" in server.ask("/metrics", headers=key).text)
         server.process.send_signal(signal.SIGTERM)
-        servers.wait_until(is_refusing)
+        wait_until(is_refusing)
         print(file=server.process.stdin, flush=True)
         right = reference.scalar_scores(checkpoint(), ["river?"], ["yes"])
         assert reply.result().json()["scores"] == pytest.approx(right, abs=1e-4)
