@@ -83,7 +83,7 @@ def test_a_users_file_on_a_dpo_pair_with_a_plot_and_a_trace(bench, checkpoint, t
 
 
 def test_wrong_scores_get_no_ratio(bench, cpu_ops, monkeypatch):
-    monkeypatch.setattr(cpu_ops, "gated_activation", lambda x, gelu: 50 * x[:, : x.shape[1] // 2])
+    monkeypatch.setattr(cpu_ops, "linear_gated", lambda *operands, right=cpu_ops.linear_gated: 50 * right(*operands))
     result = bench("decoder", "--workload", "pairs", status=1)
     assert "ratio" not in result.run["workloads"]["pairs"]["peer"]
     assert "the scores differ" in result.stderr

@@ -20,7 +20,6 @@ from sidebranch.cli.app import app
 from sidebranch.cli.flags import LoadFlags
 from sidebranch.cli.output import TableOutput
 from sidebranch.runtime import placement
-from sidebranch_kernels import torch_ops
 from sidebranch_kernels.c_ops import library
 from tests import reference
 
@@ -173,7 +172,7 @@ def test_truncation_is_counted(run):
     result = run("score", [GOOD, GOOD | {"response": "a " * 2000}], "--overflow", "truncate")
     assert len(result.records) == 2
     assert "warning: truncated 1 of 2" in result.stderr
-    assert result.stderr.endswith("1 truncated\n")
+    assert "; 1 truncated" in result.stderr
 
 
 def test_a_failed_start_leaves_the_output_alone(run, checkpoint, tmp_path):
@@ -213,7 +212,7 @@ def test_each_argument_of_load_is_a_flag():
 def test_a_flag_overrides_a_recipe_only_if_it_is_given(run, recipe, checkpoint):
     path = recipe(kind="scalar", model=checkpoint(), max_length=30, overflow="truncate")
     long = [GOOD | {"response": "a " * 100}]
-    assert run("score", long, model=path).stderr.endswith("1 truncated\n")
+    assert "; 1 truncated" in run("score", long, model=path).stderr
     assert_refused(run("score", long, "--overflow", "error", model=path), "max_length is 30")
 
 
@@ -223,7 +222,7 @@ def test_a_structural_explanation_shows_each_branch_and_names_the_weakest(run, s
     explanation = result.records[0]["score_explanation"]
     assert explanation["weakest"] == min(explanation["parts"], key=explanation["parts"].get)
     assert re.match(
-        r"sidebranch: warning: .*never trained on branch texts.*\nScored .*; generated \d+\n", result.stderr
+        r"sidebranch: warning: .*never trained on branch texts.*\nScored .*; generated \d+.*\n", result.stderr
     )
 
     monkeypatch.setattr("sidebranch.cli.score.JsonOutput", lambda _, options: TableOutput(options))
@@ -304,8 +303,7 @@ def test_check_passes_a_right_engine_and_fails_a_wrong_one(kind, checkpoint, cpu
     assert result.exit_code == 0
     assert re.search(r"difference +\d.*speed-up +\d+\.\d+x\nresult +ok", result.stdout, re.DOTALL)
 
-    for ops in (cpu_ops, torch_ops):
-        monkeypatch.setattr(ops, "gated_activation", lambda gate_up, gelu: gate_up.chunk(2, dim=-1)[0].contiguous())
+    monkeypatch.setattr(cpu_ops, "linear_gated", lambda *operands, right=cpu_ops.linear_gated: -right(*operands))
     result = CliRunner().invoke(app, command, catch_exceptions=False)
     assert result.exit_code == 1
     assert "MISMATCH" in result.stdout

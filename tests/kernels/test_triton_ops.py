@@ -55,6 +55,13 @@ def test_the_tilings_for_wide_heads_match_the_reference(name, ops, triton_device
     assert error_against_reference(name, ops, sizes, torch.device(triton_device), dtype) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("head_dim", [24, 160])
+def test_a_b200s_tilings_match_the_reference(head_dim, ops, triton_device, monkeypatch):
+    monkeypatch.setattr("sidebranch_kernels.triton_ops.attention.chip", lambda: 100)
+    sizes, dtype = Sizes(HeadShape(1, 1, head_dim), 0, 0, 0), torch.bfloat16
+    assert error_against_reference("tree_attention", ops, sizes, torch.device(triton_device), dtype) < TOLERANCE[dtype]
+
+
 def test_short_siblings_fill_their_tiles(ops, monkeypatch):
     """This is a 500-token response with 12 criteria of 20 tokens, at Qwen3-0.6B's shape on an H100."""
     monkeypatch.setattr("sidebranch_kernels.triton_ops.target.chip", lambda: 90)

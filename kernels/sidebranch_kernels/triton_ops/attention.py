@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sidebranch_kernels.interface import HeadShape, LayerKV, TreeLayout
 from sidebranch_kernels.triton_ops.tanh import tanh
-from sidebranch_kernels.triton_ops.target import Tiling, dot_block, has_large_shared_memory, tuned
+from sidebranch_kernels.triton_ops.target import Tiling, chip, dot_block, has_large_shared_memory, tuned
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _SPARE_PROGRAMS = 32  # These serve part-filled tiles. Beyond them, programs take several tiles each.
@@ -145,6 +145,8 @@ def _tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
         return Tiling(rows, columns=32, warps=8, stages=1)
     if (measured := tuned(tuning_key(shape))) and measured.rows >= shape.group:
         return measured
+    if chip() in (100, 103):  # On a B200, the tilings below spill registers.
+        return Tiling(rows, 16, warps=8, stages=5) if shape.head_dim > 128 else Tiling(rows, 64, warps=8, stages=3)
     if shape.head_dim > 128:
         return Tiling(rows, columns=32, warps=8, stages=3)
     # With four warps, two programs fit on a multiprocessor, and one's softmax overlaps the other's products.
