@@ -8,6 +8,7 @@ import transformers
 import sidebranch
 from bench import tiny
 from bench.families import sweep
+from sidebranch.benchmark.workloads import forking
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Generation, next_token_request
 from sidebranch.runtime.job import Job
@@ -112,6 +113,12 @@ def test_the_state_at_a_prompts_end_comes_before_any_reasoning(family):
     assert reward.stats.computed_tokens - first < first - 80
 
 
+def test_state_memory_does_not_grow_with_the_candidates(family):
+    reward, job = sidebranch.load(family("qwen3_5_text", head=True)), forking(40, 256, 8, within=8)
+    reward.score(job.prompts, job.responses)
+    assert reward.engine.schedulers[0].cache.states.most_used <= 12
+
+
 def test_small_states_are_kept_for_hundreds_of_prompts(family):
     reward, prompts = (
         sidebranch.load(family("qwen3_5_text", head=True)),
@@ -158,6 +165,7 @@ def test_the_text_part_of_a_multimodal_checkpoint_shares_its_tokens(name, family
     assert sweep.log_prob_error(as_policy(folder), sweep.exact_log_probs(folder)) < 1e-4
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.5."), reason="it cannot build that classifier")
 def test_an_adapter_on_a_multimodal_classifier_is_merged(family, tmp_path):
     import peft
 

@@ -82,6 +82,12 @@ class StateCache:
     def cached_states(self) -> int:
         return len(self._by_age)
 
+    def count_forks(self, path: Ints, positions: Collection[int]) -> int:
+        """Returns how many states this step would pin that do not last, if it also took those at `positions`."""
+        slots = [int(self._after[path[at - 1]]) if at <= len(path) else INITIAL for at in positions]
+        pinned = sum(not self._by_age[slot].is_lasting for slot in self._pinned if slot != INITIAL)
+        return pinned + sum(slot == INITIAL or slot not in self._pinned for slot in slots)
+
     def extend(self, kv_slots: int) -> None:
         self._after = np.pad(self._after, (0, kv_slots - len(self._after)))
 

@@ -24,6 +24,8 @@ Plan = StepPlan | DecodePlan
 
 # A job's prefix may be evicted while other jobs run. So before it yields, it computes this many times that prefix.
 _WORK_PER_PREFIX = 4
+# A state's slot is reused only in a later step. So a step ends after so many forks, and the pool need not grow for them.
+_LEAST_FORKS, _TOKENS_PER_FORK = 9, 128
 
 
 class Scheduler:
@@ -178,6 +180,9 @@ class RecurrentScheduler(Scheduler):
         # Where the cached tokens end, this prompt leaves an earlier call's, and so may the next.
         lasting = {at for at in (*branch.later_forks, len(path), branch.prompt_end) if at <= branch.prompt_end}
         wanted = {at for at in (*branch.later_forks, *lasting) if at <= stop}
+        most_forks = max(_LEAST_FORKS, self.budget.step_tokens // _TOKENS_PER_FORK)
+        if step.rows and states.count_forks(path, wanted - lasting) > most_forks:
+            return False
         needed = [start] if stop == length else [start, stop]
         if (kept := states.fit(path, needed, wanted, may_drop=not step.rows)) is None:
             return False
