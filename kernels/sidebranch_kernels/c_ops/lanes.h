@@ -63,16 +63,16 @@ INLINE Vector widen_row(Lanes *b, Int j, int lane) {
     return PICK_BYTES(*AT(b[j >> 1] + lane), *(const __m128i *)orders[j & 1]);
 }
 
-// Memory that a matmul prefetches while it works: `step` bytes for each j. Null is none.
-typedef struct { const char *start; Int step; } Ahead;
+// Memory that a matmul prefetches while it works: `step` bytes for each j, as so many cache lines.
+typedef struct { const char *start; Int step; int lines; } Ahead;
 
 INLINE void multiply_tile(Lanes *c, const float *keep, const float *a, Int i_stride, Int j_stride, Lanes *b, Int depth,
                           int lane, const int vectors, Ahead ahead, const Operands operands, const int tile) {
     Vector sums[TALL_TILE][VECTORS];
     UNROLLED(i, tile) UNROLLED(v, vectors) sums[i][v] = keep ? AT(c[i] + lane)[v] * AT(keep + lane)[v] : (Vector){0};
+#pragma GCC unroll 4
     for (Int j = 0; j < depth; j++) {
-        if (ahead.start)
-            UNROLLED(line, (BLOCK + 15) / 16) __builtin_prefetch(ahead.start + j * ahead.step + 64 * line, 0, 2);
+        UNROLLED(line, ahead.lines) __builtin_prefetch(ahead.start + j * ahead.step + 64 * line, 0, 2);
         Vector columns[VECTORS];
         UNROLLED(v, vectors) columns[v] = operands == WIDENED ? widen_row(b, j, lane + v * LANES) : AT(b[j] + lane)[v];
         UNROLLED(i, tile) {

@@ -60,9 +60,12 @@ void multiply_lanes(Operands operands, Lanes *c, Int rows, const float *keep, co
     else BY_VECTORS(FLOATS);
 }
 
+// An Intel core can barely issue the inner loop in time, so that loop has no more prefetches than its step needs.
 static void multiply_piece(Operands operands, Lanes *sums, Int rows, const float *keep, const float *x, Int stride,
-                           Lanes *piece, Int depth, Ahead ahead) {
-#define PIECE_AS(operands) multiply_as(operands, sums, rows, keep, x, stride, 1, piece, depth, 0, VECTORS, ahead)
+                           Lanes *piece, Int depth, const char *ahead, Int step) {
+#define FETCHING(operands, lines) \
+    multiply_as(operands, sums, rows, keep, x, stride, 1, piece, depth, 0, VECTORS, (Ahead){ahead, step, lines})
+#define PIECE_AS(operands) step <= 64 ? FETCHING(operands, 1) : FETCHING(operands, (BLOCK + 15) / 16)
     if (HAS_PAIRS && operands == PAIRS) PIECE_AS(PAIRS);
     else if (operands == WIDENED) PIECE_AS(WIDENED);
     else PIECE_AS(FLOATS);
@@ -97,9 +100,10 @@ static void multiply_panel(const Matmul *matmul, float *y, const float *x, Int h
                 UNROLLED(v, VECTORS) AT(wide[j])[v] = widen_row(piece, j, v * LANES);
             for (Int i = 0; i < height; i += TILE) {
                 Int count = MIN(TILE, height - i);
-                Ahead ahead = {(char *)piece[depth] + i / TILE * depth * share, share / per_word};
+                const char *ahead = (char *)piece[depth] + i / TILE * depth * share;
                 multiply_piece(widens ? FLOATS : operands, sums[part] + i, count, k ? ones : NULL,
-                               x + i * stride + k * per_word, stride, widens ? wide : piece, depth * per_word, ahead);
+                               x + i * stride + k * per_word, stride, widens ? wide : piece, depth * per_word,
+                               ahead, share / per_word);
                 if (k + depth == words && part + 1 == parts)
                     finish(matmul, y + i * outputs + column, sums[part] + i, sums[0] + i, count, column);
             }
