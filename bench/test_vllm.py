@@ -136,6 +136,9 @@ def test_beside_vllm(name, dtype, models, engines, race, pytestconfig):
         exact = ours(sidebranch.load(keys, device="cpu"))
         assert np.corrcoef([exact, *peer_scores])[0].min() > 0.9, "vLLM's scores are not those of this model"
         agreement = within_peer_error(scores, exact, peer_scores)
+    # If a check fails, these show whether it was one mode of vLLM, or one of our rounds, that strayed.
+    runs = {mode: peer_scores[index :: len(engines)] for index, mode in enumerate(engines)} | {"our rounds": scores}
+    differences = ", ".join(f"{who} {within(each, scores[0]).difference:.1e}" for who, each in runs.items())
+    race.report(f"{name}, {dtype}: {len(scores[0])} scores; from our first round, {differences}")
     agreement.require()
-    race.report(f"{name}, {dtype}: {len(scores[0])} scores, difference {agreement.difference:.1e}")
     race.judge((engines, TARGETS[name][DTYPES.index(dtype)]))
