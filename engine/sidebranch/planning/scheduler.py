@@ -24,7 +24,7 @@ Plan = StepPlan | DecodePlan
 
 # A job's prefix may be evicted while other jobs run. So before it yields, it computes this many times that prefix.
 _WORK_PER_PREFIX = 4
-# A state's slot is reused only in a later step. So a step ends after so many forks, and the pool need not grow for them.
+# A state's slot is reused only in a later step. So a step ends after so many forks, and the pool need not grow.
 _LEAST_FORKS, _TOKENS_PER_FORK = 9, 128
 
 
