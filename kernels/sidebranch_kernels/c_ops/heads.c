@@ -14,10 +14,28 @@ INLINE float dot(const float *x, const float *y, Int width) {
     return sum;
 }
 
+enum { HEAD_ROWS = TILE / 2, HEAD_OUTPUTS = 4 };
+
+// A tile at an edge repeats its last row or output, so every result is summed by the same instructions.
 void head_linear(Int threads, float *y, const float *x, const float *weight, Int rows, Int outputs, Int width) {
-#pragma omp parallel for num_threads(threads) if (rows * outputs > 64)
-    for (Int at = 0; at < rows * outputs; at++)
-        y[at % rows * outputs + at / rows] = dot(x + at % rows * width, weight + at / rows * width, width);
+    Int whole = width / LANES * LANES;
+#pragma omp parallel for collapse(2) num_threads(threads) if (rows * outputs > 64)
+    for (Int output = 0; output < outputs; output += HEAD_OUTPUTS)
+        for (Int row = 0; row < rows; row += HEAD_ROWS) {
+            const float *a[HEAD_ROWS], *b[HEAD_OUTPUTS];
+            Vector sums[HEAD_ROWS][HEAD_OUTPUTS] = {0};
+            UNROLLED(i, HEAD_ROWS) a[i] = x + MIN(row + i, rows - 1) * width;
+            UNROLLED(j, HEAD_OUTPUTS) b[j] = weight + MIN(output + j, outputs - 1) * width;
+            for (Int k = 0; k < whole; k += LANES)
+                UNROLLED(i, HEAD_ROWS) UNROLLED(j, HEAD_OUTPUTS)
+                    sums[i][j] = FUSED(*AT(a[i] + k), *AT(b[j] + k), sums[i][j]);
+            UNROLLED(i, HEAD_ROWS) UNROLLED(j, HEAD_OUTPUTS) {
+                float sum = 0;
+                UNROLLED(l, LANES) sum += sums[i][j][l];
+                for (Int k = whole; k < width; k++) sum = fmaf(a[i][k], b[j][k], sum);
+                if (row + i < rows && output + j < outputs) y[(row + i) * outputs + output + j] = sum;
+            }
+        }
 }
 
 // Returns some rows of the table in float32, which `buffer` may have to hold.

@@ -22,9 +22,11 @@ def sample(logits: Tensor, rule: SamplingRule, keys: Tensor, seen: Tensor | None
         repeated = seen.index_select(0, batch_indices).nonzero(as_tuple=True)
         values, penalty = logits[repeated], rule.repetition_penalty
         logits = logits.index_put(repeated, torch.where(values < 0, values * penalty, values / penalty))
-    peaks, tokens = logits.max(1)
     if rule.temperature:
+        peaks = logits.amax(1)  # On a CPU, this is far faster than finding where the peak is.
         tokens = _sample_nucleus(F.pad(logits, (0, -logits.shape[1] % SAMPLING_BLOCK), value=-torch.inf), rule, keys)
+    else:
+        peaks, tokens = logits.max(1)
     return torch.where(peaks.isfinite(), tokens, -1).int()
 
 
