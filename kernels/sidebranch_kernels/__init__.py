@@ -3,6 +3,8 @@
 Each package implements `KernelSet`. They are apart so that the references import where Triton does not exist.
 """
 
+import torch
+
 from sidebranch_kernels.interface import (
     DECODE_PARTS,
     DELTA_CHUNK,
@@ -34,3 +36,7 @@ __all__ = [
     "StateLayout",
     "TreeLayout",
 ]
+
+# MKL detects the processor at its first cos, exp or the like. A second thread that arrives meanwhile can be given a
+# kernel with only four right digits (pytorch/pytorch#188792). So the first call is made here, on one thread.
+torch.ones(1, dtype=torch.float32, device="cpu").cos()

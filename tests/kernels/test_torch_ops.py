@@ -1,6 +1,8 @@
 """The references against their formulas, written plainly in float64."""
 
 import platform
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -122,3 +124,15 @@ def test_linear_is_right_with_and_without_onednn(rows, onednn, draw, monkeypatch
 @pytest.mark.skipif(platform.machine() != "x86_64" or platform.system() != "Linux", reason="other builds may lack it")
 def test_weights_are_packed_for_onednn(draw):
     assert matmul.pack_weight(draw.normal(24, 40)).is_mkldnn
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available() or not torch.cpu._is_avx2_supported(), reason="needs MKL")
+def test_mkl_has_chosen_its_kernels_before_two_threads_can_race_to():
+    """The variable gives a first call the processor type that the loser of that race sees."""
+    program = """
+import os, numpy, torch, sidebranch_kernels
+os.environ["MKL_VML_DEBUG_CPU_TYPE"] = "9"
+angles = torch.linspace(0, 5, 1000)
+print(abs(angles.cos().numpy() - numpy.cos(angles.numpy())).max())
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", program])) < 1e-6
