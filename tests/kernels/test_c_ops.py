@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sidebranch_kernels import HeadShape, LayerKV, c_ops, torch_ops
+from sidebranch_kernels import HeadShape, LayerKV, SamplingRule, c_ops, torch_ops
 from sidebranch_kernels.c_ops import library
 from sidebranch_kernels.cases import CASES, Draw, Sizes, error_against_reference, tree_inputs
 from tests.kernels.layouts import unpacked
@@ -50,6 +50,30 @@ def draw():
 @pytest.mark.parametrize("name", [name for name in CASES if getattr(c_ops, name) is not getattr(torch_ops, name)])
 def test_kernel_matches_its_reference(name, sizes):
     assert error_against_reference(name, c_ops, SIZES[sizes], CPU, torch.float32) < 2e-5
+
+
+RULES = [SamplingRule(), SamplingRule(1), SamplingRule(0.6, 0.8), SamplingRule(1.5, 0.3, 1.7), SamplingRule(1e-3, 0.01)]
+
+
+@pytest.mark.parametrize("vocabulary", [1, 255, 256, 5001])
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_a_key_draws_the_references_token_in_any_batch(rule, vocabulary, draw):
+    """Rounding makes ties, and masking leaves whole blocks with no mass."""
+    logits, seen = draw.normal(300, vocabulary, scale=3), (draw.normal(1, vocabulary) > 0).byte()
+    logits[:100].round_()
+    logits[50:150, 1:600] = -torch.inf
+    keys = torch.randint(-(2**31), 2**31, (300,), generator=draw.generator, dtype=torch.int32)
+    tokens = c_ops.sample(logits, rule, keys, seen, keys * 0)
+    assert tokens.equal(torch_ops.sample(logits, rule, keys, seen, keys * 0))
+    assert tokens[7:8].equal(c_ops.sample(logits[7:8], rule, keys[7:8], seen, keys[7:8] * 0))
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_sampling_reports_logits_that_are_not_finite(rule):
+    logits, keys = torch.zeros(5, 600), torch.arange(5, dtype=torch.int32)
+    logits[0, 599], logits[1, 0], logits[2, 3] = torch.nan, torch.nan, torch.inf
+    logits[3], logits[4, :599] = -torch.inf, -torch.inf
+    assert c_ops.sample(logits, rule, keys, None, keys).tolist() == [-1, -1, -1, -1, 599]
 
 
 def random_tree(seed, draw, dtype):

@@ -11,7 +11,8 @@ from sidebranch_kernels.c_ops.rowwise import (
     pool_embedding,
     rope_kv_write,
 )
-from sidebranch_kernels.torch_ops import packed_tile_rows, sample, segment_size
+from sidebranch_kernels.c_ops.sampling import sample
+from sidebranch_kernels.torch_ops import packed_tile_rows, segment_size
 
 __all__ = [
     "add_layer_norm",

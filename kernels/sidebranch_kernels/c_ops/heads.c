@@ -14,7 +14,14 @@ INLINE float dot(const float *x, const float *y, Int width) {
     return sum;
 }
 
-enum { HEAD_ROWS = TILE / 2, HEAD_OUTPUTS = 4 };
+INLINE float sum_of_lanes(Vector x) {
+    Order lanes;
+    UNROLLED(l, LANES) lanes[l] = l;
+    UNROLLED(round, __builtin_ctz(LANES)) x += __builtin_shuffle(x, lanes ^ (1 << round));
+    return x[0];
+}
+
+enum { HEAD_ROWS = TILE / 2, HEAD_OUTPUTS = 6 };
 
 // A tile at an edge repeats its last row or output, so every result is summed by the same instructions.
 void head_linear(Int threads, float *y, const float *x, const float *weight, Int rows, Int outputs, Int width) {
@@ -30,8 +37,7 @@ void head_linear(Int threads, float *y, const float *x, const float *weight, Int
                 UNROLLED(i, HEAD_ROWS) UNROLLED(j, HEAD_OUTPUTS)
                     sums[i][j] = FUSED(*AT(a[i] + k), *AT(b[j] + k), sums[i][j]);
             UNROLLED(i, HEAD_ROWS) UNROLLED(j, HEAD_OUTPUTS) {
-                float sum = 0;
-                UNROLLED(l, LANES) sum += sums[i][j][l];
+                float sum = sum_of_lanes(sums[i][j]);
                 for (Int k = whole; k < width; k++) sum = fmaf(a[i][k], b[j][k], sum);
                 if (row + i < rows && output + j < outputs) y[(row + i) * outputs + output + j] = sum;
             }

@@ -154,7 +154,11 @@ void add_lora(Int threads, float *y, const float *x, Lanes *down, Lanes *up, con
         }
         for (Int panel = 0; panel < panels; panel++) {
             Lanes *weight = up + (group.adapter * panels + panel) * rank;
-            multiply_lanes(FLOATS, sums, group.count, NULL, low[0], low_panels * BLOCK, 1, weight, rank, 0, VECTORS);
+            // A product this shallow is bound by memory, so y and the next panel are fetched while it runs.
+            for (Int i = 0; i < group.count; i++)
+                UNROLLED(v, VECTORS) __builtin_prefetch(y + rows[i] * outputs + (panel + 1) * BLOCK + v * LANES);
+            const char *ahead = (char *)weight[rank];
+            multiply_piece(FLOATS, sums, group.count, NULL, low[0], low_panels * BLOCK, weight, rank, ahead, 4 * BLOCK);
             for (Int i = 0, width = MIN(BLOCK, outputs - panel * BLOCK); i < group.count; i++)
                 EACH(l, width) y[rows[i] * outputs + panel * BLOCK + l] += sums[i][l];
         }

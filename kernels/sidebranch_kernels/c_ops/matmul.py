@@ -67,6 +67,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -
 
 
 def _in_fewest_bytes(weight: Tensor) -> Tensor:
+    """A word holds two bfloat16 inputs, so an odd width needs float32. A hosted model's weights come widened."""
     if weight.shape[1] % 2:
         return weight.float()
     if weight.dtype == torch.float32 and all(rows.bfloat16().float().equal(rows) for rows in weight.split(256)):

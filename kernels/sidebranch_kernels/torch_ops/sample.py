@@ -17,17 +17,23 @@ _WORD = 0xFFFFFFFF
 
 
 def sample(logits: Tensor, rule: SamplingRule, keys: Tensor, seen: Tensor | None, batch_indices: Tensor) -> Tensor:
-    logits = logits.float()
-    if seen is not None:
-        repeated = seen.index_select(0, batch_indices).nonzero(as_tuple=True)
-        values, penalty = logits[repeated], rule.repetition_penalty
-        logits = logits.index_put(repeated, torch.where(values < 0, values * penalty, values / penalty))
+    logits = penalise(logits, rule, seen, batch_indices)
     if rule.temperature:
         peaks = logits.amax(1)  # On a CPU, this is far faster than finding where the peak is.
         tokens = _sample_nucleus(F.pad(logits, (0, -logits.shape[1] % SAMPLING_BLOCK), value=-torch.inf), rule, keys)
     else:
         peaks, tokens = logits.max(1)
     return torch.where(peaks.isfinite(), tokens, -1).int()
+
+
+def penalise(logits: Tensor, rule: SamplingRule, seen: Tensor | None, batch_indices: Tensor) -> Tensor:
+    """Returns the logits in float32, after the repetition penalty."""
+    logits = logits.float()
+    if seen is None:
+        return logits
+    repeated = seen.index_select(0, batch_indices).nonzero(as_tuple=True)
+    values, penalty = logits[repeated], rule.repetition_penalty
+    return logits.index_put(repeated, torch.where(values < 0, values * penalty, values / penalty))
 
 
 def _sample_nucleus(logits: Tensor, rule: SamplingRule, keys: Tensor) -> Tensor:

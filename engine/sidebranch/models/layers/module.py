@@ -29,10 +29,10 @@ class WeightLoader:
         return torch.float32 if self.widens else self.dtype
 
     def read_matrix(self, *names: str) -> Tensor:
-        """Reads as `read` does, but leaves in bfloat16 whatever the kernels can take in it."""
+        """Reads as `read` does, but never widens bfloat16 for kernels that do so themselves."""
         tensors = list(map(self.tensor, names))
         is_narrow = self.dtype == torch.bfloat16 or all(tensor.dtype == torch.bfloat16 for tensor in tensors)
-        dtype = torch.bfloat16 if self.widens and is_narrow and tensors[0].shape[1] % 2 == 0 else self.activation_dtype
+        dtype = torch.bfloat16 if self.widens and is_narrow else self.activation_dtype
         return torch.cat([tensor.to(self.device, dtype) for tensor in tensors])
 
     def read(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,0 +1,15 @@
+"""The call of `sampling.c`."""
+
+import torch
+from torch import Tensor
+
+from sidebranch_kernels.c_ops.library import call
+from sidebranch_kernels.interface import SAMPLING_BLOCK, SamplingRule
+from sidebranch_kernels.torch_ops.sample import penalise
+
+
+def sample(logits: Tensor, rule: SamplingRule, keys: Tensor, seen: Tensor | None, batch_indices: Tensor) -> Tensor:
+    logits = penalise(logits, rule, seen, batch_indices).contiguous()
+    tokens, temperature, top_p = torch.empty(len(logits), dtype=torch.int32), float(rule.temperature), float(rule.top_p)
+    call("sample", tokens, logits, keys.int().contiguous(), *logits.shape, SAMPLING_BLOCK, temperature, top_p)
+    return tokens
