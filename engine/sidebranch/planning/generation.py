@@ -132,10 +132,9 @@ class GenerationScheduler:
         if not cache.can_hold(keys, spare):
             return False
         start = cache.match(keys)
-        stop = min(len(keys), start + self.budget.step_tokens - step.rows)
+        if (stop := step.reach(start, len(keys), self.budget) if start < len(keys) else start) is None:
+            return False
         if start < stop:
-            if step.path_entries + stop > self.budget.path_entries:
-                return False
             slots = cache.reserve(keys[:stop])
             assert slots is not None, "there is room to hold it"
             step.add(keys, start, stop, slots)
@@ -218,8 +217,7 @@ class RecurrentGenerationScheduler(GenerationScheduler):
         if self._admitted == self.budget.decode_rows or not cache.can_hold(keys, spare := sequence.end - len(keys)):
             return False
         start = states.deepest(path := cache.path(keys))
-        stop = min(len(keys), start + self.budget.step_tokens - step.rows)
-        if start < len(keys) and (start == stop or step.path_entries + stop > self.budget.path_entries):
+        if (stop := step.reach(start, len(keys), self.budget) if start < len(keys) else start) is None:
             return False
         # Requests that read, and other calls, may leave this sequence wherever its siblings or the cached tokens do.
         forks = {at for at in {*sequence.later_forks, *({len(path)} - {start})} if at <= stop}

@@ -84,7 +84,7 @@ class StateCache:
 
     def count_forks(self, path: Ints, positions: Collection[int]) -> int:
         """Returns how many states this step would pin that do not last, if it also took those at `positions`."""
-        slots = [int(self._after[path[at - 1]]) if at <= len(path) else INITIAL for at in positions]
+        slots = [self._slot_at(path, position) for position in positions]
         pinned = sum(not self._by_age[slot].is_lasting for slot in self._pinned if slot != INITIAL)
         return pinned + sum(slot == INITIAL or slot not in self._pinned for slot in slots)
 
@@ -118,7 +118,7 @@ class StateCache:
         chosen = set[int]()
         for position in (*needed, *sorted(wanted, reverse=True)):
             if position and position not in chosen:
-                cost = position > len(path) or int(self._after[path[position - 1]]) not in busy
+                cost = self._slot_at(path, position) not in busy
                 if cost > room and (position in needed or not may_drop):
                     return None
                 if cost <= room:
@@ -128,7 +128,7 @@ class StateCache:
 
     def reserve(self, path: Ints, start: int, positions: Collection[int], lasting: Collection[int]) -> RunStates:
         """Pins the states that `fit` gave, for a run from `start`. The run must save those that were not cached."""
-        slots = {position: int(self._after[path[position - 1]]) for position in sorted(positions)}
+        slots = {position: self._slot_at(path, position) for position in sorted(positions)}
         self._pinned.update(slot for slot in slots.values() if slot != INITIAL)
         saves = {position: self.lend() for position, slot in slots.items() if slot == INITIAL and position > start}
         for position, slot in (slots | saves).items():
@@ -150,7 +150,7 @@ class StateCache:
         """Keeps the state at the end of `path` until `release`, and returns its slot."""
         if not len(path):
             return INITIAL
-        self._held.add(slot := int(self._after[path[-1]]))
+        self._held.add(slot := self._slot_at(path, len(path)))
         self._by_age[slot].holders += 1
         return slot
 
@@ -173,6 +173,10 @@ class StateCache:
             self._free.append(slot)
         else:
             self._after[follows], self._by_age[slot] = slot, _State(follows, is_lasting=False)
+
+    def _slot_at(self, path: Ints, position: int) -> int:
+        """Returns the slot of the state at a position, or INITIAL if that is not cached."""
+        return int(self._after[path[position - 1]]) if position <= len(path) else INITIAL
 
     def _evict(self, slot: int) -> None:
         self._after[self._by_age.pop(slot).kv_slot] = INITIAL

@@ -14,8 +14,8 @@ from sidebranch.planning.generation import (
     RecurrentGenerationScheduler,
     UnsharedGenerationScheduler,
 )
-from sidebranch.planning.recurrent import StateCache
-from sidebranch.planning.request import Generation, Request, Stopping
+from sidebranch.planning.recurrent import RunStates, StateCache
+from sidebranch.planning.request import Generation, Ints, Request, Stopping
 from sidebranch.planning.state import JobState, RequestState
 from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
 from sidebranch.planning.tree import Branch, build_tree, build_unshared_tree
@@ -139,19 +139,38 @@ class Scheduler:
 
     def _add_branch(self, step: StepBuilder, branch: Branch) -> bool:
         """Adds as much of a branch as the step has room for, and says whether that was the rest of it."""
-        length, position, cached = len(branch.keys), max(self._position, branch.fork), self.cache.match(branch.keys)
-        start = min(cached, max(branch.first_read, position))  # KV holds no read-outs, so a hit ends at the next read.
-        stop = min(length, start + self.budget.step_tokens - step.rows)
-        if step.rows == self.budget.step_tokens or step.path_entries + stop > self.budget.path_entries:
+        cached = self.cache.match(branch.keys)
+        start = min(cached, self._deepest_start(branch))
+        if (stop := step.reach(start, len(branch.keys), self.budget)) is None:
             return False
-        kept = max(branch.keep, start) if stop == length else stop  # A later step needs all of an unfinished branch.
-        if (slots := self.cache.reserve(branch.keys[:kept])) is None:
+        if (slots := self._reserve(branch, start, stop)) is None:
             return False
+        return self._add_run(step, branch, start, stop, slots, cached)
+
+    def _deepest_start(self, branch: Branch) -> int:
+        """The cache holds no read-outs, so a hit ends at the next read."""
+        return max(branch.first_read, branch.fork, self._position)
+
+    def _reserve(self, branch: Branch, start: int, stop: int) -> Ints | None:
+        """Reserves the KV slots that outlast the step. A later step needs all of an unfinished branch."""
+        return self.cache.reserve(branch.keys[: max(branch.keep, start) if stop == len(branch.keys) else stop])
+
+    def _add_run(
+        self,
+        step: StepBuilder,
+        branch: Branch,
+        start: int,
+        stop: int,
+        slots: Ints,
+        cached: int,
+        states: RunStates | None = None,
+    ) -> bool:
+        position, is_whole = max(self._position, branch.fork), stop == len(branch.keys)
         if start < stop:
             reads = [part for read in branch.reads if (part := read.within(position, stop))]
-            step.add(branch.keys, start, stop, slots, reads, cached)
-        self._position = 0 if stop == length else max(stop, position)
-        return stop == length
+            step.add(branch.keys, start, stop, slots, reads, cached, states)
+        self._position = 0 if is_whole else max(stop, position)
+        return is_whole
 
     def _check_finished(self, state: RequestState[Request]) -> None:
         if state.is_scheduled and not state.unread:
@@ -170,12 +189,10 @@ class RecurrentScheduler(Scheduler):
         return build_tree(states, is_recurrent=True)
 
     def _add_branch(self, step: StepBuilder, branch: Branch) -> bool:
-        states, length, position = self.cache.states, len(branch.keys), max(self._position, branch.fork)
+        states, length, path = self.cache.states, len(branch.keys), self.cache.path(branch.keys)
         assert states is not None
-        path = self.cache.path(branch.keys)
-        start = states.deepest(path[: max(branch.first_read, position)])
-        stop = min(length, start + self.budget.step_tokens - step.rows)
-        if step.rows == self.budget.step_tokens or step.path_entries + stop > self.budget.path_entries:
+        start = states.deepest(path[: self._deepest_start(branch)])
+        if (stop := step.reach(start, length, self.budget)) is None:
             return False
         # Where the cached tokens end, this prompt leaves an earlier call's, and so may the next.
         lasting = {at for at in (*branch.later_forks, len(path), branch.prompt_end) if at <= branch.prompt_end}
@@ -186,16 +203,12 @@ class RecurrentScheduler(Scheduler):
         needed = [start] if stop == length else [start, stop]
         if (kept := states.fit(path, needed, wanted, may_drop=not step.rows)) is None:
             return False
-        if (slots := self.cache.reserve(branch.keys[: max(branch.keep, start) if stop == length else stop])) is None:
+        if (slots := self._reserve(branch, start, stop)) is None:
             return False
         run = states.reserve(slots, start, kept, lasting)
-        if start < stop:
-            reads = [part for read in branch.reads if (part := read.within(position, stop))]
-            step.add(branch.keys, start, stop, slots, reads, len(path), run)
         if start not in branch.later_forks:
             states.spend(run.source)
-        self._position = 0 if stop == length else max(stop, position)
-        return stop == length
+        return self._add_run(step, branch, start, stop, slots, len(path), run)
 
 
 class UnsharedScheduler(Scheduler):

@@ -12,6 +12,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from sidebranch.planning.budget import Budget
 from sidebranch.planning.recurrent import NONE, RunStates, StatePlan
 from sidebranch.planning.request import Ints, Readout, common_prefix, split_keys
 from sidebranch.planning.tree import Read
@@ -72,6 +73,11 @@ class StepBuilder:
         self._sources: list[int] = []  # This has the state that each run starts from.
         self._targets: dict[int, int] = {}  # This has the slots that states are saved to, by the row that they follow.
         self._reads: dict[Readout, list[tuple[Read, int]]] = defaultdict(list)  # Each has the row of its position 0.
+
+    def reach(self, start: int, length: int, budget: Budget) -> int | None:
+        """Returns how far the step can take a sequence of `length` tokens from `start`, or None if it is full."""
+        stop = min(length, start + budget.step_tokens - self.rows)
+        return None if self.rows == budget.step_tokens or self.path_entries + stop > budget.path_entries else stop
 
     def add(
         self,
