@@ -9,7 +9,7 @@ import torch
 
 import sidebranch
 from bench.models import structural_recipe
-from sidebranch.benchmark.peers.scoring import Scorer, Tokens
+from sidebranch.benchmark.peers.scoring import Tokens, TransformersScorer
 from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds
 from sidebranch.benchmark.tolerances import within, within_peer_error
 from sidebranch.benchmark.workloads import PATTERNS, WORDS, Workload
@@ -21,7 +21,7 @@ ON_GPU = torch.cuda.is_available()
 @pytest.fixture
 def assert_right(scalar_model):
     """Checks scores against transformers on the tokens that were read, which may differ between the two sides."""
-    load = partial(Scorer.load, [Checkpoint(scalar_model)], torch.device("cuda" if ON_GPU else "cpu"))
+    load = partial(TransformersScorer.load, [Checkpoint(scalar_model)], torch.device("cuda" if ON_GPU else "cpu"))
 
     def check(scores, explained):
         sequences = [Tokens(explanation.token_ids["reward"]) for explanation in explained]

@@ -21,7 +21,7 @@ from bench.models import (
 from sidebranch.benchmark.peers.generating import generate, generate_by_adapter
 from sidebranch.benchmark.peers.kv_reuse import generate_reusing_kv, score_reusing_kv
 from sidebranch.benchmark.peers.loading import load_model
-from sidebranch.benchmark.peers.scoring import Scorer, Tokens
+from sidebranch.benchmark.peers.scoring import Tokens, TransformersScorer
 from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, exactly
@@ -71,7 +71,7 @@ def test_branches(kind, backbones, tokenizer, scalar_model, other_backbone, tmp_
     adapters = save_adapters(kind, tmp_path, tokenizer) if kind != "prompted" else None
     reward = load(structural_recipe(tmp_path, folder, branch=adapters))
     expected, options = reward.explain(job.prompts, job.responses), {"do_sample": False, **exactly(32)}
-    scorer = Scorer.load([Checkpoint(folder)])
+    scorer = TransformersScorer.load([Checkpoint(folder)])
     model = load_model(AutoModelForCausalLM, Checkpoint(MODEL))
     if kind == "prompted":
         plain = {"one generate": partial(generate, model, **options)}
@@ -109,7 +109,7 @@ def test_critique(tokenizer, scalar_model, tmp_path, race):
     job, opening, samples = PATTERNS["critique"].make(1), CRITIQUE_OPENING, 8
     reward = load(critique_recipe(tmp_path, scalar_model, 64, samples))
     model = load_model(AutoModelForCausalLM, Checkpoint(MODEL))
-    scorer = Scorer.load([Checkpoint(scalar_model)])
+    scorer = TransformersScorer.load([Checkpoint(scalar_model)])
     scorer.models[0].config.pad_token_id = None  # The head reads the closing token.
     options = {"do_sample": True, "temperature": 0.5, "top_k": 0, **exactly(64)}
     open_chats = partial(encode, tokenizer, job, [[opening] * samples] * 2, closed=False)

@@ -7,7 +7,7 @@ import pytest
 import sidebranch
 from bench import tiny
 from bench.models import MODEL, save_with_random_head
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
 from sidebranch.benchmark.timing import score_cold
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, Workload
@@ -64,7 +64,7 @@ def test_experts(race, tmp_path):
     reward = sidebranch.load(tiny.save(tmp_path, model, tokenizer), device="cpu")
     assert reward.paths[0].startswith("hosted")
     encode = partial(PeerTokenizer(tokenizer).encode, job.prompts, job.responses)
-    peers = Scorer.load([Checkpoint(tmp_path)]).strategies(encode)
+    peers = TransformersScorer.load([Checkpoint(tmp_path)]).strategies(encode)
     within(score_cold(reward, job), peers["one at a time"]()).require()
     race.run(reward, job, peers)
     race.report("experts")

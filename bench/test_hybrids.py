@@ -7,7 +7,7 @@ import torch
 
 import sidebranch
 from bench.test_host import distinct_tokens
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
 from sidebranch.benchmark.shapes import SHAPES, save_shape
 from sidebranch.benchmark.timing import score_cold
 from sidebranch.benchmark.tolerances import within
@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 def test_beside_transformers(pattern, prompts, target, folder, race):
     reward, job = sidebranch.load(folder, device="cpu"), PATTERNS[pattern].make(prompts)
     encode = partial(PeerTokenizer(Checkpoint(folder).tokenizer).encode, job.prompts, job.responses)
-    peers = Scorer.load([Checkpoint(folder)]).strategies(encode)
+    peers = TransformersScorer.load([Checkpoint(folder)]).strategies(encode)
     (agreement := within(score_cold(reward, job), peers["one at a time"]())).require()
     race.report(f"hybrid, {pattern}: {reward.stats}; {agreement}")
     race.run(reward, job, peers)

@@ -9,7 +9,7 @@ import torch
 import sidebranch
 from bench.models import critique_recipe
 from bench.test_scoring import rm_bench
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
 from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds
 from sidebranch.benchmark.workloads import PATTERNS, Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ def test_the_error_of_bfloat16(scalar_model, report, pytestconfig):
         for dtype in ("float32", "bfloat16")
     )
     sequences = PeerTokenizer(checkpoint.tokenizer, False).encode(job.prompts, job.responses)
-    theirs, errors = Scorer.load([checkpoint], dtype=torch.bfloat16).score(sequences), []
+    theirs, errors = TransformersScorer.load([checkpoint], dtype=torch.bfloat16).score(sequences), []
     for name, scores in [("sidebranch", ours), ("transformers", theirs)]:
         errors.append([np.abs(scores - exact).mean(), np.abs(scores - exact).max()])
         signs = _signs_of_pairs(scores) * _signs_of_pairs(exact)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import sidebranch
 from sidebranch.benchmark.ceilings import large_matmuls, measure_ceilings, work_done
 from sidebranch.benchmark.peers.kv_reuse import score_reusing_kv
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
 from sidebranch.benchmark.plot import draw_speed_ups
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, Workload, forking, rm_bench_sample
@@ -60,7 +60,7 @@ def test_scoring(name, scalar_model, race, plotted, pytestconfig):
     job, templated = make_workload(name, pytestconfig), name == "no_sharing"
     reward = sidebranch.load(scalar_model, device="cpu", templated=templated)
     checkpoint = Checkpoint(scalar_model)
-    scorer = Scorer.load([checkpoint])
+    scorer = TransformersScorer.load([checkpoint])
     encode = partial(PeerTokenizer(checkpoint.tokenizer, templated).encode, job.prompts, job.responses)
 
     def reuse_prompts(batched):

@@ -12,7 +12,7 @@ from bench import tiny
 from sidebranch.benchmark.peers.generating import generate
 from sidebranch.benchmark.peers.kv_reuse import generate_reusing_kv, score_reusing_kv
 from sidebranch.benchmark.peers.loading import Float32Compute, load_model
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from tests import reference
 
@@ -21,7 +21,7 @@ SEQUENCES = PeerTokenizer(tiny.make_tokenizer()).encode(PROMPTS, RESPONSES, find
 
 
 def load(folders, implicit):
-    return Scorer.load(list(map(Checkpoint, folders)), implicit=implicit)
+    return TransformersScorer.load(list(map(Checkpoint, folders)), implicit=implicit)
 
 
 @pytest.mark.parametrize("pad_id", [0, 3, None])
@@ -54,11 +54,11 @@ def test_reusing_the_kv_changes_no_generated_token(checkpoint):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_a_16_bit_model_can_compute_what_its_float32_copy_does(family, checkpoint):
-    scorer = Scorer.load([Checkpoint(checkpoint(family))], dtype=torch.bfloat16)
+    scorer = TransformersScorer.load([Checkpoint(checkpoint(family))], dtype=torch.bfloat16)
     with Float32Compute():
         widened = scorer.score(SEQUENCES[:4])
     assert np.abs(widened - scorer.score(SEQUENCES[:4])).max() > 1e-3
-    np.testing.assert_allclose(widened, Scorer([scorer.models[0].float()]).score(SEQUENCES[:4]), atol=1e-6)
+    np.testing.assert_allclose(widened, TransformersScorer([scorer.models[0].float()]).score(SEQUENCES[:4]), atol=1e-6)
 
 
 def test_a_config_cannot_choose_the_peers_attention_code(checkpoint, tmp_path):

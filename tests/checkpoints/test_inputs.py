@@ -19,7 +19,7 @@ from sidebranch import ModelError
 from sidebranch.api.building import prepare
 from sidebranch.benchmark.check import check_model
 from sidebranch.benchmark.peers.choosing import has_scorer, peer_tokenizer
-from sidebranch.benchmark.peers.scoring import Scorer
+from sidebranch.benchmark.peers.scoring import TransformersScorer
 from tests import reference
 from tests.checkpoints.test_checkpoint import edit_config, edit_tensors
 from tests.checkpoints.test_heads import mlp, named
@@ -131,7 +131,9 @@ def test_the_reference_of_check_and_bench_reads_as_the_publisher_does(layout, mo
     assert has_scorer("scalar", setup)
     sequences = peer_tokenizer(setup).encode(PROMPTS, RESPONSES)
     for batch_size in (1, 3):
-        assert Scorer.load([setup.checkpoint]).score(sequences, batch_size) == pytest.approx(expected, abs=1e-4)
+        assert TransformersScorer.load([setup.checkpoint]).score(sequences, batch_size) == pytest.approx(
+            expected, abs=1e-4
+        )
 
 
 def test_check_renders_with_the_variables_and_the_date_that_scoring_does(model):

@@ -16,7 +16,7 @@ from gpu import check, stage
 from gpu.jobs import JOBS
 from gpu.speed import check_sample
 from sidebranch.benchmark.kernel_workloads import KernelWorkloads
-from sidebranch.benchmark.peers.scoring import Scorer, Tokens
+from sidebranch.benchmark.peers.scoring import Tokens, TransformersScorer
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch_kernels import HeadShape, torch_ops
 from sidebranch_kernels.cases import CASES
@@ -80,7 +80,7 @@ def test_the_kernels_read_the_tilings_that_tuning_wrote(rehearse, tmp_path, monk
 
 
 def test_the_timed_jobs_reject_bfloat16_scores_that_are_a_tenth_off(checkpoint):
-    peer = Scorer.load([Checkpoint(checkpoint())], dtype=torch.bfloat16)
+    peer = TransformersScorer.load([Checkpoint(checkpoint())], dtype=torch.bfloat16)
     sequences = list(map(Tokens, np.random.default_rng(0).integers(4, 300, (16, 20)).tolist()))
     scores = peer.score(sequences, batch_size=16)
     assert check_sample(scores, sequences, peer).holds

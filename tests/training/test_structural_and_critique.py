@@ -89,7 +89,7 @@ def test_a_structural_result_reads_what_it_was_trained_on_also_after_a_move(
     moved = train("structural", *flags[1:], model=two_branches).folder.rename(tmp_path / "moved")
     shutil.rmtree(two_branches.parent)
     monkeypatch.setattr(branches, "BUILT_IN", [replace(branch, instruction="Other.") for branch in branches.BUILT_IN])
-    monkeypatch.setattr(branches.Layout.__init__, "__defaults__", (" = ", "; ", "Facts:"))
+    monkeypatch.setattr(branches.BranchLayout.__init__, "__defaults__", (" = ", "; ", "Facts:"))
     again = explain(moved, texts)
     assert [explanation.token_ids for explanation in again] == [explanation.token_ids for explanation in explained]
     assert [explanation.score for explanation in again] == pytest.approx(

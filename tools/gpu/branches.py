@@ -13,7 +13,7 @@ from gpu.folders import reward_model
 from gpu.row import Row
 from gpu.speed import Case, check_sample
 from sidebranch.benchmark.peers.generating import generate
-from sidebranch.benchmark.peers.scoring import Scorer, Tokens
+from sidebranch.benchmark.peers.scoring import Tokens, TransformersScorer
 from sidebranch.benchmark.timing import score_cold, seconds
 from sidebranch.benchmark.workloads import Workload, exactly
 from sidebranch.checkpoints.checkpoint import Checkpoint
@@ -55,8 +55,8 @@ def measure_streams(device: torch.device, shape: str) -> Iterator[Row]:
     yield Row.figure(name, times[False] / times[True], "x one stream", 1.1)
 
 
-def _load_peer(folder: Path, device: torch.device) -> Scorer:
-    return Scorer.load([Checkpoint(folder)], device, choose_placement(device, "auto", "auto").dtype)
+def _load_peer(folder: Path, device: torch.device) -> TransformersScorer:
+    return TransformersScorer.load([Checkpoint(folder)], device, choose_placement(device, "auto", "auto").dtype)
 
 
 def _time(
@@ -70,6 +70,6 @@ def _time(
     return typical, explained
 
 
-def _check(name: str, explained: list[sidebranch.Explanation], peer: Scorer) -> Row:
+def _check(name: str, explained: list[sidebranch.Explanation], peer: TransformersScorer) -> Row:
     scores, sequences = [each.score for each in explained], [Tokens(each.token_ids["reward"]) for each in explained]
     return Row.check(f"{name}, against float32 transformers", check_sample(scores, sequences, peer))

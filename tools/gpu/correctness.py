@@ -13,7 +13,7 @@ import sidebranch
 from bench import tiny
 from gpu.row import Row
 from gpu.shapes import config_of
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
 from sidebranch.benchmark.tolerances import Agreement, within, within_peer_error
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.models.families import describe_decoder, describe_encoder
@@ -91,7 +91,7 @@ def _check_reward(name: str, folders: list[Path], implicit: bool, device: torch.
     def check(what: str, scores: Any, expected: Any) -> Row:
         return Row.check(f"{name}: {what}", within(scores, expected, per=summed_tokens))
 
-    load_peer = partial(Scorer.load, list(map(Checkpoint, folders)), device, implicit=implicit)
+    load_peer = partial(TransformersScorer.load, list(map(Checkpoint, folders)), device, implicit=implicit)
     exact, reward = load_peer().score(sequences), load("float32")
     cold = reward.score(*job)
     yield check("float32 against transformers", cold, exact)

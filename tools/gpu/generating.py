@@ -18,7 +18,7 @@ from bench import tiny
 from gpu.correctness import REAL_HEADS
 from gpu.row import Row
 from sidebranch.benchmark.peers.loading import load_model
-from sidebranch.benchmark.peers.scoring import Scorer, Scores, Tokens
+from sidebranch.benchmark.peers.scoring import Scores, Tokens, TransformersScorer
 from sidebranch.benchmark.tolerances import Agreement, within
 from sidebranch.checkpoints.checkpoint import Checkpoint
 
@@ -57,7 +57,7 @@ def check_generating(device: torch.device, label: str) -> Iterator[Row]:
 
 
 def _linear_head_values(folder: Path, sequences: list[list[int]]) -> Scores:
-    return Scorer.load([Checkpoint(folder)]).score(list(map(Tokens, sequences)))
+    return TransformersScorer.load([Checkpoint(folder)]).score(list(map(Tokens, sequences)))
 
 
 @torch.inference_mode()

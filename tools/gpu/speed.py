@@ -16,7 +16,7 @@ from sidebranch.api.building import prepare
 from sidebranch.benchmark.gpu_watch import find_gpu, watching
 from sidebranch.benchmark.peers.judging import JudgingPeer
 from sidebranch.benchmark.peers.loading import Float32Compute
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer, Tokens
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, Tokens, TransformersScorer
 from sidebranch.benchmark.timing import score_cold, seconds
 from sidebranch.benchmark.tolerances import ENOUGH_SCORES, Agreement, within_peer_error
 from sidebranch.benchmark.workloads import PATTERNS, Pattern, Workload
@@ -50,7 +50,7 @@ _CASES = {
 def measure_scoring(device: torch.device, shape: str) -> Iterator[Row]:
     shape, dtype = shape if device.type == "cuda" else "rehearsal", choose_placement(device, "auto", "auto").dtype
     checkpoint = Checkpoint(folder := reward_model(shape, device, byte_level=True))
-    reward, peer = sidebranch.load(folder, device=str(device)), Scorer.load([checkpoint], device, dtype)
+    reward, peer = sidebranch.load(folder, device=str(device)), TransformersScorer.load([checkpoint], device, dtype)
     for case in _CASES[shape]:
         job = case.make()
         name, encode = f"{shape}, {job.description}", partial(PeerTokenizer(checkpoint.tokenizer).encode, job.prompts)
@@ -94,7 +94,7 @@ def measure_judge(device: torch.device, kind: str) -> Iterator[Row]:
     yield Row.figure(name, best / ours, "x transformers' best batching", 10)
 
 
-def check_sample(scores: Any, sequences: list[Tokens], peer: Scorer) -> Agreement:
+def check_sample(scores: Any, sequences: list[Tokens], peer: TransformersScorer) -> Agreement:
     """Checks evenly spaced scores, since float32 is slow at these shapes."""
     spaced = slice(None, None, max(len(sequences) // ENOUGH_SCORES, 1))
     with Float32Compute():

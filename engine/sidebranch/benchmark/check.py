@@ -15,7 +15,7 @@ from sidebranch.api.building import build, kind_of, parts_of, read_arguments, se
 from sidebranch.benchmark.peers.choosing import has_judge, has_scorer, peer_checkpoints, peer_tokenizer
 from sidebranch.benchmark.peers.judging import JudgingPeer
 from sidebranch.benchmark.peers.loading import float32_device
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer, Scores
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scores, Strategies, TransformersScorer
 from sidebranch.benchmark.replay import record
 from sidebranch.benchmark.subject import Subject
 from sidebranch.benchmark.timing import score_cold, timed
@@ -44,10 +44,7 @@ class CheckResult:
     seconds: float
     peer_seconds: float
     peer_strategy: str  # the fastest
-    texts: tuple[int, int] = (
-        0,
-        0,
-    )  # Of the texts that transformers generated again, these were equal, and these are all.
+    texts: tuple[int, int] = (0, 0)  # the equal ones among the texts that transformers generated again, and all
 
     @property
     def holds(self) -> bool:
@@ -131,19 +128,15 @@ def _check_scorer(load: Callable[[], Reward], setup: Setup) -> CheckResult:
     stats, paths = reward.stats, reward.paths
     reward.release()
     del reward
-    gc.collect()
 
-    strategies = Scorer.load(checkpoints, placement.device, placement.dtype, implicit).strategies(encode)
-    runs = {name: _best_of(strategy, runs=2) for name, strategy in strategies.items()}
-    theirs, fastest = runs["one at a time"][0], min(runs, key=lambda name: runs[name][1])
-    del strategies
-    gc.collect()
-
+    load_peer = partial(TransformersScorer.load, checkpoints, placement.device, placement.dtype, implicit)
+    scores, fastest, peer_seconds = _run_strategies(lambda: load_peer().strategies(encode), runs=2)
+    theirs = scores["one at a time"]
     if placement.dtype == torch.float32:  # With large scores, transformers' strategies disagree among themselves.
-        exact, peer_scores = theirs, [scores for scores, _ in runs.values()]
+        exact, peer_scores = theirs, list(scores.values())
     else:
         device = float32_device(checkpoints, placement.device)
-        exact, peer_scores = Scorer.load(checkpoints, device, implicit=implicit).score(sequences), [theirs]
+        exact, peer_scores = TransformersScorer.load(checkpoints, device, implicit=implicit).score(sequences), [theirs]
     summed_tokens = [tokens.response_length if len(checkpoints) == 2 else 1 for tokens in sequences]
     return CheckResult(
         placement,
@@ -155,7 +148,7 @@ def _check_scorer(load: Callable[[], Reward], setup: Setup) -> CheckResult:
         shared=1 - stats.computed_tokens / stats.input_tokens,
         agreement=within_peer_error(ours, exact, peer_scores, per=summed_tokens),
         seconds=our_seconds,
-        peer_seconds=runs[fastest][1],
+        peer_seconds=peer_seconds,
         peer_strategy=fastest,
     )
 
@@ -169,13 +162,10 @@ def _check_judge(load: Callable[[], Reward], kind: str, recipe: Recipe, setup: S
     our_seconds, paths = _best_of(partial(score_cold, reward, job), runs=2)[1], reward.paths
     reward.release()
     del reward, subject
-    gc.collect()
 
-    strategies = JudgingPeer(kind, recipe, setup, placement.device, placement.dtype).strategies(job, explained)
-    runs = {name: _best_of(strategy, runs=1) for name, strategy in strategies.items()}
-    exact, fastest = runs["one at a time"][0], min(runs, key=lambda name: runs[name][1])
-    del strategies
-    gc.collect()
+    load_peer = partial(JudgingPeer, kind, recipe, setup, placement.device, placement.dtype)
+    scores, fastest, peer_seconds = _run_strategies(lambda: load_peer().strategies(job, explained), runs=1)
+    exact = scores["one at a time"]
     if placement.dtype != torch.float32:
         device = float32_device([setup.checkpoint], placement.device)
         exact = JudgingPeer(kind, recipe, setup, device, torch.float32).score(job, explained)
@@ -188,9 +178,9 @@ def _check_judge(load: Callable[[], Reward], kind: str, recipe: Recipe, setup: S
         responses=len(explained),
         tokens=stats.input_tokens,
         shared=1 - stats.computed_tokens / stats.input_tokens,
-        agreement=within_peer_error([each.score for each in explained], exact, [scores for scores, _ in runs.values()]),
+        agreement=within_peer_error([each.score for each in explained], exact, list(scores.values())),
         seconds=our_seconds,
-        peer_seconds=runs[fastest][1],
+        peer_seconds=peer_seconds,
         peer_strategy=fastest + generated,
     )
 
@@ -202,6 +192,15 @@ def _make_job(tokenizer: PeerTokenizer, prompts: int, limit: int) -> Workload:
         if all(len(tokens.ids) <= limit for tokens in tokenizer.encode(job.prompts, job.responses)):
             return job
     raise InputError(f"even the shortest sample is longer than max_length, {limit}")
+
+
+def _run_strategies(load: Callable[[], Strategies], runs: int) -> tuple[dict[str, Scores], str, float]:
+    """Returns each strategy's scores, the fastest one and its time. Unused weights are freed before and after."""
+    gc.collect()
+    results = {name: _best_of(strategy, runs) for name, strategy in load().items()}
+    gc.collect()
+    fastest = min(results, key=lambda name: results[name][1])
+    return {name: scores for name, (scores, _) in results.items()}, fastest, results[fastest][1]
 
 
 def _best_of(score: Callable[[], Any], runs: int) -> tuple[Scores, float]:

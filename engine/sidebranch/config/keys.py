@@ -20,7 +20,7 @@ class AnyText(str):
     """The type of a key whose text may be blank."""
 
 
-class Parts(dict[str, Any]):
+class PartTables(dict[str, Any]):
     """The type of a key whose tables are recipes themselves."""
 
 
@@ -35,7 +35,7 @@ _LARGEST_NUMBER = 1e30
 # For each type of key, this has the types that TOML may give, and what a message calls them.
 _TYPES: dict[type, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys((str, AnyText, ModelName), ((str,), "text in quotes")),
-    **dict.fromkeys((dict, Parts), ((dict,), "a table")),
+    **dict.fromkeys((dict, PartTables), ((dict,), "a table")),
     Path: ((str,), "a path in quotes"),
     int: ((int,), "a whole number"),
     float: ((int, float), "a number"),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sidebranch.config.keys import Keys, Parts, check_table, fold_keys
+from sidebranch.config.keys import Keys, PartTables, check_table, fold_keys
 from sidebranch.config.options import LOCAL_OPTIONS
 from sidebranch.config.parsing import parse_options
 from sidebranch.config.templates import locate_template, with_template_text
@@ -120,7 +120,7 @@ def _read_table(table: Any, recipe: Recipe, keys_of: KeysOf, depth: int) -> Reci
         values = check_table(table, {"kind": str, **keys, **(_PART_KEYS if depth else {})}, recipe.file)
         if "model" in keys and "model" not in values:
             raise InputError("needs a model: a hub id or a folder")
-        tables = values.pop("part", {}) if keys.get("part") is Parts else None
+        tables = values.pop("part", {}) if keys.get("part") is PartTables else None
         if tables is not None and not (1 <= len(tables) <= _MOST_PARTS and depth < _DEEPEST_SUM):
             raise InputError(
                 f"a {kind} needs from 1 to {_MOST_PARTS} tables [part.NAME], at most {_DEEPEST_SUM} sums deep"

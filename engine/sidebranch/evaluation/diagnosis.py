@@ -18,7 +18,7 @@ _NUMBERED = re.compile(r"(criterion|rival|step)_\d+")
 
 
 @dataclass(frozen=True)
-class Parts:
+class PartValues:
     """The value of each part of each response's score."""
 
     names: list[str]
@@ -61,7 +61,7 @@ class PartsReader:
         """Whether the parts that were read mean something apart, which a head's labels do not."""
         return self._is_structural or self.are_critiques or self._are_summands
 
-    def read(self, cases: Sequence[Case]) -> Parts | None:
+    def read(self, cases: Sequence[Case]) -> PartValues | None:
         """Returns None if there are no explanations, or if their parts are only DPO's."""
         if self._place is None:
             self._unexplained = self._unexplained or (None if cases[0].explanations else cases[0])
@@ -77,7 +77,7 @@ class PartsReader:
             rows += [[parts[name] for name in self._names] for parts in found]
         values, scores = np.array(rows, np.float64), [score for case in cases for score in case.scores]
         self._are_summands = self._are_summands and np.allclose(values.sum(1), scores, atol=1e-4)
-        return Parts(self._names, values)
+        return PartValues(self._names, values)
 
     def _start(self, first: Case) -> None:
         explanation, self._place = first.explanations[0], first.task.record.place

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sidebranch.config.keys import Parts, option_keys
+from sidebranch.config.keys import PartTables, option_keys
 from sidebranch.config.options import Scope, options_in
 from sidebranch.config.recipe import Recipe
 from sidebranch.data.record import find_key
@@ -25,7 +25,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 class SumReward(Reward):
     """Its parts share one engine, so on a GPU their models run side by side."""
 
-    keys = {"part": Parts, **option_keys(Scope.PROCESS, Scope.REWARD)}
+    keys = {"part": PartTables, **option_keys(Scope.PROCESS, Scope.REWARD)}
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup, columns=[name for part in setup.parts.values() for name in part.columns])

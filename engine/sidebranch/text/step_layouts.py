@@ -26,7 +26,7 @@ class Chain:
     notices: tuple[str, ...] = ()
 
 
-class Layout(ABC):
+class StepLayout(ABC):
     default_separator: ClassVar[str] = "\n"
     markers: ClassVar[tuple[str, ...]] = ()  # A message must not be able to write these tokens.
     is_chat: ClassVar[bool] = False
@@ -50,7 +50,7 @@ class Layout(ABC):
         return self._pieces.encode([self._pieces.escape(well_formed(text)) for text in texts], known)
 
 
-class Qwen(Layout):
+class Qwen(StepLayout):
     default_separator, markers, is_chat = "\n\n", ("<extra_0>",), True
     _SYSTEM = {"role": "system", "content": "Please reason step by step, and put your final answer within \\boxed{}."}
 
@@ -68,13 +68,13 @@ class Qwen(Layout):
         return Chain(ids, _one_for_each(ids == self._tokenizer.convert_tokens_to_ids(marker), steps), notices)
 
 
-class Skywork(Layout):
+class Skywork(StepLayout):
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
         problem, newline, *lines = self._tokenise([f"{_as_text(prompt)}\n", "\n", *steps], known)
         return _spliced([self._bos, problem], lines, newline[-1:])
 
 
-class Trl(Layout):
+class Trl(StepLayout):
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
         problem, *texts = self._tokenise([_as_text(prompt), *steps], known)
         [separator] = self._pieces.encode([self._separator], known)  # The recipe may name a special token.
@@ -83,7 +83,7 @@ class Trl(Layout):
         return _spliced([self._bos, problem], texts, separator)
 
 
-class Shepherd(Layout):
+class Shepherd(StepLayout):
     _TAG = " ки"
 
     def verdict_tokens(self, template: Template) -> list[int]:
@@ -96,7 +96,7 @@ class Shepherd(Layout):
         return _spliced([self._bos], [first, *(ids[len(tagged) :] for ids in later)], tagged[len(word) :])
 
 
-class Rlhflow(Layout):
+class Rlhflow(StepLayout):
     default_separator, is_chat = "\n\n", True
 
     def verdict_tokens(self, template: Template) -> list[int]:
@@ -124,7 +124,7 @@ class Rlhflow(Layout):
         return Chain(right, [at - 1 for at in _one_for_each(_differences(right, wrong), steps)], notices)
 
 
-LAYOUTS: dict[str, type[Layout]] = {
+LAYOUTS: dict[str, type[StepLayout]] = {
     "qwen": Qwen,
     "skywork": Skywork,
     "trl": Trl,

@@ -9,7 +9,7 @@ from sidebranch.text.chats import Chat, Exchange, count_characters
 from sidebranch.text.encoding import TOOLS_IGNORED, without_reasoning
 from sidebranch.text.messages import Message
 from sidebranch.text.reasoning import inline_reasoning
-from sidebranch.text.step_layouts import Chain, Layout
+from sidebranch.text.step_layouts import Chain, StepLayout
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import Pieces
 from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, fit_prompt, keep_tokens
@@ -38,7 +38,7 @@ class EncodedSteps:
 
 @dataclass(frozen=True)
 class StepEncoder:
-    layout: Layout
+    layout: StepLayout
     template: Template
     separator: str
     max_length: int

@@ -19,7 +19,7 @@ from sidebranch.errors import ModelError
 from sidebranch.progress import progress_bar
 from sidebranch.runtime.placement import Placement
 from sidebranch.training.settings import Tuning
-from sidebranch.training.work import Work, digest
+from sidebranch.training.work import WorkFolder, digest
 
 _MEASURED_ITEMS = 64  # The loss is measured on this many items, before and after training.
 
@@ -32,7 +32,7 @@ class Stage:
     batch: Callable[[Sequence[int], int], Any]  # It makes the model's input from item indices and the epoch.
 
 
-def fit(model: nn.Module, stage: Stage, tuning: Tuning, placement: Placement, work: Work) -> str:
+def fit(model: nn.Module, stage: Stage, tuning: Tuning, placement: Placement, work: WorkFolder) -> str:
     """Trains the model, or loads the weights that an earlier run trained. Returns the digest that names them."""
     settings = (
         replace(tuning, save_steps=0, gradient_checkpointing=False),

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from sidebranch.evaluation.bootstrap import intervals, ratio, resampled_sums, values
-from sidebranch.training.pairs import Pairs
+from sidebranch.training.pairs import TrainingPairs
 
 
-def measure(pairs: Pairs, scores: Sequence[float]) -> dict[str, Any]:
+def measure(pairs: TrainingPairs, scores: Sequence[float]) -> dict[str, Any]:
     """Returns the accuracies, with intervals from a bootstrap over prompts.
 
     Equal scores count as wrong. For the baseline, equal lengths count as half correct.

@@ -35,7 +35,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Pairs:
+class TrainingPairs:
     sides: list[Side]
     indices: list[tuple[int, int]]  # Each pair is the indices in `sides` of its chosen and its rejected response.
     prompts: list[int]  # Pairs that share a prompt have the same number here.
@@ -45,7 +45,7 @@ class Pairs:
         return [side.exchange for side in self.sides]
 
 
-def read_pairs(reader: Reader, file: str, held_out: float, seed: int) -> tuple[Pairs, Pairs]:
+def read_pairs(reader: Reader, file: str, held_out: float, seed: int) -> tuple[TrainingPairs, TrainingPairs]:
     """Returns the training pairs and the held-out pairs. The split depends only on the prompts and the seed."""
     by_prompt: dict[bytes, list[tuple[Side, Side]]] = {}
     equal = draws = 0
@@ -111,7 +111,7 @@ def _pairs_of(task: Task, variables: Variables) -> Iterator[tuple[Side, Side]]:
     return product(chosen, rejected)
 
 
-def _gather(groups: Sequence[Sequence[tuple[Side, Side]]]) -> Pairs:
+def _gather(groups: Sequence[Sequence[tuple[Side, Side]]]) -> TrainingPairs:
     """Joins the pairs of several prompts, and lists each side once."""
     numbers: dict[Side, int] = {}
     indices = [
@@ -119,4 +119,4 @@ def _gather(groups: Sequence[Sequence[tuple[Side, Side]]]) -> Pairs:
         for group in groups
         for chosen, rejected in group
     ]
-    return Pairs(list(numbers), indices, [number for number, group in enumerate(groups) for _ in group])
+    return TrainingPairs(list(numbers), indices, [number for number, group in enumerate(groups) for _ in group])

@@ -30,10 +30,10 @@ from sidebranch.text.chats import Exchange
 from sidebranch.text.encoding import Encoded, find_notices, find_truncation
 from sidebranch.training.held_out import measure
 from sidebranch.training.hybrids import is_hybrid
-from sidebranch.training.pairs import Pairs, Side, naming_records
+from sidebranch.training.pairs import Side, TrainingPairs, naming_records
 from sidebranch.training.saving import can_be_base, stored_options
 from sidebranch.training.settings import Tuning
-from sidebranch.training.work import Work, digest
+from sidebranch.training.work import WorkFolder, digest
 
 _BATCH = 128  # Results are saved after this many responses.
 _OTHER_MODEL = (
@@ -54,9 +54,9 @@ class Run:
     recipe: Recipe
     setup: Setup
     tuning: Tuning
-    pairs: Pairs
-    held_out: Pairs
-    work: Work
+    pairs: TrainingPairs
+    held_out: TrainingPairs
+    work: WorkFolder
     standalone: bool | None
     _warned: set[str] = field(default_factory=set)
 
@@ -104,7 +104,7 @@ class Run:
         compute: Callable[[slice, Progress], Sequence[Any]],
         batch: int = _BATCH,
     ) -> list[Any]:
-        """Calls `Work.cached` on one item for each side. An error names the side's record."""
+        """Calls `WorkFolder.cached` on one item for each side. An error names the side's record."""
 
         def compute_part(part: slice, progress: Progress) -> Sequence[Any]:
             with naming_records(sides[part]):
@@ -160,7 +160,7 @@ def start_run(
     arguments: dict[str, Any],
     settings: dict[str, Any],
     tuning: Tuning,
-    split: tuple[Pairs, Pairs],
+    split: tuple[TrainingPairs, TrainingPairs],
     output: Path,
     standalone: bool | None,
 ) -> Iterator[Run]:
@@ -176,7 +176,7 @@ def start_run(
     _check_model(setup)
     _check_options(setup, is_launched=bool(local_rank))
     processes = PartialState(cpu=setup.placement.device.type == "cpu", timeout=timedelta(hours=12))
-    work = Work(output, processes)
+    work = WorkFolder(output, processes)
     with work.locked():
         yield Run(recipe, setup, tuning, *split, work, standalone)
 

@@ -55,7 +55,7 @@ def _apply_umask(folder: Path) -> None:
                 file.chmod(mode)
 
 
-class Work:
+class WorkFolder:
     def __init__(self, output: Path, processes: PartialState) -> None:
         self.output, self.processes = output, processes
         self.folder = output.with_name(f".{output.name}.partial")

@@ -11,7 +11,7 @@ from sidebranch.benchmark.peers.embedding import TextEmbedder
 from sidebranch.benchmark.peers.generating import generate
 from sidebranch.benchmark.peers.judging import JudgingPeer, is_judge
 from sidebranch.benchmark.peers.loading import load_model
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scorer, Scores, Strategies, Tokens
+from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scores, Strategies, Tokens, TransformersScorer
 from sidebranch.benchmark.subject import Subject
 from sidebranch.benchmark.workloads import Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
@@ -58,7 +58,7 @@ def choose_peer(subject: Subject, job: Workload) -> Callable[[torch.device, torc
 
 
 def has_scorer(kind: str, setup: Setup) -> bool:
-    """Returns whether a `Scorer` computes the same reward from the same folders."""
+    """Returns whether a `TransformersScorer` computes the same reward from the same folders."""
     if kind not in ("scalar", "implicit") or setup.options.label is not None:
         return False
     checkpoint = setup.checkpoint
@@ -100,7 +100,7 @@ def _read_embedder(setup: Setup) -> Embedder:
 class _ScoringPeer:
     def __init__(self, subject: Subject, device: torch.device, dtype: torch.dtype) -> None:
         implicit = subject.kind == "implicit"
-        self._scorer = Scorer.load(peer_checkpoints(subject.setup), device, dtype, implicit)
+        self._scorer = TransformersScorer.load(peer_checkpoints(subject.setup), device, dtype, implicit)
         self._encode = partial(peer_tokenizer(subject.setup).encode, find_start=implicit)
 
     def score(self, job: Workload, explained: Sequence[Explanation]) -> Scores:
@@ -116,7 +116,7 @@ class _GeneratingPeer:
     def __init__(self, subject: Subject, device: torch.device, dtype: torch.dtype) -> None:
         self._checkpoint, self._is_critique = subject.setup.checkpoint, subject.kind == "critique"
         self._new_tokens = subject.recipe.settings["max_new_tokens"]
-        self._scorer = Scorer.load([self._checkpoint], device, dtype)
+        self._scorer = TransformersScorer.load([self._checkpoint], device, dtype)
         if self._is_critique:  # The head reads the closing token, even if that is also the pad token.
             self._scorer.models[0].config.pad_token_id = None
 

@@ -73,7 +73,7 @@ class PeerTokenizer:
 
 
 @dataclass(frozen=True)
-class Scorer:
+class TransformersScorer:
     """Scores token sequences with transformers' models."""
 
     models: Sequence[Any]  # a classifier; or a DPO policy, and its reference if it has one
@@ -85,7 +85,7 @@ class Scorer:
         device: torch.device = CPU,
         dtype: torch.dtype = torch.float32,
         implicit: bool = False,
-    ) -> "Scorer":
+    ) -> "TransformersScorer":
         if implicit:
             return cls([load_model(AutoModelForCausalLM, checkpoint, device, dtype) for checkpoint in checkpoints])
         [checkpoint] = checkpoints

@@ -8,7 +8,7 @@ from typing import Any
 from sidebranch.errors import InputError, blaming
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rewards.call import Call
-from sidebranch.rewards.judging.question import Question, Subject
+from sidebranch.rewards.judging.question import JudgedText, Question
 from sidebranch.text.chats import Chat, Exchange
 from sidebranch.text.encoding import ChatEncoder, without_reasoning
 from sidebranch.text.rendering import MARK
@@ -118,7 +118,7 @@ class Asker:
     def _fit(self, row: Row, criteria: Sequence[str], cut: Any, overhead: Any) -> Row:
         """Cuts a long prompt whatever the response, so that all its candidates see the same one."""
         slots, (prompts, responses) = len(self._question.slots), self._question.count_uses(row.columns)
-        blank = Subject("", [""] * slots, row.columns)
+        blank = JudgedText("", [""] * slots, row.columns)
         texts = [self._question.write(blank, criterion) for criterion in criteria]
         self._check_size(texts)
         needed = max(overhead(row.template, text) for text in texts) + SEAM * (prompts + responses)
@@ -136,7 +136,9 @@ class Asker:
 
     def _tokenise(self, row: Row, asks: Sequence[Ask]) -> list[Ints]:
         self._check_size([row.prompt * self._question.reads_prompt, *asks[0].responses])
-        texts = [self._question.write(Subject(row.prompt, ask.responses, row.columns), ask.criterion) for ask in asks]
+        texts = [
+            self._question.write(JudgedText(row.prompt, ask.responses, row.columns), ask.criterion) for ask in asks
+        ]
         self._check_size(texts)
         rendered = row.template.render_escaped([row.template.escape([_user(text)]) for text in texts], is_prompt=True)
         # The first is tokenised alone, so that a response that is far too long is refused after little work.

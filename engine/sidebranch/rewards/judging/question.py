@@ -18,7 +18,7 @@ _ENCLOSING_TAG = re.compile(r"<([\w-]+)>\s*\{\{")
 
 
 @dataclass(frozen=True)
-class Subject:
+class JudgedText:
     """What is judged, as text."""
 
     prompt: str
@@ -50,7 +50,7 @@ class Question:
             return [self.quote(item, markers) for item in value]
         return neutralise_markers(neutralise(value, self._tags), markers) if isinstance(value, str) else value
 
-    def write(self, subject: Subject, criterion: str) -> str:
+    def write(self, subject: JudgedText, criterion: str) -> str:
         variables = dict(zip(self.slots, subject.responses, strict=True))
         try:
             return self._template.render(
@@ -61,7 +61,7 @@ class Question:
 
     def count_uses(self, columns: Mapping[str, Any]) -> tuple[int, int]:
         """Returns how often it writes the prompt, and how often any response."""
-        text = self.write(Subject(f"{MARK}0", [f"{MARK}1"] * len(self.slots), columns), "")
+        text = self.write(JudgedText(f"{MARK}0", [f"{MARK}1"] * len(self.slots), columns), "")
         return text.count(f"{MARK}0"), text.count(f"{MARK}1")
 
 

@@ -26,7 +26,7 @@ Pair = tuple[str, str]  # This is a gold and an answer, each as `stated_answer` 
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class MathVerdict:
     gold: str | None = None  # This is the gold's formula. It is None if that cannot be parsed.
     is_equal: bool = False
     gave_up: bool = False  # The time or the memory ran out, so nothing is known.
@@ -42,10 +42,12 @@ class Checker:
         self._size = min(cores, _MOST_WORKERS)
         self._pools: dict[int, _Pool] = {}  # Each process has one, since threads do not survive a fork.
 
-    def compare(self, pairs: Iterable[Pair], check_cancelled: Callable[[], None] = lambda: None) -> dict[Pair, Verdict]:
+    def compare(
+        self, pairs: Iterable[Pair], check_cancelled: Callable[[], None] = lambda: None
+    ) -> dict[Pair, MathVerdict]:
         """Queues only a few pairs at a time, so that callers take turns, and an interrupt leaves little behind."""
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool(self._size))
-        futures, pending = dict[Pair, Future[Verdict]](), set[Future[Verdict]]()
+        futures, pending = dict[Pair, Future[MathVerdict]](), set[Future[MathVerdict]]()
         for pair in dict.fromkeys(pairs):
             if len(pending) >= 2 * self._size:
                 done, pending = wait(pending, return_when=FIRST_COMPLETED)
@@ -69,10 +71,10 @@ class _Pool:
     """Each of its threads has a worker, which ends with that thread."""
 
     def __init__(self, size: int) -> None:
-        self.verdicts, self._lock = LruCache[Future[Verdict]](_CACHED_VERDICTS), threading.Lock()
+        self.verdicts, self._lock = LruCache[Future[MathVerdict]](_CACHED_VERDICTS), threading.Lock()
         self._threads, self._local = ThreadPoolExecutor(size, "sidebranch-math"), threading.local()
 
-    def submit(self, pair: Pair) -> Future[Verdict]:
+    def submit(self, pair: Pair) -> Future[MathVerdict]:
         key = hashlib.blake2b(line := json.dumps(pair).encode() + b"\n", digest_size=16).digest()
         with self._lock:
             if (future := self.verdicts.get(key)) is None or (future.done() and future.exception()):
@@ -81,13 +83,13 @@ class _Pool:
         return future
 
 
-def _ask(local: threading.local, line: bytes) -> Verdict:
+def _ask(local: threading.local, line: bytes) -> MathVerdict:
     if "worker" not in vars(local) or local.worker.process.poll() is not None:
         local.worker = _Worker()
     if reply := local.worker.ask(line):
-        return Verdict(*reply)
+        return MathVerdict(*reply)
     del local.worker
-    return Verdict(gave_up=True)
+    return MathVerdict(gave_up=True)
 
 
 class _Worker:

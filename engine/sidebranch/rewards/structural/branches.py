@@ -24,7 +24,7 @@ class SideBranch:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BranchLayout:
     """The words around the texts and the passages. A trained folder stores them."""
 
     after_name: str = ": "
@@ -91,16 +91,16 @@ def read_branches(recipe: Recipe) -> list[SideBranch]:
     return [known[key] for key in listed]
 
 
-def read_layout(recipe: Recipe) -> Layout:
+def read_layout(recipe: Recipe) -> BranchLayout:
     try:
         values = check_table(
-            fold_keys(recipe.settings.get("layout", {})), dict.fromkeys(asdict(Layout()), object), recipe.file
+            fold_keys(recipe.settings.get("layout", {})), dict.fromkeys(asdict(BranchLayout()), object), recipe.file
         )
         if wrong := [key for key, value in values.items() if not isinstance(value, str)]:
             raise InputError(f"{wrong[0]} must be text in quotes")
     except InputError as error:
         raise recipe.error(f"[layout]: {error}") from None
-    return Layout(**values)
+    return BranchLayout(**values)
 
 
 def adapter_folders(recipe: Recipe) -> dict[str, Path]:

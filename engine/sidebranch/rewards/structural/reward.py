@@ -18,13 +18,13 @@ from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.blame import Blame, assign_blame, read_means
 from sidebranch.rewards.structural.branches import adapter_folders, merge_branches
 from sidebranch.rewards.structural.reader import BranchReader
-from sidebranch.rewards.structural.scorers import HeadScorer, JudgeScorer, Scorer
+from sidebranch.rewards.structural.scorers import HeadScorer, JudgeScorer, StructuralScorer
 from sidebranch.runtime.job import Job
 from sidebranch.text.encoding import find_notices, find_truncation
 from sidebranch.text.tokenizing import Pieces
 from sidebranch.text.truncation import Truncation
 
-_SCORERS: dict[str, Callable[[Recipe, Setup], Scorer]] = {"head": HeadScorer, "judge": JudgeScorer}
+_SCORERS: dict[str, Callable[[Recipe, Setup], StructuralScorer]] = {"head": HeadScorer, "judge": JudgeScorer}
 _UNTRAINED = (
     "a reward model that was never trained on branch texts gains little from them; run `sidebranch train structural`, "
     'or if this one was, set trained = true in the recipe; a chat model needs no training, with reader = "judge"'

@@ -21,7 +21,7 @@ _CRITERION = criteria.Criterion("helpful", "The response is correct and helpful.
 _REMEDY = f"if the model reasons first, set {NO_THINKING}; or else spell the choices as the model would write them"
 
 
-class Scorer(Protocol):
+class StructuralScorer(Protocol):
     questions: Sequence[str]  # Each follows the branch texts in a sequence. A head has none.
     names: Sequence[str]  # An explanation calls those sequences so.
     reply_length: int
