@@ -37,13 +37,11 @@ def draw_speed_ups(axes: Axes, runs: Sequence[Mapping[str, Run]]) -> None:
     """Draws a point for each workload of each run, with the range of its rounds."""
     largest = 1.0
     for number, workloads in enumerate(runs):
-        by_sharing = sorted(workloads.items(), key=lambda item: item[1]["sharing_ceiling"])
-        for index, (name, workload) in enumerate(by_sharing):
+        for name, workload in workloads.items():
             if ratio := find(workload, "peer.ratio"):
                 ceiling, low, high = workload["sharing_ceiling"], workload["peer"]["low"], workload["peer"]["high"]
                 axes.errorbar(ceiling, ratio, [[ratio - low], [high - ratio]], fmt="o", color=f"C{number}", capsize=3)
-                end, offset = (high, 5) if index % 2 else (low, -13)  # Alternating keeps neighbours' labels apart.
-                axes.annotate(name, (ceiling, end), (0, offset), textcoords="offset points", ha="center")
+                axes.annotate(name, (ceiling, ratio), (7, 0), textcoords="offset points", va="center")
                 largest = max(largest, ceiling)
     axes.axline((1, 1), (2, 2), color="grey", linestyle=":", label="sharing alone")
     axes.set(xlabel="sharing ceiling", ylabel="times transformers", xscale="log", yscale="log", xlim=(0.7, 2 * largest))
