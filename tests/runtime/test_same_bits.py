@@ -124,3 +124,12 @@ def test_random_batchings_give_the_same_bits(name, dtype, recipes, set_threads, 
                 reward.clear_cache()
             found |= explain(reward, order[first : first + size])
         assert found == expected
+
+
+@pytest.mark.parametrize("name", ["dpo", "judge", "process", "critique", "structural", "bert"])
+def test_a_trainers_default_device_changes_no_score(name, recipes):
+    reward, rows = sidebranch.load(recipes[name](), device="cpu"), (["blue", "blue"], ["seven", "blue seven"])
+    expected = reward.score(*rows, columns={"explanation": rows[0]}).tolist()
+    reward.clear_cache()
+    with torch.device("meta"):  # It stands in for a GPU.
+        assert reward.score(*rows, columns={"explanation": rows[0]}).tolist() == expected

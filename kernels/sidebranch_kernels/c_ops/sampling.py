@@ -10,6 +10,7 @@ from sidebranch_kernels.torch_ops.sample import penalise
 
 def sample(logits: Tensor, rule: SamplingRule, keys: Tensor, seen: Tensor | None, batch_indices: Tensor) -> Tensor:
     logits = penalise(logits, rule, seen, batch_indices).contiguous()
-    tokens, temperature, top_p = torch.empty(len(logits), dtype=torch.int32), float(rule.temperature), float(rule.top_p)
+    tokens = logits.new_empty(len(logits), dtype=torch.int32)
+    temperature, top_p = float(rule.temperature), float(rule.top_p)
     call("sample", tokens, logits, keys.int().contiguous(), *logits.shape, SAMPLING_BLOCK, temperature, top_p)
     return tokens
