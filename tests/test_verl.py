@@ -66,3 +66,11 @@ def test_a_recipe_may_be_in_the_containers_of_a_config_and_the_truth_a_list():
     for truth, right in ((np.array(["7", "seven"]), 1), (["8"], 0)):
         assert verl.compute_score("", "<think>8</think><answer>seven</answer>", truth, model=rule) == {"score": right}
     assert verl.compute_score("", "<answer>7</answer>", None, model=tags) == {"score": 1}
+
+
+@pytest.mark.parametrize(("name", "meant"), [("reasonning", "reasoning"), ("Chat-Template", "chat_template")])
+def test_a_misspelt_option_is_refused_and_verls_keywords_are_not(name, meant):
+    options = {"model": {"kind": "answer"}, "memory_limit_mb": 1024, "reward_model_tokenizer": None}
+    assert verl.compute_score("", "7", "7", **options) == {"score": 1}
+    with pytest.raises(InputError, match=f"unknown key '{name}'; did you mean {meant}"):
+        verl.compute_score("", "7", "7", **options, **{name: "drop"})

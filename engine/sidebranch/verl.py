@@ -1,6 +1,7 @@
 """Provides a reward function for verl, which calls it with one sample at a time."""
 
 import asyncio
+import difflib
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from sidebranch.rewards.base import Reward, make_call
 
 __all__ = ["compute_score", "compute_score_async"]
 
+_ARGUMENTS = ("model", *ALL_OPTIONS)
 _IN_FLIGHT = 64  # The client keeps this many connections. verl's eight workers then fill a server's batch.
 _LOADING = threading.Lock()
 _REWARDS: dict[str, Reward] = {}  # The keys are the arguments' text, since those need not be hashable.
@@ -28,9 +30,10 @@ def compute_score(
 
     verl's `reward_kwargs` give `model`, and any other argument of `sidebranch.load`. Each process loads it once.
     """
+    _check_spelling(tuple(kwargs))
     if "model" not in kwargs:
         raise InputError("compute_score needs a model: set reward.custom_reward_function.reward_kwargs.model")
-    arguments = {name: _as_plain(kwargs[name]) for name in ("model", *ALL_OPTIONS) if name in kwargs}
+    arguments = {name: _as_plain(kwargs[name]) for name in _ARGUMENTS if name in kwargs}
     with _LOADING:
         reward = _REWARDS[repr(arguments)] = _REWARDS.get(repr(arguments)) or load(**arguments)
 
@@ -61,6 +64,14 @@ async def compute_score_async(
     """Returns what `compute_score` does, for verl to await. Many samples are scored at once, and share a batch."""
     arguments = data_source, solution_str, ground_truth, extra_info
     return await asyncio.wrap_future(_threads(os.getpid()).submit(compute_score, *arguments, **kwargs))
+
+
+@cache
+def _check_spelling(names: tuple[str, ...]) -> None:
+    """verl adds keywords that differ between its versions, so only those that resemble one of ours are refused."""
+    for name in sorted(set(names).difference(_ARGUMENTS, ["memory_limit_mb"])):  # The last is for verl's sandbox.
+        if likely := difflib.get_close_matches(name.lower(), _ARGUMENTS, n=1, cutoff=0.8):
+            raise InputError(f"reward_kwargs has the unknown key {name!r}; did you mean {likely[0]}?")
 
 
 @cache

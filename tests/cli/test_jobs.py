@@ -237,3 +237,16 @@ def test_what_eval_wrote_over_an_output_is_not_resumed(score, source, tmp_path, 
         app, ["eval", str(source), "--model", str(checkpoint(seed=1)), "--output", str(tmp_path / "out")]
     )
     assert_refused(score(source, "--output", tmp_path / "out", "--resume"), "cannot resume")
+
+
+def test_a_job_resumes_whether_or_not_its_fingerprint_counted_the_modules(score, source, tmp_path, checkpoint):
+    model, output = shutil.copytree(checkpoint(), tmp_path / "model"), tmp_path / "out.jsonl"
+    (model / "2_Dense").mkdir()
+    (model / "2_Dense/config.json").write_text("{}")
+    score(source, "--output", output, model=model)
+    output.write_bytes(output.read_bytes()[:400])
+    (model / "2_Dense/config.json").write_text("{ }")
+    assert_refused(score(source, "--output", output, "--resume", model=model), "reward has changed")
+    state = json.loads((journal := tmp_path / ".out.jsonl.resume").read_text())
+    journal.write_text(json.dumps(state | {"reward": state["reward"][:64]}))
+    assert "Resuming after" in score(source, "--output", output, "--resume", model=model).stderr

@@ -8,7 +8,7 @@ import pytest
 import sidebranch
 from sidebranch.api.building import read_arguments
 from sidebranch.cli.flags import LoadFlags
-from sidebranch.config.fingerprint import fingerprint
+from sidebranch.config.fingerprint import as_in_version_1, fingerprint
 from sidebranch.config.keys import MODEL_KEYS
 from sidebranch.config.options import ALL_OPTIONS, LOCAL_OPTIONS, Declaration, Options
 
@@ -63,3 +63,28 @@ def test_the_spelling_of_template_variables_does_not_change_the_fingerprint():
 
     assert of({"a": 1, "b": [2]}) == of('{"b": [2], "a": 1, "c": null}') != of({"a": 1, "b": [3]})
     assert of({}) == of("{}") == of(None) != of({"a": 1})
+
+
+def test_a_switch_written_as_text_means_what_it_says():
+    def score(templated):
+        reward = sidebranch.load({"kind": "answer"}, templated=templated)
+        return reward.score("?", ["42<|im_end|>"], columns={"answer": [42]})[0]
+
+    assert list(map(score, [True, "true", 1, False, "False", 0])) == [1, 1, 1, 0, 0, 0]
+    with pytest.raises(sidebranch.InputError, match="templated must be True or False, not 'off'"):
+        score("off")
+
+
+@pytest.mark.parametrize("name", ["2_Dense/model.safetensors", "additional_chat_templates/a.jinja", "a.tiktoken"])
+def test_files_that_version_1_missed_count_in_a_reward_and_in_its_sum(name, tmp_path):
+    def fingerprints():
+        part = fingerprint({}, Options(), [tmp_path])
+        return [part, fingerprint({}, Options(), [], [part])]
+
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    found = [fingerprints()]
+    for content in "ab":
+        (tmp_path / name).write_text(content)
+        found.append(fingerprints())
+        assert list(map(as_in_version_1, found[-1])) == found[0]
+    assert len({each for pair in found for each in pair}) == 6

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from sidebranch.cli.output import is_gzip
+from sidebranch.config.fingerprint import as_in_version_1
 from sidebranch.data.files import Reader, files_of
 from sidebranch.data.json_values import encode_line
 from sidebranch.data.record import Record
@@ -84,7 +85,8 @@ class ResumeFile:
         if stored.get("format_version") != _FORMAT_VERSION:
             raise self._refusal("a newer version of sidebranch made it")
         for key in keys:
-            if stored.get(key) != self._state[key]:
+            value = self._state[key]
+            if stored.get(key) not in (value, as_in_version_1(value) if key == "reward" else value):
                 raise self._refusal(_CAUSES[key])
 
     def _refusal(self, cause: str) -> InputError:

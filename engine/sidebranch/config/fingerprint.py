@@ -12,6 +12,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from sidebranch.config.options import LOCAL_OPTIONS, Options
 
 _MODEL_FILES = (".json", ".jinja", ".txt", ".model", ".py", ".safetensors", ".bin")
+_VERSION_1_PATTERNS = ("*", "*_Pooling/*")
+_LATER_PATTERNS = ("[0-9]_*/*", "additional_chat_templates/*")  # The first is for sentence-transformers' modules.
 _LARGEST_READ = 64 << 20  # Reading every weight again would take longer than many a job.
 # This text is part of format version 1. An option that it lacks counts only where it differs from its default.
 _VERSION_1_OPTIONS = (
@@ -23,18 +25,38 @@ _VERSION_1_OPTIONS = (
 
 
 def fingerprint(settings: object, options: Options, sources: Sequence[Path], parts: Sequence[str] = ()) -> str:
-    """Digests the settings, the options that affect scores, the files, and the fingerprints of a sum's parts."""
-    digest = hashlib.sha256(f"({settings!r}, {_describe(options)}, {list(parts)!r})".encode(errors="replace"))
+    """Digests the settings, the options that affect scores, the files, and the fingerprints of a sum's parts.
+
+    If there are files that format version 1 did not count, their digest follows a hyphen.
+    """
+    description = f"({settings!r}, {_describe(options)}, {list(map(as_in_version_1, parts))!r})"
+    digest = hashlib.sha256(description.encode(errors="replace"))
+    later = hashlib.sha256("".join(part.partition("-")[2] for part in parts).encode())
     for source in sources:
         if source.is_relative_to(HF_HUB_CACHE):  # Its path names a commit, and more of its files may come later.
             digest.update(bytes(source))
             continue
-        inside = (file for pattern in ("*", "*_Pooling/*") for file in source.glob(pattern))
-        for file in sorted(file for file in inside if file.suffix in _MODEL_FILES) if source.is_dir() else [source]:
-            status = file.stat()
-            is_small = status.st_size <= _LARGEST_READ
-            digest.update(file.read_bytes() if is_small else f"{status.st_size} {status.st_mtime_ns}".encode())
-    return digest.hexdigest()
+        counted = _model_files(source, _VERSION_1_PATTERNS) if source.is_dir() else [source]
+        for file in counted:
+            digest.update(_identify(file))
+        for file in sorted({*_model_files(source, _LATER_PATTERNS), *source.glob("*.tiktoken")}.difference(counted)):
+            later.update(_identify(file))
+    has_later = later.digest() != hashlib.sha256().digest()
+    return digest.hexdigest() + f"-{later.hexdigest()}" * has_later
+
+
+def as_in_version_1(fingerprint: str) -> str:
+    """Returns the fingerprint that the first release stored for the same reward."""
+    return fingerprint.partition("-")[0]
+
+
+def _model_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return sorted(file for pattern in patterns for file in folder.glob(pattern) if file.suffix in _MODEL_FILES)
+
+
+def _identify(file: Path) -> bytes:
+    status = file.stat()
+    return file.read_bytes() if status.st_size <= _LARGEST_READ else f"{status.st_size} {status.st_mtime_ns}".encode()
 
 
 def _describe(options: Options) -> str:

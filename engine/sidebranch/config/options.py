@@ -47,6 +47,12 @@ def _boolean(name: str, value: Any) -> None:
         raise InputError(f"{name} must be True or False, not {value!r}")
 
 
+def _switch(name: str, value: Any) -> None:
+    """Any text would count as true. 0 and 1 pass, as the first release took them."""
+    if value not in (False, True):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+
+
 def _seconds(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
         raise InputError(f"{name} must be a number of seconds above 0, not {value!r}")
@@ -96,8 +102,12 @@ class Options(_Checked):
         affects_scores=False,
         check=_positive,
     )
-    streams: bool = _option(True, bool, "Overlap work on several CUDA streams (the default).", affects_scores=False)
-    graphs: bool = _option(True, bool, "Replay steps as CUDA graphs (the default).", affects_scores=False)
+    streams: bool = _option(
+        True, bool, "Overlap work on several CUDA streams (the default).", affects_scores=False, check=_switch
+    )
+    graphs: bool = _option(
+        True, bool, "Replay steps as CUDA graphs (the default).", affects_scores=False, check=_switch
+    )
     revision: str | None = _option(None, str, "The model's hub branch, tag or commit.", Scope.MODEL)
     chat_template: str | None = _option(
         None, str, "Jinja text, or its file's path, to use in place of the model's template.", Scope.REWARD
@@ -115,7 +125,7 @@ class Options(_Checked):
         Scope.REWARD,
         check=_one_of("keep", "drop"),
     )
-    templated: bool = _option(False, bool, "The text is already rendered; read it joined.", Scope.REWARD)
+    templated: bool = _option(False, bool, "The text is already rendered; read it joined.", Scope.REWARD, check=_switch)
     label: str | int | Mapping[str | int, float] | Sequence[float] | None = _option(
         None, object, "For a head with several outputs: one's name or number, or a weight for each.", Scope.MODEL
     )

@@ -13,7 +13,12 @@ _SIZE = re.compile(r"(\d[\d_]{0,30}(?:\.\d+)?) *(?:([kmgt])(i?)b|b?)", re.IGNORE
 
 def parse_options(written: Mapping[str, Any]) -> dict[str, Any]:
     parsers = {"memory_limit": _parse_size, "chat_template_kwargs": _parse_variables}
+    parsers |= dict.fromkeys(("streams", "graphs", "templated"), _parse_switch)
     return {name: parsers[name](value) if name in parsers else value for name, value in written.items()}
+
+
+def _parse_switch(value: Any) -> Any:
+    return {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
 def _parse_variables(value: Any) -> dict[str, Any]:
