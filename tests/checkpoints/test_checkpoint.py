@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import sidebranch
@@ -136,3 +137,14 @@ def test_a_classifier_cannot_be_a_policy_or_a_reference(checkpoint):
     for policy, other in ((checkpoint(), "none"), (checkpoint(head=False), checkpoint())):
         with pytest.raises(ModelError, match="no language-model head"):
             sidebranch.load(policy, reference=other)
+
+
+def test_the_weights_that_the_config_names_are_the_ones_read(folder):
+    other = {name: tensor.clone() for name, tensor in tiny.make_model(seed=1).state_dict().items()}
+    save_file(other, folder / "final.safetensors", {"format": "pt"})
+    before, config = reference.scalar_scores(folder, ["a"], ["b"]), json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": "final.safetensors"}))
+    [found] = sidebranch.load(folder, dtype="float32").explain("a", ["b"])
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    assert found.score == pytest.approx(model(torch.tensor([found.token_ids["reward"]])).logits.item(), abs=1e-4)
+    assert abs(found.score - before[0]) > 0.01

@@ -1,7 +1,7 @@
 """Reads a checkpoint's config, tokenizer and tensors."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -38,9 +38,9 @@ class Checkpoint(ModelFolder):
     def config(self) -> Any:
         stored = self._stored_config
         if self.feedback_method and "hidden_size" not in stored:
-            base = str(stored.get("base_model_name_or_path"))
+            base = self.base_name(stored, "config.json")
             with self.reading(f"the config of its base_model_name_or_path, {base}"):
-                return cloud.base_config(str(self.folder / base) if (self.folder / base).is_dir() else base)
+                return cloud.base_config(base)
         needs_code = "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING
         if needs_code and not self.trust_remote_code:
             raise self.error(
@@ -48,6 +48,16 @@ class Checkpoint(ModelFolder):
             )
         with self.reading("config.json"):
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=needs_code)
+
+    def base_name(self, config: Mapping[str, Any], file: str) -> str:
+        """Returns the base model that a config names: a folder relative to this one, or else a path or a hub id."""
+        if not (name := str(config.get("base_model_name_or_path") or "")):
+            raise self.error(f"names no base model; set base_model_name_or_path in its {file}")
+        return str(self.folder / name) if (self.folder / name).is_dir() else name
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(getattr(self.config, "quantization_config", None))
 
     @property
     def text_config(self) -> Any:
@@ -145,6 +155,9 @@ class Checkpoint(ModelFolder):
 
     def _weight_files(self) -> list[str]:
         """Returns the names of the files with the weights. A format that is all on disk spares the hub any request."""
+        if named := self._stored_config.get("transformers_weights"):  # transformers then reads no other.
+            self._fetch(named)
+            return self._shards(named)
         on_disk = (self._shards(name) for name in _WEIGHT_FILES if (self.folder / name).is_file())
         for files in on_disk:
             if all((self.folder / name).is_file() for name in files):

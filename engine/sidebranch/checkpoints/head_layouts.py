@@ -151,7 +151,7 @@ def logit_head(checkpoint: Checkpoint, tokens: Sequence[Any], meaning: str) -> H
     """Returns the first token's logit less any second's. That is linear, so the whole LM head is never computed."""
     if not all(type(token) is int and 0 <= token < checkpoint.text_config.vocab_size for token in tokens):
         raise checkpoint.error(f"its vocabulary lacks a token for {meaning}: {tokens}")
-    if (name := output_table(checkpoint)) is None or getattr(checkpoint.config, "quantization_config", None):
+    if (name := output_table(checkpoint)) is None or checkpoint.is_quantised:
         return Head((), tokens=tuple(tokens))  # Only a model that transformers runs can give it its weights.
     rows = checkpoint.tensor(name)[list(tokens)].to(torch.float32)
     return Head(((rows[:1] - rows[1:].sum(0), None),), tokens=tuple(tokens))

@@ -15,6 +15,7 @@ from sidebranch.checkpoints.tensors import EMBEDDING, LM_HEAD, Shapes, load_tens
 from sidebranch.errors import ModelError
 
 _ADAPTER_FILES = (peft_files.WEIGHTS, "adapter_model.bin")
+_CONV1D_FAMILIES = ("gpt2", "openai-gpt")
 
 
 def open_checkpoint(
@@ -29,9 +30,8 @@ def open_checkpoint(
 class MergedCheckpoint(Checkpoint):
     @cached_property
     def base(self) -> Checkpoint:
-        name = str(self._options.get("base_model_name_or_path"))
+        name = self.base_name(self._options, peft_files.CONFIG)
         try:
-            name = str(self.folder / name) if (self.folder / name).is_dir() else name
             return Checkpoint(name, self._options.get("revision"), self.trust_remote_code)
         except ModelError as error:
             raise self.error(f"cannot open the base_model_name_or_path in its {peft_files.CONFIG}: {error}") from None
@@ -86,11 +86,17 @@ class MergedCheckpoint(Checkpoint):
         if name not in self.factors:
             return tensor
         self._check_fit(name)
-        down, up = self.factors[name]
+        down, up = self._factors_as_stored(name)
         return tensor.float().addmm(up, down)
 
-    def _check_fit(self, name: str) -> None:
+    def _factors_as_stored(self, name: str) -> tuple[Tensor, Tensor]:
+        """Returns factors whose product is laid out as the weight is. A `Conv1D` stores [inputs, outputs]."""
         down, up = self.factors[name]
+        is_conv1d = self.base.config.model_type in _CONV1D_FAMILIES and ".h." in f".{name}"
+        return (up.T, down.T) if is_conv1d else (down, up)
+
+    def _check_fit(self, name: str) -> None:
+        down, up = self._factors_as_stored(name)
         if self.shapes.get(name) != (len(up), down.shape[1]) or up.shape[1] != len(down):
             raise self.error(f"adapts {name}, which its base, {self.base.name}, lacks or has in another shape")
 

@@ -39,10 +39,10 @@ def language_model_class(checkpoint: Checkpoint) -> Any:
 def load_language_model(
     checkpoint: Checkpoint, predicts: bool, head_tensors: Collection[str], device: torch.device, dtype: torch.dtype
 ) -> Any:
-    """Unless it `predicts`, it may lack its LM head. `head_tensors` are read elsewhere."""
+    """Loads the model, which needs its LM head only if it `predicts`. `head_tensors` are not refused as unused."""
     base = checkpoint.base if isinstance(checkpoint, MergedCheckpoint) else checkpoint
     # A quantised model may not be moved once it is loaded.
-    place = {"device_map": device} if getattr(base.config, "quantization_config", None) and device.type != "cpu" else {}
+    place = {"device_map": device} if base.is_quantised and device.type != "cpu" else {}
     with checkpoint.reading("it with transformers"), torch.random.fork_rng(devices=[]), _without_load_report():
         model, report = language_model_class(checkpoint).from_pretrained(
             **base.transformers_options, **place, dtype=dtype, output_loading_info=True

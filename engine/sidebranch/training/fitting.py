@@ -45,7 +45,7 @@ def fit(model: nn.Module, stage: Stage, tuning: Tuning, placement: Placement, wo
         before = _measure_loss(wrapper, stage, tuning.batch_size or 1)
         with progress_bar(work.is_main) as bar:
             checkpoints = work.folder / f"checkpoints-{key}"
-            trainer = make_trainer(model, stage, tuning, placement, checkpoints, bar)
+            trainer = make_trainer(model, stage, tuning, placement, checkpoints, bar, work.processes.num_processes)
             if last := _last_checkpoint(checkpoints):
                 work.say(f"Resuming after step {last.name.rpartition('-')[2]}")
             trainer.train(resume_from_checkpoint=last and str(last))
@@ -77,9 +77,16 @@ def _measure_loss(wrapper: "_TrainerModel", stage: Stage, size: int) -> float:
 
 
 def make_trainer(
-    model: nn.Module, stage: Stage, tuning: Tuning, placement: Placement, folder: Path, bar: Progress
+    model: nn.Module,
+    stage: Stage,
+    tuning: Tuning,
+    placement: Placement,
+    folder: Path,
+    bar: Progress,
+    processes: int = 1,
 ) -> Trainer:
-    steps = (tuning.epochs or 1) * stage.size // ((tuning.batch_size or 1) * tuning.accumulate)
+    items_per_step = (tuning.batch_size or 1) * tuning.accumulate * processes
+    steps = (tuning.epochs or 1) * stage.size // items_per_step
     arguments = TrainingArguments(
         output_dir=str(folder),
         num_train_epochs=tuning.epochs,

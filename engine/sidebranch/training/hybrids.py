@@ -20,8 +20,7 @@ LORA_TARGETS = r".*\.([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|qkvz
 
 def is_hybrid(checkpoint: Checkpoint) -> bool:
     """A quantised one does not count, since it cannot be trained."""
-    is_quantised = getattr(checkpoint.config, "quantization_config", None)
-    return checkpoint.text_config.model_type in RECURRENT_LAYER_TYPES and not is_quantised
+    return checkpoint.text_config.model_type in RECURRENT_LAYER_TYPES and not checkpoint.is_quantised
 
 
 def read_tensors(checkpoint: Checkpoint, predicts: bool, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -26,7 +26,7 @@ from sidebranch.training.settings import Tuning
 
 _LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # These config keys describe the layout of the source checkpoint, which the trained model does not keep.
-_LAYOUT_KEYS = ("auto_map", "feedback_method", "value_head_prefix", "base_model_name_or_path")
+_LAYOUT_KEYS = ("auto_map", "feedback_method", "value_head_prefix", "base_model_name_or_path", "transformers_weights")
 _STORED_NAME = "network"  # The weights that a run resumes from are saved under this prefix.
 
 

@@ -24,7 +24,7 @@ from sidebranch.checkpoints.merged import MergedCheckpoint
 from sidebranch.checkpoints.origins import is_from_openrlhf
 from sidebranch.checkpoints.tensors import LM_HEAD, SCORE
 from sidebranch.config.recipe import FORMAT_VERSION, Recipe
-from sidebranch.errors import InputError
+from sidebranch.errors import InputError, ModelError
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.reader import BranchReader
 from sidebranch.text.variables import check_variables
@@ -92,9 +92,16 @@ def store_model(
     """
     if not (checkpoint.is_local if standalone is None else standalone):
         return checkpoint.location["pretrained_model_name_or_path"], checkpoint.location.get("revision")
+    try:
+        checkpoint.check_adapted_tensors()
+    except ModelError as error:
+        raise ModelError(f"{error}, so it cannot be copied; run again with --no-standalone") from None
     (copied := folder / subfolder).mkdir(exist_ok=True)
     save_torch_state_dict({name: checkpoint.tensor(name).contiguous() for name in checkpoint.shapes}, copied)
     config = copy.deepcopy(checkpoint.config)
+    vars(config).pop("transformers_weights", None)
+    if not is_from_openrlhf(checkpoint):  # The copy lacks the file which shows that TRL trained it further.
+        vars(config).pop("value_head_prefix", None)
     if checkpoint.feedback_method:
         config.feedback_method = checkpoint.feedback_method
     config.save_pretrained(copied)

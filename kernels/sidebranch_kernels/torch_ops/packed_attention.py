@@ -16,12 +16,12 @@ def packed_tile_rows(shape: HeadShape, dtype: torch.dtype) -> int:
 def packed_attention(
     qkv: Tensor, shape: HeadShape, layout: PackedLayout, bias: Tensor | None = None, reach: int | None = None
 ) -> Tensor:
-    if reach not in layout.derived:
+    if (key := (reach, None if bias is None else bias.data_ptr())) not in layout.derived:
         tiles = sorted(layout.tiles[: int(layout.tile_count)].tolist())
         lengths = [length for _, _, position, length in tiles if position == 0]
         layout.derived["batches"] = [(len(list(run)), length) for length, run in groupby(lengths)]
-        layout.derived[reach] = _mask(bias, reach, max(lengths, default=0), qkv)
-    out, mask, start = qkv.new_empty(len(qkv), shape.heads * shape.head_dim), layout.derived[reach], 0
+        layout.derived[key] = _mask(bias, reach, max(lengths, default=0), qkv)
+    out, mask, start = qkv.new_empty(len(qkv), shape.heads * shape.head_dim), layout.derived[key], 0
     for count, length in layout.derived["batches"]:
         rows = slice(start, start := start + count * length)
         q, k, v = qkv[rows].view(count, length, 3, shape.heads, -1).permute(2, 0, 3, 1, 4)

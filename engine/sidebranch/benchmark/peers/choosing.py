@@ -77,7 +77,7 @@ def has_judge(kind: str, recipe: Recipe, setup: Setup) -> bool:
 def _is_known(checkpoint: Checkpoint) -> bool:
     """The peers pad their batches and reach into a model's layers, which is known to be right only for these."""
     if checkpoint.config.model_type in _HYBRIDS_WITH_CLASSIFIERS:
-        return not getattr(checkpoint.config, "quantization_config", None)
+        return not checkpoint.is_quantised
     return checkpoint.config.model_type in DECODERS and isinstance(read_any_decoder(checkpoint), DecoderArchitecture)
 
 
