@@ -149,3 +149,11 @@ def test_the_expected_vote_is_the_mean_over_the_draws(count, tolerance):
     sizes = (1, 2, count // 2, count)
     expected = [np.mean(list(map(vote, combinations(range(count), size)))) for size in sizes]
     assert expected_vote(ballots == 1, ballots, np.array(weights), sizes) == pytest.approx(expected, abs=tolerance)
+
+
+def test_a_row_with_other_tools_than_its_group_is_skipped_and_unrelated_fields_stay(run):
+    rows = [{"id": 1, "prompt": "?", "response": f"{number}: x", "output": "gold"} for number in range(3)]
+    rows[2]["tools"] = [{"name": "map"}]
+    result = run("rerank", rows, "--as-pairs", "--group-by", "id", "--skip-bad")
+    assert [(each["chosen"], each["rejected"], each["output"]) for each in result.records] == [("1: x", "0: x", "gold")]
+    assert re.search("record 3.*other tools", result.stderr)

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from sidebranch import InputError
 from sidebranch.data.fields import make_reader
+from sidebranch.data.json_values import parse_json
 from sidebranch.data.parquet import write_parquet
+from sidebranch.data.record import as_written
 from tests.data.test_files import VALUES
 from tests.data.test_published_shapes import calling, turn
 
@@ -104,3 +106,12 @@ def test_any_records_read_back_from_parquet(tmp_path_factory, records):
         read(written(tmp_path_factory.getbasetemp(), records[:1], records[1:] or records[:1]))[: len(records)]
         == records
     )
+
+
+def test_a_response_that_is_a_number_keeps_its_spelling(tmp_path):
+    rows = [parse_json('{"response": 4.10, "responses": [4.10, 4]}'), {"response": 4, "responses": [1]}]
+    with (tmp_path / "out.parquet").open("wb") as file:
+        write_parquet(file, [rows])
+    first, second = (record.fields for record in make_reader().read(str(tmp_path / "out.parquet")))
+    found = [first["response"], *first["responses"], second["response"]]
+    assert list(map(as_written, found)) == ["4.10", "4.10", "4", "4"]

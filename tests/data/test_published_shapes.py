@@ -325,3 +325,43 @@ def test_training_pairs_carry_the_variables_and_leave_out_draws(saved):
     assert [exchange.variables for exchange in pairs.exchanges] == [{"enable_thinking": False, "tools": TOOLS}] * 2
     with pytest.raises(InputError, match="no usable pairs: in all 1, neither"):
         read_pairs(make_reader(), str(saved([draw])), 0, 0)
+
+
+TRANSCRIPTS = {name: f"\n\nHuman: Hi\n\nAssistant: {text}" for name, text in PAIR.items()}
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"prompt": "Hi", "response": "Nile"}, {"messages": LONG[:1] + NO}],
+        [{"prompt": "Hi"} | PAIR, TRANSCRIPTS],
+    ],
+)
+def test_an_empty_prompt_cell_is_a_gap_in_a_row_that_has_its_prompt_elsewhere(records, saved):
+    first, second = tasks_in(saved(records, "pandas.csv"))
+    assert (second.prompt, second.responses) == (first.prompt, first.responses)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [{"question": "?", "response_A": "a", "response_B": "b", "label": "A>B"}, {"problem": "?", "steps": ["a"]}],
+)
+def test_a_mapped_prompt_replaces_the_one_that_a_shape_names(record, saved):
+    [task] = tasks_in(saved([record | {"translated": "Hi"}]), "prompt=translated")
+    assert task.prompt == LONG[:1]
+
+
+@pytest.mark.parametrize(
+    ("record", "notice"),
+    [({"system": "Be brief."} | PAIR, "system field is no part"), ({"messages": ASKED + NO}, "has no effect")],
+)
+def test_text_that_was_meant_for_the_prompt_and_is_not_read_warns(record, notice, saved):
+    with pytest.warns(UserWarning, match=notice):
+        tasks_in(saved([record | {"question": "Hi"}]), "prompt=question")
+
+
+@pytest.mark.parametrize("cell", ["| input | output |", '"| input | output |"'])
+def test_a_table_in_a_response_is_not_taken_for_the_header(cell, tmp_path):
+    (tmp_path / "in.csv").write_text(f"answer,response\n4,four\n5,{cell}\n6,six\n")
+    records = make_reader().read(str(tmp_path / "in.csv"))
+    assert [record.fields["answer"] for record in records] == ["4", "5", "6"]

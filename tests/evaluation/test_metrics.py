@@ -245,3 +245,16 @@ def test_a_name_that_only_ends_as_rm_benchs_do_is_no_domain(write, evaluate):
 def test_best_of_n_stays_exact_for_very_many_candidates(scored):
     curve = scored([{"scores": list(range(60_000)), "labels": [0] * 59_999 + [1]}])["best_of_n"]
     assert [curve[n]["reward"] for n in ("1", "4096", "60000")] == pytest.approx([1 / 60_000, 4096 / 60_000, 1])
+
+
+def test_files_of_one_name_in_two_folders_are_two_subsets(write, evaluate, tmp_path):
+    files = []
+    for folder, score in (("a", 1), ("b", -1)):
+        (tmp_path / folder).mkdir()
+        files.append(write([{"score_chosen": score, "score_rejected": 0}], f"{folder}/test.jsonl"))
+    assert evaluate(*files, "--scored")["subsets"] == {"a/test.jsonl": 1, "b/test.jsonl": 0}
+
+
+def test_a_source_that_is_named_like_a_subset_of_rewardbench_2_is_counted_by_pairs(scored):
+    records = [{"score_chosen": [1], "score_rejected": [0, 0, 2], "source": name} for name in ("math", "physics")]
+    assert scored(records)["subsets"] == pytest.approx({"math": 2 / 3, "physics": 2 / 3})

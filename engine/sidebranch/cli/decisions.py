@@ -9,16 +9,16 @@ from sidebranch.api.records import Scored
 from sidebranch.cli.output import Output
 from sidebranch.data.ranking import ranking
 from sidebranch.data.record import Record
-from sidebranch.data.shapes import RESPONSE_FIELDS, ResponseField
+from sidebranch.data.shapes import STANDARD_FIELDS, ResponseField
 from sidebranch.data.tasks import ADDED_FIELDS, Task, as_given, other_fields
-from sidebranch.errors import InputError
 from sidebranch.rewards.maths.checker import Checker
 from sidebranch.rewards.maths.marking import describe_unchecked, group_answers
 from sidebranch.rewards.maths.voting import count_votes, final_answers
 from sidebranch.text.chats import printable
 
 # These describe the candidates, or would make a trainer take the pair for another kind of record.
-_NOT_IN_A_PAIR = {*ADDED_FIELDS, *RESPONSE_FIELDS, "prompt", "labels", "label", "votes", "rank"}
+_NOT_IN_A_PAIR = {*ADDED_FIELDS, *STANDARD_FIELDS, "messages", "conversations", "prompt"}
+_NOT_IN_A_PAIR |= {"labels", "label", "votes", "rank"}
 
 
 class VotingOutput:
@@ -68,10 +68,6 @@ class PairsOutput:
         high, low = scores = [result.scores[index] for result, index in ends]
         if high == low or high - low < self._min_margin:
             return None
-        if (other := ends[1][0].task).prompt != ends[0][0].task.prompt:
-            raise InputError(
-                f"{other.record.place}: has another prompt than the best of its group, so they are no pair"
-            )
         task, chats = ends[0][0].task, [result.task.responses[index] for result, index in ends]
         texts = [as_given(task)[0], *(as_given(result.task)[1][index] for result, index in ends)]
         if not all(isinstance(text, str) for text in texts):  # TRL wants three texts, or three chats.

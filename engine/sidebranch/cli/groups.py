@@ -11,7 +11,7 @@ from operator import itemgetter
 import numpy as np
 
 from sidebranch.api.records import Scored
-from sidebranch.data.expressions import find_value
+from sidebranch.data.expressions import required_value
 from sidebranch.data.spool import Spool
 from sidebranch.data.tasks import Task, bad_task
 from sidebranch.errors import InputError
@@ -20,8 +20,9 @@ from sidebranch.errors import InputError
 class Groups:
     """Keeps the rows on disk. They are scored by group, so that a prompt is computed once wherever its rows lie."""
 
-    def __init__(self, field: str) -> None:
-        self._field = field
+    def __init__(self, field: str, makes_pairs: bool) -> None:
+        self._field, self._makes_pairs = field, makes_pairs
+        self._prompts: dict[bytes, bytes] = {}  # For pairs, this has a digest of each group's prompt and variables.
         self._tasks, self._results = Spool[Task](), Spool[Scored]()
         self._groups, self._scores = array("q"), array("d")  # The first is in the file's order, the second as scored.
         self.size = 0  # in bytes
@@ -70,11 +71,14 @@ class Groups:
     def _key(self, task: Task) -> bytes:
         if (first := task.response_fields[0]).role != "response":
             raise InputError(f"has {first.name}, but --group-by ranks rows that each have one response")
-        value = find_value(self._field, task.record)
-        if value is None or value == "" or value != value:
-            raise InputError(
-                f"has no value in {self._field!r}, which --group-by names. "
-                f"It has: {', '.join(map(repr, task.record.fields))[:200]}"
-            )
-        value = int(value) if isinstance(value, float) and value.is_integer() else value  # pandas may write 1 as 1.0.
-        return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=16).digest()
+        value = required_value(self._field, "--group-by", task.record)
+        key = _digest(int(value) if isinstance(value, float) and value.is_integer() else value)  # pandas may write 1.0.
+        if self._makes_pairs:
+            prompt = _digest([task.prompt, task.variables])
+            if self._prompts.setdefault(key, prompt) != prompt:
+                raise InputError("has another prompt or other tools than its group's first row, so they are no pair")
+        return key
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True, default=str).encode(), digest_size=16).digest()

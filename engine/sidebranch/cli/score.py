@@ -101,7 +101,7 @@ def _score_in_order(args: ScoreArguments, path: Path | None, options: dict[str, 
 
 def _rank_groups(args: ScoreArguments, field: str, path: Path | None, options: dict[str, Any]) -> None:
     """Writes nothing if a row fails, since that could change the rank of any other."""
-    with closing(Groups(field)) as groups:
+    with closing(Groups(field, args.output_options.as_pairs)) as groups:
         groups.read(_parse(args.reader.read(args.file, keep_bad=True), args), args.skip_bad)
         with args.workers.start(options) as scorer:
             tasks = groups.tasks(keep_whole=scorer.info.needs_groups(args.output_options.explain))

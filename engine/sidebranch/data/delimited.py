@@ -99,16 +99,27 @@ def _read_header(lines: list[str], name: str, usual_separator: str, known: Colle
 
 def _find_header(lines: list[str], usual_separator: str, known: Collection[str]) -> tuple[int, str, list[str]] | None:
     """Returns the index, separator and cells of the first line that names two known fields, or else one."""
-    most_known, found = 0, None
+    most_known = 0
+    found: tuple[int, str, list[str]] | None = None
     for index, line in enumerate(lines):
         if most_known > 1 or (most_known and line.count('"') % 2):  # What follows an open quote is a cell's text.
             break
-        for separator in dict.fromkeys(f"{usual_separator},;\t|" if len(line) <= _LONGEST_HEADER else ""):
-            with suppress(csv.Error):
-                [cells] = csv.reader([line], delimiter=separator)
-                if (count := len(set(_normalised(cells)) & set(known))) > most_known:
-                    most_known, found = count, (index, separator, cells)
+        separators = f"{usual_separator},;\t|" if len(line) <= _LONGEST_HEADER else ""
+        # A line that fits the header so far is not split another way, since a cell may hold a table in Markdown.
+        if found and separators and 1 < len(found[2]) == len(_split_line(line, found[1])):
+            separators = found[1]
+        for separator in dict.fromkeys(separators):
+            cells = _split_line(line, separator)
+            if (count := len(set(_normalised(cells)) & set(known))) > most_known:
+                most_known, found = count, (index, separator, cells)
     return found
+
+
+def _split_line(line: str, separator: str) -> list[str]:
+    with suppress(csv.Error):
+        [cells] = csv.reader([line], delimiter=separator)
+        return cells
+    return []
 
 
 class _BoundedLines(Iterator[str]):

@@ -7,7 +7,8 @@ import jmespath
 from jmespath.visitor import TreeInterpreter
 
 from sidebranch.data.cells import decode_if_nested
-from sidebranch.data.record import Record, find_key
+from sidebranch.data.record import Record, find_key, list_fields
+from sidebranch.data.turns import is_filled
 from sidebranch.errors import InputError, one_line
 
 _OPERATOR = re.compile(r"""[.\[({|"'`]""")
@@ -56,7 +57,13 @@ def search(expression: str, record: Record) -> Any:
         raise InputError(f"has no field {expression!r}, and that fails as a JMESPath expression: {cause}") from None
 
 
-def find_value(field: str, record: Record) -> Any:
+def required_value(field: str, flag: str, record: Record) -> Any:
+    if not is_filled(value := _find_value(field, record)):
+        raise InputError(f"has no value in {field!r}, which {flag} names. It has: {list_fields(record.fields)}")
+    return value
+
+
+def _find_value(field: str, record: Record) -> Any:
     """Finds what a flag names: a field of that name, or else a name that `--field` maps, or else an expression."""
     if (key := find_key(field, record.fields)) is not None:
         return record.fields[key]

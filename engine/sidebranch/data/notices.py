@@ -22,6 +22,26 @@ def _partial_prompt(record: Record) -> str | None:
     )
 
 
+def _unread_system(record: Record) -> str | None:
+    """Only Alpaca's and ShareGPT's records have a field for the system message."""
+    aliases = {name: alias.lower() for name, alias in record.aliases if alias}
+    prompt = aliases.get("prompt", "prompt")
+    if prompt == "instruction" or "system" in aliases.values() or len(_filled(record, "system", prompt)) < 2:
+        return None
+    if _filled(record, "conversations") or not isinstance(_cells(record)[prompt], str):
+        return None
+    return "its system field is no part of the prompt; to include it, give the prompt as a chat that starts with it"
+
+
+def _unread_prompt(record: Record) -> str | None:
+    aliases = dict(record.aliases)
+    if "prompt" not in aliases or aliases.get("messages", "") is None or not _filled(record, "messages"):
+        return None
+    if _filled(record, "response", "completion", "responses", "chosen"):
+        return None
+    return f"--field prompt={aliases['prompt']} has no effect, since the record's messages hold its prompt"
+
+
 def _unread_media(record: Record) -> str | None:
     names = _filled(record, *MEDIA_FIELDS)
     return f"has {' and '.join(names)}, which no reward sees; only text is scored" if names else None
@@ -66,9 +86,13 @@ def _find_null_argument(value: Any) -> str | None:
     return next((name for name in found if name is not None), None)
 
 
+def _cells(record: Record) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in record.fields.items()}
+
+
 def _filled(record: Record, *names: str) -> list[str]:
-    cells = {name: value for key, value in record.fields.items() if (name := key.strip().lower()) in names}
+    cells = _cells(record)
     return [name for name in names if is_filled(cells.get(name)) and cells[name] != "[]"]
 
 
-NOTICES = (_partial_prompt, _unread_media, _listed_numbers, _null_argument)
+NOTICES = (_partial_prompt, _unread_system, _unread_prompt, _unread_media, _listed_numbers, _null_argument)

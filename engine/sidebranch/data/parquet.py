@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from sidebranch.data.arrow import column_cleaner, read_batches
 from sidebranch.data.json_values import encode_line
 from sidebranch.data.record import Record
+from sidebranch.data.shapes import RESPONSE_FIELDS
 
 Rows = list[dict[str, Any]]
 
@@ -72,6 +73,9 @@ def _fits(name: str, kind: pa.DataType, rows: Rows) -> bool:
     values = [row[name] for row in rows if row.get(name) is not None]
     try:
         stored = pa.array(values, kind)
+        is_scored = name.strip().lower() in ("prompt", *RESPONSE_FIELDS)
+        if is_scored and pa.types.is_floating(getattr(kind, "value_type", kind)):
+            return False  # Such a number is read as it was written, and a float would make 4.10 into 4.1.
         if not pa.types.is_nested(kind):
             return True
         clean = column_cleaner(pa.field(name, kind))

@@ -70,6 +70,11 @@ def as_written(value: Any) -> Any:
     return str(value) if type(value) is int or (type(value) is float and value == value) else value
 
 
+def list_fields(keys: Collection[str]) -> str:
+    """Returns a record's field names for a message."""
+    return ", ".join(map(repr, keys))[:200] or "no fields"
+
+
 def find_key(name: str, keys: Collection[str]) -> str | None:
     """Returns the key that spells the name, whatever its letter case and outer spaces."""
     spellings = [name] if name in keys else [key for key in keys if str(key).strip().lower() == name.lower()]
@@ -87,7 +92,5 @@ def _find_keys(keys: tuple[str, ...], names: tuple[str, ...], aliases: Aliases) 
         if (key := find_key(wanted, keys)) is not None:
             found.append((name, key))
         elif name.lower() in names_in_file:
-            raise InputError(
-                f"has no field {wanted!r}, which --field names. It has: {', '.join(map(repr, keys))[:200]}"
-            )
+            raise InputError(f"has no field {wanted!r}, which --field names. It has: {list_fields(keys)}")
     return found

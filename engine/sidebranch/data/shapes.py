@@ -13,7 +13,7 @@ from typing import Any
 from sidebranch.data import turns
 from sidebranch.data.cells import decode_cell, decode_if_chat, decode_if_nested
 from sidebranch.data.implicit_prompts import check_no_other_prompt, find_common_start, find_fork
-from sidebranch.data.record import Record, as_written
+from sidebranch.data.record import Record, as_written, list_fields
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, as_chat, as_response, is_one, split_last_turn
 from sidebranch.text.steps import turn_of_steps
@@ -70,7 +70,7 @@ def find_texts(record: Record, needs_prompt: bool = True) -> Texts:
     """Reads a record by the first shape that fits it. A record with a standard field must fit a shape exactly."""
     _check_not_by_column(record)
     values = _without_gaps(record.find("prompt", *RESPONSE_FIELDS), record.is_table)
-    standard = tuple(name for name in _STANDARD_FIELDS if name in values)
+    standard = tuple(name for name in STANDARD_FIELDS if name in values)
     for shape in SHAPES:
         names = shape.response_fields
         if standard == names if standard else values.keys() >= set(names):
@@ -81,22 +81,28 @@ def find_texts(record: Record, needs_prompt: bool = True) -> Texts:
 def has_responses(record: Record) -> bool:
     """Says whether a record has responses. A file of scores may have only those, and other fields of any name."""
     names = {name for name, value in record.find(*RESPONSE_FIELDS).items() if not is_gap(value)}
-    return bool(names & set(_STANDARD_FIELDS)) or any(names >= pair for pair in PAIRED_FIELDS)
+    return bool(names & set(STANDARD_FIELDS)) or any(names >= pair for pair in PAIRED_FIELDS)
 
 
 def _without_gaps(values: dict[str, Any], is_table: bool) -> dict[str, Any]:
     """Where a file mixes shapes, a record has gaps in the other shapes' fields.
 
     In a table a gap is an empty cell. One of those may be an empty response, but it is no chat, and two are no pair.
+    An empty prompt is a gap too, if its response is empty, or if the row holds hh-rlhf's transcripts.
     """
     if all(is_gap(values.get(name)) for name in RESPONSE_FIELDS):
         return values
     values = {name: value for name, value in values.items() if not is_gap(value)}
     if is_table and any(values.get(name) for name in RESPONSE_FIELDS):
-        groups = (*PAIRED_FIELDS, {"conversations"})
+        groups = [*PAIRED_FIELDS, {"conversations"}, {"prompt", "response"}, {"prompt", "completion"}]
+        groups += [{"prompt"}] if _are_transcripts(values) else []
         empty = {name for group in groups if all(values.get(name) == "" for name in group) for name in group}
         return {name: value for name, value in values.items() if name not in empty}
     return values
+
+
+def _are_transcripts(values: dict[str, Any]) -> bool:
+    return all(isinstance(text := values.get(name), str) and turns.SPEAKER.match(text) for name in _ROLES)
 
 
 def _check_not_by_column(record: Record) -> None:
@@ -111,7 +117,7 @@ def _unknown_shape(record: Record) -> InputError:
     return InputError(
         "needs prompt with exactly one of response, responses, or chosen and rejected; or else messages. Map "
         "other names with --field, as in prompt=question. "
-        f"It has: {', '.join(map(repr, record.fields))[:200] or 'no fields'}"
+        f"It has: {list_fields(record.fields)}"
     )
 
 
@@ -191,7 +197,7 @@ def _whole_chats(values: dict[str, Any]) -> list[Chat] | None:
     """Returns chosen and rejected as chats, if each is a whole chat or one of hh-rlhf's transcripts."""
     pair = {name: values[name] for name in _ROLES}
     if all(isinstance(value, str) for value in pair.values()):
-        is_transcript = "prompt" not in values and all(map(turns.SPEAKER.match, pair.values()))
+        is_transcript = "prompt" not in values and _are_transcripts(values)
         return list(map(turns.from_transcript, pair.values())) if is_transcript else None
     if not all(isinstance(value, list) and is_one(value) for value in pair.values()):
         return None
@@ -214,7 +220,7 @@ def _find_labelled(match: Match, prompt_name: str, label_name: str | None = None
     if (match.needs_prompt and not has_prompt) or (label_name and label_name not in values):
         needed = " and ".join(filter(None, [prompt_name, label_name]))
         raise InputError(f"with {' and '.join(match.names)}, it needs {needed}")
-    prompt = values.get(prompt_name)
+    prompt = None if match.record.maps("prompt") else values.get(prompt_name)
     return values.get("prompt") if prompt is None else prompt, values.get(label_name or "")
 
 
@@ -311,7 +317,7 @@ _read_llmbar = partial(_read_labelled_pair, "input", ("1", "2"))
 _read_helpsteer2 = partial(_read_helpsteer, "prompt", "preference_strength")
 _read_helpsteer3 = partial(_read_helpsteer, "context", "overall_preference")
 
-_STANDARD_FIELDS = ("response", "completion", "responses", "chosen", "rejected")
+STANDARD_FIELDS = ("response", "completion", "responses", "chosen", "rejected")
 # A new shape goes last, so that no record that was read before changes its meaning.
 SHAPES = (
     Shape(("response",), _read_prompted),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sidebranch.data.expressions import find_value
+from sidebranch.data.expressions import required_value
 from sidebranch.data.tasks import column_value
 from sidebranch.errors import InputError, ResponseError
 from sidebranch.evaluation.cases import Case, CaseKind, skipped
@@ -36,9 +36,7 @@ def _label(case: Case, field: str, checker: Checker) -> tuple[Case, int]:
     record = case.task.record
     if case.kind is not CaseKind.CANDIDATES or not case.task.response_fields:
         raise InputError("has no responses, which --answer labels")
-    if (value := find_value(field, record)) in (None, "", []):
-        found = ", ".join(map(repr, record.fields))[:200]
-        raise InputError(f"has no value in {field!r}, which --answer names. It has: {found}")
+    value = required_value(field, "--answer", record)
     [golds] = column_lists(read_columns([field], {field: [column_value(value, record.is_table)]}, 1), field)
     answers = final_answers(case.task)
     marks = mark(checker, [list(map(gold_text, golds))] * len(answers), answers)

@@ -1,6 +1,7 @@
 """Reads labelled records, and tells which benchmark and which subset each belongs to."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -73,8 +74,8 @@ def read_cases(
     """Yields the files' cases. A prompt is not yet required, since only a reward that reads it needs one."""
     if domain is not None:
         check_choice("--domain", domain := domain.lower(), DOMAIN_NAMES)
-    for file in files:
-        default_subset, named_domain, is_first = Path(file).name * (len(files) > 1), domain, True
+    for file, default_subset in zip(files, _subset_names(files), strict=True):
+        named_domain, is_first = domain, True
         for case in read_unclassified(reader, file, scored, skip_bad):
             if case.task.error:
                 yield case
@@ -85,6 +86,15 @@ def read_cases(
                 yield _classify(case, named_domain, default_subset, needs_labels)
             except InputError as error:
                 yield skipped(case.task.record, str(error), skip_bad)
+
+
+def _subset_names(files: Sequence[str]) -> list[str]:
+    """Names each of several files. Where two have one name, as a/test.jsonl and b/test.jsonl do, folders are added."""
+    paths = [Path(os.path.abspath(file)) for file in files]
+    if len({path.name for path in paths}) == len(set(paths)):
+        return [path.name if len(files) > 1 else "" for path in paths]
+    common = os.path.commonpath([path.parent for path in paths])
+    return [path.relative_to(common).as_posix() for path in paths]
 
 
 def read_unclassified(reader: Reader, file: str, scored: bool, skip_bad: bool) -> Iterator[Case]:
@@ -206,7 +216,8 @@ def _classify(case: Case, named_domain: str | None, default_subset: str, needs_l
     has_lists = case.sizes != (1, 1)
     record_domain = str(fields.get("domain") or "").strip().lower().replace("_", "-")
     has_domain = bool(record_domain or named_domain)
-    if "num_correct" in fields or (has_lists and not has_domain and subset.lower() in REWARDBENCH_2_SUBSETS):
+    has_its_subset = "subset" in fields and subset.lower() in REWARDBENCH_2_SUBSETS
+    if "num_correct" in fields or (has_lists and not has_domain and has_its_subset):
         if subset.lower() == "ties":
             match = _QUESTION.fullmatch(str(case.task.record.find("id").get("id")))
             question = (match[1].lower(), int(match[2])) if match else None

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from sidebranch.data.files import Reader
-from sidebranch.data.record import Record, as_written
+from sidebranch.data.record import Record, as_written, list_fields
 from sidebranch.errors import InputError
 
 _PASSAGE_BYTES = 500  # This is about 110 tokens of English.
@@ -55,7 +55,7 @@ def _passages(record: Record) -> Iterator[str]:
         fields = record.find("title", "text")
         title, text = (as_written(fields.get(name)) for name in ("title", "text"))
         if not isinstance(text, str) or not text.strip():
-            raise InputError(f"needs a text that is not empty. It has: {', '.join(map(repr, record.fields))[:200]}")
+            raise InputError(f"needs a text that is not empty. It has: {list_fields(record.fields)}")
         if not isinstance(title, str | None):
             raise InputError("its title must be text")
         title, text = (" ".join(value.split()) for value in (title or "", text))
