@@ -13,6 +13,11 @@ def test_groups_need_not_be_neighbours_and_one_alone_or_all_equal_give_zero(grou
     np.testing.assert_allclose(advantages([1, 0.1, 3, 9, 0.1], groups), [-spread, 0, spread, 0, 0], rtol=1e-6)
 
 
+def test_equal_labels_are_one_group_whatever_the_order_of_their_keys():
+    groups = [(7, [{"role": "user", "content": "a"}]), (7, [{"content": "a", "role": "user"}])]
+    np.testing.assert_array_equal(advantages([1, 3], groups), advantages([1, 3], [0, 0]))
+
+
 def test_no_scores_give_no_advantages():
     assert advantages([], []).shape == (0,)
 

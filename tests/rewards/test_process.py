@@ -11,6 +11,7 @@ from bench import tiny
 from bench.process_models import MARKER, QWEN_SYSTEM, SEPARATORS, AuthorsWay, save_process_model
 from sidebranch import InputError, ModelError
 from sidebranch.cli.app import app
+from sidebranch.text.steps import turn_of_steps
 
 PROBLEM = "the question of the river ?"
 CHAINS = [
@@ -184,3 +185,8 @@ def test_eval_reads_processbench(folder, serve, load, tmp_path):
     file.write_text(json.dumps([records[0] | {"label": 9}]))
     assert "record 1" in (message := evaluate(file, "--model", folder("trl")))
     assert "label must be the first wrong step" in message
+
+
+def test_reasoning_is_not_dropped_from_steps_that_are_numbered_already(load):
+    with pytest.raises(InputError, match="response 0: its steps hold reasoning"):
+        load("trl", reasoning="drop").score(PROBLEM, [[turn_of_steps(["<think>a</think>yes", "no"])]])

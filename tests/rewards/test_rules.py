@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import sidebranch
 from bench import tiny
@@ -160,3 +161,13 @@ def test_a_wrong_column_is_named_in_either_form_of_call(columns, cause, load):
 def test_a_wrong_rule_is_refused(kind, settings, cause, load):
     with pytest.raises(InputError, match=cause):
         load(kind, **settings)
+
+
+@pytest.mark.parametrize("column", [np.array([0.1, 123.4], np.float32), torch.tensor([0.1, 123.4])])
+def test_a_float32_answer_is_the_number_that_it_prints_as(column, load):
+    assert load("answer").score("?", ["0.1", "123.4"], columns={"answer": column}).tolist() == [1, 1]
+
+
+def test_the_templated_option_reaches_a_rule_in_a_sum(load):
+    reward = load("sum", templated=True, part={"right": {"kind": "answer"}})
+    assert reward.score("?", ["42<|im_end|>", "41<|im_end|>"], columns={"answer": [42, 42]}).tolist() == [1, 0]

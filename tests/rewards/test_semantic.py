@@ -227,3 +227,15 @@ def test_bfloat16_cosines_do_not_tie(semantic):
     texts = [f"the answer is {number}" for number in range(300)]
     scores = sidebranch.load(semantic(dtype="bfloat16")).score("?", texts, columns={"explanation": ["stone"] * 300})
     assert len(set(scores)) > 295
+
+
+def test_the_ending_of_templated_text_is_left_out(semantic):
+    reward = sidebranch.load(semantic(), templated=True)
+    assert reward.score("?", ["stone<|im_end|>"], columns={"explanation": ["stone"]})[0] == pytest.approx(1)
+
+
+def test_a_tag_ignores_the_draft_in_each_turn_that_starts_inside_a_block(semantic):
+    texts = ["a</think>b", "<why>river</why></think><why>stone</why>"]
+    response = [{"role": "assistant", "content": text} for text in texts]
+    reward = sidebranch.load(semantic(tag="why"))
+    assert reward.score("?", [response], columns={"explanation": ["stone"]})[0] == pytest.approx(1)

@@ -241,3 +241,9 @@ def test_an_agents_truncated_prompt_keeps_a_users_turn_and_each_results_call(nam
     assert 1 < len(roles) < 91
     assert roles == ["user", *["assistant", "tool", "tool"] * (len(roles) // 3)]
     assert len(encoded.ids) <= 2500
+
+
+def test_a_stray_closing_tag_cannot_hide_text_from_the_model(checkpoint):
+    responses = ["<think>a</think>no river </think>yes", "a</think>no </think>river yes", "no river yes"]
+    found = sidebranch.load(checkpoint(), reasoning="drop").explain("?", responses)
+    assert [each.token_ids for each in found] == [found[-1].token_ids] * 3

@@ -1,6 +1,6 @@
 """GRPO's group-relative advantages."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ def advantages(scores: Sequence[float] | NDArray[Any], groups: Iterable[Any]) ->
     except (TypeError, ValueError):
         raise InputError("scores must be a list of numbers") from None
     numbers: dict[Any, int] = {}
-    labels = [label if isinstance(label, Hashable) else repr(label) for label in _as_list(groups, "groups")]
+    labels = map(_as_key, _as_list(groups, "groups"))
     group = np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.int64)
     if values.shape != group.shape:
         raise InputError(
@@ -34,6 +34,15 @@ def advantages(scores: Sequence[float] | NDArray[Any], groups: Iterable[Any]) ->
     deviations = np.sqrt(np.bincount(group, centred**2) / np.maximum(sizes - 1, 1))
     result: NDArray[np.float32] = (centred / (deviations[group] + _EPSILON)).astype(np.float32)
     return result
+
+
+def _as_key(label: Any) -> Any:
+    """Equal labels get equal keys, whatever the order of their dicts."""
+    if isinstance(label, Mapping):
+        return frozenset((name, _as_key(value)) for name, value in label.items())
+    if isinstance(label, list | tuple):
+        return tuple(map(_as_key, label))
+    return label if isinstance(label, Hashable) else repr(label)
 
 
 def _as_list(values: Any, name: str) -> list[Any]:

@@ -16,9 +16,18 @@ Columns = Mapping[str, Sequence[Any]]
 Cell = str | tuple[str | dict[str, Any], ...] | None
 
 
+def is_column(values: object, count: int) -> bool:
+    return isinstance(values, Sized) and not isinstance(values, str | bytes | Mapping | set) and len(values) == count
+
+
+def as_list(values: Any) -> list[Any]:
+    """Returns an array's or a tensor's values as plain ones."""
+    return list(values.tolist() if hasattr(values, "tolist") else values)
+
+
 def check_lengths(columns: Columns, count: int) -> None:
     for name, values in columns.items():
-        if isinstance(values, str | bytes | Mapping | set) or not isinstance(values, Sized) or len(values) != count:
+        if not is_column(values, count):
             raise InputError(f"column {name!r} must be a list with one value for each of {count} responses")
 
 
@@ -81,7 +90,9 @@ def _find_column(name: str, columns: Columns, count: int) -> list[Any] | None:
     if (spelling := find_key(name, columns)) is None or (values := columns[spelling]) is None:
         return None
     check_lengths({name: values}, count)
-    return list(values.tolist() if hasattr(values, "tolist") else values)
+    if str(getattr(values, "dtype", "")).removeprefix("torch.") == "float32":
+        return list(np.array(as_list(values), np.float32))  # Widened, 0.1 would print as 0.10000000149.
+    return as_list(values)
 
 
 def _as_cell(value: Any, name: str, index: int) -> Cell:

@@ -1,9 +1,11 @@
 """A call's arguments as the caller gave them, which is how a user's function wants them."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+from sidebranch.rewards.columns import as_list, is_column
 
 # These are no columns of a dataset.
 TRL_KEYWORDS = ("completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
@@ -22,7 +24,7 @@ class Given:
     @classmethod
     def of(cls, prompts: list[Any], completions: list[Any], others: Mapping[str, Any]) -> "Given":
         count = len(completions)
-        columns = {name: _as_list(values) for name, values in others.items() if _is_column(values, count)}
+        columns = {name: as_list(values) for name, values in others.items() if is_column(values, count)}
         keywords = {name: value for name, value in others.items() if name not in columns}
         return cls(prompts, completions, columns, keywords, range(count))
 
@@ -40,14 +42,6 @@ class Given:
         return keywords
 
     def _log_every_row(self, log: Callable[[str, list[Any]], None], column: str, values: Sequence[Any]) -> None:
-        """TRL's table of completions needs a value for each, even for those that a function was spared."""
+        """TRL's table of completions needs a value for each, even for those that `only_if` kept from the function."""
         found = dict(zip(self.rows, values, strict=True))
         log(column, list(map(found.get, range(len(self.completions)))))
-
-
-def _is_column(values: object, count: int) -> bool:
-    return isinstance(values, Sized) and not isinstance(values, str | bytes | Mapping | set) and len(values) == count
-
-
-def _as_list(values: Any) -> list[Any]:
-    return list(values.tolist() if hasattr(values, "tolist") else values)

@@ -27,13 +27,13 @@ class Rule(Reward):
     def __init__(self, recipe: Recipe, setup: Setup, columns: Iterable[str] = ()) -> None:
         super().__init__(recipe, setup, columns)
         self._is_prefilled = recipe.settings.get("prefilled", False)
+        self._is_templated = setup.options.templated
 
     def _texts(self, chunk: Call) -> list[str]:
         """Returns each response as text, with the <think> that its prompt or the policy's template wrote for it."""
+        is_templated = chunk.templated or self._is_templated
         return [
-            concluding_text(
-                each.response, chunk.templated, self._is_prefilled or reasoning.opens_reasoning(each.prompt)
-            )
+            concluding_text(each.response, is_templated, self._is_prefilled or reasoning.opens_reasoning(each.prompt))
             for each in chunk.exchanges
         ]
 

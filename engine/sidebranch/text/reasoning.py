@@ -33,10 +33,13 @@ def final_answer(text: str) -> str:
 
 
 def outside_blocks(text: str, block: str = "") -> str:
-    """Puts `block` in place of each block. One that never opens starts with the text, and one left open ends it."""
-    *closed, rest = text.split(CLOSING)
-    kept = [(piece.partition(OPENING)[0] if OPENING in piece else "") for piece in closed]
-    return block.join([*kept, rest.partition(OPENING)[0]])
+    """Puts `block` in place of each block. One that is left open takes the rest of the text.
+
+    Only the first block can have opened before the text, so a stray closing tag after it hides nothing.
+    """
+    first, *later = text.split(CLOSING)
+    first = "" if later and OPENING not in first else first
+    return block.join(piece.partition(OPENING)[0] for piece in (first, *later))
 
 
 def drop_reasoning(response: Chat, is_open: bool = False) -> Chat:

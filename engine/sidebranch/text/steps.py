@@ -8,7 +8,7 @@ from sidebranch.errors import InputError, ResponseError
 from sidebranch.text.chats import Chat, Exchange, count_characters
 from sidebranch.text.encoding import TOOLS_IGNORED, without_reasoning
 from sidebranch.text.messages import Message
-from sidebranch.text.reasoning import inline_reasoning
+from sidebranch.text.reasoning import has_reasoning, inline_reasoning
 from sidebranch.text.step_layouts import Chain, StepLayout
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import Pieces
@@ -71,6 +71,8 @@ class StepEncoder:
         return prompt
 
     def _encode(self, template: Template, prompt: Chat, exchange: Exchange, known: Pieces) -> EncodedSteps:
+        if self.drops_reasoning and given_steps(turn := exchange.response[0]) and has_reasoning(turn):
+            raise InputError("its steps hold reasoning, and dropping that would renumber them; remove it first")
         given = self._split(without_reasoning(exchange).response if self.drops_reasoning else exchange.response)
         steps = _start_of(given, self.max_length, self.max_length * CHARACTERS_PER_TOKEN)
         if steps != given and not self.truncate:
