@@ -1,6 +1,6 @@
 """Scores LLM responses with reward models, computing every shared token once.
 
-The names here, and `sidebranch.verl.compute_score`, are the public interface. Other submodules are not.
+The names here, and the two functions of `sidebranch.verl`, are the public interface. Other submodules are not.
 """
 
 from importlib import import_module

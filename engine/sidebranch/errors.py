@@ -78,7 +78,3 @@ def one_line(error: BaseException) -> str:
 def check_choice(argument: str, value: object, choices: list[str]) -> None:
     if value not in choices:
         raise InputError(f"{argument} must be one of {', '.join(choices)}, not {value!r}")
-
-
-class Retry(Exception):
-    """A step failed, and its runner has changed so that the next may not. It never leaves the engine."""

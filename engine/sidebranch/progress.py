@@ -1,9 +1,13 @@
-"""The progress bar of every command."""
+"""What every command shows on standard error: its progress bar, and its warnings."""
 
 import sys
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+
+def print_warning(message: object) -> None:
+    print(f"sidebranch: warning: {message}", file=sys.stderr)
 
 
 def progress_bar(is_shown: bool = True) -> Progress:

@@ -13,7 +13,8 @@ from sidebranch.api.loading import load
 from sidebranch.config.options import ALL_OPTIONS
 from sidebranch.data.record import find_key
 from sidebranch.errors import InputError
-from sidebranch.rewards.base import Reward, make_call
+from sidebranch.rewards.base import Reward
+from sidebranch.rewards.call import make_call
 
 __all__ = ["compute_score", "compute_score_async"]
 

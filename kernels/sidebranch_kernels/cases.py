@@ -261,7 +261,8 @@ def _packed_attention(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     for length in (67, 1, 5, 5):
         tiles += [[rows + start, min(size, length - start), start, length] for start in range(0, length, size)]
         rows += length
-    qkv, layout = draw.normal(rows, shape.qkv_width), PackedLayout(*map(draw.indices, (tiles[::-1], [len(tiles)])))
+    qkv = draw.normal(rows, shape.qkv_width)
+    layout = PackedLayout(draw.indices(tiles[::-1]), draw.indices([len(tiles)]))
     biases = (None, draw.normal(shape.heads, 41).float())
     return [ops.packed_attention(qkv, shape, layout, bias, sizes.window) for bias in biases]
 

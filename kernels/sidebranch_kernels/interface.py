@@ -155,7 +155,7 @@ class KernelSet(Protocol):
         """
 
     def linear_gated(self, x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
-        """Gives what `gated_activation` does of a product."""
+        """Returns `gated_activation(linear(x, weight))`."""
 
     def head_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Applies one layer of a reward head, whose weight is not packed. All is in float32."""

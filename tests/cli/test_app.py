@@ -18,7 +18,7 @@ from bench import tiny
 from sidebranch.cli import scorers
 from sidebranch.cli.app import app
 from sidebranch.cli.flags import LoadFlags
-from sidebranch.cli.output import TableOutput
+from sidebranch.cli.terminal import TableOutput
 from sidebranch.runtime import placement
 from sidebranch_kernels.c_ops import library
 from tests import reference

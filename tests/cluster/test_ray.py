@@ -33,7 +33,7 @@ from sidebranch.cluster.joining import engine_resources
 from sidebranch.cluster.trial import try_in_a_child
 from sidebranch.data.record import Record
 from sidebranch.data.tasks import OutputOptions, parse_task
-from sidebranch.rewards.base import make_call
+from sidebranch.rewards.call import make_call
 from sidebranch.serving.engines import Answer
 from tests import reference
 

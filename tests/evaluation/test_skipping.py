@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from sidebranch.evaluation.cases import Case
+from sidebranch.evaluation.case import Case
 from sidebranch.evaluation.summary import Summariser
 
 GOOD = [{"prompt": "river?", "chosen": word, "rejected": "no"} for word in ("yes", "blue", "stone")]

@@ -11,7 +11,7 @@ import pytest
 import sidebranch
 from bench import tiny
 from sidebranch import InputError
-from sidebranch.rewards.base import make_call
+from sidebranch.rewards.call import make_call
 from sidebranch.text.chats import TextForm
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import Template

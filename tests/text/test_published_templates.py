@@ -10,7 +10,7 @@ from transformers.utils import chat_template_utils
 
 from bench import tiny
 from sidebranch import InputError
-from sidebranch.rewards.base import make_call
+from sidebranch.rewards.call import make_call
 from sidebranch.text.encoding import ChatEncoder, find_notices
 from sidebranch.text.template import Template
 

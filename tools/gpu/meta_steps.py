@@ -14,7 +14,7 @@ from gpu.shapes import config_of
 from sidebranch.checkpoints.adapters import Adapter
 from sidebranch.checkpoints.heads import Head
 from sidebranch.checkpoints.tensors import Shapes
-from sidebranch.models.decoder import Decoder, TreeDecoder
+from sidebranch.models.decoder import Decoder
 from sidebranch.models.encoder import Encoder
 from sidebranch.models.families import describe_decoder, describe_encoder
 from sidebranch.models.families.gemma2 import Gemma2Layer
@@ -24,10 +24,12 @@ from sidebranch.models.hosted.logits import LogitRule
 from sidebranch.models.hosted.recurrent import replace_recurrent_layers
 from sidebranch.models.hosted.survey import survey
 from sidebranch.models.layers.module import WeightLoader
+from sidebranch.models.tree_decoder import TreeDecoder
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Generation, Readout, Request, Stopping, next_token_request
 from sidebranch.planning.step import Phase
-from sidebranch.runtime.decoder_runner import DecoderRunner, Decoding
+from sidebranch.runtime.decoder_runner import DecoderRunner
+from sidebranch.runtime.decoding import Decoding
 from sidebranch.runtime.encoder_runner import EncoderRunner
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.graphs import Capture

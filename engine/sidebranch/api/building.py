@@ -8,7 +8,7 @@ from typing import Any
 from sidebranch.api.stored import admit, comes_with_a_model, inherit, lies_with_a_model, refuse_functions
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.merged import open_checkpoint
-from sidebranch.checkpoints.process import tell_layout
+from sidebranch.checkpoints.process import detect_layout
 from sidebranch.config.fingerprint import fingerprint
 from sidebranch.config.keys import ModelName
 from sidebranch.config.options import CLIENT_OPTIONS, Options
@@ -67,7 +67,9 @@ def kind_of(recipe: Recipe, setup: Setup) -> str:
 
 
 def _kind_of_checkpoint(checkpoint: Checkpoint) -> str:
-    return "critique" if checkpoint.feedback_method == "teacher" else "process" if tell_layout(checkpoint) else "scalar"
+    return (
+        "critique" if checkpoint.feedback_method == "teacher" else "process" if detect_layout(checkpoint) else "scalar"
+    )
 
 
 def build(named: Recipe, given: dict[str, Any], engine: Engine | None = None) -> Reward:

@@ -16,9 +16,10 @@ from urllib3.exceptions import HTTPError, LocationParseError
 from sidebranch.config.options import CLIENT_OPTIONS, ClientOptions
 from sidebranch.data.record import find_key
 from sidebranch.errors import InputError, ModelError, ResponseError, one_line, renumbering
-from sidebranch.rewards.base import Origin, Reward, Traits
+from sidebranch.rewards.base import Origin, Reward
 from sidebranch.rewards.call import Call, Details, Evaluation, join_evaluations
 from sidebranch.rewards.given import Given
+from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats

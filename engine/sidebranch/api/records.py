@@ -10,8 +10,9 @@ import numpy as np
 
 from sidebranch.data.tasks import Task, Vote, as_given, bad_task, column_values, other_fields
 from sidebranch.errors import InputError, ModelError, ResponseError, blaming, renumbering
-from sidebranch.rewards.base import Reward, RewardInfo, Traits, make_call
-from sidebranch.rewards.call import CallNotice, Explanation
+from sidebranch.rewards.base import Reward
+from sidebranch.rewards.call import CallNotice, Explanation, make_call
+from sidebranch.rewards.traits import RewardInfo, Traits
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import Turns
@@ -116,7 +117,9 @@ class LocalScorer:
         explanations = [_as_fields(evaluation.explanation(index)) for index in range(len(scores) if explain else 0)]
         ends = [0, *accumulate(2 * len(_meetings(task)) or len(task.responses) for task in tasks)]
         results = [
-            _from_meetings(task, scores[a:b]) if task.meets_in_pairs else Scored(task, scores[a:b], explanations[a:b])
+            _from_meetings(task, scores[a:b])
+            if task.is_scored_in_pairs
+            else Scored(task, scores[a:b], explanations[a:b])
             for task, (a, b) in zip(tasks, pairwise(ends), strict=True)
         ]
         notices = [notice for notice in evaluation.notices if not isinstance(notice, CallNotice)]
@@ -136,7 +139,8 @@ def _arrange(tasks: Sequence[Task], starts: Sequence[int]) -> tuple[list[int], l
 
 
 def _meetings(task: Task) -> list[Sequence[int]]:
-    if not task.meets_in_pairs:
+    """Returns every (chosen, rejected) pair of indices, for a reward that compares responses. Each is a meeting."""
+    if not task.is_scored_in_pairs:
         return []
     chosen = len(task.response_fields[0].responses)
     return list(product(range(chosen), range(chosen, len(task.responses))))

@@ -48,7 +48,7 @@ class CheckResult:
 
     @property
     def holds(self) -> bool:
-        """A near tie may send a text another way, and in 16 bits that is usual."""
+        """The scores must agree, and in float32 half of the texts too. A near tie may send a text another way."""
         equal, count = self.texts
         return self.agreement.holds and (2 * equal >= count or self.placement.dtype != torch.float32)
 

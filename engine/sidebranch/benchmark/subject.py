@@ -9,7 +9,7 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
 from sidebranch.rewards.base import Reward
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.architectures import is_encoder
+from sidebranch.runtime.architectures import is_native_encoder
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Subject:
 def detect_kind(options: dict[str, Any]) -> str:
     """Returns the kind of reward that the model is, when no workload asks for another."""
     recipe, setup = prepare(**options)
-    if recipe.kind is None and is_encoder(setup.checkpoint):
+    if recipe.kind is None and is_native_encoder(setup.checkpoint):
         names = setup.checkpoint.shapes
         return "scalar" if any(name.startswith("classifier.") for name in names) else "semantic"
     return kind_of(recipe, setup)

@@ -1,11 +1,15 @@
 """How sentence-transformers turns a model into an embedder, read from the files that it saves."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from sidebranch.checkpoints.module_files import (
+    default_prompt,
+    module_kinds,
+    read_module_config,
+    read_transformer_options,
+)
 from sidebranch.errors import UnsupportedError
 
 _OLD_POOLING_KEYS = {
@@ -20,19 +24,6 @@ _ALLOWED_VALUES = {
     "module_output_name": "token_embeddings",
 }
 _FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
-_TRANSFORMER_FILES = (
-    "sentence_bert_config.json",
-    "sentence_roberta_config.json",
-    "sentence_xlm-roberta_config.json",
-    "sentence_distilbert_config.json",
-    "sentence_camembert_config.json",
-    "sentence_albert_config.json",
-    "sentence_xlnet_config.json",
-)
-_PASSED_ON = (
-    *("model_args", "model_kwargs", "config_args", "config_kwargs", "tokenizer_args", "processor_kwargs"),
-    "tokenizer_name_or_path",
-)
 
 
 @dataclass(frozen=True)
@@ -64,25 +55,15 @@ def read_embedder(checkpoint: Checkpoint, shares_prefixes: bool) -> Embedder:
         if modes not in ([["lasttoken"]] if shares_prefixes else [["mean"], ["cls"], ["lasttoken"]]):
             supported = "lasttoken, for a decoder" if shares_prefixes else "mean, cls and lasttoken"
             raise _unsupported(checkpoint, f"pooling by {' and '.join(modes)} is not supported; only by {supported}")
-        prompts, default = general.get("prompts") or {}, general.get("default_prompt_name")
         return Embedder(
             pooling=modes[0],
             pools_prompt=bool(message_format) or pooling.get("include_prompt", True),
             max_length=int(transformer.get("max_seq_length") or tokenizer_limit),
             lower_case=bool(transformer.get("do_lower_case")),
-            prompts=prompts,
-            default_prompt=(prompts[default] or "") if default else "",
+            prompts=general.get("prompts") or {},
+            default_prompt=default_prompt(general),
             message_format=message_format,
         )
-
-
-def read_transformer_options(checkpoint: Checkpoint) -> dict[str, Any]:
-    return next(filter(None, map(checkpoint.read_json, _TRANSFORMER_FILES)), {})
-
-
-def module_kinds(modules: Iterable[dict[str, Any]]) -> list[str]:
-    classes = [module["type"] for module in modules]
-    return [name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name for name in classes]
 
 
 def _read_message_format(checkpoint: Checkpoint, transformer: dict[str, Any]) -> str | None:
@@ -105,10 +86,7 @@ def _read_pooling(checkpoint: Checkpoint, modules: list[dict[str, Any]] | None) 
         raise _unsupported(
             checkpoint, f"its modules are {', '.join(kinds)}; only Transformer, Pooling, Normalize is supported"
         )
-    pooling: dict[str, Any] | None = checkpoint.read_json(name := f"{modules[1]['path']}/config.json")
-    if pooling is None:
-        raise checkpoint.error(f"has no {name}, which modules.json names")
-    return pooling
+    return read_module_config(checkpoint, modules[1])
 
 
 def _pooling_modes(pooling: dict[str, Any]) -> list[str]:
@@ -117,25 +95,6 @@ def _pooling_modes(pooling: dict[str, Any]) -> list[str]:
     modes = [modes] if isinstance(modes, str) else modes or ["mean"]
     # Dividing by the length or by its root gives the same unit vector.
     return ["mean" if mode.endswith("mean_sqrt_len_tokens") else mode for mode in modes]
-
-
-def check_is_confined(checkpoint: Checkpoint) -> None:
-    """Refuses a folder that would have sentence-transformers import code, or pass its own arguments to transformers."""
-    if checkpoint.trust_remote_code:
-        return
-    with checkpoint.reading("its sentence-transformers files"):
-        modules = checkpoint.read_json("modules.json") or [{"type": "sentence_transformers.Transformer", "path": ""}]
-        for module, kind in zip(modules, module_kinds(modules), strict=True):
-            if (path := Path(module["path"])).is_absolute() or ".." in path.parts:
-                raise checkpoint.error(f"its modules.json names {path}, which is outside its folder")
-            # A router holds further modules, which are not looked into.
-            is_unknown = not module["type"].startswith("sentence_transformers.") or kind in ("Router", "Asym")
-            files = [(path / name).as_posix() for name in _TRANSFORMER_FILES if kind.endswith("Transformer")]
-            options: dict[str, Any] = next(filter(None, map(checkpoint.read_json, files)), {})
-            for named in [module["type"]] * is_unknown + [key for key in _PASSED_ON if options.get(key)]:
-                raise checkpoint.error(
-                    f"needs {named}; if you trust it, pass --trust-remote-code (trust_remote_code=True)"
-                )
 
 
 def _unsupported(checkpoint: Checkpoint, cause: str) -> UnsupportedError:

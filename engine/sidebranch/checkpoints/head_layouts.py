@@ -39,7 +39,10 @@ def is_language_model(checkpoint: Checkpoint) -> bool:
 
 
 def _head_tensors(checkpoint: Checkpoint) -> list[str]:
-    """Families name their layers in many ways, so only under the usual names is every other tensor a head's."""
+    """Returns the names of the tensors that may belong to a reward head.
+
+    Families name their layers in many ways, so only under the usual names is every other tensor a head's.
+    """
     if is_language_model(checkpoint) and (EMBEDDING not in checkpoint.shapes or "lm_head.bias" in checkpoint.shapes):
         return [name for name in checkpoint.shapes if name.startswith(("score.", "v_head.", "reward_head."))]
     return [name for name in checkpoint.shapes if not name.startswith("model.") and name != LM_HEAD]

@@ -9,8 +9,8 @@ _CLASSES = {"Qwen2ForProcessRewardModel": "qwen", "Qwen2ForPrmModel": "skywork"}
 _HEADS = {"qwen": (["score.0", "score.2"], [-1, 1]), "skywork": (["v_head.summary"], [1]), "trl": (["score"], [-1, 1])}
 
 
-def tell_layout(checkpoint: Checkpoint) -> str | None:
-    """Returns None for any other model. Two of the layouts are plain language models, and so cannot be told."""
+def detect_layout(checkpoint: Checkpoint) -> str | None:
+    """Returns a process reward model's layout, or None. Two layouts are plain language models, and go undetected."""
     for name in checkpoint.config.architectures or ():
         if (
             name.endswith("ForTokenClassification")

@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.checkpoints.embedder import module_kinds, read_transformer_options
 from sidebranch.checkpoints.head_layouts import has_reward_head, logit_head
 from sidebranch.checkpoints.heads import Head
+from sidebranch.checkpoints.module_files import (
+    default_prompt,
+    module_kinds,
+    read_module_config,
+    read_transformer_options,
+)
 from sidebranch.checkpoints.origins import published_name
 
 _QWEN3 = re.compile(r"Qwen3-Reranker", re.IGNORECASE)
@@ -35,7 +40,7 @@ class Reranker:
 
 
 def read_reranker(checkpoint: Checkpoint) -> Reranker | None:
-    """Tells one by sentence-transformers' `LogitScore` module, or else by its name."""
+    """Returns None for any other model. A reranker has sentence-transformers' `LogitScore` module, or a known name."""
     if has_reward_head(checkpoint):
         return None
     modules = checkpoint.read_json("modules.json")
@@ -59,15 +64,13 @@ def _from_modules(checkpoint: Checkpoint, modules: list[dict[str, Any]]) -> Rera
         raise checkpoint.error(f"its sentence-transformers option {key} is not supported")
     if "message" not in options.get("modality_config", ()):
         raise checkpoint.error("is a reranker with no chat template for its query and document, which is not supported")
-    if (score := checkpoint.read_json(file := f"{modules[1]['path']}/config.json")) is None:
-        raise checkpoint.error(f"has no {file}, which modules.json names")
+    score = read_module_config(checkpoint, modules[1])
     tokens = [score["true_token_id"], *([] if score.get("false_token_id") is None else [score["false_token_id"]])]
-    default = (general or {}).get("default_prompt_name")
     variables.pop("restore_suffix", None)  # A cut text always keeps the template's ending here.
     return Reranker(
         logit_head(checkpoint, tokens, "yes or no"),
         tokens,
-        instruction=(general["prompts"][default] or "") if default else "",
+        instruction=default_prompt(general or {}),
         adds_generation_prompt=bool(variables.pop("add_generation_prompt", False)),
         variables=variables,
         max_length=options.get("max_seq_length"),

@@ -122,9 +122,23 @@ def _eval(
     if scored:
         _refuse_unused(options | {"output": output, "workers": workers.workers}, "--scored")
     reader = make_reader(file_format, field or ())
-    outputs = output, json, report, overwrite_fields
-    sources = files, reader, options["model"], domain, limit, seed, against
-    run_eval(EvalArguments(*sources, *outputs, workers, skip_bad, answer), options)
+    arguments = EvalArguments(
+        files=files,
+        reader=reader,
+        model=options["model"],
+        domain=domain,
+        limit=limit,
+        seed=seed,
+        against=against,
+        output=output,
+        json=json,
+        report=report,
+        overwrite=overwrite_fields,
+        workers=workers,
+        skip_bad=skip_bad,
+        answer=answer,
+    )
+    run_eval(arguments, options)
 
 
 @command(app, "serve", "Serve a reward over HTTP, to trainers and rerankers.")

@@ -1,6 +1,5 @@
 """`rerank --vote` and `rerank --as-pairs` turn a record's scores into a decision, on its way to the output."""
 
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -11,6 +10,7 @@ from sidebranch.data.ranking import ranking
 from sidebranch.data.record import Record
 from sidebranch.data.shapes import STANDARD_FIELDS, ResponseField
 from sidebranch.data.tasks import ADDED_FIELDS, Task, as_given, other_fields
+from sidebranch.progress import print_warning
 from sidebranch.rewards.maths.checker import Checker
 from sidebranch.rewards.maths.marking import describe_unchecked, group_answers
 from sidebranch.rewards.maths.voting import count_votes, final_answers
@@ -35,7 +35,7 @@ class VotingOutput:
         answers, unchecked = group_answers(self._checker, final_answers(result.task))
         if unchecked:
             warning = f"{result.task.record.place}: {describe_unchecked(unchecked, len(answers))}"
-            print(f"sidebranch: warning: {printable(warning)}", file=sys.stderr)
+            print_warning(printable(warning))
         return replace(result, vote=count_votes(answers, result.scores, self._scores_are_weights))
 
 
@@ -48,7 +48,7 @@ class PairsOutput:
 
     def write(self, results: Sequence[Scored]) -> None:
         for error in filter(None, (result.task.error for result in results)):
-            print(f"sidebranch: warning: skipped {printable(error)}", file=sys.stderr)
+            print_warning(f"skipped {printable(error)}")
         pairs = [self._pair(rivals) for rivals in _rivals(result for result in results if not result.task.error)]
         self._output.write(found := list(filter(None, pairs)))
         self._written, self._left_out = self._written + len(found), self._left_out + len(pairs) - len(found)

@@ -14,20 +14,24 @@ from rich.console import Console
 from rich.text import Text
 
 from sidebranch.api.records import Scored
-from sidebranch.cli.output import Output, check_destinations, file_output, print_table
+from sidebranch.cli.destinations import check_destinations
+from sidebranch.cli.output import Output, file_output
 from sidebranch.cli.pipeline import ScoringPipeline, in_batches
 from sidebranch.cli.resume import start_anew
 from sidebranch.cli.scorers import WorkerFlags
+from sidebranch.cli.terminal import print_table
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader
 from sidebranch.data.spool import Spool
 from sidebranch.data.tasks import OutputOptions, Task, check_overwrite, with_prompt
 from sidebranch.errors import InputError, one_line
 from sidebranch.evaluation.answers import with_answer_labels
-from sidebranch.evaluation.cases import Case, CaseKind, read_cases, with_step_scores
+from sidebranch.evaluation.case import Case, CaseKind
 from sidebranch.evaluation.matching import with_other_scores
+from sidebranch.evaluation.reading import read_cases
 from sidebranch.evaluation.report import render_report
 from sidebranch.evaluation.sampling import sample
+from sidebranch.evaluation.stored_scores import with_step_scores
 from sidebranch.evaluation.summary import Summariser
 from sidebranch.evaluation.tables import describe_counts, make_tables
 from sidebranch.text.chats import printable
@@ -162,7 +166,7 @@ def _in_pairs(task: Task, args: EvalArguments) -> Task:
     """Chosen responses are not one another's rivals, and neither are rejected ones."""
     if args.output and not args.overwrite and "meetings" in task.record.fields:
         raise InputError(f"{task.record.place}: already has meetings; pass --overwrite-fields to replace")
-    return replace(task, meets_in_pairs=len(task.response_fields) == 2)
+    return replace(task, is_scored_in_pairs=len(task.response_fields) == 2)
 
 
 def _with_domain(case: Case) -> Task:

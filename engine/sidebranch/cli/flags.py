@@ -14,6 +14,7 @@ from typer import Option
 
 from sidebranch.config.options import ALL_OPTIONS, Declaration
 from sidebranch.errors import InputError, ModelError, missing_extra, one_line
+from sidebranch.progress import print_warning
 
 _MODEL_HELP = "A model's hub id or folder, a recipe's .toml file, or a server's URL."
 _SPELLINGS = {
@@ -95,7 +96,7 @@ def _parse_label(text: str | None) -> Any:
 def reporting_errors() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"sidebranch: warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_: print_warning(message)
             yield
     except (InputError, ModelError) as error:
         print(f"sidebranch: {one_line(error)}", file=sys.stderr)

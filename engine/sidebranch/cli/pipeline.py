@@ -1,6 +1,5 @@
 """Takes records through a scorer in batches, and writes them out in order."""
 
-import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -9,11 +8,11 @@ from sidebranch.api.records import Scored, Scorer
 from sidebranch.cli.output import Output
 from sidebranch.data.tasks import ERROR_FIELD, Task
 from sidebranch.errors import InputError
-from sidebranch.progress import progress_bar
+from sidebranch.progress import print_warning, progress_bar
 from sidebranch.runtime.stats import Stats, total
 
 _BATCH_BYTES = 2 << 20
-_MOST_OVERRUN = 4  # times the limits, for a batch that waits for the end of a prompt's records
+_MOST_OVERRUN = 4  # To keep a prompt's records together, a batch may grow to this many times its limits.
 
 
 def in_batches(tasks: Iterable[Task], most_responses: int) -> Iterator[list[Task]]:
@@ -64,7 +63,7 @@ class ScoringPipeline:
                 if outcome is None:
                     return
                 for message in (*outcome.warnings, *(text for text in outcome.notices if text not in self._noticed)):
-                    print(f"sidebranch: warning: {message}", file=sys.stderr)
+                    print_warning(message)
                 self._noticed.update(outcome.notices)
                 self.stats, self.truncated = total([self.stats, outcome.stats]), self.truncated + outcome.truncated
                 if outcome.results:

@@ -12,11 +12,13 @@ from typing import Any
 
 from sidebranch.api.records import Scorer
 from sidebranch.cli.decisions import PairsOutput, VotingOutput
+from sidebranch.cli.destinations import check_destinations
 from sidebranch.cli.groups import Groups
-from sidebranch.cli.output import JsonOutput, Output, TableOutput, check_destinations, file_output, is_parquet
+from sidebranch.cli.output import JsonOutput, Output, file_output, is_parquet
 from sidebranch.cli.pipeline import ScoringPipeline, in_batches
 from sidebranch.cli.resume import ResumeFile, start_anew
 from sidebranch.cli.scorers import WorkerFlags
+from sidebranch.cli.terminal import TableOutput
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader
 from sidebranch.data.record import Record

@@ -16,6 +16,7 @@ from sidebranch.api.loading import load
 from sidebranch.cli.flags import needing
 from sidebranch.cluster.joining import join_cluster
 from sidebranch.errors import InputError
+from sidebranch.progress import print_warning
 from sidebranch.serving.app import make_app
 from sidebranch.serving.engines import Engines
 from sidebranch.serving.gate import Limits
@@ -50,7 +51,7 @@ def run_server(
         listener.listen(_BACKLOG)
         host, port = listener.getsockname()[:2]
         if limits.api_key is None and not ip_address(host).is_loopback:
-            print("sidebranch: warning: anyone who can reach this port may use it; set --api-key", file=sys.stderr)
+            print_warning("anyone who can reach this port may use it; set --api-key")
         print(f"Serving {engines.info.name} at http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr)
         gc.freeze()  # A full collection stops every thread, and need not look at the libraries and the model again.
         stack.callback(gc.unfreeze)  # Otherwise Triton's bindings report leaks at exit.

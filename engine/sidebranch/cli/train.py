@@ -14,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 from sidebranch.cli.flags import Fields, Format, command, needing
-from sidebranch.training.settings import DROP, Tuning, check_number
+from sidebranch.training.settings import DROP, Tuning, check_flag
 
 app = typer.Typer(help="Train a reward from preference pairs.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -71,8 +71,8 @@ def _branches(
     activated: Annotated[bool, Option(help="Activated LoRAs, which share the prefix's KV.")] = True,
 ) -> None:
     is_greedy = temperature == 0 and samples == 1
-    check_number("--temperature", temperature, is_greedy or 1e-6 <= temperature <= 1e6, "above 0, or 0 for one sample")
-    check_number("--threshold", threshold or 0, math.isfinite(threshold or 0), "that is finite")
+    check_flag("--temperature", temperature, is_greedy or 1e-6 <= temperature <= 1e6, "above 0, or 0 for one sample")
+    check_flag("--threshold", threshold or 0, math.isfinite(threshold or 0), "that is finite")
     with needing("train"):
         from sidebranch.training.branches import Sampling, train_branches
     sampling = Sampling(judge, teacher, samples, temperature, threshold, activated)
@@ -87,7 +87,7 @@ def _structural(
     tuning: Tuning,
     drop: Annotated[float, Option(help="The chance that a pair is read without a branch.")] = DROP,
 ) -> None:
-    check_number("--drop", drop, 0 <= drop < 1, "from 0 to below 1")
+    check_flag("--drop", drop, 0 <= drop < 1, "from 0 to below 1")
     with needing("train"):
         from sidebranch.training.structural import train_structural
     _train("structural", options, branch_flags.settings(), files, tuning, partial(train_structural, drop=drop))
@@ -103,7 +103,7 @@ def _critique(
     lm_weight: Annotated[float, Option(help="λ, the weight of the language-model loss in the last stage.")] = 1.25,
     off_policy: Annotated[bool, Option("--off-policy", help="Learn to score on the teacher's critiques.")] = False,
 ) -> None:
-    check_number("--lm-weight", lm_weight, 0 <= lm_weight < math.inf, "of at least 0")
+    check_flag("--lm-weight", lm_weight, 0 <= lm_weight < math.inf, "of at least 0")
     with needing("train"):
         from sidebranch.training.critique import train_critique
     train = partial(train_critique, teacher=teacher, lm_weight=lm_weight, on_policy=not off_policy)
@@ -120,10 +120,10 @@ def _train(
 ) -> None:
     from sidebranch.data.fields import make_reader
     from sidebranch.training.pairs import read_pairs
-    from sidebranch.training.run import start_run
+    from sidebranch.training.starting import start_run
     from sidebranch.training.work import check_output
 
-    check_number("--held-out", files.held_out, 0 <= files.held_out < 1, "from 0 to below 1")
+    check_flag("--held-out", files.held_out, 0 <= files.held_out < 1, "from 0 to below 1")
     tuning, output = tuning.with_defaults(), files.output.resolve()
     check_output(output)
     split = read_pairs(make_reader(files.file_format, files.field or ()), files.file, files.held_out, tuning.seed)

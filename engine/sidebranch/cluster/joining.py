@@ -14,7 +14,9 @@ from unittest.mock import patch
 from sidebranch.api.loading import is_url, load
 from sidebranch.cluster.trial import Trial, try_in_a_child, try_loading
 from sidebranch.errors import InputError, one_line
-from sidebranch.rewards.base import Reward, RewardInfo
+from sidebranch.progress import print_warning
+from sidebranch.rewards.base import Reward
+from sidebranch.rewards.traits import RewardInfo
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": "fatal"}
 _LOCAL_CLUSTER = {
@@ -112,5 +114,5 @@ def _accept(outcome: Trial | Exception) -> Trial:
     if isinstance(outcome, Exception):
         raise outcome
     for message in outcome.warnings:
-        print(f"sidebranch: warning: {message}", file=sys.stderr)
+        print_warning(message)
     return outcome

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from sidebranch.errors import InputError, ModelError
-from sidebranch.rewards.base import Reward, RewardInfo
+from sidebranch.rewards.base import Reward
+from sidebranch.rewards.traits import RewardInfo
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def column_cleaner(field: pa.Field) -> Cleaner:
     """Returns the function that gives a column's value as it was before Arrow stored it."""
     if pa.types.is_floating(field.type):
         return _plain_float32 if field.type == pa.float32() else _plain_float
-    return _cleaner(field, is_read=False)
+    return _cleaner(field, drops_nulls=False)
 
 
 def _as_record(row: dict[str, Any], cleaners: dict[str, Cleaner], place: str, size: int) -> Record:
@@ -50,33 +50,33 @@ def _as_record(row: dict[str, Any], cleaners: dict[str, Cleaner], place: str, si
     return Record(fields, place, size, is_arrow=True)
 
 
-def _cleaner(field: pa.Field, is_read: bool) -> Cleaner:
+def _cleaner(field: pa.Field, drops_nulls: bool) -> Cleaner:
     """Decodes the JSON type at any depth, and removes the nulls that pad a struct if a template reads that struct."""
-    kind, is_read = field.type, is_read or field.name.strip().lower() in VARIABLE_COLUMNS
+    kind, drops_nulls = field.type, drops_nulls or field.name.strip().lower() in VARIABLE_COLUMNS
     if isinstance(kind, pa.JsonType):
         return parse_json  # Its nulls are the data's, and stay.
     if pa.types.is_struct(kind):
-        return _struct_cleaner(kind, is_read)
+        return _struct_cleaner(kind, drops_nulls)
     if pa.types.is_map(kind):
-        item = _cleaner(kind.item_field, is_read)
-        if is_read:
+        item = _cleaner(kind.item_field, drops_nulls)
+        if drops_nulls:
             return lambda pairs: {key: None if value is None else item(value) for key, value in pairs}
-    elif hasattr(kind, "value_field") and (item := _cleaner(kind.value_field, is_read)) is not _unchanged:
+    elif hasattr(kind, "value_field") and (item := _cleaner(kind.value_field, drops_nulls)) is not _unchanged:
         return lambda values: [None if value is None else item(value) for value in values]
     return _unchanged
 
 
-def _struct_cleaner(kind: pa.StructType, is_read: bool) -> Cleaner:
+def _struct_cleaner(kind: pa.StructType, drops_nulls: bool) -> Cleaner:
     names = {field.name for field in kind}
     is_message = "role" in names and bool(names & {"content", "tool_calls"})
-    is_read = is_read or is_message
-    cleaners = {field.name: _cleaner(field, is_read) for field in kind}
+    drops_nulls = drops_nulls or is_message
+    cleaners = {field.name: _cleaner(field, drops_nulls) for field in kind}
 
     def clean(struct: dict[str, Any]) -> dict[str, Any]:
         return {
             key: None if value is None else cleaners[key](value)
             for key, value in struct.items()
-            if value is not None or not is_read or (is_message and key == "content")
+            if value is not None or not drops_nulls or (is_message and key == "content")
         }
 
     return clean

@@ -54,7 +54,7 @@ class Task:
     variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its tools and chat_template_kwargs
     is_draw: bool = False
     group: int | None = None  # Neighbouring records of one group are scored as if they were one.
-    meets_in_pairs: bool = False  # Each chosen response is scored with each rejected one, and with no other.
+    is_scored_in_pairs: bool = False  # Each chosen response is scored with each rejected one, and with no other.
 
     @property
     def responses(self) -> list[Chat]:

@@ -8,7 +8,8 @@ import numpy as np
 from sidebranch.data.expressions import required_value
 from sidebranch.data.tasks import column_value
 from sidebranch.errors import InputError, ResponseError
-from sidebranch.evaluation.cases import Case, CaseKind, skipped
+from sidebranch.evaluation.case import Case, CaseKind
+from sidebranch.evaluation.reading import skipped
 from sidebranch.rewards.columns import column_lists, read_columns
 from sidebranch.rewards.maths.checker import Checker
 from sidebranch.rewards.maths.marking import describe_unchecked, group_answers, mark
@@ -44,5 +45,5 @@ def _label(case: Case, field: str, checker: Checker) -> tuple[Case, int]:
         raise InputError(f"its {field} cannot be parsed as mathematics: {value!r:.80}")
     names, _ = group_answers(checker, answers)
     numbers = {name: number for number, name in enumerate(dict.fromkeys(filter(None, names)))}
-    ballots = [numbers.get(name or "", -1) for name in names]
-    return replace(case, labels=marks.scores.tolist(), ballots=ballots), marks.unchecked
+    answer_ids = [numbers.get(name or "", -1) for name in names]
+    return replace(case, labels=marks.scores.tolist(), answer_ids=answer_ids), marks.unchecked

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from sidebranch.evaluation.bootstrap import Array, DistinctRows, Figures, resampled_sums
-from sidebranch.evaluation.cases import Case
+from sidebranch.evaluation.case import Case
 from sidebranch.evaluation.mistakes import Mistake, keep_worst
 from sidebranch.evaluation.voting import expected_vote
 from sidebranch.rewards.maths.voting import vote_weights
@@ -29,7 +29,7 @@ class BestOfN:
         for case in cases:
             self.counts.append(len(case.labels))
             self._values.extend(value for values in (case.labels, *case.runs) for value in values)
-            self._ballots.extend(case.ballots)
+            self._ballots.extend(case.answer_ids)
             self._runs = len(case.runs)
             best, picked = int(np.argmax(case.labels)), int(np.argmax(case.scores))
             if (margin := case.labels[picked] - case.labels[best]) < 0:
@@ -41,12 +41,12 @@ class BestOfN:
         most, rows = min(self.counts), DistinctRows()
         sizes = tuple(n for n in range(1, most + 1) if n <= _EVERY_N_UP_TO or n == most or n.bit_count() == 1)
         are_weights = self._are_weights(scores_are_weights) if self._ballots else []
-        ballots, end = np.asarray(self._ballots, np.int64), 0
+        answer_ids, end = np.asarray(self._ballots, np.int64), 0
         for record in self._records():
             labels, *runs = record
             lines = [_expected_labels(labels, scores, sizes) for scores in record]
-            if len(ballots):
-                answers = ballots[end : (end := end + len(labels))]
+            if len(answer_ids):
+                answers = answer_ids[end : (end := end + len(labels))]
                 weights = [np.ones(len(labels)), *map(vote_weights, runs, are_weights)]
                 lines += [expected_vote(labels, answers, each, sizes) for each in weights]
             rows.add(0, np.array(lines))

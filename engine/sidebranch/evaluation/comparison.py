@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sidebranch.evaluation.bootstrap import Array, DistinctRows, Figures, resampled_sums
-from sidebranch.evaluation.cases import Case, CaseKind
+from sidebranch.evaluation.case import Case, CaseKind
 from sidebranch.evaluation.diagnosis import PartsReader, WeakestCounter
 from sidebranch.evaluation.metrics import headline, measure
 from sidebranch.evaluation.mistakes import Mistake, keep_worst
@@ -21,8 +21,8 @@ _MOST_SUBSETS = 100
 _NO_BRANCH = "(none)"
 
 
-class Comparison:
-    """All runs and all variants of the first are resampled together, so their differences are paired."""
+class PairAccuracy:
+    """Counts how often a chosen response wins. All runs and ablations share resamples, so differences are paired."""
 
     def __init__(self) -> None:
         self._parts, self._questions, self._tallies = PartsReader(), Questions(), DistinctRows()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidebranch.evaluation.bootstrap import Array
-from sidebranch.evaluation.cases import Case
+from sidebranch.evaluation.case import Case
 from sidebranch.evaluation.pairs import Pairs
 
 _EVERY_K_UP_TO = 16

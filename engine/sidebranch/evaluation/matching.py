@@ -11,7 +11,8 @@ from dataclasses import replace
 from sidebranch.data.files import Reader
 from sidebranch.data.spool import Spool
 from sidebranch.errors import InputError
-from sidebranch.evaluation.cases import Case, read_unclassified, skipped
+from sidebranch.evaluation.case import Case
+from sidebranch.evaluation.reading import read_unclassified, skipped
 
 _ID_FIELDS = ("id", "domain", "subset", "source")
 

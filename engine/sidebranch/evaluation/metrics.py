@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from sidebranch.evaluation.bootstrap import Array, Figures, ratio
-from sidebranch.evaluation.cases import DOMAINS, STYLE_NAMES, STYLES, CaseKind
+from sidebranch.evaluation.case import CaseKind
+from sidebranch.evaluation.classifying import DOMAINS, STYLE_NAMES, STYLES
 from sidebranch.evaluation.pairs import CREDIT, LONGER, LONGER_RIGHT, MATRIX, SHORTER, SHORTER_RIGHT, WEIGHT
 from sidebranch.evaluation.rewardbench import SECTIONS
 from sidebranch.evaluation.ties import ties_figure

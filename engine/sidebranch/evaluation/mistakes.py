@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from heapq import merge
 from operator import attrgetter
 
-from sidebranch.evaluation.cases import Case
+from sidebranch.evaluation.case import Case
 
 _WORST, _WORST_OF_A_BRANCH = 20, 5
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sidebranch.evaluation.bootstrap import Array, DistinctRows, Figures, ratio, resampled_sums
-from sidebranch.evaluation.cases import Case
+from sidebranch.evaluation.case import Case
 
 _THRESHOLD = 0.5
 

@@ -4,7 +4,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from sidebranch.evaluation.cases import Case
+from sidebranch.evaluation.case import Case
 
 
 def sample(cases: Iterable[Case], limit: int, seed: int) -> Iterator[Case]:

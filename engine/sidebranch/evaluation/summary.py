@@ -6,8 +6,9 @@ from typing import Any
 
 from sidebranch.evaluation.best_of_n import BestOfN
 from sidebranch.evaluation.bootstrap import Figures, differences, intervals, values
-from sidebranch.evaluation.cases import DOMAINS, PROCESSBENCH_SUBSETS, Case, CaseKind
-from sidebranch.evaluation.comparison import Comparison
+from sidebranch.evaluation.case import Case, CaseKind
+from sidebranch.evaluation.classifying import DOMAINS, PROCESSBENCH_SUBSETS
+from sidebranch.evaluation.comparison import PairAccuracy
 from sidebranch.evaluation.mistakes import Mistake
 from sidebranch.evaluation.processbench import FirstErrors
 from sidebranch.evaluation.rewardbench import REWARDBENCH_2_SUBSETS, SECTIONS
@@ -29,7 +30,7 @@ class Summariser:
 
     def __init__(self) -> None:
         self._counts = {"records": 0, "draws": 0, "skipped": 0, "pairs": 0, "ties": 0}
-        self._comparison, self._best_of_n, self._first_errors = Comparison(), BestOfN(), FirstErrors()
+        self._comparison, self._best_of_n, self._first_errors = PairAccuracy(), BestOfN(), FirstErrors()
         self.scores_are_weights: bool | None = None  # This is not known of scores that come from a file.
         self._batch: list[Case] = []
         self._batch_bytes = self._unnumbered = 0

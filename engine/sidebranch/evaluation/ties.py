@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sidebranch.evaluation.bootstrap import Array, ratio
-from sidebranch.evaluation.cases import Case
+from sidebranch.evaluation.case import Case
 from sidebranch.evaluation.pairs import MATRIX
 
 # A question's tally has these in the columns where RM-Bench has its matrix.

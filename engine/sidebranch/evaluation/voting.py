@@ -12,17 +12,17 @@ from sidebranch.evaluation.bootstrap import Array
 _MOST_DRAWS = 1024  # Where there are more ways to draw N candidates, a seeded sample of this many stands for them.
 
 
-def expected_vote(labels: Array, ballots: NDArray[np.int64], weights: Array, sizes: tuple[int, ...]) -> Array:
-    """Returns a value for each N in `sizes`. `ballots` has the number of each candidate's answer, or -1 for none.
+def expected_vote(labels: Array, answer_ids: NDArray[np.int64], weights: Array, sizes: tuple[int, ...]) -> Array:
+    """Returns a value for each N in `sizes`. `answer_ids` has the number of each candidate's answer, or -1 for none.
 
     Answers that tie are equally likely, and a draw with no answer counts 0.
     """
-    ballots, answers = ballots + 1, int(ballots.max()) + 2
-    answer_labels = np.bincount(ballots, labels, answers) / np.bincount(ballots, minlength=answers).clip(min=1)
+    answer_ids, answers = answer_ids + 1, int(answer_ids.max()) + 2
+    answer_labels = np.bincount(answer_ids, labels, answers) / np.bincount(answer_ids, minlength=answers).clip(min=1)
     expected = []
     for size in sizes:
         draws = _draws(len(labels), size)  # [draws, size]
-        cells, shape = (ballots[draws] + answers * np.arange(len(draws))[:, None]).ravel(), (len(draws), answers)
+        cells, shape = (answer_ids[draws] + answers * np.arange(len(draws))[:, None]).ravel(), (len(draws), answers)
         stands = np.bincount(cells, minlength=len(draws) * answers).reshape(shape) > 0
         stands[:, 0] = False
         totals = np.where(stands, np.bincount(cells, weights[draws].ravel(), stands.size).reshape(shape), -np.inf)

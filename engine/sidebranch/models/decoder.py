@@ -5,11 +5,9 @@ is then finished only for the rows that are read; a decode step reads every row.
 the device, so a CUDA graph can capture it.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from sidebranch.checkpoints.heads import GatedHead, Head
@@ -19,9 +17,9 @@ from sidebranch.models.layers.module import WeightLoader, shapes_of
 from sidebranch.models.layers.norms import RMSNorm
 from sidebranch.models.layers.rotary import Rotary
 from sidebranch.models.layers.transformer import DecoderLayer
-from sidebranch.models.model import Model
+from sidebranch.models.tree_decoder import TreeDecoder, TrunkInputs
 from sidebranch.planning.request import Readout
-from sidebranch_kernels import DecodeLayout, HeadShape, LayerKV, RowAdapters, StateLayout, TreeLayout
+from sidebranch_kernels import HeadShape, LayerKV, RowAdapters, TreeLayout
 
 
 @dataclass(frozen=True)
@@ -56,82 +54,6 @@ class DecoderArchitecture:
         return shapes_of(*self.layers, self.embedding, self.final_norm) | {LM_HEAD: (self.vocabulary, self.hidden)}
 
 
-@dataclass(frozen=True)
-class StateShape:
-    """One slot of a pool of recurrent states."""
-
-    size: tuple[int, ...]
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class States:
-    layout: StateLayout
-    pools: Sequence[Tensor]  # There is one for each of the model's `state_shapes`, as [slots, *size].
-
-
-@dataclass(frozen=True)
-class TrunkInputs:
-    tokens: Tensor  # [rows]
-    positions: Tensor  # [rows]
-    write_slots: Tensor  # [rows]
-    layout: TreeLayout | DecodeLayout
-    adapters: RowAdapters | None = None
-    states: States | None = None
-
-
-class TreeDecoder(Model, ABC):
-    """What the runtime needs of a decoder that shares tokens, be it native or hosted."""
-
-    kv_shapes: Sequence[HeadShape]  # There is one for each layer that has KV of its own.
-    kv_dtype: torch.dtype
-    head_shapes: Set[HeadShape]
-    state_shapes: Sequence[StateShape] = ()  # Only a model with recurrent layers has any.
-    row_width: int  # One token's activations hold at most about this many values at once.
-    lm_head: Tensor | None  # It has one if it reads log-probabilities.
-    reads_back = False  # A step waits for a value from the device, so no CUDA graph can hold it.
-
-    @property
-    def tile_rows(self) -> int:
-        return min(self.ops.tile_rows(shape, self.dtype) for shape in self.head_shapes)
-
-    @property
-    def segment_size(self) -> tuple[int, int]:
-        return min(self.ops.segment_size(shape, self.dtype) for shape in self.head_shapes)
-
-    @abstractmethod
-    def trunk(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor]:
-        """Writes every layer's KV, and returns what `finish_rows` takes: two tensors with a row for each token."""
-
-    @abstractmethod
-    def finish_rows(
-        self,
-        q: Tensor,
-        residual: Tensor,
-        rows: Tensor,
-        layout: TreeLayout,
-        adapters: RowAdapters | None,
-        kv: Sequence[LayerKV],
-    ) -> tuple[Tensor, Tensor]:
-        """Finishes the last layer for `rows` alone. Returns its output and the residual, each [rows, hidden]."""
-
-    @abstractmethod
-    def final_hidden(self, update: Tensor, residual: Tensor) -> Tensor:
-        """Applies the final norm, which adds `update` to `residual` in place. Returns [rows, hidden]."""
-
-    @abstractmethod
-    def log_probs(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        """Returns the log-probability that hidden[rows[i]] gives to targets[i], in float32."""
-
-    @abstractmethod
-    def decode(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the logits, [rows, vocabulary], and the update and residual that `read_head` takes."""
-
-    @abstractmethod
-    def read_head(self, update: Tensor, residual: Tensor, rows: Tensor) -> Tensor:
-        """Returns the reward head's values in float32: [len(rows)], or [len(rows), outputs] for a head with parts."""
-
-
 class Decoder(TreeDecoder):
     def __init__(
         self,
@@ -149,7 +71,7 @@ class Decoder(TreeDecoder):
         # The two largest tensors come first, so that their temporary copies do not add to the peak of memory.
         self._embedding = architecture.embedding.load(loader)
         uses_logits = any(readout.uses_logits for readout in readouts)
-        predicts = uses_logits or Readout.NEXT_TOKEN in readouts
+        predicts = any(readout.needs_lm_head for readout in readouts)
         lm_head = loader.read_matrix(LM_HEAD) if predicts and not tied else self._embedding.weight
         self._rotary = architecture.rotary.load(loader)
         self._layers = [layer.load(loader) for layer in architecture.layers]

@@ -17,11 +17,12 @@ class Continuation:
 
     def __init__(self, states: list[RequestState[Generation]], stopping: Stopping) -> None:
         self.states, self.request, self.job = states, states[0].request, states[0].job
-        self.given = self.known = len(self.request.tokens)
+        self.given = len(self.request.tokens)  # The text is generated from this position on.
+        self.known = self.given  # The host has the tokens before this. Later ones may still be on the device.
         self.text_end = self.given + stopping.max_new_tokens  # A stop token moves this.
         self.tokens = np.full(self.text_end + 1, ON_DEVICE, np.int32)
         self.tokens[: self.given] = self.request.tokens
-        self.end = stopping.slots_for(self.given)  # The positions before this are computed.
+        self.end = stopping.slots_for(self.given)  # It is finished once the positions before this are computed.
         if stopping.closing_token is not None:
             self.tokens[self.text_end] = stopping.closing_token
 

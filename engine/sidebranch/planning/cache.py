@@ -3,6 +3,8 @@
 A slot holds one token's keys and values for all layers. What the current step uses is pinned, what a decoding
 sequence uses is held, and the rest is evicted, least recently used first, when room is needed. The only slots outside
 the tree are those that a hold lends, for tokens that are not yet known.
+
+A token here is its id with its adapter in the high bits, which the schedulers call a key. It is no attention key.
 """
 
 import math

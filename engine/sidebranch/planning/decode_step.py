@@ -15,8 +15,8 @@ from sidebranch.planning.step import Phase, ranges
 ON_DEVICE = -1  # This stands for the token that a sequence sampled last, which the host has not seen yet.
 
 # The columns of a span: rows [ROW, ROW + ROWS) share positions [START, STOP), and position p has its KV in slot
-# paths[PATH + p]. Each row is covered by spans of rising LEVEL, the last of which it does not share.
-ROW, ROWS, START, STOP, PATH, LEVEL = range(6)
+# paths[SPAN_PATH + p]. Each row is covered by spans of rising LEVEL, the last of which it does not share.
+ROW, ROWS, START, STOP, SPAN_PATH, LEVEL = range(6)
 _SHARED_LEVELS = 4  # These may be a system turn, a prompt, a response and retrieved passages.
 _SHORTEST_SHARED = 16  # Fewer keys are cheaper to read again than to merge.
 _KEY_TILE = 64
@@ -51,7 +51,7 @@ class Spans:
         return spans
 
     def slots_at(self, positions: Ints) -> Ints:
-        return self.paths.take(self.private[:, PATH] + positions)
+        return self.paths.take(self.private[:, SPAN_PATH] + positions)
 
 
 def find_spans(slots: Sequence[Ints], forks: Sequence[int] | None = None) -> Spans:
@@ -75,7 +75,7 @@ def find_spans(slots: Sequence[Ints], forks: Sequence[int] | None = None) -> Spa
         private[in_group, START] = np.repeat(levels[-1][:, STOP], levels[-1][:, ROWS])
         private[:, LEVEL] += in_group
     spans = np.concatenate([private, *levels])
-    spans[:, PATH] = np.cumsum(spans[:, STOP] - spans[:, START]) - spans[:, STOP]
+    spans[:, SPAN_PATH] = np.cumsum(spans[:, STOP] - spans[:, START]) - spans[:, STOP]
     pieces = [slots[row][start:stop] for row, start, stop in zip(*spans.T[[ROW, START, STOP]].tolist(), strict=True)]
     return Spans(spans[len(slots) :], spans[: len(slots)], np.concatenate(pieces))
 

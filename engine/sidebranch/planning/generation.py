@@ -14,9 +14,6 @@ row that turns out to follow a stop token is ignored.
 
 from collections import OrderedDict, deque
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import pairwise
-from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,11 +22,9 @@ from sidebranch.planning.batch import Continuation, DecodeBatch, Rows
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import DecodePlan
-from sidebranch.planning.recurrent import StatePlan
-from sidebranch.planning.request import Generated, Generation, Ints, Readout, Stopping, common_prefix
+from sidebranch.planning.request import Generated, Generation, Ints, Readout, Stopping
 from sidebranch.planning.state import JobState, RequestState
 from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
-from sidebranch.planning.tree import find_later_forks
 
 _RESERVATION = 256  # Most texts end well before their limit, so slots for all of it would mostly lie idle.
 _ADMISSIONS_PER_JOB = 16  # A job admits this many in a row, so that a response's branches mostly run together.
@@ -51,16 +46,16 @@ class GenerationScheduler:
     def has_work(self) -> bool:
         return bool(self._waiting or self._admitted)
 
-    def add(self, states: Sequence[RequestState[Generation]]) -> None:
+    def add(self, requests: Sequence[RequestState[Generation]]) -> None:
         """Queues one job's requests depth first, so that a response's branches run together. Equal ones run once."""
         equal: dict[tuple[bytes, int, int, int], list[RequestState[Generation]]] = {}
-        for state in states:
+        for state in requests:
             request = state.request
             if (needed := self._stopping.slots_for(len(request.tokens))) > self.budget.cache_tokens:
                 raise ValueError(f"a sequence of {needed} tokens cannot fit a cache of {self.budget.cache_tokens}")
             key = request.tokens.tobytes(), request.seed, request.adapter, request.adapter_start
             equal.setdefault(key, []).append(state)
-        self._queue(states[0].job, [Continuation(equal[key], self._stopping) for key in sorted(equal)])
+        self._queue(requests[0].job, [Continuation(equal[key], self._stopping) for key in sorted(equal)])
 
     def abort(self, job: JobState) -> None:
         self._waiting.pop(job, None)
@@ -185,71 +180,6 @@ class GenerationScheduler:
         self._admitted -= 1
         if sequence.batch_index >= 0:
             self._batch.leave(sequence)
-
-
-class RecurrentGenerationScheduler(GenerationScheduler):
-    """For a model with recurrent layers. A sequence's first row reads a cached state, and the rest update one slot.
-
-    An update cannot be undone. So no step is planned before the last one's tokens are back, and a sequence reserves
-    KV slots up to its end, since starting again would need a state.
-    """
-
-    def schedule_decode(self) -> DecodePlan | None:
-        if self._decoding or not (plan := super().schedule_decode()):
-            return None
-        rows = self._decoding[-1][0].sequences
-        sources, targets = (np.array(list(map(attrgetter(name), rows)), np.int32) for name in ("source", "target"))
-        for index in plan.joined:
-            self._leave_source(self._batch.running[index])
-        return replace(plan, states=StatePlan(sources, targets))
-
-    def _queue(self, job: JobState, sequences: list[Continuation]) -> None:
-        prefilled = {sequence: sequence.keys(sequence.given - 1) for sequence in sequences}
-        ordered = sorted(sequences, key=lambda sequence: prefilled[sequence].tobytes())
-        forks = [0, *(common_prefix(prefilled[first], prefilled[second]) for first, second in pairwise(ordered))]
-        for sequence, later_forks in zip(ordered, find_later_forks(forks), strict=True):
-            sequence.later_forks = (*later_forks, *sequence.request.later_forks)
-        super()._queue(job, ordered)
-
-    def _admit(self, step: StepBuilder, sequence: Continuation) -> bool:
-        cache, states, keys = self._cache, self._cache.states, sequence.keys(sequence.given - 1)
-        assert states is not None
-        if self._admitted == self.budget.decode_rows or not cache.can_hold(keys, spare := sequence.end - len(keys)):
-            return False
-        start = states.deepest(path := cache.path(keys))
-        if (stop := step.reach(start, len(keys), self.budget) if start < len(keys) else start) is None:
-            return False
-        # Requests that read, and other calls, may leave this sequence wherever its siblings or the cached tokens do.
-        forks = {at for at in {*sequence.later_forks, *({len(path)} - {start})} if at <= stop}
-        is_alone = not (step.rows or self._admitted)
-        if (kept := states.fit(path, [start, stop], forks, is_alone, lent=stop == len(keys))) is None:
-            return False
-        slots = cache.reserve(keys[:stop])
-        assert slots is not None, "there is room to hold it"
-        run = states.reserve(slots, start, kept, forks)
-        states.spend(run.source)
-        if start < stop:
-            step.add(keys, start, stop, slots, cached=len(path), states=run)
-            sequence.job.count(computed_tokens=stop - start)
-        if stop < len(keys):
-            return False
-        sequence.source, sequence.target = states.hold(slots), states.lend()
-        states.spend(sequence.source)
-        self._hold(sequence, keys, spare)
-        return True
-
-    def _leave_source(self, sequence: Continuation) -> None:
-        assert self._cache.states is not None
-        if sequence.source != sequence.target:
-            self._cache.states.release(sequence.source)
-            sequence.source = sequence.target
-
-    def _release(self, sequence: Continuation, keep: int) -> None:
-        assert self._cache.states is not None
-        self._leave_source(sequence)
-        super()._release(sequence, keep)
-        follows = int(self._cache.path(sequence.keys(keep))[-1]) if keep > sequence.held else None
-        self._cache.states.give_back(sequence.target, follows)
 
 
 class UnsharedGenerationScheduler(GenerationScheduler):

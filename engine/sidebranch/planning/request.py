@@ -29,6 +29,10 @@ class Readout(Enum):
         """Whether it reads the LM head at chosen positions. A model that is asked for one keeps that head loaded."""
         return self is Readout.LOG_PROB
 
+    @property
+    def needs_lm_head(self) -> bool:
+        return self.uses_logits or self is Readout.NEXT_TOKEN
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Request:
@@ -91,7 +95,7 @@ class Stopping:
     caches_text: bool = False  # A later request continues the text, so its KV stays in the prefix cache.
 
     def slots_for(self, given: int) -> int:
-        """Returns the most tokens that are computed. The last one is, only if the head reads it."""
+        """Returns the most KV slots that a sequence needs. Its last token is computed only if the head reads it."""
         return given + self.max_new_tokens + (-1 if self.closing_token is None else 1)
 
 

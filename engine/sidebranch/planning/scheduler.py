@@ -9,12 +9,9 @@ import numpy as np
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import DecodePlan
-from sidebranch.planning.generation import (
-    GenerationScheduler,
-    RecurrentGenerationScheduler,
-    UnsharedGenerationScheduler,
-)
+from sidebranch.planning.generation import GenerationScheduler, UnsharedGenerationScheduler
 from sidebranch.planning.recurrent import RunStates, StateCache
+from sidebranch.planning.recurrent_generation import RecurrentGenerationScheduler
 from sidebranch.planning.request import Generation, Ints, Request, Stopping
 from sidebranch.planning.state import JobState, RequestState
 from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan

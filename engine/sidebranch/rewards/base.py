@@ -2,7 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,14 +15,15 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.data.ranking import ranking
 from sidebranch.errors import InputError, ResponseError, renumbering
 from sidebranch.planning.request import Floats
-from sidebranch.rewards.call import Call, CallNotice, Evaluation, Explanation, join_evaluations, with_gaps
+from sidebranch.rewards.call import Call, CallNotice, Evaluation, Explanation, join_evaluations, make_call, with_gaps
 from sidebranch.rewards.chunks import split_into_chunks
-from sidebranch.rewards.columns import Columns, check_lengths, read_columns, read_variable_columns
-from sidebranch.rewards.given import TRL_KEYWORDS, Given
+from sidebranch.rewards.columns import Columns
+from sidebranch.rewards.given import TRL_KEYWORDS
+from sidebranch.rewards.traits import RewardInfo, Traits
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Progress, Stats
-from sidebranch.text.chats import TextForm, Turns, is_one, pair_up
+from sidebranch.text.chats import Turns, is_one
 from sidebranch.text.truncation import Truncation
 
 if TYPE_CHECKING:  # A server's client has no torch.
@@ -44,39 +45,6 @@ class TruncationWarning(UserWarning):
 class Ranked:
     index: int  # in the responses that were given
     score: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Traits:
-    """What a front end must know of a reward to call it rightly. `/v1/models` sends these names."""
-
-    reads_prompt: bool = True
-    has_diagnosis: bool = False  # An evaluation learns something from its parts.
-    writes: bool = False  # It adds turns or markers to the chat, so it cannot score text that is templated already.
-    compares: bool = False  # A score depends on the other responses to its prompt, so a group must stay whole.
-    needs_split: bool = True  # It must know where the response starts.
-    reply_marker: str = ""  # Its template writes this just before a response.
-    has_steps: bool = False  # Its explanations have a probability for each step.
-    scores_are_weights: bool = False  # A vote counts its scores as they are, and any other's sigmoid.
-    abstains: bool = False  # It may give a trainer None, even for a row that has every column.
-    takes_given: bool = False  # It calls a function, which gets the texts and all columns as they were given.
-    raw_columns: Sequence[str] = ()  # Only a function reads these, so they may hold anything.
-
-    def text_columns(self, needed: Iterable[str]) -> list[str]:
-        return [name for name in needed if name not in self.raw_columns]
-
-    def needs_groups(self, explain: bool) -> bool:
-        """Says whether a prompt's responses must be scored together. An explanation's `relative` compares them too."""
-        return self.compares or (explain and self.has_diagnosis)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RewardInfo(Traits):
-    """Describes a reward to another process."""
-
-    name: str
-    columns: tuple[str, ...]
-    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -260,36 +228,6 @@ class Reward(ABC):
         explain: bool = False,
     ) -> Call:
         return make_call(self.columns, prompts, responses, columns, explain, traits=self.traits)
-
-
-def make_call(
-    needed: Iterable[str],
-    prompts: Turns | Iterable[Turns],
-    responses: Iterable[Turns],
-    columns: Columns | None,
-    explain: bool = False,
-    *,
-    traits: Traits = Reward.traits,
-    form: TextForm = TextForm.CHAT,
-    allow_gaps: bool = False,
-) -> Call:
-    """Cleans a caller's texts. It keeps the columns that are `needed`, and those that a chat template reads.
-
-    `allow_gaps` is for a trainer's data, where a cell may be empty, and a keyword need not be a column.
-    """
-    prompts = list(prompts) if isinstance(prompts, Iterator) else prompts  # They may be read twice.
-    responses = list(responses) if isinstance(responses, Iterator) else responses
-    exchanges, columns = pair_up(prompts, responses), {} if columns is None else columns
-    count, notices = len(exchanges), list[str]()
-    if not allow_gaps:
-        check_lengths(columns, count)
-    if traits.reads_prompt and form is TextForm.CHAT:
-        variables, notices = read_variable_columns(columns, count)
-        exchanges = replace(exchanges, variables=variables)
-    cells, given = read_columns(traits.text_columns(needed), columns, count, allow_gaps), None
-    if traits.takes_given:
-        given = Given.of([prompts] * count if is_one(prompts) else list(prompts), list(responses), columns)
-    return Call(exchanges, cells, explain, form, notices, allow_gaps, given=given)
 
 
 def warn_of_truncation(truncation: Truncation, total: int) -> None:

@@ -2,17 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from sidebranch.planning.request import Floats
-from sidebranch.rewards.columns import Cell
+from sidebranch.rewards.columns import Cell, Columns, check_lengths, read_columns, read_variable_columns
 from sidebranch.rewards.given import Given
-from sidebranch.text.chats import Exchanges, TextForm, printable
+from sidebranch.rewards.traits import Traits
+from sidebranch.text.chats import Exchanges, TextForm, Turns, is_one, pair_up, printable
 from sidebranch.text.truncation import Truncation
 
+_USUAL_TRAITS = Traits()
 PART_NAME = re.compile(r"\w([\w -]{0,38}\w)?")  # A recipe names a branch or a criterion so.
 
 
@@ -73,7 +75,7 @@ class Explanation:
     parts: dict[str, float] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
     token_ids: dict[str, list[int]] = field(default_factory=dict)
-    weakest: str | None = None  # This is the side branch or the criterion that cost the most.
+    weakest: str | None = None  # This is the side branch, criterion or step that cost the most.
     relative: dict[str, float] = field(default_factory=dict)  # Each is a contribution, less that branch's usual one.
 
     def __str__(self) -> str:
@@ -157,3 +159,33 @@ def join_evaluations(selections: Sequence[Sequence[int]], pieces: Sequence[Evalu
         truncations=[Truncation(sorted(set(indices)), *key) for key, indices in cut.items()],
         notices=list(dict.fromkeys(notice for piece in pieces for notice in piece.notices)),
     )
+
+
+def make_call(
+    needed: Iterable[str],
+    prompts: Turns | Iterable[Turns],
+    responses: Iterable[Turns],
+    columns: Columns | None,
+    explain: bool = False,
+    *,
+    traits: Traits = _USUAL_TRAITS,
+    form: TextForm = TextForm.CHAT,
+    allow_gaps: bool = False,
+) -> Call:
+    """Cleans a caller's texts. It keeps the columns that are `needed`, and those that a chat template reads.
+
+    `allow_gaps` is for a trainer's data, where a cell may be empty, and a keyword need not be a column.
+    """
+    prompts = list(prompts) if isinstance(prompts, Iterator) else prompts  # They may be read twice.
+    responses = list(responses) if isinstance(responses, Iterator) else responses
+    exchanges, columns = pair_up(prompts, responses), {} if columns is None else columns
+    count, notices = len(exchanges), list[str]()
+    if not allow_gaps:
+        check_lengths(columns, count)
+    if traits.reads_prompt and form is TextForm.CHAT:
+        variables, notices = read_variable_columns(columns, count)
+        exchanges = replace(exchanges, variables=variables)
+    cells, given = read_columns(traits.text_columns(needed), columns, count, allow_gaps), None
+    if traits.takes_given:
+        given = Given.of([prompts] * count if is_one(prompts) else list(prompts), list(responses), columns)
+    return Call(exchanges, cells, explain, form, notices, allow_gaps, given=given)

@@ -10,17 +10,12 @@ from sidebranch.config.keys import MODEL_KEYS
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError, blaming
 from sidebranch.planning.request import Generation, Ints, Readout
-from sidebranch.rewards.base import Reward, Traits
+from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Details, Evaluation
-from sidebranch.rewards.sampling import (
-    SAMPLING_KEYS,
-    encode_open,
-    merge_sampling,
-    read_samples,
-    reserving,
-    turn_length,
-)
+from sidebranch.rewards.sampling import SAMPLING_KEYS, merge_sampling, read_samples
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.token_budget import encode_open, reserving, turn_length
+from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
 from sidebranch.text.chats import Exchange

@@ -20,10 +20,11 @@ import numpy as np
 from sidebranch.config.recipe import Recipe
 from sidebranch.data.record import find_key
 from sidebranch.errors import InputError, ResponseError, one_line
-from sidebranch.rewards.base import Reward, Traits
+from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Evaluation
 from sidebranch.rewards.given import TRL_KEYWORDS, Given
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 
 _TEXTS = ("prompts", "completions")

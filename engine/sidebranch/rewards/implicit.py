@@ -7,9 +7,10 @@ from sidebranch.config.keys import MODEL_KEYS, ModelName
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import ResponseError
 from sidebranch.planning.request import Readout, next_token_request
-from sidebranch.rewards.base import Reward, Traits
+from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Evaluation
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
 from sidebranch.text.encoding import find_notices, find_truncation

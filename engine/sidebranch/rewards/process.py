@@ -7,15 +7,17 @@ from itertools import pairwise
 import numpy as np
 
 from sidebranch.checkpoints.head_layouts import logit_head
-from sidebranch.checkpoints.process import read_step_head, tell_layout
+from sidebranch.checkpoints.process import detect_layout, read_step_head
 from sidebranch.config.keys import MODEL_KEYS, AnyText
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError, check_choice, located
 from sidebranch.planning.request import Floats, Readout, Request
-from sidebranch.rewards.base import Reward, Traits
+from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Details, Evaluation, step_name
 from sidebranch.rewards.lru import LruCache
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.sigmoid import sigmoid
+from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
 from sidebranch.runtime.stats import Stats
@@ -43,7 +45,7 @@ class ProcessReward(Reward):
         aggregate, model = recipe.settings.get("aggregate", "min").strip().lower(), setup.model
         with located(recipe.source):
             check_choice("aggregate", aggregate, list(_AGGREGATES))
-            layout = _choose_layout(recipe.settings.get("layout"), tell_layout(setup.checkpoint))
+            layout = _choose_layout(recipe.settings.get("layout"), detect_layout(setup.checkpoint))
             self._encoder = encoder = _make_encoder(layout, recipe.settings.get("separator"), setup)
             tokens = encoder.layout.verdict_tokens(encoder.template)
         head = logit_head(model.checkpoint, tokens, "+ or -") if tokens else read_step_head(model.checkpoint, layout)
@@ -59,7 +61,7 @@ class ProcessReward(Reward):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
         encoded = self._encoder.encode(chunk.exchanges)
-        values = [np.exp(-np.logaddexp(0, -logits)) for logits in self._read([each.chain for each in encoded], job)]
+        values = [sigmoid(logits) for logits in self._read([each.chain for each in encoded], job)]
         cut = [index for index, each in enumerate(encoded) if each.is_cut]
         return Evaluation(
             np.array(list(map(self._aggregate, values)), np.float32),

@@ -10,10 +10,11 @@ import numpy as np
 from sidebranch.config.keys import Keys
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import ResponseError, located
-from sidebranch.rewards.base import Reward, Traits
+from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Evaluation
 from sidebranch.rewards.columns import column_lists
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 from sidebranch.text import reasoning
 from sidebranch.text.answers import canonical

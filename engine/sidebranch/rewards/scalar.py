@@ -16,10 +16,11 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import UnsupportedError, blaming
 from sidebranch.models.hosted.architecture import HostedArchitecture
 from sidebranch.planning.request import Ints, Readout, Request, split_keys
-from sidebranch.rewards.base import Reward, Traits
+from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Evaluation
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.architectures import is_encoder, read_encoder_architecture, reads_pairs
+from sidebranch.rewards.traits import Traits
+from sidebranch.runtime.architectures import is_any_encoder, is_native_encoder, read_encoder_architecture
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role, load_on_transformers
 from sidebranch.runtime.transformers_runner import transformers_can_run
@@ -56,7 +57,7 @@ class ScalarReward(Reward):
         checkpoint, label = setup.checkpoint, setup.options.label
         if cause := _needs_transformers(setup):
             raise UnsupportedError(cause)
-        if is_encoder(checkpoint):
+        if is_native_encoder(checkpoint):
             architecture = read_encoder_architecture(checkpoint)
             self._encoder = _text_encoder(setup, architecture.max_length)
             self._model = setup.add_encoder(architecture, Readout.HEAD)
@@ -123,9 +124,9 @@ def _needs_transformers(setup: Setup) -> str | None:
         and setup.options.backend in ("auto", "transformers")
     ):
         return "it has code of its own"
-    if setup.options.backend == "transformers" and (is_encoder(checkpoint) or transformers_can_run(checkpoint)):
+    if setup.options.backend == "transformers" and (is_native_encoder(checkpoint) or transformers_can_run(checkpoint)):
         return "the backend is transformers"
-    if not is_encoder(checkpoint) and (reads_pairs(checkpoint) or language_model_class(checkpoint) is None):
+    if not is_native_encoder(checkpoint) and (is_any_encoder(checkpoint) or language_model_class(checkpoint) is None):
         return f"model type {checkpoint.config.model_type!r} is not a decoder, nor one of the native encoders"
     return None
 
@@ -150,7 +151,7 @@ def _text_encoder(setup: Setup, limit: int) -> ChatEncoder | PairEncoder:
     """A tokenizer may have a lower limit than the position table: the length that the model was trained on."""
     options, checkpoint, tokenizer = setup.options, setup.checkpoint, setup.checkpoint.tokenizer
     max_length = setup.max_length(limit, default=tokenizer.model_max_length)
-    if options.chat_template or options.templated or tokenizer.chat_template or not reads_pairs(checkpoint):
+    if options.chat_template or options.templated or tokenizer.chat_template or not is_any_encoder(checkpoint):
         return setup.chat_encoder_within(max_length)
     token_types = getattr(checkpoint.config, "type_vocab_size", 0)
     encoder = PairEncoder(

@@ -11,12 +11,13 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.data.files import read_text
 from sidebranch.errors import InputError, ResponseError, UnsupportedError, located
 from sidebranch.planning.request import Floats, Ints, Readout, Request
-from sidebranch.rewards.base import Reward, Traits, warn_of_truncation
+from sidebranch.rewards.base import Reward, warn_of_truncation
 from sidebranch.rewards.call import Call, Evaluation
 from sidebranch.rewards.columns import column_texts
 from sidebranch.rewards.lru import LruCache
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.architectures import is_encoder, read_encoder_architecture
+from sidebranch.rewards.traits import Traits
+from sidebranch.runtime.architectures import is_native_encoder, read_encoder_architecture
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.library_embedder import LibraryEmbedder
 from sidebranch.runtime.loading import Role
@@ -73,7 +74,7 @@ class SemanticReward(Reward):
             raise UnsupportedError("the backend is transformers")
         if checkpoint.read_json("modules.json") and not checkpoint.first_file("config.json", "adapter_config.json"):
             raise UnsupportedError("it has no config.json")
-        encoder = read_encoder_architecture(checkpoint) if is_encoder(checkpoint) else None
+        encoder = read_encoder_architecture(checkpoint) if is_native_encoder(checkpoint) else None
         architecture = encoder or setup.model.architecture
         self._embedder = embedder = read_embedder(checkpoint, shares_prefixes=encoder is None)
         limit = setup.max_length(architecture.max_length, default=embedder.max_length)

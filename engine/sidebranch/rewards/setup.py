@@ -16,7 +16,7 @@ from sidebranch.models.encoder import Encoder, EncoderArchitecture
 from sidebranch.planning.request import Readout
 from sidebranch.rewards.base import Reward
 from sidebranch.runtime.architectures import read_any_decoder
-from sidebranch.runtime.decoder_runner import Decoding
+from sidebranch.runtime.decoding import Decoding
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.loading import AnyDecoder, DecoderCheckpoint, Role, load_decoders, load_encoder, make_runners
 from sidebranch.runtime.placement import choose_placement

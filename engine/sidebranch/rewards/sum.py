@@ -14,9 +14,10 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.data.record import find_key
 from sidebranch.errors import ModelError, ResponseError, renumbering
 from sidebranch.planning.request import Floats
-from sidebranch.rewards.base import Reward, Traits
+from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Details, Evaluation, join_evaluations, with_gaps
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -99,7 +100,7 @@ class SumReward(Reward):
     def _evaluate_stage(
         self, names: Sequence[str], earlier: dict[str, Evaluation], call: Call, job: Job
     ) -> dict[str, Evaluation]:
-        """Rules run first, on the caller's thread. Then the models' chunks take turns. A row that is spared has NaN."""
+        """Runs the parts with no model here, then interleaves the others' chunks. `only_if` leaves NaN in a row."""
         count = len(call.exchanges)
         rows = {name: self._terms[name].rows(earlier, count) for name in names}
         calls = {name: replace(call.select(rows[name]), is_gated=True) for name in names if len(rows[name]) < count}

@@ -1,21 +1,22 @@
 """Runs a decoder's three kinds of step (score, prefill and decode) on its KV pool."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from sidebranch.models.decoder import States, TreeDecoder, TrunkInputs
 from sidebranch.models.sampler import Sampler
+from sidebranch.models.tree_decoder import States, TreeDecoder, TrunkInputs
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import DecodePlan, cut_into_segments
 from sidebranch.planning.recurrent import INITIAL, NONE
-from sidebranch.planning.request import Ints, Readout, Stopping, split_keys
+from sidebranch.planning.request import Ints, Readout
 from sidebranch.planning.scheduler import Plan, RecurrentScheduler, Scheduler
 from sidebranch.planning.step import Phase, StepPlan, pack_into_tiles
+from sidebranch.runtime.decoding import SAMPLER_INPUTS, Decoding, prepare_admissions
 from sidebranch.runtime.graphs import Forward
 from sidebranch.runtime.memory import choose_decoder_budget
 from sidebranch.runtime.model_runner import ModelRunner, Resources, with_count
@@ -28,23 +29,11 @@ from sidebranch_kernels import (
     DecodeLayout,
     LayerKV,
     RowAdapters,
-    SamplingRule,
     StateLayout,
     TreeLayout,
 )
 
-__all__ = ["DecoderRunner", "Decoding", "SamplingRule", "admissions", "prepare_trunk", "run_trunk"]
-
 _ROW_INPUTS = ("tokens", "positions", "write_slots", "adapters")
-_SAMPLER_INPUTS = ("batch_indices", "random_keys", "may_stop")
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """How a model generates."""
-
-    rule: SamplingRule
-    stopping: Stopping
 
 
 class DecoderRunner(ModelRunner):
@@ -144,16 +133,16 @@ class DecoderRunner(ModelRunner):
         return self.model.read_head(update, residual, rows).reshape(len(rows), -1)
 
     def _prepare_decode(self, plan: DecodePlan) -> dict[str, Ints]:
-        arrays = {name: getattr(plan, name) for name in (*_SAMPLER_INPUTS, "head_rows")}
+        arrays = {name: getattr(plan, name) for name in (*SAMPLER_INPUTS, "head_rows")}
         if self._decoding and self._decoding.rule.repetition_penalty != 1:
-            arrays |= admissions(plan)
+            arrays |= prepare_admissions(plan)
         return arrays | with_count("segments", cut_into_segments(plan.spans, *self._segment_size, DECODE_PARTS))
 
     def _decode(self, inputs: Tensors) -> dict[Readout, Tensor]:
         assert self.budget is not None
         assert self._sampler is not None
         rows, run = self.budget.decode_rows, partial(_run_decode, self.model, self.kv, self.states, self._sampler)
-        padding = self._padding | dict.fromkeys(_SAMPLER_INPUTS, 0) | {"batch_indices": self.budget.batch_indices}
+        padding = self._padding | dict.fromkeys(SAMPLER_INPUTS, 0) | {"batch_indices": self.budget.batch_indices}
         forward = self._graphed("decode", run, rows, padding, self._tables("segments", (rows * DECODE_PARTS, 6)))
         if "joined" in inputs:
             self._sampler.admit(inputs["joined"], inputs["seen_by"], inputs["seen_tokens"])
@@ -182,15 +171,6 @@ class DecoderRunner(ModelRunner):
         return {name: size, f"{name}_count": (1,), "paths": (self.budget.path_entries,)}
 
 
-def admissions(plan: DecodePlan) -> dict[str, Ints]:
-    """Lists the arguments of `Sampler.admit`, if any sequence is new in the batch."""
-    if not plan.joined:
-        return {}
-    joined, histories = np.array(list(plan.joined), np.int32), list(plan.joined.values())
-    seen_by = joined.repeat([len(history) for history in histories])
-    return {"joined": joined, "seen_by": seen_by, "seen_tokens": split_keys(np.concatenate(histories))[1]}
-
-
 def prepare_trunk(plan: StepPlan, tile_rows: int) -> dict[str, Ints]:
     """Lists the arrays that `run_trunk` needs."""
     runs, tiles = pack_into_tiles(plan.runs, plan.paths, tile_rows)
@@ -216,7 +196,7 @@ def _run_decode(
     layout = DecodeLayout(inputs["segments"], inputs["segments_count"], inputs["positions"], inputs["paths"])
     tokens = sampler.feed(inputs["tokens"], inputs["batch_indices"])
     logits, update, residual = model.decode(_trunk_inputs(inputs | {"tokens": tokens}, layout, states), kv)
-    return sampler.sample(logits, *(inputs[name] for name in _SAMPLER_INPUTS)), update, residual
+    return sampler.sample(logits, *(inputs[name] for name in SAMPLER_INPUTS)), update, residual
 
 
 def _prepare_rows(plan: Plan) -> dict[str, Ints]:

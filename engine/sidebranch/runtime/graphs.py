@@ -106,7 +106,7 @@ class Graphed:
         tables: Mapping[str, tuple[int, ...]],
         capture: Capture,
     ) -> None:
-        """`padding` has each input of one entry a row, with its value in a spare row; `tables`, the rest's sizes."""
+        """`padding` maps each per-row input to its value in a padded row, and `tables` each other to its shape."""
         self._forward, self._most_rows, self._padding, self._tables = forward, most_rows, padding, tables
         self._capture, self._uses = capture, Counter[int]()
         self._inputs: Tensors = {}

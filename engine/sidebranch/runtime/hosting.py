@@ -35,7 +35,7 @@ _FIRST, _FORK = 24, 9  # The probe is a sequence of this length, and a second th
 
 
 def warn_of_slower_path(name: str, cause: str, library: str = "transformers") -> str:
-    """Gives the one notice, and returns the path's description."""
+    """Warns that the model runs unshared, and returns the text for `ModelRunner.path`."""
     slower = "which is the slower path: it shares no prefixes, and uses none of our kernels"
     warnings.warn(f"{name}: runs on {library} itself, {slower}. That is because {cause}", stacklevel=1)
     return f"unshared, on {library}, since {cause}"
@@ -51,7 +51,7 @@ def load_hosted(
     needs_tree: bool = False,
 ) -> HostedDecoder | UnsharedDecoder:
     """With `needs_tree`, it raises `UnsupportedError` where it would take the slower path."""
-    predicts = bool({Readout.LOG_PROB, Readout.NEXT_TOKEN}.intersection(readouts) or (head and head.tokens))
+    predicts = any(readout.needs_lm_head for readout in readouts) or bool(head and head.tokens)
     # A generator may have a reward head that nothing reads.
     known = {*(head.tensors if head else ()), *[SCORE] * (Readout.NEXT_TOKEN in readouts)}
 
@@ -120,14 +120,15 @@ def _host(
     use_our_kernels(backbones[-1], loader.ops, run)
     errors = row_errors(run(), torch.cat([first, second[_FORK:]]))
     # In 16 bits, rounding alone may send a token to another expert, so the worst row says little.
-    if errors.max() > 1e-4 if loader.dtype == torch.float32 else errors.median() > 0.05:
-        raise UnsupportedError(f"on a small tree, its hidden states are off by {errors.max():.1e} of their size")
+    error, limit = (errors.max(), 1e-4) if loader.dtype == torch.float32 else (errors.median(), 0.05)
+    if error > limit:
+        raise UnsupportedError(f"on a small tree, its hidden states are off by {error:.1e} of their size")
     return decoder
 
 
 def _probe_step(decoder: HostedDecoder, sequences: list[Tensor]) -> Callable[[], Tensor]:
     """Returns what runs the two sequences as one tree, and gives each row's last hidden state."""
-    budget, step = Budget(ROWS, ROWS, states=bool(decoder.state_shapes)), StepBuilder(Phase.SCORE)
+    budget, step = Budget(ROWS, ROWS, states=1 if decoder.state_shapes else 0), StepBuilder(Phase.SCORE)
     first, second = (ids.int().cpu().numpy() for ids in sequences)
     shared = np.array(budget.cache_slots[: min(_FORK, len(first))], np.int32)
     step.add(first, 0, len(first), shared, states=RunStates(INITIAL, {len(shared): 1}) if budget.states else None)

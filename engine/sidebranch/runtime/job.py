@@ -10,7 +10,7 @@ from itertools import islice
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from sidebranch.errors import renumbering
+from sidebranch.errors import blaming, renumbering
 from sidebranch.planning.request import Generation, Request
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.stats import Progress, Stats
@@ -88,6 +88,24 @@ class Job:
         """Submits requests, and returns each one's result."""
         return self.results(self.submit(groups))
 
+    def run_then(
+        self, groups: Groups, follow_up: Callable[[int, list[Any]], Sequence[Request]]
+    ) -> tuple[list[list[Any]], list[list[Any]]]:
+        """Runs each group, and then the requests that `follow_up` makes of its index and results. Returns both results.
+
+        Those are submitted as soon as their group ends, while its KV is still cached and the other groups still run.
+        """
+        first, second = self.submit(groups), dict[int, list[Future[Any]]]()
+        for indices in self._as_completed(first):
+            later = []
+            for index in indices:
+                results = [future.result() for future in first[index]]
+                with blaming(index):
+                    later.append(follow_up(index, results))
+            with renumbering(indices):
+                second |= zip(indices, self.submit(later), strict=True)
+        return self.results(first), self.results([second[index] for index in range(len(groups))])
+
     def submit(self, groups: Groups) -> list[list[Future[Any]]]:
         """Submits requests as one tree. An error names the index of its request's group."""
         if place := vars(self._local).get("place"):
@@ -100,7 +118,7 @@ class Job:
         self._wait([future for group in groups for future in group])
         return [[future.result() for future in group] for group in groups]
 
-    def as_completed(self, groups: Sequence[Sequence[Future[Any]]]) -> Iterator[list[int]]:
+    def _as_completed(self, groups: Sequence[Sequence[Future[Any]]]) -> Iterator[list[int]]:
         """Yields the indices of the groups that have all their results, as soon as there are any."""
         pending, changed = dict(enumerate(groups)), threading.Event()
         for group in groups:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sidebranch.checkpoints.checkpoint import LONGEST, Checkpoint
-from sidebranch.checkpoints.embedder import check_is_confined
+from sidebranch.checkpoints.module_files import check_is_confined
 from sidebranch.errors import InputError, missing_extra
 from sidebranch.models.model import not_finite
 from sidebranch.planning.request import Floats, Ints

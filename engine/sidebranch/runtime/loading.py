@@ -19,8 +19,9 @@ from sidebranch.models.hosted.decoder import HostedDecoder
 from sidebranch.models.hosted.unshared import UnsharedDecoder
 from sidebranch.models.layers.module import WeightLoader
 from sidebranch.planning.request import Readout
-from sidebranch.runtime.architectures import check_decoder_tensors, find_encoder_tensors, same_backbone
-from sidebranch.runtime.decoder_runner import DecoderRunner, Decoding
+from sidebranch.runtime.backbones import same_backbone
+from sidebranch.runtime.decoder_runner import DecoderRunner
+from sidebranch.runtime.decoding import Decoding
 from sidebranch.runtime.encoder_runner import EncoderRunner
 from sidebranch.runtime.graphs import cuda_capture
 from sidebranch.runtime.hosting import load_hosted, warn_of_slower_path
@@ -29,6 +30,7 @@ from sidebranch.runtime.model_runner import ModelRunner, Resources
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.self_check import check_hosted_kernels_once, check_kernels_once
 from sidebranch.runtime.streams import open_streams
+from sidebranch.runtime.tensor_checks import check_decoder_tensors, find_encoder_tensors
 from sidebranch.runtime.transformers_runner import TransformersRunner
 from sidebranch.runtime.unshared_runner import UnsharedRunner
 

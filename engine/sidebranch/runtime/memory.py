@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from sidebranch.errors import InputError
-from sidebranch.models.decoder import TreeDecoder
 from sidebranch.models.encoder import Encoder
+from sidebranch.models.tree_decoder import TreeDecoder
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Stopping
 from sidebranch_kernels import DECODE_PARTS
@@ -27,7 +27,7 @@ class Allowance:
 
     limit: int | None = None  # These bytes are for all of the models together.
     models: int = 1
-    pools: int = 1  # This many models, of all the parts of a sum, divide the default cache and a GPU's free memory.
+    pools: int = 1  # The KV pools of all parts of a sum share the default cache size and a GPU's free memory.
 
     def share(self, free_bytes: int | None, longest: int, needed: int) -> int | None:
         """Returns the bytes that one model's steps and KV may take, if they are bounded. It refuses too few."""

@@ -88,7 +88,8 @@ class Streams:
 
     copy: Stream  # This takes plans to the device.
     compute: Mapping[Phase, Stream]
-    graphs: dict[Hashable, Graphed] = field(default_factory=dict)  # These go together, whichever model's they are.
+    # Every model's graphs on these streams are destroyed together, since they share a cuBLAS workspace.
+    graphs: dict[Hashable, Graphed] = field(default_factory=dict)
 
     def drop_graphs(self) -> None:
         self.drain()

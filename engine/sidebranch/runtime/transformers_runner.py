@@ -30,7 +30,7 @@ _IGNORE_PADDING = {
     *DECODERS,
     *ENCODERS,
     *("gpt2", "gpt_neo", "gpt_neox", "gptj", "opt", "falcon", "phi", "phi3", "gemma", "olmo2"),
-    *("albert", "camembert", "deberta", "deberta-v2", "distilbert", "electra", "modernbert"),
+    *("albert", "camembert", "deberta", "deberta-v2", "distilbert", "electra"),
 }
 _UNUSED = re.compile(r"(.*\.)?(pooler|lm_head)\.|.*position_ids$")  # No classifier reads these leftovers.
 

@@ -15,7 +15,7 @@ from sidebranch.planning.decode_step import DecodePlan
 from sidebranch.planning.request import Ints, Readout, split_keys
 from sidebranch.planning.scheduler import Plan, UnsharedScheduler
 from sidebranch.planning.step import LENGTH, ROW, StepPlan
-from sidebranch.runtime.decoder_runner import Decoding, admissions
+from sidebranch.runtime.decoding import SAMPLER_INPUTS, Decoding, prepare_admissions
 from sidebranch.runtime.model_runner import ModelRunner, Resources
 from sidebranch.runtime.staging import Tensors
 
@@ -54,8 +54,8 @@ class UnsharedRunner(ModelRunner):
     def prepare(self, plan: Plan) -> dict[str, Ints]:
         arrays = {"tokens": plan.tokens, "adapters": plan.adapters}
         if isinstance(plan, DecodePlan):
-            arrays |= {name: getattr(plan, name) for name in ("batch_indices", "random_keys", "may_stop")}
-            return arrays | admissions(plan)
+            arrays |= {name: getattr(plan, name) for name in SAMPLER_INPUTS}
+            return arrays | prepare_admissions(plan)
         return arrays
 
     def forward(self, plan: Plan, inputs: Tensors) -> dict[Readout, Tensor]:
@@ -110,6 +110,6 @@ class UnsharedRunner(ModelRunner):
             text.cache, text.cached = results[-1].cache, position + 1
         logits = torch.cat([each.logits.float() for each in results if each.logits is not None])
         logits = F.pad(logits, (0, self.vocabulary - logits.shape[1]), value=-torch.inf).contiguous()
-        drawn = self._sampler.sample(logits, *(inputs[name] for name in ("batch_indices", "random_keys", "may_stop")))
+        drawn = self._sampler.sample(logits, *(inputs[name] for name in SAMPLER_INPUTS))
         heads = [self.model.read_head(results[row]) for row in plan.head_rows.tolist()]
         return {Readout.NEXT_TOKEN: drawn} | ({Readout.HEAD: torch.cat(heads)} if heads else {})

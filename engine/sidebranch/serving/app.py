@@ -12,8 +12,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from sidebranch.errors import InputError, ModelError, ResponseError
-from sidebranch.rewards.base import RewardInfo
 from sidebranch.rewards.call import Call
+from sidebranch.rewards.traits import RewardInfo
 from sidebranch.serving import calls, messages, replies
 from sidebranch.serving.bodies import Reply, ThreadedRoute, check_variable_counts, in_thread, refusal
 from sidebranch.serving.engines import Answer, Engines, UnavailableError

@@ -5,8 +5,8 @@ from typing import Any
 
 from sidebranch.data.record import find_key
 from sidebranch.errors import InputError, ResponseError, blaming
-from sidebranch.rewards.base import RewardInfo, make_call
-from sidebranch.rewards.call import Call
+from sidebranch.rewards.call import Call, make_call
+from sidebranch.rewards.traits import RewardInfo
 from sidebranch.serving import messages
 from sidebranch.serving.bodies import MAX_TEMPLATED, check_turns
 from sidebranch.serving.splitting import find_response

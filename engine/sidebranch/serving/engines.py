@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from sidebranch.rewards.base import RewardInfo
 from sidebranch.rewards.call import Call, Evaluation
+from sidebranch.rewards.traits import RewardInfo
 from sidebranch.runtime.stats import Stats
 
 

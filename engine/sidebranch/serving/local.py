@@ -4,14 +4,13 @@ import asyncio
 import logging
 import re
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from sidebranch.errors import InputError, ModelError, one_line, renumbering
-from sidebranch.rewards.base import Reward, make_call
-from sidebranch.rewards.call import Call, Evaluation, join_evaluations
+from sidebranch.rewards.base import Reward
+from sidebranch.rewards.call import Call, Evaluation, join_evaluations, make_call
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
 from sidebranch.serving.engines import Answer, UnavailableError
@@ -75,7 +74,7 @@ class LocalEngine:
             self._die(error)
 
     async def _run(self, call: Call) -> Answer:
-        """The job is made on this thread and used on another, so that one only waits, and never steps."""
+        """The job is made on the event loop's thread, so the thread that uses it waits, and never steps the engine."""
         with Job(self._reward.engine) as job:  # Leaving early, as when the client has gone, cancels its work.
             self._jobs.add(job)
             try:
@@ -129,10 +128,8 @@ class LocalEngine:
 
 def _split_large_groups(call: Call) -> list[list[int]]:
     """Returns the indices of each piece, or none if no prompt has too many candidates. Pieces share by the cache."""
-    groups = defaultdict(list)
-    for index, prompt in enumerate(call.exchanges.prompts):
-        groups[id(prompt)].append(index)
-    if max(map(len, groups.values())) <= _MOST_CANDIDATES:
+    groups = call.groups()
+    if max(map(len, groups)) <= _MOST_CANDIDATES:
         return []
-    order = [index for group in groups.values() for index in group]
+    order = [index for group in groups for index in group]
     return [order[start : start + _MOST_CANDIDATES] for start in range(0, len(order), _MOST_CANDIDATES)]

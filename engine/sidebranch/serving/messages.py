@@ -10,8 +10,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from sidebranch.errors import InputError
-from sidebranch.rewards.base import RewardInfo
 from sidebranch.rewards.call import Explanation
+from sidebranch.rewards.traits import RewardInfo
 from sidebranch.runtime.stats import Stats
 
 _PAIRS = (("queries", "documents"), ("queries", "items"), ("data_1", "data_2"), ("text_1", "text_2"))

@@ -8,8 +8,9 @@ from uuid import uuid4
 
 from sidebranch.data.ranking import ranking
 from sidebranch.errors import InputError
-from sidebranch.rewards.base import RewardInfo
 from sidebranch.rewards.call import Explanation
+from sidebranch.rewards.sigmoid import sigmoid
+from sidebranch.rewards.traits import RewardInfo
 from sidebranch.serving import messages
 from sidebranch.serving.bodies import Reply
 from sidebranch.serving.calls import list_documents
@@ -73,7 +74,8 @@ def _like_vllm(info: RewardInfo, answer: Answer, **fields: Any) -> Reply:
 def _scores(answer: Answer, activate: bool = False) -> list[float]:
     if activate and answer.evaluation.parts:  # vLLM would give a softmax over the labels.
         raise InputError("this reward's score has parts, so it has no one probability; send use_activation: false")
-    return [(1 + math.tanh(score / 2)) / 2 if activate else score for score in answer.evaluation.scores.tolist()]
+    scores = answer.evaluation.scores.astype(float)
+    return list(map(float, sigmoid(scores) if activate else scores))
 
 
 def _parts(answer: Answer) -> dict[str, list[float]]:

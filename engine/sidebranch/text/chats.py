@@ -163,6 +163,10 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def joined_text(chat: Chat) -> str:
+    return "".join(turn["content"] for turn in chat)
+
+
 def printable(text: str) -> str:
     """Puts a text on one line, with no control character left to act on a terminal."""
     line = " ".join(text.split())

@@ -42,7 +42,7 @@ class Renderer:
         self._arguments = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "kwargs"}
 
     def apply(self, chats: Sequence[Chat], variables: Variables = NO_VARIABLES, is_prompt: bool = False) -> list[str]:
-        for name in variables.keys() & self._arguments:  # A later transformers may have more than the edge knows.
+        for name in variables.keys() & self._arguments:  # A later transformers may add some to those reserved.
             raise InputError(f"chat_template_kwargs: cannot set {name}, which is not a variable of the template")
         adapted = [[turn if len(turn) == 2 else self._adapt(turn) for turn in chat] for chat in chats]
         try:

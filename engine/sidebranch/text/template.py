@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from sidebranch.errors import InputError, blaming
 from sidebranch.planning.request import Ints
-from sidebranch.text.chats import Chat, common_start, well_formed
+from sidebranch.text.chats import Chat, common_start, joined_text, well_formed
 from sidebranch.text.reasoning import CLOSING, OPENING
 from sidebranch.text.rendering import MARK, SAMPLE, Renderer
 from sidebranch.text.tokenizing import Pieces, PieceTokenizer
@@ -180,10 +180,7 @@ class Template:
 
     def _render(self, chats: Sequence[Chat], is_prompt: bool) -> list[str]:
         with named("render"):
-            if self._joins or not chats:
-                texts = ["".join(turn["content"] for turn in chat) for chat in chats]
-            else:
-                texts = self._apply(chats, is_prompt)
+            texts = list(map(joined_text, chats)) if self._joins or not chats else self._apply(chats, is_prompt)
             if self._conventions.ends_in_eos and not is_prompt:
                 texts = list(map(self._end_in_eos, texts))
             return list(map(well_formed, texts))

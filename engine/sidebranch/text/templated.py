@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sidebranch.errors import blaming
-from sidebranch.text.chats import Chat, Exchange, common_start
+from sidebranch.text.chats import Chat, Exchange, common_start, joined_text
 from sidebranch.text.guard import Guard
 from sidebranch.text.reasoning import OPENING, drop_reasoning, opens_reasoning
 from sidebranch.text.template import Template
@@ -34,7 +34,7 @@ class ReplyFinder:
         found = []
         for index, exchange in enumerate(exchanges):
             if id(exchange.prompt) not in texts:
-                texts[id(exchange.prompt)] = _joined(exchange.prompt)
+                texts[id(exchange.prompt)] = joined_text(exchange.prompt)
             if any(len(turn) > 2 for turn in exchange.response):  # The encoder says what joining these would lose.
                 if self._drops_reasoning:
                     response_turns = drop_reasoning(exchange.response, opens_reasoning(exchange.prompt))
@@ -43,7 +43,7 @@ class ReplyFinder:
                     found.append(exchange)
                 continue
             with blaming(index):
-                prompt, response = self._split(texts[id(exchange.prompt)], _joined(exchange.response))
+                prompt, response = self._split(texts[id(exchange.prompt)], joined_text(exchange.response))
             chat = prompts.setdefault(prompt, [{"role": "user", "content": prompt}])
             found.append(Exchange(chat, _as_reply(response)))
         return found
@@ -94,10 +94,6 @@ class ReplyFinder:
         is_open, body = opens_reasoning(_as_reply(prompt)), self._template.pieces.without_ending(response)
         kept = drop_reasoning(_as_reply(body), is_open)[0]["content"] + response[len(body) :]
         return prompt.rpartition(OPENING)[0] if is_open else prompt, kept
-
-
-def _joined(chat: Chat) -> str:
-    return "".join(turn["content"] for turn in chat)
 
 
 def _as_reply(text: str) -> Chat:

@@ -16,8 +16,8 @@ from sidebranch.planning.request import Ints
 
 Pieces = MutableMapping[str, Ints]  # This has the ids of texts between special tokens.
 
-# This is Unicode's White_Space, which tokenizers strips. Python's default also takes four control characters.
 SEAM = 4  # This many tokens may form anew where two texts meet.
+# This is Unicode's White_Space, which tokenizers strips. Python's default also takes four control characters.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 

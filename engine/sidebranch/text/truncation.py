@@ -65,9 +65,9 @@ def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, k
 
     # The last turns and tool calls go whole, where their markers would take over half of the room.
     if steps := sum(max(len(turn.get("tool_calls", ())), 1) for turn in response) - 1:
-        room = (limit + count(_emptied(_first_steps(response, 1)))) // 2
-        kept = _most(steps, lambda kept: count(_emptied(_first_steps(response, 1 + kept))) <= room)
-        response = _first_steps(response, 1 + kept)
+        room = (limit + count(_emptied(_first_actions(response, 1)))) // 2
+        kept = _most(steps, lambda kept: count(_emptied(_first_actions(response, 1 + kept))) <= room)
+        response = _first_actions(response, 1 + kept)
     return _shorten(template, response, count, limit, keep_end=False)
 
 
@@ -100,7 +100,7 @@ def _most(total: int, fits: Callable[[int], bool]) -> int:
     return low + bisect_left(range(low + 1, high), True, key=lambda number: not fits(number))
 
 
-def _first_steps(response: Chat, steps: int) -> Chat:
+def _first_actions(response: Chat, steps: int) -> Chat:
     """Keeps the start of a response. A step is a tool call, or a turn that has none."""
     kept = []
     for turn in response:

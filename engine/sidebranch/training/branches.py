@@ -14,13 +14,13 @@ from sidebranch.checkpoints.folder import STORED_RECIPE
 from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rewards.kinds import read_recipe
-from sidebranch.rewards.sampling import turn_length
 from sidebranch.rewards.structural.reader import BranchReader
 from sidebranch.rewards.structural.writer import BranchWriter
+from sidebranch.rewards.token_budget import turn_length
 from sidebranch.text.chats import Exchange
 from sidebranch.text.template import SAMPLE
 from sidebranch.training.fitting import Stage, fit
-from sidebranch.training.judging import Judge
+from sidebranch.training.judging import TextSelector
 from sidebranch.training.learner import branch_learner, present_head
 from sidebranch.training.packing import Example
 from sidebranch.training.run import Result, Run
@@ -54,7 +54,7 @@ def train_branches(run: Run, sampling: Sampling) -> Result:
     given = [[given_texts(side, name) for name in reader.names] for side in run.pairs.sides]
     most_given = max((len(texts) for by_branch in given for texts in by_branch), default=0)
     has_choice = (most_given or sampling.samples) > 1
-    judge = Judge(run, sampling.judge, has_head) if has_choice or sampling.threshold is not None else None
+    judge = TextSelector(run, sampling.judge, has_head) if has_choice or sampling.threshold is not None else None
     candidates = _check_given(run, writer, sampling, given) if most_given else _sample(run, writer, sampling, exchanges)
     kept = (
         judge.best(writer, exchanges, candidates, sampling.threshold)

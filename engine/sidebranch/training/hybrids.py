@@ -19,7 +19,7 @@ LORA_TARGETS = r".*\.([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|qkvz
 
 
 def is_hybrid(checkpoint: Checkpoint) -> bool:
-    """A quantised one does not count, since it cannot be trained."""
+    """Says whether the model has recurrent layers. A quantised one does not count, since it cannot be trained."""
     return checkpoint.text_config.model_type in RECURRENT_LAYER_TYPES and not checkpoint.is_quantised
 
 

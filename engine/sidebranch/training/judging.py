@@ -18,7 +18,7 @@ from sidebranch.text.chats import Exchange
 from sidebranch.training.run import Run, as_arguments
 
 
-class Judge:
+class TextSelector:
     def __init__(self, run: Run, name: str | None, has_head: bool) -> None:
         """Loads the judge at once, so that a wrong one fails early. Without a name, it is the recipe's reward model."""
         if name:

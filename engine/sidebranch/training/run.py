@@ -1,45 +1,31 @@
 """Starts and finishes a training run, and holds the model, pairs and work folder that every `train` command needs."""
 
 import json
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
-from datetime import timedelta
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-from accelerate import PartialState
-
-from sidebranch.api.building import read_arguments, set_up
 from sidebranch.api.loading import load
 from sidebranch.config.fingerprint import fingerprint
 from sidebranch.config.options import Scope, options_in
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import InputError, ModelError, UnsupportedError
 from sidebranch.rewards.base import Reward, warn_of_truncation
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.architectures import read_decoder_architecture
 from sidebranch.runtime.stats import Progress
 from sidebranch.text.chats import Exchange
 from sidebranch.text.encoding import Encoded, find_notices, find_truncation
 from sidebranch.training.held_out import measure
-from sidebranch.training.hybrids import is_hybrid
 from sidebranch.training.pairs import Side, TrainingPairs, naming_records
-from sidebranch.training.saving import can_be_base, stored_options
+from sidebranch.training.saving import can_be_base
 from sidebranch.training.settings import Tuning
 from sidebranch.training.work import WorkFolder, digest
 
 _BATCH = 128  # Results are saved after this many responses.
-_OTHER_MODEL = (
-    "Training needs a native decoder or a hybrid one; choose such a model, or train this one with TRL's RewardTrainer "
-    "and score the result here"
-)
 
 
 @dataclass(frozen=True)
@@ -152,52 +138,3 @@ def as_arguments(exchanges: Sequence[Exchange]) -> dict[str, Any]:
         if any(rows)
         else {},
     }
-
-
-@contextmanager
-def start_run(
-    kind: str,
-    arguments: dict[str, Any],
-    settings: dict[str, Any],
-    tuning: Tuning,
-    split: tuple[TrainingPairs, TrainingPairs],
-    output: Path,
-    standalone: bool | None,
-) -> Iterator[Run]:
-    """Opens the model and locks the work folder. `arguments` are those of `load`; `settings` override the recipe's."""
-    transformers.logging.disable_progress_bar()
-    recipe, given = read_arguments(**arguments)
-    if recipe.kind not in (None, kind):
-        raise recipe.error(f"is a {recipe.kind} recipe, but this command trains a {kind} reward")
-    local_rank = os.environ.get("LOCAL_RANK")  # torchrun and accelerate set it, with one process for each GPU.
-    if local_rank and (recipe.options | given).get("device") == "cuda":
-        given["device"] = f"cuda:{local_rank}"
-    recipe, setup = set_up(replace(recipe, kind=kind, settings=recipe.settings | settings), given)
-    _check_model(setup)
-    _check_options(setup, is_launched=bool(local_rank))
-    processes = PartialState(cpu=setup.placement.device.type == "cpu", timeout=timedelta(hours=12))
-    work = WorkFolder(output, processes)
-    with work.locked():
-        yield Run(recipe, setup, tuning, *split, work, standalone)
-
-
-def _check_model(setup: Setup) -> None:
-    """Refuses a model that the engine cannot run. The slower path, which scoring would advise, cannot train it."""
-    if is_hybrid(setup.checkpoint):
-        return
-    try:
-        read_decoder_architecture(setup.checkpoint)
-    except UnsupportedError as error:
-        raise ModelError(f"{error}. {_OTHER_MODEL}") from None
-
-
-def _check_options(setup: Setup, is_launched: bool) -> None:
-    if setup.options.reference is not None:
-        raise InputError("--reference makes a DPO reward, which has nothing to train here")
-    if setup.options.backend == "transformers":
-        raise InputError("training needs the triton or the torch backend; leave --backend out")
-    if setup.placement.dtype == torch.float16:
-        raise InputError("gradients overflow in float16; train in bfloat16 or float32")
-    if setup.placement.device.index and not is_launched:
-        raise InputError("choose the GPU to train on with CUDA_VISIBLE_DEVICES, and not with --device cuda:N")
-    stored_options(setup)  # One that a recipe cannot hold would otherwise fail only after the training.

@@ -30,10 +30,10 @@ class Tuning:
         check_choice("--tune", self.tune, list(_DEFAULTS))
         epochs, batch_size, rate = _DEFAULTS[self.tune]
         rate = rate if self.learning_rate is None else self.learning_rate
-        check_number("--learning-rate", rate, 0 < rate <= 1, "above 0, and at most 1")
+        check_flag("--learning-rate", rate, 0 < rate <= 1, "above 0, and at most 1")
         return replace(self, epochs=self.epochs or epochs, batch_size=self.batch_size or batch_size, learning_rate=rate)
 
 
-def check_number(flag: str, value: float, is_allowed: bool, wanted: str) -> None:
+def check_flag(flag: str, value: float, is_allowed: bool, wanted: str) -> None:
     if not is_allowed:
         raise InputError(f"{flag} must be a number {wanted}, not {value}")

@@ -88,7 +88,7 @@ def _attend_to_pool(
 def _spans_of_tree(layout: TreeLayout, rows: int) -> _Spans:
     """Rows are in depth-first order, so those that see a stretch of keys are neighbours: each stretch is one span."""
     spans: list[tuple[int, int, int, int, int]] = []
-    stack: list[tuple[int, int, int, int]] = []  # the last tile's keys: first row, start, stop and path
+    stack: list[tuple[int, int, int, int]] = []  # the last run's keys: first row, start, stop and path
     positions = _arange(rows)
     for row, length, position, path, shared in [*layout.walk(), (rows, 0, 0, 0, 0)]:
         while stack and stack[-1][2] > shared:

@@ -17,7 +17,7 @@
 #define LOG2_E 1.44269504f
 
 typedef int64_t Int;
-typedef uint16_t Bfloat16;  // a bfloat16
+typedef uint16_t Bfloat16;  // its 16 raw bits
 typedef union { float value; uint32_t bits; } Word;
 
 // One layer's KV, as `LayerKV` has it. With `is_narrow`, it is in bfloat16.

@@ -1,6 +1,6 @@
 """Causal attention over a token tree, as a few dense masked blocks.
 
-Rows are in depth-first order, so neighbouring tiles see mostly the same keys. They are merged into one block, over
+Rows are in depth-first order, so neighbouring runs see mostly the same keys. They are merged into one block, over
 the union of their keys, whenever that is cheaper: a crowd of tiny branches then costs one call, not one each.
 """
 
@@ -28,13 +28,13 @@ class _Block:
 
 @dataclass
 class _Group:
-    """The tiles that are being merged into one block."""
+    """The runs that are being merged into one block."""
 
     first_row: int
     rows: int = 0
     keys: int = 0
     slots: list[Tensor] = field(default_factory=list)
-    tiles: list[tuple[int, Tensor]] = field(default_factory=list)  # length, and the key column of each position
+    runs: list[tuple[int, Tensor]] = field(default_factory=list)  # length, and the key column of each position
 
     def gains_from(self, length: int, path_length: int, shared: int) -> bool:
         merged = _cost(self.rows + length, self.keys + path_length - shared)
@@ -42,14 +42,14 @@ class _Group:
 
     def add(self, length: int, path: Tensor, shared: int) -> None:
         columns = torch.arange(self.keys, self.keys + len(path) - shared, device="cpu")
-        self.tiles.append((length, torch.cat([self.tiles[-1][1][:shared], columns]) if shared else columns))
+        self.runs.append((length, torch.cat([self.runs[-1][1][:shared], columns]) if shared else columns))
         self.slots.append(path[shared:])
         self.rows += length
         self.keys += len(path) - shared
 
     def finish(self, window: int | None, like: Tensor) -> _Block:
         visible = torch.zeros(self.rows, self.keys, dtype=torch.bool, device="cpu")
-        for rows, (length, columns) in zip(visible.split([n for n, _ in self.tiles]), self.tiles, strict=True):
+        for rows, (length, columns) in zip(visible.split([n for n, _ in self.runs]), self.runs, strict=True):
             position = len(columns) - length
             band = rows.new_ones(length, len(columns)).tril_(position)
             rows[:, columns] = band if window is None else band.triu_(position - window + 1)
@@ -74,7 +74,7 @@ def tree_attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     if window not in layout.derived:
-        layout.derived[window] = [group.finish(window, q) for group in _group_tiles(layout)]
+        layout.derived[window] = [group.finish(window, q) for group in _group_runs(layout)]
     out = torch.empty_like(q)
     for block in layout.derived[window]:
         rows = kv.rows(block.slots)
@@ -94,7 +94,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor, soft_cap: float | 
     return attended if sinks is None else attended * (scores.logsumexp(-1) - sinks[:, None]).sigmoid()[..., None]
 
 
-def _group_tiles(layout: TreeLayout) -> list[_Group]:
+def _group_runs(layout: TreeLayout) -> list[_Group]:
     paths = layout.paths.cpu()
     groups: list[_Group] = []
     for row, length, position, start, shared in layout.walk():

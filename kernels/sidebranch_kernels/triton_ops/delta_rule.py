@@ -1,4 +1,4 @@
-"""The gated delta rule: S = decay * S; S += k βᵀ(v - Sᵀk); y = Sᵀq / √key_dim, where q and k are scaled to unit length.
+"""The gated delta rule: S = decay * S; S += βk(v - Sᵀk)ᵀ; y = Sᵀq / √key_dim, where q and k are scaled to unit length.
 
 qkv: [rows, 2 * key_heads * key_dim + heads * value_dim]. log_decay, beta: [rows, heads], float32.
 pool: [slots, heads, key_dim, value_dim], float32. Result: [rows, heads, value_dim].

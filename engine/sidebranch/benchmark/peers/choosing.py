@@ -24,7 +24,7 @@ from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.models.families import DECODERS
 from sidebranch.rewards.call import Explanation
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.architectures import is_encoder, read_any_decoder
+from sidebranch.runtime.architectures import is_native_encoder, read_any_decoder
 
 _GENERATED_ROWS = 80  # in one call of `generate`
 _HYBRIDS_WITH_CLASSIFIERS = ("qwen3_5_text", "qwen3_next")
@@ -94,7 +94,7 @@ def peer_tokenizer(setup: Setup) -> PeerTokenizer:
 
 
 def _read_embedder(setup: Setup) -> Embedder:
-    return read_embedder(setup.checkpoint, not is_encoder(setup.checkpoint))
+    return read_embedder(setup.checkpoint, not is_native_encoder(setup.checkpoint))
 
 
 class _ScoringPeer:

@@ -20,7 +20,7 @@ from sidebranch.rewards.call import Explanation
 from sidebranch.rewards.judging.choices import A_OR_B, YES_OR_NO
 from sidebranch.rewards.judging.criteria import read_criteria
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.architectures import is_encoder
+from sidebranch.runtime.architectures import is_native_encoder
 
 Row = tuple[int, ...]
 # This gives the logits after each row, as [rows, vocabulary].
@@ -32,7 +32,7 @@ def is_judge(kind: str, recipe: Recipe, setup: Setup) -> bool:
     if kind == "scalar":
         return (
             setup.options.label is None
-            and not is_encoder(setup.checkpoint)
+            and not is_native_encoder(setup.checkpoint)
             and read_reranker(setup.checkpoint) is not None
         )
     return kind in ("judge", "compare") or recipe.settings.get("reader", "").lower() == "judge"

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from sidebranch.checkpoints.heads import Head
 from sidebranch.errors import ModelError
-from sidebranch.models.decoder import StateShape, TreeDecoder, TrunkInputs
 from sidebranch.models.hosted.hook import run_packed, setting
 from sidebranch.models.hosted.layers import ROW_ADAPTERS
 from sidebranch.models.hosted.logits import LogitRule
 from sidebranch.models.hosted.recurrent import STATES
 from sidebranch.models.hosted.survey import AttentionCall, Survey
+from sidebranch.models.tree_decoder import StateShape, TreeDecoder, TrunkInputs
 from sidebranch.planning.request import Readout
 from sidebranch_kernels import DecodeLayout, KernelSet, LayerKV, RowAdapters, TreeLayout
 
@@ -41,7 +41,7 @@ class HostedDecoder(TreeDecoder):
         self.head_shapes, self.state_shapes = {call.shape for call in found.calls}, state_shapes
         self.kv_dtype = self.dtype
         self.row_width = _ROW_WIDTHS * self.hidden + 3 * max(shape.qkv_width for shape in self.head_shapes)
-        self.lm_head = logits.table if logits and Readout.LOG_PROB in readouts else None
+        self.lm_head = logits.table if logits and any(readout.uses_logits for readout in readouts) else None
         self._packed_lm_head = ops.pack_weight(logits.table) if logits and Readout.NEXT_TOKEN in readouts else None
 
     def trunk(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Changes the layers of a transformers model in place: faster products and norms, and a LoRA for each row."""
+"""Changes the layers of a transformers model in place: faster matmuls and norms, and a LoRA for each row."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

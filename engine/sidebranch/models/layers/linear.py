@@ -37,7 +37,7 @@ class Linear(Module):
         self.weight = loader.ops.pack_weight(weight, loader.dtype, self._fuses_gate)
 
     def gated(self, x: Tensor, gelu: bool, adapters: RowAdapters | None = None) -> Tensor:
-        """Maps [rows, inputs] to activation(gate) * values, which is half as wide as the product."""
+        """Maps [rows, inputs] to activation(gate) * values, which is half as wide as the matmul's output."""
         if self._fuses_gate:
             return self.ops.linear_gated(x, self.weight, gelu)
         return self.ops.gated_activation(self(x, adapters), gelu)

@@ -9,7 +9,7 @@ from sidebranch.errors import InputError, blaming
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.judging.question import JudgedText, Question
-from sidebranch.text.chats import Chat, Exchange
+from sidebranch.text.chats import Chat, Exchange, joined_text
 from sidebranch.text.encoding import ChatEncoder, without_reasoning
 from sidebranch.text.rendering import MARK
 from sidebranch.text.template import Template
@@ -21,7 +21,7 @@ _LEAST_ROOM = 8
 
 
 @dataclass(frozen=True)
-class Row:
+class JudgedResponse:
     """One response of a call, as the judge reads it."""
 
     prompt: str
@@ -33,22 +33,22 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Ask:
+class Query:
     """A question that is put about a row's prompt."""
 
-    row: Row
+    row: JudgedResponse
     responses: Sequence[str]
     criterion: str
 
 
 @dataclass(frozen=True)
-class Asked:
+class EncodedQuery:
     ids: Ints  # These end where the judge starts its reply.
     prompt_length: int  # Other responses to the prompt start with this many of them.
     template: Template
 
 
-class Asker:
+class QueryEncoder:
     """`encoder` has the judge's chat template, and reserves room for its reply."""
 
     def __init__(self, question: Question, encoder: ChatEncoder) -> None:
@@ -58,7 +58,9 @@ class Asker:
         if not found:
             raise InputError("the chat template leaves a user's message out, so a judge would read nothing")
 
-    def read(self, chunk: Call, criteria: Sequence[Sequence[str]], references: Sequence[Chat] = ()) -> list[Row]:
+    def read(
+        self, chunk: Call, criteria: Sequence[Sequence[str]], references: Sequence[Chat] = ()
+    ) -> list[JudgedResponse]:
         """Writes each response as text. With `overflow="truncate"`, that leaves room for its longest criterion."""
         rows = []
         prompts: dict[tuple[int, int], tuple[str, Template]] = {}
@@ -71,14 +73,14 @@ class Asker:
                 (prompt, template), response = prompts[key], self._read_response(exchange, chunk.templated)
                 reference = self._read_reference(references[index]) if references else None
                 columns = {name: self._quote(chunk.columns[name][index]) for name in self._question.columns}
-                row = Row(prompt, response, reference, columns, template)
+                row = JudgedResponse(prompt, response, reference, columns, template)
                 rows.append(self._fit(row, criteria[index], cut, overhead) if self._encoder.truncate else row)
         return rows
 
-    def truncation(self, rows: Sequence[Row]) -> Truncation:
+    def truncation(self, rows: Sequence[JudgedResponse]) -> Truncation:
         return Truncation([index for index, row in enumerate(rows) if row.is_cut], self._encoder.max_length)
 
-    def encode(self, groups: Sequence[Sequence[Ask]]) -> list[list[Asked]]:
+    def encode(self, groups: Sequence[Sequence[Query]]) -> list[list[EncodedQuery]]:
         """Takes the questions of each response of the chunk."""
         openings: dict[tuple[int, int], Ints] = {}
         encoded = {}
@@ -90,7 +92,9 @@ class Asker:
                 sequences = self._tokenise(row, asks)
                 if (key := (id(row.prompt), id(row.template))) not in openings:
                     [openings[key]] = self._tokenise(row, [replace(asks[0], responses=[""] * len(asks[0].responses))])
-                encoded[index] = [Asked(ids, common_prefix(openings[key], ids), row.template) for ids in sequences]
+                encoded[index] = [
+                    EncodedQuery(ids, common_prefix(openings[key], ids), row.template) for ids in sequences
+                ]
         return [encoded[index] for index in range(len(groups))]
 
     def _read_prompt(self, exchange: Exchange, is_templated: bool) -> tuple[str, Template]:
@@ -98,7 +102,7 @@ class Asker:
         variables, chat = dict(exchange.variables), exchange.prompt
         tools = variables.pop("tools", None)
         if is_templated:  # A policy that has the judge's template gets the score of its chat.
-            text = _joined(chat)
+            text = joined_text(chat)
             is_bare = text.startswith(self._before) and text.endswith(self._after)
             inner = text.removeprefix(self._before).removesuffix(self._after)
             chat = [_user(inner if is_bare and not self._encoder.template.pieces.has_special(inner) else text)]
@@ -106,7 +110,7 @@ class Asker:
 
     def _read_response(self, exchange: Exchange, is_templated: bool) -> str:
         if is_templated:
-            text = self._encoder.template.pieces.without_ending(_joined(exchange.response))
+            text = self._encoder.template.pieces.without_ending(joined_text(exchange.response))
             exchange = replace(exchange, response=[{"role": "assistant", "content": text}])
         response = (without_reasoning(exchange) if self._encoder.drops_reasoning else exchange).response
         quoted: str = self._quote(transcript(response, "assistant"))
@@ -115,7 +119,7 @@ class Asker:
     def _read_reference(self, reference: Chat) -> str:
         return self._read_response(Exchange([_user("")], reference), is_templated=False)
 
-    def _fit(self, row: Row, criteria: Sequence[str], cut: Any, overhead: Any) -> Row:
+    def _fit(self, row: JudgedResponse, criteria: Sequence[str], cut: Any, overhead: Any) -> JudgedResponse:
         """Cuts a long prompt whatever the response, so that all its candidates see the same one."""
         slots, (prompts, responses) = len(self._question.slots), self._question.count_uses(row.columns)
         blank = JudgedText("", [""] * slots, row.columns)
@@ -134,7 +138,7 @@ class Asker:
         is_cut = (prompt, response, reference) != (row.prompt, row.response, row.reference)
         return replace(row, prompt=prompt, response=response, reference=reference, is_cut=is_cut)
 
-    def _tokenise(self, row: Row, asks: Sequence[Ask]) -> list[Ints]:
+    def _tokenise(self, row: JudgedResponse, asks: Sequence[Query]) -> list[Ints]:
         self._check_size([row.prompt * self._question.reads_prompt, *asks[0].responses])
         texts = [
             self._question.write(JudgedText(row.prompt, ask.responses, row.columns), ask.criterion) for ask in asks
@@ -162,10 +166,6 @@ class Asker:
 
 def _user(text: str) -> dict[str, str]:
     return {"role": "user", "content": text}
-
-
-def _joined(chat: Chat) -> str:
-    return "".join(turn["content"] for turn in chat)
 
 
 def _render(template: Template, text: str) -> str:

@@ -8,13 +8,14 @@ import numpy as np
 
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import ResponseError, blaming, check_choice, located, renumbering
-from sidebranch.rewards.base import Reward, Traits
+from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Details, Evaluation, with_gaps
-from sidebranch.rewards.judging.asking import Ask, Asker, Row
+from sidebranch.rewards.judging.asking import JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.choices import A_OR_B
 from sidebranch.rewards.judging.model import JUDGE_KEYS, JudgeModel, Ruling, describe
 from sidebranch.rewards.judging.question import Question
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 from sidebranch.text.chats import Chat, as_response
 
@@ -58,7 +59,7 @@ class CompareReward(Reward):
             check_choice("pairs", self._pairs, ["all", "ring"])
             constants = {} if "template" in settings else {"request": _REQUEST_TO_REASON if judge.reasons else _REQUEST}
             question = Question(settings.get("template", TEMPLATE), ["response_a", "response_b"], constants)
-            self._asker = Asker(question, judge.encoder)
+            self._query_encoder = QueryEncoder(question, judge.encoder)
         if self._column and self._pairs == "ring":
             raise recipe.error("with column, a response meets only its reference, so pairs has no effect")
         if "instruction" in settings and not question.reads_criterion:
@@ -80,9 +81,11 @@ class CompareReward(Reward):
     def _compare(self, chunk: Call, job: Job) -> Evaluation:
         references = self._read_references(chunk) if self._column else ()
         rivals = {} if self._column else self._find_rivals(chunk)
-        rows = self._asker.read(chunk, [[self._instruction]] * len(chunk.exchanges), references)
-        asks = [self._asks(row, [rows[rival] for rival in rivals.get(at, {}).values()]) for at, row in enumerate(rows)]
-        rulings, notices = self._judge.rule(self._asker.encode(asks), job)
+        rows = self._query_encoder.read(chunk, [[self._instruction]] * len(chunk.exchanges), references)
+        asks = [
+            self._queries(row, [rows[rival] for rival in rivals.get(at, {}).values()]) for at, row in enumerate(rows)
+        ]
+        rulings, notices = self._judge.rule(self._query_encoder.encode(asks), job)
         meetings: list[_Meetings] = [{"reference": (first, second)} for first, second in rulings] if references else []
         if rivals:
             ruled = {(at, b): each for at in rivals for b, each in zip(rivals[at].values(), rulings[at], strict=True)}
@@ -90,7 +93,7 @@ class CompareReward(Reward):
         return Evaluation(
             np.array([fmean(map(_chance, row.values())) for row in meetings], np.float32),
             details=list(map(_describe, meetings)) if chunk.explain else (),
-            truncations=[self._asker.truncation(rows)],
+            truncations=[self._query_encoder.truncation(rows)],
             notices=notices,
         )
 
@@ -116,12 +119,12 @@ class CompareReward(Reward):
                 rivals[index] = {f"rival_{other}": group[other] for other in places if other != place}
         return rivals
 
-    def _asks(self, row: Row, rivals: Sequence[Row]) -> list[Ask]:
-        """A rival asks the question that has it in first place, but a reference cannot."""
+    def _queries(self, row: JudgedResponse, rivals: Sequence[JudgedResponse]) -> list[Query]:
+        """Against a rival, this response comes first, as the rival's row has the other order. A reference has both."""
         if row.reference is None:
-            return [Ask(row, [row.response, rival.response], self._instruction) for rival in rivals]
+            return [Query(row, [row.response, rival.response], self._instruction) for rival in rivals]
         orders = [row.response, row.reference], [row.reference, row.response]
-        return [Ask(row, order, self._instruction) for order in orders]
+        return [Query(row, order, self._instruction) for order in orders]
 
 
 def _chance(meeting: tuple[Ruling, Ruling]) -> float:

@@ -4,15 +4,16 @@ import numpy as np
 
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import blaming, located
-from sidebranch.rewards.base import Reward, Traits
+from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Details, Evaluation
 from sidebranch.rewards.judging import criteria
-from sidebranch.rewards.judging.asking import Ask, Asker
+from sidebranch.rewards.judging.asking import Query, QueryEncoder
 from sidebranch.rewards.judging.choices import YES_OR_NO, Choices
 from sidebranch.rewards.judging.criteria import Rubric
 from sidebranch.rewards.judging.model import JUDGE_KEYS, JudgeModel, Ruling, describe
 from sidebranch.rewards.judging.question import Question
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 
 # The criterion comes last, so that all that precedes it is computed once.
@@ -42,7 +43,7 @@ class JudgeReward(Reward):
                 criteria.check_rubric(self._criteria)
             constants = {} if "template" in settings else {"request": request(judge.choices, judge.reasons)}
             question = Question(settings.get("template", TEMPLATE), ["response"], constants)
-            self._asker = Asker(question, judge.encoder)
+            self._query_encoder = QueryEncoder(question, judge.encoder)
         if not question.reads_criterion and (self._column or len(self._criteria) > 1):
             raise recipe.error("template never writes {{ criterion }}; add that, or list just one under [criteria]")
         super().__init__(recipe, setup, [*filter(None, [self._column]), *question.columns])
@@ -56,9 +57,9 @@ class JudgeReward(Reward):
     def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
         rubrics = [self._rubric(chunk, index) for index in range(len(chunk.exchanges))]
         texts = [[criterion.text for criterion in rubric] for rubric in rubrics]
-        rows = self._asker.read(chunk, texts)
-        asks = [[Ask(row, [row.response], text) for text in each] for row, each in zip(rows, texts, strict=True)]
-        rulings, notices = self._judge.rule(self._asker.encode(asks), job)
+        rows = self._query_encoder.read(chunk, texts)
+        asks = [[Query(row, [row.response], text) for text in each] for row, each in zip(rows, texts, strict=True)]
+        rulings, notices = self._judge.rule(self._query_encoder.encode(asks), job)
         terms = [
             criteria.terms(rubric, [each.value for each in row]) for rubric, row in zip(rubrics, rulings, strict=True)
         ]
@@ -66,7 +67,7 @@ class JudgeReward(Reward):
             np.array([row.sum() for row in terms], np.float32),
             {each.name: np.array([row[at] for row in terms], np.float32) for at, each in enumerate(self._criteria)},
             list(map(self._describe, rubrics, rulings, terms)) if chunk.explain else (),
-            [self._asker.truncation(rows)],
+            [self._query_encoder.truncation(rows)],
             notices,
         )
 

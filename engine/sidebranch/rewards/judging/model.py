@@ -1,7 +1,6 @@
 """The chat model that judges. It reads a question, may reason about it, and gives a probability to each choice."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -10,13 +9,14 @@ import numpy as np
 
 from sidebranch.config.keys import MODEL_KEYS, Keys
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import located, renumbering
-from sidebranch.planning.request import Generated, Generation, Ints, Readout
+from sidebranch.errors import located
+from sidebranch.planning.request import Generated, Generation, Ints, Readout, Request
 from sidebranch.rewards.call import Details
-from sidebranch.rewards.judging.asking import Asked
+from sidebranch.rewards.judging.asking import EncodedQuery
 from sidebranch.rewards.judging.choices import Choices, Verdict
-from sidebranch.rewards.sampling import SAMPLING_KEYS, read_samples, reserving
+from sidebranch.rewards.sampling import SAMPLING_KEYS, read_samples
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.token_budget import reserving
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
 from sidebranch.text.reasoning import CLOSING, OPENING
@@ -71,7 +71,7 @@ class JudgeModel:
         """Reads the weights. That is slow, so a reward calls it once all else is checked."""
         [self._model] = setup.add_decoders([self._role], self._decoding)
 
-    def rule(self, groups: Sequence[Sequence[Asked]], job: Job) -> tuple[list[list[Ruling]], list[str]]:
+    def rule(self, groups: Sequence[Sequence[EncodedQuery]], job: Job) -> tuple[list[list[Ruling]], list[str]]:
         """Answers each response's questions, and returns any warnings."""
         if self.reasons:
             return self._rule_after_reasoning(groups, job)
@@ -85,36 +85,28 @@ class JudgeModel:
         return rulings, notices + self.choices.notices([verdict for group in verdicts for verdict in group], _REMEDY)
 
     def _rule_after_reasoning(
-        self, groups: Sequence[Sequence[Asked]], job: Job
+        self, groups: Sequence[Sequence[EncodedQuery]], job: Job
     ) -> tuple[list[list[Ruling]], list[str]]:
-        """A response's verdicts are asked for as soon as its texts end, while their KV is still in the cache."""
         samples, seed_of = self._samples, self._sampling_params.seed_of
         repeated = [[asked for asked in group for _ in range(samples)] for group in groups]
-        generations = job.submit(
+        generations = [
             [
-                [
-                    Generation(
-                        each.ids, seed_of(each.ids, at % samples), model=self._model, later_forks=[each.prompt_length]
-                    )
-                    for at, each in enumerate(group)
-                ]
-                for group in repeated
-            ]
-        )
-        sequences: dict[int, list[Ints]] = {}
-        scoring: dict[int, list[Future[Any]]] = {}
-        for indices in job.as_completed(generations):
-            for index in indices:
-                written = (future.result() for future in generations[index])
-                sequences[index] = list(map(self._with_cue, repeated[index], written))
-            with renumbering(indices):
-                scoring |= zip(
-                    indices, job.submit([self._requests(repeated[at], sequences[at]) for at in indices]), strict=True
+                Generation(
+                    each.ids, seed_of(each.ids, at % samples), model=self._model, later_forks=[each.prompt_length]
                 )
+                for at, each in enumerate(group)
+            ]
+            for group in repeated
+        ]
+        sequences: dict[int, list[Ints]] = {}
+
+        def ask_for_verdicts(index: int, reasons: list[Generated]) -> Sequence[Request]:
+            sequences[index] = list(map(self._with_cue, repeated[index], reasons))
+            return self._requests(repeated[index], sequences[index])
 
         rulings, every_verdict, is_unfinished = [], list[Verdict](), False
-        for index, results in enumerate(job.results([scoring[index] for index in range(len(groups))])):
-            verdicts, reasons = self.choices.verdicts(results), [future.result() for future in generations[index]]
+        for index, (reasons, results) in enumerate(zip(*job.run_then(generations, ask_for_verdicts), strict=True)):
+            verdicts = self.choices.verdicts(results)
             texts = [self._pieces.decode(each.text_tokens).strip() for each in reasons]
             spans = [slice(start, start + samples) for start in range(0, len(verdicts), samples)]
             rulings.append(
@@ -124,14 +116,14 @@ class JudgeModel:
             is_unfinished |= any(each.text_end == len(each.tokens) for each in reasons)
         return rulings, self.choices.notices(every_verdict, _REMEDY_AFTER_REASONING) + [_UNFINISHED] * is_unfinished
 
-    def _requests(self, questions: Sequence[Asked], sequences: Sequence[Ints]) -> list[Any]:
+    def _requests(self, questions: Sequence[EncodedQuery], sequences: Sequence[Ints]) -> list[Any]:
         return [
             request
             for asked, ids in zip(questions, sequences, strict=True)
             for request in self.choices.requests(ids, asked.prompt_length, self._model)
         ]
 
-    def _with_cue(self, asked: Asked, reasoning: Generated) -> Ints:
+    def _with_cue(self, asked: EncodedQuery, reasoning: Generated) -> Ints:
         """The cue follows the very tokens that were generated, in the same turn. It first closes an open block."""
         text = asked.template.after_prompt() + self._pieces.decode(reasoning.text_tokens, keep_special=True)
         cue = self._closing_cue if _is_open(text) else self._cue

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sidebranch.data.ranking import ranking
 from sidebranch.data.tasks import Task, Vote
+from sidebranch.rewards.sigmoid import sigmoid
 from sidebranch.text.reasoning import opens_reasoning
 from sidebranch.text.tags import answer_text, concluding_text
 
@@ -19,7 +20,7 @@ def final_answers(task: Task) -> list[str]:
 
 def vote_weights(scores: ArrayLike, scores_are_weights: bool) -> NDArray[np.float64]:
     values = np.asarray(scores, np.float64)
-    return values if scores_are_weights else np.exp(-np.logaddexp(0, -values))
+    return values if scores_are_weights else sigmoid(values)
 
 
 def count_votes(answers: Sequence[str | None], scores: Sequence[float], scores_are_weights: bool) -> Vote:

@@ -68,7 +68,7 @@ BUILT_IN = (
 
 def read_branches(recipe: Recipe) -> list[SideBranch]:
     """Returns the branches that the recipe lists: by default the built-in ones, and then those that it defines."""
-    try:
+    with located(recipe.source):
         known = {branch.name: branch for branch in BUILT_IN}
         tables = _by_name(list(recipe.settings.get("branch", {}).items()))
         for key, (name, table) in tables.items():
@@ -86,20 +86,16 @@ def read_branches(recipe: Recipe) -> list[SideBranch]:
             raise InputError(f"needs from 1 to {_MOST_BRANCHES} branches, not {len(listed)}")
         if "knowledge" in recipe.settings and not any(known[key].retrieve for key in listed):
             raise InputError("no branch reads the knowledge file; set retrieve = true in a branch's table")
-    except InputError as error:
-        raise recipe.error(str(error)) from None
     return [known[key] for key in listed]
 
 
 def read_layout(recipe: Recipe) -> BranchLayout:
-    try:
+    with located(f"{recipe.source}: [layout]"):
         values = check_table(
             fold_keys(recipe.settings.get("layout", {})), dict.fromkeys(asdict(BranchLayout()), object), recipe.file
         )
         if wrong := [key for key, value in values.items() if not isinstance(value, str)]:
             raise InputError(f"{wrong[0]} must be text in quotes")
-    except InputError as error:
-        raise recipe.error(f"[layout]: {error}") from None
     return BranchLayout(**values)
 
 

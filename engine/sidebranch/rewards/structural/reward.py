@@ -2,16 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sidebranch.config.keys import MODEL_KEYS, ModelName
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import blaming, check_choice, located, renumbering
+from sidebranch.errors import check_choice, located
 from sidebranch.planning.request import Generated, Ints, Readout, Request
-from sidebranch.rewards.base import Reward, Traits
+from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Details, Evaluation
 from sidebranch.rewards.sampling import SAMPLING_KEYS, merge_sampling
 from sidebranch.rewards.setup import Setup
@@ -19,6 +18,7 @@ from sidebranch.rewards.structural.blame import Blame, assign_blame, read_means
 from sidebranch.rewards.structural.branches import adapter_folders, merge_branches
 from sidebranch.rewards.structural.reader import BranchReader
 from sidebranch.rewards.structural.scorers import HeadScorer, JudgeScorer, StructuralScorer
+from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 from sidebranch.text.encoding import find_notices, find_truncation
 from sidebranch.text.tokenizing import Pieces
@@ -77,24 +77,17 @@ class StructuralReward(Reward):
         reader, writer, count = self._reader, self._reader.writer, len(chunk.exchanges)
         known: Pieces = {}
         encoded = reader.fit(chunk.exchanges, known)
-        generations = job.submit(reader.generations([sequence.exchange for sequence in encoded], self._generator))
-
-        # A response is scored as soon as its branches end, while the others still decode.
+        generations = reader.generations([sequence.exchange for sequence in encoded], self._generator)
         left_out = [(), *((name,) for name in reader.names if chunk.explain)]
-        written: dict[int, list[Generated]] = {}
         sequences: dict[int, list[Ints]] = {}
-        scoring: dict[int, list[Future[Any]]] = {}
         is_shortened: dict[int, bool] = {}
-        for indices in job.as_completed(generations):
-            for index in indices:
-                written[index] = [future.result() for future in generations[index]]
-                with blaming(index):
-                    texts = list(map(writer.text, written[index]))
-                    sequences[index], is_shortened[index] = reader.read(encoded[index].exchange, texts, left_out, known)
-            with renumbering(indices):
-                groups = [self._requests(sequences[at], encoded[at].prompt_length) for at in indices]
-                scoring |= zip(indices, job.submit(groups), strict=True)
-        results = job.results([scoring[index] for index in range(count)])
+
+        def score(index: int, branches: list[Generated]) -> Sequence[Request]:
+            texts = list(map(writer.text, branches))
+            sequences[index], is_shortened[index] = reader.read(encoded[index].exchange, texts, left_out, known)
+            return self._requests(sequences[index], encoded[index].prompt_length)
+
+        written, results = job.run_then(generations, score)
         values, notices = self._scorer.scores([result for group in results for result in group])
 
         table, max_length = values.reshape(count, len(left_out)), reader.encoder.max_length

@@ -9,10 +9,11 @@ from sidebranch.checkpoints.adapters import Adapter
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError, ModelError, blaming
 from sidebranch.planning.request import Generated, Generation, Ints, Readout
-from sidebranch.rewards.sampling import SamplingParams, encode_open, reserving, turn_length
+from sidebranch.rewards.sampling import SamplingParams
 from sidebranch.rewards.structural.branches import SideBranch, read_layout
 from sidebranch.rewards.structural.knowledge import Knowledge
-from sidebranch.runtime.architectures import read_adapter_for
+from sidebranch.rewards.token_budget import encode_open, reserving, turn_length
+from sidebranch.runtime.backbones import read_adapter_for
 from sidebranch.runtime.loading import DecoderCheckpoint, Role
 from sidebranch.text.chats import Chat, Exchange
 from sidebranch.text.encoding import ChatEncoder

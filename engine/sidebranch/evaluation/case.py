@@ -1,0 +1,76 @@
+"""One labelled record, and the rules by which a record may be counted."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from sidebranch.data.record import Record
+from sidebranch.data.tasks import Task, read_task
+from sidebranch.errors import InputError
+from sidebranch.text.steps import given_steps
+
+
+class CaseKind(Enum):
+    """The rule by which a record is counted."""
+
+    PAIRS = auto()
+    RM_BENCH = auto()
+    BEST_OF_FOUR = auto()  # RewardBench 2
+    TIES = auto()  # RewardBench 2's subset of that name
+    CANDIDATES = auto()
+    STEPS = auto()  # ProcessBench
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """One labelled record. Its responses and scores are the chosen and then the rejected, or else the candidates.
+
+    A record of steps has a score for each step, and one label: its first wrong step, or -1.
+    """
+
+    task: Task  # with no responses, if a scored file has no texts; with an error, if it is skipped
+    sizes: tuple[int, ...]  # (chosen, rejected), (candidates,) or (steps,)
+    kind: CaseKind = CaseKind.PAIRS
+    subset: str = ""  # for RM-Bench, the domain
+    labels: Sequence[float] = ()  # of candidates
+    scores: Sequence[float] = ()
+    explanations: Sequence[Any] = ()
+    other_scores: Sequence[float] = ()  # of the run that it is compared against
+    meetings: Sequence[float] = ()  # If a judge compared them, this has each pair's chance that the chosen one wins.
+    other_meetings: Sequence[float] = ()
+    question: tuple[str, int] | None = None  # in Ties: ref or tied, and the number that the two records share
+    answer_ids: Sequence[int] = ()  # With --answer, this numbers each candidate's final answer. -1 is for none.
+
+    @property
+    def runs(self) -> tuple[Sequence[float], ...]:
+        return (self.scores, self.other_scores) if self.other_scores else (self.scores,)
+
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.task.record.place}: {cause}")
+
+
+def read_finite(value: Any, name: str) -> float:
+    try:
+        if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+            return float(value)
+    except OverflowError:
+        pass
+    raise InputError(f"{name} must be a finite number, not {'null' if value is None else repr(value)[:40]}")
+
+
+def with_texts(record: Record) -> Case:
+    task = read_task(record, needs_prompt=False)
+    if task.response_fields[0].name == "steps":
+        return Case(task, (len(given_steps(task.responses[0][0])),), CaseKind.STEPS)
+    if task.response_fields[0].role == "response":
+        raise InputError(
+            "has one response, so nothing to compare; it needs chosen and rejected, or responses and labels"
+        )
+    return Case(task, tuple(len(field.responses) for field in task.response_fields))
+
+
+def find_filled(record: Record, *names: str) -> dict[str, Any]:
+    """A table that has records of several kinds has an empty cell where a record lacks a field."""
+    return {name: value for name, value in record.find(*names).items() if value is not None and value != ""}
