@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import runpy
+import warnings
 from collections import UserDict, UserList
 
 import numpy as np
@@ -69,8 +70,9 @@ def test_a_recipe_may_be_in_the_containers_of_a_config_and_the_truth_a_list():
 
 
 @pytest.mark.parametrize(("name", "meant"), [("reasonning", "reasoning"), ("Chat-Template", "chat_template")])
-def test_a_misspelt_option_is_refused_and_verls_keywords_are_not(name, meant):
+def test_a_misspelt_option_warns_and_verls_keywords_do_not(name, meant):
     options = {"model": {"kind": "answer"}, "memory_limit_mb": 1024, "reward_model_tokenizer": None}
-    assert verl.compute_score("", "7", "7", **options) == {"score": 1}
-    with pytest.raises(InputError, match=f"unknown key '{name}'; did you mean {meant}"):
+    with warnings.catch_warnings(action="error"):
+        assert verl.compute_score("", "7", "7", **options) == {"score": 1}
+    with pytest.warns(UserWarning, match=f"'{name}' is ignored; did you mean {meant}"):
         verl.compute_score("", "7", "7", **options, **{name: "drop"})

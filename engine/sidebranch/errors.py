@@ -1,4 +1,4 @@
-"""The errors that a user can mend."""
+"""The errors that a user can mend, and the engine's `Retry`, which is here so that a client imports no torch."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -78,3 +78,7 @@ def one_line(error: BaseException) -> str:
 def check_choice(argument: str, value: object, choices: list[str]) -> None:
     if value not in choices:
         raise InputError(f"{argument} must be one of {', '.join(choices)}, not {value!r}")
+
+
+class Retry(Exception):
+    """A step failed, and its runner has changed so that the next may not. It never leaves the engine."""

@@ -4,6 +4,7 @@ import asyncio
 import difflib
 import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -69,10 +70,12 @@ async def compute_score_async(
 
 @cache
 def _check_spelling(names: tuple[str, ...]) -> None:
-    """verl adds keywords that differ between its versions, so only those that resemble one of ours are refused."""
+    """verl adds keywords that differ between its versions, so only those that resemble one of ours are warned of."""
     for name in sorted(set(names).difference(_ARGUMENTS, ["memory_limit_mb"])):  # The last is for verl's sandbox.
         if likely := difflib.get_close_matches(name.lower(), _ARGUMENTS, n=1, cutoff=0.8):
-            raise InputError(f"reward_kwargs has the unknown key {name!r}; did you mean {likely[0]}?")
+            warnings.warn(
+                f"reward_kwargs: the unknown key {name!r} is ignored; did you mean {likely[0]}?", stacklevel=1
+            )
 
 
 @cache

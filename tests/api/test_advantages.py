@@ -6,7 +6,13 @@ from sidebranch import InputError, advantages
 
 
 @pytest.mark.parametrize(
-    "groups", [list("abacb"), torch.tensor([0, 1, 0, 2, 1]), [[{"content": text}] for text in "abacb"]]
+    "groups",
+    [
+        list("abacb"),
+        torch.tensor([0, 1, 0, 2, 1]),
+        [[{"content": text}] for text in "abacb"],
+        [{"ids": torch.tensor([first, 7]), "name": float("nan")} for first in (0, 1, 0, 2, 1)],
+    ],
 )
 def test_groups_need_not_be_neighbours_and_one_alone_or_all_equal_give_zero(groups):
     spread = 1 / (2**0.5 + 1e-4)

@@ -75,13 +75,23 @@ def test_a_switch_written_as_text_means_what_it_says():
         score("off")
 
 
-@pytest.mark.parametrize("name", ["2_Dense/model.safetensors", "additional_chat_templates/a.jinja", "a.tiktoken"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "2_Dense/model.safetensors",
+        "10_Router/query_0_Dense/config.json",
+        "weights/a.safetensors",
+        "additional_chat_templates/a.jinja",
+        "a.tiktoken",
+    ],
+)
 def test_files_that_version_1_missed_count_in_a_reward_and_in_its_sum(name, tmp_path):
     def fingerprints():
         part = fingerprint({}, Options(), [tmp_path])
         return [part, fingerprint({}, Options(), [], [part])]
 
-    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+    (tmp_path / "config.json").write_text('{"transformers_weights": "weights/a.safetensors"}')
     found = [fingerprints()]
     for content in "ab":
         (tmp_path / name).write_text(content)

@@ -109,9 +109,10 @@ def test_any_records_read_back_from_parquet(tmp_path_factory, records):
 
 
 def test_a_response_that_is_a_number_keeps_its_spelling(tmp_path):
-    rows = [parse_json('{"response": 4.10, "responses": [4.10, 4]}'), {"response": 4, "responses": [1]}]
+    rows = [parse_json('{"response": 4.10, "responses": [4.10, 4], "steps": 2.5}'), {"response": 4, "responses": [1]}]
     with (tmp_path / "out.parquet").open("wb") as file:
         write_parquet(file, [rows])
     first, second = (record.fields for record in make_reader().read(str(tmp_path / "out.parquet")))
     found = [first["response"], *first["responses"], second["response"]]
     assert list(map(as_written, found)) == ["4.10", "4.10", "4", "4"]
+    assert pq.read_table(tmp_path / "out.parquet")["steps"].to_pylist() == [2.5, None]

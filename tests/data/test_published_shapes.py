@@ -327,6 +327,11 @@ def test_training_pairs_carry_the_variables_and_leave_out_draws(saved):
         read_pairs(make_reader(), str(saved([draw])), 0, 0)
 
 
+def test_a_table_may_mix_pairs_with_single_responses(saved):
+    tasks = tasks_in(saved([{"prompt": "?", "response": "Nile"}, {"prompt": "?"} | PAIR], "pandas.csv"))
+    assert [task.responses for task in tasks] == [[NO], [YES, NO]]
+
+
 TRANSCRIPTS = {name: f"\n\nHuman: Hi\n\nAssistant: {text}" for name, text in PAIR.items()}
 
 
@@ -353,7 +358,11 @@ def test_a_mapped_prompt_replaces_the_one_that_a_shape_names(record, saved):
 
 @pytest.mark.parametrize(
     ("record", "notice"),
-    [({"system": "Be brief."} | PAIR, "system field is no part"), ({"messages": ASKED + NO}, "has no effect")],
+    [
+        ({"system": "Be brief."} | PAIR, "system field is no part"),
+        ({"system": "Be brief.", "response_a": "a", "response_b": "b", "label": "A>B"}, "system field is no part"),
+        ({"messages": ASKED + NO}, "has no effect"),
+    ],
 )
 def test_text_that_was_meant_for_the_prompt_and_is_not_read_warns(record, notice, saved):
     with pytest.warns(UserWarning, match=notice):

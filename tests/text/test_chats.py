@@ -14,6 +14,7 @@ from sidebranch import InputError
 from sidebranch.rewards.call import make_call
 from sidebranch.text.chats import TextForm
 from sidebranch.text.encoding import ChatEncoder
+from sidebranch.text.reasoning import drop_reasoning
 from sidebranch.text.template import Template
 from tests import reference
 from tests.text.test_published_templates import FOLDER, QUESTION, TOOLS, call, reply
@@ -247,3 +248,5 @@ def test_a_stray_closing_tag_cannot_hide_text_from_the_model(checkpoint):
     responses = ["<think>a</think>no river </think>yes", "a</think>no </think>river yes", "no river yes"]
     found = sidebranch.load(checkpoint(), reasoning="drop").explain("?", responses)
     assert [each.token_ids for each in found] == [found[-1].token_ids] * 3
+    [turn] = drop_reasoning([{"role": "assistant", "content": "<think>a</think>no </thi</think>nk> yes"}])
+    assert turn["content"] == "no </thi nk> yes"

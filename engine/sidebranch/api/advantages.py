@@ -1,5 +1,6 @@
 """GRPO's group-relative advantages."""
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,10 @@ def advantages(scores: Sequence[float] | NDArray[Any], groups: Iterable[Any]) ->
 
 
 def _as_key(label: Any) -> Any:
-    """Equal labels get equal keys, whatever the order of their dicts."""
+    """Equal labels get equal keys, whatever the order of their dicts. Equal tensors and NaNs would be two keys."""
+    label = label.tolist() if hasattr(label, "tolist") else label
+    if isinstance(label, float) and math.isnan(label):
+        return math.nan
     if isinstance(label, Mapping):
         return frozenset((name, _as_key(value)) for name, value in label.items())
     if isinstance(label, list | tuple):
@@ -46,7 +50,6 @@ def _as_key(label: Any) -> Any:
 
 
 def _as_list(values: Any, name: str) -> list[Any]:
-    """Arrays and tensors become plain values, since equal tensors are different keys."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f"{name} must be a list, not {type(values).__name__}")
     return [value.tolist() if hasattr(value, "tolist") else value for value in values]

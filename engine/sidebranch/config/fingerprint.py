@@ -4,7 +4,9 @@ Resume files store it, so the digest of an unchanged reward must stay the same i
 """
 
 import hashlib
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
@@ -13,7 +15,7 @@ from sidebranch.config.options import LOCAL_OPTIONS, Options
 
 _MODEL_FILES = (".json", ".jinja", ".txt", ".model", ".py", ".safetensors", ".bin")
 _VERSION_1_PATTERNS = ("*", "*_Pooling/*")
-_LATER_PATTERNS = ("[0-9]_*/*", "additional_chat_templates/*")  # The first is for sentence-transformers' modules.
+_LATER_PATTERNS = ("*[0-9]_[A-Z]*/**/*", "additional_chat_templates/*")  # The first has modules such as 2_Dense.
 _LARGEST_READ = 64 << 20  # Reading every weight again would take longer than many a job.
 # This text is part of format version 1. An option that it lacks counts only where it differs from its default.
 _VERSION_1_OPTIONS = (
@@ -39,7 +41,7 @@ def fingerprint(settings: object, options: Options, sources: Sequence[Path], par
         counted = _model_files(source, _VERSION_1_PATTERNS) if source.is_dir() else [source]
         for file in counted:
             digest.update(_identify(file))
-        for file in sorted({*_model_files(source, _LATER_PATTERNS), *source.glob("*.tiktoken")}.difference(counted)):
+        for file in sorted(_later_files(source).difference(counted)):
             later.update(_identify(file))
     has_later = later.digest() != hashlib.sha256().digest()
     return digest.hexdigest() + f"-{later.hexdigest()}" * has_later
@@ -52,6 +54,14 @@ def as_in_version_1(fingerprint: str) -> str:
 
 def _model_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return sorted(file for pattern in patterns for file in folder.glob(pattern) if file.suffix in _MODEL_FILES)
+
+
+def _later_files(folder: Path) -> set[Path]:
+    files = {*_model_files(folder, _LATER_PATTERNS), *folder.glob("*.tiktoken")}
+    with suppress(OSError, ValueError, KeyError, TypeError):  # Few folders have a config that names their weights.
+        named = folder / json.loads((folder / "config.json").read_bytes())["transformers_weights"]
+        files.update(_model_files(named.parent, ["*"]))
+    return files
 
 
 def _identify(file: Path) -> bytes:

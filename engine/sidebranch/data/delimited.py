@@ -105,9 +105,9 @@ def _find_header(lines: list[str], usual_separator: str, known: Collection[str])
         if most_known > 1 or (most_known and line.count('"') % 2):  # What follows an open quote is a cell's text.
             break
         separators = f"{usual_separator},;\t|" if len(line) <= _LONGEST_HEADER else ""
-        # A line that fits the header so far is not split another way, since a cell may hold a table in Markdown.
+        # A line that fits the header so far is not split at bars, since a cell may hold a table in Markdown.
         if found and separators and 1 < len(found[2]) == len(_split_line(line, found[1])):
-            separators = found[1]
+            separators = found[1] + separators.replace("|", "")
         for separator in dict.fromkeys(separators):
             cells = _split_line(line, separator)
             if (count := len(set(_normalised(cells)) & set(known))) > most_known:

@@ -4,7 +4,9 @@ from typing import Any
 
 from sidebranch.data.cells import decode_if_nested
 from sidebranch.data.record import Record
+from sidebranch.data.shapes import find_texts
 from sidebranch.data.turns import MEDIA_FIELDS, is_filled
+from sidebranch.errors import InputError
 from sidebranch.text.messages import function_of, shows_padding
 
 
@@ -24,11 +26,13 @@ def _partial_prompt(record: Record) -> str | None:
 
 def _unread_system(record: Record) -> str | None:
     """Only Alpaca's and ShareGPT's records have a field for the system message."""
-    aliases = {name: alias.lower() for name, alias in record.aliases if alias}
-    prompt = aliases.get("prompt", "prompt")
-    if prompt == "instruction" or "system" in aliases.values() or len(_filled(record, "system", prompt)) < 2:
+    if not _filled(record, "system") or _partial_prompt(record):
         return None
-    if _filled(record, "conversations") or not isinstance(_cells(record)[prompt], str):
+    try:
+        prompt = find_texts(record, needs_prompt=False).prompt
+    except InputError:  # The record's fault is reported where it is read.
+        return None
+    if not prompt or prompt[0]["role"] == "system" or str(_cells(record)["system"]).strip() in prompt[0]["content"]:
         return None
     return "its system field is no part of the prompt; to include it, give the prompt as a chat that starts with it"
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from sidebranch.data.arrow import column_cleaner, read_batches
 from sidebranch.data.json_values import encode_line
 from sidebranch.data.record import Record
-from sidebranch.data.shapes import RESPONSE_FIELDS
+from sidebranch.data.shapes import RESPONSE_FIELDS, STANDARD_FIELDS
 
 Rows = list[dict[str, Any]]
 
@@ -73,8 +73,7 @@ def _fits(name: str, kind: pa.DataType, rows: Rows) -> bool:
     values = [row[name] for row in rows if row.get(name) is not None]
     try:
         stored = pa.array(values, kind)
-        is_scored = name.strip().lower() in ("prompt", *RESPONSE_FIELDS)
-        if is_scored and pa.types.is_floating(getattr(kind, "value_type", kind)):
+        if pa.types.is_floating(getattr(kind, "value_type", kind)) and _is_scored(name, rows):
             return False  # Such a number is read as it was written, and a float would make 4.10 into 4.1.
         if not pa.types.is_nested(kind):
             return True
@@ -82,6 +81,11 @@ def _fits(name: str, kind: pa.DataType, rows: Rows) -> bool:
         return json.dumps(list(map(clean, stored.to_pylist())), default=str) == json.dumps(values, default=str)
     except _UNFIT:
         return False
+
+
+def _is_scored(name: str, rows: Rows) -> bool:
+    has_standard = all(any(key.strip().lower() in STANDARD_FIELDS for key in row) for row in rows)
+    return name.strip().lower() in ("prompt", *(STANDARD_FIELDS if has_standard else RESPONSE_FIELDS))
 
 
 def _as_array(values: list[Any], kind: pa.DataType) -> pa.Array:

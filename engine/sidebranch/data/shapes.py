@@ -88,7 +88,7 @@ def _without_gaps(values: dict[str, Any], is_table: bool) -> dict[str, Any]:
     """Where a file mixes shapes, a record has gaps in the other shapes' fields.
 
     In a table a gap is an empty cell. One of those may be an empty response, but it is no chat, and two are no pair.
-    An empty prompt is a gap too, if its response is empty, or if the row holds hh-rlhf's transcripts.
+    It is a gap beside another standard response. So is an empty prompt, beside an empty response or transcripts.
     """
     if all(is_gap(values.get(name)) for name in RESPONSE_FIELDS):
         return values
@@ -96,6 +96,7 @@ def _without_gaps(values: dict[str, Any], is_table: bool) -> dict[str, Any]:
     if is_table and any(values.get(name) for name in RESPONSE_FIELDS):
         groups = [*PAIRED_FIELDS, {"conversations"}, {"prompt", "response"}, {"prompt", "completion"}]
         groups += [{"prompt"}] if _are_transcripts(values) else []
+        groups += [{"response"}, {"completion"}] if any(map(values.get, STANDARD_FIELDS)) else []
         empty = {name for group in groups if all(values.get(name) == "" for name in group) for name in group}
         return {name: value for name, value in values.items() if name not in empty}
     return values

@@ -25,7 +25,7 @@ from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import well_formed
 from sidebranch.text.embedding import ChatEmbeddingTokenizer, EmbeddingTokenizer, Tokenised
 from sidebranch.text.encoding import without_reasoning
-from sidebranch.text.reasoning import TAG, drop_reasoning, outside_blocks
+from sidebranch.text.reasoning import TAG, outside_blocks
 from sidebranch.text.tags import read_tag, response_text, tag_text
 from sidebranch.text.truncation import REMEDY, Truncation
 
@@ -105,10 +105,7 @@ class SemanticReward(Reward):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
         exchanges = list(map(without_reasoning, chunk.exchanges) if self._drops_reasoning else chunk.exchanges)
-        responses = [exchange.response for exchange in exchanges]
-        if self._tag not in (None, TAG):  # Each turn may start inside a block, so this comes before they are joined.
-            responses = list(map(drop_reasoning, responses))
-        texts = [response_text(response, chunk.templated or self._is_templated) for response in responses]
+        texts = [response_text(exchange.response, chunk.templated or self._is_templated) for exchange in exchanges]
         texts = list(map(self._tagged, texts)) if self._tag else texts
         references = map(self._reference, column_texts(chunk.columns, self.columns[0]))
         rows, truncation = self._tokenise(zip(texts, references, strict=True))

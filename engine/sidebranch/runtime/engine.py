@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from sidebranch.errors import ModelError, blaming
+from sidebranch.errors import ModelError, Retry, blaming
 from sidebranch.planning.request import Generation, Request
 from sidebranch.planning.scheduler import Scheduler
 from sidebranch.planning.state import JobState, RequestState
 from sidebranch.runtime import forking
-from sidebranch.runtime.model_runner import Retry
 from sidebranch.runtime.stats import Stats
 from sidebranch.tracing import named
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sidebranch.errors import InputError, ModelError, one_line
+from sidebranch.errors import InputError, ModelError, Retry, one_line
 from sidebranch.models.model import Model, not_finite
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.hazards import conflict
@@ -32,10 +32,6 @@ from sidebranch.tracing import named
 _Result = TypeVar("_Result")
 
 _STEPS_IN_FLIGHT = 2  # on each stream
-
-
-class Retry(Exception):
-    """A step failed, and its runner has changed so that the next may not. It never leaves the engine."""
 
 
 @dataclass(frozen=True)

@@ -33,13 +33,19 @@ def final_answer(text: str) -> str:
 
 
 def outside_blocks(text: str, block: str = "") -> str:
-    """Puts `block` in place of each block. One that is left open takes the rest of the text.
+    """Puts `block` in place of each block. Every closing tag ends one, and one left open takes the rest."""
+    *closed, rest = text.split(CLOSING)
+    kept = [(piece.partition(OPENING)[0] if OPENING in piece else "") for piece in closed]
+    return block.join([*kept, rest.partition(OPENING)[0]])
 
-    Only the first block can have opened before the text, so a stray closing tag after it hides nothing.
-    """
+
+def _visible_text(text: str) -> str:
+    """Removes each block. Only the first can have opened before the text, so a later stray tag hides nothing."""
     first, *later = text.split(CLOSING)
     first = "" if later and OPENING not in first else first
-    return block.join(piece.partition(OPENING)[0] for piece in (first, *later))
+    kept = [piece.partition(OPENING)[0] for piece in (first, *later)]
+    joined = "".join(kept)
+    return " ".join(kept) if OPENING in joined or CLOSING in joined else joined  # Two halves must not form a tag.
 
 
 def drop_reasoning(response: Chat, is_open: bool = False) -> Chat:
@@ -50,7 +56,7 @@ def drop_reasoning(response: Chat, is_open: bool = False) -> Chat:
     for turn in response:
         if turn["role"] == "assistant" and (is_open or has_reasoning(turn)):
             text = turn["content"] if REASONING in turn else inline_reasoning(turn, is_open)
-            text = text if (outside := outside_blocks(text)) == text else outside.lstrip()
+            text = text if (outside := _visible_text(text)) == text else outside.lstrip()
             turn = {key: value for key, value in turn.items() if key != REASONING} | {"content": text}
         dropped.append(turn)
         is_open = False
