@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -109,3 +112,11 @@ def test_a_column_of_the_wrong_length_is_named(reward):
 def test_a_bad_option_names_its_cause(options, cause, checkpoint):
     with pytest.raises(InputError, match=cause):
         sidebranch.load(checkpoint(), **options)
+
+
+def test_a_native_model_scores_without_importing_transformers_model_classes(checkpoint):
+    """They take seconds to import, and 200 MB."""
+    program = f"import sys, sidebranch; sidebranch.load({str(checkpoint())!r}).score('a', ['b']); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "sidebranch.models.decoder" in modules
+    assert "transformers.modeling_utils" not in modules

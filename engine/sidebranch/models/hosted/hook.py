@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+import transformers  # Its model classes take seconds to import, so they are looked up only when a model is hosted.
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
 
 _NAME = "sidebranch"
 _Value = TypeVar("_Value")
@@ -34,8 +34,8 @@ _ATTEND = ContextVar[Attend]("attend")
 
 
 def install(backbone: Any) -> None:
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, lambda *, mask_function, **_: MaskRule(mask_function))
+    transformers.AttentionInterface.register(_NAME, _attend)
+    transformers.AttentionMaskInterface.register(_NAME, lambda *, mask_function, **_: MaskRule(mask_function))
     for module in backbone.modules():
         if hasattr(getattr(module, "config", None), "_attn_implementation"):
             module.config._attn_implementation = _NAME

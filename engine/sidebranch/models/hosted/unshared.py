@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import Cache, PreTrainedModel
 
 from sidebranch.checkpoints.heads import Head
 from sidebranch.models.hosted.hook import setting
@@ -31,7 +31,9 @@ class Pass:
 def find_backbones(model: Any) -> list[Any]:
     """Returns what a classifier would read, and then any text decoder within that."""
     found = (model.base_model, model.get_decoder())
-    return [each for each in dict.fromkeys(found) if isinstance(each, PreTrainedModel) and each is not model]
+    return [
+        each for each in dict.fromkeys(found) if isinstance(each, transformers.PreTrainedModel) and each is not model
+    ]
 
 
 class UnsharedDecoder(Model):
@@ -52,7 +54,7 @@ class UnsharedDecoder(Model):
                 hooks.enter_context(backbone.register_forward_hook(lambda _, __, output: states.append(output[0])))
             keep = {"logits_to_keep": last} if "logits_to_keep" in self._keywords else {}
             output = self._model(input_ids=tokens.long()[None], **keep, **cache)
-        kept = next((value for value in output.values() if isinstance(value, Cache)), None)
+        kept = next((value for value in output.values() if isinstance(value, transformers.Cache)), None)
         return Pass(states[-1][0, -last:] if states else None, output.logits[0, -last:], kept)
 
     def extend(self, tokens: Tensor, adapters: Tensor | None, cache: Any) -> Pass:
