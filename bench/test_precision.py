@@ -11,11 +11,12 @@ from bench.models import critique_recipe
 from bench.test_scoring import rm_bench
 from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
 from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds
+from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.models.layers.module import WeightLoader
 from sidebranch.runtime.offloading import tensors_of
-from sidebranch_kernels.c_ops import matmul
+from sidebranch_kernels.c_ops import library, matmul
 
 
 def test_the_error_of_bfloat16(scalar_model, report, pytestconfig):
@@ -53,7 +54,10 @@ def test_weights_that_stay_in_bfloat16(job, target, scalar_model, tmp_path, repo
     monkeypatch.setattr(matmul, "_in_fewest_bytes", torch.Tensor.float)
     rewards = {"narrow": narrow, "wide": sidebranch.load(source, device="cpu")}
     runs = {name: partial(score_cold, reward, work) for name, reward in rewards.items()}
-    assert runs["narrow"]().tolist() == runs["wide"]().tolist()
+    if library.has_amx():  # It sums in another order.
+        within(runs["narrow"](), runs["wide"]()).require()
+    else:
+        assert runs["narrow"]().tolist() == runs["wide"]().tolist()
     gain = speed_up(*time_rounds(runs, pytestconfig.getoption("--rounds")).values())
     kept, widened = (_weight_bytes(reward) / 2**20 for reward in rewards.values())
     report(f"{job}, with weights in bfloat16: {gain} as fast, in {kept:.0f} MiB against {widened:.0f}")

@@ -3,7 +3,6 @@
 import random
 import shutil
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -29,12 +28,14 @@ SIZES = {
 pytestmark = pytest.mark.skipif(not library.suits(CPU, torch.float32), reason="they are for x86 Linux")
 
 
-@pytest.fixture(scope="module", autouse=True, params=["AVX2", "AVX512"])
+@pytest.fixture(scope="module", autouse=True, params=["AVX2", "AVX512", "AMX"])
 def _instructions(request):
-    if torch.backends.cpu.get_cpu_capability() not in (request.param, "AVX512"):
+    vectors, with_amx = request.param.replace("AMX", "AVX512"), request.param == "AMX"
+    if torch.backends.cpu.get_cpu_capability() not in (vectors, "AVX512") or (with_amx and not library.has_amx()):
         pytest.skip(f"this processor lacks {request.param}")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: request.param)
+        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: vectors)
+        patch.setattr(library, "has_amx", lambda: with_amx)
         patch.setattr(torch, "get_num_threads", lambda: 3)
         library.load.cache_clear()
         yield
@@ -85,7 +86,8 @@ def random_tree(seed, draw, dtype):
         path, length = path[:fork] + [next(slots) for _ in range(new)], choose(1, new)
         tiles.append([rows, length, len(path) - length, len(paths)])
         paths, rows = paths + path, rows + length
-    return draw.normal(rows, 6, 16), LayerKV(*draw.normal(2, 4000, 2, 16).to(dtype), 0, 0), tiles, paths
+    size = (16, 32, 96)[seed % 3]  # AMX takes multiples of 32.
+    return draw.normal(rows, 6, size), LayerKV(*draw.normal(2, 4000, 2, size).to(dtype), 0, 0), tiles, paths
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -114,33 +116,41 @@ def test_matmuls_match_float64(rows, outputs, inputs, draw):
 
 
 @pytest.mark.parametrize("rows", [1, 13, 131])
-@pytest.mark.parametrize(("outputs", "inputs"), [(2, 2), (200, 38), (96, 2600)])
-@pytest.mark.parametrize("products", ["float32", "bfloat16", "AMX"])
-def test_matmuls_with_bfloat16_weights_match_float64(products, rows, outputs, inputs, draw, monkeypatch):
-    if products == "AMX" and not library.has_bfloat16_instructions():
-        pytest.skip("every processor with AMX has AVX512-BF16")
-    monkeypatch.setattr(library, "has_amx", lambda: products == "AMX")
+@pytest.mark.parametrize(("outputs", "inputs"), [(2, 2), (200, 38), (96, 2600), (200, 32), (100, 2080)])
+@pytest.mark.parametrize("products", ["float32", "bfloat16"])
+def test_matmuls_with_bfloat16_weights_match_float64(products, rows, outputs, inputs, draw):
     x, weight = draw.normal(rows, inputs), draw.normal(outputs, inputs, scale=inputs**-0.5).bfloat16()
     dtype, bias = torch.float32 if products == "float32" else torch.bfloat16, draw.normal(outputs)
     rounds = products != "float32" and library.load().has_pairs()
     exact = (x.bfloat16() if rounds else x).double() @ weight.double().T
     (gate, value), packed = exact.chunk(2, 1), c_ops.pack_weight(weight, dtype)
-    close = partial(torch.testing.assert_close, **{"atol": 3e-2, "rtol": 2e-2} if products == "AMX" else {})
+    close = torch.testing.assert_close
     close(c_ops.linear(x, packed, bias), (exact + bias).float())
     close(c_ops.linear_gelu(x, packed, bias), F.gelu(exact + bias).float())
     gated = c_ops.pack_weight(weight, dtype, gated=True)
     close(c_ops.linear_gated(x, gated), (F.silu(gate) * value).float())
     close(c_ops.linear_gated(x, gated, gelu=True), (F.gelu(gate, approximate="tanh") * value).float())
+    assert c_ops.linear(x[-1:], packed).equal(c_ops.linear(x, packed)[-1:])
+
+
+def test_float32_keeps_every_bit_of_x_beside_a_bfloat16_weight(draw):
+    x = draw.normal(50, 64) * 10 ** draw.normal(50, 64, scale=4)
+    assert c_ops.linear(x, c_ops.pack_weight(torch.eye(64).bfloat16(), torch.float32)).equal(x)
+    x[7, 3] = torch.nan
+    assert c_ops.linear(x, c_ops.pack_weight(torch.eye(64))).isnan().any(1).nonzero().tolist() == [[7]]
 
 
 @pytest.mark.parametrize("rows", [1, 13, 131])
 def test_a_weight_that_bfloat16_holds_takes_half_the_memory_and_gives_the_same_bits(rows, draw):
-    x, weight = draw.normal(rows, 2600), draw.normal(96, 2600).bfloat16().float()
+    """AMX sums in another order, so there the result must be no further from float64."""
+    x, weight = draw.normal(rows, 2592), draw.normal(96, 2592).bfloat16().float()
     narrow = c_ops.pack_weight(weight)
     weight[-1, -1] = 1 + 2**-20
     wide = c_ops.pack_weight(weight)
     assert 2 * narrow.untyped_storage().nbytes() == wide.untyped_storage().nbytes()
-    assert c_ops.linear(x, narrow)[:, :-1].equal(c_ops.linear(x, wide)[:, :-1])
+    results = torch.stack([c_ops.linear(x, narrow), c_ops.linear(x, wide)])[..., :-1]
+    errors = (results - x.double() @ weight[:-1].double().T).abs().mean((1, 2))
+    assert results[0].equal(results[1]) or (library.has_amx() and errors[0] <= errors[1])
 
 
 def test_activations_hold_over_the_whole_range_and_keep_nan():

@@ -17,6 +17,7 @@ pytestmark = [
 SAMPLED = {"max_new_tokens": 9, "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.3}
 JUDGE = {"template": "{{ prompt }} {{ response }} {{ criterion }}", "criteria": {"a": "blue", "b": "seven"}}
 WIDE = {"hidden_size": 150, "intermediate_size": 200}  # Its rows fill several vectors, and leave a tail.
+FOR_AMX = {"hidden_size": 96, "intermediate_size": 128, "head_dim": 32}  # It takes only multiples of 32.
 
 
 @pytest.fixture
@@ -27,6 +28,10 @@ def recipes(checkpoint, tmp_path):
         branch = {"blue": {"instruction": "blue ?", "adapter": adapter}, "seven": {"instruction": "seven ?"}}
         keys = {"model": model, "generator": model, "trained": True, "branches": list(branch), "branch": branch}
         return {"kind": "structural", **keys, **SAMPLED}
+
+    def critique(**sizes):
+        model = checkpoint(tie_word_embeddings=True, **tiny.STOPS, **sizes)
+        return {"kind": "critique", "model": model, "samples": 2, **SAMPLED}
 
     def embedder(family, pooling=None):
         return {"kind": "semantic", "model": tiny.save_embedder(tmp_path, family, pooling)}
@@ -46,6 +51,7 @@ def recipes(checkpoint, tmp_path):
             name: lambda name=name: {"kind": "scalar", "model": checkpoint(name, **WIDE)}
             for name in ("qwen3", "gemma2")
         },
+        "AMX's widths": lambda: critique(**FOR_AMX),
         "dpo": lambda: {
             "kind": "implicit",
             "model": checkpoint(head=False),
@@ -53,12 +59,7 @@ def recipes(checkpoint, tmp_path):
         },
         "judge": lambda: {"kind": "judge", "model": checkpoint(head=False), **JUDGE},
         "process": lambda: {"kind": "process", "model": process_models.save_process_model(tmp_path, "trl")},
-        "critique": lambda: {
-            "kind": "critique",
-            "model": checkpoint(tie_word_embeddings=True, **tiny.STOPS),
-            "samples": 2,
-            **SAMPLED,
-        },
+        "critique": critique,
         "structural": structural,
         "bert": lambda: embedder("bert"),
         "mpnet": lambda: embedder("mpnet"),
@@ -95,14 +96,13 @@ def forking_rows(chance):
 @pytest.mark.parametrize(
     "name",
     [
-        *("qwen3", "gemma2", "dpo", "judge", "process", "critique", "structural"),
+        *("qwen3", "gemma2", "dpo", "judge", "process", "critique", "structural", "AMX's widths"),
         *("bert", "mpnet", "modernbert", "a decoder's embeddings", "classifier", "sum"),
     ],
 )
 def test_random_batchings_give_the_same_bits(name, dtype, recipes, set_threads, monkeypatch):
     chance, keys = random.Random(name), recipes[name]()
     rows = forking_rows(chance)
-    monkeypatch.setattr(library, "has_amx", lambda: False)  # oneDNN, which runs AMX, makes no such promise.
 
     def explain(reward, batch):
         prompts, responses = map(list, zip(*batch, strict=True))

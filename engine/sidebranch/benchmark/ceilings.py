@@ -37,7 +37,9 @@ def measure_ceilings(placement: Placement, rehearse: bool = False) -> Work:
 def large_matmuls(placement: Placement, size: int | None = None) -> tuple[int, list[Callable[[], object]]]:
     """Returns the operations of one square matmul, and each implementation that we have of it."""
     size = size or (8192 if placement.device.type == "cuda" else 2048)
-    square = torch.randn(size, size, device=placement.device).to(placement.dtype)
+    # Most checkpoints hold bfloat16 values, which AMX multiplies faster even under float32.
+    stored = torch.bfloat16 if placement.widens else placement.dtype
+    square = torch.randn(size, size, device=placement.device).to(stored).to(placement.dtype)
     inputs = {torch_ops: square, placement.ops: square.float() if placement.widens else square}
     packed = [partial(ops.linear, x, ops.pack_weight(square, placement.dtype)) for ops, x in inputs.items()]
     return 2 * size**3, [partial(F.linear, square, square), *packed]

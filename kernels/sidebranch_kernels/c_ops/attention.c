@@ -5,7 +5,7 @@
 //
 // The softmax takes tiles of positions that start at multiples of KEYS. Where a tree forks within a tile, all its
 // pieces are scored before any is weighed. So a query's sums are the same wherever its siblings leave it.
-#include "lanes.h"
+#include "amx.h"
 
 enum { KEYS = 64, MOST_BLOCKS = 4 };  // The blocks of a task share each copy of keys and values.
 
@@ -34,6 +34,7 @@ typedef struct {
     Int scratch_slots, layer_offset, row_bytes, head_dim, is_narrow, before, after, bias_reach;
     float soft_cap;
     Operands operands;
+    int on_amx;
 } Head;
 
 INLINE int first_lane(Area area) { return area.lane / LANES * LANES; }
@@ -97,8 +98,13 @@ static void score(const Head *head, Piece piece, const float *keys, int tile) {
     Area area = piece.area;
     Lanes apart[KEYS], *scores = block->pieces > 1 ? apart : block->scores;
     Int skipped = area.start - tile, size = head->head_dim, reach = head->bias_reach;
-    multiply_lanes(head->operands, scores + skipped, area.stop - area.start, NULL, keys + skipped * size, size, 1,
-                   block->q, head->operands == PAIRS ? size / 2 : size, first_lane(area), vectors_of(area));
+    if (HAS_AMX && head->on_amx)
+        for (Int k = skipped / SIDE * SIDE; k < area.stop - tile; k += SIDE)
+            multiply_strip(scores + k, 0, (Strip){keys + k * size, size, SIDE, 1}, block->q, size / 2, first_lane(area),
+                           vectors_of(area), (Ahead){0});
+    else
+        multiply_lanes(head->operands, scores + skipped, area.stop - area.start, NULL, keys + skipped * size, size, 1,
+                       block->q, head->operands == PAIRS ? size / 2 : size, first_lane(area), vectors_of(area));
     float cap = head->soft_cap * LOG2_E;
     int before = head->before, after = head->after;
     EACH_VECTOR(area) {
@@ -129,11 +135,11 @@ INLINE void weigh_lanes(Block *restrict block, int tile, int lane, const int lan
 }
 
 // Turns the tile's scores into weights.
-static void weigh(Block *block, Int head_dim, int tile) {
+static void weigh(const Head *head, Block *block, int tile) {
     if (vectors_of(block->area) == VECTORS) weigh_lanes(block, tile, 0, BLOCK);
     else EACH_VECTOR(block->area) weigh_lanes(block, tile, lane, LANES);
-    if (block->pieces > 1) EACH_VECTOR(block->area) {
-        for (Int d = 0; d < head_dim; d++) *AT(block->out[d] + lane) *= *AT(block->keep + lane);
+    if (block->pieces > 1 || head->on_amx) EACH_VECTOR(block->area) {
+        for (Int d = 0; d < head->head_dim; d++) *AT(block->out[d] + lane) *= *AT(block->keep + lane);
         *AT(block->keep + lane) = SPREAD(1);
     }
 }
@@ -149,21 +155,67 @@ static void add_values(Piece piece, const float *values, Int head_dim, int tile)
                    weights + skipped, area.stop - area.start, first_lane(area), vectors_of(area));
 }
 
+// Rounds the weights of pairs [first, first + count) of the tile's keys. Those outside the area are 0.
+INLINE void pair_weights(Lanes *weights, const Block *block, Area area, int tile, int first, int count) {
+    int start = area.start - tile, stop = area.stop - tile;
+    EACH_VECTOR(area) {
+        Bits inside = (Bits)lanes_inside(area, lane);
+        for (int k = 2 * first; k < 2 * (first + count); k += 2) {
+            Vector early = k >= start && k < stop ? *AT(block->scores[k] + lane) : SPREAD(0);
+            Vector late = k + 1 >= start && k + 1 < stop ? *AT(block->scores[k + 1] + lane) : SPREAD(0);
+            *AT(weights[k / 2] + lane) = (Vector)((Bits)pair(early, late) & inside);
+        }
+    }
+}
+
 static void add_value_pairs(Piece piece, const float *values, Int head_dim, int tile) {
     Block *block = piece.block;
     Area area = piece.area;
     Lanes weights[KEYS / 2];
-    int start = area.start - tile, stop = area.stop - tile, first = start / 2, count = (stop + 1) / 2 - first;
-    EACH_VECTOR(area) {
-        Bits inside = (Bits)lanes_inside(area, lane);
-        for (int k = 2 * first; k < stop; k += 2) {
-            Vector early = k >= start ? *AT(block->scores[k] + lane) : SPREAD(0);
-            Vector late = k + 1 < stop ? *AT(block->scores[k + 1] + lane) : SPREAD(0);
-            *AT(weights[k / 2] + lane) = (Vector)((Bits)pair(early, late) & inside);
-        }
-    }
+    int first = (area.start - tile) / 2, count = (area.stop - tile + 1) / 2 - first;
+    pair_weights(weights, block, area, tile, first, count);
     multiply_lanes(PAIRS, block->out, head_dim, block->keep, values + first * head_dim, 1, head_dim, weights + first,
                    count, first_lane(area), vectors_of(area));
+}
+
+// Lays a tile's values out as strips, in which a row is one dimension. A missing position gives zeros.
+static void gather_strips(float *strips, const Bfloat16 *const *rows, Int head_dim) {
+    for (Int d = 0; d < head_dim; d += SIDE)
+        for (Int k = 0; k < KEYS; k += 2 * SIDE, strips += SQUARE) {
+            Vector square[LANES];
+            UNROLLED(i, LANES)
+                square[i] = (Vector)(load_halves(rows[k + 2 * i], d) << 16 | load_halves(rows[k + 2 * i + 1], d));
+            transpose_square(square);
+            UNROLLED(i, LANES) AT(strips)[i] = square[i];
+        }
+}
+
+// AMX would round a sum differently if a fork cut it. So lanes that see the same pieces take their values all at once.
+static void add_values_on_amx(const Head *head, Block *blocks, Int block_count, const Piece *pieces, Int count,
+                              int tile, int stop) {
+    float strips[head->head_dim * KEYS / 2] __attribute__((aligned(64)));
+    const Bfloat16 *gathered[KEYS] = {0};
+    Lanes weights[KEYS / 2];
+    for (Block *block = blocks; block < blocks + block_count; block++)
+        for (Area area = block->area; block->pieces && area.lane < block->area.stop_lane; area.lane = area.stop_lane) {
+            const Bfloat16 *rows[KEYS] = {0};
+            int seen = 0;
+            area.stop_lane = block->area.stop_lane;
+            for (const Piece *piece = pieces; piece < pieces + count; piece++) {
+                if (piece->block != block || piece->area.stop_lane <= area.lane) continue;
+                int is_seen = piece->area.lane <= area.lane;
+                area.stop_lane = MIN(area.stop_lane, is_seen ? piece->area.stop_lane : piece->area.lane);
+                for (int at = MAX(piece->span->start, tile); is_seen && at < MIN(piece->span->stop, stop); at++)
+                    rows[at - tile] = row_at(head, head->values, piece->span, at), seen = 1;
+            }
+            if (!seen) continue;
+            if (memcmp(rows, gathered, sizeof rows))
+                gather_strips(strips, memcpy(gathered, rows, sizeof rows), head->head_dim);
+            pair_weights(weights, block, area, tile, 0, KEYS / 2);
+            for (Int d = 0; d < head->head_dim; d += SIDE)
+                multiply_strip(block->out + d, 1, (Strip){strips + d * KEYS / 2, SIDE, SQUARE, 1}, weights, KEYS / 2,
+                               first_lane(area), vectors_of(area), (Ahead){0});
+        }
 }
 
 // Takes the pieces of one tile, in the order of their positions. No query sees position `stop`.
@@ -185,7 +237,8 @@ static void absorb(const Head *head, Block *blocks, Int block_count, const Piece
         score(head, pieces[i], copy, tile);
     }
     for (Block *block = blocks; block < blocks + block_count; block++)
-        if (block->pieces) weigh(block, head->head_dim, tile);
+        if (block->pieces) weigh(head, block, tile);
+    if (HAS_AMX && head->on_amx) return add_values_on_amx(head, blocks, block_count, pieces, count, tile, stop);
     for (Int i = 0; i < count; i++) {
         int is_new = !i || pieces[i].span != pieces[i - 1].span;
         if (HAS_PAIRS && head->operands == PAIRS) {
@@ -241,7 +294,7 @@ void attend(Int threads, float *out, float *q, Int q_stride, POOL, Int kv_stride
         Int skipped = kv_head * head_dim * bytes;
         Head head = {keys + skipped, values + skipped, paths, bias ? bias + kv_head * (2 * bias_reach + 1) : NULL,
                      scratch_slots, layer_offset, kv_stride * bytes, head_dim, is_narrow, before, after, bias_reach,
-                     soft_cap, HAS_PAIRS && is_narrow ? PAIRS : FLOATS};
+                     soft_cap, HAS_PAIRS && is_narrow ? PAIRS : FLOATS, is_narrow && suits_amx(head_dim / 2)};
         Block blocks[block_count];
         Lanes columns[block_count][2][head_dim];
         float unused[head_dim], *sources[BLOCK], *targets[block_count][BLOCK];
@@ -264,7 +317,9 @@ void attend(Int threads, float *out, float *q, Int q_stride, POOL, Int kv_stride
                 UNROLLED(v, VECTORS) AT(q_lanes[d])[v] = pair(AT(q_lanes[2 * d + 1])[v], AT(q_lanes[2 * d])[v]);
             memset(block->out, 0, head_dim * sizeof(Lanes));
         }
+        if (head.on_amx) start_amx();
         attend_to_spans(&head, blocks, first, lanes, group, spans, span_count);
+        if (head.on_amx) stop_amx();
         for (Block *block = blocks; block < blocks + block_count; block++) {
             UNROLLED(v, VECTORS) {
                 Vector share = 1 / AT(block->mass)[v];

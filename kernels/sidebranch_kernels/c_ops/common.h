@@ -5,6 +5,9 @@
 #if defined(USE_BF16) && __GNUC__ >= 10
 #pragma GCC target("avx512bf16")
 #endif
+#if defined(USE_AMX) && __GNUC__ >= 11
+#pragma GCC target("amx-tile,amx-bf16")
+#endif
 
 #include <math.h>
 #include <stdint.h>

@@ -104,19 +104,23 @@ INLINE void multiply_as(const Operands operands, Lanes *c, Int rows, const float
 void multiply_lanes(Operands operands, Lanes *c, Int rows, const float *keep, const float *a, Int i_stride,
                     Int j_stride, Lanes *b, Int depth, int lane, int vectors);
 
+INLINE void transpose_square(Vector *square) {
+    const Order low = INTERLEAVE, high = low + LANES / 2;
+    UNROLLED(round, __builtin_ctz(LANES)) {
+        Vector next[LANES];
+        UNROLLED(i, LANES) next[i] = __builtin_shuffle(square[i / 2], square[(i + LANES) / 2], i % 2 ? high : low);
+        UNROLLED(i, LANES) square[i] = next[i];
+    }
+}
+
 // columns[d][l] = rows[l][d], or the reverse.
 INLINE void transpose(Lanes *columns, float *const *rows, Int width, const int to_rows) {
-    const Order low = INTERLEAVE, high = low + LANES / 2;
     Int d = 0;
     for (; d + LANES <= width; d += LANES)
         for (int l = 0; l < BLOCK; l += LANES) {
-            Vector square[LANES], next[LANES];
+            Vector square[LANES];
             UNROLLED(i, LANES) square[i] = *AT(to_rows ? columns[d + i] + l : rows[l + i] + d);
-            UNROLLED(round, __builtin_ctz(LANES)) {
-                UNROLLED(i, LANES)
-                    next[i] = __builtin_shuffle(square[i / 2], square[(i + LANES) / 2], i % 2 ? high : low);
-                UNROLLED(i, LANES) square[i] = next[i];
-            }
+            transpose_square(square);
             UNROLLED(i, LANES) *AT(to_rows ? rows[l + i] + d : columns[d + i] + l) = square[i];
         }
     for (; d < width; d++)

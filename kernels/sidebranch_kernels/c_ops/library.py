@@ -47,7 +47,7 @@ def load() -> ctypes.CDLL:
     """Returns the compiled library. It shares torch's OpenMP runtime, which is loaded first, and so its threads."""
     sources = sorted(Path(__file__).parent.glob("*.[ch]"))
     flags = f"{_INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]} {_FLAGS}".split()
-    flags += ["-DUSE_BF16"] * has_bfloat16_instructions()
+    flags += ["-DUSE_BF16"] * has_bfloat16_instructions() + ["-DUSE_AMX"] * has_amx()
     digest = hashlib.sha256(f"{flags} {platform.libc_ver()} {[file.read_bytes() for file in sources]}".encode())
     command, name = ["gcc", *flags, *(str(file) for file in sources if file.suffix == ".c")], digest.hexdigest()[:32]
     try:

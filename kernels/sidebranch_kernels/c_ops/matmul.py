@@ -4,10 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidebranch_kernels import torch_ops
-from sidebranch_kernels.c_ops import library
 from sidebranch_kernels.c_ops.library import address, call, load
-from sidebranch_kernels.c_ops.rowwise import gated_activation
 from sidebranch_kernels.interface import Lora, RowAdapters
 
 _OPERANDS = (torch.float32, torch.bfloat16, torch.int32)  # FLOATS, WIDENED and PAIRS
@@ -18,12 +15,10 @@ _GELU, _SILU_GATE, _GELU_GATE = 1, 2, 3
 def pack_weight(weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
     """Returns [outputs, inputs or their pairs, 1]. It is a view, whose storage runs to the last panel's end.
 
-    A weight that bfloat16 holds exactly is kept in it. With AMX, products in bfloat16 are left to oneDNN.
+    A weight that bfloat16 holds exactly is kept in it.
     """
     weight = _in_fewest_bytes(weight)
     rounds = dtype == weight.dtype == torch.bfloat16
-    if rounds and library.has_amx():
-        return torch_ops.pack_weight(weight)
     words = weight.contiguous().view(torch.int32)
     halves = words.chunk(1 + gated)
     packed = torch.stack([_panels(half) for half in halves], 1).view(-1, halves[0].shape[1])[: len(weight)]
@@ -52,16 +47,12 @@ def add_lora(y: Tensor, x: Tensor, lora: Lora, adapters: RowAdapters) -> None:
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:
-    if weight.dim() == 2 and weight.dtype == torch.bfloat16:
-        y = torch_ops.linear(x.bfloat16(), weight).float()
-        y = y if bias is None else y.add_(bias)
-        return gated_activation(y, activation == _GELU_GATE) if activation > _GELU else F.gelu(y) if activation else y
     (rows, inputs), operands = x.shape, _OPERANDS.index(weight.dtype)
     if weight.shape[1:] != (inputs / 2 if operands == _PAIRS else inputs, 1):
         raise ValueError(f"cannot multiply {tuple(x.shape)} by {tuple(weight.shape)}, or that is not a packed weight")
     outputs, words = weight.shape[0] // (1 + (activation > _GELU)), inputs // 2 if operands else inputs
     y = x.new_empty(rows, outputs)
-    bands = x.new_empty(torch.get_num_threads(), min(rows, load().band_rows()), words) if operands == _PAIRS else None
+    bands = x.new_empty(torch.get_num_threads(), load().band_words(rows, words, operands))
     call("linear", y, x, address(weight, _OPERANDS), bias, rows, outputs, words, operands, activation, bands)
     return y
 
