@@ -7,9 +7,6 @@
 enum { SIDE = 16, SQUARE = SIDE * SIDE };
 enum { EXACT_TERMS = 3 };  // Three bfloat16 values of 8 significant bits each add up to any float32.
 
-// SIDE rows of a left operand, which is the sum of `terms` matrices that lie SQUARE apart. Strides are in words.
-typedef struct { const float *start; Int row_stride, square_stride; int terms; } Strip;
-
 #ifdef __AMX_BF16__
 enum { HAS_AMX = 1 };
 
@@ -32,28 +29,35 @@ INLINE void stop_amx(void) { _tile_release(); }
 #define ZERO_C(sums, right, at) _tile_zero(sums)
 #define LOAD_C(sums, right, at) _tile_loadd(sums, c[0] + lane + at, sizeof(Lanes))
 #define STORE_C(sums, right, at) _tile_stored(sums, c[0] + lane + at, sizeof(Lanes))
-#define LOAD_B(sums, right, at) _tile_loadd(right, b[j] + lane + at, sizeof(Lanes))
+#define LOAD_B(sums, right, at) _tile_loadd(right, b[0] + lane + at, sizeof(Lanes))
 #define ADD_EVEN(sums, right, at) _tile_dpbf16ps(sums, 3, right)
 #define ADD_ODD(sums, right, at) _tile_dpbf16ps(sums, 4, right)
+#define TOUCH(address) __asm__ volatile("" : : "r"(address) : "memory")  // gcc does not know that tiles use memory.
 
-// c = a b, or with `adds` c += a b, for SIDE rows and some vectors from `lane` on. SIDE divides the depth.
-INLINE void multiply_strip(Lanes *c, int adds, Strip a, Lanes *b, Int depth, int lane, int vectors, Ahead ahead) {
-    __asm__ volatile("" : : "r"(c), "r"(a.start), "r"(b) : "memory");  // gcc does not know that tiles touch memory.
+// The sums are SIDE rows of c, in some vectors from `lane` on. They start from c if `adds`, or else from 0.
+INLINE void load_sums(Lanes *c, int adds, int lane, int vectors) {
+    TOUCH(c);
     if (adds) EACH_TILE(LOAD_C);
     else EACH_TILE(ZERO_C);
-    for (Int j = 0; j < depth; j += SIDE, a.start += a.square_stride, ahead.start += ahead.step) {
-        _tile_stream_loadd(3, a.start, 4 * a.row_stride);
-        EACH_TILE(LOAD_B);
-        EACH_TILE(ADD_EVEN);
-        for (int line = 0; line < ahead.lines; line++) __builtin_prefetch(ahead.start + 64 * line, 0, 2);
-        if (a.terms == 1) continue;
-        _tile_stream_loadd(4, a.start + SQUARE, 4 * a.row_stride);
-        EACH_TILE(ADD_ODD);
-        _tile_stream_loadd(3, a.start + 2 * SQUARE, 4 * a.row_stride);
-        EACH_TILE(ADD_EVEN);
-    }
+}
+
+// Adds the product of a square and SIDE rows of b. The square is the sum of `terms` that lie SQUARE apart.
+INLINE void add_product(const float *square, Int row_words, int terms, Lanes *b, int lane, int vectors) {
+    TOUCH(square);
+    TOUCH(b);
+    _tile_stream_loadd(3, square, 4 * row_words);
+    EACH_TILE(LOAD_B);
+    EACH_TILE(ADD_EVEN);
+    if (terms == 1) return;
+    _tile_stream_loadd(4, square + SQUARE, 4 * row_words);
+    EACH_TILE(ADD_ODD);
+    _tile_stream_loadd(3, square + 2 * SQUARE, 4 * row_words);
+    EACH_TILE(ADD_EVEN);
+}
+
+INLINE void store_sums(Lanes *c, int lane, int vectors) {
     EACH_TILE(STORE_C);
-    __asm__ volatile("" : : : "memory");
+    TOUCH(c);
 }
 
 // Returns values [at, at + SIDE) of a row in the low halves of a vector's words, or zeros if there is no row.
@@ -61,7 +65,7 @@ INLINE Bits load_halves(const Bfloat16 *row, Int at) {
     return row ? (Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)(row + at))) : (Bits){0};
 }
 
-// Lays x out as strips, one after another, and fills the last with zeros. A single term is x rounded to bfloat16.
+// Lays x out as strips of SIDE rows, square after square, padded with zeros. A single term is x rounded to bfloat16.
 INLINE void make_strips(float *strips, const float *x, Int rows, Int words, int terms) {
     for (Int i = 0; i < rows || i % SIDE; i++)
         for (Int j = 0; j < words; j += SIDE) {
@@ -80,7 +84,9 @@ INLINE void make_strips(float *strips, const float *x, Int rows, Int words, int 
 enum { HAS_AMX = 0 };  // The rest is then never reached.
 INLINE void start_amx(void) {}
 INLINE void stop_amx(void) {}
-INLINE void multiply_strip(Lanes *c, int adds, Strip a, Lanes *b, Int depth, int lane, int vectors, Ahead ahead) {}
+INLINE void load_sums(Lanes *c, int adds, int lane, int vectors) {}
+INLINE void add_product(const float *square, Int row_words, int terms, Lanes *b, int lane, int vectors) {}
+INLINE void store_sums(Lanes *c, int lane, int vectors) {}
 INLINE void make_strips(float *strips, const float *x, Int rows, Int words, int terms) {}
 INLINE Bits load_halves(const Bfloat16 *row, Int at) { return (Bits){0}; }
 #endif

@@ -93,6 +93,14 @@ static Piece cut(const Head *head, const Span *span, Block *block, int lane, int
     return (Piece){span, block, {lane, stop_lane, start, stop}, is_masked};
 }
 
+// c = a b, or with `adds` c += a b, on AMX, for SIDE rows and the area's lanes.
+INLINE void multiply_strip(Lanes *c, int adds, const float *a, Int row_words, Lanes *b, Int depth, Area area) {
+    int lane = first_lane(area), vectors = vectors_of(area);
+    load_sums(c, adds, lane, vectors);
+    for (Int j = 0; j < depth; j += SIDE) add_product(a + j, row_words, 1, b + j, lane, vectors);
+    store_sums(c, lane, vectors);
+}
+
 static void score(const Head *head, Piece piece, const float *keys, int tile) {
     Block *block = piece.block;
     Area area = piece.area;
@@ -100,8 +108,7 @@ static void score(const Head *head, Piece piece, const float *keys, int tile) {
     Int skipped = area.start - tile, size = head->head_dim, reach = head->bias_reach;
     if (HAS_AMX && head->on_amx)
         for (Int k = skipped / SIDE * SIDE; k < area.stop - tile; k += SIDE)
-            multiply_strip(scores + k, 0, (Strip){keys + k * size, size, SIDE, 1}, block->q, size / 2, first_lane(area),
-                           vectors_of(area), (Ahead){0});
+            multiply_strip(scores + k, 0, keys + k * size, size, block->q, size / 2, area);
     else
         multiply_lanes(head->operands, scores + skipped, area.stop - area.start, NULL, keys + skipped * size, size, 1,
                        block->q, head->operands == PAIRS ? size / 2 : size, first_lane(area), vectors_of(area));
@@ -181,12 +188,12 @@ static void add_value_pairs(Piece piece, const float *values, Int head_dim, int 
 // Lays a tile's values out as strips, in which a row is one dimension. A missing position gives zeros.
 static void gather_strips(float *strips, const Bfloat16 *const *rows, Int head_dim) {
     for (Int d = 0; d < head_dim; d += SIDE)
-        for (Int k = 0; k < KEYS; k += 2 * SIDE, strips += SQUARE) {
+        for (Int k = 0; k < KEYS; k += 2 * SIDE) {
             Vector square[LANES];
             UNROLLED(i, LANES)
                 square[i] = (Vector)(load_halves(rows[k + 2 * i], d) << 16 | load_halves(rows[k + 2 * i + 1], d));
             transpose_square(square);
-            UNROLLED(i, LANES) AT(strips)[i] = square[i];
+            UNROLLED(i, LANES) *AT(strips + ((d + i) * KEYS + k) / 2) = square[i];
         }
 }
 
@@ -213,8 +220,7 @@ static void add_values_on_amx(const Head *head, Block *blocks, Int block_count, 
                 gather_strips(strips, memcpy(gathered, rows, sizeof rows), head->head_dim);
             pair_weights(weights, block, area, tile, 0, KEYS / 2);
             for (Int d = 0; d < head->head_dim; d += SIDE)
-                multiply_strip(block->out + d, 1, (Strip){strips + d * KEYS / 2, SIDE, SQUARE, 1}, weights, KEYS / 2,
-                               first_lane(area), vectors_of(area), (Ahead){0});
+                multiply_strip(block->out + d, 1, strips + d * KEYS / 2, KEYS / 2, weights, KEYS / 2, area);
         }
 }
 

@@ -1,4 +1,5 @@
 // Matrices with one column for each vector lane of a block: their matmul, and their transpose to and from rows.
+#pragma once
 #include "common.h"
 
 #include <immintrin.h>

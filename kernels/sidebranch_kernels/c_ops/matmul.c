@@ -1,49 +1,13 @@
-// y = x W^T + b, where W is packed in panels: [outputs / BLOCK, words, BLOCK]. A word is as `Operands` says.
-#include "amx.h"
+// y = x W^T + b, on vectors. A word of W is as `Operands` says.
+#include "matmul.h"
 
-#include <omp.h>
 #include <unistd.h>
 
 enum { FEW_ROWS = 32, MOST_ROWS = 128 };
-enum { NO_ACTIVATION, GELU, SILU_GATE, GELU_GATE };  // With a gate, its panels and the values' alternate.
-
-typedef struct { Lanes *weight; const float *bias; Int outputs, words, operands, activation; } Matmul;
-
-// x * Phi(x), with formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
-INLINE float gelu(float x) {
-    float t = 1 / fmaf(0.3275911f * (float)M_SQRT1_2, fabsf(x), 1);
-    float series = fmaf(t, fmaf(t, 0.5f * 1.061405429f, 0.5f * -1.453152027f), 0.5f * 1.421413741f);
-    series = fmaf(t, fmaf(t, series, 0.5f * -0.284496736f), 0.5f * 0.254829592f);
-    float tail = t * series * small_power_of_2(-0.5f * LOG2_E * x * x);
-    return x * (x < 0 ? tail : 1 - tail);
-}
-
-INLINE void finish(const Matmul *matmul, float *y, Lanes *sums, Lanes *gates, Int rows, Int column) {
-    Int outputs = matmul->outputs, activation = matmul->activation, width = MIN(BLOCK, outputs - column);
-    const float *bias = matmul->bias;
-    for (Int i = 0; i < rows; i++) {
-        if (bias) EACH(l, width) sums[i][l] += bias[column + l];
-        if (activation == GELU) EACH(l, BLOCK) sums[i][l] = gelu(sums[i][l]);
-        else if (activation) EACH(l, BLOCK) sums[i][l] *= gate(gates[i][l], activation == GELU_GATE);
-        if (width == BLOCK) UNROLLED(v, VECTORS) AT(y + i * outputs)[v] = AT(sums[i])[v];
-        else memcpy(y + i * outputs, sums[i], 4 * width);
-    }
-}
-
-typedef struct { _Alignas(64) Int taken; } Queue;  // a cache line each
-
-// A thread works through its share of the tasks and then helps with the others', so a slowed core holds nobody up.
-// Returns -1 when none is left.
-INLINE Int take_task(Queue *queues, Int threads, Int tasks) {
-    for (Int offset = 0; offset < threads; offset++) {
-        Int owner = (omp_get_thread_num() + offset) % threads;
-        Int task = tasks * owner / threads + __atomic_fetch_add(&queues[owner].taken, 1, __ATOMIC_RELAXED);
-        if (task < tasks * (owner + 1) / threads) return task;
-    }
-    return -1;
-}
 
 Int panel_width(void) { return BLOCK; }
+
+Int band_rows(void) { return MOST_ROWS; }
 
 Int lora_rows(void) { return TALL_TILE; }
 
@@ -68,9 +32,6 @@ static void multiply_piece(Operands operands, Lanes *sums, Int rows, const float
     else if (operands == WIDENED) PIECE_AS(WIDENED);
     else PIECE_AS(FLOATS);
 }
-
-// Returns the size of each of the fewest equal parts of `total` that are at most `most`.
-INLINE Int even_part(Int total, Int most) { return 1 + (total - 1) / (1 + (total - 1) / most); }
 
 // Returns how many rows of floats a piece of a panel may have. It shares the L2 cache with the next one and with x.
 static Int piece_depth(void) {
@@ -108,68 +69,25 @@ static void multiply_panel(const Matmul *matmul, float *y, const float *x, Int h
         }
 }
 
-// Returns how many bfloat16 terms stand for each value of x on AMX, or 0 where vectors multiply.
-INLINE int amx_terms(Int operands, Int words) {
-    return operands == FLOATS || !suits_amx(words) ? 0 : operands == PAIRS ? 1 : EXACT_TERMS;
-}
-
-// Computes one panel of y for `height` rows, whose strips lie one after another.
-static void multiply_panel_on_amx(const Matmul *matmul, float *y, const float *strips, Int height, Int panel) {
-    Int words = matmul->words, outputs = matmul->outputs, column = panel * BLOCK;
-    Int most_depth = SIDE * even_part(words / SIDE, piece_depth() / SIDE);
-    Int parts = matmul->activation >= SILU_GATE ? 2 : 1;
-    int terms = amx_terms(matmul->operands, words);
-    int lines = 1 + (BLOCK - 1) / (1 + (height - 1) / SIDE);  // Each strip fetches its share of the next piece.
-    Lanes sums[2][MOST_ROWS];
-    for (Int part = 0; part < parts; part++)
-        for (Int k = 0; k < words; k += most_depth) {
-            Int depth = MIN(most_depth, words - k);
-            Lanes *piece = matmul->weight + (panel * parts + part) * words + k;
-            for (Int i = 0; i < height; i += SIDE) {
-                Int count = MIN(SIDE, height - i);
-                Strip strip = {strips + (i * words + k * SIDE) * terms, SIDE, SQUARE * terms, terms};
-                Ahead ahead = {(char *)piece[depth] + i * depth / SQUARE * lines * 64, lines * 64, lines};
-                multiply_strip(sums[part] + i, k > 0, strip, piece, depth, 0, VECTORS, ahead);
-                if (k + depth == words && part + 1 == parts)
-                    finish(matmul, y + i * outputs + column, sums[part] + i, sums[0] + i, count, column);
-            }
-        }
-}
-
-// Returns how many words a thread needs for its band of x in bfloat16.
-Int band_words(int rows, int words, int operands) {
-    Int height = MIN((rows + SIDE - 1) / SIDE * SIDE, MOST_ROWS);
-    return height * words * MAX(operands == PAIRS, amx_terms(operands, words));
-}
-
-// `buffers` is [threads, band_words].
+// With PAIRS, each thread rounds its band of x into its part of `rounded`, which is [threads, a band's rows, words].
 void linear(Int threads, float *y, const float *x, Lanes *weight, const float *bias, Int rows, Int outputs, Int words,
-            Int operands, Int activation, float *buffers) {
+            Int operands, Int activation, float *rounded) {
     Matmul matmul = {weight, bias, outputs, words, operands, activation};
-    int terms = amx_terms(operands, words);
-    Int most_rows = terms > 1 ? MOST_ROWS / 2 : MOST_ROWS, tile = terms ? SIDE : TILE;  // A band stays in the L2 cache.
-    Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + most_rows - 1) / most_rows;
-    Int tiles = (rows + tile - 1) / tile, inputs = operands == FLOATS ? words : 2 * words;
+    Int panels = (outputs + BLOCK - 1) / BLOCK, bands = (rows + MOST_ROWS - 1) / MOST_ROWS;
+    Int tiles = (rows + TILE - 1) / TILE, inputs = operands == FLOATS ? words : 2 * words;
     Queue queues[threads];
     memset(queues, 0, sizeof queues);
 #pragma omp parallel num_threads(threads)
-    {
-        float *narrowed = buffers + omp_get_thread_num() * band_words(rows, words, operands);
-        if (terms) start_amx();
-        for (Int task, last_band = -1; (task = take_task(queues, threads, bands * panels)) >= 0;) {
-            Int band = task / panels, first = tiles * band / bands * tile, panel = task % panels;
-            Int height = MIN(tiles * (band + 1) / bands * tile, rows) - first;
-            const float *source = x + first * inputs;
-            if (terms) {
-                if (band != last_band) make_strips(narrowed, source, height, words, terms);
-                multiply_panel_on_amx(&matmul, y + first * outputs, narrowed, height, panel);
-            } else {
-                if (band != last_band && operands == PAIRS) round_to_pairs(narrowed, source, height * words);
-                multiply_panel(&matmul, y + first * outputs, operands == PAIRS ? narrowed : source, height, panel);
-            }
-            last_band = band;
+    for (Int task, last_band = -1; (task = take_task(queues, threads, bands * panels)) >= 0;) {
+        Int band = task / panels, first = tiles * band / bands * TILE;
+        Int height = MIN(tiles * (band + 1) / bands * TILE, rows) - first;
+        const float *source = x + first * inputs;
+        if (operands == PAIRS) {
+            float *pairs = rounded + omp_get_thread_num() * MIN(rows, MOST_ROWS) * words;
+            if (band != last_band) round_to_pairs(pairs, source, height * words);
+            source = pairs, last_band = band;
         }
-        if (terms) stop_amx();
+        multiply_panel(&matmul, y + first * outputs, source, height, task % panels);
     }
 }
 

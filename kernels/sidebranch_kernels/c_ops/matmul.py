@@ -1,4 +1,4 @@
-"""The calls of `matmul.c`. A packed weight's dtype says what its products are, as that file's `Operands` do."""
+"""The calls of `matmul.c` and `matmul_amx.c`. A packed weight's dtype stands for one of the `Operands` of `lanes.h`."""
 
 import torch
 import torch.nn.functional as F
@@ -52,8 +52,12 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -
         raise ValueError(f"cannot multiply {tuple(x.shape)} by {tuple(weight.shape)}, or that is not a packed weight")
     outputs, words = weight.shape[0] // (1 + (activation > _GELU)), inputs // 2 if operands else inputs
     y = x.new_empty(rows, outputs)
-    bands = x.new_empty(torch.get_num_threads(), load().band_words(rows, words, operands))
-    call("linear", y, x, address(weight, _OPERANDS), bias, rows, outputs, words, operands, activation, bands)
+    if band_words := load().amx_band_words(words, operands):
+        kernel = "linear_on_amx"
+    else:
+        kernel, band_words = "linear", min(rows, load().band_rows()) * words * (operands == _PAIRS)
+    bands = x.new_empty(torch.get_num_threads(), band_words)
+    call(kernel, y, x, address(weight, _OPERANDS), bias, rows, outputs, words, operands, activation, bands)
     return y
 
 
