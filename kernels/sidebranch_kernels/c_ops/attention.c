@@ -290,7 +290,9 @@ void attend(Int threads, float *out, float *q, Int q_stride, POOL, Int kv_stride
             Int head_dim, Int before, Int after, double soft_cap, const float *sinks, const float *bias,
             Int bias_reach) {
     Int queries = rows * group, bytes = is_narrow ? 2 : 4;
-    Int size = BLOCK * MAX(1, MIN(MOST_BLOCKS, kv_heads * queries / BLOCK / threads / 4));
+    int on_amx = is_narrow && suits_amx(head_dim / 2);
+    Int most_blocks = on_amx ? 2 * MOST_BLOCKS : MOST_BLOCKS;  // On AMX, a copy costs more beside the products.
+    Int size = BLOCK * MAX(1, MIN(most_blocks, kv_heads * queries / BLOCK / threads / 4));
     Int tasks = (queries + size - 1) / size;
     float scale = LOG2_E / sqrt(head_dim);
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
@@ -300,7 +302,7 @@ void attend(Int threads, float *out, float *q, Int q_stride, POOL, Int kv_stride
         Int skipped = kv_head * head_dim * bytes;
         Head head = {keys + skipped, values + skipped, paths, bias ? bias + kv_head * (2 * bias_reach + 1) : NULL,
                      scratch_slots, layer_offset, kv_stride * bytes, head_dim, is_narrow, before, after, bias_reach,
-                     soft_cap, HAS_PAIRS && is_narrow ? PAIRS : FLOATS, is_narrow && suits_amx(head_dim / 2)};
+                     soft_cap, HAS_PAIRS && is_narrow ? PAIRS : FLOATS, on_amx};
         Block blocks[block_count];
         Lanes columns[block_count][2][head_dim];
         float unused[head_dim], *sources[BLOCK], *targets[block_count][BLOCK];
