@@ -130,6 +130,9 @@ def test_matmuls_with_bfloat16_weights_match_float64(products, rows, outputs, in
     gated = c_ops.pack_weight(weight, dtype, gated=True)
     close(c_ops.linear_gated(x, gated), (F.silu(gate) * value).float())
     close(c_ops.linear_gated(x, gated, gelu=True), (F.gelu(gate, approximate="tanh") * value).float())
+    residual = (before := draw.normal(rows, outputs)).clone()
+    assert c_ops.linear_into(residual, x, packed, bias) is None
+    assert residual.equal(before + c_ops.linear(x, packed, bias))
     assert c_ops.linear(x[-1:], packed).equal(c_ops.linear(x, packed)[-1:])
 
 

@@ -88,7 +88,7 @@ class Decoder(TreeDecoder):
             normed = layer.attention_norm(residual, update)
             q = layer.attention.write_kv(normed, cos, sin, layer_kv, inputs.write_slots, inputs.adapters)
             if layer is not self._layers[-1]:
-                update = layer.finish(q, residual, layer_kv, inputs.layout, inputs.adapters)
+                update = layer.finish_in_place(q, residual, layer_kv, inputs.layout, inputs.adapters)
         return q, residual
 
     def finish_rows(

@@ -2,7 +2,7 @@
 
 from sidebranch_kernels.c_ops.attention import decode_attention, packed_attention, tile_rows, tree_attention
 from sidebranch_kernels.c_ops.heads import head_linear, mlp_head, reward_head, token_log_prob
-from sidebranch_kernels.c_ops.matmul import add_lora, linear, linear_gated, linear_gelu, pack_weight
+from sidebranch_kernels.c_ops.matmul import add_lora, linear, linear_gated, linear_gelu, linear_into, pack_weight
 from sidebranch_kernels.c_ops.recurrent import gated_delta_rule, tree_convolution
 from sidebranch_kernels.c_ops.rowwise import (
     add_layer_norm,
@@ -25,6 +25,7 @@ __all__ = [
     "linear",
     "linear_gated",
     "linear_gelu",
+    "linear_into",
     "mlp_head",
     "pack_weight",
     "packed_attention",

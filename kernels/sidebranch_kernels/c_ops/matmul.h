@@ -3,7 +3,8 @@
 
 #include <omp.h>
 
-enum { NO_ACTIVATION, GELU, SILU_GATE, GELU_GATE };  // With a gate, its panels and the values' alternate.
+// ADD adds the result to y. With a gate, its panels and the values' alternate.
+enum { NO_ACTIVATION, ADD, GELU, SILU_GATE, GELU_GATE };
 
 typedef struct { Lanes *weight; const float *bias; Int outputs, words, operands, activation; } Matmul;
 
@@ -21,7 +22,8 @@ INLINE void finish(const Matmul *matmul, float *y, Lanes *sums, Lanes *gates, In
     const float *bias = matmul->bias;
     for (Int i = 0; i < rows; i++) {
         if (bias) EACH(l, width) sums[i][l] += bias[column + l];
-        if (activation == GELU) EACH(l, BLOCK) sums[i][l] = gelu(sums[i][l]);
+        if (activation == ADD) EACH(l, width) sums[i][l] += y[i * outputs + l];
+        else if (activation == GELU) EACH(l, BLOCK) sums[i][l] = gelu(sums[i][l]);
         else if (activation) EACH(l, BLOCK) sums[i][l] *= gate(gates[i][l], activation == GELU_GATE);
         if (width == BLOCK) UNROLLED(v, VECTORS) AT(y + i * outputs)[v] = AT(sums[i])[v];
         else memcpy(y + i * outputs, sums[i], 4 * width);

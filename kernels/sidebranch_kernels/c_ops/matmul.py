@@ -9,7 +9,7 @@ from sidebranch_kernels.interface import Lora, RowAdapters
 
 _OPERANDS = (torch.float32, torch.bfloat16, torch.int32)  # FLOATS, WIDENED and PAIRS
 _PAIRS = _OPERANDS.index(torch.int32)
-_GELU, _SILU_GATE, _GELU_GATE = 1, 2, 3
+_ADD, _GELU, _SILU_GATE, _GELU_GATE = 1, 2, 3, 4
 
 
 def pack_weight(weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
@@ -29,6 +29,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _multiply(x, weight, bias, 0)
 
 
+def linear_into(residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    _multiply(x, weight, bias, _ADD, residual)
+    return None
+
+
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _multiply(x, weight, bias, _GELU)
 
@@ -46,12 +51,14 @@ def add_lora(y: Tensor, x: Tensor, lora: Lora, adapters: RowAdapters) -> None:
     call("add_lora", y, x, *lora.derived[_panels], order, groups, len(groups), y.shape[1], *lora.down.shape[:0:-1])
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int) -> Tensor:
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int, y: Tensor | None = None) -> Tensor:
     (rows, inputs), operands = x.shape, _OPERANDS.index(weight.dtype)
     if weight.shape[1:] != (inputs / 2 if operands == _PAIRS else inputs, 1):
         raise ValueError(f"cannot multiply {tuple(x.shape)} by {tuple(weight.shape)}, or that is not a packed weight")
     outputs, words = weight.shape[0] // (1 + (activation > _GELU)), inputs // 2 if operands else inputs
-    y = x.new_empty(rows, outputs)
+    y = x.new_empty(rows, outputs) if y is None else y
+    if y.shape != (rows, outputs):
+        raise ValueError(f"cannot add a product of {(rows, outputs)} to {tuple(y.shape)}")
     if band_words := load().amx_band_words(words, operands):
         kernel = "linear_on_amx"
     else:

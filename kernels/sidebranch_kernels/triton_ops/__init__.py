@@ -9,7 +9,14 @@ from sidebranch_kernels.triton_ops.head import reward_head
 from sidebranch_kernels.triton_ops.layer_norm import add_layer_norm
 from sidebranch_kernels.triton_ops.log_prob import token_log_prob
 from sidebranch_kernels.triton_ops.lora import add_lora
-from sidebranch_kernels.triton_ops.matmul import head_linear, linear, linear_gated, linear_gelu, pack_weight
+from sidebranch_kernels.triton_ops.matmul import (
+    head_linear,
+    linear,
+    linear_gated,
+    linear_gelu,
+    linear_into,
+    pack_weight,
+)
 from sidebranch_kernels.triton_ops.mlp_head import mlp_head
 from sidebranch_kernels.triton_ops.norm import add_rms_norm
 from sidebranch_kernels.triton_ops.packed_attention import packed_attention, packed_tile_rows
@@ -28,6 +35,7 @@ __all__ = [
     "linear",
     "linear_gated",
     "linear_gelu",
+    "linear_into",
     "mlp_head",
     "pack_weight",
     "packed_attention",

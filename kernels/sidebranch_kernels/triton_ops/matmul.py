@@ -15,6 +15,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def linear_into(residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    return linear(x, weight, bias)
+
+
 def head_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 

@@ -33,8 +33,10 @@ class Gemma2Layer(DecoderLayer):
     def finish(
         self, q: Tensor, residual: Tensor, kv: LayerKV, layout: TreeLayout | DecodeLayout, adapters: RowAdapters | None
     ) -> Tensor:
-        update = self.attention_output_norm(self.attention.attend(q, kv, layout, adapters))
+        update = self.attention_output_norm(self.attention.output(self.attention.attend(q, kv, layout), adapters))
         return self.mlp_output_norm(self.mlp(self.mlp_norm(residual, update), adapters))
+
+    finish_in_place = finish  # A norm stands between each matmul and the residual.
 
 
 def describe(config: Any) -> DecoderArchitecture:

@@ -78,13 +78,13 @@ class Attention(Module):
             q *= self.query_scale
         return q
 
-    def attend(self, q: Tensor, kv: LayerKV, layout: TreeLayout | DecodeLayout, adapters: RowAdapters | None) -> Tensor:
-        """Returns the layer's output for the queries `q`, as [rows, hidden]."""
+    def attend(self, q: Tensor, kv: LayerKV, layout: TreeLayout | DecodeLayout) -> Tensor:
+        """Returns the result for the queries `q`, as [rows, heads * head_dim]. The caller applies `output`."""
         if isinstance(layout, DecodeLayout):
             attended = self.ops.decode_attention(q, kv, layout, self.window, self.soft_cap)
         else:
             attended = self.ops.tree_attention(q, kv, layout, self.window, self.soft_cap)
-        return self.output(attended.flatten(1), adapters)
+        return attended.flatten(1)
 
 
 @dataclass

@@ -42,6 +42,12 @@ class Linear(Module):
             return self.ops.linear_gated(x, self.weight, gelu)
         return self.ops.gated_activation(self(x, adapters), gelu)
 
+    def add_to(self, residual: Tensor, x: Tensor, adapters: RowAdapters | None) -> Tensor | None:
+        """Adds the result to `residual` in place, or else returns it for the next norm to add."""
+        if adapters and self.lora:
+            return self(x, adapters)
+        return self.ops.linear_into(residual, x, self.weight, self.bias)
+
     def __call__(self, x: Tensor, adapters: RowAdapters | None = None) -> Tensor:
         """Maps [rows, inputs] to [rows, the sum of the outputs]."""
         y = self.ops.linear(x, self.weight, self.bias)

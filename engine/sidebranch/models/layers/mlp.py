@@ -36,7 +36,10 @@ class GatedMLP(Module):
         self.down = Linear({f"{self.name}.down_proj": self.hidden}, self.intermediate, self.has_bias)
 
     def __call__(self, x: Tensor, adapters: RowAdapters | None) -> Tensor:
-        return self.down(self.gate_up.gated(x, self.gelu, adapters), adapters)
+        return self.down(self.activations(x, adapters), adapters)
+
+    def activations(self, x: Tensor, adapters: RowAdapters | None) -> Tensor:
+        return self.gate_up.gated(x, self.gelu, adapters)
 
 
 @dataclass

@@ -28,8 +28,23 @@ class DecoderLayer(Module):
 
         `q` is [rows, heads, head_dim]. The residual and the result are [rows, hidden].
         """
-        update = self.attention.attend(q, kv, layout, adapters)
-        return self.mlp(self.mlp_norm(residual, update), adapters)
+        return self.mlp(self._mlp_input(q, residual, kv, layout, adapters), adapters)
+
+    def finish_in_place(
+        self, q: Tensor, residual: Tensor, kv: LayerKV, layout: TreeLayout | DecodeLayout, adapters: RowAdapters | None
+    ) -> Tensor | None:
+        """Is like `finish`, but returns None where the MLP's last matmul has added its output too.
+
+        A layer that overrides one of the two must override both.
+        """
+        activations = self.mlp.activations(self._mlp_input(q, residual, kv, layout, adapters), adapters)
+        return self.mlp.down.add_to(residual, activations, adapters)
+
+    def _mlp_input(
+        self, q: Tensor, residual: Tensor, kv: LayerKV, layout: TreeLayout | DecodeLayout, adapters: RowAdapters | None
+    ) -> Tensor:
+        update = self.attention.output.add_to(residual, self.attention.attend(q, kv, layout), adapters)
+        return self.mlp_norm(residual, update)
 
 
 class PackedLayer(Module, ABC):
