@@ -158,7 +158,10 @@ class KernelSet(Protocol):
         """Returns `gated_activation(linear(x, weight))`."""
 
     def linear_into(self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        """Adds `linear`'s result to `residual` in place. A backend may return it instead, for the next norm to add."""
+        """Adds `linear`'s result in place to `residual`, which must not overlap `x`.
+
+        A backend may return the result instead, for the next norm to add.
+        """
 
     def head_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Applies one layer of a reward head, whose weight is not packed. All is in float32."""

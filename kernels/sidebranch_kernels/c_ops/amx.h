@@ -1,16 +1,16 @@
-// Matmuls on AMX. Its tiles are squares of words, and one instruction adds the product of two, as PAIRS, to a third.
+// Matmuls on AMX. Its registers hold squares of words, and an instruction adds the product of two PAIRS to a third.
 //
 // That instruction sums a square's depth by itself before it adds. So a sum has the same bits only if it is always cut
 // into the same squares.
 #include "lanes.h"
 
 enum { SIDE = 16, SQUARE = SIDE * SIDE };
-enum { EXACT_TERMS = 3 };  // Three bfloat16 values of 8 significant bits each add up to any float32.
+enum { EXACT_TERMS = 3 };  // Three bfloat16 values of 8 significant bits each add up to a float32 of ordinary size.
 
 #ifdef __AMX_BF16__
 enum { HAS_AMX = 1 };
 
-// Each thread calls this first, since other libraries shape the tiles in their own ways.
+// Each thread calls this first, since other libraries give the registers other shapes.
 INLINE void start_amx(void) {
     static const _Alignas(64) struct { uint8_t palette[16]; uint16_t bytes[16]; uint8_t rows[16]; } shapes = {
         {1}, {[0 ... 7] = 4 * SIDE}, {[0 ... 7] = SIDE}};
@@ -19,8 +19,8 @@ INLINE void start_amx(void) {
 
 INLINE void stop_amx(void) { _tile_release(); }
 
-// Tiles 0 to 2 hold the sums, 3 and 4 take turns with the terms of a, and 5 to 7 hold b.
-#define EACH_TILE(operation) \
+// Registers 0 to 2 hold the sums, 3 and 4 take turns with the terms of a, and 5 to 7 hold b.
+#define EACH_REGISTER(operation) \
     do { \
         operation(0, 5, 0); \
         if (vectors > 1) operation(1, 6, LANES); \
@@ -30,33 +30,33 @@ INLINE void stop_amx(void) { _tile_release(); }
 #define LOAD_C(sums, right, at) _tile_loadd(sums, c[0] + lane + at, sizeof(Lanes))
 #define STORE_C(sums, right, at) _tile_stored(sums, c[0] + lane + at, sizeof(Lanes))
 #define LOAD_B(sums, right, at) _tile_loadd(right, b[0] + lane + at, sizeof(Lanes))
-#define ADD_EVEN(sums, right, at) _tile_dpbf16ps(sums, 3, right)
-#define ADD_ODD(sums, right, at) _tile_dpbf16ps(sums, 4, right)
-#define TOUCH(address) __asm__ volatile("" : : "r"(address) : "memory")  // gcc does not know that tiles use memory.
+#define ADD_EVEN_TERM(sums, right, at) _tile_dpbf16ps(sums, 3, right)
+#define ADD_ODD_TERM(sums, right, at) _tile_dpbf16ps(sums, 4, right)
+#define TOUCH(address) __asm__ volatile("" : : "r"(address) : "memory")  // gcc does not know that AMX uses memory.
 
 // The sums are SIDE rows of c, in some vectors from `lane` on. They start from c if `adds`, or else from 0.
 INLINE void load_sums(Lanes *c, int adds, int lane, int vectors) {
     TOUCH(c);
-    if (adds) EACH_TILE(LOAD_C);
-    else EACH_TILE(ZERO_C);
+    if (adds) EACH_REGISTER(LOAD_C);
+    else EACH_REGISTER(ZERO_C);
 }
 
-// Adds the product of a square and SIDE rows of b. The square is the sum of `terms` that lie SQUARE apart.
+// Adds the product of a square and SIDE rows of b. The square is one term, or EXACT_TERMS that lie SQUARE apart.
 INLINE void add_product(const float *square, Int row_words, int terms, Lanes *b, int lane, int vectors) {
     TOUCH(square);
     TOUCH(b);
     _tile_stream_loadd(3, square, 4 * row_words);
-    EACH_TILE(LOAD_B);
-    EACH_TILE(ADD_EVEN);
+    EACH_REGISTER(LOAD_B);
+    EACH_REGISTER(ADD_EVEN_TERM);
     if (terms == 1) return;
     _tile_stream_loadd(4, square + SQUARE, 4 * row_words);
-    EACH_TILE(ADD_ODD);
+    EACH_REGISTER(ADD_ODD_TERM);
     _tile_stream_loadd(3, square + 2 * SQUARE, 4 * row_words);
-    EACH_TILE(ADD_EVEN);
+    EACH_REGISTER(ADD_EVEN_TERM);
 }
 
 INLINE void store_sums(Lanes *c, int lane, int vectors) {
-    EACH_TILE(STORE_C);
+    EACH_REGISTER(STORE_C);
     TOUCH(c);
 }
 

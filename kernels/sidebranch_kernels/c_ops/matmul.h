@@ -3,7 +3,7 @@
 
 #include <omp.h>
 
-// ADD adds the result to y. With a gate, its panels and the values' alternate.
+// ADD adds the result to y. The gates come last, and a gate's panels alternate with the values'.
 enum { NO_ACTIVATION, ADD, GELU, SILU_GATE, GELU_GATE };
 
 typedef struct { Lanes *weight; const float *bias; Int outputs, words, operands, activation; } Matmul;
