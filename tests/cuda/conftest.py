@@ -1,3 +1,4 @@
+import importlib
 import weakref
 
 import pytest
@@ -11,6 +12,10 @@ def card(triton_device, monkeypatch, tmp_path):
     if triton_device != "cpu":
         pytest.skip("this machine has a real GPU")
     from tests.cuda.card import Card
+
+    # transformers uses the classes of `torch.cuda` as it is imported, so that must come before they are replaced.
+    importlib.import_module("transformers.modeling_utils")
+    importlib.import_module("transformers.generation.utils")
 
     monkeypatch.setattr(placement, "_is_interpreted", lambda: False)
     monkeypatch.setattr(self_check, "error_against_reference", lambda *_: 0.0)  # tests/kernels runs those cases.

@@ -55,7 +55,7 @@ def test_bench_reports_the_gpu_and_its_energy(model, card, monkeypatch):
 
 
 def test_a_launcher_picks_the_gpu_to_train_on_and_a_flag_cannot(model, card, tmp_path, monkeypatch):
-    training = pytest.importorskip("sidebranch.training.run")
+    training = pytest.importorskip("sidebranch.training.starting")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(training, "PartialState", Mock())
 
