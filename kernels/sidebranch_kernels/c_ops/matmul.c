@@ -55,16 +55,19 @@ static void multiply_panel(const Matmul *matmul, float *y, const float *x, Int h
         for (Int k = 0; k < words; k += most_depth) {
             Int depth = MIN(most_depth, words - k);
             Lanes *piece = matmul->weight + (panel * parts + part) * words + k;
-            for (Int j = 0; widens && j < 2 * depth; j++)
-                UNROLLED(v, VECTORS) AT(wide[j])[v] = widen_row(piece, j, v * LANES);
+            for (Int j = 0; widens && j < depth; j++)
+                UNROLLED(h, 2) UNROLLED(v, VECTORS) AT(wide[2 * j + h])[v] = widen_row(piece + j, h, v * LANES);
+            int finishes = k + depth == words && part + 1 == parts;
             for (Int i = 0; i < height; i += TILE) {
                 Int count = MIN(TILE, height - i);
+                // The tile of y is fetched while its sums are made, or adding the residual would wait for memory.
+                for (Int row = i; finishes && row < i + count; row++)
+                    UNROLLED(v, VECTORS) __builtin_prefetch(y + row * outputs + column + v * LANES);
                 const char *ahead = (char *)piece[depth] + i / TILE * depth * share;
                 multiply_piece(widens ? FLOATS : operands, sums[part] + i, count, k ? ones : NULL,
                                x + i * stride + k * per_word, stride, widens ? wide : piece, depth * per_word,
                                ahead, share / per_word);
-                if (k + depth == words && part + 1 == parts)
-                    finish(matmul, y + i * outputs + column, sums[part] + i, sums[0] + i, count, column);
+                if (finishes) finish(matmul, y + i * outputs + column, sums[part] + i, sums[0] + i, count, column);
             }
         }
 }
