@@ -42,9 +42,12 @@ INLINE Vector pair(Vector high, Vector low) {
     return (Vector)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(high, low));
 }
 
-// Rounds 2 * words floats to bfloat16.
+// Rounds 2 * words floats to bfloat16. Only the tail is masked, since masked loads from memory are slow on AMD.
 INLINE void round_to_pairs(float *pairs, const float *x, Int words) {
-    for (Int i = 0; i < 2 * words; i += LANES) {
+    Int i = 0;
+    for (; i + 2 * LANES <= 2 * words; i += 2 * LANES)
+        *AT(pairs + i / 2) = (Vector)_mm512_cvtne2ps_pbh(AT(x + i)[1], AT(x + i)[0]);
+    for (; i < 2 * words; i += LANES) {
         __mmask16 inside = (1 << MIN(2 * words - i, LANES)) - 1;
         __m256bh rounded = _mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(inside, x + i));
         _mm256_mask_storeu_epi16(pairs + i / 2, inside, (__m256i)rounded);
