@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import StrEnum, auto
 
 
 class InputError(ValueError):
@@ -14,6 +15,30 @@ class ModelError(ValueError):
 
 class UnsupportedError(ModelError):
     """Our layers cannot run a model that another library may run. Only the caller knows whether that is a way out."""
+
+
+class Fault(StrEnum):
+    """Where the cause of a row's error lies. It decides what a trainer gets for the row."""
+
+    DATA = auto()  # The prompt or a column is at fault, which the policy cannot influence.
+    RESPONSE = auto()  # The policy wrote it, so it must gain nothing by it.
+    SETUP = auto()  # The program is at fault, so even a trainer's call raises.
+    GATE = auto()  # Nothing is wrong: a sum's `only_if` spares the row.
+
+
+class RowError(InputError):
+    """Why one row has no score. It stands in the row's place among the results, so it needs no index."""
+
+    def __init__(self, cause: str, fault: Fault = Fault.RESPONSE) -> None:
+        super().__init__(cause, fault)
+        self.cause, self.fault = cause, fault
+
+    def __str__(self) -> str:
+        return self.cause
+
+
+class NotFiniteError(RowError, ModelError):
+    """A model gave NaN or infinity for one row."""
 
 
 class ResponseError(InputError):
