@@ -4,11 +4,12 @@ from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-from sidebranch.errors import InputError, ResponseError, blaming, renumbering
+from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints, common_prefix
-from sidebranch.text.chats import Chat, Exchange, TextForm, count_characters
+from sidebranch.rows import Rows, all_good, each, together
+from sidebranch.text.chats import Chat, Exchange, TextForm, count_characters, joined_text
 from sidebranch.text.guard import Guard
 from sidebranch.text.reasoning import drop_reasoning, opens_reasoning
 from sidebranch.text.template import Template
@@ -23,9 +24,10 @@ from sidebranch.text.truncation import (
     fit_response,
 )
 
-# This much is tokenised together. It bounds the text that is held at once, and the work before a first error.
+# This much is tokenised together. It bounds the text that is held at once.
 _BATCH, _BATCH_CHARACTERS = 256, 1 << 19
 _REPEAT_DISCOUNT = 8  # A repeated prompt is rendered again but not tokenised, which is this much cheaper.
+_EMPTY_RESPONSE = [{"role": "assistant", "content": ""}]
 TOOLS_IGNORED = "the model has no chat template that writes tools, so the column 'tools' is left out"
 
 
@@ -36,7 +38,7 @@ class Encoded:
     is_cut: bool = False
     prompt_length: int = 0  # This is the common prefix with the prompt alone, rendered for generation.
     prompt_rest: int = 0  # The prompt has this many more tokens when it stands alone.
-    notices: tuple[str, ...] = ()  # These are warnings about its rendering. One may speak for its whole call.
+    notices: tuple[str, ...] = ()  # These are warnings about this row's rendering.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -44,7 +46,6 @@ class _Prompt:
     chat: Chat
     escaped: Chat
     ids: Ints | None  # None means that it is too large to be worth tokenising.
-    leaves_room: bool = True  # It fits with an empty response.
 
 
 def find_truncation(encoded: Sequence[Encoded], max_length: int) -> Truncation:
@@ -75,26 +76,45 @@ class ChatEncoder:
             return self
         return replace(self, template=self._for_templated, truncate=False, reads_rollouts=form is TextForm.ROLLOUT)
 
-    def encode(self, exchanges: Sequence[Exchange], known: Pieces | None = None) -> list[Encoded]:
+    def encode(self, exchanges: Rows[Exchange], known: Pieces | None = None) -> list[Encoded]:
+        return all_good(self.encode_rows(exchanges, known))
+
+    def encode_rows(self, exchanges: Rows[Exchange], known: Pieces | None = None) -> list[Encoded | RowError]:
         """Encodes each exchange. `known` gains the prompts' pieces, for a caller that will add turns to the chats."""
-        known, exchanges, notices = {} if known is None else known, list(exchanges), list[str]()
+        known = {} if known is None else known
+        given = list(exchanges)
         if self.template.is_templated:
-            finder = ReplyFinder(self.template, self.reads_rollouts, self.drops_reasoning, self.needs_split)
-            exchanges, notices = finder.read(exchanges), list(finder.notices)
-        elif self.drops_reasoning:  # The finder has done so already, and any block that is left is the template's.
-            exchanges = list(map(without_reasoning, exchanges))
-        groups = defaultdict(list)
+            return self._encode_templated(given, known)
+        return self._encode_chats(each(without_reasoning, given) if self.drops_reasoning else given, known)
+
+    def _encode_templated(self, given: Rows[Exchange], known: Pieces) -> list[Encoded | RowError]:
+        finder = ReplyFinder(self.template, self.reads_rollouts, self.drops_reasoning, self.needs_split)
+        found = each(finder.read, given)
+        encoded = self._encode_chats(each(lambda pair: pair[0], found), known)
+        for index, (exchange, pair, row) in enumerate(zip(given, found, encoded, strict=True)):
+            if isinstance(exchange, RowError) or isinstance(pair, RowError):
+                continue
+            if not isinstance(row, RowError):
+                encoded[index] = _with_notices(row, pair[1])
+            elif _may_hold_response(pair[0].prompt, exchange):
+                encoded[index] = RowError(row.cause)
+        return encoded
+
+    def _encode_chats(self, exchanges: Rows[Exchange], known: Pieces) -> list[Encoded | RowError]:
+        encoded: dict[int, Encoded | RowError] = {}
+        groups: dict[int, dict[int, Exchange]] = defaultdict(dict)
         for index, exchange in enumerate(exchanges):
-            groups[id(exchange.variables) if exchange.variables else 0].append(index)
-        encoded: dict[int, Encoded] = {}
-        for indices in groups.values():
-            template = self.template.with_variables(exchanges[indices[0]].variables)
-            notices += [TOOLS_IGNORED] * template.drops_tools
-            with renumbering(indices):
-                group = _Encoding(self, template, known).encode([exchanges[index] for index in indices])
-            encoded |= zip(indices, group, strict=True)
-        if notices:
-            encoded[0] = replace(encoded[0], notices=(*notices, *encoded[0].notices))
+            if isinstance(exchange, RowError):
+                encoded[index] = exchange
+            else:
+                groups[id(exchange.variables) if exchange.variables else 0][index] = exchange
+        for group in groups.values():
+            members = list(group.values())
+            template = self.template.with_variables(members[0].variables)
+            rows = _Encoding(self, template, known).encode(members)
+            if template.drops_tools:
+                rows = each(lambda row: _with_notices(row, (TOOLS_IGNORED,)), rows)
+            encoded |= zip(group, rows, strict=True)
         return [encoded[index] for index in range(len(exchanges))]
 
     @cached_property
@@ -114,20 +134,16 @@ class _Encoding:
         self._encoder, self._template, self._known = encoder, template, known
         self._limit, self._truncate = encoder.max_length - encoder.reserved, encoder.truncate
         self._guard = encoder.guard if template is encoder.template else _make_guard(template)
-        self._prompts: dict[int, _Prompt] = {}  # by the id of the chat that was given
-        self._checked: set[int] = set()  # The guard has seen the prompts with these ids.
+        self._prompts: dict[int, _Prompt | RowError] = {}  # by the id of the chat that was given
+        self._notices: dict[_Prompt, tuple[str, ...]] = {}
+        self._prompt_errors: dict[_Prompt, RowError | None] = {}
 
-    def encode(self, exchanges: Sequence[Exchange]) -> list[Encoded]:
+    def encode(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
         # Rendering a prompt alone would double the template's work where no two responses share it.
         is_unshared = len({id(exchange.prompt) for exchange in exchanges}) == len(exchanges)
         skips_prompts = is_unshared and not (self._encoder.needs_split or self._truncate)
-        encoded = []
-        for indices in self._batches(exchanges):
-            batch = exchanges[indices.start : indices.stop]
-            with renumbering(indices):
-                whole = self._encode_whole(batch) if skips_prompts and self._template.marker_tokens else None
-                encoded += whole or self._encode_apart(batch)
-        return encoded
+        encode = self._encode_whole if skips_prompts and self._template.marker_tokens else self._encode_apart
+        return [row for batch in self._batches(exchanges) for row in encode(exchanges[batch.start : batch.stop])]
 
     def _batches(self, exchanges: Sequence[Exchange]) -> Iterator[range]:
         sizes: dict[int, int] = {}
@@ -141,110 +157,111 @@ class _Encoding:
                 yield range(first, end)
                 first, characters = end, 0
 
-    def _encode_whole(self, exchanges: Sequence[Exchange]) -> list[Encoded] | None:
-        """Returns None if any chat is at fault, since the message about it may need its prompt's length."""
+    def _encode_whole(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
+        """A chat that fails is encoded again with its prompt apart, which shows where the fault lies."""
+
+        def check(exchange: Exchange, chat: tuple[Chat, Chat], text: str, ids: Ints | None) -> Encoded:
+            if ids is None or len(ids) > self._limit:
+                raise self._too_long(ids, is_prompt_alone=False)
+            notices = self._guard.check_response(*chat, text) + self._guard.check_prompt(*chat, text)
+            return Encoded(exchange, ids, False, self._template.guess_prompt_length(ids), 0, notices)
+
         escape = self._template.escape
         chats = [(escape(exchange.prompt), escape(exchange.response)) for exchange in exchanges]
-        texts = self._template.render_escaped([[*prompt, *response] for prompt, response in chats])
-        encoded = []
-        for exchange, chat, text, ids in zip(exchanges, chats, texts, self._tokenise(texts, False, {}), strict=True):
-            if ids is None or len(ids) > self._limit:
-                return None
-            try:
-                notices = self._guard.check_response(*chat, text) + self._guard.check_prompt(*chat, text)
-            except InputError:
-                return None
-            encoded.append(Encoded(exchange, ids, False, self._template.guess_prompt_length(ids), 0, notices))
-        return encoded
+        texts = self._template.render_rows([[*prompt, *response] for prompt, response in chats])
+        rows = each(check, exchanges, chats, texts, self._tokenise(texts, False, {}))
+        failed = [exchange for exchange, row in zip(exchanges, rows, strict=True) if isinstance(row, RowError)]
+        again = iter(self._encode_apart(failed) if failed else ())
+        return [next(again) if isinstance(row, RowError) else row for row in rows]
 
-    def _encode_apart(self, exchanges: Sequence[Exchange]) -> list[Encoded]:
-        new: dict[int, int] = {}
-        for index, exchange in enumerate(exchanges):
-            if id(exchange.prompt) not in self._prompts:
-                new.setdefault(id(exchange.prompt), index)
-        with renumbering(list(new.values())):
-            prompts = self._encode_prompts([exchanges[index].prompt for index in new.values()])
-        self._prompts |= zip(new, prompts, strict=True)
-        return self._encode_responses([(self._prompts[id(exchange.prompt)], exchange) for exchange in exchanges])
-
-    def _encode_prompts(self, chats: list[Chat]) -> list[_Prompt]:
-        """A long prompt is cut whatever the response, so that all its candidates see the same one."""
-        escape, limit, known = self._template.escape, self._limit * 3 // 4, self._known
-
-        def cut(index: int) -> Chat:
-            with suppress(InputError):
-                return fit_prompt(self._template, chats[index], limit, known)
-            with blaming(index):  # Tools' schemas are never cut, so they may need more of the room.
-                return fit_prompt(self._template, chats[index], self._limit * 15 // 16, known)
-
-        if self._truncate:  # A prompt that is likely too long is never tokenised whole.
-            most = limit * LIKELY_CHARACTERS_PER_TOKEN
-            chats = [cut(index) if count_characters(chat) > most else chat for index, chat in enumerate(chats)]
-        escaped = list(map(escape, chats))
-        prompts = list(map(_Prompt, chats, escaped, self._encode_escaped(escaped, True, known)))
-        for index, prompt in enumerate(prompts):
-            if self._truncate and not _fits(prompt.ids, limit):
-                shorter = escape(chat := cut(index))
-                prompts[index] = _Prompt(chat, shorter, self._encode_escaped([shorter], True, known)[0])
-            elif not _fits(prompt.ids, self._limit):  # A template may write less of it once a response follows.
-                with renumbering([index]):
-                    [ids] = self._encode_escaped(
-                        [[*prompt.escaped, {"role": "assistant", "content": ""}]], False, known
-                    )
-                prompts[index] = replace(prompt, leaves_room=_fits(ids, self._limit))
-        return prompts
-
-    def _encode_responses(self, batch: Sequence[tuple[_Prompt, Exchange]]) -> list[Encoded]:
-        """A prompt that leaves no room is refused without being rendered again for each response."""
-        wanted = [index for index, (prompt, _) in enumerate(batch) if prompt.leaves_room]
-        known, responses = ChainMap({}, self._known), [self._template.escape(batch[at][1].response) for at in wanted]
-        with renumbering(wanted):
-            chats = [[*batch[at][0].escaped, *response] for at, response in zip(wanted, responses, strict=True)]
-            texts = self._template.render_escaped(chats)
-        rendered = dict(
-            zip(wanted, zip(responses, texts, self._tokenise(texts, False, known), strict=True), strict=True)
+    def _encode_apart(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
+        new = {id(exchange.prompt): exchange.prompt for exchange in exchanges}
+        new = {key: chat for key, chat in new.items() if key not in self._prompts}
+        for key, row in zip(new, self._encode_prompts(list(new.values())), strict=True):
+            self._prompts[key] = _as_data_error(row) if isinstance(row, RowError) else row
+        prompts = [self._prompts[id(exchange.prompt)] for exchange in exchanges]
+        known = ChainMap({}, self._known)
+        responses = each(lambda _, exchange: self._template.escape(exchange.response), prompts, exchanges)
+        chats = each(lambda prompt, response: [*prompt.escaped, *response], prompts, responses)
+        texts = together(self._template.render_rows, chats)
+        rows = each(
+            partial(self._fit, known), prompts, exchanges, responses, texts, self._tokenise(texts, False, known)
         )
-        encoded, faults = [], []
-        for index, (prompt, exchange) in enumerate(batch):
-            try:
-                if not prompt.leaves_room:
-                    raise self._too_long(prompt.ids, is_prompt_alone=True)
-                encoded.append(self._fit(prompt, exchange, *rendered[index], known))
-            except InputError as error:
-                faults.append(ResponseError(index, error.cause if isinstance(error, ResponseError) else str(error)))
-        if faults:
-            raise ResponseError.of(faults)
-        return encoded
+        return [
+            (self._prompt_error(prompt) or row) if isinstance(row, RowError) and isinstance(prompt, _Prompt) else row
+            for prompt, row in zip(prompts, rows, strict=True)
+        ]
+
+    def _encode_prompts(self, given: list[Chat]) -> list[_Prompt | RowError]:
+        """A long prompt is cut whatever the response, so that all its candidates see the same one."""
+        template, known = self._template, self._known
+        limit = self._limit * 3 // 4
+
+        def cut(chat: Chat) -> Chat:
+            with suppress(InputError):
+                return fit_prompt(template, chat, limit, known)
+            # Tools' schemas are never cut, so they may need more of the room.
+            return fit_prompt(template, chat, self._limit * 15 // 16, known)
+
+        def encode(chats: Rows[Chat]) -> list[_Prompt | RowError]:
+            escaped = each(template.escape, chats)
+            texts = together(partial(template.render_rows, is_prompt=True), escaped)
+            return each(_Prompt, chats, escaped, self._tokenise(texts, True, known))
+
+        def fit(prompt: _Prompt) -> _Prompt | RowError:
+            if self._truncate:
+                return prompt if _fits(prompt.ids, limit) else encode([cut(prompt.chat)])[0]
+            # A template may write less of a prompt once a response follows.
+            return prompt if _fits(prompt.ids, self._limit) else self._prompt_error(prompt) or prompt
+
+        if not self._truncate:
+            return each(fit, encode(given))
+        most = limit * LIKELY_CHARACTERS_PER_TOKEN  # A prompt that is likely too long is never tokenised whole.
+        return each(fit, encode(each(lambda chat: cut(chat) if count_characters(chat) > most else chat, given)))
+
+    def _prompt_error(self, prompt: _Prompt) -> RowError | None:
+        """Returns the error that the prompt has even with an empty response, which no policy could avoid."""
+        if prompt not in self._prompt_errors:
+            texts = self._template.render_rows([[*prompt.escaped, *_EMPTY_RESPONSE]])
+            [ids] = self._tokenise(texts, False, self._known)
+            error: InputError | None = None
+            if isinstance(ids, RowError):
+                error = ids
+            elif prompt.ids is None or not _fits(ids, self._limit):
+                error = self._too_long(ids if _fits(prompt.ids, self._limit) else prompt.ids, is_prompt_alone=True)
+            self._prompt_errors[prompt] = None if error is None else _as_data_error(error)
+        return self._prompt_errors[prompt]
 
     def _fit(
-        self, prompt: _Prompt, given: Exchange, escaped: Chat, text: str, ids: Ints | None, known: Pieces
+        self, known: Pieces, prompt: _Prompt, given: Exchange, escaped: Chat, text: str, ids: Ints | None
     ) -> Encoded:
         """`escaped`, `text` and `ids` are those of the response as it was given."""
         response = given.response
         if self._truncate and not _fits(ids, self._limit):
             response = fit_response(self._template, prompt.chat, response, self._limit, known)
             text = self._template.render_one_escaped([*prompt.escaped, *(escaped := self._template.escape(response))])
-            [ids] = self._tokenise([text], False, known)
+            [ids] = all_good(self._tokenise([text], False, known))
         if prompt.ids is None or ids is None or len(ids) > self._limit:
             raise self._too_long(ids, is_prompt_alone=False)
         if not len(ids):
             raise InputError("neither it nor its prompt has any tokens")
         notices = self._guard.check_response(prompt.escaped, escaped, text)
-        if id(prompt) not in self._checked:
-            self._checked.add(id(prompt))
-            notices += self._guard.check_prompt(prompt.escaped, escaped, text)
+        if prompt not in self._notices:
+            self._notices[prompt] = self._guard.check_prompt(prompt.escaped, escaped, text)
+        notices += self._notices[prompt]
         is_cut = prompt.chat is not given.prompt or response is not given.response
         exchange = Exchange(prompt.chat, response, given.variables) if is_cut else given
         shared = common_prefix(prompt.ids, ids)
         return Encoded(exchange, ids, is_cut, shared, len(prompt.ids) - shared, notices)
 
-    def _encode_escaped(self, chats: Sequence[Chat], is_prompt: bool, known: Pieces) -> list[Ints | None]:
-        return self._tokenise(self._template.render_escaped(chats, is_prompt), is_prompt, known)
-
-    def _tokenise(self, texts: Sequence[str], is_prompt: bool, known: Pieces) -> list[Ints | None]:
+    def _tokenise(self, texts: Rows[str], is_prompt: bool, known: Pieces) -> list[Ints | RowError | None]:
         most = self._encoder.max_length * CHARACTERS_PER_TOKEN
-        sequences = iter(self._template.encode([text for text in texts if len(text) <= most], is_prompt, known))
-        return [next(sequences) if len(text) <= most else None for text in texts]
+
+        def encode(texts: list[str]) -> list[Ints | None]:
+            sequences = iter(self._template.encode([text for text in texts if len(text) <= most], is_prompt, known))
+            return [next(sequences) if len(text) <= most else None for text in texts]
+
+        return together(encode, texts)
 
     def _too_long(self, ids: Ints | None, is_prompt_alone: bool) -> InputError:
         subject, reserved = (
@@ -255,6 +272,19 @@ class _Encoding:
         more = f", and instructions and generated text may add {reserved}" if reserved else ""
         remedy = "shorten it, since templated text is never truncated" if self._template.is_templated else REMEDY
         return InputError(f"{subject} {size}{more}, but max_length is {self._encoder.max_length}; {remedy}")
+
+
+def _as_data_error(error: InputError) -> RowError:
+    return RowError(str(error), Fault.DATA)
+
+
+def _with_notices(row: Encoded, notices: tuple[str, ...]) -> Encoded:
+    return replace(row, notices=(*notices, *row.notices)) if notices else row
+
+
+def _may_hold_response(prompt: Chat, given: Exchange) -> bool:
+    """A templated text may come whole, as a prompt with no response, and a split may move text into the prompt."""
+    return not joined_text(given.response) or count_characters(prompt) > count_characters(given.prompt)
 
 
 def _make_guard(template: Template) -> Guard:

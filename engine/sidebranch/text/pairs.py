@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sidebranch.errors import InputError, ResponseError, blaming
+from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints
+from sidebranch.rows import Rows, all_good, each, together
 from sidebranch.text.chats import Chat, Exchange, TextForm, well_formed
 from sidebranch.text.encoding import TOOLS_IGNORED, ChatEncoder, Encoded, without_reasoning
 from sidebranch.text.framing import Frame, plain_tokenizer
@@ -35,35 +36,43 @@ class PairEncoder:
         """Returns the encoder for a call whose texts have that form."""
         return self if form is TextForm.CHAT else self._for_templated.reading(form)
 
-    def encode(self, exchanges: Sequence[Exchange]) -> list[Encoded]:
-        exchanges = list(map(without_reasoning, exchanges) if self._drops_reasoning else exchanges)
+    def encode(self, exchanges: Rows[Exchange]) -> list[Encoded]:
+        return all_good(self.encode_rows(exchanges))
+
+    def encode_rows(self, exchanges: Rows[Exchange]) -> list[Encoded | RowError]:
+        return together(self._encode, each(without_reasoning, exchanges) if self._drops_reasoning else list(exchanges))
+
+    def _encode(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
         characters, guard = self.max_length * CHARACTERS_PER_TOKEN, Guard(_joined, "a pair of texts")
         prompts = {id(exchange.prompt): exchange.prompt for exchange in exchanges}
         texts = {key: _joined(chat) for key, chat in prompts.items()}
+        prompt_notices = {key: guard.check_prompt(chat, [], texts[key]) for key, chat in prompts.items()}
         prompt_ids: dict[int, Ints] = {}
-        encoded: list[Encoded] = []
+
+        def encode(exchange: Exchange, response: str, ids: Ints) -> Encoded:
+            key = id(exchange.prompt)
+            keys, is_cut = self._fit(prompt_ids[key], ids)
+            is_cut |= max(len(texts[key]), len(response)) > characters
+            if is_cut and not self._truncate:
+                is_prompt = len(texts[key]) > characters or len(prompt_ids[key]) + self._frame.length > self.max_length
+                cause = f"with its prompt it is longer than max_length, {self.max_length}; {REMEDY}"
+                raise RowError(cause, Fault.DATA if is_prompt else Fault.RESPONSE)
+            notices = guard.check_response([], exchange.response, response) + prompt_notices[key]
+            if "tools" in exchange.variables:
+                notices += (TOOLS_IGNORED,)
+            return Encoded(exchange, keys, is_cut, notices=notices)
+
+        encoded: list[Encoded | RowError] = []
         while batch := exchanges[len(encoded) : len(encoded) + _BATCH]:
             responses, size = [], 0
             for exchange in batch:
                 responses.append(_joined(exchange.response))
                 if (size := size + len(responses[-1]) + min(len(texts[id(exchange.prompt)]), 1024)) > _BATCH_CHARACTERS:
                     break
-            new = {id(exchange.prompt) for exchange in batch[: len(responses)]} - prompt_ids.keys()
+            batch = batch[: len(responses)]
+            new = {id(exchange.prompt) for exchange in batch} - prompt_ids.keys()
             prompt_ids |= zip(new, self._tokenise(texts[key][-characters:] for key in new), strict=True)
-            response_ids = self._tokenise(response[:characters] for response in responses)
-            for exchange, response, ids in zip(batch, responses, response_ids, strict=False):
-                key = id(exchange.prompt)
-                keys, is_cut = self._fit(prompt_ids[key], ids)
-                is_cut |= max(len(texts[key]), len(response)) > characters
-                if is_cut and not self._truncate:
-                    cause = f"with its prompt it is longer than max_length, {self.max_length}; {REMEDY}"
-                    raise ResponseError(len(encoded), cause)
-                with blaming(len(encoded)):
-                    notices = guard.check_response([], exchange.response, response)
-                if prompts.pop(key, None):
-                    notices += guard.check_prompt(exchange.prompt, [], texts[key])
-                notices += (TOOLS_IGNORED,) * ("tools" in exchange.variables)
-                encoded.append(Encoded(exchange, keys, is_cut, notices=notices))
+            encoded += each(encode, batch, responses, self._tokenise(response[:characters] for response in responses))
         return encoded
 
     @cached_property

@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
-from sidebranch.errors import InputError, ResponseError
+from sidebranch.errors import Fault, InputError, RowError
+from sidebranch.rows import Rows, all_good, each
 from sidebranch.text.chats import Chat, Exchange, count_characters
 from sidebranch.text.encoding import TOOLS_IGNORED, without_reasoning
 from sidebranch.text.messages import Message
@@ -45,22 +47,34 @@ class StepEncoder:
     truncate: bool
     drops_reasoning: bool
 
-    def encode(self, exchanges: Sequence[Exchange]) -> list[EncodedSteps]:
+    def encode(self, exchanges: Rows[Exchange]) -> list[EncodedSteps]:
+        return all_good(self.encode_rows(exchanges))
+
+    def encode_rows(self, exchanges: Rows[Exchange]) -> list[EncodedSteps | RowError]:
         known: Pieces = {}
-        prompts: dict[tuple[int, int], Chat] = {}
-        encoded, faults = [], []
-        for index, exchange in enumerate(exchanges):
+        prompts: dict[tuple[int, int], Chat | RowError] = {}
+        cleared: set[tuple[int, int]] = set()  # These prompts are known to fit with an empty response.
+
+        def encode(exchange: Exchange) -> EncodedSteps | RowError:
             template = self.template.with_variables(exchange.variables)
             key = id(exchange.prompt), id(exchange.variables)
-            try:
-                if key not in prompts:
+            if key not in prompts:
+                try:
                     prompts[key] = self._fit_prompt(template, self.layout.complete(exchange.prompt), known)
-                encoded.append(self._encode(template, prompts[key], exchange, known))
-            except InputError as error:
-                faults.append(ResponseError(index, str(error)))
-        if faults:
-            raise ResponseError.of(faults)
-        return encoded
+                except InputError as error:
+                    prompts[key] = RowError(str(error), Fault.DATA)
+            if isinstance(prompt := prompts[key], RowError):
+                return prompt
+            [row] = each(partial(self._encode, template, prompt, known), [exchange])
+            if isinstance(row, RowError) and key not in cleared:
+                try:
+                    self._encode(template, prompt, known, replace(exchange, response=[turn_of_steps([""])]))
+                except InputError as error:
+                    prompts[key] = row = RowError(str(error), Fault.DATA)
+                cleared.add(key)
+            return row
+
+        return each(encode, list(exchanges))
 
     def _fit_prompt(self, template: Template, prompt: Chat, known: Pieces) -> Chat:
         """A long prompt is cut whatever the response, so that all its candidates see the same one."""
@@ -70,7 +84,7 @@ class StepEncoder:
             raise self._too_long(f"over {CHARACTERS_PER_TOKEN} characters for each allowed token")
         return prompt
 
-    def _encode(self, template: Template, prompt: Chat, exchange: Exchange, known: Pieces) -> EncodedSteps:
+    def _encode(self, template: Template, prompt: Chat, known: Pieces, exchange: Exchange) -> EncodedSteps:
         if self.drops_reasoning and given_steps(turn := exchange.response[0]) and has_reasoning(turn):
             raise InputError("its steps hold reasoning, and dropping that would renumber them; remove it first")
         given = self._split(without_reasoning(exchange).response if self.drops_reasoning else exchange.response)

@@ -12,8 +12,9 @@ import numpy as np
 from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
-from sidebranch.errors import InputError, blaming
+from sidebranch.errors import InputError, RowError
 from sidebranch.planning.request import Ints
+from sidebranch.rows import each
 from sidebranch.text.chats import Chat, common_start, joined_text, well_formed
 from sidebranch.text.reasoning import CLOSING, OPENING
 from sidebranch.text.rendering import MARK, SAMPLE, Renderer
@@ -132,14 +133,15 @@ class Template:
         return self._render([self.escape(chat)], is_prompt)[0]
 
     def render_escaped(self, chats: Sequence[Chat], is_prompt: bool = False) -> list[str]:
-        """Renders chats that `escape` has seen, in one call of transformers. An error names its chat's index."""
+        """Renders chats that `escape` has seen, in one call of transformers."""
+        return self._render(chats, is_prompt)
+
+    def render_rows(self, chats: Sequence[Chat], is_prompt: bool = False) -> list[str | RowError]:
+        """Does what `render_escaped` does, but a chat that fails has its error in its place."""
         try:
-            return self._render(chats, is_prompt)
+            return [*self._render(chats, is_prompt)]
         except InputError:
-            for index, chat in enumerate(chats):
-                with blaming(index):
-                    self._render([chat], is_prompt)
-            raise
+            return each(lambda chat: self._render([chat], is_prompt)[0], chats)
 
     def render_one_escaped(self, chat: Chat) -> str:
         return self._render([chat], False)[0]

@@ -1,9 +1,7 @@
 """Finds the reply in text that is already templated, so that it is read as the same reply in a chat would be."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from sidebranch.errors import blaming
 from sidebranch.text.chats import Chat, Exchange, common_start, joined_text
 from sidebranch.text.guard import Guard
 from sidebranch.text.reasoning import OPENING, drop_reasoning, opens_reasoning
@@ -23,35 +21,29 @@ class ReplyFinder:
         self._renders_again, self._drops_reasoning = renders_again or drops_reasoning, drops_reasoning
         self._needs_split = needs_split
         self._guard = Guard(template.after_prompt)
-        self.notices: dict[str, None] = {}
+        self._texts: dict[int, str] = {}  # by the id of a given prompt
+        self._prompts: dict[str, Chat] = {}
+        self._notices: list[str] = []
 
-    def read(self, exchanges: Sequence[Exchange]) -> Sequence[Exchange]:
-        """Ends each prompt where the template's reply starts, and drops the reasoning if that is asked for."""
+    def read(self, exchange: Exchange) -> tuple[Exchange, tuple[str, ...]]:
+        """Ends the prompt where the reply starts, and drops the reasoning if asked to. Returns any notices too."""
         if not (self._renders_again or self._needs_split):
-            return exchanges
-        texts: dict[int, str] = {}  # by the id of the chat
-        prompts: dict[str, Chat] = {}
-        found = []
-        for index, exchange in enumerate(exchanges):
-            if id(exchange.prompt) not in texts:
-                texts[id(exchange.prompt)] = joined_text(exchange.prompt)
-            if any(len(turn) > 2 for turn in exchange.response):  # The encoder says what joining these would lose.
-                if self._drops_reasoning:
-                    response_turns = drop_reasoning(exchange.response, opens_reasoning(exchange.prompt))
-                    found.append(replace(exchange, response=response_turns))
-                else:
-                    found.append(exchange)
-                continue
-            with blaming(index):
-                prompt, response = self._split(texts[id(exchange.prompt)], joined_text(exchange.response))
-            chat = prompts.setdefault(prompt, [{"role": "user", "content": prompt}])
-            found.append(Exchange(chat, _as_reply(response)))
-        return found
+            return exchange, ()
+        if any(len(turn) > 2 for turn in exchange.response):  # The encoder says what joining these would lose.
+            if not self._drops_reasoning:
+                return exchange, ()
+            return replace(exchange, response=drop_reasoning(exchange.response, opens_reasoning(exchange.prompt))), ()
+        if id(exchange.prompt) not in self._texts:
+            self._texts[id(exchange.prompt)] = joined_text(exchange.prompt)
+        self._notices = []
+        prompt, response = self._split(self._texts[id(exchange.prompt)], joined_text(exchange.response))
+        chat = self._prompts.setdefault(prompt, [{"role": "user", "content": prompt}])
+        return Exchange(chat, _as_reply(response)), tuple(self._notices)
 
     def _split(self, prompt: str, response: str) -> tuple[str, str]:
         if (start := self._find_marker(prompt, response)) is None:
             if self._needs_split and self._marker and self._marker in response:
-                self.notices[_MARKER_SCORED] = None
+                self._notices.append(_MARKER_SCORED)
             return self._without_template(prompt, response)
         end = start + len(self._marker)
         if not self._renders_again:
@@ -85,7 +77,7 @@ class ReplyFinder:
             reply = drop_reasoning(_as_reply(reply))[0]["content"]
         if pieces.has_special(reply):  # An agent's rollout has turns in it, which are rendered already.
             return self._marker + reply + ending
-        self.notices |= dict.fromkeys(self._guard.check_response([], _as_reply(reply)))
+        self._notices += self._guard.check_response([], _as_reply(reply))
         return template.after_prompt(_as_reply(reply))
 
     def _without_template(self, prompt: str, response: str) -> tuple[str, str]:
