@@ -34,15 +34,8 @@ def rehearse(triton_device, tmp_path, monkeypatch):
     return lambda name: list(stage.run(next(job for job in JOBS if job.name == name), CPU))
 
 
-REHEARSED = [
-    *("rewards qwen3 DPO", "generating two-models", "generating critique", "memory", "kernels mpnet-base"),
-    *("paths judge", "paths process", "paths hybrid", "speed judge", "roofline"),
-    *("branches Qwen3-0.6B", "branches Llama-3.1-8B"),
-]
-
-
-@pytest.mark.parametrize("name", REHEARSED)
-def test_a_job_checks_something_and_passes_in_a_rehearsal(name, rehearse):
+@pytest.mark.parametrize("name", [job.name for job in JOBS])
+def test_every_job_checks_something_and_passes_in_a_rehearsal(name, rehearse):
     rows = rehearse(name)
     assert any(row.is_check for row in rows)
     assert [row for row in rows if row.verdict == "FAIL"] == []

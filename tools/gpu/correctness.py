@@ -81,7 +81,7 @@ def _score_on_graphs(reward: Any, job: Any, device: torch.device) -> Any:
 def _check_reward(name: str, folders: list[Path], implicit: bool, device: torch.device) -> Iterator[Row]:
     # On a GPU the job is several steps long, so that steps overlap.
     job = tiny.candidates(0, 24, 4, 300, 150) if device.type == "cuda" else tiny.candidates(prompts=2, prompt_words=8)
-    sequences = PeerTokenizer(tiny.make_tokenizer()).encode(job[0], job[1], find_start=True)
+    sequences = PeerTokenizer(Checkpoint(folders[0]).tokenizer).encode(job[0], job[1], find_start=True)
     summed_tokens = [tokens.response_length if len(folders) == 2 else 1 for tokens in sequences]
     reference = (folders[1] if len(folders) == 2 else "none") if implicit else None
 
