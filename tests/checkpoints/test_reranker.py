@@ -6,7 +6,7 @@ from sentence_transformers import CrossEncoder
 
 import sidebranch
 from bench import tiny
-from sidebranch import InputError, ModelError
+from sidebranch import ModelError
 from sidebranch.benchmark.check import check_model
 
 QUERY, DOCUMENTS = "the river ?", ["a stone", "seven blue <think>a</think> 42", ""]
@@ -46,8 +46,8 @@ def test_qwen3_reranker_is_told_by_its_name_and_read_as_on_its_card(is_tied, tmp
     assert next(check_model({"model": folder})).holds
     chat = [{"role": "system", "content": "Find stones"}, {"role": "user", "content": QUERY}]
     assert reward.score(chat, DOCUMENTS) == expected("Find stones")
-    with pytest.raises(InputError, match="leaves out its tool calls"):
-        reward.score(QUERY, [[{"role": "assistant", "tool_calls": [{"function": {"name": "depth"}}]}]])
+    [called] = reward.explain(QUERY, [[{"role": "assistant", "tool_calls": [{"function": {"name": "depth"}}]}]])
+    assert '<Document>: <tool_call>{"name": "depth"}</tool_call>' in tokenizer.decode(called.token_ids["reward"])
     with pytest.warns(UserWarning, match="truncated"):
         [cut] = sidebranch.load(folder, max_length=400, overflow="truncate").explain(QUERY, ["stone " * 900])
     assert tokenizer.decode(cut.token_ids["reward"]).endswith("</think>\n\n")

@@ -103,7 +103,6 @@ def test_a_column_of_the_wrong_length_is_named(reward):
         ({"max_length": 0}, "positive"),
         ({"memory_limit": "lots"}, "memory_limit"),
         ({"overflow": "drop"}, "error, truncate"),
-        ({"overflow": "truncate", "templated": True}, "cannot be truncated"),
         ({"chat_template": "template.jinja"}, "Jinja text"),
         ({"chat_template": "User: {{ prompt }} Assistant: {{ response }}"}, "leaves the response out"),
         ({"chat_template": "{% for"}, "chat template failed"),

@@ -178,12 +178,9 @@ def test_a_thread_that_cannot_start_fails_the_call_and_not_the_next(allowed, che
 
 
 def test_a_prompt_that_fits_only_once_a_response_follows_is_scored(checkpoint):
-    """Mistral's template writes the system message only in a last user turn."""
-    template = "{% for m in messages if m.role != 'system' or add_generation_prompt %}{{ m.content }} {% endfor %}"
+    template = "{% for m in messages %}{{ m.content }} {% endfor %}{{ 'stone ' * 300 if add_generation_prompt }}"
     reward = sidebranch.load(checkpoint(), chat_template=template, max_length=50)
-    prompt = [{"role": "system", "content": "stone " * 300}, *chat("river?")]
-    with pytest.warns(UserWarning, match="leaves out a prompt's system message"):
-        np.testing.assert_allclose(reward.score(prompt, ["yes"]), reward.score("river?", ["yes"]), atol=1e-5)
+    assert len(set(reward.score("river?", ["yes", "no"]))) == 2
 
 
 def test_a_prompt_with_one_response_is_not_rendered_alone_and_is_still_cached(checkpoint, monkeypatch):

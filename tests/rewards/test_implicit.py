@@ -52,14 +52,12 @@ def test_the_shorter_context_of_the_two_is_the_limit(checkpoint):
         reward.score("a", ["a " * 200])
 
 
-def test_a_template_that_moves_the_prompt_is_warned_of(checkpoint, recwarn):
+def test_a_system_text_that_the_template_moves_is_read_and_not_scored(checkpoint):
     """Like Mistral's, this template puts the system message in the last turn, and only if that is the user's."""
     template = (
         "{% for m in messages if m.role != 'system' %}<|im_start|>{% if loop.last and m.role == 'user' "
         "and messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}{{ m.content }}<|im_end|>{% endfor %}"
     )
     reward = sidebranch.load(checkpoint(head=False), reference="none", chat_template=template)
-    reward.score(PROMPTS[0], ["yes"])
-    assert not [warning for warning in recwarn if "prompt" in str(warning.message)]
-    with pytest.warns(UserWarning, match="part of the prompt is scored as response"):
-        reward.score([{"role": "system", "content": "quickly"}, {"role": "user", "content": PROMPTS[0]}], ["yes"])
+    chat = [{"role": "system", "content": "quickly"}, {"role": "user", "content": PROMPTS[0]}]
+    assert reward.score(chat, ["yes"]) == pytest.approx(reward.score(f"quickly\n\n{PROMPTS[0]}", ["yes"]), abs=1e-5)

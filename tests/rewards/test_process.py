@@ -123,8 +123,7 @@ def test_reasoning_is_read_unless_it_is_dropped(load):
     response = {"role": "assistant", "content": "yes", "reasoning_content": "a\nb"}
     assert len(values_of(load("trl"), [[response]])[0]) == 3
     assert values_of(load("trl", reasoning="drop"), [[response]]) == values_of(load("trl"), ["yes"])
-    with pytest.raises(InputError, match="response 0: has several turns or a tool call"):
-        load("trl").score(PROBLEM, [[response | {"tool_calls": [{"name": "f", "arguments": {}}]}]])
+    assert len(values_of(load("trl"), [[response | {"tool_calls": [{"name": "f", "arguments": {}}]}]])[0]) == 4
 
 
 @pytest.mark.parametrize(

@@ -173,7 +173,7 @@ def test_a_bad_request_gets_a_4xx_that_names_the_cause(serve, scalar):
         ("/v1/score", deep, 400, "nested too deeply"),
         ("/v1/score", "[" * 100_000, 400, "parsing the body"),
         ("/classify", {"input": [1, 2]}, 400, "token ids are not taken"),
-        ("/classify", {"input": "stone " * 9000}, 400, "never truncated"),
+        ("/classify", {"input": "stone " * 9000}, 400, "pass --overflow truncate"),
         ("/classify", {"input": "a", "truncate_prompt_tokens": 5}, 400, "truncate_prompt_tokens is not supported"),
         ("/classify", {"messages": CHATS[0][:1]}, 400, "end in an assistant turn"),
         ("/pooling", {"input": "a", "task": "embed"}, 400, "task: Input should be 'classify'"),
@@ -200,9 +200,9 @@ def test_a_gap_is_null_only_if_the_request_allows_it(serve):
 
 
 def test_warnings_reach_every_caller(serve, scalar):
-    server, tools = serve(scalar), [{"function": {"name": "tide"}}]
+    server, tools = serve(scalar), ["a hammer"]
     [warning] = server.json("/v1/score", {"prompts": "a", "responses": ["b"], "tools": tools})["warnings"]
-    assert "'tools' is left out" in warning
+    assert "'tools' holds no tool schemas" in warning
     with pytest.warns(UserWarning, match=warning):
         sidebranch.load(server.url).score("a", ["b"], columns={"tools": [tools]})
     assert server.json("/v1/score", {"prompts": "a", "responses": ["b"]})["warnings"] == []

@@ -16,6 +16,7 @@ from sidebranch.text.chats import TextForm
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.reasoning import drop_reasoning
 from sidebranch.text.template import Template
+from sidebranch.text.variables import read_variables
 from tests import reference
 from tests.text.test_published_templates import FOLDER, QUESTION, TOOLS, call, reply
 
@@ -117,13 +118,26 @@ def test_tools_and_variables_cannot_forge_a_turn(load):
     assert ends(tiny.END) == ends("a") == 0
 
 
-@pytest.mark.parametrize(("name", "tools"), [("qwen3", "a hammer"), ("qwen3", ["saw"]), ("smollm2", TOOLS)])
-def test_tools_that_cannot_be_rendered_are_left_out_with_one_warning(name, tools, load):
-    reward = load(name)
+@pytest.mark.parametrize("tools", ["a hammer", ["saw"], '["saw"]', 3])
+def test_a_column_of_tools_that_holds_no_schemas_is_left_out_with_one_warning(tools, load):
+    reward = load("qwen3")
     with pytest.warns(UserWarning, match="'tools'.* left out") as caught:
         found = [ids_read(reward, QUESTION, ["Noon."] * 2, tools=[tools] * 2) for _ in range(2)]
     assert len(caught) == 1
-    assert found == [[expected(name, QUESTION + reply("Noon."))] * 2] * 2
+    assert found == [[expected("qwen3", QUESTION + reply("Noon."))] * 2] * 2
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [json.dumps(TOOLS)[:-9], "[", str(TOOLS), f"Use {json.dumps(TOOLS)}", [json.dumps(TOOLS[0])[:-2]], [*TOOLS, {}]],
+)
+def test_damaged_tools_are_refused(tools):
+    with pytest.raises(InputError, match=r"^tools: "):
+        read_variables(tools, None)
+
+
+def test_one_schema_needs_no_list():
+    assert read_variables(json.dumps(TOOLS[0]), None) == ({"tools": TOOLS}, None)
 
 
 def test_a_template_that_prints_the_date_gets_a_fixed_one_unless_one_is_given(load, folder):
@@ -139,11 +153,6 @@ def test_a_template_that_prints_the_date_gets_a_fixed_one_unless_one_is_given(lo
 @pytest.mark.parametrize(
     ("written", "response", "cause"),
     [
-        ("m.content", CALL, "tool calls.*'trains'"),
-        ("m.content ~ (m.tool_calls[0].function.name if m.tool_calls)", CALL, "tool calls.*'town'"),
-        ("m.content ~ (m.tool_calls[0] if m.tool_calls)", reply("", tool_calls=call({}) * 2), "tool calls"),
-        ("m.tool_calls or m.content", reply("I will look.", tool_calls=call({})), "text.*'I will look.'"),
-        ("m.content if m.role != 'tool'", [*reply("a"), {"role": "tool", "content": "12:04"}], "tool message"),
         ("m.content[:60]", "stone " * 20, "its text"),
         ("m.content.split('###')[-1]", "First this. ### Then that.", "its text"),
     ],
@@ -152,6 +161,26 @@ def test_a_template_that_loses_part_of_a_response_is_refused(written, response, 
     reward = sidebranch.load(folder, chat_template=tiny.CHAT_TEMPLATE.replace("m.content", written))
     with pytest.raises(InputError, match=f"response 1: the chat template leaves out .*{cause}.* would tie"):
         reward.score("a", ["b", response])
+
+
+@pytest.mark.parametrize(
+    ("written", "response", "text"),
+    [
+        ("m.content", CALL, '<tool_call>{"name": "trains", "arguments": {"town": "Ely"}}</tool_call><|im_end|>'),
+        ("m.content ~ (m.tool_calls[0].function.name if m.tool_calls)", CALL, '{"town": "Ely"}}</tool_call>'),
+        ("m.content ~ (m.tool_calls[0] if m.tool_calls)", reply("", tool_calls=call({}) * 2), "call>\n<tool_call>"),
+        ("m.tool_calls or m.content", reply("I will look.", tool_calls=call({})), "I will look.\n<tool_call>"),
+        (
+            "m.content if m.role != 'tool'",
+            [*reply("a"), {"role": "tool", "content": "12:04"}],
+            "user\n<tool_response>\n12:04\n</tool_response><|im_end|>",
+        ),
+        ("raise_exception('no') if 'Ely' in m.tool_calls | string else m.tool_calls or m.content", CALL, "<tool_call>"),
+    ],
+)
+def test_a_call_or_result_that_a_template_loses_or_refuses_is_written_as_text(written, response, text, folder):
+    reward = sidebranch.load(folder, chat_template=tiny.CHAT_TEMPLATE.replace("m.content", written))
+    assert text in tiny.make_tokenizer().decode(ids_read(reward, "a", ["b", response])[1])
 
 
 @pytest.mark.parametrize("written", ["m.content | trim", "m.content | tojson", "m.content | upper", "m.content | e"])

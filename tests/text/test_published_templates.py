@@ -1,4 +1,4 @@
-"""Each chat template that TRL ships, on each shape of chat: transformers' ids, or else a refusal or a warning."""
+"""Each chat template that TRL ships, on each shape of chat: transformers' ids, unless those lose a part."""
 
 import json
 from datetime import datetime
@@ -9,7 +9,6 @@ import pytest
 from transformers.utils import chat_template_utils
 
 from bench import tiny
-from sidebranch import InputError
 from sidebranch.rewards.call import make_call
 from sidebranch.text.encoding import ChatEncoder, find_notices
 from sidebranch.text.template import Template
@@ -84,28 +83,17 @@ def test_a_published_template_gives_transformers_ids_and_never_a_silent_tie(name
         with monkeypatch.context() as patch:
             patch.setattr(chat_template_utils, "datetime", FixedDate)
             expected = [list(expected_ids(tokenizer, forms, tools, name in ONLY_PARTS)) for forms in clean]
-            without_tools = list(expected_ids(tokenizer, clean[0], None, name in ONLY_PARTS))
         is_written = any(towns[0] in tokenizer.decode(ids) for ids in expected[0])
-        try:
-            encoded = encoder.encode(make_call([], QUESTION, given, {"tools": [tools] * 2}).exchanges)
-        except InputError:
-            assert not is_written, shape
-            assert shape == "tool calls" or not expected[0], shape
-            continue
+        has_schemas = not tools or any("Departures." in tokenizer.decode(ids) for ids in expected[0])
+        encoded = encoder.encode(make_call([], QUESTION, given, {"tools": [tools] * 2}).exchanges)
         first, second = (sequence.ids.tolist() for sequence in encoded)
-        assert first in expected[0], shape
-        assert second in expected[1], shape
-        assert (first != second) == is_written, shape
-        assert is_written or "reasoning" in shape, shape
+        if has_schemas and (is_written or "reasoning" in shape):
+            assert first in expected[0], shape
+            assert second in expected[1], shape
+        assert (first != second) == (is_written or "reasoning" not in shape), shape
+        assert ("Departures." in tokenizer.decode(first)) == bool(tools), shape
         notices = " ".join(find_notices(encoded))
-        assert ("leaves out a response's reasoning" in notices) == (not is_written), shape
-        assert ("the column 'tools' is left out" in notices) == bool(tools and first in without_tools), shape
-
-
-def test_arguments_that_are_not_json_are_named_where_a_template_takes_only_objects():
-    encoder = ChatEncoder(Template(tiny.make_tokenizer((FOLDER / "glm4moe.jinja").read_text())), 30_000, False)
-    with pytest.raises(InputError, match=r"response 1: .*arguments are not a JSON object"):
-        encoder.encode(make_call([], QUESTION, ["a", reply("", tool_calls=call('{"town": "Ab'))], None).exchanges)
+        assert ("leaves out a response's reasoning" in notices) == (first == second), shape
 
 
 def test_schemas_that_take_most_of_max_length_leave_a_chat_that_fits_whole():

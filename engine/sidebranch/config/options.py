@@ -136,10 +136,6 @@ class Options(_Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "chat_template_kwargs", self.chat_template_kwargs or None)  # One form means none.
-        if self.templated and self.overflow == "truncate":
-            raise InputError(
-                "templated text cannot be truncated: nothing tells the template's own tokens from the rest"
-            )
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,14 @@ from functools import cached_property, partial
 
 from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints, common_prefix
-from sidebranch.rows import Rows, all_good, each, together
+from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, good, together
 from sidebranch.text.chats import Chat, Exchange, TextForm, count_characters, joined_text
 from sidebranch.text.guard import Guard
 from sidebranch.text.reasoning import drop_reasoning, opens_reasoning
+from sidebranch.text.splitting import Splitter
 from sidebranch.text.template import Template
 from sidebranch.text.templated import ReplyFinder
+from sidebranch.text.templated_cuts import TemplatedCutter
 from sidebranch.text.tokenizing import Pieces
 from sidebranch.text.truncation import (
     CHARACTERS_PER_TOKEN,
@@ -22,13 +24,14 @@ from sidebranch.text.truncation import (
     Truncation,
     fit_prompt,
     fit_response,
+    prompt_room,
 )
 
 # This much is tokenised together. It bounds the text that is held at once.
 _BATCH, _BATCH_CHARACTERS = 256, 1 << 19
 _REPEAT_DISCOUNT = 8  # A repeated prompt is rendered again but not tokenised, which is this much cheaper.
-_EMPTY_RESPONSE = [{"role": "assistant", "content": ""}]
-TOOLS_IGNORED = "the model has no chat template that writes tools, so the column 'tools' is left out"
+# A prompt is at fault if neither of these can follow it. Some templates refuse an empty response.
+TRIAL_RESPONSES = [[{"role": "assistant", "content": text}] for text in ("", "a")]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,7 +39,7 @@ class Encoded:
     exchange: Exchange  # This is what the model reads: it may be cut, or lack its reasoning.
     ids: Ints  # of the whole chat
     is_cut: bool = False
-    prompt_length: int = 0  # This is the common prefix with the prompt alone, rendered for generation.
+    prompt_length: int = 0  # The response's tokens start here. Without `needs_split`, this is only a guess.
     prompt_rest: int = 0  # The prompt has this many more tokens when it stands alone.
     notices: tuple[str, ...] = ()  # These are warnings about this row's rendering.
 
@@ -45,6 +48,7 @@ class Encoded:
 class _Prompt:
     chat: Chat
     escaped: Chat
+    text: str
     ids: Ints | None  # None means that it is too large to be worth tokenising.
 
 
@@ -74,7 +78,7 @@ class ChatEncoder:
         """Returns the encoder for a call whose texts have that form."""
         if form is TextForm.CHAT:
             return self
-        return replace(self, template=self._for_templated, truncate=False, reads_rollouts=form is TextForm.ROLLOUT)
+        return replace(self, template=self._for_templated, reads_rollouts=form is TextForm.ROLLOUT)
 
     def encode(self, exchanges: Rows[Exchange], known: Pieces | None = None) -> list[Encoded]:
         return all_good(self.encode_rows(exchanges, known))
@@ -90,7 +94,10 @@ class ChatEncoder:
     def _encode_templated(self, given: Rows[Exchange], known: Pieces) -> list[Encoded | RowError]:
         finder = ReplyFinder(self.template, self.reads_rollouts, self.drops_reasoning, self.needs_split)
         found = each(finder.read, given)
-        encoded = self._encode_chats(each(lambda pair: pair[0], found), known)
+        exchanges = each(lambda pair: pair[0], found)
+        encoded = self._encode_chats(exchanges, known)
+        if self.truncate:
+            encoded = self._cut_templated(exchanges, encoded, known)
         for index, (exchange, pair, row) in enumerate(zip(given, found, encoded, strict=True)):
             if isinstance(exchange, RowError) or isinstance(pair, RowError):
                 continue
@@ -99,6 +106,19 @@ class ChatEncoder:
             elif _may_hold_response(pair[0].prompt, exchange):
                 encoded[index] = RowError(row.cause)
         return encoded
+
+    def _cut_templated(
+        self, exchanges: Rows[Exchange], whole: Rows[Encoded], known: Pieces
+    ) -> list[Encoded | RowError]:
+        """`whole` has each exchange as it is encoded uncut. Those that are too long are cut, and encoded again."""
+        limit = self.max_length - self.reserved
+        cutter = TemplatedCutter(self.template, limit, known)
+        long = [at for at, row in enumerate(whole) if isinstance(row, RowError) or len(row.ids) > prompt_room(limit)]
+        cut = zip(long, each(cutter.cut, [exchanges[at] for at in long]), strict=True)
+        changed = {at: exchange for at, exchange in cut if exchange is not exchanges[at]}
+        again = each(partial(replace, is_cut=True), self._encode_chats(list(changed.values()), known))
+        encoded = dict(zip(changed, again, strict=True))
+        return [encoded.get(at, row) for at, row in enumerate(whole)]
 
     def _encode_chats(self, exchanges: Rows[Exchange], known: Pieces) -> list[Encoded | RowError]:
         encoded: dict[int, Encoded | RowError] = {}
@@ -111,10 +131,7 @@ class ChatEncoder:
         for group in groups.values():
             members = list(group.values())
             template = self.template.with_variables(members[0].variables)
-            rows = _Encoding(self, template, known).encode(members)
-            if template.drops_tools:
-                rows = each(lambda row: _with_notices(row, (TOOLS_IGNORED,)), rows)
-            encoded |= zip(group, rows, strict=True)
+            encoded |= zip(group, _Encoding(self, template, known).encode(members), strict=True)
         return [encoded[index] for index in range(len(exchanges))]
 
     @cached_property
@@ -132,10 +149,12 @@ class _Encoding:
 
     def __init__(self, encoder: ChatEncoder, template: Template, known: Pieces) -> None:
         self._encoder, self._template, self._known = encoder, template, known
-        self._limit, self._truncate = encoder.max_length - encoder.reserved, encoder.truncate
+        self._limit = encoder.max_length - encoder.reserved
+        self._truncate = encoder.truncate and not template.is_templated
         self._guard = encoder.guard if template is encoder.template else _make_guard(template)
         self._prompts: dict[int, _Prompt | RowError] = {}  # by the id of the chat that was given
-        self._notices: dict[_Prompt, tuple[str, ...]] = {}
+        self._notices: dict[_Prompt, tuple[str, ...]] = {}  # These prompts were checked before a response of one turn.
+        self._splitters: dict[_Prompt, Splitter] = {}
         self._prompt_errors: dict[_Prompt, RowError | None] = {}
 
     def encode(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
@@ -164,7 +183,7 @@ class _Encoding:
             if ids is None or len(ids) > self._limit:
                 raise self._too_long(ids, is_prompt_alone=False)
             notices = self._guard.check_response(*chat, text) + self._guard.check_prompt(*chat, text)
-            return Encoded(exchange, ids, False, self._template.guess_prompt_length(ids), 0, notices)
+            return Encoded(exchange, ids, False, self._template.guess_prompt_length(ids), notices=notices)
 
         escape = self._template.escape
         chats = [(escape(exchange.prompt), escape(exchange.response)) for exchange in exchanges]
@@ -180,22 +199,23 @@ class _Encoding:
         for key, row in zip(new, self._encode_prompts(list(new.values())), strict=True):
             self._prompts[key] = _as_data_error(row) if isinstance(row, RowError) else row
         prompts = [self._prompts[id(exchange.prompt)] for exchange in exchanges]
+        return [
+            (self._prompt_error(prompt) or row) if isinstance(row, RowError) and isinstance(prompt, _Prompt) else row
+            for prompt, row in zip(prompts, self._encode_responses(prompts, exchanges), strict=True)
+        ]
+
+    def _encode_responses(self, prompts: Rows[_Prompt], exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
         known = ChainMap({}, self._known)
         responses = each(lambda _, exchange: self._template.escape(exchange.response), prompts, exchanges)
         chats = each(lambda prompt, response: [*prompt.escaped, *response], prompts, responses)
         texts = together(self._template.render_rows, chats)
-        rows = each(
-            partial(self._fit, known), prompts, exchanges, responses, texts, self._tokenise(texts, False, known)
-        )
-        return [
-            (self._prompt_error(prompt) or row) if isinstance(row, RowError) and isinstance(prompt, _Prompt) else row
-            for prompt, row in zip(prompts, rows, strict=True)
-        ]
+        sequences = self._tokenise(texts, False, known)
+        return each(partial(self._fit, known), prompts, exchanges, responses, texts, sequences)
 
     def _encode_prompts(self, given: list[Chat]) -> list[_Prompt | RowError]:
         """A long prompt is cut whatever the response, so that all its candidates see the same one."""
         template, known = self._template, self._known
-        limit = self._limit * 3 // 4
+        limit = prompt_room(self._limit)
 
         def cut(chat: Chat) -> Chat:
             with suppress(InputError):
@@ -206,7 +226,7 @@ class _Encoding:
         def encode(chats: Rows[Chat]) -> list[_Prompt | RowError]:
             escaped = each(template.escape, chats)
             texts = together(partial(template.render_rows, is_prompt=True), escaped)
-            return each(_Prompt, chats, escaped, self._tokenise(texts, True, known))
+            return each(_Prompt, chats, escaped, texts, self._tokenise(texts, True, known))
 
         def fit(prompt: _Prompt) -> _Prompt | RowError:
             if self._truncate:
@@ -220,16 +240,14 @@ class _Encoding:
         return each(fit, encode(each(lambda chat: cut(chat) if count_characters(chat) > most else chat, given)))
 
     def _prompt_error(self, prompt: _Prompt) -> RowError | None:
-        """Returns the error that the prompt has even with an empty response, which no policy could avoid."""
+        """Returns the error that the prompt has even with the plainest responses, which no policy could avoid."""
         if prompt not in self._prompt_errors:
-            texts = self._template.render_rows([[*prompt.escaped, *_EMPTY_RESPONSE]])
-            [ids] = self._tokenise(texts, False, self._known)
-            error: InputError | None = None
-            if isinstance(ids, RowError):
-                error = ids
-            elif prompt.ids is None or not _fits(ids, self._limit):
-                error = self._too_long(ids if _fits(prompt.ids, self._limit) else prompt.ids, is_prompt_alone=True)
-            self._prompt_errors[prompt] = None if error is None else _as_data_error(error)
+            trials = [Exchange(prompt.chat, response) for response in TRIAL_RESPONSES]
+            rows = self._encode_responses([prompt] * len(trials), trials)
+            error = None if good(rows) else first_error(rows)
+            if error and not _fits(prompt.ids, self._limit):
+                error = as_row_error(self._too_long(prompt.ids, is_prompt_alone=True))
+            self._prompt_errors[prompt] = error and _as_data_error(error)
         return self._prompt_errors[prompt]
 
     def _fit(
@@ -245,14 +263,23 @@ class _Encoding:
             raise self._too_long(ids, is_prompt_alone=False)
         if not len(ids):
             raise InputError("neither it nor its prompt has any tokens")
-        notices = self._guard.check_response(prompt.escaped, escaped, text)
-        if prompt not in self._notices:
-            self._notices[prompt] = self._guard.check_prompt(prompt.escaped, escaped, text)
-        notices += self._notices[prompt]
+        notices = self._guard.check_response(prompt.escaped, escaped, text) + self._check_prompt(prompt, escaped, text)
         is_cut = prompt.chat is not given.prompt or response is not given.response
         exchange = Exchange(prompt.chat, response, given.variables) if is_cut else given
-        shared = common_prefix(prompt.ids, ids)
-        return Encoded(exchange, ids, is_cut, shared, len(prompt.ids) - shared, notices)
+        if not self._encoder.needs_split:
+            return Encoded(exchange, ids, is_cut, common_prefix(prompt.ids, ids), notices=notices)
+        if prompt not in self._splitters:
+            self._splitters[prompt] = Splitter(self._template, prompt.escaped, prompt.text, prompt.ids)
+        start = self._splitters[prompt].find_start(escaped, text, ids, known)
+        return Encoded(exchange, ids, is_cut, start, notices=notices)
+
+    def _check_prompt(self, prompt: _Prompt, response: Chat, text: str) -> tuple[str, ...]:
+        """A template treats a prompt alike before every response of one turn, so one check serves those."""
+        if len(response) > 1:
+            return self._guard.check_prompt(prompt.escaped, response, text)
+        if prompt not in self._notices:
+            self._notices[prompt] = self._guard.check_prompt(prompt.escaped, response, text)
+        return self._notices[prompt]
 
     def _tokenise(self, texts: Rows[str], is_prompt: bool, known: Pieces) -> list[Ints | RowError | None]:
         most = self._encoder.max_length * CHARACTERS_PER_TOKEN
@@ -270,8 +297,7 @@ class _Encoding:
         )
         size = f"over {CHARACTERS_PER_TOKEN} characters for each allowed token" if ids is None else f"{len(ids)} tokens"
         more = f", and instructions and generated text may add {reserved}" if reserved else ""
-        remedy = "shorten it, since templated text is never truncated" if self._template.is_templated else REMEDY
-        return InputError(f"{subject} {size}{more}, but max_length is {self._encoder.max_length}; {remedy}")
+        return InputError(f"{subject} {size}{more}, but max_length is {self._encoder.max_length}; {REMEDY}")
 
 
 def _as_data_error(error: InputError) -> RowError:

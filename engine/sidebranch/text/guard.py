@@ -12,13 +12,12 @@ from typing import Any
 
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat
-from sidebranch.text.messages import REASONING, Message, function_of, is_plain, with_function
+from sidebranch.text.messages import CALL_LABELS, REASONING, Message, function_of, is_plain, with_function
 from sidebranch.text.reasoning import CLOSING, OPENING
 
 _SECRET = str(secrets.randbits(64))  # Digits survive whatever filter a template applies.
 _MARK = re.compile(rf"{_SECRET}(\d{{9}})")
 _THINK = re.compile(f"({OPENING}|{CLOSING})")
-_CALL_LABELS = ("id", "call_id", "type", "index")  # These name a call, and are no part of what the policy chose.
 _LONGEST_ENDING = 256  # This many characters may follow a response in its rendering.
 _ITS_REASONING, _ITS_CALLS = "reasoning", "tool calls"
 _NULL_ARGUMENT = (
@@ -58,17 +57,26 @@ class Guard:
                 )
         self._writes_text |= is_simple and bool(marks.parts)
         hidden = f"{self._reader} leaves out a response's reasoning, so that is not scored"
-        return (hidden,) * bool(lost) + (_NULL_ARGUMENT,) * marks.has_null
+        return ((hidden,) if lost else ()) + marks.notices
 
     def check_prompt(self, prompt: Chat, response: Chat, rendered: str = "") -> tuple[str, ...]:
-        """Warns of what a prompt loses. Most templates leave out the reasoning of earlier turns, by design."""
-        if _is_written(prompt, rendered):
+        """Refuses a prompt that loses a part. Most templates leave out the reasoning of earlier turns, by design."""
+        # A response that repeats a lost text must not pass for it.
+        if _has_texts(prompt, rendered, len(rendered) - sum(len(turn["content"].strip()) for turn in response)):
             return ()
         marks = _Marks(prompt)
-        lost = self._find_lost([*marks.chat, *response], marks, lambda: [*prompt, *response])
-        names = dict.fromkeys(part.name for part in lost if part.name != _ITS_REASONING)
-        warnings = [f"{self._reader} leaves out a prompt's {name}, so the model does not see it" for name in names]
-        return (*warnings, *[_NULL_ARGUMENT] * marks.has_null)
+        for part in self._find_lost([*marks.chat, *response], marks, lambda: [*prompt, *response]):
+            if part.name != _ITS_REASONING:
+                raise InputError(
+                    f"{self._reader} leaves out its prompt's {part.name}, or some of that ({part.text[:40]!r}), so the "
+                    "model would not see it; give a chat_template that writes it, or rewrite the prompt"
+                )
+        return marks.notices
+
+    def is_written(self, chat: Chat) -> bool:
+        """Says whether every part but the reasoning is written. It raises if the template refuses the chat."""
+        marks = _Marks(chat)
+        return all(part.name == _ITS_REASONING for part in self._find_lost(marks.chat, marks, lambda: chat))
 
     def _find_lost(self, marked: Chat, marks: "_Marks", unmarked: Callable[[], Chat]) -> list[_Part]:
         try:
@@ -89,7 +97,7 @@ class _Marks:
 
     def __init__(self, chat: Chat) -> None:
         self.parts: list[_Part] = []
-        self.has_null = False
+        self.notices: tuple[str, ...] = ()
         self.chat = [self._mark_turn(turn, number) for number, turn in enumerate(chat)]
 
     def _mark_turn(self, turn: Message, number: int) -> Message:
@@ -118,7 +126,7 @@ class _Marks:
     def _mark_call(self, call: Mapping[str, Any]) -> Mapping[str, Any]:
         function = function_of(call)
         return with_function(
-            call, {key: value if key in _CALL_LABELS else self._mark_value(value) for key, value in function.items()}
+            call, {key: value if key in CALL_LABELS else self._mark_value(value) for key, value in function.items()}
         )
 
     def _mark_value(self, value: Any) -> Any:
@@ -126,7 +134,8 @@ class _Marks:
             return {self._mark(str(key), _ITS_CALLS): self._mark_value(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self._mark_value, value))
-        self.has_null |= value is None
+        if value is None:
+            self.notices = (_NULL_ARGUMENT,)
         return self._mark(str(value), _ITS_CALLS)
 
     def _mark(self, text: str, name: str) -> str:
@@ -138,11 +147,14 @@ class _Marks:
         return f"{text[:start]}{_SECRET}{number:09}{inner}{_SECRET}{number + 1:09}{text[start + len(inner) :]}"
 
 
-def _is_written(chat: Chat, rendered: str) -> bool:
-    """Says whether the chat is only texts, which the rendering has in their order."""
+def _has_texts(chat: Chat, rendered: str, end: int) -> bool:
+    """Says whether the chat is only texts, which the rendering has in their order before `end`."""
     position = 0
     for turn in chat:
-        if "tool_calls" in turn or (position := rendered.find(text := turn["content"].strip(), position)) < 0:
+        if (
+            "tool_calls" in turn
+            or (position := rendered.find(text := turn["content"].strip(), position, max(end, 0))) < 0
+        ):
             return False
         position += len(text)
     return True

@@ -17,6 +17,7 @@ Message = Mapping[str, Any]
 
 REASONING = "reasoning_content"
 REASONING_FIELDS = (REASONING, "reasoning", "thinking")
+CALL_LABELS = ("id", "call_id", "type", "index")  # These name a call, and are no part of what the policy chose.
 _DEEPEST = 64
 # For each type of content part, this has the key of its text, and the field that the text joins.
 _PARTS = {

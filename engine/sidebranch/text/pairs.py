@@ -10,11 +10,12 @@ from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints
 from sidebranch.rows import Rows, all_good, each, together
 from sidebranch.text.chats import Chat, Exchange, TextForm, well_formed
-from sidebranch.text.encoding import TOOLS_IGNORED, ChatEncoder, Encoded, without_reasoning
+from sidebranch.text.encoding import ChatEncoder, Encoded, without_reasoning
 from sidebranch.text.framing import Frame, plain_tokenizer
 from sidebranch.text.guard import Guard
 from sidebranch.text.template import Template
-from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY
+from sidebranch.text.tool_text import plain_turns
+from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, prompt_room
 
 _BATCH, _BATCH_CHARACTERS = 256, 1 << 19
 
@@ -44,33 +45,30 @@ class PairEncoder:
 
     def _encode(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
         characters, guard = self.max_length * CHARACTERS_PER_TOKEN, Guard(_joined, "a pair of texts")
-        prompts = {id(exchange.prompt): exchange.prompt for exchange in exchanges}
-        texts = {key: _joined(chat) for key, chat in prompts.items()}
-        prompt_notices = {key: guard.check_prompt(chat, [], texts[key]) for key, chat in prompts.items()}
-        prompt_ids: dict[int, Ints] = {}
+        prompts = {_prompt_key(exchange): exchange for exchange in exchanges}
+        texts = {key: _joined(first.prompt, first.variables.get("tools")) for key, first in prompts.items()}
+        prompt_ids: dict[tuple[int, int], Ints] = {}
 
         def encode(exchange: Exchange, response: str, ids: Ints) -> Encoded:
-            key = id(exchange.prompt)
+            key = _prompt_key(exchange)
             keys, is_cut = self._fit(prompt_ids[key], ids)
             is_cut |= max(len(texts[key]), len(response)) > characters
             if is_cut and not self._truncate:
                 is_prompt = len(texts[key]) > characters or len(prompt_ids[key]) + self._frame.length > self.max_length
                 cause = f"with its prompt it is longer than max_length, {self.max_length}; {REMEDY}"
                 raise RowError(cause, Fault.DATA if is_prompt else Fault.RESPONSE)
-            notices = guard.check_response([], exchange.response, response) + prompt_notices[key]
-            if "tools" in exchange.variables:
-                notices += (TOOLS_IGNORED,)
-            return Encoded(exchange, keys, is_cut, notices=notices)
+            return Encoded(exchange, keys, is_cut, notices=guard.check_response([], exchange.response, response))
 
         encoded: list[Encoded | RowError] = []
         while batch := exchanges[len(encoded) : len(encoded) + _BATCH]:
             responses, size = [], 0
             for exchange in batch:
                 responses.append(_joined(exchange.response))
-                if (size := size + len(responses[-1]) + min(len(texts[id(exchange.prompt)]), 1024)) > _BATCH_CHARACTERS:
+                size += len(responses[-1]) + min(len(texts[_prompt_key(exchange)]), 1024)
+                if size > _BATCH_CHARACTERS:
                     break
             batch = batch[: len(responses)]
-            new = {id(exchange.prompt) for exchange in batch} - prompt_ids.keys()
+            new = set(map(_prompt_key, batch)) - prompt_ids.keys()
             prompt_ids |= zip(new, self._tokenise(texts[key][-characters:] for key in new), strict=True)
             encoded += each(encode, batch, responses, self._tokenise(response[:characters] for response in responses))
         return encoded
@@ -78,7 +76,9 @@ class PairEncoder:
     @cached_property
     def _for_templated(self) -> ChatEncoder:
         template = Template(self._whole_tokenizer, templated=True)
-        return ChatEncoder(template, self.max_length, False, needs_split=False, drops_reasoning=self._drops_reasoning)
+        return ChatEncoder(
+            template, self.max_length, self._truncate, needs_split=False, drops_reasoning=self._drops_reasoning
+        )
 
     def _tokenise(self, texts: Iterable[str]) -> list[Ints]:
         encodings = self._tokenizer.encode_batch_fast(list(map(well_formed, texts)), add_special_tokens=False)
@@ -87,9 +87,13 @@ class PairEncoder:
     def _fit(self, prompt: Ints, response: Ints) -> tuple[Ints, bool]:
         """Cuts only what does not fit: the prompt's start, down to three quarters, and then the response's end."""
         room = self.max_length - self._frame.length
-        kept = prompt[-max(room * 3 // 4, room - len(response)) :]
+        kept = prompt[-max(prompt_room(room), room - len(response)) :]
         return self._frame.around(kept, response[: room - len(kept)]), len(prompt) + len(response) > room
 
 
-def _joined(chat: Chat) -> str:
-    return "\n\n".join(turn["content"] for turn in chat)
+def _prompt_key(exchange: Exchange) -> tuple[int, int]:
+    return id(exchange.prompt), id(exchange.variables.get("tools"))
+
+
+def _joined(chat: Chat, tools: object = None) -> str:
+    return "\n\n".join(turn["content"] for turn in plain_turns(chat, tools))

@@ -25,11 +25,10 @@ _FIXED_CLOCK = (
     "{% for directive, value in sidebranch_date %}{% set date.text = date.text.replace(directive, value) %}{% endfor %}"
     "{{ date.text }}{% endmacro %}\n"
 )
-_UNPARSED_ARGUMENTS = "a tool call's arguments are not a JSON object, which some templates need; pass it as content"
-_SAMPLE_TOOL = {
+SAMPLE_TOOL = {
     "type": "function",
     "function": {
-        "name": MARK,
+        "name": "c",
         "description": "c",
         "parameters": {"type": "object", "properties": {"d": {"type": "string", "description": "e"}}, "required": []},
     },
@@ -42,22 +41,10 @@ class Renderer:
         self._arguments = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "kwargs"}
 
     def apply(self, chats: Sequence[Chat], variables: Variables = NO_VARIABLES, is_prompt: bool = False) -> list[str]:
-        for name in variables.keys() & self._arguments:  # A later transformers may add some to those reserved.
-            raise InputError(f"chat_template_kwargs: cannot set {name}, which is not a variable of the template")
+        if names := variables.keys() & self._arguments:  # A later transformers may add some to those reserved.
+            raise InputError(f"chat_template_kwargs: cannot set {min(names)}, which is not a variable of the template")
         adapted = [[turn if len(turn) == 2 else self._adapt(turn) for turn in chat] for chat in chats]
-        try:
-            return self._apply(list(map(_in_parts, adapted)) if self._wants_parts else adapted, variables, is_prompt)
-        except InputError as error:
-            calls = (call for chat in chats for turn in chat for call in turn.get("tool_calls", ()))
-            if any(isinstance(function_of(call).get("arguments"), str) for call in calls):
-                raise InputError(f"{error}; {_UNPARSED_ARGUMENTS}") from error
-            raise
-
-    @cached_property
-    def ignores_tools(self) -> bool:
-        with suppress(InputError):
-            return self.apply([SAMPLE], {"tools": [_SAMPLE_TOOL]}) == self.apply([SAMPLE])
-        return False
+        return self._apply(list(map(_in_parts, adapted)) if self._wants_parts else adapted, variables, is_prompt)
 
     @cached_property
     def _wants_parts(self) -> bool:

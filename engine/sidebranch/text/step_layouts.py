@@ -17,6 +17,7 @@ from sidebranch.text.chats import Chat, well_formed
 from sidebranch.text.guard import Guard
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import Pieces
+from sidebranch.text.tool_text import RESULT_ROLES, Escaped, result_text
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -59,10 +60,11 @@ class Qwen(StepLayout):
 
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
         [marker], prompt = self.markers, template.escape(prompt)
-        response = [{"role": "assistant", "content": "".join(self._pieces.escape(step) + marker for step in steps)}]
+        content = Escaped("".join(self._pieces.escape(step) + marker for step in steps))
+        response = [{"role": "assistant", "content": content}]
         text, guard = template.render_one_escaped([*prompt, *response]), Guard(template.render_one_escaped)
         notices = guard.check_prompt(prompt, response, text)
-        if response[0]["content"].strip() not in text:
+        if content.strip() not in text:
             notices += guard.check_response(prompt, response, text)
         [ids] = template.encode([text], known=known)
         return Chain(ids, _one_for_each(ids == self._tokenizer.convert_tokens_to_ids(marker), steps), notices)
@@ -70,13 +72,13 @@ class Qwen(StepLayout):
 
 class Skywork(StepLayout):
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
-        problem, newline, *lines = self._tokenise([f"{_as_text(prompt)}\n", "\n", *steps], known)
+        problem, newline, *lines = self._tokenise([f"{_as_text(template, prompt)}\n", "\n", *steps], known)
         return _spliced([self._bos, problem], lines, newline[-1:])
 
 
 class Trl(StepLayout):
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
-        problem, *texts = self._tokenise([_as_text(prompt), *steps], known)
+        problem, *texts = self._tokenise([_as_text(template, prompt), *steps], known)
         [separator] = self._pieces.encode([self._separator], known)  # The recipe may name a special token.
         if not len(separator):
             raise InputError(f"the separator {self._separator!r} has no tokens")
@@ -91,7 +93,7 @@ class Shepherd(StepLayout):
 
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
         # A later line is tokenised after a tag, since SentencePiece would put a space before a text of its own.
-        lines = [f"{_as_text(prompt)} {steps[0]}", *(f"a{self._TAG}\n{step}" for step in steps[1:])]
+        lines = [f"{_as_text(template, prompt)} {steps[0]}", *(f"a{self._TAG}\n{step}" for step in steps[1:])]
         word, tagged, first, *later = self._tokenise(["a", f"a{self._TAG}", *lines], known)
         return _spliced([self._bos], [first, *(ids[len(tagged) :] for ids in later)], tagged[len(word) :])
 
@@ -107,6 +109,8 @@ class Rlhflow(StepLayout):
 
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
         *earlier, problem = prompt
+        if problem["role"] in RESULT_ROLES:
+            problem = {"role": "user", "content": result_text(problem)}
         if problem["role"] != "user":
             raise InputError(
                 f"its prompt must end in the user's problem, but ends in a turn of {problem['role']!r:.40}"
@@ -133,10 +137,8 @@ LAYOUTS: dict[str, type[StepLayout]] = {
 }
 
 
-def _as_text(prompt: Chat) -> str:
-    if any("tool_calls" in turn for turn in prompt):
-        raise InputError("its prompt has tool calls, but this layout reads a problem as plain text")
-    return "\n".join(turn["content"] for turn in prompt)
+def _as_text(template: Template, prompt: Chat) -> str:
+    return "\n".join(turn["content"] for turn in template.as_plain_turns(prompt))
 
 
 def _spliced(opening: Sequence[Ints], steps: Sequence[Ints], marker: Ints) -> Chain:

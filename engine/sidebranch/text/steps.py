@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from sidebranch.errors import Fault, InputError, RowError
-from sidebranch.rows import Rows, all_good, each
+from sidebranch.rows import Rows, all_good, each, good
 from sidebranch.text.chats import Chat, Exchange, count_characters
-from sidebranch.text.encoding import TOOLS_IGNORED, without_reasoning
+from sidebranch.text.encoding import TRIAL_RESPONSES, without_reasoning
+from sidebranch.text.escaping import neutralise
 from sidebranch.text.messages import Message
 from sidebranch.text.reasoning import has_reasoning, inline_reasoning
 from sidebranch.text.step_layouts import Chain, StepLayout
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import Pieces
-from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, fit_prompt, keep_tokens
+from sidebranch.text.tool_text import MARKERS, call_texts, result_text
+from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, fit_prompt, keep_tokens, prompt_room
 
 _STEPS, _BETWEEN_STEPS = "steps", "\n\n"
 
@@ -52,11 +54,14 @@ class StepEncoder:
 
     def encode_rows(self, exchanges: Rows[Exchange]) -> list[EncodedSteps | RowError]:
         known: Pieces = {}
+        templates: dict[int, Template] = {}
         prompts: dict[tuple[int, int], Chat | RowError] = {}
-        cleared: set[tuple[int, int]] = set()  # These prompts are known to fit with an empty response.
+        cleared: set[tuple[int, int]] = set()  # A plain response can follow these prompts.
 
         def encode(exchange: Exchange) -> EncodedSteps | RowError:
-            template = self.template.with_variables(exchange.variables)
+            if id(exchange.variables) not in templates:
+                templates[id(exchange.variables)] = self.template.with_variables(exchange.variables)
+            template = templates[id(exchange.variables)]
             key = id(exchange.prompt), id(exchange.variables)
             if key not in prompts:
                 try:
@@ -65,12 +70,12 @@ class StepEncoder:
                     prompts[key] = RowError(str(error), Fault.DATA)
             if isinstance(prompt := prompts[key], RowError):
                 return prompt
-            [row] = each(partial(self._encode, template, prompt, known), [exchange])
+            encode_response = partial(self._encode, template, prompt, known)
+            [row] = each(encode_response, [exchange])
             if isinstance(row, RowError) and key not in cleared:
-                try:
-                    self._encode(template, prompt, known, replace(exchange, response=[turn_of_steps([""])]))
-                except InputError as error:
-                    prompts[key] = row = RowError(str(error), Fault.DATA)
+                trials = each(encode_response, [replace(exchange, response=response) for response in TRIAL_RESPONSES])
+                if not good(trials):
+                    prompts[key] = row = RowError(str(trials[0]), Fault.DATA)
                 cleared.add(key)
             return row
 
@@ -79,7 +84,7 @@ class StepEncoder:
     def _fit_prompt(self, template: Template, prompt: Chat, known: Pieces) -> Chat:
         """A long prompt is cut whatever the response, so that all its candidates see the same one."""
         if self.truncate:
-            return fit_prompt(template, prompt, self.max_length * 3 // 4, known)
+            return fit_prompt(template, prompt, prompt_room(self.max_length), known)
         if count_characters(prompt) > self.max_length * CHARACTERS_PER_TOKEN:
             raise self._too_long(f"over {CHARACTERS_PER_TOKEN} characters for each allowed token")
         return prompt
@@ -100,17 +105,23 @@ class StepEncoder:
         kept = bisect_left(chain.positions, self.max_length)
         if not kept or (kept < len(steps) and not self.truncate):
             raise self._too_long(f"{chain.positions[-1] + 1} tokens")
-        drops_tools = template.drops_tools if self.layout.is_chat else "tools" in exchange.variables
-        notices = (*chain.notices, *[TOOLS_IGNORED] * drops_tools)
-        chain = Chain(chain.ids[: chain.positions[kept - 1] + 1], chain.positions[:kept], notices)
+        chain = Chain(chain.ids[: chain.positions[kept - 1] + 1], chain.positions[:kept], chain.notices)
         is_cut = steps[:kept] != given or prompt != self.layout.complete(exchange.prompt)
         return EncodedSteps(chain, steps[:kept], is_cut)
 
     def _split(self, response: Chat) -> list[str]:
-        if len(response) > 1 or "tool_calls" in response[0]:
-            raise InputError("has several turns or a tool call, but a process reward reads one text of steps")
-        text = inline_reasoning(response[0])
-        return given_steps(response[0]) or text.removesuffix(self.separator).split(self.separator)
+        """A tool call is a step. Any turn that the policy did not write joins the step before it, as a result."""
+        steps: list[list[str]] = []
+        for turn in response:
+            if turn["role"] != "assistant" and steps:
+                steps[-1].append(result_text(turn))
+                continue
+            text, calls = inline_reasoning(turn), call_texts(turn)
+            if text or not calls:
+                texts = given_steps(turn) or text.removesuffix(self.separator).split(self.separator)
+                steps += ([neutralise(step, MARKERS)] for step in texts)
+            steps += ([call] for call in calls)
+        return list(map("\n".join, steps))
 
     def _too_long(self, size: str) -> InputError:
         remedy = "raise it" if self.truncate else REMEDY

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,11 @@ from sidebranch.errors import InputError, RowError
 from sidebranch.planning.request import Ints
 from sidebranch.rows import each
 from sidebranch.text.chats import Chat, common_start, joined_text, well_formed
+from sidebranch.text.fallbacks import Fallbacks, writes_tools
 from sidebranch.text.reasoning import CLOSING, OPENING
-from sidebranch.text.rendering import MARK, SAMPLE, Renderer
+from sidebranch.text.rendering import MARK, SAMPLE, SAMPLE_TOOL, Renderer
 from sidebranch.text.tokenizing import Pieces, PieceTokenizer
+from sidebranch.text.tool_text import AsText, plain_turns, uses_tools, with_tools, write_rounds
 from sidebranch.text.variables import NO_VARIABLES, Variables
 from sidebranch.tracing import named
 
@@ -36,7 +38,10 @@ class Conventions:
 
 
 class Template:
-    """With no chat template, or for text that is already `templated`, the messages are simply joined."""
+    """With no chat template, or for text that is already `templated`, the messages are simply joined.
+
+    Whatever the template has no form for is written as text: tool calls and results, system texts, and schemas.
+    """
 
     def __init__(
         self,
@@ -49,10 +54,17 @@ class Template:
     ) -> None:
         self._tokenizer, self._renderer, self._conventions = tokenizer, Renderer(tokenizer, chat_template), conventions
         self.pieces = PieceTokenizer(_with_special_markers(tokenizer.backend_tokenizer, self._renderer, markers))
-        self._variables: Variables = self.pieces.escape(variables)
         self.is_templated = templated
         self.has_chat_template = bool(chat_template or tokenizer.chat_template)
         self._joins = templated or not self.has_chat_template
+        self._variables: dict[str, Any] = {}
+        self._unwritten_tools: object = None
+        self._set_variables(variables)
+        # A template may write calls only when it is given tools.
+        self._fallbacks = {
+            has_tools: Fallbacks(partial(self._try, tools=[SAMPLE_TOOL] if has_tools else None))
+            for has_tools in (False, True)
+        }
 
         if not self._joins:
             self._check_template()
@@ -83,13 +95,8 @@ class Template:
         if not variables:
             return self
         template = copy(self)
-        template._variables = {**self._variables, **self.pieces.escape(variables)}
+        template._set_variables(variables)
         return template
-
-    @property
-    def drops_tools(self) -> bool:
-        """Says whether it has tools that it does not write. Templated text has its tools in it already."""
-        return "tools" in self._variables and not self.is_templated and (self._joins or self._renderer.ignores_tools)
 
     @cached_property
     def reply_marker(self) -> str:
@@ -106,11 +113,24 @@ class Template:
             return opening if found else ""
         return ""
 
+    @cached_property
+    def reply_ending(self) -> str:
+        """All that follows the text of a finished reply."""
+        with suppress(InputError):
+            return self.after_prompt([{"role": "assistant", "content": MARK}]).partition(MARK)[2]
+        return ""
+
     def after_prompt(self, response: Chat = ()) -> str:
         """Returns what the chat template writes after a user's message: a response, or else the cue to generate one."""
-        if not self.has_chat_template:
-            return ""
-        return self._apply([[*_MARKED_PROMPT, *response]], is_prompt=not response)[0].partition(MARK)[2]
+        return self.apply_bare([*_MARKED_PROMPT, *response], is_prompt=not response).partition(MARK)[2]
+
+    def apply_bare(self, chat: Chat, is_prompt: bool = False) -> str:
+        """Applies the chat template alone, even if this reads templated text. With none, the result is empty."""
+        return self._apply([chat], is_prompt)[0] if self.has_chat_template else ""
+
+    def as_plain_turns(self, chat: Chat) -> Chat:
+        """Returns the chat with its calls, its results and the tools in its texts, for a reader of plain text."""
+        return plain_turns(chat, self._unwritten_tools or self._variables.get("tools"))
 
     def guess_prompt_length(self, ids: Ints) -> int:
         """Finds where a whole chat's last reply starts, as a hint to the cache. It stops short of any reasoning."""
@@ -170,6 +190,20 @@ class Template:
         token: int | None = self._tokenizer.eos_token_id
         return int(ending[0]) if len(ending) and self.pieces.is_special(int(ending[0])) else token
 
+    def _set_variables(self, variables: Variables) -> None:
+        self._variables = {**self._variables, **self.pieces.escape(variables)}
+        if tools := self._variables.get("tools"):
+            is_written = not self._joins and writes_tools(self._try, tools)
+            self._unwritten_tools = None if is_written else self._variables.pop("tools")
+
+    def _try(self, chat: Chat, tools: object) -> str:
+        """Applies the chat template with these tools in place of its own."""
+        template = copy(self)
+        template._variables = {
+            name: value for name, value in {**self._variables, "tools": tools}.items() if value is not None
+        }
+        return template.apply_bare(chat)
+
     def _check_template(self) -> None:
         try:
             texts = self._apply([[SAMPLE[0], {"role": "assistant", "content": text}] for text in ("yes", "no")])
@@ -182,10 +216,29 @@ class Template:
 
     def _render(self, chats: Sequence[Chat], is_prompt: bool) -> list[str]:
         with named("render"):
-            texts = list(map(joined_text, chats)) if self._joins or not chats else self._apply(chats, is_prompt)
+            texts = list(map(self._join, chats)) if self._joins or not chats else self._write(chats, is_prompt)
             if self._conventions.ends_in_eos and not is_prompt:
                 texts = list(map(self._end_in_eos, texts))
             return list(map(well_formed, texts))
+
+    def _join(self, chat: Chat) -> str:
+        if not self.is_templated:
+            return joined_text(self.as_plain_turns(chat))
+        # Templated text has its tools and its markers in it already.
+        has_calls = any("tool_calls" in turn for turn in chat)
+        return joined_text(write_rounds([(chat, AsText.CALLS)]) if has_calls else chat)
+
+    def _write(self, chats: Sequence[Chat], is_prompt: bool) -> list[str]:
+        fallbacks, tools = self._fallbacks["tools" in self._variables], self._unwritten_tools
+        try:
+            return self._apply([fallbacks.rewrite(with_tools(chat, tools), is_prompt) for chat in chats], is_prompt)
+        except InputError:
+            if not any(map(uses_tools, chats)):
+                raise
+        # The template refuses a value, such as a tool's name, which no sample could show.
+        if len(chats) > 1:
+            return [text for chat in chats for text in self._write([chat], is_prompt)]
+        return self._apply([plain_turns(fallbacks.with_system_kept(with_tools(chats[0], tools)))], is_prompt)
 
     def _apply(self, chats: Sequence[Chat], is_prompt: bool = False) -> list[str]:
         return self._renderer.apply(chats, self._variables, is_prompt)

@@ -2,15 +2,11 @@
 
 from dataclasses import replace
 
+from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, Exchange, common_start, joined_text
 from sidebranch.text.guard import Guard
 from sidebranch.text.reasoning import OPENING, drop_reasoning, opens_reasoning
 from sidebranch.text.template import Template
-
-_MARKER_SCORED = (
-    "a templated response holds the template's reply marker, and its prompt does not end in one, so part of the "
-    "prompt may be read as response; end each prompt where generation starts"
-)
 
 
 class ReplyFinder:
@@ -29,12 +25,12 @@ class ReplyFinder:
         """Ends the prompt where the reply starts, and drops the reasoning if asked to. Returns any notices too."""
         if not (self._renders_again or self._needs_split):
             return exchange, ()
-        if any(len(turn) > 2 for turn in exchange.response):  # The encoder says what joining these would lose.
+        if any(len(turn) > 2 for turn in exchange.response):  # These are messages, and not rendered text.
             if not self._drops_reasoning:
                 return exchange, ()
             return replace(exchange, response=drop_reasoning(exchange.response, opens_reasoning(exchange.prompt))), ()
         if id(exchange.prompt) not in self._texts:
-            self._texts[id(exchange.prompt)] = joined_text(exchange.prompt)
+            self._texts[id(exchange.prompt)] = self._template.render(exchange.prompt, is_prompt=True)
         self._notices = []
         prompt, response = self._split(self._texts[id(exchange.prompt)], joined_text(exchange.response))
         chat = self._prompts.setdefault(prompt, [{"role": "user", "content": prompt}])
@@ -43,7 +39,10 @@ class ReplyFinder:
     def _split(self, prompt: str, response: str) -> tuple[str, str]:
         if (start := self._find_marker(prompt, response)) is None:
             if self._needs_split and self._marker and self._marker in response:
-                self._notices.append(_MARKER_SCORED)
+                raise InputError(
+                    "it holds the template's reply marker, and its prompt does not end in one, so where the response "
+                    "starts is not known; end each prompt where generation starts"
+                )
             return self._without_template(prompt, response)
         end = start + len(self._marker)
         if not self._renders_again:
@@ -70,7 +69,7 @@ class ReplyFinder:
     def _render_turn(self, reply: str) -> str:
         """Returns the marker and the reply, as the template writes a finished turn."""
         template, pieces = self._template, self._template.pieces
-        ending = template.after_prompt(_as_reply("b")).removeprefix(template.reply_opening + "b")
+        ending = template.reply_ending
         reply = reply.removeprefix(template.reply_opening.removeprefix(self._marker))
         reply = pieces.without_ending(reply.removesuffix(ending))
         if self._drops_reasoning:

@@ -79,6 +79,18 @@ class PieceTokenizer:
             del parts[-2:]
         return "".join(parts)
 
+    def without_start(self, text: str) -> str:
+        """Removes the first few special tokens that open a text, such as BOS."""
+        for _ in range(SEAM):
+            text = text[found.end() :] if (found := self._special.match(text)) else text
+        return text
+
+    def special_around(self, text: str, position: int) -> tuple[int, int]:
+        """Returns the span of the special token that a cut at `position` would break, or else an empty one there."""
+        longest = len(self._names[0]) if self._names else 0
+        spans = (found.span() for found in self._special.finditer(text, max(position - longest, 0), position + longest))
+        return next(((start, end) for start, end in spans if start < position < end), (position, position))
+
     def token_starts(self, text: str) -> list[int]:
         """Returns the character at which each token of a message starts."""
         [encoding] = self._literal.encode_batch([text], add_special_tokens=False)  # `encode` would hold the GIL.

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from sidebranch.errors import InputError
-from sidebranch.text.chats import Chat, well_formed
+from sidebranch.text.chats import Chat, joined_text, well_formed
 from sidebranch.text.messages import REASONING, Message, function_of, with_function
 from sidebranch.text.reasoning import CLOSING
 from sidebranch.text.template import Template
@@ -34,6 +34,11 @@ class Truncation:
 
 _Count = Callable[[Chat], int]
 _GONE: Any = object()  # This stands for a text or a value that lies wholly past the cut.
+
+
+def prompt_room(limit: int) -> int:
+    """Returns how many of `limit` tokens a prompt may take when it is cut."""
+    return limit * 3 // 4
 
 
 def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> Chat:
@@ -69,6 +74,12 @@ def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, k
         kept = _most(steps, lambda kept: count(_emptied(_first_actions(response, 1 + kept))) <= room)
         response = _first_actions(response, 1 + kept)
     return _shorten(template, response, count, limit, keep_end=False)
+
+
+def shorten_text(template: Template, text: str, count: Callable[[str], int], limit: int, keep_end: bool) -> str:
+    """Returns the most of a text's start or end for which `count` is within the limit."""
+    chat = [{"role": "user", "content": text}]
+    return joined_text(_shorten(template, chat, lambda chat: count(joined_text(chat)), limit, keep_end))
 
 
 def _agent_turns_from(chat: Chat, start: int) -> Chat:

@@ -1,6 +1,7 @@
 """The variables that a chat template is given beside the messages: the tools, and those of `chat_template_kwargs`."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,20 +22,25 @@ _RESERVED = {
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
     *("raise_exception", "strftime_now", "namespace", "range", "dict"),
 }
-_NOT_TOOLS = "a value of the column 'tools' is not a list of tool schemas, so it is left out"
+_LIKE_JSON = re.compile(r"\A\s*\[|\{")
+_NOT_TOOLS = "a value of the column 'tools' holds no tool schemas, so it is left out"
 
 
 def read_variables(tools: object, chat_template_kwargs: object) -> tuple[Variables, str | None]:
-    """Returns one row's variables, and a warning if its tools are left out. Either cell may be JSON text or None."""
+    """Returns one row's variables, and a warning if `tools` is unrelated. Either cell may be JSON text or None."""
     variables = check_variables(chat_template_kwargs)
-    try:
+    # A column of that name may be about something else, but whatever looks like schemas must be read or refused.
+    if isinstance(tools, str) and not _LIKE_JSON.search(tools) and tools.strip() not in ("", "null"):
+        return variables, _NOT_TOOLS
+    with located("tools"):
         schemas = _read_cell(tools)
-    except InputError:
-        return variables, _NOT_TOOLS
-    if schemas is None or schemas == []:
-        return variables, None
-    if not isinstance(schemas, list) or not all(map(_is_schema, schemas)):
-        return variables, _NOT_TOOLS
+        if schemas is None or schemas in ([], {}):
+            return variables, None
+        schemas = schemas if isinstance(schemas, list) else [schemas]
+        if not any(isinstance(tool, dict | list) or "{" in str(tool) for tool in schemas):
+            return variables, _NOT_TOOLS
+        if not all(map(_is_schema, schemas)):
+            raise InputError("must be a list of schemas, each of which is an object with a name")
     return {**variables, "tools": without_nulls(schemas) if _is_padded(schemas) else schemas}, None
 
 
@@ -46,8 +52,8 @@ def check_variables(given: object) -> Variables:
         if not isinstance(variables, dict) or not all(isinstance(name, str) for name in variables):
             raise InputError(f"must be an object of the template's variables, not {kind_of(variables)}")
         variables = {name: value for name, value in variables.items() if value is not None}
-        for name in sorted(variables.keys() & _RESERVED):
-            remedy = "; give them in the column 'tools'" * (name == "tools")
+        if name := min(variables.keys() & _RESERVED, default=None):
+            remedy = "; give them in the column 'tools'" if name == "tools" else ""
             raise InputError(f"cannot set {name}, which is not a variable of the template{remedy}")
     return variables or NO_VARIABLES
 

@@ -12,12 +12,19 @@ from sidebranch.data.cells import decode_cell, decode_if_nested
 from sidebranch.errors import InputError, located
 from sidebranch.rewards.call import PART_NAME
 from sidebranch.rewards.columns import Cell
+from sidebranch.text.variables import is_gap
 
 _MOST_CRITERIA = 256
 _RESERVED = re.compile(r"reward|criterion_\d+")
 # A text that starts in this way was meant as a list or an object, even if it is damaged.
 _NESTED = re.compile(r"""\s*(\[\s*\{?|\{)\s*["']""")
-_OBJECT = re.compile(r"""\s*\{\s*["'](criterion|text|description|points|weight|title|tags)["']""", re.IGNORECASE)
+_TEXT_KEYS, _POINTS_KEYS = ("criterion", "text", "description", "criteria"), ("points", "weight", "score")
+_OTHER_TEXT_KEYS = ("title", "name", "tags")
+_CHILDREN_KEYS = ("criteria", "children", "sub_tasks", "subtasks", "sub_criteria", "subcriteria")
+_ID = re.compile(r"(?i:(\A|[\W_])(u{0,2}id|idx|index))\s*\Z|[a-z](Id|ID|Index)\Z")
+_KEY = "|".join((*_TEXT_KEYS, *_POINTS_KEYS, *_OTHER_TEXT_KEYS, *_CHILDREN_KEYS))
+_OBJECT = re.compile(rf"""\s*+\{{(?=\s*+["']).*?["']({_KEY})["']""", re.IGNORECASE | re.DOTALL)
+_LARGEST_SHARE = 1e30  # A term is a share times a verdict, and must stay within float32.
 _TIE = 1e-6  # A term that is this near its best is not weak.
 
 
@@ -70,11 +77,10 @@ def read_cell(cell: Cell) -> list[Criterion]:
         with located(name := f"criterion_{index}"):
             item = _decoded(given) if isinstance(given, str) and _OBJECT.match(given) else given
             fields = fold_keys(item) if isinstance(item, Mapping) else {"criterion": item}
-            # RaR's published rubrics have a description and a weight, and must not be read as if all had one point.
-            text, points = (
-                _one_of(fields, *keys) for keys in (("criterion", "text", "description"), ("points", "weight"))
-            )
-            criteria.append(_criterion(name, text, _as_number(points)))
+            _check_is_leaf(fields)
+            if (points := _one_of(fields, *_POINTS_KEYS)) is None and isinstance(item, Mapping):
+                _check_has_no_weight(item)
+            criteria.append(_criterion(name, _one_of(fields, *_TEXT_KEYS), _as_number(points)))
     return criteria
 
 
@@ -82,6 +88,9 @@ def check_rubric(rubric: Rubric) -> None:
     _check_count(len(rubric))
     if not any(criterion.points > 0 for criterion in rubric):
         raise InputError("has no criterion with positive points, and the score is a share of those")
+    positive, worst = sum(max(each.points, 0) for each in rubric), min(each.points for each in rubric)
+    if -worst > positive * _LARGEST_SHARE:
+        raise InputError(f"has {worst:g} points beside {positive:g} positive ones, so its score would overflow")
 
 
 def terms(rubric: Rubric, verdicts: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -101,6 +110,24 @@ def weakest(rubric: Rubric, verdicts: Sequence[float], bounds: tuple[float, floa
 def _check_count(count: int) -> None:
     if count > _MOST_CRITERIA:
         raise InputError(f"has {count:,} criteria, but the limit is {_MOST_CRITERIA}")
+
+
+def _check_is_leaf(fields: Mapping[str, Any]) -> None:
+    """A node of a tree must not pass for one criterion, with its children unread."""
+    for key, value in fields.items():
+        children = value if isinstance(value, list | tuple) else [value] if isinstance(value, Mapping) else []
+        is_weighted = any(isinstance(child, Mapping) and child.keys() & _POINTS_KEYS for child in children)
+        if children and (key in _CHILDREN_KEYS or is_weighted):
+            raise InputError(f"has more criteria under {key!r}, but a rubric must be a flat list")
+
+
+def _check_has_no_weight(item: Mapping[str, Any]) -> None:
+    """An unread weight would give every criterion one point, and a fault too."""
+    for key, value in item.items():
+        if not _ID.search(key) and key.strip().lower() not in (*_TEXT_KEYS, *_OTHER_TEXT_KEYS):
+            number = _as_number(value)
+            if isinstance(number, int | float) and not isinstance(number, bool) and not is_gap(number):
+                raise InputError(f"has a number under {key!r:.40}, but no points; give its weight as 'points'")
 
 
 def _criterion(name: str, text: object, points: object) -> Criterion:

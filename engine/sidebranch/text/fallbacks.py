@@ -1,0 +1,172 @@
+"""Rewrites the parts of a chat that a template would lose or refuse, in the least way that it then writes.
+
+A template is a program, so each shape of chat is tried on it once, with sample texts. A shape has no text of the chat
+itself, so a prompt is rewritten alike for all its responses, and whatever was rendered before.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from itertools import pairwise, takewhile
+from typing import Any
+
+from sidebranch.errors import InputError
+from sidebranch.text.chats import Chat
+from sidebranch.text.guard import Guard
+from sidebranch.text.messages import Message, function_of, with_function
+from sidebranch.text.rendering import MARK, SAMPLE
+from sidebranch.text.tool_text import AsText, before_first_user, escape_markers, split_rounds, uses_tools, write_rounds
+
+_SYSTEM_ROLES = frozenset(("system", "developer"))
+_USER, _REPLY = SAMPLE
+_SEVERAL = 3  # A template that writes this many calls, results or system turns in a row writes any number.
+_SHAPES = 1024  # This many are remembered.
+_CALL = {"id": "1" * 9, "type": "function", "function": {"name": "c", "arguments": {"d": "e"}}}
+_ROUND: Chat = [
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "c", "tool_call_id": _CALL["id"]},
+]
+_Rewrite = Callable[[Chat], Chat]
+
+
+class Fallbacks:
+    """`render` applies the template to a finished chat."""
+
+    def __init__(self, render: Callable[[Chat], str]) -> None:
+        self._guard = Guard(render)
+        self._system_form = lru_cache(_SHAPES)(self._find_system_form)
+        self._round_form = lru_cache(_SHAPES)(self._find_round_form)
+
+    def rewrite(self, chat: Chat, is_prompt: bool) -> Chat:
+        if _is_usual(chat) and (chat[0]["role"] != "system" or self._writes_system):
+            return chat
+        chat = self.with_system_kept(chat)
+        if uses_tools(chat):
+            rounds = split_rounds(chat)
+            forms = list(self._round_forms(rounds, is_prompt))
+            if any(forms):
+                return write_rounds(zip(rounds, forms, strict=True))
+        escaped = escape_markers(chat)
+        return escaped if escaped is not chat and self._needs_markers else chat
+
+    def with_system_kept(self, chat: Chat) -> Chat:
+        roles = [turn["role"] for turn in chat]
+        if _SYSTEM_ROLES.isdisjoint(roles):
+            return chat
+        first = tuple(takewhile(_SYSTEM_ROLES.__contains__, roles))
+        later = {(before == "user", role) for before, role in pairwise(roles[len(first) :]) if role in _SYSTEM_ROLES}
+        return self._system_form(first[:_SEVERAL], tuple(sorted(later)))(chat)
+
+    @cached_property
+    def _writes_system(self) -> bool:
+        return self._system_form(("system",), ()) is list
+
+    def _find_system_form(self, first: tuple[str, ...], later: tuple[tuple[bool, str], ...]) -> _Rewrite:
+        chat: list[Message] = [*({"role": role, "content": "c"} for role in first), *SAMPLE]
+        for follows_user, role in later:
+            turn = {"role": role, "content": "c"}
+            chat += [_USER, turn, _REPLY] if follows_user else [turn, *SAMPLE]
+        forms: list[_Rewrite] = [list, _developer_as_system, partial(_move_system, 1), partial(_move_system, 0)]
+        return next((form for form in forms if self._is_written(form(chat))), list)
+
+    def _round_forms(self, rounds: list[list[Message]], is_prompt: bool) -> Iterable[AsText]:
+        """A template may write a round differently after another, before a reply, and before a later user's turn."""
+        roles = [turns[0]["role"] for turns in rounds] + (["assistant"] if is_prompt else [])
+        last_user = max((index for index, role in enumerate(roles) if role == "user"), default=0)
+        has_rounds = False
+        for index, turns in enumerate(rounds):
+            if not uses_tools(turns):
+                yield AsText.NOTHING
+                continue
+            is_answered = roles[index + 1 : index + 2] == ["assistant"]
+            follows_round = has_rounds and roles[index] == "assistant"
+            yield self._round_form(_outline_of(turns), follows_round, is_answered, index < last_user)
+            has_rounds = True
+
+    def _find_round_form(self, outline: str, follows_round: bool, is_answered: bool, user_follows: bool) -> AsText:
+        turns = json.loads(outline)
+        before: list[tuple[Chat, AsText]] = [([_USER], AsText.NOTHING)] if turns[0]["role"] == "assistant" else []
+        if follows_round:
+            before.append((_ROUND, self._round_form(_outline_of(_ROUND), False, True, user_follows)))
+        after = [*([_REPLY] if is_answered else []), *(SAMPLE if user_follows else [])]
+        forms = AsText.NOTHING, AsText.CALLS, AsText.RESULTS, AsText.BOTH
+        written = (form for form in forms if self._is_written(write_rounds([*before, ([*turns, *after], form)])))
+        return next(written, AsText.NOTHING)
+
+    @cached_property
+    def _needs_markers(self) -> bool:
+        """Whether a usual round would be written as text. If none would, a marker in a text forges nothing of ours."""
+        call = {"type": "function", "function": _CALL["function"]}
+        turns: list[Message] = [{**_REPLY, "tool_calls": [call, call]}, *[{"role": "tool", "content": "c"}] * 2]
+        return any(self._round_forms([turns, turns, [_REPLY]], is_prompt=False))
+
+    def _is_written(self, chat: Chat) -> bool:
+        with suppress(InputError):
+            return self._guard.is_written(chat)
+        return False
+
+
+def writes_tools(render: Callable[[Chat, Any], str], tools: list[Any]) -> bool:
+    """Says whether the template writes each tool's name, description and parameters, with a system turn or without."""
+    marked = list(map(_mark_tool, tools))
+    count = json.dumps(marked, default=str).count(MARK)
+    for chat in SAMPLE, [{"role": "system", "content": "c"}, *SAMPLE]:
+        try:
+            if render(chat, marked).count(MARK) < count:
+                return False
+        except InputError:
+            with suppress(InputError):  # The template may refuse this chat whatever its tools.
+                render(chat, None)
+                return False
+    return True
+
+
+def _is_usual(chat: Chat) -> bool:
+    """Says whether a chat is only plain turns with no tag in a reply, after at most one system turn."""
+    for index, turn in enumerate(chat):
+        role = turn["role"]
+        is_known = (
+            "<" not in turn["content"] if role == "assistant" else role == "user" or (role, index) == ("system", 0)
+        )
+        if len(turn) > 2 or not is_known:
+            return False
+    return bool(chat)
+
+
+def _mark_tool(tool: Any) -> Any:
+    function = dict(function_of(tool))
+    function |= {key: text + MARK for key in ("name", "description") if isinstance(text := function.get(key), str)}
+    for key in "parameters", "input_schema":
+        if isinstance(schema := function.get(key), dict) and isinstance(schema.get("properties"), dict):
+            properties = {f"{name}{MARK}": value for name, value in schema["properties"].items()}
+            function[key] = schema | {"properties": properties}
+    return with_function(tool, function)
+
+
+def _developer_as_system(chat: Chat) -> Chat:
+    return [{**turn, "role": "system"} if turn["role"] == "developer" else turn for turn in chat]
+
+
+def _move_system(kept: int, chat: Chat) -> Chat:
+    """Moves the system texts into the first user turn, apart from those in the first `kept` turns."""
+    texts = [turn["content"] for turn in chat[kept:] if turn["role"] in _SYSTEM_ROLES]
+    others = [turn for turn in chat[kept:] if turn["role"] not in _SYSTEM_ROLES]
+    return before_first_user([*_developer_as_system(chat[:kept]), *others], texts)
+
+
+def _outline_of(turns: Chat) -> str:
+    return json.dumps(list(map(_outline, turns[: 1 + _SEVERAL])))
+
+
+def _outline(value: Any, key: str = "") -> Any:
+    """Keeps what a template's choices depend on: the fields, the arguments' type, and the length of an id."""
+    if key == "arguments" and isinstance(value, dict):
+        return {"d": "e"} if value else {}
+    if isinstance(value, dict):
+        return {str(name): _outline(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_outline, value[:_SEVERAL]))
+    if key in ("role", "type"):
+        return str(value)[:20]
+    return "1" * min(len(str(value)), 10) if key.endswith("id") else str(value) and "c"

@@ -1,0 +1,136 @@
+"""Writes tool calls, their results and the tools' schemas as text, for a reader that has no form for them.
+
+The markers are escaped in whatever a policy or a tool wrote, so no text can pass for a call or a result.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from enum import Flag, auto
+from typing import Any
+
+from sidebranch.text import reasoning
+from sidebranch.text.chats import Chat
+from sidebranch.text.escaping import neutralise
+from sidebranch.text.messages import CALL_LABELS, REASONING, Message, function_of
+
+RESULT_ROLES = frozenset(("tool", "function", "ipython"))
+_CALL, _RESULT = MARKERS = "tool_call", "tool_response"
+_ENCLOSED = (*MARKERS, reasoning.TAG)  # A template may hide all that stands before a closing <think> tag.
+
+
+class AsText(Flag):
+    """Which parts of a round are written as text. A round is a turn, with the tool results that follow it."""
+
+    NOTHING = 0
+    CALLS = auto()
+    RESULTS = auto()
+    BOTH = CALLS | RESULTS
+
+
+class Escaped(str):
+    """A turn's text whose markers are all real, so that it is not escaped again."""
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def uses_tools(chat: Chat) -> bool:
+    return any("tool_calls" in turn or turn["role"] in RESULT_ROLES for turn in chat)
+
+
+def call_texts(turn: Message) -> list[str]:
+    calls = (neutralise(as_json(_fields(call)), _ENCLOSED) for call in turn.get("tool_calls", ()))
+    return [f"<{_CALL}>{call}</{_CALL}>" for call in calls]
+
+
+def result_text(turn: Message) -> str:
+    return f"<{_RESULT}>\n{neutralise(turn['content'], _ENCLOSED)}\n</{_RESULT}>"
+
+
+def escape_markers(chat: Chat) -> Chat:
+    """Returns the same chat if no policy or tool wrote a marker in it. A user's or a system's text stays."""
+    changed = {}
+    for index, turn in enumerate(chat):
+        if turn["role"] == "assistant" or turn["role"] in RESULT_ROLES:
+            for field in "content", REASONING:
+                text = turn.get(field, "")
+                if not isinstance(text, Escaped) and (escaped := neutralise(text, MARKERS)) != text:
+                    changed[index] = turn = {**turn, field: escaped}
+    return [changed.get(index, turn) for index, turn in enumerate(chat)] if changed else chat
+
+
+def split_rounds(chat: Chat) -> list[list[Message]]:
+    rounds: list[list[Message]] = []
+    for turn in chat:
+        if not rounds or turn["role"] not in RESULT_ROLES:
+            rounds.append([])
+        rounds[-1].append(turn)
+    return rounds
+
+
+def write_rounds(rounds: Iterable[tuple[Chat, AsText]]) -> Chat:
+    """Calls follow their turn's text, and a result becomes a user's turn.
+
+    Such a turn joins a neighbour of its role, since many templates demand that roles alternate.
+    """
+    runs: list[list[Message]] = []
+    was_written = False
+    for turns, as_text in rounds:
+        for given in escape_markers(turns):
+            turn = _write_turn(given, as_text)
+            is_written = turn is not given
+            if runs and (is_written or was_written) and _can_join(runs[-1][0], turn):
+                runs[-1].append(turn)
+            else:
+                runs.append([turn])
+                was_written = False
+            was_written |= is_written
+    return [{**run[0], "content": _lines(turn["content"] for turn in run)} if run[1:] else run[0] for run in runs]
+
+
+def plain_turns(chat: Chat, tools: object = None) -> Chat:
+    """Returns the chat with all that concerns tools in its turns' texts."""
+    chat = with_tools(chat, tools)
+    return write_rounds([(chat, AsText.BOTH)]) if uses_tools(chat) else escape_markers(chat)
+
+
+def with_tools(chat: Chat, tools: object) -> Chat:
+    return before_first_user(chat, [f"<tools>\n{as_json(tools)}\n</tools>"]) if tools else chat
+
+
+def before_first_user(chat: Chat, texts: Sequence[str]) -> Chat:
+    """Puts texts at the start of the first user turn. A chat that has none gets one, before its first reply."""
+    if not (text := "\n\n".join(filter(str.strip, texts))):
+        return chat
+    roles = [turn["role"] for turn in chat]
+    if "user" not in roles:
+        at = roles.index("assistant") if "assistant" in roles else len(roles)
+        return [*chat[:at], {"role": "user", "content": text}, *chat[at:]]
+    at = roles.index("user")
+    return [*chat[:at], {**chat[at], "content": f"{text}\n\n{chat[at]['content']}"}, *chat[at + 1 :]]
+
+
+def _fields(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    function = function_of(call)
+    keys = [key for key in ("name", "arguments") if key in function]
+    return {key: function[key] for key in (*keys, *function) if key not in CALL_LABELS} or function
+
+
+def _write_turn(turn: Message, as_text: AsText) -> Message:
+    if turn["role"] in RESULT_ROLES and AsText.RESULTS in as_text:
+        return {"role": "user", "content": _lines([result_text(turn), *call_texts(turn)])}
+    if "tool_calls" in turn and AsText.CALLS in as_text:
+        fields = {key: value for key, value in turn.items() if key != "tool_calls"}
+        return fields | {"content": _lines([turn["content"], *call_texts(turn)])}
+    return turn
+
+
+def _can_join(first: Message, turn: Message) -> bool:
+    has_own_fields = "tool_calls" in first or "tool_calls" in turn or turn["role"] in RESULT_ROLES
+    is_reasoned = turn["role"] == "assistant" and reasoning.has_reasoning(turn)
+    return first["role"] == turn["role"] and not (has_own_fields or is_reasoned)
+
+
+def _lines(texts: Iterable[str]) -> str:
+    return "\n".join(filter(None, texts))
