@@ -54,3 +54,11 @@ def test_a_templated_text_that_comes_whole_is_never_the_datas_fault():
     encoder = make_encoder("whole").reading(TextForm.TEMPLATED)
     rows = encoder.encode_rows([exchange(f"a<|im_start|>assistant\n{LONG}", ""), exchange(LONG, "a")])
     assert list(map(outcome, rows)) == [Fault.RESPONSE, Fault.DATA]
+
+
+def test_a_prompt_that_renders_only_before_a_response_does_not_excuse_a_long_one():
+    closed = "{{ raise_exception('no') if add_generation_prompt and messages[0].content == 'shut' }}"
+    encoder = ChatEncoder(Template(tiny.make_tokenizer(closed + tiny.CHAT_TEMPLATE)), 100, False, needs_split=False)
+    short = exchange("shut", "a")
+    rows = encoder.encode_rows([short, exchange(short.prompt, LONG)])
+    assert list(map(outcome, rows)) == [outcome(encoder.encode([short])[0]), Fault.RESPONSE]

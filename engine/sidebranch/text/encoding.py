@@ -226,6 +226,8 @@ class _Encoding:
         def encode(chats: Rows[Chat]) -> list[_Prompt | RowError]:
             escaped = each(template.escape, chats)
             texts = together(partial(template.render_rows, is_prompt=True), escaped)
+            if not (self._encoder.needs_split or self._truncate):  # Then a prompt need not render on its own.
+                texts = ["" if isinstance(text, RowError) else text for text in texts]
             return each(_Prompt, chats, escaped, texts, self._tokenise(texts, True, known))
 
         def fit(prompt: _Prompt) -> _Prompt | RowError:
