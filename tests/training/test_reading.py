@@ -99,17 +99,17 @@ def test_tools_variables_and_dropped_reasoning_are_trained_on_and_stored(
 def test_what_the_template_leaves_out_is_warned_of_once(job, train, records):
     for record in records:
         record["chosen"] = [{"role": "assistant", "content": record["chosen"], "reasoning_content": "zebra"}]
-        record["tools"] = TOOLS
+        record["tools"] = ["saw"]
     warned = [line for line in train(job, *SMALL).stderr.splitlines() if "warning:" in line]
     assert [sum(word in line for line in warned) for word in ("reasoning", "tools")] == [1, 1]
 
 
-def test_a_tool_call_that_the_template_drops_is_refused_with_its_record(train, records):
+def test_a_tool_call_that_the_template_drops_is_read_as_text(train, records, sequences):
     call = {"type": "function", "function": {"name": "seven", "arguments": "{}"}}
-    records[1]["chosen"] = [{"role": "assistant", "content": None, "tool_calls": [call]}]
-    error = train("scalar", *SMALL, status=2).stderr
-    assert "(line 2), chosen" in error
-    assert "tool" in error
+    for record in records:
+        record["chosen"] = [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    train("scalar", *SMALL)
+    assert any('<tool_call>{"name": "seven"' in tiny.make_tokenizer().decode(ids) for ids in sequences)
 
 
 def test_a_variable_that_a_recipe_cannot_store_is_refused_before_training(train, sequences):
