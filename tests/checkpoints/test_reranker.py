@@ -46,8 +46,9 @@ def test_qwen3_reranker_is_told_by_its_name_and_read_as_on_its_card(is_tied, tmp
     assert next(check_model({"model": folder})).holds
     chat = [{"role": "system", "content": "Find stones"}, {"role": "user", "content": QUERY}]
     assert reward.score(chat, DOCUMENTS) == expected("Find stones")
-    [called] = reward.explain(QUERY, [[{"role": "assistant", "tool_calls": [{"function": {"name": "depth"}}]}]])
-    assert '<Document>: <tool_call>{"name": "depth"}</tool_call>' in tokenizer.decode(called.token_ids["reward"])
+    turns = [{"role": "assistant", "tool_calls": [{"function": {"name": "depth"}}]}, {"role": "tool", "content": "9"}]
+    document = '<Document>: <tool_call>{"name": "depth"}</tool_call>\n<tool_response>\n9\n</tool_response><|im_end|>'
+    assert document in tokenizer.decode(reward.explain(QUERY, [turns])[0].token_ids["reward"])
     with pytest.warns(UserWarning, match="truncated"):
         [cut] = sidebranch.load(folder, max_length=400, overflow="truncate").explain(QUERY, ["stone " * 900])
     assert tokenizer.decode(cut.token_ids["reward"]).endswith("</think>\n\n")

@@ -6,6 +6,7 @@ from typing import Any
 from sidebranch.text.chats import Chat
 from sidebranch.text.reasoning import inline_reasoning
 from sidebranch.text.template import Template
+from sidebranch.text.tool_text import Escaped, plain_turns, uses_tools
 from sidebranch.text.variables import Variables
 
 
@@ -24,6 +25,9 @@ class RerankingTemplate(Template):
         self._instruction, self._adds_generation_prompt = instruction, adds_generation_prompt
         super().__init__(tokenizer, chat_template, templated, variables)
 
+    def _write(self, chats: Sequence[Chat], is_prompt: bool) -> list[str]:
+        return super()._write(chats if is_prompt else list(map(_with_one_reply, chats)), is_prompt)
+
     def _apply(self, chats: Sequence[Chat], is_prompt: bool = False) -> list[str]:
         return super()._apply([self._as_pair(chat, is_prompt) for chat in chats], self._adds_generation_prompt)
 
@@ -35,3 +39,12 @@ class RerankingTemplate(Template):
         query = "\n\n".join(turn["content"] for turn in turns if turn["role"] != "system")
         pair = [{"role": "query", "content": query}, {"role": "document", "content": inline_reasoning(last)}]
         return [{"role": "system", "content": instruction}, *pair] if instruction else pair
+
+
+def _with_one_reply(chat: Chat) -> Chat:
+    """An agent's turns since the user's last are one document. Otherwise its calls would be read as the query."""
+    start = max((index + 1 for index, turn in enumerate(chat) if turn["role"] == "user"), default=len(chat))
+    if not uses_tools(chat[start:]):
+        return chat
+    text = "\n".join(map(inline_reasoning, plain_turns(chat[start:])))
+    return [*chat[:start], {"role": "assistant", "content": Escaped(text)}]
