@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from torch import Tensor
@@ -15,6 +16,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 from sidebranch.checkpoints import cloud
 from sidebranch.checkpoints.folder import ModelFolder
 from sidebranch.checkpoints.tensors import EMBEDDING, LM_HEAD, Shapes, can_be_mapped, load_tensors, stored_shapes
+from sidebranch.checkpoints.unmerged import Unmerged
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 LONGEST = 1 << 20  # This is the limit, in tokens, of a model that states none.
@@ -130,6 +132,10 @@ class Checkpoint(ModelFolder):
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise self.error(f"{name} is {tensor.dtype}; this tensor must not be quantised")
         return tensor
+
+    def unmerged(self, name: str, dtype: torch.dtype) -> Unmerged | None:
+        """Returns a weight apart from its LoRA, if it has one that `tensor` would lose in `dtype`."""
+        return None
 
     @cached_property
     def _load_whole(self) -> Callable[[Path], dict[str, Tensor]]:

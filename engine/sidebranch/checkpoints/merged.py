@@ -6,12 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sidebranch.checkpoints import peft_files
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.origins import OPENRLHF_CLASSES, is_trained_here
 from sidebranch.checkpoints.tensors import EMBEDDING, LM_HEAD, Shapes, load_tensors
+from sidebranch.checkpoints.unmerged import Unmerged
 from sidebranch.errors import ModelError
 
 _ADAPTER_FILES = (peft_files.WEIGHTS, "adapter_model.bin")
@@ -81,13 +83,23 @@ class MergedCheckpoint(Checkpoint):
             self._check_fit(name)
 
     def tensor(self, name: str) -> Tensor:
-        stored_name = EMBEDDING if name == LM_HEAD and self._unties_head else name
-        tensor = self.saved[name] if name in self.saved else self.base.tensor(stored_name)
+        tensor = self._without_lora(name)
         if name not in self.factors:
             return tensor
         self._check_fit(name)
         down, up = self._factors_as_stored(name)
         return tensor.float().addmm(up, down)
+
+    def unmerged(self, name: str, dtype: torch.dtype) -> Unmerged | None:
+        if name not in self.factors:
+            return None
+        self._check_fit(name)
+        found = Unmerged(self._without_lora(name), *self._factors_as_stored(name))
+        return None if found.can_merge_in(dtype) else found
+
+    def _without_lora(self, name: str) -> Tensor:
+        stored_name = EMBEDDING if name == LM_HEAD and self._unties_head else name
+        return self.saved[name] if name in self.saved else self.base.tensor(stored_name)
 
     def _factors_as_stored(self, name: str) -> tuple[Tensor, Tensor]:
         """Returns factors whose product is laid out as the weight is. A `Conv1D` stores [inputs, outputs]."""

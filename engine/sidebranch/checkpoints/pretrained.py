@@ -4,9 +4,12 @@ import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -18,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.merged import MergedCheckpoint
 from sidebranch.checkpoints.tensors import LM_HEAD, list_names
+from sidebranch.checkpoints.unmerged import Unmerged, widen
 
 # Text never reaches these: other modalities, the layers that draft further tokens, and old checkpoints' buffers.
 _UNUSED = re.compile(
@@ -37,9 +41,17 @@ def language_model_class(checkpoint: Checkpoint) -> Any:
 
 
 def load_language_model(
-    checkpoint: Checkpoint, predicts: bool, head_tensors: Collection[str], device: torch.device, dtype: torch.dtype
+    checkpoint: Checkpoint,
+    predicts: bool,
+    head_tensors: Collection[str],
+    device: torch.device,
+    dtype: torch.dtype,
+    must_merge: bool = False,
 ) -> Any:
-    """Loads the model, which needs its LM head only if it `predicts`. `head_tensors` are not refused as unused."""
+    """Loads the model, which needs its LM head only if it `predicts`. `head_tensors` are not refused as unused.
+
+    A LoRA that `dtype` would lose stays unmerged, and so out of the model's `state_dict`, unless it `must_merge`.
+    """
     base = checkpoint.base if isinstance(checkpoint, MergedCheckpoint) else checkpoint
     # A quantised model may not be moved once it is loaded.
     place = {"device_map": device} if base.is_quantised and device.type != "cpu" else {}
@@ -57,7 +69,7 @@ def load_language_model(
     if unknown := [name for name in report["unexpected_keys"] if name not in known and not _UNUSED.match(name)]:
         raise checkpoint.error(f"has tensors that {type(model).__name__} does not use: {list_names(unknown)}")
     if isinstance(checkpoint, MergedCheckpoint):
-        _merge(checkpoint, model, head_tensors)
+        _apply_adapter(checkpoint, model, head_tensors, device, must_merge)
     if not predicts and isinstance(unused := model.get_output_embeddings(), torch.nn.Linear):
         # It may be missing, and so random. A layer with one output frees it, and lets the whole model still run.
         model.set_output_embeddings(
@@ -66,7 +78,9 @@ def load_language_model(
     return (model if place else model.to(device)).eval().requires_grad_(False)
 
 
-def _merge(checkpoint: MergedCheckpoint, model: Any, head_tensors: Collection[str]) -> None:
+def _apply_adapter(
+    checkpoint: MergedCheckpoint, model: Any, head_tensors: Collection[str], device: torch.device, must_merge: bool
+) -> None:
     """Gives each changed layer a new tensor. As in PEFT, a layer that was tied to it keeps the old one."""
     layers, tables = dict(model.named_modules()), (model.get_input_embeddings(), model.get_output_embeddings())
     were_tied = tables[0].weight is getattr(tables[1], "weight", None)
@@ -74,17 +88,37 @@ def _merge(checkpoint: MergedCheckpoint, model: Any, head_tensors: Collection[st
         module, _, kind = name.rpartition(".")
         if type(old := getattr(layer := find_layer(layers, module), kind, None)) is not torch.nn.Parameter:
             raise checkpoint.error(f"changes {name}, which its base lacks or has quantised; merge it with PEFT")
-        new = checkpoint.saved.get(name, old).to(old.device, torch.float32)
+        new = checkpoint.saved.get(name, old).detach().to(old.device, torch.float32)
         shapes = {new.shape[1:], old.shape[1:]} if layer in tables else {new.shape, old.shape}  # It may add tokens.
-        change = torch.zeros_like(new)
+        lora = None
         if name in checkpoint.factors:
-            down, up = checkpoint.factors[name]
-            change = ((up @ down).T if isinstance(layer, Conv1D) else up @ down).to(new)
-        if len(shapes) > 1 or change.shape != new.shape:
+            down, up = (factor.to(new) for factor in checkpoint.factors[name])
+            lora = Unmerged(_as_linear(layer, new), down, up)
+        if len(shapes) > 1 or (lora and lora.weight.shape != (len(lora.up), lora.down.shape[1])):
             raise checkpoint.error(f"changes {name}, which its base, {checkpoint.base.name}, has in another shape")
-        setattr(layer, kind, torch.nn.Parameter((new + change).detach().to(old.dtype)))
+        # A subclass of a linear layer, such as a router, may compute something else with its weight.
+        if lora and not must_merge and type(layer) in (torch.nn.Linear, Conv1D) and not lora.can_merge_in(old.dtype):
+            weight, down = widen([lora], device, old.dtype)
+            layer.forward = partial(_unmerged_linear, layer, weight, down)
+            new = _as_linear(layer, weight[:, : down.shape[1]])
+        elif lora:
+            new = new + _as_linear(layer, lora.up @ lora.down)
+        setattr(layer, kind, torch.nn.Parameter(new.to(old.dtype)))
     if were_tied and checkpoint.ties_saved_embeddings:
         tables[1].weight = tables[0].weight
+
+
+def _as_linear(layer: Any, weight: Tensor) -> Tensor:
+    """Converts between a layer's own layout and [outputs, inputs]. A `Conv1D` stores the transpose."""
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
+def _unmerged_linear(layer: Any, weight: Tensor, down: Tensor, x: Tensor) -> Tensor:
+    return F.linear(torch.cat([x, F.linear(x, down)], -1), weight, layer.bias)
+
+
+def has_unmerged_lora(layer: Any) -> bool:
+    return getattr(layer.forward, "func", None) is _unmerged_linear
 
 
 def find_layer(layers: Mapping[str, Any], name: str) -> Any:

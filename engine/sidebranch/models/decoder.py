@@ -13,6 +13,7 @@ from torch import Tensor
 from sidebranch.checkpoints.heads import GatedHead, Head
 from sidebranch.checkpoints.tensors import LM_HEAD, Shapes
 from sidebranch.models.layers.embedding import Embedding
+from sidebranch.models.layers.linear import widen_input
 from sidebranch.models.layers.module import WeightLoader, shapes_of
 from sidebranch.models.layers.norms import RMSNorm
 from sidebranch.models.layers.rotary import Rotary
@@ -72,7 +73,7 @@ class Decoder(TreeDecoder):
         self._embedding = architecture.embedding.load(loader)
         uses_logits = any(readout.uses_logits for readout in readouts)
         predicts = any(readout.needs_lm_head for readout in readouts)
-        lm_head = loader.read_matrix(LM_HEAD) if predicts and not tied else self._embedding.weight
+        lm_head, self._down = loader.read_linear(LM_HEAD) if predicts and not tied else (self._embedding.weight, None)
         self._rotary = architecture.rotary.load(loader)
         self._layers = [layer.load(loader) for layer in architecture.layers]
         self._final_norm = architecture.final_norm.load(loader)
@@ -108,13 +109,15 @@ class Decoder(TreeDecoder):
 
     def log_probs(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         assert self.lm_head is not None
+        hidden = widen_input(self.ops, hidden, self._down)
         return self.ops.token_log_prob(hidden, self.lm_head, rows, targets, self.architecture.logit_cap)
 
     def decode(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor, Tensor]:
         assert self._packed_lm_head is not None
         q, residual = self.trunk(inputs, kv)
         update = self._layers[-1].finish(q, residual, kv[-1], inputs.layout, inputs.adapters)
-        logits = self.ops.linear(self.final_hidden(update, residual.clone()), self._packed_lm_head)
+        hidden = widen_input(self.ops, self.final_hidden(update, residual.clone()), self._down)
+        logits = self.ops.linear(hidden, self._packed_lm_head)
         if cap := self.architecture.logit_cap:
             logits = logits.div_(cap).tanh_().mul_(cap)
         return logits, update, residual

@@ -7,10 +7,15 @@ import torch
 
 from sidebranch.checkpoints.adapters import Adapter, read_adapter
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from sidebranch.checkpoints.merged import MergedCheckpoint
 from sidebranch.checkpoints.tensors import LM_HEAD
+from sidebranch.checkpoints.unmerged import rounding_loss, sample_rows
 from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.models.hosted.architecture import HostedArchitecture
 from sidebranch.runtime.architectures import read_any_decoder
+
+_SAMPLED_MATRICES = 8
+_MOST_LOSS = 0.2  # Beyond this, a change is within a few steps of the dtype's rounding.
 
 
 def same_backbone(
@@ -29,6 +34,21 @@ def same_backbone(
     if any(name not in other.shapes or other.shapes[name] != checkpoint.shapes.get(name) for name in names):
         return False
     return all(torch.equal(other.tensor(name).float(), checkpoint.tensor(name).float()) for name in names)
+
+
+def are_too_near(policy: Checkpoint, reference: Checkpoint, dtype: torch.dtype) -> bool:
+    """Returns whether rounding to `dtype` would blur the difference between two models' weights."""
+    if dtype == torch.float32 or policy.is_quantised or reference.is_quantised:
+        return False
+    changed = policy.factors if isinstance(policy, MergedCheckpoint) else policy.shapes
+    matrices = {name for name, shape in policy.shapes.items() & reference.shapes.items() if len(shape) == 2}
+    if not (names := sorted(matrices.intersection(changed))):
+        return False
+    names = names[:: max(len(names) // _SAMPLED_MATRICES, 1)]
+    after, before = (
+        torch.cat([sample_rows(model.tensor(name)).flatten() for name in names]) for model in (policy, reference)
+    )
+    return rounding_loss(before, after - before, dtype) > _MOST_LOSS
 
 
 def read_adapter_for(folder: Path, base: Checkpoint, architecture: DecoderArchitecture | HostedArchitecture) -> Adapter:

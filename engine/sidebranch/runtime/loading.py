@@ -1,8 +1,9 @@
 """Puts a reward's models on their device."""
 
+import warnings
 from collections.abc import Callable, Sequence, Set
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -19,7 +20,7 @@ from sidebranch.models.hosted.decoder import HostedDecoder
 from sidebranch.models.hosted.unshared import UnsharedDecoder
 from sidebranch.models.layers.module import WeightLoader
 from sidebranch.planning.request import Readout
-from sidebranch.runtime.backbones import same_backbone
+from sidebranch.runtime.backbones import are_too_near, same_backbone
 from sidebranch.runtime.decoder_runner import DecoderRunner
 from sidebranch.runtime.decoding import Decoding
 from sidebranch.runtime.encoder_runner import EncoderRunner
@@ -65,6 +66,8 @@ class Role:
 
 def load_decoders(roles: Sequence[Role], placement: Placement, max_length: int | None = None) -> list[AnyDecoder]:
     """Checks every model before it loads any. A generator and a reward model with one backbone become one decoder."""
+    if [role.readouts for role in roles] == [{Readout.LOG_PROB}] * 2:
+        placement = _place_dpo_pair(roles[0].model.checkpoint, roles[1].model.checkpoint, placement)
     for role in roles:
         if isinstance(architecture := role.model.architecture, DecoderArchitecture):
             check_decoder_tensors(role.model.checkpoint, architecture, role.readouts, role.head)
@@ -86,7 +89,7 @@ def load_encoder(
 ) -> Encoder:
     names, head = find_encoder_tensors(checkpoint, architecture, readout is Readout.HEAD, label)
     _check_kernels(placement, architecture, {readout})
-    loader = _native_loader(lambda name: checkpoint.tensor(names[name]), placement)
+    loader = _native_loader(checkpoint, placement, stored_name=names.__getitem__)
     return Encoder(checkpoint.name, architecture, loader, head)
 
 
@@ -126,6 +129,19 @@ def load_on_transformers(
     return runner
 
 
+def _place_dpo_pair(policy: Checkpoint, reference: Checkpoint, placement: Placement) -> Placement:
+    """Widens a policy that is very near its reference, since rounded activations would drown their difference.
+
+    On a GPU, float32 may not fit, so there a dtype that the user names is kept.
+    """
+    may_widen = placement.is_default_dtype or placement.device.type == "cpu"
+    if not may_widen or not are_too_near(policy, reference, placement.dtype):
+        return placement
+    cause = f"it is too near its reference for {str(placement.dtype).removeprefix('torch.')} to tell them apart"
+    warnings.warn(f"{policy.name}: runs in float32, which takes more time and memory, since {cause}", stacklevel=1)
+    return replace(placement, dtype=torch.float32)
+
+
 def _check_kernels(
     placement: Placement, model: DecoderArchitecture | EncoderArchitecture, readouts: Set[Readout]
 ) -> None:
@@ -135,15 +151,26 @@ def _check_kernels(
 
 
 def _native_loader(
-    tensor: Callable[[str], torch.Tensor], placement: Placement, adapters: Sequence[Adapter] = ()
+    checkpoint: Checkpoint,
+    placement: Placement,
+    adapters: Sequence[Adapter] = (),
+    stored_name: Callable[[str], str] = str,
 ) -> WeightLoader:
-    return WeightLoader(tensor, placement.ops, placement.device, placement.dtype, adapters, placement.widens)
+    return WeightLoader(
+        lambda name: checkpoint.tensor(stored_name(name)),
+        placement.ops,
+        placement.device,
+        placement.dtype,
+        adapters,
+        placement.widens,
+        lambda name, dtype: checkpoint.unmerged(stored_name(name), dtype),
+    )
 
 
 def _load(role: Role, placement: Placement, max_length: int | None) -> AnyDecoder:
     checkpoint, architecture = role.model.checkpoint, role.model.architecture
     if isinstance(architecture, DecoderArchitecture):
-        loader = _native_loader(checkpoint.tensor, placement, role.adapters)
+        loader = _native_loader(checkpoint, placement, role.adapters)
         return Decoder(
             checkpoint.name, architecture, loader, role.readouts, role.head, LM_HEAD not in checkpoint.shapes
         )

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
@@ -19,6 +19,7 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     backend: str
+    is_default_dtype: bool = field(default=False, compare=False)  # Whether the user left the dtype to us.
 
     @property
     def ops(self) -> KernelSet:
@@ -55,13 +56,13 @@ def choose_placement(device: str | torch.device, dtype: str | torch.dtype, backe
     dtype = str(dtype).removeprefix("torch.")
     check_option("dtype", dtype)
     check_option("backend", backend)
-    if dtype == "auto":
+    if is_default_dtype := dtype == "auto":
         dtype = "bfloat16" if on_gpu else "float32"
     if backend == "auto":
         backend = "triton" if on_gpu else "torch"
     if backend == "triton":
         _check_triton(chosen, dtype)
-    return Placement(chosen, getattr(torch, dtype), backend)
+    return Placement(chosen, getattr(torch, dtype), backend, is_default_dtype)
 
 
 @cache

@@ -26,7 +26,7 @@ def is_hybrid(checkpoint: Checkpoint) -> bool:
 def read_tensors(checkpoint: Checkpoint, predicts: bool, dtype: torch.dtype) -> dict[str, Tensor]:
     """Returns the text model's tensors, by the names that its class gives them."""
     heads = [name for name in checkpoint.shapes if not name.startswith("model.")]
-    model = load_language_model(checkpoint, predicts, heads, torch.device("cpu"), dtype)
+    model = load_language_model(checkpoint, predicts, heads, torch.device("cpu"), dtype, must_merge=True)
     tensors = model.get_decoder().state_dict(prefix="model.")
     if predicts and not checkpoint.text_config.tie_word_embeddings:
         tensors |= model.get_output_embeddings().state_dict(prefix="lm_head.")

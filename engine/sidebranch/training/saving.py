@@ -67,7 +67,9 @@ def save_learner(learner: Learner, setup: Setup, folder: Path, standalone: bool)
     if isinstance(model, peft.PeftModel) and not standalone:
         save_adapter(model, folder, setup.checkpoint)
     else:
-        (model.merge_and_unload() if isinstance(model, peft.PeftModel) else model).save_pretrained(folder)
+        if isinstance(model, peft.PeftModel):
+            model = model.cpu().float().merge_and_unload()  # In 16 bits, a small update would round away.
+        model.save_pretrained(folder)
         _save_eos_tokens(setup.checkpoint, folder)
     if learner.critique_head:
         save_file(learner.critique_head.state_dict(prefix="reward_head."), folder / VALUE_HEAD)

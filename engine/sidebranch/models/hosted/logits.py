@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidebranch.checkpoints.heads import Head
+from sidebranch.checkpoints.pretrained import has_unmerged_lora
 from sidebranch.errors import UnsupportedError
 from sidebranch.models.hosted.survey import row_errors
 
@@ -47,6 +48,8 @@ def find_logit_rule(model: Any, tokens: Tensor, hidden: Tensor) -> LogitRule:
     The LM head's output is swapped for values of every size, so that a cap shows even if real logits never reach it.
     """
     layer, taken = model.get_output_embeddings(), list[Tensor]()
+    if has_unmerged_lora(layer):
+        raise UnsupportedError("its LM head has a LoRA that is too small to merge in 16 bits")
 
     def swap(module: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         ramp = torch.linspace(-100, 100, output.shape[-1], device=output.device).expand(output.shape).clone()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sidebranch.checkpoints.tensors import Shapes
 from sidebranch.models.layers.module import Module, WeightLoader
-from sidebranch_kernels import Lora, RowAdapters
+from sidebranch_kernels import KernelSet, Lora, RowAdapters
 
 _RANK_ALIGNMENT = 8  # The LoRA kernel loads 16 bytes at a time.
 
@@ -33,27 +33,39 @@ class Linear(Module):
         self.bias = loader.read(*(f"{module}.bias" for module in self.outputs)) if self.has_bias else None
         self.lora = stack_adapters(self.outputs, self.inputs, loader)
         self._fuses_gate = self.is_gated and self.bias is None and self.lora is None
-        weight = loader.read_matrix(*(f"{module}.weight" for module in self.outputs))
+        weight, self._down = loader.read_linear(*(f"{module}.weight" for module in self.outputs))
         self.weight = loader.ops.pack_weight(weight, loader.dtype, self._fuses_gate)
 
     def gated(self, x: Tensor, gelu: bool, adapters: RowAdapters | None = None) -> Tensor:
         """Maps [rows, inputs] to activation(gate) * values, which is half as wide as the matmul's output."""
         if self._fuses_gate:
-            return self.ops.linear_gated(x, self.weight, gelu)
+            return self.ops.linear_gated(self._widen(x), self.weight, gelu)
         return self.ops.gated_activation(self(x, adapters), gelu)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """Maps [rows, inputs] to the exact GELU of the result."""
+        return self.ops.linear_gelu(self._widen(x), self.weight, self.bias)
 
     def add_to(self, residual: Tensor, x: Tensor, adapters: RowAdapters | None) -> Tensor | None:
         """Adds the result to `residual` in place, or else returns it for the next norm to add."""
         if adapters and self.lora:
             return self(x, adapters)
-        return self.ops.linear_into(residual, x, self.weight, self.bias)
+        return self.ops.linear_into(residual, self._widen(x), self.weight, self.bias)
 
     def __call__(self, x: Tensor, adapters: RowAdapters | None = None) -> Tensor:
         """Maps [rows, inputs] to [rows, the sum of the outputs]."""
-        y = self.ops.linear(x, self.weight, self.bias)
+        y = self.ops.linear(self._widen(x), self.weight, self.bias)
         if adapters and self.lora:
             self.ops.add_lora(y, x, self.lora, adapters)
         return y
+
+    def _widen(self, x: Tensor) -> Tensor:
+        return widen_input(self.ops, x, self._down)
+
+
+def widen_input(ops: KernelSet, x: Tensor, down: Tensor | None) -> Tensor:
+    """Maps [rows, inputs] to the [rows, inputs + rank] that a weight with an unmerged LoRA multiplies."""
+    return x if down is None else torch.cat([x, ops.linear(x, down)], 1)
 
 
 def stack_adapters(outputs: Mapping[str, int], inputs: int, loader: WeightLoader) -> Lora | None:

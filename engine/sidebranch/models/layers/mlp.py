@@ -56,4 +56,4 @@ class GeluMLP(Module):
         self.down = Linear({self.down_name: self.hidden}, self.intermediate, has_bias=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.ops.linear_gelu(x, self.up.weight, self.up.bias))
+        return self.down(self.up.gelu(x))

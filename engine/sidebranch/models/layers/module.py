@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sidebranch.checkpoints.adapters import Adapter
 from sidebranch.checkpoints.tensors import Shapes
+from sidebranch.checkpoints.unmerged import Unmerged, widen
 from sidebranch_kernels import KernelSet
 
 
@@ -23,10 +24,20 @@ class WeightLoader:
     dtype: torch.dtype
     adapters: Sequence[Adapter] = ()
     widens: bool = False  # The kernels keep activations in float32, and take matrices in bfloat16 too.
+    unmerged: Callable[[str, torch.dtype], Unmerged | None] = lambda name, dtype: None  # as `Checkpoint.unmerged`
 
     @property
     def activation_dtype(self) -> torch.dtype:
         return torch.float32 if self.widens else self.dtype
+
+    def read_linear(self, *names: str) -> tuple[Tensor, Tensor | None]:
+        """Returns linear layers' joined weights, and if a LoRA stays unmerged, the packed factor for `widen_input`."""
+        found = [self.unmerged(name, self.dtype) for name in names]
+        if not any(found):
+            return self.read_matrix(*names), None
+        parts = [part or Unmerged.without_term(self.tensor(name)) for name, part in zip(names, found, strict=True)]
+        weight, down = widen(parts, self.device, self.dtype)
+        return weight, self.ops.pack_weight(down, self.dtype)
 
     def read_matrix(self, *names: str) -> Tensor:
         """Reads as `read` does, but never widens bfloat16 for kernels that do so themselves."""

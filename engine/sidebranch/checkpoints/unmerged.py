@@ -1,0 +1,58 @@
+"""A LoRA that is too small to merge in 16 bits, where W + up · down would round back to W.
+
+Its factor `up` becomes further columns of the weight, and down · x further columns of the input:
+
+    [x, x · downᵀ] · [W, up]ᵀ = x · Wᵀ + x · downᵀ · upᵀ
+
+A matmul sums in float32, so the term is added before the result is rounded, on any backend.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_MOST_LOSS = 0.02  # Merging may change the term by this share of its size.
+_SAMPLED_ROWS = 64
+_RANK_ALIGNMENT = 32  # The fastest matmuls take their inputs in blocks of this many.
+
+
+@dataclass(frozen=True)
+class Unmerged:
+    weight: Tensor  # [outputs, inputs]
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+
+    @classmethod
+    def without_term(cls, weight: Tensor) -> Self:
+        outputs, inputs = weight.shape
+        return cls(weight, weight.new_empty(0, inputs).float(), weight.new_empty(outputs, 0).float())
+
+    def can_merge_in(self, dtype: torch.dtype) -> bool:
+        """Says whether the term would survive the rounding of the sum."""
+        if dtype == torch.float32:
+            return True
+        return rounding_loss(sample_rows(self.weight), sample_rows(self.up) @ self.down, dtype) <= _MOST_LOSS
+
+
+def sample_rows(matrix: Tensor) -> Tensor:
+    return matrix[:: max(len(matrix) // _SAMPLED_ROWS, 1)].to(torch.float32, copy=True)
+
+
+def rounding_loss(weight: Tensor, change: Tensor, dtype: torch.dtype) -> float:
+    """Returns the error that rounding to `dtype` makes in a change of a weight, as a share of that change."""
+    kept = (weight + change).to(dtype).float() - weight.to(dtype).float()
+    return float((kept - change).norm() / change.norm()) if change.any() else 0.0
+
+
+def widen(parts: Sequence[Unmerged], device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Joins layers that take one input. Returns [W, up], as [outputs, inputs + rank], and down, [rank, inputs]."""
+    down, up = torch.cat([part.down for part in parts]), torch.block_diag(*(part.up for part in parts))
+    # Both factors get one size, or a small `up` would lose its digits below float16's normal range.
+    scale, padding = (down.abs().max() / up.abs().max()).sqrt(), -len(down) % _RANK_ALIGNMENT
+    down, up = F.pad(down / scale, (0, 0, 0, padding)), F.pad(up * scale, (0, padding))
+    weight = torch.cat([part.weight.to(device, dtype) for part in parts])
+    return torch.cat([weight, up.to(device, dtype)], 1), down.to(device, dtype)
