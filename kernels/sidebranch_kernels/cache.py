@@ -1,8 +1,42 @@
 """Where compiled kernels, and the record of their checks, are kept. It is safe to delete."""
 
 import os
+import stat
 from pathlib import Path
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sidebranch")
+    """Makes the folder. Raises `OSError` if another user could put code in it, or `RuntimeError` with no home."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sidebranch")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = folder.resolve()
+    # Whoever can write a folder above could swap this one, unless that folder is sticky, as /tmp is.
+    if not is_private(folder) or not all(is_private(parent, may_be_sticky=True) for parent in folder.parents):
+        raise PermissionError(f"another user can write to {folder}")
+    return folder
+
+
+def is_private(path: Path, may_be_sticky: bool = False) -> bool:
+    """Says whether a file or folder exists, and only this user and root can change it. A link never counts."""
+    try:
+        status = path.lstat()
+    except OSError:
+        return False
+    if status.st_uid not in (0, os.geteuid()) or stat.S_ISLNK(status.st_mode):
+        return False
+    if may_be_sticky and status.st_mode & stat.S_ISVTX:
+        return True
+    is_open_to_group = status.st_mode & stat.S_IWGRP and not _is_own_group(status.st_gid)
+    return not (status.st_mode & stat.S_IWOTH or is_open_to_group)
+
+
+def _is_own_group(number: int) -> bool:
+    """Many systems give each user a group of the same name, and let that group write to new files."""
+    import grp  # Windows lacks these modules, and never compiles a kernel.
+    import pwd
+
+    try:
+        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid())
+    except KeyError:
+        return False
+    return number == user.pw_gid != 0 and {group.gr_name, *group.gr_mem} == {user.pw_name}

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 
 import numpy as np
 import peft
@@ -60,10 +59,7 @@ def model(checkpoint, tmp_path):
 
 
 def scores(folder, **options):
-    """Scores the chats, and fails on any warning about how they are read."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*(BOS token|an EOS)")
-        return sidebranch.load(folder, dtype="float32", **options).score(PROMPTS, RESPONSES)
+    return sidebranch.load(folder, dtype="float32", **options).score(PROMPTS, RESPONSES)
 
 
 @torch.no_grad()
@@ -269,37 +265,37 @@ def test_only_grms_value_head_gets_a_second_bos(head, config, is_grm, model):
         assert scores(folder, backend="transformers") == pytest.approx(expected, abs=1e-4)
 
 
-def test_an_unknown_model_whose_template_lacks_the_bos_warns_and_a_template_chooses(model):
+def test_an_unknown_model_whose_template_lacks_the_bos_is_refused_until_a_template_chooses(model):
     folder = model(make_tokenizer(NO_BOS), "Skywork-Reward-Llama-3.1-8B-tuned")
     without, with_bos = (
         reference.scalar_scores(folder, PROMPTS, RESPONSES),
         reference.head_values(folder, card_ids(folder)),
     )
     assert abs(without - with_bos).max() > 0.01
-    with pytest.warns(UserWarning, match=r"BOS.*chat_template") as notices:
-        reward = sidebranch.load(folder, dtype="float32")
-    assert len(notices) == 1
-    assert reward.score(PROMPTS, RESPONSES) == pytest.approx(without, abs=1e-4)
+    with pytest.raises(ModelError, match=r"BOS.*chat_template"):
+        sidebranch.load(folder)
+    stored = tiny.write_recipe(folder.parent / "stored.toml", format_version=1, kind="scalar", model=folder)
+    assert scores(stored) == pytest.approx(without, abs=1e-4)
     assert scores(folder, chat_template=NO_BOS) == pytest.approx(without, abs=1e-4)
     assert scores(folder, chat_template="{{ bos_token }}" + NO_BOS) == pytest.approx(with_bos, abs=1e-4)
 
 
-def test_a_fine_tune_of_grm_warns_and_models_that_leave_no_doubt_do_not(model):
+def test_a_fine_tune_of_grm_is_refused_and_models_that_leave_no_doubt_are_not(model):
     scores(model(make_tokenizer(NO_BOS, adds_bos=False), "no BOS at all"))
     scores(model(make_tokenizer(NO_BOS), "policy", head=False), reference="none")
     scores(folder := model(make_tokenizer()))
     edit_config(folder, {"vhead_layer_type": "mlp"})
-    with pytest.warns(UserWarning, match=r"BOS.*chat_template"):
+    with pytest.raises(ModelError, match=r"BOS.*chat_template"):
         sidebranch.load(folder)
 
 
-def test_llama_factorys_value_head_warns_where_its_template_may_have_added_an_eos(model):
+def test_llama_factorys_value_head_is_refused_where_its_template_may_have_added_an_eos(model):
     for name, eos in (("ends in EOS", tiny.END), ("as Gemma-2", tiny.PAD)):
         folder = model(make_tokenizer(NEWLINE, eos_token=eos), name, head=False)
         save_file(named("v_head.summary", mlp(48, 1)[0]), folder / "value_head.safetensors")
     scores(folder.with_name("ends in EOS"))
     scores(folder, chat_template=NEWLINE + "{{ eos_token }}")
-    with pytest.warns(UserWarning, match=r"LLaMA-Factory.*EOS.*chat_template"):
+    with pytest.raises(ModelError, match=r"LLaMA-Factory.*EOS.*chat_template"):
         sidebranch.load(folder)
 
 

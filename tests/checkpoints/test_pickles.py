@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -73,15 +72,43 @@ def test_a_cached_adapter_that_has_only_a_pickle_loads_offline(checkpoint, cache
     assert first == pytest.approx(second, abs=1e-6)
 
 
-def test_offline_it_warns_if_it_cannot_tell_whether_trl_trained_a_model_of_plain_text(checkpoint, cached):
+def list_in_cache(snapshot, *uncached):
+    """Stores the list of a commit's files, as the hub's client does when it downloads several."""
+    files = {name: {"size": 1, "blob_id": "b" * 40} for name in (*os.listdir(snapshot), *uncached)}
+    (trees := snapshot.parents[1] / "trees").mkdir()
+    (trees / f"{snapshot.name}.json").write_text(json.dumps({"format_version": 1, "files": files}))
+
+
+@pytest.mark.parametrize("knowledge", ["none", "listed", "not listed", "known absent"])
+def test_offline_a_model_of_plain_text_is_refused_if_trl_may_have_trained_it(knowledge, checkpoint, cached):
     snapshot = cached(checkpoint(), "plain")
     (snapshot / "chat_template.jinja").unlink()
-    with pytest.warns(UserWarning, match="training_args.bin"):
-        sidebranch.load("someone/plain")
-    (absent := snapshot.parents[1] / ".no_exist" / snapshot.name).mkdir(parents=True)
-    (absent / "training_args.bin").touch()
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        sidebranch.load("someone/plain")
+    if knowledge == "known absent":
+        (absent := snapshot.parents[1] / ".no_exist" / snapshot.name).mkdir(parents=True)
+        (absent / "training_args.bin").touch()
+    elif knowledge != "none":
+        list_in_cache(snapshot, "training_args.bin" if knowledge == "listed" else "README.md")
+    if knowledge in ("none", "listed"):
+        with pytest.raises(ModelError, match=r"whether TRL trained it.*training_args\.bin"):
+            sidebranch.load("someone/plain")
+    else:
+        expected = reference.head_values(checkpoint(), [tiny.make_tokenizer().encode("the river")])
+        assert sidebranch.load("someone/plain").score("the", [" river"]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_offline_a_sharded_model_loads_without_the_files_that_no_score_depends_on(checkpoint, cached, tmp_path):
+    sharded = tiny.save(tmp_path / "sharded", tiny.make_model(), max_shard_size="100KB")
+    list_in_cache(cached(sharded, "sharded"), "trainer_state.json", "training_args.bin", "LICENSE.txt")
+    scores = sidebranch.load("someone/sharded").score(*JOB)
+    assert scores == pytest.approx(reference.scalar_scores(checkpoint(), *JOB), abs=1e-4)
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "value_head.safetensors", "input_format.json", "reward.toml"])
+def test_offline_a_model_is_refused_without_a_file_that_its_scores_depend_on(file, checkpoint, cached):
+    ((snapshot := cached(checkpoint(), "part")) / file).unlink(missing_ok=True)
+    list_in_cache(snapshot, "all_results.json", file)
+    with pytest.raises(ModelError, match=file):
+        sidebranch.load("someone/part")
 
 
 @pytest.mark.parametrize("is_archive", [True, False])

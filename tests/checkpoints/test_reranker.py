@@ -57,6 +57,21 @@ def test_qwen3_reranker_is_told_by_its_name_and_read_as_on_its_card(is_tied, tmp
     assert [result["relevance_score"] for result in results] == expected("Find rivers")
 
 
+@pytest.mark.filterwarnings("ignore:.*runs on transformers itself")
+@pytest.mark.parametrize(("backend", "label"), [("auto", None), ("transformers", None), ("auto", [-1, 1])])
+def test_a_classifier_that_was_converted_from_it_scores_alike(backend, label, tmp_path):
+    original, model, tokenizer = save(tmp_path / "Qwen3-Reranker-0.6B")
+    no, yes = model.lm_head.weight.data[tokenizer.convert_tokens_to_ids(["no", "yes"])]
+    classifier = tiny.make_model("qwen3", num_labels=2 if label else 1)
+    classifier.model, classifier.score.weight.data = model.model, torch.stack([no, yes] if label else [yes - no])
+    folder = tiny.save(tmp_path / "Qwen3-Reranker-0.6B-seq-cls", classifier, tokenizer)
+    job = "why is the sea salty", ["Rivers carry minerals to it.", "Owls hunt at night."]
+    scores = sidebranch.load(folder, backend=backend, label=label).score(*job)
+    assert scores == pytest.approx(sidebranch.load(original).score(*job), abs=1e-4)
+    if backend == "auto" and not label:
+        assert next(check_model({"model": folder})).holds
+
+
 @pytest.fixture
 def cross_encoder(tmp_path):
     folder, _, _ = save(tmp_path / "plain", TEMPLATE)

@@ -1,5 +1,8 @@
 """What a GPU's default dtype and a trainer's settings may not do to a score."""
 
+import sys
+from types import ModuleType
+
 import numpy as np
 import pytest
 import torch
@@ -19,3 +22,13 @@ def test_a_light_lora_is_a_dpo_policy_in_float32_unless_the_user_names_a_dtype(c
     narrow = sidebranch.load(adapter, reference=base, dtype="bfloat16")
     assert [runner.model.dtype for runner in narrow.engine.runners] == [torch.bfloat16] * 2
     assert np.abs(narrow.score(*JOB) - expected).max() < 0.2
+
+
+def test_graphs_go_once_torch_compile_may_free_their_workspaces(checkpoint, card, monkeypatch):
+    reward = sidebranch.load(checkpoint(**ONE_LAYER), dtype="float32")
+    expected, *_ = (reward.score(*JOB) for _ in range(3))
+    replays = card.replays
+    monkeypatch.setitem(sys.modules, "torch._inductor.cudagraph_trees", ModuleType("cudagraph_trees"))
+    with pytest.warns(UserWarning, match="without CUDA graphs.*torch.compile"):
+        assert reward.score(*JOB) == pytest.approx(expected, abs=1e-4)
+    assert card.replays == replays > 0

@@ -1,5 +1,6 @@
 """The C kernels against their references and their formulas, for each instruction set that this machine can run."""
 
+import os
 import random
 import shutil
 from dataclasses import replace
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sidebranch_kernels import HeadShape, LayerKV, SamplingRule, c_ops, torch_ops
+from sidebranch_kernels import HeadShape, LayerKV, SamplingRule, c_ops, cache, torch_ops
 from sidebranch_kernels.c_ops import library
 from sidebranch_kernels.cases import CASES, Draw, Sizes, error_against_reference, tree_inputs
 from tests.kernels.layouts import unpacked
@@ -193,6 +194,36 @@ def test_a_damaged_library_in_the_cache_is_built_again_and_once(damage, tmp_path
         assert (loaded._name, len(builds)) == (str(cached), 1)
     monkeypatch.setattr(library, "load", lambda: loaded)
     assert error_against_reference("tree_attention", c_ops, SIZES["even"], CPU, torch.float32) < 2e-5
+
+
+@pytest.mark.parametrize(
+    ("opened", "mode", "is_loaded"),
+    [
+        ("file", 0o755, True),
+        ("file", 0o757, False),
+        ("folder", 0o777, False),
+        ("folder", 0o1777, False),
+        ("folder", 0o770, False),
+        ("parent", 0o777, False),
+        ("parent", 0o1777, True),
+        ("owner", 0o755, False),
+    ],
+)
+def test_a_library_that_another_user_could_have_written_is_not_loaded(opened, mode, is_loaded, tmp_path, monkeypatch):
+    built, builds = Path(library.load()._name), []
+    (cached := tmp_path / "home/sidebranch" / built.name).parent.mkdir(parents=True)
+    shutil.copy(built, cached)
+    {"folder": cached.parent, "parent": cached.parents[1]}.get(opened, cached).chmod(mode)
+    if opened == "owner":
+        if os.geteuid():
+            pytest.skip("only root can give a file to another user")
+        os.chown(cached, 12345, 12345)
+    monkeypatch.setattr(cache, "_is_own_group", lambda _: False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(library.subprocess, "run", lambda command, **_: builds.append(shutil.copy(built, command[-1])))
+    loaded = library.load.__wrapped__()
+    assert len(builds) == (not is_loaded)
+    assert (loaded._name == str(cached)) == (is_loaded or opened in ("file", "owner"))
 
 
 @pytest.mark.parametrize("pool", ["keys", "values"])

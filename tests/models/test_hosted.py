@@ -185,12 +185,19 @@ def test_an_adapter_is_merged_as_peft_applies_it(name, options, family, tmp_path
     assert found == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-def test_a_hosted_classifier_keeps_its_tokenizers_limit(family, tmp_path):
+@pytest.mark.filterwarnings("ignore:.*runs on transformers itself")
+@pytest.mark.parametrize("backend", ["auto", "transformers"])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_a_classifier_has_its_configs_limit_on_every_path_and_not_its_tokenizers(name, backend, family, tmp_path):
     tokenizer = tiny.make_tokenizer()
     tokenizer.model_max_length = 40
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(family("gemma3_text", head=True))
-    with pytest.raises(sidebranch.InputError, match="max_length is 40"):
-        sidebranch.load(tiny.save(tmp_path, model, tokenizer)).score("a", ["yes " * 50])
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(family(name, head=True))
+    model.config.max_position_embeddings = 200
+    reward = sidebranch.load(folder := tiny.save(tmp_path, model, tokenizer), backend=backend, dtype="float32")
+    job = ["a"], ["yes " * 20]
+    assert reward.score(*job) == pytest.approx(reference.scalar_scores(folder, *job), abs=1e-4)
+    with pytest.raises(sidebranch.InputError, match="max_length is 200"):
+        reward.score("a", ["yes " * 250])
 
 
 def test_a_token_classifier_of_any_family_is_a_process_reward(family, tmp_path):

@@ -4,7 +4,6 @@ import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ import torch
 import sidebranch
 from bench import tiny
 from sidebranch import InputError, ModelError
-from sidebranch.runtime import memory, model_runner
+from sidebranch.runtime import memory
 from tests import reference
 
 assert_same = partial(np.testing.assert_allclose, atol=1e-4, rtol=0)
@@ -180,11 +179,3 @@ def test_nan_weights_are_an_error_and_not_a_score(tmp_path):
 def test_a_token_past_the_embeddings_is_refused(checkpoint):
     with pytest.raises(InputError, match="only 270 embeddings"):
         sidebranch.load(checkpoint(vocab_size=270)).score(*JOB)
-
-
-def test_float32_on_a_gpu_warns_if_the_process_allows_tf32(monkeypatch, recwarn):
-    model_runner._warn_of_tf32(torch.device("cuda"), torch.float32)
-    assert not recwarn
-    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
-    with pytest.warns(UserWarning, match="TF32"):
-        model_runner._warn_of_tf32(torch.device("cuda"), torch.float32)

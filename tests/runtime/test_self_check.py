@@ -29,8 +29,10 @@ def test_a_wrong_kernel_stops_first_use_and_a_pass_is_remembered_for_that_device
         check_kernels_once(placement, model, "third GPU")
 
 
-def test_with_no_home_folder_the_check_runs_each_time(triton_device, monkeypatch):
-    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+@pytest.mark.parametrize("cache", ["none", "open to others"])
+def test_with_no_private_cache_the_check_runs_each_time(cache, triton_device, tmp_path, monkeypatch):
+    tmp_path.chmod(0o777)
+    monkeypatch.setenv("XDG_CACHE_HOME", "" if cache == "none" else str(tmp_path))
     monkeypatch.setattr(Path, "home", Mock(side_effect=RuntimeError("Could not determine home directory.")))
     monkeypatch.setattr("sidebranch.runtime.self_check.error_against_reference", compare := Mock(return_value=0.0))
     placement = Placement(torch.device(triton_device), torch.float32, "triton")

@@ -100,7 +100,8 @@ def test_a_chat_template_is_stored_with_the_result(train, texts):
 def test_bfloat16_trains_too(train):
     result = train("scalar", "--dtype", "bfloat16", "--epochs", 6, *FAST["lora"], "--held-out", 0.25)
     assert result.report["held_out"]["accuracy"] >= 0.9
-    assert AutoModelForSequenceClassification.from_pretrained(result.folder).dtype == torch.bfloat16
+    # In bfloat16, the merged weights would lose a small update.
+    assert AutoModelForSequenceClassification.from_pretrained(result.folder).dtype == torch.float32
 
 
 def test_an_interrupted_run_resumes_to_the_same_weights(train, tmp_path, monkeypatch):

@@ -4,14 +4,17 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
     EntryNotFoundError,
     GatedRepoError,
     HFValidationError,
+    LocalEntryNotFoundError,
     OfflineModeIsEnabled,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
@@ -26,11 +29,24 @@ STORED_RECIPE, VALUE_HEAD = "reward.toml", "value_head.safetensors"
 _VALUE_HEADS = (VALUE_HEAD, "value_head.bin")
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", STORED_RECIPE, *_VALUE_HEADS]
+# Offline, a model would load without these and give other scores. Any other file is missed only once it is read.
+_DECISIVE_FILES = [
+    *("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    *(STORED_RECIPE, *_VALUE_HEADS),
+]
 
 
 class _NoProgress(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **{**options, "disable": True})
+
+
+def _read_listing(repository: str, revision: str | None) -> set[str] | None:
+    """Returns the names of all of a commit's files, if the hub's cache has that list."""
+    try:
+        return {file.path for file in get_cached_repo_tree(repository, revision=revision)}
+    except CachedRepoTreeNotFoundError:
+        return None
 
 
 class ModelFolder:
@@ -80,7 +96,7 @@ class ModelFolder:
 
     def read_json(self, file: str) -> Any:
         """Returns the file's parsed content, or None if there is no such file."""
-        path = self._fetch(file) if "/" in file else self.folder / file
+        path = self._fetch(file) if "/" in file or file in (self._listing or ()) else self.folder / file
         with self.reading(file):
             return json.loads(path.read_bytes()) if path.is_file() else None
 
@@ -106,14 +122,20 @@ class ModelFolder:
             if not self.trust_remote_code:
                 check_name(file, "one of its files")
         if not self.is_local and not (self.folder / file).exists() and not self._is_known_to_lack(file):
-            with self._downloading(), suppress(RemoteEntryNotFoundError):
+            with self._downloading(file), suppress(RemoteEntryNotFoundError):
                 hf_hub_download(self.name, file, revision=self.folder.name)  # the commit of the config
         return self.folder / file
 
     def _is_known_to_lack(self, file: str) -> bool:
         """The hub's cache remembers which files a commit does not have, so that need not be asked again."""
+        if self._listing is not None:
+            return file not in self._listing
         cached = try_to_load_from_cache(self.name, file, revision=self.folder.name)
         return cached is not None and not isinstance(cached, str)
+
+    @cached_property
+    def _listing(self) -> set[str] | None:
+        return None if self.is_local else _read_listing(self.name, self.folder.name)
 
     def _fetch_small_files(self, revision: str | None) -> Path:
         """The commit is the one that the config comes from, as in transformers. A mirror may list a newer one."""
@@ -122,7 +144,15 @@ class ModelFolder:
                 config = hf_hub_download(self.name, "config.json", revision=revision, tqdm_class=_NoProgress)
                 revision = Path(config).parent.name
             wanted = _SMALL_FILES + ["*.py"] * self.trust_remote_code
-            return self._snapshot(revision, allow_patterns=wanted, ignore_patterns="*/*", tqdm_class=_NoProgress)
+            try:
+                return self._snapshot(revision, allow_patterns=wanted, ignore_patterns="*/*", tqdm_class=_NoProgress)
+            except LocalEntryNotFoundError:
+                if not _read_listing(self.name, revision):
+                    raise
+            # The hub is out of reach, and transformers caches only the files that it needs.
+            return Path(
+                snapshot_download(self.name, revision=revision, allow_patterns=_DECISIVE_FILES, local_files_only=True)
+            )
 
     def _snapshot(self, revision: str | None, **options: Any) -> Path:
         """Given a commit and no network, huggingface-hub 1 does not turn to its cache as later versions do."""
@@ -139,7 +169,7 @@ class ModelFolder:
             raise self.error(str(error)) from None
 
     @contextmanager
-    def _downloading(self) -> Iterator[None]:
+    def _downloading(self, file: str | None = None) -> Iterator[None]:
         try:
             yield
         except HFValidationError as error:
@@ -149,4 +179,5 @@ class ModelFolder:
         except RepositoryNotFoundError as error:
             raise self.error("no such folder, and no such model on the hub (or it is private)") from error
         except Exception as error:
-            raise self.error(f"no such folder, and the hub did not supply it: {one_line(error)}") from error
+            cause = f"its {file} is not cached" if file else "no such folder"
+            raise self.error(f"{cause}, and the hub did not supply it: {one_line(error)}") from error

@@ -22,12 +22,13 @@ _SKYWORK_V01 = re.compile(r"Skywork-Reward-(Llama-3\.1-8B|Gemma-2-27B)(-v0\.1)?"
 _ADD_NO_BOS = ("Qwen2ForRewardModel", gating.CLASS)
 _CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 _BOS_IN_DOUBT = (
-    "its model card may put a BOS token before the rendered chat, and sidebranch adds none to what the template "
-    "writes. To choose, pass chat_template: the model's template as it is, or with {{ bos_token }} in front"
+    "its files do not show whether it was trained with a BOS token before the rendered chat, which changes its scores. "
+    "See its model card, and pass chat_template (--chat-template): its template as it is, or with {{ bos_token }} in "
+    "front"
 )
 _EOS_IN_DOUBT = (
-    "LLaMA-Factory may have trained its value head on an EOS that its chat template does not write, and sidebranch "
-    "adds none. To choose, pass chat_template: the model's template as it is, or with {{ eos_token }} at the end"
+    "LLaMA-Factory may have trained its value head on an EOS that its chat template does not write, which changes its "
+    "scores. Pass chat_template (--chat-template): its template as it is, or with {{ eos_token }} at the end"
 )
 
 
@@ -72,11 +73,13 @@ def find_input_format(checkpoint: Checkpoint, has_given_template: bool) -> Input
     return replace(found, adds_bos=False, ends_plain_text=False) if has_given_template else found
 
 
-def find_doubts(checkpoint: Checkpoint) -> list[str]:
-    """Returns a warning for each token that the model's training may have added, and that its files do not show."""
+def check_format_is_known(checkpoint: Checkpoint) -> None:
+    """Refuses a model whose training may have added a token to its chats that its files do not show."""
     if is_trained_here(checkpoint) or not has_reward_head(checkpoint) or not (text := _render_sample(checkpoint)):
-        return []
-    return [_BOS_IN_DOUBT] * _is_bos_in_doubt(checkpoint, text) + [_EOS_IN_DOUBT] * _is_eos_in_doubt(checkpoint, text)
+        return
+    doubts = {_BOS_IN_DOUBT: _is_bos_in_doubt(checkpoint, text), _EOS_IN_DOUBT: _is_eos_in_doubt(checkpoint, text)}
+    if found := [doubt for doubt, holds in doubts.items() if holds]:
+        raise checkpoint.error(". Also, ".join(found))
 
 
 def _is_bos_in_doubt(checkpoint: Checkpoint, text: str) -> bool:

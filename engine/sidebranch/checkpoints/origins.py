@@ -6,7 +6,6 @@ Libraries that store the same tensors still read them at different tokens, so th
 import os
 import re
 import tomllib
-import warnings
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -60,16 +59,15 @@ def is_from_trl(checkpoint: ModelFolder) -> bool:
     """Says whether the `RewardTrainer` of TRL 0.24 or later saved the folder.
 
     Its pickled arguments are searched as bytes, and never loaded. `eos_token` joined them in the version that began to
-    end plain text in EOS.
+    end plain text in EOS. Offline, it may raise, so call it only where the answer changes a model's tokens.
     """
     try:
         file = checkpoint.first_file(_TRAINING_ARGUMENTS)
-    except ModelError:
-        cause = (
-            f"the hub did not say whether it has a {_TRAINING_ARGUMENTS}, so it is read as if TRL had not trained it"
-        )
-        warnings.warn(f"{checkpoint.name}: {cause}", stacklevel=1)
-        return False
+    except ModelError as error:
+        raise checkpoint.error(
+            f"the tokens that it reads depend on whether TRL trained it, which only a {_TRAINING_ARGUMENTS} would "
+            "show, and the hub cannot be asked for that; load it once with the hub in reach"
+        ) from error
     with checkpoint.reading(_TRAINING_ARGUMENTS):
         pickled = _read_pickle(file) if file else b""
     return b"trl.trainer.reward_config" in pickled and b"eos_token" in pickled

@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.checkpoints.head_layouts import has_reward_head, logit_head
+from sidebranch.checkpoints.head_layouts import find_head, has_reward_head, logit_head
 from sidebranch.checkpoints.heads import Head
+from sidebranch.checkpoints.labels import Label
 from sidebranch.checkpoints.module_files import (
     default_prompt,
     module_kinds,
     read_module_config,
     read_transformer_options,
 )
-from sidebranch.checkpoints.origins import published_name
+from sidebranch.checkpoints.origins import is_from_openrlhf, is_from_trl, is_trained_here, published_name
+from sidebranch.checkpoints.tensors import SCORE
 
 _QWEN3 = re.compile(r"Qwen3-Reranker", re.IGNORECASE)
 # This is the input format that Qwen3-Reranker was trained on. Its tokenizer's template is the chat model's.
@@ -31,7 +33,7 @@ _UNDERSTOOD = ("transformer_task", "modality_config", "module_output_name", "max
 @dataclass(frozen=True)
 class Reranker:
     head: Head
-    tokens: Sequence[int]  # The first says yes, and any second no.
+    tokens: Sequence[int]  # The first says yes, and any second no. A classifier has none.
     instruction: str  # It goes in a system message, unless it is empty.
     template: str | None = None  # None means the tokenizer's.
     variables: dict[str, Any] = field(default_factory=dict)
@@ -39,9 +41,20 @@ class Reranker:
     max_length: int | None = None
 
 
-def read_reranker(checkpoint: Checkpoint) -> Reranker | None:
+def is_converted_reranker(checkpoint: Checkpoint) -> bool:
+    """Says whether it is Qwen3-Reranker as a classifier, which has not been trained on chats since."""
+    if not _QWEN3.search(name := published_name(checkpoint)) or SCORE not in checkpoint.shapes:
+        return False
+    if is_trained_here(checkpoint) or is_from_openrlhf(checkpoint):
+        return False
+    return name.lower().endswith("seq-cls") or not is_from_trl(checkpoint)
+
+
+def read_reranker(checkpoint: Checkpoint, label: Label | None = None) -> Reranker | None:
     """Returns None for any other model. A reranker has sentence-transformers' `LogitScore` module, or a known name."""
-    if has_reward_head(checkpoint):
+    if is_converted_reranker(checkpoint):
+        return Reranker(find_head(checkpoint, label), (), _QWEN3_INSTRUCTION, _QWEN3_TEMPLATE)
+    if label is not None or has_reward_head(checkpoint):
         return None
     modules = checkpoint.read_json("modules.json")
     with checkpoint.reading("its sentence-transformers files"):

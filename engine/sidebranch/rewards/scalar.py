@@ -5,16 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from sidebranch.checkpoints import gating
-from sidebranch.checkpoints.checkpoint import LONGEST
 from sidebranch.checkpoints.head_layouts import find_scalar_head, is_ported
 from sidebranch.checkpoints.heads import GatedHead, Head
 from sidebranch.checkpoints.pretrained import language_model_class
-from sidebranch.checkpoints.reranker import Reranker, read_reranker
+from sidebranch.checkpoints.reranker import Reranker, is_converted_reranker, read_reranker
 from sidebranch.checkpoints.tensors import SCORE
 from sidebranch.config.keys import MODEL_KEYS
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import UnsupportedError, blaming
-from sidebranch.models.hosted.architecture import HostedArchitecture
+from sidebranch.models.hosted.architecture import HostedArchitecture, stated_limit
 from sidebranch.planning.request import Ints, Readout, Request, split_keys
 from sidebranch.rewards.base import Reward
 from sidebranch.rewards.call import Call, Evaluation
@@ -66,11 +65,8 @@ class ScalarReward(Reward):
         is_classifier = isinstance(setup.model.architecture, HostedArchitecture) and transformers_can_run(checkpoint)
         if is_classifier and checkpoint.shapes.get(SCORE, (0, 0))[1] != setup.model.architecture.hidden:
             raise UnsupportedError("its head is not a linear layer on its last hidden state")
-        reranker = read_reranker(checkpoint) if label is None else None
-        if is_classifier:  # Its limit is the same whichever path it takes.
-            self._encoder = _text_encoder(setup, setup.model.architecture.max_length)
-        else:
-            self._encoder = _reranking_encoder(setup, reranker) if reranker else setup.chat_encoder(setup.model)
+        reranker = read_reranker(checkpoint, label)
+        self._encoder = _reranking_encoder(setup, reranker) if reranker else setup.chat_encoder(setup.model)
         head = reranker.head if reranker else find_scalar_head(checkpoint, label)
         [self._model] = setup.add_decoders([Role(setup.model, {Readout.HEAD}, head=head, needs_tree=is_classifier)])
         self._head = head
@@ -78,8 +74,10 @@ class ScalarReward(Reward):
     def _load_classifier(self, setup: Setup, cause: str) -> None:
         checkpoint, options = setup.checkpoint, setup.options
         runner = load_on_transformers(checkpoint, options.label, setup.placement, options.memory_limit, cause)
-        positions = getattr(checkpoint.text_config, "max_position_embeddings", None) or -1  # XLNet says -1 for none.
-        self._encoder = _text_encoder(setup, positions - runner.position_offset if positions > 0 else LONGEST)
+        if is_converted_reranker(checkpoint) and (reranker := read_reranker(checkpoint, options.label)):
+            self._encoder = _reranking_encoder(setup, reranker)
+        else:
+            self._encoder = _text_encoder(setup, stated_limit(checkpoint.text_config) - runner.position_offset)
         self._model = self.engine.add_model(runner)
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
@@ -148,9 +146,13 @@ def _reranking_encoder(setup: Setup, reranker: Reranker) -> ChatEncoder:
 
 
 def _text_encoder(setup: Setup, limit: int) -> ChatEncoder | PairEncoder:
-    """A tokenizer may have a lower limit than the position table: the length that the model was trained on."""
+    """An encoder's tokenizer may have a lower limit than its position table: the length that it was trained on.
+
+    A decoder's limit is its config's on every path, since a trainer often leaves its own in the tokenizer.
+    """
     options, checkpoint, tokenizer = setup.options, setup.checkpoint, setup.checkpoint.tokenizer
-    max_length = setup.max_length(limit, default=tokenizer.model_max_length)
+    is_decoder = not is_any_encoder(checkpoint) and language_model_class(checkpoint) is not None
+    max_length = setup.max_length(limit, default=None if is_decoder else tokenizer.model_max_length)
     if options.chat_template or options.templated or tokenizer.chat_template or not is_any_encoder(checkpoint):
         return setup.chat_encoder_within(max_length)
     token_types = getattr(checkpoint.config, "type_vocab_size", 0)

@@ -1,13 +1,12 @@
 """What every kind of reward starts from: the checked options, the model that they name, and the engine to run it."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.checkpoints.inputs import InputFormat, find_doubts, find_input_format
+from sidebranch.checkpoints.inputs import InputFormat, check_format_is_known, find_input_format
 from sidebranch.checkpoints.merged import open_checkpoint
 from sidebranch.config.options import Options
 from sidebranch.config.recipe import Recipe
@@ -48,8 +47,9 @@ class Setup:
         if self.options.reference is not None:  # A DPO reward reads no head.
             return InputFormat()
         has_given_template = bool(self.options.chat_template)
-        for doubt in () if has_given_template else find_doubts(self.checkpoint):
-            warnings.warn(f"{self.checkpoint.name}: {doubt}", stacklevel=1)
+        # The user may have chosen the tokens, and a stored recipe was trained on those that are found here.
+        if not (has_given_template or self.options.templated or self._recipe.is_stored):
+            check_format_is_known(self.checkpoint)
         return find_input_format(self.checkpoint, has_given_template)
 
     def other_model(self, name: str | os.PathLike[str], revision: str | None = None) -> DecoderCheckpoint:

@@ -42,7 +42,7 @@ def are_too_near(policy: Checkpoint, reference: Checkpoint, dtype: torch.dtype) 
         return False
     changed = policy.factors if isinstance(policy, MergedCheckpoint) else policy.shapes
     matrices = {name for name, shape in policy.shapes.items() & reference.shapes.items() if len(shape) == 2}
-    if not (names := sorted(matrices.intersection(changed))):
+    if not (names := sorted(name for name in changed if name in matrices and name.endswith(".weight"))):
         return False
     names = names[:: max(len(names) // _SAMPLED_MATRICES, 1)]
     after, before = (

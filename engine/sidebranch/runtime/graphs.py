@@ -8,6 +8,7 @@ graphs all go together, and never at a time that the garbage collector picks.
 """
 
 import gc
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,6 +37,12 @@ def bucket(rows: int) -> int:
 
 class CaptureError(Exception):
     """A step that runs eagerly could not be captured. Every graph of its stream must then be dropped."""
+
+
+def check_graphs_are_safe() -> None:
+    """torch.compile's own graphs free every cuBLAS workspace, so ours would then replay on freed memory."""
+    if "torch._inductor.cudagraph_trees" in sys.modules:
+        raise CaptureError("this process also uses the CUDA graphs of torch.compile")
 
 
 def cuda_capture() -> Capture:

@@ -14,6 +14,7 @@ from sidebranch.models.model import not_finite
 from sidebranch.planning.request import Floats, Ints
 from sidebranch.runtime.graphs import return_free_memory
 from sidebranch.runtime.hosting import warn_of_slower_path
+from sidebranch.runtime.modes import engine_modes
 from sidebranch.runtime.offloading import Weights
 from sidebranch.runtime.placement import Placement
 
@@ -23,6 +24,7 @@ _SAMPLE = ["A first text, to see that the model runs."]
 class LibraryEmbedder:
     def __init__(self, checkpoint: Checkpoint, placement: Placement, max_length: int | None, cause: str) -> None:
         self._name, self._dtype, self._lock = checkpoint.name, placement.dtype, threading.Lock()
+        self._device = placement.device
         check_is_confined(checkpoint)
         self._model, drew = _load(checkpoint, placement, seed=0)
         with checkpoint.reading("a first text with sentence-transformers"):
@@ -47,7 +49,7 @@ class LibraryEmbedder:
             return [(ids := self._ids(text, prompt), self._is_cut(text, prompt, ids)) for text in texts]
 
     def embed(self, texts: Sequence[str], prompt: str) -> list[Floats]:
-        with self._lock:
+        with self._lock, engine_modes(self._device):
             self._weights.bring_back()
             found = self._model.encode(list(texts), prompt=prompt, show_progress_bar=False, convert_to_numpy=False)
         units = [torch.nn.functional.normalize(each.float(), dim=0).cpu().numpy() for each in found]

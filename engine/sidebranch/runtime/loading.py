@@ -28,6 +28,7 @@ from sidebranch.runtime.graphs import cuda_capture
 from sidebranch.runtime.hosting import load_hosted, warn_of_slower_path
 from sidebranch.runtime.memory import Allowance
 from sidebranch.runtime.model_runner import ModelRunner, Resources
+from sidebranch.runtime.modes import exact_float32
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.self_check import check_hosted_kernels_once, check_kernels_once
 from sidebranch.runtime.streams import open_streams
@@ -146,7 +147,7 @@ def _check_kernels(
     placement: Placement, model: DecoderArchitecture | EncoderArchitecture, readouts: Set[Readout]
 ) -> None:
     if placement.is_compiled:
-        with torch.cuda.device(placement.device):
+        with exact_float32, torch.cuda.device(placement.device):
             check_kernels_once(placement, model, torch.cuda.get_device_name(placement.device), readouts)
 
 
@@ -176,7 +177,7 @@ def _load(role: Role, placement: Placement, max_length: int | None) -> AnyDecode
         )
     loader = WeightLoader(checkpoint.tensor, placement.hosted_ops, placement.device, placement.dtype, role.adapters)
     longest = min(architecture.max_length, max_length or architecture.max_length)
-    with torch.cuda.device(placement.device) if placement.device.type == "cuda" else nullcontext():
+    with exact_float32, torch.cuda.device(placement.device) if placement.device.type == "cuda" else nullcontext():
         decoder = load_hosted(checkpoint, architecture, loader, role.readouts, role.head, longest, role.needs_tree)
         if placement.is_compiled and isinstance(decoder, HostedDecoder):
             check_hosted_kernels_once(placement, decoder, torch.cuda.get_device_name(placement.device), role.readouts)

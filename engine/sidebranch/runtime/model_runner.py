@@ -21,7 +21,7 @@ from sidebranch.planning.hazards import conflict
 from sidebranch.planning.request import Generation, Ints, Readout, Request, Stopping, split_keys
 from sidebranch.planning.scheduler import Plan, Scheduler, UnsharedScheduler
 from sidebranch.planning.step import Outputs, Phase, StepPlan
-from sidebranch.runtime.graphs import Capture, CaptureError, Forward, Graphed, return_free_memory
+from sidebranch.runtime.graphs import Capture, CaptureError, Forward, Graphed, check_graphs_are_safe, return_free_memory
 from sidebranch.runtime.memory import Allowance, halve
 from sidebranch.runtime.offloading import Weights
 from sidebranch.runtime.placement import gains_from_bfloat16
@@ -135,7 +135,6 @@ class ModelRunner(ABC):
         if slots > self._longest_allowed:
             self.choose_budget(slots, free_bytes=None)
             self._longest_allowed = slots
-        _warn_of_tf32(self.resources.device, self.resources.dtype)
         return slots
 
     @property
@@ -183,6 +182,8 @@ class ModelRunner(ABC):
             return {readout: download(values) for readout, values in self.forward(plan, inputs.result).items()}
 
         with self._recovering():
+            if self.resources.new_capture:
+                check_graphs_are_safe()
             self.make_room(plan)
             inputs = streams.copy.submit(partial(upload, self.prepare(plan), self.resources.device))
             with named(f"{plan.phase.name.lower()} step"):
@@ -283,9 +284,3 @@ def check_vocabulary(name: str, size: int, tokens: Ints) -> None:
     """Refuses an id past the embedding table, which on a GPU would end the process."""
     if tokens.max() >= size and (token := split_keys(tokens)[1].max()) >= size:
         raise InputError(f"has token id {token}, but {name} has only {size} embeddings")
-
-
-def _warn_of_tf32(device: torch.device, dtype: torch.dtype) -> None:
-    """The setting belongs to the whole process, so it is not ours to change."""
-    if device.type == "cuda" and dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        warnings.warn("this process allows TF32, so float32 scores are less exact than usual", stacklevel=1)

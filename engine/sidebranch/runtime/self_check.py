@@ -16,7 +16,7 @@ from sidebranch.models.encoder import EncoderArchitecture
 from sidebranch.models.hosted.decoder import HostedDecoder
 from sidebranch.planning.request import Readout
 from sidebranch.runtime.placement import Placement
-from sidebranch_kernels.cache import cache_folder
+from sidebranch_kernels.cache import cache_folder, is_private
 from sidebranch_kernels.cases import TOLERANCE, Sizes, error_against_reference
 
 _VOCABULARY = 1000
@@ -81,16 +81,16 @@ def _for_readouts(readouts: Collection[Readout]) -> list[str]:
 def _check(placement: Placement, device_name: str, names: list[str], variants: set[Sizes]) -> None:
     for sizes in variants:
         subject = f"{device_name} {placement.dtype} {sizes} {names}"
-        with suppress(OSError, RuntimeError):  # With no home, or a read-only one, the check runs each time.
-            if _marker(subject).exists():
+        with suppress(OSError, RuntimeError):  # With no cache that is writable and private, the check runs each time.
+            if is_private(_marker(subject)):
                 continue
         for name in names:
             if fault := _find_fault(name, placement, sizes):
                 raise ModelError(f"the Triton kernel {name} {fault} on {device_name}; use --backend torch")
         with suppress(OSError, RuntimeError):
             passed = _marker(subject)
-            passed.parent.mkdir(parents=True, exist_ok=True)
-            passed.touch()
+            passed.unlink(missing_ok=True)
+            passed.touch(mode=0o600)
 
 
 def _find_fault(name: str, placement: Placement, sizes: Sizes) -> str | None:
@@ -109,4 +109,4 @@ def _marker(subject: str) -> Path:
     folder = Path(sidebranch_kernels.__file__).parent
     for source in sorted([*folder.rglob("*.py"), *folder.rglob("*.json")]):
         digest.update(source.read_bytes())
-    return cache_folder() / "self-check" / digest.hexdigest()
+    return cache_folder() / f"self-check-{digest.hexdigest()}"

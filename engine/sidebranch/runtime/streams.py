@@ -1,8 +1,7 @@
 """Streams are queues of device work. One stream's work runs in order; different ones overlap, unless told to wait."""
 
 import gc
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 from weakref import WeakValueDictionary
@@ -12,6 +11,7 @@ import torch
 from sidebranch.errors import InputError
 from sidebranch.planning.step import Phase
 from sidebranch.runtime.graphs import Graphed
+from sidebranch.runtime.modes import engine_modes
 
 _POOLED_STREAMS = 32
 _HOLDERS: "WeakValueDictionary[int, Stream]" = WeakValueDictionary()  # by the handle of their CUDA stream
@@ -56,7 +56,7 @@ class InlineStream:
         self._device = device
 
     def submit(self, work: Callable[[], object], after: Sequence[Launch] = ()) -> Launch:
-        with _engine_modes(self._device):
+        with engine_modes(self._device):
             return _EventLaunch(work())
 
     def drain(self) -> None:
@@ -72,7 +72,7 @@ class CudaStream:
 
     def submit(self, work: Callable[[], object], after: Sequence[Launch] = ()) -> Launch:
         device = self._stream.device
-        with torch.cuda.device(device), torch.cuda.stream(self._stream), _engine_modes(device):
+        with torch.cuda.device(device), torch.cuda.stream(self._stream), engine_modes(device):
             for launch in after:
                 if event := cast(_EventLaunch, launch).event:
                     self._stream.wait_event(event)
@@ -127,10 +127,3 @@ def _take_cuda_stream(device: torch.device, urgent: bool, holder: Stream) -> tor
         if _HOLDERS.setdefault(stream.cuda_stream, holder) is holder:
             return stream
     raise InputError(f"the rewards on {device} hold all of torch's CUDA streams; delete some, or use streams=False")
-
-
-@contextmanager
-def _engine_modes(device: torch.device) -> Iterator[None]:
-    """The caller may be a trainer. Its autocast must not round our matmuls, nor its mode mark our buffers."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield

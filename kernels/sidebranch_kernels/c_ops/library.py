@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sidebranch_kernels.cache import cache_folder
+from sidebranch_kernels.cache import cache_folder, is_private
 from sidebranch_kernels.interface import LayerKV
 
 # These are chosen by torch's name for the processor's abilities, and not by -march=native: machines may share a cache.
@@ -51,7 +51,7 @@ def load() -> ctypes.CDLL:
     digest = hashlib.sha256(f"{flags} {platform.libc_ver()} {[file.read_bytes() for file in sources]}".encode())
     command, name = ["gcc", *flags, *(str(file) for file in sources if file.suffix == ".c")], digest.hexdigest()[:32]
     try:
-        with suppress(OSError, RuntimeError):  # With no home, or a read-only one, each process compiles.
+        with suppress(OSError, RuntimeError):  # With no cache that is writable and private, each process compiles.
             return _open(cache_folder() / f"kernels-{name}.so", command)
         with tempfile.TemporaryDirectory() as folder:
             return _open(Path(folder, f"kernels-{name}.so"), command)
@@ -60,14 +60,14 @@ def load() -> ctypes.CDLL:
 
 
 def _open(path: Path, command: list[str]) -> ctypes.CDLL:
-    if not _is_whole(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    if not (is_private(path) and _is_whole(path)):
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             subprocess.run(
                 [*command, "-o", built := Path(folder, path.name)], check=True, capture_output=True, text=True
             )
             content = built.read_bytes()
             built.write_bytes(content + hashlib.sha256(content).digest())  # The loader ignores what follows a library.
+            built.chmod(0o700)
             built.replace(path)
     return ctypes.CDLL(str(path))
 

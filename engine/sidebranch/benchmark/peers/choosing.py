@@ -18,6 +18,7 @@ from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.embedder import Embedder, read_embedder
 from sidebranch.checkpoints.merged import MergedCheckpoint, open_checkpoint
 from sidebranch.checkpoints.origins import is_from_openrlhf
+from sidebranch.checkpoints.reranker import is_converted_reranker
 from sidebranch.checkpoints.tensors import SCORE
 from sidebranch.config.recipe import Recipe
 from sidebranch.models.decoder import DecoderArchitecture
@@ -63,7 +64,7 @@ def has_scorer(kind: str, setup: Setup) -> bool:
         return False
     checkpoint = setup.checkpoint
     is_adapter = any(isinstance(opened, MergedCheckpoint) for opened in peer_checkpoints(setup))
-    if is_adapter or not all(map(_is_known, peer_checkpoints(setup))):
+    if is_adapter or is_converted_reranker(checkpoint) or not all(map(_is_known, peer_checkpoints(setup))):
         return False
     return kind == "implicit" or SCORE in checkpoint.shapes or is_from_openrlhf(checkpoint)
 

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from sidebranch.benchmark.peers.loading import load_model
 from sidebranch.benchmark.peers.scoring import Scores, Strategies
 from sidebranch.benchmark.workloads import Workload
-from sidebranch.checkpoints.reranker import read_reranker
+from sidebranch.checkpoints.reranker import is_converted_reranker, read_reranker
 from sidebranch.config.recipe import Recipe
 from sidebranch.rewards.call import Explanation
 from sidebranch.rewards.judging.choices import A_OR_B, YES_OR_NO
@@ -33,6 +33,7 @@ def is_judge(kind: str, recipe: Recipe, setup: Setup) -> bool:
         return (
             setup.options.label is None
             and not is_native_encoder(setup.checkpoint)
+            and not is_converted_reranker(setup.checkpoint)
             and read_reranker(setup.checkpoint) is not None
         )
     return kind in ("judge", "compare") or recipe.settings.get("reader", "").lower() == "judge"

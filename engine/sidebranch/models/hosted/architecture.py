@@ -13,6 +13,12 @@ _LAYER_TYPES = ("full_attention", "sliding_attention", "attention")
 _ROPE_TYPES = ("default", "llama3", "linear", "yarn", "dynamic", "proportional", "longrope")
 
 
+def stated_limit(config: Any) -> int:
+    """Returns the most positions that a config allows. XLNet's says -1 for no limit."""
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    return next((limit for name in names if (limit := getattr(config, name, None) or 0) > 0), LONGEST)
+
+
 @dataclass(frozen=True)
 class HostedArchitecture:
     config: Any  # of its text part
@@ -33,8 +39,7 @@ class HostedArchitecture:
 
     @property
     def max_length(self) -> int:
-        names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-        return next((limit for name in names if (limit := getattr(self.config, name, None) or 0) > 0), LONGEST)
+        return stated_limit(self.config)
 
     def obstacle(self, longest: int) -> str | None:
         """Returns what keeps it off the tree, as far as a small probe could not show that."""

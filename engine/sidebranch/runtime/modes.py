@@ -1,0 +1,57 @@
+"""Keeps the settings of a trainer in the same process away from the engine's work."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def engine_modes(device: torch.device) -> Iterator[None]:
+    """The caller's autocast and TF32 must not round our matmuls, nor its inference mode mark our buffers."""
+    with exact_float32, torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+class _ExactFloat32:
+    """Stops float32 matmuls from rounding to TF32 or bfloat16.
+
+    torch has one setting for the whole process. So the first thread to enter changes it, and the last restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._undo = threading.Lock(), ExitStack()
+        self._holders = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._holders += 1
+            backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+            if all(backend.fp32_precision in ("none", "ieee") for backend in backends):
+                return
+            for backend in backends:
+                self._undo.callback(_restore, backend, backend.fp32_precision)
+            # torch has an older setting too, and refuses to read that one while the two disagree.
+            with suppress(RuntimeError):
+                self._undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("highest")
+            for backend in backends:
+                backend.fp32_precision = "ieee"
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._undo.close()
+
+
+def _restore(backend: Any, precision: str) -> None:
+    """A backend with no setting of its own follows `torch.backends`, and should go on doing so."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision
+
+
+exact_float32 = _ExactFloat32()

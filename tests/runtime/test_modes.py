@@ -1,0 +1,54 @@
+"""A process that lets float32 matmuls round, as trainers often do, gets exact scores and keeps its setting."""
+
+import pytest
+import torch
+
+import sidebranch
+from bench import tiny
+from tests import reference
+
+JOB = tiny.candidates(prompts=1)
+BACKENDS = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+
+
+def precisions():
+    return [backend.fp32_precision for backend in BACKENDS]
+
+
+@pytest.fixture(autouse=True)
+def default_precision():
+    yield
+    torch.set_float32_matmul_precision("highest")
+    for backend in (torch.backends, *BACKENDS):
+        backend.fp32_precision = "none"
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on transformers itself")
+@pytest.mark.parametrize("backend", ["auto", "transformers"])
+@pytest.mark.parametrize("setting", ["medium", "allow_tf32", "all backends"])
+def test_scores_are_exact_and_the_setting_returns(setting, backend, family):
+    folder, seen = family("olmo2", head=True), []
+    expected = reference.scalar_scores(folder, *JOB)
+    if setting == "medium":  # A processor with bfloat16 instructions then uses those.
+        torch.set_float32_matmul_precision("medium")
+    elif setting == "allow_tf32":
+        torch.backends.cuda.matmul.allow_tf32 = True
+    else:
+        torch.backends.fp32_precision = "tf32"
+    before = precisions()
+    [runner] = (reward := sidebranch.load(folder, dtype="float32", backend=backend)).engine.runners
+    assert runner.path.startswith("hosted" if backend == "auto" else "unshared")
+
+    def watched(*arguments, forward=runner.forward):
+        seen.append((*precisions(), torch.backends.cuda.matmul.allow_tf32))
+        return forward(*arguments)
+
+    runner.forward = watched
+    assert reward.score(*JOB) == pytest.approx(expected, abs=1e-4)
+    assert set(seen) == {("ieee", "ieee", False)}
+    assert precisions() == before
+    if setting == "all backends":
+        torch.backends.fp32_precision = "ieee"
+        assert precisions() == ["ieee", "ieee"]
+    else:
+        assert torch.backends.cuda.matmul.allow_tf32
