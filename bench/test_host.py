@@ -91,7 +91,7 @@ def test_a_decode_step(tmp_path, monkeypatch, report):
     monkeypatch.setattr(memory, "_CPU_DECODE_ROWS", 256)
     monkeypatch.setattr(memory, "_CPU_CACHE_TOKENS", 1 << 18)
     monkeypatch.setattr(DecoderRunner, "forward", forward)
-    reward = sidebranch.load({"kind": "judge", "model": folder, "max_new_tokens": 128}, device="cpu")
+    reward = sidebranch.load({"kind": "judge", "model": folder, "max_new_tokens": 128, "min_mass": 0}, device="cpu")
     draw = partial(chance.integers, 4, 300, dtype=np.int32)
     chats = [np.append(prompt, draw(128)) for prompt in draw((32, 256)) for _ in range(8)]
     for ending in (2, 0):

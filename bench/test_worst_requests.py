@@ -13,11 +13,12 @@ import pytest
 import urllib3
 
 from bench import servers, tiny
-from sidebranch.serving.bodies import MAX_MARKS, MAX_TEMPLATED, MAX_TURNS
+from sidebranch.rewards.wire import MOST_MARKS
+from sidebranch.serving.bodies import MAX_TEMPLATED, MAX_TURNS
 
 MAX_BODY, MAX_QUEUE = 16 << 20, 8192
 ROOM = MAX_BODY - 4096
-MARKS = MAX_MARKS - 100
+MARKS = MOST_MARKS - 100
 TARGET_SECONDS = 1.0
 SMALL = {"prompts": "river?", "responses": ["yes", "no"]}
 LARGE_OPTIONS = {"headers": {"Content-Type": "application/json"}, "timeout": 900, "retries": False}

@@ -59,7 +59,9 @@ def send_mixed(server, library, routes, count, seed):
                 statuses[None] += 1
                 continue
             async with session.post(server.url + route, data=body[: -1 if sort == "malformed" else None]) as reply:
-                assert reply.status == _STATUSES[sort], await reply.text()
+                gets_floor = (sort, route) == ("too long", "/get_reward")
+                assert reply.status == (200 if gets_floor else _STATUSES[sort]), await reply.text()
+                assert not gets_floor or score_in(await reply.json()) < min(expected)
                 assert sort != "good" or abs(score_in(await reply.json()) - score) < 1e-4
                 statuses[reply.status] += 1
 

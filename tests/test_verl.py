@@ -22,13 +22,14 @@ def test_ground_truth_is_the_answer_and_extra_info_has_the_other_columns(four_pa
         reward_router_address=None,
         model=str(four_parts),
     )
-    assert result == {"score": 2, "reward/meaning": 0, "reward/correct": 1, "reward/format": 0, "reward/thinks": 1}
+    parts = {"reward/meaning": 0, "reward/correct": 1, "reward/format": 0, "reward/thinks": 1}
+    assert result == {"score": 2, **parts, "unscored": 0, "truncated": 0, "warned": 0}
 
 
 def test_ground_truth_fills_a_rewards_only_column_and_the_model_loads_once(semantic):
     path, loads = str(semantic()), len(verl._REWARDS)
     for _ in range(2):
-        assert verl.compute_score("", "stone", "stone", model=path) == pytest.approx({"score": 1})
+        assert verl.compute_score("", "stone", "stone", model=path)["score"] == pytest.approx(1)
     assert len(verl._REWARDS) == loads + 1
 
 
@@ -65,14 +66,17 @@ def test_the_awaited_function_keeps_more_requests_in_flight_than_the_loops_threa
 def test_a_recipe_may_be_in_the_containers_of_a_config_and_the_truth_a_list():
     rule, tags = UserDict(kind="answer"), UserDict(kind="structure", tags=UserList(["answer"]))
     for truth, right in ((np.array(["7", "seven"]), 1), (["8"], 0)):
-        assert verl.compute_score("", "<think>8</think><answer>seven</answer>", truth, model=rule) == {"score": right}
-    assert verl.compute_score("", "<answer>7</answer>", None, model=tags) == {"score": 1}
+        assert verl.compute_score("", "<think>8</think><answer>seven</answer>", truth, model=rule) == {
+            "score": right,
+            "unscored": 0,
+        }
+    assert verl.compute_score("", "<answer>7</answer>", None, model=tags) == {"score": 1, "unscored": 0}
 
 
 @pytest.mark.parametrize(("name", "meant"), [("reasonning", "reasoning"), ("Chat-Template", "chat_template")])
 def test_a_misspelt_option_warns_and_verls_keywords_do_not(name, meant):
     options = {"model": {"kind": "answer"}, "memory_limit_mb": 1024, "reward_model_tokenizer": None}
     with warnings.catch_warnings(action="error"):
-        assert verl.compute_score("", "7", "7", **options) == {"score": 1}
+        assert verl.compute_score("", "7", "7", **options) == {"score": 1, "unscored": 0}
     with pytest.warns(UserWarning, match=f"'{name}' is ignored; did you mean {meant}"):
         verl.compute_score("", "7", "7", **options, **{name: "drop"})

@@ -11,13 +11,18 @@ from sidebranch.errors import InputError, ModelError
 if TYPE_CHECKING:
     from sidebranch.api.advantages import advantages
     from sidebranch.api.loading import load
-    from sidebranch.rewards.base import Reward
-    from sidebranch.rewards.call import Explanation
+    from sidebranch.api.reward import Reward
+    from sidebranch.rewards.results import Explanation
 
 __all__ = ["Explanation", "InputError", "ModelError", "Reward", "advantages", "load"]
 
 # These are imported at first use, because they bring in torch or NumPy.
-_LAZY = {"advantages": "api.advantages", "load": "api.loading", "Explanation": "rewards.call", "Reward": "rewards.base"}
+_LAZY = {
+    "advantages": "api.advantages",
+    "load": "api.loading",
+    "Explanation": "rewards.results",
+    "Reward": "api.reward",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
 """The errors that a user can mend, and the engine's `Retry`, which is here so that a client imports no torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum, auto
 
@@ -36,6 +36,15 @@ class RowError(InputError):
     def __str__(self) -> str:
         return self.cause
 
+    def noting(self, note: str) -> "RowError":
+        error = type(self)(f"{self.cause} ({note})", self.fault)
+        error.__cause__ = self.__cause__
+        return error
+
+    def naming(self, index: int) -> "ResponseError":
+        """Returns the error that a call raises for this row."""
+        return (ResponseModelError if isinstance(self, ModelError) else ResponseError)(index, self.cause)
+
 
 class NotFiniteError(RowError, ModelError):
     """A model gave NaN or infinity for one row."""
@@ -44,21 +53,16 @@ class NotFiniteError(RowError, ModelError):
 class ResponseError(InputError):
     """An `InputError` about one response of a call, so that a front end can name the record instead."""
 
-    def __init__(self, index: int, cause: str, others: Sequence["ResponseError"] = ()) -> None:
+    def __init__(self, index: int, cause: str) -> None:
         super().__init__(index, cause)
         self.index, self.cause = index, cause
-        self.others = others  # These were found in the same pass, so that a caller who skips them retries once.
-
-    @classmethod
-    def of(cls, faults: Sequence["ResponseError"]) -> "ResponseError":
-        return cls(faults[0].index, faults[0].cause, faults[1:])
-
-    @property
-    def faults(self) -> list["ResponseError"]:
-        return [self, *self.others]
 
     def __str__(self) -> str:
         return f"response {self.index}: {self.cause}"
+
+
+class ResponseModelError(ResponseError, ModelError):
+    """A model could not give one response of a call a right score."""
 
 
 @contextmanager
@@ -79,16 +83,6 @@ def blaming(index: int) -> Iterator[None]:
         raise
     except InputError as error:
         raise ResponseError(index, str(error)) from error
-
-
-@contextmanager
-def renumbering(indices: Sequence[int]) -> Iterator[None]:
-    """Turns an error about item i of a selection into one about `indices[i]` of the whole."""
-    try:
-        yield
-    except ResponseError as error:
-        others = [ResponseError(indices[other.index], other.cause) for other in error.others]
-        raise ResponseError(indices[error.index], error.cause, others) from error.__cause__
 
 
 def missing_extra(package: str | None, extra: str) -> InputError:

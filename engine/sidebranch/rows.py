@@ -47,11 +47,11 @@ def first_error(rows: Iterable[object]) -> RowError | None:
     return next((row for row in rows if isinstance(row, RowError)), None)
 
 
-def all_good(rows: Rows[_Value], ids: Sequence[int] | None = None) -> list[_Value]:
-    """Returns the rows, or raises the first one's error, which then names the row by its id or its index."""
+def all_good(rows: Rows[_Value]) -> list[_Value]:
+    """Returns the rows, or raises the first one's error, which then names the row by its index."""
     for index, row in enumerate(rows):
         if isinstance(row, RowError):
-            raise ResponseError(index if ids is None else ids[index], row.cause) from row.__cause__
+            raise row.naming(index) from row.__cause__
     return good(rows)
 
 

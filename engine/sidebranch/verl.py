@@ -7,20 +7,24 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from sidebranch.api.loading import load
+from sidebranch.api.reward import Reward
 from sidebranch.config.options import ALL_OPTIONS
 from sidebranch.data.record import find_key
-from sidebranch.errors import InputError
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import make_call
+from sidebranch.errors import Fault, InputError, RowError
+from sidebranch.rewards.call import OnError, make_call
 
 __all__ = ["compute_score", "compute_score_async"]
 
 _ARGUMENTS = ("model", *ALL_OPTIONS)
 _IN_FLIGHT = 64  # The client keeps this many connections. verl's eight workers then fill a server's batch.
+_PROMPTS = ("prompt", "question")
+_NO_PROMPT = "this reward reads the prompt, which verl does not pass; put it in extra_info['prompt']"
+_KNOWN: dict[str, set[str]] = {}  # For each reward, this has the columns that some sample has brought.
 _LOADING = threading.Lock()
 _REWARDS: dict[str, Reward] = {}  # The keys are the arguments' text, since those need not be hashable.
 
@@ -28,7 +32,7 @@ _REWARDS: dict[str, Reward] = {}  # The keys are the arguments' text, since thos
 def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> dict[str, float]:
-    """Returns the reward under "score", and each of its parts under "reward/NAME".
+    """Returns the reward under "score", and each of its parts under "reward/NAME". "unscored" is 1 for the floor.
 
     verl's `reward_kwargs` give `model`, and any other argument of `sidebranch.load`. Each process loads it once.
     """
@@ -40,24 +44,36 @@ def compute_score(
         reward = _REWARDS[repr(arguments)] = _REWARDS.get(repr(arguments)) or load(**arguments)
 
     extra = dict(extra_info or {})
-    prompt: Any = next((extra[name] for name in ("prompt", "question") if extra.get(name) is not None), None)
-    if prompt is None and reward.traits.reads_prompt:
-        raise InputError("this reward reads the prompt, which verl does not pass; put it in extra_info['prompt']")
+    traits, known = reward.traits, _KNOWN.setdefault(repr(arguments), set())
+    prompt: Any = next((extra[name] for name in _PROMPTS if extra.get(name) is not None), None)
+    # A key that no sample has had shows a fault of the set-up. In a later sample, it is only a missing value.
+    if extra.keys() & _PROMPTS:
+        known.add(_PROMPTS[0])
+    if prompt is None and traits.reads_prompt and (extra_info is None or _PROMPTS[0] not in known):
+        raise InputError(_NO_PROMPT)
+
     # In verl's datasets, extra_info["answer"] is the worked solution, and ground_truth is the answer.
     truths = (
         ground_truth if isinstance(ground_truth, Mapping) else dict.fromkeys(("answer", "ground_truth"), ground_truth)
     )
     columns = {"data_source": data_source, **extra, **truths}
-    if len(reward.columns) == 1 and find_key(reward.columns[0], columns) is None:
-        columns[reward.columns[0]] = ground_truth
+    deciding = [name for name in reward.columns if name not in traits.optional_columns] or reward.columns
+    if len(deciding) == 1 and find_key(deciding[0], columns) is None:
+        columns[deciding[0]] = ground_truth
+    else:
+        known.update(name for name in reward.columns if find_key(name, columns))
+    columns |= {name: None for name in reward.columns if name in known and find_key(name, columns) is None}
 
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # A chat from a Parquet file is an array.
     as_lists = {name: [value] for name, value in columns.items()}
-    call = make_call(reward.columns, [prompt or ""], [solution_str], as_lists, traits=reward.traits)
-    result = reward.evaluate_and_warn(call)
-    return {"score": float(result.scores[0])} | {
-        f"reward/{name}": float(part[0]) for name, part in result.parts.items()
-    }
+    call = make_call(reward.columns, [prompt or ""], [solution_str], as_lists, traits=traits, on_error=OnError.FLOOR)
+    if prompt is None and traits.reads_prompt:
+        call = replace(call, prompt_errors={0: RowError("it has no prompt in extra_info", Fault.DATA)})
+    evaluation = reward.evaluate_and_warn(call)
+    # verl needs the same keys for every sample, so a part that has no value counts as 0.
+    parts = dict.fromkeys(evaluation.parts, 0.0) | evaluation.part_means
+    named = {f"reward/{name}": value for name, value in parts.items()}
+    return {"score": float(evaluation.scores[0])} | named | evaluation.shares(traits.counts)
 
 
 async def compute_score_async(

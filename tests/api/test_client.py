@@ -3,7 +3,6 @@ import pickle
 import socket
 import subprocess
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,13 +12,14 @@ from typer.testing import CliRunner
 import sidebranch
 from bench import tiny
 from bench.waiting import wait_until
-from sidebranch.api import client
 from sidebranch.cli.app import app
+from sidebranch.rewards.connection import Connection
 from sidebranch.runtime.stats import Stats, since
 from tests import reference
 
 PROMPTS, TEXTS = tiny.candidates(prompts=2, responses=2)
 RESPONSES = [f"<explanation>{text}</explanation>" for text in TEXTS]
+PARTS = ("meaning", "correct", "format", "thinks")
 COLUMNS = {"answer": [4] * len(PROMPTS), "explanation": ["stone"] * len(PROMPTS)}
 
 
@@ -31,14 +31,12 @@ def local(request):
 
 def test_it_is_the_same_reward_in_requests_of_any_size(local, serve):
     remote = sidebranch.load(serve(local, max_body=1024, max_queue=4).url + "/v1/")
-    assert (remote.__name__, remote.columns) == (local.__name__, local.columns)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        shares, before, explained = [], local.stats, remote.explain(PROMPTS, RESPONSES, columns=COLUMNS)
-    is_split = any("did not fit one request" in str(each.message) for each in caught)
-    assert is_split == any(each.weakest for each in explained)
+    assert (remote.describe().name, remote.columns) == (local.describe().name, local.columns)
+    shares, before, explained = [], local.stats, remote.explain(PROMPTS, RESPONSES, columns=COLUMNS)
     assert remote.stats == since(before, local.stats) != Stats()
     for theirs, ours in zip(explained, local.explain(PROMPTS, RESPONSES, columns=COLUMNS), strict=True):
-        assert (theirs.texts, theirs.token_ids) == (ours.texts, ours.token_ids)
+        assert (theirs.texts, theirs.token_ids, theirs.weakest) == (ours.texts, ours.token_ids, ours.weakest)
+        assert theirs.relative == pytest.approx(ours.relative, abs=1e-4)
         assert {"": theirs.score, **theirs.parts} == pytest.approx({"": ours.score, **ours.parts}, abs=1e-4)
     scores = remote.score(PROMPTS, RESPONSES, columns=COLUMNS, progress=shares.append)
     assert (scores.dtype, shares[-1], len(shares) > 2) == (np.float32, 1, True)
@@ -52,7 +50,9 @@ def test_trl_and_verl_call_it_with_no_torch(serve, four_parts):
     remote = sidebranch.load(url, api_key="secret")
     scores = remote(PROMPTS, RESPONSES, log_metric=logged.__setitem__, trainer_state=object(), **COLUMNS)
     assert scores == pytest.approx(local(PROMPTS, RESPONSES, **COLUMNS), abs=1e-4)
-    assert logged.keys() == {f"rewards/grpo/{part}" for part in ("meaning", "correct", "format", "thinks")}
+    assert logged.keys() == {
+        f"rewards/{remote.__name__}/{name}" for name in (*PARTS, "unscored", "truncated", "warned")
+    }
     program = f"""
 import pickle, sys
 from sidebranch.verl import compute_score
@@ -71,7 +71,7 @@ def test_errors_and_truncation_name_the_callers_own_responses(serve, checkpoint,
     with pytest.raises(sidebranch.InputError, match=r"^response 3: .* --max-body is 2,000"):
         sidebranch.load(serve(scalar, max_body=2000).url).score("?", responses)
     remote = sidebranch.load(serve(sidebranch.load(checkpoint(), overflow="truncate"), max_queue=2).url)
-    with pytest.warns(UserWarning, match="truncated 1 of 4 .* the server's max_length") as caught:
+    with pytest.warns(UserWarning, match="truncated 1 of 4 .* a max_length of") as caught:
         remote.score("?", responses)
     assert caught[-1].message.indices == [3]
 
@@ -95,17 +95,17 @@ def test_a_full_queue_is_waited_out(serve, held):
     assert calls[0].result() == pytest.approx(calls[1].result(), abs=1e-4)
 
 
-def test_a_server_whose_reward_has_changed_is_noticed(serve, scalar, checkpoint):
+def test_a_server_whose_reward_has_changed_is_refused(serve, scalar, checkpoint):
     remote = sidebranch.load(serve(scalar).url)
-    remote._connection = sidebranch.load(serve(sidebranch.load(checkpoint(seed=1))).url)._connection
-    with pytest.warns(UserWarning, match="now serves a reward with other files"):
+    remote.evaluator._connection = sidebranch.load(serve(sidebranch.load(checkpoint(seed=1))).url).evaluator._connection
+    with pytest.raises(sidebranch.ModelError, match="now serves a reward with other files"):
         remote.score("?", ["yes"])
 
 
 def test_a_silent_server_times_out_after_bounded_retries(serve, held):
     server = serve(held)
     remote = sidebranch.load(server.url)
-    remote._connection = client._Connection(server.url, None, timeout=0.2)
+    remote.evaluator._connection = Connection(server.url, None, timeout=0.2)
     with pytest.raises(sidebranch.ModelError, match=r"does not answer.*timed out"):
         remote.score("?", ["yes"])
     wait_until(lambda: server.metric("sidebranch_requests_total", route="/v1/score") == 3)

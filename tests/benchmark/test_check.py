@@ -7,11 +7,15 @@ from sidebranch.benchmark import check
 from sidebranch.benchmark.check import check_model
 from sidebranch.rewards.judging.choices import Choices
 
-RUBRIC = {"criteria": {"a": "Good.", "b": {"text": "Long.", "points": -2}}, "choices": {"A": 1, "no way": 0, "B": 0.3}}
+RUBRIC = {
+    "min_mass": 0,
+    "criteria": {"a": "Good.", "b": {"text": "Long.", "points": -2}},
+    "choices": {"A": 1, "no way": 0, "B": 0.3},
+}
 JUDGES = {
     "rubric": {"kind": "judge", "column": "rubrics", **RUBRIC},
     "reasoning": {"kind": "judge", "max_new_tokens": 3, "samples": 2, **RUBRIC},
-    "compare": {"kind": "compare", "pairs": "ring"},
+    "compare": {"kind": "compare", "pairs": "ring", "min_mass": 0},
     "branches": {"kind": "structural", "reader": "judge", "branches": ["style"], "max_new_tokens": 3, **RUBRIC},
 }
 

@@ -187,11 +187,10 @@ def test_a_batch_that_kills_every_worker_ends_the_job_and_names_its_record(monke
     assert "in.csv, record 7: 3 workers died" in str(errors[3])
 
 
-@pytest.mark.filterwarnings("ignore:the judge put")
 def test_a_comparisons_group_reaches_one_replica_whole(checkpoint):
     from sidebranch.cluster.replicas import Replicas
 
-    reward = sidebranch.load({"kind": "compare", "model": checkpoint(head=False)})
+    reward = sidebranch.load({"kind": "compare", "min_mass": 0, "model": checkpoint(head=False)})
 
     async def score(call):
         return Answer(reward.evaluate_and_warn(pickle.loads(pickle.dumps(call))), reward.stats)

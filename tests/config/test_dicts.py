@@ -26,7 +26,7 @@ RECIPES = Path(__file__).parents[1] / "released/v1/files/recipes"
 def test_a_dict_has_the_fingerprint_of_its_file(name, monkeypatch):
     monkeypatch.chdir(RECIPES)
     from_dict = sidebranch.load(tomllib.loads(Path(f"{name}.toml").read_text()))
-    assert from_dict.origin.fingerprint() == sidebranch.load(f"{name}.toml").origin.fingerprint()
+    assert from_dict.evaluator.fingerprint() == sidebranch.load(f"{name}.toml").evaluator.fingerprint()
 
 
 def test_a_pickle_of_nested_sums_outlives_the_dict_and_the_working_folder(checkpoint, tmp_path, monkeypatch):
@@ -49,10 +49,10 @@ def test_a_dict_takes_values_as_a_program_has_them(checkpoint):
     reward = sidebranch.load(MappingProxyType(keys | {"max-length": np.int64(500), "revision": None}))
     assert reward.__name__ == checkpoint().name
     plain = sidebranch.load({"kind": "scalar", "model": str(checkpoint()), "max_length": 500, "dtype": "float32"})
-    assert reward.origin.fingerprint() == plain.origin.fingerprint()
+    assert reward.evaluator.fingerprint() == plain.evaluator.fingerprint()
     assert reward.score(*JOB) == pytest.approx(reference.scalar_scores(checkpoint(), *JOB), abs=1e-4)
     as_tuple, as_list = (sidebranch.load({"kind": "structure", "tags": form(["a", "b"])}) for form in (tuple, list))
-    assert as_tuple.origin.fingerprint() == as_list.origin.fingerprint()
+    assert as_tuple.evaluator.fingerprint() == as_list.evaluator.fingerprint()
 
 
 ENDLESS = {"kind": "sum"}

@@ -26,7 +26,7 @@ def test_load_the_flags_and_recipes_have_the_declared_options():
 def test_an_option_changes_the_fingerprint_only_if_it_affects_scores(name):
     others = {"dtype": "float16", "backend": "torch", "overflow": "truncate", "streams": False, "graphs": False}
     others |= {"reasoning": "drop", "chat_template_kwargs": {"enable_thinking": False}}
-    value = others.get(name, {str: "other", int: 7, bool: True, object: 1}[LOCAL_OPTIONS[name].type])
+    value = others.get(name, {str: "other", int: 7, float: 0.5, bool: True, object: 1}[LOCAL_OPTIONS[name].type])
     has_changed = fingerprint({}, Options(**{name: value}), []) != fingerprint({}, Options(), [])
     assert has_changed == LOCAL_OPTIONS[name].affects_scores
 
@@ -59,7 +59,7 @@ def test_a_memory_limit_that_could_be_misread_is_refused(written):
 
 def test_the_spelling_of_template_variables_does_not_change_the_fingerprint():
     def of(variables):
-        return sidebranch.load({"kind": "reasoning"}, chat_template_kwargs=variables).origin.fingerprint()
+        return sidebranch.load({"kind": "reasoning"}, chat_template_kwargs=variables).evaluator.fingerprint()
 
     assert of({"a": 1, "b": [2]}) == of('{"b": [2], "a": 1, "c": null}') != of({"a": 1, "b": [3]})
     assert of({}) == of("{}") == of(None) != of({"a": 1})

@@ -44,7 +44,7 @@ def test_a_file_is_the_same_template_as_its_text(name, content, checkpoint, tmp_
     inline = sidebranch.load(checkpoint(), chat_template=TEMPLATE)
     for path in (name, tmp_path / name):
         reward = sidebranch.load(checkpoint(), chat_template=path)
-        assert (read_ids(reward), reward.origin.fingerprint()) == (right_ids(), inline.origin.fingerprint())
+        assert (read_ids(reward), reward.evaluator.fingerprint()) == (right_ids(), inline.evaluator.fingerprint())
 
 
 def test_a_recipes_template_lies_beside_it_and_is_read_once(checkpoint, tmp_path):
@@ -52,7 +52,7 @@ def test_a_recipes_template_lies_beside_it_and_is_read_once(checkpoint, tmp_path
     part = {"kind": "scalar", "model": checkpoint(), "chat_template": "t.jinja"}
     reward = sidebranch.load(path := tiny.write_recipe(tmp_path / "r.toml", kind="sum", part={"a": part}))
     file.write_text("stone " + TEMPLATE)
-    assert sidebranch.load(path).origin.fingerprint() != reward.origin.fingerprint()
+    assert sidebranch.load(path).evaluator.fingerprint() != reward.evaluator.fingerprint()
     file.unlink()
     assert list(pickle.loads(pickle.dumps(reward)).explain("river?", ["yes"])[0].token_ids["a.reward"]) == right_ids()
 

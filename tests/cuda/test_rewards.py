@@ -73,7 +73,7 @@ def test_judges(kind, checkpoint, card):
         "compare": {"template": "{{ prompt }} {{ response_a }} {{ response_b }} {{ criterion }}"},
     }[kind]
     model = checkpoint(head=False, **ONE_LAYER)
-    assert_same_as_on_a_cpu(card, {"kind": kind, "model": model, **keys}, (JOB[0][:2], JOB[1][:2]))
+    assert_same_as_on_a_cpu(card, {"kind": kind, "model": model, "min_mass": 0, **keys}, (JOB[0][:2], JOB[1][:2]))
 
 
 def test_critiques(checkpoint, tmp_path, card):
@@ -132,6 +132,7 @@ def test_hosted_and_hybrid_models_generate_and_judge(name, sizes, replays, famil
         model = family(name, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1, **sizes)
     keys = {
         "kind": "judge",
+        "min_mass": 0,
         "model": model,
         "template": "{{ prompt }} {{ response }} {{ criterion }}",
         "chat_template": PLAIN,

@@ -234,7 +234,12 @@ def test_bfloat16_is_hosted_too(name, family):
 
 def test_check_names_the_path_of_each_part(family, checkpoint, embedder, recipe):
     parts = {
-        "judge": {"kind": "judge", "model": family("olmo2", max_position_embeddings=1024), "max_new_tokens": 2},
+        "judge": {
+            "kind": "judge",
+            "min_mass": 0,
+            "model": family("olmo2", max_position_embeddings=1024),
+            "max_new_tokens": 2,
+        },
         "steps": {"kind": "process", "model": family("bloom"), "layout": "rlhflow"},
         "critic": {"kind": "critique", "model": checkpoint(tie_word_embeddings=True), "max_new_tokens": 3},
         "meaning": {"kind": "semantic", "model": embedder},

@@ -61,7 +61,7 @@ def test_the_triton_kernels_score_and_generate(name, family, triton_device):
     folder, sequences = family(name, num_hidden_layers=2, layer_types=kinds, **sizes), SEQUENCES[::4]
     reward = as_policy(folder, backend="triton", device=triton_device)
     assert_log_probs(reward, reference.log_probs(folder, [ids.tolist() for ids in sequences]), [5, 5], sequences)
-    judge = {"kind": "judge", "model": folder, "max_new_tokens": 3, "dtype": "float32"}
+    judge = {"kind": "judge", "min_mass": 0, "model": folder, "max_new_tokens": 3, "dtype": "float32"}
     assert_greedy(sidebranch.load(judge, backend="triton", device=triton_device), folder, [TRUNK[:3], TRUNK[:4]], 3)
 
 
@@ -75,7 +75,9 @@ def assert_greedy(reward, folder, prompts, count):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_greedy_tokens_equal_those_of_generate(name, family):
-    reward = sidebranch.load({"kind": "judge", "model": family(name), "max_new_tokens": 6}, dtype="float32")
+    reward = sidebranch.load(
+        {"kind": "judge", "min_mass": 0, "model": family(name), "max_new_tokens": 6}, dtype="float32"
+    )
     prompts = [TRUNK[:1], *SEQUENCES[:4], SEQUENCES[-1]]
     assert_greedy(reward, family(name), prompts, 6)
     use_budget(reward, Budget(9, 60, 2, states=4))
@@ -89,7 +91,8 @@ def test_candidates_that_come_one_call_at_a_time_compute_their_prompt_once(kind,
     branch = {"branches": ["blue"], "branch": {"blue": {"instruction": "blue ?"}}, "generator": folder, "trained": True}
     keys = {
         "implicit": {"reference": "none"},
-        "judge that reasons": writes | {"kind": "judge"},
+        "judge that reasons": writes | {"kind": "judge", "min_mass": 0},
+        "judge": {"min_mass": 0},
         "critique": writes,
         "structural": writes | branch,
     }.get(kind, {})
@@ -147,7 +150,9 @@ def test_memory_limit_counts_the_states(family):
 @pytest.mark.parametrize("kind", ["critique", "structural", "judge"])
 def test_a_reward_that_generates_gives_what_the_unshared_path_does_and_recomputes_little(kind, family, recipe):
     folder = family("qwen3_5_text", head=kind != "judge", tie_word_embeddings=True, max_position_embeddings=2048)
-    keys = {"critique": {"samples": 2}, "structural": {"generator": folder, "trained": True}, "judge": {}}[kind]
+    keys = {"critique": {"samples": 2}, "structural": {"generator": folder, "trained": True}, "judge": {"min_mass": 0}}[
+        kind
+    ]
     path, job = recipe(kind=kind, model=folder, max_new_tokens=4, **keys), (["the river"] * 2, ["yes", "no stone"])
     (reward := sidebranch.load(path)).score(*job)
     computed, explained = reward.stats.computed_tokens, reward.explain(*job)

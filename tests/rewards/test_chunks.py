@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import sidebranch
 from bench import tiny
 from sidebranch import InputError
-from sidebranch.rewards import chunks
-from sidebranch.rewards.call import Call
-from sidebranch.text.chats import pair_up
+from sidebranch.rewards import splitting
+from sidebranch.rewards.call import make_call
+from sidebranch.rewards.traits import Traits
 from sidebranch.text.encoding import ChatEncoder
 from tests import reference
 
@@ -26,7 +26,7 @@ JOB = tiny.candidates(prompts=6, responses=2)
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Returns a function that shrinks the chunks, so that each prompt of `JOB` gets one."""
-    return lambda: monkeypatch.setattr(chunks, "_CHUNK_RESPONSES", 2)
+    return lambda: monkeypatch.setattr(splitting, "_CHUNK_RESPONSES", 2)
 
 
 def chat(*contents):
@@ -36,8 +36,9 @@ def chat(*contents):
 @given(st.lists(st.lists(st.sampled_from("ab"), min_size=1, max_size=3), max_size=30), st.integers(1, 5))
 def test_each_response_is_in_one_chunk_with_all_whose_prompts_extend_its_prompt(prompts, size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "_CHUNK_RESPONSES", size)
-        found = chunks.split_into_chunks(Call(pair_up([chat(*turns) for turns in prompts], ["x"] * len(prompts))), True)
+        patch.setattr(splitting, "_CHUNK_RESPONSES", size)
+        call = make_call((), [chat(*turns) for turns in prompts], ["x"] * len(prompts), None)
+        found = [chunk.ids for chunk in splitting.split_into_chunks(call, Traits())]
     chunk_of = {index: number for number, indices in enumerate(found) for index in indices}
     assert sorted(index for indices in found for index in indices) == list(range(len(prompts)))
     for first, turns in enumerate(prompts):
@@ -80,7 +81,12 @@ def test_shuffled_responses_compute_each_distinct_token_once(reference_model, ch
 
 def test_the_model_runs_on_the_callers_thread_while_a_later_chunk_is_tokenised(checkpoint, small_chunks, monkeypatch):
     small_chunks()
-    reward, has_stepped, encode, threads = sidebranch.load(checkpoint()), threading.Event(), ChatEncoder.encode, set()
+    reward, has_stepped, encode, threads = (
+        sidebranch.load(checkpoint()),
+        threading.Event(),
+        ChatEncoder.encode_rows,
+        set(),
+    )
     [runner], calls = reward.engine.runners, []
     launch = runner.launch
 
@@ -90,7 +96,7 @@ def test_the_model_runs_on_the_callers_thread_while_a_later_chunk_is_tokenised(c
         return encode(encoder, exchanges)
 
     runner.launch = lambda plan: (threads.add(threading.get_ident()), launch(plan), has_stepped.set())
-    monkeypatch.setattr(ChatEncoder, "encode", slow_encode)
+    monkeypatch.setattr(ChatEncoder, "encode_rows", slow_encode)
     assert len(reward.score(*JOB)) == sum(calls)
     assert len(calls) == 6
     assert threads == {threading.get_ident()}
@@ -109,7 +115,8 @@ def test_an_error_or_a_truncation_in_any_chunk_has_its_index_in_the_call(checkpo
     responses[4] = responses[17]
     cutting = sidebranch.load(checkpoint(), overflow="truncate", max_length=300)
     with warnings.catch_warnings(record=True) as caught:
-        assert cutting.evaluate_and_warn(Call(pair_up(JOB[0], responses))).truncated == [4, 17]
+        cutting.score(JOB[0], responses)
+    assert caught[0].message.indices == [4, 17]
     assert [str(warning.message)[:17] for warning in caught] == ["truncated 2 of 30"]
 
 
@@ -131,7 +138,7 @@ def test_a_prompt_is_rendered_cut_and_tokenised_once_however_many_responses_shar
     def work(responses, words):
         """Counts the renderings of the prompt alone, and the tokenised texts that hold it."""
         reward = sidebranch.load(checkpoint(), overflow=overflow, max_length=200)
-        template, counts = reward._encoder.template, Counter()
+        template, counts = reward.evaluator._encoder.template, Counter()
         apply, literal = template._apply, template.pieces._literal
 
         class Spy:
@@ -186,8 +193,8 @@ def test_a_prompt_that_fits_only_once_a_response_follows_is_scored(checkpoint):
 def test_a_prompt_with_one_response_is_not_rendered_alone_and_is_still_cached(checkpoint, monkeypatch):
     reward, prompt = sidebranch.load(checkpoint()), "the river " * 40
     reward.score("warm", ["up"])
-    apply = Mock(wraps=reward._encoder.template._apply)
-    monkeypatch.setattr(reward._encoder.template, "_apply", apply)
+    apply = Mock(wraps=reward.evaluator._encoder.template._apply)
+    monkeypatch.setattr(reward.evaluator._encoder.template, "_apply", apply)
     reward.clear_cache()
     before, responses = reward.stats.computed_tokens, ["blue stone", "seven", "yes no"]
     for response in responses:

@@ -12,7 +12,7 @@ import sidebranch
 from bench import tiny
 from sidebranch import InputError
 from sidebranch.cli.app import app
-from sidebranch.rewards import chunks
+from sidebranch.rewards import splitting
 from sidebranch.verl import compute_score
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples/functions.py"
@@ -150,7 +150,7 @@ def test_bounds_come_before_the_weight():
 
 
 def test_only_if_spares_a_model_and_a_function_sees_the_whole_call(checkpoint, scalar, monkeypatch):
-    monkeypatch.setattr(chunks, "_CHUNK_RESPONSES", 2)
+    monkeypatch.setattr(splitting, "_CHUNK_RESPONSES", 2)
     prompts, responses = tiny.candidates()
     passes, logged = np.arange(len(prompts)) % 3 == 0, {}
 
@@ -175,7 +175,7 @@ def test_only_if_spares_a_model_and_a_function_sees_the_whole_call(checkpoint, s
 
 
 def test_a_gated_comparison_is_among_those_that_pass(checkpoint):
-    compare = {"kind": "compare", "model": checkpoint(head=False), "dtype": "float32"}
+    compare = {"kind": "compare", "min_mass": 0, "model": checkpoint(head=False), "dtype": "float32"}
     reward = sidebranch.load(
         {"kind": "sum", "part": {"a": function(lengths, weight=0), "b": compare | {"only_if": "a"}}}
     )

@@ -21,13 +21,13 @@ import numpy as np
 
 from sidebranch.config.keys import MODEL_KEYS
 from sidebranch.planning.request import Readout, Request
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Evaluation
+from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.results import Result, notices_of
+from sidebranch.rows import each
 from sidebranch.runtime.loading import Role
-from sidebranch.text.encoding import find_truncation
 
 
-class OddsReward(Reward):
+class OddsReward(Evaluator):
     keys = {**MODEL_KEYS, "tokens": list}
 
     def __init__(self, recipe, setup):
@@ -36,13 +36,16 @@ class OddsReward(Reward):
         [self._model] = setup.add_decoders([Role(setup.model, {Readout.LOG_PROB})])
 
     def evaluate_chunk(self, chunk, job):
-        encoded = self._encoder.encode(chunk.exchanges)
-        groups = [
-            [Request(seq.ids, Readout.LOG_PROB, [len(seq.ids) - 1] * 2, seq.prompt_length, self._tokens, self._model)]
-            for seq in encoded
-        ]
-        scores = np.array([yes - no for [(yes, no)] in job.run(groups)], np.float32)
-        return Evaluation(scores, truncations=[find_truncation(encoded, self._encoder.max_length)])
+        def requests(seq):
+            positions = [len(seq.ids) - 1] * 2
+            return [Request(seq.ids, Readout.LOG_PROB, positions, seq.prompt_length, self._tokens, self._model)]
+
+        def result(seq, outputs):
+            [(yes, no)] = outputs
+            return Result(yes - no, notices=notices_of(seq, self._encoder.max_length))
+
+        encoded = self._encoder.encode_rows(chunk.exchanges)
+        return each(result, encoded, job.run(each(requests, encoded), chunk.screen))
 '''
 JOB = tiny.candidates()
 

@@ -83,10 +83,14 @@ def test_it_works_from_threads_a_server_and_verl(reward, serve):
         assert list(threads.map(lambda r, gold: reward(["?"], [r], answer=[gold])[0], responses, golds)) == expected
     remote = sidebranch.load(serve(reward).url)
     assert remote(["?"] * (len(golds) + 1), [*responses, "1"], answer=[*golds, "nobody can know"]) == [*expected, None]
-    assert compute_score("gsm8k", r"\boxed{\frac12}", "0.5", model={"kind": "math"}) == {"score": 1}
+    assert compute_score("gsm8k", r"\boxed{\frac12}", "0.5", model={"kind": "math"}) == {
+        "score": 1,
+        "unscored": 0,
+        "unchecked": 0,
+    }
 
 
-@pytest.mark.parametrize("gold", ["nobody can know", r"\frac{1}", " "])
+@pytest.mark.parametrize("gold", ["nobody can know", r"\frac{1}"])
 def test_a_gold_that_cannot_be_parsed_is_an_error_or_none(gold, reward):
     with pytest.raises(InputError, match="response 1: its column 'answer' cannot be parsed"):
         reward.score("?", ["1", "1"], columns={"answer": ["1", gold]})
@@ -116,7 +120,7 @@ def test_an_answer_that_never_ends_is_checked_once_and_harms_no_other(monkeypatc
 def test_memory_is_bounded():
     [worker] = [checker._Worker()]
     assert psutil.Process(worker.process.pid).rlimit(psutil.RLIMIT_DATA) == (1 << 30, 1 << 30)
-    assert worker.ask(b'["1", "%s"]\n' % (b"(" * 5000 + b"1" + b"+1)" * 5000)) in (None, ["1", False])
+    assert worker.ask(b'["1", "%s"]\n' % (b"(" * 5000 + b"1" + b"+1)" * 5000)) in (b"null\n", b'["1", false]\n')
 
 
 def test_a_busy_worker_dies_with_its_parent():

@@ -149,7 +149,7 @@ def test_steps_come_from_a_server_but_are_in_no_log(load, serve):
     remote = sidebranch.load(serve(reward).url)
     assert remote.explain(PROBLEM, responses) == reward.explain(PROBLEM, responses)
     assert len(remote([PROBLEM] * 2, responses, log_metric=lambda *logs: logged.append(logs))) == 2
-    assert logged == []
+    assert [name.rpartition("/")[2] for name, _ in logged] == ["unscored", "truncated", "warned"]
 
 
 def test_eval_reads_processbench(folder, serve, load, tmp_path):

@@ -115,7 +115,7 @@ def test_a_part_with_no_value_adds_nothing_to_its_sum(load):
     logged, columns = {}, {"answer": [1, None, 1, None], "other": [1, 1, None, None]}
     scores = load("sum", part=parts)(["?"] * 4, ["1"] * 4, log_metric=logged.__setitem__, **columns)
     assert scores == [3, 1, 2, None]
-    assert list(logged.values()) == [2, 1]
+    assert list(logged.values()) == [2, 1, 0.75]  # The last is the share of rows that lack a part.
 
 
 def test_output_that_would_make_a_pattern_backtrack_is_marked(load):
@@ -144,8 +144,11 @@ def test_output_that_would_make_a_pattern_backtrack_is_marked(load):
 def test_a_wrong_column_is_named_in_either_form_of_call(columns, cause, load):
     with pytest.raises(InputError, match=cause):
         load("answer").score("?", ["1", "2"], columns=columns)
-    with pytest.raises(InputError, match=cause):
-        load("answer")(prompts=["?"] * 2, completions=["1", "2"], trainer_state=object(), **columns)
+    is_rows = cause.startswith("response")
+    with (
+        pytest.warns(UserWarning, match=cause.partition(": ")[2]) if is_rows else pytest.raises(InputError, match=cause)
+    ):
+        assert load("answer")(prompts=["?"] * 2, completions=["1", "2"], trainer_state=object(), **columns) == [1, None]
 
 
 @pytest.mark.parametrize(

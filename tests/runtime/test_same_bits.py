@@ -57,7 +57,7 @@ def recipes(checkpoint, tmp_path):
             "model": checkpoint(head=False),
             "reference": checkpoint(head=False, seed=1),
         },
-        "judge": lambda: {"kind": "judge", "model": checkpoint(head=False), **JUDGE},
+        "judge": lambda: {"kind": "judge", "min_mass": 0, "model": checkpoint(head=False), **JUDGE},
         "process": lambda: {"kind": "process", "model": process_models.save_process_model(tmp_path, "trl")},
         "critique": critique,
         "structural": structural,

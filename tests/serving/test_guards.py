@@ -15,6 +15,7 @@ import sidebranch
 from bench import servers, traffic
 from bench.waiting import wait_until
 from sidebranch.cli.app import app
+from sidebranch.rewards.wire import MOST_MARKS
 from sidebranch.serving import bodies, calls, gate
 from tests import reference
 
@@ -163,10 +164,10 @@ def test_a_chat_with_too_many_turns_is_refused_before_it_is_read(serve):
 
 def test_a_body_with_too_many_values_or_too_long_a_templated_text_is_refused(serve):
     server = serve(sidebranch.load({"kind": "reasoning"}), max_body=1 << 24)
-    commas = "," * bodies.MAX_MARKS
+    commas = "," * MOST_MARKS
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": commas}}]}
     for fields in (
-        {"prompts": '"\\', "responses": [0] * bodies.MAX_MARKS},
+        {"prompts": '"\\', "responses": [0] * MOST_MARKS},
         {"columns": {"tools": [commas]}},
         {"responses": [[call]]},
     ):
@@ -175,8 +176,11 @@ def test_a_body_with_too_many_values_or_too_long_a_templated_text_is_refused(ser
     assert server.json("/v1/score", GOOD | {"responses": [f'"{commas}']})["scores"] == [0]
     larger = serve(sidebranch.load({"kind": "reasoning"}), max_body=1 << 25)
     assert larger.json("/v1/score", GOOD | {"responses": [[call]]})["scores"] == [0]
-    reply = server.ask("/get_reward", {"query": ["a", "a" * (bodies.MAX_TEMPLATED + 1)]})
-    assert (reply.status_code, "response 1: its query has 4,194,305 characters" in reply.text) == (400, True)
+    texts = ["?<think>a</think>", "?<think>a</think>" + "a" * (bodies.MAX_TEMPLATED - 16)]
+    reply = server.json("/get_reward", {"query": texts, "prompts": ["?", "?"]})
+    assert (reply["rewards"], reply["extra_logs"]) == ([1, 0], {"unscored": 0.5})
+    reply = server.ask("/classify", {"input": texts})
+    assert (reply.status_code, "response 1: its input has 4,194,305 characters" in reply.text) == (400, True)
     reply = server.ask("/rerank", dict.fromkeys(map(str, range(1001))))
     assert (reply.status_code, "1,001 fields" in reply.text) == (400, True)
 

@@ -103,7 +103,11 @@ def test_openrlhfs_client_with_a_key_in_its_url(serve, scalar, expected):
 
     reply = asyncio.run(post(TEXTS[:1], OPENINGS[:1], [None]))
     assert_close(torch.tensor([reply["rewards"]]).flatten(), expected[:1])
-    assert asyncio.run(post([], [], [])) == {"rewards": [], "scores": [], "extra_logs": {}}
+    assert asyncio.run(post([], [], [])) == {
+        "rewards": [],
+        "scores": [],
+        "extra_logs": {"unscored": 0, "truncated": 0, "warned": 0},
+    }
 
 
 def test_dpo_on_templated_text_scores_the_response_alone(serve, checkpoint):

@@ -102,13 +102,13 @@ def test_long_reasoning_or_arguments_are_cut_like_any_other_text(field, checkpoi
 def test_the_text_that_is_rendered_grows_no_faster_than_a_chats_turns(overflow, checkpoint, monkeypatch):
     def rendered_turns(turns):
         reward, sizes = sidebranch.load(checkpoint(), overflow=overflow), []
-        apply = reward._encoder.template._apply
+        apply = reward.evaluator._encoder.template._apply
 
         def counting(chats, is_prompt=False):
             sizes.extend(map(len, chats))
             return apply(chats, is_prompt)
 
-        monkeypatch.setattr(reward._encoder.template, "_apply", counting)
+        monkeypatch.setattr(reward.evaluator._encoder.template, "_apply", counting)
         chat = [{"role": ("user", "assistant")[turn % 2], "content": f"stone {turn}"} for turn in range(turns + 1)]
         with warnings.catch_warnings(action="ignore"), suppress(InputError):
             reward.score(chat, ["yes", "no"])
@@ -133,7 +133,7 @@ def test_a_limit_too_small_for_the_template_is_an_error(checkpoint):
 def test_text_that_the_template_hides_costs_few_renderings_and_no_visible_text(checkpoint, monkeypatch):
     trimming = tiny.CHAT_TEMPLATE.replace("m.content", "m.content | trim")
     reward = sidebranch.load(checkpoint(), max_length=100, overflow="truncate", chat_template=trimming)
-    template, renderings = reward._encoder.template, []
+    template, renderings = reward.evaluator._encoder.template, []
     count = template.count
     monkeypatch.setattr(template, "count", lambda chat, **rest: renderings.append(chat) or count(chat, **rest))
     explanations, _ = read(reward, "a", ["a" + " river" * 100 + " \n" * 4000], count=1)

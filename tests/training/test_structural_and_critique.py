@@ -119,10 +119,10 @@ def test_both_sides_of_a_pair_lose_the_same_branches_anew_in_each_epoch(train, t
 def test_saved_texts_are_not_generated_again_unless_their_settings_change(train, two_branches, monkeypatch):
     generated, submit = [], Job.submit
 
-    def count_generations(self, groups):
+    def count_generations(self, groups, screen=None):
         if count := sum(any(isinstance(request, Generation) for request in group) for group in groups):
             generated.append(count)
-        return submit(self, groups)
+        return submit(self, groups, screen)
 
     monkeypatch.setattr(Job, "submit", count_generations)
 
@@ -214,7 +214,7 @@ def test_a_chat_model_chooses_among_the_given_texts(kind, train, two_branches, r
     del records[4:]
     for record, side in product(records, ("chosen", "rejected")):
         record |= {f"{side}_tone": ["blue", "a stone"], f"{side}_entity": ["light", "light"]}
-    judge = tiny.write_recipe(tmp_path / "judge.toml", kind=kind, model=lm)
+    judge = tiny.write_recipe(tmp_path / "judge.toml", kind=kind, model=lm, min_mass=0)
     report = train("branches", "--judge", judge, "--threshold", 0, "--held-out", 0, model=two_branches).report
     assert report["kept"] == {"entity": 8, "tone": 8}
 

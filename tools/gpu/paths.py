@@ -18,7 +18,11 @@ from gpu.row import Row
 from sidebranch.benchmark import check
 
 _FAMILIES = {"hosted": "gemma3_text", "experts": "qwen3_moe", "hybrid": "qwen3_5_text"}
-_RUBRIC = {"kind": "judge", "criteria": {"right": "It is right.", "short": "It is short.", "kind": "It is kind."}}
+_RUBRIC = {
+    "kind": "judge",
+    "min_mass": 0,
+    "criteria": {"right": "It is right.", "short": "It is short.", "kind": "It is kind."},
+}
 
 
 def check_path(device: torch.device, path: str) -> Iterator[Row]:

@@ -1,1 +1,1 @@
-"""`load`, `advantages`, the client of a server, and the scoring of records."""
+"""`load`, the public `Reward`, `advantages`, and the scoring of records."""

@@ -5,18 +5,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sidebranch.api.reward import Reward
 from sidebranch.api.stored import admit, comes_with_a_model, inherit, lies_with_a_model, refuse_functions
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.merged import open_checkpoint
 from sidebranch.checkpoints.process import detect_layout
-from sidebranch.config.fingerprint import fingerprint
+from sidebranch.config.fingerprint import files_digest, fingerprint
 from sidebranch.config.keys import ModelName
-from sidebranch.config.options import CLIENT_OPTIONS, Options
+from sidebranch.config.options import CLIENT_OPTIONS, Options, Scope, options_in
 from sidebranch.config.parsing import parse_options
-from sidebranch.config.recipe import Model, Recipe, anchored, read_templates
+from sidebranch.config.recipe import SERVER, Model, Recipe, anchored, read_templates
 from sidebranch.config.templates import is_template_name, locate_template, named_template, with_template_text
 from sidebranch.errors import InputError
-from sidebranch.rewards.base import Origin, Reward
+from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.kinds import read_recipe, reward_class
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.engine import Engine
@@ -27,7 +28,9 @@ def read_arguments(model: Model, **arguments: Any) -> tuple[Recipe, dict[str, An
     given = parse_options({name: value for name, value in arguments.items() if value is not None})
     recipe = read_recipe(model)
     for name in given.keys() & CLIENT_OPTIONS:
-        raise InputError(f"{name} is for a server's URL, and {recipe.source} is to run in this process")
+        raise InputError(
+            f"{name} is for a server's URL, and {recipe.source} is to run in this process; a part takes it as a key"
+        )
     if given.get("reference", "none") != "none":
         given["reference"] = anchored(given["reference"])
     if "chat_template" in given:
@@ -72,22 +75,25 @@ def _kind_of_checkpoint(checkpoint: Checkpoint) -> str:
     )
 
 
-def build(named: Recipe, given: dict[str, Any], engine: Engine | None = None) -> Reward:
-    """Builds a reward. `given` overrides the recipe's options, and the parts of a sum all use one `engine`."""
+def build(named: Recipe, given: dict[str, Any]) -> Reward:
+    """Builds a reward. `given` overrides the recipe's options."""
+    return Reward.of(partial(build_evaluator, named, given))
+
+
+def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None = None) -> Evaluator:
+    """The parts of a sum all use one `engine`."""
     recipe, setup = set_up(named, given, engine)
     kind = _checked_kind(recipe, setup)
     for part, overrides in parts_of(kind, recipe, given):
-        setup.parts[part.name] = build(part, overrides, setup.engine)
-    reward = reward_class(kind)(recipe, setup)
-
-    # The order and the types of these are part of the fingerprint, which resume files store.
-    settings = recipe.settings, [part.settings for part in recipe.parts], kind, setup.placement.dtype
-    options, sources, parts = setup.options, setup.sources, list(setup.parts.values())
-    reward.origin = Origin(
-        lambda: fingerprint(settings, options, sources, [part.origin.fingerprint() for part in parts]),
-        partial(build, named, given),
-    )
-    return reward
+        setup.parts[part.name] = build_evaluator(part, overrides, setup.engine)
+    evaluator = reward_class(kind)(recipe, setup)
+    if kind != SERVER:  # A server has its own.
+        # The order and the types of these are part of the fingerprint, which resume files store.
+        settings = recipe.settings, [part.settings for part in recipe.parts], kind, setup.placement.dtype
+        options, sources, parts = setup.options, setup.sources, list(setup.parts.values())
+        evaluator.fingerprint = lambda: fingerprint(settings, options, sources, [part.fingerprint() for part in parts])
+        evaluator.files_digest = files_digest(sources, [part.files_digest for part in parts])
+    return evaluator
 
 
 def check_without_weights(named: Recipe, given: dict[str, Any]) -> None:
@@ -122,5 +128,7 @@ def _checked_kind(recipe: Recipe, setup: Setup) -> str:
 
 def parts_of(kind: str, recipe: Recipe, given: dict[str, Any]) -> list[tuple[Recipe, dict[str, Any]]]:
     """Returns each part, with the options that it takes from its sum, and those that override them."""
+    own = options_in(Scope.WHOLE)
+    options, given = ({name: each[name] for name in each if name not in own} for each in (recipe.options, given))
     parts = reward_class(kind).part_options(recipe, given)
-    return [(replace(part, options=recipe.options | part.options), overrides) for part, overrides in parts]
+    return [(replace(part, options=options | part.options), overrides) for part, overrides in parts]

@@ -1,11 +1,15 @@
 """`load`, which imports torch only for a reward that runs in this process."""
 
 import inspect
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from sidebranch.config.options import ALL_OPTIONS, Options
-from sidebranch.config.recipe import Model
-from sidebranch.rewards.base import Reward
+from sidebranch.api.reward import Reward
+from sidebranch.config.options import ALL_OPTIONS, CLIENT_OPTIONS, EVERY_KINDS_OPTIONS, Options, check_option
+from sidebranch.config.recipe import SERVER, Model, Recipe, is_url
+from sidebranch.errors import InputError
+from sidebranch.rewards.base import Evaluator
 
 
 class _Default(str):
@@ -28,16 +32,21 @@ def load(model: Model, **options: Any) -> Reward:
         raise TypeError(f"load() got an unexpected keyword argument {name!r}")
     given = {name: value for name, value in options.items() if value is not None and value is not _AUTO}
     if is_url(model):
-        from sidebranch.api.client import connect
-
-        return connect(str(model), **given)
+        return Reward.of(partial(_connect, str(model), given))
     from sidebranch.api.building import build, read_arguments
 
     return build(*read_arguments(model, **given))
 
 
-def is_url(model: object) -> bool:
-    return isinstance(model, str) and model.strip().lower().startswith(("http://", "https://"))
+def _connect(url: str, given: dict[str, Any]) -> Evaluator:
+    from sidebranch.rewards.remote import RemoteReward
+
+    if others := sorted(given.keys() - {*CLIENT_OPTIONS, *EVERY_KINDS_OPTIONS}):
+        taken = ", ".join([*CLIENT_OPTIONS, *EVERY_KINDS_OPTIONS])
+        raise InputError(f"{others[0]} is the server's to set; a URL takes only {taken}")
+    for name, value in given.items():
+        check_option(name, value)
+    return RemoteReward(Recipe(url, Path(), "", kind=SERVER, options=given, settings=given | {"url": url}))
 
 
 def _show_options() -> None:

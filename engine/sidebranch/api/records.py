@@ -1,18 +1,20 @@
 """Scores a batch of records, in this process or on a worker, and blames a failure on its record."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise, product
+from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
 
+from sidebranch.api.reward import Reward
 from sidebranch.data.tasks import Task, Vote, as_given, bad_task, column_values, other_fields
-from sidebranch.errors import InputError, ModelError, ResponseError, blaming, renumbering
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import CallNotice, Explanation, make_call
+from sidebranch.errors import Fault, InputError, ModelError, RowError, blaming, located
+from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.call import OnError, make_call
+from sidebranch.rewards.results import TRUNCATED, Explanation
 from sidebranch.rewards.traits import RewardInfo, Traits
+from sidebranch.rows import Rows, each, good
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import Turns
@@ -52,13 +54,13 @@ class Scorer(Protocol):
 
 
 def as_one_call(
-    tasks: Sequence[Task], names: Sequence[str], traits: Traits = Reward.traits
+    tasks: Sequence[Task], names: Sequence[str], traits: Traits = Evaluator.traits
 ) -> tuple[list[Turns], list[Turns], dict[str, list[Any]]]:
     """Returns prompts, responses and columns. A record's field is the column's value for each of its responses."""
     prompts, responses, rows = list[Turns](), list[Turns](), list[dict[str, Any]]()
     for task in (task for task in tasks if not task.error):
         with blaming(len(prompts)):
-            row = column_values(task.record, names)
+            row = _column_values(task, names, traits)
         row |= {name: value for name, value in task.variables.items() if name not in map(str.lower, names)}
         if traits.takes_given:  # A table's cell may list several answers, which a rule needs apart.
             as_text = traits.text_columns(names) if task.record.is_table else ()
@@ -81,61 +83,83 @@ class LocalScorer:
     ) -> Generator[Outcome]:
         for batch in batches:
             try:
-                yield self._score(list(batch), explain, skip_bad, progress)
+                yield self._score(batch, explain, skip_bad, progress)
             except (InputError, ModelError) as error:
                 yield Outcome([], error=error)
 
     def _score(self, tasks: list[Task], explain: bool, skip_bad: bool, progress: BytesDone) -> Outcome:
-        """Tries again without the bad records. Without `skip_bad`, only those before the first bad one are scored."""
-        failure = None
-        while True:
-            starts = [0, *accumulate(len(task.responses) for task in tasks)]
-            try:
-                return replace(self._evaluate(tasks, starts, explain, progress), error=failure)
-            except ResponseError as error:
-                faults = sorted(error.faults, key=lambda fault: fault.index)
-            for fault in faults:
-                at = bisect_right(starts, fault.index) - 1
-                if (task := tasks[at]).error:
-                    continue
-                message = f"{task.record.place}, {task.labels[fault.index - starts[at]]}: {fault.cause}"
-                if not skip_bad:
-                    while at and task.group is not None and tasks[at - 1].group == task.group:
-                        at -= 1  # A piece of a group would get other scores than the whole.
-                    tasks, failure = tasks[:at], InputError(message)
-                    break
-                tasks[at] = bad_task(task.record, message, skip_bad)
+        """Without `skip_bad`, only the records before the first bad one have results."""
+        readable = each(self._check_columns, tasks)
+        usable, size = good(readable), sum(task.record.size for task in tasks)
+        indices, groups, spans = _arrange(usable)
+        prompts, responses, columns = as_one_call(usable, self.info.columns, self.info)
+        columns = {name: [values[index] for index in indices] for name, values in columns.items()}
+        texts = [prompts[index] for index in indices], [responses[index] for index in indices]
+        call = make_call(self.info.columns, *texts, columns, explain, traits=self.info, on_error=OnError.REPORT)
+        with Job(self._reward.engine, lambda share: progress(share * size)) as job:
+            evaluation = self._reward.evaluate(replace(call, records=groups), job)
+        scores, next_span = evaluation.scores.tolist(), iter(spans)
 
-    def _evaluate(self, tasks: Sequence[Task], starts: list[int], explain: bool, progress: BytesDone) -> Outcome:
-        reward, size = self._reward, sum(task.record.size for task in tasks)
-        arguments = as_one_call(tasks, reward.columns, self.info)
-        call = make_call(reward.columns, *arguments, explain=explain, traits=self.info)
-        indices, groups = _arrange(tasks, starts)
-        with Job(reward.engine, lambda share: progress(share * size)) as job, renumbering(indices):
-            evaluation = reward.evaluate(replace(call.select(indices), records=groups), job)
-        scores = evaluation.scores.tolist()
-        explanations = [_as_fields(evaluation.explanation(index)) for index in range(len(scores) if explain else 0)]
-        ends = [0, *accumulate(2 * len(_meetings(task)) or len(task.responses) for task in tasks)]
-        results = [
-            _from_meetings(task, scores[a:b])
-            if task.is_scored_in_pairs
-            else Scored(task, scores[a:b], explanations[a:b])
-            for task, (a, b) in zip(tasks, pairwise(ends), strict=True)
-        ]
-        notices = [notice for notice in evaluation.notices if not isinstance(notice, CallNotice)]
-        warnings = [warning for warning in evaluation.warnings if warning not in notices]
-        return Outcome(results, job.stats, warnings, notices, len({indices[at] for at in evaluation.truncated}))
+        def read(task: Task) -> Scored | RowError:
+            span = next(next_span)
+            if failed := [(error, row) for row in span if (error := evaluation.results[row].error)]:
+                # A comparison also fails a response whose rivals have failed, which says less.
+                error, row = min(failed, key=lambda pair: pair[0].fault is not Fault.RESPONSE)
+                return RowError(
+                    f"{task.record.place}, {task.labels[indices[row] - indices[span[0]]]}: {error}", error.fault
+                )
+            if task.is_scored_in_pairs:
+                return _from_meetings(task, scores[span.start : span.stop])
+            explanations = [_as_fields(evaluation.explanation(row)) for row in span] if explain else []
+            return Scored(task, scores[span.start : span.stop], explanations)
+
+        results, failure = _skip_or_stop(tasks, each(read, readable), skip_bad)
+        found = evaluation.warnings
+        warnings, notices = ([text for text in found if found[text].has_count is wanted] for wanted in (True, False))
+        truncated = len({indices[row] for row in evaluation.counted(TRUNCATED)})
+        return Outcome(results, job.stats, warnings, notices, truncated, failure)
+
+    def _check_columns(self, task: Task) -> Task:
+        if not task.error:
+            with located(f"{task.record.place}, {task.labels[0]}"):
+                _column_values(task, self.info.columns, self.info)
+        return task
 
 
-def _arrange(tasks: Sequence[Task], starts: Sequence[int]) -> tuple[list[int], list[int]]:
-    """Returns the responses to score, and a number for each that is equal where they may be one another's rivals."""
-    indices, groups, number = list[int](), list[int](), 0
-    for task, start in zip(tasks, starts, strict=False):
-        for members in _meetings(task) or [range(len(task.responses))]:
+def _column_values(task: Task, names: Sequence[str], traits: Traits) -> dict[str, Any]:
+    present = task.record.find(*traits.optional_columns) if traits.optional_columns else {}
+    return column_values(
+        task.record, [name for name in names if name in present or name not in traits.optional_columns]
+    )
+
+
+def _skip_or_stop(tasks: Sequence[Task], rows: Rows[Scored], skip_bad: bool) -> tuple[list[Scored], InputError | None]:
+    results = []
+    for task, row in zip(tasks, rows, strict=True):
+        if not isinstance(row, RowError):
+            results.append(row)
+        elif skip_bad:
+            results.append(Scored(bad_task(task.record, row.cause, skip_bad), [], []))
+        else:
+            while results and task.group is not None and results[-1].task.group == task.group:
+                results.pop()  # Its group is scored anew once the record is mended.
+            return results, InputError(row.cause)
+    return results, None
+
+
+def _arrange(tasks: Sequence[Task]) -> tuple[list[int], list[int], list[range]]:
+    """Returns the responses to score, a number for each that is equal among possible rivals, and each task's rows."""
+    indices, groups, spans = list[int](), list[int](), list[range]()
+    start = number = 0
+    for task in tasks:
+        first, count = len(indices), len(task.responses)
+        for members in _meetings(task) or [range(count)]:
             number += 1
             indices += [start + member for member in members]
             groups += [number if task.group is None else -task.group] * len(members)
-    return indices, groups
+        spans.append(range(first, len(indices)))
+        start += count
+    return indices, groups, spans
 
 
 def _meetings(task: Task) -> list[Sequence[int]]:

@@ -9,7 +9,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from sidebranch.checkpoints.confinement import check_inside, is_model_folder
 from sidebranch.checkpoints.folder import STORED_RECIPE
-from sidebranch.config.recipe import Recipe, read_templates
+from sidebranch.config.recipe import SERVER, Recipe, read_templates
 from sidebranch.rewards.kinds import reward_class
 
 
@@ -31,9 +31,11 @@ def lies_with_a_model(recipe: Recipe) -> bool:
 
 
 def refuse_functions(recipe: Recipe, is_trusted: bool) -> None:
-    if recipe.kind and reward_class(recipe.kind).runs_code and not is_trusted:
+    is_server = recipe.kind == SERVER
+    if recipe.kind and (is_server or reward_class(recipe.kind).runs_code) and not is_trusted:
+        action = "send your texts to a server" if is_server else "run a function"
         raise recipe.error(
-            "is in a model's folder, and would run a function; if you trust it, pass --trust-remote-code "
+            f"is in a model's folder, and would {action}; if you trust it, pass --trust-remote-code "
             "(trust_remote_code=True)"
         )
     for part in recipe.parts:

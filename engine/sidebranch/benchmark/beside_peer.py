@@ -16,7 +16,7 @@ from sidebranch.benchmark.subject import Subject
 from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds, timed
 from sidebranch.benchmark.tolerances import ENOUGH_SCORES, FLOAT32_TOLERANCE, within, within_peer_error
 from sidebranch.benchmark.workloads import Pattern, Workload
-from sidebranch.rewards.call import Explanation
+from sidebranch.rewards.results import Explanation
 
 _ExplainedJob = tuple[Workload, list[Explanation]]
 

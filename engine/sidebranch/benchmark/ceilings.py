@@ -7,10 +7,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from sidebranch.api.reward import Reward
 from sidebranch.benchmark.timing import best_seconds
 from sidebranch.models.decoder import Decoder
 from sidebranch.models.encoder import Encoder
-from sidebranch.rewards.base import Reward
 from sidebranch.runtime.decoder_runner import DecoderRunner
 from sidebranch.runtime.encoder_runner import EncoderRunner
 from sidebranch.runtime.placement import Placement

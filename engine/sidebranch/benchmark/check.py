@@ -12,6 +12,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from sidebranch.api.building import build, kind_of, parts_of, read_arguments, set_up
+from sidebranch.api.reward import Reward
 from sidebranch.benchmark.peers.choosing import has_judge, has_scorer, peer_checkpoints, peer_tokenizer
 from sidebranch.benchmark.peers.judging import JudgingPeer
 from sidebranch.benchmark.peers.loading import float32_device
@@ -23,7 +24,6 @@ from sidebranch.benchmark.tolerances import Agreement, within_peer_error
 from sidebranch.benchmark.workloads import Pattern, Workload
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
-from sidebranch.rewards.base import Reward
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.stats import since

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from sidebranch.api.reward import Reward
 from sidebranch.benchmark.peers.scoring import Scores
 from sidebranch.benchmark.workloads import Workload
 from sidebranch.planning.request import Generation, Readout, Request
-from sidebranch.rewards.base import Reward
+from sidebranch.rows import all_good
 from sidebranch.runtime.job import Job
 
 _TEXTS = 4  # This many are generated again, which is slow with nothing shared.
@@ -32,11 +33,13 @@ class Recording:
         """A generator and a scorer with equal weights may be one model in the recording, and two here."""
         shift = len(reward.engine.runners) - self.models
         with Job(reward.engine) as job:
-            return _flat(job.run([[replace(request, model=request.model + shift) for request, _ in self.reads]])[0])
+            return _flat(
+                all_good(job.run([[replace(request, model=request.model + shift) for request, _ in self.reads]]))[0]
+            )
 
     def count_equal_texts(self, reward: Reward) -> int:
         with Job(reward.engine) as job:
-            [again] = job.run([[request for request, _ in self.texts]])
+            [again] = all_good(job.run([[request for request, _ in self.texts]]))
         return sum(np.array_equal(result.tokens, tokens) for result, (_, tokens) in zip(again, self.texts, strict=True))
 
 

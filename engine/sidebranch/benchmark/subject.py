@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sidebranch.api.building import build, kind_of, prepare, read_arguments, set_up
+from sidebranch.api.reward import Reward
 from sidebranch.benchmark.workloads import PATTERNS, WORDS, Pattern
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
-from sidebranch.rewards.base import Reward
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.architectures import is_native_encoder
 

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import torch
 
+from sidebranch.api.reward import Reward
 from sidebranch.benchmark.workloads import Workload
 from sidebranch.planning.request import Floats
-from sidebranch.rewards.base import Reward
 
 _Result = TypeVar("_Result")
 

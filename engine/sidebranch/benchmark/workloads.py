@@ -124,6 +124,7 @@ def _rubric(count: int, words: int) -> dict[str, Any]:
     return {"criteria": {f"c{number}": " ".join(WORDS[number::count][:words]) for number in range(count)}}
 
 
+_ANY_VERDICT = {"min_mass": 0}  # A workload's words are random, and so may its model's weights be.
 PATTERNS = {
     "no-sharing": Pattern("scalar", (50, 200), 1, (100, 400), (4, 256)),
     "pairs": Pattern("scalar", (100, 400), 2, (100, 400), (2, 128)),
@@ -131,7 +132,7 @@ PATTERNS = {
     "grpo": Pattern("scalar", (512, 512), 8, (128, 128), (1, 32)),
     "structural": Pattern("structural", (256, 256), 4, (128, 128), (1, 4), {**exactly(32), "trained": True}),
     "critique": Pattern("critique", (256, 256), 2, (128, 128), (1, 4), {**exactly(64), "samples": 8}),
-    "judge": Pattern("judge", (500, 500), 8, (500, 500), (1, 8), _rubric(12, 16)),
-    "compare": Pattern("compare", (200, 200), 8, (200, 200), (1, 8)),
+    "judge": Pattern("judge", (500, 500), 8, (500, 500), (1, 8), _rubric(12, 16) | _ANY_VERDICT),
+    "compare": Pattern("compare", (200, 200), 8, (200, 200), (1, 8), _ANY_VERDICT),
     "semantic": Pattern("semantic", (1, 1), 8, (50, 250), (16, 256)),
 }

@@ -9,12 +9,12 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from sidebranch.api.loading import is_url
 from sidebranch.benchmark import figures
 from sidebranch.benchmark.workloads import PATTERNS
 from sidebranch.cli.destinations import check_destinations
 from sidebranch.cli.flags import needing
 from sidebranch.cli.terminal import print_table
+from sidebranch.config.recipe import is_url
 from sidebranch.data.files import Reader
 from sidebranch.data.tasks import OutputOptions, Task, parse_task
 from sidebranch.errors import InputError, check_choice

@@ -11,12 +11,12 @@ from typing import Any
 
 import uvicorn
 
-from sidebranch.api.client import read_api_key
 from sidebranch.api.loading import load
 from sidebranch.cli.flags import needing
 from sidebranch.cluster.joining import join_cluster
 from sidebranch.errors import InputError
 from sidebranch.progress import print_warning
+from sidebranch.rewards.connection import read_api_key
 from sidebranch.serving.app import make_app
 from sidebranch.serving.engines import Engines
 from sidebranch.serving.gate import Limits

@@ -11,10 +11,10 @@ import ray
 import ray.data
 
 from sidebranch.api.records import BytesDone, LocalScorer, Outcome
+from sidebranch.api.reward import Reward
 from sidebranch.cluster.joining import Cluster
 from sidebranch.data.tasks import Task
 from sidebranch.errors import InputError, ModelError
-from sidebranch.rewards.base import Reward
 
 _MOST_TRIES = 3  # Without a limit, Ray would never stop retrying a batch that kills its worker.
 

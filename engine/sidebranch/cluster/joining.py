@@ -11,11 +11,12 @@ from pkgutil import resolve_name
 from typing import Any
 from unittest.mock import patch
 
-from sidebranch.api.loading import is_url, load
+from sidebranch.api.loading import load
+from sidebranch.api.reward import Reward
 from sidebranch.cluster.trial import Trial, try_in_a_child, try_loading
+from sidebranch.config.recipe import is_url
 from sidebranch.errors import InputError, one_line
 from sidebranch.progress import print_warning
-from sidebranch.rewards.base import Reward
 from sidebranch.rewards.traits import RewardInfo
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": "fatal"}

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pickle import PicklingError
@@ -17,10 +16,13 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 
+from sidebranch.api.reward import Reward
 from sidebranch.cluster.joining import Cluster
-from sidebranch.errors import InputError, ModelError, one_line, renumbering
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, join_evaluations
+from sidebranch.errors import InputError, ModelError, one_line
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.floor import Floor
+from sidebranch.rewards.results import Evaluation, Results
+from sidebranch.rewards.splitting import split_by_key
 from sidebranch.runtime.stats import Stats, total
 from sidebranch.serving.engines import Answer, UnavailableError
 from sidebranch.serving.local import LocalEngine
@@ -77,21 +79,25 @@ class Replicas:
     def __init__(self, handle: Any, name: str, cluster: Cluster) -> None:
         self._handle, self._name, self.info, self.stats = handle, name, cluster.info, Stats()
         self._keys = _KEYS_FOR_EACH_REPLICA * cluster.engines
+        self._floor = Floor()
 
     async def score(self, call: Call) -> Answer:
-        groups = defaultdict(list)
-        for index, exchange in enumerate(call.exchanges):
-            if not index or exchange.prompt is not call.exchanges[index - 1].prompt:
-                key = str(_prompt_hash(exchange, call.templated, self.info.reply_marker) % self._keys)
-            groups[key].append(index)
-        tasks = [asyncio.ensure_future(self._send(key, call, indices)) for key, indices in groups.items()]
+        def key_of(exchange: Exchange) -> str:
+            return str(_prompt_hash(exchange, call.templated, self.info.reply_marker) % self._keys)
+
+        pieces = split_by_key(call, self.info, key_of)
+        tasks = [asyncio.ensure_future(self._send(key, piece)) for key, piece in pieces.items()]
         try:
             answers = await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
-        evaluation = join_evaluations(list(groups.values()), [answer.evaluation for answer in answers])
-        return Answer(evaluation, total(answer.stats for answer in answers))
+        results = Results()
+        for piece, answer in zip(pieces.values(), answers, strict=True):
+            results |= zip(piece.ids, answer.evaluation.results, strict=True)
+        self._floor.observe_results(results.values())  # Each replica knows only of its own scores.
+        self._floor.assign(results.values(), call.is_penalty)
+        return Answer(Evaluation(results, call.ids, self.info.parts), total(answer.stats for answer in answers))
 
     async def check(self) -> None:
         try:
@@ -102,10 +108,10 @@ class Replicas:
         if not any(deployment.replica_states.get("RUNNING") for deployment in deployments):
             raise UnavailableError("no replica is running")
 
-    async def _send(self, key: str, call: Call, indices: list[int]) -> Answer:
+    async def _send(self, key: str, call: Call) -> Answer:
         for attempt in range(_TRIES):
             await asyncio.sleep(attempt)
-            response = self._handle.options(method_name="score", session_id=key).remote(call.select(indices))
+            response = self._handle.options(method_name="score", session_id=key).remote(call)
             try:
                 outcome = await response
             except asyncio.CancelledError:
@@ -120,8 +126,7 @@ class Replicas:
                 return outcome
             if not isinstance(outcome, UnavailableError):
                 break
-        with renumbering(indices):
-            raise outcome
+        raise outcome
 
 
 def _prompt_hash(exchange: Exchange, templated: bool, reply_marker: str) -> int:

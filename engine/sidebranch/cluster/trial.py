@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
+from sidebranch.api.reward import Reward
 from sidebranch.errors import InputError, ModelError
-from sidebranch.rewards.base import Reward
 from sidebranch.rewards.traits import RewardInfo
 
 
@@ -21,7 +21,7 @@ class Trial:
 
     def load(self) -> Reward:
         reward: Reward = pickle.loads(self.pickled)
-        return reward
+        return reward.loaded()
 
 
 def try_loading(load: Callable[[], Reward]) -> Trial | Exception:

@@ -16,6 +16,7 @@ from sidebranch.config.options import LOCAL_OPTIONS, Options
 _MODEL_FILES = (".json", ".jinja", ".txt", ".model", ".py", ".safetensors", ".bin")
 _VERSION_1_PATTERNS = ("*", "*_Pooling/*")
 _LATER_PATTERNS = ("*[0-9]_[A-Z]*/**/*", "additional_chat_templates/*")  # The first has modules such as 2_Dense.
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 1 << 14
 _LARGEST_READ = 64 << 20  # Reading every weight again would take longer than many a job.
 # This text is part of format version 1. An option that it lacks counts only where it differs from its default.
 _VERSION_1_OPTIONS = (
@@ -45,6 +46,28 @@ def fingerprint(settings: object, options: Options, sources: Sequence[Path], par
             later.update(_identify(file))
     has_later = later.digest() != hashlib.sha256().digest()
     return digest.hexdigest() + f"-{later.hexdigest()}" * has_later
+
+
+def files_digest(sources: Sequence[Path], parts: Sequence[str] = ()) -> str:
+    """Digests what the files hold, alike on any machine, so that a pickle can tell whether they have changed."""
+    digest = hashlib.sha256("".join(parts).encode())
+    for source in sources:
+        if source.is_relative_to(HF_HUB_CACHE):
+            digest.update(bytes(source.relative_to(HF_HUB_CACHE)))
+            continue
+        files = {*_model_files(source, _VERSION_1_PATTERNS), *_later_files(source), *source.glob("reward.toml")}
+        for file in sorted(files) if source.is_dir() else [source]:
+            digest.update(_sample(file))
+    return digest.hexdigest()
+
+
+def _sample(file: Path) -> bytes:
+    """Returns a small file's bytes, and of a large one its size and evenly spaced blocks."""
+    if (size := file.stat().st_size) <= _SAMPLED_BLOCKS * _BLOCK_BYTES:
+        return file.read_bytes()
+    with file.open("rb", buffering=0) as stream:
+        starts = range(0, size, size // _SAMPLED_BLOCKS)
+        return b"%d" % size + b"".join(stream.read(_BLOCK_BYTES) for _ in map(stream.seek, starts))
 
 
 def as_in_version_1(fingerprint: str) -> str:

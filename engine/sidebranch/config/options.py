@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
+from numbers import Real
 from typing import Any
 
 from sidebranch.errors import InputError, check_choice
@@ -18,6 +19,7 @@ class Scope(Enum):
     PROCESS = auto()  # It holds for every model that a command loads, such as a teacher or a judge in training.
     REWARD = auto()  # It holds for a reward, and for all parts of a sum.
     MODEL = auto()  # It describes one model, so a sum cannot take it.
+    WHOLE = auto()  # It describes the reward that is loaded, and does not pass to a sum's parts.
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,16 @@ def _switch(name: str, value: Any) -> None:
 def _seconds(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
         raise InputError(f"{name} must be a number of seconds above 0, not {value!r}")
+
+
+def _number(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not abs(float(value)) <= 1e30:
+        raise InputError(f"{name} must be a finite number, not {value!r}")
+
+
+def _text(name: str, value: Any) -> None:
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise InputError(f"{name} must be some printable text, not {value!r}")
 
 
 class _Checked:
@@ -132,6 +144,22 @@ class Options(_Checked):
     trust_remote_code: bool = _option(
         False, bool, "Run the code in the model's folder, and let that name files outside it.", check=_boolean
     )
+    name: str | None = _option(
+        None,
+        str,
+        "The reward's name in logs; by default, its recipe's or its model's.",
+        Scope.WHOLE,
+        affects_scores=False,
+        check=_text,
+    )
+    floor: float | None = _option(
+        None,
+        float,
+        "What a trainer gets for a response that cannot be scored; by default, less than any real score.",
+        Scope.REWARD,
+        affects_scores=False,
+        check=_number,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -151,6 +179,7 @@ def _declarations(options: Any) -> dict[str, Declaration]:
 
 
 LOCAL_OPTIONS, CLIENT_OPTIONS = _declarations(Options), _declarations(ClientOptions)
+EVERY_KINDS_OPTIONS = ("name", "floor")  # A rule and a server's URL take these too.
 ALL_OPTIONS = LOCAL_OPTIONS | CLIENT_OPTIONS
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sidebranch.config.keys import Keys, PartTables, check_table, fold_keys
-from sidebranch.config.options import LOCAL_OPTIONS
+from sidebranch.config.options import EVERY_KINDS_OPTIONS, LOCAL_OPTIONS
 from sidebranch.config.parsing import parse_options
 from sidebranch.config.templates import locate_template, with_template_text
 from sidebranch.data.files import read_text
@@ -19,7 +19,9 @@ from sidebranch.errors import InputError, located
 FORMAT_VERSION = 1  # of a trained folder
 
 _MOST_BYTES, _MOST_PARTS, _DEEPEST_SUM, _DEEPEST_VALUE = 1 << 20, 64, 8, 64
-_PART_KEYS: Keys = {"weight": float, "bounds": list, "only_if": str}
+_PART_KEYS: Keys = {"weight": float, "bounds": list, "only_if": str, "above": float}
+_COMMON_KEYS: Keys = {"kind": str, **{name: LOCAL_OPTIONS[name].type for name in EVERY_KINDS_OPTIONS}}
+SERVER = "server"  # This is the kind of a table whose model is a URL.
 
 Model = str | os.PathLike[str] | Mapping[str, Any]  # This is a model's name, a recipe's path, or a recipe's keys.
 
@@ -64,6 +66,10 @@ def parse_recipe(model: Model, keys_of: KeysOf) -> Recipe:
     is_stored = _pop_version(table, source)
     empty = Recipe(source, path, path.parent.name if is_stored else path.stem, is_stored=is_stored)
     return _read_table(table, empty, keys_of, depth=0)
+
+
+def is_url(model: object) -> bool:
+    return isinstance(model, str) and model.strip().lower().startswith(("http://", "https://"))
 
 
 def read_templates(recipe: Recipe) -> Recipe:
@@ -116,9 +122,15 @@ def _read_table(table: Any, recipe: Recipe, keys_of: KeysOf, depth: int) -> Reci
         if not isinstance(table, dict):
             raise InputError("must be a table, with a kind")
         table = fold_keys(table)
-        kind, keys = keys_of(table.get("kind"))
-        values = check_table(table, {"kind": str, **keys, **(_PART_KEYS if depth else {})}, recipe.file)
-        if "model" in keys and "model" not in values:
+        kind, keys = keys_of(SERVER if is_url(table.get("model")) else table.get("kind"))
+        values = check_table(table, {**_COMMON_KEYS, **keys, **(_PART_KEYS if depth else {})}, recipe.file)
+        if depth and "name" in values:
+            raise InputError("a part is named by its table, so it takes no name")
+        if kind == SERVER:
+            if not is_url(values.get("model")):
+                raise InputError("needs a model that is a server's URL")
+            values["url"] = values.pop("model")
+        elif "model" in keys and "model" not in values:
             raise InputError("needs a model: a hub id or a folder")
         tables = values.pop("part", {}) if keys.get("part") is PartTables else None
         if tables is not None and not (1 <= len(tables) <= _MOST_PARTS and depth < _DEEPEST_SUM):

@@ -3,16 +3,14 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from sidebranch.data.expressions import required_value
 from sidebranch.data.tasks import column_value
-from sidebranch.errors import InputError, ResponseError
+from sidebranch.errors import InputError
 from sidebranch.evaluation.case import Case, CaseKind
 from sidebranch.evaluation.reading import skipped
-from sidebranch.rewards.columns import column_lists, read_columns
+from sidebranch.rewards.columns import all_texts, as_cell, missing_value
 from sidebranch.rewards.maths.checker import Checker
-from sidebranch.rewards.maths.marking import describe_unchecked, group_answers, mark
+from sidebranch.rewards.maths.marking import Mark, describe_unchecked, group_answers, mark
 from sidebranch.rewards.maths.voting import final_answers
 from sidebranch.text.tags import gold_text
 
@@ -26,9 +24,7 @@ def with_answer_labels(cases: Iterable[Case], field: str, skip_bad: bool, notes:
                 case, count = _label(case, field, checker)
                 unchecked, total = unchecked + count, total + len(case.labels)
             except InputError as error:
-                case = skipped(
-                    case.task.record, error.cause if isinstance(error, ResponseError) else str(error), skip_bad
-                )
+                case = skipped(case.task.record, str(error), skip_bad)
         yield case
     notes += [f"{describe_unchecked(unchecked, total)}."] * bool(unchecked)
 
@@ -38,12 +34,17 @@ def _label(case: Case, field: str, checker: Checker) -> tuple[Case, int]:
     if case.kind is not CaseKind.CANDIDATES or not case.task.response_fields:
         raise InputError("has no responses, which --answer labels")
     value = required_value(field, "--answer", record)
-    [golds] = column_lists(read_columns([field], {field: [column_value(value, record.is_table)]}, 1), field)
+    golds = list(map(gold_text, all_texts(as_cell(column_value(value, record.is_table), field), field)))
     answers = final_answers(case.task)
-    marks = mark(checker, [list(map(gold_text, golds))] * len(answers), answers)
-    if np.isnan(marks.scores).any():
+    marks = mark(checker, [(golds, answer) for answer in answers])
+    if not golds:
+        raise missing_value(field)
+    if Mark.CRASHED in marks:
+        raise InputError("the process that checks its answers was killed every time")
+    if Mark.NO_GOLD in marks:
         raise InputError(f"its {field} cannot be parsed as mathematics: {value!r:.80}")
     names, _ = group_answers(checker, answers)
     numbers = {name: number for number, name in enumerate(dict.fromkeys(filter(None, names)))}
     answer_ids = [numbers.get(name or "", -1) for name in names]
-    return replace(case, labels=marks.scores.tolist(), answer_ids=answer_ids), marks.unchecked
+    labels = [float(each is Mark.RIGHT) for each in marks]
+    return replace(case, labels=labels, answer_ids=answer_ids), marks.count(Mark.UNCHECKED)

@@ -1,10 +1,10 @@
-"""What every reward offers. A kind of reward lists its recipe's keys, and implements `evaluate_chunk`."""
+"""What evaluates a batch of rows. A kind of reward lists its recipe's keys, and implements `evaluate_chunk`."""
 
-import warnings
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,70 +12,48 @@ import numpy as np
 
 from sidebranch.config.keys import Keys
 from sidebranch.config.recipe import Recipe
-from sidebranch.data.ranking import ranking
-from sidebranch.errors import InputError, ResponseError, renumbering
-from sidebranch.planning.request import Floats
-from sidebranch.rewards.call import Call, CallNotice, Evaluation, Explanation, join_evaluations, make_call, with_gaps
-from sidebranch.rewards.chunks import split_into_chunks
-from sidebranch.rewards.columns import Columns
-from sidebranch.rewards.given import TRL_KEYWORDS
-from sidebranch.rewards.traits import RewardInfo, Traits
+from sidebranch.errors import Fault, InputError, ModelError, NotFiniteError, RowError
+from sidebranch.rewards.call import Call, OnError
+from sidebranch.rewards.columns import Cell, is_blank, missing_value
+from sidebranch.rewards.floor import Floor, Interval
+from sidebranch.rewards.gathering import with_other_ranks
+from sidebranch.rewards.results import TRUNCATED, UNSCORED, WARNED, Result, Results
+from sidebranch.rewards.splitting import split_into_chunks
+from sidebranch.rewards.traits import Traits
+from sidebranch.rewards.trial import plain_trial, trial_like
+from sidebranch.rows import Rows
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
-from sidebranch.runtime.stats import Progress, Stats
-from sidebranch.text.chats import Turns, is_one
-from sidebranch.text.truncation import Truncation
 
 if TYPE_CHECKING:  # A server's client has no torch.
     from sidebranch.rewards.setup import Setup
 
-
-class TruncationWarning(UserWarning):
-    """Some texts were cut to fit `max_length`. `indices` says which responses of the call."""
-
-    def __init__(self, message: str, indices: Sequence[int]) -> None:
-        super().__init__(message, indices)
-        self.indices = indices
-
-    def __str__(self) -> str:
-        return str(self.args[0])
+MODEL_COUNTS = (UNSCORED, TRUNCATED, WARNED)
 
 
-@dataclass(frozen=True)
-class Ranked:
-    index: int  # in the responses that were given
-    score: float
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a reward came from."""
-
-    fingerprint: Callable[[], str]  # It changes with anything that could change a score.
-    load_again: Callable[[], "Reward"]
-
-
-class Reward(ABC):
-    """Scores responses. `sidebranch.load` makes one, and it may be called from several threads.
-
-    The public interface is `score`, `rank`, `explain`, the call that TRL makes, `columns`, `stats`, `clear_cache` and
-    `release`. The commands and the server also use `evaluate`, `describe`, `traits`, `paths` and `engine`, which may
-    change.
-    """
+class Evaluator(ABC):
+    """Gives each row of a call a result. A kind of reward, a sum and a server's client are each one of these."""
 
     keys: ClassVar[Keys] = {}  # These are the keys that a recipe of this kind may have.
     takes_label: ClassVar[bool] = False
     runs_code: ClassVar[bool] = False
-    traits = Traits()
-    origin: Origin
+    reads_failed_rows: ClassVar[bool] = False  # Whether `evaluate_chunk` is also given the rows in `chunk.errors`.
+    traits = Traits(counts=MODEL_COUNTS)
+    limits = Interval()  # No score lies outside these.
+    fingerprint: Callable[[], str]  # It changes with anything that could change a score.
+    files_digest: str  # It stands for the files as they were at load, and is the same on any machine and device.
 
-    def __init__(self, recipe: Recipe, setup: "Setup", columns: Iterable[str] = ()) -> None:
-        self.__name__ = recipe.name  # Trainers label their logs with it.
+    def __init__(self, recipe: Recipe, setup: "Setup | None", columns: Iterable[str] = ()) -> None:
+        self.name, self.source, self.has_model = recipe.name, recipe.source, bool(recipe.model)
         self.columns = tuple(dict.fromkeys(columns))  # These are the columns that it needs.
-        self.engine: Engine = setup.engine
+        self.engine = setup.engine if setup else Engine()
+        options = vars(setup.options) if setup else recipe.options
+        self.given_name: str | None = options.get("name")
+        self.floor = Floor(None if options.get("floor") is None else float(options["floor"]))
+        self._has_had_trial = False
 
     @abstractmethod
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         """Renders a chunk's responses, submits them to `job`, and reduces the results. Chunks run side by side."""
 
     @classmethod
@@ -93,145 +71,112 @@ class Reward(ABC):
         """Returns the rewards that this one is made of, each with the options that override its recipe's."""
         return []
 
-    def score(
-        self,
-        prompts: Turns | Iterable[Turns],
-        responses: Iterable[Turns],
-        *,
-        columns: Columns | None = None,
-        progress: Progress | None = None,
-    ) -> Floats:
-        """Returns one score for each response, in order. `prompts` is one prompt for all of them, or one for each."""
-        return self.evaluate_and_warn(self._make_call(prompts, responses, columns), progress).scores
-
-    def rank(self, prompt: Turns, responses: Iterable[Turns], *, columns: Columns | None = None) -> list[Ranked]:
-        """Returns the responses' indices and scores, best first. Ties keep their order."""
-        if not is_one(prompt):
-            raise InputError("rank takes one prompt: a string or a list of role/content messages")
-        scores = self.evaluate_and_warn(self._make_call(prompt, responses, columns)).scores.tolist()
-        return [Ranked(index, scores[index]) for index in ranking(scores)]
-
-    def explain(
-        self,
-        prompts: Turns | Iterable[Turns],
-        responses: Iterable[Turns],
-        *,
-        columns: Columns | None = None,
-        progress: Progress | None = None,
-    ) -> list[Explanation]:
-        """Scores as `score` does, and adds each score's parts, its generated texts, and the tokens behind it."""
-        result = self.evaluate_and_warn(self._make_call(prompts, responses, columns, explain=True), progress)
-        return [result.explanation(index) for index in range(len(result.scores))]
-
-    def __call__(self, prompts: Iterable[Turns], completions: Iterable[Turns], **others: Any) -> list[float | None]:
-        """Scores as TRL asks a reward function to. The other keywords hold the dataset's columns.
-
-        A row that has no value in a column that the reward needs gets None, which TRL skips.
-        """
-        log: Any = others.get("log_metric")
-        columns = {name: value for name, value in others.items() if self.traits.takes_given or name not in TRL_KEYWORDS}
-        call = make_call(self.columns, prompts, completions, columns, traits=self.traits, allow_gaps=True)
-        result = self.evaluate_and_warn(call)
-        for name, values in result.parts.items() if log else ():
-            if len(known := values[~np.isnan(values)]):
-                log(f"rewards/{self.__name__}/{name}", float(known.mean()))
-        return [None if score != score else score for score in result.scores.tolist()]
-
-    def __reduce__(self) -> tuple[Callable[[], "Reward"], tuple[()]]:
-        """A pickle holds the settings, and loads the models anew."""
-        return self.origin.load_again, ()
-
-    @property
-    def stats(self) -> Stats:
-        """A snapshot of the totals so far."""
-        return self.engine.stats
-
     @property
     def paths(self) -> list[str]:
         """Says how each of its models runs, and why."""
         return [runner.path for runner in self.engine.runners]
 
     def clear_cache(self) -> None:
-        """Forgets the cached prefixes and embeddings."""
         self.engine.reset(free_memory=False)
 
     def release(self, *, weights: bool = False) -> None:
-        """Clears the cache, and frees the KV pool and the CUDA graphs until the next call.
-
-        With `weights`, a GPU's weights wait on the host until then too.
-        """
         self.clear_cache()
         self.engine.reset(free_memory=True, move_weights=weights)
 
-    def describe(self) -> RewardInfo:
-        return RewardInfo(
-            **vars(self.traits), name=self.__name__, columns=self.columns, fingerprint=self.origin.fingerprint()
-        )
+    def evaluate(self, call: Call, job: Job) -> Results:
+        """Scores a call of any size. A sum takes these steps itself, to run its parts' chunks side by side."""
+        call = self.admit(call)
+        return self.settle(call, job.map(partial(self.evaluate_piece, job=job), self.split(call)), job)
 
-    def evaluate(self, call: Call, job: Job) -> Evaluation:
-        """Scores a call of any size. What was truncated is in the result, and nothing is warned of."""
-        chunks = self.split(call) if self.engine.runners else []
+    def admit(self, call: Call) -> Call:
+        """Completes the call's groups, and fails the rows that lack what this reward reads."""
+        if call.ranks and self.traits.spans_ranks:
+            call = with_other_ranks(call, self.traits)
+        found = self.find_unusable(call)
+        # A row that a gate spares needs no data. Otherwise the data's fault goes first, so that a group fares alike.
+        call = call.failing({row: error for row, error in found.items() if not _is_spared(call, row)})
+        if call.errors:
+            call.screen(list(map(call.errors.get, call.ids)))
+        return call
 
-        def evaluate_chunk(indices: list[int]) -> Evaluation:
-            with renumbering(indices):
-                return self.evaluate_complete_rows(call.select(indices), job)
+    def find_unusable(self, call: Call) -> dict[int, RowError]:
+        """Returns the errors of the rows whose prompt or columns are of no use to this reward."""
+        found = {}
+        for name in reversed(self.traits.text_columns(self.columns)):
+            for row, cell in zip(call.ids, call.columns[name], strict=True):
+                if isinstance(cell, RowError):
+                    found[row] = cell
+                elif not self.has_value(name, cell):
+                    found[row] = missing_value(name)
+        needs_prompt = self.traits.reads_prompt and not self.traits.takes_given
+        return found | dict(call.prompt_errors) if needs_prompt or call.on_error is OnError.RAISE else found
 
-        if len(chunks) < 2:
-            result = self.evaluate_complete_rows(call, job)
-        else:
-            result = join_evaluations(chunks, job.map(evaluate_chunk, chunks))
-        return replace(result, notices=[*call.notices, *result.notices])
+    def has_value(self, column: str, cell: Cell) -> bool:
+        return not is_blank(cell)
 
-    def split(self, call: Call) -> list[list[int]]:
-        return split_into_chunks(call, self.traits.reads_prompt)
+    def split(self, call: Call) -> list[Call]:
+        return split_into_chunks(call, self.traits) if self.has_model and self.engine.runners else [call]
 
-    def evaluate_complete_rows(self, chunk: Call, job: Job) -> Evaluation:
-        """Evaluates the rows that have the columns for a score, so that no kind of reward meets a gap."""
-        if not chunk.has_gaps:
-            return self.evaluate_chunk(chunk, job)
-        complete = [index for index in range(len(chunk.exchanges)) if self.can_score(chunk, index)]
-        for index in () if chunk.allows_gaps else sorted(set(range(len(chunk.exchanges))).difference(complete)):
-            name = next(name for name in self.columns if not self.has_value(name, chunk.columns[name][index]))
-            raise ResponseError(index, f"has no value in the column {name!r}")
-        with renumbering(complete):
-            return with_gaps(self.evaluate_chunk(chunk.select(complete), job), complete, len(chunk.exchanges))
+    def evaluate_piece(self, piece: Call, job: Job) -> Results:
+        chunk = piece if self.reads_failed_rows else piece.without_failed()
+        rows = list(self.evaluate_chunk(chunk, job)) if len(chunk) or self.reads_failed_rows else []
+        with np.errstate(over="ignore"):
+            scores = np.array([row.score if isinstance(row, Result) else 0 for row in rows], np.float32).tolist()
+        for index, (row, score) in enumerate(zip(rows, scores, strict=True)):
+            if isinstance(row, Result):
+                row.score = score
+                if not (row.error or math.isfinite(score)):
+                    rows[index] = NotFiniteError(f"its score is {score}, and not a finite float32")
+        found = dict(zip(chunk.ids, chunk.screen(rows), strict=True))
+        return {row: _as_result(found[row] if row in found else piece.errors[row]) for row in piece.ids}
 
-    def can_score(self, call: Call, index: int) -> bool:
-        return all(self.has_value(name, call.columns[name][index]) for name in self.columns)
+    def settle(self, call: Call, pieces: Iterable[Results], job: Job) -> Results:
+        """Joins the pieces' results. In a trainer's call, it gives the floor to the rows that need it."""
+        results = {row: result for piece in pieces for row, result in piece.items()}
+        self.floor.observe_results(results.values())
+        if call.on_error.is_training:
+            self._give_floor(call, results, job)
+        return {row: result for row, result in results.items() if row >= 0} if call.ranks else results
 
-    def has_value(self, column: str, cell: object) -> bool:
-        return cell not in (None, ())
+    def limits_of(self, call: Call, index: int) -> Interval:
+        return self.limits
 
-    def evaluate_and_warn(self, call: Call, progress: Progress | None = None) -> Evaluation:
-        """Scores a call for a user's program. This is the public edge, where notes in the result become warnings."""
-        with Job(self.engine, progress) as job:
-            result = self.evaluate(call, job)
-        for truncation in result.truncations:
-            warn_of_truncation(truncation, len(result.scores))
-        for notice in result.notices:
-            if isinstance(notice, CallNotice):
-                warnings.warn_explicit(notice, UserWarning, filename="sidebranch", lineno=0)
-            elif notice not in self._warned:
-                warnings.warn(notice, stacklevel=3)
-                self._warned.add(notice)
-        return result
+    def _give_floor(self, call: Call, results: Results, job: Job) -> None:
+        failed = {
+            index: (result, result.error)
+            for index, result in enumerate(map(results.__getitem__, call.ids))
+            if result.error and result.error.fault is not Fault.GATE
+        }
+        needs_history = False
+        for index, (result, error) in failed.items():
+            if math.isnan(result.score) and (error.fault is Fault.RESPONSE or call.on_error is OnError.FLOOR):
+                result.is_floor, result.limit = True, self.limits_of(call, index).worst(call.is_penalty)
+                needs_history |= result.limit is None and (self.floor.given is None or call.is_penalty)
+        if failed and not (self.floor.seen or self._has_had_trial) and (needs_history or self.has_model):
+            self._run_trial(call.select([min(failed)]), job)
+        if call.ranks and self.limits.worst(call.is_penalty) is None:  # A group's real scores may be on another rank.
+            self.floor.observe(score for seen in call.ranks.gather(self.floor.seen) for score in seen or ())
+        if failed:
+            self.floor.assign([result for result, _ in failed.values()], call.is_penalty)
 
-    @cached_property
-    def _warned(self) -> set[str]:
-        return set()
+    def _run_trial(self, row: Call, job: Job) -> None:
+        """Scores a few plain responses, which gives the floor its scale. A reward that fails them all is refused."""
+        errors = []
+        for trial in (trial_like(row), plain_trial(self.columns, self.traits, row.form)):
+            with suppress(InputError):
+                results = self.evaluate(trial, job)
+                errors = [result.error for result in results.values() if result.error]
+            if self.floor.seen:
+                break
+        if self.has_model and errors and not self.floor.seen:
+            kind = ModelError if isinstance(errors[0], ModelError) else InputError
+            raise kind(f"{self.source}: cannot score even a short trial response: {errors[0]}")
+        self._has_had_trial = True
 
-    def _make_call(
-        self,
-        prompts: Turns | Iterable[Turns],
-        responses: Iterable[Turns],
-        columns: Columns | None,
-        explain: bool = False,
-    ) -> Call:
-        return make_call(self.columns, prompts, responses, columns, explain, traits=self.traits)
+
+def _is_spared(call: Call, row: int) -> bool:
+    return row in call.errors and call.errors[row].fault is Fault.GATE
 
 
-def warn_of_truncation(truncation: Truncation, total: int) -> None:
-    """Warns every time. `warnings.warn` would show the same count only once in a whole training run."""
-    if truncation.indices:
-        warning = TruncationWarning(truncation.describe(total), truncation.indices)
-        warnings.warn_explicit(warning, TruncationWarning, filename="sidebranch", lineno=0)
+def _as_result(row: Result | RowError) -> Result:
+    return row if isinstance(row, Result) else Result(error=row)

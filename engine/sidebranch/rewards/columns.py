@@ -1,15 +1,17 @@
 """The values that come with each response, such as the right answer."""
 
 import json
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
+from functools import partial
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from sidebranch.data.record import find_key
-from sidebranch.errors import InputError, ResponseError, blaming
-from sidebranch.text.variables import VARIABLE_COLUMNS, Variables, is_gap, read_variables
+from sidebranch.errors import Fault, InputError, RowError
+from sidebranch.rows import each
+from sidebranch.text.variables import NO_VARIABLES, VARIABLE_COLUMNS, Variables, is_gap, read_variables
 
 Columns = Mapping[str, Sequence[Any]]
 # A tuple holds several right answers or criteria, and only a criterion may be an object. None is a gap.
@@ -31,52 +33,63 @@ def check_lengths(columns: Columns, count: int) -> None:
             raise InputError(f"column {name!r} must be a list with one value for each of {count} responses")
 
 
-def read_columns(names: Sequence[str], columns: Columns, count: int, allow_gaps: bool = False) -> dict[str, list[Cell]]:
+def read_columns(
+    names: Sequence[str], columns: Columns, count: int, optional: Collection[str] = ()
+) -> dict[str, list[Cell | RowError]]:
     """Returns the columns that are named, as text. Any others are not looked at, and so may hold anything."""
     cells = {}
     for name in names:
-        if (values := _find_column(name, columns, count)) is None:
+        if (values := _find_column(name, columns, count)) is None and name not in optional:
             raise InputError(
                 f"this reward needs the column {name!r}, but got {', '.join(map(repr, columns)) or 'none'}"
             )
-        cells[name] = [_as_cell(value, name, index) for index, value in enumerate(values)]
-        if not allow_gaps and None in cells[name]:
-            raise ResponseError(cells[name].index(None), f"has no value in the column {name!r}")
+        cells[name] = each(partial(as_cell, name=name), [None] * count if values is None else values)
     return cells
 
 
-def column_texts(columns: Mapping[str, Sequence[Cell]], name: str) -> list[str]:
-    """Returns a column whose cells must each be one text."""
-    texts = []
-    for index, cell in enumerate(columns[name]):
-        if not isinstance(cell, str):
-            raise ResponseError(index, f"its column {name!r} must hold one text or number, not a list")
-        texts.append(cell)
-    return texts
+def is_blank(cell: Cell) -> bool:
+    if isinstance(cell, str):
+        return not cell or cell.isspace()
+    return cell is None or all(isinstance(item, str) and is_blank(item) for item in cell)
 
 
-def column_lists(columns: Mapping[str, Sequence[Cell]], name: str) -> list[list[str]]:
-    """Returns a column whose cells may each be one text or several."""
-    cells = ([cell] if isinstance(cell, str) else cell or () for cell in columns[name])
-    return [[_as_text(item, name, index) for item in items] for index, items in enumerate(cells)]
+def missing_value(name: str) -> RowError:
+    return RowError(f"has no value in the column {name!r}", Fault.DATA)
 
 
-def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables], list[str]]:
-    """Returns each row's template variables, if any row has some, and the warnings. Equal rows share one object."""
+def one_text(cell: Cell, name: str) -> str:
+    if not isinstance(cell, str):
+        raise RowError(f"its column {name!r} must hold one text or number, not a list", Fault.DATA)
+    return cell
+
+
+def all_texts(cell: Cell, name: str) -> list[str]:
+    """Reads a cell that may hold one text or several."""
+    return [cell] if isinstance(cell, str) else [_as_text(item, name) for item in cell or ()]
+
+
+def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables], dict[int, str], dict[int, RowError]]:
+    """Returns each row's template variables, if any row has some, and the warnings and errors by the rows' indices."""
     found = [_find_column(name, columns, count) for name in VARIABLE_COLUMNS]
     if not any(found):
-        return [], []
-    by_identity: dict[tuple[int, ...], Variables] = {}
-    by_value: dict[str, Variables] = {}
-    rows, notices = [], set()
+        return [], {}, {}
+    by_identity: dict[tuple[int, ...], tuple[Variables, str | RowError | None]] = {}
+    by_value: dict[str, Variables] = {}  # Equal rows share one object.
+    rows, warnings, errors = [], {}, {}
     for index, cells in enumerate(zip(*(values or [None] * count for values in found), strict=True)):
         if (identity := tuple(map(id, cells))) not in by_identity:
-            with blaming(index):
-                variables, notice = read_variables(*cells)
-            notices.add(notice)
-            by_identity[identity] = by_value.setdefault(_variables_key(variables), variables)
-        rows.append(by_identity[identity])
-    return rows if any(by_value.values()) else [], list(filter(None, notices))
+            try:
+                variables, warning = read_variables(*cells)
+                by_identity[identity] = by_value.setdefault(_variables_key(variables), variables), warning
+            except InputError as error:
+                by_identity[identity] = NO_VARIABLES, RowError(str(error), Fault.DATA)
+        variables, problem = by_identity[identity]
+        rows.append(variables)
+        if isinstance(problem, RowError):
+            errors[index] = problem
+        elif problem:
+            warnings[index] = problem
+    return rows if any(by_value.values()) else [], warnings, errors
 
 
 def _variables_key(variables: Variables) -> str:
@@ -95,11 +108,11 @@ def _find_column(name: str, columns: Columns, count: int) -> list[Any] | None:
     return as_list(values)
 
 
-def _as_cell(value: Any, name: str, index: int) -> Cell:
+def as_cell(value: Any, name: str) -> Cell:
     if isinstance(value, list | tuple | np.ndarray):
         items = (item for item in value if not is_gap(item))
-        return tuple(_as_object(item) if isinstance(item, Mapping) else _as_text(item, name, index) for item in items)
-    return None if is_gap(value) else _as_text(value, name, index)
+        return tuple(_as_object(item) if isinstance(item, Mapping) else _as_text(item, name) for item in items)
+    return None if is_gap(value) else _as_text(value, name)
 
 
 def _as_object(item: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,8 +120,8 @@ def _as_object(item: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value.tolist() if isinstance(value, np.ndarray | np.generic) else value for key, value in item.items()}
 
 
-def _as_text(value: Any, name: str, index: int) -> str:
+def _as_text(value: Any, name: str) -> str:
     if not isinstance(value, str | Number | np.bool_):
         wanted = "text, a number, or a list of those"
-        raise ResponseError(index, f"its column {name!r} must hold {wanted}, not {type(value).__name__}")
+        raise RowError(f"its column {name!r} must hold {wanted}, not {type(value).__name__}", Fault.DATA)
     return str(value)

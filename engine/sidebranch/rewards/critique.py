@@ -1,6 +1,7 @@
 """Critique-out-Loud: the model writes a critique, and its head reads that turn's end on the KV that decoding left."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,20 @@ import numpy as np
 from sidebranch.checkpoints.head_layouts import find_head
 from sidebranch.config.keys import MODEL_KEYS
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import InputError, blaming
-from sidebranch.planning.request import Generation, Ints, Readout
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, Details, Evaluation
+from sidebranch.errors import InputError
+from sidebranch.planning.request import Generated, Generation, Ints, Readout
+from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.results import Details, Result, notices_of
 from sidebranch.rewards.sampling import SAMPLING_KEYS, merge_sampling, read_samples
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.token_budget import encode_open, reserving, turn_length
 from sidebranch.rewards.traits import Traits
+from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
 from sidebranch.text.chats import Exchange
-from sidebranch.text.encoding import Encoded, find_notices, find_truncation
+from sidebranch.text.encoding import Encoded
 
 # This is part of the published checkpoints' input format, as is their repetition penalty.
 OPENING = "The following is a break down on the correctness and usefulness of the assistant's response to my question: "
@@ -42,27 +45,25 @@ class CritiqueTurn:
         )
         self.decoding = sampling_params.decoding(model, template.end_of_turn_token("user"), is_read=True)
 
-    def open(self, exchanges: Sequence[Exchange]) -> tuple[list[Ints], list[Encoded]]:
+    def open(self, exchanges: Sequence[Exchange]) -> tuple[Rows[Ints], Rows[Encoded]]:
         """Returns each chat's tokens up to where its critique starts, and each chat as it was fitted."""
-        encoded = self.encoder.encode(exchanges)
-        texts = [[self._render(index, sequence.exchange)] for index, sequence in enumerate(encoded)]
-        opened = encode_open(self.encoder, texts, self.sampling_params.max_new_tokens + 1)
-        return [ids for [ids] in opened], encoded
+        encoded = self.encoder.encode_rows(exchanges)
+        texts = each(lambda sequence: [self._render(sequence.exchange)], encoded)
+        return each(itemgetter(0), encode_open(self.encoder, texts, self.sampling_params.max_new_tokens + 1)), encoded
 
-    def _render(self, index: int, exchange: Exchange) -> str:
+    def _render(self, exchange: Exchange) -> str:
         template = self.encoder.template.with_variables(exchange.variables)
         ending = template.turn_ending("user") if exchange.variables else self._ending
-        with blaming(index):
-            text = template.render(template.with_user_turn([*exchange.prompt, *exchange.response], self.opening))
-            if not text.endswith(ending):
-                raise InputError("the chat template ends this chat unusually, so its last turn cannot be left open")
+        text = template.render(template.with_user_turn([*exchange.prompt, *exchange.response], self.opening))
+        if not text.endswith(ending):
+            raise InputError("the chat template ends this chat unusually, so its last turn cannot be left open")
         return text.removesuffix(ending)
 
 
-class CritiqueReward(Reward):
+class CritiqueReward(Evaluator):
     keys = {**MODEL_KEYS, **SAMPLING_KEYS, "samples": int, "instruction": str}
     takes_label = True
-    traits = Traits(has_diagnosis=True, writes=True)
+    traits = Traits(has_diagnosis=True, writes=True, counts=MODEL_COUNTS)
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)
@@ -78,26 +79,24 @@ class CritiqueReward(Reward):
     def merge_settings(cls, recipe: Recipe, stored: Recipe) -> dict[str, Any]:
         return merge_sampling(recipe, stored)
 
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         turn, samples, seed_of = self._turn, range(self._turn.samples), self._turn.sampling_params.seed_of
         openings, encoded = turn.open(chunk.exchanges)
-        truncation, notices = find_truncation(encoded, turn.encoder.max_length), find_notices(encoded)
-        groups = [
-            [Generation(ids, seed_of(ids, at), model=self._model, later_forks=[chat.prompt_length]) for at in samples]
-            for ids, chat in zip(openings, encoded, strict=True)
-        ]
-        results = job.run(groups)
-        values = np.array([[critique.head_value for critique in group] for group in results]).reshape(-1, turn.samples)
-        scores = values.mean(1).astype(np.float32)
-        if not chunk.explain:
-            return Evaluation(scores, truncations=[truncation], notices=notices)
-        names, decode = [f"critique_{sample}" for sample in samples], turn.encoder.template.pieces.decode
-        details = [
-            Details(
-                texts={name: decode(each.text_tokens).strip() for name, each in zip(names, group, strict=True)},
-                token_ids={name: each.tokens for name, each in zip(names, group, strict=True)},
+
+        def generations(ids: Ints, chat: Encoded) -> list[Generation]:
+            forks = [chat.prompt_length]
+            return [Generation(ids, seed_of(ids, at), model=self._model, later_forks=forks) for at in samples]
+
+        def result(chat: Encoded, critiques: list[Generated]) -> Result:
+            values = np.array([critique.head_value for critique in critiques], np.float64)
+            score, notices = float(values.mean()), notices_of(chat, turn.encoder.max_length)
+            if not chunk.explain:
+                return Result(score, notices=notices)
+            named, decode = {f"critique_{at}": critiques[at] for at in samples}, turn.encoder.template.pieces.decode
+            details = Details(
+                texts={name: decode(critique.text_tokens).strip() for name, critique in named.items()},
+                token_ids={name: critique.tokens for name, critique in named.items()},
             )
-            for group in results
-        ]
-        parts = dict(zip(names, values.T.astype(np.float32), strict=True))
-        return Evaluation(scores, parts, details, [truncation], notices)
+            return Result(score, dict(zip(named, values.tolist(), strict=True)), details, notices)
+
+        return each(result, encoded, job.run(each(generations, openings, encoded), chunk.screen))

@@ -1,99 +1,146 @@
 """A Python function as a reward, called as TRL calls one."""
 
-import asyncio
 import hashlib
 import importlib.util
 import inspect
 import math
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-import numpy as np
-
 from sidebranch.config.recipe import Recipe
 from sidebranch.data.record import find_key
-from sidebranch.errors import InputError, ResponseError, one_line
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, Evaluation
+from sidebranch.errors import Fault, InputError, RowError, one_line
+from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.calling import FunctionRaisedError, call_guarded
+from sidebranch.rewards.floor import LARGEST
 from sidebranch.rewards.given import TRL_KEYWORDS, Given
+from sidebranch.rewards.results import Result
 from sidebranch.rewards.setup import Setup
-from sidebranch.rewards.traits import Traits
+from sidebranch.rewards.splitting import split_by_count
+from sidebranch.rewards.traits import BY_PROMPT, Traits
+from sidebranch.rows import Rows
 from sidebranch.runtime.job import Job
+from sidebranch.text.chats import printable
 
 _TEXTS = ("prompts", "completions")
-_LARGEST = float(np.finfo(np.float32).max)
 
 
-class FunctionReward(Reward):
-    keys = {"function": object}
+class FunctionReward(Evaluator):
+    keys = {"function": object, "group_column": str}
     runs_code = True
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
-        self._function, self._source = _find_function(recipe, setup), recipe.source
+        self._function = _find_function(recipe, setup)
         parameters = _read_parameters(self._function, recipe)
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         self._names, self._takes_any = [each.name for each in named], any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._needed = [each.name for each in named if each.default is each.empty]
-        super().__init__(recipe, setup, [name for name in self._needed if name not in (*_TEXTS, *TRL_KEYWORDS)])
-        if recipe.name == recipe.kind:  # Two such dicts would otherwise share one name in a trainer's logs.
-            self.__name__ = getattr(self._function, "__name__", recipe.name)
+        raw = [name for name in self._needed if name not in (*_TEXTS, *TRL_KEYWORDS)]
+        group_column = recipe.settings.get("group_column", BY_PROMPT).strip()
+        super().__init__(recipe, setup, [*raw, *filter(None, [group_column])])
+        if recipe.name == recipe.kind:
+            self.name = getattr(self._function, "__name__", recipe.name)
         self.traits = Traits(
             reads_prompt="prompts" in self._needed,
-            abstains=True,
+            group_by=[group_column],
             takes_given=True,
-            raw_columns=self.columns,
+            raw_columns=[name for name in raw if name != group_column],
         )
 
-    def can_score(self, call: Call, index: int) -> bool:
-        """Only the function knows what it makes of a gap."""
-        return True
-
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
-        if not (count := len(chunk.exchanges)):
-            return Evaluation(np.empty(0, np.float32))
-        assert chunk.given is not None
-        arguments = self._arguments(chunk.given)
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         try:
-            returned = self._function(**arguments)
-            if inspect.iscoroutine(returned):
-                returned = asyncio.run_coroutine_threadsafe(returned, _event_loop(os.getpid())).result()
-            is_list = isinstance(returned, Iterable) and not isinstance(returned, str | bytes | Mapping | set)
-            values = list(returned) if is_list else None
-        except (Exception, SystemExit) as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = f"{Path(frame.filename).name}, line {frame.lineno}"
-            raise self._error(f"raised {type(error).__name__}: {one_line(error)} ({place})") from error
-        if values is None or len(values) != count:
-            found = f"a {type(returned).__name__}" if values is None else f"{len(values):,} scores"
-            raise self._error(f"returned {found} for {count:,} completions; it must return a list with one for each")
-        scores = np.array(list(map(_as_score, values)), np.float32)
-        faults = [
-            ResponseError(index, f"the function {self.__name__} returned {values[index]!r:.40}, not a finite number")
-            for index in np.flatnonzero(np.isnan(scores)).tolist()
-            if not (values[index] is None and chunk.allows_gaps)
-        ]
-        if faults:
-            raise ResponseError.of(faults)
-        return Evaluation(scores)
+            return self._call(chunk, job)
+        except FunctionRaisedError as raised:
+            error = self._describe(raised)
+        if chunk.on_error.is_training:  # This is a bug for the function's author to see.
+            raise InputError(error.cause) from error.__cause__
+        found = self._isolate(chunk, error, job)
+        return [found[row] for row in chunk.ids]
+
+    def _call(self, chunk: Call, job: Job) -> list[Result | RowError]:
+        assert chunk.given is not None
+        values = call_guarded(partial(self._function, **self._arguments(chunk.given)), _as_list, job)
+        if isinstance(values, str) or len(values) != len(chunk):
+            found = f"a {values}" if isinstance(values, str) else f"{len(values):,} scores"
+            wanted = f"for {len(chunk):,} completions; it must return a list with one for each"
+            raise InputError(self._message(f"returned {found} {wanted}"))
+        return list(map(self._result, values))
+
+    def _result(self, value: Any) -> Result | RowError:
+        if not math.isnan(score := _as_score(value)):
+            return Result(score)
+        cause = f"the function {self.name} returned {printable(repr(value)):.40}, not a finite number"
+        return RowError(cause, Fault.DATA if value is None else Fault.RESPONSE)
+
+    def _isolate(self, call: Call, error: RowError, job: Job) -> dict[int, Result | RowError]:
+        """Finds the rows on which the function raises, by halving the call. No group is scored in pieces."""
+
+        def attempt(piece: Call) -> dict[int, Result | RowError]:
+            try:
+                return dict(zip(piece.ids, self._call(piece, job), strict=True))
+            except FunctionRaisedError as raised:
+                return self._isolate(piece, self._describe(raised), job)
+
+        if len(set(call.records or call.ids)) == 1:
+            return dict(zip(call.ids, call.screen([error] * len(call)), strict=True))
+        if len(pieces := split_by_count(call, self.traits, (len(call) + 1) // 2)) > 1:
+            return {row: value for piece in pieces for row, value in attempt(piece).items()}
+        # One group is left. Its halves only show which records raise, and the others are then scored together.
+        culprits = self._find_culprits(call, job)
+        if not culprits:
+            return dict(zip(call.ids, call.screen([error] * len(call)), strict=True))
+        rest = call.failing(culprits).without_failed()
+        return {**culprits, **(attempt(rest) if len(rest) else {})}
+
+    def _find_culprits(self, call: Call, job: Job) -> dict[int, RowError]:
+        keys = call.records or call.ids
+        distinct, culprits = list(dict.fromkeys(keys)), dict[int, RowError]()
+        for half in map(set, (distinct[: len(distinct) // 2], distinct[len(distinct) // 2 :])):
+            piece = call.select([index for index, key in enumerate(keys) if key in half])
+            try:
+                self._call(piece, job)
+            except FunctionRaisedError as raised:
+                if len(half) > 1:
+                    culprits |= self._find_culprits(piece, job)
+                else:
+                    culprits |= zip(piece.ids, piece.screen([self._describe(raised)] * len(piece)), strict=True)
+        return culprits
 
     def _arguments(self, given: Given) -> dict[str, Any]:
-        offered = given.as_keywords()
+        offered = given.names
         spellings = {name: key for name in self._names if (key := find_key(name, offered))}
-        for name in (name for name in self._needed if name not in spellings):
-            if name in TRL_KEYWORDS:
-                raise self._error(f"needs {name}, which only TRL's trainers pass")
-            raise self._error(f"needs the column {name!r}, but got {', '.join(map(repr, given.columns)) or 'none'}")
-        return (offered if self._takes_any else {}) | {name: offered[key] for name, key in spellings.items()}
+        if missing := [name for name in self._needed if name not in spellings]:
+            if missing[0] in TRL_KEYWORDS:
+                raise InputError(self._message(f"needs {missing[0]}, which only TRL's trainers pass"))
+            found = ", ".join(map(repr, given.columns)) or "none"
+            raise InputError(self._message(f"needs the column {missing[0]!r}, but got {found}"))
+        keys = ({name: name for name in offered} if self._takes_any else {}) | spellings
+        return {name: given.argument(key) for name, key in keys.items()}
 
-    def _error(self, cause: str) -> InputError:
-        return InputError(f"{self._source}: its function {cause}")
+    def _describe(self, raised: FunctionRaisedError) -> RowError:
+        """The message may quote a response, so none of its characters may act on a terminal."""
+        error = raised.__cause__ or raised
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}, line {frame.lineno}"
+        row_error = RowError(self._message(f"raised {type(error).__name__}: {printable(one_line(error))} ({place})"))
+        row_error.__cause__ = error
+        return row_error
+
+    def _message(self, cause: str) -> str:
+        return f"{self.source}: its function {cause}"
+
+
+def _as_list(returned: Any) -> list[Any] | str:
+    """Returns a function's values, or else the name of the type that it returned."""
+    is_list = isinstance(returned, Iterable) and not isinstance(returned, str | bytes | Mapping | set)
+    return list(returned) if is_list else type(returned).__name__
 
 
 def _as_score(value: Any) -> float:
@@ -102,7 +149,7 @@ def _as_score(value: Any) -> float:
         score = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return math.nan
-    return score if abs(score) <= _LARGEST else math.nan
+    return score if abs(score) <= LARGEST else math.nan
 
 
 def _read_parameters(function: Callable[..., Any], recipe: Recipe) -> list[inspect.Parameter]:
@@ -145,11 +192,3 @@ def _import_file(file: Path) -> Any:
             del sys.modules[name]
             raise
     return sys.modules[name]
-
-
-@cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One loop serves every call in a process, as in TRL, since a function's clients are bound to their loop."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="sidebranch-function", daemon=True).start()
-    return loop

@@ -1,14 +1,20 @@
 """A call's arguments as the caller gave them, which is how a user's function wants them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from sidebranch.rewards.columns import as_list, is_column
 
 # These are no columns of a dataset.
 TRL_KEYWORDS = ("completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
+_IMMUTABLE = frozenset((str, int, float, bool, bytes, type(None)))
+_DEEPEST_COPY = 100
 
 
 @dataclass(frozen=True)
@@ -20,13 +26,28 @@ class Given:
     columns: dict[str, list[Any]]
     keywords: dict[str, Any]  # These hold for the whole call, as TRL's `trainer_state` does.
     rows: Sequence[int]
+    logged: Sequence[int]  # These rows are in the trainer's table of completions. Any others are another rank's.
 
     @classmethod
     def of(cls, prompts: list[Any], completions: list[Any], others: Mapping[str, Any]) -> "Given":
         count = len(completions)
         columns = {name: as_list(values) for name, values in others.items() if is_column(values, count)}
         keywords = {name: value for name, value in others.items() if name not in columns}
-        return cls(prompts, completions, columns, keywords, range(count))
+        return cls(prompts, completions, columns, keywords, range(count), range(count))
+
+    @classmethod
+    def join(cls, shares: Sequence["Given"], rank: int) -> "Given":
+        """Joins the whole calls of a trainer's ranks. A column that another rank could not send has None there."""
+        own, start = shares[rank], sum(len(share.rows) for share in shares[:rank])
+        prompts = [prompt for share in shares for prompt in share.prompts]
+        completions = [completion for share in shares for completion in share.completions]
+        columns = {
+            name: [value for share in shares for value in share.columns.get(name, [None] * len(share.rows))]
+            for name in own.columns
+        }
+        return cls(
+            prompts, completions, columns, own.keywords, range(len(prompts)), range(start, start + len(own.rows))
+        )
 
     def select(self, indices: Sequence[int]) -> "Given":
         return replace(self, rows=[self.rows[index] for index in indices])
@@ -34,14 +55,64 @@ class Given:
     def selected(self, values: Sequence[Any]) -> list[Any]:
         return [values[row] for row in self.rows]
 
-    def as_keywords(self) -> dict[str, Any]:
+    def portable(self, kept: Collection[str | None] = ()) -> "Given":
+        """Leaves out what cannot go to another process: the keywords, and columns such as images, unless `kept`."""
+        columns = {name: values for name, values in self.columns.items() if name in kept or is_json(values)}
+        return replace(self, columns=columns, keywords={})
+
+    def for_trial(self, prompt: Any, responses: Sequence[str]) -> "Given":
+        """Returns a call with other responses, and the first row's columns. Nothing of it reaches a trainer's logs."""
+        first, count = self.rows[0], len(responses)
+        is_text = isinstance(self.completions[first], str)
+        completions = [text if is_text else [{"role": "assistant", "content": text}] for text in responses]
+        columns = {name: [values[first]] * count for name, values in self.columns.items()}
+        keywords = self.keywords | dict.fromkeys(self.keywords.keys() & {"log_extra", "log_metric"}, lambda *_: None)
+        return Given([prompt] * count, list(completions), columns, keywords, range(count), range(count))
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self.keywords, *self.columns, "prompts", "completions"]))
+
+    def argument(self, name: str) -> Any:
+        """Returns a keyword's value. Each row has its own copy, so a function's edits reach nothing else."""
         lists = self.columns | {"prompts": self.prompts, "completions": self.completions}
-        keywords = self.keywords | {name: self.selected(values) for name, values in lists.items()}
-        if callable(log := keywords.get("log_extra")) and len(self.rows) < len(self.completions):
-            keywords["log_extra"] = partial(self._log_every_row, log)
-        return keywords
+        if name in lists:
+            return _copied(self.selected(lists[name]))
+        if name == "log_extra" and callable(self.keywords[name]) and list(self.rows) != list(self.logged):
+            return partial(self._log_every_row, self.keywords[name])
+        return self.keywords[name]
 
     def _log_every_row(self, log: Callable[[str, list[Any]], None], column: str, values: Sequence[Any]) -> None:
         """TRL's table of completions needs a value for each, even for those that `only_if` kept from the function."""
         found = dict(zip(self.rows, values, strict=True))
-        log(column, list(map(found.get, range(len(self.completions)))))
+        log(column, list(map(found.get, self.logged)))
+
+
+def as_json(value: object) -> object:
+    """This is `json.dumps`' `default`, for NumPy's values."""
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"a value is a {type(value).__name__}")
+    return value.tolist()
+
+
+def is_json(values: object) -> bool:
+    try:
+        json.dumps(values, default=as_json)
+    except (TypeError, ValueError, RecursionError):
+        return False
+    return True
+
+
+def _copied(value: Any, depth: int = 0) -> Any:
+    """Copies containers. `deepcopy` would also copy a trainer's live objects, and leave two rows sharing one copy."""
+    if type(value) in _IMMUTABLE or depth > _DEEPEST_COPY:
+        return value
+    if type(value) in (list, tuple):
+        is_flat = _IMMUTABLE.issuperset(map(type, value))
+        return type(value)(value if is_flat else [_copied(item, depth + 1) for item in value])
+    if isinstance(value, dict):
+        (duplicate := copy(value)).update({key: _copied(item, depth + 1) for key, item in value.items()})
+        return duplicate
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return np.frompyfunc(partial(_copied, depth=depth + 1), 1, 1)(value)
+    return copy(value) if isinstance(value, np.ndarray | list | set | bytearray) else value

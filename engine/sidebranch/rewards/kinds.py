@@ -3,9 +3,9 @@
 from pkgutil import resolve_name
 
 from sidebranch.config.keys import Keys
-from sidebranch.config.recipe import Model, Recipe, parse_recipe
+from sidebranch.config.recipe import SERVER, Model, Recipe, parse_recipe
 from sidebranch.errors import InputError
-from sidebranch.rewards.base import Reward
+from sidebranch.rewards.base import Evaluator
 
 KINDS = {
     "scalar": "sidebranch.rewards.scalar:ScalarReward",
@@ -22,11 +22,12 @@ KINDS = {
     "reasoning": "sidebranch.rewards.rules:ReasoningReward",
     "function": "sidebranch.rewards.function:FunctionReward",
     "sum": "sidebranch.rewards.sum:SumReward",
+    SERVER: "sidebranch.rewards.remote:RemoteReward",
 }
 
 
-def reward_class(kind: str) -> type[Reward]:
-    found: type[Reward] = resolve_name(KINDS[kind])
+def reward_class(kind: str) -> type[Evaluator]:
+    found: type[Evaluator] = resolve_name(KINDS[kind])
     return found
 
 
@@ -38,5 +39,5 @@ def read_recipe(model: Model) -> Recipe:
 def _keys_of(written: object) -> tuple[str, Keys]:
     if not isinstance(written, str) or (kind := written.strip().lower()) not in KINDS:
         found = "and in a file must stand before any [table]" if written is None else f"not {written!r}"
-        raise InputError(f"kind must be one of {', '.join(KINDS)}, {found}")
+        raise InputError(f"kind must be one of {', '.join(name for name in KINDS if name != SERVER)}, {found}")
     return kind, reward_class(kind).keys

@@ -12,19 +12,21 @@ from sidebranch.config.keys import MODEL_KEYS, AnyText
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError, check_choice, located
 from sidebranch.planning.request import Floats, Readout, Request
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, Details, Evaluation, step_name
+from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
+from sidebranch.rewards.call import Call, step_name
+from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.lru import LruCache
+from sidebranch.rewards.results import Details, Result, text_notices
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.sigmoid import sigmoid
 from sidebranch.rewards.traits import Traits
+from sidebranch.rows import Rows, each, together
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.step_layouts import LAYOUTS, Chain
 from sidebranch.text.steps import EncodedSteps, StepEncoder
 from sidebranch.text.template import Template
-from sidebranch.text.truncation import Truncation
 from sidebranch.text.variables import check_variables
 
 _AGGREGATES: dict[str, Callable[[Floats], float]] = {
@@ -36,9 +38,10 @@ _AGGREGATES: dict[str, Callable[[Floats], float]] = {
 _CACHED_STEPS = 1 << 16
 
 
-class ProcessReward(Reward):
+class ProcessReward(Evaluator):
     keys = {**MODEL_KEYS, "layout": str, "separator": AnyText, "aggregate": str}
-    traits = Traits(writes=True, has_steps=True, scores_are_weights=True)
+    traits = Traits(writes=True, has_steps=True, scores_are_weights=True, counts=MODEL_COUNTS, threshold=None)
+    limits = Interval(0, 1)
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)
@@ -59,36 +62,37 @@ class ProcessReward(Reward):
         self._logits.clear()
         super().clear_cache()
 
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
-        encoded = self._encoder.encode(chunk.exchanges)
-        values = [sigmoid(logits) for logits in self._read([each.chain for each in encoded], job)]
-        cut = [index for index, each in enumerate(encoded) if each.is_cut]
-        return Evaluation(
-            np.array(list(map(self._aggregate, values)), np.float32),
-            details=list(map(_describe, encoded, values)) if chunk.explain else (),
-            truncations=[Truncation(cut, self._encoder.max_length)],
-            notices=list(dict.fromkeys(notice for each in encoded for notice in each.chain.notices)),
-        )
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
+        encoded = chunk.screen(self._encoder.encode_rows(chunk.exchanges))
 
-    def _read(self, chains: Sequence[Chain], job: Job) -> list[Floats]:
+        def result(steps: EncodedSteps, logits: Floats) -> Result:
+            values = sigmoid(logits)
+            notices = text_notices(steps.chain.notices, steps.is_cut, self._encoder.max_length)
+            details = _describe(steps, values) if chunk.explain else None
+            return Result(float(self._aggregate(values)), details=details, notices=notices)
+
+        return each(result, encoded, together(lambda rows: self._read([row.chain for row in rows], job), encoded))
+
+    def _read(self, chains: Sequence[Chain], job: Job) -> Rows[Floats]:
         """Returns each chain's logits, as [steps]. The model reads only the steps that no earlier call has."""
         keys = list(map(_step_keys, chains))
         logits = [np.array(list(map(self._logits.get, row)), np.float32) for row in keys]  # None becomes NaN.
         groups: list[list[Request]] = []
         for chain, row in zip(chains, logits, strict=True):
-            positions = np.compress(np.isnan(row), chain.positions).tolist()
-            # All of it is worth caching, since a search goes on from any chain.
-            groups.append(
-                [Request(chain.ids, Readout.HEAD, positions, len(chain.ids), model=self._model)] * bool(positions)
-            )
-        job.count(
-            Stats(input_tokens=sum(len(chain.ids) for chain, group in zip(chains, groups, strict=True) if not group))
-        )
-        for row_keys, row, results in zip(keys, logits, job.run(groups), strict=True):
+            if positions := np.compress(np.isnan(row), chain.positions).tolist():
+                # All of it is worth caching, since a search goes on from any chain.
+                groups.append([Request(chain.ids, Readout.HEAD, positions, len(chain.ids), model=self._model)])
+            else:
+                groups.append([])
+                job.count(Stats(input_tokens=len(chain.ids)))
+
+        def complete(row_keys: list[bytes], row: Floats, results: list[Floats]) -> Floats:
             for result in results:  # [unknown steps, 1]
                 row[np.isnan(row)] = result[:, 0]
             self._logits.update(zip(row_keys, row.tolist(), strict=True))
-        return logits
+            return row
+
+        return each(complete, keys, logits, job.run(groups))
 
 
 def _step_keys(chain: Chain) -> list[bytes]:

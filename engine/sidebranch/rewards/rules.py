@@ -1,29 +1,30 @@
 """Rewards of 0 or 1 that need no model."""
 
 from collections.abc import Iterable
-from fractions import Fraction
 from itertools import pairwise
 from typing import ClassVar
 
-import numpy as np
-
 from sidebranch.config.keys import Keys
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import ResponseError, located
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, Evaluation
-from sidebranch.rewards.columns import column_lists
+from sidebranch.errors import located
+from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.columns import Cell, all_texts, missing_value
+from sidebranch.rewards.floor import Interval
+from sidebranch.rewards.results import Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
+from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
 from sidebranch.text import reasoning
 from sidebranch.text.answers import canonical
 from sidebranch.text.tags import ANSWER, answer_text, concluding_text, find_tag, gold_text, read_tag, tag_text
 
 
-class Rule(Reward):
+class Rule(Evaluator):
     keys: ClassVar[Keys] = {"prefilled": bool}
     traits = Traits(reads_prompt=False, scores_are_weights=True)
+    limits = Interval(0, 1)
 
     def __init__(self, recipe: Recipe, setup: Setup, columns: Iterable[str] = ()) -> None:
         super().__init__(recipe, setup, columns)
@@ -49,17 +50,15 @@ class AnswerReward(Rule):
         with located(recipe.source):
             self._tag, self._needs_tag = read_tag(recipe.settings.get("tag", ANSWER)), "tag" in recipe.settings
 
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
-        [name] = self.columns
-        expected = list(map(self._right_answers, column_lists(chunk.columns, name)))
-        if set() in expected:
-            raise ResponseError(expected.index(set()), f"has no value in the column {name!r}")
-        answers = (canonical(self._answer(text)) for text in self._texts(chunk))
-        return _marks(answer in right for answer, right in zip(answers, expected, strict=True))
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
+        return each(self._mark, self._texts(chunk), chunk.columns[self.columns[0]])
 
-    def _right_answers(self, values: Iterable[str]) -> set[str | Fraction]:
-        """A blank one is left out, since it would reward silence."""
-        return {canonical(self._gold(text)) for text in values} - {""}
+    def _mark(self, text: str, cell: Cell) -> Result:
+        [name] = self.columns
+        # A blank right answer is left out, since it would reward silence.
+        if not (right := {canonical(self._gold(gold)) for gold in all_texts(cell, name)} - {""}):
+            raise missing_value(name)
+        return Result(float(canonical(self._answer(text)) in right))
 
     def _gold(self, text: str) -> str:
         return gold_text(text, self._tag)
@@ -80,7 +79,7 @@ class StructureReward(Rule):
         if not self._tags or len(set(self._tags)) < len(self._tags):
             raise recipe.error('needs tags, a list of different names, such as ["think", "answer"]')
 
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         return _marks(map(self._is_well_formed, self._texts(chunk)))
 
     def _is_well_formed(self, text: str) -> bool:
@@ -103,9 +102,9 @@ class ReasoningReward(Rule):
         if self._is_prefilled and self._tag != reasoning.TAG:
             raise recipe.error(f"prefilled means that {reasoning.OPENING} is open, but the tag is {self._tag}")
 
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         return _marks(bool(tag_text(text, self._tag)) for text in self._texts(chunk))
 
 
-def _marks(passed: Iterable[bool]) -> Evaluation:
-    return Evaluation(np.fromiter(passed, np.float32))
+def _marks(passed: Iterable[bool]) -> list[Result]:
+    return [Result(float(mark)) for mark in passed]

@@ -12,23 +12,24 @@ from sidebranch.checkpoints.reranker import Reranker, is_converted_reranker, rea
 from sidebranch.checkpoints.tensors import SCORE
 from sidebranch.config.keys import MODEL_KEYS
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import UnsupportedError, blaming
+from sidebranch.errors import UnsupportedError
 from sidebranch.models.hosted.architecture import HostedArchitecture, stated_limit
-from sidebranch.planning.request import Ints, Readout, Request, split_keys
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, Evaluation
+from sidebranch.planning.request import Floats, Ints, Readout, Request, split_keys
+from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.results import Result, notices_of
 from sidebranch.rewards.setup import Setup
-from sidebranch.rewards.traits import Traits
+from sidebranch.rows import Rows, each
 from sidebranch.runtime.architectures import is_any_encoder, is_native_encoder, read_encoder_architecture
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role, load_on_transformers
 from sidebranch.runtime.transformers_runner import transformers_can_run
-from sidebranch.text.encoding import ChatEncoder, Encoded, find_notices, find_truncation
+from sidebranch.text.encoding import ChatEncoder, Encoded
 from sidebranch.text.pairs import PairEncoder
 from sidebranch.text.reranking import RerankingTemplate
 
 
-class ScalarReward(Reward):
+class ScalarReward(Evaluator):
     keys = MODEL_KEYS
     takes_label = True
 
@@ -50,7 +51,9 @@ class ScalarReward(Reward):
         self._gate_marker: list[int] = gating.marker_ids(checkpoint) if isinstance(self._head, GatedHead) else []
         self._labels = self.engine.runners[self._model].parts
         reply_marker = self._encoder.template.reply_marker if isinstance(self._encoder, ChatEncoder) else ""
-        self.traits = Traits(needs_split=options.reasoning == "drop", reply_marker=reply_marker)
+        self.traits = replace(
+            self.traits, needs_split=options.reasoning == "drop", reply_marker=reply_marker, parts=list(self._labels)
+        )
 
     def _load(self, setup: Setup) -> None:
         checkpoint, label = setup.checkpoint, setup.options.label
@@ -80,27 +83,23 @@ class ScalarReward(Reward):
             self._encoder = _text_encoder(setup, stated_limit(checkpoint.text_config) - runner.position_offset)
         self._model = self.engine.add_model(runner)
 
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         encoder = self._encoder.reading(chunk.form)
-        encoded = encoder.encode(chunk.exchanges)
-        results = job.run([[self._request(index, sequence)] for index, sequence in enumerate(encoded)])
-        if self._gate_marker:
-            results = [[gating.weigh(values)] for [values] in results]
-        scores, *labels = np.array(results, np.float32).reshape(len(encoded), 1 + len(self._labels)).T.copy()
-        return Evaluation(
-            scores,
-            parts=dict(zip(self._labels, labels, strict=True)),
-            details=chunk.sequences_read(each.ids if self._head else split_keys(each.ids)[1] for each in encoded),
-            truncations=[find_truncation(encoded, encoder.max_length)],
-            notices=find_notices(encoded),
-        )
+        encoded = encoder.encode_rows(chunk.exchanges)
 
-    def _request(self, index: int, sequence: Encoded) -> Request:
+        def result(sequence: Encoded, outputs: list[Floats]) -> Result:
+            score, *labels = np.ravel(gating.weigh(outputs[0]) if self._gate_marker else outputs[0]).tolist()
+            details = chunk.sequence_read(sequence.ids if self._head else split_keys(sequence.ids)[1])
+            parts = dict(zip(self._labels, labels, strict=True)) if labels else None
+            return Result(score, parts, details, notices_of(sequence, encoder.max_length))
+
+        return each(result, encoded, job.run(each(self._requests, encoded), chunk.screen))
+
+    def _requests(self, sequence: Encoded) -> list[Request]:
         positions = [head_position(sequence.ids, self._head.pad_id) if self._head else 0]
         if self._gate_marker:
-            with blaming(index):
-                positions.insert(0, gating.gate_position(sequence.ids, self._gate_marker))
-        return Request(sequence.ids, Readout.HEAD, positions, sequence.prompt_length, model=self._model)
+            positions.insert(0, gating.gate_position(sequence.ids, self._gate_marker))
+        return [Request(sequence.ids, Readout.HEAD, positions, sequence.prompt_length, model=self._model)]
 
 
 def head_position(ids: Ints, pad_id: int | None) -> int:

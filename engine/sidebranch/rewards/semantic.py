@@ -1,5 +1,6 @@
 """The semantic reward: scale · (cos(response, reference) - cos(response, the mean of the baseline texts))."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,39 +10,42 @@ from sidebranch.checkpoints.embedder import Embedder, read_embedder
 from sidebranch.config.keys import MODEL_KEYS, AnyText
 from sidebranch.config.recipe import Recipe
 from sidebranch.data.files import read_text
-from sidebranch.errors import InputError, ResponseError, UnsupportedError, located
+from sidebranch.errors import InputError, RowError, UnsupportedError, located
 from sidebranch.planning.request import Floats, Ints, Readout, Request
-from sidebranch.rewards.base import Reward, warn_of_truncation
-from sidebranch.rewards.call import Call, Evaluation
-from sidebranch.rewards.columns import column_texts
+from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.columns import missing_value, one_text
+from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.lru import LruCache
+from sidebranch.rewards.results import WARNED, Notice, Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
+from sidebranch.rows import Rows, each, first_error, good, reading_data
 from sidebranch.runtime.architectures import is_native_encoder, read_encoder_architecture
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.library_embedder import LibraryEmbedder
 from sidebranch.runtime.loading import Role
 from sidebranch.runtime.stats import Stats
-from sidebranch.text.chats import well_formed
+from sidebranch.text.chats import Exchange, well_formed
 from sidebranch.text.embedding import ChatEmbeddingTokenizer, EmbeddingTokenizer, Tokenised
 from sidebranch.text.encoding import without_reasoning
 from sidebranch.text.reasoning import TAG, outside_blocks
 from sidebranch.text.tags import read_tag, response_text, tag_text
-from sidebranch.text.truncation import REMEDY, Truncation
+from sidebranch.text.truncation import REMEDY
 
 _MOST_BASELINE_BYTES, _BASELINE_BATCH = 64 << 20, 8192
 _NOT_LINES = (".json", ".jsonl", ".csv", ".tsv")
 _CACHED_REFERENCES = 8192
-_CALLS_UNREAD = "a semantic reward compares only the text of a response, and not its tool calls"
+_CALLS_UNREAD = Notice(WARNED, "a semantic reward compares only the text of a response, and not its tool calls")
 
 
-class SemanticReward(Reward):
+class SemanticReward(Evaluator):
     keys = {
         **MODEL_KEYS,
         **{"column": str, "tag": str, "baseline": Path, "scale": float, "clip": bool},
         **{"prompt": AnyText, "prompt_name": str},
     }
-    traits = Traits(reads_prompt=False)
+    traits = Traits(reads_prompt=False, counts=MODEL_COUNTS)
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         settings, checkpoint = recipe.settings, setup.checkpoint
@@ -64,6 +68,9 @@ class SemanticReward(Reward):
         within_limit = (setup.options.memory_limit or 1 << 62) // 4 // (4 * width)
         self._references = LruCache[Floats](min(_CACHED_REFERENCES, within_limit))
         self._baseline = np.zeros(width, np.float32)
+        # A response's embedding has unit length, and that of a reference less the baseline at most twice that.
+        reach = abs(float(self._scale)) * (2 if lines else 1)
+        self.limits = Interval(0 if self._clip else -reach, reach)
         if lines:
             self._set_baseline(settings["baseline"], lines)
 
@@ -103,38 +110,67 @@ class SemanticReward(Reward):
         if weights and self._library:
             self._library.move_to_host()
 
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         exchanges = list(map(without_reasoning, chunk.exchanges) if self._drops_reasoning else chunk.exchanges)
         texts = [response_text(exchange.response, chunk.templated or self._is_templated) for exchange in exchanges]
         texts = list(map(self._tagged, texts)) if self._tag else texts
-        references = map(self._reference, column_texts(chunk.columns, self.columns[0]))
-        rows, truncation = self._tokenise(zip(texts, references, strict=True))
-        embeddings = self._embed(rows, job)
-        self._references.update(
-            (row[1].ids.tobytes(), pair[1]) for row, pair in zip(rows, embeddings, strict=True) if row
-        )
-        cosines = [np.dot(pair[0], pair[1] - self._baseline) if pair else 0 for pair in embeddings]
-        scores = self._scale * np.array(cosines, np.float32) + 0  # Adding 0 turns -0 into 0.
-        return Evaluation(
-            scores.clip(min=0) if self._clip else scores,
-            details=chunk.sequences_read(row[0].ids if row else np.empty(0, np.int32) for row in rows),
-            truncations=[truncation],
-            notices=[_CALLS_UNREAD] * any("tool_calls" in turn for each in exchanges for turn in each.response),
-        )
+        [name] = self.columns
+        references = each(lambda cell: self._reference(one_text(cell, name)), chunk.columns[name])
+        tokenised = self._tokenise([*texts, *good(references)])
+
+        def pair(text: str, reference: str) -> list[Tokenised]:
+            """An empty response has no texts, and scores 0."""
+            if reference not in tokenised:
+                raise missing_value(name)
+            with reading_data():
+                self._check_length(tokenised[reference], "its reference")
+            return [self._check_length(tokenised[text], "it"), tokenised[reference]] if text in tokenised else []
+
+        def result(exchange: Exchange, row: list[Tokenised], embeddings: list[Floats]) -> Result:
+            cosine = np.float32(0)
+            if row:
+                self._references.update([(row[1].ids.tobytes(), embeddings[1])])
+                cosine = np.dot(embeddings[0], embeddings[1] - self._baseline)
+            notices = [self._truncated] if any(text.is_cut for text in row) else []
+            if any("tool_calls" in turn for turn in exchange.response):
+                notices.append(_CALLS_UNREAD)
+            score = float(self._scale * cosine) + 0  # Adding 0 turns -0 into 0.
+            details = chunk.sequence_read(row[0].ids if row else np.empty(0, np.int32))
+            return Result(max(score, 0.0) if self._clip else score, details=details, notices=tuple(notices))
+
+        rows = chunk.screen(each(pair, texts, references))
+        return each(result, exchanges, rows, self._embed(rows, job))
 
     def _set_baseline(self, file: Path, lines: dict[int, str]) -> None:
         """Sets the baseline to the direction of the lines' mean unit embedding."""
-        total, first = np.zeros(len(self._baseline)), 0
-        try:
-            rows, truncation = self._tokenise([self._reference(line)] for line in lines.values())
-            with Job(self.engine) as job:
-                for first in range(0, len(rows), _BASELINE_BATCH):
-                    for embeddings in filter(None, self._embed(rows[first : first + _BASELINE_BATCH], job)):
-                        total += embeddings[0]
-        except ResponseError as error:
-            raise InputError(f"{file}, line {list(lines)[first + error.index]}: {error.cause}") from None
-        warn_of_truncation(truncation, len(rows))
+        texts = list(map(self._reference, lines.values()))
+        tokenised, total = self._tokenise(texts), np.zeros(len(self._baseline))
+        rows = each(lambda text: [self._check_length(tokenised[text], "it")] if text in tokenised else [], texts)
+        numbers = iter(lines)
+        with Job(self.engine) as job:
+            for first in range(0, len(rows), _BASELINE_BATCH):
+                for embeddings, number in zip(
+                    self._embed(rows[first : first + _BASELINE_BATCH], job), numbers, strict=False
+                ):
+                    if isinstance(embeddings, RowError):
+                        raise InputError(f"{file}, line {number}: {embeddings}")
+                    total += sum(embeddings)
+        if cut := sum(text.is_cut for row in good(rows) for text in row):
+            warnings.warn(self._truncated.describe(cut, len(rows)), stacklevel=1)
         self._baseline = (total / max(float(np.linalg.norm(total)), 1e-12)).astype(np.float32)
+
+    @property
+    def _max_length(self) -> int:
+        return (self._library or self._tokenizer).max_length
+
+    @property
+    def _truncated(self) -> Notice:
+        return Notice.truncated(self._max_length, "texts, or their references")
+
+    def _check_length(self, text: Tokenised, subject: str) -> Tokenised:
+        if text.is_cut and not self._truncate:
+            raise InputError(f"{subject} is longer than max_length, {self._max_length}; {REMEDY}")
+        return text
 
     def _reference(self, text: str) -> str:
         """A reference may be a whole model answer, tags and all."""
@@ -145,46 +181,39 @@ class SemanticReward(Reward):
         """A draft in the reasoning neither counts nor spoils the tag, which may come before or after the block."""
         return tag_text(text if self._tag == TAG else outside_blocks(text), self._tag or "")
 
-    def _tokenise(self, given: Iterable[Iterable[str]]) -> tuple[list[list[Tokenised]], Truncation]:
-        """Returns each row's texts with their ids. A row in which any text is empty gets none."""
-        table = [row if all(map(str.strip, row)) else [] for row in map(list, given)]
-        texts, limit = {text: None for row in table for text in row}, (self._library or self._tokenizer).max_length
-        if self._library:
-            clean = list(map(well_formed, texts))
-            each = zip(texts, clean, self._library.tokenise(clean, self._prompt), strict=True)
-            found = {text: Tokenised(ids, is_cut, formed) for text, formed, (ids, is_cut) in each if len(ids)}
-        else:
-            found = self._tokenizer.tokenise(texts)
-        rows = [[found[text] for text in row] if found.keys() >= set(row) else [] for row in table]
-        cut = [at for at, row in enumerate(rows) if any(text.is_cut for text in row)]
-        if cut and not self._truncate:
-            raise ResponseError(cut[0], f"it, or its reference, is longer than max_length, {limit}; {REMEDY}")
-        return rows, Truncation(cut, limit, "texts, or their references")
+    def _tokenise(self, given: Iterable[str]) -> dict[str, Tokenised]:
+        """Returns each text that has any tokens, with its ids."""
+        texts = dict.fromkeys(text for text in given if text.strip())
+        if not self._library:
+            return self._tokenizer.tokenise(texts)
+        clean = list(map(well_formed, texts))
+        found = zip(texts, clean, self._library.tokenise(clean, self._prompt), strict=True)
+        return {text: Tokenised(ids, is_cut, formed) for text, formed, (ids, is_cut) in found if len(ids)}
 
-    def _embed(self, rows: Sequence[Sequence[Tokenised]], job: Job) -> list[list[Floats]]:
+    def _embed(self, rows: Rows[Sequence[Tokenised]], job: Job) -> Rows[list[Floats]]:
         """Returns each text's unit embedding. Each distinct text is computed once, unless it is a cached reference."""
-        embeddings: dict[bytes, Floats | None] = {}
-        groups: list[list[Tokenised]] = []
-        for row in rows:
-            groups.append([])
-            for text in row:
-                is_new = (key := text.ids.tobytes()) not in embeddings
-                if is_new and embeddings.setdefault(key, self._references.get(key)) is None:
-                    groups[-1].append(text)
-                else:
-                    job.count(Stats(input_tokens=len(text.ids)))
-        keys = (text.ids.tobytes() for group in groups for text in group)
-        computed = dict(zip(keys, self._compute(groups, job), strict=True))
-        found = {key: computed[key] if cached is None else cached for key, cached in embeddings.items()}
-        return [[found[text.ids.tobytes()] for text in row] for row in rows]
+        found, new = dict[bytes, Floats | RowError](), dict[bytes, Tokenised]()
+        for text in (text for row in good(rows) for text in row):
+            if (key := text.ids.tobytes()) not in found and (cached := self._references.get(key)) is not None:
+                found[key] = cached
+            if key in found or key in new:
+                job.count(Stats(input_tokens=len(text.ids)))
+            else:
+                new[key] = text
+        found |= zip(new, self._compute(list(new.values()), job), strict=True)
 
-    def _compute(self, groups: Sequence[Sequence[Tokenised]], job: Job) -> list[Floats]:
+        def look_up(row: Sequence[Tokenised]) -> list[Floats] | RowError:
+            embeddings = [found[text.ids.tobytes()] for text in row]
+            return first_error(embeddings) or good(embeddings)
+
+        return each(look_up, rows)
+
+    def _compute(self, texts: Sequence[Tokenised], job: Job) -> Rows[Floats]:
         if self._library is None:
-            results = job.run([[self._request(text.ids) for text in group] for group in groups])
-            return [result[0] for group in results for result in group]
-        tokens = sum(len(text.ids) for group in groups for text in group)
+            return each(lambda results: results[0][0], job.run([[self._request(text.ids)] for text in texts]))
+        tokens = sum(len(text.ids) for text in texts)
         job.count(Stats(tokens, tokens))
-        return self._library.embed([text.text for group in groups for text in group], self._prompt)
+        return self._library.embed([text.text for text in texts], self._prompt)
 
     def _request(self, ids: Ints) -> Request:
         last, prompt_length = len(ids) - 1, self._tokenizer.prompt_length

@@ -13,7 +13,7 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
 from sidebranch.models.encoder import Encoder, EncoderArchitecture
 from sidebranch.planning.request import Readout
-from sidebranch.rewards.base import Reward
+from sidebranch.rewards.base import Evaluator
 from sidebranch.runtime.architectures import read_any_decoder
 from sidebranch.runtime.decoding import Decoding
 from sidebranch.runtime.engine import Engine
@@ -30,7 +30,7 @@ class Setup:
         self.placement = choose_placement(options.device, options.dtype, options.backend)
         # These are the files that scores depend on.
         self.sources = [value for value in recipe.settings.values() if isinstance(value, Path)]
-        self.parts: dict[str, Reward] = {}  # A reward that is made of others finds them here, already built.
+        self.parts: dict[str, Evaluator] = {}  # A reward that is made of others finds them here, already built.
 
     @cached_property
     def checkpoint(self) -> Checkpoint:

@@ -1,8 +1,9 @@
 """A weighted sum of rewards of any kind."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -11,41 +12,55 @@ import numpy as np
 from sidebranch.config.keys import PartTables, option_keys
 from sidebranch.config.options import Scope, options_in
 from sidebranch.config.recipe import Recipe
-from sidebranch.data.record import find_key
-from sidebranch.errors import ModelError, ResponseError, renumbering
-from sidebranch.planning.request import Floats
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, Details, Evaluation, join_evaluations, with_gaps
+from sidebranch.errors import Fault, NotFiniteError, ResponseError, RowError
+from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.call import Call, OnError
+from sidebranch.rewards.results import UNSCORED, WARNED, Details, Notice, Result, Results
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.terms import Gates, in_stages, read_term
 from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 
-_LARGEST = float(np.finfo(np.float32).max)
+_SPARED = RowError("only_if spares it", Fault.GATE)
+_OVERFLOW = "its weighted sum overflows float32; use smaller weights"
 
 
-class SumReward(Reward):
+class SumReward(Evaluator):
     """Its parts share one engine, so on a GPU their models run side by side."""
 
     keys = {"part": PartTables, **option_keys(Scope.PROCESS, Scope.REWARD)}
+    reads_failed_rows = True
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup, columns=[name for part in setup.parts.values() for name in part.columns])
-        self._parts = setup.parts
-        self._terms = {part.name: _read_term(part, list(setup.parts)) for part in recipe.parts}
-        self._stages = _in_stages(self._terms, recipe)
-        self._with_models = [part.name for part in recipe.parts if part.has_models]
+        self._parts = parts = setup.parts
+        self._terms = {
+            part.name: read_term(part, {name: parts[name].traits for name in parts}) for part in recipe.parts
+        }
+        self._stages = in_stages(self._terms, recipe)
+        gates = {term.only_if for term in self._terms.values()}
+        self._watchers = {name for name, term in self._terms.items() if not term.weight and name not in gates}
+        self.traits = self._combine_traits()
+
+    def _combine_traits(self) -> Traits:
         traits = [part.traits for part in self._parts.values()]
         as_text = {name for part in self._parts.values() for name in part.traits.text_columns(part.columns)}
-        self.traits = Traits(
+        deciding = [part for name, part in self._parts.items() if name not in self._watchers]
+        needed = {name for part in deciding for name in part.columns if name not in part.traits.optional_columns}
+        counts = [UNSCORED, *(name for each in traits for name in each.counts), *([WARNED] if self._watchers else [])]
+        return Traits(
             reads_prompt=any(each.reads_prompt for each in traits),
             has_diagnosis=True,
             writes=any(each.writes for each in traits),
             compares=any(each.compares for each in traits),
+            group_by=list(dict.fromkeys(name for each in traits for name in each.group_by)),
             needs_split=any(each.needs_split for each in traits),
             reply_marker=next((each.reply_marker for each in traits if each.reply_marker), ""),
-            abstains=any(each.abstains for each in traits),
             takes_given=any(each.takes_given for each in traits),
             raw_columns=[name for name in self.columns if name not in as_text],
+            optional_columns=[name for name in self.columns if name not in needed],
+            parts=list(self._parts),
+            counts=list(dict.fromkeys(counts)),
         )
 
     @classmethod
@@ -70,101 +85,93 @@ class SumReward(Reward):
         for part in self._parts.values():
             part.release(weights=weights)
 
-    def can_score(self, call: Call, index: int) -> bool:
-        """A part that lacks its column adds nothing."""
-        return any(part.can_score(call, index) for part in self._parts.values())
+    def admit(self, call: Call) -> Call:
+        """Each part admits the call for itself, so that a row which one cannot read still counts for the others."""
+        return call
 
-    def split(self, call: Call) -> list[list[int]]:
-        """Each part splits the call for itself, so that a function sees all of it at once."""
-        return [list(range(len(call.exchanges)))]
-
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
-        results: dict[str, Evaluation] = {}
+    def evaluate_chunk(self, chunk: Call, job: Job) -> list[Result | RowError]:
+        results, values = dict[str, list[Result]](), dict[str, np.ndarray]()
+        gates = Gates(len(chunk), self._terms)
         for stage in self._stages:
-            results |= self._evaluate_stage(stage, results, chunk, job)
-        with np.errstate(all="ignore"):
-            parts = {name: self._weigh(name, results) for name in self._parts}
-            table = np.stack(list(parts.values()))  # [parts, responses]
-            scores = np.nancumsum(table, axis=0)[-1]  # NumPy's sum would add one response's parts in another order.
-        if not np.isfinite(scores).all():
-            raise ModelError(f"{self.__name__}: its weighted sum overflows float32; use smaller weights")
-        scores[np.isnan(table).all(axis=0)] = np.nan
-        return Evaluation(
-            scores,
-            parts,
-            [_gather_details(results, index) for index in range(len(scores))] if chunk.explain else (),
-            truncations=[truncation for result in results.values() for truncation in result.truncations],
-            notices=[notice for result in results.values() for notice in result.notices],
-        )
+            opened = {name: gates.open_for(name, results, self._is_penalty(name, chunk)) for name in stage}
+            found = self._evaluate_parts({name: self._call_for(name, chunk, opened[name]) for name in stage}, job)
+            for name in stage:
+                results[name] = [found[name][row] for row in chunk.ids]
+                values[name] = self._terms[name].values(results[name], self._is_penalty(name, chunk))
+                if self._terms[name].weight:  # A part that is spared adds 0, unless its gate has no value.
+                    values[name][~opened[name] & ~gates.is_missing(name)] = 0
+        table = np.stack([values[name] for name in self._parts], axis=1)  # [responses, parts]
+        scores, by_row = self._add_up(table).tolist(), zip(*(results[name] for name in self._parts), strict=True)
+        rows = zip(chunk.ids, scores, table.tolist(), by_row, strict=True)
+        return [self._result(chunk, row, score, parts, own) for row, score, parts, own in rows]
 
-    def _evaluate_stage(
-        self, names: Sequence[str], earlier: dict[str, Evaluation], call: Call, job: Job
-    ) -> dict[str, Evaluation]:
-        """Runs the parts with no model here, then interleaves the others' chunks. `only_if` leaves NaN in a row."""
-        count = len(call.exchanges)
-        rows = {name: self._terms[name].rows(earlier, count) for name in names}
-        calls = {name: replace(call.select(rows[name]), is_gated=True) for name in names if len(rows[name]) < count}
-        calls = {name: calls.get(name, call) for name in names}
+    def _is_penalty(self, name: str, call: Call) -> bool:
+        weight = self._terms[name].weight
+        return bool(weight) and (weight < 0) != call.is_penalty
 
-        def evaluate(piece: tuple[str, list[int]]) -> Evaluation:
-            name, indices = piece
-            with _naming_part(name), renumbering(rows[name]), renumbering(indices):
-                return self._parts[name].evaluate_complete_rows(calls[name].select(indices), job)
+    def _call_for(self, name: str, call: Call, is_open: np.ndarray) -> Call:
+        """A part is given every row, so that a comparison knows which rivals its gate has taken out."""
+        on_error = OnError.FLOOR_OR_NONE if call.on_error.is_training else call.on_error
+        call = call.failing({call.ids[index]: _SPARED for index in np.flatnonzero(~is_open).tolist()})
+        on_error = OnError.REPORT if name in self._watchers else on_error
+        return replace(call, on_error=on_error, is_penalty=self._is_penalty(name, call))
 
-        chunks = {name: self._parts[name].split(calls[name]) for name in names if name in self._with_models}
-        results = {name: evaluate((name, list(range(len(rows[name]))))) for name in names if name not in chunks}
+    def _evaluate_parts(self, calls: Mapping[str, Call], job: Job) -> dict[str, Results]:
+        """Interleaves the chunks of the parts with a model. All else runs here, in the same order on every rank."""
+        parts, found = self._parts, dict[str, list[Results]]()
+
+        def evaluate(name: str, chunk: Call) -> Results:
+            with _naming_part(name):
+                return parts[name].evaluate_piece(chunk, job)
+
+        def admit(name: str) -> Call:
+            with _naming_part(name):
+                return parts[name].admit(calls[name])
+
+        calls = {name: admit(name) for name in calls}
+        chunks = {name: parts[name].split(call) for name, call in calls.items() if parts[name].has_model}
+        for name, call in calls.items():
+            found[name] = [] if name in chunks else [evaluate(name, call)]
         turns = zip_longest(*chunks.values())
-        pieces = [(name, indices) for turn in turns for name, indices in zip(chunks, turn, strict=True) if indices]
-        done = job.map(evaluate, pieces)
-        for name in chunks:
-            found = [result for (part, _), result in zip(pieces, done, strict=True) if part == name]
-            results[name] = join_evaluations(list(filter(None, chunks[name])), found)
-        return {
-            name: with_gaps(each, rows[name], count) if len(rows[name]) < count else each
-            for name, each in results.items()
-        }
+        pieces = [(name, chunk) for turn in turns for name, chunk in zip(chunks, turn, strict=True) if chunk]
+        for (name, _), results in zip(pieces, job.map(lambda piece: evaluate(*piece), pieces), strict=True):
+            found[name].append(results)
+        return {name: parts[name].settle(call, found[name], job) for name, call in calls.items()}
 
-    def _weigh(self, name: str, results: dict[str, Evaluation]) -> Floats:
-        """A part that was spared adds 0. It has no value only where the part that it waits for has none."""
-        term = self._terms[name]
-        values: Floats = np.float32(term.weight) * results[name].scores.clip(*np.array(term.bounds, np.float32))
-        while term.only_if is not None:
-            values[results[term.only_if].scores <= 0] = 0
-            term = self._terms[term.only_if]
-        return values
+    def _add_up(self, table: np.ndarray) -> np.ndarray:
+        """A row has no score only if none of the parts that decide has a value for it."""
+        weighted = table[:, [bool(self._terms[name].weight) for name in self._parts]]
+        deciding = table[:, [name not in self._watchers for name in self._parts]]
+        scores = np.zeros(len(table), np.float32)
+        with np.errstate(all="ignore"):
+            for column in weighted.T:  # NumPy's sum would add one response's parts in another order.
+                scores += np.where(np.isnan(column), 0, column)
+        scores[np.isnan(scores)] = np.inf
+        if deciding.shape[1]:
+            scores[np.isnan(deciding).all(axis=1)] = np.nan
+        return scores
 
-
-@dataclass(frozen=True)
-class _Term:
-    """How a part counts in its sum."""
-
-    weight: float
-    bounds: Sequence[float]
-    only_if: str | None
-
-    def rows(self, results: dict[str, Evaluation], count: int) -> Sequence[int]:
-        """Returns the responses that it is computed for."""
-        return range(count) if self.only_if is None else np.flatnonzero(results[self.only_if].scores > 0).tolist()
-
-
-def _read_term(part: Recipe, names: Sequence[str]) -> _Term:
-    bounds, only_if = part.settings.get("bounds", [-np.inf, np.inf]), part.settings.get("only_if")
-    are_numbers = len(bounds) == 2 and all(type(bound) in (int, float) for bound in bounds)
-    if not (are_numbers and bounds[0] <= bounds[1] and bounds[0] < _LARGEST and bounds[1] > -_LARGEST):
-        raise part.error(f"bounds must be [low, high], with low at most high, not {bounds!r:.80}")
-    if only_if is not None and (only_if := find_key(only_if.strip(), names)) is None:
-        raise part.error(f"only_if must name a part of its sum: {', '.join(names)}; not {part.settings['only_if']!r}")
-    return _Term(part.settings.get("weight", 1.0), [min(max(each, -_LARGEST), _LARGEST) for each in bounds], only_if)
-
-
-def _in_stages(terms: dict[str, _Term], recipe: Recipe) -> list[list[str]]:
-    """Returns the parts that wait for none, then those that wait for one of these, and so on."""
-    stages = [[name for name, term in terms.items() if term.only_if is None]]
-    while later := [name for name, term in terms.items() if term.only_if in stages[-1]]:
-        stages.append(later)
-    if circle := [name for name in terms if not any(name in stage for stage in stages)]:
-        raise recipe.error(f"only_if goes in a circle, so these parts could never count: {', '.join(circle)}")
-    return stages
+    def _result(
+        self, call: Call, row: int, score: float, values: Sequence[float], own: Sequence[Result]
+    ) -> Result | RowError:
+        if (given := call.errors.get(row)) and given.fault is Fault.GATE:
+            return given
+        errors, notices = list[RowError](), list[Notice]()
+        for name, result in zip(self._parts, own, strict=True):
+            notices += result.notices
+            if result.error and result.error.fault is not Fault.GATE:
+                if name in self._watchers:
+                    notices.append(Notice(WARNED, f"the part {name}, of weight 0, has no score for {{count}} rows"))
+                else:
+                    errors.append(result.error.noting(f"part {name}"))
+        # The response's fault goes first, since an outer sum's gate must see it.
+        error = min(errors, key=lambda each: each.fault is not Fault.RESPONSE, default=None)
+        if error and not call.on_error.is_training:
+            return errors[0]
+        if math.isinf(score):
+            return NotFiniteError(_OVERFLOW)
+        details = _gather_details(dict(zip(self._parts, own, strict=True))) if call.explain else None
+        return Result(score, dict(zip(self._parts, values, strict=True)), details, tuple(notices), error)
 
 
 @contextmanager
@@ -172,12 +179,11 @@ def _naming_part(name: str) -> Iterator[None]:
     try:
         yield
     except ResponseError as error:
-        first, *others = (ResponseError(each.index, f"{each.cause} (part {name})") for each in error.faults)
-        raise ResponseError(first.index, first.cause, others) from None
+        raise type(error)(error.index, f"{error.cause} (part {name})") from error.__cause__
 
 
-def _gather_details(results: dict[str, Evaluation], index: int) -> Details:
-    details = {name: result.details_of(index) for name, result in results.items()}
+def _gather_details(results: Mapping[str, Result]) -> Details:
+    details = {name: result.details for name, result in results.items() if result.details}
     return Details(
         texts={f"{name}.{key}": text for name in details for key, text in details[name].texts.items()},
         token_ids={f"{name}.{key}": ids for name in details for key, ids in details[name].token_ids.items()},

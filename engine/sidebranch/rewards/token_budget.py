@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import ResponseError
+from sidebranch.errors import RowError
 from sidebranch.planning.request import Ints
+from sidebranch.rows import Rows, each, good
 from sidebranch.runtime.loading import DecoderCheckpoint
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import SAMPLE, Template
@@ -29,17 +30,19 @@ def reserving(encoder: ChatEncoder, tokens: int, recipe: Recipe, model: DecoderC
     return replace(encoder, reserved=tokens)
 
 
-def encode_open(encoder: ChatEncoder, groups: Sequence[Sequence[str]], new_tokens: int) -> list[list[Ints]]:
+def encode_open(encoder: ChatEncoder, groups: Rows[Sequence[str]], new_tokens: int) -> list[list[Ints] | RowError]:
     """Tokenises each response's rendered texts, which are left open and must leave room for `new_tokens`."""
-    texts = [text for group in groups for text in group]
+    texts = [text for group in good(groups) for text in group]
     batches = (texts[first : first + _BATCH] for first in range(0, len(texts), _BATCH))
     sequences = (ids for batch in batches for ids in encoder.template.encode(batch, is_prompt=True))
-    encoded = [[next(sequences) for _ in group] for group in groups]
-    for index, group in enumerate(encoded):
-        if (length := max(map(len, group))) + new_tokens > encoder.max_length:
-            raise ResponseError(
-                index,
+
+    def take(group: Sequence[str]) -> list[Ints]:
+        encoded = [next(sequences) for _ in group]
+        if (length := max(map(len, encoded))) + new_tokens > encoder.max_length:
+            raise RowError(
                 f"with its prompt and all that the generator is given, it has {length} tokens, and {new_tokens} more "
-                f"may be generated, but max_length is {encoder.max_length}; shorten it, or lower max_new_tokens",
+                f"may be generated, but max_length is {encoder.max_length}; shorten it, or lower max_new_tokens"
             )
-    return encoded
+        return encoded
+
+    return each(take, groups)

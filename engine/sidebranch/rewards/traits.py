@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+BY_PROMPT = ""  # This stands among the names of columns by which rows are grouped.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
@@ -11,21 +13,38 @@ class Traits:
     reads_prompt: bool = True
     has_diagnosis: bool = False  # An evaluation learns something from its parts.
     writes: bool = False  # It adds turns or markers to the chat, so it cannot score text that is templated already.
-    compares: bool = False  # A score depends on the other responses to its prompt, so a group must stay whole.
+    compares: bool = False  # A score is a chance of winning against the other responses of its group.
+    group_by: Sequence[str] = ()  # Rows that are equal in one of these columns must be scored together.
+    has_relative: bool = False  # An explanation compares a response with the others to its prompt.
     needs_split: bool = True  # It must know where the response starts.
     reply_marker: str = ""  # Its template writes this just before a response.
     has_steps: bool = False  # Its explanations have a probability for each step.
     scores_are_weights: bool = False  # A vote weighs by its scores, and not by their sigmoid.
-    abstains: bool = False  # It may give a trainer None, even for a row that has every column.
     takes_given: bool = False  # It calls a function, which gets the texts and all columns as they were given.
     raw_columns: Sequence[str] = ()  # Only a function reads these, so they may hold anything.
+    optional_columns: Sequence[str] = ()  # Only parts of weight 0 read these.
+    parts: Sequence[str] = ()  # verl needs the same keys for every sample, also for one that has no score.
+    counts: Sequence[str] = ("unscored",)  # For the same reason, this lists what its rows may be counted as.
+    threshold: float | None = 0.0  # As a gate, it is open above this by default. None means that it has no default.
 
     def text_columns(self, needed: Iterable[str]) -> list[str]:
         return [name for name in needed if name not in self.raw_columns]
 
+    def grouping(self, explain: bool) -> list[str]:
+        """Returns the columns by which the rows of such a call must be kept together."""
+        return list(dict.fromkeys([*self.group_by, BY_PROMPT] if explain and self.has_relative else self.group_by))
+
     def needs_groups(self, explain: bool) -> bool:
-        """Says whether a prompt's responses must be scored together. An explanation's `relative` compares them too."""
-        return self.compares or (explain and self.has_diagnosis)
+        return bool(self.grouping(explain))
+
+    @property
+    def group_columns(self) -> list[str]:
+        return [name for name in self.group_by if name != BY_PROMPT]
+
+    @property
+    def spans_ranks(self) -> bool:
+        """Whether a group must be gathered from a trainer's ranks. A plain function sees one rank's rows, as in TRL."""
+        return self.compares or bool(self.group_columns)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from sidebranch.errors import ModelError, Retry, blaming
+from sidebranch.errors import InputError, ModelError, Retry
 from sidebranch.planning.request import Generation, Request
 from sidebranch.planning.scheduler import Scheduler
 from sidebranch.planning.state import JobState, RequestState
+from sidebranch.rows import as_row_error
 from sidebranch.runtime import forking
 from sidebranch.runtime.stats import Stats
 from sidebranch.tracing import named
@@ -80,15 +81,17 @@ class Engine:
         return JobState(self._totals)
 
     def submit(self, requests: Sequence[Request | Generation], job: JobState | None = None) -> list[Future[Any]]:
-        """Queues requests, also while steps run. One that can never run raises a `ResponseError` with its index."""
+        """Queues requests, also while steps run. One that can never run has its error as its result at once."""
         if not requests:
             return []
         job, longest = job or self.new_job(), dict[int, int]()
-        for index, request in enumerate(requests):
-            with blaming(index):
-                slots = self.runners[request.model].check(request)
-            longest[request.model] = max(slots, longest.get(request.model, 0))
         futures = [Future[Any]() for _ in requests]
+        for request, future in zip(requests, futures, strict=True):
+            try:
+                slots = self.runners[request.model].check(request)
+                longest[request.model] = max(slots, longest.get(request.model, 0))
+            except InputError as error:
+                future.set_result(as_row_error(error))
         job.submitted += len(requests)
         self._submissions[_Submission(job, list(zip(requests, futures, strict=True)), longest)] = None
         if job.error:

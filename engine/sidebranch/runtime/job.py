@@ -10,15 +10,20 @@ from itertools import islice
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from sidebranch.errors import blaming, renumbering
+from sidebranch.errors import RowError
 from sidebranch.planning.request import Generation, Request
+from sidebranch.planning.state import JobState
+from sidebranch.rows import Rows, each, first_error, good
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.stats import Progress, Stats
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-Groups = Sequence[Sequence[Request | Generation]]  # There is one group of requests for each response.
+# Each row has a group of requests, or else an error. A request that fails has an error as its result.
+Groups = Rows[Sequence[Request | Generation]]
+Screen = Callable[[Rows[Any]], object]  # It sees the rows' errors before any step is run, and may end the call.
+_Submitted = list[Future[Any]] | RowError
 
 # Text work runs this many items ahead of the model. It bounds the threads and tokens held, and is far enough ahead
 # that a bad response is found long before its chunk's step would come.
@@ -44,8 +49,8 @@ class Job:
     which slows every step.
     """
 
-    def __init__(self, engine: Engine, progress: Progress | None = None) -> None:
-        self._engine, self._state, self._progress = engine, engine.new_job(), progress
+    def __init__(self, engine: Engine, progress: Progress | None = None, is_counted: bool = True) -> None:
+        self._engine, self._state, self._progress = engine, engine.new_job() if is_counted else JobState(), progress
         self._thread, self._wakeup, self._local = threading.get_ident(), threading.Event(), threading.local()
         self._share_submitted, self._share_reported = 1.0, 0.0
 
@@ -64,6 +69,10 @@ class Job:
     def stats(self) -> Stats:
         """This job's counts. A shared token is computed by the first job that needs it."""
         return Stats.of(self._state)
+
+    @property
+    def is_callers_thread(self) -> bool:
+        return threading.get_ident() == self._thread
 
     def count(self, stats: Stats) -> None:
         """Counts tokens that were not submitted here, such as those of a cached result or those that a server read."""
@@ -84,43 +93,44 @@ class Job:
         if self._state.error:
             raise CancelledError
 
-    def run(self, groups: Groups) -> list[list[Any]]:
-        """Submits requests, and returns each one's result."""
-        return self.results(self.submit(groups))
+    def run(self, groups: Groups, screen: Screen | None = None) -> list[list[Any] | RowError]:
+        """Submits requests, and returns each row's results, or the first of its errors."""
+        return self.results(self.submit(groups, screen))
 
     def run_then(
-        self, groups: Groups, follow_up: Callable[[int, list[Any]], Sequence[Request]]
-    ) -> tuple[list[list[Any]], list[list[Any]]]:
+        self, groups: Groups, follow_up: Callable[[int, list[Any]], Sequence[Request]], screen: Screen | None = None
+    ) -> tuple[list[list[Any] | RowError], list[list[Any] | RowError]]:
         """Runs each group, and then the requests that `follow_up` makes of its index and results. Returns both results.
 
         Those are submitted as soon as their group ends, while its KV is still cached and the other groups still run.
         """
-        first, second = self.submit(groups), dict[int, list[Future[Any]]]()
-        for indices in self._as_completed(first):
-            later = []
-            for index in indices:
-                results = [future.result() for future in first[index]]
-                with blaming(index):
-                    later.append(follow_up(index, results))
-            with renumbering(indices):
-                second |= zip(indices, self.submit(later), strict=True)
+        first, second = self.submit(groups, screen), dict[int, _Submitted]()
+        for indices in self._as_completed([[] if isinstance(group, RowError) else group for group in first]):
+            later = each(follow_up, indices, each(_results_of, (first[index] for index in indices)))
+            second |= zip(indices, self.submit(later), strict=True)
         return self.results(first), self.results([second[index] for index in range(len(groups))])
 
-    def submit(self, groups: Groups) -> list[list[Future[Any]]]:
-        """Submits requests as one tree. An error names the index of its request's group."""
+    def submit(self, groups: Groups, screen: Screen | None = None) -> list[_Submitted]:
+        """Submits requests as one tree."""
+        if screen:
+            screen(groups)
         if place := vars(self._local).get("place"):
             place.wait_for_earlier()
-        with renumbering([index for index, group in enumerate(groups) for _ in group]):
-            futures = iter(self._engine.submit([request for group in groups for request in group], self._state))
-        return [[next(futures) for _ in group] for group in groups]
+        futures = iter(self._engine.submit([request for group in good(groups) for request in group], self._state))
+        submitted = [group if isinstance(group, RowError) else [next(futures) for _ in group] for group in groups]
+        if screen:  # The engine has already finished the futures of the requests that it refuses.
+            screen(each(lambda group: _results_of(list(filter(Future.done, group))), submitted))
+        return submitted
 
-    def results(self, groups: Sequence[Sequence[Future[Any]]]) -> list[list[Any]]:
-        self._wait([future for group in groups for future in group])
-        return [[future.result() for future in group] for group in groups]
+    def results(self, groups: Sequence[_Submitted]) -> list[list[Any] | RowError]:
+        self._wait([future for group in good(groups) for future in group])
+        return each(_results_of, groups)
 
     def _as_completed(self, groups: Sequence[Sequence[Future[Any]]]) -> Iterator[list[int]]:
         """Yields the indices of the groups that have all their results, as soon as there are any."""
         pending, changed = dict(enumerate(groups)), threading.Event()
+        if not all(groups):
+            changed.set()
         for group in groups:
             for future in group:
                 future.add_done_callback(partial(self._notify, changed))
@@ -213,7 +223,7 @@ class Job:
         """Waits for the event, or for a while. The thread that made the job steps the engine meanwhile."""
         if place := vars(self._local).pop("place", None):
             place.let_later_submit()
-        if threading.get_ident() != self._thread:
+        if not self.is_callers_thread:
             changed.wait(_PAUSE_SECONDS)
             return
         end = time.monotonic() + _PAUSE_SECONDS
@@ -221,3 +231,8 @@ class Job:
 
     def _between_steps(self) -> None:
         self.report_progress(self._share_submitted * self._state.finished / max(self._state.submitted, 1))
+
+
+def _results_of(futures: Sequence[Future[Any]]) -> list[Any] | RowError:
+    results = [future.result() for future in futures]
+    return first_error(results) or results

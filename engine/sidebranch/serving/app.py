@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -15,7 +16,15 @@ from sidebranch.errors import InputError, ModelError, ResponseError
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.traits import RewardInfo
 from sidebranch.serving import calls, messages, replies
-from sidebranch.serving.bodies import Reply, ThreadedRoute, check_variable_counts, in_thread, refusal
+from sidebranch.serving.bodies import (
+    OUR_ROUTE,
+    Reply,
+    ThreadedRoute,
+    busy,
+    in_thread,
+    refusal,
+    with_too_many_variables,
+)
 from sidebranch.serving.engines import Answer, Engines, UnavailableError
 from sidebranch.serving.gate import Gate, Limits
 from sidebranch.serving.metrics import Metrics
@@ -24,7 +33,7 @@ _Body = TypeVar("_Body")
 
 _SHORT_RESPONSES = 16
 _LONGEST_RETRY_AFTER = 30
-_STATUSES: dict[type[Exception], int] = {InputError: 400, ModelError: 500, UnavailableError: 503}
+_STATUSES: dict[type[Exception], int] = {ModelError: 500, InputError: 400, UnavailableError: 503}
 
 
 class _Queue:
@@ -41,6 +50,7 @@ class _Queue:
         texts: object,
         make_call: Callable[[_Body, RewardInfo], Call],
         make_reply: Callable[[_Body, RewardInfo, Answer], Reply],
+        route: str = "",
     ) -> Reply:
         """Scores a request. `texts` is counted first, so that a refusal is quick."""
         count, info = len(texts) if isinstance(texts, list) else 1, self._engines.info
@@ -49,18 +59,19 @@ class _Queue:
         short = count if count <= _SHORT_RESPONSES else 0
         if (self._waiting_short if short else self._waiting - self._waiting_short) + count > self._size:
             seconds = min(max(math.ceil(self._last_wait), 1), _LONGEST_RETRY_AFTER)
-            raise HTTPException(429, f"the queue of {self._size:,} responses is full", {"Retry-After": str(seconds)})
+            raise busy(route, f"the queue of {self._size:,} responses is full", seconds)
         started = time.perf_counter()
         self._waiting, self._waiting_short = self._waiting + count, self._waiting_short + short
         try:
             call = await in_thread(make_call, body, info)
-            check_variable_counts(call.exchanges.variables)
-            answer = await self._engines.score(call)
+            answer = await self._engines.score(call.failing(with_too_many_variables(call.exchanges.variables)))
         finally:
             self._waiting, self._waiting_short = self._waiting - count, self._waiting_short - short
         self._last_wait = time.perf_counter() - started
         self._metrics.scored.inc(count)
-        self._metrics.truncated.inc(len(answer.evaluation.truncated))
+        for name, counter in self._metrics.counts.items():
+            if rows := answer.evaluation.counted(name):
+                counter.inc(len(rows))
         return await in_thread(make_reply, body, info, answer)
 
 
@@ -70,13 +81,14 @@ def make_app(engines: Engines, limits: Limits) -> FastAPI:
     info, metrics, created = engines.info, Metrics(engines), int(time.time())
     queue = _Queue(engines, limits.max_queue, metrics)
     app.router.route_class, app.state.limits = ThreadedRoute, limits
+    app.state.has_served_openrlhf = False
 
-    @app.post("/v1/score", response_model=messages.ScoreReply | messages.PairsReply)
+    @app.post(OUR_ROUTE, response_model=messages.ScoreReply | messages.PairsReply)
     async def score(body: messages.ScoreRequest) -> Reply:
         """Scores `responses`, as the library's `score` and `explain` do. A body with vLLM's texts goes to /score."""
         if body.responses is None and body.has_texts:
             return await score_pairs(body)
-        return await queue.answer(body, body.responses, calls.score_call, replies.score_reply)
+        return await queue.answer(body, body.responses, calls.score_call, replies.score_reply, OUR_ROUTE)
 
     @app.post("/score", response_model=messages.PairsReply)
     async def score_pairs(body: messages.PairsRequest) -> Reply:
@@ -85,8 +97,11 @@ def make_app(engines: Engines, limits: Limits) -> FastAPI:
 
     @app.post("/get_reward", response_model=messages.OpenRlhfReply)
     async def get_reward(body: messages.OpenRlhfRequest) -> Reply:
-        """Serves OpenRLHF's remote reward. `extra_logs` has the mean of each part."""
-        return await queue.answer(body, body.query, calls.openrlhf_call, replies.openrlhf_reply)
+        """Serves OpenRLHF's remote reward. `extra_logs` has the mean of each part, and the share of unscored rows."""
+        make_call = partial(calls.openrlhf_call, has_served=app.state.has_served_openrlhf)
+        reply = await queue.answer(body, body.query, make_call, replies.openrlhf_reply)
+        app.state.has_served_openrlhf |= bool(body.query)
+        return reply
 
     @app.post("/classify", response_model=messages.ClassifyReply)
     async def classify(body: messages.PoolingRequest) -> Reply:

@@ -1,19 +1,27 @@
 """Turns each protocol's request into a call of the reward, or says why this reward cannot serve it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from sidebranch.data.record import find_key
-from sidebranch.errors import InputError, ResponseError, blaming
-from sidebranch.rewards.call import Call, make_call
+from sidebranch.errors import Fault, InputError, ResponseError, RowError
+from sidebranch.rewards.call import Call, OnError, make_call
 from sidebranch.rewards.traits import RewardInfo
+from sidebranch.rewards.wire import RowsRequest, errors_of
+from sidebranch.rows import all_good, each
 from sidebranch.serving import messages
-from sidebranch.serving.bodies import MAX_TEMPLATED, check_turns
+from sidebranch.serving.bodies import MAX_TEMPLATED, without_long_chats
 from sidebranch.serving.splitting import find_response
-from sidebranch.text.chats import Chat, TextForm, as_chat, split_last_turn
+from sidebranch.text.chats import Chat, TextForm, as_chat, is_one, split_last_turn
 from sidebranch.text.messages import REASONING_FIELDS
 from sidebranch.text.variables import VARIABLE_COLUMNS, check_variables
 
+_ROWS = TypeAdapter(RowsRequest)
 _INSTEAD = "use /v1/score"
 _TURN_FIELDS = ("content", "tool_calls", *REASONING_FIELDS)
 # These fields of vLLM's would change the tokens or the result. Each is listed with its harmless values, beside null.
@@ -38,19 +46,39 @@ def score_call(body: messages.ScoreRequest, info: RewardInfo) -> Call:
         raise InputError(f"unknown field {name!r}; beside responses, the fields are {', '.join(fields)}")
     if not isinstance(body.columns, dict | None):
         raise InputError("columns must be an object of lists")
-    check_turns(body.prompts, "its prompt")
-    check_turns(body.responses, "it")
     count = len(body.responses) if isinstance(body.responses, list) else 1
+    prompts, long_prompts = without_long_chats(body.prompts, "its prompt", Fault.DATA)
+    responses, errors = without_long_chats(body.responses, "it", Fault.RESPONSE)
+    if long_prompts and is_one(body.prompts):
+        long_prompts = dict.fromkeys(range(count), long_prompts[0])
     columns, shared = body.columns or {}, _variable_columns(body, count)
     for name in shared.keys() & columns.keys():
         raise InputError(f"{name} is given both as a field and as a column; give it once")
-    texts: tuple[Any, Any] = body.prompts, body.responses
-    explain, allow_gaps = bool(body.explain), bool(body.allow_gaps)
-    return make_call(info.columns, *texts, columns | shared, explain, traits=info, allow_gaps=allow_gaps)
+    rows = _read_rows(body, count)
+    call = make_call(
+        info.columns, prompts, responses, columns | shared, bool(body.explain), traits=info, on_error=rows.on_error
+    )
+    prompt_errors = {**call.prompt_errors, **errors_of(rows.prompt_errors)}
+    call = replace(call, records=rows.records, is_penalty=rows.is_penalty, prompt_errors=prompt_errors)
+    return call.failing(errors | long_prompts | errors_of(rows.errors))
 
 
-def openrlhf_call(body: messages.OpenRlhfRequest, info: RewardInfo) -> Call:
-    """A label is the reward's one column, or an object of its columns."""
+def _read_rows(body: messages.ScoreRequest, count: int) -> RowsRequest:
+    if body.rows is None:
+        return RowsRequest(OnError.FLOOR_OR_NONE if body.allow_gaps else OnError.RAISE)
+    lists = body.rows.values() if isinstance(body.rows, dict) else ()
+    if all(len(value) <= count for value in lists if isinstance(value, list)):  # pydantic would stall on a long one.
+        with suppress(ValidationError):
+            if len((rows := _ROWS.validate_python(body.rows)).records) in (0, count):
+                return rows
+    raise InputError("rows is for sidebranch's own client, of the same version as the server")
+
+
+def openrlhf_call(body: messages.OpenRlhfRequest, info: RewardInfo, has_served: bool) -> Call:
+    """A label is the reward's one column, or an object of its columns.
+
+    Until the route `has_served` a query, one that has the wrong form shows a fault of the set-up.
+    """
     _check_takes_templated(info)
     queries, labels = _texts(body.query, "query"), [] if body.labels is None else body.labels
     prompts = _texts(body.prompts, "prompts") if body.prompts else [""] * len(queries)
@@ -58,9 +86,21 @@ def openrlhf_call(body: messages.OpenRlhfRequest, info: RewardInfo) -> Call:
         raise InputError("labels must be a list")
     if len(prompts) != len(queries) or (info.columns and len(labels) != len(queries)):
         raise InputError(f"query has {len(queries)} texts, but prompts has {len(prompts)} and labels {len(labels)}")
-    columns = {name: [_cell(label, name, info, index) for index, label in enumerate(labels)] for name in info.columns}
-    halves = _split(queries, prompts, info, "query must start with its templated prompt, or with the end of that")
-    return make_call(info.columns, *halves, columns, traits=info, form=TextForm.ROLLOUT)
+    columns = {name: [_cell(label, name, info) for label in labels] for name in info.columns}
+    remedy = "query must start with its templated prompt, or with the end of that"
+    fault = Fault.RESPONSE if has_served else Fault.SETUP
+
+    def split(query: str, prompt: str) -> tuple[str, str]:
+        _check_length(prompt, "prompt", Fault.DATA)
+        return _split(_check_length(query, "query"), prompt, info, remedy, fault)
+
+    halves = each(split, queries, prompts)
+    if not has_served or (len(labels) > 1 and not any(isinstance(label, Mapping) for label in labels)):
+        _check_labels(labels, info)
+    texts = [("", "") if isinstance(row, RowError) else row for row in halves]
+    starts, ends = [start for start, _ in texts], [end for _, end in texts]
+    call = make_call(info.columns, starts, ends, columns, traits=info, form=TextForm.ROLLOUT, on_error=OnError.FLOOR)
+    return call.failing({index: row for index, row in enumerate(halves) if isinstance(row, RowError)})
 
 
 def pooling_call(body: messages.PoolingRequest, info: RewardInfo) -> Call:
@@ -70,16 +110,17 @@ def pooling_call(body: messages.PoolingRequest, info: RewardInfo) -> Call:
     if body.messages is not None:
         if (body.model_extra or {}).get("add_special_tokens"):
             raise InputError("add_special_tokens is not supported with messages, since the chat template writes them")
-        check_turns(body.messages, "its chat")
+        all_good(list(without_long_chats(body.messages, "its chat", Fault.DATA)[1].values()))
         prompt, response = split_last_turn(body.messages)
         return make_call((), prompt, [response], _variable_columns(body, 1), traits=info)
     _check_takes_templated(info)
     for name in VARIABLE_COLUMNS:
         if getattr(body, name):
             raise InputError(f"{name} is for a chat template, but input is templated already; send messages")
-    texts = _texts(body.input, "input")
+    texts = all_good(each(partial(_check_length, name="input"), _texts(body.input, "input")))
     if info.needs_split:
-        halves = _split(texts, [""] * len(texts), info, f"send messages, or {_INSTEAD}")
+        pairs = all_good(each(lambda text: _split(text, "", info, f"send messages, or {_INSTEAD}"), texts))
+        halves = [start for start, _ in pairs], [end for _, end in pairs]
     else:  # A prompt's KV is cached, and any part of such a text may be the prompt of the next request.
         halves = texts, [""] * len(texts)
     return make_call((), *halves, None, traits=info, form=TextForm.TEMPLATED)
@@ -103,11 +144,7 @@ def rerank_call(body: messages.RerankRequest, info: RewardInfo) -> Call:
 
 def list_documents(given: object) -> list[Chat]:
     """Returns each document as an assistant's turn. One document need not be in a list."""
-    documents = []
-    for index, document in enumerate(given if isinstance(given, list) else [given]):
-        with blaming(index):
-            documents.append(_as_turn(document, "assistant", "it"))
-    return documents
+    return all_good(each(lambda text: _as_turn(text, "assistant", "it"), given if isinstance(given, list) else [given]))
 
 
 def _as_turn(given: object, role: str, name: str) -> Chat:
@@ -134,36 +171,41 @@ def _variable_columns(body: messages.ChatRequest, count: int) -> dict[str, list[
     return {name: [value] * count for name in VARIABLE_COLUMNS if (value := getattr(body, name)) is not None}
 
 
-def _split(texts: list[str], prompts: list[str], info: RewardInfo, remedy: str) -> tuple[list[str], list[str]]:
-    """Returns each templated text's prompt and response. If that is not known or needed, it is all prompt."""
-    halves: tuple[list[str], list[str]] = [], []
-    for index, (text, prompt) in enumerate(zip(texts, prompts, strict=True)):
-        if (start := find_response(text, prompt, info.reply_marker)) is None:
-            if info.needs_split:
-                marker = f", and the text has no {info.reply_marker!r}" if info.reply_marker else ""
-                raise ResponseError(index, f"this reward must know where the response starts{marker}; {remedy}")
-            start = len(text)
-        halves[0].append(text[:start])
-        halves[1].append(text[start:])
-    return halves
+def _split(text: str, prompt: str, info: RewardInfo, remedy: str, fault: Fault = Fault.RESPONSE) -> tuple[str, str]:
+    """Returns a templated text's prompt and response. If that is not known or needed, it is all prompt."""
+    if (start := find_response(text, prompt, info.reply_marker)) is None:
+        if info.needs_split:
+            marker = f", and the text has no {info.reply_marker!r}" if info.reply_marker else ""
+            raise RowError(f"this reward must know where the response starts{marker}; {remedy}", fault)
+        start = len(text)
+    return text[:start], text[start:]
 
 
-def _cell(label: Any, name: str, info: RewardInfo, index: int) -> Any:
-    if not isinstance(label, Mapping) and len(info.columns) == 1:
-        return label
-    if not isinstance(label, Mapping) or (spelling := find_key(name, label)) is None:
-        raise ResponseError(index, f"its label must be an object with the columns {', '.join(info.columns)}")
-    return label[spelling]
+def _cell(label: Any, name: str, info: RewardInfo) -> Any:
+    if isinstance(label, Mapping):
+        return label.get(find_key(name, label))
+    return label if len(info.columns) == 1 else None
+
+
+def _check_labels(labels: list[Any], info: RewardInfo) -> None:
+    """Refuses labels of which none has a needed column. A null is only a missing value."""
+    given = [label for label in labels if label is not None]
+    for name in info.columns if given else ():
+        has_it = (find_key(name, label) if isinstance(label, Mapping) else len(info.columns) == 1 for label in given)
+        if name not in info.optional_columns and not any(has_it):
+            raise ResponseError(0, f"its label must be an object with the columns {', '.join(info.columns)}")
+
+
+def _check_length(text: str, name: str, fault: Fault = Fault.RESPONSE) -> str:
+    if len(text) > MAX_TEMPLATED:
+        raise RowError(f"its {name} has {len(text):,} characters, but a server takes at most {MAX_TEMPLATED:,}", fault)
+    return text
 
 
 def _texts(value: object, name: str) -> list[str]:
     texts = [value] if isinstance(value, str) else value
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise InputError(f"{name} must be a text or a list of texts; token ids are not taken, nor are images")
-    for index, text in enumerate(texts):
-        if len(text) > MAX_TEMPLATED:
-            cause = f"its {name} has {len(text):,} characters, but a server takes at most {MAX_TEMPLATED:,}"
-            raise ResponseError(index, cause)
     return texts
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from sidebranch.rewards.call import Call, Evaluation
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.results import Evaluation
 from sidebranch.rewards.traits import RewardInfo
 from sidebranch.runtime.stats import Stats
 

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sidebranch.serving.bodies import refusal
+from sidebranch.serving.bodies import busy, refusal
 from sidebranch.serving.metrics import Metrics
 
 _BODIES_HELD = 32  # This many bodies of the largest size may be held at once.
@@ -94,7 +94,7 @@ class Gate:
                     if len(body) > limit:
                         raise HTTPException(413, too_large)
                     if chunk and self._bytes_held > _BODIES_HELD * limit:
-                        raise HTTPException(429, "too many large requests are waiting", {"Retry-After": "5"})
+                        raise busy(request.scope["path"], "too many large requests are waiting", 5)
         except TimeoutError:
             raise HTTPException(408, f"the body stopped arriving for {_SILENT_SECONDS} s") from None
 

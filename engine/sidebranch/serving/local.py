@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
-import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 
-from sidebranch.errors import InputError, ModelError, one_line, renumbering
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, Evaluation, join_evaluations, make_call
+from sidebranch.api.reward import Reward
+from sidebranch.errors import InputError, ModelError, NotFiniteError, ResponseModelError, one_line
+from sidebranch.rewards.call import Call, OnError, evaluation_of
+from sidebranch.rewards.results import Evaluation, Results, WarningFilter
+from sidebranch.rewards.splitting import split_by_count
+from sidebranch.rewards.trial import plain_trial
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
 from sidebranch.serving.engines import Answer, UnavailableError
@@ -26,7 +28,7 @@ class LocalEngine:
         loaded = Future[Reward]()
         self._fault: str | None = None
         self._jobs: set[Job] = set()
-        self._logged: set[str] = set()
+        self._warnings = WarningFilter()
         self._wakeup = threading.Event()
         self._text_threads = ThreadPoolExecutor(_REQUESTS_IN_THE_ENGINE, "sidebranch-request")
         self._thread = threading.Thread(target=self._serve, args=(load, loaded), name="sidebranch", daemon=True)
@@ -40,10 +42,13 @@ class LocalEngine:
 
     async def score(self, call: Call) -> Answer:
         await self.check()
-        if not call.exchanges:
-            return Answer(join_evaluations([], []), Stats())
+        if not len(call):
+            return Answer(Evaluation({}, ()), Stats())
         try:
             return await self._run(call)
+        except ResponseModelError:  # The model may fail on this row alone, or have broken down.
+            await self._check_after_failure()
+            raise
         except (InputError, UnavailableError):
             raise
         except RecursionError:
@@ -82,19 +87,19 @@ class LocalEngine:
                 evaluation = await asyncio.wrap_future(self._text_threads.submit(self._evaluate, call, job))
             finally:
                 self._jobs.discard(job)
-        self._log_once(evaluation.warnings)
+        self._log_once(evaluation, call.on_error)
         return Answer(evaluation, job.stats)
 
     def _evaluate(self, call: Call, job: Job) -> Evaluation:
-        def evaluate_piece(indices: list[int]) -> Evaluation:
-            with renumbering(indices):
-                return self._reward.evaluate(call.select(indices), job)
-
+        evaluator, results = self._reward.evaluator, Results()
+        is_large = max(map(len, call.groups())) > _MOST_CANDIDATES
         try:
-            # Side by side, the pieces' text work would slow each other's trees.
-            if not self.info.needs_groups(call.explain) and (pieces := _split_large_groups(call)):
-                return join_evaluations(pieces, list(map(evaluate_piece, pieces)))
-            return self._reward.evaluate(call, job)
+            # Side by side, the pieces' text work would slow each other's trees. They share their prompt by the cache.
+            for piece in split_by_count(call, self.info, _MOST_CANDIDATES) if is_large else [call]:
+                results |= evaluator.evaluate(piece, job)
+            if is_large:  # A later piece may have had a lower score than an earlier one's floor.
+                evaluator.floor.assign(results.values(), call.is_penalty)
+            return evaluation_of(call, results, self.info)
         except CancelledError:
             raise UnavailableError(self._fault) from None
 
@@ -102,17 +107,17 @@ class LocalEngine:
         """Declares the engine dead if it cannot score even a trivial response, as after a CUDA error."""
         try:
             with suppress(InputError):
-                columns = {name: ["a", "a"] for name in self.info.columns}
-                await self._run(make_call(self.info.columns, "a", ["b", "c"], columns, traits=self.info))
+                answer = await self._run(plain_trial(self.info.columns, self.info, count=2))
+                errors = [result.error for result in answer.evaluation.results]
+                if all(isinstance(error, NotFiniteError) for error in errors):
+                    raise ModelError(errors[0])
         except Exception as error:
             self._die(error)
         await self.check()
 
-    def _log_once(self, messages: list[str]) -> None:
-        for message in messages:
-            if (kind := re.sub(r"\d+", "", message)) not in self._logged:
-                self._logged.add(kind)
-                _LOG.warning("warning: %s (this is logged once)", message)
+    def _log_once(self, evaluation: Evaluation, on_error: OnError) -> None:
+        for message in self._warnings.new(evaluation, on_error.is_training, repeats_counts=False):
+            _LOG.warning("warning: %s (this is logged once)", message)
 
     def _die(self, error: BaseException) -> None:
         if not self._fault:
@@ -124,12 +129,3 @@ class LocalEngine:
         self._wakeup.set()
         for job in list(self._jobs):
             job.cancel()
-
-
-def _split_large_groups(call: Call) -> list[list[int]]:
-    """Returns the indices of each piece, or none if no prompt has too many candidates. Pieces share by the cache."""
-    groups = call.groups()
-    if max(map(len, groups)) <= _MOST_CANDIDATES:
-        return []
-    order = [index for group in groups for index in group]
-    return [order[start : start + _MOST_CANDIDATES] for start in range(0, len(order), _MOST_CANDIDATES)]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from sidebranch.errors import InputError
-from sidebranch.rewards.call import Explanation
+from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.traits import RewardInfo
 from sidebranch.runtime.stats import Stats
 
@@ -122,7 +122,10 @@ class ResponsesRequest(ChatRequest):
         None, description="One value for each response. Those named tools and chat_template_kwargs reach the template."
     )
     explain: bool | None = False
-    allow_gaps: bool | None = Field(False, description="Gives null, and no error, where a needed column has null.")
+    allow_gaps: bool | None = Field(
+        False, description="For a trainer: a row that cannot be scored gets the floor, or null if its data is at fault."
+    )
+    rows: SkipValidation[dict[str, Any] | None] = Field(None, description="Private to sidebranch's client.")
 
 
 class ScoreRequest(ResponsesRequest, PairsRequest):
@@ -142,6 +145,7 @@ class ScoreReply(BaseModel):
     parts: dict[str, list[float | None]]
     explanations: list[Explained] | None = None
     truncated: list[int] = Field(description="The indices of the responses that were cut, or whose prompts were.")
+    unscored: list[int] = Field(description="The indices of the responses that got null or the floor, or a part did.")
     warnings: list[str] = Field(description="Any other warnings that the library would give.")
     usage: Stats = Field(description="This request's tokens. A shared one is computed by the first that needs it.")
     fingerprint: str = Field(description="Changes with the reward's files and settings.")

@@ -8,9 +8,17 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
+from sidebranch.rewards.results import TRUNCATED, UNCHECKED, UNFINISHED, UNSCORED, WARNED
 from sidebranch.serving.engines import Engines
 
 _SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_COUNTS = {
+    UNSCORED: "Responses that could not be scored, or of which a part could not.",
+    TRUNCATED: "Responses whose text or prompt was cut.",
+    UNCHECKED: "Maths answers that ran out of time or memory, and count as wrong.",
+    UNFINISHED: "Responses for which a judge's reasoning was cut off.",
+    WARNED: "Responses with any other warning.",
+}
 
 
 class Metrics(Collector):
@@ -28,7 +36,7 @@ class Metrics(Collector):
             registry=registry,
         )
         self.scored = counter("sidebranch_responses", "Responses that were scored.")
-        self.truncated = counter("sidebranch_truncated_responses", "Scored responses whose text or prompt was cut.")
+        self.counts = {name: counter(f"sidebranch_{name}_responses", meaning) for name, meaning in _COUNTS.items()}
         self.waiting = Gauge("sidebranch_waiting_responses", "Responses that wait for a score.", registry=registry)
         ProcessCollector(registry=registry)
         registry.register(self)

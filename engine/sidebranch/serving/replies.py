@@ -3,14 +3,16 @@
 import math
 import time
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 from uuid import uuid4
 
 from sidebranch.data.ranking import ranking
 from sidebranch.errors import InputError
-from sidebranch.rewards.call import Explanation
+from sidebranch.rewards.results import MOST_CAUSES, TRUNCATED, UNSCORED, Explanation
 from sidebranch.rewards.sigmoid import sigmoid
 from sidebranch.rewards.traits import RewardInfo
+from sidebranch.rewards.wire import write_row
 from sidebranch.serving import messages
 from sidebranch.serving.bodies import Reply
 from sidebranch.serving.calls import list_documents
@@ -25,8 +27,11 @@ def score_reply(body: messages.ScoreRequest, info: RewardInfo, answer: Answer) -
             "scores": list(map(_or_null, _scores(answer))),
             "parts": {name: list(map(_or_null, values)) for name, values in _parts(answer).items()},
             **({"explanations": explanations} if body.explain else {}),
-            "truncated": evaluation.truncated,
-            "warnings": list(dict.fromkeys(evaluation.notices)),
+            "truncated": evaluation.counted(TRUNCATED),
+            "unscored": evaluation.counted(UNSCORED),
+            "warnings": [text for text, notice in evaluation.warnings.items() if notice.name != TRUNCATED]
+            + list(islice(evaluation.causes.values(), MOST_CAUSES)),
+            **({} if body.rows is None else {"rows": map(write_row, evaluation.results)}),
             "usage": asdict(answer.stats),
             "fingerprint": info.fingerprint,
         }
@@ -34,7 +39,9 @@ def score_reply(body: messages.ScoreRequest, info: RewardInfo, answer: Answer) -
 
 
 def openrlhf_reply(body: messages.OpenRlhfRequest, info: RewardInfo, answer: Answer) -> Reply:
-    scores, logs = _scores(answer), {name: sum(values) / len(values) for name, values in _parts(answer).items()}
+    """OpenRLHF needs the same logs for every sample, so a part that has no value counts as 0."""
+    evaluation, scores = answer.evaluation, _scores(answer)
+    logs = dict.fromkeys(evaluation.parts, 0.0) | evaluation.part_means | evaluation.shares(info.counts)
     return Reply({"rewards": scores, "scores": scores, "extra_logs": logs})
 
 
@@ -88,5 +95,5 @@ def _explained(explanation: Explanation) -> dict[str, Any]:
 
 
 def _or_null(score: float) -> float | None:
-    """NaN marks a gap, which only a request with `allow_gaps` can have."""
+    """NaN marks a missing value, which JSON cannot hold."""
     return None if math.isnan(score) else score

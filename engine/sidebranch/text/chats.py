@@ -9,7 +9,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from sidebranch.errors import InputError, ResponseError
+from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.text.messages import Message, clean_message, is_message, is_plain, kind_of, shows_padding
 from sidebranch.text.variables import NO_VARIABLES, Variables
 
@@ -108,8 +108,13 @@ def split_last_turn(messages: Any) -> tuple[Chat, Chat]:
     return chat[:-1], chat[-1:]
 
 
-def pair_up(prompts: Turns | Iterable[Turns], responses: Iterable[Turns]) -> Exchanges:
-    """Checks a call's texts, each distinct prompt once. This is all that is done to every response before a step."""
+def pair_up(
+    prompts: Turns | Iterable[Turns], responses: Iterable[Turns]
+) -> tuple[Exchanges, dict[int, RowError], dict[int, RowError]]:
+    """Checks a call's texts, each distinct prompt once. This is all that is done to every response before a step.
+
+    It also returns the errors of the prompts, and of the responses, by their indices. Those texts are left blank.
+    """
     if is_one(responses):
         raise InputError("responses must be a list of responses; put a single string or chat in a list")
     response_list = _as_list(responses, "responses")
@@ -119,19 +124,26 @@ def pair_up(prompts: Turns | Iterable[Turns], responses: Iterable[Turns]) -> Exc
             f"got {len(prompt_list)} prompts for {len(response_list)} responses; "
             "give one prompt for all, not in a list, or a list with one for each"
         )
-    exchanges = Exchanges([], [])
-    by_identity: dict[object, Chat] = {}
+    exchanges, prompt_errors, response_errors = Exchanges([], []), {}, {}
+    by_identity: dict[object, Chat | RowError] = {}
     by_value: dict[tuple[str, ...], Chat] = {}
-    try:
-        for prompt, response in zip(prompt_list, response_list, strict=True):
-            if (chat := by_identity.get(identity := prompt if isinstance(prompt, str) else id(prompt))) is None:
+    blank = [{"role": "user", "content": ""}]
+    for index, (prompt, response) in enumerate(zip(prompt_list, response_list, strict=True)):
+        if (chat := by_identity.get(identity := prompt if isinstance(prompt, str) else id(prompt))) is None:
+            try:
                 chat = as_chat(prompt, "user", "its prompt")
                 chat = by_identity[identity] = by_value.setdefault(chat_key(chat), chat)
+            except InputError as error:
+                chat = by_identity[identity] = RowError(str(error), Fault.DATA)
+        if isinstance(chat, RowError):
+            prompt_errors[index], chat = chat, blank
+        try:
             exchanges.responses.append(response if isinstance(response, str) else as_response(response, chat, "it"))
-            exchanges.prompts.append(chat)
-    except InputError as error:
-        raise ResponseError(len(exchanges), str(error)) from error
-    return exchanges
+        except InputError as error:
+            response_errors[index] = RowError(str(error))
+            exchanges.responses.append("")
+        exchanges.prompts.append(chat)
+    return exchanges, prompt_errors, response_errors
 
 
 def chat_key(chat: Chat) -> tuple[str, ...]:

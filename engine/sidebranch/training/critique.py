@@ -15,6 +15,7 @@ from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints
 from sidebranch.rewards.critique import CritiqueTurn
 from sidebranch.rewards.structural.branches import SideBranch
+from sidebranch.rows import all_good
 from sidebranch.runtime.stats import Progress
 from sidebranch.training.fitting import Stage, fit
 from sidebranch.training.learner import Learner, critique_learner, present_head
@@ -38,7 +39,8 @@ def train_critique(run: Run, teacher: str | None, lm_weight: float, on_policy: b
     setup, pairs, turn = run.setup, run.pairs, CritiqueTurn(run.recipe, run.setup)
     head, sides = present_head(setup.model, setup.options.label, generates=True), [*pairs.sides, *run.held_out.sides]
     with naming_records(sides):
-        prompt_ids, encoded = turn.open([side.exchange for side in sides])
+        opened, fitted = turn.open([side.exchange for side in sides])
+        prompt_ids, encoded = all_good(opened), all_good(fitted)
     run.warn_of(encoded, turn.encoder.max_length)
     check_tokens(run, prompt_ids)
     prompt_ids, limit = prompt_ids[: len(pairs.sides)], turn.sampling_params.max_new_tokens

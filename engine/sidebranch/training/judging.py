@@ -8,8 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from sidebranch.api.building import build
-from sidebranch.api.loading import is_url, load
+from sidebranch.api.loading import load
 from sidebranch.config.options import Options
+from sidebranch.config.recipe import is_url
 from sidebranch.data.tasks import column_values
 from sidebranch.errors import InputError, ResponseError, located
 from sidebranch.rewards.structural.writer import BranchWriter
@@ -64,7 +65,7 @@ class TextSelector:
             starts = np.searchsorted([row[0] for row in rows[:count]], range(len(items[part]) + 1))
             return [scores[first:last].tolist() for first, last in pairwise(starts)]
 
-        depends_on = self._reward.origin.fingerprint(), run.fingerprint()
+        depends_on = self._reward.evaluator.fingerprint(), run.fingerprint()
         judged = run.for_each("judgements", depends_on, run.pairs.sides, items, judge)
         del self._reward  # Training needs its memory.
         highest = max((max(scores) for scores in judged if len(scores)), default=None)

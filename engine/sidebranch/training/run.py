@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from sidebranch.api.loading import load
+from sidebranch.api.reward import Reward, warn_of_truncation
 from sidebranch.config.fingerprint import fingerprint
 from sidebranch.config.options import Scope, options_in
 from sidebranch.config.recipe import Recipe
-from sidebranch.rewards.base import Reward, warn_of_truncation
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.stats import Progress
 from sidebranch.text.chats import Exchange

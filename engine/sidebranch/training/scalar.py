@@ -14,6 +14,7 @@ from sidebranch.checkpoints.heads import Head
 from sidebranch.errors import InputError, blaming
 from sidebranch.planning.request import Floats, Ints, Readout, Request
 from sidebranch.rewards.scalar import head_position
+from sidebranch.rows import all_good
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
@@ -117,7 +118,7 @@ def _fit_head(
             [Request(ids, Readout.HIDDEN, [head_position(ids, pad_id)], model=model())] for ids in sequences[part]
         ]
         with Job(engine, progress) as job:
-            return [hidden[0] for [hidden] in job.run(groups)]
+            return [hidden[0] for [hidden] in all_good(job.run(groups))]
 
     features = np.stack(run.for_each("features", run.fingerprint(), sides, sequences, hidden_states, batch=512))
     initial = head.layers[0][0][0] if head and len(head.layers) == 1 else torch.zeros(hidden_size)

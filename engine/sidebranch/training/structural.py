@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from sidebranch.api.reward import Reward
 from sidebranch.errors import blaming
 from sidebranch.planning.request import Ints
-from sidebranch.rewards.base import Reward
 from sidebranch.rewards.structural.blame import save_means
 from sidebranch.rewards.structural.reader import BranchReader
+from sidebranch.rows import all_good
 from sidebranch.runtime.stats import Progress
 from sidebranch.text.chats import Exchange
 from sidebranch.training.learner import present_head
@@ -79,12 +80,12 @@ def prepare_exchanges(run: Run, reader: BranchReader) -> list[Exchange]:
     present_head(run.setup.model, run.setup.options.label, reader.writer.model is run.setup.model)
     sides = [*run.pairs.sides, *run.held_out.sides]
     with naming_records(sides):
-        encoded = reader.fit([side.exchange for side in sides])
+        encoded = all_good(reader.fit([side.exchange for side in sides]))
     run.warn_of(encoded, reader.encoder.max_length)
     exchanges = [sequence.exchange for sequence in encoded]
     for first in range(0, len(sides), 1024):
         with naming_records(sides[first : first + 1024]):
-            reader.writer.requests(exchanges[first : first + 1024])
+            all_good(reader.writer.requests(exchanges[first : first + 1024]))
     return exchanges[: len(run.pairs.sides)]
 
 

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from sidebranch.api.reward import warn_of_truncation
 from sidebranch.config.options import Options
 from sidebranch.config.recipe import Recipe, anchored
 from sidebranch.data.record import as_written
 from sidebranch.errors import InputError, located
 from sidebranch.planning.request import Ints
-from sidebranch.rewards.base import warn_of_truncation
 from sidebranch.rewards.sampling import SamplingParams
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.branches import SideBranch
 from sidebranch.rewards.structural.writer import BranchWriter
+from sidebranch.rows import all_good
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Progress
@@ -45,10 +46,10 @@ def generate_texts(
                 for request in group
                 for sample in range(samples)
             ]
-            for group in writer.requests([sequence.exchange for sequence in encoded], model())
+            for group in all_good(writer.requests([sequence.exchange for sequence in encoded], model()))
         ]
         with Job(engine, progress) as job:
-            return [list(map(writer.text, group)) for group in job.run(groups)]
+            return [list(map(writer.text, group)) for group in all_good(job.run(groups))]
 
     depends_on = run.fingerprint(setup), writer.sampling_params, writer.branches, samples
     batch = max(1024 // (samples * len(writer.branches)), 2)

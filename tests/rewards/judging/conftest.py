@@ -13,10 +13,12 @@ def model(checkpoint):
 
 @pytest.fixture
 def load(model):
-    """A random model has no wish to answer, so that warning is left to the test that is about it."""
+    """A random model has no wish to answer, so any probability on the choices counts as a verdict."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the judge put|some of the judge's")
-        yield lambda kind="judge", **keys: sidebranch.load({"kind": kind, "model": model, "dtype": "float32", **keys})
+        warnings.filterwarnings("ignore", "some of the judge's")
+        yield lambda kind="judge", **keys: sidebranch.load(
+            {"kind": kind, "model": model, "dtype": "float32", "min_mass": 0, **keys}
+        )
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from bench import tiny
 from sidebranch import InputError
 from sidebranch.cli import scorers
 from sidebranch.cli.app import app
-from sidebranch.rewards import chunks
+from sidebranch.rewards import splitting
 from tests import reference
 
 TEMPLATE = "{{ prompt }}|{{ response_a }}|{{ response_b }}|{{ criterion }}"
@@ -39,7 +39,7 @@ def run(recipe, model, tmp_path, monkeypatch):
 
     def run(command, records, *flags, source=None):
         (file := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
-        source = source or ["--model", recipe(kind="compare", model=model, **KEYS)]
+        source = source or ["--model", recipe(kind="compare", model=model, min_mass=0, **KEYS)]
         result = CliRunner().invoke(app, list(map(str, [command, file, *source, *flags])), catch_exceptions=False)
         return list(map(json.loads, result.stdout.splitlines())) if result.exit_code == 0 else result.stderr
 
@@ -72,7 +72,7 @@ def test_with_a_column_a_response_meets_its_reference_alone(load, wins):
 
 
 def test_rivals_have_an_equal_prompt_wherever_they_lie(load, among, monkeypatch):
-    monkeypatch.setattr(chunks, "_CHUNK_RESPONSES", 1)
+    monkeypatch.setattr(splitting, "_CHUNK_RESPONSES", 1)
     prompts = ["river", "other", [{"role": "user", "content": "river"}], "other", "river"]
     assert load("compare", **KEYS).score(prompts, WORDS)[::2] == among(WORDS[::2])
     with pytest.raises(InputError, match=r"^response 1: has no rival.*set column"):

@@ -11,6 +11,7 @@ from sidebranch import InputError
 from sidebranch.verl import compute_score
 from tests import reference
 
+COUNTS = ("unscored", "truncated", "warned")
 PROMPT, RESPONSES = "the river ?", ["a stone", "a light answer", "42"]
 CHOICES = {"A": 1, "B": 0}  # Each is one token of the tiny tokenizer.
 CRITERIA = {
@@ -87,17 +88,24 @@ def test_a_block_that_the_template_opens_is_closed_before_the_verdict(load, deco
 
 
 @pytest.mark.parametrize("keys", [{}, {"kind": "structural", "reader": "judge", "max_new_tokens": 1}])
-def test_a_verdict_inside_an_open_block_is_warned_of(keys, load):
-    template = tiny.CHAT_TEMPLATE + "{{ '<think>' if add_generation_prompt }}"
-    with pytest.warns(UserWarning, match="chat template opens <think>"):
-        load(chat_template=template, choices={str(n): n for n in range(10)}, **keys).score(PROMPT, ["a"])
+def test_a_judge_that_does_not_reason_has_an_open_block_closed_too(keys, load):
+    opened, closed = (
+        load(chat_template=tiny.CHAT_TEMPLATE + f"{{{{ '{cue}' if add_generation_prompt }}}}", **keys)
+        for cue in ("<think>\n", "<think>\n\n</think>\n\n")
+    )
+    if keys:  # The branches are written after the cue as well, so only the reader's ending can be compared.
+        first, second = (each.explain(PROMPT, ["a"])[0].token_ids["reward"][-12:] for each in (opened, closed))
+        assert first == second
+    else:
+        assert opened.explain(PROMPT, RESPONSES) == closed.explain(PROMPT, RESPONSES)
 
 
-def test_a_model_that_would_write_something_else_is_warned_of(load, recwarn):
-    load(choices={str(number): number for number in range(10)}).score(PROMPT, RESPONSES[:1])
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match="under 0.1% of its probability on Quite so or Never.*enable_thinking"):
-        load(choices={"Quite so": 1, "Never": 0}).score(PROMPT, RESPONSES[:1])
+@pytest.mark.parametrize("keys", [{}, {"kind": "structural", "reader": "judge", "max_new_tokens": 1}])
+def test_a_judge_that_would_write_something_else_is_refused_at_load(keys, load):
+    digits = load(choices={str(number): number for number in range(10)}, min_mass=None, **keys)
+    assert digits.stats.input_tokens == 0
+    with pytest.raises(sidebranch.ModelError, match=r"trial question.* Quite so or Never.*0.001.*enable_thinking"):
+        load(choices={"Quite so": 1, "Never": 0}, min_mass=None, **keys)
 
 
 RUBRIC = [{"criterion": "It is long.", "points": 3, "tags": ["x"]}, {"criterion": "No.", "points": -2, "tags": []}]
@@ -126,10 +134,10 @@ def test_a_records_criteria_add_to_the_recipes(cell, load):
 def test_trainers_log_only_the_recipes_criteria(load, model):
     keys, logged = {"criteria": {"answers": "It answers."}, "column": "rubrics"}, {}
     scores = load(**keys)([PROMPT] * 2, ["a", "b"], rubrics=[RUBRIC, None], log_metric=logged.__setitem__)
-    assert (scores[1], [name.rpartition("/")[2] for name in logged]) == (None, ["answers"])
-    recipe = {"kind": "judge", "model": str(model), **keys}
+    assert (scores[1], [name.rpartition("/")[2] for name in logged]) == (None, ["answers", *COUNTS])
+    recipe = {"kind": "judge", "model": str(model), "min_mass": 0, **keys}
     found = compute_score("", "a", RUBRIC, {"prompt": PROMPT}, model=recipe)
-    assert (list(found), found["score"]) == (["score", "reward/answers"], pytest.approx(scores[0], abs=1e-6))
+    assert (list(found), found["score"]) == (["score", "reward/answers", *COUNTS], pytest.approx(scores[0], abs=1e-6))
 
 
 @pytest.mark.parametrize(
@@ -255,7 +263,7 @@ def test_a_server_gives_the_same_on_each_route(load, serve, decode):
 
 
 def test_a_judge_is_a_part_of_a_sum(load, model):
-    parts = {"rubric": {"kind": "judge", "model": model, "weight": 2}, "right": {"kind": "answer"}}
+    parts = {"rubric": {"kind": "judge", "model": model, "min_mass": 0, "weight": 2}, "right": {"kind": "answer"}}
     found = sidebranch.load({"kind": "sum", "part": parts}).explain(PROMPT, RESPONSES, columns={"answer": [42] * 3})
     assert [each.score for each in found] == pytest.approx(2 * load().score(PROMPT, RESPONSES) + [0, 0, 1], abs=1e-5)
     assert "rubric.style" in found[0].token_ids

@@ -23,7 +23,7 @@ from sidebranch.checkpoints.tensors import SCORE
 from sidebranch.config.recipe import Recipe
 from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.models.families import DECODERS
-from sidebranch.rewards.call import Explanation
+from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.architectures import is_native_encoder, read_any_decoder
 

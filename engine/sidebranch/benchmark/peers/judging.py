@@ -16,9 +16,9 @@ from sidebranch.benchmark.peers.scoring import Scores, Strategies
 from sidebranch.benchmark.workloads import Workload
 from sidebranch.checkpoints.reranker import is_converted_reranker, read_reranker
 from sidebranch.config.recipe import Recipe
-from sidebranch.rewards.call import Explanation
 from sidebranch.rewards.judging.choices import A_OR_B, YES_OR_NO
 from sidebranch.rewards.judging.criteria import read_criteria
+from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.architectures import is_native_encoder
 

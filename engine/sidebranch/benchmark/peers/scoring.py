@@ -45,7 +45,7 @@ class PeerTokenizer:
     input_format: InputFormat = field(default_factory=InputFormat)
 
     def encode(self, prompts: Sequence[Turns], responses: Sequence[Turns], find_start: bool = False) -> list[Tokens]:
-        exchanges: Sequence[Exchange] = pair_up(prompts, responses)
+        exchanges: Sequence[Exchange] = pair_up(prompts, responses)[0]
         if self.options.reasoning == "drop":
             exchanges = list(map(without_reasoning, exchanges))
         chats = self._encode([[*exchange.prompt, *exchange.response] for exchange in exchanges], are_prompts=False)

@@ -1,23 +1,29 @@
 """Turns a call's chats into the token sequences that put a question to a judge, within `max_length`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
-from sidebranch.errors import InputError, blaming
+from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.judging.question import JudgedText, Question
+from sidebranch.rewards.judging.verdicts import closing_of
+from sidebranch.rows import Rows, each, reading_data
 from sidebranch.text.chats import Chat, Exchange, joined_text
 from sidebranch.text.encoding import ChatEncoder, without_reasoning
 from sidebranch.text.rendering import MARK
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import SEAM
-from sidebranch.text.transcript import plain_markers, transcript
-from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, Truncation, keep_tokens
+from sidebranch.text.transcript import neutralise, plain_markers, transcript
+from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, keep_tokens
 
 _LEAST_ROOM = 8
+_OWN_TAGS = ("prompt_a", "prompt_b")
+_OWN_PROMPTS = "Each response answers its own prompt.\n<prompt_a>\n{}\n</prompt_a>\n<prompt_b>\n{}\n</prompt_b>"
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class JudgedResponse:
     reference: str | None  # This is the text that it meets, if a column has one.
     columns: Mapping[str, Any]
     template: Template
+    has_own_prompt: bool = False  # Whether its rivals' prompts differ, so that a meeting shows two.
     is_cut: bool = False
 
 
@@ -39,6 +46,7 @@ class Query:
     row: JudgedResponse
     responses: Sequence[str]
     criterion: str
+    prompt: str | None = None  # This replaces the row's.
 
 
 @dataclass(frozen=True)
@@ -51,51 +59,81 @@ class EncodedQuery:
 class QueryEncoder:
     """`encoder` has the judge's chat template, and reserves room for its reply."""
 
-    def __init__(self, question: Question, encoder: ChatEncoder) -> None:
+    def __init__(self, question: Question, encoder: ChatEncoder, reasons: bool) -> None:
         self._question, self._encoder, self._limit = question, encoder, encoder.max_length - encoder.reserved
+        self._reasons = reasons
+        self._openings: dict[tuple[str, int], Ints] = {}
         self._quote = partial(question.quote, markers=plain_markers(encoder.template))
-        self._before, found, self._after = _render(encoder.template, MARK).partition(MARK)
+        self._before, found, self._after = encoder.template.render([_user(MARK)], is_prompt=True).partition(MARK)
         if not found:
             raise InputError("the chat template leaves a user's message out, so a judge would read nothing")
 
+    def for_one_chunk(self) -> "QueryEncoder":
+        """Returns a copy that remembers what it has tokenised of each prompt."""
+        encoder = copy(self)
+        encoder._openings = {}
+        return encoder
+
     def read(
-        self, chunk: Call, criteria: Sequence[Sequence[str]], references: Sequence[Chat] = ()
-    ) -> list[JudgedResponse]:
-        """Writes each response as text. With `overflow="truncate"`, that leaves room for its longest criterion."""
-        rows = []
+        self,
+        chunk: Call,
+        criteria: Rows[Sequence[str]],
+        references: Rows[Chat] = (),
+        with_own_prompts: Collection[int] = (),
+    ) -> Rows[JudgedResponse]:
+        """Writes each response as text. With `overflow="truncate"`, that leaves room for its longest criterion.
+
+        The rows `with_own_prompts` have rivals whose prompts differ, so there must be room for two.
+        """
         prompts: dict[tuple[int, int], tuple[str, Template]] = {}
         cut = cache(partial(keep_tokens, self._encoder.template.pieces))
-        overhead = cache(lambda template, text: len(template.encode([_render(template, text)], is_prompt=True)[0]))
-        for index, exchange in enumerate(chunk.exchanges):
-            with blaming(index):
+        overhead = cache(lambda template, text: len(template.encode(self._render(template, [text]), is_prompt=True)[0]))
+
+        def read_row(index: int, exchange: Exchange, own_criteria: Sequence[str], other: Chat | None) -> JudgedResponse:
+            with reading_data():
                 if (key := (id(exchange.prompt), id(exchange.variables))) not in prompts:
                     prompts[key] = self._read_prompt(exchange, chunk.templated)
-                (prompt, template), response = prompts[key], self._read_response(exchange, chunk.templated)
-                reference = self._read_reference(references[index]) if references else None
+                reference = None if other is None else self._read_reference(other)
                 columns = {name: self._quote(chunk.columns[name][index]) for name in self._question.columns}
-                row = JudgedResponse(prompt, response, reference, columns, template)
-                rows.append(self._fit(row, criteria[index], cut, overhead) if self._encoder.truncate else row)
-        return rows
+            (prompt, template), response = prompts[key], self._read_response(exchange, chunk.templated)
+            if has_own_prompt := index in with_own_prompts:
+                response = neutralise(response, _OWN_TAGS)
+            row = JudgedResponse(prompt, response, reference, columns, template, has_own_prompt)
+            with reading_data():
+                return self._fit(row, own_criteria, cut, overhead) if self._encoder.truncate else row
 
-    def truncation(self, rows: Sequence[JudgedResponse]) -> Truncation:
-        return Truncation([index for index, row in enumerate(rows) if row.is_cut], self._encoder.max_length)
+        return each(read_row, range(len(chunk)), chunk.exchanges, criteria, references or [None] * len(chunk))
 
-    def encode(self, groups: Sequence[Sequence[Query]]) -> list[list[EncodedQuery]]:
-        """Takes the questions of each response of the chunk."""
-        openings: dict[tuple[int, int], Ints] = {}
-        encoded = {}
-        # A response that is too long spoils its rivals' questions too, so the longest is the first to be blamed.
-        has_rivals = len(self._question.slots) > 1
-        for index, asks in sorted(enumerate(groups), key=lambda group: -len(group[1][0].row.response) * has_rivals):
-            with blaming(index):
-                row = asks[0].row
-                sequences = self._tokenise(row, asks)
-                if (key := (id(row.prompt), id(row.template))) not in openings:
-                    [openings[key]] = self._tokenise(row, [replace(asks[0], responses=[""] * len(asks[0].responses))])
-                encoded[index] = [
-                    EncodedQuery(ids, common_prefix(openings[key], ids), row.template) for ids in sequences
-                ]
-        return [encoded[index] for index in range(len(groups))]
+    def meeting(self, first: JudgedResponse, second: JudgedResponse, criterion: str) -> Query:
+        """Asks about two responses. If their prompts differ, the judge is shown both."""
+        prompts = (neutralise(row.prompt, _OWN_TAGS) for row in (first, second))
+        both = None if first.prompt == second.prompt else _OWN_PROMPTS.format(*prompts)
+        return Query(first, [first.response, second.response], criterion, both)
+
+    def length(self, row: JudgedResponse) -> int:
+        """Counts the tokens that a response brings to a meeting, as far as any could fit."""
+        texts = [row.prompt, row.response] if row.has_own_prompt else [row.response]
+        return sum(keep_tokens(self._encoder.template.pieces, text, self._limit)[1] for text in texts)
+
+    def encode(self, asks: Sequence[Query], blamed: JudgedResponse | None = None) -> list[EncodedQuery]:
+        """Encodes one response's questions. If they fail even with no response in them, the data is at fault."""
+        try:
+            sequences = self._tokenise(asks)
+        except InputError:
+            if blamed:  # In a meeting of different prompts, the rival's may be the long one.
+                asks = [Query(blamed, ["", ""], asks[0].criterion)]
+            with reading_data():
+                self._tokenise([_without_responses(ask, keep=ask.row.reference) for ask in asks])
+            raise
+        return [
+            EncodedQuery(ids, common_prefix(self._opening(ask), ids), ask.row.template)
+            for ask, ids in zip(asks, sequences, strict=True)
+        ]
+
+    def _opening(self, ask: Query) -> Ints:
+        if (key := (ask.prompt or ask.row.prompt, id(ask.row.template))) not in self._openings:
+            [self._openings[key]] = self._tokenise([_without_responses(ask)])
+        return self._openings[key]
 
     def _read_prompt(self, exchange: Exchange, is_templated: bool) -> tuple[str, Template]:
         """The tools are the policy's, so the judge reads of them, and is not offered them."""
@@ -122,7 +160,8 @@ class QueryEncoder:
     def _fit(self, row: JudgedResponse, criteria: Sequence[str], cut: Any, overhead: Any) -> JudgedResponse:
         """Cuts a long prompt whatever the response, so that all its candidates see the same one."""
         slots, (prompts, responses) = len(self._question.slots), self._question.count_uses(row.columns)
-        blank = JudgedText("", [""] * slots, row.columns)
+        prompts *= 2 if row.has_own_prompt else 1
+        blank = JudgedText(_OWN_PROMPTS if row.has_own_prompt else "", [""] * slots, row.columns)
         texts = [self._question.write(blank, criterion) for criterion in criteria]
         self._check_size(texts)
         needed = max(overhead(row.template, text) for text in texts) + SEAM * (prompts + responses)
@@ -133,25 +172,35 @@ class QueryEncoder:
             )
         most = room * 3 // 4 if slots == 1 else room // 2
         prompt, length = cut(row.prompt, most // prompts, keep_end=True) if prompts else (row.prompt, 0)
+        length = most // prompts if row.has_own_prompt and prompts else length  # A rival's prompt may be longer.
         share = (room - length * prompts) // max(responses, 1)
         response, reference = cut(row.response, share)[0], row.reference and cut(row.reference, share)[0]
         is_cut = (prompt, response, reference) != (row.prompt, row.response, row.reference)
         return replace(row, prompt=prompt, response=response, reference=reference, is_cut=is_cut)
 
-    def _tokenise(self, row: JudgedResponse, asks: Sequence[Query]) -> list[Ints]:
-        self._check_size([row.prompt * self._question.reads_prompt, *asks[0].responses])
-        texts = [
-            self._question.write(JudgedText(row.prompt, ask.responses, row.columns), ask.criterion) for ask in asks
-        ]
-        self._check_size(texts)
-        rendered = row.template.render_escaped([row.template.escape([_user(text)]) for text in texts], is_prompt=True)
+    def _tokenise(self, asks: Sequence[Query]) -> list[Ints]:
+        self._check_size([asks[0].row.prompt * self._question.reads_prompt, *asks[0].responses])
+        sequences: list[Ints] = []
         # The first is tokenised alone, so that a response that is far too long is refused after little work.
-        sequences = row.template.encode(rendered[:1], is_prompt=True)
-        if len(sequences[0]) <= self._limit:
-            sequences += row.template.encode(rendered[1:], is_prompt=True)
+        for batch in asks[:1], asks[1:]:
+            if batch and (not sequences or len(sequences[0]) <= self._limit):
+                sequences += self._tokenise_batch(batch)
         if (length := max(map(len, sequences))) > self._limit:
             raise self._too_long(f"{length} tokens")
         return sequences
+
+    def _tokenise_batch(self, asks: Sequence[Query]) -> list[Ints]:
+        subjects = [JudgedText(ask.prompt or ask.row.prompt, ask.responses, ask.row.columns) for ask in asks]
+        texts = [self._question.write(subject, ask.criterion) for subject, ask in zip(subjects, asks, strict=True)]
+        self._check_size(texts)
+        runs = groupby(zip(asks, texts, strict=True), key=lambda pair: pair[0].row.template)
+        rendered = [text for template, run in runs for text in self._render(template, [text for _, text in run])]
+        return self._encoder.template.encode(rendered, is_prompt=True)
+
+    def _render(self, template: Template, texts: Sequence[str]) -> list[str]:
+        closing = "" if self._reasons else closing_of(template)
+        rendered = template.render_escaped([template.escape([_user(text)]) for text in texts], is_prompt=True)
+        return [text + closing for text in rendered]
 
     def _check_size(self, texts: Sequence[str]) -> None:
         if max(map(len, texts)) > self._encoder.max_length * CHARACTERS_PER_TOKEN:
@@ -164,9 +213,9 @@ class QueryEncoder:
         )
 
 
+def _without_responses(ask: Query, keep: str | None = None) -> Query:
+    return replace(ask, responses=[text if text is keep else "" for text in ask.responses])
+
+
 def _user(text: str) -> dict[str, str]:
     return {"role": "user", "content": text}
-
-
-def _render(template: Template, text: str) -> str:
-    return template.render([_user(text)], is_prompt=True)

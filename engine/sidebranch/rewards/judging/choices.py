@@ -1,33 +1,36 @@
 """The answers that a judge may give, and the verdict that their probabilities make."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from itertools import permutations
 
 import numpy as np
 
 from sidebranch.config.keys import check_number
-from sidebranch.errors import InputError
+from sidebranch.errors import InputError, RowError
 from sidebranch.planning.request import Floats, Ints, Readout, Request
 from sidebranch.text.tokenizing import PieceTokenizer
 
 YES_OR_NO = {"Yes": 1.0, "yes": 1.0, "No": 0.0, "no": 0.0}
 A_OR_B = {"A": 1.0, "B": 0.0}
 _MOST_CHOICES, _MOST_TOKENS = 128, 32
-_LEAST_MASS = 1e-3  # A model that wants to write something else first leaves far less than this to the choices.
-
+_MIN_MASS = 1e-3  # A model that wants to write something else first leaves far less than this to the choices.
 _Tokens = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Verdict:
-    value: float
-    mass: float  # This is the probability that the model put on all the choices together.
+class NoVerdictError(RowError):
+    """The judge put next to no probability on its choices."""
 
 
 class Choices:
-    def __init__(self, values: Mapping[str, float], pieces: PieceTokenizer) -> None:
+    """`remedy` says what to do about a judge that has no verdict."""
+
+    def __init__(
+        self, values: Mapping[str, float], pieces: PieceTokenizer, min_mass: float | None = None, remedy: str = ""
+    ) -> None:
+        self.min_mass, self._remedy = _MIN_MASS if min_mass is None else min_mass, remedy
+        if not 0 <= self.min_mass < 1:
+            raise InputError(f"min_mass must be a probability from 0 to below 1, not {min_mass}")
         self.values = _check_values(values)
         encoded = pieces.encode(pieces.escape(list(self.values)))
         spellings = {text: tuple(ids.tolist()) for text, ids in zip(self.values, encoded, strict=True)}
@@ -51,6 +54,10 @@ class Choices:
     def bounds(self) -> tuple[float, float]:
         return min(self.values.values()), max(self.values.values())
 
+    @property
+    def midway(self) -> float:
+        return sum(self.bounds) / 2
+
     def __str__(self) -> str:
         """Lists the choices for the judge to read, with one spelling of each."""
         first_spellings: dict[str, str] = {}
@@ -73,8 +80,8 @@ class Choices:
             for stem, read in self._reads.items()
         ]
 
-    def verdicts(self, results: Sequence[Floats]) -> list[Verdict]:
-        """Takes the results of the `requests` of any number of sequences, in order."""
+    def verdicts(self, results: Sequence[Floats]) -> list[float | RowError]:
+        """Takes the results of the `requests` of any number of sequences, in order, and gives each one's value."""
         if not results:
             return []
         steps = np.concatenate(results, dtype=np.float64).reshape(-1, self._is_step_of.shape[1])
@@ -82,14 +89,17 @@ class Choices:
         log_probs = np.stack([reduce(np.add, steps.T[is_step]) for is_step in self._is_step_of], 1)
         log_mass = np.logaddexp.reduce(log_probs, axis=1)
         values = (np.exp(log_probs - log_mass[:, None]) * list(self.values.values())).sum(1)
-        return list(map(Verdict, values.tolist(), np.exp(log_mass).tolist()))
+        masses = np.exp(log_mass).tolist()
+        return [
+            value if mass >= self.min_mass else self._no_verdict(mass)
+            for value, mass in zip(values.tolist(), masses, strict=True)
+        ]
 
-    def notices(self, verdicts: Sequence[Verdict], remedy: str) -> list[str]:
-        warning = (
-            f"the judge put under {_LEAST_MASS:.1%} of its probability on {self} together, so such a verdict means "
-            f"little; {remedy}"
+    def _no_verdict(self, mass: float) -> NoVerdictError:
+        return NoVerdictError(
+            f"the judge put {mass:.2g} of its probability on {self} together, which is under min_mass, "
+            f"{self.min_mass:g}, and so no verdict; {self._remedy}"
         )
-        return [warning] * any(verdict.mass < _LEAST_MASS for verdict in verdicts)
 
 
 def _by_position(step: _Tokens) -> tuple[int, _Tokens]:

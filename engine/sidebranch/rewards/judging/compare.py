@@ -1,21 +1,24 @@
 """A judge that compares. A score is a response's mean probability of winning against its rivals, or a reference."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import Counter
+from functools import partial
 from statistics import fmean
 
-import numpy as np
-
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import ResponseError, blaming, check_choice, located, renumbering
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, Details, Evaluation, with_gaps
-from sidebranch.rewards.judging.asking import JudgedResponse, Query, QueryEncoder
+from sidebranch.errors import Fault, InputError, RowError, check_choice, located
+from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.columns import Cell
+from sidebranch.rewards.floor import Interval
+from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.choices import A_OR_B
 from sidebranch.rewards.judging.model import JUDGE_KEYS, JudgeModel, Ruling, describe
 from sidebranch.rewards.judging.question import Question
+from sidebranch.rewards.judging.verdicts import check_answers
+from sidebranch.rewards.results import Result
 from sidebranch.rewards.setup import Setup
-from sidebranch.rewards.traits import Traits
+from sidebranch.rewards.traits import BY_PROMPT, Traits
+from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, reading_data
 from sidebranch.runtime.job import Job
 from sidebranch.text.chats import Chat, as_response
 
@@ -39,104 +42,189 @@ INSTRUCTION = "The better response does exactly what the prompt asks, and is cor
 _REQUEST = "Which response is better? Answer only A or B."
 _REQUEST_TO_REASON = "Which response is better? Think it through briefly, and then answer A or B."
 _MOST_IN_ALL_PAIRS = 64  # That many make 4,032 sequences.
-_UNOPPOSED = 0.5  # This is the score of a response whose rivals have all failed a sum's `only_if`.
+_UNOPPOSED = 0.5  # This is the score of a response whose rivals have all been taken out by a sum's `only_if`.
+_PLAIN_RIVAL = "I do not know."
 _NO_RIVAL = (
-    "has no rival, since no other response in its call, record or request has an equal prompt; send a group together, "
-    "or set column in the recipe, to compare each response with a reference"
+    "has no rival, since no other response in its call, record or request has an equal {}; send a group together, "
+    "name the column that marks one as group_column, or set column in the recipe, to compare each response with a "
+    "reference"
 )
+_Pair = tuple[int, int]  # These are the indices of the responses in first and in second place.
+_Meetings = dict[str, tuple[Ruling, Ruling] | None]  # by rival: this response first, then second; or a walkover
 
-_Meetings = dict[str, tuple[Ruling, Ruling]]  # For each rival, this has the response in first and in second place.
 
-
-class CompareReward(Reward):
-    keys = {**JUDGE_KEYS, "pairs": str, "instruction": str}
+class CompareReward(Evaluator):
+    keys = {**JUDGE_KEYS, "pairs": str, "instruction": str, "group_column": str}
+    limits = Interval(0, 1)
+    reads_failed_rows = True
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         settings, self._column = recipe.settings, recipe.settings.get("column", "").strip()
         self._judge = judge = JudgeModel(recipe, setup, A_OR_B)
         self._instruction, self._pairs = settings.get("instruction", INSTRUCTION), settings.get("pairs", "all").lower()
+        self._group_by = settings.get("group_column", BY_PROMPT).strip()
         with located(recipe.source):
             check_choice("pairs", self._pairs, ["all", "ring"])
             constants = {} if "template" in settings else {"request": _REQUEST_TO_REASON if judge.reasons else _REQUEST}
             question = Question(settings.get("template", TEMPLATE), ["response_a", "response_b"], constants)
-            self._query_encoder = QueryEncoder(question, judge.encoder)
-        if self._column and self._pairs == "ring":
-            raise recipe.error("with column, a response meets only its reference, so pairs has no effect")
+            self._query_encoder = QueryEncoder(question, judge.encoder, judge.reasons)
+        if self._column and (self._pairs == "ring" or self._group_by):
+            key = "group_column" if self._group_by else "pairs"
+            raise recipe.error(f"with column, a response meets only its reference, so {key} has no effect")
         if "instruction" in settings and not question.reads_criterion:
             raise recipe.error("template never writes {{ criterion }}, which is where the instruction goes")
-        super().__init__(recipe, setup, [*filter(None, [self._column]), *question.columns])
+        super().__init__(recipe, setup, [*filter(None, [self._column, self._group_by]), *question.columns])
         self.traits = Traits(
-            compares=not self._column, reply_marker=judge.encoder.template.reply_marker, scores_are_weights=True
+            compares=not self._column,
+            group_by=[] if self._column else [self._group_by],
+            reply_marker=judge.encoder.template.reply_marker,
+            scores_are_weights=True,
+            counts=judge.counts,
+            threshold=None,
         )
         judge.load(setup)
+        check_answers(self, judge.choices)
 
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
-        if not chunk.is_gated or self._column:
-            return self._compare(chunk, job)
-        opposed = sorted(index for group in chunk.groups() if len(group) > 1 for index in group)
-        with renumbering(opposed):
-            result = with_gaps(self._compare(chunk.select(opposed), job), opposed, len(chunk.exchanges))
-        return replace(result, scores=np.nan_to_num(result.scores, nan=_UNOPPOSED))
-
-    def _compare(self, chunk: Call, job: Job) -> Evaluation:
-        references = self._read_references(chunk) if self._column else ()
-        rivals = {} if self._column else self._find_rivals(chunk)
-        rows = self._query_encoder.read(chunk, [[self._instruction]] * len(chunk.exchanges), references)
-        asks = [
-            self._queries(row, [rows[rival] for rival in rivals.get(at, {}).values()]) for at, row in enumerate(rows)
-        ]
-        rulings, notices = self._judge.rule(self._query_encoder.encode(asks), job)
-        meetings: list[_Meetings] = [{"reference": (first, second)} for first, second in rulings] if references else []
-        if rivals:
-            ruled = {(at, b): each for at in rivals for b, each in zip(rivals[at].values(), rulings[at], strict=True)}
-            meetings = [{name: (ruled[a, b], ruled[b, a]) for name, b in rivals[a].items()} for a in range(len(rows))]
-        return Evaluation(
-            np.array([fmean(map(_chance, row.values())) for row in meetings], np.float32),
-            details=list(map(_describe, meetings)) if chunk.explain else (),
-            truncations=[self._query_encoder.truncation(rows)],
-            notices=notices,
+    def has_value(self, column: str, cell: Cell) -> bool:
+        """A template may test for a blank text in one of its own columns."""
+        return super().has_value(column, cell) or (
+            isinstance(cell, str) and column not in (self._column, self._group_by)
         )
 
-    def _read_references(self, chunk: Call) -> list[Chat]:
-        """A reference is a text or, as in TRL's conversational data, a chat."""
-        references = []
-        for index, cell in enumerate(chunk.columns[self._column]):
-            with blaming(index):
-                references.append(as_response(cell, chunk.exchanges.prompts[index], f"its column {self._column!r}"))
-        return references
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
+        criteria = [chunk.errors.get(row, [self._instruction]) for row in chunk.ids]
+        return (self._against_references if self._column else self._against_rivals)(chunk, criteria, job)
 
-    def _find_rivals(self, chunk: Call) -> dict[int, dict[str, int]]:
+    def _against_references(self, chunk: Call, criteria: Rows[list[str]], job: Job) -> Rows[Result]:
+        def read_reference(_: object, cell: Cell, prompt: Chat) -> Chat:
+            """A reference is a text or, as in TRL's conversational data, a chat."""
+            with reading_data():
+                return as_response(cell, prompt, f"its column {self._column!r}")
+
+        def encode(row: JudgedResponse) -> list[EncodedQuery]:
+            assert row.reference is not None
+            orders = [row.response, row.reference], [row.reference, row.response]
+            return encoder.encode([Query(row, order, self._instruction) for order in orders])
+
+        encoder = self._query_encoder.for_one_chunk()
+        references = each(read_reference, criteria, chunk.columns[self._column], chunk.exchanges.prompts)
+        rows = encoder.read(chunk, criteria, references)
+        rulings = self._judge.rule_rows(chunk.screen(each(encode, rows)), job)
+        return each(lambda row, pair: self._result(chunk, row, {"reference": (pair[0], pair[1])}), rows, rulings)
+
+    def _against_rivals(self, chunk: Call, criteria: Rows[list[str]], job: Job) -> Rows[Result]:
+        groups, encoder = chunk.groups(self._group_by), self._query_encoder.for_one_chunk()
+        prompts = chunk.exchanges.prompts
+        mixed = {index for group in groups if len({id(prompts[at]) for at in group}) > 1 for index in group}
+        rows = list(encoder.read(chunk, criteria, with_own_prompts=mixed))
+        rivals = {index: named for group in groups for index, named in self._find_rivals(group, rows, encoder).items()}
+        queries = self._encode_meetings(rows, rivals, encoder)
+        chunk.screen(rows)
+        rulings = dict(zip(queries, self._judge.rule(list(queries.values()), job), strict=True))
+        self._blame(rows, rivals, rulings, encoder, job)
+
+        def result(index: int, row: JudgedResponse) -> Result | RowError:
+            meetings: _Meetings = {}
+            for name, rival in rivals[index].items():
+                if not isinstance(other := rows[rival], RowError):
+                    [first, second] = all_good([rulings[index, rival], rulings[rival, index]])
+                    meetings[name] = first, second
+                elif other.fault is Fault.RESPONSE and chunk.on_error.is_training:
+                    meetings[name] = None
+            if rivals[index] and not meetings and not chunk.on_error.is_training:
+                return RowError("has no rival that can be scored", Fault.DATA)
+            return self._result(chunk, row, meetings)
+
+        return each(result, range(len(rows)), chunk.screen(rows))
+
+    def _find_rivals(
+        self, group: list[int], rows: list[JudgedResponse | RowError], encoder: QueryEncoder
+    ) -> dict[int, dict[str, int]]:
         """Returns the indices of each response's rivals, which are named by their places in the group."""
+        members = [at for at in group if not (isinstance(row := rows[at], RowError) and row.fault is Fault.GATE)]
+        size, cause = len(members), None
+        if len(group) == 1:
+            cause = _NO_RIVAL.format(f"value in {self._group_by!r}" if self._group_by else "prompt")
+        elif size > _MOST_IN_ALL_PAIRS and self._pairs == "all":
+            limit = f'all pairs are judged for at most {_MOST_IN_ALL_PAIRS}; set pairs = "ring", or a column'
+            cause = f"its group has {size:,} responses, but {limit}"
+        if cause:
+            for index in members:  # A row's own error goes first, since it ends no trainer's run.
+                [rows[index]] = each(
+                    lambda *_: RowError(cause, Fault.SETUP), each(partial(self._probe, encoder), [rows[index]])
+                )
+            return {}
         rivals = {}
-        for group in chunk.groups():
-            if (size := len(group)) == 1:
-                raise ResponseError(group[0], _NO_RIVAL)
-            if size > _MOST_IN_ALL_PAIRS and self._pairs == "all":
-                limit = f'all pairs are judged for at most {_MOST_IN_ALL_PAIRS}; set pairs = "ring", or a column'
-                raise ResponseError(group[0], f"its group has {size:,} responses, but {limit}")
-            for place, index in enumerate(group):
-                places = range(size) if self._pairs == "all" else sorted({(place - 1) % size, (place + 1) % size})
-                rivals[index] = {f"rival_{other}": group[other] for other in places if other != place}
+        for place, index in enumerate(members):
+            places = range(size) if self._pairs == "all" else sorted({(place - 1) % size, (place + 1) % size})
+            rivals[index] = {f"rival_{other}": members[other] for other in places if other != place}
         return rivals
 
-    def _queries(self, row: JudgedResponse, rivals: Sequence[JudgedResponse]) -> list[Query]:
-        """Against a rival, this response comes first, as the rival's row has the other order. A reference has both."""
-        if row.reference is None:
-            return [Query(row, [row.response, rival.response], self._instruction) for rival in rivals]
-        orders = [row.response, row.reference], [row.reference, row.response]
-        return [Query(row, order, self._instruction) for order in orders]
+    def _encode_meetings(
+        self, rows: list[JudgedResponse | RowError], rivals: dict[int, dict[str, int]], encoder: QueryEncoder
+    ) -> dict[_Pair, EncodedQuery]:
+        """Encodes both orders of every meeting. Where one is too long, the response with more tokens fails."""
+        readable = {index: row for index in rivals if not isinstance(row := rows[index], RowError)}
+        waiting = dict(sorted(readable.items(), key=lambda item: -encoder.length(item[1])))
+        queries: dict[_Pair, EncodedQuery] = {}
+        for index in list(waiting):
+            row = waiting.pop(index)
+            pairs = [pair for at in rivals[index].values() if at in waiting for pair in ((index, at), (at, index))]
+            asks = [encoder.meeting(readable[first], readable[second], self._instruction) for first, second in pairs]
+            try:
+                queries |= zip(pairs, encoder.encode(asks, row) if asks else (), strict=True)
+            except InputError as error:
+                rows[index] = as_row_error(error)
+        return {pair: queries[pair] for pair in sorted(queries) if not first_error(rows[at] for at in pair)}
+
+    def _blame(
+        self,
+        rows: list[JudgedResponse | RowError],
+        rivals: dict[int, dict[str, int]],
+        rulings: dict[_Pair, Ruling | RowError],
+        encoder: QueryEncoder,
+        job: Job,
+    ) -> None:
+        """Fails the responses that spoil their meetings, as one does that leaves the judge with no verdict.
+
+        Each suspect meets a plain rival, and so does a response that has only failed rivals, lest it win unread.
+        """
+        spoiled = {pair: ruling for pair, ruling in rulings.items() if isinstance(ruling, RowError)}
+        judged = {at for pair in rulings for at in pair}
+        unread = {index for index in rivals if rivals[index] and index not in judged}
+        if not (suspects := sorted(unread.union(*spoiled))):
+            return
+        probes = each(partial(self._probe, encoder), [rows[index] for index in suspects])
+        for index, outcome in zip(suspects, self._judge.rule_rows(probes, job), strict=True):
+            if isinstance(outcome, RowError):
+                rows[index] = outcome
+        while spoiled := {pair: error for pair, error in spoiled.items() if not first_error(rows[at] for at in pair)}:
+            counts = Counter(at for pair in spoiled for at in pair)
+            most = max(counts.values())
+            for pair, error in spoiled.items():
+                for index in (at for at in pair if counts[at] == most):
+                    rows[index] = error
+
+    def _probe(self, encoder: QueryEncoder, row: JudgedResponse) -> list[EncodedQuery]:
+        rival = _PLAIN_RIVAL if encoder.length(row) > len(_PLAIN_RIVAL) else ""  # It is never the longer of the two.
+        return encoder.encode(
+            [Query(row, order, self._instruction) for order in ([row.response, rival], [rival, row.response])]
+        )
+
+    def _result(self, chunk: Call, row: JudgedResponse, meetings: _Meetings) -> Result:
+        rulings = {
+            key: ruling
+            for name, meeting in meetings.items()
+            for key, ruling in zip((name, f"{name}.swapped"), meeting or (), strict=False)
+        }
+        chances = {name: _chance(meeting) for name, meeting in meetings.items()}
+        details = (
+            describe(rulings, parts={name: chances[name] / len(chances) for name in chances}) if chunk.explain else None
+        )
+        notices = self._judge.notices(row, rulings.values())
+        return Result(fmean(chances.values()) if chances else _UNOPPOSED, details=details, notices=notices)
 
 
-def _chance(meeting: tuple[Ruling, Ruling]) -> float:
-    """A judge favours one position, and that cancels between the two orders."""
-    first, second = meeting
-    return (first.value + 1 - second.value) / 2
-
-
-def _describe(meetings: _Meetings) -> Details:
-    rulings = {
-        key: ruling
-        for name, meeting in meetings.items()
-        for key, ruling in zip((name, f"{name}.swapped"), meeting, strict=True)
-    }
-    return describe(rulings, parts={name: _chance(meeting) / len(meetings) for name, meeting in meetings.items()})
+def _chance(meeting: tuple[Ruling, Ruling] | None) -> float:
+    """A judge favours one position, and that cancels between the two orders. A rival that cannot be scored loses."""
+    return 1.0 if meeting is None else (meeting[0].value + 1 - meeting[1].value) / 2

@@ -3,17 +3,22 @@
 import numpy as np
 
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import blaming, located
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, Details, Evaluation
+from sidebranch.errors import RowError, located
+from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.columns import Cell, is_blank
+from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.judging import criteria
-from sidebranch.rewards.judging.asking import Query, QueryEncoder
+from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.choices import YES_OR_NO, Choices
 from sidebranch.rewards.judging.criteria import Rubric
 from sidebranch.rewards.judging.model import JUDGE_KEYS, JudgeModel, Ruling, describe
 from sidebranch.rewards.judging.question import Question
+from sidebranch.rewards.judging.verdicts import check_answers
+from sidebranch.rewards.results import Details, Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
+from sidebranch.rows import Rows, each, reading_data
 from sidebranch.runtime.job import Job
 
 # The criterion comes last, so that all that precedes it is computed once.
@@ -30,7 +35,7 @@ Criterion: {{ criterion }}
 {{ request }}"""
 
 
-class JudgeReward(Reward):
+class JudgeReward(Evaluator):
     keys = {**JUDGE_KEYS, "choices": dict, "criteria": dict}
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
@@ -43,40 +48,56 @@ class JudgeReward(Reward):
                 criteria.check_rubric(self._criteria)
             constants = {} if "template" in settings else {"request": request(judge.choices, judge.reasons)}
             question = Question(settings.get("template", TEMPLATE), ["response"], constants)
-            self._query_encoder = QueryEncoder(question, judge.encoder)
+            self._query_encoder = QueryEncoder(question, judge.encoder, judge.reasons)
         if not question.reads_criterion and (self._column or len(self._criteria) > 1):
             raise recipe.error("template never writes {{ criterion }}; add that, or list just one under [criteria]")
         super().__init__(recipe, setup, [*filter(None, [self._column]), *question.columns])
-        self.traits = Traits(has_diagnosis=bool(self._criteria), reply_marker=judge.encoder.template.reply_marker)
-        judge.load(setup)
-
-    def has_value(self, column: str, cell: object) -> bool:
-        """An empty list adds no criterion, and leaves the recipe's."""
-        return super().has_value(column, cell) or (cell == () and column == self._column and bool(self._criteria))
-
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
-        rubrics = [self._rubric(chunk, index) for index in range(len(chunk.exchanges))]
-        texts = [[criterion.text for criterion in rubric] for rubric in rubrics]
-        rows = self._query_encoder.read(chunk, texts)
-        asks = [[Query(row, [row.response], text) for text in each] for row, each in zip(rows, texts, strict=True)]
-        rulings, notices = self._judge.rule(self._query_encoder.encode(asks), job)
-        terms = [
-            criteria.terms(rubric, [each.value for each in row]) for rubric, row in zip(rubrics, rulings, strict=True)
-        ]
-        return Evaluation(
-            np.array([row.sum() for row in terms], np.float32),
-            {each.name: np.array([row[at] for row in terms], np.float32) for at, each in enumerate(self._criteria)},
-            list(map(self._describe, rubrics, rulings, terms)) if chunk.explain else (),
-            [self._query_encoder.truncation(rows)],
-            notices,
+        self.traits = Traits(
+            has_diagnosis=bool(self._criteria),
+            reply_marker=judge.encoder.template.reply_marker,
+            parts=[criterion.name for criterion in self._criteria],
+            counts=judge.counts,
+            threshold=judge.choices.midway,
         )
+        self.limits = Interval(*judge.choices.bounds) if self._column else limits(self._criteria, judge.choices)
+        judge.load(setup)
+        check_answers(self, judge.choices)
 
-    def _rubric(self, chunk: Call, index: int) -> Rubric:
-        if not self._column:
-            return self._criteria
-        with blaming(index), located(f"its column {self._column!r}"):
-            criteria.check_rubric(rubric := [*self._criteria, *criteria.read_cell(chunk.columns[self._column][index])])
-        return rubric
+    def has_value(self, column: str, cell: Cell) -> bool:
+        """An empty rubric adds no criterion, and leaves the recipe's. A template may test for a blank text."""
+        if column == self._column:
+            return super().has_value(column, cell) or (cell is not None and bool(self._criteria))
+        return isinstance(cell, str) or super().has_value(column, cell)
+
+    def limits_of(self, call: Call, index: int) -> Interval:
+        [rubric] = self._rubrics(call.select([index]))
+        return self.limits if isinstance(rubric, RowError) else limits(rubric, self._judge.choices)
+
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
+        rubrics, encoder = self._rubrics(chunk), self._query_encoder.for_one_chunk()
+        texts = each(lambda rubric: [criterion.text for criterion in rubric], rubrics)
+        rows = encoder.read(chunk, texts)
+
+        def encode(row: JudgedResponse, own: list[str]) -> list[EncodedQuery]:
+            return encoder.encode([Query(row, [row.response], text) for text in own])
+
+        def result(row: JudgedResponse, rubric: Rubric, rulings: list[Ruling]) -> Result:
+            terms = criteria.terms(rubric, [ruling.value for ruling in rulings])
+            parts = dict(zip(self.traits.parts, terms.tolist(), strict=False))
+            details = self._describe(rubric, rulings, terms) if chunk.explain else None
+            return Result(float(terms.sum()), parts, details, self._judge.notices(row, rulings))
+
+        return each(result, rows, rubrics, self._judge.rule_rows(chunk.screen(each(encode, rows, texts)), job))
+
+    def _rubrics(self, call: Call) -> Rows[Rubric]:
+        def read(cell: Cell) -> Rubric:
+            with reading_data(), located(f"its column {self._column!r}"):
+                criteria.check_rubric(
+                    rubric := [*self._criteria, *([] if is_blank(cell) else criteria.read_cell(cell))]
+                )
+            return rubric
+
+        return each(read, call.columns[self._column]) if self._column else [self._criteria] * len(call)
 
     def _describe(self, rubric: Rubric, rulings: list[Ruling], terms: np.ndarray) -> Details:
         names, verdicts = [criterion.name for criterion in rubric], [ruling.value for ruling in rulings]
@@ -85,6 +106,12 @@ class JudgeReward(Reward):
             parts=dict(list(zip(names, terms.astype(np.float32).tolist(), strict=True))[len(self._criteria) :]),
             weakest=criteria.weakest(rubric, verdicts, self._judge.choices.bounds),
         )
+
+
+def limits(rubric: Rubric, choices: Choices) -> Interval:
+    """Returns the scores of the worst and the best verdicts on every criterion."""
+    ends = criteria.terms(rubric, np.array(choices.bounds)[:, None])  # [2, criteria]
+    return Interval(float(ends.min(0).sum()), float(ends.max(0).sum()))
 
 
 def request(choices: Choices, reasons: bool = False) -> str:

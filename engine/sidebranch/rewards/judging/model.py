@@ -9,31 +9,31 @@ import numpy as np
 
 from sidebranch.config.keys import MODEL_KEYS, Keys
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import located
-from sidebranch.planning.request import Generated, Generation, Ints, Readout, Request
-from sidebranch.rewards.call import Details
-from sidebranch.rewards.judging.asking import EncodedQuery
-from sidebranch.rewards.judging.choices import Choices, Verdict
+from sidebranch.errors import RowError, located
+from sidebranch.planning.request import Floats, Generated, Generation, Ints, Readout, Request
+from sidebranch.rewards.base import MODEL_COUNTS
+from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse
+from sidebranch.rewards.judging.choices import Choices
+from sidebranch.rewards.judging.verdicts import is_open
+from sidebranch.rewards.results import UNFINISHED, Details, Notice, text_notices
 from sidebranch.rewards.sampling import SAMPLING_KEYS, read_samples
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.token_budget import reserving
+from sidebranch.rows import Rows, each, first_error, good, together
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
-from sidebranch.text.reasoning import CLOSING, OPENING
-from sidebranch.text.template import Template
+from sidebranch.text.reasoning import CLOSING
 
-JUDGE_KEYS: Keys = {**MODEL_KEYS, **SAMPLING_KEYS, "samples": int, "template": str, "column": str}
+JUDGE_KEYS: Keys = {**MODEL_KEYS, **SAMPLING_KEYS, "samples": int, "template": str, "column": str, "min_mass": float}
 NO_THINKING = "chat_template_kwargs = {enable_thinking = false}"
 _REMEDY = (
     f"if the model reasons first, set {NO_THINKING}, or give it max_new_tokens to reason in; or else spell the "
     "choices as the model would write them"
 )
 _REMEDY_AFTER_REASONING = "spell the choices as the model would write them at the start of a line"
-_INSIDE_BLOCK = (
-    f"the judge's chat template opens {OPENING}, so each verdict is read where its reasoning should start; set "
-    f"{NO_THINKING}, or give a judge max_new_tokens to reason in"
+_UNFINISHED = Notice(
+    UNFINISHED, "some of the judge's reasoning was cut off at max_new_tokens, and its verdict was read there"
 )
-_UNFINISHED = "some of the judge's reasoning was cut off at max_new_tokens, and its verdict was read there"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class Ruling:
 
     value: float
     sequences: Sequence[Ints]
-    texts: Sequence[str]
+    texts: Sequence[str] = ()
+    is_unfinished: bool = False
 
 
 class JudgeModel:
@@ -52,7 +53,12 @@ class JudgeModel:
         model, encoder = setup.model, setup.chat_encoder(setup.model)
         self._pieces, self.reasons = encoder.template.pieces, bool(recipe.settings.get("max_new_tokens"))
         with located(recipe.source):
-            self.choices = Choices(choices, self._pieces)
+            self.choices = Choices(
+                choices,
+                self._pieces,
+                recipe.settings.get("min_mass"),
+                _REMEDY_AFTER_REASONING if self.reasons else _REMEDY,
+            )
         self._role, self._decoding, room = Role(model, {Readout.LOG_PROB}), None, self.choices.longest
         if self.reasons:
             self._samples, self._sampling_params = read_samples(recipe, setup, max_new_tokens=0)
@@ -66,77 +72,68 @@ class JudgeModel:
             for key in sorted(recipe.settings.keys() & {"samples", *SAMPLING_KEYS} - {"max_new_tokens"}):
                 raise recipe.error(f"{key} is for a judge that reasons first; set max_new_tokens too")
         self.encoder = reserving(encoder, room, recipe, model)
+        self.counts = (*MODEL_COUNTS, UNFINISHED) if self.reasons else MODEL_COUNTS
 
     def load(self, setup: Setup) -> None:
         """Reads the weights. That is slow, so a reward calls it once all else is checked."""
         [self._model] = setup.add_decoders([self._role], self._decoding)
 
-    def rule(self, groups: Sequence[Sequence[EncodedQuery]], job: Job) -> tuple[list[list[Ruling]], list[str]]:
-        """Answers each response's questions, and returns any warnings."""
-        if self.reasons:
-            return self._rule_after_reasoning(groups, job)
-        results = job.run([self._requests(group, [asked.ids for asked in group]) for group in groups])
-        verdicts = list(map(self.choices.verdicts, results))
-        rulings = [
-            [Ruling(verdict.value, [asked.ids], ()) for asked, verdict in zip(*pair, strict=True)]
-            for pair in zip(groups, verdicts, strict=True)
-        ]
-        notices = open_block_notices({asked.template for group in groups for asked in group})
-        return rulings, notices + self.choices.notices([verdict for group in verdicts for verdict in group], _REMEDY)
+    def rule_rows(self, rows: Rows[Sequence[EncodedQuery]], job: Job) -> list[list[Ruling] | RowError]:
+        """Answers each row's questions. A row fails if any of them does."""
+        rulings = iter(self.rule([query for row in good(rows) for query in row], job))
 
-    def _rule_after_reasoning(
-        self, groups: Sequence[Sequence[EncodedQuery]], job: Job
-    ) -> tuple[list[list[Ruling]], list[str]]:
-        samples, seed_of = self._samples, self._sampling_params.seed_of
-        repeated = [[asked for asked in group for _ in range(samples)] for group in groups]
+        def take(row: Sequence[EncodedQuery]) -> list[Ruling] | RowError:
+            own = [next(rulings) for _ in row]
+            return first_error(own) or good(own)
+
+        return each(take, rows)
+
+    def rule(self, queries: Sequence[EncodedQuery], job: Job) -> list[Ruling | RowError]:
+        if self.reasons:
+            return self._rule_after_reasoning(queries, job)
+        results = job.run([self._requests(query, [query.ids]) for query in queries])
+        verdicts = together(lambda rows: self.choices.verdicts([values for row in rows for values in row]), results)
+        return each(lambda query, value: Ruling(value, [query.ids]), queries, verdicts)
+
+    def notices(self, row: JudgedResponse, rulings: Iterable[Ruling]) -> tuple[Notice, ...]:
+        notices = text_notices((), row.is_cut, self.encoder.max_length)
+        return (*notices, _UNFINISHED) if any(ruling.is_unfinished for ruling in rulings) else notices
+
+    def _rule_after_reasoning(self, queries: Sequence[EncodedQuery], job: Job) -> list[Ruling | RowError]:
+        seed_of, sequences = self._sampling_params.seed_of, dict[int, list[Ints]]()
         generations = [
             [
-                Generation(
-                    each.ids, seed_of(each.ids, at % samples), model=self._model, later_forks=[each.prompt_length]
-                )
-                for at, each in enumerate(group)
+                Generation(query.ids, seed_of(query.ids, sample), model=self._model, later_forks=[query.prompt_length])
+                for sample in range(self._samples)
             ]
-            for group in repeated
+            for query in queries
         ]
-        sequences: dict[int, list[Ints]] = {}
 
         def ask_for_verdicts(index: int, reasons: list[Generated]) -> Sequence[Request]:
-            sequences[index] = list(map(self._with_cue, repeated[index], reasons))
-            return self._requests(repeated[index], sequences[index])
+            sequences[index] = [self._with_cue(queries[index], reasoning) for reasoning in reasons]
+            return self._requests(queries[index], sequences[index])
 
-        rulings, every_verdict, is_unfinished = [], list[Verdict](), False
-        for index, (reasons, results) in enumerate(zip(*job.run_then(generations, ask_for_verdicts), strict=True)):
-            verdicts = self.choices.verdicts(results)
-            texts = [self._pieces.decode(each.text_tokens).strip() for each in reasons]
-            spans = [slice(start, start + samples) for start in range(0, len(verdicts), samples)]
-            rulings.append(
-                [Ruling(fmean(each.value for each in verdicts[at]), sequences[index][at], texts[at]) for at in spans]
-            )
-            every_verdict += verdicts
-            is_unfinished |= any(each.text_end == len(each.tokens) for each in reasons)
-        return rulings, self.choices.notices(every_verdict, _REMEDY_AFTER_REASONING) + [_UNFINISHED] * is_unfinished
+        def ruling(index: int, reasons: list[Generated], results: list[Floats]) -> Ruling | RowError:
+            """A sample with no verdict has no say, so one that strays does not fail the others."""
+            values = good(verdicts := self.choices.verdicts(results))
+            if not values and (error := first_error(verdicts)):
+                return error
+            texts = [self._pieces.decode(reasoning.text_tokens).strip() for reasoning in reasons]
+            is_unfinished = any(reasoning.text_end == len(reasoning.tokens) for reasoning in reasons)
+            return Ruling(fmean(values), sequences[index], texts, is_unfinished)
 
-    def _requests(self, questions: Sequence[EncodedQuery], sequences: Sequence[Ints]) -> list[Any]:
+        return each(ruling, range(len(queries)), *job.run_then(generations, ask_for_verdicts))
+
+    def _requests(self, query: EncodedQuery, sequences: Sequence[Ints]) -> list[Request]:
         return [
-            request
-            for asked, ids in zip(questions, sequences, strict=True)
-            for request in self.choices.requests(ids, asked.prompt_length, self._model)
+            request for ids in sequences for request in self.choices.requests(ids, query.prompt_length, self._model)
         ]
 
     def _with_cue(self, asked: EncodedQuery, reasoning: Generated) -> Ints:
         """The cue follows the very tokens that were generated, in the same turn. It first closes an open block."""
         text = asked.template.after_prompt() + self._pieces.decode(reasoning.text_tokens, keep_special=True)
-        cue = self._closing_cue if _is_open(text) else self._cue
+        cue = self._closing_cue if is_open(text) else self._cue
         return np.concatenate([reasoning.tokens[: reasoning.text_end], cue])
-
-
-def open_block_notices(templates: Iterable[Template]) -> list[str]:
-    """Reasoning may well start with Yes or A, so the choices' probability does not show this fault."""
-    return [_INSIDE_BLOCK] * any(_is_open(template.after_prompt()) for template in templates)
-
-
-def _is_open(text: str) -> bool:
-    return text.rfind(OPENING) > text.rfind(CLOSING)
 
 
 def describe(rulings: Mapping[str, Ruling], **details: Any) -> Details:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from sidebranch.rewards.lru import LruCache
 SECONDS, MOST_BYTES = 5, 1 << 30  # for one answer
 _MOST_WORKERS = 16  # Each holds about 70 MB, and every rank of a trainer has a checker.
 _CACHED_VERDICTS = 1 << 16
+_TRIES = 3
 
 Pair = tuple[str, str]  # This is a gold and an answer, each as `stated_answer` gives it.
 
@@ -30,6 +32,7 @@ class MathVerdict:
     gold: str | None = None  # This is the gold's formula. It is None if that cannot be parsed.
     is_equal: bool = False
     gave_up: bool = False  # The time or the memory ran out, so nothing is known.
+    has_crashed: bool = False  # It gave up since its worker kept dying, so the pair is checked again next time.
 
 
 class Checker:
@@ -77,19 +80,28 @@ class _Pool:
     def submit(self, pair: Pair) -> Future[MathVerdict]:
         key = hashlib.blake2b(line := json.dumps(pair).encode() + b"\n", digest_size=16).digest()
         with self._lock:
-            if (future := self.verdicts.get(key)) is None or (future.done() and future.exception()):
+            if (future := self.verdicts.get(key)) is None or _has_failed(future):
                 future = self._threads.submit(_ask, self._local, line)
             self.verdicts.update([(key, future)])
         return future
 
 
+def _has_failed(future: Future[MathVerdict]) -> bool:
+    return future.done() and (future.exception() is not None or future.result().has_crashed)
+
+
 def _ask(local: threading.local, line: bytes) -> MathVerdict:
-    if "worker" not in vars(local) or local.worker.process.poll() is not None:
-        local.worker = _Worker()
-    if reply := local.worker.ask(line):
-        return MathVerdict(*reply)
-    del local.worker
-    return MathVerdict(gave_up=True)
+    """Only the limits of time and memory make an answer wrong. A worker that dies otherwise is replaced."""
+    for _ in range(_TRIES):
+        if "worker" not in vars(local) or local.worker.process.poll() is not None:
+            local.worker = _Worker()
+        reply = local.worker.ask(line)
+        if reply and (fields := json.loads(reply)):
+            return MathVerdict(*fields)
+        worker = vars(local).pop("worker")
+        if reply or worker.process.wait() == -signal.SIGPROF:
+            return MathVerdict(gave_up=True)
+    return MathVerdict(gave_up=True, has_crashed=True)
 
 
 class _Worker:
@@ -108,19 +120,18 @@ class _Worker:
                 process_group=0,  # Ctrl-C is for the caller to handle.
             )
             weakref.finalize(self, _stop, process, os.getpid())
-            if not self._read_line():
+            if not self._read_line() and process.wait() >= 0:  # If a signal ended it, `ask` finds no reply.
                 errors.seek(0)
                 cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise ModelError(f"Math-Verify did not start: {cause or f'exit status {process.wait()}'}")
 
-    def ask(self, line: bytes) -> list[object] | None:
+    def ask(self, line: bytes) -> bytes:
         assert self.process.stdin
         unsent = memoryview(line)
         with suppress(BrokenPipeError):
             while unsent:
                 unsent = unsent[self.process.stdin.write(unsent) :]
-        reply: list[object] | None = json.loads(self._read_line() or "null")
-        return reply
+        return self._read_line()
 
     def _read_line(self) -> bytes:
         """It is empty if the process has ended. Only one line is ever on its way."""

@@ -1,51 +1,54 @@
 """Marks final answers against their golds, and groups those that are equal."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import product
 
-import numpy as np
-
-from sidebranch.planning.request import Floats
-from sidebranch.rewards.call import CallNotice
-from sidebranch.rewards.maths.checker import MOST_BYTES, SECONDS, Checker
+from sidebranch.rewards.maths.checker import MOST_BYTES, SECONDS, Checker, Pair
+from sidebranch.rewards.results import COUNT, UNCHECKED, Notice
 from sidebranch.text.maths import stated_answer, stated_gold
 
 _ZERO = stated_answer("0")
 
 
-@dataclass(frozen=True)
-class Marks:
-    scores: Floats  # [answers]; NaN where no gold can be parsed
-    unchecked: int  # This many ran out of time or memory.
-
-    @property
-    def notices(self) -> list[str]:
-        return [describe_unchecked(self.unchecked, len(self.scores))] if self.unchecked else []
+GAVE_UP = Notice(
+    UNCHECKED, f"{COUNT} answers took over {SECONDS} seconds or {MOST_BYTES >> 30} GiB to check, and count as wrong"
+)
 
 
-def describe_unchecked(count: int, total: int) -> CallNotice:
-    limits = f"over {SECONDS} seconds or {MOST_BYTES >> 30} GiB"
-    return CallNotice(f"{count:,} of {total:,} answers took {limits} to check, and count as wrong")
+class Mark(Enum):
+    RIGHT = auto()
+    WRONG = auto()
+    UNCHECKED = auto()  # The check ran out of time or memory.
+    CRASHED = auto()  # Something else ended the check each time that it was tried.
+    NO_GOLD = auto()  # None of the golds can be parsed.
+
+
+def describe_unchecked(count: int, total: int) -> str:
+    return GAVE_UP.describe(count, total)
 
 
 def mark(
-    checker: Checker,
-    golds: Sequence[Sequence[str]],
-    answers: Sequence[str],
-    check_cancelled: Callable[[], None] = lambda: None,
-) -> Marks:
-    """An answer scores 1 if it equals any of its golds."""
-    stated, found = {gold: stated_gold(gold) for gold in set().union(*golds)}, map(stated_answer, answers)
-    rows = [[(stated[gold], answer) for gold in row] for row, answer in zip(golds, found, strict=True)]
+    checker: Checker, pairs: Sequence[tuple[Sequence[str], str]], check_cancelled: Callable[[], None] = lambda: None
+) -> list[Mark]:
+    """Takes each row's golds and its answer, which is right if it equals any of them."""
+    stated = {gold: stated_gold(gold) for gold in set().union(*(golds for golds, _ in pairs))}
+    rows = [list(product(map(stated.__getitem__, golds), [stated_answer(answer)])) for golds, answer in pairs]
     verdicts = checker.compare((pair for row in rows for pair in row), check_cancelled)
     # Where a check gave up, the gold may be at fault.
     alone = checker.compare(((gold, "") for (gold, _), each in verdicts.items() if each.gave_up), check_cancelled)
-    scores, unchecked = np.zeros(len(rows), np.float32), 0
-    for index, row in enumerate(rows):
+
+    def mark_row(row: list[Pair]) -> Mark:
         parsed = [verdicts[pair] for pair in row if alone.get((pair[0], ""), verdicts[pair]).gold is not None]
-        scores[index] = any(each.is_equal for each in parsed) if parsed else np.nan
-        unchecked += not scores[index] and any(each.gave_up for each in parsed)
-    return Marks(scores, int(unchecked))
+        if any(each.is_equal for each in parsed):
+            return Mark.RIGHT
+        if any(verdicts[pair].has_crashed for pair in row):
+            return Mark.CRASHED
+        if not parsed:
+            return Mark.NO_GOLD
+        return Mark.UNCHECKED if any(each.gave_up for each in parsed) else Mark.WRONG
+
+    return list(map(mark_row, rows))
 
 
 def group_answers(checker: Checker, answers: Sequence[str]) -> tuple[list[str | None], int]:

@@ -2,21 +2,21 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import ResponseError, located
-from sidebranch.rewards.call import Call, Evaluation
-from sidebranch.rewards.columns import column_lists
+from sidebranch.errors import Fault, RowError, located
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.columns import all_texts
 from sidebranch.rewards.maths.checker import Checker
-from sidebranch.rewards.maths.marking import mark
+from sidebranch.rewards.maths.marking import GAVE_UP, Mark, mark
+from sidebranch.rewards.results import UNCHECKED, UNSCORED, Result
 from sidebranch.rewards.rules import AnswerReward
 from sidebranch.rewards.setup import Setup
+from sidebranch.rows import Rows, each, together
 from sidebranch.runtime.job import Job
 
 
 class MathReward(AnswerReward):
-    traits = replace(AnswerReward.traits, abstains=True)
+    traits = replace(AnswerReward.traits, counts=(UNSCORED, UNCHECKED))
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)
@@ -29,14 +29,17 @@ class MathReward(AnswerReward):
     def release(self, *, weights: bool = False) -> None:
         self._checker.release()
 
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         [name] = self.columns
-        golds = [list(map(self._gold, cell)) for cell in column_lists(chunk.columns, name)]
-        marks = mark(self._checker, golds, list(map(self._answer, self._texts(chunk))), job.check_cancelled)
-        faults = [
-            ResponseError(index, f"its column {name!r} cannot be parsed as mathematics: {golds[index][0]!r:.80}")
-            for index in np.flatnonzero(np.isnan(marks.scores)).tolist()
-        ]
-        if faults and not chunk.allows_gaps:
-            raise ResponseError.of(faults)
-        return Evaluation(marks.scores, notices=marks.notices)
+        golds = each(lambda cell: list(map(self._gold, all_texts(cell, name))), chunk.columns[name])
+        pairs = chunk.screen(each(lambda gold, text: (gold, self._answer(text)), golds, self._texts(chunk)))
+        marks = together(lambda rows: mark(self._checker, rows, job.check_cancelled), pairs)
+        return each(self._result, marks, golds)
+
+    def _result(self, found: Mark, golds: list[str]) -> Result | RowError:
+        if found is Mark.CRASHED:
+            return RowError("the process that checks it was killed every time, as when the machine is out of memory")
+        if found is Mark.NO_GOLD:
+            cause = f"its column {self.columns[0]!r} cannot be parsed as mathematics: {golds[0]!r:.80}"
+            return RowError(cause, Fault.DATA)
+        return Result(float(found is Mark.RIGHT), notices=(GAVE_UP,) if found is Mark.UNCHECKED else ())

@@ -3,11 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.planning.request import Floats
+
+if TYPE_CHECKING:  # A server's client assigns blame too, and has no torch.
+    from sidebranch.checkpoints.checkpoint import Checkpoint
 
 _STORED = "mean_contributions.json"
 
@@ -18,7 +21,7 @@ def save_means(means: Mapping[str, float], folder: Path) -> None:
     (folder / _STORED).write_text(json.dumps(means, indent=1) + "\n")
 
 
-def read_means(checkpoint: Checkpoint, names: Sequence[str]) -> list[float] | None:
+def read_means(checkpoint: "Checkpoint", names: Sequence[str]) -> list[float] | None:
     """A contribution depends on the other branches, so the stored means hold only for the set that was trained."""
     with checkpoint.reading(_STORED):
         stored = checkpoint.read_json(_STORED) or {}

@@ -4,6 +4,7 @@ import math
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 from sidebranch.checkpoints.head_layouts import is_language_model
 from sidebranch.checkpoints.tensors import LM_HEAD
@@ -12,11 +13,13 @@ from sidebranch.errors import InputError
 from sidebranch.models.hosted.architecture import HostedArchitecture
 from sidebranch.models.hosted.recurrent import RECURRENT_LAYER_TYPES
 from sidebranch.planning.request import Generation, Ints, common_prefix
+from sidebranch.rewards.judging.verdicts import closing_of
 from sidebranch.rewards.sampling import read_sampling_params
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.branches import read_branches, read_layout
 from sidebranch.rewards.structural.writer import BranchWriter
 from sidebranch.rewards.token_budget import reserving, turn_length
+from sidebranch.rows import Rows, each
 from sidebranch.runtime.loading import DecoderCheckpoint
 from sidebranch.text.chats import Chat, Exchange
 from sidebranch.text.encoding import Encoded
@@ -44,29 +47,33 @@ class BranchReader:
         texts = len(branches) * math.ceil(sampling_params.max_new_tokens * max(read / written, 1))
         turns = self._turns(dict.fromkeys(self.names, "a"))
         layout = max(turn_length(encoder.template, turn, is_prompt=bool(questions)) for turn in turns)
+        if questions:
+            layout += len(encoder.template.pieces.token_starts(closing_of(encoder.template)))
         self.encoder = reserving(encoder, layout + texts + reply_length, recipe, setup.model)
 
-    def fit(self, exchanges: Sequence[Exchange], known: Pieces | None = None) -> list[Encoded]:
+    def fit(self, exchanges: Sequence[Exchange], known: Pieces | None = None) -> Rows[Encoded]:
         """Fits each exchange to both models, and encodes it for the reward model. `known` gains the prompts' pieces."""
-        fitted = self.writer.encoder.encode(exchanges, known if self._shares_tokenizer else None)
-        encoded = self.encoder.encode([sequence.exchange for sequence in fitted], known)
-        return [
-            replace(last, is_cut=first.is_cut or last.is_cut, notices=first.notices + last.notices)
-            for first, last in zip(fitted, encoded, strict=True)
-        ]
 
-    def generations(self, exchanges: Sequence[Exchange], model: int) -> list[list[Generation]]:
+        def merge(first: Encoded, last: Encoded) -> Encoded:
+            return replace(last, is_cut=first.is_cut or last.is_cut, notices=first.notices + last.notices)
+
+        fitted = self.writer.encoder.encode_rows(exchanges, known if self._shares_tokenizer else None)
+        return each(merge, fitted, self.encoder.encode_rows(each(attrgetter("exchange"), fitted), known))
+
+    def generations(self, exchanges: Rows[Exchange], model: int) -> Rows[list[Generation]]:
         """Lists each exchange's branches. A hybrid model is also told where later sequences will leave them."""
         groups = self.writer.requests(exchanges, model)
         if self.writer.model.checkpoint.text_config.model_type not in RECURRENT_LAYER_TYPES:
             return groups
-        for chat, group in zip(self.writer.encoder.encode(exchanges), groups, strict=True):
+
+        def with_forks(group: list[Generation], chat: Encoded) -> list[Generation]:
             forks = [chat.prompt_length]
             if self._shares_tokenizer:
                 [scored, *_], _ = self.read(chat.exchange, ["a"] * len(self.names), [()])
                 forks.append(max(common_prefix(scored, branch.tokens) for branch in group))
-            group[:] = [replace(branch, later_forks=forks) for branch in group]
-        return groups
+            return [replace(branch, later_forks=forks) for branch in group]
+
+        return each(with_forks, groups, self.writer.encoder.encode_rows(exchanges))
 
     def read(
         self, exchange: Exchange, texts: Sequence[str], left_out: Sequence[Collection[str]], known: Pieces | None = None
@@ -87,8 +94,9 @@ class BranchReader:
         named = dict(zip(self.names, texts, strict=True))
         subsets = [{name: text for name, text in named.items() if name not in absent} for absent in left_out]
         chat: Chat = [*exchange.prompt, *exchange.response]
+        closing = closing_of(template) if self._questions else ""
         return [
-            template.render(template.with_user_turn(chat, turn) if turn else chat, is_prompt=bool(self._questions))
+            template.render(template.with_user_turn(chat, turn) if turn else chat, bool(self._questions)) + closing
             for kept in subsets
             for turn in self._turns(kept)
         ]

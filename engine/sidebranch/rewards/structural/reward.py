@@ -3,15 +3,20 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sidebranch.config.keys import MODEL_KEYS, ModelName
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import check_choice, located
-from sidebranch.planning.request import Generated, Ints, Readout, Request
-from sidebranch.rewards.base import Reward
-from sidebranch.rewards.call import Call, Details, Evaluation
+from sidebranch.errors import RowError, check_choice, located
+from sidebranch.planning.request import Floats, Generated, Ints, Readout, Request
+from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.judging.verdicts import check_answers
+from sidebranch.rewards.results import Details, Notice, Result, notices_of
 from sidebranch.rewards.sampling import SAMPLING_KEYS, merge_sampling
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.blame import Blame, assign_blame, read_means
@@ -19,10 +24,10 @@ from sidebranch.rewards.structural.branches import adapter_folders, merge_branch
 from sidebranch.rewards.structural.reader import BranchReader
 from sidebranch.rewards.structural.scorers import HeadScorer, JudgeScorer, StructuralScorer
 from sidebranch.rewards.traits import Traits
+from sidebranch.rows import Rows, all_good, each
 from sidebranch.runtime.job import Job
-from sidebranch.text.encoding import find_notices, find_truncation
+from sidebranch.text.encoding import Encoded
 from sidebranch.text.tokenizing import Pieces
-from sidebranch.text.truncation import Truncation
 
 _SCORERS: dict[str, Callable[[Recipe, Setup], StructuralScorer]] = {"head": HeadScorer, "judge": JudgeScorer}
 _UNTRAINED = (
@@ -31,15 +36,16 @@ _UNTRAINED = (
 )
 
 
-class StructuralReward(Reward):
+class StructuralReward(Evaluator):
     keys = {
         **MODEL_KEYS,
         **SAMPLING_KEYS,
         **{"generator": ModelName, "generator_revision": str, "knowledge": Path, "trained": bool},
         **{"branches": list, "branch": dict, "layout": dict, "reader": str, "criteria": dict, "choices": dict},
+        "min_mass": float,
     }
     takes_label = True
-    traits = Traits(has_diagnosis=True, writes=True)
+    traits = Traits(has_diagnosis=True, writes=True, counts=MODEL_COUNTS)
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)
@@ -54,6 +60,10 @@ class StructuralReward(Reward):
         self._means = read_means(setup.checkpoint, self._reader.names) if reader == "head" else None
         models = setup.add_decoders(roles, writer.decoding)
         self._generator, self._model = models[0], models[-1]
+        self.limits, self.traits = scorer.limits, replace(self.traits, has_relative=self._means is None)
+        if scorer.choices:
+            self.traits = replace(self.traits, threshold=scorer.choices.midway)
+            check_answers(self, scorer.choices)
         if reader == "head" and not recipe.settings.get("trained"):
             warnings.warn(f"{recipe.source}: {_UNTRAINED}", stacklevel=3)
 
@@ -73,33 +83,39 @@ class StructuralReward(Reward):
                 settings.pop("knowledge", None)
         return settings
 
-    def evaluate_chunk(self, chunk: Call, job: Job) -> Evaluation:
-        reader, writer, count = self._reader, self._reader.writer, len(chunk.exchanges)
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
+        reader, writer, max_length = self._reader, self._reader.writer, self._reader.encoder.max_length
         known: Pieces = {}
         encoded = reader.fit(chunk.exchanges, known)
-        generations = reader.generations([sequence.exchange for sequence in encoded], self._generator)
+        generations = reader.generations(each(attrgetter("exchange"), encoded), self._generator)
         left_out = [(), *((name,) for name in reader.names if chunk.explain)]
         sequences: dict[int, list[Ints]] = {}
         is_shortened: dict[int, bool] = {}
 
         def score(index: int, branches: list[Generated]) -> Sequence[Request]:
-            texts = list(map(writer.text, branches))
-            sequences[index], is_shortened[index] = reader.read(encoded[index].exchange, texts, left_out, known)
-            return self._requests(sequences[index], encoded[index].prompt_length)
+            [chat], texts = all_good([encoded[index]]), list(map(writer.text, branches))
+            sequences[index], is_shortened[index] = reader.read(chat.exchange, texts, left_out, known)
+            return self._requests(sequences[index], chat.prompt_length)
 
-        written, results = job.run_then(generations, score)
-        values, notices = self._scorer.scores([result for group in results for result in group])
+        def result(index: int, chat: Encoded, branches: list[Generated], values: Floats) -> Result:
+            notices = notices_of(chat, max_length)
+            if is_shortened[index]:
+                notices += (Notice.truncated(max_length, "responses' branch texts"),)
+            if not chunk.explain:
+                return Result(float(values[0]), notices=notices)
+            parts = dict(zip(reader.names, (values[0] - values[1:]).tolist(), strict=True))
+            return Result(float(values[0]), parts, self._describe(branches, sequences[index], blame[index]), notices)
 
-        table, max_length = values.reshape(count, len(left_out)), reader.encoder.max_length
-        shortened = Truncation([at for at in range(count) if is_shortened[at]], max_length, "responses' branch texts")
-        truncations, notices = [find_truncation(encoded, max_length), shortened], [*find_notices(encoded), *notices]
-        if not chunk.explain:
-            return Evaluation(table[:, 0], truncations=truncations, notices=notices)
-        contributions = table[:, :1] - table[:, 1:]  # [responses, branches]
-        blame = assign_blame(reader.names, contributions, self._means, chunk.groups())
-        details = [self._describe(written[index], sequences[index], blame[index]) for index in range(count)]
-        parts = dict(zip(reader.names, contributions.T, strict=True))
-        return Evaluation(table[:, 0], parts, details, truncations, notices)
+        written, outputs = job.run_then(generations, score, chunk.screen)
+        scores = each(self._scorer.scores, outputs)  # Each is [1 + branches] in an explanation, and otherwise [1].
+        blame = self._assign_blame(chunk, scores) if chunk.explain else {}
+        return each(result, range(len(chunk)), encoded, written, scores)
+
+    def _assign_blame(self, chunk: Call, scores: Rows[Floats]) -> dict[int, Blame]:
+        scored = {index: values for index, values in enumerate(scores) if not isinstance(values, RowError)}
+        contributions = np.array([values[0] - values[1:] for values in scored.values()])  # [responses, branches]
+        groups = chunk.select(list(scored)).groups()
+        return dict(zip(scored, assign_blame(self._reader.names, contributions, self._means, groups), strict=True))
 
     def _requests(self, sequences: Sequence[Ints], prompt_length: int) -> list[Request]:
         return [request for ids in sequences for request in self._scorer.requests(ids, prompt_length, self._model)]

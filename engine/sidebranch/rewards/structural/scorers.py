@@ -9,12 +9,14 @@ from sidebranch.checkpoints.head_layouts import find_head
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import located
 from sidebranch.planning.request import Floats, Ints, Readout, Request
+from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.judging import criteria
 from sidebranch.rewards.judging.choices import YES_OR_NO, Choices
-from sidebranch.rewards.judging.judge import request
-from sidebranch.rewards.judging.model import NO_THINKING, open_block_notices
+from sidebranch.rewards.judging.judge import limits, request
+from sidebranch.rewards.judging.model import NO_THINKING
 from sidebranch.rewards.scalar import head_position
 from sidebranch.rewards.setup import Setup
+from sidebranch.rows import first_error
 from sidebranch.runtime.loading import Role
 
 _CRITERION = criteria.Criterion("helpful", "The response is correct and helpful.")
@@ -25,22 +27,26 @@ class StructuralScorer(Protocol):
     questions: Sequence[str]  # Each follows the branch texts in a sequence. A head has none.
     names: Sequence[str]  # An explanation calls those sequences so.
     reply_length: int
+    choices: Choices | None
+    limits: Interval
 
     def role(self, also_generates: bool) -> Role: ...
 
     def requests(self, ids: Ints, prompt_length: int, model: int) -> list[Request]: ...
 
-    def scores(self, results: Sequence[Floats]) -> tuple[Floats, list[str]]:
-        """Returns a score for each set of branch texts, and any warnings."""
+    def scores(self, results: Sequence[Floats]) -> Floats:
+        """Takes one response's results, and returns a score for each set of branch texts."""
 
 
 class HeadScorer:
     questions: Sequence[str] = ()
     names: Sequence[str] = ("reward",)
     reply_length = 0
+    choices: Choices | None = None
+    limits = Interval()
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
-        for key in sorted(recipe.settings.keys() & {"criteria", "choices"}):
+        for key in sorted(recipe.settings.keys() & {"criteria", "choices", "min_mass"}):
             raise recipe.error(f'{key} is for a judge; set reader = "judge" too')
         self._setup = setup
 
@@ -51,8 +57,8 @@ class HeadScorer:
     def requests(self, ids: Ints, prompt_length: int, model: int) -> list[Request]:
         return [Request(ids, Readout.HEAD, [head_position(ids, self._head.pad_id)], prompt_length, model=model)]
 
-    def scores(self, results: Sequence[Floats]) -> tuple[Floats, list[str]]:
-        return np.array(results, np.float32).ravel(), []
+    def scores(self, results: Sequence[Floats]) -> Floats:
+        return np.array(results, np.float32).ravel()
 
 
 class JudgeScorer:
@@ -62,13 +68,16 @@ class JudgeScorer:
         settings, self._model = recipe.settings, setup.model
         template = setup.chat_encoder(setup.model).template
         with located(recipe.source):
-            self._choices = Choices(settings.get("choices", YES_OR_NO), template.pieces)
-            self._notices = open_block_notices([template])
+            self._choices = Choices(
+                settings.get("choices", YES_OR_NO), template.pieces, settings.get("min_mass"), _REMEDY
+            )
             self._rubric = criteria.read_criteria(settings["criteria"]) if "criteria" in settings else [_CRITERION]
             criteria.check_rubric(self._rubric)
         self.questions: Sequence[str] = [f"Criterion: {each.text}\n{request(self._choices)}" for each in self._rubric]
         self.names: Sequence[str] = ["reward", *(f"reward.{each.name}" for each in self._rubric[1:])]
         self.reply_length = self._choices.longest
+        self.choices: Choices | None = self._choices
+        self.limits = limits(self._rubric, self._choices)
 
     def role(self, also_generates: bool) -> Role:
         return Role(self._model, {Readout.LOG_PROB})
@@ -76,8 +85,10 @@ class JudgeScorer:
     def requests(self, ids: Ints, prompt_length: int, model: int) -> list[Request]:
         return self._choices.requests(ids, prompt_length, model)
 
-    def scores(self, results: Sequence[Floats]) -> tuple[Floats, list[str]]:
+    def scores(self, results: Sequence[Floats]) -> Floats:
         verdicts = self._choices.verdicts(results)
-        table = np.array([verdict.value for verdict in verdicts]).reshape(-1, len(self._rubric))
-        notices = self._notices + self._choices.notices(verdicts, _REMEDY)
-        return criteria.terms(self._rubric, table).sum(1).astype(np.float32), notices
+        if error := first_error(verdicts):
+            raise error
+        table = np.array(verdicts).reshape(-1, len(self._rubric))
+        scores: Floats = criteria.terms(self._rubric, table).sum(1).astype(np.float32)
+        return scores

@@ -7,12 +7,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from sidebranch.checkpoints.adapters import Adapter
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import InputError, ModelError, blaming
+from sidebranch.errors import InputError, ModelError
 from sidebranch.planning.request import Generated, Generation, Ints, Readout
 from sidebranch.rewards.sampling import SamplingParams
 from sidebranch.rewards.structural.branches import SideBranch, read_layout
 from sidebranch.rewards.structural.knowledge import Knowledge
 from sidebranch.rewards.token_budget import encode_open, reserving, turn_length
+from sidebranch.rows import Rows, each
 from sidebranch.runtime.backbones import read_adapter_for
 from sidebranch.runtime.loading import DecoderCheckpoint, Role
 from sidebranch.text.chats import Chat, Exchange
@@ -59,16 +60,17 @@ class BranchWriter:
             for branch in self.branches
         ]
 
-    def requests(self, exchanges: Sequence[Exchange], model: int = 0) -> list[list[Generation]]:
-        rendered = []
-        for index, exchange in enumerate(exchanges):
+    def requests(self, exchanges: Rows[Exchange], model: int = 0) -> Rows[list[Generation]]:
+        def render(exchange: Exchange) -> list[str]:
             template = self._template.with_variables(exchange.variables)
-            with blaming(index):
-                rendered.append([template.render(chat, is_prompt=True) for chat in self.chats(exchange)])
-        return [
-            [self._request(ids, number, model) for ids, number in zip(group, self._numbers, strict=True)]
-            for group in encode_open(self.encoder, rendered, self.sampling_params.max_new_tokens)
-        ]
+            return [template.render(chat, is_prompt=True) for chat in self.chats(exchange)]
+
+        def generations(group: list[Ints]) -> list[Generation]:
+            return [self._request(ids, number, model) for ids, number in zip(group, self._numbers, strict=True)]
+
+        return each(
+            generations, encode_open(self.encoder, each(render, exchanges), self.sampling_params.max_new_tokens)
+        )
 
     def text(self, result: Generated) -> str:
         return self._template.pieces.decode(result.text_tokens).strip()

@@ -1,0 +1,219 @@
+"""The public reward: it makes a user's arguments into a call, and the results into arrays, warnings and errors."""
+
+import gc
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from typing import Any
+from weakref import WeakSet
+
+from sidebranch.api.trl import joining_ranks, log_metrics
+from sidebranch.data.ranking import ranking
+from sidebranch.errors import InputError, ModelError
+from sidebranch.planning.request import Floats
+from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.call import Call, OnError, evaluation_of, make_call
+from sidebranch.rewards.columns import Columns
+from sidebranch.rewards.given import TRL_KEYWORDS
+from sidebranch.rewards.results import TRUNCATED, Evaluation, Explanation, WarningFilter
+from sidebranch.rewards.traits import RewardInfo, Traits
+from sidebranch.runtime.engine import Engine
+from sidebranch.runtime.job import Job
+from sidebranch.runtime.stats import Progress, Stats
+from sidebranch.text.chats import Turns, is_one
+from sidebranch.text.truncation import Truncation
+
+_NAMED = WeakSet["Reward"]()  # These have taken their names.
+_NAMING = threading.RLock()
+
+
+class TruncationWarning(UserWarning):
+    """Some texts were cut to fit `max_length`. `indices` says which responses of the call."""
+
+    def __init__(self, message: str, indices: Sequence[int]) -> None:
+        super().__init__(message, indices)
+        self.indices = indices
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+@dataclass(frozen=True)
+class Ranked:
+    index: int  # in the responses that were given
+    score: float
+
+
+class Reward:
+    """Scores responses. `sidebranch.load` makes one, and it may be called from several threads.
+
+    The public interface is `score`, `rank`, `explain`, the call that TRL makes, `columns`, `stats`, `clear_cache` and
+    `release`. The commands and the server also use `evaluate`, `describe`, `traits`, `paths` and `engine`, which may
+    change.
+    """
+
+    def __init__(
+        self, build: partial[Evaluator], files_digest: str, columns: tuple[str, ...], name: str | None = None
+    ) -> None:
+        """These arguments are all that a pickle holds. The evaluator is built at its first use."""
+        self.columns, self._build, self._files_digest, self._name = columns, build, files_digest, name
+        self._evaluator: Evaluator | None = None
+        self._loading, self._warnings = threading.Lock(), WarningFilter()
+
+    @classmethod
+    def of(cls, build: partial[Evaluator]) -> "Reward":
+        reward = cls(build, (evaluator := build()).files_digest, evaluator.columns)
+        reward._evaluator = evaluator
+        if evaluator.given_name:
+            reward.__name__ = evaluator.given_name
+        return reward
+
+    def __reduce__(self) -> tuple[Callable[..., "Reward"], tuple[Any, ...]]:
+        return Reward, (self._build, self._files_digest, self.columns, self.__name__)
+
+    def score(
+        self,
+        prompts: Turns | Iterable[Turns],
+        responses: Iterable[Turns],
+        *,
+        columns: Columns | None = None,
+        progress: Progress | None = None,
+    ) -> Floats:
+        """Returns one score for each response, in order. `prompts` is one prompt for all of them, or one for each."""
+        call = make_call(self.columns, prompts, responses, columns, traits=self.traits)
+        return self.evaluate_and_warn(call, progress).scores
+
+    def rank(self, prompt: Turns, responses: Iterable[Turns], *, columns: Columns | None = None) -> list[Ranked]:
+        """Returns the responses' indices and scores, best first. Ties keep their order."""
+        if not is_one(prompt):
+            raise InputError("rank takes one prompt: a string or a list of role/content messages")
+        call = make_call(self.columns, prompt, responses, columns, traits=self.traits)
+        scores = self.evaluate_and_warn(call).scores.tolist()
+        return [Ranked(index, scores[index]) for index in ranking(scores)]
+
+    def explain(
+        self,
+        prompts: Turns | Iterable[Turns],
+        responses: Iterable[Turns],
+        *,
+        columns: Columns | None = None,
+        progress: Progress | None = None,
+    ) -> list[Explanation]:
+        """Scores as `score` does, and adds each score's parts, its generated texts, and the tokens behind it."""
+        call = make_call(self.columns, prompts, responses, columns, explain=True, traits=self.traits)
+        return list(map(self.evaluate_and_warn(call, progress).explanation, range(len(call))))
+
+    def __call__(self, prompts: Iterable[Turns], completions: Iterable[Turns], **others: Any) -> list[float | None]:
+        """Scores as TRL asks a reward function to. The other keywords hold the dataset's columns.
+
+        No row ends the call. One whose data is at fault gets None, which TRL skips, and any other gets the floor.
+        """
+        traits = self.traits
+        columns = {name: value for name, value in others.items() if traits.takes_given or name not in TRL_KEYWORDS}
+        with joining_ranks(self, traits, others) as ranks:
+            call = make_call(self.columns, prompts, completions, columns, traits=traits, on_error=OnError.FLOOR_OR_NONE)
+            evaluation = self.evaluate_and_warn(replace(call, ranks=ranks))
+        if log := others.get("log_metric"):
+            log_metrics(log, self.__name__, evaluation, traits)
+        return [None if score != score else score for score in evaluation.scores.tolist()]
+
+    @property
+    def stats(self) -> Stats:
+        """A snapshot of the totals so far."""
+        return self._evaluator.engine.stats if self._evaluator else Stats()
+
+    def clear_cache(self) -> None:
+        """Forgets the cached prefixes and embeddings."""
+        if self._evaluator:
+            self._evaluator.clear_cache()
+
+    def release(self, *, weights: bool = False) -> None:
+        """Clears the cache, and frees the KV pool and the CUDA graphs until the next call.
+
+        With `weights`, a GPU's weights wait on the host until then too.
+        """
+        if self._evaluator:
+            self._evaluator.release(weights=weights)
+
+    @property
+    def __name__(self) -> str:
+        """Trainers label their logs with it, so a name that a different reward has taken gets a number."""
+        with _NAMING:
+            if self._name is None:
+                base = self.evaluator.name
+                if self._is_taken(base):
+                    gc.collect()  # Every rank must find the same names, whenever its collector last ran.
+                names = (f"{base}-{number}" if number > 1 else base for number in count(1))
+                self.__name__ = next(name for name in names if not self._is_taken(name))
+            return str(self._name)
+
+    @__name__.setter
+    def __name__(self, name: str) -> None:
+        with _NAMING:
+            self._name = name
+            _NAMED.add(self)
+
+    def _is_taken(self, name: str) -> bool:
+        source = self._files_digest, repr(self._build.args)
+        rivals = (other for other in _NAMED if other._name == name)
+        return any((other._files_digest, repr(other._build.args)) != source for other in rivals)
+
+    @property
+    def evaluator(self) -> Evaluator:
+        if self._evaluator is None:
+            with self._loading:
+                self._evaluator = self._evaluator or self._build_again()
+        return self._evaluator
+
+    def _build_again(self) -> Evaluator:
+        if (evaluator := self._build()).files_digest != self._files_digest:
+            cause = "is no longer the reward that was pickled, since its files have changed or its server runs another"
+            raise ModelError(f"{evaluator.source}: {cause}; load it again if you want the new one")
+        return evaluator
+
+    def loaded(self) -> "Reward":
+        """Loads the models of an unpickled reward now, and not at its first call."""
+        _ = self.evaluator
+        return self
+
+    @property
+    def traits(self) -> Traits:
+        return self.evaluator.traits
+
+    @property
+    def engine(self) -> Engine:
+        return self.evaluator.engine
+
+    @property
+    def paths(self) -> list[str]:
+        return self.evaluator.paths
+
+    def describe(self) -> RewardInfo:
+        evaluator = self.evaluator
+        name = evaluator.given_name or evaluator.name
+        return RewardInfo(**vars(self.traits), name=name, columns=self.columns, fingerprint=evaluator.fingerprint())
+
+    def evaluate(self, call: Call, job: Job) -> Evaluation:
+        """Scores a call of any size. Any warnings are in the result."""
+        return evaluation_of(call, self.evaluator.evaluate(call, job), self.traits)
+
+    def evaluate_and_warn(self, call: Call, progress: Progress | None = None) -> Evaluation:
+        """Scores a call for a user's program. This is the public edge, where notices become warnings."""
+        with Job(self.engine, progress) as job:
+            evaluation = self.evaluate(call, job)
+        for text in self._warnings.new(evaluation, call.on_error.is_training):
+            notice = evaluation.warnings.get(text)
+            is_cut = notice and notice.name == TRUNCATED
+            warning = TruncationWarning(text, evaluation.notices[notice]) if notice and is_cut else UserWarning(text)
+            # `warnings.warn` would show the same count only once in a whole training run.
+            warnings.warn_explicit(warning, type(warning), filename="sidebranch", lineno=0)
+        return evaluation
+
+
+def warn_of_truncation(truncation: Truncation, total: int) -> None:
+    if truncation.indices:
+        warning = TruncationWarning(truncation.describe(total), truncation.indices)
+        warnings.warn_explicit(warning, TruncationWarning, filename="sidebranch", lineno=0)

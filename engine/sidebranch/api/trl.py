@@ -1,0 +1,66 @@
+"""What a reward does for TRL's trainers beside scoring: it fills their logs, and keeps their ranks in step."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from sidebranch.errors import InputError, ModelError, one_line
+from sidebranch.rewards.results import Evaluation
+from sidebranch.rewards.traits import Traits
+
+
+def log_metrics(log: Callable[[str, float], None], name: str, evaluation: Evaluation, traits: Traits) -> None:
+    for part, mean in evaluation.part_means.items():
+        log(f"rewards/{name}/{'part/' if part in traits.counts else ''}{part}", mean)
+    for count, share in evaluation.shares(traits.counts).items():
+        log(f"rewards/{name}/{count}", share)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    kind: type[Exception]
+    message: str
+
+
+class _Ranks:
+    """A rank that fails sends that in place of its next value, so every rank raises, and none is left waiting."""
+
+    def __init__(self, distributed: Any) -> None:
+        self._distributed, self.rank = distributed, int(distributed.get_rank())
+        self.has_failed = False
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * self._distributed.get_world_size()
+        self._distributed.all_gather_object(values, value)
+        for rank, found in enumerate(values):
+            if isinstance(found, _Failure) and not isinstance(value, _Failure):
+                self.has_failed = True
+                raise found.kind(f"on rank {rank}: {found.message}")
+        return values
+
+
+@contextmanager
+def joining_ranks(reward: object, traits: Traits, keywords: Mapping[str, Any]) -> Iterator[_Ranks | None]:
+    """Yields the ranks if a synchronous trainer makes this call on each of several. Only such a one passes its state.
+
+    A user's function that wraps the reward may call it on only some ranks. So unless groups need gathering, the ranks
+    join only where the trainer holds the reward itself.
+    """
+    distributed: Any = sys.modules.get("torch.distributed")
+    is_distributed = distributed and distributed.is_available() and distributed.is_initialized()
+    trainer = getattr(keywords.get("log_metric"), "__self__", None)
+    is_direct = any(function is reward for function in getattr(trainer, "reward_funcs", ()))
+    if not (is_distributed and "trainer_state" in keywords and (is_direct or traits.spans_ranks)):
+        yield None
+        return
+    ranks = _Ranks(distributed)
+    try:
+        yield ranks
+    except Exception as error:
+        if not ranks.has_failed:
+            kind = next((each for each in (ModelError, InputError) if isinstance(error, each)), RuntimeError)
+            ranks.gather(_Failure(kind, one_line(error)))
+        raise
+    ranks.gather(None)

@@ -1,0 +1,85 @@
+"""Calls a user's function so that whatever it does, even exiting or hanging, affects only that call."""
+
+import asyncio
+import inspect
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar
+
+from sidebranch.runtime.job import Job
+
+_Value = TypeVar("_Value")
+_PAUSE_SECONDS = 0.2  # A waiting thread looks this often whether its call has been abandoned.
+
+
+class FunctionRaisedError(Exception):
+    """The user's code raised this error's `__cause__`, which need not be an `Exception`."""
+
+
+def call_guarded(function: Callable[[], Any], finish: Callable[[Any], _Value], job: Job) -> _Value:
+    """Calls `function`, awaits what it returns if need be, and passes that to `finish`, which may run user code too."""
+    returned = _run(function, job)
+    if inspect.iscoroutine(returned):
+        returned = _result(asyncio.run_coroutine_threadsafe(_awaited(returned), _event_loop(os.getpid())), job)
+    return finish(returned) if isinstance(returned, list) else _run(lambda: finish(returned), job)
+
+
+def _run(function: Callable[[], _Value], job: Job) -> _Value:
+    """A server's request gets a daemon thread, which it can abandon. Any other caller's own thread is used."""
+    future = Future[_Value]()
+    future.set_running_or_notify_cancel()  # A thread cannot be stopped, so its future cannot be cancelled either.
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                raise  # It may be the user's Ctrl-C.
+            future.set_exception(_wrapped(error))
+
+    if job.is_callers_thread:
+        run()
+    else:
+        threading.Thread(target=run, name="sidebranch-function", daemon=True).start()
+    return _result(future, job)
+
+
+async def _awaited(coroutine: Coroutine[Any, Any, _Value]) -> _Value:
+    try:
+        return await coroutine
+    except BaseException as error:
+        raise _wrapped(error) from error
+
+
+def _wrapped(error: BaseException) -> FunctionRaisedError:
+    wrapper = FunctionRaisedError()
+    wrapper.__cause__ = error
+    return wrapper
+
+
+def _result(future: Future[_Value], job: Job) -> _Value:
+    try:
+        while not future.done():
+            job.check_cancelled()
+            wait([future], _PAUSE_SECONDS)
+    finally:
+        future.cancel()
+    return future.result()
+
+
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One loop serves every call in a process, as in TRL, since a function's clients are bound to their loop."""
+    loop = asyncio.new_event_loop()
+
+    def run_for_ever() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # asyncio lets these out of any task, and stops the loop.
+                loop.run_forever()
+
+    threading.Thread(target=run_for_ever, name="sidebranch-function", daemon=True).start()
+    return loop

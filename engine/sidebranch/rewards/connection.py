@@ -1,0 +1,83 @@
+"""Sends requests to `sidebranch serve`, waits out a full queue or a restart, and turns a refusal into its error."""
+
+import os
+import random
+import time
+from functools import partial
+from typing import Any
+
+import urllib3
+from urllib3.exceptions import HTTPError, LocationParseError
+
+from sidebranch.errors import InputError, ModelError, ResponseError, ResponseModelError, one_line
+
+_KEY_VARIABLE = "SIDEBRANCH_API_KEY"
+_CONNECT_SECONDS = 10
+_CONNECTIONS = 64  # This many are kept open, for callers on many threads.
+# Scoring changes nothing, so any request may be repeated. The pauses add up to about a minute: time for a restart.
+_RETRIES = urllib3.Retry(
+    total=10,
+    read=2,
+    redirect=False,
+    allowed_methods=None,
+    status_forcelist=(502, 503, 504),
+    respect_retry_after_header=False,
+    backoff_factor=0.25,
+    backoff_max=10,
+    raise_on_status=False,
+)
+_JITTER = random.SystemRandom()  # This leaves a trainer's seeded state alone.
+FIRST_RETRIES = _RETRIES.new(total=3)  # A wrong address should fail soon.
+
+
+def read_api_key(given: str | None) -> str | None:
+    """An empty key is more likely an unset shell variable than a wish for none."""
+    key = os.environ.get(_KEY_VARIABLE) if given is None else given
+    if key is not None and not (isinstance(key, str) and key.strip() and key.isascii() and key.strip().isprintable()):
+        raise InputError(f"{_KEY_VARIABLE if given is None else 'api_key'} must be printable ASCII, and not empty")
+    return key and key.strip()
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        try:
+            parts = urllib3.util.parse_url(url.strip())
+        except LocationParseError:
+            parts = urllib3.util.Url()
+        if not parts.host or parts.auth or parts.query or parts.fragment:
+            raise InputError("a server's URL must look like http://HOST:PORT; give any key as api_key")
+        self.url = parts.url.rstrip("/").removesuffix("/v1/score").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        )
+        self._seconds = timeout
+        self._pools: dict[int, urllib3.PoolManager] = {}  # Each process has one, or a fork would mix replies.
+
+    def ask(self, route: str, body: bytes | None = None, retries: urllib3.Retry = _RETRIES) -> Any:
+        if (process := os.getpid()) not in self._pools:
+            timeout = urllib3.Timeout(connect=min(_CONNECT_SECONDS, self._seconds), read=self._seconds)
+            self._pools[process] = urllib3.PoolManager(maxsize=_CONNECTIONS, headers=self._headers, timeout=timeout)
+        try:
+            method = "POST" if body else "GET"
+            send = partial(
+                self._pools[process].request, method, self.url + route, body, retries=retries, redirect=False
+            )
+            deadline = time.monotonic() + self._seconds
+            while (reply := send()).status == 429 and time.monotonic() < deadline:  # A full queue is no fault.
+                time.sleep((retries.get_retry_after(reply) or 1) * _JITTER.uniform(1, 1.5))
+        except HTTPError as error:
+            raise ModelError(f"{self.url} does not answer: {one_line(getattr(error, 'reason', error))}") from None
+        try:
+            if reply.status == 200:
+                return reply.json()
+            message, index = (reply.json()["error"][name] for name in ("message", "index"))
+        except (ValueError, KeyError, TypeError):
+            raise ModelError(f"{self.url}{route} answers with {reply.status}, and not as sidebranch does") from None
+        if index is not None:
+            raise (ResponseModelError if reply.status == 500 else ResponseError)(
+                index, message.removeprefix(str(ResponseError(index, "")))
+            )
+        is_callers_fault = reply.status in (400, 401, 413)
+        raise (InputError if is_callers_fault else ModelError)(
+            f"{self.url}{route} answers with {reply.status}: {message}"
+        )

@@ -1,0 +1,54 @@
+"""What a trainer gets for a row that cannot be scored: a value by which a policy can gain nothing."""
+
+import math
+import threading
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from sidebranch.rewards.results import Result
+
+LARGEST = float(np.finfo(np.float32).max)
+
+
+class Interval(NamedTuple):
+    low: float = -math.inf
+    high: float = math.inf
+
+    def worst(self, is_penalty: bool) -> float | None:
+        end = self.high if is_penalty else self.low
+        return end if math.isfinite(end) else None
+
+
+class Floor:
+    """Follows a reward's real scores, so as to stay below them. For a penalty, it stays above them instead."""
+
+    def __init__(self, given: float | None = None) -> None:
+        self.given, self._lock = given, threading.Lock()
+        self.seen: Interval | None = None
+
+    def observe(self, scores: Iterable[float]) -> None:
+        if scores := list(scores):
+            with self._lock:
+                self.seen = Interval(min(*scores, *self.seen or scores[:1]), max(*scores, *self.seen or scores[:1]))
+
+    def observe_results(self, results: Iterable[Result]) -> None:
+        self.observe(result.score for result in results if result.error is None)
+
+    def assign(self, results: Collection[Result], is_penalty: bool) -> None:
+        """Gives each row that `is_floor` its value. One that has a value already, as from a server, only gets worse."""
+        rows = [result for result in results if result.is_floor]
+        sign = -1 if is_penalty else 1
+        candidates = [sign * row.score for row in rows if row.limit is None and not math.isnan(row.score)]
+        if self.seen or not candidates:
+            low, high = self.seen or (0.0, 0.0)
+            # A whole range of margin leaves room for the scores of a group whose samples come one at a time.
+            candidates.append((-high if is_penalty else low) - max(high - low, 1, abs(low) / 1024))
+        if self.given is not None:
+            candidates.append(self.given)
+        value = sign * float(np.float32(max(min(candidates), -LARGEST)))
+        for row in rows:
+            if self.given is not None and not is_penalty:
+                row.limit = float(np.float32(self.given))
+            row.score = value if row.limit is None else row.limit

@@ -1,0 +1,217 @@
+"""A reward that `sidebranch serve` runs elsewhere. Nothing here imports torch."""
+
+import json
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sidebranch.config.options import CLIENT_OPTIONS, ClientOptions
+from sidebranch.config.recipe import Recipe
+from sidebranch.data.record import find_key
+from sidebranch.errors import Fault, InputError, ModelError, ResponseError, RowError
+from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.call import Call
+from sidebranch.rewards.connection import FIRST_RETRIES, Connection, read_api_key
+from sidebranch.rewards.given import as_json
+from sidebranch.rewards.results import WARNED, Details, Notice, Result
+from sidebranch.rewards.splitting import split_by_count
+from sidebranch.rewards.structural.blame import assign_blame
+from sidebranch.rewards.traits import Traits
+from sidebranch.rewards.wire import MARKS, RowsRequest, TooManyValuesError, most_marks, parse_body, read_row
+from sidebranch.rows import Rows
+from sidebranch.runtime.job import Job
+from sidebranch.runtime.stats import Stats
+from sidebranch.text.chats import is_one
+
+if TYPE_CHECKING:
+    from sidebranch.rewards.setup import Setup
+
+_MOST_RESPONSES = 256  # in a request, unless a group has more
+
+
+class RemoteReward(Evaluator):
+    """The cache and memory are the server's, so `clear_cache` and `release` do nothing."""
+
+    keys = {"model": str, **{name: declared.type for name, declared in CLIENT_OPTIONS.items()}}
+    reads_failed_rows = True  # The server's reward may be a sum or a comparison, which has a use for them.
+
+    def __init__(self, recipe: Recipe, setup: "Setup | None" = None) -> None:
+        options = ClientOptions(**{name: recipe.settings[name] for name in CLIENT_OPTIONS if name in recipe.settings})
+        self._connection = Connection(recipe.settings["url"], read_api_key(options.api_key), options.timeout)
+        listing = self._connection.ask("/v1/models", retries=FIRST_RETRIES)
+        try:
+            [served] = listing["data"]
+            info = served["reward"]
+            super().__init__(recipe, setup, info["columns"])
+            self.name, self._served = info["name"], str(info["fingerprint"])
+            self.traits = Traits(**{trait.name: info[trait.name] for trait in fields(Traits)})
+            self._max_body, self._max_queue = served["max_body"], served["max_queue"]
+        except (ValueError, KeyError, TypeError):
+            raise ModelError(f"{self._connection.url} is not a sidebranch server of this version") from None
+        self.fingerprint, self.files_digest = lambda: self._served, self._served
+        self._splitting = replace(self.traits, has_relative=False)  # `_compare_within_groups` makes up for that.
+
+    def clear_cache(self) -> None:
+        pass
+
+    def release(self, *, weights: bool = False) -> None:
+        pass
+
+    def find_unusable(self, call: Call) -> dict[int, RowError]:
+        """Only the server knows what its reward makes of a missing value, so an unreadable one is sent as that."""
+        if call.on_error.is_training:
+            return {}
+        needed = (cells for name, cells in call.columns.items() if name not in self.traits.optional_columns)
+        rows = (pair for cells in needed for pair in zip(call.ids, cells, strict=True))
+        return {row: cell for row, cell in rows if isinstance(cell, RowError)}
+
+    def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
+        if chunk.templated:
+            raise InputError("templated text must go to the server that holds the model")
+        chunk, notices = self._without_unsendable(chunk)
+        found: dict[int, Result | RowError] = {}
+        for piece in (
+            split_by_count(chunk, self._splitting, min(self._max_queue, _MOST_RESPONSES)) if len(chunk) else ()
+        ):
+            for sent, body in self._bodies(piece):
+                rows = [body] * len(sent) if isinstance(body, RowError) else self._ask(sent, body, job)
+                found |= zip(sent.ids, sent.screen(rows), strict=True)
+                job.report_progress(len(found) / len(chunk))
+        for result in found.values() if notices else ():
+            if isinstance(result, Result):
+                result.notices += notices
+        results = [found[row] for row in chunk.ids]
+        if chunk.explain and self.traits.has_relative:
+            _compare_within_groups(chunk, results)
+        return results
+
+    def _without_unsendable(self, call: Call) -> tuple[Call, tuple[Notice, ...]]:
+        """A function is offered every column, and a trainer's may hold anything, such as dates or images."""
+        if call.given is None or not self.traits.takes_given:
+            return replace(call, given=None), ()
+        given = call.given.portable(kept={find_key(name, call.given.columns) for name in self.columns})
+        left_out = [name for name in call.given.columns if name not in given.columns]
+        texts = [f"JSON cannot hold the column {name!r}, so the server's function lacks it" for name in left_out]
+        return replace(call, given=given), tuple(Notice(WARNED, text) for text in texts)
+
+    def _ask(self, call: Call, body: bytes, job: Job) -> list[Result]:
+        try:
+            reply = self._connection.ask("/v1/score", body)
+        except ResponseError as error:  # The server knows a row by its place in the request.
+            raise type(error)(call.ids[error.index], error.cause) from None
+        if reply["fingerprint"] != self._served:
+            cause = "now serves a reward with other files or settings; load it again if you want that one's scores"
+            raise ModelError(f"{self._connection.url} {cause}")
+        job.count(Stats(*(reply["usage"][key.name] for key in fields(Stats))))
+        results = []
+        for index, (score, extra) in enumerate(zip(reply["scores"], reply["rows"], strict=True)):
+            parts = {name: _or_nan(values[index]) for name, values in reply["parts"].items()}
+            details = _read_details(reply["explanations"][index], parts) if call.explain else None
+            results.append(result := Result(_or_nan(score), parts, details))
+            if extra:
+                read_row(extra, result)
+        return results
+
+    def _bodies(self, call: Call) -> Iterator[tuple[Call, bytes | RowError]]:
+        """Halves a request until each body is within the server's limits, or it is one row or one group."""
+        body = self._encode(call)
+        if isinstance(body, bytes):
+            yield call, body
+        elif len(pieces := split_by_count(call, self._splitting, (len(call) + 1) // 2)) > 1:
+            for piece in pieces:
+                yield from self._bodies(piece)
+        elif len(call) > self._max_queue:
+            cause = f"it has {len(call):,} responses, but the server's --max-queue is {self._max_queue:,}"
+            yield call, RowError(f"its group must go to the server whole, and {cause}", Fault.SETUP)
+        else:
+            yield self._without_largest(
+                call, f"its group must go to the server whole, and {body}" if len(call) > 1 else body
+            )
+
+    def _without_largest(self, call: Call, cause: str) -> tuple[Call, bytes | RowError]:
+        """Fails the largest responses until the rest fit. If even none does, the prompt or a column is at fault."""
+        responses = call.given.selected(call.given.completions) if call.given else call.exchanges.responses
+        sizes = dict(zip(call.ids, map(_size, responses), strict=True))
+        order, error = sorted(sizes, key=lambda row: -sizes[row]), RowError(cause)
+
+        def without(count: int) -> Call:
+            return replace(call, errors={**dict.fromkeys(order[:count], error), **call.errors})
+
+        count = bisect_left(range(len(call) + 1), True, 1, key=lambda n: isinstance(self._encode(without(n)), bytes))
+        if count > len(call) or isinstance(body := self._encode(without(count)), str):
+            return call, RowError(cause, Fault.DATA)
+        return without(count), body
+
+    def _encode(self, call: Call) -> bytes | str:
+        """Returns a request's body, or else why there can be none. A failed row's response is left out."""
+        if len(call) > self._max_queue:
+            return "it has too many responses"
+        exchanges, given = call.exchanges, call.given
+        columns: dict[str, Any] = {
+            name: [None if isinstance(cell, RowError) else cell for cell in cells]
+            for name, cells in call.columns.items()
+            if name in self.columns
+        }
+        if rows := exchanges.variables:
+            columns["tools"] = [row.get("tools") for row in rows]
+            columns["chat_template_kwargs"] = [{k: v for k, v in row.items() if k != "tools"} for row in rows]
+        prompts: Any = exchanges.prompts
+        responses: Any = exchanges.responses
+        if given:
+            prompts, responses = given.selected(given.prompts), given.selected(given.completions)
+            columns = {name: given.selected(values) for name, values in given.columns.items()}
+        has_one_prompt = len(set(map(id, prompts))) == 1 and is_one(prompts[0])
+        request = {
+            "prompts": prompts[0] if has_one_prompt else prompts,
+            "responses": ["" if row in call.errors else text for row, text in zip(call.ids, responses, strict=True)],
+            "columns": columns,
+            "explain": call.explain,
+            "rows": vars(RowsRequest.of(call)),
+        }
+        try:
+            body = json.dumps(request, default=as_json).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            return f"its messages or columns cannot be sent as JSON: {error}"
+        if len(body) > self._max_body:
+            return f"with its prompt it has {len(body):,} bytes, but the server's --max-body is {self._max_body:,}"
+        if sum(map(body.count, MARKS)) > (limit := most_marks(self._max_body)):
+            try:
+                parse_body(body, limit)
+            except TooManyValuesError as error:
+                return str(error)
+        return body
+
+
+def _compare_within_groups(call: Call, rows: Rows[Result]) -> None:
+    """Finds `relative` and `weakest` anew, since a prompt's responses may have gone in several requests."""
+    scored = {index: row for index, row in enumerate(rows) if isinstance(row, Result) and not row.error}
+    parts = [row.parts or {} for row in scored.values()]
+    contributions = np.array([list(each.values()) for each in parts], np.float32)  # [responses, branches]
+    blame = assign_blame(list(parts[0]), contributions, None, call.select(list(scored)).groups()) if parts else []
+    for row, (relative, weakest) in zip(scored.values(), blame, strict=True):
+        row.details = replace(row.details or Details(), relative=relative, weakest=weakest)
+
+
+def _size(response: object) -> float:
+    try:
+        return len(json.dumps(response, default=as_json))
+    except (TypeError, ValueError, RecursionError):
+        return math.inf
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value
+
+
+def _read_details(explanation: dict[str, Any], common_parts: dict[str, Any]) -> Details:
+    return Details(
+        {name: value for name, value in explanation["parts"].items() if name not in common_parts},
+        explanation["texts"],
+        {name: np.array(ids, np.int32) for name, ids in explanation["token_ids"].items()},
+        explanation["weakest"],
+        explanation.get("relative", {}),
+    )

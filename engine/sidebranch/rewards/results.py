@@ -1,0 +1,191 @@
+"""What a reward answers: one result for each row, which holds its score or says why it has none."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import NamedTuple
+
+import numpy as np
+
+from sidebranch.errors import Fault, RowError
+from sidebranch.planning.request import Floats
+from sidebranch.text.chats import printable
+from sidebranch.text.encoding import Encoded
+
+# Rows are counted under these names, in a trainer's logs and a server's metrics.
+UNSCORED, TRUNCATED, UNCHECKED, UNFINISHED, WARNED = "unscored", "truncated", "unchecked", "unfinished", "warned"
+COUNT = "{count}"
+MOST_CAUSES = 5  # This many causes of unscored rows are warned of. The rest are only counted.
+
+
+class Notice(NamedTuple):
+    """A warning about one row. A text with `COUNT` in it is given for every call, and any other only once."""
+
+    name: str
+    text: str
+
+    @classmethod
+    def truncated(cls, max_length: int, what: str = "responses, or their prompts") -> "Notice":
+        return cls(TRUNCATED, f"truncated {COUNT} {what}, for a max_length of {max_length}")
+
+    @property
+    def has_count(self) -> bool:
+        return COUNT in self.text
+
+    def describe(self, count: int, total: int) -> str:
+        return self.text.replace(COUNT, f"{count:,} of {total:,}")
+
+
+def text_notices(texts: Iterable[str], is_cut: bool, max_length: int) -> tuple[Notice, ...]:
+    """Returns the notices for what happened to a row while it was rendered and fitted."""
+    notices = tuple(Notice(WARNED, text) for text in texts)
+    return (*notices, Notice.truncated(max_length)) if is_cut else notices
+
+
+def notices_of(encoded: Encoded, max_length: int) -> tuple[Notice, ...]:
+    return text_notices(encoded.notices, encoded.is_cut, max_length) if encoded.notices or encoded.is_cut else ()
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """One response's score, with its parts, the texts that were generated for it, and the tokens behind it."""
+
+    score: float
+    parts: dict[str, float] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    token_ids: dict[str, list[int]] = field(default_factory=dict)
+    weakest: str | None = None  # This is the side branch, criterion or step that cost the most.
+    relative: dict[str, float] = field(default_factory=dict)  # Each is a contribution, less that branch's usual one.
+
+    def __str__(self) -> str:
+        lines = [f"score {self.score:+.4f}" + (f"; weakest: {self.weakest}" if self.weakest else "")]
+        width = max(map(len, self.parts), default=0)
+        for name, value in self.parts.items():
+            relative = f" ({self.relative[name]:+.4f})" if name in self.relative else ""
+            lines.append(f"  {name:<{width}}  {value:+8.4f}{relative}  {printable(self.texts.get(name, ''))}".rstrip())
+        lines += [f"  {name}: {printable(text)}" for name, text in self.texts.items() if name not in self.parts]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Details:
+    """What only an explanation has. Its `parts` are those whose names differ from row to row."""
+
+    parts: Mapping[str, float] = field(default_factory=dict)
+    texts: Mapping[str, str] = field(default_factory=dict)
+    token_ids: Mapping[str, np.ndarray] = field(default_factory=dict)
+    weakest: str | None = None
+    relative: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Result:
+    """One row's result. A row with an `error` has a score only in a trainer's call, where the floor stands in."""
+
+    score: float = math.nan
+    parts: Mapping[str, float] | None = None
+    details: Details | None = None
+    notices: tuple[Notice, ...] = ()
+    error: RowError | None = None
+    is_floor: bool = False  # Whether the whole score is a stand-in. A sum may have one for only some of its parts.
+    limit: float | None = None  # The floor's value where that is fixed, and not found from the real scores.
+
+
+Results = dict[int, Result]  # by the row's id, so pieces of a call are joined by a union
+_NO_PARTS: Mapping[str, float] = MappingProxyType({})
+
+
+def kind_of_warning(text: str) -> str:
+    """Leaves out the numbers and the quoted texts, by which one warning differs from row to row."""
+    return re.sub(r"""\d[\d,.e-]*|(?<!\w)['"].*""", "", text)
+
+
+class Evaluation:
+    """A call's results in its order, in the forms that the front ends give."""
+
+    def __init__(self, results: Results, ids: Sequence[int], part_names: Sequence[str] = ()) -> None:
+        self.results, self._part_names = [results[row] for row in ids], part_names
+
+    @cached_property
+    def scores(self) -> Floats:
+        """[rows]; NaN marks a row that has no score."""
+        return np.array([result.score for result in self.results], np.float32)
+
+    @cached_property
+    def parts(self) -> dict[str, Floats]:
+        rows = [result.parts or _NO_PARTS for result in self.results]
+        names = dict.fromkeys([*self._part_names, *(name for row in rows for name in row)])
+        return {name: np.array([row.get(name, math.nan) for row in rows], np.float32) for name in names}
+
+    @property
+    def part_means(self) -> dict[str, float]:
+        """The mean of each part over the rows that have it. A part that no row has is left out."""
+        known = {name: values[~np.isnan(values)] for name, values in self.parts.items()}
+        return {name: float(values.mean(dtype=np.float64)) for name, values in known.items() if len(values)}
+
+    @cached_property
+    def notices(self) -> dict[Notice, list[int]]:
+        """Each distinct notice, with the indices of the rows that have it."""
+        found = defaultdict(list)
+        for index, result in enumerate(self.results):
+            for notice in dict.fromkeys(result.notices) if result.notices else ():
+                found[notice].append(index)
+        return dict(found)
+
+    def counted(self, name: str) -> list[int]:
+        """Returns the indices of the rows that count under that name."""
+        if name == UNSCORED:
+            return [index for index, result in enumerate(self.results) if result.error]
+        return sorted({index for notice, indices in self.notices.items() if notice.name == name for index in indices})
+
+    def shares(self, names: Iterable[str]) -> dict[str, float]:
+        return {name: len(self.counted(name)) / max(len(self.results), 1) for name in names}
+
+    @property
+    def warnings(self) -> dict[str, Notice]:
+        return {notice.describe(len(rows), len(self.results)): notice for notice, rows in self.notices.items()}
+
+    @property
+    def causes(self) -> dict[str, str]:
+        """A warning for each cause for which a trainer got a stand-in. Its key is the same whatever the numbers."""
+        found: dict[str, str] = {}
+        for result in self.results:
+            if result.error and result.error.fault is not Fault.GATE:
+                outcome = "the floor" if result.is_floor else "None" if math.isnan(result.score) else "a partial score"
+                text = f"a response could not be scored, so it gets {outcome} and counts as {UNSCORED}: {result.error}"
+                found.setdefault(kind_of_warning(text), printable(text))
+        return found
+
+    def explanation(self, index: int) -> Explanation:
+        details = self.results[index].details or Details()
+        return Explanation(
+            float(self.scores[index]),
+            parts={name: float(values[index]) for name, values in self.parts.items()} | dict(details.parts),
+            texts=dict(details.texts),
+            token_ids={name: ids.tolist() for name, ids in details.token_ids.items()},
+            weakest=details.weakest,
+            relative=dict(details.relative),
+        )
+
+
+class WarningFilter:
+    """Lets a warning through once, so that a long run is not flooded. Every such row is counted all the same."""
+
+    def __init__(self) -> None:
+        self._given, self._causes = set[str](), set[str]()
+
+    def new(self, evaluation: Evaluation, is_training: bool, repeats_counts: bool = True) -> list[str]:
+        found = []
+        for text, notice in evaluation.warnings.items():
+            if (notice.has_count and repeats_counts) or notice.text not in self._given:
+                self._given.add(notice.text)
+                found.append(text)
+        for kind, text in evaluation.causes.items() if is_training else ():
+            if kind not in self._causes and len(self._causes) < MOST_CAUSES:
+                self._causes.add(kind)
+                found.append(text)
+        return found

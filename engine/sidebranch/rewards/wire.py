@@ -1,0 +1,99 @@
+"""What our client and server agree on: the limit on a body's values, and the private field `rows` of `/v1/score`."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sidebranch.errors import Fault, NotFiniteError, RowError
+from sidebranch.rewards.call import Call, OnError
+from sidebranch.rewards.results import Notice, Result
+from sidebranch.text.variables import VARIABLE_COLUMNS
+
+MARKS = b"[{,"  # These bound a body's values, and so the pauses of the garbage collector.
+MOST_MARKS = 1 << 20
+_BYTES_PER_MARK = 16  # The limit grows at this rate with a larger --max-body.
+_JSON_TEXT_FIELDS = frozenset(("tool_calls", "arguments", *VARIABLE_COLUMNS))
+_Failure = tuple[int, str, Fault]  # a row's index in the request, the cause, and the fault
+
+
+@dataclass(frozen=True)
+class RowsRequest:
+    """The parts of a call that the texts and columns do not show."""
+
+    on_error: OnError = OnError.RAISE
+    is_penalty: bool = False
+    records: list[int] = field(default_factory=list)
+    errors: list[_Failure] = field(default_factory=list)
+    prompt_errors: list[_Failure] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, call: Call) -> "RowsRequest":
+        errors, prompt_errors = (
+            [(index, found[row].cause, found[row].fault) for index, row in enumerate(call.ids) if row in found]
+            for found in (call.errors, call.prompt_errors)
+        )
+        return cls(call.on_error, call.is_penalty, list(call.records), errors, prompt_errors)
+
+
+def errors_of(failures: list[_Failure]) -> dict[int, RowError]:
+    return {index: RowError(cause, fault) for index, cause, fault in failures}
+
+
+def write_row(result: Result) -> dict[str, Any] | None:
+    """Returns what a row has beside its numbers. Most rows have nothing."""
+    fields: dict[str, Any] = {"notices": result.notices} if result.notices else {}
+    if error := result.error:
+        fields["error"] = error.cause, error.fault, isinstance(error, NotFiniteError)
+        fields |= {"is_floor": result.is_floor, "limit": result.limit}
+    return fields or None
+
+
+def read_row(fields: dict[str, Any], result: Result) -> None:
+    result.notices = tuple(Notice(*notice) for notice in fields.get("notices", ()))
+    if "error" in fields:
+        cause, fault, is_models = fields["error"]
+        result.error = (NotFiniteError if is_models else RowError)(cause, Fault(fault))
+        result.is_floor, result.limit = fields["is_floor"], fields["limit"]
+
+
+class TooManyValuesError(Exception):
+    """A body is over the limit on opening brackets and commas."""
+
+
+def most_marks(max_body: int) -> int:
+    return max(MOST_MARKS, max_body // _BYTES_PER_MARK)
+
+
+def parse_body(body: bytes, limit: int) -> Any:
+    """Parses JSON that has at most `limit` marks, counting those in the fields that may hold JSON as text."""
+    marks = 0
+
+    def count(more: int) -> None:
+        nonlocal marks
+        if (marks := marks + more) > limit:
+            raise TooManyValuesError(f"the body's JSON has over {limit:,} opening brackets and commas; send less")
+
+    def count_json_text(fields: dict[str, Any]) -> dict[str, Any]:
+        for name in _JSON_TEXT_FIELDS.intersection(fields):
+            count(_marks_in_texts(fields[name]))
+        return fields
+
+    count(_marks_outside_strings(body))
+    # The hooks for numbers only return to Python, which lets other threads run.
+    return json.loads(
+        body, object_hook=count_json_text, parse_int=lambda text: int(text), parse_float=lambda text: float(text)
+    )
+
+
+def _marks_outside_strings(body: bytes) -> int:
+    characters = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside = characters[~np.logical_xor.accumulate(characters == ord('"'))]
+    return sum(int(np.count_nonzero(outside == mark)) for mark in MARKS)
+
+
+def _marks_in_texts(value: object) -> int:
+    if isinstance(value, list):
+        return sum(map(_marks_in_texts, value))
+    return sum(map(value.count, MARKS.decode())) if isinstance(value, str) else 0
