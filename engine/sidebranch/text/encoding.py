@@ -40,7 +40,6 @@ class Encoded:
     ids: Ints  # of the whole chat
     is_cut: bool = False
     prompt_length: int = 0  # The response's tokens start here. Without `needs_split`, this is only a guess.
-    prompt_rest: int = 0  # The prompt has this many more tokens when it stands alone.
     notices: tuple[str, ...] = ()  # These are warnings about this row's rendering.
 
 
