@@ -1,13 +1,28 @@
-"""What every command shows on standard error: its progress bar, and its warnings."""
+"""What every command shows on standard error: its progress bar, its warnings and its errors."""
 
 import sys
+import traceback
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 
+def print_message(message: object) -> None:
+    print(f"sidebranch: {escaped(' '.join(str(message).splitlines()))}", file=sys.stderr)
+
+
 def print_warning(message: object) -> None:
-    print(f"sidebranch: warning: {message}", file=sys.stderr)
+    print_message(f"warning: {message}")
+
+
+def print_traceback(*exception: Any) -> None:
+    print(escaped("".join(traceback.format_exception(*exception))), end="", file=sys.stderr)
+
+
+def escaped(text: str) -> str:
+    """Spells out every control character but the newline. A message may quote a response, and a terminal obeys them."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
 
 
 def progress_bar(is_shown: bool = True) -> Progress:

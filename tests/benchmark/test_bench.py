@@ -120,7 +120,7 @@ def test_two_runs_are_compared(bench, tmp_path):
 
     def compare():
         files = [str(tmp_path / name) for name in ("out.json", "other.json", "both.png")]
-        return CliRunner().invoke(app, ["bench", "--compare", *files[:2], "--plot", files[2]])
+        return CliRunner().invoke(app, ["bench", "--compare", *files[:2], "--force", "--plot", files[2]])
 
     lines = compare().stdout.splitlines()
     assert next(line for line in lines if "responses/s" in line).split()[-1] == "3.00"

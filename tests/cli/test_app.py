@@ -11,13 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import typer
 from typer.testing import CliRunner
 
 import sidebranch
 from bench import tiny
 from sidebranch.cli import scorers
 from sidebranch.cli.app import app
-from sidebranch.cli.flags import LoadFlags
 from sidebranch.cli.terminal import TableOutput
 from sidebranch.runtime import placement
 from sidebranch_kernels.c_ops import library
@@ -100,12 +100,6 @@ def test_a_number_is_scored_and_written_as_it_was_read(run, right):
     assert result.stdout.startswith(line)
 
 
-def test_rescoring_leaves_nothing_that_contradicts_the_new_scores(run):
-    record = {"prompt": "river?", "responses": ["yes", "no"]}
-    old = record | {"scores": [0, 0], "ranking": [], "best": "", "scores_explanation": []}
-    assert run("score", [old], "--overwrite-fields").records == run("rerank", [record]).records
-
-
 def test_rerank_adds_the_ranking_and_the_best(run, checkpoint):
     responses = ["yes", "no", "maybe", "no", "yes", "maybe"]
     scores = reference.scalar_scores(checkpoint(), ["river?"] * 6, responses)
@@ -178,11 +172,11 @@ def test_truncation_is_counted(run):
 def test_a_failed_start_leaves_the_output_alone(run, checkpoint, tmp_path):
     output = tmp_path / "out.jsonl"
     output.write_text("earlier results")
-    assert_refused(run("score", [GOOD], "--output", output, model=tmp_path / "absent"), "no such folder")
-    assert_refused(run("score", [GOOD], "--output", output, model=checkpoint(head=False)), "no reward head")
-    assert_refused(run("score", ["{oops"], "--output", output), "not valid JSON")
+    assert_refused(run("score", [GOOD], "--force", "--output", output, model=tmp_path / "absent"), "no such folder")
+    assert_refused(run("score", [GOOD], "--force", "--output", output, model=checkpoint(head=False)), "no reward head")
+    assert_refused(run("score", ["{oops"], "--force", "--output", output), "not valid JSON")
     assert output.read_text() == "earlier results"
-    assert run("score", [GOOD], "--output", output).stdout == ""
+    assert run("score", [GOOD], "--force", "--output", output).stdout == ""
     assert set(json.loads(output.read_text())) == {*GOOD, "score"}
 
 
@@ -196,7 +190,10 @@ def test_an_output_that_cannot_be_used_is_refused(run, tmp_path):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_one_line_and_status_1(run):
     result = run("score", [GOOD], "--output", "/dev/full")
-    assert (result.exit_code, result.stderr) == (1, "sidebranch: stopped: [Errno 28] No space left on device\n")
+    assert (result.exit_code, result.stderr) == (
+        1,
+        "sidebranch: stopped: cannot write /dev/full: No space left on device\n",
+    )
 
 
 def test_a_missing_file_is_named(checkpoint):
@@ -206,7 +203,8 @@ def test_a_missing_file_is_named(checkpoint):
 
 
 def test_each_argument_of_load_is_a_flag():
-    assert inspect.signature(LoadFlags).parameters.keys() == inspect.signature(sidebranch.load).parameters.keys()
+    flags = {flag.name for flag in typer.main.get_command(app).commands["check"].params}
+    assert flags == inspect.signature(sidebranch.load).parameters.keys()
 
 
 def test_a_flag_overrides_a_recipe_only_if_it_is_given(run, recipe, checkpoint):

@@ -80,7 +80,7 @@ def test_pairs_leave_out_ties_narrow_margins_and_bad_records(run, tmp_path):
     assert [each["id"] for each in run("rerank", records[:4], "--as-pairs").records] == [0, 3]
     for name in ("old.jsonl", "old.parquet"):
         (tmp_path / name).write_text("stale")
-        assert run("rerank", records[1:2], "--as-pairs", "--output", tmp_path / name).exit_code == 0
+        assert run("rerank", records[1:2], "--as-pairs", "--force", "--output", tmp_path / name).exit_code == 0
         assert b"stale" not in (tmp_path / name).read_bytes()
 
 
@@ -111,7 +111,6 @@ def test_pairs_train_in_trls_dpo_trainer_as_they_are(prompt, run, checkpoint, tm
         (["rerank", "--min-margin", "1"], "goes with --as-pairs"),
         (["rerank", "--vote", "--as-pairs"], "give one of them"),
         (["rerank", "--vote"], "record 1.*has no list of responses"),
-        (["rerank", "--as-pairs", "--resume", "--output", "unused.jsonl"], "cannot go with --as-pairs"),
     ],
 )
 def test_flags_that_cannot_go_together_are_refused(arguments, cause, run):

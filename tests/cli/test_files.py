@@ -162,8 +162,7 @@ def test_grouping_writes_nothing_unless_every_row_has_its_score(group, rule, tmp
     good, output = {"id": 1, "response": "a", "answer": "a"}, tmp_path / "out.jsonl"
     for rows, flags, cause in (
         ([good, {"id": 1, "response": "a"}], [], "record 2 .*needs the column"),
-        ([good | {"rank": 3}], [], "already has rank"),
-        ([good], ["--resume"], "cannot go with --group-by"),
+        ([good | {"rank": 3}], ["--force"], "already has rank"),
     ):
         assert_refused(group(rows, "id", "--output", output, *flags, model=rule), cause)
     assert not output.exists()
@@ -179,7 +178,7 @@ def test_parquet_output_opens_in_pandas_and_datasets(run, write, tmp_path, monke
         record["score_explanation"]["score"] = pytest.approx(record["score"], rel=1e-12)
     assert [{key: value for key, value in row.items() if value is not None} for row in loaded] == expected
     assert pandas.read_parquet(output)["score"][:-1].tolist() == [record["score"] for record in expected[:-1]]
-    assert_refused(run("score", path, "--output", output, "--resume"), "cannot go on with a Parquet file")
+    assert_refused(run("score", path, "--output", output, "--resume"), "no job on it is unfinished")
     assert_refused(run("score", path, "--output", tmp_path / "out.csv.gz"), "never written as .csv.gz")
 
 

@@ -234,7 +234,7 @@ def test_what_eval_wrote_over_an_output_is_not_resumed(score, source, tmp_path, 
     source.write_text(json.dumps({"prompt": "a", "chosen": "b", "rejected": "c"}))
     score(source, "--output", tmp_path / "out")
     CliRunner().invoke(
-        app, ["eval", str(source), "--model", str(checkpoint(seed=1)), "--output", str(tmp_path / "out")]
+        app, ["eval", str(source), "--model", str(checkpoint(seed=1)), "--force", "--output", str(tmp_path / "out")]
     )
     assert_refused(score(source, "--output", tmp_path / "out", "--resume"), "cannot resume")
 

@@ -10,7 +10,7 @@ from trl.data_utils import extract_prompt
 from sidebranch import InputError
 from sidebranch.data.fields import make_reader
 from sidebranch.data.record import Record
-from sidebranch.data.tasks import column_values, read_task
+from sidebranch.data.tasks import as_given, column_values, read_task
 from sidebranch.training.pairs import read_pairs
 
 
@@ -191,10 +191,18 @@ def test_padding_that_shows_in_a_text_file_is_removed(saved):
     assert [task.responses for task in tasks] == [[call["response"]] for call in CALLS]
 
 
-def test_images_beside_a_chat_warn_once(saved):
-    with pytest.warns(UserWarning, match="record 2 .*has images, which no reward sees") as caught:
-        tasks_in(saved([{"messages": ASKED + YES, "images": images} for images in ([], ["a.png"], ["b.png"])]))
-    assert len(caught) == 1
+@pytest.mark.parametrize("shape", ["HelpSteer3", "HelpSteer2", "OpenAI"])
+@pytest.mark.parametrize("system", ["Be brief.", [{"type": "text", "text": "Be brief."}]])
+def test_a_system_field_opens_the_prompt_of_any_shape(shape, system):
+    record, prompt, *_ = SHAPES[shape]
+    assert task_of(record | {"system": system}).prompt == (prompt if prompt[0] == SYSTEM else [SYSTEM, *prompt])
+
+
+def test_a_system_text_is_read_once_and_leaves_a_functions_responses_as_they_were():
+    rendered = "<system>Be brief.<user>Hi"
+    assert task_of({"prompt": rendered, "system": "Be brief."} | PAIR).prompt == [turn("user", rendered)]
+    given = as_given(task_of({"prompt": "Hi", "system": "Be brief."} | PAIR))
+    assert given == ([SYSTEM, LONG[0]], list(PAIR.values()))
 
 
 def test_alpacas_prompt_stays_whole_when_output_is_mapped(saved):
@@ -241,7 +249,6 @@ ALIKE = {"chosen": "The river is long.", "rejected": "The river is short."}
         ({"conversations": SHAREGPT[:2]} | PAIR, "only the prompt"),
         ({"conversations": [SHAREGPT[0], said("function_call", "map()")]}, "must be JSON with a name"),
         ({"conversations": [SHAREGPT[0], said("gpt", None)]}, "must be text, not null"),
-        ({"conversations": SHAREGPT[:2], "images": ["a.png"]}, "only text can be scored"),
         (ALPACA | {"output": "a", "history": ["Hi", "Ho"]}, "history must be a list of"),
         (ALPACA | {"output": ["a", "b"]}, "must be one string"),
         (SHAPES["HelpSteer3"][0] | {"overall_preference": "first"}, "overall_preference must be a number"),
@@ -311,12 +318,6 @@ def test_a_list_of_answers_is_a_list_and_an_interval_is_text(name, saved):
     assert column_values(task.record, ["answer", "range"]) == expected
 
 
-def test_a_tables_list_of_numbers_warns_that_it_is_one_answer(saved):
-    path = saved([{"prompt": "?", "response": "4", "gold": [4, 5]}], "pandas.csv")
-    with pytest.warns(UserWarning, match=r"its answer '\[4, 5\]' is read as one text"):
-        tasks_in(path, "answer=gold")
-
-
 def test_training_pairs_carry_the_variables_and_leave_out_draws(saved):
     draw = SHAPES["HelpSteer3"][0] | {"overall_preference": 0}
     path = saved([SHAPES["OpenAI"][0] | {"chat_template_kwargs": '{"enable_thinking": false}'}, draw])
@@ -356,17 +357,9 @@ def test_a_mapped_prompt_replaces_the_one_that_a_shape_names(record, saved):
     assert task.prompt == LONG[:1]
 
 
-@pytest.mark.parametrize(
-    ("record", "notice"),
-    [
-        ({"system": "Be brief."} | PAIR, "system field is no part"),
-        ({"system": "Be brief.", "response_a": "a", "response_b": "b", "label": "A>B"}, "system field is no part"),
-        ({"messages": ASKED + NO}, "has no effect"),
-    ],
-)
-def test_text_that_was_meant_for_the_prompt_and_is_not_read_warns(record, notice, saved):
-    with pytest.warns(UserWarning, match=notice):
-        tasks_in(saved([record | {"question": "Hi"}]), "prompt=question")
+def test_a_mapped_prompt_that_is_not_read_warns(saved):
+    with pytest.warns(UserWarning, match="has no effect"):
+        tasks_in(saved([{"messages": ASKED + NO, "question": "Hi"}]), "prompt=question")
 
 
 @pytest.mark.parametrize("cell", ["| input | output |", '"| input | output |"'])

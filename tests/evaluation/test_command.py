@@ -93,7 +93,8 @@ def test_a_structural_reward_without_a_branch_matches_a_run_without_it(structura
 def test_a_critique_rewards_curve_matches_a_run_with_fewer_samples(critique, write, evaluate, tmp_path):
     path = write(STYLED, "chat.json")
     many, few = (
-        evaluate(path, "--model", critique(samples=count), "--report", tmp_path / "out.html") for count in (4, 2)
+        evaluate(path, "--model", critique(samples=count), "--force", "--report", tmp_path / "out.html")
+        for count in (4, 2)
     )
     assert many["by_critiques"]["2"] == pytest.approx(few["total_avg_acc"])
     assert "<polyline" in (tmp_path / "out.html").read_text()

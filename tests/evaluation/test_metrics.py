@@ -111,7 +111,7 @@ def test_the_figures_and_the_worst_cases_do_not_depend_on_the_batches(scored, wr
         lists = [{"id": n, "scores": chance.choices(range(9), k=4), "labels": [0, 1, 2, n]} for n in range(30)]
         return pairs + lists
 
-    records, flags = run(), ("--against", write(run(), "other.jsonl"), "--report", tmp_path / "report.html")
+    records, flags = run(), ("--against", write(run(), "other.jsonl"), "--force", "--report", tmp_path / "report.html")
     whole = scored(records, *flags), (tmp_path / "report.html").read_text()
     monkeypatch.setattr("sidebranch.evaluation.summary._BATCH_CASES", 7)
     assert (scored(records, *flags), (tmp_path / "report.html").read_text()) == whole

@@ -62,7 +62,8 @@ def cut_short(root, tmp_path):
 
 
 def resuming(name, output, flags=""):
-    return f"{JOBS[name]['line']} --output {output} --resume {flags}"
+    line = re.sub(r"--model \S+", "", JOBS[name]["line"]) if "--model" in flags else JOBS[name]["line"]
+    return f"{line} --output {output} --resume {flags}"
 
 
 def assert_resumed(name, output):

@@ -1,9 +1,11 @@
 import json
 import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import peft
@@ -123,6 +125,24 @@ def test_an_interrupted_run_resumes_to_the_same_weights(train, tmp_path, monkeyp
     torch.testing.assert_close(weights(resumed.folder), weights(whole.folder), rtol=0, atol=0)
     other = train("scalar", *flags, "--seed", 1, output="other")
     assert not torch.equal(weights(other.folder)["score.weight"], weights(whole.folder)["score.weight"])
+
+
+@pytest.mark.parametrize("tune", ["head", "all"])
+def test_a_full_disk_gives_one_line_and_the_run_then_resumes(tune, train, monkeypatch):
+    limits, flags = resource.getrlimit(resource.RLIMIT_FSIZE), ("--tune", tune, "--epochs", 1, "--save-steps", 3)
+    size = (train("scalar", *flags, output="whole").folder / "model.safetensors").stat().st_size
+    for limit in (1000, size // 2, *[size * 3 // 2] * (tune == "all")):  # The last stops the optimiser's state.
+        fill_disk = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (limit, limits[1]))
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr("sidebranch.training.work.check_output", lambda _, fill_disk=fill_disk: fill_disk())
+                stopped = train("scalar", *flags, status=1)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert re.fullmatch("sidebranch: stopped: cannot write in .*which resumes", stopped.stderr.splitlines()[-1])
+        assert not stopped.folder.exists()
+    resumed = train("scalar", *flags).folder
+    torch.testing.assert_close(weights(resumed), weights(resumed.with_name("whole")), rtol=0, atol=0)
 
 
 def test_two_processes_train_as_one_with_their_batches_joined(train, lm, tmp_path):

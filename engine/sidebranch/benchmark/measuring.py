@@ -5,6 +5,7 @@ from functools import partial
 from itertools import cycle
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,13 @@ def _latency(subject: Subject, job: Workload, times: list[float]) -> dict[str, f
     return {"calls": len(times), **{f"p{rank}": float(np.percentile(times, rank)) for rank in known}}
 
 
-def write_trace(subject: Subject, job: Workload, path: Path) -> None:
+def make_trace(subject: Subject, job: Workload) -> bytes:
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (subject.setup.placement.device.type == "cuda")]
     with profile(activities=activities) as trace, marking_with(record_function):
         score_cold(subject.reward, job)
-    trace.export_chrome_trace(str(path))
+    with TemporaryDirectory() as folder:
+        trace.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        # The profiler raises nothing when its disk is full.
+        if not path.exists() or not (data := path.read_bytes()).rstrip().endswith(b"}"):
+            raise OSError(f"the profiler could not write its trace in {Path(folder).parent}")
+    return data

@@ -1,7 +1,7 @@
 """Draws one run or two: throughput, and the speed-up against the sharing ceiling."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from io import BytesIO
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -12,7 +12,7 @@ from sidebranch.benchmark.figures import Run, describe, find
 
 
 @rc_context({"text.parse_math": False})  # A name may hold dollar signs.
-def draw(runs: Mapping[str, Run], path: Path) -> None:
+def draw(runs: Mapping[str, Run], picture_format: str) -> bytes:
     names = list(dict.fromkeys(name for run in runs.values() for name in run["workloads"]))
     has_peer = any(find(workload, "peer.ratio") for run in runs.values() for workload in run["workloads"].values())
     figure = Figure((5.5 + 5 * has_peer, 4), layout="constrained")
@@ -30,7 +30,8 @@ def draw(runs: Mapping[str, Run], path: Path) -> None:
         bars.legend()
     if has_peer:
         draw_speed_ups(rest[0], [run["workloads"] for run in runs.values()])
-    figure.savefig(path, dpi=110)
+    figure.savefig(picture := BytesIO(), format=picture_format, dpi=110)
+    return picture.getvalue()
 
 
 def draw_speed_ups(axes: Axes, runs: Sequence[Mapping[str, Run]]) -> None:

@@ -17,7 +17,7 @@ from sidebranch.benchmark.beside_peer import measure_beside_peer
 from sidebranch.benchmark.ceilings import Work, measure_ceilings
 from sidebranch.benchmark.figures import FORMAT_VERSION
 from sidebranch.benchmark.machine import describe_machine
-from sidebranch.benchmark.measuring import measure_alone, write_trace
+from sidebranch.benchmark.measuring import make_trace, measure_alone
 from sidebranch.benchmark.shapes import SHAPES, save_shape, template_texts
 from sidebranch.benchmark.subject import Subject, default_workloads, detect_kind, open_subject
 from sidebranch.benchmark.workloads import PATTERNS, Workload
@@ -42,7 +42,7 @@ class BenchRun:
     prompts: int | None
     rounds: int
     peer: bool
-    trace: Path | None
+    save_trace: Callable[[bytes], object] | None
 
     def measure(self, options: dict[str, Any], say: Callable[[str], object]) -> dict[str, Any]:
         """Returns the bench JSON of the reward that `load(**options)` gives. `say` is told of the progress."""
@@ -58,7 +58,7 @@ class BenchRun:
                 check_mappings(self.reader, subject.reward.columns)
                 placement, settings = subject.setup.placement, _settings(subject)
                 ceilings = ceilings or measure_ceilings(placement)
-                results[name] = self._measure_workload(name, subject, ceilings, None if results else self.trace)
+                results[name] = self._measure_workload(name, subject, ceilings, is_first=not results)
                 if self.peer and "peer" not in results[name]:
                     say("sidebranch: note: transformers has no plain equal of this reward to compare with")
                 del subject  # The next workload loads the weights again.
@@ -73,7 +73,7 @@ class BenchRun:
             "workloads": results,
         }
 
-    def _measure_workload(self, name: str, subject: Subject, ceilings: Work, trace: Path | None) -> dict[str, Any]:
+    def _measure_workload(self, name: str, subject: Subject, ceilings: Work, is_first: bool) -> dict[str, Any]:
         try:
             job = self._make_job(name, subject)
             figures = measure_alone(subject, job, self.rounds, ceilings)
@@ -81,8 +81,8 @@ class BenchRun:
             places = [f"{task.record.place}, {label}" for task in self.tasks for label in task.labels]
             place = places[error.index] if name == _FILE else f"the workload {name}"
             raise InputError(f"{place}: {error.cause}") from None
-        if trace:
-            write_trace(subject, job, trace)
+        if is_first and self.save_trace:
+            self.save_trace(make_trace(subject, job))
         if self.peer and (peer_figures := measure_beside_peer(subject, job, self.rounds)):
             figures["peer"] = peer_figures
         return figures

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 FLOAT32_TOLERANCE = 1e-4
+# Without a peer, two runs in 16 bits may differ by this share of the largest score: eight steps of bfloat16.
+SIXTEEN_BIT_TOLERANCE = 2**-4
 # Two largest errors are only comparable over enough scores. Over one score, equally good engines differ by a factor
 # of two in three runs out of ten.
 ENOUGH_SCORES = 16

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,10 +10,12 @@ import typer
 from typer import Argument, Option
 
 from sidebranch.cli import train
-from sidebranch.cli.flags import Fields, Format, RayAddress, command, needing
+from sidebranch.cli.flags import LOCAL_MODEL, Fields, Force, Format, RayAddress, command, needing
 from sidebranch.cli.scorers import WorkerFlags
 from sidebranch.cli.stdio import guarding_output
+from sidebranch.config.options import CLIENT_OPTIONS
 from sidebranch.errors import InputError
+from sidebranch.progress import print_traceback
 
 app = typer.Typer(
     help="Score LLM responses with reward models, computing every shared token once.",
@@ -60,6 +63,7 @@ def _score_command(rerank: bool) -> Callable[..., None]:
             bool, Option("--skip-bad", help="Mark a bad record with sidebranch_error, and go on.")
         ] = False,
         resume: Annotated[bool, Option("--resume", help="Continue an --output that was cut short.")] = False,
+        force: Force = False,
         group_by: Annotated[
             str | None,
             Option(metavar="FIELD", hidden=not rerank, help="Rank rows of one response among those equal in FIELD."),
@@ -82,7 +86,7 @@ def _score_command(rerank: bool) -> Callable[..., None]:
 
         reader = make_reader(file_format, field or ())
         output_options = OutputOptions(rerank, explain, overwrite_fields, group_by, vote, as_pairs, min_margin)
-        run_score(ScoreArguments(file, reader, output, output_options, skip_bad, resume, workers), options)
+        run_score(ScoreArguments(file, reader, output, output_options, skip_bad, resume, force, workers), options)
 
     return run
 
@@ -111,6 +115,7 @@ def _eval(
     answer: Annotated[
         str | None, Option(metavar="FIELD", help="Label responses by the math rule against FIELD, and show voting.")
     ] = None,
+    force: Force = False,
     field: Fields = None,
     file_format: Format = None,
 ) -> None:
@@ -137,15 +142,21 @@ def _eval(
         workers=workers,
         skip_bad=skip_bad,
         answer=answer,
+        force=force,
     )
     run_eval(arguments, options)
 
 
-@command(app, "serve", "Serve a reward over HTTP, to trainers and rerankers.")
+@command(
+    app, "serve", "Serve a reward over HTTP, to trainers and rerankers.", model_help=LOCAL_MODEL, hidden=["timeout"]
+)
 def _serve(
     options: dict[str, Any],
-    host: Annotated[str, Option(help="0.0.0.0 takes connections from other machines.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="0.0.0.0 takes connections from other machines, and needs a key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    no_api_key: Annotated[
+        bool, Option("--no-api-key", help="Serve beyond loopback with no key, to anyone who can reach the port.")
+    ] = False,
     max_body: Annotated[int, Option(min=1024, help="Bytes in a request.")] = 16 << 20,
     max_queue: Annotated[int, Option(min=1, help="Responses that may wait for their scores.")] = 8192,
     replicas: Annotated[int | None, Option(min=1, help="Run this many engines on Ray Serve.")] = None,
@@ -155,10 +166,17 @@ def _serve(
         raise InputError("--ray-address needs --replicas")
     with needing("ray" if replicas else "serve"):
         from sidebranch.cli.serve import run_server
-    run_server(options, (host, port), (max_body, max_queue), replicas, ray_address)
+    run_server(options, (host, port), (max_body, max_queue), replicas, ray_address, no_api_key)
 
 
-@command(app, "bench", "Measure a model's speed here, or that of a shape, such as Qwen3-0.6B.", False)
+@command(
+    app,
+    "bench",
+    "Measure a model's speed here.",
+    needs_model=False,
+    model_help="A model's hub id or folder, a recipe's .toml file, or a shape such as Qwen3-0.6B.",
+    hidden=CLIENT_OPTIONS,
+)
 def _bench(
     options: dict[str, Any],
     workload: Annotated[
@@ -173,6 +191,7 @@ def _bench(
     plot: Annotated[Path | None, Option(help="Draw the figures in this .png, .svg or .pdf.")] = None,
     trace: Annotated[Path | None, Option(help="Write a profiler trace of the first workload here.")] = None,
     compare: Annotated[tuple[Path, Path] | None, Option(help="Two --json files to compare, with no model.")] = None,
+    force: Force = False,
     field: Fields = None,
     file_format: Format = None,
 ) -> None:
@@ -185,13 +204,20 @@ def _bench(
         for_a_model: dict[str, Any] = {"workload": workload or None, "file": file, "json": json, "trace": trace}
         for_a_model |= {"prompts": prompts, "field": field or None, "format": file_format}
         _refuse_unused(options | for_a_model, "--compare")
-        return bench.run_comparison(compare, plot)
+        return bench.run_comparison(compare, plot, force)
     reader = make_reader(file_format, field or ())
-    if not bench.run_bench(options, bench.Plan(workload or [], file, reader, prompts, rounds, peer, json, plot, trace)):
+    plan = bench.Plan(workload or [], file, reader, prompts, rounds, peer, json, plot, trace, force)
+    if not bench.run_bench(options, plan):
         raise typer.Exit(1)
 
 
-@command(app, "check", "Compare this model's scores and speed with transformers, here.")
+@command(
+    app,
+    "check",
+    "Compare this model's scores and speed with transformers, here.",
+    model_help=LOCAL_MODEL,
+    hidden=CLIENT_OPTIONS,
+)
 def _check(options: dict[str, Any]) -> None:
     from sidebranch.cli.check import run_check
 
@@ -208,5 +234,6 @@ def main() -> None:
     # Standard error is kept for the progress bar and for one-line errors.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    sys.excepthook = print_traceback
     with guarding_output():
         app(prog_name="sidebranch")

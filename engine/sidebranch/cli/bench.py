@@ -14,6 +14,7 @@ from sidebranch.benchmark.workloads import PATTERNS
 from sidebranch.cli.destinations import check_destinations
 from sidebranch.cli.flags import needing
 from sidebranch.cli.terminal import print_table
+from sidebranch.cli.writing import write_whole
 from sidebranch.config.recipe import is_url
 from sidebranch.data.files import Reader
 from sidebranch.data.tasks import OutputOptions, Task, parse_task
@@ -36,10 +37,11 @@ class Plan:
     json: Path | None
     plot: Path | None
     trace: Path | None
+    force: bool
 
 
-def run_comparison(paths: tuple[Path, Path], plot: Path | None) -> None:
-    _check_outputs([], plot, list(map(str, paths)))
+def run_comparison(paths: tuple[Path, Path], plot: Path | None, force: bool) -> None:
+    _check_outputs([], plot, list(map(str, paths)), {}, force)
     first, second = map(figures.read_run, paths)
     print(printable(f"first: {figures.describe(first)}"), printable(f"second: {figures.describe(second)}"), sep="\n")
     print_table(figures.comparison(first, second))
@@ -55,14 +57,15 @@ def run_bench(options: dict[str, Any], plan: Plan) -> bool:
         check_choice("--workload", name, list(PATTERNS))
     if is_url(options["model"]):
         raise InputError("bench measures a model in this process, and not a server")
-    _check_outputs([plan.json, plan.trace], plan.plot, [plan.file] if plan.file else [])
+    _check_outputs([plan.json, plan.trace], plan.plot, [plan.file] if plan.file else [], options, plan.force)
     tasks = _read_tasks(plan)
     from sidebranch.benchmark.run import BenchRun  # It imports torch, which --compare and a wrong flag do not need.
 
-    bench = BenchRun(names, plan.file, plan.reader, tasks, plan.prompts, plan.rounds, plan.peer, plan.trace)
+    save_trace = partial(write_whole, plan.trace) if plan.trace else None
+    bench = BenchRun(names, plan.file, plan.reader, tasks, plan.prompts, plan.rounds, plan.peer, save_trace)
     run = bench.measure(options, say=partial(print, file=sys.stderr))
     if plan.json:
-        plan.json.write_text(json.dumps(run, indent=1) + "\n")
+        write_whole(plan.json, json.dumps(run, indent=1).encode() + b"\n")
     print(printable(figures.describe(run)))
     print_table(figures.table_of(run))
     _draw({"": run}, plan.plot)
@@ -81,16 +84,18 @@ def _read_tasks(plan: Plan) -> list[Task]:
     return [task for _, group in islice(groupby(tasks, lambda task: task.prompt), plan.prompts) for task in group]
 
 
-def _check_outputs(paths: Sequence[Path | None], plot: Path | None, sources: Sequence[str]) -> None:
+def _check_outputs(
+    paths: Sequence[Path | None], plot: Path | None, sources: Sequence[str], options: dict[str, Any], force: bool
+) -> None:
     if plot:
         check_choice("the ending of --plot", plot.suffix.lower(), list(_PICTURES))
         with needing("plot"):
             import sidebranch.benchmark.plot  # noqa: F401
-    check_destinations([*paths, plot], sources)
+    check_destinations([*paths, plot], sources, options, force)
 
 
 def _draw(runs: Mapping[str, figures.Run], path: Path | None) -> None:
     if path:
         from sidebranch.benchmark.plot import draw
 
-        draw(runs, path)
+        write_whole(path, draw(runs, path.suffix[1:].lower()))

@@ -5,10 +5,15 @@ from typing import Any
 from sidebranch.benchmark.check import BEST_OF_N, CheckResult, check_model
 from sidebranch.benchmark.machine import describe_placement
 from sidebranch.benchmark.tolerances import FLOAT32_TOLERANCE
+from sidebranch.config.recipe import is_url
+from sidebranch.errors import InputError
+from sidebranch.text.chats import printable
 
 
 def run_check(arguments: dict[str, Any]) -> bool:
     """Prints the comparison, and returns whether the scores agree."""
+    if is_url(arguments["model"]):
+        raise InputError("check compares a model in this process, and not a server")
     verdicts = [_print(arguments["model"], result) for result in check_model(arguments)]
     if not verdicts:
         print(f"{arguments['model']} loads, and has no model to compare with transformers")
@@ -33,5 +38,5 @@ def _print(model: str, result: CheckResult) -> bool:
         ("speed-up", f"{result.peer_seconds / result.seconds:.2f}x"),
         ("result", "ok" if result.holds else "MISMATCH: do not trust these scores"),
     ):
-        print(f"{label:<12}{text}")
+        print(f"{label:<12}{printable(text)}")
     return result.holds

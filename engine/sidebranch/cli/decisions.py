@@ -14,7 +14,6 @@ from sidebranch.progress import print_warning
 from sidebranch.rewards.maths.checker import Checker
 from sidebranch.rewards.maths.marking import describe_unchecked, group_answers
 from sidebranch.rewards.maths.voting import count_votes, final_answers
-from sidebranch.text.chats import printable
 
 # These describe the candidates, or would make a trainer take the pair for another kind of record.
 _NOT_IN_A_PAIR = {*ADDED_FIELDS, *STANDARD_FIELDS, "messages", "conversations", "prompt"}
@@ -28,14 +27,10 @@ class VotingOutput:
     def write(self, results: Sequence[Scored]) -> None:
         self._output.write([result if result.task.error else self._with_vote(result) for result in results])
 
-    def close(self) -> None:
-        self._output.close()
-
     def _with_vote(self, result: Scored) -> Scored:
         answers, unchecked = group_answers(self._checker, final_answers(result.task))
         if unchecked:
-            warning = f"{result.task.record.place}: {describe_unchecked(unchecked, len(answers))}"
-            print_warning(printable(warning))
+            print_warning(f"{result.task.record.place}: {describe_unchecked(unchecked, len(answers))}")
         return replace(result, vote=count_votes(answers, result.scores, self._scores_are_weights))
 
 
@@ -48,13 +43,10 @@ class PairsOutput:
 
     def write(self, results: Sequence[Scored]) -> None:
         for error in filter(None, (result.task.error for result in results)):
-            print_warning(f"skipped {printable(error)}")
+            print_warning(f"skipped {error}")
         pairs = [self._pair(rivals) for rivals in _rivals(result for result in results if not result.task.error)]
         self._output.write(found := list(filter(None, pairs)))
         self._written, self._left_out = self._written + len(found), self._left_out + len(pairs) - len(found)
-
-    def close(self) -> None:
-        self._output.close()
 
     def summary(self) -> str:
         cause = f"differ by less than {self._min_margin:g}" if self._min_margin else "tie, or are one response"
@@ -78,7 +70,8 @@ class PairsOutput:
             ResponseField(role, role, fields[role], [chat])
             for role, chat in zip(("chosen", "rejected"), chats, strict=True)
         ]
-        pair = Task(Record(fields | dict(task.variables), task.record.place, task.record.size), task.prompt, roles)
+        record = Record(fields | dict(task.variables), task.record.place, task.record.size, stored=task.record.stored)
+        pair = Task(record, task.prompt, roles)
         return Scored(pair, scores, [result.explanations[index] for result, index in ends if result.explanations])
 
 

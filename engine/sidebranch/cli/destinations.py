@@ -1,34 +1,92 @@
 """Checks a command's output paths before its work begins."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from sidebranch.cli.writing import beside, has_content, is_ordinary
 from sidebranch.data.files import files_of
 from sidebranch.errors import InputError
 
 _NEVER_RECORDS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet.gz")
 _NEVER_FIGURES = (".csv", ".tsv", ".gz", ".parquet")
+_FOLDER_FILES = ("dataset_dict.json", "state.json", "*/state.json")  # These list a `datasets` folder's shards.
 
 
-def check_destinations(paths: Sequence[Path | None], sources: Sequence[str], records: Path | None = None) -> None:
-    """Refuses an output that cannot be written, or that is an input. Standard input, `-`, may be a file too.
+def journal_path(output: Path) -> Path:
+    """Returns the file that holds an unfinished job's scores, where the output itself cannot."""
+    return beside(output, "journal")
 
-    `records` is the output for scored records, which alone may be gzip or Parquet.
+
+def check_destinations(
+    paths: Sequence[Path | None],
+    sources: Sequence[str],
+    options: Mapping[str, Any],
+    may_replace: bool,
+    records: Path | None = None,
+    can_resume: bool = False,
+) -> None:
+    """Refuses an output that cannot be written, that the job reads, or that has content and may not be replaced.
+
+    Args:
+        sources: the input files. Standard input, `-`, may be a file too.
+        options: the arguments of `load`, whose files are inputs as well.
+        records: the output for scored records, which alone may be gzip or Parquet.
     """
-    names = [name for source in sources for name in files_of(source)]
-    inputs = [os.fstat(0) if name == "-" else os.stat(name) for name in names if name == "-" or os.path.exists(name)]
+    outputs = list(filter(None, [records, *paths]))
+    if existing := [path for path in outputs if path.is_file()]:
+        _check_not_read(existing, sources, options)
     taken = set()
-    for path in filter(None, [records, *paths]):
-        if path.is_file() and any(os.path.samestat(path.stat(), status) for status in inputs):
-            raise InputError(f"{path}: the output would overwrite the input")
-        is_writable = path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)
-        if path.is_dir() or not is_writable or str(path) == "-":
-            raise InputError(f"{path}: cannot write there; the output must be a file in an existing, writable folder")
+    for path in outputs:
+        _check_writable(path)
         for ending in _NEVER_RECORDS if path is records else _NEVER_FIGURES:
             if path.name.lower().endswith(ending):
                 advice = "scores.jsonl, scores.jsonl.gz or scores.parquet" if path is records else "figures.json"
                 raise InputError(f"{path}: these results are never written as {ending}; choose a name such as {advice}")
-        if path.resolve() in taken:
+        if (target := os.path.realpath(path)) in taken:
             raise InputError(f"{path}: is given for two outputs")
-        taken.add(path.resolve())
+        taken.add(target)
+    for path in () if may_replace else outputs:
+        advice = "choose another name, or pass " + "--resume to go on with its job, or " * can_resume
+        if has_content(journal := journal_path(path)):
+            raise InputError(f"{path}: an unfinished job has scores in {journal.name}; {advice}--force to discard them")
+        if has_content(path):
+            raise InputError(f"{path}: already has content; {advice}--force to replace it")
+
+
+def _check_writable(path: Path) -> None:
+    """A plain file needs a writable folder too, for the temporary file that replaces it."""
+    target = Path(os.path.realpath(path))
+    has_folder = not is_ordinary(path) or (target.parent.is_dir() and os.access(target.parent, os.W_OK))
+    is_locked = os.path.lexists(target) and not os.access(path, os.W_OK)
+    if path.is_dir() or not has_folder or is_locked or str(path) == "-":
+        raise InputError(f"{path}: cannot write there; the output must be a file in an existing, writable folder")
+
+
+def _check_not_read(outputs: Sequence[Path], sources: Sequence[str], options: Mapping[str, Any]) -> None:
+    """Files are compared by identity, so that no link or other spelling hides one."""
+    names = [name for source in sources for name in files_of(source)]
+    names += [str(file) for source in sources for pattern in _FOLDER_FILES for file in Path(source).glob(pattern)]
+    for path in outputs:
+        if any(_is_same_file(path, name) for name in names):
+            raise InputError(f"{path}: the output would overwrite the input")
+    if not options.get("model"):
+        return
+    # These imports are slow, and `eval --scored` needs none of them.
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    from sidebranch.api.sources import files_read
+
+    read = files_read(options["model"], options)
+    for path in outputs:
+        # A reward's function may import any module, and its model may be any in the cache.
+        may_be_read = path.resolve().suffix == ".py" or path.resolve().is_relative_to(Path(HF_HUB_CACHE).resolve())
+        if may_be_read or any(_is_same_file(path, file) for file in read):
+            raise InputError(f"{path}: the output would overwrite one of the reward's files; choose another name")
+
+
+def _is_same_file(path: Path, name: str | Path) -> bool:
+    if name == "-":
+        return os.path.samestat(path.stat(), os.fstat(0))
+    return os.path.exists(name) and path.samefile(name)

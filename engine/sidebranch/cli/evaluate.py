@@ -3,8 +3,8 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,15 +15,16 @@ from rich.text import Text
 
 from sidebranch.api.records import Scored
 from sidebranch.cli.destinations import check_destinations
-from sidebranch.cli.output import Output, file_output
-from sidebranch.cli.pipeline import ScoringPipeline, in_batches
-from sidebranch.cli.resume import start_anew
+from sidebranch.cli.output import Output, whole_file
+from sidebranch.cli.pipeline import ScoringPipeline, checked, in_batches
+from sidebranch.cli.resume import forget_job
 from sidebranch.cli.scorers import WorkerFlags
 from sidebranch.cli.terminal import print_table
+from sidebranch.cli.writing import write_whole
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader
 from sidebranch.data.spool import Spool
-from sidebranch.data.tasks import OutputOptions, Task, check_overwrite, with_prompt
+from sidebranch.data.tasks import OutputOptions, Task, check_overwrite
 from sidebranch.errors import InputError, one_line
 from sidebranch.evaluation.answers import with_answer_labels
 from sidebranch.evaluation.case import Case, CaseKind
@@ -34,7 +35,7 @@ from sidebranch.evaluation.sampling import sample
 from sidebranch.evaluation.stored_scores import with_step_scores
 from sidebranch.evaluation.summary import Summariser
 from sidebranch.evaluation.tables import describe_counts, make_tables
-from sidebranch.text.chats import printable
+from sidebranch.progress import print_message
 
 _RM_BENCH = "rm-bench"
 
@@ -55,6 +56,7 @@ class EvalArguments:
     workers: WorkerFlags
     skip_bad: bool = False
     answer: str | None = None  # the field of the gold
+    force: bool = False
 
 
 def run_eval(args: EvalArguments, options: dict[str, Any]) -> None:
@@ -62,12 +64,13 @@ def run_eval(args: EvalArguments, options: dict[str, Any]) -> None:
     files = [
         _fetch_rm_bench() if name.lower() == _RM_BENCH and not os.path.isfile(name) else name for name in args.files
     ]
-    check_destinations([args.json, args.report], [*files, *filter(None, [args.against])], records=args.output)
+    sources = [*files, *filter(None, [args.against])]
+    check_destinations([args.json, args.report], sources, options, args.force, records=args.output)
     summariser, cost, closing_line = Summariser(), None, None
     with ExitStack() as spools:
         cases, notes = _select_cases(files, args, spools)
         if args.model:
-            cost, closing_line = _score(_spooled(cases, spools), summariser, args, options)
+            cost, closing_line = _score(_spooled(cases, spools), files, summariser, args, options)
         else:
             check_mappings(args.reader, [*filter(None, [args.answer])])
             for case in cases:
@@ -78,10 +81,10 @@ def run_eval(args: EvalArguments, options: dict[str, Any]) -> None:
         raise InputError(f"{args.files[0]}: has no record to evaluate. {' '.join(findings.summary['notes'])}")
     summary = findings.summary | ({"cost": cost} if cost else {})
     if args.json:
-        args.json.write_text(json.dumps(summary, indent=1) + "\n")
+        write_whole(args.json, json.dumps(summary, indent=1).encode() + b"\n")
     if args.report:
         title = f"{args.model or 'Scores'} on {', '.join(Path(file).name for file in args.files)}"
-        args.report.write_text(render_report(findings, title), encoding="utf-8", errors="backslashreplace")
+        write_whole(args.report, render_report(findings, title).encode(errors="backslashreplace"))
     if sys.stdout.isatty():
         _print_tables(summary)
     else:
@@ -89,7 +92,7 @@ def run_eval(args: EvalArguments, options: dict[str, Any]) -> None:
     if closing_line:  # It follows the figures, so that a job which cannot write them does not first report success.
         print(closing_line, file=sys.stderr)
     for note in summary["notes"]:
-        print(f"sidebranch: note: {printable(note)}", file=sys.stderr)
+        print_message(f"note: {note}")
 
 
 def _fetch_rm_bench() -> str:
@@ -131,32 +134,29 @@ def _select_cases(files: Sequence[str], args: EvalArguments, spools: ExitStack) 
 
 
 def _score(
-    cases: Spool[Case], summariser: Summariser, args: EvalArguments, options: dict[str, Any]
+    cases: Spool[Case], files: Sequence[str], summariser: Summariser, args: EvalArguments, options: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
     """Hands each case to the summariser with its scores, and returns what scoring cost, and the closing line."""
-    size, has_styles, has_prompts, first_of_steps = 0, False, True, None
+    size, has_styles, first_of_steps = 0, False, None
     for case in cases:
         if args.output:
             check_overwrite(case.task, OutputOptions(overwrite=args.overwrite))
         size += case.task.record.size
         has_styles |= case.kind is CaseKind.RM_BENCH
-        has_prompts &= bool(case.task.prompt)
         first_of_steps = first_of_steps or (case if case.kind is CaseKind.STEPS else None)
     with args.workers.start(options) as scorer:
         check_mappings(args.reader, [*scorer.info.columns, *filter(None, [args.answer])])
         if first_of_steps and not scorer.info.has_steps:
             raise first_of_steps.error("asks for the first wrong step, which only a process reward can tell")
         summariser.scores_are_weights = scorer.info.scores_are_weights
-        tasks: Iterable[Task] = map(_with_domain, cases)
-        if scorer.info.reads_prompt and not has_prompts:
-            for case in cases:  # A record that lacks its prompt fails now, and not hours into the job.
-                with_prompt(case.task, args.skip_bad)
-            tasks = (with_prompt(task, args.skip_bad) for task in tasks)
+        for case in () if args.skip_bad else cases:  # A bad record fails now, and not hours into the job.
+            checked(case.task, scorer.info, skip_bad=False)
+        tasks = (checked(_with_domain(case), scorer.info, args.skip_bad) for case in cases)
         if scorer.info.compares:
             tasks = (_in_pairs(task, args) for task in tasks)
         explain = bool(first_of_steps) or (scorer.info.has_diagnosis and not scorer.info.compares)
-        with closing(_Collector(cases, summariser, _open_output(args.output, explain, has_styles))) as collector:
-            pipeline = ScoringPipeline(scorer, collector, explain, size, args.skip_bad)
+        with _open_output(args.output, explain, has_styles, partial(args.reader.schema, *files)) as output:
+            pipeline = ScoringPipeline(scorer, _Collector(cases, summariser, output), explain, size, args.skip_bad)
             pipeline.run(in_batches(tasks, args.workers.batch_responses))
         cost = {"seconds": pipeline.seconds, "truncated": pipeline.truncated, **asdict(pipeline.stats)}
         return cost, pipeline.summary()
@@ -177,12 +177,18 @@ def _with_domain(case: Case) -> Task:
     return replace(case.task, record=replace(record, fields=record.fields | {"domain": case.subset}))
 
 
-def _open_output(path: Path | None, explain: bool, has_styles: bool) -> Output | None:
+@contextmanager
+def _open_output(
+    path: Path | None, explain: bool, has_styles: bool, schema: Callable[[], Any]
+) -> Iterator[Output | None]:
     if path is None:
-        return None
+        yield None
+        return
     name = path.name.lower().removesuffix(".gz")
     is_array = name.endswith(".json") or (has_styles and not name.endswith(".jsonl"))  # as RM-Bench stores results
-    return file_output(path, OutputOptions(explain=explain, overwrite=True), partial(start_anew, path), is_array)
+    with whole_file(path, OutputOptions(explain=explain, overwrite=True), schema, is_array) as output:
+        yield output
+    forget_job(path)
 
 
 class _Collector:
@@ -201,10 +207,6 @@ class _Collector:
             self._summariser.add(replace(case, meetings=[chance for row in result.meetings for chance in row]))
         if self._output:
             self._output.write(results)
-
-    def close(self) -> None:
-        if self._output:
-            self._output.close()
 
 
 def _print_tables(summary: dict[str, Any]) -> None:

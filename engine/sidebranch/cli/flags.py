@@ -1,42 +1,45 @@
 """The flags that commands share, and the way that any command reports an error."""
 
 import inspect
-import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields, is_dataclass, make_dataclass
-from itertools import starmap
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from sidebranch.config.options import ALL_OPTIONS, Declaration
+from sidebranch.config.options import ALL_OPTIONS
 from sidebranch.errors import InputError, ModelError, missing_extra, one_line
-from sidebranch.progress import print_warning
+from sidebranch.progress import print_message, print_warning
 
-_MODEL_HELP = "A model's hub id or folder, a recipe's .toml file, or a server's URL."
+LOCAL_MODEL = "A model's hub id or folder, or a recipe's .toml file."
+_ANY_MODEL = "A model's hub id or folder, a recipe's .toml file, or a server's URL."
 _SPELLINGS = {
     "label": " Write weights as NAME=1,OTHER=-1 or as 1,-1.",
     "chat_template_kwargs": """ Write them as JSON: '{"enable_thinking": false}'.""",
 }
 
 
-def _load_flag(name: str, declared: Declaration) -> tuple[str, Any, None]:
-    """A flag that is left out is None, which leaves the option to the recipe, or to its default."""
-    value_type: Any = str if declared.type is object else declared.type
-    return name, Annotated[value_type | None, Option(help=declared.help + _SPELLINGS.get(name, ""))], None
+def _load_flags(model_help: str, hidden: Collection[str]) -> Any:
+    """Returns a dataclass with the arguments of `sidebranch.load`, which every command takes.
 
+    A flag that is left out is None, which leaves the option to the recipe, or to its default.
+    """
+    # `model` is a list, since typer would otherwise keep the last of several and say nothing.
+    flags: list[Any] = [("model", Annotated[list[str], Option(help=model_help)])]
+    for name, declared in ALL_OPTIONS.items():
+        value_type: Any = str if declared.type is object else declared.type
+        option = Option(help=declared.help + _SPELLINGS.get(name, ""), hidden=name in hidden)
+        flags.append((name, Annotated[value_type | None, option], None))
+    return make_dataclass("LoadFlags", flags)
 
-# Every command takes the arguments of `sidebranch.load`.
-LoadFlags = make_dataclass(
-    "LoadFlags", [("model", Annotated[str, Option(help=_MODEL_HELP)]), *starmap(_load_flag, ALL_OPTIONS.items())]
-)
 
 Fields = Annotated[
     list[str] | None, Option(metavar="OURS=YOURS", help="Map a field's name, as in prompt=question. Repeat it.")
 ]
+Force = Annotated[bool, Option("--force", help="Replace an output file that has content.")]
 RayAddress = Annotated[str | None, Option(help="A running Ray cluster; by default, one is started here.")]
 Format = Annotated[
     str | None, Option("--format", help="json, jsonl, csv, tsv or parquet, with any .gz; by default, from the name.")
@@ -44,9 +47,18 @@ Format = Annotated[
 
 
 def command(
-    app: typer.Typer, name: str, summary: str, needs_model: bool = True
+    app: typer.Typer,
+    name: str,
+    summary: str,
+    needs_model: bool = True,
+    model_help: str = _ANY_MODEL,
+    hidden: Collection[str] = (),
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Registers a function that takes `load`'s arguments as a dict, and then flags, or dataclasses of flags."""
+    """Registers a function that takes `load`'s arguments as a dict, and then flags, or dataclasses of flags.
+
+    `hidden` names the options of `load` that the command has no use for, which its help leaves out.
+    """
+    load_flags = _load_flags(model_help, hidden)
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
         declared = list(inspect.signature(function).parameters.values())[1:]
@@ -59,11 +71,12 @@ def command(
                 return group(**{flag.name: values.pop(flag.name) for flag in fields(group)})
 
             with reporting_errors():
-                options, gathered = asdict(gather(LoadFlags)), {name: gather(group) for name, group in groups.items()}
-                function(options | {"label": _parse_label(options["label"])}, **gathered, **values)
+                options, gathered = asdict(gather(load_flags)), {name: gather(group) for name, group in groups.items()}
+                options |= {"model": _only_model(options["model"]), "label": _parse_label(options["label"])}
+                function(options, **gathered, **values)
 
         grouped = [
-            flag for group in (*groups.values(), LoadFlags) for flag in inspect.signature(group).parameters.values()
+            flag for group in (*groups.values(), load_flags) for flag in inspect.signature(group).parameters.values()
         ]
         flags = [*(parameter for parameter in declared if parameter.name not in groups), *grouped]
         parameters = [
@@ -77,6 +90,12 @@ def command(
         return function
 
     return register
+
+
+def _only_model(models: list[str] | None) -> str | None:
+    if models and len(models) > 1:
+        raise InputError(f"--model is given {len(models)} times; give one, or join several in a recipe of the kind sum")
+    return models[0] if models else None
 
 
 def _parse_label(text: str | None) -> Any:
@@ -99,15 +118,15 @@ def reporting_errors() -> Iterator[None]:
             warnings.showwarning = lambda message, *_: print_warning(message)
             yield
     except (InputError, ModelError) as error:
-        print(f"sidebranch: {one_line(error)}", file=sys.stderr)
+        print_message(one_line(error))
         raise typer.Exit(2) from None
     except BrokenPipeError:
         raise  # The reader has gone, and typer ends quietly.
     except KeyboardInterrupt:
-        print("sidebranch: stopped: interrupted", file=sys.stderr)
+        print_message("stopped: interrupted")
         raise typer.Exit(1) from None
     except (OSError, MemoryError) as error:
-        print(f"sidebranch: stopped: {one_line(error)}", file=sys.stderr)
+        print_message(f"stopped: {one_line(error)}")
         raise typer.Exit(1) from None
 
 

@@ -6,13 +6,20 @@ from contextlib import closing
 
 from sidebranch.api.records import Scored, Scorer
 from sidebranch.cli.output import Output
-from sidebranch.data.tasks import ERROR_FIELD, Task
+from sidebranch.data.tasks import ERROR_FIELD, Task, for_reward
 from sidebranch.errors import InputError
 from sidebranch.progress import print_warning, progress_bar
+from sidebranch.rewards.traits import RewardInfo
 from sidebranch.runtime.stats import Stats, total
 
 _BATCH_BYTES = 2 << 20
 _MOST_OVERRUN = 4  # To keep a prompt's records together, a batch may grow to this many times its limits.
+
+
+def checked(task: Task, info: RewardInfo, skip_bad: bool) -> Task:
+    """Returns the task as this reward reads it, or else refuses it."""
+    has_gold = "answer" in map(str.lower, info.text_columns(info.columns))
+    return for_reward(task, info.reads_prompt, info.columns, has_gold, skip_bad)
 
 
 def in_batches(tasks: Iterable[Task], most_responses: int) -> Iterator[list[Task]]:
@@ -53,8 +60,11 @@ class ScoringPipeline:
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    def run(self, batches: Iterable[list[Task]]) -> None:
-        """Scores and writes every batch. Without `skip_bad`, it stops at the first record that cannot be scored."""
+    def run(self, batches: Iterable[list[Task]], overlap: int = 0) -> None:
+        """Scores and writes every batch. Without `skip_bad`, it stops at the first record that cannot be scored.
+
+        The first `overlap` records were written by an earlier run, and are here only to complete their group.
+        """
         with closing(self._scorer.score(batches, self._explain, self._skip_bad, self._show_progress)) as outcomes:
             while True:
                 self._show_progress(0)
@@ -66,8 +76,9 @@ class ScoringPipeline:
                     print_warning(message)
                 self._noticed.update(outcome.notices)
                 self.stats, self.truncated = total([self.stats, outcome.stats]), self.truncated + outcome.truncated
-                if outcome.results:
-                    self._write(outcome.results)
+                if results := outcome.results[overlap:]:
+                    self._write(results)
+                overlap = max(overlap - len(outcome.results), 0)
                 if outcome.error:
                     raise outcome.error
 

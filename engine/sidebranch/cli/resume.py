@@ -1,28 +1,33 @@
-"""Lets a killed job go on. A small file beside the output says which input and which reward made it."""
+"""Saves a job's results as they come, so that a job which was cut short can go on."""
 
 import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import takewhile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from sidebranch.cli.output import is_gzip
+from sidebranch.api.records import Scored
+from sidebranch.cli.destinations import journal_path
+from sidebranch.cli.output import JsonOutput, Output, is_gzip, is_parquet, whole_file
+from sidebranch.cli.writing import OutputFile, WriteError, beside, copy_mode, has_content, is_ordinary, write_whole
 from sidebranch.config.fingerprint import as_in_version_1
 from sidebranch.data.files import Reader, files_of
 from sidebranch.data.json_values import encode_line
 from sidebranch.data.record import Record
-from sidebranch.data.tasks import ADDED_FIELDS, ERROR_FIELD, OutputOptions
+from sidebranch.data.tasks import ERROR_FIELD, REPLACED_FIELDS, OutputOptions, Task, bad_task, scores_in
 from sidebranch.errors import InputError
 
 _FORMAT_VERSION = 1
 _CAUSES = {
     "input": "the input has changed",
     "reward": "the reward has changed",
-    "flags": "the command or its flags differ",
+    **dict.fromkeys(("flags", "arrangement"), "the command or its flags differ"),
 }
 # Mapping one response field hides the others. The stored flags list only these as hidden, so that a new record shape
 # does not stop an earlier job from resuming.
@@ -32,73 +37,232 @@ _STORED_HIDDEN_FIELDS = {
 }
 
 
-class ResumeFile:
-    """The file `.OUT.resume` beside an output, and how much of that output an earlier run completed."""
+class SavedWork(ABC):
+    """The results that a job has finished, with a note of the input, the flags and the reward that made them."""
 
     def __init__(self, output: Path, source: str, reader: Reader, options: OutputOptions) -> None:
-        self._output, self._path = output, _resume_path(output)
+        self._output, self._source, self._reader = output, source, reader
         files = files_of(source)
-        is_ordinary = source != "-" and all(map(os.path.isfile, files))
-        self._is_resumable = is_ordinary and (output.is_file() or not output.exists())
+        self._has_plain_input = source != "-" and all(map(os.path.isfile, files))
         self._state: dict[str, Any] = {"format_version": _FORMAT_VERSION, "flags": _stored_flags(reader, options)}
-        if self._is_resumable:
-            self._state["input"] = " ".join(map(_digest, files))
-        self.records = self.bad = self.input_bytes = self._output_bytes = 0  # of what is done already
+        self._state["input"] = " ".join(map(_digest, files)) if self._has_plain_input else None
+        self._stored_state: dict[str, Any] = {}
+        self._file: OutputFile | None = None
+        self._files = ExitStack()
+        self.records = self.bad = self._kept_bytes = 0  # of what an earlier run finished
 
-    def skip_done(self, records: Iterator[Record]) -> None:
-        """Consumes the records that the output already has whole lines for. It changes no file."""
-        if not self._is_resumable:
-            raise InputError("--resume needs an input and an output that are both ordinary files")
-        if not self._output.exists() or not self._output.stat().st_size:
-            return
-        self._check("input", "flags")
-        with self._output.open("rb") as file:
-            for line, end in _compressed_lines(file) if is_gzip(self._output) else _whole_lines(file):
-                record = next(records, None)
-                if record is None or not line.startswith(_line_prefix(record)):
-                    raise self._refusal(f"its line {self.records + 1} is not that record's result")
-                self.records += 1
-                self.bad += ERROR_FIELD.encode() in line and ERROR_FIELD in json.loads(line)
-                self.input_bytes += record.size
-                self._output_bytes = end
+    @abstractmethod
+    def find_finished(self) -> None:
+        """Counts the records that an earlier run finished. It changes no file."""
+
+    @abstractmethod
+    def stored_result(self, task: Task) -> Scored:
+        """Returns the earlier run's result for the next of the finished records."""
+
+    @abstractmethod
+    def open(self, options: OutputOptions) -> AbstractContextManager[Output]:
+        """Returns the writer of the output file."""
 
     def set_reward(self, fingerprint: str) -> None:
         self._state["reward"] = fingerprint
         if self.records:
             self._check("reward")
 
-    def begin(self) -> None:
-        """Cuts the output back to what is done. It goes first, so a kill never leaves it with another job's state."""
-        if self.records:
-            os.truncate(self._output, self._output_bytes)
-            return
-        start_anew(self._output)
-        if self._is_resumable:
-            with suppress(PermissionError):  # In a folder that takes no new file, the job can run but not resume.
-                self._path.write_text(json.dumps(self._state))
+    def refusal(self, cause: str) -> InputError:
+        return InputError(
+            f"{self._output}: cannot resume, since {cause}. Nothing was changed; choose another --output, or to "
+            "discard the earlier results, pass --force in place of --resume"
+        )
+
+    def _read_state(self, path: Path) -> None:
+        try:
+            with path.open("rb") as file:
+                self._stored_state = dict(json.loads(file.readline()))
+        except (OSError, ValueError, TypeError):
+            raise self.refusal(f"{path.name}, which says what made it, is missing or damaged") from None
+        if self._stored_state.get("format_version") != _FORMAT_VERSION:
+            raise self.refusal("a newer version of sidebranch made it")
+        self._check(*(key for key in _CAUSES if key in self._state))
 
     def _check(self, *keys: str) -> None:
-        try:
-            stored = dict(json.loads(self._path.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            raise self._refusal(f"{self._path.name}, which says what made it, is missing or damaged") from None
-        if stored.get("format_version") != _FORMAT_VERSION:
-            raise self._refusal("a newer version of sidebranch made it")
         for key in keys:
             value = self._state[key]
-            if stored.get(key) not in (value, as_in_version_1(value) if key == "reward" else value):
-                raise self._refusal(_CAUSES[key])
+            if self._stored_state.get(key) not in (value, as_in_version_1(value) if key == "reward" else value):
+                raise self.refusal(_CAUSES[key])
 
-    def _refusal(self, cause: str) -> InputError:
-        return InputError(f"{self._output}: cannot resume, since {cause}; run without --resume to start again")
+    def _write_resume_file(self) -> None:
+        if self._has_plain_input:
+            write_whole(_resume_path(self._output), json.dumps(self._state).encode())
+        else:
+            _resume_path(self._output).unlink(missing_ok=True)
 
 
-def start_anew(output: Path) -> None:
-    """Empties an output, and forgets what made it."""
-    if output.is_file():
-        os.truncate(output, 0)
-    with suppress(PermissionError):
+class GrowingOutput(SavedWork):
+    """JSON Lines in a new file are their own record of progress. The file `.OUT.resume` says what made them."""
+
+    def find_finished(self) -> None:
+        if not self._has_plain_input or not is_ordinary(self._output):
+            raise InputError("--resume needs an input and an output that are both ordinary files")
+        if not has_content(self._output):
+            return
+        self._read_state(_resume_path(self._output))
+        records = self._reader.read(self._source, keep_bad=True)
+        for line, end in self._read_lines():
+            record = next(records, None)
+            if record is None or not line.startswith(_line_prefix(record)):
+                raise self.refusal(f"its line {self.records + 1} is not that record's result")
+            self.records += 1
+            self.bad += ERROR_FIELD.encode() in line and ERROR_FIELD in self._parse(line, self.records)
+            self._kept_bytes = end
+        self._lines = enumerate(self._read_lines(), 1)
+
+    def stored_result(self, task: Task) -> Scored:
+        number, (line, _) = next(self._lines)
+        if ERROR_FIELD in (fields := self._parse(line, number)):
+            return _skipped(task, str(fields[ERROR_FIELD]))
+        if task.error:
+            raise self.refusal(f"a finished record now fails: {task.error}")
+        if (scores := scores_in(fields, task)) is None:
+            raise self.refusal(f"its line {number} is not that record's result")
+        return Scored(task, scores, [])
+
+    @contextmanager
+    def open(self, options: OutputOptions) -> Iterator[Output]:
+        with self._files:
+            yield JsonOutput(self._append, options, is_gzip(self._output))
+
+    def _append(self, data: bytes) -> None:
+        """Opens the file at the first result, so that a failed start leaves it as it was."""
+        if self._file is None:
+            self._file = self._files.enter_context(OutputFile(self._output, self._output))
+            if is_ordinary(self._output):
+                self._begin(self._file)
+        self._file.write(data)
+
+    def _begin(self, file: OutputFile) -> None:
+        if file.size and not self._stored_state:
+            raise InputError(f"{self._output}: another job has written it since this one started")
+        file.cut(self._kept_bytes)
+        if not self.records:
+            self._write_resume_file()
+
+    def _read_lines(self) -> Iterator[tuple[bytes, int]]:
+        with self._output.open("rb") as file:
+            yield from _compressed_lines(file) if is_gzip(self._output) else _whole_lines(file)
+
+    def _parse(self, line: bytes, number: int) -> dict[str, Any]:
+        try:
+            return dict(json.loads(line))
+        except ValueError:
+            raise self.refusal(f"its line {number} is damaged") from None
+
+
+class Journal(SavedWork):
+    """Keeps the scores in `.OUT.journal`, for an output that appears only when it is complete.
+
+    The first line says what made the journal. Each other line is a batch, so a group is saved whole or not at all.
+    """
+
+    def __init__(self, output: Path, source: str, reader: Reader, options: OutputOptions) -> None:
+        super().__init__(output, source, reader, options)
+        self._path, self._can_grow = journal_path(output), _can_grow(output, options)
+        self._state["arrangement"] = [options.group_by, options.as_pairs]
+
+    def find_finished(self) -> None:
+        if not is_ordinary(self._output):
+            raise InputError("--resume needs an output that is an ordinary file")
+        for rows, end in self._read_batches():
+            self.records += len(rows)
+            self.bad += sum(row["error"] is not None for row in rows)
+            self._kept_bytes = end
+        if self.records:
+            self._read_state(self._path)
+        elif has_content(self._output) and not has_content(self._path):
+            raise self.refusal("no job on it is unfinished")
+        self._rows = chain.from_iterable(rows for rows, _ in self._read_batches())
+
+    def stored_result(self, task: Task) -> Scored:
+        row = next(self._rows)
+        if row["record"] != _checksum(task.record):
+            raise self.refusal(f"the input has changed at {task.record.place}")
+        if row["error"] is not None:
+            return _skipped(task, row["error"])
+        if task.error:
+            raise self.refusal(f"a finished record now fails: {task.error}")
+        return Scored(task, row["scores"], row["explanations"])
+
+    @contextmanager
+    def open(self, options: OutputOptions) -> Iterator[Output]:
+        """The journal goes last, so that the job can be resumed until all else is in place."""
+        with self._files:
+            try:
+                with whole_file(self._output, options, partial(self._reader.schema, self._source)) as output:
+                    yield output
+                if is_ordinary(self._output) and self._can_grow:
+                    self._write_resume_file()
+                    self._path.unlink(missing_ok=True)
+                else:
+                    forget_job(self._output)
+            except OSError as error:
+                if not has_content(self._path):
+                    raise
+                raise WriteError(f"{error}; the scores so far are kept, and --resume goes on from them") from None
+
+    def save(self, results: Sequence[Scored]) -> None:
+        if not is_ordinary(self._output):
+            return
+        rows = [
+            {
+                "record": _checksum(result.task.record),
+                "scores": result.scores,
+                "explanations": result.explanations,
+                "error": result.task.error,
+            }
+            for result in results
+        ]
+        lines: list[Any] = [rows]
+        if self._file is None:
+            self._file = self._files.enter_context(OutputFile(self._path, self._output))
+            self._file.cut(self._kept_bytes)
+            copy_mode(self._output, self._path)
+            lines = lines if self.records else [self._state, rows]
+        self._file.write(b"".join(json.dumps(line, default=str).encode() + b"\n" for line in lines))
+
+    def _read_batches(self) -> Iterator[tuple[list[dict[str, Any]], int]]:
+        # A crash can leave anything at the end of a file.
+        with suppress(FileNotFoundError, ValueError), self._path.open("rb") as file:
+            for line, end in islice(_whole_lines(file), 1, None):
+                yield json.loads(line), end
+
+
+def saved_work(output: Path, source: str, reader: Reader, options: OutputOptions, resume: bool) -> SavedWork:
+    """Results go straight to the output if it can grow by lines, and holds nothing that a failure must spare."""
+    is_replaced = has_content(journal_path(output)) or (has_content(output) and not resume)
+    kind = GrowingOutput if _can_grow(output, options) and not is_replaced else Journal
+    work = kind(output, source, reader, options)
+    if resume:
+        work.find_finished()
+    return work
+
+
+def forget_job(output: Path) -> None:
+    """Removes the files that describe an earlier job, once its output is replaced."""
+    if is_ordinary(output):
         _resume_path(output).unlink(missing_ok=True)
+        journal_path(output).unlink(missing_ok=True)
+
+
+def _can_grow(output: Path, options: OutputOptions) -> bool:
+    return not is_parquet(output) and options.group_by is None and not options.as_pairs
+
+
+def _skipped(task: Task, error: str) -> Scored:
+    return Scored(bad_task(task.record, error, skip_bad=True), [], [])
+
+
+def _checksum(record: Record) -> int:
+    """Tells whether standard input, which has no digest, gives the same record again."""
+    return zlib.crc32(repr(record.fields).encode())
 
 
 def _whole_lines(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
@@ -132,11 +296,10 @@ def _stored_flags(reader: Reader, options: OutputOptions) -> str:
 
 
 def _resume_path(output: Path) -> Path:
-    return output.with_name(f".{output.name}.resume")
+    return beside(output, "resume")
 
 
 def _line_prefix(record: Record) -> bytes:
     """Returns the bytes that the record's output line starts with, whatever its scores."""
-    return encode_line(dict(takewhile(lambda item: item[0] not in {*ADDED_FIELDS, "votes"}, record.fields.items())))[
-        :-2
-    ]
+    kept = takewhile(lambda item: item[0] not in REPLACED_FIELDS, record.fields.items())
+    return encode_line(dict(kept))[:-2]

@@ -2,27 +2,26 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from sidebranch.api.records import Scorer
+from sidebranch.api.records import Scored, Scorer
 from sidebranch.cli.decisions import PairsOutput, VotingOutput
 from sidebranch.cli.destinations import check_destinations
 from sidebranch.cli.groups import Groups
-from sidebranch.cli.output import JsonOutput, Output, file_output, is_parquet
-from sidebranch.cli.pipeline import ScoringPipeline, in_batches
-from sidebranch.cli.resume import ResumeFile, start_anew
+from sidebranch.cli.output import JsonOutput, Output
+from sidebranch.cli.pipeline import ScoringPipeline, checked, in_batches
+from sidebranch.cli.rescoring import CatchUp, Precision
+from sidebranch.cli.resume import Journal, SavedWork, saved_work
 from sidebranch.cli.scorers import WorkerFlags
 from sidebranch.cli.terminal import TableOutput
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader
-from sidebranch.data.record import Record
-from sidebranch.data.tasks import OutputOptions, Task, bad_task, parse_task, with_prompt
+from sidebranch.data.tasks import OutputOptions, Task, bad_task, parse_task
 from sidebranch.errors import InputError
 from sidebranch.rewards.maths.checker import Checker
 
@@ -37,20 +36,21 @@ class ScoreArguments:
     output_options: OutputOptions
     skip_bad: bool
     resume: bool
+    force: bool
     workers: WorkerFlags
 
 
 def run_score(args: ScoreArguments, options: dict[str, Any]) -> None:
     """Scores a file. `options` are the arguments of `load`."""
     path = None if str(args.output) == "-" else args.output
-    check_destinations([], [args.file], records=path)
     _check_flags(args.output_options)
-    if args.resume and (obstacle := _obstacle_to_resuming(path, args.output_options)):
-        raise InputError(f"--resume {obstacle}")
-    if args.output_options.group_by is None:
-        _score_in_order(args, path, options)
-    else:
-        _rank_groups(args, args.output_options.group_by, path, options)
+    if args.resume and path is None:
+        raise InputError("--resume needs --output")
+    check_destinations([], [args.file], options, args.force or args.resume, records=path, can_resume=True)
+    work = saved_work(path, args.file, args.reader, args.output_options, args.resume) if path else None
+    job = _Job(args, options, work)
+    field = args.output_options.group_by
+    print(job.score_in_order() if field is None else job.rank_groups(field), file=sys.stderr)
 
 
 def _check_flags(options: OutputOptions) -> None:
@@ -66,85 +66,100 @@ def _check_flags(options: OutputOptions) -> None:
         raise InputError("--vote needs a prompt's responses in one record, so it cannot go with --group-by")
 
 
-def _obstacle_to_resuming(path: Path | None, output_options: OutputOptions) -> str | None:
-    if path is None:
-        return "needs --output"
-    if output_options.group_by is not None:
-        return "cannot go with --group-by, which writes nothing until every row has its score"
-    if output_options.as_pairs:
-        return "cannot go with --as-pairs, which does not write a line for each record"
-    if is_parquet(path):
-        return "cannot go on with a Parquet file, which is written at the end; write .jsonl or .jsonl.gz"
-    return None
+class _Job:
+    """One run of the command. Each of its two ways to score a file returns the closing line."""
 
+    def __init__(self, args: ScoreArguments, options: dict[str, Any], work: SavedWork | None) -> None:
+        self._args, self._options, self._work = args, options, work
+        self._finished = work.records if work else 0
 
-def _score_in_order(args: ScoreArguments, path: Path | None, options: dict[str, Any]) -> None:
-    records, resume = args.reader.read(args.file, keep_bad=True), None
-    if not _obstacle_to_resuming(path, args.output_options) and path:
-        resume = ResumeFile(path, args.file, args.reader, args.output_options)
-    if resume and args.resume:
-        resume.skip_done(records)
-    tasks = _parse(records, args)
-    first = list(islice(tasks, 1))  # A file that is wrong from its start fails before the model loads.
-    checker = Checker() if args.output_options.vote else None
-
-    size = os.path.getsize(args.file) if os.path.isfile(args.file) and args.reader.is_plain_text(args.file) else None
-    with args.workers.start(options) as scorer:
-        if resume:
-            resume.set_reward(scorer.info.fingerprint)
-            size = size and size - resume.input_bytes
-        if resume and resume.records:
-            print(f"Resuming after {resume.records:,} records, of which {resume.bad:,} were skipped", file=sys.stderr)
-        with closing(_open_output(path, args.output_options, resume)) as output:
+    def score_in_order(self) -> str:
+        args, tasks = self._args, self._read_tasks()
+        first = list(islice(tasks, 1))  # A file that is wrong from its start fails before the model loads.
+        checker = Checker() if args.output_options.vote else None
+        is_sized = os.path.isfile(args.file) and args.reader.is_plain_text(args.file)
+        with ExitStack() as stack:
+            scorer, output = self._start(stack)
             decided = VotingOutput(output, checker, scorer.info.scores_are_weights) if checker else output
-            summary = _score_tasks(chain(first, tasks), size, scorer, decided, args)
-        print(summary + _describe_pairs(output), file=sys.stderr)
+            summary = self._score(
+                chain(first, tasks), os.path.getsize(args.file) if is_sized else None, scorer, decided
+            )
+        return summary + _describe_pairs(output)
 
-
-def _rank_groups(args: ScoreArguments, field: str, path: Path | None, options: dict[str, Any]) -> None:
-    """Writes nothing if a row fails, since that could change the rank of any other."""
-    with closing(Groups(field, args.output_options.as_pairs)) as groups:
-        groups.read(_parse(args.reader.read(args.file, keep_bad=True), args), args.skip_bad)
-        with args.workers.start(options) as scorer:
-            tasks = groups.tasks(keep_whole=scorer.info.needs_groups(args.output_options.explain))
-            summary = _score_tasks(tasks, groups.size, scorer, groups, args)
-        rows = groups.together() if args.output_options.as_pairs else ([result] for result in groups.ranked())
-        with closing(_open_output(path, args.output_options)) as output:
+    def rank_groups(self, field: str) -> str:
+        """Writes nothing if a row fails, since that could change the rank of any other."""
+        options = self._args.output_options
+        with ExitStack() as stack:
+            groups = stack.enter_context(closing(Groups(field, options.as_pairs)))
+            groups.read(self._read_tasks(), self._args.skip_bad)
+            scorer, output = self._start(stack)
+            tasks = groups.tasks(keep_whole=scorer.info.needs_groups(options.explain))
+            summary = self._score(tasks, groups.size, scorer, groups)
+            rows = groups.together() if options.as_pairs else ([result] for result in groups.ranked())
             while batch := list(chain.from_iterable(islice(rows, _RANKED_ROWS))):
                 output.write(batch)
-    print(summary + _describe_pairs(output), file=sys.stderr)
+        return summary + _describe_pairs(output)
+
+    def _skips(self, index: int) -> bool:
+        """The earlier run may have had --skip-bad, and what it skipped stays skipped."""
+        return self._args.skip_bad or index < self._finished
+
+    def _read_tasks(self) -> Iterator[Task]:
+        args, options = self._args, self._args.output_options
+        for index, record in enumerate(args.reader.read(args.file, keep_bad=True)):
+            skip_bad = self._skips(index) if options.group_by is None else args.skip_bad
+            task = parse_task(record, options, skip_bad, needs_prompt=options.as_pairs)
+            role = None if task.error else task.response_fields[0].role
+            if options.vote and role not in (None, "responses"):
+                task = bad_task(record, f"{record.place}: has no list of responses, which --vote needs", skip_bad)
+            if options.as_pairs and not options.group_by and role == "response":
+                cause = "has one response, so it makes no pair; to pair rows of one prompt, pass --group-by"
+                task = bad_task(record, f"{record.place}: {cause}", skip_bad)
+            yield task
+
+    def _start(self, stack: ExitStack) -> tuple[Scorer, Output]:
+        """Loads the reward, and opens the output, which is complete when the stack closes without an error."""
+        scorer = stack.enter_context(self._args.workers.start(self._options))
+        check_mappings(self._args.reader, scorer.info.columns)
+        asked = self._args.output_options
+        options = OutputOptions(explain=asked.explain) if asked.as_pairs else asked
+        if self._work:
+            self._work.set_reward(scorer.info.fingerprint)
+            output = stack.enter_context(self._work.open(options))
+        else:
+            output = TableOutput(options) if sys.stdout.isatty() else JsonOutput(_print_bytes, options)
+        return scorer, PairsOutput(output, asked.min_margin or 0) if asked.as_pairs else output
+
+    def _score(self, tasks: Iterable[Task], size: int | None, scorer: Scorer, output: Output) -> str:
+        args, work, explain = self._args, self._work, self._args.output_options.explain
+        tasks = (checked(task, scorer.info, self._skips(index)) for index, task in enumerate(tasks))
+        batches, overlap = in_batches(tasks, args.workers.batch_responses), 0
+        if work and work.records:
+            catch_up = CatchUp(work, scorer, Precision.of(self._options, is_local=not args.workers.workers), explain)
+            batches = catch_up.remaining(batches, output if isinstance(work, Journal) else None)
+            overlap, size = catch_up.overlap, size and size - catch_up.finished_bytes
+            print(f"Resuming after {work.records:,} records, of which {work.bad:,} were skipped", file=sys.stderr)
+        if isinstance(work, Journal):
+            output = _JournalledOutput(work, output)
+        pipeline = ScoringPipeline(scorer, output, explain, size, args.skip_bad)
+        pipeline.run(batches, overlap)
+        return pipeline.summary(marks_skipped=not args.output_options.as_pairs)
+
+
+@dataclass(frozen=True)
+class _JournalledOutput:
+    journal: Journal
+    output: Output
+
+    def write(self, results: Sequence[Scored]) -> None:
+        self.journal.save(results)
+        self.output.write(results)
+
+
+def _print_bytes(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
 
 
 def _describe_pairs(output: Output) -> str:
     return output.summary() if isinstance(output, PairsOutput) else ""
-
-
-def _parse(records: Iterable[Record], args: ScoreArguments) -> Iterator[Task]:
-    options = args.output_options
-    for record in records:
-        task = parse_task(record, options, args.skip_bad, needs_prompt=options.as_pairs)
-        if options.vote and not task.error and task.response_fields[0].role != "responses":
-            task = bad_task(record, f"{record.place}: has no list of responses, which --vote needs", args.skip_bad)
-        if options.as_pairs and not options.group_by and not task.error and task.response_fields[0].role == "response":
-            cause = "has one response, so it makes no pair; to pair rows of one prompt, pass --group-by"
-            task = bad_task(record, f"{record.place}: {cause}", args.skip_bad)
-        yield task
-
-
-def _score_tasks(tasks: Iterable[Task], size: int | None, scorer: Scorer, output: Output, args: ScoreArguments) -> str:
-    """Returns the closing line."""
-    check_mappings(args.reader, scorer.info.columns)
-    if scorer.info.reads_prompt:
-        tasks = (with_prompt(task, args.skip_bad) for task in tasks)
-    pipeline = ScoringPipeline(scorer, output, args.output_options.explain, size, args.skip_bad)
-    pipeline.run(in_batches(tasks, args.workers.batch_responses))
-    return pipeline.summary(marks_skipped=not args.output_options.as_pairs)
-
-
-def _open_output(path: Path | None, options: OutputOptions, resume: ResumeFile | None = None) -> Output:
-    if options.as_pairs:
-        rows = _open_output(path, OutputOptions(explain=options.explain))
-        return PairsOutput(rows, options.min_margin or 0)
-    if path:
-        return file_output(path, options, resume.begin if resume else partial(start_anew, path))
-    return TableOutput(options) if sys.stdout.isatty() else JsonOutput(None, options)

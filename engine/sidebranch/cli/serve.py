@@ -15,7 +15,7 @@ from sidebranch.api.loading import load
 from sidebranch.cli.flags import needing
 from sidebranch.cluster.joining import join_cluster
 from sidebranch.errors import InputError
-from sidebranch.progress import print_warning
+from sidebranch.progress import escaped
 from sidebranch.rewards.connection import read_api_key
 from sidebranch.serving.app import make_app
 from sidebranch.serving.engines import Engines
@@ -29,13 +29,27 @@ _BACKLOG = 4096
 _SWITCH_SECONDS = 0.0001
 
 
+class _EscapingFormatter(logging.Formatter):
+    """A logged error may quote a client's text."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return escaped(super().format(record))
+
+
 def run_server(
-    options: dict[str, Any], address: tuple[str, int], sizes: tuple[int, int], replicas: int | None, ray: str | None
+    options: dict[str, Any],
+    address: tuple[str, int],
+    sizes: tuple[int, int],
+    replicas: int | None,
+    ray: str | None,
+    no_api_key: bool,
 ) -> None:
     limits, options = Limits(*sizes, read_api_key(options["api_key"])), options | {"api_key": None}
-    logging.basicConfig(format="sidebranch: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_EscapingFormatter("sidebranch: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     with ExitStack() as stack:
-        listener = stack.enter_context(_bind(*address))
+        listener = stack.enter_context(_bind(*address, may_be_public=no_api_key or limits.api_key is not None))
         engines: Engines
         if replicas:
             with needing("ray"):
@@ -50,9 +64,8 @@ def run_server(
                 signal.signal(number, server.handle_exit)
         listener.listen(_BACKLOG)
         host, port = listener.getsockname()[:2]
-        if limits.api_key is None and not ip_address(host).is_loopback:
-            print_warning("anyone who can reach this port may use it; set --api-key")
-        print(f"Serving {engines.info.name} at http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        print(f"Serving {escaped(engines.info.name)} at {url}", file=sys.stderr)
         gc.freeze()  # A full collection stops every thread, and need not look at the libraries and the model again.
         stack.callback(gc.unfreeze)  # Otherwise Triton's bindings report leaks at exit.
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -65,10 +78,15 @@ def make_server(engines: Engines, limits: Limits) -> uvicorn.Server:
     return uvicorn.Server(uvicorn.Config(make_app(engines, limits), backlog=_BACKLOG, **timeouts, **quiet))
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int, may_be_public: bool) -> socket.socket:
     """Binds before the model loads, so that a port in use fails at once. Until it listens, connections are refused."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not may_be_public and not ip_address(address[0]).is_loopback:
+            raise InputError(
+                f"--host {host} lets other machines connect, and there is no key; set SIDEBRANCH_API_KEY or "
+                "--api-key, or pass --no-api-key to serve anyone who can reach the port"
+            )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

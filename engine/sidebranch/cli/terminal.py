@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sidebranch.api.records import Scored
+from sidebranch.data.json_values import finite_or_null
 from sidebranch.data.ranking import ranking
 from sidebranch.data.tasks import OutputOptions
 from sidebranch.data.turns import turn_text
@@ -48,9 +49,6 @@ class TableOutput:
             table.add_section()
         self._console.print(table)
 
-    def close(self) -> None:
-        pass
-
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     """Prints a table whose first row is the header."""
@@ -71,7 +69,12 @@ def _add_parts(table: Table, explanation: dict[str, Any]) -> None:
         if name in explanation.get("relative", ()):
             label.append(f" {explanation['relative'][name]:+.4f} from usual")
         text = Text(printable(explanation["texts"].get(name, "")), overflow="fold")
-        table.add_row(label, f"{value:+.4f}", text, style="yellow" if is_weakest else "dim")
+        table.add_row(
+            label,
+            f"{value:+.4f}" if finite_or_null(value) is not None else "none",
+            text,
+            style="yellow" if is_weakest else "dim",
+        )
     for name, generated in explanation["texts"].items():
         if name not in explanation["parts"]:
             table.add_row(Text(f"  {printable(name)}"), "", Text(printable(generated), overflow="fold"), style="dim")

@@ -13,10 +13,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from sidebranch.cli.flags import Fields, Format, command, needing
+from sidebranch.cli.flags import LOCAL_MODEL, Fields, Format, command, needing
+from sidebranch.config.options import CLIENT_OPTIONS
 from sidebranch.training.settings import DROP, Tuning, check_flag
 
 app = typer.Typer(help="Train a reward from preference pairs.", no_args_is_help=True, rich_markup_mode=None)
+_command = partial(command, app, model_help=LOCAL_MODEL, hidden=[*CLIENT_OPTIONS, "reference"])
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,14 @@ class BranchFlags:
         return vars(self) | {"generator": self.generator and anchored(self.generator), "knowledge": knowledge}
 
 
-@command(app, "scalar", "Train a reward head, alone or with the model.")
+@_command("scalar", "Train a reward head, alone or with the model.")
 def _scalar(options: dict[str, Any], files: FileFlags, tuning: Tuning) -> None:
     with needing("train"):
         from sidebranch.training.scalar import train_scalar
     _train("scalar", options, {}, files, tuning, train_scalar)
 
 
-@command(app, "branches", "Train each side branch's adapter on the best of several texts.")
+@_command("branches", "Train each side branch's adapter on the best of several texts.")
 def _branches(
     options: dict[str, Any],
     files: FileFlags,
@@ -79,7 +81,7 @@ def _branches(
     _train("structural", options, branch_flags.settings(), files, tuning, partial(train_branches, sampling=sampling))
 
 
-@command(app, "structural", "Write the side branches' texts, and train a reward model that reads them.")
+@_command("structural", "Write the side branches' texts, and train a reward model that reads them.")
 def _structural(
     options: dict[str, Any],
     files: FileFlags,
@@ -93,7 +95,7 @@ def _structural(
     _train("structural", options, branch_flags.settings(), files, tuning, partial(train_structural, drop=drop))
 
 
-@command(app, "critique", "Train a model to write a critique, and then to score.")
+@_command("critique", "Train a model to write a critique, and then to score.")
 def _critique(
     options: dict[str, Any],
     files: FileFlags,

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from sidebranch.data.json_values import parse_json
-from sidebranch.data.record import MAX_RECORD_CHARACTERS, Record
+from sidebranch.data.record import MAX_CONTAINERS, MAX_RECORD_CHARACTERS, MAX_VALUES, TOO_MANY_VALUES, Record, Stored
 from sidebranch.errors import InputError, one_line
 from sidebranch.text.variables import VARIABLE_COLUMNS
 
@@ -21,16 +21,37 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, format_name: str)
             if len(set(batch.schema.names)) < len(batch.schema.names):
                 raise InputError(f"{name}: has a column more than once")
             cleaners = {field.name: column_cleaner(field) for field in batch.schema}
+            type_names = {field.name: str(field.type) for field in batch.schema}
+            is_large = _has_too_many_values(batch)
             for row in (batch.slice(index, 1) for index in range(len(batch))):
                 place = f"{name}, record {number + 1}"
                 if row.nbytes > MAX_RECORD_CHARACTERS:
                     raise InputError(f"{place}: is over the limit of {MAX_RECORD_CHARACTERS:,} bytes")
-                yield _as_record(row.to_pylist()[0], cleaners, place, row.nbytes)
+                if is_large and _has_too_many_values(row):
+                    raise InputError(f"{place}: {TOO_MANY_VALUES}")
+                yield _as_record(row.to_pylist()[0], cleaners, type_names, place, row.nbytes)
                 number += 1
     except InputError:
         raise
     except (pa.ArrowException, OSError, OverflowError, ValueError) as error:
         raise InputError(f"{name}, record {number + 1}: cannot be read as {format_name}: {one_line(error)}") from None
+
+
+def _has_too_many_values(rows: pa.RecordBatch) -> bool:
+    containers = values = 0
+    arrays = list(rows.columns)
+    while arrays:
+        array = arrays.pop()
+        array = array.storage if isinstance(array, pa.ExtensionArray) else array
+        if pa.types.is_map(array.type):  # A map's array cannot be flattened, but the list that it is stored as can.
+            array = array.view(pa.list_(array.type.field(0)))
+        if pa.types.is_struct(array.type):
+            arrays += array.flatten()
+        elif hasattr(array.type, "value_field"):
+            arrays.append(array.flatten())
+        containers += len(array) * pa.types.is_nested(array.type)
+        values += len(array)
+    return containers > MAX_CONTAINERS or values > MAX_VALUES
 
 
 def column_cleaner(field: pa.Field) -> Cleaner:
@@ -40,14 +61,18 @@ def column_cleaner(field: pa.Field) -> Cleaner:
     return _cleaner(field, drops_nulls=False)
 
 
-def _as_record(row: dict[str, Any], cleaners: dict[str, Cleaner], place: str, size: int) -> Record:
-    fields = {}
+def _as_record(
+    row: dict[str, Any], cleaners: dict[str, Cleaner], type_names: dict[str, str], place: str, size: int
+) -> Record:
+    fields, fault = {}, None
     for key, value in row.items():
         try:
             fields[key] = None if value is None else cleaners[key](value)
         except InputError as error:
-            return Record(row, place, size, f"its column {key!r} is marked as JSON, but {error}", is_arrow=True)
-    return Record(fields, place, size, is_arrow=True)
+            fields, fault = row, f"its column {key!r} is marked as JSON, but {error}"
+            break
+    stored = {key: Stored(value, row[key], type_names[key]) for key, value in fields.items()}
+    return Record(fields, place, size, fault, stored=stored)
 
 
 def _cleaner(field: pa.Field, drops_nulls: bool) -> Cleaner:

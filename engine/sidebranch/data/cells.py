@@ -12,12 +12,11 @@ from contextlib import suppress
 from typing import Any
 
 from sidebranch.data.json_values import parse_json
+from sidebranch.data.record import MAX_VALUES, TOO_MANY_VALUES
 from sidebranch.errors import InputError
 
-_TOKEN = re.compile(
-    r"""(?P<text>'(?:[^'\\\n]|\\[\\'"nrtxuU])*+'|"(?:[^"\\\n]|\\[\\'"nrtxuU])*+")"""
-    r"|(?P<wrapper>array\(|,\s*+dtype=[\w<']+\)|\))|[\w.+-]+|\S"
-)
+_TEXT = re.compile(r"""'(?:[^'\\\n]|\\[\\'"nrtxuU])*+'|"(?:[^"\\\n]|\\[\\'"nrtxuU])*+\"""")
+_TOKEN = re.compile(rf"(?P<text>{_TEXT.pattern})|(?P<wrapper>array\(|,\s*+dtype=[\w<']+\)|\))|[\w.+-]+|\S")
 _WORDS = {"None": "null", "True": "true", "False": "false"}
 _OPENING = re.compile(r"\s*[\[{]")
 # A cell that starts in one of these ways was meant as a chat or a turn, even if it is damaged.
@@ -92,6 +91,8 @@ def _parse(cell: str) -> Any:
         return parse_json(cell)
     except InputError as error:
         if _OPENING.match(cell):
+            if len(cell) > MAX_VALUES and len(_TEXT.sub("", cell)) > MAX_VALUES:  # NumPy prints no commas to count.
+                raise InputError(f"it {TOO_MANY_VALUES}") from None
             with suppress(ValueError, SyntaxError):
                 return parse_json("".join(_as_json_tokens(cell)))
         raise error

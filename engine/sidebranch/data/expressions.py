@@ -64,7 +64,7 @@ def required_value(field: str, flag: str, record: Record) -> Any:
 
 
 def _find_value(field: str, record: Record) -> Any:
-    """Finds what a flag names: a field of that name, or else a name that `--field` maps, or else an expression."""
-    if (key := find_key(field, record.fields)) is not None:
+    """Finds what a flag names: a field, a name that `--field` maps, or an expression."""
+    if field.lower() not in (record.nested or ()) and (key := find_key(field, record.fields)) is not None:
         return record.fields[key]
     return search(field, record) if is_expression(field) else record.find(field).get(field)

@@ -9,6 +9,7 @@ from sidebranch.data.files import Reader
 from sidebranch.data.notices import NOTICES
 from sidebranch.data.record import Record, find_key
 from sidebranch.data.shapes import PAIRED_FIELDS, RESPONSE_FIELDS, SHAPES
+from sidebranch.data.turns import MEDIA_FIELDS
 from sidebranch.errors import InputError
 from sidebranch.text.variables import VARIABLE_COLUMNS
 
@@ -38,7 +39,7 @@ def make_reader(file_format: str | None = None, mappings: Sequence[str] = ()) ->
 
 def check_mappings(reader: Reader, columns: Sequence[str]) -> None:
     """Refuses a mapping of a field that neither the commands nor the reward's `columns` read."""
-    allowed = [*_KNOWN, *VARIABLE_COLUMNS, "id", "domain", "subset", "source", *map(str.lower, columns)]
+    allowed = [*_KNOWN, *VARIABLE_COLUMNS, *MEDIA_FIELDS, "id", "domain", "subset", "source", *map(str.lower, columns)]
     for name, name_in_file in reader.aliases:
         if name not in allowed:
             raise InputError(

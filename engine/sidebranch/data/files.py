@@ -6,9 +6,10 @@ import os
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from sidebranch.data.delimited import read_delimited
 from sidebranch.data.folders import list_shards, read_folder
@@ -63,6 +64,28 @@ class Reader:
         """Returns whether the sizes of the file's records add up to the size of the file."""
         return not self._ending(path).endswith((".gz", ".parquet"))
 
+    def schema(self, *paths: str) -> Any:
+        """Returns the Arrow schema of the inputs that have one, or None. Where they disagree, the first decides."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        schemas = []
+        for path in paths:
+            if path != "-" and os.path.isdir(path):
+                with pa.OSFile(files_of(path)[0]) as shard:
+                    schemas.append(pa.ipc.open_stream(shard).schema)
+            elif self._ending(path).removesuffix(".gz").endswith(".parquet"):
+                with self._open(path) as stream:
+                    schemas.append(pq.read_schema(stream))
+        if all(schema.equals(schemas[0]) for schema in schemas):
+            return schemas[0] if schemas else None
+        return pa.schema({field.name: field for schema in reversed(schemas) for field in schema}.values())
+
+    @contextmanager
+    def _open(self, path: str) -> Iterator[Any]:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+            yield gzip.GzipFile(fileobj=file) if self._ending(path).endswith(".gz") else file
+
     def _ending(self, path: str) -> str:
         return (f".{self.format}" if self.format else path).lower()
 
@@ -70,13 +93,11 @@ class Reader:
         if path != "-" and os.path.isdir(path):
             yield from read_folder(Path(path))
             return
-        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            yield from self._read_stream(file, name)
+        with self._open(path) as stream:
+            yield from self._read_stream(stream, name)
 
-    def _read_stream(self, file: IO[bytes], name: str) -> Iterator[Record]:
-        ending = self._ending(name)
-        stream: Any = gzip.GzipFile(fileobj=file) if ending.endswith(".gz") else file
-        kind = ending.removesuffix(".gz").rpartition(".")[2]
+    def _read_stream(self, stream: Any, name: str) -> Iterator[Record]:
+        kind = self._ending(name).removesuffix(".gz").rpartition(".")[2]
         if kind == "parquet":
             from sidebranch.data.parquet import read_parquet  # pyarrow is slow to import.
 

@@ -10,11 +10,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from sidebranch.data.json_values import DECODER, TOO_DEEP, is_too_deep
-from sidebranch.data.record import MAX_RECORD_CHARACTERS, NOT_UTF_8, UNDECODED, Record, unreadable
+from sidebranch.data.json_values import DECODER, TOO_DEEP, has_too_many_values, is_too_deep
+from sidebranch.data.record import MAX_RECORD_CHARACTERS, NOT_UTF_8, TOO_MANY_VALUES, UNDECODED, Record, unreadable
 from sidebranch.errors import InputError
 
 _CHUNK = 1 << 16
+_LARGEST_CHUNK = 1 << 23  # This bounds how much text is decoded before its values are counted.
+_PLAIN_DECODER = json.JSONDecoder()  # It has no hooks, so it finds a long record's end many times faster.
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -102,13 +104,20 @@ class _Window:
         return self._finish(unreadable(self._text[self._start : end], self._place(), fault), end)
 
     def _decode(self) -> tuple[dict[str, Any], int]:
+        decoder = DECODER
         while True:
             try:
-                return DECODER.raw_decode(self._text, self._start)
+                fields, end = decoder.raw_decode(self._text, self._start)
+                self._check_value_count(self._text[self._start : end])
+                return (fields, end) if decoder is DECODER else DECODER.raw_decode(self._text, self._start)
             except json.JSONDecodeError as error:
                 line = self._line + self._text.count("\n", self._start, error.pos)
                 # No JSON token spans lines, so only a fault in the window's last line can be for want of more text.
-                if self._text.find("\n", error.pos) >= 0 or not self._read_more():
+                may_go_on = self._text.find("\n", error.pos) < 0
+                if may_go_on:
+                    decoder = _PLAIN_DECODER
+                    self._check_value_count(self._text[self._start :])
+                if not may_go_on or not self._read_more():
                     self._check_utf_8(self._text[self._start : self._start + 2])
                     raise _BadRecordError(f"not valid JSON: {error.msg.removesuffix(' at')} at line {line}") from None
             except RecursionError:
@@ -121,7 +130,7 @@ class _Window:
         held = len(self._text) - self._start
         if held >= MAX_RECORD_CHARACTERS:
             raise self.error(f"is not valid JSON within the limit of {MAX_RECORD_CHARACTERS:,} characters")
-        if more := self._stream.read(min(max(held, _CHUNK), MAX_RECORD_CHARACTERS - held)):
+        if more := self._stream.read(min(max(held, _CHUNK), _LARGEST_CHUNK, MAX_RECORD_CHARACTERS - held)):
             self._text, self._start = self._text[self._start :] + more, 0
         return bool(more)
 
@@ -133,6 +142,10 @@ class _Window:
     def _advance(self, end: int) -> None:
         self._line += self._text.count("\n", self._start, end)
         self._start = end
+
+    def _check_value_count(self, text: str) -> None:
+        if has_too_many_values(text):
+            raise self.error(TOO_MANY_VALUES)
 
     def _check_utf_8(self, text: str) -> None:
         if UNDECODED.search(text):  # Before any record has been read, the fault is the whole file's.

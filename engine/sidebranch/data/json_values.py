@@ -1,20 +1,22 @@
 """Decodes and encodes one JSON value, so that a record is written out as it was read.
 
 Both directions are the `json` module's. This file adds what that lacks: numbers keep their spelling, a repeated key
-is an error, and nesting has a limit.
+is an error, and nesting and the count of values have limits.
 """
 
 import json
+import math
 import re
 from base64 import b64encode
 from collections import Counter
 from typing import Any
 
-from sidebranch.data.record import Decimal
+from sidebranch.data.record import MAX_CONTAINERS, MAX_VALUES, TOO_MANY_VALUES, Decimal
 from sidebranch.errors import InputError
 
 MAX_NESTING = 100
 TOO_DEEP = f"is nested too deeply; the limit is {MAX_NESTING} levels"
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # These are legal inside a JSON string, but many readers split there.
 
 
@@ -37,6 +39,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_as_text)
 
 def parse_json(text: str) -> Any:
     """Returns the one value in the text, read by the same rules as a record."""
+    check_value_count(text)
     try:
         value = DECODER.decode(text)
     except RecursionError:
@@ -48,6 +51,20 @@ def parse_json(text: str) -> Any:
     return value
 
 
+def check_value_count(text: str) -> None:
+    if has_too_many_values(text):
+        raise InputError(f"it {TOO_MANY_VALUES}")
+
+
+def has_too_many_values(text: str) -> bool:
+    """Counts the values of JSON text, which may be cut short, without making them."""
+
+    def is_over(text: str) -> bool:
+        return text.count("[") + text.count("{") > MAX_CONTAINERS or text.count(",") > MAX_VALUES
+
+    return len(text) > MAX_CONTAINERS and is_over(text) and is_over(_STRING.sub("", text))
+
+
 def is_too_deep(text: str, value: Any) -> bool:
     """Returns whether the value, which was decoded from the text, is nested past the limit."""
     if text.count("[") + text.count("{") <= MAX_NESTING:
@@ -57,6 +74,15 @@ def is_too_deep(text: str, value: Any) -> bool:
         children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
         level = [child for child in children if isinstance(child, dict | list)]
     return bool(level)
+
+
+def finite_or_null(value: Any) -> Any:
+    """Replaces NaN and infinity at any depth, since JSON has neither."""
+    if isinstance(value, dict):
+        return {key: finite_or_null(item) for key, item in value.items()}
+    if isinstance(value, list) and not set(map(type, value)) <= {int, str}:
+        return list(map(finite_or_null, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def encode_line(value: Any) -> bytes:

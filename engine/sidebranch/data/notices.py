@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from sidebranch.data.cells import decode_if_nested
 from sidebranch.data.record import Record
-from sidebranch.data.shapes import find_texts
-from sidebranch.data.turns import MEDIA_FIELDS, is_filled
-from sidebranch.errors import InputError
+from sidebranch.data.turns import is_filled
 from sidebranch.text.messages import function_of, shows_padding
 
 
@@ -15,26 +12,13 @@ def _partial_prompt(record: Record) -> str | None:
     aliases = {name: alias.lower() for name, alias in record.aliases if alias}
     if aliases.get("prompt") != "instruction":
         return None
-    left_out = [name for name in _filled(record, "input", "system", "history") if name not in aliases.values()]
+    left_out = [name for name in _filled(record, "input", "history") if name not in aliases.values()]
     if not left_out:
         return None
     return (
         f"--field prompt=instruction leaves out its {' and '.join(left_out)}, so the reward sees only part of the "
         "prompt; Alpaca's records are read whole with no mapping, or with output=FIELD for another response"
     )
-
-
-def _unread_system(record: Record) -> str | None:
-    """Only Alpaca's and ShareGPT's records have a field for the system message."""
-    if not _filled(record, "system") or _partial_prompt(record):
-        return None
-    try:
-        prompt = find_texts(record, needs_prompt=False).prompt
-    except InputError:  # The record's fault is reported where it is read.
-        return None
-    if not prompt or prompt[0]["role"] == "system" or str(_cells(record)["system"]).strip() in prompt[0]["content"]:
-        return None
-    return "its system field is no part of the prompt; to include it, give the prompt as a chat that starts with it"
 
 
 def _unread_prompt(record: Record) -> str | None:
@@ -46,27 +30,9 @@ def _unread_prompt(record: Record) -> str | None:
     return f"--field prompt={aliases['prompt']} has no effect, since the record's messages hold its prompt"
 
 
-def _unread_media(record: Record) -> str | None:
-    names = _filled(record, *MEDIA_FIELDS)
-    return f"has {' and '.join(names)}, which no reward sees; only text is scored" if names else None
-
-
-def _listed_numbers(record: Record) -> str | None:
-    """A table's cell such as `[1, 2]` may be two answers, or one interval."""
-    if not record.is_table:
-        return None
-    name = (dict(record.aliases).get("answer") or "answer").lower()
-    cell = next((value for key, value in record.fields.items() if key.strip().lower() == name), None)
-    if not isinstance(cell, str) or not isinstance(items := decode_if_nested(cell), list):
-        return None
-    if not any(isinstance(item, int | float) for item in items):
-        return None
-    return f"its answer {cell!r:.40} is read as one text; for several right answers, quote each, or use JSON Lines"
-
-
 def _null_argument(record: Record) -> str | None:
     """A text file that was exported from Arrow keeps its padding, and nothing tells that from a null that was meant."""
-    if record.is_arrow or (name := _find_null_argument(record.fields)) is None:
+    if record.stored or (name := _find_null_argument(record.fields)) is None:
         return None
     return (
         f"a tool call has the argument {name!r:.40} as null, and is scored with it. If pandas or datasets added such "
@@ -99,4 +65,4 @@ def _filled(record: Record, *names: str) -> list[str]:
     return [name for name in names if is_filled(cells.get(name)) and cells[name] != "[]"]
 
 
-NOTICES = (_partial_prompt, _unread_system, _unread_prompt, _unread_media, _listed_numbers, _null_argument)
+NOTICES = (_partial_prompt, _unread_prompt, _null_argument)

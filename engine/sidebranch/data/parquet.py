@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from sidebranch.data.arrow import column_cleaner, read_batches
 from sidebranch.data.json_values import encode_line
-from sidebranch.data.record import Record
+from sidebranch.data.record import MAX_CONTAINERS, Record, Stored
 from sidebranch.data.shapes import RESPONSE_FIELDS, STANDARD_FIELDS
 
 Rows = list[dict[str, Any]]
@@ -23,30 +23,96 @@ _UNFIT = (pa.ArrowException, OSError, OverflowError, TypeError, ValueError)
 def read_parquet(stream: IO[Any], name: str) -> Iterator[Record]:
     def batches() -> Iterator[pa.RecordBatch]:
         file = pq.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+        yield from file.iter_batches(_batch_rows(file.metadata), use_threads=False)
 
     return read_batches(batches(), name, "Parquet")
 
 
-def write_parquet(stream: IO[bytes], batches: Iterable[Rows]) -> None:
-    """Writes a row group for each batch. `batches` is read three times, since a column's type depends on all rows.
+def _batch_rows(metadata: pq.FileMetaData) -> int:
+    """Rows of very many values are read one at a time, so that the first over the limit is refused alone."""
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        if sum(group.column(index).num_values for index in range(group.num_columns)) > MAX_CONTAINERS * group.num_rows:
+            return 1
+    return _BATCH_ROWS
 
-    A column has Arrow's type for its values if they read back unchanged from that, and otherwise the JSON type.
+
+def write_parquet(stream: Any, batches: Iterable[Rows], given: pa.Schema | None = None) -> None:
+    """Writes a row group for each batch. `batches` is read several times, since a column's type depends on all rows.
+
+    A column of the input's schema, `given`, keeps its type if all its cells are `Stored`. Any other has Arrow's type
+    for its values if they read back unchanged from that, and otherwise the JSON type.
     """
-    types = _infer_types(batches)
-    for rows in batches:
+    names, kept = _kept_columns(batches, given or pa.schema([]))
+    types = _infer_types((_values(rows) for rows in batches), [name for name in names if name not in kept])
+    for rows in map(_values, batches):
         types |= {name: pa.json_() for name, kind in types.items() if not _fits(name, kind, rows)}
-    schema = pa.schema([(_well_formed(name), kind) for name, kind in types.items()])
+    # The metadata of pandas and `datasets` describes the input's columns, so it holds only if they are all unchanged.
+    metadata = given.metadata if given and len(kept) == len(given) else None
+    schema = pa.schema([kept[name] if name in kept else (_well_formed(name), types[name]) for name in names], metadata)
     with pq.ParquetWriter(stream, schema) as writer:
         for rows in batches:
-            columns = [_as_array([row.get(name) for row in rows], kind) for name, kind in types.items()]
+            values = _values(rows)
+            columns = [
+                _originals(rows, kept[name])
+                if name in kept
+                else _as_array([row.get(name) for row in values], types[name])
+                for name in names
+            ]
             writer.write_table(pa.table(columns, schema=schema))
 
 
-def _infer_types(batches: Iterable[Rows]) -> dict[str, pa.DataType]:
+def _kept_columns(batches: Iterable[Rows], given: pa.Schema) -> tuple[list[str], dict[str, pa.Field]]:
+    """Returns the name of every column, and the fields of those that keep the input's type."""
+    names: dict[str, None] = {}
+    kept = {field.name: field for field in given if _can_be_stored(field.type)}
+    for rows in batches:
+        names |= dict.fromkeys(name for row in rows for name in row)
+        for name, field in list(kept.items()):
+            if not _are_originals(rows, field):
+                del kept[name]
+            elif not all(name in row and row[name].original is not None for row in rows):
+                kept[name] = field.with_nullable(True)
+    return list(names), {name: field for name, field in kept.items() if name in names}
+
+
+def _are_originals(rows: Rows, field: pa.Field) -> bool:
+    """One of several inputs may have a wider type than the first, which Arrow would round without a word."""
+    cells = [row[field.name] for row in rows if field.name in row]
+    type_name = str(field.type)
+    if not all(isinstance(cell, Stored) and cell.type_name == type_name for cell in cells):
+        return False
+    try:
+        _originals(rows, field)
+    except _UNFIT:
+        return False
+    return True
+
+
+def _originals(rows: Rows, field: pa.Field) -> pa.Array:
+    values = [row[field.name].original if field.name in row else None for row in rows]
+    return pa.array(values, _storage_type(field.type)).cast(field.type)
+
+
+def _storage_type(kind: pa.DataType) -> pa.DataType:
+    """Arrow builds no array from Python's values if the JSON type lies within it, but it can cast text to that."""
+    if isinstance(kind, pa.JsonType):
+        return kind.storage_type
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_storage_type(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        item = kind.value_field.with_type(_storage_type(kind.value_type))
+        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
+    return kind
+
+
+def _values(rows: Rows) -> Rows:
+    return [{name: cell.value if isinstance(cell, Stored) else cell for name, cell in row.items()} for row in rows]
+
+
+def _infer_types(batches: Iterable[Rows], names: list[str]) -> dict[str, pa.DataType]:
     types: dict[str, pa.DataType] = {}
     for rows in batches:
-        for name in dict.fromkeys(name for row in rows for name in row):
+        for name in names:
             try:
                 found = types.get(name, pa.null()), pa.array([row.get(name) for row in rows]).type
                 schemas = [pa.schema([("column", kind)]) for kind in found]
@@ -59,7 +125,7 @@ def _infer_types(batches: Iterable[Rows]) -> dict[str, pa.DataType]:
 def _can_be_stored(kind: pa.DataType) -> bool:
     """Parquet has no struct without fields, and its readers limit the depth."""
     try:
-        pq.write_table(pa.schema([("column", kind)]).empty_table(), file := BytesIO())
+        pq.ParquetWriter(file := BytesIO(), pa.schema([("column", kind)])).close()
         pq.read_schema(file)
     except _UNFIT:
         return False

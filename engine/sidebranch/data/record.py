@@ -4,11 +4,14 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from sidebranch.errors import InputError
 
 MAX_RECORD_CHARACTERS = 64 << 20
+# Three characters of JSON make a list of 56 bytes, so the limit on characters alone would allow gigabytes.
+MAX_CONTAINERS, MAX_VALUES = 1 << 20, 1 << 22
+TOO_MANY_VALUES = f"is over the limit of {MAX_CONTAINERS:,} lists and objects, or {MAX_VALUES:,} values"
 UNDECODED = re.compile("[\udc80-\udcff\0]")  # what surrogateescape leaves, or UTF-16's zero bytes
 NOT_UTF_8 = "is not UTF-8 text, or holds a NUL; save it as UTF-8, or if it is gzip or Parquet, name it .gz or .parquet"
 
@@ -19,6 +22,7 @@ Aliases = tuple[tuple[str, str | None], ...]
 class Decimal(float):
     """A JSON number that remembers its spelling, which a float loses: the response `4.10` is not `4.1`."""
 
+    __slots__ = ("text",)
     text: str
 
     def __new__(cls, text: str) -> Self:
@@ -30,6 +34,14 @@ class Decimal(float):
 Decimal.__name__ = "float"  # JMESPath's functions, and our messages, tell a value's type by this name.
 
 
+class Stored(NamedTuple):
+    """A cell of an Arrow table. Reading drops padding and NaN, so Parquet output writes the original back."""
+
+    value: Any  # as the record has it
+    original: Any
+    type_name: str
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     fields: dict[str, Any]
@@ -39,7 +51,7 @@ class Record:
     aliases: Aliases = ()
     nested: dict[str, Any] | None = None  # what the aliases that are expressions found, by their standard names
     is_table: bool = False  # Its values were all text, which may spell a list or an object.
-    is_arrow: bool = False  # Its chats have lost the nulls that padded them.
+    stored: dict[str, Stored] | None = None  # A row of Arrow has these. Its chats have lost the nulls that padded them.
 
     def maps(self, name: str) -> bool:
         return any(name == mapped for mapped, _ in self.aliases)
@@ -61,6 +73,17 @@ class Record:
 def unreadable(text: str, place: str, fault: str) -> Record:
     """Returns the record that stands in for text that cannot be read, so that `--skip-bad` can write it out."""
     return Record({"sidebranch_text": text}, place, len(text), fault)
+
+
+def with_stored_cells(fields: dict[str, Any], record: Record) -> dict[str, Any]:
+    """Puts back each cell of Arrow's whose value an output record has kept."""
+
+    def restored(name: str, value: Any) -> Any:
+        cell = (record.stored or {}).get(name)
+        is_kept = cell and (cell.value is value or (type(cell.value) is type(value) and cell.value == value))
+        return cell if is_kept else value
+
+    return {name: restored(name, value) for name, value in fields.items()} if record.stored else fields
 
 
 def as_written(value: Any) -> Any:

@@ -74,7 +74,7 @@ def find_texts(record: Record, needs_prompt: bool = True) -> Texts:
     for shape in SHAPES:
         names = shape.response_fields
         if standard == names if standard else values.keys() >= set(names):
-            return shape.read(Match(record, names, values, needs_prompt))
+            return _with_system(shape.read(Match(record, names, values, needs_prompt)), record)
     raise _unknown_shape(record)
 
 
@@ -82,6 +82,14 @@ def has_responses(record: Record) -> bool:
     """Says whether a record has responses. A file of scores may have only those, and other fields of any name."""
     names = {name for name, value in record.find(*RESPONSE_FIELDS).items() if not is_gap(value)}
     return bool(names & set(STANDARD_FIELDS)) or any(names >= pair for pair in PAIRED_FIELDS)
+
+
+def _with_system(texts: Texts, record: Record) -> Texts:
+    """A prompt that is rendered already holds its system text, and does not get it again."""
+    system = record.find("system").get("system")
+    if not texts.prompt or (isinstance(system, str) and system.strip() in (texts.prompt[0].get("content") or "")):
+        return texts
+    return replace(texts, prompt=turns.with_system(texts.prompt, system)) if turns.is_filled(system) else texts
 
 
 def _without_gaps(values: dict[str, Any], is_table: bool) -> dict[str, Any]:
@@ -305,10 +313,7 @@ def _read_alpaca(match: Match) -> Texts:
 
 
 def _with_llama_factory_fields(texts: Texts, record: Record) -> Texts:
-    fields = record.find("system", "tools", *turns.MEDIA_FIELDS)
-    for name in turns.MEDIA_FIELDS:
-        if turns.is_filled(decode_if_nested(fields.get(name))):
-            raise InputError(f"has {name}, but only text can be scored")
+    fields = record.find("system", "tools")
     prompt = turns.with_system(texts.prompt, fields.get("system"))
     return replace(texts, prompt=prompt, tools=turns.wrapped_tools(fields.get("tools")))
 

@@ -4,6 +4,7 @@ import pickle
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -37,4 +38,5 @@ class Spool(Generic[Item]):
         return map(self.__getitem__, range(len(self)))
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # What a full disk left in the buffer is not needed.
+            self._file.close()

@@ -1,19 +1,22 @@
 """What a record asks to have scored, and which fields it gains."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sidebranch.data.cells import decode_if_nested
+from sidebranch.data.cells import decode_cell, decode_if_nested
 from sidebranch.data.ranking import ranking
 from sidebranch.data.record import Record, as_written
 from sidebranch.data.shapes import ResponseField, find_texts
+from sidebranch.data.turns import MEDIA_FIELDS, is_filled
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, Turns
 from sidebranch.text.variables import VARIABLE_COLUMNS
 
 _SCORE_FIELDS = {"response": "score", "responses": "scores", "chosen": "score_chosen", "rejected": "score_rejected"}
+_DERIVED_FIELDS = {"score": ("rank",), "scores": ("ranking", "best", "votes"), "score_chosen": ("meetings",)}
+_DERIVED_TYPES: dict[str, type] = {"votes": dict, "meetings": list}
 ERROR_FIELD = "sidebranch_error"
 ADDED_FIELDS = {
     *(name + ending for name in _SCORE_FIELDS.values() for ending in ("", "_explanation")),
@@ -22,6 +25,7 @@ ADDED_FIELDS = {
     "meetings",
     ERROR_FIELD,
 }
+REPLACED_FIELDS = ADDED_FIELDS | {"votes", "rank"}  # An output record may have other values for these than its input.
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,13 @@ def read_task(record: Record, needs_prompt: bool = True) -> Task:
     texts, cells = find_texts(record, needs_prompt), record.find(*VARIABLE_COLUMNS)
     if texts.tools is not None:
         cells["tools"] = texts.tools
-    variables = {name: decode_if_nested(cell) for name, cell in cells.items() if cell is not None and cell != ""}
+    variables = {name: _decode_variable(name, cell) for name, cell in cells.items() if cell is not None and cell != ""}
     return Task(record, texts.prompt, texts.response_fields, variables=variables, is_draw=texts.is_draw)
+
+
+def _decode_variable(name: str, cell: Any) -> Any:
+    """Text that opens a list or an object was meant as JSON, so it is an error if it cannot be read."""
+    return decode_cell(name, cell) if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) else cell
 
 
 def parse_task(record: Record, options: OutputOptions, skip_bad: bool, needs_prompt: bool = True) -> Task:
@@ -85,11 +94,41 @@ def parse_task(record: Record, options: OutputOptions, skip_bad: bool, needs_pro
     return task
 
 
-def with_prompt(task: Task, skip_bad: bool) -> Task:
-    """Reads a task that has no prompt again, now that the reward is loaded and turns out to need one."""
-    if task.prompt or task.error:
+def for_reward(task: Task, reads_prompt: bool, columns: Collection[str], has_gold: bool, skip_bad: bool) -> Task:
+    """Applies the checks that depend on the reward, once that is loaded. A missing prompt is looked for again."""
+    if task.error:
         return task
-    return dataclasses.replace(parse_task(task.record, OutputOptions(overwrite=True), skip_bad), group=task.group)
+    try:
+        if has_gold:
+            check_gold(task.record, "answer")
+        if reads_prompt:
+            check_no_media(task.record, columns)
+            return task if task.prompt else dataclasses.replace(read_task(task.record), group=task.group)
+    except InputError as error:
+        return dataclasses.replace(bad_task(task.record, f"{task.record.place}: {error}", skip_bad), group=task.group)
+    return task
+
+
+def check_no_media(record: Record, columns: Collection[str] = ()) -> None:
+    """Refuses a prompt that a reward would see only in part. A function that names such a column reads it itself."""
+    for name, value in record.find(*MEDIA_FIELDS).items():
+        if name not in map(str.lower, columns) and is_filled(decode_if_nested(value)):
+            raise InputError(
+                f"has {name}, but only text can be scored; to score it without, pass --field \"{name}=''\""
+            )
+
+
+def check_gold(record: Record, name: str) -> None:
+    """Refuses a table's cell such as `[4, 5]`, which may be two answers or one interval."""
+    if not record.is_table:
+        return
+    for _, key in record.keys(name):
+        items = decode_if_nested(cell := record.fields[key])
+        if isinstance(cell, str) and isinstance(items, list) and any(isinstance(item, int | float) for item in items):
+            raise InputError(
+                f"its {key} {cell!r:.40} may be one answer or several; pass --field '{name}=[{key}]' if each cell is "
+                f"one, or --field '{name}={key}[]' if each lists several"
+            )
 
 
 def bad_task(record: Record, message: str, skip_bad: bool) -> Task:
@@ -112,7 +151,7 @@ def column_value(value: Any, is_table: bool) -> Any:
 
     The cell's text stays among them, since the one right answer may be that list, as a program prints it.
     """
-    listed = decode_if_nested(value) if is_table else None
+    listed = decode_if_nested(value) if is_table and isinstance(value, str) else None
     if isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed):
         return [*listed, value]
     return list(map(as_written, value)) if isinstance(value, list) else as_written(value)
@@ -125,7 +164,10 @@ def as_given(task: Task) -> tuple[Turns, list[Turns]]:
         text if isinstance(text := as_written(item), str) else chat
         for item, chat in zip(given, task.responses, strict=True)
     ]
-    is_text = len(task.prompt) == 1 and not isinstance(task.record.find("prompt").get("prompt"), list)
+    written = task.record.find("prompt").get("prompt")
+    if isinstance(written, str) and task.prompt[1:] == [{"role": "user", "content": written}]:
+        return task.prompt, responses  # The record's `system` has made a chat of its prompt alone.
+    is_text = len(task.prompt) == 1 and not isinstance(written, list)
     is_text = is_text and (all(isinstance(each, str) for each in responses) or bool(task.record.find("prompt")))
     if task.prompt and not is_text:  # As in TRL, a chat's responses are chats.
         return task.prompt, list(task.responses)
@@ -160,16 +202,24 @@ def output_record(
     """Returns the input record with its new fields, and without any from an earlier run that those contradict."""
     fields = task.record.fields
     if task.error:
-        asked = {name for name, is_asked in (("rank", options.group_by), ("votes", options.vote)) if is_asked}
-        stale = ADDED_FIELDS | asked if options.overwrite else set()
-        return {name: value for name, value in fields.items() if name not in stale} | {ERROR_FIELD: task.error}
-    added = _added_fields(task, scores, explanations, options, rank, vote)
-    stale = {ERROR_FIELD, *(f"{name}_explanation" for name in fields.keys() & added.keys())}
-    if "score_chosen" in fields.keys() & added.keys() and isinstance(fields.get("meetings"), list):
-        stale.add("meetings")  # `eval --scored` would read them in place of the new scores.
-    if "best" in fields.keys() & added.keys() and isinstance(fields.get("votes"), dict):
-        stale.add("votes")
+        added: dict[str, Any] = {ERROR_FIELD: task.error}
+        stale = _made_from(ADDED_FIELDS, fields) | ADDED_FIELDS if options.overwrite else set()
+    else:
+        added = _added_fields(task, scores, explanations, options, rank, vote)
+        stale = _made_from(added.keys(), fields) | {ERROR_FIELD}
     return {name: value for name, value in fields.items() if name not in stale} | added
+
+
+def _made_from(replaced: Collection[str], fields: Mapping[str, Any]) -> set[str]:
+    """Returns the fields that an earlier run derived from the scores that are replaced.
+
+    Without those scores beside it, or with a type that we never write, a field of such a name is the user's.
+    """
+    old = [name for name in _SCORE_FIELDS.values() if name in replaced and name in fields]
+    derived = [name for scores in old for name in (f"{scores}_explanation", *_DERIVED_FIELDS.get(scores, ()))]
+    return {
+        name for name in derived if isinstance(decode_if_nested(fields.get(name)), _DERIVED_TYPES.get(name, object))
+    }
 
 
 def _added_fields(
@@ -184,8 +234,7 @@ def _added_fields(
     for field, span in _spans(task):
         name, values = _SCORE_FIELDS[field.role], list(scores[span])
         added[name] = values if field.is_list else values[0]
-        was_ranked = options.overwrite and {"scores", "ranking", "best"} <= task.record.fields.keys()
-        if field.role == "responses" and (options.rerank or was_ranked):
+        if field.role == "responses" and options.rerank:
             added["ranking"] = ranking(values)
             added["best"] = field.given[vote.best if vote else added["ranking"][0]]
             added |= {"votes": vote.weights} if vote and options.vote else {}
@@ -194,6 +243,14 @@ def _added_fields(
         if options.explain:
             added[f"{name}_explanation"] = list(explanations[span]) if field.is_list else explanations[span][0]
     return added
+
+
+def scores_in(output: Mapping[str, Any], task: Task) -> list[float] | None:
+    """Returns the scores that an output record has for the task's responses, or None if it lacks any."""
+    found = [output.get(_SCORE_FIELDS[field.role]) for field in task.response_fields]
+    scores: list[Any] = [score for value in found for score in (value if isinstance(value, list) else [value])]
+    is_whole = len(scores) == len(task.responses) and all(isinstance(score, int | float) for score in scores)
+    return scores if is_whole else None
 
 
 def _spans(task: Task) -> Iterator[tuple[ResponseField, slice]]:

@@ -6,12 +6,13 @@ from itertools import groupby
 from typing import Any
 
 from sidebranch.data.cells import decode_cell, decode_if_nested
+from sidebranch.data.json_values import check_value_count
 from sidebranch.data.record import as_written
 from sidebranch.errors import InputError
-from sidebranch.text.chats import Chat
+from sidebranch.text.chats import Chat, as_chat
 from sidebranch.text.messages import REASONING, Message, function_of, kind_of
 
-MEDIA_FIELDS = ("images", "videos", "audios")
+MEDIA_FIELDS = ("images", "image", "videos", "audios")
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _HELPSTEER_SPEAKER = re.compile(r"(?:\r?\n)?<extra_id_1>(User|Assistant)\r?\n")
 _SHAREGPT_ROLES = {
@@ -57,9 +58,10 @@ def from_alpaca(fields: dict[str, Any]) -> Chat:
 
 def with_system(chat: Chat, system: Any) -> Chat:
     """Puts a record's `system` field first, unless the chat has a system turn already."""
-    if not is_filled(system) or chat[0]["role"] == "system":
+    if not is_filled(system) or not chat or chat[0]["role"] in ("system", "developer"):
         return chat
-    return [{"role": "system", "content": _as_text(system, "system")}, *chat]
+    content = system if isinstance(system, list) else _as_text(system, "system")  # Anthropic's may list text blocks.
+    return [*as_chat([{"role": "system", "content": content}], "system", "system"), *chat]
 
 
 def from_sharegpt(value: Any, name: str) -> Any:
@@ -110,6 +112,7 @@ def _function_call(value: Any, name: str) -> dict[str, Any]:
     if isinstance(value, str):
         if thought := _THOUGHT.match(value):
             message[REASONING], value = thought[1].strip(), value[thought.end() :]
+        check_value_count(value)
         try:
             value = json.loads(value.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))
         except (ValueError, RecursionError):

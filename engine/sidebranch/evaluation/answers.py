@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from sidebranch.data.expressions import required_value
-from sidebranch.data.tasks import column_value
+from sidebranch.data.tasks import check_gold, column_value
 from sidebranch.errors import InputError
 from sidebranch.evaluation.case import Case, CaseKind
 from sidebranch.evaluation.reading import skipped
@@ -33,6 +33,7 @@ def _label(case: Case, field: str, checker: Checker) -> tuple[Case, int]:
     record = case.task.record
     if case.kind is not CaseKind.CANDIDATES or not case.task.response_fields:
         raise InputError("has no responses, which --answer labels")
+    check_gold(record, field)
     value = required_value(field, "--answer", record)
     golds = list(map(gold_text, all_texts(as_cell(column_value(value, record.is_table), field), field)))
     answers = final_answers(case.task)

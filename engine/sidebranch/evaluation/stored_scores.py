@@ -40,7 +40,8 @@ def with_scores(record: Record) -> Case:
         if not isinstance(explanation, dict) or not isinstance(explanation.get("parts"), dict):
             raise InputError("an explanation must be an object with parts")
         for name, value in explanation["parts"].items():
-            read_finite(value, f"the part {name}")
+            if value is not None:  # A part of weight 0 may have no value.
+                read_finite(value, f"the part {name}")
     task, meetings = case.task if case else Task(record, [], []), _read_meetings(record, *sizes) if is_pair else ()
     return Case(task, tuple(sizes), scores=scores, explanations=explanations, meetings=meetings)
 

@@ -1,6 +1,7 @@
 """Checks a training run's model and options, and starts it."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +14,7 @@ import transformers
 from accelerate import PartialState
 
 from sidebranch.api.building import read_arguments, set_up
-from sidebranch.errors import InputError, ModelError, UnsupportedError
+from sidebranch.errors import InputError, ModelError, UnsupportedError, one_line
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.architectures import read_decoder_architecture
 from sidebranch.training.hybrids import is_hybrid
@@ -26,6 +27,10 @@ from sidebranch.training.work import WorkFolder
 _OTHER_MODEL = (
     "Training needs a native decoder or a hybrid one; choose such a model, or train this one with TRL's RewardTrainer "
     "and score the result here"
+)
+# safetensors, tokenizers and torch each report a failed write as an error of their own, and not as an `OSError`.
+_FAILED_WRITE = re.compile(
+    r"No space left|quota exceeded|File too large|\(os error \d+\)|file write failed|unexpected pos|iostream error"
 )
 
 
@@ -52,8 +57,21 @@ def start_run(
     _check_options(setup, is_launched=bool(local_rank))
     processes = PartialState(cpu=setup.placement.device.type == "cpu", timeout=timedelta(hours=12))
     work = WorkFolder(output, processes)
-    with work.locked():
+    with _reporting_a_full_disk(work), work.locked():
         yield Run(recipe, setup, tuning, *split, work, standalone)
+
+
+@contextmanager
+def _reporting_a_full_disk(work: WorkFolder) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if not _FAILED_WRITE.search(str(error)):
+            raise
+        advice = "if the disk is full, make room and repeat the command, which resumes"
+        raise OSError(f"cannot write in {work.folder} ({one_line(error)[:200]}); {advice}") from None
 
 
 def _check_model(setup: Setup) -> None:

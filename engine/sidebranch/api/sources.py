@@ -1,0 +1,74 @@
+"""Lists the local files that a reward reads, without loading weights or running its functions."""
+
+import importlib.util
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sidebranch.checkpoints.folder import STORED_RECIPE
+from sidebranch.checkpoints.merged import open_checkpoint
+from sidebranch.config.recipe import Model, Recipe, is_url
+from sidebranch.errors import InputError, ModelError
+from sidebranch.rewards.kinds import read_recipe
+
+_MODEL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".toml", ".safetensors", ".bin", ".pt", ".pth")
+_MODEL_MARKS = ("config.json", "adapter_config.json", "modules.json", STORED_RECIPE)
+
+
+def files_read(model: Model, options: Mapping[str, Any]) -> set[Path]:
+    """Returns the files of `load(model, **options)`, apart from those in the hub's cache.
+
+    Any value that names a file counts, whatever its key, so that no kind of reward can be forgotten here.
+    """
+    found = set[Path]()
+    if not is_url(model):
+        _add_recipe(read_recipe(model), found)
+        _add_named(dict(options), Path(), found)
+    return {path for path in found if os.path.isfile(path)}
+
+
+def _add_recipe(recipe: Recipe, found: set[Path]) -> None:
+    found.add(recipe.file)
+    _add_named([recipe.model, recipe.options, recipe.settings], recipe.file.parent, found)
+    if isinstance(function := recipe.settings.get("function"), str):
+        place = function.rpartition(":")[0].strip()
+        _add_named(place if place.lower().endswith(".py") else _module_file(place), recipe.file.parent, found)
+    for part in recipe.parts:
+        _add_recipe(part, found)
+
+
+def _add_named(value: Any, folder: Path, found: set[Path]) -> None:
+    for name in _names_in(value):
+        path = folder / os.path.expanduser(name)
+        if os.path.isfile(path):
+            found.add(path)
+        elif any(os.path.isfile(path / mark) for mark in _MODEL_MARKS):
+            _add_model(path.resolve(), found)
+
+
+def _add_model(folder: Path, found: set[Path]) -> None:
+    if folder in found:
+        return
+    found.add(folder)
+    found.update(file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.suffix in _MODEL_FILES)
+    with suppress(InputError, ModelError):  # A damaged model is reported when it loads, before anything is written.
+        if (folder / STORED_RECIPE).is_file():
+            _add_recipe(read_recipe(folder / STORED_RECIPE), found)
+        _add_named(open_checkpoint(folder).sources, folder, found)  # An adapter names its base.
+
+
+def _names_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str | os.PathLike):
+        yield from filter(None, [os.fspath(value)])
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _names_in(item)
+
+
+def _module_file(name: str) -> str | None:
+    with suppress(Exception):  # Finding a module imports its packages, which may raise anything.
+        spec = importlib.util.find_spec(name)
+        return spec.origin if spec else None
+    return None

@@ -1,0 +1,139 @@
+"""Scores some of a resumed job's finished records again, since a fingerprint misses code that has changed."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from sidebranch.api.records import Scored, Scorer
+from sidebranch.benchmark.tolerances import FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLERANCE
+from sidebranch.cli.output import Output
+from sidebranch.cli.resume import SavedWork
+from sidebranch.config.recipe import Recipe, is_url
+from sidebranch.data.tasks import Task
+from sidebranch.rewards.kinds import read_recipe
+
+_SAMPLE_RECORDS = 16
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What a reward's arithmetic lets two runs differ by."""
+
+    has_models: bool
+    tolerance: float  # This is a share of the largest score or part, or of 1 if that is more.
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], is_local: bool) -> "Precision":
+        """`options` are the arguments of `load`. A server or a worker may have a GPU, and so run in 16 bits."""
+        if is_url(options["model"]):
+            return cls(True, SIXTEEN_BIT_TOLERANCE)
+        given = {name: value for name, value in options.items() if value is not None}
+        recipe = read_recipe(options["model"])
+        is_exact = _runs_in_float32(recipe, {}, given, is_local)
+        return cls(recipe.has_models, FLOAT32_TOLERANCE if is_exact else SIXTEEN_BIT_TOLERANCE)
+
+
+def _runs_in_float32(recipe: Recipe, inherited: dict[str, Any], given: dict[str, Any], is_local: bool) -> bool:
+    options = inherited | recipe.options | given
+    if not recipe.model:
+        return all(_runs_in_float32(part, options, given, is_local) for part in recipe.parts)
+    dtype, device = options.get("dtype", "auto"), options.get("device", "auto")
+    if dtype == device == "auto" and is_local:
+        from sidebranch.runtime.placement import choose_placement  # The module imports torch.
+
+        device = choose_placement(device, dtype, "auto").device.type
+    return bool(dtype == "float32" or (dtype == "auto" and device == "cpu"))
+
+
+class CatchUp:
+    """Takes a job's batches past the finished records, and refuses to go on if those would now score otherwise.
+
+    The batches are the ones that the first run made, so a score that depends on its group sees the same group.
+    """
+
+    def __init__(self, work: SavedWork, scorer: Scorer, precision: Precision, explain: bool) -> None:
+        self._work, self._scorer, self._precision = work, scorer, precision
+        self._is_grouped = scorer.info.takes_given or scorer.info.needs_groups(explain)
+        self._expected = deque[Sequence[float]]()  # Each is a rescored record's stored scores, if it has any.
+        self._begun: list[Task] = []  # The first run finished only a piece of this batch.
+        self.overlap = 0  # This many of the remaining records are finished, and only complete their group.
+        self.finished_bytes = 0
+
+    def remaining(self, batches: Iterator[list[Task]], output: Output | None) -> Iterator[list[Task]]:
+        """Checks the finished records and writes their results to `output`, and then returns the other batches."""
+        if self._work.records:
+            self._compare(self._to_rescore(self._finished(batches, output)))
+        return chain(filter(None, [self._begun]), batches)
+
+    def _finished(
+        self, batches: Iterator[list[Task]], output: Output | None
+    ) -> Iterator[tuple[list[Task], list[Scored]]]:
+        left = self._work.records
+        while left:
+            if (batch := next(batches, None)) is None:
+                raise self._work.refusal("the input has changed")
+            results = list(map(self._work.stored_result, batch[:left]))
+            if len(batch) > left:
+                self.overlap = left * self._is_grouped
+                self._begun = [result.task for result in results[: self.overlap]] + batch[left:]
+            left -= len(results)
+            self.finished_bytes += sum(result.task.record.size for result in results)
+            if output:
+                output.write(results)
+            yield batch, results
+
+    def _to_rescore(self, finished: Iterable[tuple[list[Task], list[Scored]]]) -> Iterator[list[Task]]:
+        chosen = finished
+        if self._precision.has_models and self._is_grouped:
+            last = deque(finished, maxlen=2)
+            chosen = list(last)[0 if self._begun else -1 :]
+        elif self._precision.has_models:
+            results = chain.from_iterable(results for _, results in finished)
+            stride = math.ceil(self._work.records / _SAMPLE_RECORDS)
+            scored = (result for result in results if not result.task.error)
+            sample = [result for index, result in enumerate(scored) if index % stride == 0]
+            chosen = [([result.task for result in sample], sample)] if sample else []
+        for batch, stored in chosen:
+            tasks = batch if self._is_grouped else batch[: len(stored)]
+            self._expected.extend([result.scores for result in stored] + [()] * (len(tasks) - len(stored)))
+            yield tasks
+
+    def _compare(self, batches: Iterable[list[Task]]) -> None:
+        # A DPO reward is a small difference of large parts, whose size only an explanation shows.
+        explain = self._precision.has_models
+        with closing(self._scorer.score(batches, explain, True, lambda _: None)) as outcomes:
+            for outcome in outcomes:
+                if outcome.error:
+                    raise outcome.error
+                pairs = [(result, stored) for result in outcome.results if (stored := self._expected.popleft())]
+                changes = self._changes(pairs)
+                # As in `check`, rounding may change up to half of the texts that a model generates.
+                if len(changes) > (len(pairs) // 2 if outcome.stats.generated_tokens else 0):
+                    raise self._work.refusal(f"the reward has changed: {changes[0]}")
+
+    def _changes(self, pairs: Sequence[tuple[Scored, Sequence[float]]]) -> list[str]:
+        """Describes each record whose scores differ from the stored ones."""
+        sizes = [_size(result) for result, _ in pairs]
+        if self._precision.has_models:  # A model's rounding error is no smaller where its score happens to be.
+            sizes = [max(sizes, default=1)] * len(pairs)
+        changes = []
+        for (result, stored), size in zip(pairs, sizes, strict=True):
+            if result.task.error:
+                changes.append(f"a finished record now fails: {result.task.error}")
+                continue
+            differing = [
+                f"{result.task.record.place}, {label} had {old:.6g}, and now gets {new:.6g}"
+                for label, old, new in zip(result.task.labels, stored, result.scores, strict=True)
+                if not abs(new - old) <= self._precision.tolerance * size
+            ]
+            changes += differing[:1]
+        return changes
+
+
+def _size(result: Scored) -> float:
+    parts = (value for explanation in result.explanations for value in explanation["parts"].values())
+    return max(abs(value) for value in (1, *result.scores, *parts) if value is not None and math.isfinite(value))

@@ -1,0 +1,119 @@
+"""Writes files so that a kill, a full disk or a second job never leaves one damaged."""
+
+import fcntl
+import io
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from sidebranch.errors import InputError
+
+
+class WriteError(OSError):
+    """A file cannot take its data, as when the disk is full."""
+
+
+class OutputFile(io.FileIO):
+    """Appends each piece of data whole or not at all. `shown` is the name that an error gives the file."""
+
+    def __init__(self, path: Path, shown: Path) -> None:
+        # A link in place of one of our side files could lead anywhere.
+        no_link = os.O_NOFOLLOW * (path != shown)
+        self._shown = shown
+        with self._naming_errors():
+            super().__init__(path, "ab", opener=lambda name, flags: os.open(name, flags | no_link, 0o666))
+        if is_ordinary(path) and not self._lock(path):
+            self.close()
+            raise InputError(f"{shown}: another job is writing it")
+
+    def write(self, data: Any) -> int:
+        size, rest = self.size, memoryview(data)
+        with self._naming_errors():
+            try:
+                while rest:
+                    rest = rest[super().write(rest) :]
+            except BaseException:
+                with suppress(OSError):  # A device or a pipe cannot be cut.
+                    self.cut(size)
+                raise
+        return len(data)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fileno()).st_size
+
+    def cut(self, size: int) -> None:
+        self.truncate(size)
+        self.seek(size)
+
+    def sync(self) -> None:
+        with self._naming_errors():
+            os.fsync(self.fileno())
+
+    def _lock(self, path: Path) -> bool:
+        try:
+            fcntl.flock(self, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return os.path.samestat(os.fstat(self.fileno()), path.stat())  # The lock's last holder may have renamed it.
+        except (BlockingIOError, FileNotFoundError):
+            return False
+        except OSError:  # Some network file systems have no locks.
+            return True
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise WriteError(f"cannot write {self._shown}: {error.strerror}") from None
+
+
+def is_ordinary(path: Path) -> bool:
+    """Says whether the path is or will be a plain file, and not a device, a pipe or a name such as /dev/stdout."""
+    is_descriptor = os.path.dirname(os.path.abspath(path)) in ("/dev", "/dev/fd", "/proc/self/fd")
+    return not is_descriptor and (path.is_file() or not path.exists())
+
+
+def has_content(path: Path) -> bool:
+    return is_ordinary(path) and path.exists() and path.stat().st_size > 0
+
+
+def beside(path: Path, ending: str) -> Path:
+    """Returns the name of a hidden file that belongs to an output."""
+    return path.with_name(f".{path.name}.{ending}")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[OutputFile]:
+    """Yields a temporary file, which takes the path's place in one step if the block ends without an error."""
+    if not is_ordinary(path):
+        with OutputFile(path, path) as file:
+            yield file
+        return
+    target = path.resolve()  # A link stays a link.
+    temporary = beside(target, "new")  # The name is fixed, so that the next run reuses what a kill left.
+    with OutputFile(temporary, path) as file:
+        try:
+            file.cut(0)
+            copy_mode(target, temporary)
+            yield file
+            file.sync()
+            temporary.replace(target)
+        except BaseException:
+            temporary.unlink(missing_ok=True)
+            raise
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
+
+
+def copy_mode(earlier: Path, path: Path) -> None:
+    """Keeps results as private as the file that they replace."""
+    with suppress(OSError):  # There may be no earlier file, and some file systems have no modes.
+        shutil.copymode(earlier, path)
