@@ -38,10 +38,10 @@ def measure(recipe, data, folder):
     """Only a comparison is scored by `eval`, which would also pay for each side branch's contribution."""
     scored, summary = (folder / f"{recipe.stem}-{data.stem}{suffix}" for suffix in (".jsonl", ".json"))
     if not summary.exists() and "compare" in recipe.name:
-        run("eval", data, "--model", recipe, "--output", scored, "--json", summary)
+        run("eval", data, "--model", recipe, "--output", scored, "--json", summary, "--force")
     elif not summary.exists():
         run("score", data, "--model", recipe, "--output", scored, "--resume")
-        run("eval", scored, "--scored", "--json", summary)
+        run("eval", scored, "--scored", "--json", summary, "--force")
     figures = json.loads(summary.read_text())
     key = "total_avg_acc" if "total_avg_acc" in figures else "accuracy"
     return "{:.0%} [{:.0%}, {:.0%}]".format(figures[key], *figures["intervals"][key]).replace("%", "")

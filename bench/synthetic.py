@@ -56,7 +56,7 @@ def evaluate(test, reward, against=None):
     scored, summary = reward.with_suffix(".jsonl"), reward.with_suffix(".json")
     if not summary.exists():
         comparison = ["--against", against.with_suffix(".jsonl")] if against else []
-        run("eval", test, "--model", reward, "--output", scored, "--json", summary, *comparison)
+        run("eval", test, "--model", reward, "--output", scored, "--json", summary, "--force", *comparison)
     print(reward.name, summary.read_text(), flush=True)
     if against and not (gain := json.loads(summary.read_text())["against"]["difference"]["accuracy"]) >= LEAST_GAIN:
         sys.exit(f"{reward.name} gains {gain:.0%} over {against.name}, and the target is {LEAST_GAIN:.0%}")

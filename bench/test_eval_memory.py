@@ -43,7 +43,17 @@ def write_records(path, count, is_pair=True, words=200):
 def compare(tmp_path, report):
     def peak_megabytes(count, flags, options):
         write_records(tmp_path / "in.jsonl", count, **options)
-        command = [sys.executable, "-c", PROGRAM, "eval", "in.jsonl", "--report", "report.html", *map(str, flags)]
+        command = [
+            sys.executable,
+            "-c",
+            PROGRAM,
+            "eval",
+            "in.jsonl",
+            "--report",
+            "report.html",
+            "--force",
+            *map(str, flags),
+        ]
         summary, kibibytes = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
         assert json.loads(summary)["records"] == count
         return int(kibibytes) * 1024 / 1e6

@@ -28,7 +28,7 @@ main()
 
 def run_command(model, file):
     """Returns the seconds spent scoring, without start-up, and the peak resident memory in MiB."""
-    arguments = ["score", file, "--model", model, "--device", "cpu", "--output", file.with_suffix(".out")]
+    arguments = ["score", file, "--model", model, "--device", "cpu", "--output", file.with_suffix(".out"), "--force"]
     log = subprocess.run(
         [sys.executable, "-c", _COMMAND, *arguments],
         check=True,
