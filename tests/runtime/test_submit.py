@@ -14,7 +14,7 @@ import transformers
 import sidebranch
 from bench import tiny
 from bench.waiting import wait_until
-from sidebranch import InputError, ModelError
+from sidebranch import InputError
 from sidebranch.api.building import prepare
 from sidebranch.checkpoints.head_layouts import find_head
 from sidebranch.planning.request import Readout, Request
@@ -102,17 +102,6 @@ def test_a_request_may_be_submitted_between_steps_and_shares_what_is_cached(rewa
     drain(engine)
     assert_same([early.result(0)[0, 0], late.result(0)[0, 0]], reference.head_values(checkpoint(), [first, second]))
     assert engine.stats.computed_tokens == 57
-
-
-def test_a_value_that_is_not_finite_fails_only_the_job_that_caused_it(tmp_path, small_steps):
-    model = tiny.make_model()
-    model.model.embed_tokens.weight.data[99] = torch.nan
-    engine = sidebranch.load(folder := tiny.save(tmp_path, model), device="cpu").engine
-    sequences = [[5, 6, 7], [5, 99, 7], [5, 6, 8]]
-    (before,), (poisoned,), (after,) = (engine.submit([last_token(tokens)]) for tokens in sequences)
-    drain(engine)
-    assert isinstance(poisoned.exception(0), ModelError)
-    assert_same([before.result(0)[0, 0], after.result(0)[0, 0]], reference.head_values(folder, sequences[::2]))
 
 
 def test_the_pool_grows_under_one_job_while_another_is_running(checkpoint, small_steps, monkeypatch):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sidebranch.checkpoints.heads import Head
-from sidebranch.errors import ModelError
+from sidebranch.errors import NotFiniteError
 from sidebranch_kernels import KernelSet
 
 
@@ -24,8 +24,8 @@ class Model:
         self.parts = head.parts if head else ()  # The head gives the score, and then one value for each of these.
 
 
-def not_finite(name: str, dtype: torch.dtype) -> ModelError:
-    """Returns the error for a model that gave NaN or infinity."""
+def not_finite(name: str, dtype: torch.dtype) -> NotFiniteError:
+    """Returns the error for a row on which a model gave NaN or infinity."""
     if dtype == torch.float16:
-        return ModelError(f"{name}: float16 overflowed; use --dtype bfloat16 or float32")
-    return ModelError(f"{name}: gave a value that is not finite; its weights may hold NaN or infinity")
+        return NotFiniteError(f"{name}: float16 overflowed; use --dtype bfloat16 or float32")
+    return NotFiniteError(f"{name}: gave a value that is not finite; its weights may hold NaN or infinity")

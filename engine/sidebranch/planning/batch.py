@@ -7,7 +7,7 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from sidebranch.planning.decode_step import ON_DEVICE, DecodePlan, Spans, find_spans, random_keys
+from sidebranch.planning.decode_step import FAILED_DRAW, ON_DEVICE, DecodePlan, Spans, find_spans, random_keys
 from sidebranch.planning.request import Generation, Ints, Stopping, common_prefix, with_adapter
 from sidebranch.planning.state import JobState, RequestState
 
@@ -61,7 +61,7 @@ class DecodeBatch:
         self.running: dict[int, Continuation] = {}
         self.path_entries = 0
         self._stopping, self._free = stopping, list(range(size))[::-1]
-        self._stop_tokens = np.array(list(stopping.stop_tokens), np.int32)
+        self._ending_tokens = np.array([*stopping.stop_tokens, FAILED_DRAW], np.int32)
         self._position, self._limit, self._text_end = np.zeros((3, size), np.int32)
         self._first_position, self._first_token, self._adapter, self._given = np.zeros((4, size), np.int32)
         self._seed, self._requests = np.zeros(size, np.uint64), np.zeros(size)
@@ -144,7 +144,7 @@ class DecodeBatch:
         is_current = self._version[indices] == versions
         self._drawn[indices[is_current], (positions - self._first_position[indices])[is_current]] = tokens[is_current]
         ends = positions + 1 >= np.minimum(self._limit, self._text_end)[indices]
-        ends |= (tokens[:, None] == self._stop_tokens).any(1)
+        ends |= (tokens[:, None] == self._ending_tokens).any(1)
         goes_on = is_current & ~ends
         written = np.bincount(rows.job_numbers, goes_on).tolist()
         shares = np.bincount(rows.job_numbers, goes_on * self._requests[indices]).tolist()

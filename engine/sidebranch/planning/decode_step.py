@@ -13,6 +13,7 @@ from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.planning.step import Phase, ranges
 
 ON_DEVICE = -1  # This stands for the token that a sequence sampled last, which the host has not seen yet.
+FAILED_DRAW = -1  # The sampling kernels give this for logits that are not finite.
 
 # The columns of a span: rows [ROW, ROW + ROWS) share positions [START, STOP), and position p has its KV in slot
 # paths[SPAN_PATH + p]. Each row is covered by spans of rising LEVEL, the last of which it does not share.

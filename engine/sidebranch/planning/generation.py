@@ -12,6 +12,7 @@ A step may be planned before the last one's tokens are back. Its rows then take 
 row that turns out to follow a stop token is ignored.
 """
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 from sidebranch.planning.batch import Continuation, DecodeBatch, Rows
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
-from sidebranch.planning.decode_step import DecodePlan
+from sidebranch.planning.decode_step import FAILED_DRAW, DecodePlan
 from sidebranch.planning.request import Generated, Generation, Ints, Readout, Stopping
 from sidebranch.planning.state import JobState, RequestState
 from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
@@ -107,6 +108,10 @@ class GenerationScheduler:
         for row in self._batch.take(rows, versions, plan.positions, tokens):
             sequence, position = rows.sequences[row], int(plan.positions[row])
             if position + 1 < sequence.text_end:
+                if tokens[row] == FAILED_DRAW:
+                    self._release(sequence, keep=sequence.held)
+                    finished += self._fail(sequence)
+                    continue
                 self._append(sequence, int(tokens[row]))
             sequence.known = position + 2
             if position + 1 == sequence.end:
@@ -167,11 +172,21 @@ class GenerationScheduler:
         self._batch.go_to(sequence, sequence.known)
 
     def _conclude(self, sequence: Continuation, head_value: float | None) -> list[RequestState[Generation]]:
+        if head_value is not None and not math.isfinite(head_value):
+            return self._fail(sequence)
         length = sequence.end + (self._stopping.closing_token is None)
         for state in sequence.states:
             state.result = Generated(sequence.tokens[:length], sequence.given, sequence.text_end, head_value)
             state.job.finished += 1 - (sequence.text_end - sequence.given) / self._stopping.max_new_tokens
             state.job.count(input_tokens=length)
+        return sequence.states
+
+    def _fail(self, sequence: Continuation) -> list[RequestState[Generation]]:
+        """Ends a sequence whose logits or head's value are not finite."""
+        written = min(sequence.known, sequence.text_end) - sequence.given
+        for state in sequence.states:
+            state.is_finite = False
+            state.job.finished += 1 - written / self._stopping.max_new_tokens
         return sequence.states
 
     def _release(self, sequence: Continuation, keep: int) -> None:

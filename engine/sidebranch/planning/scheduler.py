@@ -97,8 +97,12 @@ class Scheduler:
         else:
             for readout, reads in plan.reads.items():
                 values, start = outputs[readout][reads.sources], 0
+                is_finite = values.dtype.kind != "f" or np.isfinite(values).all()  # Training reads row numbers.
                 for read in reads.parts:
-                    read.state.fill(read.first, values[start : (start := start + read.last - read.first)])
+                    part = values[start : (start := start + read.last - read.first)]
+                    if not (is_finite or np.isfinite(part).all()):
+                        read.state.is_finite = False
+                    read.state.fill(read.first, part)
                     self._check_finished(read.state)
 
     def pop_finished(self) -> list[RequestState[Any]]:
@@ -173,7 +177,8 @@ class Scheduler:
         if state.is_scheduled and not state.unread:
             state.result = np.empty(0, np.float32) if state.result is None else state.result
             state.job.finished += 1
-            state.job.count(input_tokens=len(state.request.tokens))
+            if state.is_finite:
+                state.job.count(input_tokens=len(state.request.tokens))
             self._finished.append(state)
 
 

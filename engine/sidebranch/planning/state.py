@@ -39,6 +39,7 @@ class RequestState(Generic[_Request]):
     result: Any = None
     unread: int = 0  # positions whose values have not come back yet
     is_scheduled: bool = False  # All its tokens are in a step, or in the cache.
+    is_finite: bool = True  # Whether its result is free of NaN and infinity. If not, the engine runs it again apart.
 
     def fill(self, first: int, values: np.ndarray) -> None:
         """Stores the values of its positions from number `first` on. A request may be read over several steps."""

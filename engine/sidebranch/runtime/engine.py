@@ -17,6 +17,7 @@ from sidebranch.planning.scheduler import Scheduler
 from sidebranch.planning.state import JobState, RequestState
 from sidebranch.rows import as_row_error
 from sidebranch.runtime import forking
+from sidebranch.runtime.quarantine import Quarantine
 from sidebranch.runtime.stats import Stats
 from sidebranch.tracing import named
 
@@ -45,6 +46,8 @@ class Engine:
 
     A scheduler's cache lists KV that is only planned, so a step that fails or is interrupted spoils it. The next step
     then starts every unfinished request again, which gives the same results.
+
+    A request that fails by itself has a `RowError` as its result. Only a failure of a whole job is an exception.
     """
 
     def __init__(self) -> None:
@@ -53,6 +56,7 @@ class Engine:
         self._totals = JobState()
         self._submissions: dict[_Submission, None] = {}  # These are the unfinished ones, oldest first.
         self._suspects: deque[_Submission] = deque()  # After a failure these run alone, to find whose it was.
+        self._quarantine = Quarantine()
         self._is_spoiled = False
         self._stepping = threading.RLock()
         self._waiters: dict[threading.Event, None] = {}
@@ -85,15 +89,18 @@ class Engine:
         if not requests:
             return []
         job, longest = job or self.new_job(), dict[int, int]()
-        futures = [Future[Any]() for _ in requests]
+        futures, pending = [Future[Any]() for _ in requests], []
         for request, future in zip(requests, futures, strict=True):
             try:
                 slots = self.runners[request.model].check(request)
-                longest[request.model] = max(slots, longest.get(request.model, 0))
             except InputError as error:
                 future.set_result(as_row_error(error))
-        job.submitted += len(requests)
-        self._submissions[_Submission(job, list(zip(requests, futures, strict=True)), longest)] = None
+            else:
+                longest[request.model] = max(slots, longest.get(request.model, 0))
+                pending.append((request, future))
+        if pending:
+            job.submitted += len(pending)
+            self._submissions[_Submission(job, pending, longest)] = None
         if job.error:
             self.abort(job, job.error)
         self._wake_a_waiter()
@@ -180,6 +187,10 @@ class Engine:
     def _admit(self) -> None:
         """Hands new submissions to the schedulers, first making room for their longest sequences."""
         self._retire()
+        if self._quarantine.is_open and self._is_idle:
+            self._admit_from_quarantine()
+        if self._quarantine.is_open:
+            return
         allowed = [self._suspects[0]] if self._suspects else list(self._submissions)
         running, blocked = set[JobState](), set[JobState]()
         for submission in allowed:
@@ -196,6 +207,20 @@ class Engine:
                 self._schedule(submission, allowed)
             running.add(submission.job)
 
+    @property
+    def _is_idle(self) -> bool:
+        is_running = any(runner.oldest_steps for runner in self.runners)
+        return not is_running and not any(scheduler.has_work for scheduler in self.schedulers.values())
+
+    def _admit_from_quarantine(self) -> None:
+        """Empties the caches, which may hold NaN. The pools stay, since a slot is always written before it is read."""
+        self.schedulers.clear()
+        trees: dict[tuple[int, JobState], list[RequestState[Any]]] = defaultdict(list)
+        for state in self._quarantine.next_group():
+            trees[state.request.model, state.job].append(state)
+        for (model, _), states in trees.items():
+            self._add(model, states, others=())  # The budget that they first ran in still stands.
+
     def _has_room(self, model: int, slots: int) -> bool:
         runner, scheduler = self.runners[model], self.schedulers.get(model)
         return not runner.must_grow(slots) or (scheduler is not None and runner.extend(scheduler, slots))
@@ -206,12 +231,16 @@ class Engine:
             if not future.done():
                 states[request.model].append(RequestState[Any](request, submission.job, future))
         for model in states:
-            if model not in self.schedulers:
-                longest = max(other.longest.get(model, 0) for other in others)
-                self.schedulers[model] = self.runners[model].start(longest)
-            with named("build tree"):
-                self.schedulers[model].add(states[model])
+            self._add(model, states[model], others)
         submission.is_admitted = True
+
+    def _add(self, model: int, states: Sequence[RequestState[Any]], others: Sequence[_Submission]) -> None:
+        """Gives one job's requests to a model's scheduler. A new one has room for the longest request of `others`."""
+        if model not in self.schedulers:
+            longest = max((other.longest.get(model, 0) for other in others), default=0)
+            self.schedulers[model] = self.runners[model].start(longest)
+        with named("build tree"):
+            self.schedulers[model].add(states)
 
     def _launch(self) -> None:
         """Launches a step of each model, so that their streams overlap. If none can launch, it waits for a step."""
@@ -230,8 +259,10 @@ class Engine:
             for plan, outputs in self.runners[model].collect():
                 scheduler.finish(plan, outputs)
             for state in scheduler.pop_finished():
+                if not state.is_finite and self._quarantine.take(state):
+                    continue
                 with suppress(InvalidStateError):  # Its job was aborted.
-                    state.future.set_result(state.result)
+                    state.future.set_result(state.result if state.is_finite else self.runners[model].not_finite())
         self._retire()
 
     def _retire(self) -> None:
@@ -246,6 +277,7 @@ class Engine:
     def _restart(self, free_memory: bool) -> None:
         """Drops every scheduler. All models free their memory together, since their graphs may share a stream."""
         self.schedulers.clear()
+        self._quarantine = Quarantine()
         for submission in list(self._submissions):
             submission.is_admitted = False
         for runner in self.runners:

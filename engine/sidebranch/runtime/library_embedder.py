@@ -9,7 +9,7 @@ import torch
 
 from sidebranch.checkpoints.checkpoint import LONGEST, Checkpoint
 from sidebranch.checkpoints.module_files import check_is_confined
-from sidebranch.errors import InputError, missing_extra
+from sidebranch.errors import InputError, RowError, missing_extra
 from sidebranch.models.model import not_finite
 from sidebranch.planning.request import Floats, Ints
 from sidebranch.runtime.graphs import return_free_memory
@@ -48,14 +48,13 @@ class LibraryEmbedder:
         with self._lock:
             return [(ids := self._ids(text, prompt), self._is_cut(text, prompt, ids)) for text in texts]
 
-    def embed(self, texts: Sequence[str], prompt: str) -> list[Floats]:
+    def embed(self, texts: Sequence[str], prompt: str) -> list[Floats | RowError]:
+        """Returns each text's unit vector. A batch's texts do not attend to each other, so a NaN stays with its own."""
         with self._lock, engine_modes(self._device):
             self._weights.bring_back()
             found = self._model.encode(list(texts), prompt=prompt, show_progress_bar=False, convert_to_numpy=False)
         units = [torch.nn.functional.normalize(each.float(), dim=0).cpu().numpy() for each in found]
-        if not np.isfinite(units).all():
-            raise not_finite(self._name, self._dtype)
-        return units
+        return [unit if np.isfinite(unit).all() else not_finite(self._name, self._dtype) for unit in units]
 
     def move_to_host(self) -> None:
         with self._lock:

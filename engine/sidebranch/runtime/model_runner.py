@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sidebranch.errors import InputError, ModelError, Retry, one_line
+from sidebranch.errors import InputError, ModelError, Retry, RowError, one_line
 from sidebranch.models.model import Model, not_finite
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.hazards import conflict
@@ -195,11 +195,11 @@ class ModelRunner(ABC):
         for steps in self._in_flight.values():
             while steps and steps[0].launch.ready():
                 step = steps.popleft()
-                outputs = {readout: values.numpy() for readout, values in step.launch.result.items()}
-                has_failed_draw = Readout.NEXT_TOKEN in outputs and outputs[Readout.NEXT_TOKEN].min() < 0
-                if has_failed_draw or not all(np.isfinite(values).all() for values in outputs.values()):
-                    raise not_finite(self.name, self.resources.dtype)
-                yield step.plan, outputs
+                yield step.plan, {readout: values.numpy() for readout, values in step.launch.result.items()}
+
+    def not_finite(self) -> RowError:
+        """Returns the result of a request on which the model gives NaN or infinity."""
+        return not_finite(self.name, self.resources.dtype)
 
     def drain(self) -> None:
         """Waits for the steps in flight, and throws their values away."""

@@ -65,7 +65,7 @@ def _attend_to_segments(
             total, mass, peak, q, positions, keys, values, path, start, stop, scratch_slots, layer_offset,
             True, WINDOW, SOFT_CAP, KV_HEADS * HEAD_DIM, HEAD_DIM, DIM_BLOCK, KEYS,
         )  # fmt: skip
-        seen, entries = mass > 0, heads * PARTS + part
+        seen, entries = mass != 0, heads * PARTS + part  # A NaN counts as seen, so that it reaches the result.
         mass = tl.where(seen, mass, 1.0)
         tl.store(partial + entries[:, None] * HEAD_DIM + dims, total / mass[:, None], inside)
         tl.store(log_mass + entries, tl.where(seen, peak + tl.log2(mass), float("-inf")), sibling < rows)
