@@ -16,6 +16,7 @@ from tests import reference
 pytestmark = pytest.mark.filterwarnings("ignore:.*(runs on .* itself|save_embedding_layers|fan_in_fan_out|the judge)")
 # With few distinct tokens, one step gains far more than the rounding of activations adds or takes.
 SEQUENCES = np.random.default_rng(0).integers(4, 12, (128, 12), np.int32)
+NOISE = 0.25  # This share is for rounded activations. Merging in 16 bits loses half of the gain or more.
 JOB = tiny.candidates(prompts=2)
 
 
@@ -57,25 +58,31 @@ def gain(folder, has_head=False, **options):
         ("llama", "bfloat16", "auto"),
         ("llama", "float16", "auto"),
         ("llama", "bfloat16", "transformers"),
-        ("olmo2", "bfloat16", "auto"),
+        ("gemma3_text", "bfloat16", "auto"),
         ("gpt2", "float16", "auto"),
     ],
 )
 def test_a_decoder_keeps_its_gain_on_every_path(name, dtype, backend, has_head, family, tmp_path):
     kind = transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModelForCausalLM
     expected = train_lightly(kind.from_pretrained(family(name, has_head)), tmp_path, dtype, has_head)
-    assert gain(tmp_path, has_head, dtype=dtype, backend=backend, device="cpu") == pytest.approx(expected, rel=0.1)
+    assert gain(tmp_path, has_head, dtype=dtype, backend=backend, device="cpu") == pytest.approx(expected, rel=NOISE)
 
 
 def test_an_encoder_keeps_its_gain(tmp_path):
     expected = train_lightly(tiny.make_encoder(head=True), tmp_path, has_head=True)
-    assert gain(tmp_path, has_head=True, dtype="bfloat16", device="cpu") == pytest.approx(expected, rel=0.1)
+    assert gain(tmp_path, has_head=True, dtype="bfloat16", device="cpu") == pytest.approx(expected, rel=NOISE)
+
+
+def test_a_lora_on_part_of_each_joined_matmul(tmp_path):
+    targets = ["v_proj", "o_proj", "up_proj", "down_proj"]
+    expected = train_lightly(tiny.make_model(head=False), tmp_path, targets=targets)
+    assert gain(tmp_path, dtype="bfloat16", device="cpu") == pytest.approx(expected, rel=NOISE)
 
 
 @pytest.mark.parametrize("name", ["llama", "olmo2"])
-def test_a_lora_on_the_lm_head_and_on_part_of_a_joined_matmul(name, tmp_path):
-    expected = train_lightly(tiny.make_model(name, head=False), tmp_path, targets=["lm_head", "v_proj"])
-    assert gain(tmp_path, dtype="bfloat16", device="cpu") == pytest.approx(expected, rel=0.1)
+def test_a_lora_on_the_lm_head(name, tmp_path):
+    expected = train_lightly(tiny.make_model(name, head=False), tmp_path, targets=["lm_head"])
+    assert gain(tmp_path, dtype="bfloat16", device="cpu") == pytest.approx(expected, rel=NOISE)
     judge = sidebranch.load({"kind": "judge", "model": tmp_path / "adapter", "max_new_tokens": 1}, dtype="bfloat16")
     with Job(judge.engine) as job:
         [[written]] = job.run([[Generation(SEQUENCES[0])]])

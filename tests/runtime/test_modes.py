@@ -27,7 +27,7 @@ def default_precision():
 @pytest.mark.parametrize("backend", ["auto", "transformers"])
 @pytest.mark.parametrize("setting", ["medium", "allow_tf32", "all backends"])
 def test_scores_are_exact_and_the_setting_returns(setting, backend, family):
-    folder, seen = family("olmo2", head=True), []
+    folder, seen = family("gemma3_text", head=True), []
     expected = reference.scalar_scores(folder, *JOB)
     if setting == "medium":  # A processor with bfloat16 instructions then uses those.
         torch.set_float32_matmul_precision("medium")

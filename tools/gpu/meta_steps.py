@@ -28,6 +28,7 @@ from sidebranch.models.tree_decoder import TreeDecoder
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Generation, Readout, Request, Stopping, next_token_request
 from sidebranch.planning.step import Phase
+from sidebranch.rows import all_good
 from sidebranch.runtime.decoder_runner import DecoderRunner
 from sidebranch.runtime.decoding import Decoding
 from sidebranch.runtime.encoder_runner import EncoderRunner
@@ -111,7 +112,7 @@ def _run(runner: ModelRunner, budget: Budget, requests: Groups) -> None:
     with patch.object(runner, "choose_budget", return_value=budget), Job(engine) as job:
         for _ in range(3 if runner.resources.new_capture else 1):  # A size is captured when it comes a third time.
             engine.reset(free_memory=False)
-            job.run(requests)
+            all_good(job.run(requests))
 
 
 def _eager_capture() -> Capture:
