@@ -22,7 +22,7 @@ def test_generating(is_hybrid, checkpoint, family, tmp_path, card):
         model = reference.language_model(folder)
         expected = [reference.greedy(model, ids, max_new_tokens=2, min_new_tokens=2) for ids in GOOD]
         poison(folder, tmp_path)
-    keys = {"kind": "judge", "model": tmp_path, "max_new_tokens": 2, "min_new_tokens": 2}
+    keys = {"kind": "judge", "min_mass": 0, "model": tmp_path, "max_new_tokens": 2, "min_new_tokens": 2}
 
     def check(found):
         assert [result.tokens.tolist() for result in found] == expected

@@ -83,7 +83,9 @@ def test_a_lora_on_part_of_each_joined_matmul(tmp_path):
 def test_a_lora_on_the_lm_head(name, tmp_path):
     expected = train_lightly(tiny.make_model(name, head=False), tmp_path, targets=["lm_head"])
     assert gain(tmp_path, dtype="bfloat16", device="cpu") == pytest.approx(expected, rel=NOISE)
-    judge = sidebranch.load({"kind": "judge", "model": tmp_path / "adapter", "max_new_tokens": 1}, dtype="bfloat16")
+    judge = sidebranch.load(
+        {"kind": "judge", "min_mass": 0, "model": tmp_path / "adapter", "max_new_tokens": 1}, dtype="bfloat16"
+    )
     with Job(judge.engine) as job:
         [[written]] = job.run([[Generation(SEQUENCES[0])]])
     model = reference.language_model(tmp_path / "base", tmp_path / "adapter")

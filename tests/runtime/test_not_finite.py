@@ -95,7 +95,7 @@ def test_log_probabilities(language_model):
 
 def test_generating(language_model):
     folder, options = language_model
-    engine = sidebranch.load({"kind": "judge", "max_new_tokens": 4} | options).engine
+    engine = sidebranch.load({"kind": "judge", "min_mass": 0, "max_new_tokens": 4} | options).engine
     model, stops = reference.language_model(folder), sorted(engine.runners[0].stopping.stop_tokens)
     expected = [reference.greedy(model, ids, max_new_tokens=4, eos_token_id=stops) for ids in GOOD]
     assert not any(BAD in ids for ids in expected)
@@ -142,6 +142,17 @@ def test_float16_that_overflows_on_one_token(tmp_path):
     expected = reference.head_values(folder, GOOD)
     assert_only_the_bad_fail(engine, head, lambda found: assert_same(np.ravel(found), expected, atol=2e-2))
     assert "use --dtype bfloat16" in str(run(engine, [head([BAD])])[0])
+
+
+def test_a_reward_names_the_bad_response_and_gives_a_trainer_the_others(checkpoint, tmp_path):
+    [token] = tiny.make_tokenizer().encode("Z")
+    reward, responses = sidebranch.load(poison(checkpoint(), tmp_path, token), dtype="float32"), ["yes", "Z", "no"]
+    with pytest.raises(sidebranch.InputError, match=r"response 1: .*not finite"):
+        reward.score("the river", responses)
+    with pytest.warns(UserWarning, match="not finite"):
+        first, bad, last = reward(prompts=["the river"] * 3, completions=responses)
+    assert_same([first, last], reference.scalar_scores(checkpoint(), ["the river"] * 2, responses[::2]))
+    assert bad <= min(first, last)
 
 
 def test_nan_that_an_aborted_job_left_in_the_cache_reaches_no_later_call(checkpoint, tmp_path, monkeypatch):

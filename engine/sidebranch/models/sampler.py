@@ -31,7 +31,7 @@ class Sampler:
         """Returns the step's input tokens, [rows], with the last token drawn wherever `tokens` is ON_DEVICE."""
         # A failed draw, -1, must not index the embeddings before the host learns of it.
         is_on_device = tokens == ON_DEVICE
-        tokens = torch.where(is_on_device, self._last_tokens.index_select(0, batch_indices).clamp_(min=0), tokens)
+        tokens = torch.where(is_on_device, self._last_tokens.index_select(0, batch_indices).clamp(min=0), tokens)
         self._mark_seen(batch_indices, tokens)
         return tokens
 
