@@ -99,6 +99,12 @@ def test_damaged_json_in_a_variable_is_refused(name, score):
     assert_refused(score([GOOD | {"answer": "a", name: '[{"name": "map"'}]), f"record 1 .*its {name} cell must be JSON")
 
 
+def test_stored_scores_are_evaluated_whatever_else_their_records_hold(tmp_path):
+    record = {"prompt": "?", "chosen": "a", "rejected": "b", "score_chosen": 1, "score_rejected": 0}
+    path = write(tmp_path / "in.jsonl", [record | {"tools": '[{"name"', "images": ["a.png"]}])
+    assert json.loads(invoke("eval", path, "--scored").stdout)["accuracy"] == 1
+
+
 def test_a_tables_list_of_numbers_is_an_answer_only_once_the_user_says_how(tmp_path):
     (tmp_path / "in.csv").write_text('responses,answer\n"[""4"", ""[4, 5]""]","[4, 5]"\n')
     line = ["score", "in.csv", "--model", "rule.toml"]

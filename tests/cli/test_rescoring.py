@@ -78,6 +78,23 @@ def test_a_group_that_was_cut_is_scored_whole_again(job, tmp_path):
     assert [row["score"] for row in read(output)] == [3] * 39 + [1]
 
 
+def test_a_function_sees_each_of_its_groups_whole_or_the_job_is_refused(job, tmp_path):
+    (tmp_path / "mine.py").write_text("def reward(completions, team): return list(map(team.count, team))")
+    rows = [{"prompt": "?", "response": "a", "team": 1}] * 20
+    assert [row["score"] for row in scores_of(job, rows, tmp_path)] == [20] * 20
+    (tmp_path / "mine.toml").write_text('kind = "function"\nfunction = "mine.py:reward"\ngroup_column = "team"')
+    rows = [{"prompt": str(n), "response": "a", "team": n // 7} for n in range(21)]
+    assert [row["score"] for row in scores_of(job, rows, tmp_path)] == [7] * 21
+    write(tmp_path / "in.jsonl", [*rows, rows[0]])
+    assert_refused(invoke(*job, "parted.jsonl"), "record 22 .*sort the file by team")
+
+
+def scores_of(job, rows, folder):
+    write(folder / "in.jsonl", rows)
+    invoke(*job, folder / "out.jsonl", "--force")
+    return read(folder / "out.jsonl")
+
+
 @pytest.mark.parametrize(("dtype", "rounding", "change"), [("float32", 5e-5, 2e-3), ("bfloat16", 0.03, 0.5)])
 def test_a_models_stored_scores_may_differ_by_rounding_alone(dtype, rounding, change, job, checkpoint, tmp_path):
     line = [*job[:3], checkpoint(), "--dtype", dtype, "--output", output := tmp_path / "out.jsonl"]
@@ -103,6 +120,7 @@ def test_only_a_reward_that_is_known_to_run_in_float32_gets_its_tolerance(checkp
     for model, options, expected in (
         (parts["a"], {}, Precision(False, 1e-4)),
         (checkpoint(), {"device": "cpu"}, Precision(True, 1e-4)),
+        ({"kind": "sum", "part": {"a": {"model": "http://server.invalid"}}}, {}, Precision(True, 1 / 16)),
         (checkpoint(), {}, Precision(True, 1 / 16)),
         ({"kind": "sum", "part": parts}, {"device": "cpu"}, Precision(True, 1 / 16)),
     ):

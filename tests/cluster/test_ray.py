@@ -34,6 +34,7 @@ from sidebranch.cluster.trial import try_in_a_child
 from sidebranch.data.record import Record
 from sidebranch.data.tasks import OutputOptions, parse_task
 from sidebranch.rewards.call import make_call
+from sidebranch.rewards.traits import Traits
 from sidebranch.serving.engines import Answer
 from tests import reference
 
@@ -99,7 +100,7 @@ def test_each_engine_gets_a_gpu_or_an_even_share_of_cores():
 
 def test_a_prompts_records_share_a_batch_within_a_bound():
     records = (Record({"prompt": prompt, "response": "r"}, "", 1) for prompt in "aaabbcc" + "d" * 10)
-    batches = in_batches((parse_task(record, OutputOptions(), False) for record in records), most_responses=2)
+    batches = in_batches((parse_task(record, OutputOptions(), False) for record in records), 2, Traits())
     prompts = ["".join(task.prompt[0]["content"] for task in batch) for batch in batches]
     assert prompts == ["aaa", "bb", "cc", "d" * 8, "dd"]
 

@@ -48,6 +48,7 @@ SHAPES = {
         [NO],
         None,
     ),
+    "LLaMA-Factory chats": ({"chosen_messages": LONG + YES, "rejected_messages": LONG + NO}, LONG, [YES, NO], None),
     "ShareGPT pair": (
         {"conversations": SHAREGPT, "chosen": said("gpt", "Ucayali"), "rejected": CALL, "system": "Be brief."}
         | {"tools": json.dumps([FUNCTION])},

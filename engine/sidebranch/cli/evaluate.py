@@ -157,7 +157,7 @@ def _score(
         explain = bool(first_of_steps) or (scorer.info.has_diagnosis and not scorer.info.compares)
         with _open_output(args.output, explain, has_styles, partial(args.reader.schema, *files)) as output:
             pipeline = ScoringPipeline(scorer, _Collector(cases, summariser, output), explain, size, args.skip_bad)
-            pipeline.run(in_batches(tasks, args.workers.batch_responses))
+            pipeline.run(in_batches(tasks, args.workers.batch_responses, scorer.info))
         cost = {"seconds": pipeline.seconds, "truncated": pipeline.truncated, **asdict(pipeline.stats)}
         return cost, pipeline.summary()
 

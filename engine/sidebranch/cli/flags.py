@@ -28,7 +28,7 @@ def _load_flags(model_help: str, hidden: Collection[str]) -> Any:
     A flag that is left out is None, which leaves the option to the recipe, or to its default.
     """
     # `model` is a list, since typer would otherwise keep the last of several and say nothing.
-    flags: list[Any] = [("model", Annotated[list[str], Option(help=model_help)])]
+    flags: list[Any] = [("model", Annotated[list[str], Option(metavar="MODEL", help=model_help)])]
     for name, declared in ALL_OPTIONS.items():
         value_type: Any = str if declared.type is object else declared.type
         option = Option(help=declared.help + _SPELLINGS.get(name, ""), hidden=name in hidden)

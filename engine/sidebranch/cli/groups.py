@@ -1,4 +1,4 @@
-"""`rerank --group-by` ranks rows of one response each, among the rows that have an equal value in some field."""
+"""Groups of records that have an equal value in some field: those of `rerank --group-by`, and a function's."""
 
 import hashlib
 import json
@@ -14,7 +14,10 @@ from sidebranch.api.records import Scored
 from sidebranch.data.expressions import required_value
 from sidebranch.data.spool import Spool
 from sidebranch.data.tasks import Task, bad_task
+from sidebranch.data.turns import is_filled
 from sidebranch.errors import InputError
+from sidebranch.rewards.traits import BY_PROMPT, Traits
+from sidebranch.text.chats import Chat
 
 
 class Groups:
@@ -72,12 +75,53 @@ class Groups:
         if (first := task.response_fields[0]).role != "response":
             raise InputError(f"has {first.name}, but --group-by ranks rows that each have one response")
         value = required_value(self._field, "--group-by", task.record)
-        key = _digest(int(value) if isinstance(value, float) and value.is_integer() else value)  # pandas may write 1.0.
+        key = _group_key(value)
         if self._makes_pairs:
             prompt = _digest([task.prompt, task.variables])
             if self._prompts.setdefault(key, prompt) != prompt:
                 raise InputError("has another prompt or other tools than its group's first row, so they are no pair")
         return key
+
+
+class FunctionGroups:
+    """A function sees a whole batch, so the records of one of its groups must not be parted."""
+
+    def __init__(self, traits: Traits) -> None:
+        self._columns = traits.group_columns if traits.takes_given else []
+        self._is_by_prompt = traits.takes_given and BY_PROMPT in traits.group_by
+        self._last_prompt: Chat = []
+        self._open, self._closed = set[tuple[str, bytes]](), set[tuple[str, bytes]]()
+
+    def joins(self, task: Task) -> bool:
+        """A skipped record belongs to no group, and so must not end one."""
+        if task.error:
+            return bool(self._open) or (self._is_by_prompt and bool(self._last_prompt))
+        has_same_prompt = self._is_by_prompt and bool(task.prompt) and task.prompt == self._last_prompt
+        return has_same_prompt or not self._open.isdisjoint(self._keys(task))
+
+    def add(self, task: Task) -> None:
+        if task.error:
+            return
+        if parted := self._closed & (keys := self._keys(task)):
+            name = min(parted)[0]
+            raise InputError(
+                f"{task.record.place}: other records with its {name} lie far before it, and were scored without it; "
+                f"sort the file by {name}, or use rerank --group-by {name}"
+            )
+        self._open |= keys
+        self._last_prompt = task.prompt
+
+    def end_batch(self) -> None:
+        self._closed |= self._open
+        self._open = set()
+
+    def _keys(self, task: Task) -> set[tuple[str, bytes]]:
+        cells = task.record.find(*self._columns) if self._columns else {}
+        return {(name, _group_key(value)) for name, value in cells.items() if is_filled(value)}
+
+
+def _group_key(value: object) -> bytes:
+    return _digest(int(value) if isinstance(value, float) and value.is_integer() else value)  # pandas may write 1.0.
 
 
 def _digest(value: object) -> bytes:

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
 from sidebranch.api.records import Scored, Scorer
+from sidebranch.cli.groups import FunctionGroups
 from sidebranch.cli.output import Output
 from sidebranch.data.tasks import ERROR_FIELD, Task, for_reward
 from sidebranch.errors import InputError
 from sidebranch.progress import print_warning, progress_bar
-from sidebranch.rewards.traits import RewardInfo
+from sidebranch.rewards.traits import RewardInfo, Traits
 from sidebranch.runtime.stats import Stats, total
 
 _BATCH_BYTES = 2 << 20
@@ -22,17 +23,20 @@ def checked(task: Task, info: RewardInfo, skip_bad: bool) -> Task:
     return for_reward(task, info.reads_prompt, info.columns, has_gold, skip_bad)
 
 
-def in_batches(tasks: Iterable[Task], most_responses: int) -> Iterator[list[Task]]:
-    """Yields batches in which neighbours with one prompt stay together. Records before a bad one are still yielded."""
+def in_batches(tasks: Iterable[Task], most_responses: int, traits: Traits) -> Iterator[list[Task]]:
+    """Yields batches in which neighbours of one group stay together. Records before a bad one are still yielded."""
     batch: list[Task] = []
     responses = size = 0
+    groups = FunctionGroups(traits)
     try:
         for task in tasks:
             fullness = max(responses / most_responses, size / _BATCH_BYTES)
             is_due = fullness >= 1 and (fullness >= _MOST_OVERRUN or task.prompt != batch[-1].prompt)
-            if is_due and (task.group is None or task.group != batch[-1].group):
+            if is_due and (task.group is None or task.group != batch[-1].group) and not groups.joins(task):
                 yield batch
                 batch, responses, size = [], 0, 0
+                groups.end_batch()
+            groups.add(task)
             batch.append(task)
             responses, size = responses + (len(task.responses) or 1), size + task.record.size
     except InputError:

@@ -12,7 +12,7 @@ from sidebranch.api.records import Scored, Scorer
 from sidebranch.benchmark.tolerances import FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLERANCE
 from sidebranch.cli.output import Output
 from sidebranch.cli.resume import SavedWork
-from sidebranch.config.recipe import Recipe, is_url
+from sidebranch.config.recipe import SERVER, Recipe, is_url
 from sidebranch.data.tasks import Task
 from sidebranch.rewards.kinds import read_recipe
 
@@ -29,12 +29,15 @@ class Precision:
     @classmethod
     def of(cls, options: Mapping[str, Any], is_local: bool) -> "Precision":
         """`options` are the arguments of `load`. A server or a worker may have a GPU, and so run in 16 bits."""
-        if is_url(options["model"]):
-            return cls(True, SIXTEEN_BIT_TOLERANCE)
         given = {name: value for name, value in options.items() if value is not None}
-        recipe = read_recipe(options["model"])
+        if is_url(options["model"]) or _has_server(recipe := read_recipe(options["model"])):
+            return cls(True, SIXTEEN_BIT_TOLERANCE)
         is_exact = _runs_in_float32(recipe, {}, given, is_local)
         return cls(recipe.has_models, FLOAT32_TOLERANCE if is_exact else SIXTEEN_BIT_TOLERANCE)
+
+
+def _has_server(recipe: Recipe) -> bool:
+    return recipe.kind == SERVER or any(map(_has_server, recipe.parts))
 
 
 def _runs_in_float32(recipe: Recipe, inherited: dict[str, Any], given: dict[str, Any], is_local: bool) -> bool:
@@ -57,7 +60,7 @@ class CatchUp:
 
     def __init__(self, work: SavedWork, scorer: Scorer, precision: Precision, explain: bool) -> None:
         self._work, self._scorer, self._precision = work, scorer, precision
-        self._is_grouped = scorer.info.takes_given or scorer.info.needs_groups(explain)
+        self._is_grouped = scorer.info.needs_groups(explain)
         self._expected = deque[Sequence[float]]()  # Each is a rescored record's stored scores, if it has any.
         self._begun: list[Task] = []  # The first run finished only a piece of this batch.
         self.overlap = 0  # This many of the remaining records are finished, and only complete their group.

@@ -133,7 +133,7 @@ class _Job:
     def _score(self, tasks: Iterable[Task], size: int | None, scorer: Scorer, output: Output) -> str:
         args, work, explain = self._args, self._work, self._args.output_options.explain
         tasks = (checked(task, scorer.info, self._skips(index)) for index, task in enumerate(tasks))
-        batches, overlap = in_batches(tasks, args.workers.batch_responses), 0
+        batches, overlap = in_batches(tasks, args.workers.batch_responses, scorer.info), 0
         if work and work.records:
             catch_up = CatchUp(work, scorer, Precision.of(self._options, is_local=not args.workers.workers), explain)
             batches = catch_up.remaining(batches, output if isinstance(work, Journal) else None)

@@ -196,6 +196,17 @@ def _read_pair(match: Match) -> Texts:
     return _split_pair(as_chat(chosen[:end], "user", ""), responses)
 
 
+def _read_message_pair(match: Match) -> Texts:
+    """Reads LLaMA-Factory's two whole chats."""
+    chosen, rejected = (_as_prompt(decode_cell(name, match.values[name]), name) for name in match.names)
+    fork = find_fork(chosen, rejected)
+    fields = [
+        ResponseField(role, name, chat[fork:], [chat[fork:]])
+        for role, name, chat in zip(_ROLES, match.names, (chosen, rejected), strict=True)
+    ]
+    return Texts(chosen[:fork], fields)
+
+
 def _split_pair(prompt: Chat, responses: list[Chat]) -> Texts:
     return Texts(
         prompt, [ResponseField(name, name, chat, [chat]) for name, chat in zip(_ROLES, responses, strict=True)]
@@ -339,6 +350,7 @@ SHAPES = (
     Shape(("conversations",), _read_sharegpt, ("system",)),
     Shape(("output",), _read_alpaca, ("instruction", "input", "history", "system")),
     Shape(("steps",), _read_steps, ("problem", "label")),
+    Shape(("chosen_messages", "rejected_messages"), _read_message_pair),
 )
 RESPONSE_FIELDS = tuple(dict.fromkeys(name for shape in SHAPES for name in shape.response_fields))
 PAIRED_FIELDS = [set(shape.response_fields) for shape in SHAPES if len(shape.response_fields) > 1]

@@ -76,13 +76,8 @@ def read_task(record: Record, needs_prompt: bool = True) -> Task:
     texts, cells = find_texts(record, needs_prompt), record.find(*VARIABLE_COLUMNS)
     if texts.tools is not None:
         cells["tools"] = texts.tools
-    variables = {name: _decode_variable(name, cell) for name, cell in cells.items() if cell is not None and cell != ""}
+    variables = {name: decode_if_nested(cell) for name, cell in cells.items() if cell is not None and cell != ""}
     return Task(record, texts.prompt, texts.response_fields, variables=variables, is_draw=texts.is_draw)
-
-
-def _decode_variable(name: str, cell: Any) -> Any:
-    """Text that opens a list or an object was meant as JSON, so it is an error if it cannot be read."""
-    return decode_cell(name, cell) if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) else cell
 
 
 def parse_task(record: Record, options: OutputOptions, skip_bad: bool, needs_prompt: bool = True) -> Task:
@@ -99,6 +94,7 @@ def for_reward(task: Task, reads_prompt: bool, columns: Collection[str], has_gol
     if task.error:
         return task
     try:
+        check_variables_decoded(task)
         if has_gold:
             check_gold(task.record, "answer")
         if reads_prompt:
@@ -107,6 +103,13 @@ def for_reward(task: Task, reads_prompt: bool, columns: Collection[str], has_gol
     except InputError as error:
         return dataclasses.replace(bad_task(task.record, f"{task.record.place}: {error}", skip_bad), group=task.group)
     return task
+
+
+def check_variables_decoded(task: Task) -> None:
+    """Text that opens a list or an object was meant as JSON. If it is still text, decoding it raises the cause."""
+    for name, cell in task.variables.items():
+        if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+            decode_cell(name, cell)
 
 
 def check_no_media(record: Record, columns: Collection[str] = ()) -> None:

@@ -11,7 +11,7 @@ from itertools import product
 
 from sidebranch.data.files import Reader
 from sidebranch.data.record import Record
-from sidebranch.data.tasks import Task, check_no_media, read_task
+from sidebranch.data.tasks import Task, check_no_media, check_variables_decoded, read_task
 from sidebranch.errors import InputError, ResponseError, located
 from sidebranch.text.chats import Exchange
 from sidebranch.text.variables import VARIABLE_COLUMNS, Variables, read_variables
@@ -91,6 +91,7 @@ def naming_records(sides: Sequence[Side]) -> Iterator[None]:
 def _read_pair(record: Record) -> Task:
     task = read_task(record)
     check_no_media(record)
+    check_variables_decoded(task)
     groups = task.response_fields
     if [group.role for group in groups] != ["chosen", "rejected"]:
         raise InputError(f"is not a usable pair: it has {groups[0].name}, but training needs chosen and rejected")
