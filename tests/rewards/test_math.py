@@ -175,3 +175,21 @@ def test_a_missing_or_broken_package_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(checker, "find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"needs math-verify; .* pip install '\.\[math\]'"):
         sidebranch.load({"kind": "math"})
+
+
+def test_an_answer_is_checked_again_if_its_worker_is_killed(monkeypatch):
+    kills, ask = [True] * 2, checker._Worker.ask
+
+    def ask_or_die(worker, line):
+        if kills and kills.pop():
+            worker.process.kill()
+            worker.process.wait()
+        return ask(worker, line)
+
+    monkeypatch.setattr(checker._Worker, "ask", ask_or_die)
+    reward = sidebranch.load({"kind": "math"})
+    assert (reward(["?"], ["1/2"], answer=[0.5]), kills) == ([1], [])
+    kills += [True] * 3
+    with pytest.raises(InputError, match="response 0: the process that checks it was killed"):
+        reward.score("?", ["2/4"], columns={"answer": [0.5]})
+    assert reward(["?"], ["2/4"], answer=[0.5]) == [1]

@@ -200,3 +200,27 @@ def test_a_request_is_answered_while_the_text_of_another_is_being_read(serve, sc
         assert server.ask("/v1/score", GOOD).status_code == 200
         may_end.set()
     assert slow.result().status_code == 200
+
+
+def test_other_projects_clients_are_asked_to_retry_when_the_queue_is_full(serve, held):
+    server = serve(held, max_queue=1)
+    others = {"/classify": {"input": "a"}, "/get_reward": {"query": ["a"]}, "/rerank": {"query": "?", "documents": "a"}}
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(server.json, "/v1/score", GOOD)
+        server.wait_for_queue(1)
+        replies = [server.ask(route, body) for route, body in (others | {"/v1/score": GOOD}).items()]
+        held.let.release(10)
+    assert waiting.result()["scores"]
+    assert [(reply.status_code, reply.headers["Retry-After"]) for reply in replies] == [(503, "1")] * 3 + [(429, "1")]
+
+
+def test_long_templated_text_is_cut_and_counted(serve, checkpoint):
+    server = serve(sidebranch.load(checkpoint(), max_length=60, overflow="truncate"))
+    prompt = "<|im_start|>user\n?<|im_end|>\n<|im_start|>assistant\n"
+    with pytest.warns(UserWarning, match="truncated"):
+        [expected] = sidebranch.load(checkpoint(), max_length=60, overflow="truncate").score("?", ["stone " * 500])
+    reply = server.json("/get_reward", {"query": [prompt + "stone " * 500], "prompts": [prompt]})
+    assert (reply["rewards"], reply["extra_logs"]["truncated"]) == (pytest.approx([expected], abs=1e-4), 1)
+    reply = server.json("/classify", {"input": prompt + "stone " * 500 + "<|im_end|>\n", "use_activation": False})
+    assert reply["data"][0]["probs"] == pytest.approx([expected], abs=1e-4)
+    assert server.metric("sidebranch_truncated_responses_total") == 2

@@ -24,7 +24,7 @@ _Result = TypeVar("_Result")
 
 OUR_ROUTE = "/v1/score"
 MAX_TURNS = 10_000  # in a prompt, and in a response
-MAX_TEMPLATED = 1 << 22  # This many characters are about a million tokens, and such a text is never truncated.
+MAX_TEMPLATED = 1 << 22  # This many characters are about a million tokens, all of which are searched for the response.
 _MAX_FIELDS = 1000  # at the top of a body, and among a response's variables
 _THREADS = ThreadPoolExecutor(512, "sidebranch-body")  # With few, a small request would queue behind large ones.
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))  # ASCII can hold half of a surrogate pair.

@@ -66,6 +66,7 @@ class LocalEngine:
         self._stop("the server is stopping")
         self._thread.join()
         self._text_threads.shutdown()
+        del self._reward  # FastAPI caches the routes, which would keep the weights in memory.
 
     def _serve(self, load: Callable[[], Reward], loaded: Future[Reward]) -> None:
         try:
