@@ -216,11 +216,11 @@ def test_other_projects_clients_are_asked_to_retry_when_the_queue_is_full(serve,
 
 def test_long_templated_text_is_cut_and_counted(serve, checkpoint):
     server = serve(sidebranch.load(checkpoint(), max_length=60, overflow="truncate"))
-    prompt = "<|im_start|>user\n?<|im_end|>\n<|im_start|>assistant\n"
+    prompt = "<|im_start|>user\n?<|im_end|><|im_start|>assistant\n"
     with pytest.warns(UserWarning, match="truncated"):
         [expected] = sidebranch.load(checkpoint(), max_length=60, overflow="truncate").score("?", ["stone " * 500])
     reply = server.json("/get_reward", {"query": [prompt + "stone " * 500], "prompts": [prompt]})
     assert (reply["rewards"], reply["extra_logs"]["truncated"]) == (pytest.approx([expected], abs=1e-4), 1)
-    reply = server.json("/classify", {"input": prompt + "stone " * 500 + "<|im_end|>\n", "use_activation": False})
+    reply = server.json("/classify", {"input": prompt + "stone " * 500 + "<|im_end|>", "use_activation": False})
     assert reply["data"][0]["probs"] == pytest.approx([expected], abs=1e-4)
     assert server.metric("sidebranch_truncated_responses_total") == 2

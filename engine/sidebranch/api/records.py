@@ -91,13 +91,14 @@ class LocalScorer:
         """Without `skip_bad`, only the records before the first bad one have results."""
         readable = each(self._check_columns, tasks)
         usable, size = good(readable), sum(task.record.size for task in tasks)
-        indices, groups, spans = _arrange(usable)
+        indices, scopes, spans = _arrange(usable)
+        records = [number for number, span in enumerate(spans) for _ in span]
         prompts, responses, columns = as_one_call(usable, self.info.columns, self.info)
         columns = {name: [values[index] for index in indices] for name, values in columns.items()}
         texts = [prompts[index] for index in indices], [responses[index] for index in indices]
         call = make_call(self.info.columns, *texts, columns, explain, traits=self.info, on_error=OnError.REPORT)
         with Job(self._reward.engine, lambda share: progress(share * size)) as job:
-            evaluation = self._reward.evaluate(replace(call, records=groups), job)
+            evaluation = self._reward.evaluate(replace(call, records=records, scopes=scopes), job)
         scores, next_span = evaluation.scores.tolist(), iter(spans)
 
         def read(task: Task) -> Scored | RowError:
@@ -148,18 +149,18 @@ def _skip_or_stop(tasks: Sequence[Task], rows: Rows[Scored], skip_bad: bool) -> 
 
 
 def _arrange(tasks: Sequence[Task]) -> tuple[list[int], list[int], list[range]]:
-    """Returns the responses to score, a number for each that is equal among possible rivals, and each task's rows."""
-    indices, groups, spans = list[int](), list[int](), list[range]()
-    start = number = 0
+    """Returns the index of the response to score in each row, each row's scope, and each task's rows."""
+    indices, scopes, spans = list[int](), list[int](), list[range]()
+    start = 0
     for task in tasks:
         first, count = len(indices), len(task.responses)
         for members in _meetings(task) or [range(count)]:
-            number += 1
+            scope = len(indices) + 1 if task.is_scored_in_pairs else -(task.group or 0)
             indices += [start + member for member in members]
-            groups += [number if task.group is None else -task.group] * len(members)
+            scopes += [scope] * len(members)
         spans.append(range(first, len(indices)))
         start += count
-    return indices, groups, spans
+    return indices, scopes, spans
 
 
 def _meetings(task: Task) -> list[Sequence[int]]:

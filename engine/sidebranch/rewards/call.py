@@ -62,6 +62,7 @@ class Call:
     prompt_errors: Mapping[int, RowError] = field(default_factory=dict)  # These fail only a reward that reads it.
     warnings: Mapping[int, str] = field(default_factory=dict)  # by id, about what was given
     records: Sequence[int] = ()  # If the call holds several records, this has each row's.
+    scopes: Sequence[int] = ()  # No group spans two of these, such as two pairs of `eval`. 0 is none.
     given: Given | None = None  # It is kept only for a reward that `takes_given`.
     is_penalty: bool = False  # Whether a sum subtracts these scores, so that the worst is the highest.
     ranks: Ranks | None = None
@@ -83,6 +84,7 @@ class Call:
             ids=pick(self.ids),
             columns={name: pick(values) for name, values in self.columns.items()},
             records=pick(self.records) if self.records else (),
+            scopes=pick(self.scopes) if self.scopes else (),
             given=self.given and self.given.select(indices),
         )
 
@@ -93,11 +95,12 @@ class Call:
         return replace(self, errors={**self.errors, **errors}) if errors else self
 
     def groups(self, by: str = BY_PROMPT) -> list[list[int]]:
-        """Returns the indices of the rows with each prompt, or each value in a column. A group never spans records."""
+        """Returns the indices of the rows with each value in a column, or with each prompt in a record or a scope."""
         keys = map(id, self.exchanges.prompts) if by == BY_PROMPT else map(_group_key, self.columns[by], self.ids)
         groups = defaultdict(list)
-        for index, key in enumerate(keys):
-            groups[key, self.records[index] if self.records else 0].append(index)
+        records, scopes = self.records if by == BY_PROMPT else (), self.scopes or [0] * len(self)
+        for index, (key, scope) in enumerate(zip(keys, scopes, strict=True)):
+            groups[key, scope, records[index] if records and not scope else 0].append(index)
         return list(groups.values())
 
     def screen(self, rows: _Rows) -> _Rows:

@@ -23,7 +23,7 @@ def whole_groups(call: Call, traits: Traits) -> list[list[int]] | None:
     if not (grouping := traits.grouping(call.explain)):
         return None
     if traits.takes_given:  # A function is not told of records, so it sees a prompt's rows as one group.
-        call = replace(call, records=())
+        call = replace(call, records=(), scopes=())
     if len(grouping) == 1:
         return call.groups(grouping[0])
     leaders = list(range(len(call)))

@@ -25,6 +25,7 @@ class RowsRequest:
     on_error: OnError = OnError.RAISE
     is_penalty: bool = False
     records: list[int] = field(default_factory=list)
+    scopes: list[int] = field(default_factory=list)
     errors: list[_Failure] = field(default_factory=list)
     prompt_errors: list[_Failure] = field(default_factory=list)
 
@@ -34,7 +35,7 @@ class RowsRequest:
             [(index, found[row].cause, found[row].fault) for index, row in enumerate(call.ids) if row in found]
             for found in (call.errors, call.prompt_errors)
         )
-        return cls(call.on_error, call.is_penalty, list(call.records), errors, prompt_errors)
+        return cls(call.on_error, call.is_penalty, list(call.records), list(call.scopes), errors, prompt_errors)
 
 
 def errors_of(failures: list[_Failure]) -> dict[int, RowError]:

@@ -59,7 +59,9 @@ def score_call(body: messages.ScoreRequest, info: RewardInfo) -> Call:
         info.columns, prompts, responses, columns | shared, bool(body.explain), traits=info, on_error=rows.on_error
     )
     prompt_errors = {**call.prompt_errors, **errors_of(rows.prompt_errors)}
-    call = replace(call, records=rows.records, is_penalty=rows.is_penalty, prompt_errors=prompt_errors)
+    call = replace(
+        call, records=rows.records, scopes=rows.scopes, is_penalty=rows.is_penalty, prompt_errors=prompt_errors
+    )
     return call.failing(errors | long_prompts | errors_of(rows.errors))
 
 
@@ -69,7 +71,8 @@ def _read_rows(body: messages.ScoreRequest, count: int) -> RowsRequest:
     lists = body.rows.values() if isinstance(body.rows, dict) else ()
     if all(len(value) <= count for value in lists if isinstance(value, list)):  # pydantic would stall on a long one.
         with suppress(ValidationError):
-            if len((rows := _ROWS.validate_python(body.rows)).records) in (0, count):
+            rows = _ROWS.validate_python(body.rows)
+            if {len(rows.records), len(rows.scopes)} <= {0, count}:
                 return rows
     raise InputError("rows is for sidebranch's own client, of the same version as the server")
 

@@ -50,7 +50,7 @@ def test_a_prompt_that_never_had_a_rival_is_an_error_whatever_the_gate_does(pass
 
 def test_of_two_that_do_not_fit_together_the_one_with_more_tokens_loses(load):
     reward = load("compare", max_length=400)
-    responses = ["stone " * 110, "\U0001f600" * 45, "yes"]
+    responses = ["stone " * 32, "\U0001f600" * 45, "yes"]
     honest = reward.score("?", responses[::2])
     assert reward(["?"] * 3, responses) == pytest.approx([(honest[0] + 1) / 2, 0, (honest[1] + 1) / 2], abs=1e-5)
     assert reward(["?"] * 2, [LONG, LONG + "a"]) == [0, 0]
