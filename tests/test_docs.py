@@ -13,7 +13,7 @@ import sidebranch
 from sidebranch.cli.app import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```\n", re.MULTILINE | re.DOTALL)
 PROGRAM = typer.main.get_command(app)
 COMMANDS = {name: command for name, command in PROGRAM.commands.items() if name != "train"} | {
@@ -103,14 +103,19 @@ def test_every_kind_has_a_row_and_a_section_with_a_recipe_and_an_example(kinds):
 
 
 def test_each_kinds_section_has_exactly_its_keys(kinds, tmp_path):
-    # The reference is an option of load, but only an implicit recipe takes it. Three keys go in a part of a sum.
+    # The reference is an option of load, but only an implicit recipe takes it. Four keys go in a part of a sum.
     common = {"kind", *inspect.signature(sidebranch.load).parameters} - {"reference"}
     sampling = first_column(section("generating.md", "Sampling"), "key")
     for kind in kinds:
         accepted = refusal(tmp_path, f'kind = "{kind}"\nzzz = 1').split("the keys here are ")[1].split(", ")
         text = section("rewards.md", kind.capitalize())
         names = first_column(text, "key") if "\n| key |" in text else []
-        documented = {name.strip("[]").removesuffix(".NAME") for name in names} - {"weight", "bounds", "only_if"}
+        documented = {name.strip("[]").removesuffix(".NAME") for name in names} - {
+            "weight",
+            "bounds",
+            "only_if",
+            "above",
+        }
         documented |= set(sampling if "generating.md#sampling" in text else ())
         assert documented - common == set(accepted) - common, kind
 

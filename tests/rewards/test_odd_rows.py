@@ -113,7 +113,7 @@ def test_verls_function(kind, keys, monkeypatch):
 def test_openrlhfs_route(kind, keys, serve):
     data = {sort: changes for sort, changes in ODD_DATA.items() if sort != "damaged tools"}
     reward, rows = sidebranch.load(keys), draw_rows(300 + KINDS.index(kind), {"too long": LONG}, data)
-    prompts = [f"<|im_start|>user\n{row['prompt']}<|im_end|><|im_start|>assistant\n" for row in rows]
+    prompts = [f"<s><|im_start|>user\n{row['prompt']}<|im_end|><|im_start|>assistant\n" for row in rows]
     queries = [prompt + row["response"] for prompt, row in zip(prompts, rows, strict=True)]
     labels = [{name: row[name] for name in COLUMNS} for row in rows]
     reply = serve(sidebranch.load(keys)).json("/get_reward", {"query": queries, "prompts": prompts, "labels": labels})

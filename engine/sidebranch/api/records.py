@@ -155,7 +155,7 @@ def _arrange(tasks: Sequence[Task]) -> tuple[list[int], list[int], list[range]]:
     for task in tasks:
         first, count = len(indices), len(task.responses)
         for members in _meetings(task) or [range(count)]:
-            scope = len(indices) + 1 if task.is_scored_in_pairs else -(task.group or 0)
+            scope = len(indices) + 1 if task.is_scored_in_pairs else 0 if task.group is None else -1 - task.group
             indices += [start + member for member in members]
             scopes += [scope] * len(members)
         spans.append(range(first, len(indices)))

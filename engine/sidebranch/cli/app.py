@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import threading
 import os
 import sys
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from sidebranch.cli.stdio import guarding_output
 from sidebranch.config.options import CLIENT_OPTIONS
 from sidebranch.errors import InputError
 from sidebranch.progress import print_traceback
+
+_LINGER_SECONDS = 5
 
 app = typer.Typer(
     help="Score LLM responses with reward models, computing every shared token once.",
@@ -235,5 +238,17 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.excepthook = print_traceback
-    with guarding_output():
-        app(prog_name="sidebranch")
+    try:
+        with guarding_output():
+            app(prog_name="sidebranch")
+    except SystemExit as end:
+        timer = threading.Timer(_LINGER_SECONDS, _exit_if_threads_linger, [end.code])
+        timer.daemon = True
+        timer.start()
+        raise
+
+
+def _exit_if_threads_linger(status: object) -> None:
+    """Python waits at exit for every thread of a pool, and an abandoned function may have left one that hangs."""
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
+        os._exit(status if isinstance(status, int) else int(status is not None))
