@@ -1,4 +1,4 @@
-"""Groups of records that have an equal value in some field: those of `rerank --group-by`, and a function's."""
+"""Groups of records that have an equal value in some field: those of `rerank --group-by`, and a reward's own."""
 
 import hashlib
 import json
@@ -83,11 +83,11 @@ class Groups:
         return key
 
 
-class FunctionGroups:
-    """A function sees a whole batch, so the records of one of its groups must not be parted."""
+class RewardGroups:
+    """A function, or a comparison with a `group_column`, sees a whole batch, so no batch may part a group."""
 
     def __init__(self, traits: Traits) -> None:
-        self._columns = traits.group_columns if traits.takes_given else []
+        self._columns = traits.group_columns
         self._is_by_prompt = traits.takes_given and BY_PROMPT in traits.group_by
         self._last_prompt: Chat = []
         self._open, self._closed = set[tuple[str, bytes]](), set[tuple[str, bytes]]()

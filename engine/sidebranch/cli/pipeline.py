@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
 from sidebranch.api.records import Scored, Scorer
-from sidebranch.cli.groups import FunctionGroups
+from sidebranch.cli.groups import RewardGroups
 from sidebranch.cli.output import Output
 from sidebranch.data.tasks import ERROR_FIELD, Task, for_reward
 from sidebranch.errors import InputError
@@ -27,7 +27,7 @@ def in_batches(tasks: Iterable[Task], most_responses: int, traits: Traits) -> It
     """Yields batches in which neighbours of one group stay together. Records before a bad one are still yielded."""
     batch: list[Task] = []
     responses = size = 0
-    groups = FunctionGroups(traits)
+    groups = RewardGroups(traits)
     try:
         for task in tasks:
             fullness = max(responses / most_responses, size / _BATCH_BYTES)

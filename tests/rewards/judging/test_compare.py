@@ -134,6 +134,13 @@ def test_a_record_is_a_group_and_so_are_rows_with_group_by(run, among):
     assert "record 1 (line 1), response: has no rival" in run("score", rows)
 
 
+def test_rows_of_a_file_are_a_group_by_the_recipes_column(run, among, recipe, model):
+    source = ["--model", recipe(kind="compare", model=model, min_mass=0, group_column="id", **KEYS)]
+    rows = [{"id": at // 3, "prompt": "river", "response": word} for at, word in enumerate(WORDS)]
+    scores = [row["score"] for row in run("score", rows, source=source)]
+    assert [scores[:3], scores[3:]] == [among(WORDS[:3]), among(WORDS[3:])]
+
+
 @pytest.mark.parametrize("place", [1, 2])
 def test_a_response_that_is_too_long_is_blamed_and_its_rivals_are_not(place, run, among):
     rows = [{"id": 1, "prompt": "river", "response": word} for word in WORDS[:3]]
