@@ -71,4 +71,7 @@ def as_a_command(model, *flags, program=("-m", "sidebranch"), **options):
             yield server
         finally:
             process.terminate()
-            print(process.communicate(timeout=120)[1])
+            try:
+                print(process.communicate(timeout=120)[1])
+            finally:
+                process.kill()

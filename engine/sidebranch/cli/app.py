@@ -18,7 +18,7 @@ from sidebranch.config.options import CLIENT_OPTIONS
 from sidebranch.errors import InputError
 from sidebranch.progress import print_traceback
 
-_LINGER_SECONDS = 5
+_LINGER_SECONDS = 10
 
 app = typer.Typer(
     help="Score LLM responses with reward models, computing every shared token once.",
@@ -242,13 +242,9 @@ def main() -> None:
         with guarding_output():
             app(prog_name="sidebranch")
     except SystemExit as end:
-        timer = threading.Timer(_LINGER_SECONDS, _exit_if_threads_linger, [end.code])
+        # Python waits at exit for every thread of a pool, and an abandoned function may have left one that hangs.
+        status = end.code if isinstance(end.code, int) else int(end.code is not None)
+        timer = threading.Timer(_LINGER_SECONDS, os._exit, [status])
         timer.daemon = True
         timer.start()
         raise
-
-
-def _exit_if_threads_linger(status: object) -> None:
-    """Python waits at exit for every thread of a pool, and an abandoned function may have left one that hangs."""
-    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
-        os._exit(status if isinstance(status, int) else int(status is not None))
