@@ -1,8 +1,8 @@
 """The commands and their flags."""
 
-import threading
 import os
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
