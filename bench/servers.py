@@ -46,6 +46,7 @@ def in_a_thread(reward, max_body=1 << 20, max_queue=4096, api_key=None):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = make_server(engine, Limits(max_body, max_queue, api_key))
         handle = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        handle.engine = engine
         (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
         try:
             yield handle

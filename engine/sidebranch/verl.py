@@ -58,11 +58,12 @@ def compute_score(
     )
     columns = {"data_source": data_source, **extra, **truths}
     deciding = [name for name in reward.columns if name not in traits.optional_columns] or reward.columns
-    if len(deciding) == 1 and find_key(deciding[0], columns) is None:
+    if len(deciding) == 1 and deciding[0] not in known and find_key(deciding[0], columns) is None:
         columns[deciding[0]] = ground_truth
     else:
         known.update(name for name in reward.columns if find_key(name, columns))
-    columns |= {name: None for name in reward.columns if name in known and find_key(name, columns) is None}
+    absent = [name for name in reward.columns if find_key(name, columns) is None]
+    columns |= {name: None for name in absent if name in known or ground_truth is None}
 
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # A chat from a Parquet file is an array.
     as_lists = {name: [value] for name, value in columns.items()}

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 from datasets import Dataset
@@ -41,5 +42,23 @@ for completions in (["a", "b"], ["a"] * (2 + rank)):  # The second call is wrong
     except sidebranch.InputError as error:
         errors.append(str(error))
 alone = rewards[0](["?"] * 2, ["a", "b"]) if rank else None  # A call that is not the trainer's waits for no other rank.
-result = {"steps": steps, "logs": trainer.state.log_history, "errors": errors, "alone": alone}
+
+
+def centred(completions, gold):
+    return [float(value - sum(gold) / len(gold)) for value in gold]
+
+
+parts = {"a": {"kind": "function", "function": centred, "group_column": "task"}, "b": {"kind": "answer"}}
+columns, logged = {"task": [1], "gold": [Decimal(rank)], "answer": ["a" if rank else None]}, {}
+summed = sidebranch.load({"kind": "sum", "part": parts})(
+    ["?"], ["a"], log_metric=logged.__setitem__, **keywords, **columns
+)
+result = {
+    "summed": summed,
+    "keys": sorted(logged),
+    "steps": steps,
+    "logs": trainer.state.log_history,
+    "errors": errors,
+    "alone": alone,
+}
 (folder / f"{rank}.json").write_text(json.dumps(result))

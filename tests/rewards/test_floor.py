@@ -151,3 +151,43 @@ def test_a_blank_semantic_reference_is_a_missing_value(semantic):
     assert reward(["?"] * 2, ["stone"] * 2, explanation=["stone", " \n"]) == pytest.approx([1, None])
     with pytest.raises(InputError, match="response 0: has no value in the column 'explanation'"):
         reward.score("?", ["stone"], columns={"explanation": [""]})
+
+
+def test_a_clients_floor_reaches_a_served_sums_parts_and_spared_rows_are_not_counted(serve):
+    server = serve(summed(a=column("x"), b=column("y")))
+    assert call(sidebranch.load(server.url, floor=-100), x=[math.nan, -20], y=[1, 1])[0] == [-99, -19]
+    gated = summed(gate=column("g", weight=0), far={"model": server.url, "only_if": "gate"})
+    assert call(gated, g=[0, 1], x=[1, 1], y=[1, 1])[0] == [0, 2]
+    assert server.metric("sidebranch_unscored_responses_total") == 1
+
+
+def test_a_prompts_rows_share_a_request_so_that_a_parts_floor_can_be_below_them(checkpoint, serve):
+    scalar = {"kind": "scalar", "model": checkpoint(), "max_length": 100}
+    server = serve(summed(a=scalar), max_queue=4)
+    sizes, score = [], server.engine.score
+    server.engine.score = lambda call: sizes.append(len(call)) or score(call)
+    sidebranch.load(server.url)([*"aaabbbccc"], ["yes"] * 9)
+    assert sizes == [3, 3, 3]
+
+
+def test_a_group_whose_data_is_at_fault_fares_alike(checkpoint):
+    reward = sidebranch.load(checkpoint(), max_length=100)
+    assert reward([LONG] * 3, ["a", "b", None]) == [None] * 3
+
+
+def test_a_first_row_with_no_data_ends_no_run(checkpoint):
+    parts = {"a": {"kind": "answer"}, "b": {"kind": "answer", "column": "unit"}, "c": {"kind": "reasoning"}}
+    assert compute_score("", "<think>a</think>", None, model={"kind": "sum", "part": parts})["score"] == 1
+    judge = {"kind": "judge", "model": checkpoint(head=False), "min_mass": 0, "criteria": {"a": "Good."}}
+    judge["template"] = "{{ response }} {{ columns.references[30] }} {{ criterion }}"
+    assert sidebranch.load(judge)(["?"], ["a"], references=[None]) == [None]
+
+
+@pytest.mark.filterwarnings("ignore:the part")
+def test_what_only_a_part_of_weight_0_reads_may_be_absent_or_damaged(checkpoint):
+    watchers = {
+        "f": {"kind": "function", "function": lambda tests: tests, "weight": 0},
+        "m": {"kind": "scalar", "model": checkpoint(), "weight": 0},
+    }
+    reward, columns = summed(right={"kind": "answer"}, **watchers), {"answer": ["a"], "tools": ['[{"type": ']}
+    assert reward(["?"], ["a"], **columns) == reward.score("?", ["a"], columns=columns).tolist() == [1]

@@ -131,3 +131,15 @@ def test_a_group_reaches_it_whole_through_the_client(keys, serve):
     prompts = list(map(str, range(3300))) if keys else tasks
     remote = sidebranch.load(serve(load(group_size, **keys)).url)
     assert set(remote.score(prompts, ["a"] * 3300, columns={"task": tasks}).tolist()) == {1100}
+
+
+@pytest.mark.filterwarnings("ignore:a response could not be scored")
+def test_a_large_group_still_fits_a_request(serve):
+    def sizes(completion_ids, tests, **_):
+        return [len(ids) + len(cell) for ids, cell in zip(completion_ids, tests, strict=True)]
+
+    remote = sidebranch.load(serve(load(sizes), max_body=1 << 20).url, floor=-1)
+    columns = {"tests": ["x" * 200_000 for _ in range(40)], "completion_ids": [[7] * size for size in range(40)]}
+    assert remote(["?"] * 40, ["a"] * 40, **columns) == [200_000 + size for size in range(40)]
+    columns["completion_ids"][3] = [7] * 1_000_000
+    assert remote(["?"] * 40, ["a"] * 40, **columns) == [-1 if size == 3 else 200_000 + size for size in range(40)]

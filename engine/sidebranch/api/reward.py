@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 from weakref import WeakSet
 
-from sidebranch.api.trl import joining_ranks, log_metrics
+from sidebranch.api.trl import joining_ranks, metrics_of
 from sidebranch.data.ranking import ranking
 from sidebranch.errors import InputError, ModelError
 from sidebranch.planning.request import Floats
@@ -116,8 +116,10 @@ class Reward:
         with joining_ranks(self, traits, others) as ranks:
             call = make_call(self.columns, prompts, completions, columns, traits=traits, on_error=OnError.FLOOR_OR_NONE)
             evaluation = self.evaluate_and_warn(replace(call, ranks=ranks))
+            metrics = metrics_of(evaluation, traits, ranks)
         if log := others.get("log_metric"):
-            log_metrics(log, self.__name__, evaluation, traits)
+            for name, value in metrics.items():
+                log(f"rewards/{self.__name__}/{name}", value)
         return [None if score != score else score for score in evaluation.scores.tolist()]
 
     @property

@@ -1,21 +1,24 @@
 """What a reward does for TRL's trainers beside scoring: it fills their logs, and keeps their ranks in step."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from sidebranch.errors import InputError, ModelError, one_line
+from sidebranch.rewards.call import Ranks
 from sidebranch.rewards.results import Evaluation
 from sidebranch.rewards.traits import Traits
 
 
-def log_metrics(log: Callable[[str, float], None], name: str, evaluation: Evaluation, traits: Traits) -> None:
-    for part, mean in evaluation.part_means.items():
-        log(f"rewards/{name}/{'part/' if part in traits.counts else ''}{part}", mean)
-    for count, share in evaluation.shares(traits.counts).items():
-        log(f"rewards/{name}/{count}", share)
+def metrics_of(evaluation: Evaluation, traits: Traits, ranks: Ranks | None) -> dict[str, float]:
+    """Every rank has the same keys, since older versions of TRL would wait for ever on one that a rank lacks."""
+    means = evaluation.part_means
+    for others in ranks.gather(means) if ranks else ():
+        means = others | means
+    parts = {f"part/{name}" if name in traits.counts else name: mean for name, mean in means.items()}
+    return parts | evaluation.shares(traits.counts)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,7 +15,7 @@ from sidebranch.config.keys import Keys
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import Fault, InputError, ModelError, NotFiniteError, RowError
 from sidebranch.rewards.call import Call, OnError
-from sidebranch.rewards.columns import Cell, is_blank, missing_value
+from sidebranch.rewards.columns import Cell, VariablesError, is_blank, missing_value
 from sidebranch.rewards.floor import Floor, Interval
 from sidebranch.rewards.gathering import with_other_ranks
 from sidebranch.rewards.results import TRUNCATED, UNSCORED, WARNED, Result, Results
@@ -91,7 +92,7 @@ class Evaluator(ABC):
     def admit(self, call: Call) -> Call:
         """Completes the call's groups, and fails the rows that lack what this reward reads."""
         if call.ranks and self.traits.spans_ranks:
-            call = with_other_ranks(call, self.traits)
+            call = with_other_ranks(call, self.traits, self.columns)
         found = self.find_unusable(call)
         # A row that a gate spares needs no data. Otherwise the data's fault goes first, so that a group fares alike.
         call = call.failing({row: error for row, error in found.items() if not _is_spared(call, row)})
@@ -109,7 +110,10 @@ class Evaluator(ABC):
                 elif not self.has_value(name, cell):
                     found[row] = missing_value(name)
         needs_prompt = self.traits.reads_prompt and not self.traits.takes_given
-        return found | dict(call.prompt_errors) if needs_prompt or call.on_error is OnError.RAISE else found
+        for row, error in call.prompt_errors.items():
+            if needs_prompt or (call.on_error is OnError.RAISE and not isinstance(error, VariablesError)):
+                found[row] = error
+        return found
 
     def has_value(self, column: str, cell: Cell) -> bool:
         return not is_blank(cell)
@@ -147,17 +151,19 @@ class Evaluator(ABC):
             for index, result in enumerate(map(results.__getitem__, call.ids))
             if result.error and result.error.fault is not Fault.GATE
         }
-        needs_history = False
+        needs_history, given = False, self.floor.given if call.floor is None else call.floor
+        if failed and call.on_error is OnError.FLOOR_OR_NONE and not self.traits.takes_given:
+            _share_data_faults(call, failed)
         for index, (result, error) in failed.items():
             if math.isnan(result.score) and (error.fault is Fault.RESPONSE or call.on_error is OnError.FLOOR):
                 result.is_floor, result.limit = True, self.limits_of(call, index).worst(call.is_penalty)
-                needs_history |= result.limit is None and (self.floor.given is None or call.is_penalty)
+                needs_history |= result.limit is None and (given is None or call.is_penalty)
         if failed and not (self.floor.seen or self._has_had_trial) and (needs_history or self.has_model):
             self._run_trial(call.select([min(failed)]), job)
         if call.ranks and self.limits.worst(call.is_penalty) is None:  # A group's real scores may be on another rank.
             self.floor.observe(score for seen in call.ranks.gather(self.floor.seen) for score in seen or ())
         if failed:
-            self.floor.assign([result for result, _ in failed.values()], call.is_penalty)
+            self.floor.assign([result for result, _ in failed.values()], call.is_penalty, given)
 
     def _run_trial(self, row: Call, job: Job) -> None:
         """Scores a few plain responses, which gives the floor its scale. A reward that fails them all is refused."""
@@ -169,9 +175,25 @@ class Evaluator(ABC):
             if self.floor.seen:
                 break
         if self.has_model and errors and not self.floor.seen:
+            if self.find_unusable(replace(row, prompt_errors={})):  # With no real columns, the trial proves nothing.
+                return
             kind = ModelError if isinstance(errors[0], ModelError) else InputError
             raise kind(f"{self.source}: cannot score even a short trial response: {errors[0]}")
         self._has_had_trial = True
+
+
+def _share_data_faults(call: Call, failed: dict[int, tuple[Result, RowError]]) -> None:
+    """Where a row's data is at fault, so is that of every row with the same. A floor might beat their None."""
+
+    def data_of(index: int) -> tuple[int, int, str]:
+        variables = call.exchanges.variables[index] if call.exchanges.variables else None
+        return id(call.exchanges.prompts[index]), id(variables), repr([cells[index] for cells in call.columns.values()])
+
+    unscored = {index: pair for index, pair in failed.items() if math.isnan(pair[0].score)}
+    faults = {data_of(index): error for index, (_, error) in unscored.items() if error.fault is Fault.DATA}
+    for index, (result, _) in unscored.items() if faults else ():
+        if error := faults.get(data_of(index)):
+            result.error, failed[index] = error, (result, error)
 
 
 def _is_spared(call: Call, row: int) -> bool:

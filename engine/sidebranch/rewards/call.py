@@ -65,6 +65,7 @@ class Call:
     scopes: Sequence[int] = ()  # No group spans two of these, such as two pairs of `eval`. 0 is none.
     given: Given | None = None  # It is kept only for a reward that `takes_given`.
     is_penalty: bool = False  # Whether a sum subtracts these scores, so that the worst is the highest.
+    floor: float | None = None  # A client's own, which replaces that of the server's reward.
     ranks: Ranks | None = None
 
     def __len__(self) -> int:

@@ -18,6 +18,10 @@ Columns = Mapping[str, Sequence[Any]]
 Cell = str | tuple[str | dict[str, Any], ...] | None
 
 
+class VariablesError(RowError):
+    """A row's tools or template variables cannot be read, which matters only to a reward that renders its chat."""
+
+
 def is_column(values: object, count: int) -> bool:
     return isinstance(values, Sized) and not isinstance(values, str | bytes | Mapping | set) and len(values) == count
 
@@ -82,7 +86,7 @@ def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables]
                 variables, warning = read_variables(*cells)
                 by_identity[identity] = by_value.setdefault(_variables_key(variables), variables), warning
             except InputError as error:
-                by_identity[identity] = NO_VARIABLES, RowError(str(error), Fault.DATA)
+                by_identity[identity] = NO_VARIABLES, VariablesError(str(error), Fault.DATA)
         variables, problem = by_identity[identity]
         rows.append(variables)
         if isinstance(problem, RowError):
@@ -109,6 +113,7 @@ def _find_column(name: str, columns: Columns, count: int) -> list[Any] | None:
 
 
 def as_cell(value: Any, name: str) -> Cell:
+    value = value[()] if isinstance(value, np.ndarray) and not value.ndim else value
     if isinstance(value, list | tuple | np.ndarray):
         items = (item for item in value if not is_gap(item))
         return tuple(_as_object(item) if isinstance(item, Mapping) else _as_text(item, name) for item in items)
@@ -124,4 +129,7 @@ def _as_text(value: Any, name: str) -> str:
     if not isinstance(value, str | Number | np.bool_):
         wanted = "text, a number, or a list of those"
         raise RowError(f"its column {name!r} must hold {wanted}, not {type(value).__name__}", Fault.DATA)
-    return str(value)
+    try:
+        return str(value)
+    except ValueError as error:  # Python refuses to print an integer of thousands of digits.
+        raise RowError(f"its column {name!r} cannot be read: {error}", Fault.DATA) from None

@@ -36,19 +36,20 @@ class Floor:
     def observe_results(self, results: Iterable[Result]) -> None:
         self.observe(result.score for result in results if result.error is None)
 
-    def assign(self, results: Collection[Result], is_penalty: bool) -> None:
+    def assign(self, results: Collection[Result], is_penalty: bool, given: float | None = None) -> None:
         """Gives each row that `is_floor` its value. One that has a value already, as from a server, only gets worse."""
         rows = [result for result in results if result.is_floor]
+        given = self.given if given is None else given
         sign = -1 if is_penalty else 1
         candidates = [sign * row.score for row in rows if row.limit is None and not math.isnan(row.score)]
         if self.seen or not candidates:
             low, high = self.seen or (0.0, 0.0)
             # A whole range of margin leaves room for the scores of a group whose samples come one at a time.
             candidates.append((-high if is_penalty else low) - max(high - low, 1, abs(low) / 1024))
-        if self.given is not None:
-            candidates.append(self.given)
+        if given is not None:
+            candidates.append(given)
         value = sign * float(np.float32(max(min(candidates), -LARGEST)))
         for row in rows:
-            if self.given is not None and not is_penalty:
-                row.limit = float(np.float32(self.given))
+            if given is not None and not is_penalty:
+                row.limit = float(np.float32(given))
             row.score = value if row.limit is None else row.limit

@@ -17,8 +17,9 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, RowError, one_line
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.call import Call
+from sidebranch.rewards.call import Call, OnError
 from sidebranch.rewards.calling import FunctionRaisedError, call_guarded
+from sidebranch.rewards.columns import missing_value
 from sidebranch.rewards.floor import LARGEST
 from sidebranch.rewards.given import TRL_KEYWORDS, Given
 from sidebranch.rewards.results import Result
@@ -55,6 +56,9 @@ class FunctionReward(Evaluator):
         )
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
+        absent = [name for name in self.traits.raw_columns if chunk.given and not find_key(name, chunk.given.names)]
+        if absent and chunk.on_error is OnError.REPORT:  # A part of weight 0 may lack its columns.
+            return [missing_value(absent[0])] * len(chunk)
         try:
             return self._call(chunk, job)
         except FunctionRaisedError as raised:

@@ -1,5 +1,6 @@
 """Completes the groups that a distributed trainer has divided among its ranks."""
 
+import pickle
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
@@ -13,11 +14,13 @@ from sidebranch.text.chats import Chat, Exchanges, chat_key
 from sidebranch.text.variables import NO_VARIABLES
 
 
-def with_other_ranks(call: Call, traits: Traits) -> Call:
+def with_other_ranks(call: Call, traits: Traits, needed: Iterable[str]) -> Call:
     """Adds the other ranks' rows of this rank's groups, in the order that one process would have. Their ids are < 0."""
     assert call.ranks is not None
     given = call.given if traits.takes_given else None
-    shares: list[Call] = call.ranks.gather(replace(call, ranks=None, given=given and given.portable()))
+    shares: list[Call] = call.ranks.gather(
+        replace(call, ranks=None, given=given and given.portable(_can_pickle, needed))
+    )
     shares[call.ranks.rank] = call
     foreign = count(-1, -1)
     ids = [share.ids if share is call else [next(foreign) for _ in share.ids] for share in shares]
@@ -37,6 +40,14 @@ def with_other_ranks(call: Call, traits: Traits) -> Call:
     )
     groups = whole_groups(joined, traits) or []
     return joined.select(sorted(_chain(group for group in groups if any(joined.ids[at] >= 0 for at in group))))
+
+
+def _can_pickle(values: object) -> bool:
+    try:
+        pickle.dumps(values)
+    except Exception:  # An object's own code pickles it, and may raise anything.
+        return False
+    return True
 
 
 def _join_exchanges(shares: Sequence[Exchanges]) -> Exchanges:

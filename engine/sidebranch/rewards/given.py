@@ -1,7 +1,7 @@
 """A call's arguments as the caller gave them, which is how a user's function wants them."""
 
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from sidebranch.data.record import find_key
 from sidebranch.rewards.columns import as_list, is_column
 
+COMPLETION_IDS = "completion_ids"
 # These are no columns of a dataset.
-TRL_KEYWORDS = ("completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
+TRL_KEYWORDS = (COMPLETION_IDS, "trainer_state", "log_extra", "log_metric", "environments")
 _IMMUTABLE = frozenset((str, int, float, bool, bytes, type(None)))
 _DEEPEST_COPY = 100
 
@@ -55,9 +57,10 @@ class Given:
     def selected(self, values: Sequence[Any]) -> list[Any]:
         return [values[row] for row in self.rows]
 
-    def portable(self, kept: Collection[str | None] = ()) -> "Given":
-        """Leaves out what cannot go to another process: the keywords, and columns such as images, unless `kept`."""
-        columns = {name: values for name, values in self.columns.items() if name in kept or is_json(values)}
+    def portable(self, can_send: Callable[[object], bool], needed: Iterable[str]) -> "Given":
+        """Leaves out the keywords, and the columns that cannot go to another process and are not `needed`."""
+        kept = {find_key(name, self.columns) for name in needed}
+        columns = {name: values for name, values in self.columns.items() if name in kept or can_send(values)}
         return replace(self, columns=columns, keywords={})
 
     def for_trial(self, prompt: Any, responses: Sequence[str]) -> "Given":
@@ -66,6 +69,8 @@ class Given:
         is_text = isinstance(self.completions[first], str)
         completions = [text if is_text else [{"role": "assistant", "content": text}] for text in responses]
         columns = {name: [values[first]] * count for name, values in self.columns.items()}
+        if COMPLETION_IDS in columns:  # The row's ids are those of another text.
+            columns[COMPLETION_IDS] = [list(text.encode()) for text in responses]
         keywords = self.keywords | dict.fromkeys(self.keywords.keys() & {"log_extra", "log_metric"}, lambda *_: None)
         return Given([prompt] * count, list(completions), columns, keywords, range(count), range(count))
 

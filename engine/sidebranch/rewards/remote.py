@@ -11,21 +11,21 @@ import numpy as np
 
 from sidebranch.config.options import CLIENT_OPTIONS, ClientOptions
 from sidebranch.config.recipe import Recipe
-from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, ModelError, ResponseError, RowError
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.connection import FIRST_RETRIES, Connection, read_api_key
-from sidebranch.rewards.given import as_json
+from sidebranch.rewards.gathering import with_other_ranks
+from sidebranch.rewards.given import COMPLETION_IDS, as_json, is_json
+from sidebranch.rewards.packing import pack
 from sidebranch.rewards.results import WARNED, Details, Notice, Result
 from sidebranch.rewards.splitting import split_by_count
 from sidebranch.rewards.structural.blame import assign_blame
-from sidebranch.rewards.traits import Traits
+from sidebranch.rewards.traits import BY_PROMPT, Traits
 from sidebranch.rewards.wire import MARKS, RowsRequest, TooManyValuesError, most_marks, parse_body, read_row
 from sidebranch.rows import Rows
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
-from sidebranch.text.chats import is_one
 
 if TYPE_CHECKING:
     from sidebranch.rewards.setup import Setup
@@ -61,6 +61,14 @@ class RemoteReward(Evaluator):
     def release(self, *, weights: bool = False) -> None:
         pass
 
+    def admit(self, call: Call) -> Call:
+        """A served sum gives its parts' floors within one request, so that must hold all of a prompt's rows."""
+        if call.ranks and self.traits.has_moving_floor:
+            by_prompt = replace(self.traits, group_by=[*self.traits.group_by, BY_PROMPT])
+            gathered = with_other_ranks(call, by_prompt, self.columns)
+            return replace(super().admit(replace(gathered, ranks=None)), ranks=call.ranks)
+        return super().admit(call)
+
     def find_unusable(self, call: Call) -> dict[int, RowError]:
         """Only the server knows what its reward makes of a missing value, so an unreadable one is sent as that."""
         if call.on_error.is_training:
@@ -74,9 +82,8 @@ class RemoteReward(Evaluator):
             raise InputError("templated text must go to the server that holds the model")
         chunk, notices = self._without_unsendable(chunk)
         found: dict[int, Result | RowError] = {}
-        for piece in (
-            split_by_count(chunk, self._splitting, min(self._max_queue, _MOST_RESPONSES)) if len(chunk) else ()
-        ):
+        most = min(self._max_queue, _MOST_RESPONSES)
+        for piece in split_by_count(chunk, self._splitting, most) if len(chunk) else ():
             for sent, body in self._bodies(piece):
                 rows = [body] * len(sent) if isinstance(body, RowError) else self._ask(sent, body, job)
                 found |= zip(sent.ids, sent.screen(rows), strict=True)
@@ -93,7 +100,7 @@ class RemoteReward(Evaluator):
         """A function is offered every column, and a trainer's may hold anything, such as dates or images."""
         if call.given is None or not self.traits.takes_given:
             return replace(call, given=None), ()
-        given = call.given.portable(kept={find_key(name, call.given.columns) for name in self.columns})
+        given = call.given.portable(is_json, self.columns)
         left_out = [name for name in call.given.columns if name not in given.columns]
         texts = [f"JSON cannot hold the column {name!r}, so the server's function lacks it" for name in left_out]
         return replace(call, given=given), tuple(Notice(WARNED, text) for text in texts)
@@ -118,12 +125,14 @@ class RemoteReward(Evaluator):
 
     def _bodies(self, call: Call) -> Iterator[tuple[Call, bytes | RowError]]:
         """Halves a request until each body is within the server's limits, or it is one row or one group."""
-        body = self._encode(call)
+        body = self._encode(call, is_packed=False)
         if isinstance(body, bytes):
             yield call, body
         elif len(pieces := split_by_count(call, self._splitting, (len(call) + 1) // 2)) > 1:
             for piece in pieces:
                 yield from self._bodies(piece)
+        elif call.given and isinstance(packed := self._encode(call), bytes):
+            yield call, packed
         elif len(call) > self._max_queue:
             cause = f"it has {len(call):,} responses, but the server's --max-queue is {self._max_queue:,}"
             yield call, RowError(f"its group must go to the server whole, and {cause}", Fault.SETUP)
@@ -134,7 +143,9 @@ class RemoteReward(Evaluator):
 
     def _without_largest(self, call: Call, cause: str) -> tuple[Call, bytes | RowError]:
         """Fails the largest responses until the rest fit. If even none does, the prompt or a column is at fault."""
-        responses = call.given.selected(call.given.completions) if call.given else call.exchanges.responses
+        responses: list[Any] = call.given.selected(call.given.completions) if call.given else call.exchanges.responses
+        if call.given and COMPLETION_IDS in call.given.columns:
+            responses = list(zip(responses, call.given.selected(call.given.columns[COMPLETION_IDS]), strict=True))
         sizes = dict(zip(call.ids, map(_size, responses), strict=True))
         order, error = sorted(sizes, key=lambda row: -sizes[row]), RowError(cause)
 
@@ -146,7 +157,7 @@ class RemoteReward(Evaluator):
             return call, RowError(cause, Fault.DATA)
         return without(count), body
 
-    def _encode(self, call: Call) -> bytes | str:
+    def _encode(self, call: Call, is_packed: bool = True) -> bytes | str:
         """Returns a request's body, or else why there can be none. A failed row's response is left out."""
         if len(call) > self._max_queue:
             return "it has too many responses"
@@ -164,16 +175,25 @@ class RemoteReward(Evaluator):
         if given:
             prompts, responses = given.selected(given.prompts), given.selected(given.completions)
             columns = {name: given.selected(values) for name, values in given.columns.items()}
-        has_one_prompt = len(set(map(id, prompts))) == 1 and is_one(prompts[0])
-        request = {
-            "prompts": prompts[0] if has_one_prompt else prompts,
-            "responses": ["" if row in call.errors else text for row, text in zip(call.ids, responses, strict=True)],
-            "columns": columns,
-            "explain": call.explain,
-            "rows": vars(RowsRequest.of(call)),
-        }
+            if ids := columns.get(COMPLETION_IDS):
+                columns[COMPLETION_IDS] = [
+                    [] if row in call.errors else own for row, own in zip(call.ids, ids, strict=True)
+                ]
+        are_equal = len(set(map(id, exchanges.prompts))) == len(set(map(type, prompts))) == 1 and not call.prompt_errors
         try:
-            body = json.dumps(request, default=as_json).encode()
+            columns, repeats = (
+                pack(columns, self.traits.text_columns(self.columns)) if given and is_packed else (columns, {})
+            )
+            request = {
+                "prompts": prompts[0] if are_equal else prompts,
+                "responses": [
+                    "" if row in call.errors else text for row, text in zip(call.ids, responses, strict=True)
+                ],
+                "columns": columns,
+                "explain": call.explain,
+                "rows": vars(RowsRequest.of(call, self.floor.given if call.floor is None else call.floor, repeats)),
+            }
+            body = json.dumps(request, default=as_json, separators=(",", ":")).encode()
         except (TypeError, ValueError, RecursionError) as error:
             return f"its messages or columns cannot be sent as JSON: {error}"
         if len(body) > self._max_body:

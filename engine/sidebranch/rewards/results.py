@@ -94,6 +94,10 @@ class Result:
     is_floor: bool = False  # Whether the whole score is a stand-in. A sum may have one for only some of its parts.
     limit: float | None = None  # The floor's value where that is fixed, and not found from the real scores.
 
+    @property
+    def has_failed(self) -> bool:
+        return self.error is not None and self.error.fault is not Fault.GATE
+
 
 Results = dict[int, Result]  # by the row's id, so pieces of a call are joined by a union
 _NO_PARTS: Mapping[str, float] = MappingProxyType({})
@@ -139,7 +143,7 @@ class Evaluation:
     def counted(self, name: str) -> list[int]:
         """Returns the indices of the rows that count under that name."""
         if name == UNSCORED:
-            return [index for index, result in enumerate(self.results) if result.error]
+            return [index for index, result in enumerate(self.results) if result.has_failed]
         return sorted({index for notice, indices in self.notices.items() if notice.name == name for index in indices})
 
     def shares(self, names: Iterable[str]) -> dict[str, float]:
@@ -154,7 +158,7 @@ class Evaluation:
         """A warning for each cause for which a trainer got a stand-in. Its key is the same whatever the numbers."""
         found: dict[str, str] = {}
         for result in self.results:
-            if result.error and result.error.fault is not Fault.GATE:
+            if result.has_failed:
                 outcome = "the floor" if result.is_floor else "None" if math.isnan(result.score) else "a partial score"
                 text = f"a response could not be scored, so it gets {outcome} and counts as {UNSCORED}: {result.error}"
                 found.setdefault(kind_of_warning(text), printable(text))

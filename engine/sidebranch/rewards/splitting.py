@@ -71,7 +71,9 @@ def split_by_count(call: Call, traits: Traits, most: int) -> list[Call]:
     if len(call) <= most:
         return [call]
     pieces: list[list[int]] = [[]]
-    for group in whole_groups(call, traits) or ([index] for rows in call.groups() for index in rows):
+    # A prompt's rows stay together wherever they fit, since a floor must be below its rivals' scores.
+    slices = (rows[start : start + most] for rows in call.groups() for start in range(0, len(rows), most))
+    for group in whole_groups(call, traits) or slices:
         if pieces[-1] and len(pieces[-1]) + len(group) > most:
             pieces.append([])
         pieces[-1] += group

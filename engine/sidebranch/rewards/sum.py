@@ -61,6 +61,7 @@ class SumReward(Evaluator):
             optional_columns=[name for name in self.columns if name not in needed],
             parts=list(self._parts),
             counts=list(dict.fromkeys(counts)),
+            has_moving_floor=any(not all(map(math.isfinite, part.limits)) for part in deciding),
         )
 
     @classmethod

@@ -25,6 +25,7 @@ class Traits:
     optional_columns: Sequence[str] = ()  # Only parts of weight 0 read these.
     parts: Sequence[str] = ()  # verl needs the same keys for every sample, also for one that has no score.
     counts: Sequence[str] = ("unscored",)  # For the same reason, this lists what its rows may be counted as.
+    has_moving_floor: bool = False  # Whether a floor within its score follows the real scores so far.
     threshold: float | None = 0.0  # As a gate, it is open above this by default. None means that it has no default.
 
     def text_columns(self, needed: Iterable[str]) -> list[str]:

@@ -28,14 +28,18 @@ class RowsRequest:
     scopes: list[int] = field(default_factory=list)
     errors: list[_Failure] = field(default_factory=list)
     prompt_errors: list[_Failure] = field(default_factory=list)
+    floor: float | None = None
+    repeats: dict[str, list[int]] = field(default_factory=dict)  # These columns are packed.
 
     @classmethod
-    def of(cls, call: Call) -> "RowsRequest":
+    def of(cls, call: Call, floor: float | None, repeats: dict[str, list[int]]) -> "RowsRequest":
         errors, prompt_errors = (
             [(index, found[row].cause, found[row].fault) for index, row in enumerate(call.ids) if row in found]
             for found in (call.errors, call.prompt_errors)
         )
-        return cls(call.on_error, call.is_penalty, list(call.records), list(call.scopes), errors, prompt_errors)
+        return cls(
+            call.on_error, call.is_penalty, list(call.records), list(call.scopes), errors, prompt_errors, floor, repeats
+        )
 
 
 def errors_of(failures: list[_Failure]) -> dict[int, RowError]:

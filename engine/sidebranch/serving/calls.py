@@ -11,9 +11,11 @@ from pydantic import TypeAdapter, ValidationError
 from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, ResponseError, RowError
 from sidebranch.rewards.call import Call, OnError, make_call
+from sidebranch.rewards.floor import LARGEST
+from sidebranch.rewards.packing import unpack
 from sidebranch.rewards.traits import RewardInfo
 from sidebranch.rewards.wire import RowsRequest, errors_of
-from sidebranch.rows import all_good, each
+from sidebranch.rows import all_good, each, good
 from sidebranch.serving import messages
 from sidebranch.serving.bodies import MAX_TEMPLATED, without_long_chats
 from sidebranch.serving.splitting import find_response
@@ -22,6 +24,7 @@ from sidebranch.text.messages import REASONING_FIELDS
 from sidebranch.text.variables import VARIABLE_COLUMNS, check_variables
 
 _ROWS = TypeAdapter(RowsRequest)
+_MOST_ROWS_FIELDS = 1000
 _INSTEAD = "use /v1/score"
 _TURN_FIELDS = ("content", "tool_calls", *REASONING_FIELDS)
 # These fields of vLLM's would change the tokens or the result. Each is listed with its harmless values, beside null.
@@ -55,12 +58,18 @@ def score_call(body: messages.ScoreRequest, info: RewardInfo) -> Call:
     for name in shared.keys() & columns.keys():
         raise InputError(f"{name} is given both as a field and as a column; give it once")
     rows = _read_rows(body, count)
+    columns = unpack(columns, rows.repeats, info.text_columns(info.columns))
     call = make_call(
         info.columns, prompts, responses, columns | shared, bool(body.explain), traits=info, on_error=rows.on_error
     )
     prompt_errors = {**call.prompt_errors, **errors_of(rows.prompt_errors)}
     call = replace(
-        call, records=rows.records, scopes=rows.scopes, is_penalty=rows.is_penalty, prompt_errors=prompt_errors
+        call,
+        records=rows.records,
+        scopes=rows.scopes,
+        is_penalty=rows.is_penalty,
+        floor=rows.floor,
+        prompt_errors=prompt_errors,
     )
     return call.failing(errors | long_prompts | errors_of(rows.errors))
 
@@ -68,19 +77,26 @@ def score_call(body: messages.ScoreRequest, info: RewardInfo) -> Call:
 def _read_rows(body: messages.ScoreRequest, count: int) -> RowsRequest:
     if body.rows is None:
         return RowsRequest(OnError.FLOOR_OR_NONE if body.allow_gaps else OnError.RAISE)
-    lists = body.rows.values() if isinstance(body.rows, dict) else ()
-    if all(len(value) <= count for value in lists if isinstance(value, list)):  # pydantic would stall on a long one.
-        with suppress(ValidationError):
-            rows = _ROWS.validate_python(body.rows)
-            if {len(rows.records), len(rows.scopes)} <= {0, count}:
-                return rows
+    with suppress(ValidationError):
+        _check_lists(body.rows, count)
+        rows = _ROWS.validate_python(body.rows)
+        if {len(rows.records), len(rows.scopes)} <= {0, count} and abs(rows.floor or 0) <= LARGEST:
+            return rows
     raise InputError("rows is for sidebranch's own client, of the same version as the server")
+
+
+def _check_lists(value: object, most: int, depth: int = 2) -> None:
+    """pydantic would stall the server while it listed every fault of a long list."""
+    if isinstance(value, list | dict) and len(value) > max(most, _MOST_ROWS_FIELDS):
+        raise InputError("rows has more entries than there are responses")
+    for item in value.values() if isinstance(value, dict) and depth else ():
+        _check_lists(item, most, depth - 1)
 
 
 def openrlhf_call(body: messages.OpenRlhfRequest, info: RewardInfo, has_served: bool) -> Call:
     """A label is the reward's one column, or an object of its columns.
 
-    Until the route `has_served` a query, one that has the wrong form shows a fault of the set-up.
+    Until the route `has_served` a query, a request in which none has the right form shows a fault of the set-up.
     """
     _check_takes_templated(info)
     queries, labels = _texts(body.query, "query"), [] if body.labels is None else body.labels
@@ -91,19 +107,24 @@ def openrlhf_call(body: messages.OpenRlhfRequest, info: RewardInfo, has_served: 
         raise InputError(f"query has {len(queries)} texts, but prompts has {len(prompts)} and labels {len(labels)}")
     columns = {name: [_cell(label, name, info) for label in labels] for name in info.columns}
     remedy = "query must start with its templated prompt, or with the end of that"
-    fault = Fault.RESPONSE if has_served else Fault.SETUP
-
-    def split(query: str, prompt: str) -> tuple[str, str]:
-        _check_length(prompt, "prompt", Fault.DATA)
-        return _split(_check_length(query, "query"), prompt, info, remedy, fault)
-
-    halves = each(split, queries, prompts)
+    # A query over the limit is split as far as that, so that it stays in its prompt's group.
+    halves = each(
+        lambda query, prompt: _split(query[:MAX_TEMPLATED], prompt[:MAX_TEMPLATED], info, remedy), queries, prompts
+    )
+    if not has_served and not good(halves):
+        all_good(halves)
     if not has_served or (len(labels) > 1 and not any(isinstance(label, Mapping) for label in labels)):
         _check_labels(labels, info)
-    texts = [("", "") if isinstance(row, RowError) else row for row in halves]
+    texts = [(prompt, "") if isinstance(row, RowError) else row for prompt, row in zip(prompts, halves, strict=True)]
     starts, ends = [start for start, _ in texts], [end for _, end in texts]
     call = make_call(info.columns, starts, ends, columns, traits=info, form=TextForm.ROLLOUT, on_error=OnError.FLOOR)
-    return call.failing({index: row for index, row in enumerate(halves) if isinstance(row, RowError)})
+    checked = each(
+        lambda _, prompt, query: (_check_length(prompt, "prompt", Fault.DATA), _check_length(query, "query")),
+        halves,
+        prompts,
+        queries,
+    )
+    return call.failing({index: row for index, row in enumerate(checked) if isinstance(row, RowError)})
 
 
 def pooling_call(body: messages.PoolingRequest, info: RewardInfo) -> Call:
@@ -174,12 +195,12 @@ def _variable_columns(body: messages.ChatRequest, count: int) -> dict[str, list[
     return {name: [value] * count for name in VARIABLE_COLUMNS if (value := getattr(body, name)) is not None}
 
 
-def _split(text: str, prompt: str, info: RewardInfo, remedy: str, fault: Fault = Fault.RESPONSE) -> tuple[str, str]:
+def _split(text: str, prompt: str, info: RewardInfo, remedy: str) -> tuple[str, str]:
     """Returns a templated text's prompt and response. If that is not known or needed, it is all prompt."""
     if (start := find_response(text, prompt, info.reply_marker)) is None:
         if info.needs_split:
             marker = f", and the text has no {info.reply_marker!r}" if info.reply_marker else ""
-            raise RowError(f"this reward must know where the response starts{marker}; {remedy}", fault)
+            raise RowError(f"this reward must know where the response starts{marker}; {remedy}")
         start = len(text)
     return text[:start], text[start:]
 

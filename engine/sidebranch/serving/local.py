@@ -94,12 +94,13 @@ class LocalEngine:
     def _evaluate(self, call: Call, job: Job) -> Evaluation:
         evaluator, results = self._reward.evaluator, Results()
         is_large = max(map(len, call.groups())) > _MOST_CANDIDATES
+        is_large &= not (call.on_error.is_training and self.info.has_moving_floor)  # A part's floor is final.
         try:
             # Side by side, the pieces' text work would slow each other's trees. They share their prompt by the cache.
             for piece in split_by_count(call, self.info, _MOST_CANDIDATES) if is_large else [call]:
                 results |= evaluator.evaluate(piece, job)
             if is_large:  # A later piece may have had a lower score than an earlier one's floor.
-                evaluator.floor.assign(results.values(), call.is_penalty)
+                evaluator.floor.assign(results.values(), call.is_penalty, call.floor)
             return evaluation_of(call, results, self.info)
         except CancelledError:
             raise UnavailableError(self._fault) from None

@@ -95,3 +95,15 @@ def test_a_row_under_min_mass_has_no_score(load, model):
     assert reward(["?"] * 4, WORDS) == pytest.approx(expected, abs=1e-6)
     with pytest.raises(InputError, match=f"response {masses.index(min(masses))}: the judge put"):
         reward.score("?", WORDS)
+
+
+def test_overrunning_is_no_gain_where_winning_is_penalised(model):
+    part = {"kind": "compare", "model": model, "min_mass": 0, "max_length": 400, "weight": -1}
+    assert sidebranch.load({"kind": "sum", "part": {"a": part}})(["?"] * 2, ["yes", LONG]) == [0, -1]
+
+
+def test_a_rivals_fault_does_not_leave_a_response_alone(load, serve):
+    assert load("compare", group_column="task")(["?"] * 2, WORDS[:2], task=[1, None]) == [None, None]
+    prompt = "<s><|im_start|>user\n?<|im_end|><|im_start|>assistant\n"
+    body = {"query": [prompt + "yes", prompt + "a" * (1 << 22)], "prompts": [prompt] * 2}
+    assert serve(load("compare"), max_body=1 << 23).json("/get_reward", body)["rewards"] == [1, 0]

@@ -8,7 +8,7 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import Fault, InputError, RowError, check_choice, located
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
-from sidebranch.rewards.columns import Cell
+from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.choices import A_OR_B
@@ -117,7 +117,14 @@ class CompareReward(Evaluator):
         prompts = chunk.exchanges.prompts
         mixed = {index for group in groups if len({id(prompts[at]) for at in group}) > 1 for index in group}
         rows = list(encoder.read(chunk, criteria, with_own_prompts=mixed))
-        rivals = {index: named for group in groups for index, named in self._find_rivals(group, rows, encoder).items()}
+        # A response's only rival may be one whose value in the group's column is missing.
+        cells = chunk.columns[self._group_by] if self._group_by else ()
+        lone_fault = Fault.DATA if any(isinstance(cell, RowError) or is_blank(cell) for cell in cells) else Fault.SETUP
+        rivals = {
+            index: named
+            for group in groups
+            for index, named in self._find_rivals(group, rows, encoder, lone_fault).items()
+        }
         queries = self._encode_meetings(rows, rivals, encoder)
         chunk.screen(rows)
         rulings = dict(zip(queries, self._judge.rule(list(queries.values()), job), strict=True))
@@ -138,7 +145,7 @@ class CompareReward(Evaluator):
         return each(result, range(len(rows)), chunk.screen(rows))
 
     def _find_rivals(
-        self, group: list[int], rows: list[JudgedResponse | RowError], encoder: QueryEncoder
+        self, group: list[int], rows: list[JudgedResponse | RowError], encoder: QueryEncoder, lone_fault: Fault
     ) -> dict[int, dict[str, int]]:
         """Returns the indices of each response's rivals, which are named by their places in the group."""
         members = [at for at in group if not (isinstance(row := rows[at], RowError) and row.fault is Fault.GATE)]
@@ -151,7 +158,8 @@ class CompareReward(Evaluator):
         if cause:
             for index in members:  # A row's own error goes first, since it ends no trainer's run.
                 [rows[index]] = each(
-                    lambda *_: RowError(cause, Fault.SETUP), each(partial(self._probe, encoder), [rows[index]])
+                    lambda *_: RowError(cause, lone_fault if len(group) == 1 else Fault.SETUP),
+                    each(partial(self._probe, encoder), [rows[index]]),
                 )
             return {}
         rivals = {}
@@ -217,7 +225,8 @@ class CompareReward(Evaluator):
             for name, meeting in meetings.items()
             for key, ruling in zip((name, f"{name}.swapped"), meeting or (), strict=False)
         }
-        chances = {name: _chance(meeting) for name, meeting in meetings.items()}
+        walkover = 0.0 if chunk.is_penalty else 1.0  # A rival that cannot be scored always fares worse.
+        chances = {name: walkover if meeting is None else _chance(meeting) for name, meeting in meetings.items()}
         details = (
             describe(rulings, parts={name: chances[name] / len(chances) for name in chances}) if chunk.explain else None
         )
@@ -225,6 +234,6 @@ class CompareReward(Evaluator):
         return Result(fmean(chances.values()) if chances else _UNOPPOSED, details=details, notices=notices)
 
 
-def _chance(meeting: tuple[Ruling, Ruling] | None) -> float:
-    """A judge favours one position, and that cancels between the two orders. A rival that cannot be scored loses."""
-    return 1.0 if meeting is None else (meeting[0].value + 1 - meeting[1].value) / 2
+def _chance(meeting: tuple[Ruling, Ruling]) -> float:
+    """A judge favours one position, and that cancels between the two orders."""
+    return (meeting[0].value + 1 - meeting[1].value) / 2
