@@ -1,13 +1,14 @@
 """An option is declared once, and all that depends on it follows."""
 
 import inspect
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import pytest
+import typer.main
 
 import sidebranch
 from sidebranch.api.building import read_arguments
-from sidebranch.cli.flags import LoadFlags
+from sidebranch.cli.app import app
 from sidebranch.config.fingerprint import as_in_version_1, fingerprint
 from sidebranch.config.keys import MODEL_KEYS
 from sidebranch.config.options import ALL_OPTIONS, LOCAL_OPTIONS, Declaration, Options
@@ -15,7 +16,7 @@ from sidebranch.config.options import ALL_OPTIONS, LOCAL_OPTIONS, Declaration, O
 
 def test_load_the_flags_and_recipes_have_the_declared_options():
     assert list(inspect.signature(sidebranch.load).parameters) == ["model", *ALL_OPTIONS]
-    assert [flag.name for flag in fields(LoadFlags)] == ["model", *ALL_OPTIONS]
+    assert {flag.name for flag in typer.main.get_command(app).commands["score"].params} >= {"model", *ALL_OPTIONS}
     assert MODEL_KEYS.keys() == {"model", *LOCAL_OPTIONS} - {"reference"}
     assert all(declared.help in sidebranch.load.__doc__ for declared in ALL_OPTIONS.values())
     with pytest.raises(TypeError, match="unexpected keyword argument 'max_lenght'"):

@@ -31,7 +31,7 @@ def check_path(device: torch.device, path: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name, patch.object(check, "BEST_OF_N", job):
         keys = _write(path, Path(name), on_gpu)
         for dtype in ("float32", "bfloat16") if on_gpu else ("float32",):
-            with warnings.catch_warnings(action="ignore"):  # A random judge says that it is unsure.
+            with warnings.catch_warnings(action="ignore"):  # A random judge's reasoning is cut off.
                 [result] = check.check_model({"model": keys, "device": str(device), "dtype": dtype})
             yield Row.check(f"{dtype}, against float32 transformers", result.agreement)
             if not result.holds or any(each.startswith("unshared") for each in result.paths):

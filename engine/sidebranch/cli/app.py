@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,8 +16,6 @@ from sidebranch.cli.stdio import guarding_output
 from sidebranch.config.options import CLIENT_OPTIONS
 from sidebranch.errors import InputError
 from sidebranch.progress import print_traceback
-
-_LINGER_SECONDS = 10
 
 app = typer.Typer(
     help="Score LLM responses with reward models, computing every shared token once.",
@@ -238,13 +235,5 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.excepthook = print_traceback
-    try:
-        with guarding_output():
-            app(prog_name="sidebranch")
-    except SystemExit as end:
-        # Python waits at exit for every thread of a pool, and an abandoned function may have left one that hangs.
-        status = end.code if isinstance(end.code, int) else int(end.code is not None)
-        timer = threading.Timer(_LINGER_SECONDS, os._exit, [status])
-        timer.daemon = True
-        timer.start()
-        raise
+    with guarding_output():
+        app(prog_name="sidebranch")

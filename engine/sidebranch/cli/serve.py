@@ -2,9 +2,11 @@
 
 import gc
 import logging
+import os
 import signal
 import socket
 import sys
+import threading
 from contextlib import ExitStack, closing
 from ipaddress import ip_address
 from typing import Any
@@ -16,6 +18,7 @@ from sidebranch.cli.flags import needing
 from sidebranch.cluster.joining import join_cluster
 from sidebranch.errors import InputError
 from sidebranch.progress import escaped
+from sidebranch.rewards.calling import ABANDONED
 from sidebranch.rewards.connection import read_api_key
 from sidebranch.serving.app import make_app
 from sidebranch.serving.engines import Engines
@@ -24,6 +27,7 @@ from sidebranch.serving.local import LocalEngine
 
 _KEEP_ALIVE_SECONDS = 300  # This is longer than clients keep theirs, or they would send on a closing connection.
 _DRAIN_SECONDS = 600  # A client that never reads its reply must not hold the server for ever.
+_LINGER_SECONDS = 5
 _BACKLOG = 4096
 # A step gives up the interpreter at every kernel. Beside a thread that is busy with text, it waits this long each time.
 _SWITCH_SECONDS = 0.0001
@@ -70,6 +74,10 @@ def run_server(
         stack.callback(gc.unfreeze)  # Otherwise Triton's bindings report leaks at exit.
         sys.setswitchinterval(_SWITCH_SECONDS)
         server.run([listener])
+    if ABANDONED.is_set():  # Python waits at exit for every thread of a pool, and the function may have one that hangs.
+        timer = threading.Timer(_LINGER_SECONDS, os._exit, [0])
+        timer.daemon = True
+        timer.start()
 
 
 def make_server(engines: Engines, limits: Limits) -> uvicorn.Server:

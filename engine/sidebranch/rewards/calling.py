@@ -14,6 +14,7 @@ from sidebranch.runtime.job import Job
 
 _Value = TypeVar("_Value")
 _PAUSE_SECONDS = 0.2  # A waiting thread looks this often whether its call has been abandoned.
+ABANDONED = threading.Event()  # It is set once a call has been left running, which may never end.
 
 
 class FunctionRaisedError(Exception):
@@ -66,8 +67,10 @@ def _result(future: Future[_Value], job: Job) -> _Value:
         while not future.done():
             job.check_cancelled()
             wait([future], _PAUSE_SECONDS)
-    finally:
+    except BaseException:
+        ABANDONED.set()
         future.cancel()
+        raise
     return future.result()
 
 
