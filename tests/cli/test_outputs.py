@@ -284,6 +284,35 @@ def test_parquet_keeps_the_types_and_values_of_the_inputs_columns(command, tmp_p
     assert (written["score"].to_pylist(), written.schema.metadata[b"origin"]) == ([1, 0, 1], b"mine")
 
 
+def test_parquet_keeps_what_pythons_values_cannot_hold():
+    levels = pandas.Categorical([None, None, "hard", "easy"], ["easy", "fair", "hard"], ordered=True)
+    columns = {
+        "level": pa.array(levels),
+        "time": pa.array([1, None, 3, 4], pa.time64("ns")),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((4, 2, 2), np.float32)),
+        "owner": pa.StructArray.from_arrays([pa.array([b"a" * 16] * 4, pa.uuid())], ["id"]),
+    }
+    pq.write_table(pa.table(pa.Table.from_pylist(LISTS).to_pydict() | columns), "in.parquet")
+    invoke("score", "in.parquet", "--model", "rule.toml", "--output", "out.parquet")
+    given, written = (pq.read_table(name, columns=list(columns)) for name in ("in.parquet", "out.parquet"))
+    assert written.drop_columns("level").equals(given.drop_columns("level"))
+    assert written["level"].to_pandas().array.equals(levels)
+
+
+def test_a_replaced_column_leaves_the_others_their_types_in_pandas_and_datasets():
+    frame = pandas.DataFrame(ROWS).assign(n=pandas.array([1, None] * 4, "Int64"), score=pandas.array([7] * 8, "Int8"))
+    table = pa.Table.from_pandas(frame.set_index("id"))
+    features = {"score": {"_type": "Value", "dtype": "int8"}, "n": {"_type": "ClassLabel", "names": ["a", "b"]}}
+    described = {b"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(table.replace_schema_metadata(table.schema.metadata | described), "in.parquet")
+    invoke("score", "in.parquet", "--model", "rule.toml", "--overwrite-fields", "--output", "out.parquet")
+    written = pandas.read_parquet("out.parquet")
+    assert (written.index.name, written["n"].dtype, written["score"].dtype) == ("id", "Int64", np.float64)
+    assert json.loads(pq.read_schema("out.parquet").metadata[b"huggingface"])["info"]["features"] == {
+        "n": features["n"]
+    }
+
+
 def test_a_replaced_column_and_one_on_which_inputs_disagree_lose_no_value():
     for name, weight in (("a.parquet", np.float32(0.5)), ("b.parquet", 0.1)):
         frame = pandas.DataFrame(LISTS).assign(weight=weight, n=np.int8(1), scores=pandas.array([7] * 4, "Int8"))

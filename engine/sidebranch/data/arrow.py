@@ -22,6 +22,7 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, format_name: str)
                 raise InputError(f"{name}: has a column more than once")
             cleaners = {field.name: column_cleaner(field) for field in batch.schema}
             type_names = {field.name: str(field.type) for field in batch.schema}
+            inexact = [field.name for field in batch.schema if not survives_python(field.type)]
             is_large = _has_too_many_values(batch)
             for row in (batch.slice(index, 1) for index in range(len(batch))):
                 place = f"{name}, record {number + 1}"
@@ -29,12 +30,24 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, format_name: str)
                     raise InputError(f"{place}: is over the limit of {MAX_RECORD_CHARACTERS:,} bytes")
                 if is_large and _has_too_many_values(row):
                     raise InputError(f"{place}: {TOO_MANY_VALUES}")
-                yield _as_record(row.to_pylist()[0], cleaners, type_names, place, row.nbytes)
+                values = row.to_pylist()[0]
+                # A slice would be pickled with all of its batch, so it is copied.
+                arrays = {key: pa.concat_arrays([row[key]]) for key in inexact if row[key][0].is_valid}
+                yield _as_record(values, values | arrays, cleaners, type_names, place, row.nbytes)
                 number += 1
     except InputError:
         raise
     except (pa.ArrowException, OSError, OverflowError, ValueError) as error:
         raise InputError(f"{name}, record {number + 1}: cannot be read as {format_name}: {one_line(error)}") from None
+
+
+def survives_python(kind: pa.DataType) -> bool:
+    """Python's values lose the order of categories, a time's nanoseconds, and what an extension type stores."""
+    if pa.types.is_dictionary(kind):
+        return not kind.ordered
+    if isinstance(kind, pa.BaseExtensionType):
+        return isinstance(kind, pa.JsonType)
+    return not pa.types.is_time64(kind) and all(survives_python(kind.field(at).type) for at in range(kind.num_fields))
 
 
 def _has_too_many_values(rows: pa.RecordBatch) -> bool:
@@ -62,7 +75,12 @@ def column_cleaner(field: pa.Field) -> Cleaner:
 
 
 def _as_record(
-    row: dict[str, Any], cleaners: dict[str, Cleaner], type_names: dict[str, str], place: str, size: int
+    row: dict[str, Any],
+    originals: dict[str, Any],
+    cleaners: dict[str, Cleaner],
+    type_names: dict[str, str],
+    place: str,
+    size: int,
 ) -> Record:
     fields, fault = {}, None
     for key, value in row.items():
@@ -71,7 +89,7 @@ def _as_record(
         except InputError as error:
             fields, fault = row, f"its column {key!r} is marked as JSON, but {error}"
             break
-    stored = {key: Stored(value, row[key], type_names[key]) for key, value in fields.items()}
+    stored = {key: Stored(value, originals[key], type_names[key]) for key, value in fields.items()}
     return Record(fields, place, size, fault, stored=stored)
 
 

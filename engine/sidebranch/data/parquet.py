@@ -1,14 +1,15 @@
 """Streams the rows of a Parquet file, and writes records as one."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from io import BytesIO
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sidebranch.data.arrow import column_cleaner, read_batches
+from sidebranch.data.arrow import column_cleaner, read_batches, survives_python
 from sidebranch.data.json_values import encode_line
 from sidebranch.data.record import MAX_CONTAINERS, Record, Stored
 from sidebranch.data.shapes import RESPONSE_FIELDS, STANDARD_FIELDS
@@ -17,7 +18,7 @@ Rows = list[dict[str, Any]]
 
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 1 << 20  # Without a buffer, a whole column of a row group is read at once.
-_UNFIT = (pa.ArrowException, OSError, OverflowError, TypeError, ValueError)
+_UNFIT = (pa.ArrowException, NotImplementedError, OSError, OverflowError, TypeError, ValueError)
 
 
 def read_parquet(stream: IO[Any], name: str) -> Iterator[Record]:
@@ -46,8 +47,7 @@ def write_parquet(stream: Any, batches: Iterable[Rows], given: pa.Schema | None 
     types = _infer_types((_values(rows) for rows in batches), [name for name in names if name not in kept])
     for rows in map(_values, batches):
         types |= {name: pa.json_() for name, kind in types.items() if not _fits(name, kind, rows)}
-    # The metadata of pandas and `datasets` describes the input's columns, so it holds only if they are all unchanged.
-    metadata = given.metadata if given and len(kept) == len(given) else None
+    metadata = _metadata_of(given, kept) if given else None
     schema = pa.schema([kept[name] if name in kept else (_well_formed(name), types[name]) for name in names], metadata)
     with pq.ParquetWriter(stream, schema) as writer:
         for rows in batches:
@@ -75,6 +75,22 @@ def _kept_columns(batches: Iterable[Rows], given: pa.Schema) -> tuple[list[str],
     return list(names), {name: field for name, field in kept.items() if name in names}
 
 
+def _metadata_of(given: pa.Schema, kept: Collection[str]) -> dict[bytes, Any]:
+    """pandas and `datasets` describe the input's columns there, and would cast a replaced one to its old type."""
+    metadata, replaced = dict(given.metadata or {}), [name for name in given.names if name not in kept]
+    for library in metadata.keys() & {b"pandas", b"huggingface"} if replaced else ():
+        with suppress(AttributeError, LookupError, TypeError, ValueError):  # A damaged description is left out.
+            described = json.loads(metadata.pop(library))
+            if library == b"pandas":
+                described["columns"] = [each for each in described["columns"] if each["field_name"] not in replaced]
+                described["index_columns"] = [each for each in described["index_columns"] if each not in replaced]
+            else:
+                features = described["info"]["features"]
+                described["info"]["features"] = {name: features[name] for name in features if name not in replaced}
+            metadata[library] = json.dumps(described)
+    return metadata
+
+
 def _are_originals(rows: Rows, field: pa.Field) -> bool:
     """One of several inputs may have a wider type than the first, which Arrow would round without a word."""
     cells = [row[field.name] for row in rows if field.name in row]
@@ -90,6 +106,8 @@ def _are_originals(rows: Rows, field: pa.Field) -> bool:
 
 def _originals(rows: Rows, field: pa.Field) -> pa.Array:
     values = [row[field.name].original if field.name in row else None for row in rows]
+    if not survives_python(field.type):
+        return pa.concat_arrays([pa.nulls(1, field.type) if value is None else value for value in values])
     return pa.array(values, _storage_type(field.type)).cast(field.type)
 
 

@@ -38,7 +38,7 @@ class Stored(NamedTuple):
     """A cell of an Arrow table. Reading drops padding and NaN, so Parquet output writes the original back."""
 
     value: Any  # as the record has it
-    original: Any
+    original: Any  # This is an Arrow array of one cell, for a type that Python's values cannot hold.
     type_name: str
 
 
