@@ -86,6 +86,17 @@ def test_bench_replaces_nothing_without_force(flag, name, tmp_path):
     assert_refused(invoke("bench", "--model", "absent", flag, name), "already has content")
 
 
+def test_a_model_that_is_given_as_a_folder_keeps_its_files_but_not_the_results_beside_them(tmp_path, checkpoint):
+    shutil.copytree(checkpoint(), tmp_path / "model")
+    (tmp_path / "model/1_Pooling").mkdir()
+    for name in ("figures.json", "1_Pooling/config.json"):
+        (tmp_path / "model" / name).write_text("{}")
+    line = ["eval", "lists.jsonl", "--model", "model", "--force", "--json"]
+    assert invoke(*line, "model/figures.json").exit_code == 0
+    for name in ("model.safetensors", "config.json", "tokenizer.json", "1_Pooling/config.json"):
+        assert_refused(invoke(*line, f"model/{name}"), "one of the reward's files")
+
+
 def test_no_file_that_a_job_reads_is_an_output_even_by_force(tmp_path, checkpoint, monkeypatch):
     for name in ("model", "reference", "base"):
         shutil.copytree(checkpoint(), tmp_path / name)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,11 @@ from sidebranch.config.recipe import Model, Recipe, is_url
 from sidebranch.errors import InputError, ModelError
 from sidebranch.rewards.kinds import read_recipe
 
-_MODEL_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".toml", ".safetensors", ".bin", ".pt", ".pth")
+# Results often lie in a model's folder, so JSON and text count only under names that a model's files have.
+_MODEL_FILE = re.compile(
+    r"\.(jinja|model|tiktoken|py|toml|safetensors|bin|pt|pth)$"
+    r"|(config|token|tekken|vocab|merges|template|modules|index|input_format|mean_contributions).*\.(json|txt)$"
+)
 _MODEL_MARKS = ("config.json", "adapter_config.json", "modules.json", STORED_RECIPE)
 
 
@@ -30,7 +35,8 @@ def files_read(model: Model, options: Mapping[str, Any]) -> set[Path]:
 
 
 def _add_recipe(recipe: Recipe, found: set[Path]) -> None:
-    found.add(recipe.file)
+    if recipe.file.is_file():  # A plain model's is its folder, which must not count as seen yet.
+        found.add(recipe.file)
     _add_named([recipe.model, recipe.options, recipe.settings], recipe.file.parent, found)
     if isinstance(function := recipe.settings.get("function"), str):
         place = function.rpartition(":")[0].strip()
@@ -52,7 +58,7 @@ def _add_model(folder: Path, found: set[Path]) -> None:
     if folder in found:
         return
     found.add(folder)
-    found.update(file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.suffix in _MODEL_FILES)
+    found.update(file for pattern in ("*", "*/*") for file in folder.glob(pattern) if _MODEL_FILE.search(file.name))
     with suppress(InputError, ModelError):  # A damaged model is reported when it loads, before anything is written.
         if (folder / STORED_RECIPE).is_file():
             _add_recipe(read_recipe(folder / STORED_RECIPE), found)
