@@ -206,6 +206,12 @@ def test_a_system_text_is_read_once_and_leaves_a_functions_responses_as_they_wer
     assert given == ([SYSTEM, LONG[0]], list(PAIR.values()))
 
 
+@pytest.mark.parametrize("prompt", ["Is French hard?", "Frenchmen eat what?"])
+def test_a_system_text_that_the_prompt_only_mentions_is_still_read(prompt):
+    task = task_of({"prompt": prompt, "system": "French"} | PAIR)
+    assert task.prompt == [turn("system", "French"), turn("user", prompt)]
+
+
 def test_alpacas_prompt_stays_whole_when_output_is_mapped(saved):
     [task] = tasks_in(saved([ALPACA | {"output": "unread", "sample": "Nile"}]), "output=sample")
     assert (task.prompt, task.responses) == (ASKED, [NO])

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from sidebranch.data import turns
@@ -87,9 +88,15 @@ def has_responses(record: Record) -> bool:
 def _with_system(texts: Texts, record: Record) -> Texts:
     """A prompt that is rendered already holds its system text, and does not get it again."""
     system = record.find("system").get("system")
-    if not texts.prompt or (isinstance(system, str) and system.strip() in (texts.prompt[0].get("content") or "")):
+    if not texts.prompt or (isinstance(system, str) and _holds_system(texts.prompt[0].get("content") or "", system)):
         return texts
     return replace(texts, prompt=turns.with_system(texts.prompt, system)) if turns.is_filled(system) else texts
+
+
+def _holds_system(text: str, system: str) -> bool:
+    """A rendered system text starts a line or follows a marker. Within a sentence, it is only mentioned."""
+    pieces = pairwise(text.split(system.strip()) if system.strip() else ())
+    return any(before.rstrip(" ")[-1:] in "\n>]:" and not after[:1].isalnum() for before, after in pieces)
 
 
 def _without_gaps(values: dict[str, Any], is_table: bool) -> dict[str, Any]:
