@@ -148,6 +148,10 @@ def as_parquet(count):
     return file.getvalue()
 
 
+def as_call(calls):
+    return b'{"prompt": "a", "response": [{"role": "assistant", "tool_calls": ' + calls + b"}]}"
+
+
 @pytest.mark.parametrize(
     ("name", "make"),
     [
@@ -156,6 +160,8 @@ def as_parquet(count):
         ("in.csv", lambda: b'prompt,responses\na,"[' + b"[]," * 20_000_000 + b'[]]"'),
         ("in.tsv", lambda: b"prompt\tresponses\na\t[" + b"1 " * 20_000_000 + b"]"),
         ("in.parquet", lambda: as_parquet(3_000_000)),
+        ("in.jsonl", lambda: as_call(b'[{"name": "f", "arguments": "[' + b"[]," * 3_000_000 + b'[]]"}]')),
+        ("in.jsonl", lambda: as_call(b'"[' + b"[]," * 3_000_000 + b'[]]"')),
     ],
 )
 def test_a_small_file_of_very_many_values_is_refused_quickly(name, make, tmp_path):

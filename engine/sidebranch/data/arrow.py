@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from sidebranch.data.json_values import parse_json
-from sidebranch.data.record import MAX_CONTAINERS, MAX_RECORD_CHARACTERS, MAX_VALUES, TOO_MANY_VALUES, Record, Stored
+from sidebranch.data.record import MAX_RECORD_CHARACTERS, Record, Stored
 from sidebranch.errors import InputError, one_line
+from sidebranch.text.json_size import MAX_CONTAINERS, MAX_VALUES, TOO_MANY_VALUES
 from sidebranch.text.variables import VARIABLE_COLUMNS
 
 Cleaner = Callable[[Any], Any]

@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import Any
 
 from sidebranch.data.json_values import parse_json
-from sidebranch.data.record import MAX_VALUES, TOO_MANY_VALUES
 from sidebranch.errors import InputError
+from sidebranch.text.json_size import MAX_VALUES, TOO_MANY_VALUES
 
 _TEXT = re.compile(r"""'(?:[^'\\\n]|\\[\\'"nrtxuU])*+'|"(?:[^"\\\n]|\\[\\'"nrtxuU])*+\"""")
 _TOKEN = re.compile(rf"(?P<text>{_TEXT.pattern})|(?P<wrapper>array\(|,\s*+dtype=[\w<']+\)|\))|[\w.+-]+|\S")

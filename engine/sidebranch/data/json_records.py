@@ -10,9 +10,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from sidebranch.data.json_values import DECODER, TOO_DEEP, has_too_many_values, is_too_deep
-from sidebranch.data.record import MAX_RECORD_CHARACTERS, NOT_UTF_8, TOO_MANY_VALUES, UNDECODED, Record, unreadable
+from sidebranch.data.json_values import DECODER, TOO_DEEP, is_too_deep
+from sidebranch.data.record import MAX_RECORD_CHARACTERS, NOT_UTF_8, UNDECODED, Record, unreadable
 from sidebranch.errors import InputError
+from sidebranch.text.json_size import TOO_MANY_VALUES, has_too_many_values
 
 _CHUNK = 1 << 16
 _LARGEST_CHUNK = 1 << 23  # This bounds how much text is decoded before its values are counted.

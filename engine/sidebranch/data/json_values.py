@@ -11,12 +11,12 @@ from base64 import b64encode
 from collections import Counter
 from typing import Any
 
-from sidebranch.data.record import MAX_CONTAINERS, MAX_VALUES, TOO_MANY_VALUES, Decimal
+from sidebranch.data.record import Decimal
 from sidebranch.errors import InputError
+from sidebranch.text.json_size import check_value_count
 
 MAX_NESTING = 100
 TOO_DEEP = f"is nested too deeply; the limit is {MAX_NESTING} levels"
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # These are legal inside a JSON string, but many readers split there.
 
 
@@ -49,20 +49,6 @@ def parse_json(text: str) -> Any:
     if is_too_deep(text, value):
         raise InputError(f"it {TOO_DEEP}")
     return value
-
-
-def check_value_count(text: str) -> None:
-    if has_too_many_values(text):
-        raise InputError(f"it {TOO_MANY_VALUES}")
-
-
-def has_too_many_values(text: str) -> bool:
-    """Counts the values of JSON text, which may be cut short, without making them."""
-
-    def is_over(text: str) -> bool:
-        return text.count("[") + text.count("{") > MAX_CONTAINERS or text.count(",") > MAX_VALUES
-
-    return len(text) > MAX_CONTAINERS and is_over(text) and is_over(_STRING.sub("", text))
 
 
 def is_too_deep(text: str, value: Any) -> bool:

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 
 from sidebranch.data.arrow import column_cleaner, read_batches, survives_python
 from sidebranch.data.json_values import encode_line
-from sidebranch.data.record import MAX_CONTAINERS, Record, Stored
+from sidebranch.data.record import Record, Stored
 from sidebranch.data.shapes import RESPONSE_FIELDS, STANDARD_FIELDS
+from sidebranch.text.json_size import MAX_CONTAINERS
 
 Rows = list[dict[str, Any]]
 

@@ -9,9 +9,6 @@ from typing import Any, NamedTuple, Self
 from sidebranch.errors import InputError
 
 MAX_RECORD_CHARACTERS = 64 << 20
-# Three characters of JSON make a list of 56 bytes, so the limit on characters alone would allow gigabytes.
-MAX_CONTAINERS, MAX_VALUES = 1 << 20, 1 << 22
-TOO_MANY_VALUES = f"is over the limit of {MAX_CONTAINERS:,} lists and objects, or {MAX_VALUES:,} values"
 UNDECODED = re.compile("[\udc80-\udcff\0]")  # what surrogateescape leaves, or UTF-16's zero bytes
 NOT_UTF_8 = "is not UTF-8 text, or holds a NUL; save it as UTF-8, or if it is gzip or Parquet, name it .gz or .parquet"
 

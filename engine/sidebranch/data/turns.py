@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Any
 
 from sidebranch.data.cells import decode_cell, decode_if_nested
-from sidebranch.data.json_values import check_value_count
 from sidebranch.data.record import as_written
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, as_chat
+from sidebranch.text.json_size import check_value_count
 from sidebranch.text.messages import REASONING, Message, function_of, kind_of
 
 MEDIA_FIELDS = ("images", "image", "videos", "audios")

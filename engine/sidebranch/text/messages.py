@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from sidebranch.errors import InputError
+from sidebranch.text.json_size import check_value_count
 
 Message = Mapping[str, Any]
 
@@ -158,6 +159,7 @@ def _clean_call(call: dict[str, Any], is_padded: bool) -> Mapping[str, Any]:
 def _parsed(value: object) -> Any:
     """Returns the value of JSON text. Any other text stays, since a policy may well write broken arguments."""
     if isinstance(value, str):
+        check_value_count(value, "has a tool call that")
         with suppress(ValueError, RecursionError):
             return as_json_value(json.loads(value), depth=4)
     return value
