@@ -21,6 +21,7 @@ def forms(rubric):
         [{"score": 4, "criterion": DATE}, {"score": -3, "criterion": INSULT}],
         [{"criteria": DATE, "weight": 4}, {"criteria": INSULT, "weight": "-3"}],
         [{"level": 2, "text": DATE, "points": 4, "score": 0}, {"id": 7, "text": INSULT, "points": -3, "children": []}],
+        [{"text": DATE, "points": 4, "metadata": {"score": 0.9}}, {"text": INSULT, "points": -3}],
     ],
 )
 def test_weights_and_texts_are_read_under_each_known_key(rubric):
@@ -41,6 +42,7 @@ def test_an_id_or_an_index_is_no_weight(field):
         ({"valid": "0.5", "points": None}, "number under 'valid'"),
         ({"weight": 1, "sub_tasks": [{"requirements": DATE, "weight": 3}]}, "more criteria under 'sub_tasks'"),
         ({"parts": [{"text": DATE, "points": 3}]}, "more criteria under 'parts'"),
+        ({"metadata": {"weight": -3}}, "more criteria under 'metadata'"),
         ({"criteria": [DATE, INSULT]}, "more criteria under 'criteria'"),
     ],
 )

@@ -77,8 +77,9 @@ def read_cell(cell: Cell) -> list[Criterion]:
         with located(name := f"criterion_{index}"):
             item = _decoded(given) if isinstance(given, str) and _OBJECT.match(given) else given
             fields = fold_keys(item) if isinstance(item, Mapping) else {"criterion": item}
-            _check_is_leaf(fields)
-            if (points := _one_of(fields, *_POINTS_KEYS)) is None and isinstance(item, Mapping):
+            points = _one_of(fields, *_POINTS_KEYS)
+            _check_is_leaf(fields, has_points=points is not None)
+            if points is None and isinstance(item, Mapping):
                 _check_has_no_weight(item)
             criteria.append(_criterion(name, _one_of(fields, *_TEXT_KEYS), _as_number(points)))
     return criteria
@@ -112,12 +113,13 @@ def _check_count(count: int) -> None:
         raise InputError(f"has {count:,} criteria, but the limit is {_MOST_CRITERIA}")
 
 
-def _check_is_leaf(fields: Mapping[str, Any]) -> None:
+def _check_is_leaf(fields: Mapping[str, Any], has_points: bool) -> None:
     """A node of a tree must not pass for one criterion, with its children unread."""
     for key, value in fields.items():
         children = value if isinstance(value, list | tuple) else [value] if isinstance(value, Mapping) else []
         is_weighted = any(isinstance(child, Mapping) and child.keys() & _POINTS_KEYS for child in children)
-        if children and (key in _CHILDREN_KEYS or is_weighted):
+        is_note = has_points and isinstance(value, Mapping)  # A criterion's metadata may have a score of its own.
+        if children and (key in _CHILDREN_KEYS or (is_weighted and not is_note)):
             raise InputError(f"has more criteria under {key!r}, but a rubric must be a flat list")
 
 
