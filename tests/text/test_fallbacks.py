@@ -181,3 +181,27 @@ def test_escaping_takes_linear_time():
     for text in "<" + " " * 400_000, "< " * 200_000, "<r" + "\u200b" * 400_000, "</" * 200_000:
         assert neutralise_markers(neutralise(text, ["response", "turn"]), ["<<SYS>>", "<|user|>"]) == text
     assert time.process_time() - start < 5
+
+
+@pytest.mark.parametrize("name", ["olmo3_think", "phi3"])
+def test_an_empty_result_is_written_as_any_other(name):
+    text = tiny.make_tokenizer().decode(encode(name, ASK + calling("Q3") + result(""), ANSWER))
+    assert "<tool_response>\n\n</tool_response>" in text
+
+
+def test_white_space_beside_a_call_leaves_it_the_templates_own_form():
+    assert encode("llama3_1", ASK, calling("Q2", text="\n\n")) == encode("llama3_1", ASK, calling("Q2"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_lost"), [("/no_think", "", False), ("\\n\\n", "\\n", False), ("brief", "", True)]
+)
+def test_a_template_may_take_a_switch_or_white_space_from_a_prompt_but_no_text(old, new, is_lost):
+    body = f"{{{{ m.role }}}}: {{{{ m.content | replace('{old}', '{new}') }}}}</s>"
+    tokenizer = tiny.make_tokenizer(f"{{% for m in messages %}}{body}{{% endfor %}}")
+    prompt = turn("system", "Be brief. /no_think\n\nBe kind.") + turn("user", "Why?\n\nSay. /no_think")
+    [row] = ChatEncoder(Template(tokenizer), 300, truncate=False).encode_rows([Exchange(prompt, ANSWER)])
+    if is_lost:
+        assert "leaves out its prompt's system message" in row.cause
+    else:
+        assert tokenizer.decode(row.ids) == tokenizer.apply_chat_template(prompt + ANSWER, tokenize=False)

@@ -16,7 +16,15 @@ from sidebranch.text.chats import Chat
 from sidebranch.text.guard import Guard
 from sidebranch.text.messages import Message, function_of, with_function
 from sidebranch.text.rendering import MARK, SAMPLE
-from sidebranch.text.tool_text import AsText, before_first_user, escape_markers, split_rounds, uses_tools, write_rounds
+from sidebranch.text.tool_text import (
+    RESULT_ROLES,
+    AsText,
+    before_first_user,
+    escape_markers,
+    split_rounds,
+    uses_tools,
+    write_rounds,
+)
 
 _SYSTEM_ROLES = frozenset(("system", "developer"))
 _USER, _REPLY = SAMPLE
@@ -156,7 +164,9 @@ def _move_system(kept: int, chat: Chat) -> Chat:
 
 
 def _outline_of(turns: Chat) -> str:
-    return json.dumps(list(map(_outline, turns[: 1 + _SEVERAL])))
+    """An empty result counts as any other, or a template that drops every result would seem to write this one."""
+    filled = [{**turn, "content": "c"} if turn["role"] in RESULT_ROLES else turn for turn in turns[: 1 + _SEVERAL]]
+    return json.dumps(list(map(_outline, filled)))
 
 
 def _outline(value: Any, key: str = "") -> Any:
@@ -169,4 +179,4 @@ def _outline(value: Any, key: str = "") -> Any:
         return list(map(_outline, value[:_SEVERAL]))
     if key in ("role", "type"):
         return str(value)[:20]
-    return "1" * min(len(str(value)), 10) if key.endswith("id") else str(value) and "c"
+    return "1" * min(len(str(value)), 10) if key.endswith("id") else str(value).strip() and "c"

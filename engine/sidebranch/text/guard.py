@@ -18,6 +18,8 @@ from sidebranch.text.reasoning import CLOSING, OPENING
 _SECRET = str(secrets.randbits(64))  # Digits survive whatever filter a template applies.
 _MARK = re.compile(rf"{_SECRET}(\d{{9}})")
 _THINK = re.compile(f"({OPENING}|{CLOSING})")
+# A template may tidy a prompt's white space. SmolLM3's and Nemotron's obey these switches, and then remove them.
+_NOT_PROMPT_TEXT = re.compile(r"\s+|/(?:no_?think|think|system_override)")
 _LONGEST_ENDING = 256  # This many characters may follow a response in its rendering.
 _ITS_REASONING, _ITS_CALLS = "reasoning", "tool calls"
 _NULL_ARGUMENT = (
@@ -65,7 +67,7 @@ class Guard:
         if _has_texts(prompt, rendered, len(rendered) - sum(len(turn["content"].strip()) for turn in response)):
             return ()
         marks = _Marks(prompt)
-        for part in self._find_lost([*marks.chat, *response], marks, lambda: [*prompt, *response]):
+        for part in self._find_lost([*marks.chat, *response], marks, lambda: [*prompt, *response], _prompt_length):
             if part.name != _ITS_REASONING:
                 raise InputError(
                     f"{self._reader} leaves out its prompt's {part.name}, or some of that ({part.text[:40]!r}), so the "
@@ -78,7 +80,9 @@ class Guard:
         marks = _Marks(chat)
         return all(part.name == _ITS_REASONING for part in self._find_lost(marks.chat, marks, lambda: chat))
 
-    def _find_lost(self, marked: Chat, marks: "_Marks", unmarked: Callable[[], Chat]) -> list[_Part]:
+    def _find_lost(
+        self, marked: Chat, marks: "_Marks", unmarked: Callable[[], Chat], length: Callable[[str], int] = len
+    ) -> list[_Part]:
         try:
             rendered = self._render(marked)
         except InputError:
@@ -89,7 +93,11 @@ class Guard:
         for mark in _MARK.finditer(rendered):
             found.setdefault(int(mark[1]), mark)
         ends = ((part, found.get(2 * number), found.get(2 * number + 1)) for number, part in enumerate(marks.parts))
-        return [part for part, start, end in ends if not (start and end) or end.start() - start.end() < len(part.text)]
+        return [
+            part
+            for part, start, end in ends
+            if not (start and end) or length(rendered[start.end() : end.start()]) < length(part.text)
+        ]
 
 
 class _Marks:
@@ -145,6 +153,10 @@ class _Marks:
         number, start = 2 * len(self.parts), len(text) - len(text.lstrip())
         self.parts.append(_Part(name, inner, self._turn))
         return f"{text[:start]}{_SECRET}{number:09}{inner}{_SECRET}{number + 1:09}{text[start + len(inner) :]}"
+
+
+def _prompt_length(text: str) -> int:
+    return len(_NOT_PROMPT_TEXT.sub("", text))
 
 
 def _has_texts(chat: Chat, rendered: str, end: int) -> bool:
