@@ -48,6 +48,14 @@ def test_no_cut_breaks_a_special_token_or_loses_the_frame(flood):
     assert not {"|", "\ufffd"} & set(tokenizer.decode(ids, skip_special_tokens=True))
 
 
+def test_a_whole_text_that_fits_keeps_its_start_however_late_its_last_reply():
+    tokenizer = tiny.make_tokenizer()
+    chat = turn("user", "why?") + reply("~" * 250) + turn("tool", "a") + reply("yes")
+    text = tokenizer.apply_chat_template(chat, tokenize=False)
+    ids, is_cut = encode(tokenizer, TextForm.TEMPLATED, text, "")
+    assert (tokenizer.decode(ids), is_cut) == (text, False)
+
+
 def test_a_text_with_no_reply_marker_keeps_its_end():
     tokenizer = tiny.make_tokenizer()
     ids, is_cut = encode(tokenizer, TextForm.TEMPLATED, LONG, "")

@@ -96,7 +96,7 @@ class ChatEncoder:
         exchanges = each(lambda pair: pair[0], found)
         encoded = self._encode_chats(exchanges, known)
         if self.truncate:
-            encoded = self._cut_templated(exchanges, encoded, known)
+            encoded = self._cut_templated(given, exchanges, encoded, known)
         for index, (exchange, pair, row) in enumerate(zip(given, found, encoded, strict=True)):
             if isinstance(exchange, RowError) or isinstance(pair, RowError):
                 continue
@@ -107,12 +107,16 @@ class ChatEncoder:
         return encoded
 
     def _cut_templated(
-        self, exchanges: Rows[Exchange], whole: Rows[Encoded], known: Pieces
+        self, given: Rows[Exchange], exchanges: Rows[Exchange], whole: Rows[Encoded], known: Pieces
     ) -> list[Encoded | RowError]:
         """`whole` has each exchange as it is encoded uncut. Those that are too long are cut, and encoded again."""
         limit = self.max_length - self.reserved
         cutter = TemplatedCutter(self.template, limit, known)
-        long = [at for at, row in enumerate(whole) if isinstance(row, RowError) or len(row.ids) > prompt_room(limit)]
+        # Where a text came whole, its prompt is only a guess, which must not cost a text that fits its start.
+        is_long = each(
+            lambda exchange, row: _has_response(exchange) and len(row.ids) > prompt_room(limit), given, whole
+        )
+        long = [at for at, found in enumerate(is_long) if isinstance(found, RowError) or found]
         cut = zip(long, each(cutter.cut, [exchanges[at] for at in long]), strict=True)
         changed = {at: exchange for at, exchange in cut if exchange is not exchanges[at]}
         again = each(partial(replace, is_cut=True), self._encode_chats(list(changed.values()), known))
@@ -309,9 +313,14 @@ def _with_notices(row: Encoded, notices: tuple[str, ...]) -> Encoded:
     return replace(row, notices=(*notices, *row.notices)) if notices else row
 
 
+def _has_response(given: Exchange) -> bool:
+    """A templated text may come whole, as a prompt with no response."""
+    return bool(joined_text(given.response))
+
+
 def _may_hold_response(prompt: Chat, given: Exchange) -> bool:
-    """A templated text may come whole, as a prompt with no response, and a split may move text into the prompt."""
-    return not joined_text(given.response) or count_characters(prompt) > count_characters(given.prompt)
+    """A split may move some of the response's text into the prompt."""
+    return not _has_response(given) or count_characters(prompt) > count_characters(given.prompt)
 
 
 def _make_guard(template: Template) -> Guard:
