@@ -53,6 +53,16 @@ def test_a_change_in_any_one_finished_score_of_a_function_is_refused(job, tmp_pa
     assert read(output) == [row | {"score": len(row["response"])} for row in ROWS]
 
 
+def test_a_slow_function_is_not_asked_for_every_finished_record_again(job, tmp_path, monkeypatch):
+    invoke(*job, output := tmp_path / "out.jsonl")
+    keep_lines(output, 36)
+    asked = []
+    monkeypatch.setattr("sidebranch.cli.rescoring._FUNCTION_SECONDS", 0)
+    monkeypatch.setattr("rescoring_helper.scores", lambda _, texts: asked.extend(texts) or list(map(len, texts)))
+    assert invoke(*job, output, "--resume").exit_code == 0
+    assert asked == [row["response"] for row in ROWS[30:]]
+
+
 def test_a_journal_is_checked_in_the_same_way(job, tmp_path, monkeypatch):
     write(tmp_path / "in.jsonl", [*ROWS, {}])
     assert_refused(invoke(*job, "out.parquet"), "record 41")

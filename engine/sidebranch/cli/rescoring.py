@@ -1,12 +1,13 @@
 """Scores some of a resumed job's finished records again, since a fingerprint misses code that has changed."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from sidebranch.api.records import Scored, Scorer
 from sidebranch.benchmark.tolerances import FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLERANCE
@@ -17,6 +18,8 @@ from sidebranch.data.tasks import Task
 from sidebranch.rewards.kinds import read_recipe
 
 _SAMPLE_RECORDS = 16
+_FUNCTION_SECONDS = 30
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ class CatchUp:
             scored = (result for result in results if not result.task.error)
             sample = [result for index, result in enumerate(scored) if index % stride == 0]
             chosen = [([result.task for result in sample], sample)] if sample else []
+        elif self._scorer.info.takes_given:
+            chosen = _for_a_while(finished)
         for batch, stored in chosen:
             tasks = batch if self._is_grouped else batch[: len(stored)]
             self._expected.extend([result.scores for result in stored] + [()] * (len(tasks) - len(stored)))
@@ -135,6 +140,17 @@ class CatchUp:
             ]
             changes += differing[:1]
         return changes
+
+
+def _for_a_while(batches: Iterable[_Item]) -> Iterator[_Item]:
+    """A function may be slow or paid for, so once the time is up, only its last batch is scored again."""
+    end, left_out = time.monotonic() + _FUNCTION_SECONDS, deque[_Item](maxlen=1)
+    for batch in batches:
+        if time.monotonic() < end:
+            yield batch
+        else:
+            left_out.append(batch)
+    yield from left_out
 
 
 def _size(result: Scored) -> float:

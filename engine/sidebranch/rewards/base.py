@@ -2,14 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
-
-import numpy as np
 
 from sidebranch.config.keys import Keys
 from sidebranch.config.recipe import Recipe
@@ -124,8 +123,7 @@ class Evaluator(ABC):
     def evaluate_piece(self, piece: Call, job: Job) -> Results:
         chunk = piece if self.reads_failed_rows else piece.without_failed()
         rows = list(self.evaluate_chunk(chunk, job)) if len(chunk) or self.reads_failed_rows else []
-        with np.errstate(over="ignore"):
-            scores = np.array([row.score if isinstance(row, Result) else 0 for row in rows], np.float32).tolist()
+        scores = array("f", [row.score if isinstance(row, Result) else 0 for row in rows])  # This rounds to float32.
         for index, (row, score) in enumerate(zip(rows, scores, strict=True)):
             if isinstance(row, Result):
                 row.score = score

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -113,6 +112,11 @@ class Evaluation:
 
     def __init__(self, results: Results, ids: Sequence[int], part_names: Sequence[str] = ()) -> None:
         self.results, self._part_names = [results[row] for row in ids], part_names
+        self.failed = {index: result for index, result in enumerate(self.results) if result.error and result.has_failed}
+        self.notices: dict[Notice, list[int]] = {}  # Each distinct notice has the indices of its rows.
+        for index, result in enumerate(self.results):
+            for notice in dict.fromkeys(result.notices) if result.notices else ():
+                self.notices.setdefault(notice, []).append(index)
 
     @cached_property
     def scores(self) -> Floats:
@@ -131,19 +135,10 @@ class Evaluation:
         known = {name: values[~np.isnan(values)] for name, values in self.parts.items()}
         return {name: float(values.mean(dtype=np.float64)) for name, values in known.items() if len(values)}
 
-    @cached_property
-    def notices(self) -> dict[Notice, list[int]]:
-        """Each distinct notice, with the indices of the rows that have it."""
-        found = defaultdict(list)
-        for index, result in enumerate(self.results):
-            for notice in dict.fromkeys(result.notices) if result.notices else ():
-                found[notice].append(index)
-        return dict(found)
-
     def counted(self, name: str) -> list[int]:
         """Returns the indices of the rows that count under that name."""
         if name == UNSCORED:
-            return [index for index, result in enumerate(self.results) if result.has_failed]
+            return list(self.failed)
         return sorted({index for notice, indices in self.notices.items() if notice.name == name for index in indices})
 
     def shares(self, names: Iterable[str]) -> dict[str, float]:
@@ -157,11 +152,10 @@ class Evaluation:
     def causes(self) -> dict[str, str]:
         """A warning for each cause for which a trainer got a stand-in. Its key is the same whatever the numbers."""
         found: dict[str, str] = {}
-        for result in self.results:
-            if result.has_failed:
-                outcome = "the floor" if result.is_floor else "None" if math.isnan(result.score) else "a partial score"
-                text = f"a response could not be scored, so it gets {outcome} and counts as {UNSCORED}: {result.error}"
-                found.setdefault(kind_of_warning(text), printable(text))
+        for result in self.failed.values():
+            outcome = "the floor" if result.is_floor else "None" if math.isnan(result.score) else "a partial score"
+            text = f"a response could not be scored, so it gets {outcome} and counts as {UNSCORED}: {result.error}"
+            found.setdefault(kind_of_warning(text), printable(text))
         return found
 
     def explanation(self, index: int) -> Explanation:

@@ -1,6 +1,7 @@
 """Rewards of 0 or 1 that need no model."""
 
 from collections.abc import Iterable
+from functools import cache
 from itertools import pairwise
 from typing import ClassVar
 
@@ -51,14 +52,16 @@ class AnswerReward(Rule):
             self._tag, self._needs_tag = read_tag(recipe.settings.get("tag", ANSWER)), "tag" in recipe.settings
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
-        return each(self._mark, self._texts(chunk), chunk.columns[self.columns[0]])
-
-    def _mark(self, text: str, cell: Cell) -> Result:
         [name] = self.columns
-        # A blank right answer is left out, since it would reward silence.
-        if not (right := {canonical(self._gold(gold)) for gold in all_texts(cell, name)} - {""}):
-            raise missing_value(name)
-        return Result(float(canonical(self._answer(text)) in right))
+        read_gold = cache(lambda gold: canonical(self._gold(gold)))  # A group's rows have the same.
+
+        def mark(text: str, cell: Cell) -> Result:
+            # A blank right answer is left out, since it would reward silence.
+            if not (right := [gold for gold in map(read_gold, all_texts(cell, name)) if gold != ""]):
+                raise missing_value(name)
+            return Result(float(canonical(self._answer(text)) in right))
+
+        return each(mark, self._texts(chunk), chunk.columns[name])
 
     def _gold(self, text: str) -> str:
         return gold_text(text, self._tag)

@@ -159,14 +159,15 @@ class SumReward(Evaluator):
             return given
         errors, notices = list[RowError](), list[Notice]()
         for name, result in zip(self._parts, own, strict=True):
-            notices += result.notices
-            if result.error and result.error.fault is not Fault.GATE:
+            if result.notices:
+                notices += result.notices
+            if result.error and result.has_failed:
                 if name in self._watchers:
                     notices.append(Notice(WARNED, f"the part {name}, of weight 0, has no score for {{count}} rows"))
                 else:
                     errors.append(result.error.noting(f"part {name}"))
         # The response's fault goes first, since an outer sum's gate must see it.
-        error = min(errors, key=lambda each: each.fault is not Fault.RESPONSE, default=None)
+        error = min(errors, key=lambda each: each.fault is not Fault.RESPONSE) if errors else None
         if error and not call.on_error.is_training:
             return errors[0]
         if math.isinf(score):
