@@ -39,6 +39,28 @@ def together(
     return [row if isinstance(row, RowError) else next(results) for row in rows]
 
 
+def joined(batches: Iterable[Rows[_Value]], count: int, fails_fast: bool) -> list[_Value | RowError]:
+    """Joins batches that are made as they are needed, and that have `count` rows in all.
+
+    `fails_fast` is for a caller that will raise the first error. The later batches are then not made, but get it too.
+    """
+    rows: list[_Value | RowError] = []
+    for batch in batches:
+        rows += batch
+        for row in batch if fails_fast else ():
+            if isinstance(row, RowError) and row.fault is not Fault.GATE:
+                return rows + [row] * (count - len(rows))
+    return rows
+
+
+def one_by_one(
+    function: Callable[..., _Result | RowError], *columns: Sequence[Any], fails_fast: bool
+) -> list[_Result | RowError]:
+    """Does what `each` does, for work on a row that is costly enough to stop at the first error."""
+    batches = (each(function, *zip(values)) for values in zip(*columns, strict=True))
+    return joined(batches, len(columns[0]), fails_fast)
+
+
 def good(rows: Iterable[_Value | RowError]) -> list[_Value]:
     return [row for row in rows if not isinstance(row, RowError)]
 

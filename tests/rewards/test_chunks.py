@@ -90,10 +90,10 @@ def test_the_model_runs_on_the_callers_thread_while_a_later_chunk_is_tokenised(c
     [runner], calls = reward.engine.runners, []
     launch = runner.launch
 
-    def slow_encode(encoder, exchanges):
+    def slow_encode(encoder, exchanges, **keywords):
         calls.append(len(exchanges))
         assert len(calls) == 1 or has_stepped.wait(60), "the first chunk never ran"
-        return encode(encoder, exchanges)
+        return encode(encoder, exchanges, **keywords)
 
     runner.launch = lambda plan: (threads.add(threading.get_ident()), launch(plan), has_stepped.set())
     monkeypatch.setattr(ChatEncoder, "encode_rows", slow_encode)

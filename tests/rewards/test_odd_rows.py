@@ -8,6 +8,7 @@ import pytest
 import sidebranch
 from bench import process_models, tiny
 from sidebranch import verl
+from sidebranch.text.tokenizing import PieceTokenizer
 from tests.rewards.odd_rows import COLUMNS, GOOD, KINDS, LONG, ODD_DATA, ODD_RESPONSES, recipe_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -118,3 +119,24 @@ def test_openrlhfs_route(kind, keys, serve):
     labels = [{name: row[name] for name in COLUMNS} for row in rows]
     reply = serve(sidebranch.load(keys)).json("/get_reward", {"query": queries, "prompts": prompts, "labels": labels})
     assert reply["extra_logs"]["unscored"] == pytest.approx(assert_safe(kind, reward, rows, reply["rewards"], False))
+
+
+@pytest.mark.parametrize("kind", KINDS[: KINDS.index("semantic")])
+def test_score_is_refused_before_most_long_responses_are_tokenised(kind, keys, monkeypatch):
+    reward, seen, encode = sidebranch.load(keys), [], PieceTokenizer.encode
+    monkeypatch.setattr(
+        PieceTokenizer, "encode", lambda self, texts, *rest: seen.extend(texts) or encode(self, texts, *rest)
+    )
+    responses = [f"{index} {LONG * 10}" for index in range(60)]
+    with pytest.raises(sidebranch.InputError, match="max_length"):
+        reward.score("?", responses, columns={name: [cell] * 60 for name, cell in COLUMNS.items()})
+    assert 0 < sum(len(text) > 40_000 for text in seen) <= 15
+
+
+@pytest.mark.parametrize("kind", ["scalar", "judge", "compare with a column", "process"])
+def test_a_row_that_a_gate_spares_stops_no_later_row(kind, keys):
+    columns = {name: [cell] * 3 for name, cell in COLUMNS.items()}
+    parts = {"gate": {"kind": "function", "function": lambda passes: passes, "weight": 0}}
+    gated = sidebranch.load({"kind": "sum", "part": parts | {"a": keys | {"only_if": "gate"}}})
+    expected = sidebranch.load(keys).score("?", GOOD[:3], columns=columns) * [0, 1, 1]
+    assert gated.score("?", GOOD[:3], columns=columns | {"passes": [0, 1, 1]}) == pytest.approx(expected, abs=1e-4)

@@ -98,6 +98,16 @@ def test_long_reasoning_or_arguments_are_cut_like_any_other_text(field, checkpoi
     assert text.endswith('"}}}<|im_end|>' if field == "tool_calls" else "<|im_end|>")
 
 
+def test_of_many_responses_that_are_too_long_only_the_first_few_are_tokenised(checkpoint, monkeypatch):
+    reward, seen = sidebranch.load(checkpoint()), []
+    pieces = reward.evaluator._encoder.template.pieces
+    encode = pieces.encode
+    monkeypatch.setattr(pieces, "encode", lambda texts, known=None: seen.extend(texts) or encode(texts, known))
+    with pytest.raises(InputError, match="response 0: "):
+        reward.score("a", [f"{index} " + "stone " * 40_000 for index in range(40)])
+    assert sum(len(text) > 1000 for text in seen) <= 3
+
+
 @pytest.mark.parametrize("overflow", ["error", "truncate"])
 def test_the_text_that_is_rendered_grows_no_faster_than_a_chats_turns(overflow, checkpoint, monkeypatch):
     def rendered_turns(turns):

@@ -112,6 +112,11 @@ class Call:
                     raise value.naming(row) from value.__cause__
         return rows
 
+    @property
+    def fails_fast(self) -> bool:
+        """Whether a row that cannot be encoded ends the call, so that the rows after it need no work."""
+        return self.on_error is OnError.RAISE
+
     def is_ended_by(self, error: RowError) -> bool:
         if self.on_error is OnError.RAISE:
             return error.fault is not Fault.GATE

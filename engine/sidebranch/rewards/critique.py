@@ -45,9 +45,9 @@ class CritiqueTurn:
         )
         self.decoding = sampling_params.decoding(model, template.end_of_turn_token("user"), is_read=True)
 
-    def open(self, exchanges: Sequence[Exchange]) -> tuple[Rows[Ints], Rows[Encoded]]:
+    def open(self, exchanges: Sequence[Exchange], *, fails_fast: bool) -> tuple[Rows[Ints], Rows[Encoded]]:
         """Returns each chat's tokens up to where its critique starts, and each chat as it was fitted."""
-        encoded = self.encoder.encode_rows(exchanges)
+        encoded = self.encoder.encode_rows(exchanges, fails_fast=fails_fast)
         texts = each(lambda sequence: [self._render(sequence.exchange)], encoded)
         return each(itemgetter(0), encode_open(self.encoder, texts, self.sampling_params.max_new_tokens + 1)), encoded
 
@@ -81,7 +81,7 @@ class CritiqueReward(Evaluator):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         turn, samples, seed_of = self._turn, range(self._turn.samples), self._turn.sampling_params.seed_of
-        openings, encoded = turn.open(chunk.exchanges)
+        openings, encoded = turn.open(chunk.exchanges, fails_fast=chunk.fails_fast)
 
         def generations(ids: Ints, chat: Encoded) -> list[Generation]:
             forks = [chat.prompt_length]

@@ -41,7 +41,7 @@ class ImplicitReward(Evaluator):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         encoder = self._encoder.reading(chunk.form)
-        encoded = encoder.encode_rows(chunk.exchanges)
+        encoded = encoder.encode_rows(chunk.exchanges, fails_fast=chunk.fails_fast)
 
         def result(sequence: Encoded, log_probs: list[Floats]) -> Result:
             policy, *reference = (float(values.sum(dtype=np.float64)) for values in log_probs)

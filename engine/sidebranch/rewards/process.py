@@ -63,7 +63,7 @@ class ProcessReward(Evaluator):
         super().clear_cache()
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
-        encoded = chunk.screen(self._encoder.encode_rows(chunk.exchanges))
+        encoded = chunk.screen(self._encoder.encode_rows(chunk.exchanges, fails_fast=chunk.fails_fast))
 
         def result(steps: EncodedSteps, logits: Floats) -> Result:
             values = sigmoid(logits)

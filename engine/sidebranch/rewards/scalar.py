@@ -85,7 +85,7 @@ class ScalarReward(Evaluator):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         encoder = self._encoder.reading(chunk.form)
-        encoded = encoder.encode_rows(chunk.exchanges)
+        encoded = encoder.encode_rows(chunk.exchanges, fails_fast=chunk.fails_fast)
 
         def result(sequence: Encoded, outputs: list[Floats]) -> Result:
             score, *labels = np.ravel(gating.weigh(outputs[0]) if self._gate_marker else outputs[0]).tolist()

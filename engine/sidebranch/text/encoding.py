@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints, common_prefix
-from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, good, together
+from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, good, joined, together
 from sidebranch.text.chats import Chat, Exchange, TextForm, count_characters, joined_text
 from sidebranch.text.guard import Guard
 from sidebranch.text.reasoning import drop_reasoning, opens_reasoning
@@ -27,7 +27,7 @@ from sidebranch.text.truncation import (
     prompt_room,
 )
 
-# This much is tokenised together. It bounds the text that is held at once.
+# This much is tokenised together. It bounds the text that is held at once, and the work before a first error.
 _BATCH, _BATCH_CHARACTERS = 256, 1 << 19
 _REPEAT_DISCOUNT = 8  # A repeated prompt is rendered again but not tokenised, which is this much cheaper.
 # A prompt is at fault if neither of these can follow it. Some templates refuse an empty response.
@@ -80,21 +80,23 @@ class ChatEncoder:
         return replace(self, template=self._for_templated, reads_rollouts=form is TextForm.ROLLOUT)
 
     def encode(self, exchanges: Rows[Exchange], known: Pieces | None = None) -> list[Encoded]:
-        return all_good(self.encode_rows(exchanges, known))
+        return all_good(self.encode_rows(exchanges, known, fails_fast=True))
 
-    def encode_rows(self, exchanges: Rows[Exchange], known: Pieces | None = None) -> list[Encoded | RowError]:
+    def encode_rows(
+        self, exchanges: Rows[Exchange], known: Pieces | None = None, *, fails_fast: bool = False
+    ) -> list[Encoded | RowError]:
         """Encodes each exchange. `known` gains the prompts' pieces, for a caller that will add turns to the chats."""
         known = {} if known is None else known
         given = list(exchanges)
         if self.template.is_templated:
-            return self._encode_templated(given, known)
-        return self._encode_chats(each(without_reasoning, given) if self.drops_reasoning else given, known)
+            return self._encode_templated(given, known, fails_fast)
+        return self._encode_chats(each(without_reasoning, given) if self.drops_reasoning else given, known, fails_fast)
 
-    def _encode_templated(self, given: Rows[Exchange], known: Pieces) -> list[Encoded | RowError]:
+    def _encode_templated(self, given: Rows[Exchange], known: Pieces, fails_fast: bool) -> list[Encoded | RowError]:
         finder = ReplyFinder(self.template, self.reads_rollouts, self.drops_reasoning, self.needs_split)
         found = each(finder.read, given)
         exchanges = each(lambda pair: pair[0], found)
-        encoded = self._encode_chats(exchanges, known)
+        encoded = self._encode_chats(exchanges, known, fails_fast and not self.truncate)  # A cut may mend an error.
         if self.truncate:
             encoded = self._cut_templated(given, exchanges, encoded, known)
         for index, (exchange, pair, row) in enumerate(zip(given, found, encoded, strict=True)):
@@ -123,7 +125,9 @@ class ChatEncoder:
         encoded = dict(zip(changed, again, strict=True))
         return [encoded.get(at, row) for at, row in enumerate(whole)]
 
-    def _encode_chats(self, exchanges: Rows[Exchange], known: Pieces) -> list[Encoded | RowError]:
+    def _encode_chats(
+        self, exchanges: Rows[Exchange], known: Pieces, fails_fast: bool = False
+    ) -> list[Encoded | RowError]:
         encoded: dict[int, Encoded | RowError] = {}
         groups: dict[int, dict[int, Exchange]] = defaultdict(dict)
         for index, exchange in enumerate(exchanges):
@@ -134,7 +138,7 @@ class ChatEncoder:
         for group in groups.values():
             members = list(group.values())
             template = self.template.with_variables(members[0].variables)
-            encoded |= zip(group, _Encoding(self, template, known).encode(members), strict=True)
+            encoded |= zip(group, _Encoding(self, template, known).encode(members, fails_fast), strict=True)
         return [encoded[index] for index in range(len(exchanges))]
 
     @cached_property
@@ -160,12 +164,13 @@ class _Encoding:
         self._splitters: dict[_Prompt, Splitter] = {}
         self._prompt_errors: dict[_Prompt, RowError | None] = {}
 
-    def encode(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
+    def encode(self, exchanges: Sequence[Exchange], fails_fast: bool) -> list[Encoded | RowError]:
         # Rendering a prompt alone would double the template's work where no two responses share it.
         is_unshared = len({id(exchange.prompt) for exchange in exchanges}) == len(exchanges)
         skips_prompts = is_unshared and not (self._encoder.needs_split or self._truncate)
         encode = self._encode_whole if skips_prompts and self._template.marker_tokens else self._encode_apart
-        return [row for batch in self._batches(exchanges) for row in encode(exchanges[batch.start : batch.stop])]
+        batches = (encode(exchanges[batch.start : batch.stop]) for batch in self._batches(exchanges))
+        return joined(batches, len(exchanges), fails_fast)
 
     def _batches(self, exchanges: Sequence[Exchange]) -> Iterator[range]:
         sizes: dict[int, int] = {}

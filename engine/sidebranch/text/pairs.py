@@ -1,6 +1,6 @@
 """How an encoder with no chat template reads a prompt and its response: as the tokenizer's pair of texts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints
-from sidebranch.rows import Rows, all_good, each, together
+from sidebranch.rows import Rows, all_good, each, joined, together
 from sidebranch.text.chats import Chat, Exchange, TextForm, well_formed
 from sidebranch.text.encoding import ChatEncoder, Encoded, without_reasoning
 from sidebranch.text.framing import Frame, plain_tokenizer
@@ -38,12 +38,13 @@ class PairEncoder:
         return self if form is TextForm.CHAT else self._for_templated.reading(form)
 
     def encode(self, exchanges: Rows[Exchange]) -> list[Encoded]:
-        return all_good(self.encode_rows(exchanges))
+        return all_good(self.encode_rows(exchanges, fails_fast=True))
 
-    def encode_rows(self, exchanges: Rows[Exchange]) -> list[Encoded | RowError]:
-        return together(self._encode, each(without_reasoning, exchanges) if self._drops_reasoning else list(exchanges))
+    def encode_rows(self, exchanges: Rows[Exchange], *, fails_fast: bool = False) -> list[Encoded | RowError]:
+        given = each(without_reasoning, exchanges) if self._drops_reasoning else list(exchanges)
+        return together(lambda usable: joined(self._encode_batches(usable), len(usable), fails_fast), given)
 
-    def _encode(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
+    def _encode_batches(self, exchanges: Sequence[Exchange]) -> Iterator[Rows[Encoded]]:
         characters, guard = self.max_length * CHARACTERS_PER_TOKEN, Guard(_joined, "a pair of texts")
         prompts = {_prompt_key(exchange): exchange for exchange in exchanges}
         texts = {key: _joined(first.prompt, first.variables.get("tools")) for key, first in prompts.items()}
@@ -59,8 +60,8 @@ class PairEncoder:
                 raise RowError(cause, Fault.DATA if is_prompt else Fault.RESPONSE)
             return Encoded(exchange, keys, is_cut, notices=guard.check_response([], exchange.response, response))
 
-        encoded: list[Encoded | RowError] = []
-        while batch := exchanges[len(encoded) : len(encoded) + _BATCH]:
+        done = 0
+        while batch := exchanges[done : done + _BATCH]:
             responses, size = [], 0
             for exchange in batch:
                 responses.append(_joined(exchange.response))
@@ -70,8 +71,8 @@ class PairEncoder:
             batch = batch[: len(responses)]
             new = set(map(_prompt_key, batch)) - prompt_ids.keys()
             prompt_ids |= zip(new, self._tokenise(texts[key][-characters:] for key in new), strict=True)
-            encoded += each(encode, batch, responses, self._tokenise(response[:characters] for response in responses))
-        return encoded
+            yield each(encode, batch, responses, self._tokenise(response[:characters] for response in responses))
+            done += len(batch)
 
     @cached_property
     def _for_templated(self) -> ChatEncoder:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from sidebranch.errors import Fault, InputError, RowError
-from sidebranch.rows import Rows, all_good, each, good
+from sidebranch.rows import Rows, all_good, each, good, one_by_one
 from sidebranch.text.chats import Chat, Exchange, count_characters
 from sidebranch.text.encoding import TRIAL_RESPONSES, without_reasoning
 from sidebranch.text.escaping import neutralise
@@ -50,9 +50,9 @@ class StepEncoder:
     drops_reasoning: bool
 
     def encode(self, exchanges: Rows[Exchange]) -> list[EncodedSteps]:
-        return all_good(self.encode_rows(exchanges))
+        return all_good(self.encode_rows(exchanges, fails_fast=True))
 
-    def encode_rows(self, exchanges: Rows[Exchange]) -> list[EncodedSteps | RowError]:
+    def encode_rows(self, exchanges: Rows[Exchange], *, fails_fast: bool = False) -> list[EncodedSteps | RowError]:
         known: Pieces = {}
         templates: dict[int, Template] = {}
         prompts: dict[tuple[int, int], Chat | RowError] = {}
@@ -79,7 +79,7 @@ class StepEncoder:
                 cleared.add(key)
             return row
 
-        return each(encode, list(exchanges))
+        return one_by_one(encode, exchanges, fails_fast=fails_fast)
 
     def _fit_prompt(self, template: Template, prompt: Chat, known: Pieces) -> Chat:
         """A long prompt is cut whatever the response, so that all its candidates see the same one."""

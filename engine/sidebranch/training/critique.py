@@ -39,7 +39,7 @@ def train_critique(run: Run, teacher: str | None, lm_weight: float, on_policy: b
     setup, pairs, turn = run.setup, run.pairs, CritiqueTurn(run.recipe, run.setup)
     head, sides = present_head(setup.model, setup.options.label, generates=True), [*pairs.sides, *run.held_out.sides]
     with naming_records(sides):
-        opened, fitted = turn.open([side.exchange for side in sides])
+        opened, fitted = turn.open([side.exchange for side in sides], fails_fast=True)
         prompt_ids, encoded = all_good(opened), all_good(fitted)
     run.warn_of(encoded, turn.encoder.max_length)
     check_tokens(run, prompt_ids)

@@ -80,7 +80,7 @@ def prepare_exchanges(run: Run, reader: BranchReader) -> list[Exchange]:
     present_head(run.setup.model, run.setup.options.label, reader.writer.model is run.setup.model)
     sides = [*run.pairs.sides, *run.held_out.sides]
     with naming_records(sides):
-        encoded = all_good(reader.fit([side.exchange for side in sides]))
+        encoded = all_good(reader.fit([side.exchange for side in sides], fails_fast=True))
     run.warn_of(encoded, reader.encoder.max_length)
     exchanges = [sequence.exchange for sequence in encoded]
     for first in range(0, len(sides), 1024):

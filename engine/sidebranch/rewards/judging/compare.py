@@ -18,7 +18,7 @@ from sidebranch.rewards.judging.verdicts import check_answers
 from sidebranch.rewards.results import Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import BY_PROMPT, Traits
-from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, reading_data
+from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, one_by_one, reading_data
 from sidebranch.runtime.job import Job
 from sidebranch.text.chats import Chat, as_response
 
@@ -109,7 +109,7 @@ class CompareReward(Evaluator):
         encoder = self._query_encoder.for_one_chunk()
         references = each(read_reference, criteria, chunk.columns[self._column], chunk.exchanges.prompts)
         rows = encoder.read(chunk, criteria, references)
-        rulings = self._judge.rule_rows(chunk.screen(each(encode, rows)), job)
+        rulings = self._judge.rule_rows(chunk.screen(one_by_one(encode, rows, fails_fast=chunk.fails_fast)), job)
         return each(lambda row, pair: self._result(chunk, row, {"reference": (pair[0], pair[1])}), rows, rulings)
 
     def _against_rivals(self, chunk: Call, criteria: Rows[list[str]], job: Job) -> Rows[Result]:
@@ -125,7 +125,7 @@ class CompareReward(Evaluator):
             for group in groups
             for index, named in self._find_rivals(group, rows, encoder, lone_fault).items()
         }
-        queries = self._encode_meetings(rows, rivals, encoder)
+        queries = self._encode_meetings(rows, rivals, encoder, chunk.fails_fast)
         chunk.screen(rows)
         rulings = dict(zip(queries, self._judge.rule(list(queries.values()), job), strict=True))
         self._blame(rows, rivals, rulings, encoder, job)
@@ -169,7 +169,11 @@ class CompareReward(Evaluator):
         return rivals
 
     def _encode_meetings(
-        self, rows: list[JudgedResponse | RowError], rivals: dict[int, dict[str, int]], encoder: QueryEncoder
+        self,
+        rows: list[JudgedResponse | RowError],
+        rivals: dict[int, dict[str, int]],
+        encoder: QueryEncoder,
+        fails_fast: bool,
     ) -> dict[_Pair, EncodedQuery]:
         """Encodes both orders of every meeting. Where one is too long, the response with more tokens fails."""
         readable = {index: row for index in rivals if not isinstance(row := rows[index], RowError)}
@@ -183,6 +187,8 @@ class CompareReward(Evaluator):
                 queries |= zip(pairs, encoder.encode(asks, row) if asks else (), strict=True)
             except InputError as error:
                 rows[index] = as_row_error(error)
+                if fails_fast:
+                    break
         return {pair: queries[pair] for pair in sorted(queries) if not first_error(rows[at] for at in pair)}
 
     def _blame(

@@ -18,7 +18,7 @@ from sidebranch.rewards.judging.verdicts import check_answers
 from sidebranch.rewards.results import Details, Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
-from sidebranch.rows import Rows, each, reading_data
+from sidebranch.rows import Rows, each, one_by_one, reading_data
 from sidebranch.runtime.job import Job
 
 # The criterion comes last, so that all that precedes it is computed once.
@@ -87,7 +87,8 @@ class JudgeReward(Evaluator):
             details = self._describe(rubric, rulings, terms) if chunk.explain else None
             return Result(float(terms.sum()), parts, details, self._judge.notices(row, rulings))
 
-        return each(result, rows, rubrics, self._judge.rule_rows(chunk.screen(each(encode, rows, texts)), job))
+        queries = chunk.screen(one_by_one(encode, rows, texts, fails_fast=chunk.fails_fast))
+        return each(result, rows, rubrics, self._judge.rule_rows(queries, job))
 
     def _rubrics(self, call: Call) -> Rows[Rubric]:
         def read(cell: Cell) -> Rubric:

@@ -51,14 +51,17 @@ class BranchReader:
             layout += len(encoder.template.pieces.token_starts(closing_of(encoder.template)))
         self.encoder = reserving(encoder, layout + texts + reply_length, recipe, setup.model)
 
-    def fit(self, exchanges: Sequence[Exchange], known: Pieces | None = None) -> Rows[Encoded]:
+    def fit(self, exchanges: Sequence[Exchange], known: Pieces | None = None, *, fails_fast: bool) -> Rows[Encoded]:
         """Fits each exchange to both models, and encodes it for the reward model. `known` gains the prompts' pieces."""
 
         def merge(first: Encoded, last: Encoded) -> Encoded:
             return replace(last, is_cut=first.is_cut or last.is_cut, notices=first.notices + last.notices)
 
-        fitted = self.writer.encoder.encode_rows(exchanges, known if self._shares_tokenizer else None)
-        return each(merge, fitted, self.encoder.encode_rows(each(attrgetter("exchange"), fitted), known))
+        fitted = self.writer.encoder.encode_rows(
+            exchanges, known if self._shares_tokenizer else None, fails_fast=fails_fast
+        )
+        encoded = self.encoder.encode_rows(each(attrgetter("exchange"), fitted), known, fails_fast=fails_fast)
+        return each(merge, fitted, encoded)
 
     def generations(self, exchanges: Rows[Exchange], model: int) -> Rows[list[Generation]]:
         """Lists each exchange's branches. A hybrid model is also told where later sequences will leave them."""

@@ -86,7 +86,7 @@ class StructuralReward(Evaluator):
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         reader, writer, max_length = self._reader, self._reader.writer, self._reader.encoder.max_length
         known: Pieces = {}
-        encoded = reader.fit(chunk.exchanges, known)
+        encoded = reader.fit(chunk.exchanges, known, fails_fast=chunk.fails_fast)
         generations = reader.generations(each(attrgetter("exchange"), encoded), self._generator)
         left_out = [(), *((name,) for name in reader.names if chunk.explain)]
         sequences: dict[int, list[Ints]] = {}
