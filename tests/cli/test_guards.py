@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import sidebranch
 from bench import tiny
 from sidebranch import progress
 from sidebranch.cli.serve import _EscapingFormatter
@@ -114,6 +115,17 @@ def test_a_tables_list_of_numbers_is_an_answer_only_once_the_user_says_how(tmp_p
         assert json.loads(invoke(*line, "--field", mapping).stdout)["scores"] == scores
         summary = json.loads(invoke("eval", *line[1:], "--answer", "answer", "--field", mapping).stdout)
         assert summary["best_of_n"]["2"]["reward"] == 1
+
+
+@pytest.mark.parametrize("place", ["alone", "in a sum", "on a server"])
+@pytest.mark.parametrize("kind", ["answer", "math"])
+def test_so_is_one_in_a_column_of_another_name(kind, place, tmp_path, serve):
+    (tmp_path / "in.csv").write_text('responses,Gold\n"[""4"", ""6""]","[4, 5]"\n')
+    keys = {"kind": kind, "column": "Gold"}
+    model = tiny.write_recipe(tmp_path / "r.toml", **{"kind": "sum", "part": {"a": keys}} if "sum" in place else keys)
+    line = ["score", "in.csv", "--model", serve(sidebranch.load(model)).url if "server" in place else model]
+    assert_refused(invoke(*line), r"may be one answer or several.*'Gold=Gold\[\]'")
+    assert json.loads(invoke(*line, "--field", "Gold=Gold[]").stdout)["scores"] == [1, 0]
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ _MOST_OVERRUN = 4  # To keep a prompt's records together, a batch may grow to th
 
 def checked(task: Task, info: RewardInfo, skip_bad: bool) -> Task:
     """Returns the task as this reward reads it, or else refuses it."""
-    has_gold = "answer" in map(str.lower, info.text_columns(info.columns))
-    return for_reward(task, info.reads_prompt, info.columns, has_gold, skip_bad)
+    golds = [name for name in info.text_columns(info.columns) if name in info.gold_columns or name.lower() == "answer"]
+    return for_reward(task, info.reads_prompt, info.columns, golds, skip_bad)
 
 
 def in_batches(tasks: Iterable[Task], most_responses: int, traits: Traits) -> Iterator[list[Task]]:

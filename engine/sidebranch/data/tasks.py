@@ -89,14 +89,16 @@ def parse_task(record: Record, options: OutputOptions, skip_bad: bool, needs_pro
     return task
 
 
-def for_reward(task: Task, reads_prompt: bool, columns: Collection[str], has_gold: bool, skip_bad: bool) -> Task:
+def for_reward(
+    task: Task, reads_prompt: bool, columns: Collection[str], golds: Collection[str], skip_bad: bool
+) -> Task:
     """Applies the checks that depend on the reward, once that is loaded. A missing prompt is looked for again."""
     if task.error:
         return task
     try:
         check_variables_decoded(task)
-        if has_gold:
-            check_gold(task.record, "answer")
+        for name in golds:
+            check_gold(task.record, name)
         if reads_prompt:
             check_no_media(task.record, columns)
             return task if task.prompt else dataclasses.replace(read_task(task.record), group=task.group)

@@ -1,6 +1,7 @@
 """Rewards of 0 or 1 that need no model."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import ClassVar
@@ -48,6 +49,7 @@ class AnswerReward(Rule):
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup, columns=[recipe.settings.get("column", "answer").strip()])
+        self.traits = replace(self.traits, gold_columns=list(self.columns))
         with located(recipe.source):
             self._tag, self._needs_tag = read_tag(recipe.settings.get("tag", ANSWER)), "tag" in recipe.settings
 

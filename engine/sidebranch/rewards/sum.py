@@ -58,6 +58,7 @@ class SumReward(Evaluator):
             reply_marker=next((each.reply_marker for each in traits if each.reply_marker), ""),
             takes_given=any(each.takes_given for each in traits),
             raw_columns=[name for name in self.columns if name not in as_text],
+            gold_columns=list(dict.fromkeys(name for each in traits for name in each.gold_columns)),
             optional_columns=[name for name in self.columns if name not in needed],
             parts=list(self._parts),
             counts=list(dict.fromkeys(counts)),

@@ -22,6 +22,7 @@ class Traits:
     scores_are_weights: bool = False  # A vote weighs by its scores, and not by their sigmoid.
     takes_given: bool = False  # It calls a function, which gets the texts and all columns as they were given.
     raw_columns: Sequence[str] = ()  # Only a function reads these, so they may hold anything.
+    gold_columns: Sequence[str] = ()  # These hold right answers, of which a cell may list several.
     optional_columns: Sequence[str] = ()  # Only parts of weight 0 read these.
     parts: Sequence[str] = ()  # verl needs the same keys for every sample, also for one that has no score.
     counts: Sequence[str] = ("unscored",)  # For the same reason, this lists what its rows may be counted as.
