@@ -71,9 +71,7 @@ def compute_score(
     if prompt is None and traits.reads_prompt:
         call = replace(call, prompt_errors={0: RowError("it has no prompt in extra_info", Fault.DATA)})
     evaluation = reward.evaluate_and_warn(call)
-    # verl needs the same keys for every sample, so a part that has no value counts as 0.
-    parts = dict.fromkeys(evaluation.parts, 0.0) | evaluation.part_means
-    named = {f"reward/{name}": value for name, value in parts.items()}
+    named = {f"reward/{name}": value for name, value in evaluation.every_parts_mean.items()}
     return {"score": float(evaluation.scores[0])} | named | evaluation.shares(traits.counts)
 
 

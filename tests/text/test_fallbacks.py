@@ -11,6 +11,7 @@ import pytest
 import sidebranch
 from bench import tiny
 from sidebranch.errors import Fault
+from sidebranch.rows import all_good
 from sidebranch.text.chats import Exchange
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.escaping import neutralise, neutralise_markers
@@ -138,7 +139,7 @@ def make_reader(name):
         encoder = StepEncoder(LAYOUTS[name](tokenizer, template, "\n"), template, "\n", 2000, False, False)
 
     def read(prompt, response):
-        [row] = encoder.encode([Exchange(prompt, response, {"tools": TOOLS})])
+        [row] = all_good(encoder.encode_rows([Exchange(prompt, response, {"tools": TOOLS})]))
         return tokenizer.decode(getattr(row, "chain", row).ids)
 
     return read

@@ -5,6 +5,7 @@ from tokenizers import processors
 
 from bench import tiny
 from sidebranch.errors import Fault, RowError
+from sidebranch.rows import all_good
 from sidebranch.text.chats import Exchange, TextForm
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.pairs import PairEncoder
@@ -46,7 +47,9 @@ def test_a_row_fails_alone_and_is_the_datas_fault_only_if_its_prompt_is_the_caus
     if name not in ("pair", "trl"):
         odd |= {7: (exchange("a", "bomb"), Fault.RESPONSE), 8: (exchange("bomb", "a"), Fault.DATA)}
     rows = [odd[index][0] if index in odd else exchange("river", f"a {index}") for index in range(10)]
-    expected = [odd[at][1] if at in odd else outcome(encoder.encode([row])[0]) for at, row in enumerate(rows)]
+    expected = [
+        odd[at][1] if at in odd else outcome(all_good(encoder.encode_rows([row]))[0]) for at, row in enumerate(rows)
+    ]
     assert list(map(outcome, encoder.encode_rows(rows))) == expected
 
 

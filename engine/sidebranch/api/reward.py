@@ -18,13 +18,12 @@ from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call, OnError, evaluation_of, make_call
 from sidebranch.rewards.columns import Columns
 from sidebranch.rewards.given import TRL_KEYWORDS
-from sidebranch.rewards.results import TRUNCATED, Evaluation, Explanation, WarningFilter
+from sidebranch.rewards.results import TRUNCATED, Evaluation, Explanation, Notice, WarningFilter
 from sidebranch.rewards.traits import RewardInfo, Traits
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Progress, Stats
 from sidebranch.text.chats import Turns, is_one
-from sidebranch.text.truncation import Truncation
 
 _NAMED = WeakSet["Reward"]()  # These have taken their names.
 _NAMING = threading.RLock()
@@ -208,14 +207,18 @@ class Reward:
             evaluation = self.evaluate(call, job)
         for text in self._warnings.new(evaluation, call.on_error.is_training):
             notice = evaluation.warnings.get(text)
-            is_cut = notice and notice.name == TRUNCATED
-            warning = TruncationWarning(text, evaluation.notices[notice]) if notice and is_cut else UserWarning(text)
-            # `warnings.warn` would show the same count only once in a whole training run.
-            warnings.warn_explicit(warning, type(warning), filename="sidebranch", lineno=0)
+            if notice and notice.name == TRUNCATED:
+                warn_of_truncation(notice, evaluation.notices[notice], len(call))
+            else:
+                _warn_every_time(UserWarning(text))
         return evaluation
 
 
-def warn_of_truncation(truncation: Truncation, total: int) -> None:
-    if truncation.indices:
-        warning = TruncationWarning(truncation.describe(total), truncation.indices)
-        warnings.warn_explicit(warning, TruncationWarning, filename="sidebranch", lineno=0)
+def warn_of_truncation(notice: Notice, indices: Sequence[int], total: int) -> None:
+    if indices:
+        _warn_every_time(TruncationWarning(notice.describe(len(indices), total), indices))
+
+
+def _warn_every_time(warning: UserWarning) -> None:
+    """`warnings.warn` would show the same count only once in a whole training run."""
+    warnings.warn_explicit(warning, type(warning), filename="sidebranch", lineno=0)

@@ -36,10 +36,10 @@ def _label(case: Case, field: str, checker: Checker) -> tuple[Case, int]:
     check_gold(record, field)
     value = required_value(field, "--answer", record)
     golds = list(map(gold_text, all_texts(as_cell(column_value(value, record.is_table), field), field)))
-    answers = final_answers(case.task)
-    marks = mark(checker, [(golds, answer) for answer in answers])
     if not golds:
         raise missing_value(field)
+    answers = final_answers(case.task)
+    marks = mark(checker, [(golds, answer) for answer in answers])
     if Mark.CRASHED in marks:
         raise InputError("the process that checks its answers was killed every time")
     if Mark.NO_GOLD in marks:

@@ -94,7 +94,7 @@ class Evaluator(ABC):
             call = with_other_ranks(call, self.traits, self.columns)
         found = self.find_unusable(call)
         # A row that a gate spares needs no data. Otherwise the data's fault goes first, so that a group fares alike.
-        call = call.failing({row: error for row, error in found.items() if not _is_spared(call, row)})
+        call = call.failing({row: error for row, error in found.items() if not call.is_spared(row)})
         if call.errors:
             call.screen(list(map(call.errors.get, call.ids)))
         return call
@@ -147,9 +147,9 @@ class Evaluator(ABC):
         failed = {
             index: (result, result.error)
             for index, result in enumerate(map(results.__getitem__, call.ids))
-            if result.error and result.error.fault is not Fault.GATE
+            if result.error and result.has_failed
         }
-        needs_history, given = False, self.floor.given if call.floor is None else call.floor
+        needs_history, given = False, self.floor.chosen(call.floor)
         if failed and call.on_error is OnError.FLOOR_OR_NONE and not self.traits.takes_given:
             _share_data_faults(call, failed)
         for index, (result, error) in failed.items():
@@ -192,10 +192,6 @@ def _share_data_faults(call: Call, failed: dict[int, tuple[Result, RowError]]) -
     for index, (result, _) in unscored.items() if faults else ():
         if error := faults.get(data_of(index)):
             result.error, failed[index] = error, (result, error)
-
-
-def _is_spared(call: Call, row: int) -> bool:
-    return row in call.errors and call.errors[row].fault is Fault.GATE
 
 
 def _as_result(row: Result | RowError) -> Result:

@@ -112,6 +112,9 @@ class Call:
                     raise value.naming(row) from value.__cause__
         return rows
 
+    def is_spared(self, row: int) -> bool:
+        return row in self.errors and self.errors[row].fault is Fault.GATE
+
     @property
     def fails_fast(self) -> bool:
         """Whether a row that cannot be encoded ends the call, so that the rows after it need no work."""

@@ -28,10 +28,15 @@ class Floor:
         self.given, self._lock = given, threading.Lock()
         self.seen: Interval | None = None
 
+    def chosen(self, for_call: float | None) -> float | None:
+        """Returns the floor that a user chose. A call's own, as from a client, goes before the reward's."""
+        return self.given if for_call is None else for_call
+
     def observe(self, scores: Iterable[float]) -> None:
         if scores := list(scores):
             with self._lock:
-                self.seen = Interval(min(*scores, *self.seen or scores[:1]), max(*scores, *self.seen or scores[:1]))
+                scores += self.seen or ()
+                self.seen = Interval(min(scores), max(scores))
 
     def observe_results(self, results: Iterable[Result]) -> None:
         self.observe(result.score for result in results if result.error is None)
@@ -39,7 +44,7 @@ class Floor:
     def assign(self, results: Collection[Result], is_penalty: bool, given: float | None = None) -> None:
         """Gives each row that `is_floor` its value. One that has a value already, as from a server, only gets worse."""
         rows = [result for result in results if result.is_floor]
-        given = self.given if given is None else given
+        given = self.chosen(given)
         sign = -1 if is_penalty else 1
         candidates = [sign * row.score for row in rows if row.limit is None and not math.isnan(row.score)]
         if self.seen or not candidates:

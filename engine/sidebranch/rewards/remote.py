@@ -191,7 +191,7 @@ class RemoteReward(Evaluator):
                 ],
                 "columns": columns,
                 "explain": call.explain,
-                "rows": vars(RowsRequest.of(call, self.floor.given if call.floor is None else call.floor, repeats)),
+                "rows": vars(RowsRequest.of(call, self.floor.chosen(call.floor), repeats)),
             }
             body = json.dumps(request, default=as_json, separators=(",", ":")).encode()
         except (TypeError, ValueError, RecursionError) as error:

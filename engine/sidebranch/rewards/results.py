@@ -135,6 +135,11 @@ class Evaluation:
         known = {name: values[~np.isnan(values)] for name, values in self.parts.items()}
         return {name: float(values.mean(dtype=np.float64)) for name, values in known.items() if len(values)}
 
+    @property
+    def every_parts_mean(self) -> dict[str, float]:
+        """verl and OpenRLHF need the same keys for every sample, so here a part that no row has counts as 0."""
+        return dict.fromkeys(self.parts, 0.0) | self.part_means
+
     def counted(self, name: str) -> list[int]:
         """Returns the indices of the rows that count under that name."""
         if name == UNSCORED:

@@ -15,7 +15,7 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import Fault, NotFiniteError, ResponseError, RowError
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call, OnError
-from sidebranch.rewards.results import UNSCORED, WARNED, Details, Notice, Result, Results
+from sidebranch.rewards.results import COUNT, UNSCORED, WARNED, Details, Notice, Result, Results
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.terms import Gates, in_stages, read_term
 from sidebranch.rewards.traits import Traits
@@ -34,9 +34,8 @@ class SumReward(Evaluator):
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup, columns=[name for part in setup.parts.values() for name in part.columns])
         self._parts = parts = setup.parts
-        self._terms = {
-            part.name: read_term(part, {name: parts[name].traits for name in parts}) for part in recipe.parts
-        }
+        traits = {name: part.traits for name, part in parts.items()}
+        self._terms = {part.name: read_term(part, traits) for part in recipe.parts}
         self._stages = in_stages(self._terms, recipe)
         gates = {term.only_if for term in self._terms.values()}
         self._watchers = {name for name, term in self._terms.items() if not term.weight and name not in gates}
@@ -156,15 +155,15 @@ class SumReward(Evaluator):
     def _result(
         self, call: Call, row: int, score: float, values: Sequence[float], own: Sequence[Result]
     ) -> Result | RowError:
-        if (given := call.errors.get(row)) and given.fault is Fault.GATE:
-            return given
+        if call.is_spared(row):
+            return call.errors[row]
         errors, notices = list[RowError](), list[Notice]()
         for name, result in zip(self._parts, own, strict=True):
             if result.notices:
                 notices += result.notices
             if result.error and result.has_failed:
                 if name in self._watchers:
-                    notices.append(Notice(WARNED, f"the part {name}, of weight 0, has no score for {{count}} rows"))
+                    notices.append(Notice(WARNED, f"the part {name}, of weight 0, has no score for {COUNT} rows"))
                 else:
                     errors.append(result.error.noting(f"part {name}"))
         # The response's fault goes first, since an outer sum's gate must see it.

@@ -39,9 +39,8 @@ def score_reply(body: messages.ScoreRequest, info: RewardInfo, answer: Answer) -
 
 
 def openrlhf_reply(body: messages.OpenRlhfRequest, info: RewardInfo, answer: Answer) -> Reply:
-    """OpenRLHF needs the same logs for every sample, so a part that has no value counts as 0."""
     evaluation, scores = answer.evaluation, _scores(answer)
-    logs = dict.fromkeys(evaluation.parts, 0.0) | evaluation.part_means | evaluation.shares(info.counts)
+    logs = evaluation.every_parts_mean | evaluation.shares(info.counts)
     return Reply({"rewards": scores, "scores": scores, "extra_logs": logs})
 
 

@@ -21,7 +21,6 @@ from sidebranch.text.truncation import (
     CHARACTERS_PER_TOKEN,
     LIKELY_CHARACTERS_PER_TOKEN,
     REMEDY,
-    Truncation,
     fit_prompt,
     fit_response,
     prompt_room,
@@ -49,10 +48,6 @@ class _Prompt:
     escaped: Chat
     text: str
     ids: Ints | None  # None means that it is too large to be worth tokenising.
-
-
-def find_truncation(encoded: Sequence[Encoded], max_length: int) -> Truncation:
-    return Truncation([index for index, sequence in enumerate(encoded) if sequence.is_cut], max_length)
 
 
 def find_notices(encoded: Sequence[Encoded]) -> list[str]:

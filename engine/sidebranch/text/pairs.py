@@ -8,7 +8,7 @@ import numpy as np
 
 from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints
-from sidebranch.rows import Rows, all_good, each, joined, together
+from sidebranch.rows import Rows, each, joined, together
 from sidebranch.text.chats import Chat, Exchange, TextForm, well_formed
 from sidebranch.text.encoding import ChatEncoder, Encoded, without_reasoning
 from sidebranch.text.framing import Frame, plain_tokenizer
@@ -36,9 +36,6 @@ class PairEncoder:
     def reading(self, form: TextForm) -> "PairEncoder | ChatEncoder":
         """Returns the encoder for a call whose texts have that form."""
         return self if form is TextForm.CHAT else self._for_templated.reading(form)
-
-    def encode(self, exchanges: Rows[Exchange]) -> list[Encoded]:
-        return all_good(self.encode_rows(exchanges, fails_fast=True))
 
     def encode_rows(self, exchanges: Rows[Exchange], *, fails_fast: bool = False) -> list[Encoded | RowError]:
         given = each(without_reasoning, exchanges) if self._drops_reasoning else list(exchanges)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from sidebranch.errors import Fault, InputError, RowError
-from sidebranch.rows import Rows, all_good, each, good, one_by_one
+from sidebranch.rows import Rows, each, good, one_by_one
 from sidebranch.text.chats import Chat, Exchange, count_characters
 from sidebranch.text.encoding import TRIAL_RESPONSES, without_reasoning
 from sidebranch.text.escaping import neutralise
@@ -48,9 +48,6 @@ class StepEncoder:
     max_length: int
     truncate: bool
     drops_reasoning: bool
-
-    def encode(self, exchanges: Rows[Exchange]) -> list[EncodedSteps]:
-        return all_good(self.encode_rows(exchanges, fails_fast=True))
 
     def encode_rows(self, exchanges: Rows[Exchange], *, fails_fast: bool = False) -> list[EncodedSteps | RowError]:
         known: Pieces = {}

@@ -5,13 +5,11 @@ from contextlib import suppress
 
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat
-from sidebranch.text.escaping import neutralise, neutralise_markers
+from sidebranch.text.escaping import neutralise
 from sidebranch.text.messages import Message
 from sidebranch.text.reasoning import CLOSING, OPENING, inline_reasoning
 from sidebranch.text.template import Template
 from sidebranch.text.tool_text import as_json, call_texts, escape_markers
-
-__all__ = ["neutralise", "neutralise_markers", "plain_markers", "transcript"]
 
 _TURN = "turn"
 _MARKER = re.compile(r"<<[^<>\s]+>>|<[^<>\s]+>|\[/?[A-Z_]+\]")

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,19 +16,6 @@ from sidebranch.text.tokenizing import Pieces, PieceTokenizer
 CHARACTERS_PER_TOKEN = 256
 LIKELY_CHARACTERS_PER_TOKEN = 6  # Prose has fewer, so a cut is looked for within this much first.
 REMEDY = 'shorten it, or pass --overflow truncate (in Python, overflow="truncate")'
-
-
-@dataclass(frozen=True)
-class Truncation:
-    """Says which texts of a call were cut. It is part of a result, and becomes a warning only at the public edge."""
-
-    indices: Sequence[int]
-    max_length: int | None  # None stands for a server's.
-    what: str = "responses, or their prompts"
-
-    def describe(self, total: int) -> str:
-        limit = f"a max_length of {self.max_length}" if self.max_length else "the server's max_length"
-        return f"truncated {len(self.indices)} of {total} {self.what}, for {limit}"
 
 
 _Count = Callable[[Chat], int]

@@ -15,10 +15,11 @@ from sidebranch.api.reward import Reward, warn_of_truncation
 from sidebranch.config.fingerprint import fingerprint
 from sidebranch.config.options import Scope, options_in
 from sidebranch.config.recipe import Recipe
+from sidebranch.rewards.results import Notice
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.stats import Progress
 from sidebranch.text.chats import Exchange
-from sidebranch.text.encoding import Encoded, find_notices, find_truncation
+from sidebranch.text.encoding import Encoded, find_notices
 from sidebranch.training.held_out import measure
 from sidebranch.training.pairs import Side, TrainingPairs, naming_records
 from sidebranch.training.saving import can_be_base
@@ -68,7 +69,8 @@ class Run:
 
     def warn_of(self, encoded: Sequence[Encoded], max_length: int) -> None:
         """Warns of what was cut from the chats, and once in a run of each thing that their template left out."""
-        warn_of_truncation(find_truncation(encoded, max_length), len(encoded))
+        cut = [index for index, sequence in enumerate(encoded) if sequence.is_cut]
+        warn_of_truncation(Notice.truncated(max_length), cut, len(encoded))
         for notice in find_notices(encoded):
             if notice not in self._warned:
                 warnings.warn(notice, stacklevel=1)

@@ -13,6 +13,7 @@ from sidebranch.config.recipe import Recipe, anchored
 from sidebranch.data.record import as_written
 from sidebranch.errors import InputError, located
 from sidebranch.planning.request import Ints
+from sidebranch.rewards.results import Notice
 from sidebranch.rewards.sampling import SamplingParams
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.branches import SideBranch
@@ -23,7 +24,7 @@ from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Progress
 from sidebranch.text.chats import Exchange, well_formed
 from sidebranch.text.template import Template
-from sidebranch.text.truncation import REMEDY, Truncation
+from sidebranch.text.truncation import REMEDY
 from sidebranch.training.pairs import Side
 from sidebranch.training.run import Run
 
@@ -92,7 +93,7 @@ def check_lengths(run: Run, template: Template, given: Sequence[tuple[Side, str]
     if long and run.setup.options.overflow != "truncate":
         side, count = given[long[0]][0], counts[long[0]]
         raise InputError(f"{side.place}: its text has {count} tokens, over {limit}; raise --max-new-tokens, {REMEDY}")
-    warn_of_truncation(Truncation(long, limit, "given texts"), len(given))
+    warn_of_truncation(Notice.truncated(limit, "given texts"), long, len(given))
 
 
 def append_text(template: Template, prompt_ids: Ints, text: str, limit: int, closing: int | None) -> Ints:

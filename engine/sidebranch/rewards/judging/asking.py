@@ -15,10 +15,11 @@ from sidebranch.rewards.judging.verdicts import closing_of
 from sidebranch.rows import Rows, each, reading_data
 from sidebranch.text.chats import Chat, Exchange, joined_text
 from sidebranch.text.encoding import ChatEncoder, without_reasoning
+from sidebranch.text.escaping import neutralise
 from sidebranch.text.rendering import MARK
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import SEAM
-from sidebranch.text.transcript import neutralise, plain_markers, transcript
+from sidebranch.text.transcript import plain_markers, transcript
 from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, keep_tokens
 
 _LEAST_ROOM = 8

@@ -156,11 +156,11 @@ class CompareReward(Evaluator):
             limit = f'all pairs are judged for at most {_MOST_IN_ALL_PAIRS}; set pairs = "ring", or a column'
             cause = f"its group has {size:,} responses, but {limit}"
         if cause:
-            for index in members:  # A row's own error goes first, since it ends no trainer's run.
-                [rows[index]] = each(
-                    lambda *_: RowError(cause, lone_fault if len(group) == 1 else Fault.SETUP),
-                    each(partial(self._probe, encoder), [rows[index]]),
-                )
+            error = RowError(cause, lone_fault if len(group) == 1 else Fault.SETUP)
+            probes = each(partial(self._probe, encoder), [rows[index] for index in members])
+            for index, probe in zip(members, probes, strict=True):
+                # A row's own error goes first, since it ends no trainer's run.
+                rows[index] = probe if isinstance(probe, RowError) else error
             return {}
         rivals = {}
         for place, index in enumerate(members):

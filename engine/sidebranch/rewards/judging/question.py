@@ -10,8 +10,8 @@ from jinja2 import StrictUndefined, TemplateSyntaxError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sidebranch.errors import InputError, one_line
+from sidebranch.text.escaping import neutralise, neutralise_markers
 from sidebranch.text.rendering import MARK
-from sidebranch.text.transcript import neutralise, neutralise_markers
 
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 _ENCLOSING_TAG = re.compile(r"<([\w-]+)>\s*\{\{")
