@@ -13,6 +13,7 @@ from typing import Any
 
 from sidebranch.data.json_values import parse_json
 from sidebranch.errors import InputError
+from sidebranch.text.items import ITEM_READERS, is_item
 from sidebranch.text.json_size import MAX_VALUES, TOO_MANY_VALUES
 
 _TEXT = re.compile(r"""'(?:[^'\\\n]|\\[\\'"nrtxuU])*+'|"(?:[^"\\\n]|\\[\\'"nrtxuU])*+\"""")
@@ -21,6 +22,7 @@ _WORDS = {"None": "null", "True": "true", "False": "false"}
 _OPENING = re.compile(r"\s*[\[{]")
 # A cell that starts in one of these ways was meant as a chat or a turn, even if it is damaged.
 _CHAT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from\1\s*:\s*\1(human|gpt|system))\1\s*[:,]""")
+_ITEMS = re.compile(rf"""\s*\[\s*\{{\s*(["'])type\1\s*:\s*\1(message|{"|".join(ITEM_READERS)})\1""")
 _SHAREGPT_REPLY = re.compile(r"""\s*\{\s*(["'])from\1\s*:\s*\1(gpt|function_call)\1\s*,\s*\1value\1""")
 _TEXTS = re.compile(r"\s*\['.*['\"]\]\s*", re.DOTALL)
 
@@ -49,11 +51,11 @@ def decode_if_chat(name: str, cell: Any) -> Any:
     """Returns the chat or the assistant's turn that the cell spells, or else the cell."""
     if not isinstance(cell, str):
         return cell
-    if _CHAT.match(cell) or _SHAREGPT_REPLY.match(cell):
+    if _CHAT.match(cell) or _ITEMS.match(cell) or _SHAREGPT_REPLY.match(cell):
         return decode_cell(name, cell)
     value = decode_if_nested(cell)
     if isinstance(value, list):
-        return value if value and all(map(_is_turn, value)) else cell
+        return value if _is_chat(value) else cell
     is_reply = _is_turn(value) and value.get("role", value.get("from")) in ("assistant", "gpt", "function_call")
     return value if is_reply else cell
 
@@ -67,12 +69,17 @@ def lists_responses(cell: str) -> bool:
 
 
 def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(_is_turn, value))
+    """An item of an unknown type does not make its chat a text, so that it is refused by name."""
+    if not isinstance(value, list) or not any(map(_is_turn, value)):
+        return False
+    return all(_is_turn(turn) or (isinstance(turn, dict) and "type" in turn) for turn in value)
 
 
 def _is_turn(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
+    if is_item(value):
+        return True
     if "role" in value:
         return "content" in value or "tool_calls" in value
     return "value" in value and value.get("from") in ("human", "gpt", "system", "function_call", "observation")

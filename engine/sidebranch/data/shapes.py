@@ -16,7 +16,7 @@ from sidebranch.data.cells import decode_cell, decode_if_chat, decode_if_nested
 from sidebranch.data.implicit_prompts import check_no_other_prompt, find_common_start, find_fork
 from sidebranch.data.record import Record, as_written, list_fields
 from sidebranch.errors import InputError
-from sidebranch.text.chats import Chat, as_chat, as_response, is_one, split_last_turn
+from sidebranch.text.chats import Chat, as_chat, as_response, is_one, is_one_response, split_last_turn
 from sidebranch.text.steps import turn_of_steps
 from sidebranch.text.variables import is_gap
 
@@ -160,7 +160,7 @@ def _read_after(prompt: Chat, match: Match) -> Texts:
 
 def _read_responses(name: str, given: Any, prompt: Chat) -> ResponseField:
     role = "response" if name in ("completion", "output") else name
-    is_list = isinstance(given, list) and not is_one(given)
+    is_list = isinstance(given, list) and not (is_one_response if role == "responses" else is_one)(given)
     if role == "responses" and not is_list:
         raise InputError(
             "responses must be a list of strings or of chats; for one string, or one chat of messages, use response. "

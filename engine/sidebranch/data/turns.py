@@ -11,6 +11,7 @@ from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, as_chat
 from sidebranch.text.json_size import check_value_count
 from sidebranch.text.messages import REASONING, Message, function_of, kind_of
+from sidebranch.text.variables import clean_schema
 
 MEDIA_FIELDS = ("images", "image", "videos", "audios")
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
@@ -65,8 +66,8 @@ def with_system(chat: Chat, system: Any) -> Chat:
 
 
 def from_sharegpt(value: Any, name: str) -> Any:
-    """Respells turns of `from` and `value`, and makes a lone turn a chat. Anything else is left to `as_chat`."""
-    if isinstance(value, dict) and (value.get("role") or value.get("from")):
+    """Respells turns of `from` and `value`, also a lone one. Anything else is left to `as_chat`."""
+    if _is_sharegpt_turn(value):
         value = [value]
     if not isinstance(value, list) or not any(map(_is_sharegpt_turn, value)):
         return value
@@ -78,7 +79,9 @@ def wrapped_tools(tools: Any) -> Any:
     schemas = decode_if_nested(tools)
     if not isinstance(schemas, list) or not all(isinstance(tool, dict) for tool in schemas):
         return tools
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in schemas]
+    return [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in map(clean_schema, schemas)
+    ]
 
 
 def turn_text(turn: Message) -> str:

@@ -10,11 +10,12 @@ from typing import Any, overload
 import numpy as np
 
 from sidebranch.errors import Fault, InputError, RowError
-from sidebranch.text.messages import Message, clean_message, is_message, is_plain, kind_of, shows_padding
+from sidebranch.text.items import clean_chat, is_item
+from sidebranch.text.messages import Message, is_message, is_plain, kind_of, shows_padding
 from sidebranch.text.variables import NO_VARIABLES, Variables
 
 Chat = Sequence[Message]
-Turns = str | Chat  # This is one prompt, or one response.
+Turns = str | Chat  # This is one prompt, or one response. One message also serves as a chat.
 
 _SEQUENCES = (list, Sequence, np.ndarray)  # The built-in type comes first, since it is checked several times faster.
 
@@ -68,27 +69,34 @@ class Exchanges(Sequence[Exchange]):
 
 def is_one(value: Any) -> bool:
     """Says whether this is a single prompt or response, as opposed to a list of them."""
-    return isinstance(value, str) or (_is_list(value) and len(value) > 0 and is_message(value[0]))
+    if _is_list(value):
+        return isinstance(value, str) or (len(value) > 0 and is_message(value[0]))
+    return _role_of(value) is not None
+
+
+def is_one_response(value: Any) -> bool:
+    """Says whether this is a single response, where a list of them is expected.
+
+    A list of assistant messages is several responses, as an API's choices are. Any other list of messages is a chat.
+    """
+    if isinstance(value, str) or not _is_list(value):
+        return is_one(value)
+    return all(map(is_message, value)) and any(_role_of(message) != "assistant" for message in value)
 
 
 def as_chat(value: Any, role: str, name: str) -> Chat:
-    """Cleans a chat, or makes a string one turn of `role`. `name` is what an error calls the value."""
+    """Cleans a chat or one message, or makes a string one turn of `role`. `name` is what an error calls the value."""
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not _is_list(value):
-        raise InputError(f"{name} must be a string or a list of role/content messages, not {kind_of(value)}")
+        if _role_of(value) is None and not is_item(value):
+            raise InputError(f"{name} must be a string or a list of role/content messages, not {kind_of(value)}")
+        value = [value]
     if not len(value):
         raise InputError(f"{name} is an empty list")
     if type(value) is list and all(map(is_plain, value)):
         return value
-    is_padded = isinstance(value, np.ndarray) or any(map(shows_padding, value))
-    chat: list[Message] = []
-    try:
-        for message in value:
-            chat.append(message if is_plain(message) else clean_message(message, is_padded))
-    except InputError as error:
-        raise InputError(f"message {len(chat)} of {name} {error}") from None
-    return chat
+    return clean_chat(value, isinstance(value, np.ndarray) or any(map(shows_padding, value)), name)
 
 
 def as_response(value: object, prompt: Chat, name: str) -> Chat:
@@ -115,7 +123,7 @@ def pair_up(
 
     It also returns the errors of the prompts, and of the responses, by their indices. Those texts are left blank.
     """
-    if is_one(responses):
+    if is_one_response(responses):
         raise InputError("responses must be a list of responses; put a single string or chat in a list")
     response_list = _as_list(responses, "responses")
     prompt_list = [prompts] * len(response_list) if is_one(prompts) else _as_list(prompts, "prompts")
@@ -189,6 +197,12 @@ def _as_list(values: object, name: str) -> list[Any]:
     if not isinstance(values, Iterable) or isinstance(values, Mapping | bytes | set):
         raise InputError(f"{name} must be a list, not {kind_of(values)}")
     return list(values)
+
+
+def _role_of(value: object) -> object:
+    if isinstance(value, dict | Mapping):
+        return value.get("role")
+    return getattr(value, "role", None) if is_message(value) else None
 
 
 def _is_list(value: Any) -> bool:

@@ -2,12 +2,13 @@
 
 A clean message has a `role`, a `content` that is text, and no null field. Its reasoning is in `reasoning_content`, and
 each of its `tool_calls` has its arguments as an object. Cleaning a clean message changes nothing.
+`parts.py` reads a content's parts for this, and `items.py` a whole list of messages.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,14 +20,19 @@ Message = Mapping[str, Any]
 REASONING = "reasoning_content"
 REASONING_FIELDS = (REASONING, "reasoning", "thinking")
 CALL_LABELS = ("id", "call_id", "type", "index")  # These name a call, and are no part of what the policy chose.
+RESULT_ROLES = frozenset(("tool", "function", "ipython"))
 _DEEPEST = 64
-# For each type of content part, this has the key of its text, and the field that the text joins.
-_PARTS = {
-    **dict.fromkeys(("text", "input_text", "output_text"), ("text", "content")),
-    "refusal": ("refusal", "content"),
-    "thinking": ("thinking", REASONING),
-    "reasoning": ("text", REASONING),
-}
+# These fields are a trainer's or an SDK's notes on a message, or repeat its text.
+_NOTES = frozenset(("loss_weight", "annotations", "parsed", "parsed_arguments"))
+_PART_FIELDS = ("text", "value", "thinking", "name", "input", "tool_use_id")  # No API sets one of these to null.
+
+
+class Content(NamedTuple):
+    """What a message's `content` holds."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[dict[str, Any]] = ()
 
 
 def is_message(value: object) -> bool:
@@ -43,34 +49,45 @@ def is_plain(message: Any) -> bool:
     )
 
 
-def clean_message(given: object, is_padded: bool = False) -> Message:
-    """Cleans one message. If its chat `is_padded`, a null in a tool's arguments is Arrow's, and not the caller's."""
-    message = as_json_value(given)
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise InputError("must be an object with a role and a content")
-    fields = {key: value for key, value in message.items() if value is not None}
-    texts = _read_content(fields.pop("content", ""))
-    if not texts["content"] and isinstance(fields.get("refusal"), str):
-        texts["content"] = fields.pop("refusal")
-    reasoning = _one_reasoning([texts[REASONING], *(fields.pop(name, "") for name in REASONING_FIELDS)])
-    older_call = fields.pop("function_call", None)
-    calls = _clean_calls(
-        fields.pop("tool_calls", None) or ([{"type": "function", "function": older_call}] if older_call else []),
-        is_padded,
-    )
-    if "content" not in message and not (calls or reasoning or texts["content"]):
+def clean_message(message: Message, content: Content, is_padded: bool = False) -> Message:
+    """Cleans a message whose content has been read. If its chat `is_padded`, a null argument of a call is Arrow's."""
+    fields = _filled_fields(message)
+    fields.pop("content", None)
+    if "audio" in fields:
+        raise InputError("has audio, but only text can be scored")
+    text = content.text
+    if isinstance(fields.get("refusal"), str) and (refusal := fields.pop("refusal")) != text:
+        text = "\n".join(filter(None, [text, refusal]))
+    reasoning = _one_reasoning([content.reasoning, *(fields.pop(name, "") for name in REASONING_FIELDS)])
+    calls = _clean_calls(fields.pop("tool_calls", None) or [], is_padded)
+    older = [{"type": "function", "function": call}] if (call := fields.pop("function_call", None)) else []
+    if others := _clean_calls([*content.calls, *older], is_padded):
+        listed = list(map(function_of, calls))  # Some libraries give each call in two spellings.
+        calls += [call for call in others if function_of(call) not in listed]
+    if "content" not in message and not (calls or reasoning or text):
         raise InputError(f"has no content; its fields are {', '.join(map(str, message))[:100]}")
     added = {REASONING: reasoning, "tool_calls": calls}
-    return {"role": fields.pop("role"), "content": texts["content"], **{k: v for k, v in added.items() if v}, **fields}
+    return {"role": fields.pop("role"), "content": text, **{k: v for k, v in added.items() if v}, **fields}
+
+
+def tool_call(name: object, arguments: object, call_id: object, namespace: object = None) -> dict[str, Any]:
+    """Returns a call in the form of OpenAI's chats, which is the one that templates read."""
+    if not isinstance(name, str):
+        raise InputError(f"has a tool call whose name is {kind_of(name)}, and not a string")
+    function = {"name": f"{namespace}.{name}" if namespace else name, "arguments": arguments}
+    return {"type": "function", "id": call_id, "function": function}
 
 
 def shows_padding(message: Any) -> bool:
     """Arrow gives every struct of a column all of the column's fields, and pandas then gives lists as arrays."""
     if not isinstance(message, Mapping):
         return False
-    if isinstance(calls := message.get("tool_calls", ()), np.ndarray):
+    calls, parts = message.get("tool_calls", ()), message.get("content")
+    if calls is None or isinstance(calls, np.ndarray) or isinstance(parts, np.ndarray):
         return True
-    return calls is None
+    return isinstance(parts, list) and any(
+        part.get(key, "") is None for part in parts if isinstance(part, dict) for key in _PART_FIELDS
+    )
 
 
 def function_of(call: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -113,20 +130,8 @@ def kind_of(value: object) -> str:
     return "null" if value is None else type(value).__name__
 
 
-def _read_content(content: object) -> dict[str, str]:
-    """Returns the text and the reasoning. Parts are joined with nothing between, as templates that take them do."""
-    if not isinstance(content, str | list):
-        raise InputError(f"must have a content that is a string or a list of text parts, not {kind_of(content)}")
-    texts: dict[str, list[str]] = {"content": [], REASONING: []}
-    for part in content if isinstance(content, list) else [content]:
-        part = part if isinstance(part, dict) else {"text": part}
-        if (kind := str(part.get("type") or "text")) not in _PARTS:
-            raise InputError(f"has a part of the type {kind[:40]!r}, but only text can be scored")
-        key, field = _PARTS[kind]
-        if not isinstance(text := part.get(key), str):
-            raise InputError(f"has a {kind} part whose {key} is {kind_of(text)}, and not a string")
-        texts[field].append(text)
-    return {field: "".join(parts) for field, parts in texts.items()}
+def _filled_fields(value: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: item for key, item in value.items() if item is not None and key not in _NOTES}
 
 
 def _one_reasoning(values: list[Any]) -> str:
@@ -139,24 +144,26 @@ def _one_reasoning(values: list[Any]) -> str:
 
 
 def _clean_calls(given: object, is_padded: bool) -> list[Mapping[str, Any]]:
-    calls = _parsed(given)
-    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in map(_parsed, calls)):
+    calls = parsed_json(given)
+    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in map(parsed_json, calls)):
         raise InputError("must have its tool_calls as a list of objects")
-    return [_clean_call(_parsed(call), is_padded and calls is given) for call in calls]
+    return [_clean_call(parsed_json(call), is_padded and calls is given) for call in calls]
 
 
 def _clean_call(call: dict[str, Any], is_padded: bool) -> Mapping[str, Any]:
-    function = {key: value for key, value in function_of(call).items() if value is not None}
+    if isinstance(custom := call.get("custom"), dict):  # A custom tool takes one text, and no JSON.
+        call = tool_call(custom.get("name"), {"input": custom.get("input") or ""}, call.get("id"))
+    function = _filled_fields(function_of(call))
     if "arguments" in function_of(call):
         arguments = function.get("arguments", {})
         if not isinstance(arguments, str):
             function["arguments"] = without_nulls(arguments) if is_padded else arguments
-        elif isinstance(parsed := _parsed(arguments.strip() or "{}"), dict):
+        elif isinstance(parsed := parsed_json(arguments.strip() or "{}"), dict):
             function["arguments"] = parsed
-    return with_function({key: value for key, value in call.items() if value is not None}, function)
+    return with_function(_filled_fields(call), function)
 
 
-def _parsed(value: object) -> Any:
+def parsed_json(value: object) -> Any:
     """Returns the value of JSON text. Any other text stays, since a policy may well write broken arguments."""
     if isinstance(value, str):
         check_value_count(value, "has a tool call that")

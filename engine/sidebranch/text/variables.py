@@ -22,6 +22,9 @@ _RESERVED = {
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
     *("raise_exception", "strftime_now", "namespace", "range", "dict"),
 }
+# These tell an API how to serve a tool, and no model reads them.
+_SERVING_FIELDS = ("type", "cache_control", "defer_loading", "eager_input_streaming", "allowed_callers")
+_TEXT_PARAMETER = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _LIKE_JSON = re.compile(r"\A\s*\[|\{")
 _NOT_TOOLS = "a value of the column 'tools' holds no tool schemas, so it is left out"
 
@@ -39,9 +42,29 @@ def read_variables(tools: object, chat_template_kwargs: object) -> tuple[Variabl
         schemas = schemas if isinstance(schemas, list) else [schemas]
         if not any(isinstance(tool, dict | list) or "{" in str(tool) for tool in schemas):
             return variables, _NOT_TOOLS
+        schemas = list(map(clean_schema, schemas))
         if not all(map(_is_schema, schemas)):
             raise InputError("must be a list of schemas, each of which is an object with a name")
     return {**variables, "tools": without_nulls(schemas) if _is_padded(schemas) else schemas}, None
+
+
+def clean_schema(tool: Any) -> Any:
+    """Gives Anthropic's schemas and the Responses API's the form of OpenAI's chats. Any other stays as it is."""
+    if not isinstance(tool, dict) or tool.get("function") is not None:
+        return tool
+    fields = tool["custom"] if isinstance(tool.get("custom"), dict) else tool
+    if fields.get("input_schema") is not None:
+        parameters = fields["input_schema"]
+    elif tool.get("type") == "custom":
+        parameters = _TEXT_PARAMETER
+    elif tool.get("type") == "function":
+        parameters = fields.get("parameters")
+    else:
+        return tool
+    # Templates print a schema's keys in their order, and an SDK's order is not the usual one.
+    function = {"name": None, "description": None, "parameters": None} | fields | {"parameters": parameters}
+    unread = (*_SERVING_FIELDS, "input_schema")
+    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None and k not in unread}}
 
 
 def check_variables(given: object) -> Variables:

@@ -1,0 +1,101 @@
+"""Reads a content that is a list of typed parts, as OpenAI's and Anthropic's APIs and LLaMA-Factory give it.
+
+One message may hold several turns, since Anthropic's API puts the tools' results in a user's message.
+"""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+from sidebranch.errors import InputError
+from sidebranch.text.messages import RESULT_ROLES, Content, Message, clean_message, kind_of, parsed_json, tool_call
+
+# Each type of part has its text under one key. LLaMA-Factory's parts all have theirs under `value`.
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "reasoning_text": "text", "summary_text": "text"}
+_CALLS = ("tool_use", "tool_call")
+_RESULT = "tool_result"
+_ENCRYPTED = "redacted_thinking"
+
+
+def split_message(message: Mapping[str, Any], is_padded: bool) -> list[Message]:
+    """Returns a message's clean turns. Each tool result is a turn of its own, wherever it stands."""
+    role, parts = message["role"], _as_parts(message.get("content"))
+    turns: list[Message] = []
+    fields: Mapping[str, Any] | None = message  # The message's own fields go to its first turn that is no result.
+    for is_result, run in groupby(parts, lambda part: _type_of(part) == _RESULT):
+        if is_result:
+            turns += map(_clean_result, run)
+        else:
+            turns.append(clean_message(fields or {"role": role}, _read_parts(list(run), role), is_padded))
+            fields = None
+    if fields is not None:
+        bare = clean_message(fields, Content(), is_padded)
+        if not turns or (role == "assistant" and bare != {"role": role, "content": ""}):
+            turns.insert(0, bare)
+    return turns
+
+
+def result_turn(content: object, call_id: object, name: object = None) -> Message:
+    fields = {"role": "tool", "content": "", "tool_call_id": call_id, "name": name}
+    return clean_message(fields, _read_parts(_as_parts(content), "tool"))
+
+
+def reasoning_text(content: object) -> str:
+    """Reads the parts of a reasoning item, each of which is a paragraph."""
+    return "\n\n".join(_text_of(part, _REASONING_KEYS | _TEXT_KEYS) for part in _as_parts(content))
+
+
+def _as_parts(content: object) -> list[dict[str, Any]]:
+    if content is None:
+        return []
+    if not isinstance(content, str | list):
+        raise InputError(f"must have a content that is a string or a list of text parts, not {kind_of(content)}")
+    parts = content if isinstance(content, list) else [content]
+    return [part if isinstance(part, dict) else {"text": part} for part in parts]
+
+
+def _read_parts(parts: list[dict[str, Any]], role: str) -> Content:
+    """Texts are joined with nothing between, as templates that take parts do. A tool's texts are separate outputs."""
+    if role in RESULT_ROLES:
+        return Content("\n".join(_text_of(part, _TEXT_KEYS) for part in parts))
+    runs: list[list[str]] = [[]]  # A call ends a run of text, so that the words around it do not fuse.
+    reasoning, calls = [], []
+    for part in parts:
+        if (kind := _type_of(part)) in _CALLS:
+            if role != "assistant":
+                raise InputError(f"has a {kind} part, but its role is {role[:40]!r} and not 'assistant'")
+            calls.append(_read_call(part))
+            runs.append([])
+        elif kind in _REASONING_KEYS:
+            reasoning.append(_text_of(part, _REASONING_KEYS))
+        elif kind != _ENCRYPTED:
+            runs[-1].append(_text_of(part, _TEXT_KEYS))
+    return Content("\n".join(filter(None, map("".join, runs))), "".join(reasoning), calls)
+
+
+def _read_call(part: Mapping[str, Any]) -> dict[str, Any]:
+    if _type_of(part) == "tool_use":
+        return tool_call(part.get("name"), part.get("input"), part.get("id"), part.get("toolset_name"))
+    if not isinstance(call := parsed_json(part.get("value")), dict) or not isinstance(call.get("name"), str):
+        raise InputError("has a tool_call part whose value is not the JSON of a name and arguments")
+    return {"type": "function", "function": call}
+
+
+def _clean_result(part: Mapping[str, Any]) -> Message:
+    content = part.get("value") if part.get("content") is None else part["content"]
+    turn = result_turn(content, part.get("tool_use_id"))
+    return {**turn, "is_error": True} if part.get("is_error") else turn
+
+
+def _text_of(part: Mapping[str, Any], keys: Mapping[str, str]) -> str:
+    if (kind := _type_of(part)) not in keys:
+        raise InputError(f"has a part of the type {kind[:40]!r}, but only text can be scored")
+    key = "value" if part.get(keys[kind]) is None and part.get("value") is not None else keys[kind]
+    if not isinstance(text := part.get(key), str):
+        raise InputError(f"has a {kind} part whose {key} is {kind_of(text)}, and not a string")
+    return text
+
+
+def _type_of(part: Mapping[str, Any]) -> str:
+    return str(part.get("type") or "text")
