@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -48,6 +48,13 @@ class Ranks(Protocol):
         """Returns every rank's value. All ranks must gather in the same order, on the trainer's thread."""
 
 
+class Cut(NamedTuple):
+    """Where a row of a call that scores turns comes from."""
+
+    rollout: int  # its index in the caller's call
+    turn: int | None  # The row ends with this assistant turn, counted from 0. None is the whole rollout.
+
+
 @dataclass(frozen=True)
 class Call:
     """Some rows to be scored. One that has failed already keeps its place, with a blank for what was unreadable."""
@@ -67,6 +74,7 @@ class Call:
     is_penalty: bool = False  # Whether a sum subtracts these scores, so that the worst is the highest.
     floor: float | None = None  # A client's own, which replaces that of the server's reward.
     ranks: Ranks | None = None
+    cuts: Sequence[Cut] = ()  # by id, if the rows are the cuts of rollouts
 
     def __len__(self) -> int:
         return len(self.ids)

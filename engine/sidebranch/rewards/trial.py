@@ -33,4 +33,5 @@ def trial_like(row: Call) -> Call:
         prompt_errors=dict.fromkeys(range(count), error) if (error := row.prompt_errors.get(row.ids[0])) else {},
         given=row.given and row.given.for_trial(row.given.selected(row.given.prompts)[0], _RESPONSES),
         ranks=None,
+        cuts=(),
     )
