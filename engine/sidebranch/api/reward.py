@@ -1,6 +1,8 @@
 """The public reward: it makes a user's arguments into a call, and the results into arrays, warnings and errors."""
 
+import asyncio
 import gc
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -20,6 +22,8 @@ from sidebranch.rewards.columns import Columns
 from sidebranch.rewards.given import TRL_KEYWORDS
 from sidebranch.rewards.results import TRUNCATED, Evaluation, Explanation, Notice, WarningFilter
 from sidebranch.rewards.traits import RewardInfo, Traits
+from sidebranch.rewards.turns import by_turn, naming_turns, regroup
+from sidebranch.runtime.background import Background
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Progress, Stats
@@ -49,9 +53,9 @@ class Ranked:
 class Reward:
     """Scores responses. `sidebranch.load` makes one, and it may be called from several threads.
 
-    The public interface is `score`, `rank`, `explain`, the call that TRL makes, `columns`, `stats`, `clear_cache` and
-    `release`. The commands and the server also use `evaluate`, `describe`, `traits`, `paths` and `engine`, which may
-    change.
+    The public interface is `score`, `ascore`, `score_turns`, `rank`, `explain`, the call that TRL makes, `columns`,
+    `stats`, `clear_cache` and `release`. The commands and the server also use `evaluate`, `describe`, `traits`, `paths`
+    and `engine`, which may change.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class Reward:
         self.columns, self._build, self._files_digest, self._name = columns, build, files_digest, name
         self._evaluator: Evaluator | None = None
         self._loading, self._warnings = threading.Lock(), WarningFilter()
+        self._backgrounds: dict[int, Background] = {}  # Each process has one, since threads do not survive a fork.
 
     @classmethod
     def of(cls, build: partial[Evaluator]) -> "Reward":
@@ -84,6 +89,27 @@ class Reward:
         """Returns one score for each response, in order. `prompts` is one prompt for all of them, or one for each."""
         call = make_call(self.columns, prompts, responses, columns, traits=self.traits)
         return self.evaluate_and_warn(call, progress).scores
+
+    async def ascore(
+        self,
+        prompts: Turns | Iterable[Turns],
+        responses: Iterable[Turns],
+        *,
+        columns: Columns | None = None,
+        progress: Progress | None = None,
+    ) -> Floats:
+        """Returns what `score` does, off the event loop. Concurrent calls share a batch, and one may be cancelled."""
+        evaluation = await self.evaluate_async(
+            lambda: make_call(self.columns, prompts, responses, columns, traits=self.traits), progress
+        )
+        return evaluation.scores
+
+    def score_turns(
+        self, prompts: Turns | Iterable[Turns], responses: Iterable[Turns], *, columns: Columns | None = None
+    ) -> list[Floats]:
+        """Returns an array for each response, with what `score` gives it when it is cut after each assistant turn."""
+        call = make_call(self.columns, prompts, responses, columns, traits=self.traits)
+        return self.evaluate_and_warn(by_turn(call, self.traits)).turn_scores
 
     def rank(self, prompt: Turns, responses: Iterable[Turns], *, columns: Columns | None = None) -> list[Ranked]:
         """Returns the responses' indices and scores, best first. Ties keep their order."""
@@ -198,20 +224,40 @@ class Reward:
         return RewardInfo(**vars(self.traits), name=name, columns=self.columns, fingerprint=evaluator.fingerprint())
 
     def evaluate(self, call: Call, job: Job) -> Evaluation:
-        """Scores a call of any size. Any warnings are in the result."""
-        return evaluation_of(call, self.evaluator.evaluate(call, job), self.traits)
+        """Scores a call of any size. Any warnings are in the result, which has one row for all of a rollout's cuts."""
+        with naming_turns(call):
+            evaluation = evaluation_of(call, self.evaluator.evaluate(call, job), self.traits)
+        return regroup(call, evaluation, self.traits) if call.cuts else evaluation
 
     def evaluate_and_warn(self, call: Call, progress: Progress | None = None) -> Evaluation:
         """Scores a call for a user's program. This is the public edge, where notices become warnings."""
         with Job(self.engine, progress) as job:
             evaluation = self.evaluate(call, job)
-        for text in self._warnings.new(evaluation, call.on_error.is_training):
-            notice = evaluation.warnings.get(text)
-            if notice and notice.name == TRUNCATED:
-                warn_of_truncation(notice, evaluation.notices[notice], len(call))
-            else:
-                _warn_every_time(UserWarning(text))
+        self._warn(evaluation, call.on_error)
         return evaluation
+
+    async def evaluate_async(self, make: Callable[[], Call], progress: Progress | None = None) -> Evaluation:
+        """Does what `evaluate_and_warn` does, for an event loop. `make` runs on a thread, once the reward is loaded."""
+        process = os.getpid()
+        background = self._backgrounds.get(process) or self._backgrounds.setdefault(process, Background())
+        if self._evaluator is None:
+            await asyncio.wrap_future(background.load(self.loaded))
+
+        def work(job: Job) -> tuple[Evaluation, OnError]:
+            call = make()
+            return self.evaluate(call, job), call.on_error
+
+        evaluation, on_error = await background.run(self.engine, work, progress)
+        self._warn(evaluation, on_error)
+        return evaluation
+
+    def _warn(self, evaluation: Evaluation, on_error: OnError) -> None:
+        for text in self._warnings.new(evaluation, on_error.is_training):
+            notice, message = evaluation.warnings.get(text), evaluation.with_first_turn(text)
+            if notice and notice.name == TRUNCATED:
+                _warn_every_time(TruncationWarning(message, evaluation.notices[notice]))
+            else:
+                _warn_every_time(UserWarning(message))
 
 
 def warn_of_truncation(notice: Notice, indices: Sequence[int], total: int) -> None:

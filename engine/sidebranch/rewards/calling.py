@@ -25,6 +25,7 @@ def call_guarded(function: Callable[[], Any], finish: Callable[[Any], _Value], j
     """Calls `function`, awaits what it returns if need be, and passes that to `finish`, which may run user code too."""
     returned = _run(function, job)
     if inspect.iscoroutine(returned):
+        job.let_later_items_start()
         returned = _result(asyncio.run_coroutine_threadsafe(_awaited(returned), _event_loop(os.getpid())), job)
     return finish(returned) if isinstance(returned, list) else _run(lambda: finish(returned), job)
 

@@ -2,18 +2,23 @@
 
 import os
 import random
+import socket
 import time
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import HTTPError, LocationParseError
 
 from sidebranch.errors import InputError, ModelError, ResponseError, ResponseModelError, one_line
+from sidebranch.runtime.background import MOST_JOBS
+from sidebranch.runtime.job import Job
 
 _KEY_VARIABLE = "SIDEBRANCH_API_KEY"
 _CONNECT_SECONDS = 10
-_CONNECTIONS = 64  # This many are kept open, for callers on many threads.
 # Scoring changes nothing, so any request may be repeated. The pauses add up to about a minute: time for a restart.
 _RETRIES = urllib3.Retry(
     total=10,
@@ -28,6 +33,7 @@ _RETRIES = urllib3.Retry(
 )
 _JITTER = random.SystemRandom()  # This leaves a trainer's seeded state alone.
 FIRST_RETRIES = _RETRIES.new(total=3)  # A wrong address should fail soon.
+_JOB = ContextVar[Job | None]("job", default=None)  # urllib3 has no way to hand a connection its caller.
 
 
 def read_api_key(given: str | None) -> str | None:
@@ -36,6 +42,36 @@ def read_api_key(given: str | None) -> str | None:
     if key is not None and not (isinstance(key, str) and key.strip() and key.isascii() and key.strip().isprintable()):
         raise InputError(f"{_KEY_VARIABLE if given is None else 'api_key'} must be printable ASCII, and not empty")
     return key and key.strip()
+
+
+class _CancellableConnection(HTTPConnection):
+    def request(self, *arguments: Any, **options: Any) -> None:
+        if job := _JOB.get():
+            job.check_cancelled()  # This also stops the retry of a request that was cut off.
+        super().request(*arguments, **options)
+
+    def getresponse(self) -> Any:
+        if (job := _JOB.get()) is None:
+            return super().getresponse()
+        with job.interrupting(partial(_hang_up, self.sock)):
+            return super().getresponse()
+
+
+class _CancellableSecureConnection(_CancellableConnection, HTTPSConnection):
+    pass
+
+
+class _Pool(urllib3.HTTPConnectionPool):
+    ConnectionCls = _CancellableConnection
+
+
+class _SecurePool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = _CancellableSecureConnection
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with suppress(OSError):  # The server may have closed it first.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # TLS's own method is not safe beside a reading thread.
 
 
 class Connection:
@@ -53,10 +89,16 @@ class Connection:
         self._seconds = timeout
         self._pools: dict[int, urllib3.PoolManager] = {}  # Each process has one, or a fork would mix replies.
 
-    def ask(self, route: str, body: bytes | None = None, retries: urllib3.Retry = _RETRIES) -> Any:
+    def ask(
+        self, route: str, body: bytes | None = None, retries: urllib3.Retry = _RETRIES, job: Job | None = None
+    ) -> Any:
+        """Returns the reply's JSON. Cancelling `job` closes the connection, at which the server drops the work."""
         if (process := os.getpid()) not in self._pools:
             timeout = urllib3.Timeout(connect=min(_CONNECT_SECONDS, self._seconds), read=self._seconds)
-            self._pools[process] = urllib3.PoolManager(maxsize=_CONNECTIONS, headers=self._headers, timeout=timeout)
+            pools = urllib3.PoolManager(maxsize=MOST_JOBS, headers=self._headers, timeout=timeout)
+            pools.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
+            self._pools[process] = pools
+        asking = _JOB.set(job)
         try:
             method = "POST" if body else "GET"
             send = partial(
@@ -67,6 +109,8 @@ class Connection:
                 time.sleep((retries.get_retry_after(reply) or 1) * _JITTER.uniform(1, 1.5))
         except HTTPError as error:
             raise ModelError(f"{self.url} does not answer: {one_line(getattr(error, 'reason', error))}") from None
+        finally:
+            _JOB.reset(asking)
         try:
             if reply.status == 200:
                 return reply.json()

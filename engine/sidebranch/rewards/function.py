@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -59,6 +60,22 @@ class FunctionReward(Evaluator):
         absent = [name for name in self.traits.raw_columns if chunk.given and not find_key(name, chunk.given.names)]
         if absent and chunk.on_error is OnError.REPORT:  # A part of weight 0 may lack its columns.
             return [missing_value(absent[0])] * len(chunk)
+        return self._evaluate_cuts(chunk, job) if chunk.cuts else self._evaluate_together(chunk, job)
+
+    def _evaluate_cuts(self, chunk: Call, job: Job) -> Rows[Result]:
+        """Each cut gets a call of its own, as from `score`, so that the function takes no other cut for a rival."""
+
+        def evaluate(piece: Call) -> dict[int, Result | RowError]:
+            return dict(zip(piece.ids, piece.screen(self._evaluate_together(piece, job)), strict=True))
+
+        whole = [index for index, row in enumerate(chunk.ids) if chunk.cuts[row].turn is None]
+        alone = [[index] for index, row in enumerate(chunk.ids) if chunk.cuts[row].turn is not None]
+        pieces = [replace(chunk.select(indices), cuts=()) for indices in (*alone, whole) if indices]
+        found = job.map(evaluate, pieces) if inspect.iscoroutinefunction(self._function) else map(evaluate, pieces)
+        results = {row: result for piece in found for row, result in piece.items()}
+        return [results[row] for row in chunk.ids]
+
+    def _evaluate_together(self, chunk: Call, job: Job) -> Rows[Result]:
         try:
             return self._call(chunk, job)
         except FunctionRaisedError as raised:

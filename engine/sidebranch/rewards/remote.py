@@ -19,10 +19,19 @@ from sidebranch.rewards.gathering import with_other_ranks
 from sidebranch.rewards.given import COMPLETION_IDS, as_json, is_json
 from sidebranch.rewards.packing import pack
 from sidebranch.rewards.results import WARNED, Details, Notice, Result
-from sidebranch.rewards.splitting import split_by_count
+from sidebranch.rewards.splitting import rollout_rows, split_by_count
 from sidebranch.rewards.structural.blame import assign_blame
 from sidebranch.rewards.traits import BY_PROMPT, Traits
-from sidebranch.rewards.wire import MARKS, RowsRequest, TooManyValuesError, most_marks, parse_body, read_row
+from sidebranch.rewards.turns import expanded_size, longest_cuts
+from sidebranch.rewards.wire import (
+    MARKS,
+    RowsRequest,
+    TooManyValuesError,
+    check_expansion,
+    most_marks,
+    parse_body,
+    read_row,
+)
 from sidebranch.rows import Rows
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
@@ -30,7 +39,7 @@ from sidebranch.runtime.stats import Stats
 if TYPE_CHECKING:
     from sidebranch.rewards.setup import Setup
 
-_MOST_RESPONSES = 256  # in a request, unless a group has more
+_MOST_RESPONSES = 256  # in a request, unless a group or a rollout's cuts are more
 
 
 class RemoteReward(Evaluator):
@@ -82,7 +91,7 @@ class RemoteReward(Evaluator):
             raise InputError("templated text must go to the server that holds the model")
         chunk, notices = self._without_unsendable(chunk)
         found: dict[int, Result | RowError] = {}
-        most = min(self._max_queue, _MOST_RESPONSES)
+        most = min(self._max_queue, max([_MOST_RESPONSES, *map(len, rollout_rows(chunk))]))
         for piece in split_by_count(chunk, self._splitting, most) if len(chunk) else ():
             for sent, body in self._bodies(piece):
                 rows = [body] * len(sent) if isinstance(body, RowError) else self._ask(sent, body, job)
@@ -107,7 +116,7 @@ class RemoteReward(Evaluator):
 
     def _ask(self, call: Call, body: bytes, job: Job) -> list[Result]:
         try:
-            reply = self._connection.ask("/v1/score", body)
+            reply = self._connection.ask("/v1/score", body, job=job)
         except ResponseError as error:  # The server knows a row by its place in the request.
             raise type(error)(call.ids[error.index], error.cause) from None
         if reply["fingerprint"] != self._served:
@@ -157,10 +166,14 @@ class RemoteReward(Evaluator):
             return call, RowError(cause, Fault.DATA)
         return without(count), body
 
-    def _encode(self, call: Call, is_packed: bool = True) -> bytes | str:
-        """Returns a request's body, or else why there can be none. A failed row's response is left out."""
-        if len(call) > self._max_queue:
+    def _encode(self, piece: Call, is_packed: bool = True) -> bytes | str:
+        """Returns a request's body, or else why there can be none. A failed row's response is left out.
+
+        A rollout is sent once, and the server cuts it.
+        """
+        if len(piece) > self._max_queue:
             return "it has too many responses"
+        call, cuts = longest_cuts(piece) if piece.cuts else (piece, [])
         exchanges, given = call.exchanges, call.given
         columns: dict[str, Any] = {
             name: [None if isinstance(cell, RowError) else cell for cell in cells]
@@ -191,18 +204,19 @@ class RemoteReward(Evaluator):
                 ],
                 "columns": columns,
                 "explain": call.explain,
-                "rows": vars(RowsRequest.of(call, self.floor.chosen(call.floor), repeats)),
+                "rows": vars(RowsRequest.of(piece, self.floor.chosen(call.floor), repeats, cuts)),
             }
             body = json.dumps(request, default=as_json, separators=(",", ":")).encode()
         except (TypeError, ValueError, RecursionError) as error:
             return f"its messages or columns cannot be sent as JSON: {error}"
         if len(body) > self._max_body:
             return f"with its prompt it has {len(body):,} bytes, but the server's --max-body is {self._max_body:,}"
-        if sum(map(body.count, MARKS)) > (limit := most_marks(self._max_body)):
-            try:
+        try:
+            if sum(map(body.count, MARKS)) > (limit := most_marks(self._max_body)):
                 parse_body(body, limit)
-            except TooManyValuesError as error:
-                return str(error)
+            check_expansion(expanded_size(call, cuts), self._max_body)
+        except TooManyValuesError as error:
+            return str(error)
         return body
 
 

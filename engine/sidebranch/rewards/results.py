@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -92,6 +92,7 @@ class Result:
     error: RowError | None = None
     is_floor: bool = False  # Whether the whole score is a stand-in. A sum may have one for only some of its parts.
     limit: float | None = None  # The floor's value where that is fixed, and not found from the real scores.
+    turns: Sequence["Result"] = ()  # These are the results of a rollout's cuts, if its turns were scored.
 
     @property
     def has_failed(self) -> bool:
@@ -123,6 +124,11 @@ class Evaluation:
         """[rows]; NaN marks a row that has no score."""
         return np.array([result.score for result in self.results], np.float32)
 
+    @property
+    def turn_scores(self) -> list[Floats]:
+        """For each row, [assistant turns]."""
+        return [np.array([turn.score for turn in result.turns], np.float32) for result in self.results]
+
     @cached_property
     def parts(self) -> dict[str, Floats]:
         rows = [result.parts or _NO_PARTS for result in self.results]
@@ -153,11 +159,21 @@ class Evaluation:
     def warnings(self) -> dict[str, Notice]:
         return {notice.describe(len(rows), len(self.results)): notice for notice, rows in self.notices.items()}
 
+    def with_first_turn(self, text: str, name_of: Callable[[int], str] = "response {}".format) -> str:
+        """Adds to a warning's text the first row and turn that it concerns, if turns were scored."""
+        notice = self.warnings.get(text)
+        for index in self.notices[notice][:1] if notice else ():
+            for turn, result in enumerate(self.results[index].turns):
+                if notice in result.notices:
+                    return f"{text} (first in {name_of(index)}, at turn {turn})"
+        return text
+
     @property
     def causes(self) -> dict[str, str]:
         """A warning for each cause for which a trainer got a stand-in. Its key is the same whatever the numbers."""
         found: dict[str, str] = {}
-        for result in self.failed.values():
+        for row in self.failed.values():
+            result = next((turn for turn in row.turns if turn.has_failed), row)
             outcome = "the floor" if result.is_floor else "None" if math.isnan(result.score) else "a partial score"
             text = f"a response could not be scored, so it gets {outcome} and counts as {UNSCORED}: {result.error}"
             found.setdefault(kind_of_warning(text), printable(text))

@@ -1,7 +1,7 @@
 """Splits a call into pieces, for the engine, a server's requests and its replicas. No piece parts a group."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
@@ -22,11 +22,29 @@ def whole_groups(call: Call, traits: Traits) -> list[list[int]] | None:
     """
     if not (grouping := traits.grouping(call.explain)):
         return None
+    if call.cuts:  # A cut has no rivals, so only the whole rollouts form groups.
+        whole = [index for index, row in enumerate(call.ids) if call.cuts[row].turn is None]
+        groups = whole_groups(replace(call.select(whole), cuts=()), traits) or []
+        alone = ([index] for index, row in enumerate(call.ids) if call.cuts[row].turn is not None)
+        return sorted([*([whole[index] for index in group] for group in groups), *alone])
     if traits.takes_given:  # A function is not told of records, so it sees a prompt's rows as one group.
         call = replace(call, records=(), scopes=())
     if len(grouping) == 1:
         return call.groups(grouping[0])
-    leaders = list(range(len(call)))
+    return _merged(len(call), (group for name in grouping for group in call.groups(name)))
+
+
+def rollout_rows(call: Call) -> list[list[int]]:
+    """Returns the indices of each rollout's rows, in a call that scores turns."""
+    rows = defaultdict(list)
+    for index, row in enumerate(call.ids if call.cuts else ()):
+        rows[call.cuts[row].rollout].append(index)
+    return list(rows.values())
+
+
+def _merged(count: int, groups: Iterable[list[int]]) -> list[list[int]]:
+    """Merges the groups that share a row. A row that is in none is a group by itself."""
+    leaders = list(range(count))
 
     def leader(index: int) -> int:
         while leaders[index] != index:
@@ -34,11 +52,11 @@ def whole_groups(call: Call, traits: Traits) -> list[list[int]] | None:
             index = leaders[index]
         return index
 
-    for first, *others in (group for name in grouping for group in call.groups(name)):
+    for first, *others in groups:
         for other in others:
             leaders[leader(other)] = leader(first)
     merged = defaultdict(list)
-    for index in range(len(call)):
+    for index in range(count):
         merged[leader(index)].append(index)
     return list(merged.values())
 
@@ -71,9 +89,7 @@ def split_by_count(call: Call, traits: Traits, most: int) -> list[Call]:
     if len(call) <= most:
         return [call]
     pieces: list[list[int]] = [[]]
-    # A prompt's rows stay together wherever they fit, since a floor must be below its rivals' scores.
-    slices = (rows[start : start + most] for rows in call.groups() for start in range(0, len(rows), most))
-    for group in whole_groups(call, traits) or slices:
+    for group in _units(call, traits, most):
         if pieces[-1] and len(pieces[-1]) + len(group) > most:
             pieces.append([])
         pieces[-1] += group
@@ -86,6 +102,21 @@ def split_by_key(call: Call, traits: Traits, key_of: Callable[[Exchange], _Key])
     for group in whole_groups(call, traits) or call.groups():
         pieces[key_of(call.exchanges[group[0]])] += group
     return dict(zip(pieces, _select(call, [sorted(piece) for piece in pieces.values()]), strict=True))
+
+
+def _units(call: Call, traits: Traits, most: int) -> Iterator[list[int]]:
+    """Yields the rows that go into a piece together.
+
+    A rollout's cuts stay together wherever they fit, and so do a prompt's rows, since a floor must be below its
+    rivals' scores.
+    """
+    groups = whole_groups(call, traits)
+    if call.cuts:
+        by_first = {group[0]: group for group in groups or ([index] for index in range(len(call)))}
+        for rows in _merged(len(call), [*by_first.values(), *rollout_rows(call)]):
+            yield from [rows] if len(rows) <= most else (by_first[index] for index in rows if index in by_first)
+    else:
+        yield from groups or (rows[at : at + most] for rows in call.groups() for at in range(0, len(rows), most))
 
 
 def _select(call: Call, pieces: list[list[int]]) -> list[Call]:

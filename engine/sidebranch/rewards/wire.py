@@ -1,19 +1,21 @@
 """What our client and server agree on: the limit on a body's values, and the private field `rows` of `/v1/score`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from sidebranch.errors import Fault, NotFiniteError, RowError
-from sidebranch.rewards.call import Call, OnError
+from sidebranch.rewards.call import Call, Cut, OnError
 from sidebranch.rewards.results import Notice, Result
 from sidebranch.text.variables import VARIABLE_COLUMNS
 
 MARKS = b"[{,"  # These bound a body's values, and so the pauses of the garbage collector.
 MOST_MARKS = 1 << 20
 _BYTES_PER_MARK = 16  # The limit grows at this rate with a larger --max-body.
+_CUT_BODIES = 16  # Each cut is rendered by itself, so a request's cuts may together hold only this many bodies.
 _JSON_TEXT_FIELDS = frozenset(("tool_calls", "arguments", *VARIABLE_COLUMNS))
 _Failure = tuple[int, str, Fault]  # a row's index in the request, the cause, and the fault
 
@@ -30,16 +32,16 @@ class RowsRequest:
     prompt_errors: list[_Failure] = field(default_factory=list)
     floor: float | None = None
     repeats: dict[str, list[int]] = field(default_factory=dict)  # These columns are packed.
+    cuts: Sequence[tuple[int, int | None]] = ()  # If there are any, each is a row: a response's index, and a turn.
 
     @classmethod
-    def of(cls, call: Call, floor: float | None, repeats: dict[str, list[int]]) -> "RowsRequest":
+    def of(cls, call: Call, floor: float | None, repeats: dict[str, list[int]], cuts: list[Cut]) -> "RowsRequest":
         errors, prompt_errors = (
             [(index, found[row].cause, found[row].fault) for index, row in enumerate(call.ids) if row in found]
             for found in (call.errors, call.prompt_errors)
         )
-        return cls(
-            call.on_error, call.is_penalty, list(call.records), list(call.scopes), errors, prompt_errors, floor, repeats
-        )
+        records, scopes = list(call.records), list(call.scopes)
+        return cls(call.on_error, call.is_penalty, records, scopes, errors, prompt_errors, floor, repeats, cuts)
 
 
 def errors_of(failures: list[_Failure]) -> dict[int, RowError]:
@@ -64,7 +66,13 @@ def read_row(fields: dict[str, Any], result: Result) -> None:
 
 
 class TooManyValuesError(Exception):
-    """A body is over the limit on opening brackets and commas."""
+    """A body is over the limit on opening brackets and commas, or on the size of its cuts."""
+
+
+def check_expansion(size: int, max_body: int) -> None:
+    if size > max_body * _CUT_BODIES:
+        limit = f"{_CUT_BODIES} times the server's --max-body of {max_body:,}"
+        raise TooManyValuesError(f"the cuts after each turn have {size:,} characters, which is over {limit}; send less")
 
 
 def most_marks(max_body: int) -> int:

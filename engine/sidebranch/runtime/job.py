@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
@@ -53,6 +54,7 @@ class Job:
         self._engine, self._state, self._progress = engine, engine.new_job() if is_counted else JobState(), progress
         self._thread, self._wakeup, self._local = threading.get_ident(), threading.Event(), threading.local()
         self._share_submitted, self._share_reported = 1.0, 0.0
+        self._interrupts: list[Callable[[], None]] = []
 
     def __enter__(self) -> Self:
         self._engine.callers.add(self)
@@ -84,9 +86,21 @@ class Job:
             self._share_reported = share
             self._progress(share)
 
-    def cancel(self) -> None:
-        """Stops the job's work. It may be called from any thread, and makes those that wait raise `CancelledError`."""
-        self._engine.abort(self._state, CancelledError())
+    def cancel(self, error: BaseException | None = None) -> None:
+        """Stops the job's work, from any thread. The threads that wait raise `error`, or else `CancelledError`."""
+        self._engine.abort(self._state, error or CancelledError())
+        for interrupt in list(self._interrupts):
+            interrupt()
+
+    @contextmanager
+    def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        """Goes around a wait outside the engine, which `interrupt` ends if the job is cancelled."""
+        self._interrupts.append(interrupt)
+        try:
+            self.check_cancelled()
+            yield
+        finally:
+            self._interrupts.remove(interrupt)
 
     def check_cancelled(self) -> None:
         """Raises `CancelledError` if the job has been stopped. It is for long work that the engine does not do."""
@@ -208,6 +222,11 @@ class Job:
                 raise error
         return [future.result() for future in futures]
 
+    def let_later_items_start(self) -> None:
+        """Tells `map` that this thread's item is about to wait, so that the items after it may run meanwhile."""
+        if place := vars(self._local).pop("place", None):
+            place.let_later_submit()
+
     def _wait(self, futures: Sequence[Future[Any]]) -> None:
         for future in reversed(futures):  # The last mostly ends last, so this thread is seldom woken in vain.
             if not future.done():
@@ -221,15 +240,15 @@ class Job:
 
     def _pause(self, changed: threading.Event) -> None:
         """Waits for the event, or for a while. The thread that made the job steps the engine meanwhile."""
-        if place := vars(self._local).pop("place", None):
-            place.let_later_submit()
+        self.let_later_items_start()
         if not self.is_callers_thread:
             changed.wait(_PAUSE_SECONDS)
             return
         end = time.monotonic() + _PAUSE_SECONDS
-        self._engine.step_until(lambda: changed.is_set() or time.monotonic() > end, self._wakeup, self._between_steps)
+        self._engine.step_until(lambda: changed.is_set() or time.monotonic() > end, self._wakeup, self.report_steps)
 
-    def _between_steps(self) -> None:
+    def report_steps(self) -> None:
+        """Reports the progress of the job's requests. The thread that steps calls this between steps."""
         self.report_progress(self._share_submitted * self._state.finished / max(self._state.submitted, 1))
 
 

@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any, TypeVar
@@ -15,12 +17,15 @@ from starlette.exceptions import HTTPException
 from sidebranch.errors import InputError, ModelError, ResponseError
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.traits import RewardInfo
+from sidebranch.rewards.turns import naming_turns, regroup
+from sidebranch.rewards.wire import TooManyValuesError
 from sidebranch.serving import calls, messages, replies
 from sidebranch.serving.bodies import (
     OUR_ROUTE,
     Reply,
     ThreadedRoute,
     busy,
+    check_count,
     in_thread,
     refusal,
     with_too_many_variables,
@@ -33,7 +38,12 @@ _Body = TypeVar("_Body")
 
 _SHORT_RESPONSES = 16
 _LONGEST_RETRY_AFTER = 30
-_STATUSES: dict[type[Exception], int] = {ModelError: 500, InputError: 400, UnavailableError: 503}
+_STATUSES: dict[type[Exception], int] = {
+    ModelError: 500,
+    InputError: 400,
+    TooManyValuesError: 413,
+    UnavailableError: 503,
+}
 
 
 class _Queue:
@@ -51,28 +61,41 @@ class _Queue:
         make_call: Callable[[_Body, RewardInfo], Call],
         make_reply: Callable[[_Body, RewardInfo, Answer], Reply],
         route: str = "",
+        by_rollout: bool = False,
     ) -> Reply:
-        """Scores a request. `texts` is counted first, so that a refusal is quick."""
+        """Scores a request. `texts` is counted first, so that a refusal is quick.
+
+        Each cut of a rollout takes a response's room. With `by_rollout`, the reply has one row for all of them.
+        """
         count, info = len(texts) if isinstance(texts, list) else 1, self._engines.info
-        if count > self._size:
-            raise HTTPException(413, f"it has {count:,} responses, but --max-queue is {self._size:,}; send fewer")
+        check_count(count, self._size)
+        started = time.perf_counter()
+        with self._room_for(count, route):
+            call = await in_thread(make_call, body, info)
+        with self._room_for(len(call), route):
+            call = call.failing(with_too_many_variables(call.exchanges.variables))
+            with naming_turns(call) if by_rollout else nullcontext():
+                answer = await self._engines.score(call)
+        self._last_wait = time.perf_counter() - started
+        self._metrics.scored.inc(len(call))
+        for name, counter in self._metrics.counts.items():
+            if rows := answer.evaluation.counted(name):
+                counter.inc(len(rows))
+        if by_rollout:
+            answer = replace(answer, evaluation=await in_thread(regroup, call, answer.evaluation, info))
+        return await in_thread(make_reply, body, info, answer)
+
+    @contextmanager
+    def _room_for(self, count: int, route: str) -> Iterator[None]:
         short = count if count <= _SHORT_RESPONSES else 0
         if (self._waiting_short if short else self._waiting - self._waiting_short) + count > self._size:
             seconds = min(max(math.ceil(self._last_wait), 1), _LONGEST_RETRY_AFTER)
             raise busy(route, f"the queue of {self._size:,} responses is full", seconds)
-        started = time.perf_counter()
         self._waiting, self._waiting_short = self._waiting + count, self._waiting_short + short
         try:
-            call = await in_thread(make_call, body, info)
-            answer = await self._engines.score(call.failing(with_too_many_variables(call.exchanges.variables)))
+            yield
         finally:
             self._waiting, self._waiting_short = self._waiting - count, self._waiting_short - short
-        self._last_wait = time.perf_counter() - started
-        self._metrics.scored.inc(count)
-        for name, counter in self._metrics.counts.items():
-            if rows := answer.evaluation.counted(name):
-                counter.inc(len(rows))
-        return await in_thread(make_reply, body, info, answer)
 
 
 def make_app(engines: Engines, limits: Limits) -> FastAPI:
@@ -85,10 +108,11 @@ def make_app(engines: Engines, limits: Limits) -> FastAPI:
 
     @app.post(OUR_ROUTE, response_model=messages.ScoreReply | messages.PairsReply)
     async def score(body: messages.ScoreRequest) -> Reply:
-        """Scores `responses`, as the library's `score` and `explain` do. A body with vLLM's texts goes to /score."""
+        """Scores `responses`, as `score`, `score_turns` and `explain` do. A body with vLLM's texts goes to /score."""
         if body.responses is None and body.has_texts:
             return await score_pairs(body)
-        return await queue.answer(body, body.responses, calls.score_call, replies.score_reply, OUR_ROUTE)
+        make_call = partial(calls.score_call, limits=limits)
+        return await queue.answer(body, body.responses, make_call, replies.score_reply, OUR_ROUTE, bool(body.turns))
 
     @app.post("/score", response_model=messages.PairsReply)
     async def score_pairs(body: messages.PairsRequest) -> Reply:

@@ -61,6 +61,11 @@ def _parse(body: bytes, max_body: int) -> Any:
     return value
 
 
+def check_count(count: int, max_queue: int, what: str = "responses") -> None:
+    if count > max_queue:
+        raise HTTPException(413, f"it has {count:,} {what}, but --max-queue is {max_queue:,}; send fewer")
+
+
 def without_long_chats(chats: Any, name: str, fault: Fault) -> tuple[Any, dict[int, RowError]]:
     """Blanks each chat that has too many turns, and returns their errors. `chats` is one chat or a list of them."""
     if not isinstance(chats, list):

@@ -10,14 +10,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, ResponseError, RowError
-from sidebranch.rewards.call import Call, OnError, make_call
+from sidebranch.rewards.call import Call, Cut, OnError, make_call
 from sidebranch.rewards.floor import LARGEST
 from sidebranch.rewards.packing import unpack
 from sidebranch.rewards.traits import RewardInfo
-from sidebranch.rewards.wire import RowsRequest, errors_of
+from sidebranch.rewards.turns import every_turn, expand, expanded_size
+from sidebranch.rewards.wire import RowsRequest, check_expansion, errors_of
 from sidebranch.rows import all_good, each, good
 from sidebranch.serving import messages
-from sidebranch.serving.bodies import MAX_TEMPLATED, without_long_chats
+from sidebranch.serving.bodies import MAX_TEMPLATED, check_count, without_long_chats
+from sidebranch.serving.gate import Limits
 from sidebranch.serving.splitting import find_response
 from sidebranch.text.chats import Chat, TextForm, as_chat, is_one, split_last_turn
 from sidebranch.text.messages import REASONING_FIELDS
@@ -40,7 +42,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def score_call(body: messages.ScoreRequest, info: RewardInfo) -> Call:
+def score_call(body: messages.ScoreRequest, info: RewardInfo, limits: Limits) -> Call:
     fields = messages.ResponsesRequest.model_fields
     for name in ("responses", "prompts"):
         if getattr(body, name) is None:
@@ -57,30 +59,38 @@ def score_call(body: messages.ScoreRequest, info: RewardInfo) -> Call:
     columns, shared = body.columns or {}, _variable_columns(body, count)
     for name in shared.keys() & columns.keys():
         raise InputError(f"{name} is given both as a field and as a column; give it once")
-    rows = _read_rows(body, count)
+    rows = _read_rows(body, count, limits.max_queue)
     columns = unpack(columns, rows.repeats, info.text_columns(info.columns))
     call = make_call(
         info.columns, prompts, responses, columns | shared, bool(body.explain), traits=info, on_error=rows.on_error
     )
+    call = call.failing(errors | long_prompts)
+    listed = [Cut(row, None if row in call.errors else turn) for row, turn in rows.cuts]
+    if cuts := every_turn(call, info, with_whole=True) if body.turns else listed:
+        check_count(len(cuts), limits.max_queue, "turns")
+        check_expansion(expanded_size(call, cuts), limits.max_body)
+        call = expand(call, cuts)
     prompt_errors = {**call.prompt_errors, **errors_of(rows.prompt_errors)}
     call = replace(
         call,
         records=rows.records,
-        scopes=rows.scopes,
+        scopes=rows.scopes or call.scopes,
         is_penalty=rows.is_penalty,
         floor=rows.floor,
         prompt_errors=prompt_errors,
     )
-    return call.failing(errors | long_prompts | errors_of(rows.errors))
+    return call.failing(errors_of(rows.errors))
 
 
-def _read_rows(body: messages.ScoreRequest, count: int) -> RowsRequest:
+def _read_rows(body: messages.ScoreRequest, count: int, max_queue: int) -> RowsRequest:
     if body.rows is None:
         return RowsRequest(OnError.FLOOR_OR_NONE if body.allow_gaps else OnError.RAISE)
     with suppress(ValidationError):
-        _check_lists(body.rows, count)
+        has_cuts = isinstance(body.rows, dict) and body.rows.get("cuts")
+        _check_lists(body.rows, max_queue if has_cuts else count)
         rows = _ROWS.validate_python(body.rows)
-        if {len(rows.records), len(rows.scopes)} <= {0, count} and abs(rows.floor or 0) <= LARGEST:
+        fits = {len(rows.records), len(rows.scopes)} <= {0, len(rows.cuts) or count}
+        if fits and abs(rows.floor or 0) <= LARGEST and not body.turns:
             return rows
     raise InputError("rows is for sidebranch's own client, of the same version as the server")
 

@@ -1,11 +1,10 @@
-"""A server's engine in this process. One thread steps it, and each request does its text work on another."""
+"""A server's engine in this process."""
 
-import asyncio
 import logging
-import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import suppress
+from functools import partial
 
 from sidebranch.api.reward import Reward
 from sidebranch.errors import InputError, ModelError, NotFiniteError, ResponseModelError, one_line
@@ -13,27 +12,21 @@ from sidebranch.rewards.call import Call, OnError, evaluation_of
 from sidebranch.rewards.results import Evaluation, Results, WarningFilter
 from sidebranch.rewards.splitting import split_by_count
 from sidebranch.rewards.trial import plain_trial
+from sidebranch.runtime.background import Background
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
 from sidebranch.serving.engines import Answer, UnavailableError
 
-_REQUESTS_IN_THE_ENGINE = 512  # Any more wait for a thread. This many single samples fill a GPU's steps.
 _MOST_CANDIDATES = 1024  # A prompt's candidates form one tree, and no step runs while a tree is built.
 _LOG = logging.getLogger("sidebranch")
 
 
 class LocalEngine:
     def __init__(self, load: Callable[[], Reward]) -> None:
-        """Loads the reward on the stepping thread. A second team of OpenMP threads would slow every step on a CPU."""
-        loaded = Future[Reward]()
         self._fault: str | None = None
-        self._jobs: set[Job] = set()
         self._warnings = WarningFilter()
-        self._wakeup = threading.Event()
-        self._text_threads = ThreadPoolExecutor(_REQUESTS_IN_THE_ENGINE, "sidebranch-request")
-        self._thread = threading.Thread(target=self._serve, args=(load, loaded), name="sidebranch", daemon=True)
-        self._thread.start()
-        self._reward = loaded.result()
+        self._background = Background(self._die)
+        self._reward = self._background.load(load).result()
         self.info = self._reward.describe()
 
     @property
@@ -64,34 +57,18 @@ class LocalEngine:
 
     def close(self) -> None:
         self._stop("the server is stopping")
-        self._thread.join()
-        self._text_threads.shutdown()
+        self._background.close()
         del self._reward  # FastAPI caches the routes, which would keep the weights in memory.
 
-    def _serve(self, load: Callable[[], Reward], loaded: Future[Reward]) -> None:
-        try:
-            loaded.set_result(reward := load())
-        except BaseException as error:
-            loaded.set_exception(error)
-            return
-        try:
-            reward.engine.step_until(lambda: self._fault is not None, self._wakeup)
-        except BaseException as error:
-            self._die(error)
-
     async def _run(self, call: Call) -> Answer:
-        """The job is made on the event loop's thread, so the thread that uses it waits, and never steps the engine."""
-        with Job(self._reward.engine) as job:  # Leaving early, as when the client has gone, cancels its work.
-            self._jobs.add(job)
-            try:
-                await self.check()
-                evaluation = await asyncio.wrap_future(self._text_threads.submit(self._evaluate, call, job))
-            finally:
-                self._jobs.discard(job)
-        self._log_once(evaluation, call.on_error)
-        return Answer(evaluation, job.stats)
+        await self.check()
+        answer = await self._background.run(self._reward.engine, partial(self._evaluate, call))
+        self._log_once(answer.evaluation, call.on_error)
+        return answer
 
-    def _evaluate(self, call: Call, job: Job) -> Evaluation:
+    def _evaluate(self, call: Call, job: Job) -> Answer:
+        if self._fault:  # The engine stopped just before this job was opened.
+            raise UnavailableError(self._fault)
         evaluator, results = self._reward.evaluator, Results()
         is_large = max(map(len, call.groups())) > _MOST_CANDIDATES
         is_large &= not (call.on_error.is_training and self.info.has_moving_floor)  # A part's floor is final.
@@ -101,7 +78,7 @@ class LocalEngine:
                 results |= evaluator.evaluate(piece, job)
             if is_large:  # A later piece may have had a lower score than an earlier one's floor.
                 evaluator.floor.assign(results.values(), call.is_penalty, call.floor)
-            return evaluation_of(call, results, self.info)
+            return Answer(evaluation_of(call, results, self.info), job.stats)
         except CancelledError:
             raise UnavailableError(self._fault) from None
 
@@ -128,6 +105,4 @@ class LocalEngine:
 
     def _stop(self, fault: str) -> None:
         self._fault = fault
-        self._wakeup.set()
-        for job in list(self._jobs):
-            job.cancel()
+        self._background.cancel_all()

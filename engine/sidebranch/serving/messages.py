@@ -122,6 +122,7 @@ class ResponsesRequest(ChatRequest):
         None, description="One value for each response. Those named tools and chat_template_kwargs reach the template."
     )
     explain: bool | None = False
+    turns: bool | None = Field(False, description="Also score each response as it is after each assistant turn.")
     allow_gaps: bool | None = Field(
         False, description="For a trainer: a row that cannot be scored gets the floor, or null if its data is at fault."
     )
@@ -142,6 +143,7 @@ class Explained(Explanation):
 
 class ScoreReply(BaseModel):
     scores: list[float | None] = Field(description="One is null only with allow_gaps.")
+    turn_scores: list[list[float | None]] | None = Field(None, description="With turns: one for each assistant turn.")
     parts: dict[str, list[float | None]]
     explanations: list[Explained] | None = None
     truncated: list[int] = Field(description="The indices of the responses that were cut, or whose prompts were.")

@@ -22,15 +22,17 @@ from sidebranch.serving.engines import Answer
 def score_reply(body: messages.ScoreRequest, info: RewardInfo, answer: Answer) -> Reply:
     evaluation = answer.evaluation
     explanations = (_explained(evaluation.explanation(index)) for index in range(len(evaluation.scores)))
+    turn_scores = ([_or_null(turn.score) for turn in result.turns] for result in evaluation.results)
+    warnings = [text for text, notice in evaluation.warnings.items() if notice.name != TRUNCATED]
     return Reply(
         {
             "scores": list(map(_or_null, _scores(answer))),
+            **({"turn_scores": turn_scores} if body.turns else {}),
             "parts": {name: list(map(_or_null, values)) for name, values in _parts(answer).items()},
             **({"explanations": explanations} if body.explain else {}),
             "truncated": evaluation.counted(TRUNCATED),
             "unscored": evaluation.counted(UNSCORED),
-            "warnings": [text for text, notice in evaluation.warnings.items() if notice.name != TRUNCATED]
-            + list(islice(evaluation.causes.values(), MOST_CAUSES)),
+            "warnings": [*map(evaluation.with_first_turn, warnings), *islice(evaluation.causes.values(), MOST_CAUSES)],
             **({} if body.rows is None else {"rows": map(write_row, evaluation.results)}),
             "usage": asdict(answer.stats),
             "fingerprint": info.fingerprint,

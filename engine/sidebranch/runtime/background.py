@@ -1,0 +1,117 @@
+"""Runs an event loop's jobs. One thread steps the engine, and each job does its text work on another."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+from sidebranch.errors import ModelError, one_line
+from sidebranch.runtime.engine import Engine
+from sidebranch.runtime.job import Job
+from sidebranch.runtime.stats import Progress
+
+_Result = TypeVar("_Result")
+
+MOST_JOBS = 512  # Any more wait for a thread. This many single samples fill a GPU's steps.
+
+
+class _SteppingThread:
+    """Runs tasks in order. Unlike an executor's thread, it lets the process exit in the middle of a long load."""
+
+    def __init__(self) -> None:
+        self.tasks = SimpleQueue[Callable[[], None] | None]()
+        self._is_loading = False
+        self._thread = threading.Thread(target=self._run, name="sidebranch", daemon=True)
+        self._thread.start()
+
+    def load(self, function: Callable[[], _Result], future: Future[_Result]) -> None:
+        if future.set_running_or_notify_cancel():
+            self._is_loading = True
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+            self._is_loading = False
+
+    def stop(self) -> None:
+        """Waits for a step to end, since torch aborts the process if Python exits under one."""
+        self.tasks.put(None)
+        if not self._is_loading and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _run(self) -> None:
+        while task := self.tasks.get():
+            task()
+            del task  # An idle thread must not keep the weights in memory.
+
+
+class Background:
+    """The threads of one engine, in one process. Any number of event loops may use them."""
+
+    def __init__(self, on_failure: Callable[[BaseException], None] = lambda _: None) -> None:
+        """`on_failure` is told if the stepping itself fails, which also fails every open job."""
+        self._on_failure = on_failure
+        self._stepping_thread = _SteppingThread()
+        self._stop_stepping = weakref.finalize(self, self._stepping_thread.stop)  # It also runs at exit.
+        self._text_threads = ThreadPoolExecutor(MOST_JOBS, "sidebranch-request")
+        self._jobs: set[Job] = set()
+        self._is_stepping = False
+        self._lock, self._wakeup = threading.Lock(), threading.Event()
+
+    def load(self, function: Callable[[], _Result]) -> Future[_Result]:
+        """Loads on the stepping thread, since a second team of OpenMP threads would slow every step on a CPU."""
+        future = Future[_Result]()
+        self._stepping_thread.tasks.put(partial(self._stepping_thread.load, function, future))
+        return future
+
+    async def run(self, engine: Engine, work: Callable[[Job], _Result], progress: Progress | None = None) -> _Result:
+        """Calls `work` with a new job, whose requests share the steps of all others. Cancelling drops those."""
+        # The job is made on the event loop's thread, so the thread that uses it waits, and never steps the engine.
+        with Job(engine, progress) as job:
+            return await asyncio.wrap_future(self._text_threads.submit(self._work, engine, work, job))
+
+    def cancel_all(self, error: BaseException | None = None) -> None:
+        for job in list(self._jobs):
+            job.cancel(error)
+
+    def close(self) -> None:
+        self.cancel_all()
+        self._text_threads.shutdown()
+        self._stop_stepping()
+
+    def _work(self, engine: Engine, work: Callable[[Job], _Result], job: Job) -> _Result:
+        with self._lock:
+            self._jobs.add(job)
+            if not self._is_stepping:
+                self._stepping_thread.tasks.put(partial(self._step_while_needed, engine))
+                self._is_stepping = True
+        try:
+            return work(job)
+        finally:
+            with self._lock:
+                self._jobs.remove(job)
+                if not self._jobs:
+                    self._wakeup.set()
+
+    def _step_while_needed(self, engine: Engine) -> None:
+        while True:
+            try:
+                engine.step_until(lambda: not self._jobs, self._wakeup, self._report_progress)
+            except BaseException as error:
+                self._on_failure(error)
+                self.cancel_all(ModelError(f"a step failed: {one_line(error)}"))
+            with self._lock:
+                if not self._jobs:
+                    self._is_stepping = False
+                    return
+
+    def _report_progress(self) -> None:
+        for job in list(self._jobs):
+            try:
+                job.report_steps()
+            except Exception as error:  # A caller's callback must fail only that caller.
+                job.cancel(error)
