@@ -204,6 +204,18 @@ def test_a_null_argument_stays_where_nothing_shows_padding():
             [says(None, tool_calls=[{"id": "c1", "type": "custom", "custom": {"name": "sh", "input": "ls"}}])],
             [says("", tool_calls=[call("c1", "sh", {"input": "ls"})])],
         ),
+        (
+            [
+                says(
+                    None,
+                    tool_calls=[{"id": "c1", "type": "custom", "name": "sh", "namespace": "os", "arguments": "ls"}],
+                )
+            ],
+            [says("", tool_calls=[call("c1", "os.sh", {"input": "ls"})])],
+        ),
+        ([says([12, 34], "tool")], [says("[12, 34]", "tool")]),
+        ([says([{"title": "é", "text": "a"}], "tool")], [says('[{"title": "é", "text": "a"}]', "tool")]),
+        ([output("c1", {"open": True})], [says('{"open": true}', "tool", tool_call_id="c1")]),
         ([says("Well.", refusal="No.", annotations=[], audio=None)], [says("Well.\nNo.")]),
         (says(texts("Yes."), type="message", model="m", stop_reason="end_turn", usage={}), [says("Yes.")]),
     ],

@@ -99,6 +99,18 @@ def test_a_chat_template_is_stored_with_the_result(train, texts):
     )
 
 
+def test_tools_train_as_a_column_of_them_does_and_are_stored_with_the_result(train, records, texts):
+    tools = [{"name": "river", "parameters": {"default": None}}]
+    records[0]["tools"] = []
+    by_option = train("scalar", "--tools", json.dumps(tools), *FAST["head"], output="option")
+    for record in records[1:]:
+        record["tools"] = tools
+    by_column = train("scalar", *FAST["head"], output="column")
+    assert by_option.report["held_out"] == by_column.report["held_out"]
+    expected = sidebranch.load(by_column.folder).score(*texts, columns={"tools": [tools] * 6})
+    assert sidebranch.load(by_option.folder).score(*texts) == pytest.approx(expected, abs=1e-5)
+
+
 def test_bfloat16_trains_too(train):
     result = train("scalar", "--dtype", "bfloat16", "--epochs", 6, *FAST["lora"], "--held-out", 0.25)
     assert result.report["held_out"]["accuracy"] >= 0.9

@@ -13,9 +13,9 @@ from sidebranch.checkpoints.process import detect_layout
 from sidebranch.config.fingerprint import files_digest, fingerprint
 from sidebranch.config.keys import ModelName
 from sidebranch.config.options import CLIENT_OPTIONS, Options, Scope, options_in
-from sidebranch.config.parsing import parse_options
-from sidebranch.config.recipe import SERVER, Model, Recipe, anchored, read_templates
-from sidebranch.config.templates import is_template_name, locate_template, named_template, with_template_text
+from sidebranch.config.parsing import parse_options, with_files_read
+from sidebranch.config.recipe import SERVER, Model, Recipe, anchored, read_option_files
+from sidebranch.config.templates import is_template_name, named_template
 from sidebranch.errors import InputError
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.kinds import read_recipe, reward_class
@@ -25,7 +25,7 @@ from sidebranch.runtime.engine import Engine
 
 def read_arguments(model: Model, **arguments: Any) -> tuple[Recipe, dict[str, Any]]:
     """Returns the recipe that `model` names, and those arguments of `load` that were given."""
-    given = parse_options({name: value for name, value in arguments.items() if value is not None})
+    given = parse_options({name: value for name, value in arguments.items() if value is not None}, Path())
     recipe = read_recipe(model)
     for name in given.keys() & CLIENT_OPTIONS:
         raise InputError(
@@ -33,13 +33,12 @@ def read_arguments(model: Model, **arguments: Any) -> tuple[Recipe, dict[str, An
         )
     if given.get("reference", "none") != "none":
         given["reference"] = anchored(given["reference"])
-    if "chat_template" in given:
-        given = with_template_text(given | {"chat_template": locate_template(given["chat_template"], Path())})
+    given = with_files_read(given)
     if comes_with_a_model(recipe):
         return admit(recipe, given.get("trust_remote_code") is True), given
     if lies_with_a_model(recipe):
         refuse_functions(recipe, given.get("trust_remote_code") is True)
-    return read_templates(recipe), given
+    return read_option_files(recipe), given
 
 
 def set_up(recipe: Recipe, given: dict[str, Any], engine: Engine | None = None) -> tuple[Recipe, Setup]:
@@ -87,7 +86,9 @@ def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None 
     for part, overrides in parts_of(kind, recipe, given):
         setup.parts[part.name] = build_evaluator(part, overrides, setup.engine)
     evaluator = reward_class(kind)(recipe, setup)
-    if kind != SERVER:  # A server has its own.
+    if kind == SERVER:
+        evaluator.count_clients_tools()
+    else:
         # The order and the types of these are part of the fingerprint, which resume files store.
         settings = recipe.settings, [part.settings for part in recipe.parts], kind, setup.placement.dtype
         options, sources, parts = setup.options, setup.sources, list(setup.parts.values())

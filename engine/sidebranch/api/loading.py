@@ -1,14 +1,16 @@
 """`load`, which imports torch only for a reward that runs in this process."""
 
 import inspect
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sidebranch.api.reward import Reward
 from sidebranch.config.options import ALL_OPTIONS, CLIENT_OPTIONS, EVERY_KINDS_OPTIONS, Options, check_option
+from sidebranch.config.parsing import parse_options, with_files_read
 from sidebranch.config.recipe import SERVER, Model, Recipe, is_url
-from sidebranch.errors import InputError
+from sidebranch.errors import InputError, one_line
 from sidebranch.rewards.base import Evaluator
 
 
@@ -31,22 +33,40 @@ def load(model: Model, **options: Any) -> Reward:
     for name in options.keys() - ALL_OPTIONS:
         raise TypeError(f"load() got an unexpected keyword argument {name!r}")
     given = {name: value for name, value in options.items() if value is not None and value is not _AUTO}
+    if isinstance(tools := given.get("tools"), list | tuple):
+        given["tools"] = [_schema_of(tool) if callable(tool) else tool for tool in tools]
     if is_url(model):
-        return Reward.of(partial(_connect, str(model), given))
+        return Reward.of(partial(_connect, str(model), _read_clients_options(given)))
     from sidebranch.api.building import build, read_arguments
 
     return build(*read_arguments(model, **given))
 
 
-def _connect(url: str, given: dict[str, Any]) -> Evaluator:
-    from sidebranch.rewards.remote import RemoteReward
+def _schema_of(function: Callable[..., Any]) -> Any:
+    """TRL takes its tools as functions, and a chat template is given the schemas that transformers derives."""
+    from transformers.utils import get_json_schema
 
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # transformers raises several classes, for a missing docstring or type hint.
+        raise InputError(f"tools: {one_line(error)}") from None
+
+
+def _read_clients_options(given: dict[str, Any]) -> dict[str, Any]:
     if others := sorted(given.keys() - {*CLIENT_OPTIONS, *EVERY_KINDS_OPTIONS}):
         taken = ", ".join([*CLIENT_OPTIONS, *EVERY_KINDS_OPTIONS])
         raise InputError(f"{others[0]} is the server's to set; a URL takes only {taken}")
     for name, value in given.items():
         check_option(name, value)
-    return RemoteReward(Recipe(url, Path(), "", kind=SERVER, options=given, settings=given | {"url": url}))
+    return with_files_read(parse_options(given, Path()))
+
+
+def _connect(url: str, given: dict[str, Any]) -> Evaluator:
+    from sidebranch.rewards.remote import RemoteReward
+
+    client = RemoteReward(Recipe(url, Path(), "", kind=SERVER, options=given, settings=given | {"url": url}))
+    client.count_clients_tools()
+    return client
 
 
 def _show_options() -> None:

@@ -30,7 +30,7 @@ def files_read(model: Model, options: Mapping[str, Any]) -> set[Path]:
     found = set[Path]()
     if not is_url(model):
         _add_recipe(read_recipe(model), found)
-        _add_named(dict(options), Path(), found)
+    _add_named(dict(options), Path(), found)
     return {path for path in found if os.path.isfile(path)}
 
 

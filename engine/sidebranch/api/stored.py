@@ -9,7 +9,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from sidebranch.checkpoints.confinement import check_inside, is_model_folder
 from sidebranch.checkpoints.folder import STORED_RECIPE
-from sidebranch.config.recipe import SERVER, Recipe, read_templates
+from sidebranch.config.recipe import SERVER, Recipe, read_option_files
 from sidebranch.rewards.kinds import reward_class
 
 
@@ -20,7 +20,7 @@ def comes_with_a_model(recipe: Recipe) -> bool:
 def admit(stored: Recipe, is_trusted: bool) -> Recipe:
     """Returns a recipe that came with a model, ready for use. None of its files is read before all are checked."""
     refuse_functions(stored, is_trusted)
-    return read_templates(_confine(stored, is_trusted))
+    return read_option_files(_confine(stored, is_trusted))
 
 
 def lies_with_a_model(recipe: Recipe) -> bool:

@@ -18,6 +18,7 @@ LOCAL_MODEL = "A model's hub id or folder, or a recipe's .toml file."
 _ANY_MODEL = "A model's hub id or folder, a recipe's .toml file, or a server's URL."
 _SPELLINGS = {
     "label": " Write weights as NAME=1,OTHER=-1 or as 1,-1.",
+    "tools": " Write the schemas as JSON.",
     "chat_template_kwargs": """ Write them as JSON: '{"enable_thinking": false}'.""",
 }
 

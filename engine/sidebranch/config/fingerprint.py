@@ -48,6 +48,11 @@ def fingerprint(settings: object, options: Options, sources: Sequence[Path], par
     return digest.hexdigest() + f"-{later.hexdigest()}" * has_later
 
 
+def clients_fingerprint(served: str, tools: object) -> str:
+    """A client's scores depend on its server's reward, and on the tools that the client adds to each row."""
+    return hashlib.sha256(f"{served} {tools!r}".encode(errors="replace")).hexdigest() if tools else served
+
+
 def files_digest(sources: Sequence[Path], parts: Sequence[str] = ()) -> str:
     """Digests what the files hold, alike on any machine, so that a pickle can tell whether they have changed."""
     digest = hashlib.sha256("".join(parts).encode())

@@ -130,6 +130,9 @@ class Options(_Checked):
         "Variables for the chat template, such as enable_thinking.",
         Scope.REWARD,
     )
+    tools: Sequence[Any] | None = _option(
+        None, object, "The tools' schemas, or a JSON file of them, for rows that have no tools column.", Scope.REWARD
+    )
     reasoning: str = _option(
         "keep",
         str,
@@ -163,7 +166,8 @@ class Options(_Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "chat_template_kwargs", self.chat_template_kwargs or None)  # One form means none.
+        for name in ("chat_template_kwargs", "tools"):  # The fingerprint needs one form that means none.
+            object.__setattr__(self, name, getattr(self, name) or None)
 
 
 @dataclass(frozen=True)
@@ -179,7 +183,7 @@ def _declarations(options: Any) -> dict[str, Declaration]:
 
 
 LOCAL_OPTIONS, CLIENT_OPTIONS = _declarations(Options), _declarations(ClientOptions)
-EVERY_KINDS_OPTIONS = ("name", "floor")  # A rule and a server's URL take these too.
+EVERY_KINDS_OPTIONS = ("name", "floor", "tools")  # A rule and a server's URL take these too.
 ALL_OPTIONS = LOCAL_OPTIONS | CLIENT_OPTIONS
 
 

@@ -1,20 +1,34 @@
 """Reads the options that a user may write in more than one form, in an argument, a flag or a recipe."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from sidebranch.config.templates import locate_template, with_template_text
+from sidebranch.config.tools import locate_tools, with_tool_schemas
 from sidebranch.errors import InputError
 from sidebranch.text.variables import check_variables
 
 _SIZE = re.compile(r"(\d[\d_]{0,30}(?:\.\d+)?) *(?:([kmgt])(i?)b|b?)", re.IGNORECASE | re.ASCII)
 
 
-def parse_options(written: Mapping[str, Any]) -> dict[str, Any]:
-    parsers = {"memory_limit": _parse_size, "chat_template_kwargs": _parse_variables}
-    parsers |= dict.fromkeys(("streams", "graphs", "templated"), _parse_switch)
+def parse_options(written: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """An option that names a file becomes its `Path` in `folder`. `with_files_read` then reads it."""
+    parsers: dict[str, Callable[[Any], Any]] = {
+        "memory_limit": _parse_size,
+        "chat_template": partial(locate_template, folder=folder),
+        "chat_template_kwargs": _parse_variables,
+        "tools": partial(locate_tools, folder=folder),
+        **dict.fromkeys(("streams", "graphs", "templated"), _parse_switch),
+    }
     return {name: parsers[name](value) if name in parsers else value for name, value in written.items()}
+
+
+def with_files_read(options: dict[str, Any]) -> dict[str, Any]:
+    return with_tool_schemas(with_template_text(options))
 
 
 def _parse_switch(value: Any) -> Any:

@@ -11,8 +11,7 @@ import numpy as np
 
 from sidebranch.config.keys import Keys, PartTables, check_table, fold_keys
 from sidebranch.config.options import EVERY_KINDS_OPTIONS, LOCAL_OPTIONS
-from sidebranch.config.parsing import parse_options
-from sidebranch.config.templates import locate_template, with_template_text
+from sidebranch.config.parsing import parse_options, with_files_read
 from sidebranch.data.files import read_text
 from sidebranch.errors import InputError, located
 
@@ -72,11 +71,11 @@ def is_url(model: object) -> bool:
     return isinstance(model, str) and model.strip().lower().startswith(("http://", "https://"))
 
 
-def read_templates(recipe: Recipe) -> Recipe:
-    """Reads the chat templates that a recipe names by their paths. One that came with a model is confined first."""
+def read_option_files(recipe: Recipe) -> Recipe:
+    """Reads the chat templates and tools that a recipe names by path. One that came with a model is confined first."""
     with located(recipe.source):
-        options = with_template_text(recipe.options)
-    return replace(recipe, options=options, parts=tuple(map(read_templates, recipe.parts)))
+        options = with_files_read(recipe.options)
+    return replace(recipe, options=options, parts=tuple(map(read_option_files, recipe.parts)))
 
 
 def anchored(model: str | os.PathLike[str]) -> str:
@@ -139,9 +138,7 @@ def _read_table(table: Any, recipe: Recipe, keys_of: KeysOf, depth: int) -> Reci
             )
         for name in (name for name in tables or () if not isinstance(name, str)):
             raise InputError(f"a part's name must be text, not {name!r}")
-        options = parse_options({key: values.pop(key) for key in LOCAL_OPTIONS if key in values})
-        if "chat_template" in options:
-            options["chat_template"] = locate_template(options["chat_template"], recipe.file.parent)
+        options = parse_options({key: values.pop(key) for key in LOCAL_OPTIONS if key in values}, recipe.file.parent)
     parts = tuple(
         _read_table(part, Recipe(f"{recipe.source}: [part.{name}]", recipe.file, name), keys_of, depth + 1)
         for name, part in (tables or {}).items()

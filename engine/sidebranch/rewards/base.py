@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from sidebranch.config.fingerprint import clients_fingerprint
 from sidebranch.config.keys import Keys
-from sidebranch.config.recipe import Recipe
+from sidebranch.config.recipe import SERVER, Recipe
 from sidebranch.errors import Fault, InputError, ModelError, NotFiniteError, RowError
 from sidebranch.rewards.call import Call, OnError
-from sidebranch.rewards.columns import Cell, VariablesError, is_blank, missing_value
+from sidebranch.rewards.columns import Cell, VariablesError, is_blank, missing_value, with_tools_column
 from sidebranch.rewards.floor import Floor, Interval
 from sidebranch.rewards.gathering import with_other_ranks
 from sidebranch.rewards.results import TRUNCATED, UNSCORED, WARNED, Result, Results
@@ -24,6 +25,7 @@ from sidebranch.rewards.trial import plain_trial, trial_like
 from sidebranch.rows import Rows
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
+from sidebranch.text.variables import NO_VARIABLES, with_default_tools
 
 if TYPE_CHECKING:  # A server's client has no torch.
     from sidebranch.rewards.setup import Setup
@@ -45,9 +47,13 @@ class Evaluator(ABC):
 
     def __init__(self, recipe: Recipe, setup: "Setup | None", columns: Iterable[str] = ()) -> None:
         self.name, self.source, self.has_model = recipe.name, recipe.source, bool(recipe.model)
-        self.columns = tuple(dict.fromkeys(columns))  # These are the columns that it needs.
         self.engine = setup.engine if setup else Engine()
         options = vars(setup.options) if setup else recipe.options
+        self._tools, self._is_client = options.get("tools"), recipe.kind == SERVER
+        # The reward needs these columns. A function that asks for `tools` may have them from the option.
+        self.columns = tuple(
+            name for name in dict.fromkeys(columns) if not (name == "tools" and self._tools and self.runs_code)
+        )
         self.given_name: str | None = options.get("name")
         self.floor = Floor(None if options.get("floor") is None else float(options["floor"]))
         self._has_had_trial = False
@@ -76,6 +82,10 @@ class Evaluator(ABC):
         """Says how each of its models runs, and why."""
         return [runner.path for runner in self.engine.runners]
 
+    def count_clients_tools(self) -> None:
+        """Adds the option `tools` to the fingerprint that a server's client has from its server."""
+        self.fingerprint = partial(clients_fingerprint, self.fingerprint(), self._tools)
+
     def clear_cache(self) -> None:
         self.engine.reset(free_memory=False)
 
@@ -92,12 +102,32 @@ class Evaluator(ABC):
         """Completes the call's groups, and fails the rows that lack what this reward reads."""
         if call.ranks and self.traits.spans_ranks:
             call = with_other_ranks(call, self.traits, self.columns)
+        call = self._with_tools(call)
         found = self.find_unusable(call)
         # A row that a gate spares needs no data. Otherwise the data's fault goes first, so that a group fares alike.
         call = call.failing({row: error for row, error in found.items() if not call.is_spared(row)})
         if call.errors:
             call.screen(list(map(call.errors.get, call.ids)))
         return call
+
+    def _with_tools(self, call: Call) -> Call:
+        """Gives the option `tools` to the rows that have none. A client passes a row's empty list on to its server."""
+        if call.given and self._tools:
+            call = replace(
+                call,
+                given=replace(
+                    call.given, columns=with_tools_column(call.given.columns, self._tools, len(call.given.prompts))
+                ),
+            )
+        if not (call.exchanges.variables or self._tools) or call.templated or not self.traits.reads_prompt:
+            return call
+        rows = call.exchanges.variables or [NO_VARIABLES] * len(call)
+        # Rows that share one object must still do so, since that is how equal variables are found.
+        settled = {
+            key: row if self._is_client and "tools" in row else with_default_tools(row, self._tools)
+            for key, row in {id(row): row for row in rows}.items()
+        }
+        return replace(call, exchanges=replace(call.exchanges, variables=[settled[id(row)] for row in rows]))
 
     def find_unusable(self, call: Call) -> dict[int, RowError]:
         """Returns the errors of the rows whose prompt or columns are of no use to this reward."""

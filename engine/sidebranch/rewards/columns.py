@@ -96,6 +96,13 @@ def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables]
     return rows if any(by_value.values()) else [], warnings, errors
 
 
+def with_tools_column(columns: dict[str, list[Any]], tools: Sequence[Any], count: int) -> dict[str, list[Any]]:
+    """Returns the columns as a function gets them, with `tools` in each row that has none."""
+    key = find_key("tools", columns) or "tools"
+    cells = columns.get(key, [None] * count)
+    return columns | {key: [tools if is_gap(cell) or (isinstance(cell, str) and not cell) else cell for cell in cells]}
+
+
 def _variables_key(variables: Variables) -> str:
     try:
         return json.dumps(variables)

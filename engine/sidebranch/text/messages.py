@@ -23,7 +23,7 @@ CALL_LABELS = ("id", "call_id", "type", "index")  # These name a call, and are n
 RESULT_ROLES = frozenset(("tool", "function", "ipython"))
 _DEEPEST = 64
 # These fields are a trainer's or an SDK's notes on a message, or repeat its text.
-_NOTES = frozenset(("loss_weight", "annotations", "parsed", "parsed_arguments"))
+_NOTES = frozenset(("loss_weight", "annotations", "parsed", "parsed_arguments", "provider_state"))
 _PART_FIELDS = ("text", "value", "thinking", "name", "input", "tool_use_id")  # No API sets one of these to null.
 
 
@@ -153,6 +153,10 @@ def _clean_calls(given: object, is_padded: bool) -> list[Mapping[str, Any]]:
 def _clean_call(call: dict[str, Any], is_padded: bool) -> Mapping[str, Any]:
     if isinstance(custom := call.get("custom"), dict):  # A custom tool takes one text, and no JSON.
         call = tool_call(custom.get("name"), {"input": custom.get("input") or ""}, call.get("id"))
+    elif function_of(call) is call and (call.get("type") == "custom" or call.get("namespace")):  # as in verifiers
+        given = call.get("arguments")
+        arguments = {"input": given or ""} if call.get("type") == "custom" else given
+        call = tool_call(call.get("name"), arguments, call.get("id"), call.get("namespace"))
     function = _filled_fields(function_of(call))
     if "arguments" in function_of(call):
         arguments = function.get("arguments", {})

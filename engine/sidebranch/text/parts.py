@@ -3,6 +3,7 @@
 One message may hold several turns, since Anthropic's API puts the tools' results in a user's message.
 """
 
+import json
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
@@ -20,7 +21,8 @@ _ENCRYPTED = "redacted_thinking"
 
 def split_message(message: Mapping[str, Any], is_padded: bool) -> list[Message]:
     """Returns a message's clean turns. Each tool result is a turn of its own, wherever it stands."""
-    role, parts = message["role"], _as_parts(message.get("content"))
+    role, content = message["role"], message.get("content")
+    parts = _result_parts(content) if role in RESULT_ROLES else _as_parts(content)
     turns: list[Message] = []
     fields: Mapping[str, Any] | None = message  # The message's own fields go to its first turn that is no result.
     for is_result, run in groupby(parts, lambda part: _type_of(part) == _RESULT):
@@ -38,7 +40,7 @@ def split_message(message: Mapping[str, Any], is_padded: bool) -> list[Message]:
 
 def result_turn(content: object, call_id: object, name: object = None) -> Message:
     fields = {"role": "tool", "content": "", "tool_call_id": call_id, "name": name}
-    return clean_message(fields, _read_parts(_as_parts(content), "tool"))
+    return clean_message(fields, _read_parts(_result_parts(content), "tool"))
 
 
 def reasoning_text(content: object) -> str:
@@ -53,6 +55,17 @@ def _as_parts(content: object) -> list[dict[str, Any]]:
         raise InputError(f"must have a content that is a string or a list of text parts, not {kind_of(content)}")
     parts = content if isinstance(content, list) else [content]
     return [part if isinstance(part, dict) else {"text": part} for part in parts]
+
+
+def _result_parts(content: object) -> list[dict[str, Any]]:
+    """A tool may return any value, and TRL passes a list on as it is. What is no list of parts is read as JSON."""
+    if content is None or isinstance(content, str) or (isinstance(content, list) and all(map(_is_part, content))):
+        return _as_parts(content)
+    return [{"text": json.dumps(content, ensure_ascii=False, default=str)}]
+
+
+def _is_part(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, dict) and ("type" in value or value.keys() == {"text"}))
 
 
 def _read_parts(parts: list[dict[str, Any]], role: str) -> Content:

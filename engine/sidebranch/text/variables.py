@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,15 +30,20 @@ _NOT_TOOLS = "a value of the column 'tools' holds no tool schemas, so it is left
 
 
 def read_variables(tools: object, chat_template_kwargs: object) -> tuple[Variables, str | None]:
-    """Returns one row's variables, and a warning if `tools` is unrelated. Either cell may be JSON text or None."""
+    """Returns one row's variables, and a warning if `tools` is unrelated. Either cell may be JSON text or None.
+
+    An empty list of tools is kept for `with_default_tools`, since it says that the row has none.
+    """
     variables = check_variables(chat_template_kwargs)
     # A column of that name may be about something else, but whatever looks like schemas must be read or refused.
     if isinstance(tools, str) and not _LIKE_JSON.search(tools) and tools.strip() not in ("", "null"):
         return variables, _NOT_TOOLS
     with located("tools"):
         schemas = _read_cell(tools)
-        if schemas is None or schemas in ([], {}):
+        if schemas is None or schemas == {}:
             return variables, None
+        if schemas == []:
+            return {**variables, "tools": []}, None
         schemas = schemas if isinstance(schemas, list) else [schemas]
         if not any(isinstance(tool, dict | list) or "{" in str(tool) for tool in schemas):
             return variables, _NOT_TOOLS
@@ -46,6 +51,13 @@ def read_variables(tools: object, chat_template_kwargs: object) -> tuple[Variabl
         if not all(map(_is_schema, schemas)):
             raise InputError("must be a list of schemas, each of which is an object with a name")
     return {**variables, "tools": without_nulls(schemas) if _is_padded(schemas) else schemas}, None
+
+
+def with_default_tools(variables: Variables, tools: Sequence[Any] | None) -> Variables:
+    """Gives `tools` to a row that says nothing of its own. An empty list goes, since some templates would write it."""
+    if "tools" not in variables:
+        return {**variables, "tools": tools} if tools else variables
+    return variables if variables["tools"] else {name: value for name, value in variables.items() if name != "tools"}
 
 
 def clean_schema(tool: Any) -> Any:

@@ -6,15 +6,16 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import Any
 
 from sidebranch.data.files import Reader
 from sidebranch.data.record import Record
 from sidebranch.data.tasks import Task, check_no_media, check_variables_decoded, read_task
 from sidebranch.errors import InputError, ResponseError, located
 from sidebranch.text.chats import Exchange
-from sidebranch.text.variables import VARIABLE_COLUMNS, Variables, read_variables
+from sidebranch.text.variables import VARIABLE_COLUMNS, Variables, read_variables, with_default_tools
 
 _MOST_PAIRS = 4096  # One record's lists may make this many pairs.
 
@@ -43,6 +44,12 @@ class TrainingPairs:
     @property
     def exchanges(self) -> list[Exchange]:
         return [side.exchange for side in self.sides]
+
+    def with_default_tools(self, tools: Sequence[Any] | None) -> "TrainingPairs":
+        def settled(exchange: Exchange) -> Exchange:
+            return replace(exchange, variables=with_default_tools(exchange.variables, tools))
+
+        return replace(self, sides=[replace(side, exchange=settled(side.exchange)) for side in self.sides])
 
 
 def read_pairs(reader: Reader, file: str, held_out: float, seed: int) -> tuple[TrainingPairs, TrainingPairs]:

@@ -136,7 +136,5 @@ def as_arguments(exchanges: Sequence[Exchange]) -> dict[str, Any]:
     return {
         "prompts": [exchange.prompt for exchange in exchanges],
         "responses": [exchange.response for exchange in exchanges],
-        "columns": {"tools": [row.pop("tools", None) for row in rows], "chat_template_kwargs": rows}
-        if any(rows)
-        else {},
+        "columns": {"tools": [row.pop("tools", []) for row in rows], "chat_template_kwargs": rows},
     }

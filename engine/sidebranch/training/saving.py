@@ -48,7 +48,8 @@ def stored_options(setup: Setup) -> dict[str, Any]:
             "give it in each record's chat_template_kwargs instead"
         ) from None
     reasoning = options.reasoning != "keep" and options.reasoning
-    given = {"templated": options.templated, "reasoning": reasoning, "chat_template_kwargs": variables}
+    tools = options.tools and json.dumps(options.tools)  # TOML has no null, and would reorder a schema's keys.
+    given = {"templated": options.templated, "reasoning": reasoning, "chat_template_kwargs": variables, "tools": tools}
     return {name: value for name, value in given.items() if value}
 
 

@@ -55,10 +55,11 @@ def start_run(
     recipe, setup = set_up(replace(recipe, kind=kind, settings=recipe.settings | settings), given)
     _check_model(setup)
     _check_options(setup, is_launched=bool(local_rank))
+    pairs, held_out = (each.with_default_tools(setup.options.tools) for each in split)
     processes = PartialState(cpu=setup.placement.device.type == "cpu", timeout=timedelta(hours=12))
     work = WorkFolder(output, processes)
     with _reporting_a_full_disk(work), work.locked():
-        yield Run(recipe, setup, tuning, *split, work, standalone)
+        yield Run(recipe, setup, tuning, pairs, held_out, work, standalone)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from sidebranch.runtime.transformers_runner import classifier_options
 from sidebranch.text.chats import Chat, Exchange, Turns, pair_up
 from sidebranch.text.encoding import without_reasoning
 from sidebranch.text.rendering import Renderer
+from sidebranch.text.tool_text import with_tools
 from sidebranch.text.variables import check_variables
 
 Scores = NDArray[np.float64]  # [responses]
@@ -57,13 +59,20 @@ class PeerTokenizer:
             for ids, opening in zip(chats, openings, strict=True)
         ]
 
+    def _render(self, chats: Sequence[Chat], are_prompts: bool) -> list[str]:
+        """Tools that the template would leave out join the first user turn, as they do for the reward."""
+        render = partial(Renderer(self.tokenizer, self.options.chat_template).apply, is_prompt=are_prompts)
+        variables, tools = check_variables(self.options.chat_template_kwargs), self.options.tools
+        if tools and render(chats[:1], {**variables, "tools": tools}) != render(chats[:1], variables):
+            return render(chats, {**variables, "tools": tools})
+        return render([with_tools(chat, tools) for chat in chats], variables)
+
     def _encode(self, chats: Sequence[Chat], are_prompts: bool) -> list[Any]:
         template, found, eos = self.options.chat_template, self.input_format, self.tokenizer.eos_token
         if is_joined := self.templated or not (template or self.tokenizer.chat_template):
             texts = ["".join(turn["content"] for turn in chat) for chat in chats]
         else:  # This is `apply_chat_template`, with the date held fixed.
-            variables = check_variables(self.options.chat_template_kwargs)
-            texts = Renderer(self.tokenizer, template).apply(chats, variables, are_prompts)
+            texts = self._render(chats, are_prompts)
         if found.ends_in_eos and not are_prompts:
             texts = [text.rstrip("\n") for text in texts]
             texts = [text if text.endswith(eos) else f"{text} {eos}" for text in texts]
