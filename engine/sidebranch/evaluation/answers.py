@@ -10,9 +10,11 @@ from sidebranch.evaluation.case import Case, CaseKind
 from sidebranch.evaluation.reading import skipped
 from sidebranch.rewards.columns import all_texts, as_cell, missing_value
 from sidebranch.rewards.maths.checker import Checker
-from sidebranch.rewards.maths.marking import Mark, describe_unchecked, group_answers, mark
+from sidebranch.rewards.maths.grouping import group_answers
+from sidebranch.rewards.maths.marking import Mark, describe_unchecked, mark
 from sidebranch.rewards.maths.voting import final_answers
-from sidebranch.text.tags import gold_text
+from sidebranch.text.answers import find_gold
+from sidebranch.text.reasoning import final_answer
 
 
 def with_answer_labels(cases: Iterable[Case], field: str, skip_bad: bool, notes: list[str]) -> Iterator[Case]:
@@ -35,7 +37,8 @@ def _label(case: Case, field: str, checker: Checker) -> tuple[Case, int]:
         raise InputError("has no responses, which --answer labels")
     check_gold(record, field)
     value = required_value(field, "--answer", record)
-    golds = list(map(gold_text, all_texts(as_cell(column_value(value, record.is_table), field), field)))
+    texts = all_texts(as_cell(column_value(value, record.is_table), field), field)
+    golds = [find_gold(final_answer(text)) for text in texts]
     if not golds:
         raise missing_value(field)
     answers = final_answers(case.task)

@@ -19,8 +19,9 @@ from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
 from sidebranch.text import reasoning
-from sidebranch.text.answers import canonical
-from sidebranch.text.tags import ANSWER, answer_text, concluding_text, find_tag, gold_text, read_tag, tag_text
+from sidebranch.text.answers import TAG, Answer, find_answer, find_gold
+from sidebranch.text.canonical import canonical
+from sidebranch.text.tags import concluding_text, find_tag, read_tag, tag_text
 
 
 class Rule(Evaluator):
@@ -51,25 +52,25 @@ class AnswerReward(Rule):
         super().__init__(recipe, setup, columns=[recipe.settings.get("column", "answer").strip()])
         self.traits = replace(self.traits, gold_columns=list(self.columns))
         with located(recipe.source):
-            self._tag, self._needs_tag = read_tag(recipe.settings.get("tag", ANSWER)), "tag" in recipe.settings
+            self._tag, self._needs_tag = read_tag(recipe.settings.get("tag", TAG)), "tag" in recipe.settings
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         [name] = self.columns
-        read_gold = cache(lambda gold: canonical(self._gold(gold)))  # A group's rows have the same.
+        read_gold = cache(lambda gold: canonical(self._gold(gold).text))  # A group's rows have the same.
 
         def mark(text: str, cell: Cell) -> Result:
             # A blank right answer is left out, since it would reward silence.
             if not (right := [gold for gold in map(read_gold, all_texts(cell, name)) if gold != ""]):
                 raise missing_value(name)
-            return Result(float(canonical(self._answer(text)) in right))
+            return Result(float(canonical(self._answer(text).text) in right))
 
         return each(mark, self._texts(chunk), chunk.columns[name])
 
-    def _gold(self, text: str) -> str:
-        return gold_text(text, self._tag)
+    def _gold(self, text: str) -> Answer:
+        return find_gold(reasoning.final_answer(text), self._tag)
 
-    def _answer(self, text: str) -> str:
-        return answer_text(text, self._tag, self._needs_tag)
+    def _answer(self, text: str) -> Answer:
+        return find_answer(reasoning.final_answer(text), self._tag, self._needs_tag)
 
 
 class StructureReward(Rule):

@@ -1,65 +1,215 @@
-"""Finds the part of a text that states its mathematical answer, in the form that Math-Verify reads best."""
+"""Reads an answer's text as words, or as a formula in the LaTeX that Math-Verify parses rightly."""
 
 import re
+import unicodedata
+from collections.abc import Callable
+from decimal import Decimal
+from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
 
-BOX = "\\boxed{"
-_LONGEST_GAP, _LONGEST_BARE = 70, 2000
-_BRACE = re.compile(r"\\boxed\{|\\.|[{}]", re.DOTALL)
-_SPACING = re.compile(r"[\s$}]|\\[()\[\], ]|\\text\{|\\q?quad")
-_CONNECTOR = re.compile(r"(?:[,;]|,?and|,?or)(?:\w(?:_\w)?=)?")
-_DELIMITED = re.compile(r"(?<!\\)\$[^$]+\$|(?<!\\)\\[(\[]")
-_COMMAND = re.compile(r"\\(?:text[a-z]{0,4}|math[a-z]{2}|mbox|operatorname|begin|end)\{[^{}]{0,200}\}|\\[a-zA-Z]+")
-_WORD = r"\b(?!(?:and|sin|cos|tan|cot|sec|csc|log|exp|mod|sqrt)\b)(?:is|So|It|[^\W\d_]{3,40})\b"
-_SENTENCE = re.compile(rf"(?i:answer)|\b(?:is|are)\b|{_WORD},? {_WORD},? {_WORD}|[\u3040-\u9fff]")
-# In prose, a word stands beside another word or a number, where a formula would have an operator between them.
-_PROSE = re.compile(rf"{_SENTENCE.pattern}|{_WORD}(?::|'s|[,.]?\s+[\w*(.$-])|[\w.,]\s+{_WORD}|^[A-Z]: ")
-_EXPONENT = re.compile(r"(?<=\\boxed\{)[+-]?[\d.]{1,40}e[+-]?\d{1,4}(?=\})")
-_DIGIT_GROUPS = re.compile(r"(?<![\d.^_])\d{1,3}(?:(?:\\[, ]| )\d{3})+(?!\d)")
+from sidebranch.text.answers import Answer, Marker
+from sidebranch.text.units import CURRENCIES, NOT_A_NAME, TEXT, Unit, are_compatible, is_word, split_unit
 
 
-def stated_answer(text: str) -> str:
-    """Returns the last boxes; or the text in a box, if it is a bare formula; or else the text, as prose to search.
-
-    Responses that differ only in their working thus give equal texts, which are checked once.
-    """
-    return _stated(text, _PROSE)
+class Form(Enum):
+    LATEX = auto()
+    WORDS = auto()  # Compared letter for letter, since as products "east" would equal "seat".
+    PROSE = auto()  # Math-Verify searches the text for its last formula.
 
 
-def stated_gold(text: str) -> str:
-    """A gold is prose only if it is a sentence. A search of `12\\pi square units` would find 12."""
-    return _stated(text, _SENTENCE)
+class Reading(NamedTuple):
+    """One meaning of an answer. Most have one, but "(B) 36" is both an option and a number."""
+
+    form: Form
+    text: str
+    unit: Unit = ()
+    option: str = ""  # The letter of the option whose text this is.
+
+    def may_equal(self, other: "Reading") -> bool:
+        return are_compatible(self.unit, other.unit) and len({self.option, other.option} - {""}) < 2
 
 
-def _stated(text: str, prose: re.Pattern[str]) -> str:
-    if boxes := _last_boxes(text):
-        return _with_plain_numbers(boxes)
-    text = text.strip()
-    _, marker, after = text.rpartition("\n")[2].rpartition("####")  # GSM8K's answers end so.
-    text = after.strip() if marker else text
-    is_short = 0 < len(text) <= _LONGEST_BARE and ("\n" not in text or "\\begin{" in text)
-    if not is_short or _DELIMITED.search(text) or prose.search(_COMMAND.sub("=", text)):
-        return text
-    formula = text.removesuffix(".").strip("*`").removesuffix(".").lstrip("=€£¥ ").removesuffix("°")
-    return _with_plain_numbers(f"{BOX}{formula}}}")
+_Rewrites = list[tuple[str, str | Callable[[re.Match[str]], str]]]
+
+_LONGEST = 4000  # No longer text is one answer, so no pattern below meets a long one.
+_LONGEST_SENTENCE = 200
+_COMMANDS = {"·": "cdot", "⋅": "cdot", "∞": "infty", "±": "pm", "≠": "neq", "≈": "approx", "∈": "in", "∅": "emptyset"}
+_COMMANDS |= {"\N{UNION}": "cup", "∩": "cap", "≤": "leq", "≥": "geq", "⩽": "leq", "⩾": "geq", "∠": "angle"}
+_SYMBOLS = str.maketrans(
+    {symbol: f"\\{name} " for symbol, name in _COMMANDS.items()}
+    | dict.fromkeys("\u2212\u2010\u2011\u2012\u2013", "-")
+    | dict.fromkeys("\u200b\u2060\ufeff\ufe0f✅✓✔。", "")
+    | {"°": "^\\circ ", "\u2044": "/", "\u2215": "/", "\N{DOUBLE-STRUCK CAPITAL R}": "\\mathbb{R}"}
+)
+_SCRIPTS = {"^": re.compile("[⁰¹²³⁴-⁹⁺⁻ⁿ]+"), "_": re.compile("[₀-₉]+")}
+_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_ROOTS = {"√": "\\sqrt", "∛": "\\sqrt[3]", "∜": "\\sqrt[4]", "sqrt": "\\sqrt"}
+_ROOT = re.compile(r"([√∛∜]|(?<![\\a-zA-Z])sqrt) ?(?:\(((?:[^()]|\([^()]*+\))*+)\)|(\d++(?:\.\d++)?|[^\W\d])|(?=\{))")
+_NESTED = r"((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)"
+_FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|csc)h?|log|ln|exp"
+# Each pattern is replaced in turn. The first group tidies the text, before its unit is split off.
+_TIDYING: _Rewrites = [
+    (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
+    (r"(?<=\d)(?:\{,\}|,\\! ?)(?=\d{3})", ""),
+    (r"\*\*|`|\\!|\\(?:displaystyle|left|right|[bB]igg?[lr]?)\b\.?|(?<!\\)\\[()\[\]]|\\?\$", ""),
+    (r"(?<!\\)\\[,;: ]|\\q?quad\b|~", " "),
+    (rf"\\(?:boxed|fbox|boldsymbol|bm|underline) ?\{{{_NESTED}\}}", r"\1"),
+    (rf"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox) ?\{{(?= ?(?:[-(]?\d|\\d?frac|\\sqrt|\\?%|\.)){_NESTED}\}}", r" \1"),
+    (r"(?<=\d)(?:\^\{?)?(?:\\(?:text|mathrm)\{)?(?:st|nd|rd|th)\}{0,2}\Z", ""),
+    (r"\\mathrm\{([ei])\}", r" \1"),
+    (r"\s+", " "),
+    (r"(?i)\A(?:[ =*]|\\approx|(?:so|thus|hence|therefore|about|approximately|exactly|equal to),? )+|[ .*]+\Z", ""),
+    (r"(?<![\d.^_])\d{1,3}(?: \d{3})+(?![\d/])", lambda number: number[0].replace(" ", "")),
+    (r" ?(?:\\?%|\\text\{ ?percent\}|\bper ?cent\b)", r"\\%"),
+    (rf"(?<![\\a-zA-Z{{])(?:{_FUNCTIONS}|pi)(?![a-zA-Z])", r"\\\g<0>"),
+    (r"\\pi(?![a-zA-Z])", "π"),  # One character, so that a unit can follow it as one follows a digit.
+    (r"(?i)(?<![\\a-z])(?:infinity|inf)\b", r"\\infty"),
+]
+_WHOLE_NUMBER = r"(?<![\w.^}])(?<![a-z^_] )"  # No exponent, subscript or command's argument starts here.
+_REPAIRS: _Rewrites = [
+    ("π", r"\\pi "),
+    (r"\A[+-]?[\d.]{1,40}e[+-]?\d{1,4}\Z", lambda number: number[0].upper()),  # LaTeX sees Euler's number in 1e-05.
+    (rf"{_WHOLE_NUMBER}(\d++) (?:and )?(\d++)/(\d++)", r"\1\\frac{\2}{\3}"),
+    # Math-Verify adds up any two numbers that stand side by side, as if they were a mixed number.
+    (rf"{_WHOLE_NUMBER}(\d++) (?=\d)", r"\1, "),
+    (rf"({_WHOLE_NUMBER}\d++|\)) ?(?=\( ?(?:\d|\\d?frac)[^(),]*+\))", r"\1\\cdot "),
+]
+_TIDYING_PATTERNS = [(re.compile(pattern), new) for pattern, new in _TIDYING]
+_REPAIR_PATTERNS = [(re.compile(pattern), new) for pattern, new in _REPAIRS]
+
+_INTEGER = re.compile(r"-?\d+", re.ASCII)
+_DECIMAL = re.compile(r"-?\d{1,3}(?:,\d{3})*(?:\.\d+)?|-?\d*\.?\d+", re.ASCII)
+_CURRENCY = re.compile(r"[€£¥₹]|\\\$|\A[^$]*\$(?=[\d.])(?![^$]*\$)")
+_TEXT = re.compile(TEXT)
+_OPTION = re.compile(r" ?(?:\( ?([A-J]) ?\)[.:]?|([A-J])[).:](?= |\Z)) ?(?![ +*/^=,]|\\(?:cdot|times|cup|cap))(.*)")
+_OTHER_OPTION = re.compile(r"(?<![\w\\])[A-J](?:[).:,]|\Z)")
+_LABEL = re.compile(r"(?:\\text\{)?[A-Za-z]{3,}(?: [A-Za-z]+){0,3} ?\}? ?= ?(?=[^=]*\Z)")
+_NOT_WORDS = re.compile(rf"\\(?:begin|end|operatorname|mathbb)\{{\w*\*?\}}(?:\{{[lcr|]+\}})?|_\{{{_NESTED}\}}")
+_LETTERS = re.compile(r"\\[a-zA-Z]+|([-+*/^_={(<>] ?|\d)?([^\W\d_π]+)(?=( ?[-+*/^_=})<>(\\])?)")
+_SHORT_WORDS = re.compile(r"(?i:is|it|so|be|of|to|if|in|at|as|an|by|we|my|no|on|do|up|ok|hi)")
+_WORD = r"\b(?!and\b)(?:is|So|It|[^\W\d_]{3,40})\b"
+_SENTENCE = re.compile(
+    rf"(?i:answer)|\b(?:is|are)\b|{_WORD},? {_WORD},? {_WORD}|\A[A-Z][a-z]+ [a-z]+ .*\d.*\.\Z|[\u3040-\u9fff]|\n"
+)
+_THREE_WORDS = re.compile(r"(?:[A-Za-z]{2,20},? ){3}")
+_COMMAND = re.compile(rf"{TEXT}|\\[a-zA-Z]+")
 
 
-def _with_plain_numbers(boxes: str) -> str:
-    """LaTeX would see Euler's number in 1e-05, and a sum in 10 002."""
-    boxes = _EXPONENT.sub(lambda number: number[0].upper(), boxes)
-    return _DIGIT_GROUPS.sub(lambda number: re.sub(r"\D", "", number[0]), boxes)
+def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Reading, ...]:
+    """Returns the answer's meanings, the likeliest first. Equal answers after different working give equal results."""
+    readings = _read(answer)
+    if accepts_prose and answer.context.strip() and (not readings or readings[0].form is Form.WORDS):
+        return (*readings, Reading(Form.PROSE, answer.context))
+    return readings
 
 
-def _last_boxes(text: str) -> str:
-    """Returns the last box that is closed and not empty, with those before it that form one list with it."""
-    if (first := text.find(BOX)) < 0:
-        return ""
-    start = end = opened = depth = 0
-    for brace in _BRACE.finditer(text, first):
-        if brace[0] == BOX and not depth:
-            opened, depth = brace.start(), 1
-        elif depth and brace[0] in (BOX, "{"):
-            depth += 1
-        elif depth and brace[0] == "}" and not (depth := depth - 1) and text[opened + len(BOX) : brace.start()].strip():
-            is_listed = end and opened - end < _LONGEST_GAP and _CONNECTOR.fullmatch(_SPACING.sub("", text[end:opened]))
-            start, end = start if is_listed else opened, brace.end()
-    return text[start:end]
+def read_gold(gold: Answer) -> tuple[Reading, ...]:
+    """A gold is prose only if it is a sentence. A search of "5 hours 30 minutes" would find 30."""
+    return read_answer(gold, len(gold.text) > _LONGEST or bool(_SENTENCE.search(_COMMAND.sub("=", gold.text))))
+
+
+def read_ballot(answer: Answer) -> Reading | None:
+    """Returns what an answer votes for. Words have a vote only in a box, or if they are marked and are no sentence."""
+    if not (readings := _read(answer)):
+        return None
+    if readings[0].form is Form.WORDS and answer.marker is not Marker.BOX:
+        is_phrase = not NOT_A_NAME.search(answer.text) and len(answer.text.split()) <= 4 and "\n" not in answer.text
+        return readings[0] if is_phrase and answer.marker is not Marker.NONE else None
+    return readings[0]
+
+
+def letters(reading: Reading) -> str:
+    """Returns what two answers in words must share. Case, spaces and LaTeX's grouping make no difference."""
+    return re.sub(r"(?<!\d) | (?!\d)|[\"'“”]", "", _flattened(reading.text).casefold())
+
+
+def _read(answer: Answer) -> tuple[Reading, ...]:
+    text = answer.text
+    if not text or len(text) > _LONGEST:
+        return ()
+    if "\n" in text and answer.marker is not Marker.BOX and not _is_one_display(text):
+        return (Reading(Form.WORDS, text),)
+    if len(text) > _LONGEST_SENTENCE and answer.marker is Marker.NONE and _THREE_WORDS.match(text):
+        return (Reading(Form.WORDS, text),)  # An ordinary reply with no marker is spared the rewriting.
+    return _read_text(text)
+
+
+def _is_one_display(text: str) -> bool:
+    return "\\begin{" in text or (text.startswith(("$$", "\\[")) and text.count("$$") + 2 * text.count("\\[") == 2)
+
+
+@lru_cache(maxsize=4096)
+def _read_text(text: str) -> tuple[Reading, ...]:
+    if _INTEGER.fullmatch(text):
+        return (Reading(Form.LATEX, text),)
+    currency = _CURRENCY.search(text)
+    is_math_mode = text.rstrip(".*").endswith(("$", "\\)", "\\]"))
+    text = _ROOT.sub(_root, text if text.isascii() else _from_unicode(text))
+    for pattern, new in _TIDYING_PATTERNS:
+        text = pattern.sub(new, text)
+    option = _OPTION.fullmatch(_flattened(text))
+    if option and not NOT_A_NAME.search(option[3]) and not _OTHER_OPTION.search(option[3]):
+        letter = option[1] or option[2]
+        values = _read_quantity(option[3].strip(), is_math_mode, "")
+        return (Reading(Form.LATEX, letter), *(each._replace(option=letter) for each in values))
+    return _read_quantity(text, is_math_mode, CURRENCIES[currency[0][-1]] if currency else "")
+
+
+def _from_unicode(text: str) -> str:
+    """NFKC alone would read y³ as y3, and 3½ as 31/2."""
+    for sign, script in _SCRIPTS.items():
+        text = script.sub(rf"{sign}{{\g<0>}}", text)
+    text = _VULGAR_FRACTION.sub(r" \g<0>", text.translate(_SYMBOLS))
+    return re.sub("[€£¥₹]", "", unicodedata.normalize("NFKC", text).translate(_SYMBOLS))
+
+
+def _root(match: re.Match[str]) -> str:
+    radicand = match[2] or match[3]
+    return _ROOTS[match[1]] + (f"{{{_ROOT.sub(_root, radicand)}}}" if radicand else "")
+
+
+def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Reading, ...]:
+    if not text:
+        return ()
+    if (label := _LABEL.match(text)) and not NOT_A_NAME.search(label[0]) and _has_words(label[0].rstrip("= ")):
+        text = text[label.end() :]
+    value, unit, scale, may_be_product = split_unit(text, is_math_mode)
+    if currency and unit[:1] != (currency,):
+        unit = (currency,)
+    if scale > 1 and _DECIMAL.fullmatch(value):
+        value = f"{(Decimal(value.replace(',', '')) * scale).normalize():f}"
+    elif scale > 1:
+        value = f"{value} \\cdot {scale}"
+    # As ratios, the times 4:30 and 2:15 would be equal. So would the numerals 1A and A1, as products.
+    if unit in (("am",), ("pm",)):
+        return (
+            Reading(Form.WORDS, value.removesuffix(":00"), unit),
+            *[Reading(Form.WORDS, value, unit)] * (":" in value),
+        )
+    if _has_words(value) or (unit[:1] == ("base",) and value.isupper()):
+        return (Reading(Form.WORDS, value, unit),)
+    reading = Reading(Form.LATEX, _repaired(value), unit)
+    return (reading, Reading(Form.LATEX, _repaired(text))) if may_be_product else (reading,)
+
+
+def _repaired(formula: str) -> str:
+    for pattern, new in _REPAIR_PATTERNS:
+        formula = pattern.sub(new, formula)
+    return formula.strip()
+
+
+def _flattened(text: str) -> str:
+    return " ".join(_TEXT.sub(r" \1 ", text).split()) if "\\" in text else text
+
+
+def _has_words(formula: str) -> bool:
+    """Up to three letters are variables if an operator or a digit touches them, as in 2axy or ax + by."""
+    for before, name, after in _LETTERS.findall(_flattened(_NOT_WORDS.sub("_", formula))):
+        if name in ("", "and", "or"):
+            continue
+        if name > "\u3040" or name.lower() == "not" or (len(name) > 3 and is_word(name) and not name.isupper()):
+            return True
+        if not before and not after and (is_word(name) or _SHORT_WORDS.fullmatch(name)):
+            return True
+    return False

@@ -6,7 +6,6 @@ from sidebranch.errors import InputError
 from sidebranch.text import reasoning
 from sidebranch.text.chats import Chat
 
-ANSWER = "answer"
 _NAME = re.compile(r"[^\s<>/]{1,100}")
 _LAST_SPECIAL = re.compile(r"(<[|\uff5c][^<>]{1,40}>|</s>|<eos>|<pad>|\[PAD\]|<end_of_turn>)\s{0,8}\Z")
 _LONGEST_SPECIAL = 52
@@ -53,19 +52,3 @@ def find_tag(text: str, tag: str) -> slice | None:
 def tag_text(text: str, tag: str) -> str:
     """Returns a tag's text, which is empty if the tag is missing, unclosed or repeated."""
     return text[find_tag(text, tag) or slice(0)].strip()
-
-
-def answer_tag_text(text: str, tag: str) -> str:
-    """Returns a tag's text in the final answer, so that a draft in the reasoning neither counts nor spoils it."""
-    return tag_text(text if tag == reasoning.TAG else reasoning.final_answer(text), tag)
-
-
-def answer_text(text: str, tag: str = ANSWER, needs_tag: bool = False) -> str:
-    """Returns what follows a response's reasoning, or the tag's text if that has the tag."""
-    answer = reasoning.final_answer(text)
-    return answer_tag_text(text, tag) if needs_tag or f"<{tag}>" in answer else answer
-
-
-def gold_text(text: str, tag: str = ANSWER) -> str:
-    """A right answer may be a whole model response."""
-    return answer_tag_text(text, tag) or reasoning.final_answer(text)

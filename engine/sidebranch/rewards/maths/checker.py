@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,13 +24,14 @@ _MOST_WORKERS = 16  # Each holds about 70 MB, and every rank of a trainer has a 
 _CACHED_VERDICTS = 1 << 16
 _TRIES = 3
 
-Pair = tuple[str, str]  # This is a gold and an answer, each as `stated_answer` gives it.
+Pair = tuple[str, str | None]  # A gold and an answer, as the worker reads them. None asks for the gold's `values`.
 
 
 @dataclass(frozen=True, slots=True)
 class MathVerdict:
     gold: str | None = None  # This is the gold's formula. It is None if that cannot be parsed.
     is_equal: bool = False
+    values: Sequence[float] = ()  # Equal formulas share one of these, to within rounding. Empty if that is unknown.
     gave_up: bool = False  # The time or the memory ran out, so nothing is known.
     has_crashed: bool = False  # It gave up since its worker kept dying, so the pair is checked again next time.
 

@@ -1,73 +1,92 @@
-"""Marks final answers against their golds, and groups those that are equal."""
+"""Marks final answers against their golds."""
 
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
-from itertools import product
+from enum import IntEnum, auto
+from functools import cache
+from itertools import chain, product, starmap
 
 from sidebranch.rewards.maths.checker import MOST_BYTES, SECONDS, Checker, Pair
 from sidebranch.rewards.results import COUNT, UNCHECKED, Notice
-from sidebranch.text.maths import stated_answer, stated_gold
+from sidebranch.text.answers import Answer
+from sidebranch.text.maths import Form, Reading, letters, read_answer, read_gold
 
-_ZERO = stated_answer("0")
+Readings = tuple[Reading, ...]
 
+_MOST_MARKUP = 100  # A text that is much longer than the gold cannot spell it, and need not be read.
 
 GAVE_UP = Notice(
     UNCHECKED, f"{COUNT} answers took over {SECONDS} seconds or {MOST_BYTES >> 30} GiB to check, and count as wrong"
 )
 
 
-class Mark(Enum):
+class Mark(IntEnum):
+    """A row with several golds gets the first of these that any of them gives."""
+
     RIGHT = auto()
-    WRONG = auto()
+    CRASHED = auto()  # Something other than a limit ended the check each time that it was tried.
     UNCHECKED = auto()  # The check ran out of time or memory.
-    CRASHED = auto()  # Something else ended the check each time that it was tried.
-    NO_GOLD = auto()  # None of the golds can be parsed.
+    WRONG = auto()
+    NO_GOLD = auto()  # The gold cannot be parsed.
 
 
 def describe_unchecked(count: int, total: int) -> str:
     return GAVE_UP.describe(count, total)
 
 
+def worker_text(reading: Reading) -> str:
+    return reading.text if reading.form is Form.PROSE else f"\\boxed{{{reading.text}}}"
+
+
 def mark(
-    checker: Checker, pairs: Sequence[tuple[Sequence[str], str]], check_cancelled: Callable[[], None] = lambda: None
+    checker: Checker,
+    rows: Sequence[tuple[Sequence[Answer], Answer]],
+    accepts_prose: bool = False,
+    check_cancelled: Callable[[], None] = lambda: None,
 ) -> list[Mark]:
     """Takes each row's golds and its answer, which is right if it equals any of them."""
-    stated = {gold: stated_gold(gold) for gold in set().union(*(golds for golds, _ in pairs))}
-    rows = [list(product(map(stated.__getitem__, golds), [stated_answer(answer)])) for golds, answer in pairs]
-    verdicts = checker.compare((pair for row in rows for pair in row), check_cancelled)
+    read = cache(read_gold)
+    keys = [(tuple(map(read, golds)), read_answer(answer, accepts_prose)) for golds, answer in rows]
+    # Rows that differ only in their working are marked once.
+    pairs = {(gold, answer): _pairs(gold, answer) for golds, answer in dict.fromkeys(keys) for gold in golds}
+    verdicts = checker.compare(chain.from_iterable(pairs.values()), check_cancelled)
     # Where a check gave up, the gold may be at fault.
     alone = checker.compare(((gold, "") for (gold, _), each in verdicts.items() if each.gave_up), check_cancelled)
 
-    def mark_row(row: list[Pair]) -> Mark:
-        parsed = [verdicts[pair] for pair in row if alone.get((pair[0], ""), verdicts[pair]).gold is not None]
-        if any(each.is_equal for each in parsed):
+    def mark_one(gold: Readings, answer: Readings) -> Mark:
+        asked = pairs[gold, answer]
+        parsed = [verdicts[pair] for pair in asked if alone.get((pair[0], ""), verdicts[pair]).gold is not None]
+        is_readable = bool(parsed if asked else gold)
+        if any(each.is_equal for each in parsed) or (is_readable and _have_same_words(gold, answer)):
             return Mark.RIGHT
-        if any(verdicts[pair].has_crashed for pair in row):
+        if any(verdicts[pair].has_crashed for pair in asked):
             return Mark.CRASHED
-        if not parsed:
+        if not is_readable:
             return Mark.NO_GOLD
         return Mark.UNCHECKED if any(each.gave_up for each in parsed) else Mark.WRONG
 
-    return list(map(mark_row, rows))
+    @cache
+    def mark_row(golds: tuple[Readings, ...], answer: Readings) -> Mark:
+        return min((mark_one(gold, answer) for gold in golds), default=Mark.NO_GOLD)
+
+    return list(starmap(mark_row, keys))
 
 
-def group_answers(checker: Checker, answers: Sequence[str]) -> tuple[list[str | None], int]:
-    """Names each answer by the formula of the first one that it equals, and counts those that could not be checked.
+def _pairs(gold: Readings, answer: Readings) -> list[Pair]:
+    """Returns what Math-Verify must compare. A gold with no rival goes alone, to learn whether it can be parsed."""
+    pairs: list[Pair] = []
+    for right in gold:
+        if right.form is not Form.WORDS:
+            rivals = [each for each in answer if each.form is not Form.WORDS and right.may_equal(each)]
+            pairs += [(worker_text(right), text) for text in list(map(worker_text, rivals)) or [""]]
+    return pairs
 
-    None is for those, and for a text that has no answer.
-    """
-    stated = list(map(stated_answer, answers))
-    # An answer that cannot even be compared with 0 would use up the time again for every other one.
-    screened = checker.compare((text, _ZERO) for text in stated)
-    formulas = {text: verdict.gold for (text, _), verdict in screened.items() if verdict.gold is not None}
-    names, left = dict[str, str](), list(formulas)
-    while left:
-        first, *others = left
-        verdicts = checker.compare((first, other) for other in others)
-        # Math-Verify favours the gold: "1, 2" accepts both (1, 2) and (2, 1). So each must accept the other.
-        reverse = checker.compare((other, first) for other in others if verdicts[first, other].is_equal)
-        names |= dict.fromkeys(
-            [first, *(text for (text, _), each in reverse.items() if each.is_equal)], formulas[first]
-        )
-        left = [text for text in others if text not in names]
-    return list(map(names.get, stated)), sum(screened[text, _ZERO].gave_up for text in stated)
+
+def _have_same_words(gold: Readings, answer: Readings) -> bool:
+    return any(
+        Form.WORDS in (right.form, given.form)
+        and Form.PROSE not in (right.form, given.form)
+        and right.may_equal(given)
+        and len(given.text) <= 2 * len(right.text) + _MOST_MARKUP
+        and letters(right) == letters(given)
+        for right, given in product(gold, answer)
+    )

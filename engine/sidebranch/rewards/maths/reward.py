@@ -1,6 +1,7 @@
 """The rule that a response's final answer equals the gold mathematically."""
 
 from dataclasses import replace
+from functools import cache
 
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import Fault, RowError, located
@@ -13,13 +14,16 @@ from sidebranch.rewards.rules import AnswerReward
 from sidebranch.rewards.setup import Setup
 from sidebranch.rows import Rows, each, together
 from sidebranch.runtime.job import Job
+from sidebranch.text.answers import Answer
 
 
 class MathReward(AnswerReward):
+    keys = {**AnswerReward.keys, "marked": bool}
     traits = replace(AnswerReward.traits, counts=(UNSCORED, UNCHECKED))
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)
+        self._accepts_prose = not recipe.settings.get("marked", True)
         with located(recipe.source):
             self._checker = Checker()
 
@@ -31,15 +35,16 @@ class MathReward(AnswerReward):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         [name] = self.columns
-        golds = each(lambda cell: list(map(self._gold, all_texts(cell, name))), chunk.columns[name])
+        read_gold = cache(self._gold)  # A group's rows have the same.
+        golds = each(lambda cell: list(map(read_gold, all_texts(cell, name))), chunk.columns[name])
         pairs = chunk.screen(each(lambda gold, text: (gold, self._answer(text)), golds, self._texts(chunk)))
-        marks = together(lambda rows: mark(self._checker, rows, job.check_cancelled), pairs)
+        marks = together(lambda rows: mark(self._checker, rows, self._accepts_prose, job.check_cancelled), pairs)
         return each(self._result, marks, golds)
 
-    def _result(self, found: Mark, golds: list[str]) -> Result | RowError:
+    def _result(self, found: Mark, golds: list[Answer]) -> Result | RowError:
         if found is Mark.CRASHED:
             return RowError("the process that checks it was killed every time, as when the machine is out of memory")
         if found is Mark.NO_GOLD:
-            cause = f"its column {self.columns[0]!r} cannot be parsed as mathematics: {golds[0]!r:.80}"
+            cause = f"its column {self.columns[0]!r} cannot be parsed as mathematics: {golds[0].text!r:.80}"
             return RowError(cause, Fault.DATA)
         return Result(float(found is Mark.RIGHT), notices=(GAVE_UP,) if found is Mark.UNCHECKED else ())

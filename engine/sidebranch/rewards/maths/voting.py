@@ -9,13 +9,14 @@ from numpy.typing import ArrayLike, NDArray
 from sidebranch.data.ranking import ranking
 from sidebranch.data.tasks import Task, Vote
 from sidebranch.rewards.sigmoid import sigmoid
-from sidebranch.text.reasoning import opens_reasoning
-from sidebranch.text.tags import answer_text, concluding_text
+from sidebranch.text.answers import Answer, find_answer
+from sidebranch.text.reasoning import final_answer, opens_reasoning
+from sidebranch.text.tags import concluding_text
 
 
-def final_answers(task: Task) -> list[str]:
+def final_answers(task: Task) -> list[Answer]:
     is_open = bool(task.prompt) and opens_reasoning(task.prompt)
-    return [answer_text(concluding_text(response, False, is_open)) for response in task.responses]
+    return [find_answer(final_answer(concluding_text(response, False, is_open))) for response in task.responses]
 
 
 def vote_weights(scores: ArrayLike, scores_are_weights: bool) -> NDArray[np.float64]:

@@ -1,30 +1,36 @@
 """The program that runs Math-Verify, in a process that the system ends if an answer takes too long.
 
-It reads a JSON line, [gold, answer], and writes one: [the gold as it was read, whether they are equal], or null if it
-ran out of memory. It imports nothing of sidebranch, so that it starts quickly.
+It reads a JSON line, [gold, answer], and writes one: [the gold as it was read, whether they are equal, the gold's
+values if the answer is null], or null if memory ran out. It imports nothing of sidebranch, so that it starts quickly.
 """
 
 import cmath
 import ctypes
 import json
 import logging
+import math
 import os
 import re
 import resource
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from typing import Any
 
+import sympy
 from latex2sympy2_extended.antlr_parser import PSParser
 from math_verify import LatexExtractionConfig, parse, verify
 from sympy.parsing import sympy_parser
 
 _PR_SET_PDEATHSIG = 1
-_BOXES = [LatexExtractionConfig(boxed_match_priority=0)]
-_WORD, _SMALL = re.compile("[A-Za-z]{4,}"), 1e-3
+# The caller has split off the unit. Math-Verify's own rule would drop the t of 6t, and "million".
+_KEEPING_UNITS = replace(LatexExtractionConfig().normalization_config, units=False)
+_BOXES = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_KEEPING_UNITS)]
+_SMALL = 1e-3
+_INFINITY = 12345.678  # Any fixed number serves to sort an unbounded interval.
 _ARITHMETIC_OR_NAME = re.compile(r"[\d\s.+\-*/()eE]*|\w+")
 _SIDE_EFFECTS = ("os.", "subprocess.", "socket.", "ctypes.", "shutil.", "resource.", "signal.")
 _NEEDED_BY_IMPORTS = ("os.listdir", "os.scandir")
@@ -32,21 +38,29 @@ _NEEDED_BY_IMPORTS = ("os.listdir", "os.scandir")
 
 @lru_cache(maxsize=1024)
 def read(text: str) -> list[Any]:
-    """Returns the expression, if there is one, and its text. A box that is no formula gives no number from within."""
+    """Returns the expression, if there is one, and its text. A box holds one formula; any other text is prose."""
     boxed = {"extraction_config": _BOXES, "extraction_mode": "first_match"} if text.startswith("\\boxed{") else {}
     with suppress(ValueError):
         return list(parse(text, **boxed, parsing_timeout=None, raise_on_error=True))
     return []
 
 
-def compare(gold: str, answer: str) -> tuple[str | None, bool]:
+def compare(gold: str, answer: str | None) -> tuple[str | None, bool, list[float]]:
     if all(isinstance(form, str) for form in read(gold)):
-        return None, False
+        return None, False, []
     spelling = next((form for form in read(gold) if isinstance(form, str)), gold)
-    words = [form.casefold() for form in (spelling, *read(answer)) if isinstance(form, str) and _WORD.fullmatch(form)]
-    if len(words) == 2:  # As products of letters, "east" would equal "seat".
-        return spelling, words[0] == words[1]
-    return spelling, any(_are_equal(*pair) for pair in product(read(gold), read(answer)))
+    if answer is None:
+        # A formula that cannot even be compared with 0 would use up the time again for every rival in a vote.
+        _are_equal(read(gold)[0], sympy.S.Zero)
+        return spelling, False, _values(read(gold)[0])
+    return spelling, any(_states(*pair) for pair in product(read(gold), read(answer))), []
+
+
+def _states(gold: Any, answer: Any) -> bool:
+    """A list such as "1/2 or 0.5" is one answer if every item is the gold."""
+    if isinstance(answer, sympy.FiniteSet) and getattr(gold, "is_number", False):
+        return all(_are_equal(gold, item) for item in answer.args)
+    return _are_equal(gold, answer)
 
 
 def _are_equal(gold: Any, answer: Any) -> bool:
@@ -67,6 +81,43 @@ def _are_small_and_apart(gold: Any, answer: Any) -> bool:
             first, second = complex(gold.doit()), complex(answer.doit())
             return abs(first) < _SMALL and not cmath.isclose(first, second, rel_tol=_SMALL)
     return False
+
+
+def _values(formula: Any) -> list[float]:
+    """Returns the numbers by which a vote sorts a formula. Math-Verify takes 9% for both 0.09 and 9."""
+    try:
+        if not formula.has(sympy.UnevaluatedExpr):
+            values = [_value(formula)]
+        elif formula.is_number:
+            values = [_value(formula.doit()), _value(100 * formula.doit())]
+        else:
+            return []
+    except MemoryError:
+        raise
+    except Exception:  # SymPy raises many kinds for what has no value, such as an inequality.
+        return []
+    return values if all(map(math.isfinite, values)) else []
+
+
+def _value(formula: Any) -> float:
+    """Evaluates a formula at a fixed point. A collection gives a sum, since 1, 2 may equal both (1, 2) and {2, 1}."""
+    if isinstance(formula, sympy.Eq) and formula.lhs.is_Symbol and formula.rhs.is_number:
+        return _value(formula.rhs)
+    if isinstance(formula, sympy.Interval):
+        return _value(formula.start) + _value(formula.end)
+    if isinstance(formula, sympy.FiniteSet | sympy.Tuple | sympy.MatrixBase):
+        return sum(map(_value, formula))
+    if formula.is_infinite:
+        return _INFINITY
+    point = {symbol: math.prod(map(_letter_value, symbol.name.lower())) for symbol in formula.free_symbols}
+    number = complex(formula.evalf(30, subs=point))
+    value = number.real + math.e * number.imag
+    return value + math.sin(value)  # The sine keeps (1, 4) and (2, 3) apart.
+
+
+def _letter_value(letter: str) -> float:
+    """A name's value is the product of its letters' values, since Math-Verify takes the name ab for a times b."""
+    return math.e if letter == "e" else 1 + math.sqrt(ord(letter)) % 1
 
 
 def confine(most_bytes: int) -> None:
@@ -99,7 +150,7 @@ def main(seconds: float, most_bytes: int) -> None:
     if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):  # Without it, the parser for antlr4 4.9 fails on percentages.
         PSParser.AtomContext.FUNC_GAMMA = lambda context: None
     # Math-Verify hides its errors, so a broken installation would otherwise mark every answer wrong.
-    if not compare("\\boxed{50\\%}", "It is 1/2.")[1]:
+    if not compare("\\boxed{50\\%}", "\\boxed{1/2}")[1]:
         sys.exit("Math-Verify does not find 1/2 equal to 50%")
     confine(most_bytes)
     print("ready", file=replies, flush=True)

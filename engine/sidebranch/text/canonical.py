@@ -1,0 +1,32 @@
+"""Tells whether two answers are the same, as a person would mark them."""
+
+import re
+import unicodedata
+from fractions import Fraction
+
+_LONGEST_NUMBER = 1000  # With this many characters and the exponent's limit, no answer makes the arithmetic slow.
+_WRAPPERS = [
+    *((mark, mark) for mark in ("**", "$", "`", '"', "'")),
+    *((f"\\{command}{{", "}") for command in ("boxed", "text", "textbf", "mathrm", "mathbf")),
+    *(("“", "”"), ("\\(", "\\)"), ("\\[", "\\]"), ("", ".")),
+]
+_CLOSINGS = tuple(closing for _, closing in _WRAPPERS)
+_MOST_WRAPPERS = 4
+# This matches one item in brackets, and so never a pair or an interval.
+_BRACKETED = re.compile(r"\( ?([^\s(),]+) ?\)|\[ ?([^\s\[\],]+) ?\]|(\w)\)")
+_NUMBER = re.compile(r"[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?|[+-]?\d+/[1-9]\d*", re.ASCII)
+
+
+def canonical(answer: str) -> str | Fraction:
+    """Returns a form that is equal for equal answers. A number is exact, so 0.33 is not 1/3."""
+    text = " ".join(unicodedata.normalize("NFC", answer.casefold()).replace("\N{MINUS SIGN}", "-").split())
+    for opening, closing in _WRAPPERS * _MOST_WRAPPERS:
+        if not text.endswith(_CLOSINGS):
+            break
+        if text.startswith(opening) and text.endswith(closing):
+            text = text[len(opening) : -len(closing)].strip() or text
+    if len(text) > _LONGEST_NUMBER:
+        return text
+    if match := _BRACKETED.fullmatch(text):
+        text = next(filter(None, match.groups()))
+    return Fraction(text.replace(",", "")) if _NUMBER.fullmatch(text) else text

@@ -1,0 +1,218 @@
+"""Which answers the math rule takes as equal, and how votes group them."""
+
+import random
+
+import pytest
+
+import sidebranch
+from sidebranch.rewards.maths.checker import Checker
+from sidebranch.rewards.maths.grouping import group_answers
+from sidebranch.text.answers import find_answer
+
+# Each has an answer and a gold.
+EQUAL = [
+    (r"5\sqrt{2}", r"\sqrt{50}"),
+    *((each, "7/2") for each in ("3 1/2", "3½", r"3\frac{1}{2}", "3 1/2 cups", "3 and 1/2")),
+    ("-3 1/2", "-3.5"),
+    *((each, r"6\sqrt{5}") for each in ("6√5", "6√(5)", "√180", "6*sqrt(5)", "6 · √{5}")),
+    ("∛27 + √(1 + √9)", "5"),
+    ("y³", "y^3"),
+    ("10⁻¹²", "10^{-12}"),
+    ("a₁ + 2", "a_1 + 2"),
+    ("\N{MINUS SIGN}8", "-8"),
+    ("2π", r"2\pi"),
+    ("2pi", r"2\pi"),
+    ("(-∞, 3]", r"\left(-\infty, 3\right]"),
+    ("x ≥ 2", r"x \geq 2"),
+    ("\uff14\uff12", "42"),
+    ("2**3", "8"),
+    ("2(3)", "6"),
+    (r"\log_2 8", "3"),
+    (r"\frac 1 2", "0.5"),
+    ("58.", "58"),
+    *((each, "1234") for each in (r"\textbf{1,234}", r"1{,}234", r"\$1,\!234.00", r"\mathbf{1234}", "1 234")),
+    ("5th", "5"),
+    (r"12.5\text{\%}", "1/8"),
+    ("50 percent", "0.5"),
+    ("Total cost = 5", "5"),
+    (r"\text{Area} = 5", "5"),
+    (r"\frac12 or 0.5", "1/2"),
+    ("1 and 2", "2, 1"),
+    (r"x = 2 \text{ or } x = 3", "2, 3"),
+    # Options
+    *((each, "B") for each in ("B", "(B)", r"\text{(B)}", r"\textbf{(B) } 36", "B) 36", "(B) Paris")),
+    (r"\textbf{(B)}\ \frac{1}{2}", "0.5"),
+    ("B", r"\text{(B)}"),
+    ("(B) 36", "36 cm"),
+    # A unit on one side only, or in two spellings
+    *((each, "5") for each in ("5 km", "5km", r"5\text{ km}", r"5\,\mathrm{m/s^2}", "5 m", "5 red apples", "5 cm²")),
+    *((each, "5") for each in ("5°", r"5^\circ C", "$5", "5 square units", "5 apples in total", "5 (push-ups)", "5个")),
+    ("5", r"5\text{ km}"),
+    ("5 kilometres", r"5\text{ km}"),
+    ("5 square centimeters", r"5\mbox{ cm}^2"),
+    ("60 mph", "60 miles per hour"),
+    ("18 dollars a day", r"\$18"),
+    ("90 degrees", r"90^{\circ}"),
+    (r"3\text{ cm}, 4\text{ cm}", "3, 4"),
+    (r"12\pi cm^2", r"12\pi"),
+    ("3 m", "3m"),
+    ("4:30 PM", r"4:30\text{ p.m.}"),
+    ("4:30", r"\text{4:30 p.m.}"),
+    ("4 pm", "4:00 p.m."),
+    ("52", "52_8"),
+    ("52_{8}", "52_8"),
+    ("52 base 8", "52_8"),
+    (r"2.5\text{ million}", "2500000"),
+    ("$5 million", "5,000,000"),
+    # Words, and products of letters
+    ("Yes", r"\text{yes}"),
+    ("no solution", r"\text{No solution}"),
+    ("5 hours 30 minutes", r"5\text{ hours } 30\text{ minutes}"),
+    ("ba", "ab"),
+    ("zyx", "xyz"),
+    ("by + ax", "ax + by"),
+    ("4axy", "4yxa"),
+    (r"h \pi r^2", r"\pi r^2 h"),
+    (r"2\mathrm{e}", "2e"),
+]
+UNEQUAL = [
+    (r"5\sqrt{2}", "5"),
+    ("3 1/2", "1"),
+    ("3 1/2", "2"),
+    ("y³", "3y"),
+    ("2²", "22"),
+    ("2 3", "5"),
+    ("2(3)", "5"),
+    *((each, "5") for each in (r"5\text{ million}", "5 million", "5 dozen", "5 squared", "5 thirds", "5 minus one")),
+    *((each, "6") for each in ("6t", "6 t", "6m", "6h", "6ab", "6 xyz", r"6\mathrm{i}", "$6 m$", r"6\pi")),
+    (r"\pi r^2 h", r"\pi r^2"),
+    (r"5\text{ km}", r"5\text{ cm}"),
+    ("5 m", "5 cm"),
+    ("5 cm", "5 cm^2"),
+    ("5 km/h", "5 km"),
+    ("5 apples", "5 oranges"),
+    (r"\$5", "5 cents"),
+    ("5°C", "5°F"),
+    (r"4:30\text{ a.m.}", r"4:30\text{ p.m.}"),
+    ("4 a.m.", "4 p.m."),
+    ("2:15 pm", "4:30 pm"),
+    ("52_6", "52_8"),
+    ("1A_{16}", "1B_{16}"),
+    ("sey", "yes"),
+    (r"\text{sey}", r"\text{yes}"),
+    ("on", "no"),
+    ("ACB", "ABC"),
+    ("(A) 36", "(B) 36"),
+    # Hedges
+    *((each, "42") for each in ("not 42", r"\text{not } 42", "not x = 42", r"\text{not } x = 42", r"\neq 42", "42?")),
+    *((each, "42") for each in ("41 or 42", "42 or 43", "41, 42", "41 42", "42 or more", "at least 42", "42 maybe")),
+    *((each, "42") for each in ("42 is wrong", r"42 \text{ is wrong}", r"42 \pm 1", "42 (or 43)", "x = 41 or x = 42")),
+    *(
+        (each, "B")
+        for each in ("A or B", "(B) or (C)", "(B), (C)", "(B) (C)", "(B) 36 (C) 40", "(B) is wrong", "not B")
+    ),
+    ("yes or no", "yes"),
+]
+UNMARKED = ["It could be 1, 2, 3, or 42", "I cannot solve problem 42", "It's 42.", "6 * 7 = 40 + 2\n42"]
+
+
+@pytest.fixture(scope="module")
+def reward():
+    return sidebranch.load({"kind": "math"})
+
+
+@pytest.fixture(scope="module")
+def checker():
+    return Checker()
+
+
+def scores(reward, responses, gold):
+    return reward.score("?", responses, columns={"answer": [gold] * len(responses)}).tolist()
+
+
+@pytest.mark.parametrize(("answer", "gold"), EQUAL + UNEQUAL)
+def test_every_marker_gives_the_same_verdict_either_way_round(answer, gold, reward):
+    forms = ["%s", r"So \boxed{%s} of 7.", "It is 7.\nAnswer: %s", "The answer is %s\n", "#### %s\nOf 7."]
+    forms = forms[: 4 if answer[:3].isalpha() and answer[0].isupper() else 5]  # After ####, that is a heading.
+    expected = [int((answer, gold) in EQUAL)] * len(forms)
+    assert scores(reward, [form % answer for form in forms], gold) == expected
+    assert reward(["?"], [rf"\boxed{{{gold}}}"], answer=[rf"\boxed{{{answer}}}"]) in ([expected[0]], [None]) or (
+        " or " in answer
+    )
+
+
+def test_prose_counts_only_where_the_recipe_allows_it(reward):
+    responses = [*UNMARKED, "The answer is not 42.", "The answer is 42 because I say so."]
+    assert not any(scores(reward, responses, 42))
+    lenient = sidebranch.load({"kind": "math", "marked": False})
+    assert all(scores(lenient, responses, 42))
+    marked = [r"\boxed{41} of 42", "#### 41\nOf 42.", r"Answer: 42\sqrt{2}", r"\boxed{42}, or \boxed{4", "42 million"]
+    assert not any(scores(lenient, marked, 42))
+
+
+@pytest.mark.parametrize("gold", ["She has 42 left.", "6 * 7 = 42\nSo it is 42", "Each answer is worth 6.\nA: 42"])
+def test_a_gold_needs_no_marker(gold, reward):
+    assert scores(reward, [r"\boxed{42}", r"\boxed{6}", "Each answer is worth 6.\nA: 36"], gold) == [1, 0, 0]
+
+
+@pytest.mark.parametrize("kind", ["answer", "math"])
+def test_both_rules_find_the_answer_in_one_way(kind):
+    rule = sidebranch.load({"kind": kind})
+    right = [r"So we get \boxed{42}.", "#### 42", "The answer is **42**.", r"Answer: \(42\)", r"\boxed{\text{42}}"]
+    wrong = [*UNMARKED, "The answer is not 42.", r"\boxed{41} or \boxed{42}", r"\boxed{42} \boxed{4"]
+    for gold in (42, "Six sevens are 6*7=<<6*7=42>>42.\n#### 42"):
+        assert scores(rule, right + wrong, gold) == [1] * len(right) + [0] * len(wrong)
+    assert scores(rule, ["The answer is B.", r"\boxed{\textbf{(B)}}", "The answer is A or B."], "B") == [1, 1, 0]
+
+
+def names(checker, replies):
+    return group_answers(checker, list(map(find_answer, replies)))[0]
+
+
+def test_unmarked_words_and_hedges_have_no_vote(checker):
+    silent = ["Sorry", "Sorry, no.", "Step 1: add 3 and", "No", "The answer is not 42.", "Answer: I don't know", ""]
+    assert names(checker, silent + UNMARKED) == [None] * len(silent + UNMARKED)
+    assert names(checker, ["Answer: yes", r"\boxed{\text{Yes}}", "#### sey", "42"]) == ["yes", "yes", "sey", "42"]
+
+
+def test_a_vote_keeps_units_apart(checker):
+    assert names(checker, ["5", "5 cm", "5 km", "5.0 kilometres"]) == ["5 km", "5 cm", "5 km", "5 km"]
+    assert names(checker, ["5", "5 cm", "(B) 5", "B"]) == ["5", "5", "B", "B"]
+
+
+FAMILIES = [
+    [r"\frac{1}{3}", "0.333333", "x = 1/3"],
+    [r"\sqrt{8}", r"2\sqrt{2}", "2^{3/2}"],
+    ["(x + 1)^2", "x^2 + 2x + 1"],
+    ["ab", r"\text{ab}", r"a \cdot b"],
+    [r"9\%", "0.09"],
+    ["(1, 4)", r"\left(1, 2^2\right)"],
+    ["(2, 3)"],
+    ["3, 7", "7, 3"],
+    [r"[0, \infty)", r"\left[0, +\infty\right)"],
+    ["y = 2x + 1", "y - 1 = 2x"],
+    ["x > 2", "2 < x"],
+    ["10^{30}", "1" + "0" * 30],
+    ["10^{30} + 1"],
+    [r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 1 \\ 4/2 \end{pmatrix}"],
+]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sorting_by_value_parts_no_equal_answers(seed, checker):
+    answers = [(number, answer) for number, family in enumerate(FAMILIES) for answer in family]
+    random.Random(seed).shuffle(answers)
+    found = names(checker, [rf"\boxed{{{answer}}}" for _, answer in answers])
+    assert None not in found
+    assert (
+        len(set(found))
+        == len(FAMILIES)
+        == len({(number, name) for (number, _), name in zip(answers, found, strict=True)})
+    )
+
+
+def test_answers_of_different_value_are_never_compared(checker, monkeypatch):
+    asked, compare = [], checker.compare
+    monkeypatch.setattr(checker, "compare", lambda pairs: asked.extend(pairs := list(pairs)) or compare(pairs))
+    replies = [form % n for n in range(2, 12) for form in (r"\sqrt{%d}", "x^2 + %d", "(%d, 1)")]
+    assert len(set(names(checker, replies))) == len(replies) == len(asked)

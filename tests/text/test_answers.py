@@ -1,0 +1,124 @@
+"""Where a reply's answer is found. Whether it is right is tested with the rules."""
+
+import pytest
+
+from sidebranch.text.answers import Marker, find_answer, find_gold
+from sidebranch.text.maths import read_answer, read_ballot, read_gold
+
+FOUND = [
+    ("  42\n", "42"),
+    ("Six sevens: <answer> 42 </answer> Done in 2 steps.", "42"),
+    (r"<answer>So \boxed{42}.</answer>", "42"),
+    *((f"We get ${box}$ of the 60.", "42") for box in (r"\boxed{42}", r"\boxed {42}", r"\fbox{42}", r"\boxed 42")),
+    (r"\boxed{\left\{ \frac{1}{2} \right.}", r"\left\{ \frac{1}{2} \right."),
+    (r"\boxed{42}, as \boxed{} asks.", "42"),
+    (r"\boxed{4 oops. So \boxed{42}", "42"),
+    ("Six sevens.\n#### 42\nI checked it in 2 ways.", "42"),
+    ("#### 1. Multiply\nSix sevens.\n#### 42\n#### 2. Check\nYes.", "42"),
+    ("It is the capital.\n#### Paris", "Paris"),
+    ("Each right answer is worth 6 points.\nA: 42", "42"),
+    *(
+        (f"Take 7 of 6. {cue}", "42")
+        for cue in (
+            "Answer: 42",
+            "ANSWER: 42",
+            "**Answer:** 42",
+            "**Answer**: **42**.",
+            "**The answer is 42.** It took 2 steps.",
+            "So the final answer is: 42. I hope it is correct.",
+            "The answer to the question is therefore 42!",
+            "My answer would be 42\nwhich took 2 steps",
+            "\n### Final Answer\n\n42",
+            "\n#### Final answer: 42",
+            "答案是42。",
+        )
+    ),
+    ("Answer: 5!", "5!"),
+    ("The answer is 3.5. Done.", "3.5"),
+    ("The answer is St. Louis.", "St. Louis"),
+    ("Final answer:\n\\[\n42\n\\]\nDone.", "\\[\n42\n\\]"),
+    # The last marker wins.
+    (r"\boxed{41}. Wait, the answer is 42.", "42"),
+    (r"The answer is 41. No: \boxed{42}", "42"),
+    ("#### 41\nAnswer: 42", "42"),
+    (r"<answer>41</answer> I slipped: \boxed{42}", "42"),
+    ("The answer is yes. On second thoughts, the answer is no.", "no"),
+    (r"\boxed{42}. Actually, the answer is wrong.", "wrong"),
+    # A remark on an answer is no new one.
+    *(
+        (f"{marked}\n{remark}", "42")
+        for marked in (r"\boxed{42}", "<answer>42</answer>", "Answer: 42")
+        for remark in (
+            "I hope the answer is helpful.",
+            "This answer is consistent with equation 3.",
+            "The answer is 42 because 6 * 7 = 42.",
+            "Let me verify the answer: 42 / 7 = 6.",
+            "If the answer is 41, then 7 does not divide it.",
+            "#### Verification",
+        )
+    ),
+    # Several answers stay together.
+    (r"$x = \boxed{41}$ or maybe $x = \boxed{42}$", "41, 42"),
+    (r"The answer is 40, 41 or $\boxed{42}$.", "40, 41, 42"),
+    (r"\boxed{42} or 43.", "42, 43"),
+    ("The answer is 42. Or 43.", "42. Or 43"),
+    ("Answer:\n1. Add them.\n2. Halve that.", "1. Add them.\n2. Halve that."),
+]
+NONE = [
+    "",
+    "<answer>42",
+    "<answer>42</answer><answer>42</answer>",
+    r"Perhaps \boxed{42}. No, it is \boxed{\frac{23}{2",
+    r"\boxed{42}. No, the answer is",
+    r"The answer is not $\boxed{42}$.",
+    r"So $x \neq \boxed{42}$.",
+    "I don't think the answer is 42.",
+    "The answer is 41, or the answer is 42.",
+]
+
+
+@pytest.mark.parametrize(("reply", "expected"), FOUND + [(reply, "") for reply in NONE])
+def test_the_last_marker_gives_the_answer(reply, expected):
+    assert find_answer(reply).text == expected
+
+
+def test_a_tag_that_is_required_is_all_that_is_read():
+    assert find_answer(r"<final>42</final> \boxed{41}", "final", needs_tag=True)[:2] == ("42", Marker.TAG)
+    assert not find_answer(r"\boxed{42}", "final", needs_tag=True).text
+
+
+def test_a_gold_is_kept_whole_if_its_marker_gives_nothing():
+    assert [find_gold(text).text for text in ("Six sevens.\n#### 42", "Answer:", "<answer> </answer>")] == [
+        "42",
+        "Answer:",
+        "",
+    ]
+
+
+PIECES = [
+    r"\boxed{",
+    r"\boxed{1}",
+    r"\boxed ",
+    "{",
+    "answer is ",
+    "answer:\n",
+    "Answer: $$",
+    r"answer: \[",
+    "#### ",
+    "#",
+]
+PIECES += ["\nA: ", " ", "\n", "1 ", "1,", "(", "√", "√(", "$", "*", "a ", "a.", r"\text{", "^2", "_{", "5 cm ", "so "]
+
+
+@pytest.mark.parametrize("piece", PIECES)
+def test_no_reply_makes_a_search_backtrack(piece):
+    """Quadratic work on the long texts, or cubic work on those that are short enough to be rewritten, takes minutes."""
+    for size in (3000, 200_000):
+        for opening, closing in (
+            ("", "x"),
+            ("The answer is 1", "!"),
+            (r"\boxed{1} or 2", r"\boxed{2}"),
+            (r"\boxed{", "}"),
+        ):
+            answer = find_answer(opening + piece * (size // len(piece)) + closing)
+            read_answer(answer), read_gold(answer), read_ballot(answer)
