@@ -50,3 +50,4 @@ def test_groups_are_judged_whole_and_long_completions_get_the_floor(checkpoint, 
     assert first["errors"] == [None, f"on rank 1: {second['errors'][1]}"]
     assert sum(second["alone"]) == pytest.approx(1)
     assert (first["summed"], second["summed"], first["keys"]) == ([-0.5], [1.5], second["keys"])
+    assert sum(key.endswith("/c/inner") for key in first["keys"]) == 2

@@ -49,13 +49,14 @@ def centred(completions, gold):
 
 
 parts = {"a": {"kind": "function", "function": centred, "group_column": "task"}, "b": {"kind": "answer"}}
-columns, logged = {"task": [1], "gold": [Decimal(rank)], "answer": ["a" if rank else None]}, {}
+parts["c"] = {"kind": "sum", "weight": 0, "part": {"inner": parts["b"]}}
+columns, logged, table = {"task": [1], "gold": [Decimal(rank)], "answer": ["a" if rank else None]}, {}, {}
 summed = sidebranch.load({"kind": "sum", "part": parts})(
-    ["?"], ["a"], log_metric=logged.__setitem__, **keywords, **columns
+    ["?"], ["a"], log_metric=logged.__setitem__, log_extra=table.__setitem__, **keywords, **columns
 )
 result = {
     "summed": summed,
-    "keys": sorted(logged),
+    "keys": [*sorted(logged), *sorted(table)],
     "steps": steps,
     "logs": trainer.state.log_history,
     "errors": errors,

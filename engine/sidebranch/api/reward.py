@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any
 from weakref import WeakSet
 
-from sidebranch.api.trl import joining_ranks, metrics_of
+from sidebranch.api.trl import columns_of, fills_table, joining_ranks, metrics_of, or_none
 from sidebranch.data.ranking import ranking
 from sidebranch.errors import InputError, ModelError
 from sidebranch.planning.request import Floats
@@ -145,7 +145,10 @@ class Reward:
         if log := others.get("log_metric"):
             for name, value in metrics.items():
                 log(f"rewards/{self.__name__}/{name}", value)
-        return [None if score != score else score for score in evaluation.scores.tolist()]
+        if fills_table(self, others):
+            for name, values in columns_of(evaluation, traits).items():
+                others["log_extra"](f"{self.__name__}/{name}", values)
+        return or_none(evaluation.scores)
 
     @property
     def stats(self) -> Stats:

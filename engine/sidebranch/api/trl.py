@@ -1,5 +1,6 @@
 """What a reward does for TRL's trainers beside scoring: it fills their logs, and keeps their ranks in step."""
 
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,18 +8,46 @@ from dataclasses import dataclass
 from typing import Any
 
 from sidebranch.errors import InputError, ModelError, one_line
+from sidebranch.planning.request import Floats
 from sidebranch.rewards.call import Ranks
-from sidebranch.rewards.results import Evaluation
+from sidebranch.rewards.results import Evaluation, means_of
 from sidebranch.rewards.traits import Traits
+
+_TRL_METRICS = ("mean", "std")  # TRL logs these under a reward's name itself.
 
 
 def metrics_of(evaluation: Evaluation, traits: Traits, ranks: Ranks | None) -> dict[str, float]:
     """Every rank has the same keys, since older versions of TRL would wait for ever on one that a rank lacks."""
-    means = evaluation.part_means
+    means = means_of(_logged_parts(evaluation, traits))
     for others in ranks.gather(means) if ranks else ():
         means = others | means
-    parts = {f"part/{name}" if name in traits.counts else name: mean for name, mean in means.items()}
-    return parts | evaluation.shares(traits.counts)
+    return means | evaluation.shares(traits.counts)
+
+
+def columns_of(evaluation: Evaluation, traits: Traits) -> dict[str, list[float | None]]:
+    """Returns the parts for the table of completions, which needs the same columns in every step and on every rank."""
+    return {name: or_none(values) for name, values in _logged_parts(evaluation, traits).items()}
+
+
+def or_none(values: Floats) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values.tolist()]
+
+
+def fills_table(reward: object, keywords: Mapping[str, Any]) -> bool:
+    """A user's function that wraps the reward may pass it only some rows, and a short column would end the run."""
+    functions = _reward_functions(keywords.get("log_extra"))
+    return callable(keywords.get("log_extra")) and (not functions or functions.count(reward) == 1)
+
+
+def _logged_parts(evaluation: Evaluation, traits: Traits) -> dict[str, Floats]:
+    taken = (*traits.counts, *_TRL_METRICS)
+    parts = {f"part/{name}" if name in taken else name: values for name, values in evaluation.parts.items()}
+    return parts | evaluation.inner_parts(traits.inner_parts)
+
+
+def _reward_functions(log: object) -> list[object]:
+    """TRL's logging functions are its trainer's methods."""
+    return list(getattr(getattr(log, "__self__", None), "reward_funcs", ()))
 
 
 @dataclass(frozen=True)
@@ -53,8 +82,7 @@ def joining_ranks(reward: object, traits: Traits, keywords: Mapping[str, Any]) -
     """
     distributed: Any = sys.modules.get("torch.distributed")
     is_distributed = distributed and distributed.is_available() and distributed.is_initialized()
-    trainer = getattr(keywords.get("log_metric"), "__self__", None)
-    is_direct = any(function is reward for function in getattr(trainer, "reward_funcs", ()))
+    is_direct = reward in _reward_functions(keywords.get("log_metric"))
     if not (is_distributed and "trainer_state" in keywords and (is_direct or traits.spans_ranks)):
         yield None
         return

@@ -92,6 +92,7 @@ class Result:
     error: RowError | None = None
     is_floor: bool = False  # Whether the whole score is a stand-in. A sum may have one for only some of its parts.
     limit: float | None = None  # The floor's value where that is fixed, and not found from the real scores.
+    inner_parts: Mapping[str, float] | None = None  # Each of a sum's parts would have these as its `parts` alone.
     turns: Sequence["Result"] = ()  # These are the results of a rollout's cuts, if its turns were scored.
 
     @property
@@ -106,6 +107,16 @@ _NO_PARTS: Mapping[str, float] = MappingProxyType({})
 def kind_of_warning(text: str) -> str:
     """Leaves out the numbers and the quoted texts, by which one warning differs from row to row."""
     return re.sub(r"""\d[\d,.e-]*|(?<!\w)['"].*""", "", text)
+
+
+def means_of(parts: Mapping[str, Floats]) -> dict[str, float]:
+    """Returns the mean of each part over the rows that have it. A part that no row has is left out."""
+    known = {name: values[~np.isnan(values)] for name, values in parts.items()}
+    return {name: float(values.mean(dtype=np.float64)) for name, values in known.items() if len(values)}
+
+
+def _by_name(rows: Sequence[Mapping[str, float]], names: Iterable[str]) -> dict[str, Floats]:
+    return {name: np.array([row.get(name, math.nan) for row in rows], np.float32) for name in dict.fromkeys(names)}
 
 
 class Evaluation:
@@ -132,19 +143,15 @@ class Evaluation:
     @cached_property
     def parts(self) -> dict[str, Floats]:
         rows = [result.parts or _NO_PARTS for result in self.results]
-        names = dict.fromkeys([*self._part_names, *(name for row in rows for name in row)])
-        return {name: np.array([row.get(name, math.nan) for row in rows], np.float32) for name in names}
+        return _by_name(rows, [*self._part_names, *(name for row in rows for name in row)])
 
-    @property
-    def part_means(self) -> dict[str, float]:
-        """The mean of each part over the rows that have it. A part that no row has is left out."""
-        known = {name: values[~np.isnan(values)] for name, values in self.parts.items()}
-        return {name: float(values.mean(dtype=np.float64)) for name, values in known.items() if len(values)}
+    def inner_parts(self, names: Iterable[str]) -> dict[str, Floats]:
+        return _by_name([result.inner_parts or _NO_PARTS for result in self.results], names)
 
     @property
     def every_parts_mean(self) -> dict[str, float]:
         """verl and OpenRLHF need the same keys for every sample, so here a part that no row has counts as 0."""
-        return dict.fromkeys(self.parts, 0.0) | self.part_means
+        return dict.fromkeys(self.parts, 0.0) | means_of(self.parts)
 
     def counted(self, name: str) -> list[int]:
         """Returns the indices of the rows that count under that name."""

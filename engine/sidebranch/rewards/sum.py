@@ -60,6 +60,11 @@ class SumReward(Evaluator):
             gold_columns=list(dict.fromkeys(name for each in traits for name in each.gold_columns)),
             optional_columns=[name for name in self.columns if name not in needed],
             parts=list(self._parts),
+            inner_parts=[
+                f"{name}/{inner}"
+                for name, part in self._parts.items()
+                for inner in (*part.traits.parts, *part.traits.inner_parts)
+            ],
             counts=list(dict.fromkeys(counts)),
             has_moving_floor=any(not all(map(math.isfinite, part.limits)) for part in deciding),
         )
@@ -172,8 +177,11 @@ class SumReward(Evaluator):
             return errors[0]
         if math.isinf(score):
             return NotFiniteError(_OVERFLOW)
-        details = _gather_details(dict(zip(self._parts, own, strict=True))) if call.explain else None
-        return Result(score, dict(zip(self._parts, values, strict=True)), details, tuple(notices), error)
+        by_part = dict(zip(self._parts, own, strict=True))
+        details = _gather_details(by_part) if call.explain else None
+        inner = _gather_inner_parts(by_part) if self.traits.inner_parts and call.on_error.is_training else None
+        parts = dict(zip(self._parts, values, strict=True))
+        return Result(score, parts, details, tuple(notices), error, inner_parts=inner)
 
 
 @contextmanager
@@ -182,6 +190,16 @@ def _naming_part(name: str) -> Iterator[None]:
         yield
     except ResponseError as error:
         raise type(error)(error.index, f"{error.cause} (part {name})") from error.__cause__
+
+
+def _gather_inner_parts(results: Mapping[str, Result]) -> dict[str, float]:
+    return {
+        f"{name}/{inner}": value
+        for name, result in results.items()
+        for values in (result.parts, result.inner_parts)
+        for inner, value in (values or {}).items()
+        if not math.isnan(value)
+    }
 
 
 def _gather_details(results: Mapping[str, Result]) -> Details:

@@ -25,7 +25,8 @@ class Traits:
     gold_columns: Sequence[str] = ()  # These hold right answers, of which a cell may list several.
     optional_columns: Sequence[str] = ()  # Only parts of weight 0 read these.
     parts: Sequence[str] = ()  # verl needs the same keys for every sample, also for one that has no score.
-    counts: Sequence[str] = ("unscored",)  # For the same reason, this lists what its rows may be counted as.
+    inner_parts: Sequence[str] = ()  # These are the parts of a sum's parts, such as a judge's criteria, as PART/NAME.
+    counts: Sequence[str] = ("unscored",)  # This lists what its rows may be counted as, for the same keys.
     has_moving_floor: bool = False  # Whether a floor within its score follows the real scores so far.
     threshold: float | None = 0.0  # As a gate, it is open above this by default. None means that it has no default.
 

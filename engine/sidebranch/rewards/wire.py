@@ -49,8 +49,10 @@ def errors_of(failures: list[_Failure]) -> dict[int, RowError]:
 
 
 def write_row(result: Result) -> dict[str, Any] | None:
-    """Returns what a row has beside its numbers. Most rows have nothing."""
+    """Returns what a row has beside its score and its parts. Most rows have nothing."""
     fields: dict[str, Any] = {"notices": result.notices} if result.notices else {}
+    if result.inner_parts:
+        fields["inner_parts"] = result.inner_parts
     if error := result.error:
         fields["error"] = error.cause, error.fault, isinstance(error, NotFiniteError)
         fields |= {"is_floor": result.is_floor, "limit": result.limit}
@@ -59,6 +61,7 @@ def write_row(result: Result) -> dict[str, Any] | None:
 
 def read_row(fields: dict[str, Any], result: Result) -> None:
     result.notices = tuple(Notice(*notice) for notice in fields.get("notices", ()))
+    result.inner_parts = fields.get("inner_parts")
     if "error" in fields:
         cause, fault, is_models = fields["error"]
         result.error = (NotFiniteError if is_models else RowError)(cause, Fault(fault))
