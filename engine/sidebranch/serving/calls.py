@@ -172,7 +172,13 @@ def pairs_call(body: messages.PairsRequest, info: RewardInfo) -> Call:
 
 def rerank_call(body: messages.RerankRequest, info: RewardInfo) -> Call:
     _check_plain(body, info)
-    prompt, documents = _as_turn(body.query, "user", "query"), list_documents(body.documents)
+    if isinstance(body.query, list) or (isinstance(body.query, dict) and "role" in body.query):
+        for error in without_long_chats([body.query], "query", Fault.DATA)[1].values():
+            raise error
+        prompt = as_chat(body.query, "user", "query")
+    else:
+        prompt = _as_turn(body.query, "user", "query")
+    documents = list_documents(body.documents)
     return _ranking_call(body, info, [prompt] * len(documents), documents)
 
 

@@ -33,11 +33,18 @@ class ToolCall(BaseModel):
     function: Function
 
 
+class Typed(BaseModel):
+    """Another API's part of a content, such as tool_use or tool_result, or its item, such as function_call."""
+
+    model_config = ConfigDict(extra="allow")
+    type: str
+
+
 class Message(BaseModel):
     """One turn of a chat. Any other field reaches the chat template as it is."""
 
     role: str
-    content: str | list[TextPart] | None = None
+    content: str | list[TextPart | Typed] | None = None
     reasoning_content: str | None = Field(None, description="It may also be named reasoning or thinking.")
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -50,10 +57,11 @@ class Document(BaseModel):
 class Parts(BaseModel):
     """vLLM's form for a text in parts. It may have a message's other fields, apart from the role."""
 
-    content: str | list[TextPart] | None
+    content: str | list[TextPart | Typed] | None
 
 
-_Turns = str | list[Message]
+_Chat = list[Message | Typed]
+_Turns = str | Message | _Chat
 _Text = str | Document | Parts
 _Texts = SkipValidation[_Text | list[_Text] | None]
 
@@ -169,7 +177,7 @@ class OpenRlhfReply(BaseModel):
 
 class PoolingRequest(VllmRequest):
     input: SkipValidation[str | list[str] | None] = Field(None, description="Templated text.")
-    messages: SkipValidation[list[Message] | None] = Field(None, description="A chat that ends with the response.")
+    messages: SkipValidation[_Chat | None] = Field(None, description="A chat that ends with the response.")
     task: Literal["classify"] | None = None
     encoding_format: Literal["float"] | None = "float"
 
@@ -220,7 +228,7 @@ class PairsReply(_VllmReply):
 
 
 class RerankRequest(RankingRequest):
-    query: SkipValidation[_Text]
+    query: SkipValidation[_Text | Message | _Chat] = Field(description="A text, or the chat that the documents answer.")
     documents: SkipValidation[_Text | list[_Text]]
     top_n: int | None = Field(None, ge=0, description="0 is all.")
     return_documents: bool | None = True
