@@ -14,6 +14,7 @@ from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import OnError, make_call
 from sidebranch.rewards.results import TRUNCATED, Explanation
 from sidebranch.rewards.traits import RewardInfo, Traits
+from sidebranch.rewards.turns import by_turn
 from sidebranch.rows import Rows, each, good
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
@@ -30,6 +31,7 @@ class Scored:
     rank: int | None = None  # among the rows of its group, with --group-by
     meetings: Sequence[Sequence[float]] = ()  # [chosen, rejected]: the probability that the chosen response wins
     vote: Vote | None = None  # with --vote
+    turn_scores: Sequence[Sequence[float]] = ()  # [responses, assistant turns], with --turns
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Scorer(Protocol):
     gains_from_bfloat16: bool
 
     def score(
-        self, batches: Iterable[list[Task]], explain: bool, skip_bad: bool, progress: BytesDone
+        self, batches: Iterable[list[Task]], explain: bool, skip_bad: bool, progress: BytesDone, turns: bool = False
     ) -> Generator[Outcome]: ...
 
 
@@ -79,15 +81,15 @@ class LocalScorer:
         self.gains_from_bfloat16 = any(runner.gains_from_bfloat16 for runner in reward.engine.runners)
 
     def score(
-        self, batches: Iterable[list[Task]], explain: bool, skip_bad: bool, progress: BytesDone
+        self, batches: Iterable[list[Task]], explain: bool, skip_bad: bool, progress: BytesDone, turns: bool = False
     ) -> Generator[Outcome]:
         for batch in batches:
             try:
-                yield self._score(batch, explain, skip_bad, progress)
+                yield self._score(batch, explain, skip_bad, progress, turns)
             except (InputError, ModelError) as error:
                 yield Outcome([], error=error)
 
-    def _score(self, tasks: list[Task], explain: bool, skip_bad: bool, progress: BytesDone) -> Outcome:
+    def _score(self, tasks: list[Task], explain: bool, skip_bad: bool, progress: BytesDone, turns: bool) -> Outcome:
         """Without `skip_bad`, only the records before the first bad one have results."""
         readable = each(self._check_columns, tasks)
         usable, size = good(readable), sum(task.record.size for task in tasks)
@@ -97,26 +99,32 @@ class LocalScorer:
         columns = {name: [values[index] for index in indices] for name, values in columns.items()}
         texts = [prompts[index] for index in indices], [responses[index] for index in indices]
         call = make_call(self.info.columns, *texts, columns, explain, traits=self.info, on_error=OnError.REPORT)
+        call = replace(call, records=records, scopes=scopes)
         with Job(self._reward.engine, lambda share: progress(share * size)) as job:
-            evaluation = self._reward.evaluate(replace(call, records=records, scopes=scopes), job)
+            evaluation = self._reward.evaluate(by_turn(call, self.info, with_whole=True) if turns else call, job)
         scores, next_span = evaluation.scores.tolist(), iter(spans)
+        turn_scores = [values.tolist() for values in evaluation.turn_scores] if turns else []
+
+        def name_of(row: int) -> str:
+            task, span = usable[records[row]], spans[records[row]]
+            return f"{task.record.place}, {task.labels[indices[row] - indices[span[0]]]}"
 
         def read(task: Task) -> Scored | RowError:
             span = next(next_span)
             if failed := [(error, row) for row in span if (error := evaluation.results[row].error)]:
                 # A comparison also fails a response whose rivals have failed, which says less.
                 error, row = min(failed, key=lambda pair: pair[0].fault is not Fault.RESPONSE)
-                return RowError(
-                    f"{task.record.place}, {task.labels[indices[row] - indices[span[0]]]}: {error}", error.fault
-                )
+                return RowError(f"{name_of(row)}: {error}", error.fault)
             if task.is_scored_in_pairs:
                 return _from_meetings(task, scores[span.start : span.stop])
             explanations = [_as_fields(evaluation.explanation(row)) for row in span] if explain else []
-            return Scored(task, scores[span.start : span.stop], explanations)
+            own = slice(span.start, span.stop)
+            return Scored(task, scores[own], explanations, turn_scores=turn_scores[own])
 
         results, failure = _skip_or_stop(tasks, each(read, readable), skip_bad)
         found = evaluation.warnings
-        warnings, notices = ([text for text in found if found[text].has_count is wanted] for wanted in (True, False))
+        warnings = [evaluation.with_first_turn(text, name_of) for text in found if found[text].has_count]
+        notices = [text for text in found if not found[text].has_count]
         truncated = len({indices[row] for row in evaluation.counted(TRUNCATED)})
         return Outcome(results, job.stats, warnings, notices, truncated, failure)
 

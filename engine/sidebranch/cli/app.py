@@ -58,6 +58,9 @@ def _score_command(rerank: bool) -> Callable[..., None]:
         workers: WorkerFlags,
         output: Annotated[Path | None, Option(help="Write JSON Lines here, or by its name .gz or .parquet.")] = None,
         explain: Annotated[bool, Option("--explain", help="Add each score's parts, texts and token ids.")] = False,
+        turns: Annotated[
+            bool, Option("--turns", hidden=rerank, help="Add turn_scores: the score after each assistant turn.")
+        ] = False,
         overwrite_fields: Annotated[bool, Option("--overwrite-fields", help="Replace existing scores.")] = False,
         skip_bad: Annotated[
             bool, Option("--skip-bad", help="Mark a bad record with sidebranch_error, and go on.")
@@ -85,7 +88,7 @@ def _score_command(rerank: bool) -> Callable[..., None]:
         from sidebranch.data.tasks import OutputOptions
 
         reader = make_reader(file_format, field or ())
-        output_options = OutputOptions(rerank, explain, overwrite_fields, group_by, vote, as_pairs, min_margin)
+        output_options = OutputOptions(rerank, explain, overwrite_fields, group_by, vote, as_pairs, min_margin, turns)
         run_score(ScoreArguments(file, reader, output, output_options, skip_bad, resume, force, workers), options)
 
     return run

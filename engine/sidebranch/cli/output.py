@@ -88,5 +88,7 @@ class _SpooledOutput:
 
 def _as_record(result: Scored, options: OutputOptions) -> dict[str, Any]:
     explanations = list(map(finite_or_null, result.explanations)) if options.explain else []
-    record = output_record(result.task, result.scores, explanations, options, result.rank, result.vote)
+    record = output_record(
+        result.task, result.scores, explanations, options, result.rank, result.vote, result.turn_scores
+    )
     return record | {"meetings": result.meetings} if result.meetings else record

@@ -51,9 +51,16 @@ class ScoringPipeline:
     """Scores batches and writes their results, with a progress bar and the totals for the closing line."""
 
     def __init__(
-        self, scorer: Scorer, output: Output, explain: bool, total_bytes: int | None, skip_bad: bool = False
+        self,
+        scorer: Scorer,
+        output: Output,
+        explain: bool,
+        total_bytes: int | None,
+        skip_bad: bool = False,
+        turns: bool = False,
     ) -> None:
         self._scorer, self._output, self._explain, self._skip_bad = scorer, output, explain, skip_bad
+        self._turns = turns
         self._records = self._responses = self._skipped = self._draws = self.truncated = self._bytes = 0
         self.stats, self._started = Stats(), time.perf_counter()
         self._noticed: set[str] = set()
@@ -69,7 +76,8 @@ class ScoringPipeline:
 
         The first `overlap` records were written by an earlier run, and are here only to complete their group.
         """
-        with closing(self._scorer.score(batches, self._explain, self._skip_bad, self._show_progress)) as outcomes:
+        outcomes = self._scorer.score(batches, self._explain, self._skip_bad, self._show_progress, self._turns)
+        with closing(outcomes):
             while True:
                 self._show_progress(0)
                 with self._bar:  # The bar is hidden between batches, when a table may go to the same terminal.

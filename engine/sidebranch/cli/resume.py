@@ -189,7 +189,7 @@ class Journal(SavedWork):
             return _skipped(task, row["error"])
         if task.error:
             raise self.refusal(f"a finished record now fails: {task.error}")
-        return Scored(task, row["scores"], row["explanations"])
+        return Scored(task, row["scores"], row["explanations"], turn_scores=row.get("turn_scores", ()))
 
     @contextmanager
     def open(self, options: OutputOptions) -> Iterator[Output]:
@@ -217,6 +217,7 @@ class Journal(SavedWork):
                 "scores": result.scores,
                 "explanations": result.explanations,
                 "error": result.task.error,
+                **({"turn_scores": result.turn_scores} if result.turn_scores else {}),
             }
             for result in results
         ]
@@ -292,7 +293,8 @@ def _digest(path: str) -> str:
 
 def _stored_flags(reader: Reader, options: OutputOptions) -> str:
     aliases = tuple((name, alias) for name, alias in reader.aliases if alias or name in _STORED_HIDDEN_FIELDS)
-    return repr((options.rerank, options.explain, reader.format, aliases, *["vote"] * options.vote))
+    switches = [name for name in ("vote", "turns") if getattr(options, name)]
+    return repr((options.rerank, options.explain, reader.format, aliases, *switches))
 
 
 def _resume_path(output: Path) -> Path:

@@ -24,6 +24,7 @@ from sidebranch.data.files import Reader
 from sidebranch.data.tasks import OutputOptions, Task, bad_task, parse_task
 from sidebranch.errors import InputError
 from sidebranch.rewards.maths.checker import Checker
+from sidebranch.rewards.turns import check_scores_turns
 
 _RANKED_ROWS = 256  # are written at a time
 
@@ -56,6 +57,8 @@ def run_score(args: ScoreArguments, options: dict[str, Any]) -> None:
 def _check_flags(options: OutputOptions) -> None:
     if options.group_by is not None and not options.rerank:
         raise InputError("--group-by ranks rows, so it goes with rerank, and not with score")
+    if options.turns and options.rerank:
+        raise InputError("--turns goes with score, and not with rerank")
     if (options.vote or options.as_pairs) and not options.rerank:
         raise InputError(f"{'--vote' if options.vote else '--as-pairs'} goes with rerank, and not with score")
     if options.min_margin is not None and not (options.as_pairs and options.min_margin >= 0):
@@ -122,6 +125,8 @@ class _Job:
         scorer = stack.enter_context(self._args.workers.start(self._options))
         check_mappings(self._args.reader, scorer.info.columns)
         asked = self._args.output_options
+        if asked.turns:
+            check_scores_turns(scorer.info)
         options = OutputOptions(explain=asked.explain) if asked.as_pairs else asked
         if self._work:
             self._work.set_reward(scorer.info.fingerprint)
@@ -141,7 +146,7 @@ class _Job:
             print(f"Resuming after {work.records:,} records, of which {work.bad:,} were skipped", file=sys.stderr)
         if isinstance(work, Journal):
             output = _JournalledOutput(work, output)
-        pipeline = ScoringPipeline(scorer, output, explain, size, args.skip_bad)
+        pipeline = ScoringPipeline(scorer, output, explain, size, args.skip_bad, args.output_options.turns)
         pipeline.run(batches, overlap)
         return pipeline.summary(marks_skipped=not args.output_options.as_pairs)
 

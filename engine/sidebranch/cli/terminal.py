@@ -42,6 +42,8 @@ class TableOutput:
             labels, responses = task.labels if result.rank is None else [f"rank {result.rank}"], task.responses
             for index in ranking(result.scores) if self._options.rerank else range(len(responses)):
                 table.add_row(Text(labels[index]), f"{result.scores[index]:.4f}", _preview(responses[index]))
+                if self._options.turns:
+                    _add_turns(table, responses[index], result.turn_scores[index])
                 if self._options.explain:
                     _add_parts(table, result.explanations[index])
             for answer, weight in result.vote.weights.items() if result.vote else ():
@@ -59,6 +61,12 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
         table.add_row(*(Text("  " * cell.startswith(" ") + printable(cell)) for cell in row))
     console.width = console.width if console.is_terminal else 200
     console.print(table)
+
+
+def _add_turns(table: Table, response: Chat, scores: Sequence[float]) -> None:
+    turns = [message for message in response if message["role"] == "assistant"]
+    for number, (turn, score) in enumerate(zip(turns, scores, strict=True)):
+        table.add_row(f"  turn {number}", f"{score:.4f}", _preview([turn]), style="dim")
 
 
 def _add_parts(table: Table, explanation: dict[str, Any]) -> None:

@@ -30,7 +30,7 @@ class RayScorer:
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
     def score(
-        self, batches: Iterable[list[Task]], explain: bool, skip_bad: bool, progress: BytesDone
+        self, batches: Iterable[list[Task]], explain: bool, skip_bad: bool, progress: BytesDone, turns: bool = False
     ) -> Generator[Outcome]:
         """Puts the batches in Ray's object store, which spills to disk, and yields their outcomes in order.
 
@@ -46,7 +46,7 @@ class RayScorer:
             tries = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_TryCounter).remote()
             scored = ray.data.from_arrow_refs(blocks).map_batches(
                 _Worker,
-                fn_constructor_args=(cluster.load, explain, skip_bad, tries),
+                fn_constructor_args=(cluster.load, explain, skip_bad, turns, tries),
                 batch_size=None,
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=min(cluster.engines, len(blocks))),
@@ -70,8 +70,8 @@ class _TryCounter:
 
 
 class _Worker:
-    def __init__(self, load: Callable[[], Reward], explain: bool, skip_bad: bool, tries: Any) -> None:
-        self._tries = tries
+    def __init__(self, load: Callable[[], Reward], explain: bool, skip_bad: bool, turns: bool, tries: Any) -> None:
+        self._turns, self._tries = turns, tries
         self._scorer, self._explain, self._skip_bad = LocalScorer(load()), explain, skip_bad
 
     def __call__(self, table: pa.Table) -> pa.Table:
@@ -79,7 +79,9 @@ class _Worker:
         if ray.get(self._tries.count.remote(place := batch[0].record.place)) > _MOST_TRIES:
             cause = f"{_MOST_TRIES} workers died on the batch that starts here, as they do when memory runs out"
             return _pickle_row([Outcome([], error=ModelError(f"{place}: {cause}"))])
-        return _pickle_row(list(self._scorer.score([batch], self._explain, self._skip_bad, lambda _: None)))
+        return _pickle_row(
+            list(self._scorer.score([batch], self._explain, self._skip_bad, lambda _: None, self._turns))
+        )
 
 
 def _pickle_row(value: object) -> pa.Table:

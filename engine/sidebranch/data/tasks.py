@@ -16,10 +16,14 @@ from sidebranch.text.variables import VARIABLE_COLUMNS
 
 _SCORE_FIELDS = {"response": "score", "responses": "scores", "chosen": "score_chosen", "rejected": "score_rejected"}
 _DERIVED_FIELDS = {"score": ("rank",), "scores": ("ranking", "best", "votes"), "score_chosen": ("meetings",)}
-_DERIVED_TYPES: dict[str, type] = {"votes": dict, "meetings": list}
+_TURN_FIELDS = {
+    name: "turn_scores" + name.removeprefix("scores").removeprefix("score") for name in _SCORE_FIELDS.values()
+}
+_DERIVED_TYPES: dict[str, type] = {"votes": dict, "meetings": list, **dict.fromkeys(_TURN_FIELDS.values(), list)}
 ERROR_FIELD = "sidebranch_error"
 ADDED_FIELDS = {
     *(name + ending for name in _SCORE_FIELDS.values() for ending in ("", "_explanation")),
+    *_TURN_FIELDS.values(),
     "ranking",
     "best",
     "meetings",
@@ -39,6 +43,7 @@ class OutputOptions:
     vote: bool = False
     as_pairs: bool = False  # A record is replaced by its best and its worst response.
     min_margin: float | None = None
+    turns: bool = False
 
 
 @dataclass(frozen=True)
@@ -189,7 +194,8 @@ def other_fields(task: Task) -> dict[str, Any]:
 def check_overwrite(task: Task, options: OutputOptions) -> None:
     """Refuses a record that already has a field that it would gain, unless the options allow that."""
     placeholders = [0.0] * len(task.responses)
-    taken = task.record.fields.keys() & _added_fields(task, placeholders, placeholders, options, 0, Vote({}, 0)).keys()
+    added = _added_fields(task, placeholders, placeholders, options, 0, Vote({}, 0), placeholders)
+    taken = task.record.fields.keys() & added.keys()
     if taken and not (options.overwrite or options.as_pairs):
         raise InputError(
             f"{task.record.place}: already has {', '.join(sorted(taken))}; pass --overwrite-fields to replace"
@@ -203,6 +209,7 @@ def output_record(
     options: OutputOptions,
     rank: int | None = None,
     vote: Vote | None = None,
+    turn_scores: Sequence[Any] = (),
 ) -> dict[str, Any]:
     """Returns the input record with its new fields, and without any from an earlier run that those contradict."""
     fields = task.record.fields
@@ -210,7 +217,7 @@ def output_record(
         added: dict[str, Any] = {ERROR_FIELD: task.error}
         stale = _made_from(ADDED_FIELDS, fields) | ADDED_FIELDS if options.overwrite else set()
     else:
-        added = _added_fields(task, scores, explanations, options, rank, vote)
+        added = _added_fields(task, scores, explanations, options, rank, vote, turn_scores)
         stale = _made_from(added.keys(), fields) | {ERROR_FIELD}
     return {name: value for name, value in fields.items() if name not in stale} | added
 
@@ -222,6 +229,7 @@ def _made_from(replaced: Collection[str], fields: Mapping[str, Any]) -> set[str]
     """
     old = [name for name in _SCORE_FIELDS.values() if name in replaced and name in fields]
     derived = [name for scores in old for name in (f"{scores}_explanation", *_DERIVED_FIELDS.get(scores, ()))]
+    derived += [_TURN_FIELDS[scores] for scores in old]
     return {
         name for name in derived if isinstance(decode_if_nested(fields.get(name)), _DERIVED_TYPES.get(name, object))
     }
@@ -234,11 +242,14 @@ def _added_fields(
     options: OutputOptions,
     rank: int | None,
     vote: Vote | None,
+    turn_scores: Sequence[Any],
 ) -> dict[str, Any]:
     added: dict[str, Any] = {}
     for field, span in _spans(task):
         name, values = _SCORE_FIELDS[field.role], list(scores[span])
         added[name] = values if field.is_list else values[0]
+        if options.turns:
+            added[_TURN_FIELDS[name]] = list(turn_scores[span]) if field.is_list else turn_scores[span][0]
         if field.role == "responses" and options.rerank:
             added["ranking"] = ranking(values)
             added["best"] = field.given[vote.best if vote else added["ranking"][0]]
