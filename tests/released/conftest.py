@@ -1,5 +1,6 @@
 import pytest
 
+from sidebranch.rewards import semantic
 from tests.released import records
 
 
@@ -15,3 +16,14 @@ def root(released_files, monkeypatch):
     """Every test runs in the folder of the stored files, and leaves them as they were."""
     monkeypatch.chdir(released_files)
     return released_files
+
+
+@pytest.fixture(autouse=True)
+def reads_reasoning(monkeypatch):
+    """The recorded semantic reward embedded a response's reasoning too. The changelog has that change.
+
+    A test that calls this fixture's value sees today's reward.
+    """
+    with monkeypatch.context() as patch:
+        patch.setattr(semantic, "_reply", lambda turn, is_open: turn["content"])
+        yield patch.undo

@@ -113,3 +113,8 @@ def test_a_released_job_is_refused_once_a_file_has_changed(cut_short, name, file
         assert_refused(name, output)
     finally:
         Path(file).write_bytes(before)
+
+
+def test_a_released_job_that_embedded_reasoning_is_refused_with_nothing_lost(cut_short, reads_reasoning):
+    reads_reasoning()
+    assert_refused("sum", cut_short("sum"))

@@ -69,10 +69,10 @@ OPENED = "Add them.\nAssistant: <think>\n"
     [
         (ANSWER, "?", "<think>Maybe <answer>12</answer>.</think>No idea.", 0),
         (ANSWER, "?", "<think>Maybe <answer>12</answer>, or", 0),
-        (ANSWER, "?", "<think>a</think><answer>12</answer><think>Or not", 0),
+        (ANSWER, "?", "<think>a</think><answer>12</answer><think>Or not", 1),
         (ANSWER, "?", "<think>Is it <answer>11</answer>? No.</think><answer>12</answer>", 1),
         (ANSWER, "?", "<think>Five and seven.</think>\n\\boxed{12}", 1),
-        (ANSWER, "?", "<think>11</think>11<think>No.</think>12", 1),
+        (ANSWER, "?", "<think>11</think>11<think>No.</think>12", 0),
         (ANSWER, "?", "Five and seven.</think>\n\n12", 1),
         (ANSWER, OPENED, "<answer>12</answer>", 0),
         (ANSWER | {"prefilled": True}, "?", "12", 0),

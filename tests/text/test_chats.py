@@ -14,7 +14,6 @@ from sidebranch import InputError
 from sidebranch.rewards.call import make_call
 from sidebranch.text.chats import TextForm
 from sidebranch.text.encoding import ChatEncoder
-from sidebranch.text.reasoning import drop_reasoning
 from sidebranch.text.template import Template
 from sidebranch.text.variables import read_variables
 from tests import reference
@@ -273,9 +272,11 @@ def test_an_agents_truncated_prompt_keeps_a_users_turn_and_each_results_call(nam
     assert len(encoded.ids) <= 2500
 
 
-def test_a_stray_closing_tag_cannot_hide_text_from_the_model(checkpoint):
-    responses = ["<think>a</think>no river </think>yes", "a</think>no </think>river yes", "no river yes"]
-    found = sidebranch.load(checkpoint(), reasoning="drop").explain("?", responses)
-    assert [each.token_ids for each in found] == [found[-1].token_ids] * 3
-    [turn] = drop_reasoning([{"role": "assistant", "content": "<think>a</think>no </thi</think>nk> yes"}])
-    assert turn["content"] == "no </thi nk> yes"
+def test_a_stray_tag_cannot_hide_text_from_the_model(load):
+    replies = ["no river </think>yes", "no <think>river</think> yes", "<think>no river</think> yes"]
+    reward = load("deepseek_r1_distill", reasoning="drop")
+    found = ids_read(
+        reward, QUESTION, [block + text for block in ("<think>a</think>", "a</think>") for text in replies]
+    )
+    assert found[:3] == found[3:]
+    assert all(text in tiny.make_tokenizer().decode(ids) for text, ids in zip(replies, found[:3], strict=True))

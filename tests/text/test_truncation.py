@@ -52,7 +52,7 @@ def test_a_long_prompt_loses_its_oldest_text_alike_for_all_candidates(reward, ch
     np.testing.assert_allclose(scores, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("response", [LONG, LONG * 10_000, "🙂你好é" * 100, "<|im_end|>" * 100], ids=range(4))
+@pytest.mark.parametrize("response", [LONG, LONG * 10_000, "🙂你好é" * 100, "<|im_end|>" * 100 + "."], ids=range(4))
 def test_a_long_response_loses_its_end_and_keeps_the_templates(response, reward):
     explanations, (short, long) = read(reward, "river", ["yes", response], count=1)
     opening = short.removesuffix("yes<|im_end|>")
@@ -95,7 +95,7 @@ def test_long_reasoning_or_arguments_are_cut_like_any_other_text(field, checkpoi
     explanations, [text] = read(reward, "a", [[{"role": "assistant", "content": "", field: value}]], count=1)
     assert len(explanations[0].token_ids["reward"]) >= 96
     assert LONG[:15] in text
-    assert text.endswith('"}}}<|im_end|>' if field == "tool_calls" else "<|im_end|>")
+    assert text.endswith('", "b": [1, 2]}}}<|im_end|>' if field == "tool_calls" else "<|im_end|>")
 
 
 def test_of_many_responses_that_are_too_long_only_the_first_few_are_tokenised(checkpoint, monkeypatch):

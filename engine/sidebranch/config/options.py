@@ -104,7 +104,7 @@ class Options(_Checked):
     overflow: str | None = _option(
         None,
         str,
-        "error or truncate, for a longer sequence. Only embedders truncate by default.",
+        "error or truncate, for a longer sequence. By default, embedders read it in windows.",
         check=_one_of("error", "truncate"),
     )
     memory_limit: int | None = _option(

@@ -11,6 +11,7 @@ from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, as_chat
 from sidebranch.text.json_size import check_value_count
 from sidebranch.text.messages import REASONING, Message, function_of, kind_of
+from sidebranch.text.rollout import read_turn
 from sidebranch.text.variables import clean_schema
 
 MEDIA_FIELDS = ("images", "image", "videos", "audios")
@@ -22,7 +23,6 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(("observation", "tool"), "tool"),
     "system": "system",
 }
-_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
 def from_transcript(transcript: str) -> Chat:
@@ -113,8 +113,9 @@ def _function_call(value: Any, name: str) -> dict[str, Any]:
     """The value is the JSON of one call or of a list of them, and a reasoning block may come first."""
     message: dict[str, Any] = {"role": "assistant", "content": ""}
     if isinstance(value, str):
-        if thought := _THOUGHT.match(value):
-            message[REASONING], value = thought[1].strip(), value[thought.end() :]
+        *block, reply = read_turn({**message, "content": value})
+        if block:
+            message[REASONING], value = block[0].text.strip(), reply.text
         check_value_count(value)
         try:
             value = json.loads(value.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))

@@ -14,7 +14,7 @@ from sidebranch.rewards.maths.grouping import group_answers
 from sidebranch.rewards.maths.marking import Mark, describe_unchecked, mark
 from sidebranch.rewards.maths.voting import final_answers
 from sidebranch.text.answers import find_gold
-from sidebranch.text.reasoning import final_answer
+from sidebranch.text.rollout import reply_of
 
 
 def with_answer_labels(cases: Iterable[Case], field: str, skip_bad: bool, notes: list[str]) -> Iterator[Case]:
@@ -38,7 +38,7 @@ def _label(case: Case, field: str, checker: Checker) -> tuple[Case, int]:
     check_gold(record, field)
     value = required_value(field, "--answer", record)
     texts = all_texts(as_cell(column_value(value, record.is_table), field), field)
-    golds = [find_gold(final_answer(text)) for text in texts]
+    golds = [find_gold(reply_of(text)) for text in texts]
     if not golds:
         raise missing_value(field)
     answers = final_answers(case.task)

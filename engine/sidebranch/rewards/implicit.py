@@ -1,4 +1,4 @@
-"""The DPO implicit reward: Σ log π(token) - log π_ref(token) over the response, or with no reference, mean log π."""
+"""The DPO implicit reward: Σ log π(token) - log π_ref(token) over the policy's tokens, or else their mean log π."""
 
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ class ImplicitReward(Evaluator):
         models = [setup.model] if reference == "none" else [setup.model, setup.other_model(reference)]
         for other in models[1:]:
             _check_same_vocabulary(setup.model.checkpoint, other.checkpoint)
-        self._encoder = setup.chat_encoder(*models)
+        self._encoder = replace(setup.chat_encoder(*models), finds_authors=True)
         parts = ["policy", "reference"][: len(models)]
         self.traits = replace(self.traits, reply_marker=self._encoder.template.reply_marker, parts=parts)
         self.limits = Interval() if len(models) > 1 else Interval(high=0)
@@ -56,6 +56,10 @@ class ImplicitReward(Evaluator):
     def _requests(self, sequence: Encoded) -> list[Request]:
         start = sequence.prompt_length
         requests = [next_token_request(sequence.ids, start, start, model) for model in self._models]
+        if sequence.is_environment is not None:
+            tokens = np.flatnonzero(~sequence.is_environment[max(start, 1) :]) + max(start, 1)
+            positions, targets = (tokens - 1).tolist(), sequence.ids[tokens]
+            requests = [replace(request, positions=positions, targets=targets) for request in requests]
         if len(requests) == 1 and not len(requests[0].positions):  # A score of 0 would beat every real response.
             raise RowError("has no tokens, so it has no mean log-probability")
         return requests

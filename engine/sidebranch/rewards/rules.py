@@ -18,10 +18,10 @@ from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
-from sidebranch.text import reasoning
 from sidebranch.text.answers import TAG, Answer, find_answer, find_gold
 from sidebranch.text.canonical import canonical
-from sidebranch.text.tags import concluding_text, find_tag, read_tag, tag_text
+from sidebranch.text.rollout import CALL_TAG, CLOSING, OPENING, THINK, Kind, Part, last_turn, reply_of, text_of
+from sidebranch.text.tags import find_tag, read_tag, tag_text
 
 
 class Rule(Evaluator):
@@ -32,15 +32,9 @@ class Rule(Evaluator):
     def __init__(self, recipe: Recipe, setup: Setup, columns: Iterable[str] = ()) -> None:
         super().__init__(recipe, setup, columns)
         self._is_prefilled = recipe.settings.get("prefilled", False)
-        self._is_templated = setup.options.templated
 
-    def _texts(self, chunk: Call) -> list[str]:
-        """Returns each response as text, with the <think> that its prompt or the policy's template wrote for it."""
-        is_templated = chunk.templated or self._is_templated
-        return [
-            concluding_text(each.response, is_templated, self._is_prefilled or reasoning.opens_reasoning(each.prompt))
-            for each in chunk.exchanges
-        ]
+    def _last_turns(self, chunk: Call) -> list[list[Part]]:
+        return [last_turn(each.prompt, each.response, self._is_prefilled) for each in chunk.exchanges]
 
 
 class AnswerReward(Rule):
@@ -66,11 +60,15 @@ class AnswerReward(Rule):
 
         return each(mark, self._texts(chunk), chunk.columns[name])
 
+    def _texts(self, chunk: Call) -> list[str]:
+        """Returns each response's last reply. Only a recipe that names their tag reads reasoning or tool calls."""
+        return list(map(_as_written if self._tag in (THINK, CALL_TAG) else text_of, self._last_turns(chunk)))
+
     def _gold(self, text: str) -> Answer:
-        return find_gold(reasoning.final_answer(text), self._tag)
+        return find_gold(reply_of(text), self._tag)
 
     def _answer(self, text: str) -> Answer:
-        return find_answer(reasoning.final_answer(text), self._tag, self._needs_tag)
+        return find_answer(text, self._tag, self._needs_tag)
 
 
 class StructureReward(Rule):
@@ -86,12 +84,12 @@ class StructureReward(Rule):
             raise recipe.error('needs tags, a list of different names, such as ["think", "answer"]')
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
-        return _marks(map(self._is_well_formed, self._texts(chunk)))
+        return _marks(map(self._is_well_formed, self._last_turns(chunk)))
 
-    def _is_well_formed(self, text: str) -> bool:
-        if reasoning.TAG in self._tags and not find_tag(text, reasoning.TAG):
+    def _is_well_formed(self, turn: list[Part]) -> bool:
+        if THINK in self._tags and not find_tag(_as_written(turn), THINK):
             return False
-        outside = reasoning.outside_blocks(text, block=reasoning.OPENING + reasoning.CLOSING)
+        outside = _as_written(part._replace(text="") if part.kind is Kind.REASONING else part for part in turn)
         spans = [span for tag in self._tags if (span := find_tag(outside, tag))]
         return len(spans) == len(self._tags) and all(first.stop < second.start for first, second in pairwise(spans))
 
@@ -104,12 +102,22 @@ class ReasoningReward(Rule):
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)
         with located(recipe.source):
-            self._tag = read_tag(recipe.settings.get("tag", reasoning.TAG))
-        if self._is_prefilled and self._tag != reasoning.TAG:
-            raise recipe.error(f"prefilled means that {reasoning.OPENING} is open, but the tag is {self._tag}")
+            self._tag = read_tag(recipe.settings.get("tag", THINK))
+        if self._is_prefilled and self._tag != THINK:
+            raise recipe.error(f"prefilled means that {OPENING} is open, but the tag is {self._tag}")
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
-        return _marks(bool(tag_text(text, self._tag)) for text in self._texts(chunk))
+        return _marks(bool(tag_text(_as_written(turn), self._tag)) for turn in self._last_turns(chunk))
+
+
+def _as_written(turn: Iterable[Part]) -> str:
+    """Joins a turn's parts with their tags. Reasoning is between <think> tags, whatever the policy's own markers."""
+    return "".join(
+        OPENING * bool(part.opening) + part.text + CLOSING * bool(part.closing)
+        if part.kind is Kind.REASONING
+        else part.written
+        for part in turn
+    )
 
 
 def _marks(passed: Iterable[bool]) -> list[Result]:

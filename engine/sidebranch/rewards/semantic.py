@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -27,15 +28,24 @@ from sidebranch.runtime.library_embedder import LibraryEmbedder
 from sidebranch.runtime.loading import Role
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import Exchange, well_formed
-from sidebranch.text.embedding import ChatEmbeddingTokenizer, EmbeddingTokenizer, Tokenised
-from sidebranch.text.encoding import without_reasoning
-from sidebranch.text.reasoning import TAG, outside_blocks
-from sidebranch.text.tags import read_tag, response_text, tag_text
+from sidebranch.text.embedding import ChatEmbeddingTokenizer, EmbeddingTokenizer, Tokenised, in_windows
+from sidebranch.text.messages import REASONING, Message
+from sidebranch.text.rollout import (
+    THINK,
+    Kind,
+    drop_endings,
+    drop_reasoning,
+    opens_reasoning,
+    read_flat,
+    text_of,
+)
+from sidebranch.text.tags import read_tag, tag_text
 from sidebranch.text.truncation import REMEDY
 
 _MOST_BASELINE_BYTES, _BASELINE_BATCH = 64 << 20, 8192
 _NOT_LINES = (".json", ".jsonl", ".csv", ".tsv")
 _CACHED_REFERENCES = 8192
+_MOST_CHARACTERS = 1 << 20  # A longer text is not embedded in windows.
 _CALLS_UNREAD = Notice(WARNED, "a semantic reward compares only the text of a response, and not its tool calls")
 
 
@@ -53,7 +63,7 @@ class SemanticReward(Evaluator):
         with located(recipe.source):
             self._tag = read_tag(settings["tag"]) if "tag" in settings else None
         self._scale, self._clip = np.float32(settings.get("scale", 1)), settings.get("clip", False)
-        self._truncate, self._drops_reasoning = setup.options.overflow != "error", setup.options.reasoning == "drop"
+        self._overflow, self._drops_reasoning = setup.options.overflow, setup.options.reasoning == "drop"
         self._is_templated = setup.options.templated
         lines = _read_baseline(settings["baseline"]) if "baseline" in settings else {}
 
@@ -111,50 +121,49 @@ class SemanticReward(Evaluator):
             self._library.move_to_host()
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
-        exchanges = list(map(without_reasoning, chunk.exchanges) if self._drops_reasoning else chunk.exchanges)
-        texts = [response_text(exchange.response, chunk.templated or self._is_templated) for exchange in exchanges]
-        texts = list(map(self._tagged, texts)) if self._tag else texts
+        exchanges = list(chunk.exchanges)
+        texts = [self._compared(exchange, chunk.templated or self._is_templated) for exchange in exchanges]
         [name] = self.columns
         references = each(lambda cell: self._reference(one_text(cell, name)), chunk.columns[name])
-        tokenised = self._tokenise([*texts, *good(references)])
+        windows = self._windows([*texts, *good(references)])
 
-        def pair(text: str, reference: str) -> list[Tokenised]:
+        def pair(text: str, reference: str) -> list[list[Tokenised]]:
             """An empty response has no texts, and scores 0."""
-            if reference not in tokenised:
-                raise missing_value(name)
             with reading_data():
-                self._check_length(tokenised[reference], "its reference")
-            return [self._check_length(tokenised[text], "it"), tokenised[reference]] if text in tokenised else []
+                if not (of_reference := self._checked(reference, windows, "its reference")):
+                    raise missing_value(name)
+            return [of_response, of_reference] if (of_response := self._checked(text, windows, "it")) else []
 
-        def result(exchange: Exchange, row: list[Tokenised], embeddings: list[Floats]) -> Result:
+        def result(exchange: Exchange, row: list[list[Tokenised]], embeddings: list[Floats]) -> Result:
             cosine = np.float32(0)
             if row:
-                self._references.update([(row[1].ids.tobytes(), embeddings[1])])
-                cosine = np.dot(embeddings[0], embeddings[1] - self._baseline)
-            notices = [self._truncated] if any(text.is_cut for text in row) else []
+                of_response, of_reference = embeddings[: len(row[0])], embeddings[len(row[0]) :]
+                self._references.update(zip((window.ids.tobytes() for window in row[1]), of_reference, strict=True))
+                cosine = np.dot(_average(row[0], of_response), _average(row[1], of_reference) - self._baseline)
+            notices = [self._truncated] if any(window.is_cut for text in row for window in text) else []
             if any("tool_calls" in turn for turn in exchange.response):
                 notices.append(_CALLS_UNREAD)
             score = float(self._scale * cosine) + 0  # Adding 0 turns -0 into 0.
-            details = chunk.sequence_read(row[0].ids if row else np.empty(0, np.int32))
+            ids = [window.ids for window in row[0]] if row and chunk.explain else [np.empty(0, np.int32)]
+            details = chunk.sequence_read(np.concatenate(ids))
             return Result(max(score, 0.0) if self._clip else score, details=details, notices=tuple(notices))
 
         rows = chunk.screen(each(pair, texts, references))
-        return each(result, exchanges, rows, self._embed(rows, job))
+        return each(result, exchanges, rows, self._embed(each(lambda row: list(chain(*row)), rows), job))
 
     def _set_baseline(self, file: Path, lines: dict[int, str]) -> None:
         """Sets the baseline to the direction of the lines' mean unit embedding."""
         texts = list(map(self._reference, lines.values()))
-        tokenised, total = self._tokenise(texts), np.zeros(len(self._baseline))
-        rows = each(lambda text: [self._check_length(tokenised[text], "it")] if text in tokenised else [], texts)
+        windows, total = self._windows(texts), np.zeros(len(self._baseline))
+        rows = each(lambda text: self._checked(text, windows, "it"), texts)
         numbers = iter(lines)
         with Job(self.engine) as job:
             for first in range(0, len(rows), _BASELINE_BATCH):
-                for embeddings, number in zip(
-                    self._embed(rows[first : first + _BASELINE_BATCH], job), numbers, strict=False
-                ):
-                    if isinstance(embeddings, RowError):
-                        raise InputError(f"{file}, line {number}: {embeddings}")
-                    total += sum(embeddings)
+                batch = rows[first : first + _BASELINE_BATCH]
+                for mean, number in zip(each(_average, batch, self._embed(batch, job)), numbers, strict=False):
+                    if isinstance(mean, RowError):
+                        raise InputError(f"{file}, line {number}: {mean}")
+                    total += mean
         if cut := sum(text.is_cut for row in good(rows) for text in row):
             warnings.warn(self._truncated.describe(cut, len(rows)), stacklevel=1)
         self._baseline = (total / max(float(np.linalg.norm(total)), 1e-12)).astype(np.float32)
@@ -167,19 +176,38 @@ class SemanticReward(Evaluator):
     def _truncated(self) -> Notice:
         return Notice.truncated(self._max_length, "texts, or their references")
 
-    def _check_length(self, text: Tokenised, subject: str) -> Tokenised:
-        if text.is_cut and not self._truncate:
+    def _windows(self, texts: Iterable[str]) -> dict[str, list[Tokenised]]:
+        if self._overflow:
+            return {text: [found] for text, found in self._tokenise(texts).items()}
+        return in_windows((text for text in texts if len(text) <= _MOST_CHARACTERS), self._tokenise)
+
+    def _checked(self, text: str, windows: dict[str, list[Tokenised]], subject: str) -> list[Tokenised]:
+        """Returns a text's windows, of which an empty text has none."""
+        if len(text) > _MOST_CHARACTERS and not self._overflow:
+            raise InputError(f"{subject} has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}; {REMEDY}")
+        if text in windows and self._overflow == "error" and windows[text][0].is_cut:
             raise InputError(f"{subject} is longer than max_length, {self._max_length}; {REMEDY}")
-        return text
+        return windows.get(text, [])
 
     def _reference(self, text: str) -> str:
         """A reference may be a whole model answer, tags and all."""
-        text = outside_blocks(text) if self._drops_reasoning else text
-        return (self._tag and self._tagged(text)) or text
+        turn = {"role": "assistant", "content": text}
+        tagged = self._compared(Exchange((), [turn]), is_templated=False) if self._tag else ""
+        return tagged or _reply(turn, is_open=False)
 
-    def _tagged(self, text: str) -> str:
-        """A draft in the reasoning neither counts nor spoils the tag, which may come before or after the block."""
-        return tag_text(text if self._tag == TAG else outside_blocks(text), self._tag or "")
+    def _compared(self, exchange: Exchange, is_templated: bool) -> str:
+        """Returns the policy's replies, or the tag's text in them. Only the tag `think` names the reasoning."""
+        response = drop_endings(exchange.response, any_special=is_templated)
+        is_open = opens_reasoning(exchange.prompt)
+        turns = [(turn, is_open and at == 0) for at, turn in enumerate(response) if turn["role"] == "assistant"]
+        if not self._tag:
+            return "\n".join(filter(None, (_reply(*turn) for turn in turns)))
+        parts = [part for turn in turns for part in read_flat(*turn)]
+        if self._tag != THINK:
+            return tag_text(text_of(parts), self._tag)
+        blocks = [turn[REASONING] for turn, _ in turns if REASONING in turn]
+        blocks += [part.text for part in parts if part.kind is Kind.REASONING and part.closing]
+        return "" if self._drops_reasoning else "\n".join(blocks).strip()
 
     def _tokenise(self, given: Iterable[str]) -> dict[str, Tokenised]:
         """Returns each text that has any tokens, with its ids."""
@@ -188,7 +216,7 @@ class SemanticReward(Evaluator):
             return self._tokenizer.tokenise(texts)
         clean = list(map(well_formed, texts))
         found = zip(texts, clean, self._library.tokenise(clean, self._prompt), strict=True)
-        return {text: Tokenised(ids, is_cut, formed) for text, formed, (ids, is_cut) in found if len(ids)}
+        return {text: Tokenised(ids, 1 + is_cut, formed) for text, formed, (ids, is_cut) in found if len(ids)}
 
     def _embed(self, rows: Rows[Sequence[Tokenised]], job: Job) -> Rows[list[Floats]]:
         """Returns each text's unit embedding. Each distinct text is computed once, unless it is a cached reference."""
@@ -220,6 +248,20 @@ class SemanticReward(Evaluator):
         first_pooled = 0 if self._embedder.pools_prompt else min(prompt_length, last)
         position = last if self._embedder.pooling == "lasttoken" else first_pooled
         return Request(ids, self._readout, [position], prompt_length, model=self._model)
+
+
+def _average(windows: Sequence[Tokenised], embeddings: Sequence[Floats]) -> Floats:
+    """Returns the direction of the windows' mean embedding, in which each counts by its tokens."""
+    if len(windows) == 1:
+        return embeddings[0]
+    total = np.array([len(window.ids) for window in windows], np.float32) @ np.array(embeddings)  # [width]
+    direction: Floats = total / max(np.linalg.norm(total), np.float32(1e-12))
+    return direction
+
+
+def _reply(turn: Message, is_open: bool) -> str:
+    text: str = drop_reasoning([turn], is_open)[0]["content"]
+    return text
 
 
 def _choose_prompt(recipe: Recipe, embedder: Embedder | LibraryEmbedder) -> str:

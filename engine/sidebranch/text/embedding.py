@@ -1,7 +1,9 @@
 """Tokenises an embedder's texts as sentence-transformers does."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,17 +14,42 @@ from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.text.chats import well_formed
 from sidebranch.text.framing import Frame, plain_tokenizer
 from sidebranch.text.rendering import Renderer
-from sidebranch.text.truncation import CHARACTERS_PER_TOKEN
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN
 from sidebranch.tracing import named
 
 _BATCH = 256
+_WORD_START = re.compile(r"(?<=\s)\S")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tokenised:
     ids: Ints
-    is_cut: bool
+    windows: int  # The whole text needs at least this many sequences.
     text: str = ""  # Only an embedder that takes no ids needs it.
+
+    @property
+    def is_cut(self) -> bool:
+        return self.windows > 1
+
+
+def in_windows(
+    texts: Iterable[str], tokenise: Callable[[Iterable[str]], dict[str, Tokenised]]
+) -> dict[str, list[Tokenised]]:
+    """Tokenises each text. One that is too long is split between words, into windows of about equal length."""
+    whole = tokenise(texts)
+    long = {text: _split_evenly(text, found.windows) for text, found in whole.items() if found.is_cut and text[1:]}
+    windows = in_windows((piece for pieces in long.values() for piece in pieces), tokenise) if long else {}
+    return {
+        text: [window for piece in long.get(text, ()) for window in windows.get(piece, ())] or [found]
+        for text, found in whole.items()
+    }
+
+
+def _split_evenly(text: str, count: int) -> list[str]:
+    width = max(len(text) // count, 1)
+    words = ((at, _WORD_START.search(text, at, at + width // 4)) for at in range(width, width * count, width))
+    starts = [word.start() if word else at for at, word in words]
+    return [text[start:end] for start, end in pairwise([0, *starts, len(text)])]
 
 
 class EmbeddingTokenizer:
@@ -34,8 +61,8 @@ class EmbeddingTokenizer:
             others = [backend.normalizer] if backend.normalizer else []
             self._tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
         self._frame = Frame(self._tokenizer, texts=1)
-        self.prompt_length, added = self._measure()
-        if added >= max_length:
+        self.prompt_length, self._added = self._measure()
+        if self._added >= max_length:
             raise InputError(f"the prompt and the special tokens leave no room for text in {max_length} tokens")
 
     def tokenise(self, texts: Iterable[str]) -> dict[str, Tokenised]:
@@ -47,7 +74,7 @@ class EmbeddingTokenizer:
             sequences = self._encode([well_formed(text[self._kept(characters)]) for text in batch])
             for text, ids in zip(batch, sequences, strict=True):
                 if len((fitted := self._fit(ids)).ids):
-                    found[text] = Tokenised(fitted.ids, fitted.is_cut or len(text) > characters)
+                    found[text] = Tokenised(fitted.ids, max(fitted.windows, -(-len(text) // characters)))
         return found
 
     def _measure(self) -> tuple[int, int]:
@@ -66,7 +93,10 @@ class EmbeddingTokenizer:
 
     def _fit(self, ids: Ints) -> Tokenised:
         room = self.max_length - self._frame.length
-        return Tokenised(self._frame.around(ids[self._kept(room)]), len(ids) > room)
+        return Tokenised(self._frame.around(ids[self._kept(room)]), self._windows(len(ids) + self._frame.length))
+
+    def _windows(self, length: int) -> int:
+        return -(-(length - self._added) // (self.max_length - self._added))
 
     def _kept(self, length: int) -> slice:
         return slice(-length, None) if self._keeps_end else slice(length)
@@ -96,6 +126,6 @@ class ChatEmbeddingTokenizer(EmbeddingTokenizer):
 
     def _fit(self, ids: Ints) -> Tokenised:
         if len(ids) <= self.max_length:
-            return Tokenised(ids, False)
+            return Tokenised(ids, 1)
         body = ids[self._kept(self.max_length)][: self.max_length - len(self._ending)]
-        return Tokenised(np.concatenate([body, self._ending]), True)
+        return Tokenised(np.concatenate([body, self._ending]), self._windows(len(ids)))

@@ -6,25 +6,22 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, good, joined, together
+from sidebranch.text.authorship import AuthorFinder
 from sidebranch.text.chats import Chat, Exchange, TextForm, count_characters, joined_text
 from sidebranch.text.guard import Guard
-from sidebranch.text.reasoning import drop_reasoning, opens_reasoning
+from sidebranch.text.rollout import END_TOKENS, drop_endings, drop_reasoning, opens_reasoning
 from sidebranch.text.splitting import Splitter
 from sidebranch.text.template import Template
 from sidebranch.text.templated import ReplyFinder
 from sidebranch.text.templated_cuts import TemplatedCutter
-from sidebranch.text.tokenizing import Pieces
-from sidebranch.text.truncation import (
-    CHARACTERS_PER_TOKEN,
-    LIKELY_CHARACTERS_PER_TOKEN,
-    REMEDY,
-    fit_prompt,
-    fit_response,
-    prompt_room,
-)
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
+from sidebranch.text.truncation import REMEDY, fit_prompt, fit_response, prompt_room
 
 # This much is tokenised together. It bounds the text that is held at once, and the work before a first error.
 _BATCH, _BATCH_CHARACTERS = 256, 1 << 19
@@ -40,6 +37,7 @@ class Encoded:
     is_cut: bool = False
     prompt_length: int = 0  # The response's tokens start here. Without `needs_split`, this is only a guess.
     notices: tuple[str, ...] = ()  # These are warnings about this row's rendering.
+    is_environment: NDArray[np.bool_] | None = None  # [tokens]; with `finds_authors`, if the environment wrote any
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,8 +52,12 @@ def find_notices(encoded: Sequence[Encoded]) -> list[str]:
     return list(dict.fromkeys(notice for sequence in encoded for notice in sequence.notices))
 
 
-def without_reasoning(exchange: Exchange) -> Exchange:
-    return replace(exchange, response=drop_reasoning(exchange.response, opens_reasoning(exchange.prompt)))
+def as_scored(exchange: Exchange, drops_reasoning: bool, end_tokens: tuple[str, ...] = END_TOKENS) -> Exchange:
+    """Returns the exchange as a model is given it: without end-of-turn tokens, and without reasoning if asked."""
+    response = drop_endings(exchange.response, end_tokens)
+    if drops_reasoning:
+        response = drop_reasoning(response, opens_reasoning(exchange.prompt))
+    return exchange if response is exchange.response else replace(exchange, response=response)
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class ChatEncoder:
     needs_split: bool = True  # Without it, `prompt_length` is only a hint to the cache.
     drops_reasoning: bool = False
     reads_rollouts: bool = False
+    finds_authors: bool = False
 
     def reading(self, form: TextForm) -> "ChatEncoder":
         """Returns the encoder for a call whose texts have that form."""
@@ -85,7 +88,10 @@ class ChatEncoder:
         given = list(exchanges)
         if self.template.is_templated:
             return self._encode_templated(given, known, fails_fast)
-        return self._encode_chats(each(without_reasoning, given) if self.drops_reasoning else given, known, fails_fast)
+        return self._encode_chats(each(self.as_scored, given), known, fails_fast)
+
+    def as_scored(self, exchange: Exchange) -> Exchange:
+        return as_scored(exchange, self.drops_reasoning, self.template.end_tokens)
 
     def _encode_templated(self, given: Rows[Exchange], known: Pieces, fails_fast: bool) -> list[Encoded | RowError]:
         finder = ReplyFinder(self.template, self.reads_rollouts, self.drops_reasoning, self.needs_split)
@@ -157,6 +163,7 @@ class _Encoding:
         self._prompts: dict[int, _Prompt | RowError] = {}  # by the id of the chat that was given
         self._notices: dict[_Prompt, tuple[str, ...]] = {}  # These prompts were checked before a response of one turn.
         self._splitters: dict[_Prompt, Splitter] = {}
+        self._authors = AuthorFinder(template) if encoder.finds_authors else None
         self._prompt_errors: dict[_Prompt, RowError | None] = {}
 
     def encode(self, exchanges: Sequence[Exchange], fails_fast: bool) -> list[Encoded | RowError]:
@@ -276,7 +283,8 @@ class _Encoding:
         if prompt not in self._splitters:
             self._splitters[prompt] = Splitter(self._template, prompt.escaped, prompt.text, prompt.ids)
         start = self._splitters[prompt].find_start(escaped, text, ids, known)
-        return Encoded(exchange, ids, is_cut, start, notices=notices)
+        is_environment = self._authors.find_environment(prompt.escaped, escaped, text, ids) if self._authors else None
+        return Encoded(exchange, ids, is_cut, start, notices, is_environment)
 
     def _check_prompt(self, prompt: _Prompt, response: Chat, text: str) -> tuple[str, ...]:
         """A template treats a prompt alike before every response of one turn, so one check serves those."""

@@ -13,11 +13,10 @@ from typing import Any
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat
 from sidebranch.text.messages import CALL_LABELS, REASONING, Message, function_of, is_plain, with_function
-from sidebranch.text.reasoning import CLOSING, OPENING
+from sidebranch.text.rollout import Kind, read_turn
 
 _SECRET = str(secrets.randbits(64))  # Digits survive whatever filter a template applies.
 _MARK = re.compile(rf"{_SECRET}(\d{{9}})")
-_THINK = re.compile(f"({OPENING}|{CLOSING})")
 # A template may tidy a prompt's white space. SmolLM3's and Nemotron's obey these switches, and then remove them.
 _NOT_PROMPT_TEXT = re.compile(r"\s+|/(?:no_?think|think|system_override)")
 _LONGEST_ENDING = 256  # This many characters may follow a response in its rendering.
@@ -44,7 +43,7 @@ class Guard:
 
     def check_response(self, prompt: Chat, response: Chat, rendered: str = "") -> tuple[str, ...]:
         """Refuses a response that loses a part, apart from its reasoning, and returns any warnings."""
-        if is_simple := len(response) == 1 and is_plain(response[0]) and not _THINK.search(response[0]["content"]):
+        if is_simple := len(response) == 1 and is_plain(response[0]) and len(read_turn(response[0])) == 1:
             text = response[0]["content"]
             if self._writes_text and rendered.rfind(text.strip(), -len(text) - _LONGEST_ENDING) >= 0:
                 return ()
@@ -111,7 +110,7 @@ class _Marks:
     def _mark_turn(self, turn: Message, number: int) -> Message:
         self._turn, marked = number, dict(turn)
         if turn["role"] == "assistant":
-            marked["content"] = self._mark_reply(turn["content"])
+            marked["content"] = self._mark_reply(turn)
         else:
             marked["content"] = self._mark(turn["content"], f"{turn['role'][:20]} message")
         if REASONING in turn:
@@ -120,16 +119,12 @@ class _Marks:
             marked["tool_calls"] = list(map(self._mark_call, turn["tool_calls"]))
         return marked
 
-    def _mark_reply(self, text: str) -> str:
+    def _mark_reply(self, turn: Message) -> str:
         """The tags stay outside the marks, since templates look for them."""
-        head, closing, rest = text.rpartition(CLOSING)
-        answer, opening, unclosed = rest.partition(OPENING)
-        return self._mark_block(head) + closing + self._mark(answer, "text") + opening + self._mark_block(unclosed)
-
-    def _mark_block(self, text: str) -> str:
-        pieces = _THINK.split(text)
-        pieces[::2] = [self._mark(piece, _ITS_REASONING) for piece in pieces[::2]]
-        return "".join(pieces)
+        return "".join(
+            part._replace(text=self._mark(part.text, _ITS_REASONING if part.kind is Kind.REASONING else "text")).written
+            for part in read_turn(turn)
+        )
 
     def _mark_call(self, call: Mapping[str, Any]) -> Mapping[str, Any]:
         function = function_of(call)

@@ -1,7 +1,7 @@
 """How an encoder with no chat template reads a prompt and its response: as the tokenizer's pair of texts."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints
 from sidebranch.rows import Rows, each, joined, together
 from sidebranch.text.chats import Chat, Exchange, TextForm, well_formed
-from sidebranch.text.encoding import ChatEncoder, Encoded, without_reasoning
+from sidebranch.text.encoding import ChatEncoder, Encoded, as_scored
 from sidebranch.text.framing import Frame, plain_tokenizer
 from sidebranch.text.guard import Guard
+from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.template import Template
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN
 from sidebranch.text.tool_text import plain_turns
-from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, prompt_room
+from sidebranch.text.truncation import REMEDY, prompt_room
 
 _BATCH, _BATCH_CHARACTERS = 256, 1 << 19
 
@@ -38,7 +40,7 @@ class PairEncoder:
         return self if form is TextForm.CHAT else self._for_templated.reading(form)
 
     def encode_rows(self, exchanges: Rows[Exchange], *, fails_fast: bool = False) -> list[Encoded | RowError]:
-        given = each(without_reasoning, exchanges) if self._drops_reasoning else list(exchanges)
+        given = each(partial(as_scored, drops_reasoning=self._drops_reasoning), exchanges)
         return together(lambda usable: joined(self._encode_batches(usable), len(usable), fails_fast), given)
 
     def _encode_batches(self, exchanges: Sequence[Exchange]) -> Iterator[Rows[Encoded]]:
@@ -55,6 +57,8 @@ class PairEncoder:
                 is_prompt = len(texts[key]) > characters or len(prompt_ids[key]) + self._frame.length > self.max_length
                 cause = f"with its prompt it is longer than max_length, {self.max_length}; {REMEDY}"
                 raise RowError(cause, Fault.DATA if is_prompt else Fault.RESPONSE)
+            if is_cut and not is_one_text(exchange.response):
+                keys = self._fit_rollout(prompt_ids[key], exchange.response)
             return Encoded(exchange, keys, is_cut, notices=guard.check_response([], exchange.response, response))
 
         done = 0
@@ -87,6 +91,14 @@ class PairEncoder:
         room = self.max_length - self._frame.length
         kept = prompt[-max(prompt_room(room), room - len(response)) :]
         return self._frame.around(kept, response[: room - len(kept)]), len(prompt) + len(response) > room
+
+    def _fit_rollout(self, prompt: Ints, response: Chat) -> Ints:
+        def tokens(chat: Chat) -> Ints:
+            return self._tokenise([_joined(chat)])[0]
+
+        room = self.max_length - self._frame.length
+        fitted = fit_rollout(response, lambda chat: len(tokens(chat)), room - min(len(prompt), prompt_room(room)))
+        return self._fit(prompt, tokens(fitted))[0]
 
 
 def _prompt_key(exchange: Exchange) -> tuple[int, int]:

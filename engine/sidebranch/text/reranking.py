@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sidebranch.text.chats import Chat
-from sidebranch.text.reasoning import inline_reasoning
+from sidebranch.text.rollout import inline_reasoning
 from sidebranch.text.template import Template
 from sidebranch.text.tool_text import Escaped, plain_turns, uses_tools
 from sidebranch.text.variables import Variables

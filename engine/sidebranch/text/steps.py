@@ -8,15 +8,16 @@ from functools import partial
 from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.rows import Rows, each, good, one_by_one
 from sidebranch.text.chats import Chat, Exchange, count_characters
-from sidebranch.text.encoding import TRIAL_RESPONSES, without_reasoning
+from sidebranch.text.encoding import TRIAL_RESPONSES, as_scored
 from sidebranch.text.escaping import neutralise
 from sidebranch.text.messages import Message
-from sidebranch.text.reasoning import has_reasoning, inline_reasoning
+from sidebranch.text.rollout import has_reasoning, inline_reasoning
+from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.step_layouts import Chain, StepLayout
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import Pieces
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
 from sidebranch.text.tool_text import MARKERS, call_texts, result_text
-from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, fit_prompt, keep_tokens, prompt_room
+from sidebranch.text.truncation import REMEDY, fit_prompt, keep_tokens, prompt_room
 
 _STEPS, _BETWEEN_STEPS = "steps", "\n\n"
 
@@ -89,8 +90,17 @@ class StepEncoder:
     def _encode(self, template: Template, prompt: Chat, known: Pieces, exchange: Exchange) -> EncodedSteps:
         if self.drops_reasoning and given_steps(turn := exchange.response[0]) and has_reasoning(turn):
             raise InputError("its steps hold reasoning, and dropping that would renumber them; remove it first")
-        given = self._split(without_reasoning(exchange).response if self.drops_reasoning else exchange.response)
-        steps = _start_of(given, self.max_length, self.max_length * CHARACTERS_PER_TOKEN)
+        response = as_scored(exchange, self.drops_reasoning, template.end_tokens).response
+        steps = given = self._split(response)
+        if self.truncate and not (is_one_text(response) or given_steps(response[0])):
+
+            def count(chat: Chat) -> int:
+                return self.layout.encode(template, prompt, self._split(chat), known).positions[-1] + 1
+
+            is_long = count_characters(response) > self.max_length * LIKELY_CHARACTERS_PER_TOKEN
+            if is_long or count(response) > self.max_length:
+                steps = self._split(fit_rollout(response, count, self.max_length))
+        steps = _start_of(steps, self.max_length, self.max_length * CHARACTERS_PER_TOKEN)
         if steps != given and not self.truncate:
             raise self._too_long(f"{len(given):,} steps and {sum(map(len, given)):,} characters")
         chain = self.layout.encode(template, prompt, steps, known)

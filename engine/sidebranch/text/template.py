@@ -17,8 +17,9 @@ from sidebranch.planning.request import Ints
 from sidebranch.rows import each
 from sidebranch.text.chats import Chat, common_start, joined_text, well_formed
 from sidebranch.text.fallbacks import Fallbacks, writes_tools
-from sidebranch.text.reasoning import CLOSING, OPENING
+from sidebranch.text.messages import REASONING, Message
 from sidebranch.text.rendering import MARK, SAMPLE, SAMPLE_TOOL, Renderer
+from sidebranch.text.rollout import CLOSING, END_TOKENS, OPENING, SPLITTING_MARKERS, read_turn
 from sidebranch.text.tokenizing import Pieces, PieceTokenizer
 from sidebranch.text.tool_text import AsText, plain_turns, uses_tools, with_tools, write_rounds
 from sidebranch.text.variables import NO_VARIABLES, Variables
@@ -53,7 +54,8 @@ class Template:
         markers: Sequence[str] = (),
     ) -> None:
         self._tokenizer, self._renderer, self._conventions = tokenizer, Renderer(tokenizer, chat_template), conventions
-        self.pieces = PieceTokenizer(_with_special_markers(tokenizer.backend_tokenizer, self._renderer, markers))
+        backend = _with_special_markers(tokenizer.backend_tokenizer, self._renderer, markers)
+        self.pieces = PieceTokenizer(backend, SPLITTING_MARKERS)
         self.is_templated = templated
         self.has_chat_template = bool(chat_template or tokenizer.chat_template)
         self._joins = templated or not self.has_chat_template
@@ -145,8 +147,24 @@ class Template:
         return (ids[specials[0] : specials[-1] + 1].tobytes(), len(ids) - specials[0]) if specials else None
 
     def escape(self, chat: Chat) -> Chat:
-        """Keeps the special tokens in a chat's messages as text, unless the chat is templated already."""
-        return chat if self.is_templated else self.pieces.escape(list(chat))
+        """Keeps the special tokens and stray tags in a chat's messages as text, unless it is templated already."""
+        return chat if self.is_templated else [self.hide_stray_tags(self.pieces.escape(turn)) for turn in chat]
+
+    def hide_stray_tags(self, turn: Message) -> Message:
+        """Leaves a template only the <think> tags around a turn's reasoning. It would drop text between any others."""
+        if turn["role"] != "assistant" or ("<" not in turn["content"] and REASONING not in turn):
+            return turn
+        hide, texts = self.pieces.hide_markers, []
+        for part in read_turn(turn):
+            is_think_block = part.closing == CLOSING or part.opening.endswith(OPENING)
+            texts.append(part._replace(text=hide(part.text)).written if is_think_block else hide(part.written))
+        return {**turn, "content": "".join(texts)} | ({REASONING: hide(turn[REASONING])} if REASONING in turn else {})
+
+    @cached_property
+    def end_tokens(self) -> tuple[str, ...]:
+        """The tokens that a response may end in, if it was decoded with its special tokens."""
+        own = [self._tokenizer.eos_token, self._tokenizer.pad_token, self.pieces.first_special(self.reply_ending)]
+        return (*END_TOKENS, *(token for token in own if token and self.pieces.has_special(token)))
 
     def render(self, chat: Chat, is_prompt: bool = False) -> str:
         """Renders one chat. A prompt is left open for the assistant's turn."""
@@ -172,6 +190,13 @@ class Template:
         if self._joins:
             return [self._wrap(ids, is_prompt) for ids in sequences]
         return [np.concatenate([self._opening, ids]) for ids in sequences] if self._conventions.adds_bos else sequences
+
+    def token_starts(self, text: str, ids: Ints, known: Pieces) -> Ints:
+        """Returns the character at which each of a rendering's `ids` starts. A token added before the text has 0."""
+        starts = self.pieces.starts_in_rendering(text, known)
+        after = len(self._ending) if self._joins else 0
+        before = len(ids) - after - len(starts)  # A repeated BOS that was removed makes this negative.
+        return np.concatenate([np.zeros(max(before, 0), np.int32), starts[max(-before, 0) :], [len(text)] * after])
 
     def count(self, chat: Chat, is_prompt: bool = False, known: Pieces | None = None) -> int:
         return len(self.encode([self.render(chat, is_prompt)], is_prompt, known)[0])

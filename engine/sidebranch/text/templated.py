@@ -5,7 +5,7 @@ from dataclasses import replace
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, Exchange, common_start, joined_text
 from sidebranch.text.guard import Guard
-from sidebranch.text.reasoning import OPENING, drop_reasoning, opens_reasoning
+from sidebranch.text.rollout import drop_reasoning, opening_cue, opens_reasoning
 from sidebranch.text.template import Template
 
 
@@ -72,19 +72,19 @@ class ReplyFinder:
         ending = template.reply_ending
         reply = reply.removeprefix(template.reply_opening.removeprefix(self._marker))
         reply = pieces.without_ending(reply.removesuffix(ending))
-        if self._drops_reasoning:
-            reply = drop_reasoning(_as_reply(reply))[0]["content"]
-        if pieces.has_special(reply):  # An agent's rollout has turns in it, which are rendered already.
+        turns = drop_reasoning(_as_reply(reply)) if self._drops_reasoning else _as_reply(reply)
+        if pieces.has_special(reply := joined_text(turns)):  # An agent's rollout has turns that are rendered already.
             return self._marker + reply + ending
-        self._notices += self._guard.check_response([], _as_reply(reply))
-        return template.after_prompt(_as_reply(reply))
+        turns = list(map(template.hide_stray_tags, turns))
+        self._notices += self._guard.check_response([], turns)
+        return pieces.reveal(template.after_prompt(turns))
 
     def _without_template(self, prompt: str, response: str) -> tuple[str, str]:
         if not self._drops_reasoning:
             return prompt, response
-        is_open, body = opens_reasoning(_as_reply(prompt)), self._template.pieces.without_ending(response)
-        kept = drop_reasoning(_as_reply(body), is_open)[0]["content"] + response[len(body) :]
-        return prompt.rpartition(OPENING)[0] if is_open else prompt, kept
+        cue, body = opening_cue(prompt), self._template.pieces.without_ending(response)
+        kept = drop_reasoning(_as_reply(body), is_open=bool(cue))[0]["content"] + response[len(body) :]
+        return prompt.removesuffix(cue), kept
 
 
 def _as_reply(text: str) -> Chat:

@@ -6,8 +6,9 @@ from contextlib import suppress
 from functools import cached_property
 
 from sidebranch.errors import InputError
-from sidebranch.text.chats import Exchange
+from sidebranch.text.chats import Chat, Exchange, joined_text
 from sidebranch.text.rendering import MARK
+from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import Pieces
 from sidebranch.text.truncation import prompt_room, shorten_text
@@ -64,6 +65,12 @@ class TemplatedCutter:
     def _cut_response(self, prompt: str, response: str) -> str:
         ending = self._ending_of(response)
         body = response.removesuffix(ending)
+
+        def count_turns(turns: Chat) -> int:
+            return self._count(prompt + joined_text(turns) + ending, is_prompt=False)
+
+        if not is_one_text(turns := [{"role": "assistant", "content": body}]):
+            body = joined_text(fit_rollout(turns, count_turns, self._limit, self._template.pieces.special_around))
 
         def rebuild(kept: str) -> str:
             return body[: self._template.pieces.special_around(body, len(kept))[0]] + ending

@@ -16,13 +16,18 @@ from sidebranch.planning.request import Ints
 
 Pieces = MutableMapping[str, Ints]  # This has the ids of texts between special tokens.
 
+# No text of more characters than this for each allowed token is tokenised, so an enormous one costs little.
+CHARACTERS_PER_TOKEN = 256
+LIKELY_CHARACTERS_PER_TOKEN = 6  # Prose has fewer, so a cut is looked for within this much first.
+_FIRST = np.zeros(1, np.int32)
 SEAM = 4  # This many tokens may form anew where two texts meet.
 # This is Unicode's White_Space, which tokenizers strips. Python's default also takes four control characters.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 
 class PieceTokenizer:
-    def __init__(self, backend: Tokenizer) -> None:
+    def __init__(self, backend: Tokenizer, markers: Sequence[str] = ()) -> None:
+        """`markers` are the texts that `hide_markers` keeps from a template."""
         self._whole = backend
         self._whole.no_truncation()
         self._whole.no_padding()
@@ -31,10 +36,12 @@ class PieceTokenizer:
         self._ids = {token.content: np.array([number], np.int32) for number, token in added.items()}
         self._names = sorted(self._specials, key=len, reverse=True)
         self._special = re.compile("({})".format("|".join(map(re.escape, self._names)) or "(?!)"))
+        self._hidden = [*self._names, *markers]
+        self._marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
         self._can_cut = not any(self._depends_on_context(token) for token in added.values())
 
         # No text can hold this, and digits survive whatever filter a template applies.
-        secret = str(secrets.randbits(128))
+        self._secret = secret = str(secrets.randbits(128))
         self._escape, self._escaped = f"{secret}1{{:06}}", re.compile(rf"{secret}1(\d{{6}})")
         # Some tokenizers add a space before a text's first piece only, so each later piece follows this token.
         self._not_first = f"{secret}0"
@@ -55,6 +62,14 @@ class PieceTokenizer:
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return value
 
+    def hide_markers(self, text: str) -> str:
+        """Hides markers from a template. `encode` reads them as it would have."""
+        return self._marker.sub(self._hide, text)
+
+    def reveal(self, text: str) -> str:
+        """Undoes `escape` and `hide_markers`."""
+        return self._escaped.sub(self._reveal, text) if self._secret in text else text
+
     def encode(self, texts: Sequence[str], known: Pieces | None = None) -> list[Ints]:
         """Tokenises the texts. It reuses the pieces that `known` has, and adds the others to it."""
         known = {} if known is None else known
@@ -71,6 +86,10 @@ class PieceTokenizer:
 
     def has_special(self, text: str) -> bool:
         return self._special.search(text) is not None
+
+    def first_special(self, text: str) -> str:
+        found = self._special.search(text)
+        return found[0] if found else ""
 
     def without_ending(self, text: str) -> str:
         """Removes the special tokens that end a text, such as EOS and padding, and the white space after each."""
@@ -96,11 +115,28 @@ class PieceTokenizer:
         [encoding] = self._literal.encode_batch([text], add_special_tokens=False)  # `encode` would hold the GIL.
         return [start for start, _ in encoding.offsets]
 
+    def starts_in_rendering(self, text: str, known: Pieces) -> Ints:
+        """Returns the character at which each token of `encode` starts, in the text as `reveal` gives it."""
+        if not (self._can_cut or self._escaped.search(text)):
+            [encoding] = self._whole.encode_batch([text], add_special_tokens=False)
+            return np.array([start for start, _ in encoding.offsets], np.int32)
+        starts, offsets, position = [], [], 0
+        for index, (whole, part) in enumerate(zip(self._special.split(text), self._cut(text), strict=True)):
+            if index % 2 == 0 and part not in known:
+                is_marked = bool(self._not_first) and index > 0
+                found = self.token_starts(self.reveal(part))[int(is_marked) :]
+                stripped = whole.find(part.removeprefix(self._not_first))
+                known[part] = np.array(found, np.int32) + (stripped - len(self._not_first) * is_marked)
+            starts.append(_FIRST if index % 2 else known[part])
+            offsets.append(position)
+            position += len(self.reveal(whole))
+        return np.concatenate(starts) + np.repeat(np.array(offsets, np.int32), list(map(len, starts)))
+
     def _hide(self, special: re.Match[str]) -> str:
-        return self._escape.format(self._names.index(special[0]))
+        return self._escape.format(self._hidden.index(special[0]))
 
     def _reveal(self, escaped: re.Match[str]) -> str:
-        return self._names[int(escaped[1])]
+        return self._hidden[int(escaped[1])]
 
     def _encode_uncut(self, text: str, known: Pieces) -> Ints:
         if self._escaped.search(text):
@@ -111,7 +147,7 @@ class PieceTokenizer:
         cut = [self._cut(text) for text in texts]
         ids = {piece: known.get(piece) for parts in cut for piece in parts[::2]}
         new = [piece for piece, found in ids.items() if found is None]
-        unescaped = [self._escaped.sub(self._reveal, piece) for piece in new]
+        unescaped = list(map(self.reveal, new))
         for piece, encoding in zip(
             new, self._literal.encode_batch_fast(unescaped, add_special_tokens=False), strict=True
         ):

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Flag, auto
 from typing import Any
 
-from sidebranch.text import reasoning
 from sidebranch.text.chats import Chat
 from sidebranch.text.escaping import neutralise
 from sidebranch.text.messages import CALL_LABELS, REASONING, Message, function_of
+from sidebranch.text.rollout import CALL_TAG, RESULT_TAG, THINK, has_reasoning
 
 RESULT_ROLES = frozenset(("tool", "function", "ipython"))
-_CALL, _RESULT = MARKERS = "tool_call", "tool_response"
-_ENCLOSED = (*MARKERS, reasoning.TAG)  # A template may hide all that stands before a closing <think> tag.
+MARKERS = CALL_TAG, RESULT_TAG
+_ENCLOSED = (*MARKERS, THINK)  # A template may hide all that stands before a closing <think> tag.
 
 
 class AsText(Flag):
@@ -41,11 +41,11 @@ def uses_tools(chat: Chat) -> bool:
 
 def call_texts(turn: Message) -> list[str]:
     calls = (neutralise(as_json(_fields(call)), _ENCLOSED) for call in turn.get("tool_calls", ()))
-    return [f"<{_CALL}>{call}</{_CALL}>" for call in calls]
+    return [f"<{CALL_TAG}>{call}</{CALL_TAG}>" for call in calls]
 
 
 def result_text(turn: Message) -> str:
-    return f"<{_RESULT}>\n{neutralise(turn['content'], _ENCLOSED)}\n</{_RESULT}>"
+    return f"<{RESULT_TAG}>\n{neutralise(turn['content'], _ENCLOSED)}\n</{RESULT_TAG}>"
 
 
 def escape_markers(chat: Chat) -> Chat:
@@ -128,7 +128,7 @@ def _write_turn(turn: Message, as_text: AsText) -> Message:
 
 def _can_join(first: Message, turn: Message) -> bool:
     has_own_fields = "tool_calls" in first or "tool_calls" in turn or turn["role"] in RESULT_ROLES
-    is_reasoned = turn["role"] == "assistant" and reasoning.has_reasoning(turn)
+    is_reasoned = turn["role"] == "assistant" and has_reasoning(turn)
     return first["role"] == turn["role"] and not (has_own_fields or is_reasoned)
 
 

@@ -8,13 +8,10 @@ from typing import Any
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, joined_text, well_formed
 from sidebranch.text.messages import REASONING, Message, function_of, with_function
-from sidebranch.text.reasoning import CLOSING
+from sidebranch.text.rollout_cuts import fit_rollout, is_one_text, most_that_fit
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import Pieces, PieceTokenizer
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces, PieceTokenizer
 
-# No text of more characters than this for each allowed token is tokenised, so an enormous one costs little.
-CHARACTERS_PER_TOKEN = 256
-LIKELY_CHARACTERS_PER_TOKEN = 6  # Prose has fewer, so a cut is looked for within this much first.
 REMEDY = 'shorten it, or pass --overflow truncate (in Python, overflow="truncate")'
 
 
@@ -39,9 +36,9 @@ def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> C
         return [*prompt[:lead], *(_agent_turns_from(prompt, start) if has_results else prompt[start:])]
 
     # The oldest pairs of turns go whole, where the turns' markers would take over half of the room.
-    kept = _most(len(pairs), lambda kept: count(_emptied(without(len(pairs) - kept))) <= limit // 2)
+    kept = most_that_fit(len(pairs), lambda kept: count(_emptied(without(len(pairs) - kept))) <= limit // 2)
     if kept < len(pairs):
-        few = _most(len(pairs), lambda kept: count(_emptied(without(len(pairs) - kept))) <= limit)
+        few = most_that_fit(len(pairs), lambda kept: count(_emptied(without(len(pairs) - kept))) <= limit)
         if few == len(pairs) and _shorten(template, prompt, count, limit, keep_end=True) is prompt:
             return prompt
         prompt = without(len(pairs) - kept)
@@ -49,17 +46,16 @@ def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> C
 
 
 def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, known: Pieces) -> Chat:
-    """Cuts a response's end, so that it has `limit` tokens with its prompt. `known` has the prompt's pieces."""
+    """Shortens a response, so that it has `limit` tokens with its prompt. `known` has the prompt's pieces."""
 
     def count(chat: Chat) -> int:
         return template.count([*prompt, *chat], known=known)
 
-    # The last turns and tool calls go whole, where their markers would take over half of the room.
-    if steps := sum(max(len(turn.get("tool_calls", ())), 1) for turn in response) - 1:
-        room = (limit + count(_emptied(_first_actions(response, 1)))) // 2
-        kept = _most(steps, lambda kept: count(_emptied(_first_actions(response, 1 + kept))) <= room)
-        response = _first_actions(response, 1 + kept)
-    return _shorten(template, response, count, limit, keep_end=False)
+    if is_one_text(response):
+        return _shorten(template, response, count, limit, keep_end=False)
+    if (length := count(shortest := fit_rollout(response, count, limit))) > limit:
+        raise _no_room(limit, length)
+    return shortest
 
 
 def shorten_text(template: Template, text: str, count: Callable[[str], int], limit: int, keep_end: bool) -> str:
@@ -87,25 +83,6 @@ def keep_tokens(pieces: PieceTokenizer, text: str, limit: int, keep_end: bool = 
         if len(text) <= characters:
             return text, len(starts)
     return part, len(starts)
-
-
-def _most(total: int, fits: Callable[[int], bool]) -> int:
-    """Finds the largest number up to `total` that fits, or else 0. It tries none that is far above the answer."""
-    low, high = 0, min(16, total)
-    while low < high and fits(high):
-        low, high = high, min(4 * high, total)
-    return low + bisect_left(range(low + 1, high), True, key=lambda number: not fits(number))
-
-
-def _first_actions(response: Chat, steps: int) -> Chat:
-    """Keeps the start of a response. A step is a tool call, or a turn that has none."""
-    kept = []
-    for turn in response:
-        if steps <= 0:
-            break
-        kept.append({**turn, "tool_calls": turn["tool_calls"][:steps]} if "tool_calls" in turn else turn)
-        steps -= len(turn.get("tool_calls", "1"))
-    return kept
 
 
 def _emptied(chat: Chat) -> Chat:
@@ -155,9 +132,7 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
         new = iter([*kept, *[_GONE] * (len(values) - len(kept))][::order])
         return [_map_values(turn, lambda _: next(new)) for turn in chat]
 
-    # A template may hide a closed <think> block, but would show one that had lost its end.
-    hidden = 0 if keep_end else sum(value.rfind(CLOSING) + 1 for value in values if isinstance(value, str))
-    room, most = limit * LIKELY_CHARACTERS_PER_TOKEN + hidden, limit * CHARACTERS_PER_TOKEN
+    room, most = limit * LIKELY_CHARACTERS_PER_TOKEN, limit * CHARACTERS_PER_TOKEN
     while True:
         texts, left = [], min(room, most)
         for text in map(str, values):
@@ -192,5 +167,9 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
         low, high = (cut + 1, total + 1) if after > limit else (1, cut)
         cut = bisect_left(range(total + 1), True, low, high, key=lambda tokens: count(without(tokens)) <= limit)
     if cut > total:
-        raise InputError(f"max_length leaves {limit} tokens here, but the template alone needs {count(without(total))}")
+        raise _no_room(limit, count(without(total)))
     return without(cut)
+
+
+def _no_room(limit: int, needed: int) -> InputError:
+    return InputError(f"max_length leaves {limit} tokens here, but the template alone needs {needed}")

@@ -18,7 +18,7 @@ from sidebranch.config.options import Options
 from sidebranch.planning.request import common_prefix
 from sidebranch.runtime.transformers_runner import classifier_options
 from sidebranch.text.chats import Chat, Exchange, Turns, pair_up
-from sidebranch.text.encoding import without_reasoning
+from sidebranch.text.encoding import as_scored
 from sidebranch.text.rendering import Renderer
 from sidebranch.text.tool_text import with_tools
 from sidebranch.text.variables import check_variables
@@ -49,7 +49,7 @@ class PeerTokenizer:
     def encode(self, prompts: Sequence[Turns], responses: Sequence[Turns], find_start: bool = False) -> list[Tokens]:
         exchanges: Sequence[Exchange] = pair_up(prompts, responses)[0]
         if self.options.reasoning == "drop":
-            exchanges = list(map(without_reasoning, exchanges))
+            exchanges = [as_scored(exchange, drops_reasoning=True) for exchange in exchanges]
         chats = self._encode([[*exchange.prompt, *exchange.response] for exchange in exchanges], are_prompts=False)
         if not find_start:
             return [Tokens(ids) for ids in chats]

@@ -13,14 +13,15 @@ from sidebranch.rewards.call import Call
 from sidebranch.rewards.judging.question import JudgedText, Question
 from sidebranch.rewards.judging.verdicts import closing_of
 from sidebranch.rows import Rows, each, reading_data
-from sidebranch.text.chats import Chat, Exchange, joined_text
-from sidebranch.text.encoding import ChatEncoder, without_reasoning
+from sidebranch.text.chats import Chat, Exchange, joined_text, well_formed
+from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.escaping import neutralise
 from sidebranch.text.rendering import MARK
+from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import SEAM
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SEAM
 from sidebranch.text.transcript import plain_markers, transcript
-from sidebranch.text.truncation import CHARACTERS_PER_TOKEN, REMEDY, keep_tokens
+from sidebranch.text.truncation import REMEDY, keep_tokens
 
 _LEAST_ROOM = 8
 _OWN_TAGS = ("prompt_a", "prompt_b")
@@ -94,14 +95,16 @@ class QueryEncoder:
             with reading_data():
                 if (key := (id(exchange.prompt), id(exchange.variables))) not in prompts:
                     prompts[key] = self._read_prompt(exchange, chunk.templated)
-                reference = None if other is None else self._read_reference(other)
+                reference = other and self._scored_turns(Exchange((), other), is_templated=False)
                 columns = {name: self._quote(chunk.columns[name][index]) for name in self._question.columns}
-            (prompt, template), response = prompts[key], self._read_response(exchange, chunk.templated)
-            if has_own_prompt := index in with_own_prompts:
-                response = neutralise(response, _OWN_TAGS)
-            row = JudgedResponse(prompt, response, reference, columns, template, has_own_prompt)
+            (prompt, template), response = prompts[key], self._scored_turns(exchange, chunk.templated)
+            has_own_prompt = index in with_own_prompts
+            texts = self._write(response, has_own_prompt), self._write(reference) if reference else None
+            row = JudgedResponse(prompt, *texts, columns, template, has_own_prompt)
+            if not self._encoder.truncate:
+                return row
             with reading_data():
-                return self._fit(row, own_criteria, cut, overhead) if self._encoder.truncate else row
+                return self._fit(row, (response, reference), own_criteria, cut, overhead)
 
         return each(read_row, range(len(chunk)), chunk.exchanges, criteria, references or [None] * len(chunk))
 
@@ -147,18 +150,19 @@ class QueryEncoder:
             chat = [_user(inner if is_bare and not self._encoder.template.pieces.has_special(inner) else text)]
         return self._quote(transcript(chat, "user", tools)), self._encoder.template.with_variables(variables)
 
-    def _read_response(self, exchange: Exchange, is_templated: bool) -> str:
+    def _scored_turns(self, exchange: Exchange, is_templated: bool) -> Chat:
         if is_templated:
             text = self._encoder.template.pieces.without_ending(joined_text(exchange.response))
             exchange = replace(exchange, response=[{"role": "assistant", "content": text}])
-        response = (without_reasoning(exchange) if self._encoder.drops_reasoning else exchange).response
+        return self._encoder.as_scored(exchange).response
+
+    def _write(self, response: Chat, has_own_prompt: bool = False) -> str:
         quoted: str = self._quote(transcript(response, "assistant"))
-        return quoted
+        return neutralise(quoted, _OWN_TAGS) if has_own_prompt else quoted
 
-    def _read_reference(self, reference: Chat) -> str:
-        return self._read_response(Exchange([_user("")], reference), is_templated=False)
-
-    def _fit(self, row: JudgedResponse, criteria: Sequence[str], cut: Any, overhead: Any) -> JudgedResponse:
+    def _fit(
+        self, row: JudgedResponse, chats: tuple[Chat, Chat | None], criteria: Sequence[str], cut: Any, overhead: Any
+    ) -> JudgedResponse:
         """Cuts a long prompt whatever the response, so that all its candidates see the same one."""
         slots, (prompts, responses) = len(self._question.slots), self._question.count_uses(row.columns)
         prompts *= 2 if row.has_own_prompt else 1
@@ -175,7 +179,16 @@ class QueryEncoder:
         prompt, length = cut(row.prompt, most // prompts, keep_end=True) if prompts else (row.prompt, 0)
         length = most // prompts if row.has_own_prompt and prompts else length  # A rival's prompt may be longer.
         share = (room - length * prompts) // max(responses, 1)
-        response, reference = cut(row.response, share)[0], row.reference and cut(row.reference, share)[0]
+
+        def shorten(text: str, chat: Chat, has_own_prompt: bool = False) -> str:
+            if (kept := cut(text, share)[0]) == text or is_one_text(chat):
+                return str(kept)
+            write, starts = partial(self._write, has_own_prompt=has_own_prompt), row.template.pieces.token_starts
+            fitted = fit_rollout(chat, lambda turns: len(starts(well_formed(write(turns)))), share)
+            return str(cut(write(fitted), share)[0])
+
+        response = shorten(row.response, chats[0], row.has_own_prompt)
+        reference = shorten(row.reference, chats[1]) if row.reference and chats[1] else row.reference
         is_cut = (prompt, response, reference) != (row.prompt, row.response, row.reference)
         return replace(row, prompt=prompt, response=response, reference=reference, is_cut=is_cut)
 

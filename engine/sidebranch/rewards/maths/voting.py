@@ -10,13 +10,11 @@ from sidebranch.data.ranking import ranking
 from sidebranch.data.tasks import Task, Vote
 from sidebranch.rewards.sigmoid import sigmoid
 from sidebranch.text.answers import Answer, find_answer
-from sidebranch.text.reasoning import final_answer, opens_reasoning
-from sidebranch.text.tags import concluding_text
+from sidebranch.text.rollout import last_turn, text_of
 
 
 def final_answers(task: Task) -> list[Answer]:
-    is_open = bool(task.prompt) and opens_reasoning(task.prompt)
-    return [find_answer(final_answer(concluding_text(response, False, is_open))) for response in task.responses]
+    return [find_answer(text_of(last_turn(task.prompt, response))) for response in task.responses]
 
 
 def vote_weights(scores: ArrayLike, scores_are_weights: bool) -> NDArray[np.float64]:

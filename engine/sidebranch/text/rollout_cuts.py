@@ -1,0 +1,208 @@
+"""Shortens a rollout so that padding pushes neither a tool call nor the last reply out of it.
+
+The environment's texts go first, from their middles; then the reasoning; then the longest of the policy's texts.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count as count_from
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+
+from sidebranch.text.chats import Chat
+from sidebranch.text.messages import REASONING, Message, function_of, with_function
+from sidebranch.text.rollout import Kind, Part, read_flat
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN
+
+_GAP = "\N{HORIZONTAL ELLIPSIS}"
+_LEAST_TEXT = 32  # Whole turns go before the policy's texts get shorter than this many characters.
+_LEAST_NAME = 64  # A tool's name, or an argument's, keeps this many characters.
+_INTERPOLATIONS = 5  # After this many guesses, a search bisects.
+
+_Widths = Mapping[Kind, int]  # Each text of a kind keeps at most this many characters. REPLY stands for CALL too.
+_Span = Callable[[str, int], tuple[int, int]]
+_Action = tuple[int, int]  # An action is a turn's index, with that of one of its calls.
+
+
+@dataclass(frozen=True)
+class _Turn:
+    message: Message
+    parts: Sequence[Part]
+
+
+def is_one_text(response: Chat) -> bool:
+    """Says whether a response is only a reply, which simply loses its end."""
+    turn = response[0]
+    return len(response) == 1 and REASONING not in turn and "tool_calls" not in turn and len(read_flat(turn)) == 1
+
+
+def fit_rollout(
+    response: Chat, count: Callable[[Chat], int], limit: int, unbroken: _Span = lambda _, at: (at, at)
+) -> Chat:
+    """Returns the most of a rollout for which `count` is within the limit, or else the least that there can be.
+
+    The rollout grows from its shortest form, so little more text than fits is tokenised, however long it is.
+    `unbroken` gives the span that a cut of a text at a position would break, such as a special token.
+    """
+    widths = dict.fromkeys((Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT), 1)  # Some templates refuse an empty turn.
+    cut = partial(_cut, unbroken=unbroken)
+    turns = _within_actions(
+        [_Turn(turn, read_flat(turn)) for turn in response],
+        lambda kept: count(cut(kept, {**widths, Kind.REPLY: _LEAST_TEXT})) <= limit,
+    )
+
+    def count_with(kind: Kind, width: int) -> int:
+        return count(cut(turns, {**widths, kind: width}))
+
+    for kind, lengths in _lengths(turns).items():
+        widths[kind] = _widest(lengths, partial(count_with, kind), limit)
+        if widths[kind] < lengths.max():
+            break
+    return cut(turns, widths)
+
+
+def most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
+    """Finds the largest number up to `total` that fits, or else 0. No number far above the answer is tried."""
+    low, high = 0, min(16, total)
+    while low < high and fits(high):
+        low, high = high, min(4 * high, total)
+    return low + bisect_left(range(low + 1, high), True, key=lambda number: not fits(number))
+
+
+def _within_actions(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> list[_Turn]:
+    """Leaves turns and calls out whole, but only if there are so many that they do not fit even when cut."""
+    actions = _by_importance(turns)
+    most_parts = max(len(turn.parts) for turn in turns)
+    most_in_a_row = max(len(list(run)) for _, run in groupby(turns, lambda turn: turn.message["role"] == "assistant"))
+
+    def keep(more: int) -> list[_Turn]:
+        return _with_actions(turns, set(actions[: 1 + more]), more)
+
+    total = max(len(actions) - 1, (most_parts - 3) // 2, most_in_a_row - 1)
+    kept = most_that_fit(total, lambda more: fits(keep(more)))
+    return turns if kept == total else keep(kept)
+
+
+def _by_importance(turns: Sequence[_Turn]) -> list[_Action]:
+    """The last turn comes first, then each distinct call, then the rest. Within those, the middle comes last."""
+    calls = {
+        (index, number): call and repr(function_of(call).get("name")) + repr(function_of(call).get("arguments"))
+        for index, turn in enumerate(turns)
+        if turn.message["role"] == "assistant"
+        for number, call in enumerate(turn.message.get("tool_calls") or [None])
+    }
+    distinct = set({call: action for action, call in calls.items() if call}.values())
+    *earlier, last = calls
+    ranks = {action: (action not in distinct, min(at + 1, len(earlier) - at)) for at, action in enumerate(earlier)}
+    return [last, *sorted(earlier, key=ranks.__getitem__)]
+
+
+def _with_actions(turns: Sequence[_Turn], actions: set[_Action], more: int) -> list[_Turn]:
+    """Keeps these actions, each with what the environment answered. A flat rollout keeps its first and last parts."""
+    numbers: dict[int, list[int]] = {}
+    for index, number in sorted(actions):
+        numbers.setdefault(index, []).append(number)
+    kept = []
+    for index, chosen in numbers.items():
+        message, parts = turns[index].message, turns[index].parts
+        end = next((at for at in range(index + 1, len(turns)) if turns[at].message["role"] == "assistant"), len(turns))
+        answers, calls = turns[index + 1 : end], message.get("tool_calls", ())
+        if len(chosen) < len(calls):
+            message = {**message, "tool_calls": [calls[number] for number in chosen]}
+            answers = [answers[number] for number in chosen if number < len(answers)]
+        if len(parts) > 2 * (outer := 2 + more):
+            parts = [*parts[:outer], *parts[-outer:]]
+        kept += [_Turn(message, parts), *answers[: len(chosen) + more]]
+    return kept
+
+
+def _lengths(turns: Sequence[_Turn]) -> dict[Kind, np.ndarray]:
+    """Returns the lengths of the texts that each width applies to, with the most important kind first."""
+    lengths: dict[Kind, list[int]] = {kind: [1] for kind in (Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT)}
+
+    def measure(value: Any) -> None:
+        if isinstance(value, str | list | dict):
+            lengths[Kind.REPLY].append(len(value))
+        for item in [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ():
+            measure(item)
+
+    for turn in turns:
+        lengths[Kind.REASONING].append(len(turn.message.get(REASONING, "")))
+        measure([function_of(call) for call in turn.message.get("tool_calls", ())])
+        for part in turn.parts:
+            lengths.get(part.kind, lengths[Kind.REPLY]).append(len(part.text))
+    return {kind: np.array(values) for kind, values in lengths.items()}
+
+
+def _widest(lengths: np.ndarray, count: Callable[[int], int], limit: int) -> int:
+    """Finds a width that fits, and wastes under 1% of the limit. Tokens grow about as the kept characters do."""
+    if (longest := min(int(lengths.max()), limit * CHARACTERS_PER_TOKEN)) == 1:
+        return 1
+
+    def size(width: int) -> int:
+        return int(np.minimum(lengths, width).sum())
+
+    def width_for(characters: float, below: int) -> int:
+        return low + 1 + bisect_right(range(low + 2, below), characters, key=size)
+
+    low, low_count = 1, count(1)
+    high, high_count = longest + 1, 0
+    room = (limit - low_count) * LIKELY_CHARACTERS_PER_TOKEN
+    for guess in count_from():
+        if low + 1 == high or low_count > limit or (high_count and limit - low_count <= limit // 128):
+            break
+        if not high_count:
+            width = width_for(size(low) + (room << guess), high)
+        elif guess < _INTERPOLATIONS:
+            share = (limit - limit // 256 - low_count) / (high_count - low_count)
+            width = width_for(size(low) + share * (size(high) - size(low)), high)
+        else:
+            width = (low + high) // 2
+        if (tokens := count(width)) <= limit:
+            low, low_count = width, tokens
+        else:
+            high, high_count = width, tokens
+    return low
+
+
+def _cut(turns: Sequence[_Turn], widths: _Widths, unbroken: _Span) -> Chat:
+    chat = []
+    for turn in turns:
+        message = {**turn.message, "content": "".join(_cut_part(part, widths, unbroken) for part in turn.parts)}
+        if REASONING in message:
+            message[REASONING] = message[REASONING][: widths[Kind.REASONING]]
+        if "tool_calls" in message:
+            message["tool_calls"] = [_cut_call(call, widths[Kind.REPLY]) for call in message["tool_calls"]]
+        chat.append(message)
+    return chat
+
+
+def _cut_part(part: Part, widths: _Widths, unbroken: _Span) -> str:
+    text, width = part.text, widths.get(part.kind, widths[Kind.REPLY])
+    if len(text) > width and part.kind is Kind.ENVIRONMENT:
+        text = text[: unbroken(text, width // 2)[0]] + _GAP + text[unbroken(text, len(text) - (width - 1) // 2)[1] :]
+    elif len(text) > width:
+        text = text[: unbroken(text, width)[0]]
+    return part.opening + text + part.closing
+
+
+def _cut_call(call: Mapping[str, Any], width: int) -> Mapping[str, Any]:
+    function = {
+        key: _cut_value(value, width if key == "arguments" else max(width, _LEAST_NAME))
+        for key, value in function_of(call).items()
+    }
+    return with_function(call, function)
+
+
+def _cut_value(value: Any, width: int) -> Any:
+    """A text keeps `width` characters, and a list or an object as many items."""
+    if isinstance(value, dict):
+        items = islice(value.items(), width)
+        return {_cut_value(key, max(width, _LEAST_NAME)): _cut_value(item, width) for key, item in items}
+    if isinstance(value, list):
+        return [_cut_value(item, width) for item in value[:width]]
+    return value[:width] if isinstance(value, str) else value
