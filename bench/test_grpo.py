@@ -23,7 +23,7 @@ from sidebranch.checkpoints.checkpoint import Checkpoint
 
 def test_semantic(tmp_path, race):
     model, job = SentenceTransformer(EMBEDDER, device="cpu"), PATTERNS["semantic"].make(16, ["explanation"])
-    reward = sidebranch.load(tiny.write_recipe(tmp_path / "r.toml", kind="semantic", model=EMBEDDER), device="cpu")
+    reward = sidebranch.load({"kind": "semantic", "model": EMBEDDER}, device="cpu", overflow="truncate")
     scores, peer_scores = reward.score(job.prompts, job.responses, columns=job.columns), []
 
     def run_peer(encode, batch_size):

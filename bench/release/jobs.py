@@ -76,7 +76,9 @@ def _critiques(inputs: Inputs) -> Job:
 
 
 def _semantic(inputs: Inputs) -> Job:
-    recipe = tiny.write_recipe(inputs.folder / "semantic.toml", kind="semantic", model=inputs.embedder)
+    recipe = tiny.write_recipe(
+        inputs.folder / "semantic.toml", kind="semantic", model=inputs.embedder, overflow="truncate"
+    )
     return _call(PATTERNS["semantic"].make(16, ["explanation"]), recipe)
 
 

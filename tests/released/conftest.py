@@ -1,6 +1,7 @@
 import pytest
 
 from sidebranch.rewards import semantic
+from sidebranch.text import truncation
 from tests.released import records
 
 
@@ -20,10 +21,11 @@ def root(released_files, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def reads_reasoning(monkeypatch):
-    """The recorded semantic reward embedded a response's reasoning too. The changelog has that change.
+    """The recorded release embedded reasoning, and cut it only after the reply. The changelog has both changes.
 
-    A test that calls this fixture's value sees today's reward.
+    A test that calls this fixture's value sees today's rewards.
     """
     with monkeypatch.context() as patch:
         patch.setattr(semantic, "_reply", lambda turn, is_open: turn["content"])
+        patch.setattr(truncation, "is_one_text", lambda response: len(response) == 1)
         yield patch.undo

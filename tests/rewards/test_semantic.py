@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,6 +20,17 @@ REFERENCES = [TEXTS[4], TEXTS[4], "stone", TEXTS[3], "stone", TEXTS[6], "blue li
 BASELINE = ["because", "seven stone", "because", TEXTS[5]]
 COLUMNS = {"explanation": REFERENCES}
 PROMPTS = {"prompts": {"query": "question stone:", "document": ""}}
+
+
+@pytest.fixture
+def windowed(recipe, embedder):
+    return partial(recipe, kind="semantic", model=embedder)
+
+
+@pytest.fixture
+def semantic(windowed):
+    """This reward cuts a long text, as sentence-transformers does."""
+    return partial(windowed, overflow="truncate")
 
 
 @pytest.fixture(autouse=True)
@@ -239,3 +251,37 @@ def test_a_tag_ignores_the_draft_in_each_turn_that_starts_inside_a_block(semanti
     response = [{"role": "assistant", "content": text} for text in texts]
     reward = sidebranch.load(semantic(tag="why"))
     assert reward.score("?", [response], columns={"explanation": ["stone"]})[0] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("backend", ["auto", "transformers"])
+@pytest.mark.filterwarnings("ignore:.*runs on sentence-transformers")
+def test_a_long_text_is_the_mean_of_its_windows_by_length(backend, windowed, embedder):
+    from sentence_transformers import SentenceTransformer
+
+    library, tokenizer = SentenceTransformer(str(embedder)), tiny.make_pair_tokenizer()
+    reward, text = sidebranch.load(windowed(), backend=backend), TEXTS[6]
+    [found] = reward.explain("?", [text], columns={"explanation": ["stone"]})
+    ids = found.token_ids["reward"]
+    windows = [tokenizer.decode(part[1:-1]) for part in np.split(ids, np.flatnonzero(np.equal(ids, 2))[1:])]
+    assert "".join(windows) == text
+    lengths = [len(tokenizer(window)["input_ids"]) for window in windows]
+    assert 180 // 3 < min(lengths) <= max(lengths) <= 180
+    mean = lengths @ library.encode(windows, normalize_embeddings=True)
+    expected = mean @ library.encode("stone", normalize_embeddings=True) / np.linalg.norm(mean)
+    assert found.score == pytest.approx(expected, abs=1e-5)
+    same, spammed = reward.score("?", [text, text + " seven" * 400], columns={"explanation": [text] * 2})
+    assert same == pytest.approx(1, abs=1e-5)
+    assert spammed < 0.999
+
+
+def test_windows_have_a_limit(windowed):
+    with pytest.raises(InputError, match=r"response 0: it has 1,200,000 characters, and the limit is 1,048,576"):
+        sidebranch.load(windowed()).score("?", ["stone " * 200_000], columns={"explanation": ["stone"]})
+
+
+def test_reasoning_is_never_embedded(windowed):
+    parsed = [{"role": "assistant", "content": "river", "reasoning_content": "stone"}]
+    responses = ["river", f"<think>{TEXTS[6]}</think>\nriver", "[THINK]stone[/THINK]river", parsed, "<think>stone"]
+    scores = sidebranch.load(windowed()).score("?", responses, columns={"explanation": ["<think>a</think>stone"] * 5})
+    assert scores.tolist() == [scores[0]] * 4 + [0]
+    assert scores[0] == sidebranch.load(windowed()).score("?", ["river"], columns={"explanation": ["stone"]})[0]

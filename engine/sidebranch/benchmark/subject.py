@@ -60,6 +60,8 @@ def open_subject(options: dict[str, Any], pattern: Pattern | None) -> Subject:
         named = replace(
             named, kind=kind, settings=PATTERNS[kind].settings | (generator if kind == "structural" else {})
         )
+        if kind == "semantic":  # The peers read only the start of a long text.
+            named = replace(named, options={"overflow": "truncate", **named.options})
         recipe, setup = set_up(named, given)
     reward = build(named, given)
     if not reward.engine.runners:

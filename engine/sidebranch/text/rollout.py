@@ -249,7 +249,7 @@ def _opening_block(text: str, is_open: bool) -> Part | None:
     else:
         return _unopened_block(text)
     end = closing.start() if closing else len(text)
-    if (call := _answered_call(text, end)) >= 0:
+    if (call := _call_that_ran(text, end)) >= 0:
         return Part(Kind.REASONING, text[len(opening) : call], opening)
     return Part(Kind.REASONING, text[len(opening) : end], opening, closing[0] if closing else "")
 
@@ -257,14 +257,15 @@ def _opening_block(text: str, is_open: bool) -> Part | None:
 def _unopened_block(text: str) -> Part | None:
     """A chat does not show that the policy's template wrote <think>, so a first closing tag stands for that."""
     end = text.find(CLOSING)
-    if end < 0 or text.find(OPENING, 0, end) >= 0 or _answered_call(text, end) >= 0:
+    if end < 0 or text.find(OPENING, 0, end) >= 0 or _call_that_ran(text, end) >= 0:
         return None
     return Part(Kind.REASONING, text[:end], "", CLOSING)
 
 
-def _answered_call(text: str, end: int) -> int:
-    """Finds the first tool call if a tool answers it before `end`. The turn ended there, whatever block was open."""
-    return text.find(_CALL_OPENING, 0, end) if _ANSWERED_CALL.search(text, 0, end) else -1
+def _call_that_ran(text: str, end: int) -> int:
+    """Finds the first tool call before `end` in a flat rollout. verl runs a call even within a block of reasoning."""
+    call = text.find(_CALL_OPENING, 0, end)
+    return call if call >= 0 and _ANSWERED_CALL.search(text, call) else -1
 
 
 def _results(text: str) -> Iterator[tuple[int, Part]]:
