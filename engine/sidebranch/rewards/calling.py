@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from functools import cache
 from typing import Any, TypeVar
 
 from sidebranch.runtime.job import Job
@@ -15,6 +14,7 @@ from sidebranch.runtime.job import Job
 _Value = TypeVar("_Value")
 _PAUSE_SECONDS = 0.2  # A waiting thread looks this often whether its call has been abandoned.
 ABANDONED = threading.Event()  # It is set once a call has been left running, which may never end.
+_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process
 
 
 class FunctionRaisedError(Exception):
@@ -26,7 +26,7 @@ def call_guarded(function: Callable[[], Any], finish: Callable[[Any], _Value], j
     returned = _run(function, job)
     if inspect.iscoroutine(returned):
         job.let_later_items_start()
-        returned = _result(asyncio.run_coroutine_threadsafe(_awaited(returned), _event_loop(os.getpid())), job)
+        returned = _result(asyncio.run_coroutine_threadsafe(_awaited(returned), _event_loop()), job)
     return finish(returned) if isinstance(returned, list) else _run(lambda: finish(returned), job)
 
 
@@ -75,10 +75,13 @@ def _result(future: Future[_Value], job: Job) -> _Value:
     return future.result()
 
 
-@cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+def _event_loop() -> asyncio.AbstractEventLoop:
     """One loop serves every call in a process, as in TRL, since a function's clients are bound to their loop."""
-    loop = asyncio.new_event_loop()
+    if (process := os.getpid()) in _LOOPS:
+        return _LOOPS[process]
+    if _LOOPS.setdefault(process, loop := asyncio.new_event_loop()) is not loop:  # Another thread was first.
+        loop.close()
+        return _LOOPS[process]
 
     def run_for_ever() -> None:
         while True:
