@@ -1,8 +1,13 @@
+import time
+
 import pytest
 import torch
 
 from bench.models import MODEL, save_with_random_head
 from bench.race import Race
+from sidebranch.planning.request import Readout
+from sidebranch.runtime import memory
+from sidebranch.runtime.decoder_runner import DecoderRunner
 
 _LINES = pytest.StashKey[list]()
 
@@ -19,6 +24,21 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def scalar_model(tmp_path_factory):
     return save_with_random_head(tmp_path_factory.mktemp("smollm2-scalar"), MODEL)
+
+
+@pytest.fixture
+def step_times(monkeypatch):
+    """Gives a CPU a GPU's steps, and leaves out the model's forward pass. It lists the time at which each step ran."""
+    times = []
+
+    def forward(runner, plan, inputs):
+        times.append(time.perf_counter())
+        shapes = {Readout.HEAD: (1,), Readout.LOG_PROB: ()}
+        return {kind: torch.full((len(reads.rows), *shapes[kind]), -2.0) for kind, reads in plan.reads.items()}
+
+    monkeypatch.setattr(memory, "_CPU_STEP", memory._GPU_STEP)
+    monkeypatch.setattr(DecoderRunner, "forward", forward)
+    return times
 
 
 @pytest.fixture

@@ -24,20 +24,6 @@ from sidebranch.runtime.decoder_runner import DecoderRunner
 from sidebranch.runtime.job import Job
 
 
-@pytest.fixture
-def step_times(monkeypatch):
-    """Gives a CPU a GPU's steps, and leaves out the model's forward pass. It lists the time at which each step ran."""
-    times = []
-
-    def forward(runner, plan, inputs):
-        times.append(time.perf_counter())
-        return {readout: torch.zeros(len(reads.rows), 1) for readout, reads in plan.reads.items()}
-
-    monkeypatch.setattr(memory, "_CPU_STEP", memory._GPU_STEP)
-    monkeypatch.setattr(DecoderRunner, "forward", forward)
-    return times
-
-
 @pytest.mark.parametrize(
     ("name", "pattern", "target"),
     [

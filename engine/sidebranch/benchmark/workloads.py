@@ -119,7 +119,7 @@ def exactly(new_tokens: int) -> dict[str, int | bool]:
     return {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
 
 
-def _rubric(count: int, words: int) -> dict[str, Any]:
+def rubric(count: int, words: int) -> dict[str, Any]:
     """Returns a judge's settings. The criteria are words from the list, so that each starts with another token."""
     return {"criteria": {f"c{number}": " ".join(WORDS[number::count][:words]) for number in range(count)}}
 
@@ -132,7 +132,7 @@ PATTERNS = {
     "grpo": Pattern("scalar", (512, 512), 8, (128, 128), (1, 32)),
     "structural": Pattern("structural", (256, 256), 4, (128, 128), (1, 4), {**exactly(32), "trained": True}),
     "critique": Pattern("critique", (256, 256), 2, (128, 128), (1, 4), {**exactly(64), "samples": 8}),
-    "judge": Pattern("judge", (500, 500), 8, (500, 500), (1, 8), _rubric(12, 16) | _ANY_VERDICT),
+    "judge": Pattern("judge", (500, 500), 8, (500, 500), (1, 8), rubric(12, 16) | _ANY_VERDICT),
     "compare": Pattern("compare", (200, 200), 8, (200, 200), (1, 8), _ANY_VERDICT),
     "semantic": Pattern("semantic", (1, 1), 8, (50, 250), (16, 256)),
 }
