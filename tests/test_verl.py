@@ -80,3 +80,18 @@ def test_a_misspelt_option_warns_and_verls_keywords_do_not(name, meant):
         assert verl.compute_score("", "7", "7", **options) == {"score": 1, "unscored": 0}
     with pytest.warns(UserWarning, match=f"'{name}' is ignored; did you mean {meant}"):
         verl.compute_score("", "7", "7", **options, **{name: "drop"})
+
+
+def test_an_agents_real_messages_replace_the_flat_string(checkpoint):
+    rule, flat = {"kind": "answer"}, "42"
+    turns = [{"role": "assistant", "content": "stone"}, {"role": "tool", "content": "42"}]
+    for last, right in ("42", 1), ("no", 0):
+        extra = {"rollout_messages": np.array([*turns, {"role": "assistant", "content": last}])}
+        assert verl.compute_score("", flat, "42", extra, model=rule)["score"] == right
+    # A dataset's own `messages` may hold its reference answer.
+    extra = {"messages": [{"role": "assistant", "content": "42"}], "rollout_messages": None}
+    assert verl.compute_score("", "no", "42", extra, model=rule)["score"] == 0
+
+    turns = [turns[0], {"role": "user", "content": "and?"}, {"role": "assistant", "content": "river"}]
+    result = verl.compute_score("", flat, None, {"prompt": "a", "rollout_messages": turns}, model=checkpoint())
+    assert result["score"] == pytest.approx(reference.scalar_scores(checkpoint(), ["a"], [turns])[0], abs=1e-4)

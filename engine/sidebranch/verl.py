@@ -23,6 +23,7 @@ __all__ = ["compute_score", "compute_score_async"]
 _ARGUMENTS = ("model", *ALL_OPTIONS)
 _IN_FLIGHT = 64  # The client keeps this many connections. verl's eight workers then fill a server's batch.
 _PROMPTS = ("prompt", "question")
+_MESSAGES = "rollout_messages"  # Datasets use `messages` for a prompt or a reference, which is no rollout.
 _NO_PROMPT = "this reward reads the prompt, which verl does not pass; put it in extra_info['prompt']"
 _KNOWN: dict[str, set[str]] = {}  # For each reward, this has the columns that some sample has brought.
 _LOADING = threading.Lock()
@@ -35,6 +36,7 @@ def compute_score(
     """Returns the reward under "score", and each of its parts under "reward/NAME". "unscored" is 1 for the floor.
 
     verl's `reward_kwargs` give `model`, and any other argument of `sidebranch.load`. Each process loads it once.
+    If an agent loop gives `extra_info["rollout_messages"]`, those turns are scored in place of `solution_str`.
     """
     _check_spelling(tuple(kwargs))
     if "model" not in kwargs:
@@ -44,6 +46,7 @@ def compute_score(
         reward = _REWARDS[repr(arguments)] = _REWARDS.get(repr(arguments)) or load(**arguments)
 
     extra = dict(extra_info or {})
+    messages = extra.pop(_MESSAGES, None)
     traits, known = reward.traits, _KNOWN.setdefault(repr(arguments), set())
     prompt: Any = next((extra[name] for name in _PROMPTS if extra.get(name) is not None), None)
     # A key that no sample has had shows a fault of the set-up. In a later sample, it is only a missing value.
@@ -65,9 +68,9 @@ def compute_score(
     absent = [name for name in reward.columns if find_key(name, columns) is None]
     columns |= {name: None for name in absent if name in known or ground_truth is None}
 
-    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # A chat from a Parquet file is an array.
+    prompt, response = map(_as_list_if_array, (prompt, solution_str if messages is None else messages))
     as_lists = {name: [value] for name, value in columns.items()}
-    call = make_call(reward.columns, [prompt or ""], [solution_str], as_lists, traits=traits, on_error=OnError.FLOOR)
+    call = make_call(reward.columns, [prompt or ""], [response], as_lists, traits=traits, on_error=OnError.FLOOR)
     if prompt is None and traits.reads_prompt:
         call = replace(call, prompt_errors={0: RowError("it has no prompt in extra_info", Fault.DATA)})
     evaluation = reward.evaluate_and_warn(call)
@@ -97,6 +100,11 @@ def _check_spelling(names: tuple[str, ...]) -> None:
 def _threads(process: int) -> ThreadPoolExecutor:
     """Each process has a pool, since threads do not survive a fork. The event loop's pool may have as few as five."""
     return ThreadPoolExecutor(_IN_FLIGHT, "sidebranch-verl")
+
+
+def _as_list_if_array(chat: Any) -> Any:
+    """A chat from a Parquet file or from verl's batch is an array."""
+    return chat.tolist() if hasattr(chat, "tolist") else chat
 
 
 def _as_plain(value: Any) -> Any:

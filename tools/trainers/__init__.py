@@ -1,1 +1,1 @@
-"""Drives sidebranch with the code of verl and OpenRLHF. tools/check-trainers installs them and runs this."""
+"""Drives sidebranch with the code of RL frameworks. tools/check-trainers installs them and runs this."""

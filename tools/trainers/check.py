@@ -1,6 +1,6 @@
 """Runs in verl's environment. Each score that a trainer receives is compared with transformers' or OpenRLHF's.
 
-Usage: python -m trainers.check OPENRLHF_PYTHON
+Usage: python -m trainers.check OPENRLHF_PYTHON VERIFIERS_PYTHON
 """
 
 import json
@@ -19,7 +19,10 @@ import sidebranch
 import sidebranch.verl
 from bench import servers, tiny
 from tests import reference
-from trainers import in_verl
+from trainers import agents, in_verl, in_verl_agents
+from trainers.agent_models import right_scores, save_model
+from trainers.documented import documented
+from trainers.in_trl import check_trl
 from trainers.report import Report
 from trainers.samples import IS_RIGHT, PROMPTS, RESPONSES
 
@@ -42,8 +45,8 @@ def check_verl(subject: Subject, report: Report) -> None:
     def run(*overrides: str, yaml: str = "{}", **options: Any) -> list[Any]:
         return in_verl.score(in_verl.configure(subject.model, overrides, yaml), subject.folder, **options)
 
-    url, scores, flags = subject.scalar_url, subject.scores, in_verl.documented("text", subject.scalar_url).split()
-    report.compare("verl, with the docs' YAML", run(yaml=in_verl.documented("yaml", url)), scores)
+    url, scores, flags = subject.scalar_url, subject.scores, documented("text", _FUNCTION, subject.scalar_url).split()
+    report.compare("verl, with the docs' YAML", run(yaml=documented("yaml", "custom_reward_function", url)), scores)
     report.compare("verl, with the docs' command line", run(*flags), scores)
     report.compare("verl's DAPO manager", run(*flags, "reward.reward_manager.name=dapo"), scores)
 
@@ -63,10 +66,7 @@ def check_verl(subject: Subject, report: Report) -> None:
 
 def check_openrlhf(python: str, subject: Subject, report: Report) -> None:
     def run(job: str, *arguments: object) -> Any:
-        result = subject.folder / f"{job}.json"
-        command = [python, "-m", "trainers.in_openrlhf", result, job, *arguments]
-        subprocess.run(list(map(str, command)), check=True, timeout=900)
-        return json.loads(result.read_text())
+        return _run_apart(python, "in_openrlhf", subject.folder / f"{job}.json", job, *arguments)
 
     trained = run("train", subject.model, subject.folder)
     for name in ("intermediate", "final"):
@@ -91,8 +91,42 @@ def check_openrlhf(python: str, subject: Subject, report: Report) -> None:
     report.compare("OpenRLHF, with a sum on those", summed_cut["reward"], cut_scores + IS_RIGHT)
 
 
-def main(openrlhf_python: str) -> int:
-    print(", ".join(f"{name} {version(name)}" for name in ("verl", "sidebranch", "transformers", "torch")))
+def check_verl_agents(model: Path, policy: Path, url: str, folder: Path, report: Report) -> None:
+    """`url` serves the model's score plus the answer rule."""
+    flags = [*in_verl_agents.SETTINGS, *documented("text", _FUNCTION, url).split()]
+
+    def run(*overrides: str) -> dict[str, Any]:
+        return in_verl_agents.roll_out(in_verl.configure(policy, [*flags, *overrides]), folder)
+
+    report.compare("verl's tool agent, with a rule on its flat rollouts", run()["reward/correct"], agents.IS_RIGHT)
+    with_messages = documented("text", "agent_loop_config_path").split()
+    output, rollouts = run(*with_messages), agents.rollouts()
+    scores = right_scores(model, rollouts, output["tools"][0])  # verl orders a schema's keys in its own way.
+    report.compare("verl's tool agent, with its real messages", output["rm_scores"], scores + agents.IS_RIGHT)
+
+    # verl keeps no message for the turn that reaches the limit. In one script, that turn is still a call.
+    output = run(*with_messages, "actor_rollout_ref.rollout.multi_turn.max_assistant_turns=2")
+    report.compare("verl's tool agent, with a limit on turns", output["reward/correct"], [1, 0, 0, 0, 1])
+
+
+def check_agents(verifiers_python: str, folder: Path, report: Report) -> None:
+    model, policy = save_model(folder / "agent_model", head=True), save_model(folder / "policy", head=False)
+    check_trl(model, policy, folder, report)
+    parts = {"model": {"kind": "scalar", "model": model}, "correct": {"kind": "answer", "tag": "answer"}}
+    with servers.in_a_thread(sidebranch.load({"kind": "sum", "part": parts}, device="cpu")) as server:
+        check_verl_agents(model, policy, server.url, folder, report)
+        rewards = _run_apart(verifiers_python, "in_verifiers", folder / "verifiers.json", server.url)
+    report.compare("verifiers, with the docs' task", rewards, right_scores(model, agents.rollouts()) + agents.IS_RIGHT)
+
+
+def _run_apart(python: str, module: str, result: Path, *arguments: object) -> Any:
+    """Runs one of these modules in another environment, and returns the JSON that it writes."""
+    subprocess.run(list(map(str, [python, "-m", f"trainers.{module}", result, *arguments])), check=True, timeout=900)
+    return json.loads(result.read_text())
+
+
+def main(openrlhf_python: str, verifiers_python: str) -> int:
+    print(", ".join(f"{name} {version(name)}" for name in ("verl", "trl", "sidebranch", "transformers", "torch")))
     report = Report()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -107,9 +141,10 @@ def main(openrlhf_python: str) -> int:
             subject = Subject(folder, model, scores, scalar_server.url, sum_server.url)
             check_verl(subject, report)
             check_openrlhf(openrlhf_python, subject, report)
+        check_agents(verifiers_python, folder, report)
     print(f"{report.passed} passed, {report.failed} failed")
     return int(report.failed > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(*sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""The rollouts that both trainers score. Both environments import this, so it needs nothing installed."""
+"""The single replies that verl and OpenRLHF score. Both environments import this, so it needs nothing installed."""
 
 _SUM = [{"role": "user", "content": "the river, seven stone and 35 blue?"}]
 _TURNS = [
