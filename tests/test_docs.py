@@ -122,6 +122,7 @@ def test_each_kinds_section_has_exactly_its_keys(kinds, tmp_path):
 
 def test_every_flag_that_the_prose_names_exists():
     known = {"--help", "--nproc-per-node"}  # The second is torchrun's.
+    known |= {"--custom-rm-path", "--group-rm", "--apply-chat-template", "--rollout-skip-special-tokens"}  # slime's
     known = known.union(*map(flags_of, [PROGRAM, *COMMANDS.values()]))
     named = {
         flag

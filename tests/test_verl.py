@@ -84,7 +84,7 @@ def test_a_misspelt_option_warns_and_verls_keywords_do_not(name, meant):
 
 def test_an_agents_real_messages_replace_the_flat_string(checkpoint):
     rule, flat = {"kind": "answer"}, "42"
-    turns = [{"role": "assistant", "content": "stone"}, {"role": "tool", "content": "42"}]
+    turns = [{"role": "assistant", "content": ""}, {"role": "tool", "content": "42"}]
     for last, right in ("42", 1), ("no", 0):
         extra = {"rollout_messages": np.array([*turns, {"role": "assistant", "content": last}])}
         assert verl.compute_score("", flat, "42", extra, model=rule)["score"] == right

@@ -148,6 +148,11 @@ def test_a_form_that_arrow_has_padded_reads_as_it_was_written(form):
         assert clean(padded) == clean(FORMS[form][0])
 
 
+def test_a_calls_name_comes_first_whatever_an_sdks_order():
+    [turn] = clean([says(None, tool_calls=[{"function": {"arguments": "{}", "name": "hours"}}])])
+    assert list(turn["tool_calls"][0]["function"]) == ["name", "arguments"]
+
+
 def test_a_null_argument_stays_where_nothing_shows_padding():
     use = tool_use("c1") | {"input": {"day": None}, "caller": None}
     assert clean([says([use])]) == [says("", tool_calls=[call("c1", arguments={"day": None})])]

@@ -59,11 +59,11 @@ def clean_message(message: Message, content: Content, is_padded: bool = False) -
     if isinstance(fields.get("refusal"), str) and (refusal := fields.pop("refusal")) != text:
         text = "\n".join(filter(None, [text, refusal]))
     reasoning = _one_reasoning([content.reasoning, *(fields.pop(name, "") for name in REASONING_FIELDS)])
-    calls = _clean_calls(fields.pop("tool_calls", None) or [], is_padded)
+    calls = _clean_calls(given, is_padded) if (given := fields.pop("tool_calls", None)) else []
     older = [{"type": "function", "function": call}] if (call := fields.pop("function_call", None)) else []
-    if others := _clean_calls([*content.calls, *older], is_padded):
+    if others := [*content.calls, *older]:
         listed = list(map(function_of, calls))  # Some libraries give each call in two spellings.
-        calls += [call for call in others if function_of(call) not in listed]
+        calls += [call for call in _clean_calls(others, is_padded) if function_of(call) not in listed]
     if "content" not in message and not (calls or reasoning or text):
         raise InputError(f"has no content; its fields are {', '.join(map(str, message))[:100]}")
     added = {REASONING: reasoning, "tool_calls": calls}
@@ -158,6 +158,8 @@ def _clean_call(call: dict[str, Any], is_padded: bool) -> Mapping[str, Any]:
         arguments = {"input": given or ""} if call.get("type") == "custom" else given
         call = tool_call(call.get("name"), arguments, call.get("id"), call.get("namespace"))
     function = _filled_fields(function_of(call))
+    if "name" in function:  # Some templates print a call's keys in their order, and OpenAI's SDK has the name last.
+        function = {"name": function["name"], **function}
     if "arguments" in function_of(call):
         arguments = function.get("arguments", {})
         if not isinstance(arguments, str):

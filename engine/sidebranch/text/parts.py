@@ -22,6 +22,8 @@ _ENCRYPTED = "redacted_thinking"
 def split_message(message: Mapping[str, Any], is_padded: bool) -> list[Message]:
     """Returns a message's clean turns. Each tool result is a turn of its own, wherever it stands."""
     role, content = message["role"], message.get("content")
+    if content is None or isinstance(content, str):
+        return [clean_message(message, Content(content or ""), is_padded)]
     parts = _result_parts(content) if role in RESULT_ROLES else _as_parts(content)
     turns: list[Message] = []
     fields: Mapping[str, Any] | None = message  # The message's own fields go to its first turn that is no result.
