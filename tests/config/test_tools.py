@@ -1,5 +1,6 @@
 """The option `tools` gives each score that the column of that name does."""
 
+import asyncio
 import json
 import pickle
 
@@ -73,6 +74,8 @@ def test_a_row_keeps_its_own_tools_and_an_empty_list_means_none(where, folder, s
     assert scores(reward, None, OTHERS).expected == scores(plain, TOOLS, OTHERS)
     assert scores(reward, [], "[]").expected == scores(plain)
     assert reward(["seven?"] * 2, RESPONSES) == scores(plain, TOOLS)
+    assert asyncio.run(reward.ascore("seven?", RESPONSES)).tolist() == scores(plain, TOOLS)
+    assert [turn for [turn] in reward.score_turns("seven?", RESPONSES)] == scores(plain, TOOLS)
 
 
 def test_a_clients_tools_reach_a_served_function_and_count_in_its_fingerprint(folder, serve):

@@ -278,6 +278,13 @@ def test_a_rule_gives_no_credit_for_a_tools_text():
     assert rule.score(ASK, rollouts, columns={"answer": ["42"] * 4}).tolist() == [0, 0, 0, 1]
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_forms_turns_score_as_the_plain_turns_do(form, reward):
+    found, plain = reward.score_turns(ASK, [FORMS[form][0], PLAIN])
+    assert len(plain) == 2
+    assert found.tolist() == plain.tolist()
+
+
 def write(path, record):
     if path.suffix == ".parquet":
         pq.write_table(pa.Table.from_pylist([record]), path)

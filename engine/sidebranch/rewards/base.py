@@ -15,7 +15,7 @@ from sidebranch.config.keys import Keys
 from sidebranch.config.recipe import SERVER, Recipe
 from sidebranch.errors import Fault, InputError, ModelError, NotFiniteError, RowError
 from sidebranch.rewards.call import Call, OnError
-from sidebranch.rewards.columns import Cell, VariablesError, is_blank, missing_value, with_tools_column
+from sidebranch.rewards.columns import Cell, VariablesError, is_blank, missing_value
 from sidebranch.rewards.floor import Floor, Interval
 from sidebranch.rewards.gathering import with_other_ranks
 from sidebranch.rewards.results import TRUNCATED, UNSCORED, WARNED, Result, Results
@@ -25,7 +25,6 @@ from sidebranch.rewards.trial import plain_trial, trial_like
 from sidebranch.rows import Rows
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
-from sidebranch.text.variables import NO_VARIABLES, with_default_tools
 
 if TYPE_CHECKING:  # A server's client has no torch.
     from sidebranch.rewards.setup import Setup
@@ -102,32 +101,13 @@ class Evaluator(ABC):
         """Completes the call's groups, and fails the rows that lack what this reward reads."""
         if call.ranks and self.traits.spans_ranks:
             call = with_other_ranks(call, self.traits, self.columns)
-        call = self._with_tools(call)
+        call = call.with_tools(self._tools, self.traits.reads_prompt, keeps_empty=self._is_client)
         found = self.find_unusable(call)
         # A row that a gate spares needs no data. Otherwise the data's fault goes first, so that a group fares alike.
         call = call.failing({row: error for row, error in found.items() if not call.is_spared(row)})
         if call.errors:
             call.screen(list(map(call.errors.get, call.ids)))
         return call
-
-    def _with_tools(self, call: Call) -> Call:
-        """Gives the option `tools` to the rows that have none. A client passes a row's empty list on to its server."""
-        if call.given and self._tools:
-            call = replace(
-                call,
-                given=replace(
-                    call.given, columns=with_tools_column(call.given.columns, self._tools, len(call.given.prompts))
-                ),
-            )
-        if not (call.exchanges.variables or self._tools) or call.templated or not self.traits.reads_prompt:
-            return call
-        rows = call.exchanges.variables or [NO_VARIABLES] * len(call)
-        # Rows that share one object must still do so, since that is how equal variables are found.
-        settled = {
-            key: row if self._is_client and "tools" in row else with_default_tools(row, self._tools)
-            for key, row in {id(row): row for row in rows}.items()
-        }
-        return replace(call, exchanges=replace(call.exchanges, variables=[settled[id(row)] for row in rows]))
 
     def find_unusable(self, call: Call) -> dict[int, RowError]:
         """Returns the errors of the rows whose prompt or columns are of no use to this reward."""

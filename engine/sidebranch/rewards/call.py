@@ -10,11 +10,19 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from sidebranch.errors import Fault, RowError
-from sidebranch.rewards.columns import Cell, Columns, check_lengths, read_columns, read_variable_columns
+from sidebranch.rewards.columns import (
+    Cell,
+    Columns,
+    check_lengths,
+    read_columns,
+    read_variable_columns,
+    with_tools_column,
+)
 from sidebranch.rewards.given import Given
 from sidebranch.rewards.results import WARNED, Details, Evaluation, Notice, Results
 from sidebranch.rewards.traits import BY_PROMPT, Traits
 from sidebranch.text.chats import Exchanges, TextForm, Turns, is_one, pair_up
+from sidebranch.text.variables import NO_VARIABLES, with_default_tools
 
 _USUAL_TRAITS = Traits()
 PART_NAME = re.compile(r"\w([\w -]{0,38}\w)?")  # A recipe names a branch or a criterion so.
@@ -102,6 +110,23 @@ class Call:
 
     def failing(self, errors: Mapping[int, RowError]) -> "Call":
         return replace(self, errors={**self.errors, **errors}) if errors else self
+
+    def with_tools(self, tools: Sequence[Any] | None, reads_prompt: bool, keeps_empty: bool) -> "Call":
+        """Gives the option `tools` to the rows that have none. A client `keeps_empty` lists, for its server to see."""
+        given, exchanges = self.given, self.exchanges
+        if not (tools or exchanges.variables):
+            return self
+        if given and tools:
+            given = replace(given, columns=with_tools_column(given.columns, tools, len(given.prompts)))
+        if reads_prompt and not self.templated:
+            rows = exchanges.variables or [NO_VARIABLES] * len(self)
+            # Rows that share one object must still do so, since that is how equal variables are found.
+            settled = {
+                key: row if keeps_empty and "tools" in row else with_default_tools(row, tools)
+                for key, row in {id(row): row for row in rows}.items()
+            }
+            exchanges = replace(exchanges, variables=[settled[id(row)] for row in rows])
+        return replace(self, given=given, exchanges=exchanges)
 
     def groups(self, by: str = BY_PROMPT) -> list[list[int]]:
         """Returns the indices of the rows with each value in a column, or with each prompt in a record or a scope."""
