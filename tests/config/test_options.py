@@ -66,12 +66,13 @@ def test_the_spelling_of_template_variables_does_not_change_the_fingerprint():
     assert of({}) == of("{}") == of(None) != of({"a": 1})
 
 
-def test_a_switch_written_as_text_means_what_it_says():
+def test_a_switch_written_as_text_means_what_it_says(checkpoint):
     def score(templated):
-        reward = sidebranch.load({"kind": "answer"}, templated=templated)
-        return reward.score("?", ["42<|im_end|>"], columns={"answer": [42]})[0]
+        return sidebranch.load(checkpoint(), templated=templated).score("river?", ["stone"])[0]
 
-    assert list(map(score, [True, "true", 1, False, "False", 0])) == [1, 1, 1, 0, 0, 0]
+    on, off = score(True), score(False)
+    assert on != off
+    assert list(map(score, ["true", 1, "False", 0])) == [on, on, off, off]
     with pytest.raises(sidebranch.InputError, match="templated must be True or False, not 'off'"):
         score("off")
 
