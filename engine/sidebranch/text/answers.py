@@ -1,9 +1,7 @@
 """Finds the final answer in a reply, for both answer rules and for votes. Each search is linear in the text."""
 
 import re
-from collections.abc import Iterator
-from enum import Enum, auto
-from itertools import chain, pairwise
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from sidebranch.text.tags import find_tag
@@ -11,7 +9,7 @@ from sidebranch.text.tags import find_tag
 TAG = "answer"
 
 
-class Marker(Enum):
+class Marker(IntEnum):
     NONE = auto()  # The answer is the whole reply.
     TAG = auto()
     BOX = auto()
@@ -27,7 +25,9 @@ class Answer(NamedTuple):
 _NO_ANSWER = Answer("", Marker.NONE)
 _NEARBY = 70  # How many characters beside a marker can change its meaning.
 
-_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*+(?:\{|\Z)|\s++(?P<bare>\d++))")
+_FLAT = r"(?:[^{}\\]++|\\[^{}b])"
+# A group holds the content of a shallow box, or of one with no braces. For any other box, the braces are counted.
+_BOX = re.compile(rf"\\(?:boxed|fbox|framebox)(?:\s*+(?:\{{(?:((?:{_FLAT}|\{{{_FLAT}*+\}})*+)\}})?|\Z)|\s++(\d++))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _SPACING = re.compile(r"[\s$}*]|\\[()\[\], ]|\\text\{|\\q?quad")
 _OR = r"or(?: ?(?:maybe|perhaps|possibly|else))?"
@@ -35,6 +35,8 @@ _CONNECTOR = re.compile(rf"(?:[,;/]|,?and|,?{_OR})(?:\w(?:_\w)?=)?")
 _MARKUP = r"(?:[\s$*]|\\[()\[\]])*+"
 _NUMBER = r"-?\d++(?:[./]\d++)?"
 _DENIED_BOX = re.compile(rf"(?:(?:\bnot|n['\u2019]t|\bnever)(?: be| equal(?: to)?)?|\\neq?|≠){_MARKUP}\Z")
+# The two searches of the text before a box run only if that text ends in one of these.
+_HEDGE_ENDINGS = tuple(re.split(" ", "not 't \u2019t never be equal to \\ne \\neq ≠ or maybe perhaps possibly else"))
 _RIVAL_BEFORE = re.compile(rf"(?:\b(?:is|be|either)|:){_MARKUP}((?:{_NUMBER}{_MARKUP},?{_MARKUP})+){_OR}{_MARKUP}\Z")
 _RIVAL_AFTER = re.compile(rf"{_MARKUP},? ?{_OR}{_MARKUP}({_NUMBER}){_MARKUP}(?:[.,?](?!\d)|or\b|\Z)")
 
@@ -49,7 +51,9 @@ _CUE = re.compile(
     )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_CUE_HINTS = ("nswer", "NSWER", "####", "A: ", "答案")
+# Every cue holds one of these hints. A search for one letter is the fastest, and rules most of them out.
+_CUE_HINTS = (("w", "nswer"), ("W", "NSWER"), ("#", "####"), (":", "A: "), ("答", "答案"))
+_BEFORE_HINT = 16
 _WHICH = r"(?:that )?(?:(?:the|my|our|this|your) )?(?:(?:final|correct) )?\Z"
 _SUPPOSED = re.compile(
     rf"\b(?:if|whether|unless|suppose|assume|wrong|incorrect|(?:check|verify|confirm|explain|test)(?:ing)?) {_WHICH}",
@@ -107,59 +111,58 @@ def _last_marked(text: str, found: Answer | None = None) -> Answer | None:
     start = 0
     if "\\" in text and (boxed := _last_boxes(text)):
         found, start = boxed
-    if hints := [at for hint in _CUE_HINTS if (at := text.find(hint, start)) >= 0]:
-        cues = _CUE.finditer(text, max(start, min(hints) - _NEARBY))
-        for cue, following in pairwise(chain(cues, [None])):
-            assert cue
-            found = _after_cue(cue, following.start() if following else len(text), found)
+    if len(text) - start < len("A: 1"):
+        return found
+    hints = [at for letter, hint in _CUE_HINTS if letter in text and (at := text.find(hint, start)) >= 0]
+    cue = _CUE.search(text, max(start, min(hints) - _BEFORE_HINT)) if hints else None
+    while cue:
+        following = _CUE.search(text, cue.end())
+        found = _after_cue(cue, following.start() if following else len(text), found)
+        cue = following
     return found
-
-
-def _boxes(text: str) -> Iterator[tuple[int, int, str | None]]:
-    """Yields each outermost box's start, end and content. The content is None if the box never closes."""
-    end = 0
-    while box := _BOX.search(text, end):
-        content, end, depth = box["bare"], box.end(), 1
-        if content is None:
-            for brace in _BRACE.finditer(text, end):
-                depth += (brace[0] == "{") - (brace[0] == "}")
-                if not depth:
-                    content, end = text[end : brace.start()].strip(), brace.end()
-                    break
-            else:
-                # The box that is still open holds the rest of the text, where a later box may yet close.
-                *_, last = _BOX.finditer(text, box.start())
-                end = end if last.start() == box.start() else last.start()
-        yield box.start(), end, content
 
 
 def _last_boxes(text: str) -> tuple[Answer, int] | None:
     """Returns the last box, with any others that form one list with it, and where it ends."""
     items: list[str] = []
     first = end = 0
-    for start, stop, content in _boxes(text):
+    position = text.find("\\")
+    while box := _BOX.search(text, position):
+        content, position = _box_content(box)
         if content is None:
-            items, end = [], stop
+            items, end = [], position
         elif content:
+            start = box.start()
             if not (items and start - end < _NEARBY and _CONNECTOR.fullmatch(_SPACING.sub("", text[end:start]))):
                 items, first = [], start
             items.append(content)
-            end = stop
+            end = position
     if not end:
         return None
-    before = text[max(first - _NEARBY, 0) : first]
-    if not items or (_may_deny(before) and _DENIED_BOX.search(before)):
+    if not items:
         return _NO_ANSWER, end
-    if "or" in before[-24:] and (rivals := _RIVAL_BEFORE.search(before)):
-        items[:0] = re.findall(_NUMBER, rivals[1])
-    if rival := _RIVAL_AFTER.match(text[end : end + _NEARBY]):
+    before = text[max(first - _NEARBY, 0) : first]
+    if before.rstrip(" \n$*\\([").endswith(_HEDGE_ENDINGS):
+        if _DENIED_BOX.search(before):
+            return _NO_ANSWER, end
+        if rivals := _RIVAL_BEFORE.search(before):
+            items[:0] = re.findall(_NUMBER, rivals[1])
+    if rival := _RIVAL_AFTER.match(text, end):
         items.append(rival[1])
-    return Answer(", ".join(dict.fromkeys(items)), Marker.BOX), end
+    return Answer(items[0] if len(items) == 1 else ", ".join(dict.fromkeys(items)), Marker.BOX), end
 
 
-def _may_deny(before: str) -> bool:
-    """A test by substrings, which spares most replies a slower search."""
-    return "not" in before or "ne" in before or "'t" in before or not before.isascii()
+def _box_content(box: re.Match[str]) -> tuple[str | None, int]:
+    """Returns a box's content, which is None if the box never closes, and where to look for the next box."""
+    if box.lastindex:
+        return box[box.lastindex].strip(), box.end()
+    text, depth = box.string, 1
+    for brace in _BRACE.finditer(text, box.end()):
+        depth += (brace[0] == "{") - (brace[0] == "}")
+        if not depth:
+            return text[box.end() : brace.start()].strip(), brace.end()
+    # The open box holds the rest of the text, where the last box of all may yet close.
+    return None, max((later.start() for later in _BOX.finditer(text, box.end())), default=box.end())
 
 
 def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer | None:
@@ -168,7 +171,7 @@ def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer
     if cue["hashes"]:
         if _HEADING.match(rest) and (earlier or limit < len(text) or not _LAST_LINE.match(rest)):
             return earlier  # Markdown's headings start with #### too.
-    elif (start := cue.start()) and text[start - 1] == " ":
+    elif text.endswith(" ", 0, start := cue.start()) and not text.endswith(("The ", ". ", "Final "), 0, start):
         before = text[max(start - _NEARBY, 0) : start].rpartition("\n")[2]
         if _DOUBTED.search(before):
             return Answer("", Marker.CUE, text)

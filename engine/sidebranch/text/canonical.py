@@ -17,8 +17,10 @@ _BRACKETED = re.compile(r"\( ?([^\s(),]+) ?\)|\[ ?([^\s\[\],]+) ?\]|(\w)\)")
 _NUMBER = re.compile(r"[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?|[+-]?\d+/[1-9]\d*", re.ASCII)
 
 
-def canonical(answer: str) -> str | Fraction:
+def canonical(answer: str) -> str | int | Fraction:
     """Returns a form that is equal for equal answers. A number is exact, so 0.33 is not 1/3."""
+    if len(answer) < _LONGEST_NUMBER and answer.isascii() and answer.isdigit():
+        return int(answer)
     text = " ".join(unicodedata.normalize("NFC", answer.casefold()).replace("\N{MINUS SIGN}", "-").split())
     for opening, closing in _WRAPPERS * _MOST_WRAPPERS:
         if not text.endswith(_CLOSINGS):

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from sidebranch.text.answers import Answer, Marker
 from sidebranch.text.units import CURRENCIES, NOT_A_NAME, TEXT, Unit, are_compatible, is_word, split_unit
 
 
-class Form(Enum):
+class Form(IntEnum):
     LATEX = auto()
     WORDS = auto()  # Compared letter for letter, since as products "east" would equal "seat".
     PROSE = auto()  # Math-Verify searches the text for its last formula.
@@ -106,6 +106,9 @@ def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Reading, .
 
 def read_gold(gold: Answer) -> tuple[Reading, ...]:
     """A gold is prose only if it is a sentence. A search of "5 hours 30 minutes" would find 30."""
+    readings = _read(gold)
+    if readings and readings[0].form is not Form.WORDS:
+        return readings
     return read_answer(gold, len(gold.text) > _LONGEST or bool(_SENTENCE.search(_COMMAND.sub("=", gold.text))))
 
 
