@@ -42,7 +42,7 @@ def _label(case: Case, field: str, checker: Checker) -> tuple[Case, int]:
     if not golds:
         raise missing_value(field)
     answers = final_answers(case.task)
-    marks = mark(checker, [(golds, answer) for answer in answers])
+    marks = mark(checker, [(tuple(golds), answer) for answer in answers])
     if Mark.CRASHED in marks:
         raise InputError("the process that checks its answers was killed every time")
     if Mark.NO_GOLD in marks:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
-from functools import cache
-from itertools import chain, product, starmap
+from itertools import chain, product
 
 from sidebranch.rewards.maths.checker import MOST_BYTES, SECONDS, Checker, Pair
 from sidebranch.rewards.results import COUNT, UNCHECKED, Notice
@@ -39,24 +38,24 @@ def worker_text(reading: Reading) -> str:
 
 def mark(
     checker: Checker,
-    rows: Sequence[tuple[Sequence[Answer], Answer]],
+    rows: Sequence[tuple[tuple[Answer, ...], Answer]],
     accepts_prose: bool = False,
     check_cancelled: Callable[[], None] = lambda: None,
 ) -> list[Mark]:
     """Takes each row's golds and its answer, which is right if it equals any of them."""
-    read = cache(read_gold)
-    keys = [(tuple(map(read, golds)), read_answer(answer, accepts_prose)) for golds, answer in rows]
-    # Rows that differ only in their working are marked once.
-    pairs = {(gold, answer): _pairs(gold, answer) for golds, answer in dict.fromkeys(keys) for gold in golds}
+    distinct = dict.fromkeys(rows)
+    golds = {gold: read_gold(gold) for gold in {gold for row, _ in distinct for gold in row}}
+    answers = {answer: read_answer(answer, accepts_prose) for _, answer in distinct}
+    pairs = {(gold, answer): _pairs(golds[gold], answers[answer]) for row, answer in distinct for gold in row}
     verdicts = checker.compare(chain.from_iterable(pairs.values()), check_cancelled)
     # Where a check gave up, the gold may be at fault.
     alone = checker.compare(((gold, "") for (gold, _), each in verdicts.items() if each.gave_up), check_cancelled)
 
-    def mark_one(gold: Readings, answer: Readings) -> Mark:
+    def mark_one(gold: Answer, answer: Answer) -> Mark:
         asked = pairs[gold, answer]
         parsed = [verdicts[pair] for pair in asked if alone.get((pair[0], ""), verdicts[pair]).gold is not None]
-        is_readable = bool(parsed if asked else gold)
-        if any(each.is_equal for each in parsed) or (is_readable and _have_same_words(gold, answer)):
+        is_readable = bool(parsed if asked else golds[gold])
+        if any(each.is_equal for each in parsed) or (is_readable and _have_same_words(golds[gold], answers[answer])):
             return Mark.RIGHT
         if any(verdicts[pair].has_crashed for pair in asked):
             return Mark.CRASHED
@@ -64,11 +63,8 @@ def mark(
             return Mark.NO_GOLD
         return Mark.UNCHECKED if any(each.gave_up for each in parsed) else Mark.WRONG
 
-    @cache
-    def mark_row(golds: tuple[Readings, ...], answer: Readings) -> Mark:
-        return min((mark_one(gold, answer) for gold in golds), default=Mark.NO_GOLD)
-
-    return list(starmap(mark_row, keys))
+    marks = {(row, answer): min([mark_one(gold, answer) for gold in row] or [Mark.NO_GOLD]) for row, answer in distinct}
+    return [marks[row] for row in rows]
 
 
 def _pairs(gold: Readings, answer: Readings) -> list[Pair]:

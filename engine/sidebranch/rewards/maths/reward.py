@@ -1,12 +1,11 @@
 """The rule that a response's final answer equals the gold mathematically."""
 
 from dataclasses import replace
-from functools import cache
 
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import Fault, RowError, located
 from sidebranch.rewards.call import Call
-from sidebranch.rewards.columns import all_texts
+from sidebranch.rewards.columns import Cell, all_texts
 from sidebranch.rewards.maths.checker import Checker
 from sidebranch.rewards.maths.marking import GAVE_UP, Mark, mark
 from sidebranch.rewards.results import UNCHECKED, UNSCORED, Result
@@ -35,13 +34,19 @@ class MathReward(AnswerReward):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         [name] = self.columns
-        read_gold = cache(self._gold)  # A group's rows have the same.
-        golds = each(lambda cell: list(map(read_gold, all_texts(cell, name))), chunk.columns[name])
+        found: dict[str, Answer] = {}  # A group's rows have the same golds.
+
+        def find_golds(cell: Cell) -> tuple[Answer, ...]:
+            return tuple(
+                [found.get(text) or found.setdefault(text, self._gold(text)) for text in all_texts(cell, name)]
+            )
+
+        golds = each(find_golds, chunk.columns[name])
         pairs = chunk.screen(each(lambda gold, text: (gold, self._answer(text)), golds, self._texts(chunk)))
         marks = together(lambda rows: mark(self._checker, rows, self._accepts_prose, job.check_cancelled), pairs)
         return each(self._result, marks, golds)
 
-    def _result(self, found: Mark, golds: list[Answer]) -> Result | RowError:
+    def _result(self, found: Mark, golds: tuple[Answer, ...]) -> Result | RowError:
         if found is Mark.CRASHED:
             return RowError("the process that checks it was killed every time, as when the machine is out of memory")
         if found is Mark.NO_GOLD:
