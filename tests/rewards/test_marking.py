@@ -56,6 +56,7 @@ EQUAL = [
     (r"3\text{ cm}, 4\text{ cm}", "3, 4"),
     (r"12\pi cm^2", r"12\pi"),
     ("3 m", "3m"),
+    ("1.5e8 m/s", r"1.5 \times 10^{8} \mathrm{~m} / \mathrm{s}"),
     ("4:30 PM", r"4:30\text{ p.m.}"),
     ("4:30", r"\text{4:30 p.m.}"),
     ("4 pm", "4:00 p.m."),
@@ -88,6 +89,9 @@ UNEQUAL = [
     (r"\pi r^2 h", r"\pi r^2"),
     (r"5\text{ km}", r"5\text{ cm}"),
     ("5 m", "5 cm"),
+    (r"\frac{1}{2} mg", "1/2"),
+    (r"2\mathbf{v}", "2"),
+    ("5 sixteenths", "5"),
     ("5 cm", "5 cm^2"),
     ("5 km/h", "5 km"),
     ("5 apples", "5 oranges"),
@@ -111,9 +115,10 @@ UNEQUAL = [
         (each, "B")
         for each in ("A or B", "(B) or (C)", "(B), (C)", "(B) (C)", "(B) 36 (C) 40", "(B) is wrong", "not B")
     ),
+    ("~~42~~", "42"),
     ("yes or no", "yes"),
 ]
-UNMARKED = ["It could be 1, 2, 3, or 42", "I cannot solve problem 42", "It's 42.", "6 * 7 = 40 + 2\n42"]
+UNMARKED = ["It could be 1, 2, 3, or 42", "I cannot solve problem 42", "It's 42.", "Try x = 42", "6 * 7 = 40 + 2\n42"]
 
 
 @pytest.fixture(scope="module")
@@ -130,15 +135,16 @@ def scores(reward, responses, gold):
     return reward.score("?", responses, columns={"answer": [gold] * len(responses)}).tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot be parsed")
 @pytest.mark.parametrize(("answer", "gold"), EQUAL + UNEQUAL)
 def test_every_marker_gives_the_same_verdict_either_way_round(answer, gold, reward):
     forms = ["%s", r"So \boxed{%s} of 7.", "It is 7.\nAnswer: %s", "The answer is %s\n", "#### %s\nOf 7."]
     forms = forms[: 4 if answer[:3].isalpha() and answer[0].isupper() else 5]  # After ####, that is a heading.
     expected = [int((answer, gold) in EQUAL)] * len(forms)
     assert scores(reward, [form % answer for form in forms], gold) == expected
-    assert reward(["?"], [rf"\boxed{{{gold}}}"], answer=[rf"\boxed{{{answer}}}"]) in ([expected[0]], [None]) or (
-        " or " in answer
-    )
+    if " or " not in answer:  # A gold that is a list needs all of its items.
+        [reverse] = reward(["?"], [rf"\boxed{{{gold}}}"], answer=[rf"\boxed{{{answer}}}"])
+        assert (reverse or 0) == expected[0]
 
 
 def test_prose_counts_only_where_the_recipe_allows_it(reward):

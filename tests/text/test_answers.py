@@ -1,5 +1,7 @@
 """Where a reply's answer is found. Whether it is right is tested with the rules."""
 
+import random
+
 import pytest
 
 from sidebranch.text.answers import Marker, find_answer, find_gold
@@ -122,3 +124,29 @@ def test_no_reply_makes_a_search_backtrack(piece):
         ):
             answer = find_answer(opening + piece * (size // len(piece)) + closing)
             read_answer(answer), read_gold(answer), read_ballot(answer)
+
+
+def test_any_mixture_of_markers_and_notation_is_read_without_an_error():
+    pieces = [
+        *PIECES,
+        "}",
+        ")",
+        "<answer>",
+        "</answer>",
+        "(B)",
+        "million",
+        "per",
+        "/",
+        "squared",
+        "^\\circ",
+        "½",
+        "²",
+        "€",
+    ]
+    pieces += ["p.m.", ":", ".", "=", " or ", "not ", "\\", "%", "_8", "e", "个", "\u0663", "-", "Area", "units"]
+    generator = random.Random(0)
+    for _ in range(3000):
+        reply = "".join(generator.choices(pieces, k=generator.randint(1, 8)))
+        answer = find_answer(reply)
+        read_gold(find_gold(reply))
+        assert read_ballot(answer) in (None, *read_answer(answer)[:1])

@@ -53,7 +53,7 @@ _TIDYING: _Rewrites = [
     (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
     (r"(?<=\d)(?:\{,\}|,\\! ?)(?=\d{3})", ""),
     (r"\*\*|`|\\!|\\(?:displaystyle|left|right|[bB]igg?[lr]?)\b\.?|(?<!\\)\\[()\[\]]|\\?\$", ""),
-    (r"(?<!\\)\\[,;: ]|\\q?quad\b|~", " "),
+    (r"(?<!\\)\\[,;: ]|\\q?quad\b|(?<!~)~(?!~)", " "),
     (rf"\\(?:boxed|fbox|boldsymbol|bm|underline) ?\{{{_NESTED}\}}", r"\1"),
     (rf"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox) ?\{{(?= ?(?:[-(]?\d|\\d?frac|\\sqrt|\\?%|\.)){_NESTED}\}}", r" \1"),
     (r"(?<=\d)(?:\^\{?)?(?:\\(?:text|mathrm)\{)?(?:st|nd|rd|th)\}{0,2}\Z", ""),
@@ -84,7 +84,7 @@ _CURRENCY = re.compile(r"[€£¥₹]|\\\$|\A[^$]*\$(?=[\d.])(?![^$]*\$)")
 _TEXT = re.compile(TEXT)
 _OPTION = re.compile(r" ?(?:\( ?([A-J]) ?\)[.:]?|([A-J])[).:](?= |\Z)) ?(?![ +*/^=,]|\\(?:cdot|times|cup|cap))(.*)")
 _OTHER_OPTION = re.compile(r"(?<![\w\\])[A-J](?:[).:,]|\Z)")
-_LABEL = re.compile(r"(?:\\text\{)?[A-Za-z]{3,}(?: [A-Za-z]+){0,3} ?\}? ?= ?(?=[^=]*\Z)")
+_LABEL = re.compile(r"(?:\\text\{)?[A-Za-z]{3,}(?: [A-Za-z]{2,}){0,3} ?\}? ?= ?(?=[^=]*\Z)")
 _NOT_WORDS = re.compile(rf"\\(?:begin|end|operatorname|mathbb)\{{\w*\*?\}}(?:\{{[lcr|]+\}})?|_\{{{_NESTED}\}}")
 _LETTERS = re.compile(r"\\[a-zA-Z]+|([-+*/^_={(<>] ?|\d)?([^\W\d_π]+)(?=( ?[-+*/^_=})<>(\\])?)")
 _SHORT_WORDS = re.compile(r"(?i:is|it|so|be|of|to|if|in|at|as|an|by|we|my|no|on|do|up|ok|hi)")
@@ -184,13 +184,9 @@ def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Readin
         value = f"{(Decimal(value.replace(',', '')) * scale).normalize():f}"
     elif scale > 1:
         value = f"{value} \\cdot {scale}"
-    # As ratios, the times 4:30 and 2:15 would be equal. So would the numerals 1A and A1, as products.
-    if unit in (("am",), ("pm",)):
-        return (
-            Reading(Form.WORDS, value.removesuffix(":00"), unit),
-            *[Reading(Form.WORDS, value, unit)] * (":" in value),
-        )
-    if _has_words(value) or (unit[:1] == ("base",) and value.isupper()):
+    if unit in (("am",), ("pm",)):  # As ratios, the times 4:30 and 2:15 would be equal.
+        return tuple(Reading(Form.WORDS, time, unit) for time in dict.fromkeys([value.removesuffix(":00"), value]))
+    if _has_words(value) or (unit[:1] == ("base",) and value.isupper()):  # As products, 1AB would equal 1BA.
         return (Reading(Form.WORDS, value, unit),)
     reading = Reading(Form.LATEX, _repaired(value), unit)
     return (reading, Reading(Form.LATEX, _repaired(text))) if may_be_product else (reading,)

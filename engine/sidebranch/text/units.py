@@ -58,7 +58,8 @@ NOT_A_NAME = re.compile(
 )
 _ARITHMETIC = re.compile(
     r"\b(?:plus|minus|negative|over|divided|factorial|root|power|mod|doubled|halved|half|halves|pi|one|two|three|four|"
-    r"five|six|seven|eight|nine|ten|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth)s?)\b"
+    r"five|six|seven|eight|nine|ten|eleven|twelve|(?:twen|thir|for|four|fif|six|seven|eigh|nine)(?:ty|teen|teenths?|tieths?)|"
+    r"(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|eleventh|twelfth|hundredth|thousandth)s?)\b"
 )
 
 TEXT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox) ?\{([^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+)\}"
@@ -71,7 +72,8 @@ _SUFFIX = re.compile(rf"(?<=[\d}})\]π!]) ?(?:{_PART}(?:(?: ?(?:/|\\cdot) ?| ?){
 _TOKEN = re.compile(rf"([^\W\d_]+|/)({_POWER})?")
 _BASE = re.compile(r"(?:(?<=\d)|(?<=\d[A-F])) ?(?:_ ?\{? ?\(?(\d+)\)? ?\}?|\(?(?:in )?base (\d+)\)?)\Z")
 _NUMERAL = re.compile(r"(?:[a-z] ?= ?)?-?[\dA-F.]+")
-_PLAIN_NUMBER = re.compile(r"(?:\w ?= ?)?-?[\d.,]+")
+_PLAIN_NUMBER = re.compile(r"(?:\w ?= ?)?-?[\d.,:]+(?:e[+-]?\d+| ?\\(?:times|cdot) ?10\^\{?-?\d+\}?| \d+/\d+)?")
+_NEVER_PRODUCTS = ("mm", "cm", "km", "kg", "ft", "lb", "sq", "cu")  # Others may be, as in \frac{1}{2} mg.
 _LETTERS_THAT_ARE_UNITS = frozenset("mgshLNJWVK")
 
 
@@ -90,7 +92,7 @@ def are_compatible(first: Unit, second: Unit) -> bool:
 
 def is_word(letters: str) -> bool:
     """Tells a word, whose letters have an order, from a product of variables such as xy, abc or mgh."""
-    if len(letters) < 3 or not letters.isascii() or letters.isupper():
+    if len(letters) < 3 or not letters.isascii() or letters.isupper() or letters.istitle():
         return len(letters) >= 3
     return "".join(sorted(letters)) not in "abcdefghijklmnopqrstuvwxyz" and not set(letters.lower()).isdisjoint("aeiou")
 
@@ -120,6 +122,8 @@ def _quantity(value: str, suffix: str, is_math_mode: bool) -> Quantity | None:
         return None
     if suffix.startswith("^") and len(tokens) > 1 and len(tokens[1][0]) == 1 and tokens[1][0] not in "CFK":
         return None
+    if len(first) == 1 and suffix.lstrip().startswith(("\\mathbf", "\\mathit")):  # A vector, or a variable.
+        return None
     scale = 1
     while tokens and (factor := _SCALES.get(tokens[0][0].lower().removesuffix("s"))):
         scale, tokens = scale * factor, tokens[1:]
@@ -141,7 +145,7 @@ def _is_unit(value: str, suffix: str, tokens: list[tuple[str, str]], is_math_mod
         is_letters = len(tokens) > 1 and len(tokens[1][0]) == 1 and tokens[1][0] != "/"
         return first in _LETTERS_THAT_ARE_UNITS and is_apart and rest_is_known and not is_letters
     if _known(first) or first in _POWERS:
-        return len(first) > 2 or value[-1] == "}" or suffix[0] == " " or bool(_PLAIN_NUMBER.fullmatch(value))
+        return len(first) > 2 or first in _NEVER_PRODUCTS or bool(_PLAIN_NUMBER.fullmatch(value))
     return is_word(first) and (suffix[0] == " " or len(first) > 4)
 
 
