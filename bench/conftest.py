@@ -16,6 +16,8 @@ def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=3, help="timed rounds of each workload")
     parser.addoption("--rm-bench", help="a *_filtered.json, or a folder of them, from THU-KEG/RM-Bench")
     parser.addoption("--hh-rlhf", help="harmless-base/test.jsonl.gz, from Anthropic/hh-rlhf")
+    parser.addoption("--math500-answers", help="math500_qwen3_answers.json, from rasbt/reasoning-from-scratch")
+    parser.addoption("--qwen-math", help="the folder evaluation/data, from QwenLM/Qwen2.5-Math")
     parser.addoption("--plot", help="where to draw the scoring jobs' speed-ups against their sharing ceilings")
     parser.addoption("--rm-bench-records", type=int, default=3, help="size of the seeded sample of each file")
     parser.addoption("--vllm-block-size", type=int, default=32, help="vLLM shares prefixes in blocks of this size")
