@@ -13,8 +13,19 @@ PROBLEMS = {
 
 set_seed(0)
 generate = pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+
+
+def with_answer(chat: list[dict[str, str]], working: str) -> str:
+    """Only a marked answer counts. So small a model marks none when asked to, so its last line is begun for it."""
+    begun = {"role": "assistant", "content": f"{working.strip()}\nThe answer is"}
+    [ended] = generate(
+        [*chat, begun], do_sample=False, max_new_tokens=8, stop_strings="\n", tokenizer=generate.tokenizer
+    )
+    return ended["generated_text"][-1]["content"].strip()
+
+
 for problem, answer in PROBLEMS.items():
     chat = [{"role": "user", "content": problem}]
     samples = generate(chat, do_sample=True, temperature=0.8, max_new_tokens=96, num_return_sequences=8)
-    responses = [sample["generated_text"][-1]["content"] for sample in samples]
+    responses = [with_answer(chat, sample["generated_text"][-1]["content"]) for sample in samples]
     print(json.dumps({"prompt": problem, "answer": answer, "responses": responses}))
