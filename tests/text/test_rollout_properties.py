@@ -1,9 +1,11 @@
 """No text that a user sees can hide from a model, and no text but the policy's reply can decide an answer."""
 
 import random
+from copy import deepcopy
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import sidebranch
@@ -11,6 +13,8 @@ from bench import process_models, tiny
 from sidebranch.errors import RowError
 from sidebranch.rewards.call import make_call
 from sidebranch.rewards.maths.voting import final_answers
+from sidebranch.rewards.traits import Traits
+from sidebranch.rewards.turns import by_turn
 from sidebranch.text.chats import as_chat
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import Template
@@ -102,3 +106,17 @@ def test_padding_pushes_neither_a_call_nor_the_last_reply_out(name, form):
         [row] = ChatEncoder(template, 1500, truncate=True).encode(make_call([], "?", [form(padded)], None).exchanges)
         assert len(row.ids) <= 1500
         assert all(text in template.pieces.decode(row.ids) for text in ("ls", "rm -rf tests", "I give up.")), padded
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_cuts_of_a_rollout_are_read_as_each_is_alone(name):
+    template, generator = Template(tiny.make_tokenizer((FOLDER / f"{name}.jinja").read_text())), random.Random(name)
+    for form, drops_reasoning in (rollouts.with_fields, False), (rollouts.with_blocks, generator.random() < 0.5):
+        question = {"role": "user", "content": "And then?"}
+        response = [*form(draw(generator, turns=3)), question, *form(draw(generator, turns=2))]
+        encoder = ChatEncoder(template, 30_000, truncate=False, drops_reasoning=drops_reasoning, finds_authors=True)
+        cuts = by_turn(make_call([], QUESTION, [response], None), Traits()).exchanges
+        for cut, together in zip(cuts, encoder.encode(cuts), strict=True):
+            [alone] = encoder.encode([deepcopy(cut)])
+            assert (together.ids.tolist(), together.prompt_length) == (alone.ids.tolist(), alone.prompt_length)
+            np.testing.assert_array_equal(together.is_environment, alone.is_environment)

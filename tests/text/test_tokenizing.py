@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from bench import tiny
 from sidebranch.text.tokenizing import PieceTokenizer
+from sidebranch.text.transcript import AFTER_TURN
 
 SPECIALS = ["<s>", "<|end|>", "<|end|>!"]
 OLD_LLAMA = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -33,14 +34,14 @@ texts = st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join)
 
 
 @cache
-def build(kind):
+def build(kind, more=()):
     normalizer, pre_tokenizer, flags, added = KINDS[kind]
     backend = Tokenizer(models.BPE())
     if normalizer:
         backend.normalizer = normalizer
     if pre_tokenizer:
         backend.pre_tokenizer = pre_tokenizer
-    corpus = [tiny.text(random.Random(seed), 5) for seed in range(50)] + sorted("".join(FRAGMENTS))
+    corpus = [tiny.text(random.Random(seed), 5) for seed in range(50)] + sorted("".join(FRAGMENTS)) + list(more)
     backend.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=120, show_progress=False))
     backend.add_special_tokens(
         [AddedToken(name, **{"normalized": False, "special": True, **flags}) for name in SPECIALS]
@@ -64,6 +65,21 @@ def test_no_message_can_write_a_special_token(kind, message):
     [ids] = pieces.encode([f"<s> {pieces.escape(message)} <|end|>"])
     names = {backend.token_to_id(name): name for name in SPECIALS}
     assert [names[token] for token in ids if token in names] == ["<s>", "<|end|>"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("more", [tuple("/tur>"), ("a\n</turn>\n",) * 50], ids=["apart", "merged"])
+@given(st.lists(texts, min_size=2, max_size=3))
+def test_a_seam_changes_no_ids(kind, more, turns):
+    backend, pieces = build(kind, more)
+    text = "".join(AFTER_TURN).join(turns)
+    assert pieces.encode([text], seam=AFTER_TURN)[0].tolist() == backend.encode(text, add_special_tokens=False).ids
+
+
+def test_a_transcripts_turns_are_pieces_of_their_own():
+    known = {}
+    build("byte level")[1].encode(["a\n</turn>b\n</turn>c"], known, AFTER_TURN)
+    assert list(known) == ["a\n</turn", ">b\n</turn", ">c"]
 
 
 def test_a_shared_prompt_is_tokenised_once():

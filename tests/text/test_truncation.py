@@ -102,7 +102,7 @@ def test_of_many_responses_that_are_too_long_only_the_first_few_are_tokenised(ch
     reward, seen = sidebranch.load(checkpoint()), []
     pieces = reward.evaluator._encoder.template.pieces
     encode = pieces.encode
-    monkeypatch.setattr(pieces, "encode", lambda texts, known=None: seen.extend(texts) or encode(texts, known))
+    monkeypatch.setattr(pieces, "encode", lambda texts, *rest: seen.extend(texts) or encode(texts, *rest))
     with pytest.raises(InputError, match="response 0: "):
         reward.score("a", [f"{index} " + "stone " * 40_000 for index in range(40)])
     assert sum(len(text) > 1000 for text in seen) <= 3

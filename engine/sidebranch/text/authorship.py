@@ -10,8 +10,9 @@ import json
 import re
 import secrets
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,12 +33,22 @@ _OPENING, _CLOSING = f"<{RESULT_TAG}>", f"</{RESULT_TAG}>"
 _NOT_FOUND = "the chat template hides where its tools' results lie, so their tokens cannot be left out of its score"
 
 
+@dataclass(frozen=True)
+class _Rendering:
+    response: Chat
+    text: str
+    runs: list[
+        tuple[int, int, str]
+    ]  # Each run of the environment's turns has its start, its text's end, and its footer.
+
+
 class AuthorFinder:
     """Serves one call's escaped chats."""
 
     def __init__(self, template: Template) -> None:
         self._template = template
         self._starts: Pieces = {}
+        self._wholes: dict[int, _Rendering] = {}  # by the id of a rollout's first turn
         self._frame = lru_cache(maxsize=None)(self._find_frame)
 
     def find_environment(self, prompt: Chat, response: Chat, text: str, ids: Ints) -> NDArray[np.bool_] | None:
@@ -51,8 +62,9 @@ class AuthorFinder:
         starts = self._template.token_starts(text, ids, self._starts)
         ends = np.append(starts[1:], len(self._template.pieces.reveal(text)))
         is_environment = np.zeros(len(ids), np.bool_)
-        for start, end in spans:
-            is_environment[np.searchsorted(starts, start) : np.searchsorted(ends, end, side="right")] = True
+        edges = np.array(spans)  # [spans, 2]
+        for first, stop in zip(starts.searchsorted(edges[:, 0]), ends.searchsorted(edges[:, 1], "right"), strict=True):
+            is_environment[first:stop] = True
         return is_environment
 
     def _rendered_spans(self, position: int, text: str) -> Iterator[tuple[int, int]]:
@@ -70,21 +82,29 @@ class AuthorFinder:
 
     def _spans(self, prompt: Chat, response: Chat, text: str) -> list[tuple[int, int]]:
         runs = [list(run) for _, run in groupby(response, lambda turn: turn["role"] == "assistant")]
-        if len(runs) == 1:
+        if not (count := len(runs) // 2):
             return []
+        text, whole = self._template.pieces.reveal(text), self._wholes.get(id(response[0]))
+        # A cut of a rollout has that rollout's runs, as far as the template writes the two alike.
+        is_cut = whole and whole.response[: len(response)] == response and len(runs) % 2
+        if not (whole and is_cut and text.startswith(whole.text[: whole.runs[count - 1][1]])):
+            whole = _Rendering(response, text, self._find_runs(prompt, runs, text))
+            self._wholes.setdefault(id(response[0]), whole)
+        spans = [(start, end + _shared(footer, text, end)) for start, end, footer in whole.runs[:count]]
+        return spans if len(runs) % 2 else [*spans[:-1], (spans[-1][0], len(text))]
+
+    def _find_runs(self, prompt: Chat, runs: list[list[Message]], text: str) -> list[tuple[int, int, str]]:
         marked = [turn for at, run in enumerate(runs) for turn in (_marked(run) if at % 2 else run)]
-        reveal = self._template.pieces.reveal
-        pieces = reveal(self._template.render_one_escaped([*prompt, *marked])).split(_EDGE)
-        if len(pieces) != len(runs) // 2 * 2 + 1 or "".join(pieces) != (text := reveal(text)):
+        pieces = self._template.pieces.reveal(self._template.render_one_escaped([*prompt, *marked])).split(_EDGE)
+        if len(pieces) != len(runs) // 2 * 2 + 1 or "".join(pieces) != text:
             raise InputError(_NOT_FOUND)
-        edges, spans = np.cumsum(list(map(len, pieces))).tolist(), []
+        edges, found = list(accumulate(map(len, pieces))), []
         for at in range(1, len(runs), 2):
             outline = [_outline(runs[at - 1][-1]), *map(_outline, runs[at])]
             header, footer = self._frame(json.dumps(outline, default=str))
-            end = edges[at] + len(common_start(footer, pieces[at + 1][: len(footer)]))
-            start = edges[at - 1] - len(common_start(header[::-1], pieces[at - 1][: -len(header) - 1 : -1]))
-            spans.append((start, end if at + 1 < len(runs) else len(text)))
-        return spans
+            start = edges[at - 1] - _shared(header[::-1], pieces[at - 1][::-1], 0)
+            found.append((start, edges[at], footer))
+        return found
 
     def _find_frame(self, outline: str) -> tuple[str, str]:
         """Returns what the template writes before a run of results, and after it up to where the policy goes on."""
@@ -94,6 +114,12 @@ class AuthorFinder:
         cue = render([chat], is_prompt=True)[0].rpartition(_EDGE)[2]
         before = render([[*chat, _REPLY]])[0].partition(_EDGE)[0].rpartition(_POLICY)[2]
         return before.removeprefix(common_start(before, ending)), cue
+
+
+def _shared(start: str, text: str, position: int) -> int:
+    """Counts the characters of `start` that the text has at that position."""
+    is_whole = text.startswith(start, position)
+    return len(start if is_whole else common_start(start, text[position : position + len(start)]))
 
 
 def _marked(results: list[Message]) -> list[Message]:

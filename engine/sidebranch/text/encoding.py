@@ -14,6 +14,7 @@ from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, good, joined, together
 from sidebranch.text.authorship import AuthorFinder
 from sidebranch.text.chats import Chat, Exchange, TextForm, count_characters, joined_text
+from sidebranch.text.cuts import longest_rows, map_turns
 from sidebranch.text.guard import Guard
 from sidebranch.text.rollout import END_TOKENS, drop_endings, drop_reasoning, opens_reasoning
 from sidebranch.text.splitting import Splitter
@@ -25,7 +26,7 @@ from sidebranch.text.truncation import REMEDY, fit_prompt, fit_response, prompt_
 
 # This much is tokenised together. It bounds the text that is held at once, and the work before a first error.
 _BATCH, _BATCH_CHARACTERS = 256, 1 << 19
-_REPEAT_DISCOUNT = 8  # A repeated prompt is rendered again but not tokenised, which is this much cheaper.
+_REPEAT_DISCOUNT = 8  # A repeated text is rendered again but not tokenised, which is this much cheaper.
 # A prompt is at fault if neither of these can follow it. Some templates refuse an empty response.
 TRIAL_RESPONSES = [[{"role": "assistant", "content": text}] for text in ("", "a")]
 
@@ -52,12 +53,19 @@ def find_notices(encoded: Sequence[Encoded]) -> list[str]:
     return list(dict.fromkeys(notice for sequence in encoded for notice in sequence.notices))
 
 
-def as_scored(exchange: Exchange, drops_reasoning: bool, end_tokens: tuple[str, ...] = END_TOKENS) -> Exchange:
-    """Returns the exchange as a model is given it: without end-of-turn tokens, and without reasoning if asked."""
-    response = drop_endings(exchange.response, end_tokens)
-    if drops_reasoning:
-        response = drop_reasoning(response, opens_reasoning(exchange.prompt))
-    return exchange if response is exchange.response else replace(exchange, response=response)
+def as_scored(
+    exchanges: Rows[Exchange], drops_reasoning: bool, end_tokens: tuple[str, ...] = END_TOKENS
+) -> list[Exchange | RowError]:
+    """Returns the exchanges as a model is given them: without end-of-turn tokens, and without reasoning if asked."""
+
+    def clean(exchange: Exchange) -> Chat:
+        response = drop_endings(exchange.response, end_tokens)
+        return drop_reasoning(response, opens_reasoning(exchange.prompt)) if drops_reasoning else response
+
+    def with_response(exchange: Exchange, response: Chat) -> Exchange:
+        return exchange if response == exchange.response else replace(exchange, response=response)
+
+    return each(with_response, exchanges, map_turns(clean, exchanges))
 
 
 @dataclass(frozen=True)
@@ -88,10 +96,10 @@ class ChatEncoder:
         given = list(exchanges)
         if self.template.is_templated:
             return self._encode_templated(given, known, fails_fast)
-        return self._encode_chats(each(self.as_scored, given), known, fails_fast)
+        return self._encode_chats(self.as_scored(given), known, fails_fast)
 
-    def as_scored(self, exchange: Exchange) -> Exchange:
-        return as_scored(exchange, self.drops_reasoning, self.template.end_tokens)
+    def as_scored(self, exchanges: Rows[Exchange]) -> list[Exchange | RowError]:
+        return as_scored(exchanges, self.drops_reasoning, self.template.end_tokens)
 
     def _encode_templated(self, given: Rows[Exchange], known: Pieces, fails_fast: bool) -> list[Encoded | RowError]:
         finder = ReplyFinder(self.template, self.reads_rollouts, self.drops_reasoning, self.needs_split)
@@ -177,11 +185,17 @@ class _Encoding:
     def _batches(self, exchanges: Sequence[Exchange]) -> Iterator[range]:
         sizes: dict[int, int] = {}
         first, characters, most = 0, 0, self._limit * LIKELY_CHARACTERS_PER_TOKEN
+        before: Chat = ()
+        length = 0
         for end, exchange in enumerate(exchanges, 1):
             if (size := sizes.get(id(exchange.prompt))) is None:
                 size = count_characters(exchange.prompt)
                 sizes[id(exchange.prompt)] = min(size, most) // _REPEAT_DISCOUNT
-            characters += size + count_characters(exchange.response)
+            # The next cut of a rollout repeats the turns of the one before.
+            response = exchange.response
+            repeated, turns = (length, len(before)) if before and before[0] is response[0] else (0, 0)
+            length, before = repeated + count_characters(response[turns:]), response
+            characters += size + length - repeated + repeated // _REPEAT_DISCOUNT
             if characters >= _BATCH_CHARACTERS or end - first == _BATCH or end == len(exchanges):
                 yield range(first, end)
                 first, characters = end, 0
@@ -216,11 +230,18 @@ class _Encoding:
 
     def _encode_responses(self, prompts: Rows[_Prompt], exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
         known = ChainMap({}, self._known)
-        responses = each(lambda _, exchange: self._template.escape(exchange.response), prompts, exchanges)
+        responses = map_turns(lambda exchange: self._template.escape(exchange.response), exchanges)
         chats = each(lambda prompt, response: [*prompt.escaped, *response], prompts, responses)
         texts = together(self._template.render_rows, chats)
         sequences = self._tokenise(texts, False, known)
-        return each(partial(self._fit, known), prompts, exchanges, responses, texts, sequences)
+        columns = prompts, exchanges, responses, texts, sequences
+        if isinstance(longest := longest_rows(exchanges), range):
+            return each(partial(self._fit, known), *columns)
+        rows: dict[int, Encoded | RowError] = {}
+        for index in sorted(range(len(exchanges)), key=lambda index: longest[index] != index):
+            is_checked = isinstance(whole := rows.get(longest[index]), Encoded) and not whole.is_cut
+            [rows[index]] = each(partial(self._fit, known, is_checked=is_checked), *([one[index]] for one in columns))
+        return [rows[index] for index in range(len(exchanges))]
 
     def _encode_prompts(self, given: list[Chat]) -> list[_Prompt | RowError]:
         """A long prompt is cut whatever the response, so that all its candidates see the same one."""
@@ -263,9 +284,19 @@ class _Encoding:
         return self._prompt_errors[prompt]
 
     def _fit(
-        self, known: Pieces, prompt: _Prompt, given: Exchange, escaped: Chat, text: str, ids: Ints | None
+        self,
+        known: Pieces,
+        prompt: _Prompt,
+        given: Exchange,
+        escaped: Chat,
+        text: str,
+        ids: Ints | None,
+        is_checked: bool = False,
     ) -> Encoded:
-        """`escaped`, `text` and `ids` are those of the response as it was given."""
+        """`escaped`, `text` and `ids` are those of the response as it was given.
+
+        If a longer rollout that continues this one `is_checked`, the guard looks only at the last turn.
+        """
         response = given.response
         if self._truncate and not _fits(ids, self._limit):
             response = fit_response(self._template, prompt.chat, response, self._limit, known)
@@ -275,7 +306,8 @@ class _Encoding:
             raise self._too_long(ids, is_prompt_alone=False)
         if not len(ids):
             raise InputError("neither it nor its prompt has any tokens")
-        notices = self._guard.check_response(prompt.escaped, escaped, text) + self._check_prompt(prompt, escaped, text)
+        turns = escaped[-1:] if is_checked and escaped[-1]["role"] == "assistant" else escaped
+        notices = self._guard.check_response(prompt.escaped, turns, text) + self._check_prompt(prompt, turns, text)
         is_cut = prompt.chat is not given.prompt or response is not given.response
         exchange = Exchange(prompt.chat, response, given.variables) if is_cut else given
         if not self._encoder.needs_split:

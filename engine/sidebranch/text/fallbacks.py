@@ -13,6 +13,7 @@ from typing import Any
 
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat
+from sidebranch.text.cuts import once_for_turns
 from sidebranch.text.guard import Guard
 from sidebranch.text.messages import Message, function_of, with_function
 from sidebranch.text.rendering import MARK, SAMPLE
@@ -23,6 +24,7 @@ from sidebranch.text.tool_text import (
     escape_markers,
     split_rounds,
     uses_tools,
+    write_round,
     write_rounds,
 )
 
@@ -46,17 +48,21 @@ class Fallbacks:
         self._system_form = lru_cache(_SHAPES)(self._find_system_form)
         self._round_form = lru_cache(_SHAPES)(self._find_round_form)
 
-    def rewrite(self, chat: Chat, is_prompt: bool) -> Chat:
-        if _is_usual(chat) and (chat[0]["role"] != "system" or self._writes_system):
-            return chat
-        chat = self.with_system_kept(chat)
-        if uses_tools(chat):
-            rounds = split_rounds(chat)
-            forms = list(self._round_forms(rounds, is_prompt))
-            if any(forms):
-                return write_rounds(zip(rounds, forms, strict=True))
-        escaped = escape_markers(chat)
-        return escaped if escaped is not chat and self._needs_markers else chat
+    def rewrite(self, chats: Iterable[Chat], is_prompt: bool) -> list[Chat]:
+        """Chats may share their turns, as the cuts of a rollout do, and each of those is looked at once."""
+        outline_of, write = once_for_turns(_tools_outline), once_for_turns(write_round)
+        escape = once_for_turns(escape_markers)
+
+        def rewrite_one(chat: Chat) -> Chat:
+            if _is_usual(chat) and (chat[0]["role"] != "system" or self._writes_system):
+                return chat
+            rounds = split_rounds(chat := self.with_system_kept(chat))
+            if any(forms := list(self._round_forms(rounds, is_prompt, outline_of))):
+                return write_rounds(zip(rounds, forms, strict=True), write)
+            escaped = [turn for turns in rounds for turn in escape(turns)]
+            return escaped if escaped != chat and self._needs_markers else chat
+
+        return list(map(rewrite_one, chats))
 
     def with_system_kept(self, chat: Chat) -> Chat:
         roles = [turn["role"] for turn in chat]
@@ -78,25 +84,27 @@ class Fallbacks:
         forms: list[_Rewrite] = [list, _developer_as_system, partial(_move_system, 1), partial(_move_system, 0)]
         return next((form for form in forms if self._is_written(form(chat))), list)
 
-    def _round_forms(self, rounds: list[list[Message]], is_prompt: bool) -> Iterable[AsText]:
+    def _round_forms(
+        self, rounds: list[list[Message]], is_prompt: bool, outline_of: Callable[[Chat], str]
+    ) -> Iterable[AsText]:
         """A template may write a round differently after another, before a reply, and before a later user's turn."""
         roles = [turns[0]["role"] for turns in rounds] + (["assistant"] if is_prompt else [])
         last_user = max((index for index, role in enumerate(roles) if role == "user"), default=0)
         has_rounds = False
         for index, turns in enumerate(rounds):
-            if not uses_tools(turns):
+            if not (outline := outline_of(turns)):
                 yield AsText.NOTHING
                 continue
             is_answered = roles[index + 1 : index + 2] == ["assistant"]
             follows_round = has_rounds and roles[index] == "assistant"
-            yield self._round_form(_outline_of(turns), follows_round, is_answered, index < last_user)
+            yield self._round_form(outline, follows_round, is_answered, index < last_user)
             has_rounds = True
 
     def _find_round_form(self, outline: str, follows_round: bool, is_answered: bool, user_follows: bool) -> AsText:
         turns = json.loads(outline)
         before: list[tuple[Chat, AsText]] = [([_USER], AsText.NOTHING)] if turns[0]["role"] == "assistant" else []
         if follows_round:
-            before.append((_ROUND, self._round_form(_outline_of(_ROUND), False, True, user_follows)))
+            before.append((_ROUND, self._round_form(_tools_outline(_ROUND), False, True, user_follows)))
         after = [*([_REPLY] if is_answered else []), *(SAMPLE if user_follows else [])]
         forms = AsText.NOTHING, AsText.CALLS, AsText.RESULTS, AsText.BOTH
         written = (form for form in forms if self._is_written(write_rounds([*before, ([*turns, *after], form)])))
@@ -107,7 +115,7 @@ class Fallbacks:
         """Whether a usual round would be written as text. If none would, a marker in a text forges nothing of ours."""
         call = {"type": "function", "function": _CALL["function"]}
         turns: list[Message] = [{**_REPLY, "tool_calls": [call, call]}, *[{"role": "tool", "content": "c"}] * 2]
-        return any(self._round_forms([turns, turns, [_REPLY]], is_prompt=False))
+        return any(self._round_forms([turns, turns, [_REPLY]], False, _tools_outline))
 
     def _is_written(self, chat: Chat) -> bool:
         with suppress(InputError):
@@ -163,8 +171,10 @@ def _move_system(kept: int, chat: Chat) -> Chat:
     return before_first_user([*_developer_as_system(chat[:kept]), *others], texts)
 
 
-def _outline_of(turns: Chat) -> str:
+def _tools_outline(turns: Chat) -> str:
     """An empty result counts as any other, or a template that drops every result would seem to write this one."""
+    if not uses_tools(turns):
+        return ""
     filled = [{**turn, "content": "c"} if turn["role"] in RESULT_ROLES else turn for turn in turns[: 1 + _SEVERAL]]
     return json.dumps(list(map(_outline, filled)))
 

@@ -1,7 +1,7 @@
 """How an encoder with no chat template reads a prompt and its response: as the tokenizer's pair of texts."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ class PairEncoder:
         return self if form is TextForm.CHAT else self._for_templated.reading(form)
 
     def encode_rows(self, exchanges: Rows[Exchange], *, fails_fast: bool = False) -> list[Encoded | RowError]:
-        given = each(partial(as_scored, drops_reasoning=self._drops_reasoning), exchanges)
+        given = as_scored(exchanges, self._drops_reasoning)
         return together(lambda usable: joined(self._encode_batches(usable), len(usable), fails_fast), given)
 
     def _encode_batches(self, exchanges: Sequence[Exchange]) -> Iterator[Rows[Encoded]]:

@@ -5,18 +5,20 @@ The environment's texts go first, from their middles; then the reasoning; then t
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count as count_from
 from itertools import groupby, islice
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
 
 from sidebranch.text.chats import Chat
 from sidebranch.text.messages import REASONING, Message, function_of, with_function
-from sidebranch.text.rollout import Kind, Part, read_flat
+from sidebranch.text.rollout import Kind, Part, read_flat, text_of
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN
+from sidebranch.text.tool_text import call_texts
 
 _GAP = "\N{HORIZONTAL ELLIPSIS}"
 _LEAST_TEXT = 32  # Whole turns go before the policy's texts get shorter than this many characters.
@@ -30,8 +32,16 @@ _Action = tuple[int, int]  # An action is a turn's index, with that of one of it
 
 @dataclass(frozen=True)
 class _Turn:
+    """A message, or one of the turns within a flat rollout's."""
+
+    source: int  # the message's index in the response
     message: Message
     parts: Sequence[Part]
+    calls: Sequence[Mapping[str, Any]] = ()
+
+    @property
+    def is_policy(self) -> bool:
+        return bool(self.message["role"] == "assistant")
 
 
 def is_one_text(response: Chat) -> bool:
@@ -51,7 +61,7 @@ def fit_rollout(
     widths = dict.fromkeys((Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT), 1)  # Some templates refuse an empty turn.
     cut = partial(_cut, unbroken=unbroken)
     turns = _within_actions(
-        [_Turn(turn, read_flat(turn)) for turn in response],
+        [turn for source, message in enumerate(response) for turn in _turns_in(source, message)],
         lambda kept: count(cut(kept, {**widths, Kind.REPLY: _LEAST_TEXT})) <= limit,
     )
 
@@ -73,16 +83,30 @@ def most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
     return low + bisect_left(range(low + 1, high), True, key=lambda number: not fits(number))
 
 
+def _turns_in(source: int, message: Message) -> list[_Turn]:
+    """A flat rollout is split after each result, and wherever two calls follow each other."""
+    runs: list[list[Part]] = [[]]
+    for part in read_flat(message):
+        kinds = [each.kind for each in runs[-1]]
+        if Kind.ENVIRONMENT in kinds or (part.kind is Kind.CALL and Kind.CALL in kinds):
+            runs.append([])
+        runs[-1].append(part)
+    *earlier, last = runs
+    return [
+        *(_Turn(source, message, run) for run in earlier),
+        _Turn(source, message, last, message.get("tool_calls", ())),
+    ]
+
+
 def _within_actions(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> list[_Turn]:
     """Leaves turns and calls out whole, but only if there are so many that they do not fit even when cut."""
     actions = _by_importance(turns)
-    most_parts = max(len(turn.parts) for turn in turns)
-    most_in_a_row = max(len(list(run)) for _, run in groupby(turns, lambda turn: turn.message["role"] == "assistant"))
+    most_answers = max(0 if is_policy else len(list(run)) for is_policy, run in groupby(turns, attrgetter("is_policy")))
 
     def keep(more: int) -> list[_Turn]:
-        return _with_actions(turns, set(actions[: 1 + more]), more)
+        return _with_actions(turns, actions[: 1 + more], more)
 
-    total = max(len(actions) - 1, (most_parts - 3) // 2, most_in_a_row - 1)
+    total = max(len(actions), most_answers) - 1
     kept = most_that_fit(total, lambda more: fits(keep(more)))
     return turns if kept == total else keep(kept)
 
@@ -90,10 +114,10 @@ def _within_actions(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> 
 def _by_importance(turns: Sequence[_Turn]) -> list[_Action]:
     """The last turn comes first, then each distinct call, then the rest. Within those, the middle comes last."""
     calls = {
-        (index, number): call and repr(function_of(call).get("name")) + repr(function_of(call).get("arguments"))
+        (index, number): call
         for index, turn in enumerate(turns)
-        if turn.message["role"] == "assistant"
-        for number, call in enumerate(turn.message.get("tool_calls") or [None])
+        if turn.is_policy
+        for number, call in enumerate(call_texts({"tool_calls": turn.calls}) or [text_of(turn.parts, Kind.CALL)])
     }
     distinct = set({call: action for action, call in calls.items() if call}.values())
     *earlier, last = calls
@@ -101,22 +125,17 @@ def _by_importance(turns: Sequence[_Turn]) -> list[_Action]:
     return [last, *sorted(earlier, key=ranks.__getitem__)]
 
 
-def _with_actions(turns: Sequence[_Turn], actions: set[_Action], more: int) -> list[_Turn]:
-    """Keeps these actions, each with what the environment answered. A flat rollout keeps its first and last parts."""
-    numbers: dict[int, list[int]] = {}
-    for index, number in sorted(actions):
-        numbers.setdefault(index, []).append(number)
+def _with_actions(turns: Sequence[_Turn], actions: Sequence[_Action], more_answers: int) -> list[_Turn]:
+    """Keeps these actions, each with the environment's answer to it."""
     kept = []
-    for index, chosen in numbers.items():
-        message, parts = turns[index].message, turns[index].parts
-        end = next((at for at in range(index + 1, len(turns)) if turns[at].message["role"] == "assistant"), len(turns))
-        answers, calls = turns[index + 1 : end], message.get("tool_calls", ())
-        if len(chosen) < len(calls):
-            message = {**message, "tool_calls": [calls[number] for number in chosen]}
-            answers = [answers[number] for number in chosen if number < len(answers)]
-        if len(parts) > 2 * (outer := 2 + more):
-            parts = [*parts[:outer], *parts[-outer:]]
-        kept += [_Turn(message, parts), *answers[: len(chosen) + more]]
+    for index, own in groupby(sorted(actions), itemgetter(0)):
+        turn, numbers = turns[index], [number for _, number in own]
+        end = next((at for at in range(index + 1, len(turns)) if turns[at].is_policy), len(turns))
+        answers = turns[index + 1 : end]
+        if len(numbers) < len(turn.calls):
+            turn = replace(turn, calls=[turn.calls[number] for number in numbers])
+            answers = [answers[number] for number in numbers if number < len(answers)]
+        kept += [turn, *answers[: len(numbers) + more_answers]]
     return kept
 
 
@@ -132,7 +151,7 @@ def _lengths(turns: Sequence[_Turn]) -> dict[Kind, np.ndarray]:
 
     for turn in turns:
         lengths[Kind.REASONING].append(len(turn.message.get(REASONING, "")))
-        measure([function_of(call) for call in turn.message.get("tool_calls", ())])
+        measure([function_of(call) for call in turn.calls])
         for part in turn.parts:
             lengths.get(part.kind, lengths[Kind.REPLY]).append(len(part.text))
     return {kind: np.array(values) for kind, values in lengths.items()}
@@ -171,12 +190,14 @@ def _widest(lengths: np.ndarray, count: Callable[[int], int], limit: int) -> int
 
 def _cut(turns: Sequence[_Turn], widths: _Widths, unbroken: _Span) -> Chat:
     chat = []
-    for turn in turns:
-        message = {**turn.message, "content": "".join(_cut_part(part, widths, unbroken) for part in turn.parts)}
+    for _, group in groupby(turns, attrgetter("source")):
+        own = list(group)
+        message = {key: value for key, value in own[0].message.items() if key != "tool_calls"}
+        message["content"] = "".join(_cut_part(part, widths, unbroken) for turn in own for part in turn.parts)
         if REASONING in message:
             message[REASONING] = message[REASONING][: widths[Kind.REASONING]]
-        if "tool_calls" in message:
-            message["tool_calls"] = [_cut_call(call, widths[Kind.REPLY]) for call in message["tool_calls"]]
+        if own[-1].calls:
+            message["tool_calls"] = [_cut_call(call, widths[Kind.REPLY]) for call in own[-1].calls]
         chat.append(message)
     return chat
 

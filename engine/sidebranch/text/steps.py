@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from sidebranch.errors import Fault, InputError, RowError
-from sidebranch.rows import Rows, each, good, one_by_one
+from sidebranch.rows import Rows, all_good, each, good, one_by_one
 from sidebranch.text.chats import Chat, Exchange, count_characters
 from sidebranch.text.encoding import TRIAL_RESPONSES, as_scored
 from sidebranch.text.escaping import neutralise
@@ -90,7 +90,7 @@ class StepEncoder:
     def _encode(self, template: Template, prompt: Chat, known: Pieces, exchange: Exchange) -> EncodedSteps:
         if self.drops_reasoning and given_steps(turn := exchange.response[0]) and has_reasoning(turn):
             raise InputError("its steps hold reasoning, and dropping that would renumber them; remove it first")
-        response = as_scored(exchange, self.drops_reasoning, template.end_tokens).response
+        response = all_good(as_scored([exchange], self.drops_reasoning, template.end_tokens))[0].response
         steps = given = self._split(response)
         if self.truncate and not (is_one_text(response) or given_steps(response[0])):
 

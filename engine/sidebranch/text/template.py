@@ -17,10 +17,10 @@ from sidebranch.planning.request import Ints
 from sidebranch.rows import each
 from sidebranch.text.chats import Chat, common_start, joined_text, well_formed
 from sidebranch.text.fallbacks import Fallbacks, writes_tools
-from sidebranch.text.messages import REASONING, Message
+from sidebranch.text.messages import Message
 from sidebranch.text.rendering import MARK, SAMPLE, SAMPLE_TOOL, Renderer
 from sidebranch.text.rollout import CLOSING, END_TOKENS, OPENING, SPLITTING_MARKERS, read_turn
-from sidebranch.text.tokenizing import Pieces, PieceTokenizer
+from sidebranch.text.tokenizing import Pieces, PieceTokenizer, Seam
 from sidebranch.text.tool_text import AsText, plain_turns, uses_tools, with_tools, write_rounds
 from sidebranch.text.variables import NO_VARIABLES, Variables
 from sidebranch.tracing import named
@@ -152,13 +152,13 @@ class Template:
 
     def hide_stray_tags(self, turn: Message) -> Message:
         """Leaves a template only the <think> tags around a turn's reasoning. It would drop text between any others."""
-        if turn["role"] != "assistant" or ("<" not in turn["content"] and REASONING not in turn):
+        if turn["role"] != "assistant" or (len(turn) == 2 and "<" not in turn["content"]):
             return turn
         hide, texts = self.pieces.hide_markers, []
         for part in read_turn(turn):
             is_think_block = part.closing == CLOSING or part.opening.endswith(OPENING)
             texts.append(part._replace(text=hide(part.text)).written if is_think_block else hide(part.written))
-        return {**turn, "content": "".join(texts)} | ({REASONING: hide(turn[REASONING])} if REASONING in turn else {})
+        return {key: "".join(texts) if key == "content" else hide(value) for key, value in turn.items()}
 
     @cached_property
     def end_tokens(self) -> tuple[str, ...]:
@@ -184,9 +184,11 @@ class Template:
     def render_one_escaped(self, chat: Chat) -> str:
         return self._render([chat], False)[0]
 
-    def encode(self, texts: Sequence[str], is_prompt: bool = False, known: Pieces | None = None) -> list[Ints]:
+    def encode(
+        self, texts: Sequence[str], is_prompt: bool = False, known: Pieces | None = None, seam: Seam | None = None
+    ) -> list[Ints]:
         with named("tokenise"):
-            sequences = self.pieces.encode(texts, known)
+            sequences = self.pieces.encode(texts, known, seam)
         if self._joins:
             return [self._wrap(ids, is_prompt) for ids in sequences]
         return [np.concatenate([self._opening, ids]) for ids in sequences] if self._conventions.adds_bos else sequences
@@ -256,7 +258,7 @@ class Template:
     def _write(self, chats: Sequence[Chat], is_prompt: bool) -> list[str]:
         fallbacks, tools = self._fallbacks["tools" in self._variables], self._unwritten_tools
         try:
-            return self._apply([fallbacks.rewrite(with_tools(chat, tools), is_prompt) for chat in chats], is_prompt)
+            return self._apply(fallbacks.rewrite((with_tools(chat, tools) for chat in chats), is_prompt), is_prompt)
         except InputError:
             if not any(map(uses_tools, chats)):
                 raise

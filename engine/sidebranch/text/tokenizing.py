@@ -7,7 +7,8 @@ gives the whole text's ids, and lets N candidates share the tokenising of their 
 import re
 import secrets
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
@@ -25,6 +26,13 @@ SEAM = 4  # This many tokens may form anew where two texts meet.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 
+class Seam(NamedTuple):
+    """A place between two fixed texts, at which a long message can be cut into pieces."""
+
+    left: str
+    right: str
+
+
 class PieceTokenizer:
     def __init__(self, backend: Tokenizer, markers: Sequence[str] = ()) -> None:
         """`markers` are the texts that `hide_markers` keeps from a template."""
@@ -34,10 +42,13 @@ class PieceTokenizer:
         added = backend.get_added_tokens_decoder()
         self._specials = {token.content: token for token in added.values() if token.special}
         self._ids = {token.content: np.array([number], np.int32) for number, token in added.items()}
+        self._ids[""] = np.empty(0, np.int32)
+        self._seams: dict[Seam, bool] = {}
         self._names = sorted(self._specials, key=len, reverse=True)
         self._special = re.compile("({})".format("|".join(map(re.escape, self._names)) or "(?!)"))
         self._hidden = [*self._names, *markers]
         self._marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        self._strips = any(token.lstrip or token.rstrip for token in self._specials.values())
         self._can_cut = not any(self._depends_on_context(token) for token in added.values())
 
         # No text can hold this, and digits survive whatever filter a template applies.
@@ -54,27 +65,24 @@ class PieceTokenizer:
 
     def escape(self, value: Any) -> Any:
         """Hides the special tokens in every string of a chat, so that `encode` reads them as text."""
-        if isinstance(value, str):
-            return self._special.sub(self._hide, value)
-        if isinstance(value, list | tuple):
-            return [self.escape(item) for item in value]
-        if isinstance(value, dict | Mapping):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return value
+        return self._hide_all(self._special, value)
 
-    def hide_markers(self, text: str) -> str:
-        """Hides markers from a template. `encode` reads them as it would have."""
-        return self._marker.sub(self._hide, text)
+    def hide_markers(self, value: Any) -> Any:
+        """Hides the markers in every string from a template. `encode` reads them as it would have."""
+        return self._hide_all(self._marker, value)
 
     def reveal(self, text: str) -> str:
         """Undoes `escape` and `hide_markers`."""
         return self._escaped.sub(self._reveal, text) if self._secret in text else text
 
-    def encode(self, texts: Sequence[str], known: Pieces | None = None) -> list[Ints]:
-        """Tokenises the texts. It reuses the pieces that `known` has, and adds the others to it."""
+    def encode(self, texts: Sequence[str], known: Pieces | None = None, seam: Seam | None = None) -> list[Ints]:
+        """Tokenises the texts, reusing the pieces that `known` has and adding the others to it.
+
+        Pieces also end at each `seam`, if this tokenizer allows that.
+        """
         known = {} if known is None else known
         if self._can_cut:
-            return self._encode_in_pieces(texts, known)
+            return self._encode_in_pieces(texts, known, seam if seam and self._can_cut_at(seam) else None)
         return [self._encode_uncut(text, known) for text in texts]
 
     def decode(self, ids: Ints, keep_special: bool = False) -> str:
@@ -132,6 +140,15 @@ class PieceTokenizer:
             position += len(self.reveal(whole))
         return np.concatenate(starts) + np.repeat(np.array(offsets, np.int32), list(map(len, starts)))
 
+    def _hide_all(self, pattern: re.Pattern[str], value: Any) -> Any:
+        if isinstance(value, str):
+            return pattern.sub(self._hide, value)
+        if isinstance(value, list | tuple):
+            return [self._hide_all(pattern, item) for item in value]
+        if isinstance(value, dict | Mapping):
+            return {self._hide_all(pattern, key): self._hide_all(pattern, item) for key, item in value.items()}
+        return value
+
     def _hide(self, special: re.Match[str]) -> str:
         return self._escape.format(self._hidden.index(special[0]))
 
@@ -143,9 +160,9 @@ class PieceTokenizer:
             return self._encode_in_pieces([text], known)[0]
         return np.array(self._whole.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
 
-    def _encode_in_pieces(self, texts: Sequence[str], known: Pieces) -> list[Ints]:
-        cut = [self._cut(text) for text in texts]
-        ids = {piece: known.get(piece) for parts in cut for piece in parts[::2]}
+    def _encode_in_pieces(self, texts: Sequence[str], known: Pieces, seam: Seam | None = None) -> list[Ints]:
+        cut = [self._cut_at_seam(self._cut(text), seam) if seam else self._cut(text) for text in texts]
+        ids = {piece: known.get(piece) for piece in dict.fromkeys(chain.from_iterable(parts[::2] for parts in cut))}
         new = [piece for piece, found in ids.items() if found is None]
         unescaped = list(map(self.reveal, new))
         for piece, encoding in zip(
@@ -153,18 +170,47 @@ class PieceTokenizer:
         ):
             is_marked = bool(self._not_first) and piece.startswith(self._not_first)
             ids[piece] = known[piece] = np.array(encoding.ids, np.int32)[int(is_marked) :]
-        tables: tuple[Any, Any] = ids, self._ids
-        return [np.concatenate([tables[index % 2][part] for index, part in enumerate(parts)]) for parts in cut]
+        sequences = []
+        for parts in cut:
+            arrays: list[Any] = list(parts)
+            arrays[::2], arrays[1::2] = map(ids.get, parts[::2]), map(self._ids.get, parts[1::2])
+            sequences.append(np.concatenate(arrays))
+        return sequences
 
     def _cut(self, text: str) -> list[str]:
         """Returns the text's pieces at the even indices, and its special tokens between them."""
         parts = self._special.split(text)
-        for index in range(1, len(parts), 2):
+        for index in range(1, len(parts), 2) if self._strips or self._not_first else ():
             token = self._specials[parts[index]]
             if token.lstrip:
                 parts[index - 1] = parts[index - 1].rstrip(_WHITE_SPACE)
             parts[index + 1] = self._not_first + parts[index + 1].lstrip(_WHITE_SPACE if token.rstrip else "")
         return parts
+
+    def _cut_at_seam(self, parts: list[str], seam: Seam) -> list[str]:
+        """Cuts each piece further, with an empty token between the new pieces."""
+        cut: list[str] = []
+        for piece, token in zip(parts[::2], [*parts[1::2], ""], strict=True):
+            first, *others = piece.split(seam.left + seam.right)
+            for text in others:
+                cut += first + seam.left, ""
+                first = self._not_first + seam.right + text
+            cut += first, token
+        return cut[:-1]
+
+    def _can_cut_at(self, seam: Seam) -> bool:
+        """No token spans a seam if the tokenizer starts a word there, or if its vocabulary has no such token."""
+        if seam not in self._seams:
+            text, words = seam.left + seam.right, self._whole.pre_tokenizer
+            starts_word = words and any(start == len(seam.left) for _, (start, _) in words.pre_tokenize_str(text))
+            # Only printable ASCII is spelt alike in every vocabulary.
+            left, right = re.split(r"[^!-~]", seam.left)[-1], seam.right[0]
+            tokens = self._ids if starts_word else self._whole.get_vocab()
+            beginnings = tuple(left[start:] + right for start in range(len(left)))
+            is_spanned = any(token.startswith(beginnings) or beginnings[0] in token for token in tokens)
+            whole, cut = (self._encode_in_pieces([text], {}, each)[0] for each in (None, seam))
+            self._seams[seam] = not is_spanned and np.array_equal(whole, cut)
+        return self._seams[seam]
 
     def _depends_on_context(self, token: AddedToken) -> bool:
         """Says whether the tokenizer might not cut wherever a special token's text appears."""

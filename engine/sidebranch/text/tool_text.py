@@ -4,7 +4,7 @@ The markers are escaped in whatever a policy or a tool wrote, so no text can pas
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Flag, auto
 from typing import Any
 
@@ -69,7 +69,14 @@ def split_rounds(chat: Chat) -> list[list[Message]]:
     return rounds
 
 
-def write_rounds(rounds: Iterable[tuple[Chat, AsText]]) -> Chat:
+def write_round(turns: Chat, as_text: AsText) -> list[tuple[Message, bool]]:
+    """Returns each turn, and whether some of it is now written as text."""
+    return [(turn := _write_turn(given, as_text), turn is not given) for given in escape_markers(turns)]
+
+
+def write_rounds(
+    rounds: Iterable[tuple[Chat, AsText]], write: Callable[[Chat, AsText], list[tuple[Message, bool]]] = write_round
+) -> Chat:
     """Calls follow their turn's text, and a result becomes a user's turn.
 
     Such a turn joins a neighbour of its role, since many templates demand that roles alternate.
@@ -77,9 +84,7 @@ def write_rounds(rounds: Iterable[tuple[Chat, AsText]]) -> Chat:
     runs: list[list[Message]] = []
     was_written = False
     for turns, as_text in rounds:
-        for given in escape_markers(turns):
-            turn = _write_turn(given, as_text)
-            is_written = turn is not given
+        for turn, is_written in write(turns, as_text):
             if runs and (is_written or was_written) and _can_join(runs[-1][0], turn):
                 runs[-1].append(turn)
             else:
@@ -127,9 +132,11 @@ def _write_turn(turn: Message, as_text: AsText) -> Message:
 
 
 def _can_join(first: Message, turn: Message) -> bool:
+    if first["role"] != turn["role"]:
+        return False
     has_own_fields = "tool_calls" in first or "tool_calls" in turn or turn["role"] in RESULT_ROLES
     is_reasoned = turn["role"] == "assistant" and has_reasoning(turn)
-    return first["role"] == turn["role"] and not (has_own_fields or is_reasoned)
+    return not (has_own_fields or is_reasoned)
 
 
 def _lines(texts: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Writes a chat as plain text, for a judge to read within one message."""
 
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from sidebranch.errors import InputError
@@ -9,20 +10,31 @@ from sidebranch.text.escaping import neutralise
 from sidebranch.text.messages import Message
 from sidebranch.text.rollout import CLOSING, OPENING, inline_reasoning
 from sidebranch.text.template import Template
+from sidebranch.text.tokenizing import Seam
 from sidebranch.text.tool_text import as_json, call_texts, escape_markers
 
 _TURN = "turn"
+AFTER_TURN = Seam(f"\n</{_TURN}", ">")
 _MARKER = re.compile(r"<<[^<>\s]+>>|<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 def transcript(chat: Chat, usual_role: str, tools: object = None) -> str:
+    return joined_turns(
+        written_turns([{"role": "tools", "content": as_json(tools)}, *chat] if tools else chat), usual_role
+    )
+
+
+def written_turns(chat: Chat, quote: Callable[[str], str] = str) -> list[tuple[str, str]]:
+    """Returns each turn's role and text."""
+    texts = (quote(neutralise(_turn_text(turn), [_TURN])) for turn in escape_markers(chat))
+    return [(re.sub(r"\W", "", turn["role"]), text) for turn, text in zip(chat, texts, strict=True)]
+
+
+def joined_turns(turns: Sequence[tuple[str, str]], usual_role: str) -> str:
     """One turn of the usual role is just its text. Any other chat has a tag around each turn."""
-    turns = [("tools", as_json(tools))] if tools else []
-    turns += [(turn["role"], _turn_text(turn)) for turn in escape_markers(chat)]
-    turns = [(re.sub(r"\W", "", role), neutralise(text, [_TURN])) for role, text in turns]
-    if [role for role, _ in turns] == [usual_role]:
+    if len(turns) == 1 and turns[0][0] == usual_role:
         return turns[0][1]
-    return "\n".join(f'<{_TURN} role="{role}">\n{text}\n</{_TURN}>' for role, text in turns)
+    return "\n".join([f'<{_TURN} role="{role}">\n{text}\n</{_TURN}>' for role, text in turns])
 
 
 def plain_markers(template: Template) -> list[str]:

@@ -16,6 +16,7 @@ from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.inputs import InputFormat
 from sidebranch.config.options import Options
 from sidebranch.planning.request import common_prefix
+from sidebranch.rows import all_good
 from sidebranch.runtime.transformers_runner import classifier_options
 from sidebranch.text.chats import Chat, Exchange, Turns, pair_up
 from sidebranch.text.encoding import as_scored
@@ -49,7 +50,7 @@ class PeerTokenizer:
     def encode(self, prompts: Sequence[Turns], responses: Sequence[Turns], find_start: bool = False) -> list[Tokens]:
         exchanges: Sequence[Exchange] = pair_up(prompts, responses)[0]
         if self.options.reasoning == "drop":
-            exchanges = [as_scored(exchange, drops_reasoning=True) for exchange in exchanges]
+            exchanges = all_good(as_scored(exchanges, drops_reasoning=True))
         chats = self._encode([[*exchange.prompt, *exchange.response] for exchange in exchanges], are_prompts=False)
         if not find_start:
             return [Tokens(ids) for ids in chats]

@@ -12,15 +12,16 @@ from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.judging.question import JudgedText, Question
 from sidebranch.rewards.judging.verdicts import closing_of
-from sidebranch.rows import Rows, each, reading_data
+from sidebranch.rows import Rows, all_good, each, reading_data
 from sidebranch.text.chats import Chat, Exchange, joined_text, well_formed
+from sidebranch.text.cuts import map_turns
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.escaping import neutralise
 from sidebranch.text.rendering import MARK
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SEAM
-from sidebranch.text.transcript import plain_markers, transcript
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SEAM, Pieces
+from sidebranch.text.transcript import AFTER_TURN, joined_turns, plain_markers, transcript, written_turns
 from sidebranch.text.truncation import REMEDY, keep_tokens
 
 _LEAST_ROOM = 8
@@ -65,15 +66,16 @@ class QueryEncoder:
         self._question, self._encoder, self._limit = question, encoder, encoder.max_length - encoder.reserved
         self._reasons = reasons
         self._openings: dict[tuple[str, int], Ints] = {}
+        self._known: Pieces | None = None
         self._quote = partial(question.quote, markers=plain_markers(encoder.template))
         self._before, found, self._after = encoder.template.render([_user(MARK)], is_prompt=True).partition(MARK)
         if not found:
             raise InputError("the chat template leaves a user's message out, so a judge would read nothing")
 
     def for_one_chunk(self) -> "QueryEncoder":
-        """Returns a copy that remembers what it has tokenised of each prompt."""
+        """Returns a copy that remembers what it has tokenised of each prompt and each turn."""
         encoder = copy(self)
-        encoder._openings = {}
+        encoder._openings, encoder._known = {}, {}
         return encoder
 
     def read(
@@ -91,22 +93,31 @@ class QueryEncoder:
         cut = cache(partial(keep_tokens, self._encoder.template.pieces))
         overhead = cache(lambda template, text: len(template.encode(self._render(template, [text]), is_prompt=True)[0]))
 
-        def read_row(index: int, exchange: Exchange, own_criteria: Sequence[str], other: Chat | None) -> JudgedResponse:
+        def read_row(
+            index: int,
+            exchange: Exchange,
+            turns: Sequence[tuple[str, str]],
+            own_criteria: Sequence[str],
+            other: Chat | None,
+        ) -> JudgedResponse:
             with reading_data():
                 if (key := (id(exchange.prompt), id(exchange.variables))) not in prompts:
                     prompts[key] = self._read_prompt(exchange, chunk.templated)
-                reference = other and self._scored_turns(Exchange((), other), is_templated=False)
+                reference = other and all_good(self._encoder.as_scored([Exchange((), other)]))[0].response
                 columns = {name: self._quote(chunk.columns[name][index]) for name in self._question.columns}
-            (prompt, template), response = prompts[key], self._scored_turns(exchange, chunk.templated)
-            has_own_prompt = index in with_own_prompts
-            texts = self._write(response, has_own_prompt), self._write(reference) if reference else None
+            (prompt, template), has_own_prompt = prompts[key], index in with_own_prompts
+            texts = _joined(turns, has_own_prompt), self._write(reference) if reference else None
             row = JudgedResponse(prompt, *texts, columns, template, has_own_prompt)
             if not self._encoder.truncate:
                 return row
             with reading_data():
-                return self._fit(row, (response, reference), own_criteria, cut, overhead)
+                return self._fit(row, (exchange.response, reference), own_criteria, cut, overhead)
 
-        return each(read_row, range(len(chunk)), chunk.exchanges, criteria, references or [None] * len(chunk))
+        exchanges = self._encoder.as_scored(
+            list(map(self._as_turn, chunk.exchanges) if chunk.templated else chunk.exchanges)
+        )
+        written = map_turns(lambda exchange: written_turns(exchange.response, self._quote), exchanges)
+        return each(read_row, range(len(chunk)), exchanges, written, criteria, references or [None] * len(chunk))
 
     def meeting(self, first: JudgedResponse, second: JudgedResponse, criterion: str) -> Query:
         """Asks about two responses. If their prompts differ, the judge is shown both."""
@@ -150,15 +161,12 @@ class QueryEncoder:
             chat = [_user(inner if is_bare and not self._encoder.template.pieces.has_special(inner) else text)]
         return self._quote(transcript(chat, "user", tools)), self._encoder.template.with_variables(variables)
 
-    def _scored_turns(self, exchange: Exchange, is_templated: bool) -> Chat:
-        if is_templated:
-            text = self._encoder.template.pieces.without_ending(joined_text(exchange.response))
-            exchange = replace(exchange, response=[{"role": "assistant", "content": text}])
-        return self._encoder.as_scored(exchange).response
+    def _as_turn(self, exchange: Exchange) -> Exchange:
+        text = self._encoder.template.pieces.without_ending(joined_text(exchange.response))
+        return replace(exchange, response=[{"role": "assistant", "content": text}])
 
     def _write(self, response: Chat, has_own_prompt: bool = False) -> str:
-        quoted: str = self._quote(transcript(response, "assistant"))
-        return neutralise(quoted, _OWN_TAGS) if has_own_prompt else quoted
+        return _joined(written_turns(response, self._quote), has_own_prompt)
 
     def _fit(
         self, row: JudgedResponse, chats: tuple[Chat, Chat | None], criteria: Sequence[str], cut: Any, overhead: Any
@@ -209,6 +217,8 @@ class QueryEncoder:
         self._check_size(texts)
         runs = groupby(zip(asks, texts, strict=True), key=lambda pair: pair[0].row.template)
         rendered = [text for template, run in runs for text in self._render(template, [text for _, text in run])]
+        if AFTER_TURN.left in rendered[0]:
+            return self._encoder.template.encode(rendered, is_prompt=True, known=self._known, seam=AFTER_TURN)
         return self._encoder.template.encode(rendered, is_prompt=True)
 
     def _render(self, template: Template, texts: Sequence[str]) -> list[str]:
@@ -225,6 +235,11 @@ class QueryEncoder:
             f"with all that the judge reads it has {size}, and the judge's reply may add {self._encoder.reserved}, "
             f"but max_length is {self._encoder.max_length}; {REMEDY}"
         )
+
+
+def _joined(turns: Sequence[tuple[str, str]], has_own_prompt: bool) -> str:
+    text = joined_turns(turns, "assistant")
+    return neutralise(text, _OWN_TAGS) if has_own_prompt else text
 
 
 def _without_responses(ask: Query, keep: str | None = None) -> Query:
