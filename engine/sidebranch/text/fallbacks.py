@@ -15,10 +15,9 @@ from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat
 from sidebranch.text.cuts import once_for_turns
 from sidebranch.text.guard import Guard
-from sidebranch.text.messages import Message, function_of, with_function
+from sidebranch.text.messages import RESULT_ROLES, Message, function_of, with_function
 from sidebranch.text.rendering import MARK, SAMPLE
 from sidebranch.text.tool_text import (
-    RESULT_ROLES,
     AsText,
     before_first_user,
     escape_markers,

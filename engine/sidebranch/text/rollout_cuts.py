@@ -22,7 +22,7 @@ from sidebranch.text.tool_text import call_texts
 
 _GAP = "\N{HORIZONTAL ELLIPSIS}"
 _LEAST_TEXT = 32  # Whole turns go before the policy's texts get shorter than this many characters.
-_LEAST_NAME = 64  # A tool's name, or an argument's, keeps this many characters.
+_LEAST_NAME = 64  # A tool's name, or an argument's, keeps this many characters. A call in a text gets as many more.
 _INTERPOLATIONS = 5  # After this many guesses, a search bisects.
 
 _Widths = Mapping[Kind, int]  # Each text of a kind keeps at most this many characters. REPLY stands for CALL too.
@@ -203,7 +203,8 @@ def _cut(turns: Sequence[_Turn], widths: _Widths, unbroken: _Span) -> Chat:
 
 
 def _cut_part(part: Part, widths: _Widths, unbroken: _Span) -> str:
-    text, width = part.text, widths.get(part.kind, widths[Kind.REPLY])
+    text = part.text
+    width = widths[Kind.REPLY] + _LEAST_NAME if part.kind is Kind.CALL else widths[part.kind]
     if len(text) > width and part.kind is Kind.ENVIRONMENT:
         text = text[: unbroken(text, width // 2)[0]] + _GAP + text[unbroken(text, len(text) - (width - 1) // 2)[1] :]
     elif len(text) > width:

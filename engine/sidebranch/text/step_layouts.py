@@ -15,9 +15,10 @@ from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints
 from sidebranch.text.chats import Chat, well_formed
 from sidebranch.text.guard import Guard
+from sidebranch.text.messages import RESULT_ROLES
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import Pieces
-from sidebranch.text.tool_text import RESULT_ROLES, Escaped, result_text
+from sidebranch.text.tool_text import Escaped, result_text
 
 
 @dataclass(frozen=True, slots=True, eq=False)
