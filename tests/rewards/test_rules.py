@@ -18,6 +18,7 @@ SAME = [
     *[("(b)", "B"), ("42.00", "42"), (0.1, "0.10"), (0.5, ".5"), (1000, "1,000"), (-3, "\N{MINUS SIGN}3"), (0, "-0")],
     *[("New York", "new  york."), ("Straße", "STRASSE"), ("café", "cafe\u0301"), (True, "true"), (np.int64(7), "7")],
     ("<answer>7</answer>", "7"),
+    *[("a long answer " * 20, "A  long\nanswer " * 20), (42, "** $" + " " * 200 + "42 $ **")],
 ]
 DIFFERENT = [
     *[("B", given) for given in ("", "A", "A or B", "B, C", "(b) (c)", "not B", "BB")],

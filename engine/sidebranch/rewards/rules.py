@@ -19,7 +19,7 @@ from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
 from sidebranch.text.answers import TAG, Answer, find_answer, find_gold
-from sidebranch.text.canonical import canonical
+from sidebranch.text.canonical import canonical, is_among
 from sidebranch.text.rollout import CALL_TAG, CLOSING, OPENING, THINK, Kind, Part, last_turn, reply_of, text_of
 from sidebranch.text.tags import find_tag, read_tag, tag_text
 
@@ -56,7 +56,7 @@ class AnswerReward(Rule):
             # A blank right answer is left out, since it would reward silence.
             if not (right := [gold for gold in map(read_gold, all_texts(cell, name)) if gold != ""]):
                 raise missing_value(name)
-            return Result(float(canonical(self._answer(text).text) in right))
+            return Result(float(is_among(self._answer(text).text, right)))
 
         return each(mark, self._texts(chunk), chunk.columns[name])
 

@@ -2,8 +2,14 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 
+Canonical = str | int | Fraction
+
+_SHORT = 100  # An answer of up to this many characters is cached, since a group's responses repeat it.
+_SPARE_WORDS = 16  # Wrappers that stand apart, as in `** $ 42 $ **`, add words to an answer.
 _LONGEST_NUMBER = 1000  # With this many characters and the exponent's limit, no answer makes the arithmetic slow.
 _WRAPPERS = [
     *((mark, mark) for mark in ("**", "$", "`", '"', "'")),
@@ -17,7 +23,7 @@ _BRACKETED = re.compile(r"\( ?([^\s(),]+) ?\)|\[ ?([^\s\[\],]+) ?\]|(\w)\)")
 _NUMBER = re.compile(r"[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?|[+-]?\d+/[1-9]\d*", re.ASCII)
 
 
-def canonical(answer: str) -> str | int | Fraction:
+def canonical(answer: str) -> Canonical:
     """Returns a form that is equal for equal answers. A number is exact, so 0.33 is not 1/3."""
     if len(answer) < _LONGEST_NUMBER and answer.isascii() and answer.isdigit():
         return int(answer)
@@ -32,3 +38,14 @@ def canonical(answer: str) -> str | int | Fraction:
     if match := _BRACKETED.fullmatch(text):
         text = next(filter(None, match.groups()))
     return Fraction(text.replace(",", "")) if _NUMBER.fullmatch(text) else text
+
+
+_cached_canonical = lru_cache(maxsize=4096)(canonical)
+
+
+def is_among(answer: str, golds: Sequence[Canonical]) -> bool:
+    """A reply with far more words than any gold is refused without being read to its end."""
+    if len(answer) <= _SHORT:
+        return _cached_canonical(answer) in golds
+    most = _SPARE_WORDS + max(gold.count(" ") if isinstance(gold, str) else 0 for gold in golds)
+    return len(answer.split(maxsplit=most)) <= most and canonical(answer) in golds

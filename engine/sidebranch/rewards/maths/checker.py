@@ -36,6 +36,9 @@ class MathVerdict:
     has_crashed: bool = False  # It gave up since its worker kept dying, so the pair is checked again next time.
 
 
+_Cached = MathVerdict | Future[MathVerdict]
+
+
 class Checker:
     """It may be used from any thread. Its workers start when they are needed, and end with it."""
 
@@ -51,16 +54,18 @@ class Checker:
     ) -> dict[Pair, MathVerdict]:
         """Queues only a few pairs at a time, so that callers take turns, and an interrupt leaves little behind."""
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool(self._size))
-        futures, pending = dict[Pair, Future[MathVerdict]](), set[Future[MathVerdict]]()
+        found: dict[Pair, _Cached] = {}
+        pending: set[Future[MathVerdict]] = set()
         for pair in dict.fromkeys(pairs):
             if len(pending) >= 2 * self._size:
                 done, pending = wait(pending, return_when=FIRST_COMPLETED)
                 for future in done:
                     future.result()
                 check_cancelled()
-            futures[pair] = pool.submit(pair)
-            pending.add(futures[pair])
-        return {pair: future.result() for pair, future in futures.items()}
+            found[pair] = verdict = pool.submit(pair)
+            if isinstance(verdict, Future):
+                pending.add(verdict)
+        return {pair: each.result() if isinstance(each, Future) else each for pair, each in found.items()}
 
     def clear_cache(self) -> None:
         if pool := self._pools.get(os.getpid()):
@@ -75,20 +80,18 @@ class _Pool:
     """Each of its threads has a worker, which ends with that thread."""
 
     def __init__(self, size: int) -> None:
-        self.verdicts, self._lock = LruCache[Future[MathVerdict]](_CACHED_VERDICTS), threading.Lock()
+        self.verdicts, self._lock = LruCache[_Cached](_CACHED_VERDICTS), threading.Lock()
         self._threads, self._local = ThreadPoolExecutor(size, "sidebranch-math"), threading.local()
 
-    def submit(self, pair: Pair) -> Future[MathVerdict]:
+    def submit(self, pair: Pair) -> _Cached:
         key = hashlib.blake2b(line := json.dumps(pair).encode() + b"\n", digest_size=16).digest()
         with self._lock:
-            if (future := self.verdicts.get(key)) is None or _has_failed(future):
-                future = self._threads.submit(_ask, self._local, line)
-            self.verdicts.update([(key, future)])
-        return future
-
-
-def _has_failed(future: Future[MathVerdict]) -> bool:
-    return future.done() and (future.exception() is not None or future.result().has_crashed)
+            cached = self.verdicts.get(key)
+            if isinstance(cached, Future) and cached.done():  # A plain verdict is read without a future's locks.
+                cached = None if cached.exception() or cached.result().has_crashed else cached.result()
+            cached = cached or self._threads.submit(_ask, self._local, line)
+            self.verdicts.update([(key, cached)])
+        return cached
 
 
 def _ask(local: threading.local, line: bytes) -> MathVerdict:
