@@ -82,6 +82,11 @@ class StateCache:
     def cached_states(self) -> int:
         return len(self._by_age)
 
+    @property
+    def has_spare_room(self) -> bool:
+        """Whether this step has pinned at most a quarter of the slots."""
+        return 4 * len(self._pinned - {INITIAL}) <= len(self._free) + len(self._by_age)
+
     def count_forks(self, path: Ints, positions: Collection[int]) -> int:
         """Returns how many states this step would pin that do not last, if it also took those at `positions`."""
         slots = [self._slot_at(path, position) for position in positions]

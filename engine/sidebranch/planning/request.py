@@ -40,22 +40,28 @@ class Request:
 
     tokens: Ints  # [length]
     readout: Readout
-    positions: Sequence[int]  # These ascend. One may repeat, to read several targets there.
+    positions: Sequence[int] | Ints  # These ascend. One may repeat, to read several targets there.
     prompt_length: int = 0  # This many tokens are worth caching for later requests. It affects speed only.
     targets: Ints | None = None  # [positions], for LOG_PROB
     model: int = 0  # This is the number that the engine gave to the model.
     adapter: int = 0  # 0 is the base model.
     adapter_start: int = 0  # The adapter acts from this position on.
+    grows_from: int = 0  # A later call may continue after this many tokens, so their KV and the results are cached.
 
     def __post_init__(self) -> None:
         positions = self.positions
-        ascends = positions.step > 0 if isinstance(positions, range) else all(a <= b for a, b in pairwise(positions))
-        if not len(self.tokens) or not ascends:
+        if not len(self.tokens) or not _ascends(positions):
             raise ValueError("a request needs tokens, and positions that ascend")
         if len(positions) and not 0 <= positions[0] <= positions[-1] < len(self.tokens):
             raise ValueError(f"cannot read {positions} of {len(self.tokens)} tokens")
         if self.readout is Readout.LOG_PROB and (self.targets is None or len(self.targets) != len(positions)):
             raise ValueError("a request for log-probabilities needs one target for each position")
+
+
+def _ascends(positions: Sequence[int] | Ints) -> bool:
+    if isinstance(positions, np.ndarray):
+        return bool((positions[:-1] <= positions[1:]).all())
+    return positions.step > 0 if isinstance(positions, range) else all(a <= b for a, b in pairwise(positions))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -68,6 +74,7 @@ class Generation:
     adapter_start: int = 0  # The adapter acts from this position on, which is at most the last given one.
     model: int = 0
     later_forks: Sequence[int] = ()  # Later requests may leave it here. This affects only a hybrid model's speed.
+    grows_from: int = 0  # As in a `Request`, any but 0 has the result cached.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

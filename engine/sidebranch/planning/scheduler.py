@@ -198,6 +198,9 @@ class RecurrentScheduler(Scheduler):
             return False
         # Where the cached tokens end, this prompt leaves an earlier call's, and so may the next.
         lasting = {at for at in (*branch.later_forks, len(path), branch.prompt_end) if at <= branch.prompt_end}
+        # Only a rollout's longest cut may grow, and that chance must not cost the step its room for states.
+        if branch.grows_from > max(branch.later_forks, default=0) and states.has_spare_room:
+            lasting.add(branch.grows_from)
         wanted = {at for at in (*branch.later_forks, *lasting) if at <= stop}
         most_forks = max(_LEAST_FORKS, self.budget.step_tokens // _TOKENS_PER_FORK)
         if step.rows and states.count_forks(path, wanted - lasting) > most_forks:

@@ -26,7 +26,7 @@ class Read:
     last: int
 
     @property
-    def positions(self) -> Sequence[int]:
+    def positions(self) -> Sequence[int] | Ints:
         return self.state.request.positions[self.first : self.last]
 
     def within(self, start: int, stop: int) -> "Read | None":
@@ -40,17 +40,18 @@ class Read:
 class Branch:
     keys: Ints  # These are the whole path from the root; see `with_adapter`.
     fork: int  # Earlier branches compute keys[:fork].
-    keep: int  # keys[:keep] are shared or part of a prompt, so their KV outlives the step.
+    keep: int  # keys[:keep] are shared, or a later call may continue them, so their KV outlives the step.
     reads: list[Read] = field(default_factory=list)
     ends: list[RequestState[Request]] = field(default_factory=list)  # These requests' last tokens are on this branch.
 
     # These are for a model with recurrent layers, which can continue only from where it has kept a state.
     later_forks: Sequence[int] = ()  # Later branches leave this path here.
     prompt_end: int = 0  # Later calls may leave it here.
+    grows_from: int = 0  # A later call may also continue from here.
 
     @property
     def first_read(self) -> int:
-        return min((read.positions[0] for read in self.reads), default=len(self.keys))
+        return min((int(read.positions[0]) for read in self.reads), default=len(self.keys))
 
 
 def build_tree(states: Sequence[RequestState[Request]], is_recurrent: bool = False) -> list[Branch]:
@@ -70,15 +71,17 @@ def build_tree(states: Sequence[RequestState[Request]], is_recurrent: bool = Fal
         while path and path[-1].fork >= fork:
             path.pop()
         if fork < length:
-            path.append(Branch(keys[index], fork, min(max(fork, forks[rank + 1], state.request.prompt_length), length)))
+            keep = max(fork, forks[rank + 1], state.request.prompt_length, state.request.grows_from)
+            path.append(Branch(keys[index], fork, min(keep, length)))
             branches.append(path[-1])
         _hand_out_reads(state, path)
     if not is_recurrent:
         return branches
     later = find_later_forks([branch.fork for branch in branches])
     return [
-        replace(branch, later_forks=forks, prompt_end=_prompt_end(branch.ends[0].request))
+        replace(branch, later_forks=forks, prompt_end=_prompt_end(request), grows_from=request.grows_from)
         for branch, forks in zip(branches, later, strict=True)
+        for request in [branch.ends[0].request]
     ]
 
 
@@ -103,7 +106,7 @@ def _prompt_end(request: Request) -> int:
     """A DPO reward reads its prompt's last token, so the next response computes that one again."""
     end, positions = min(request.prompt_length, len(request.tokens)), request.positions
     at = bisect_left(positions, end - 1)
-    return end - (end < len(request.tokens) and at < len(positions) and positions[at] == end - 1)
+    return end - bool(end < len(request.tokens) and at < len(positions) and positions[at] == end - 1)
 
 
 def _depth_first(keys: Sequence[Ints], smallest_first: bool) -> list[int]:

@@ -12,6 +12,7 @@ from sidebranch.planning.request import Floats, Readout, Request, next_token_req
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.floor import Interval
+from sidebranch.rewards.growth import growing
 from sidebranch.rewards.results import Result, notices_of
 from sidebranch.rewards.setup import Setup
 from sidebranch.rows import Rows, each
@@ -51,14 +52,14 @@ class ImplicitReward(Evaluator):
             notices = notices_of(sequence, encoder.max_length)
             return Result(sum(parts.values()), parts, chunk.sequence_read(sequence.ids), notices)
 
-        return each(result, encoded, job.run(each(self._requests, encoded), chunk.screen))
+        return each(result, encoded, job.run(growing(chunk, each(self._requests, encoded)), chunk.screen))
 
     def _requests(self, sequence: Encoded) -> list[Request]:
         start = sequence.prompt_length
         requests = [next_token_request(sequence.ids, start, start, model) for model in self._models]
         if sequence.is_environment is not None:
             tokens = np.flatnonzero(~sequence.is_environment[max(start, 1) :]) + max(start, 1)
-            positions, targets = (tokens - 1).tolist(), sequence.ids[tokens]
+            positions, targets = (tokens - 1).astype(np.int32), sequence.ids[tokens]
             requests = [replace(request, positions=positions, targets=targets) for request in requests]
         if len(requests) == 1 and not len(requests[0].positions):  # A score of 0 would beat every real response.
             raise RowError("has no tokens, so it has no mean log-probability")

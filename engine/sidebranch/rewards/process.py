@@ -1,8 +1,6 @@
 """A process reward: the probability that each step is right, and one score from those."""
 
-import hashlib
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,16 +13,14 @@ from sidebranch.planning.request import Floats, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
 from sidebranch.rewards.call import Call, step_name
 from sidebranch.rewards.floor import Interval
-from sidebranch.rewards.lru import LruCache
 from sidebranch.rewards.results import Details, Result, text_notices
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.sigmoid import sigmoid
 from sidebranch.rewards.traits import Traits
-from sidebranch.rows import Rows, each, together
+from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
-from sidebranch.runtime.stats import Stats
-from sidebranch.text.step_layouts import LAYOUTS, Chain
+from sidebranch.text.step_layouts import LAYOUTS
 from sidebranch.text.steps import EncodedSteps, StepEncoder
 from sidebranch.text.template import Template
 from sidebranch.text.variables import check_variables
@@ -35,7 +31,6 @@ _AGGREGATES: dict[str, Callable[[Floats], float]] = {
     "product": np.prod,
     "mean": np.mean,
 }
-_CACHED_STEPS = 1 << 16
 
 
 class ProcessReward(Evaluator):
@@ -53,55 +48,23 @@ class ProcessReward(Evaluator):
             tokens = encoder.layout.verdict_tokens(encoder.template)
         head = logit_head(model.checkpoint, tokens, "+ or -") if tokens else read_step_head(model.checkpoint, layout)
         [self._model] = setup.add_decoders([Role(model, {Readout.HEAD}, head=head)])
-        # The prefix cache holds only KV. Without these, a step would be computed again just to be read.
-        # Off the tree, a step's value may depend on how long its chain has grown.
-        capacity = _CACHED_STEPS if self.engine.runners[self._model].shares_prefixes else 0
-        self._aggregate, self._logits = _AGGREGATES[aggregate], LruCache[float](capacity)
-
-    def clear_cache(self) -> None:
-        self._logits.clear()
-        super().clear_cache()
+        self._aggregate = _AGGREGATES[aggregate]
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         encoded = chunk.screen(self._encoder.encode_rows(chunk.exchanges, fails_fast=chunk.fails_fast))
 
-        def result(steps: EncodedSteps, logits: Floats) -> Result:
-            values = sigmoid(logits)
+        def result(steps: EncodedSteps, logits: list[Floats]) -> Result:
+            values = sigmoid(logits[0][:, 0])
             notices = text_notices(steps.chain.notices, steps.is_cut, self._encoder.max_length)
             details = _describe(steps, values) if chunk.explain else None
             return Result(float(self._aggregate(values)), details=details, notices=notices)
 
-        return each(result, encoded, together(lambda rows: self._read([row.chain for row in rows], job), encoded))
+        return each(result, encoded, job.run(each(self._requests, encoded)))
 
-    def _read(self, chains: Sequence[Chain], job: Job) -> Rows[Floats]:
-        """Returns each chain's logits, as [steps]. The model reads only the steps that no earlier call has."""
-        keys = list(map(_step_keys, chains))
-        logits = [np.array(list(map(self._logits.get, row)), np.float32) for row in keys]  # None becomes NaN.
-        groups: list[list[Request]] = []
-        for chain, row in zip(chains, logits, strict=True):
-            if positions := np.compress(np.isnan(row), chain.positions).tolist():
-                # All of it is worth caching, since a search goes on from any chain.
-                groups.append([Request(chain.ids, Readout.HEAD, positions, len(chain.ids), model=self._model)])
-            else:
-                groups.append([])
-                job.count(Stats(input_tokens=len(chain.ids)))
-
-        def complete(row_keys: list[bytes], row: Floats, results: list[Floats]) -> Floats:
-            for result in results:  # [unknown steps, 1]
-                row[np.isnan(row)] = result[:, 0]
-            self._logits.update(zip(row_keys, row.tolist(), strict=True))
-            return row
-
-        return each(complete, keys, logits, job.run(groups))
-
-
-def _step_keys(chain: Chain) -> list[bytes]:
-    """Each is a digest of all the tokens up to a step's position."""
-    digest, keys = hashlib.blake2b(digest_size=16), []
-    for before, position in pairwise([-1, *chain.positions]):
-        digest.update(chain.ids[before + 1 : position + 1].tobytes())
-        keys.append(digest.digest())
-    return keys
+    def _requests(self, steps: EncodedSteps) -> list[Request]:
+        """A search goes on from any chain, so all of it is cached, and the model reads only the steps that are new."""
+        ids, positions = steps.chain.ids, steps.chain.positions
+        return [Request(ids, Readout.HEAD, positions, len(ids), model=self._model, grows_from=len(ids))]
 
 
 def _describe(encoded: EncodedSteps, values: Floats) -> Details:

@@ -17,6 +17,7 @@ from sidebranch.models.hosted.architecture import HostedArchitecture, stated_lim
 from sidebranch.planning.request import Floats, Ints, Readout, Request, split_keys
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
+from sidebranch.rewards.growth import growing
 from sidebranch.rewards.results import Result, notices_of
 from sidebranch.rewards.setup import Setup
 from sidebranch.rows import Rows, each
@@ -93,7 +94,7 @@ class ScalarReward(Evaluator):
             parts = dict(zip(self._labels, labels, strict=True)) if labels else None
             return Result(score, parts, details, notices_of(sequence, encoder.max_length))
 
-        return each(result, encoded, job.run(each(self._requests, encoded), chunk.screen))
+        return each(result, encoded, job.run(growing(chunk, each(self._requests, encoded)), chunk.screen))
 
     def _requests(self, sequence: Encoded) -> list[Request]:
         positions = [head_position(sequence.ids, self._head.pad_id) if self._head else 0]

@@ -17,7 +17,6 @@ from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.columns import missing_value, one_text
 from sidebranch.rewards.floor import Interval
-from sidebranch.rewards.lru import LruCache
 from sidebranch.rewards.results import WARNED, Notice, Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
@@ -26,6 +25,7 @@ from sidebranch.runtime.architectures import is_native_encoder, read_encoder_arc
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.library_embedder import LibraryEmbedder
 from sidebranch.runtime.loading import Role
+from sidebranch.runtime.lru import LruCache
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import Exchange, well_formed
 from sidebranch.text.embedding import ChatEmbeddingTokenizer, EmbeddingTokenizer, Tokenised, in_windows

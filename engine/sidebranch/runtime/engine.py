@@ -18,6 +18,7 @@ from sidebranch.planning.state import JobState, RequestState
 from sidebranch.rows import as_row_error
 from sidebranch.runtime import forking
 from sidebranch.runtime.quarantine import Quarantine
+from sidebranch.runtime.readouts import ReadoutCache
 from sidebranch.runtime.stats import Stats
 from sidebranch.tracing import named
 
@@ -53,6 +54,7 @@ class Engine:
     def __init__(self) -> None:
         self.runners: list[ModelRunner] = []
         self.schedulers: dict[int, Scheduler] = {}  # A model has one from its first request on.
+        self.readouts = ReadoutCache()
         self._totals = JobState()
         self._submissions: dict[_Submission, None] = {}  # These are the unfinished ones, oldest first.
         self._suspects: deque[_Submission] = deque()  # After a failure these run alone, to find whose it was.
@@ -150,6 +152,7 @@ class Engine:
     def reset(self, free_memory: bool, move_weights: bool = False) -> None:
         """Forgets the cached prefixes. Until the next step, it may also free the pools, graphs and weights' memory."""
         self._check_process()
+        self.readouts.clear()
         with self._stepping:
             was_spoiled, self._is_spoiled = self._is_spoiled, True
             self._restart(free_memory or was_spoiled)

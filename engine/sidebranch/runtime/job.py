@@ -16,6 +16,7 @@ from sidebranch.planning.request import Generation, Request
 from sidebranch.planning.state import JobState
 from sidebranch.rows import Rows, each, first_error, good
 from sidebranch.runtime.engine import Engine
+from sidebranch.runtime.readouts import Answer
 from sidebranch.runtime.stats import Progress, Stats
 
 _Item = TypeVar("_Item")
@@ -25,6 +26,7 @@ _Result = TypeVar("_Result")
 Groups = Rows[Sequence[Request | Generation]]
 Screen = Callable[[Rows[Any]], object]  # It sees the rows' errors before any step is run, and may end the call.
 _Submitted = list[Future[Any]] | RowError
+_Answers = Sequence[Future[Any] | Answer] | RowError
 
 # Text work runs this many items ahead of the model. It bounds the threads and tokens held, and is far enough ahead
 # that a bad response is found long before its chunk's step would come.
@@ -109,20 +111,27 @@ class Job:
 
     def run(self, groups: Groups, screen: Screen | None = None) -> list[list[Any] | RowError]:
         """Submits requests, and returns each row's results, or the first of its errors."""
-        return self.results(self.submit(groups, screen))
+        submitted, answers = self._submit_unknown(groups, screen)
+        return self._results(submitted, answers)
 
     def run_then(
-        self, groups: Groups, follow_up: Callable[[int, list[Any]], Sequence[Request]], screen: Screen | None = None
+        self,
+        groups: Rows[Sequence[Generation]],
+        follow_up: Callable[[int, list[Any]], Sequence[Request]],
+        screen: Screen | None = None,
     ) -> tuple[list[list[Any] | RowError], list[list[Any] | RowError]]:
         """Runs each group, and then the requests that `follow_up` makes of its index and results. Returns both results.
 
         Those are submitted as soon as their group ends, while its KV is still cached and the other groups still run.
         """
-        first, second = self.submit(groups, screen), dict[int, _Submitted]()
-        for indices in self._as_completed([[] if isinstance(group, RowError) else group for group in first]):
+        submitted, first = self._submit_unknown(groups, screen)
+        second = dict[int, _Answers]()
+        for indices in self._as_completed([[] if isinstance(group, RowError) else group for group in submitted]):
             later = each(follow_up, indices, each(_results_of, (first[index] for index in indices)))
-            second |= zip(indices, self.submit(later), strict=True)
-        return self.results(first), self.results([second[index] for index in range(len(groups))])
+            futures, answers = self._submit_unknown(later)
+            submitted += futures
+            second |= zip(indices, answers, strict=True)
+        return each(_results_of, first), self._results(submitted, [second[index] for index in range(len(groups))])
 
     def submit(self, groups: Groups, screen: Screen | None = None) -> list[_Submitted]:
         """Submits requests as one tree."""
@@ -133,12 +142,33 @@ class Job:
         futures = iter(self._engine.submit([request for group in good(groups) for request in group], self._state))
         submitted = [group if isinstance(group, RowError) else [next(futures) for _ in group] for group in groups]
         if screen:  # The engine has already finished the futures of the requests that it refuses.
-            screen(each(lambda group: _results_of(list(filter(Future.done, group))), submitted))
+            screen(each(lambda group: _results_of([future for future in group if future.done()]), submitted))
         return submitted
 
-    def results(self, groups: Sequence[_Submitted]) -> list[list[Any] | RowError]:
-        self._wait([future for group in good(groups) for future in group])
-        return each(_results_of, groups)
+    def _submit_unknown(
+        self, groups: Groups, screen: Screen | None = None
+    ) -> tuple[list[_Submitted], Sequence[_Answers]]:
+        """Submits what the engine does not remember. Returns the futures to wait for, and what then has the results."""
+        requests = [request for group in good(groups) for request in group]
+        if not any(request.grows_from for request in requests):
+            submitted = self.submit(groups, screen)
+            return submitted, submitted.copy()
+        # Off the tree, a value may depend on how long its sequence has grown.
+        models = [model for model, runner in enumerate(self._engine.runners) if runner.shares_prefixes]
+        found = self._engine.readouts.look_up(requests, models)
+        spared = (request for request, answer in zip(requests, found, strict=True) if not answer.request)
+        self._state.count(input_tokens=sum(len(request.tokens) for request in spared))
+        in_order = iter(found)
+        answers = each(lambda group: list(islice(in_order, len(group))), groups)
+        submitted = self.submit(each(lambda group: [each.request for each in group if each.request], answers), screen)
+        futures = (future for group in good(submitted) for future in group)
+        for answer in found:
+            answer.future = next(futures) if answer.request else None
+        return submitted, answers
+
+    def _results(self, submitted: Sequence[_Submitted], answers: Sequence[_Answers]) -> list[list[Any] | RowError]:
+        self._wait([future for group in good(submitted) for future in group])
+        return each(_results_of, answers)
 
     def _as_completed(self, groups: Sequence[Sequence[Future[Any]]]) -> Iterator[list[int]]:
         """Yields the indices of the groups that have all their results, as soon as there are any."""
@@ -252,6 +282,6 @@ class Job:
         self.report_progress(self._share_submitted * self._state.finished / max(self._state.submitted, 1))
 
 
-def _results_of(futures: Sequence[Future[Any]]) -> list[Any] | RowError:
+def _results_of(futures: Sequence[Future[Any] | Answer]) -> list[Any] | RowError:
     results = [future.result() for future in futures]
     return first_error(results) or results

@@ -66,7 +66,7 @@ class Choices:
         *others, last = first_spellings.values()
         return f"{', '.join(others)} or {last}"
 
-    def requests(self, ids: Ints, prompt_length: int, model: int) -> list[Request]:
+    def requests(self, ids: Ints, prompt_length: int, model: int, grows_from: int = 0) -> list[Request]:
         """Asks for the probability of each choice after `ids`."""
         return [
             Request(
@@ -76,6 +76,7 @@ class Choices:
                 prompt_length,
                 np.array([step[-1] for step in read], np.int32),
                 model,
+                grows_from=grows_from,
             )
             for stem, read in self._reads.items()
         ]

@@ -10,6 +10,7 @@ from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
+from sidebranch.rewards.growth import may_grow
 from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.choices import A_OR_B
 from sidebranch.rewards.judging.model import JUDGE_KEYS, JudgeModel, Ruling, describe
@@ -109,7 +110,9 @@ class CompareReward(Evaluator):
         encoder = self._query_encoder.for_one_chunk()
         references = each(read_reference, criteria, chunk.columns[self._column], chunk.exchanges.prompts)
         rows = encoder.read(chunk, criteria, references)
-        rulings = self._judge.rule_rows(chunk.screen(one_by_one(encode, rows, fails_fast=chunk.fails_fast)), job)
+        queries = chunk.screen(one_by_one(encode, rows, fails_fast=chunk.fails_fast))
+        grows_from = each(lambda own, grows: len(own[0].ids) if grows else 0, queries, may_grow(chunk))
+        rulings = self._judge.rule_rows(queries, job, grows_from)
         return each(lambda row, pair: self._result(chunk, row, {"reference": (pair[0], pair[1])}), rows, rulings)
 
     def _against_rivals(self, chunk: Call, criteria: Rows[list[str]], job: Job) -> Rows[Result]:

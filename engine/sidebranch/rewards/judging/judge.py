@@ -1,13 +1,17 @@
 """A rubric's reward. Each criterion is a short branch on the same prompt and response, and its verdict one read-out."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import RowError, located
+from sidebranch.planning.request import common_prefix
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
+from sidebranch.rewards.growth import may_grow
 from sidebranch.rewards.judging import criteria
 from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.choices import YES_OR_NO, Choices
@@ -88,7 +92,8 @@ class JudgeReward(Evaluator):
             return Result(float(terms.sum()), parts, details, self._judge.notices(row, rulings))
 
         queries = chunk.screen(one_by_one(encode, rows, texts, fails_fast=chunk.fails_fast))
-        return each(result, rows, rubrics, self._judge.rule_rows(queries, job))
+        grows_from = each(lambda own, grows: _shared_length(own) if grows else 0, queries, may_grow(chunk))
+        return each(result, rows, rubrics, self._judge.rule_rows(queries, job, grows_from))
 
     def _rubrics(self, call: Call) -> Rows[Rubric]:
         def read(cell: Cell) -> Rubric:
@@ -107,6 +112,11 @@ class JudgeReward(Evaluator):
             parts=dict(list(zip(names, terms.astype(np.float32).tolist(), strict=True))[len(self._criteria) :]),
             weakest=criteria.weakest(rubric, verdicts, self._judge.choices.bounds),
         )
+
+
+def _shared_length(queries: Sequence[EncodedQuery]) -> int:
+    """A longer rollout continues what the criteria share, and none of their own tokens."""
+    return min(common_prefix(queries[0].ids, query.ids) for query in queries)
 
 
 def limits(rubric: Rubric, choices: Choices) -> Interval:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -78,9 +79,12 @@ class JudgeModel:
         """Reads the weights. That is slow, so a reward calls it once all else is checked."""
         [self._model] = setup.add_decoders([self._role], self._decoding)
 
-    def rule_rows(self, rows: Rows[Sequence[EncodedQuery]], job: Job) -> list[list[Ruling] | RowError]:
-        """Answers each row's questions. A row fails if any of them does."""
-        rulings = iter(self.rule([query for row in good(rows) for query in row], job))
+    def rule_rows(
+        self, rows: Rows[Sequence[EncodedQuery]], job: Job, grows_from: Rows[int] = ()
+    ) -> list[list[Ruling] | RowError]:
+        """Answers each row's questions. A row fails if any of them does. `grows_from` has each row's cache hint."""
+        hints = each(lambda row, hint: [hint] * len(row), rows, grows_from or [0] * len(rows))
+        rulings = iter(self.rule(list(chain.from_iterable(good(rows))), job, list(chain.from_iterable(good(hints)))))
 
         def take(row: Sequence[EncodedQuery]) -> list[Ruling] | RowError:
             own = [next(rulings) for _ in row]
@@ -88,10 +92,15 @@ class JudgeModel:
 
         return each(take, rows)
 
-    def rule(self, queries: Sequence[EncodedQuery], job: Job) -> list[Ruling | RowError]:
+    def rule(
+        self, queries: Sequence[EncodedQuery], job: Job, grows_from: Sequence[int] = ()
+    ) -> list[Ruling | RowError]:
+        hints = grows_from or [0] * len(queries)
         if self.reasons:
-            return self._rule_after_reasoning(queries, job)
-        results = job.run([self._requests(query, [query.ids]) for query in queries])
+            return self._rule_after_reasoning(queries, job, hints)
+        results = job.run(
+            [self._requests(query, [query.ids], hint) for query, hint in zip(queries, hints, strict=True)]
+        )
         verdicts = together(lambda rows: self.choices.verdicts([values for row in rows for values in row]), results)
         return each(lambda query, value: Ruling(value, [query.ids]), queries, verdicts)
 
@@ -99,19 +108,27 @@ class JudgeModel:
         notices = text_notices((), row.is_cut, self.encoder.max_length)
         return (*notices, _UNFINISHED) if any(ruling.is_unfinished for ruling in rulings) else notices
 
-    def _rule_after_reasoning(self, queries: Sequence[EncodedQuery], job: Job) -> list[Ruling | RowError]:
+    def _rule_after_reasoning(
+        self, queries: Sequence[EncodedQuery], job: Job, grows_from: Sequence[int]
+    ) -> list[Ruling | RowError]:
         seed_of, sequences = self._sampling_params.seed_of, dict[int, list[Ints]]()
         generations = [
             [
-                Generation(query.ids, seed_of(query.ids, sample), model=self._model, later_forks=[query.prompt_length])
+                Generation(
+                    query.ids,
+                    seed_of(query.ids, sample),
+                    model=self._model,
+                    later_forks=[query.prompt_length],
+                    grows_from=hint,
+                )
                 for sample in range(self._samples)
             ]
-            for query in queries
+            for query, hint in zip(queries, grows_from, strict=True)
         ]
 
         def ask_for_verdicts(index: int, reasons: list[Generated]) -> Sequence[Request]:
             sequences[index] = [self._with_cue(queries[index], reasoning) for reasoning in reasons]
-            return self._requests(queries[index], sequences[index])
+            return self._requests(queries[index], sequences[index], grows_from[index])
 
         def ruling(index: int, reasons: list[Generated], results: list[Floats]) -> Ruling | RowError:
             """A sample with no verdict has no say, so one that strays does not fail the others."""
@@ -124,9 +141,11 @@ class JudgeModel:
 
         return each(ruling, range(len(queries)), *job.run_then(generations, ask_for_verdicts))
 
-    def _requests(self, query: EncodedQuery, sequences: Sequence[Ints]) -> list[Request]:
+    def _requests(self, query: EncodedQuery, sequences: Sequence[Ints], grows_from: int) -> list[Request]:
         return [
-            request for ids in sequences for request in self.choices.requests(ids, query.prompt_length, self._model)
+            request
+            for ids in sequences
+            for request in self.choices.requests(ids, query.prompt_length, self._model, grows_from)
         ]
 
     def _with_cue(self, asked: EncodedQuery, reasoning: Generated) -> Ints:

@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sidebranch.errors import ModelError, missing_extra
-from sidebranch.rewards.lru import LruCache
+from sidebranch.runtime.lru import LruCache
 
 SECONDS, MOST_BYTES = 5, 1 << 30  # for one answer
 _MOST_WORKERS = 16  # Each holds about 70 MB, and every rank of a trainer has a checker.

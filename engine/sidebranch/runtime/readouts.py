@@ -1,0 +1,152 @@
+"""Remembers what was read from sequences that may grow, so that a longer one costs only its new tokens.
+
+The prefix cache holds only KV, and a token that is read again must be computed again. Values are kept for each run of
+neighbouring positions, such as one turn's tokens, under a digest of all the tokens up to the run's end.
+"""
+
+import hashlib
+from collections.abc import Container, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from sidebranch.planning.request import Generated, Generation, Ints, Request, with_adapter
+from sidebranch.rows import first_error
+from sidebranch.runtime.lru import LruCache
+
+_CAPACITY = 32 << 20  # in bytes
+_ENTRY_BYTES = 300  # Python's objects for an entry take about this much.
+_NO_TARGETS = np.empty(0, np.int32)
+
+
+def _size(value: np.ndarray | Generated) -> int:
+    return _ENTRY_BYTES + (value.tokens if isinstance(value, Generated) else value).nbytes
+
+
+@dataclass(eq=False)
+class Answer:
+    """A request's result, put together from remembered values, an earlier request's result and the model's."""
+
+    request: Request | Generation | None  # This is what is left to ask the model.
+    future: Future[Any] | None = None  # of that request
+    earlier: "Answer | None" = None  # Its whole result opens this one.
+    keys: list[bytes] = field(default_factory=list)  # for each run of positions after those
+    lengths: list[int] = field(default_factory=list)
+    values: list[Any] = field(default_factory=list)  # None is for the model to give.
+    cache: LruCache[Any] | None = None
+    _result: Any = None
+
+    def result(self) -> Any:
+        """Returns the result or a `RowError`, once the futures of this request and the earlier ones are done."""
+        unsettled = [self]
+        while (earlier := unsettled[-1].earlier) and earlier._result is None:
+            unsettled.append(earlier)
+        for answer in reversed(unsettled):
+            if answer._result is None:
+                answer._result = answer._settle()
+        return self._result
+
+    def _settle(self) -> Any:
+        opening = [self.earlier._result] if self.earlier else []
+        found = self.future.result() if self.future else None
+        if error := first_error([*opening, found]):
+            return error
+        if self.cache is None:
+            return found
+        if found is not None:
+            unknown = [index for index, value in enumerate(self.values) if value is None]
+            bounds = np.cumsum([0, *(self.lengths[index] for index in unknown)]).tolist()
+            for index, (start, stop) in zip(unknown, pairwise(bounds), strict=True):
+                self.values[index] = found if isinstance(found, Generated) else found[start:stop].copy()
+        self.cache.update(zip(self.keys, self.values, strict=True))
+        pieces = [*opening, *self.values]
+        return pieces[0] if isinstance(pieces[0], Generated) else np.concatenate(pieces)
+
+
+@dataclass(frozen=True)
+class _Read:
+    """A request that has been looked up, and from which the next may continue."""
+
+    keys: Ints  # These are its tokens, with their adapter.
+    positions: Ints
+    targets: Ints
+    digest: Any  # of the keys up to the last position
+    answer: Answer
+
+    def opens(self, keys: Ints, positions: Ints, targets: Ints) -> bool:
+        """Says whether another request has all of this one's tokens and reads, so that it would fail with it."""
+        count, end = len(self.positions), self.positions[-1] + 1
+        return (
+            count < len(positions)
+            and positions[count - 1] == end - 1 < positions[count]
+            and np.array_equal(self.positions, positions[:count])
+            and np.array_equal(self.targets, targets[:count])
+            and np.array_equal(self.keys, keys[: len(self.keys)])
+        )
+
+
+class ReadoutCache:
+    def __init__(self) -> None:
+        self._values = LruCache[Any](_CAPACITY, _size)
+
+    def clear(self) -> None:
+        self._values.clear()
+
+    def look_up(self, requests: Sequence[Request | Generation], models: Container[int]) -> list[Answer]:
+        """Finds what is known of the requests that may grow, on these models.
+
+        A request that continues the one before it also leaves that one's positions to it. So a rollout's cuts ask for
+        each position once between them.
+        """
+        answers, last = [], dict[object, _Read]()
+        for request in requests:
+            if not request.grows_from or request.model not in models:
+                answers.append(Answer(request))
+            elif isinstance(request, Generation):
+                answers.append(self._look_up_text(request))
+            elif len(request.positions):
+                kind = request.model, request.readout
+                last[kind] = self._look_up_reads(request, last.get(kind))
+                answers.append(last[kind].answer)
+            else:
+                answers.append(Answer(request))
+        return answers
+
+    def _look_up_text(self, request: Generation) -> Answer:
+        digest = hashlib.sha256(f"{request.model} seed {request.seed}:".encode())
+        digest.update(with_adapter(request.tokens, request.adapter, request.adapter_start).tobytes())
+        text = self._values.get(key := digest.digest())
+        return Answer(None if text else request, keys=[key], lengths=[1], values=[text], cache=self._values)
+
+    def _look_up_reads(self, request: Request, previous: _Read | None) -> _Read:
+        keys = with_adapter(request.tokens, request.adapter, request.adapter_start)
+        positions = np.asarray(request.positions, np.int32)
+        targets = _NO_TARGETS if request.targets is None else request.targets
+        answer, first, digested = Answer(None, cache=self._values), 0, 0
+        digest = hashlib.sha256(f"{request.model} {request.readout.name}:".encode())
+        if previous and previous.opens(keys, positions, targets):
+            answer.earlier, first, digest = previous.answer, len(previous.positions), previous.digest.copy()
+            digested = int(previous.positions[-1]) + 1
+        gaps = first + 1 + np.flatnonzero(np.diff(positions[first:]) > 1) if len(positions) > first + 1 else ()
+        unknown = []
+        for start, stop in pairwise([first, *gaps, len(positions)]):
+            digest.update(keys[digested : (digested := int(positions[stop - 1]) + 1)].tobytes())
+            run = digest.digest() + positions[start:stop].tobytes() + targets[start:stop].tobytes()
+            answer.keys.append(hashlib.sha256(run).digest())
+            answer.lengths.append(stop - start)
+            answer.values.append(self._values.get(answer.keys[-1]))
+            if answer.values[-1] is None:
+                unknown.append(np.arange(start, stop))
+        if unknown:
+            answer.request = _narrowed(request, positions, np.concatenate(unknown))
+        return _Read(keys, positions, targets, digest, answer)
+
+
+def _narrowed(request: Request, positions: Ints, indices: np.ndarray) -> Request:
+    if len(indices) == len(positions):
+        return request
+    targets = None if request.targets is None else request.targets[indices]
+    return replace(request, positions=positions[indices], targets=targets)
