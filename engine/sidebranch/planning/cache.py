@@ -8,8 +8,10 @@ A token here is its id with its adapter in the high bits, which the schedulers c
 """
 
 import math
+from bisect import bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
 
@@ -46,10 +48,19 @@ class SlotAllocator:
 class _Node:
     tokens: Ints
     slots: Ints
+    end: int  # This many tokens lie between the root and the node's end.
     siblings: dict[int, "_Node"]  # the parent's children, by first token
     children: dict[int, "_Node"] = field(default_factory=dict)
     last_step: int = -1
     holders: int = 0
+
+
+def _end_of(path: list[_Node]) -> int:
+    return path[-1].end if path else 0
+
+
+def _slots_of(path: list[_Node]) -> Ints:
+    return np.concatenate([node.slots for node in path]) if path else np.empty(0, np.int32)
 
 
 class PrefixCache:
@@ -63,6 +74,10 @@ class PrefixCache:
         self._unheld = len(slots)
         self._retained = math.inf if retained is None else retained
         self._call_starts = (0, 0)  # These are the first steps of the last call, and of this one.
+        # A walk starts from the path that was pinned last, since a long rollout has a node for each of its turns.
+        # Nothing is evicted or split but while another path is pinned, so these nodes are always in the tree.
+        self._last_path: list[_Node] = []
+        self._last_tokens = np.empty(0, np.int32)
 
     @property
     def most_used(self) -> int:
@@ -96,11 +111,12 @@ class PrefixCache:
 
     def match(self, tokens: Ints) -> int:
         """Returns the length of the longest cached prefix of `tokens`."""
-        return sum(length for _, length in self._walk(tokens))
+        return self._walk(tokens)[1]
 
     def path(self, tokens: Ints) -> Ints:
         """Returns the slots of that prefix."""
-        return np.concatenate([np.empty(0, np.int32), *(node.slots[:length] for node, length in self._walk(tokens))])
+        path, length = self._walk(tokens)
+        return _slots_of(path)[:length]
 
     def reserve(self, tokens: Ints) -> Ints | None:
         """Pins a slot for each token, or returns None if this step has pinned too many.
@@ -108,16 +124,16 @@ class PrefixCache:
         The step must compute every token that was not cached before.
         """
         path = self._pinned_path(tokens)
-        cached = sum(len(node.tokens) for node in path)
-        if cached < len(tokens):
+        if (cached := _end_of(path)) < len(tokens):
             if not self._evict_until_free(len(tokens) - cached):
                 return None
             self._extend(path, tokens[cached:], self._allocator.take(len(tokens) - cached))
-        return np.concatenate([node.slots for node in path]) if path else np.empty(0, np.int32)
+        return _slots_of(path)
 
     def can_hold(self, tokens: Ints, spare: int) -> bool:
         """Says whether the other holds leave room for these tokens, cached or not, and for `spare` more."""
-        shared = sum(length for node, length in self._walk(tokens) if node.holders)
+        path, length = self._walk(tokens)
+        shared = min(_end_of([node for node in path if node.holders]), length)
         return len(tokens) - shared + spare <= self._unheld
 
     def hold(self, tokens: Ints, spare: int) -> Ints:
@@ -135,43 +151,47 @@ class PrefixCache:
 
     def release(self, tokens: Ints, slots: Ints, held: int) -> None:
         """Ends the hold on tokens[:held] that gave `slots`. Any further tokens have their KV there, and are cached."""
-        for node, _ in self._walk(tokens[:held]):
+        for node in self._walk(tokens[:held])[0]:
             node.holders -= 1
             self._unheld += 0 if node.holders else len(node.slots)
         self._unheld += len(slots) - held
         path = self._pinned_path(tokens)
-        cached = sum(len(node.tokens) for node in path)
-        if cached < len(tokens):
+        if (cached := _end_of(path)) < len(tokens):
             self._extend(path, tokens[cached:], slots[cached : len(tokens)].copy())
         self._allocator.give_back(np.concatenate([slots[held:cached], slots[len(tokens) :]]))
 
     def _pinned_path(self, tokens: Ints) -> list[_Node]:
-        path = [self._split(node, length) for node, length in self._walk(tokens)]
+        path, length = self._walk(tokens)
+        if length < _end_of(path):
+            path[-1] = self._split(path[-1], length)
         self._pin(path)
+        self._last_path, self._last_tokens = path, tokens.copy()
         return path
 
     def _extend(self, path: list[_Node], tokens: Ints, slots: Ints) -> None:
         siblings = path[-1].children if path else self._roots
-        siblings[int(tokens[0])] = leaf = _Node(tokens.copy(), slots, siblings)
+        siblings[int(tokens[0])] = leaf = _Node(tokens.copy(), slots, _end_of(path) + len(tokens), siblings)
         path.append(leaf)
         self._pin(path)
 
-    def _walk(self, tokens: Ints) -> list[tuple[_Node, int]]:
-        """Returns the nodes along `tokens`, each with the number of its tokens that match."""
-        path, children, position = [], self._roots, 0
+    def _walk(self, tokens: Ints) -> tuple[list[_Node], int]:
+        """Returns the nodes along `tokens`, and how many tokens match. The last node may match only in part."""
+        shared = common_prefix(self._last_tokens, tokens)
+        path = self._last_path[: bisect_right(self._last_path, shared, key=attrgetter("end"))]
+        children, position = path[-1].children if path else self._roots, _end_of(path)
         while position < len(tokens) and (node := children.get(int(tokens[position]))):
-            length = common_prefix(node.tokens, tokens[position:])
-            path.append((node, length))
-            if length < len(node.tokens):
+            position += common_prefix(node.tokens, tokens[position:])
+            path.append(node)
+            if position < node.end:
                 break
-            children, position = node.children, position + length
-        return path
+            children = node.children
+        return path, position
 
-    def _split(self, node: _Node, length: int) -> _Node:
-        """Returns the node of the first `length` tokens of `node`. The rest becomes its child, and keeps its age."""
-        if length == len(node.tokens):
-            return node
-        head = _Node(node.tokens[:length].copy(), node.slots[:length].copy(), node.siblings, holders=node.holders)
+    def _split(self, node: _Node, end: int) -> _Node:
+        """Returns the node of the tokens of `node` before position `end`. The rest is its child, and keeps its age."""
+        length = len(node.tokens) - (node.end - end)
+        head = _Node(node.tokens[:length].copy(), node.slots[:length].copy(), end, node.siblings)
+        head.holders = node.holders
         head.siblings[int(head.tokens[0])] = head
         node.tokens, node.slots, node.siblings = node.tokens[length:].copy(), node.slots[length:].copy(), head.children
         head.children[int(node.tokens[0])] = node
