@@ -4,7 +4,8 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
@@ -19,28 +20,19 @@ _Result = TypeVar("_Result")
 MOST_JOBS = 512  # Any more wait for a thread. This many single samples fill a GPU's steps.
 
 
-class _SteppingThread:
-    """Runs tasks in order. Unlike an executor's thread, it lets the process exit in the middle of a long load."""
+class _Worker:
+    """Runs tasks in order. Unlike an executor's, its queue never blocks, and a long task need not hold up the exit."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self.tasks = SimpleQueue[Callable[[], None] | None]()
-        self._is_loading = False
-        self._thread = threading.Thread(target=self._run, name="sidebranch", daemon=True)
+        self.may_be_abandoned = False
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
-    def load(self, function: Callable[[], _Result], future: Future[_Result]) -> None:
-        if future.set_running_or_notify_cancel():
-            self._is_loading = True
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-            self._is_loading = False
-
     def stop(self) -> None:
-        """Waits for a step to end, since torch aborts the process if Python exits under one."""
+        """Waits for the task under way, since torch aborts the process if Python exits during a step."""
         self.tasks.put(None)
-        if not self._is_loading and self._thread is not threading.current_thread():
+        if not self.may_be_abandoned and self._thread is not threading.current_thread():
             self._thread.join()
 
     def _run(self) -> None:
@@ -49,14 +41,24 @@ class _SteppingThread:
             del task  # An idle thread must not keep the weights in memory.
 
 
+def _fulfil(future: Future[_Result], function: Callable[[], _Result]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+
 class Background:
     """The threads of one engine, in one process. Any number of event loops may use them."""
 
     def __init__(self, on_failure: Callable[[BaseException], None] = lambda _: None) -> None:
         """`on_failure` is told if the stepping itself fails, which also fails every open job."""
         self._on_failure = on_failure
-        self._stepping_thread = _SteppingThread()
-        self._stop_stepping = weakref.finalize(self, self._stepping_thread.stop)  # It also runs at exit.
+        self._stepping_thread = _Worker("sidebranch")
+        self._starter = _Worker("sidebranch-starter")  # Starting hundreds of threads would stall the event loop.
+        # These run when this object is dropped, or at exit.
+        self._stops = [weakref.finalize(self, worker.stop) for worker in (self._starter, self._stepping_thread)]
         self._text_threads = ThreadPoolExecutor(MOST_JOBS, "sidebranch-request")
         self._jobs: set[Job] = set()
         self._is_stepping = False
@@ -64,15 +66,25 @@ class Background:
 
     def load(self, function: Callable[[], _Result]) -> Future[_Result]:
         """Loads on the stepping thread, since a second team of OpenMP threads would slow every step on a CPU."""
-        future = Future[_Result]()
-        self._stepping_thread.tasks.put(partial(self._stepping_thread.load, function, future))
+        future, worker = Future[_Result](), self._stepping_thread
+
+        def load() -> _Result:
+            worker.may_be_abandoned = True
+            try:
+                return function()
+            finally:
+                worker.may_be_abandoned = False
+
+        worker.tasks.put(partial(_fulfil, future, load))
         return future
 
     async def run(self, engine: Engine, work: Callable[[Job], _Result], progress: Progress | None = None) -> _Result:
         """Calls `work` with a new job, whose requests share the steps of all others. Cancelling drops those."""
         # The job is made on the event loop's thread, so the thread that uses it waits, and never steps the engine.
         with Job(engine, progress) as job:
-            return await asyncio.wrap_future(self._text_threads.submit(self._work, engine, work, job))
+            future = Future[_Result]()
+            self._starter.tasks.put(partial(self._start, future, partial(self._work, engine, work, job)))
+            return await asyncio.wrap_future(future)
 
     def cancel_all(self, error: BaseException | None = None) -> None:
         for job in list(self._jobs):
@@ -81,7 +93,15 @@ class Background:
     def close(self) -> None:
         self.cancel_all()
         self._text_threads.shutdown()
-        self._stop_stepping()
+        for stop in self._stops:
+            stop()
+
+    def _start(self, future: Future[_Result], function: Callable[[], _Result]) -> None:
+        try:
+            self._text_threads.submit(_fulfil, future, function)
+        except RuntimeError as error:  # The system has no thread left to give, or the process is exiting.
+            with suppress(InvalidStateError):
+                future.set_exception(error)
 
     def _work(self, engine: Engine, work: Callable[[Job], _Result], job: Job) -> _Result:
         with self._lock:
