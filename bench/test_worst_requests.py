@@ -68,6 +68,8 @@ def variables(count):
 KINDS = {
     "one 16 MB prompt, 256 responses": (200, lambda: scoring(prose(ROOM - 9000), texts(256, 8000))),
     "one 16 MB response": (200, lambda: scoring(responses=texts(1))),
+    "every turn of a rollout of 500 turns": (200, lambda: scoring(responses=[chat(1000, 900)[1:]], turns=True)),
+    "every turn of a rollout of 5,000 turns": (413, lambda: scoring(responses=[chat(10_000, 1)[1:]], turns=True)),
     "one 16 MB word": (200, lambda: scoring(responses=["a" * ROOM])),
     "16 MB of special tokens": (200, lambda: scoring(responses=[tiny.BOS * (ROOM // 3)])),
     "16 MB of reasoning": (200, lambda: scoring(responses=[f"<think>{prose(ROOM)}</think>a"])),

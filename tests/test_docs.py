@@ -165,6 +165,7 @@ def test_a_quoted_recipe_equals_its_file(page, example):
     [
         *(("rewards.md", kind) for kind in ("Answer", "Math", "Structure", "Reasoning", "Function", "Sum")),
         ("grpo.md", "Advantages"),
+        ("python.md", "Every turn of a rollout"),
     ],
 )
 def test_an_example_without_a_model_prints_what_the_page_shows(page, heading, tmp_path, monkeypatch, capsys):
