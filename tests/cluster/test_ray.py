@@ -9,7 +9,7 @@ import re
 import secrets
 import signal
 import tomllib
-from contextlib import chdir, nullcontext, suppress
+from contextlib import chdir, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
+import numpy as np
 import psutil
 import pytest
 from packaging.requirements import Requirement
@@ -35,8 +36,11 @@ from sidebranch.data.record import Record
 from sidebranch.data.tasks import OutputOptions, parse_task
 from sidebranch.rewards.call import make_call
 from sidebranch.rewards.traits import Traits
+from sidebranch.rewards.turns import by_turn
 from sidebranch.serving.engines import Answer
+from sidebranch.serving.local import LocalEngine
 from tests import reference
+from tests.rewards.test_turns import ROLLOUTS
 
 two_cores = pytest.mark.skipif(psutil.cpu_count() < 2, reason="two engines need two cores")
 
@@ -188,6 +192,18 @@ def test_a_batch_that_kills_every_worker_ends_the_job_and_names_its_record(monke
     assert "in.csv, record 7: 3 workers died" in str(errors[3])
 
 
+def test_a_rollouts_cuts_reach_one_replica_and_come_back_in_order(scalar):
+    from sidebranch.cluster.replicas import Replicas
+
+    prompts = ["river", "stone", "light", "river"]
+    with closing(LocalEngine(lambda: scalar)) as engine:
+        handle = Mock(**{"options.return_value.remote": lambda call: engine.score(pickle.loads(pickle.dumps(call)))})
+        replicas = Replicas(handle, "name", SimpleNamespace(info=engine.info, engines=2))
+        answer = asyncio.run(replicas.score(by_turn(make_call([], prompts, ROLLOUTS, None), engine.info)))
+    assert 1 < handle.options.call_count <= 3
+    assert answer.evaluation.scores == pytest.approx(np.concatenate(scalar.score_turns(prompts, ROLLOUTS)), abs=1e-5)
+
+
 def test_a_comparisons_group_reaches_one_replica_whole(checkpoint):
     from sidebranch.cluster.replicas import Replicas
 
@@ -217,6 +233,12 @@ def test_eval_on_a_worker_gives_the_figures_and_scores_of_this_process(cluster, 
     assert (summary["pairs"], summary["accuracy"]) == (8, local["accuracy"])
     scores = [json.loads(line)["score_chosen"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert scores == pytest.approx(2 * reference.scalar_scores(checkpoint(), ["river?"] * 8, tiny.WORDS[:8]), abs=1e-4)
+
+
+def test_a_worker_scores_turns(cluster, scalar, tmp_path):
+    (file := tmp_path / "in.json").write_text(json.dumps([{"prompt": "river?", "response": ROLLOUTS[0]}]))
+    record = json.loads(invoke_on(cluster, "score", file, "--turns").stdout)
+    assert record["turn_scores"] == pytest.approx(2 * scalar.score_turns("river?", ROLLOUTS[:1])[0], abs=1e-4)
 
 
 @two_cores

@@ -46,7 +46,7 @@ class RayScorer:
             tries = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_TryCounter).remote()
             scored = ray.data.from_arrow_refs(blocks).map_batches(
                 _Worker,
-                fn_constructor_args=(cluster.load, explain, skip_bad, turns, tries),
+                fn_constructor_args=(cluster.load, explain, skip_bad, tries, turns),
                 batch_size=None,
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=min(cluster.engines, len(blocks))),
@@ -70,7 +70,9 @@ class _TryCounter:
 
 
 class _Worker:
-    def __init__(self, load: Callable[[], Reward], explain: bool, skip_bad: bool, turns: bool, tries: Any) -> None:
+    def __init__(
+        self, load: Callable[[], Reward], explain: bool, skip_bad: bool, tries: Any, turns: bool = False
+    ) -> None:
         self._turns, self._tries = turns, tries
         self._scorer, self._explain, self._skip_bad = LocalScorer(load()), explain, skip_bad
 
