@@ -78,7 +78,6 @@ _BOUNDARY = re.compile(
     rf"(?P<opening>(?:(?:{_RESULT_OPENING}|{_BARE_OPENING})\s*+){{1,2}})"
     rf"|(?P<closing>(?:{_RESULT_CLOSING})(?:\s*+(?:{_RESULT_CLOSING}|{_BARE_CLOSING}))?)|(?P<bare>{_BARE_CLOSING})"
 )
-_BOUNDARY_WORDS = ("tool", "TOOL", "assistant", "<|")  # Looking for these first is fifty times faster.
 _ANY_SPECIAL = re.compile(r"<[|\uff5c][^<>]{1,40}>\Z")
 _LONGEST_SPECIAL = 43
 
@@ -118,14 +117,17 @@ def read_turn(turn: Message, is_open: bool = False) -> list[Part]:
 
 def read_flat(turn: Message, is_open: bool = False) -> list[Part]:
     """Reads a turn's content as `read_turn` does, and then any calls, results and further turns in its reply."""
-    *parts, last = read_turn(turn, is_open)
-    if last.kind is not Kind.REPLY or not any(word in last.text for word in _BOUNDARY_WORDS):
-        return [*parts, last]
+    parts = read_turn(turn, is_open)
+    text = parts[-1].text
+    # Every marker has one of these words, and looking for them is many times faster.
+    if turn["role"] != "assistant" or not ("tool" in text or "TOOL" in text or "assistant" in text or "<|" in text):
+        return parts
+    del parts[-1]
     position = 0
-    for start, result in _results(last.text):
-        parts += [*_read_between_results(last.text[position:start], is_new_turn=position > 0), result]
+    for start, result in _results(text):
+        parts += [*_read_between_results(text[position:start], is_new_turn=position > 0), result]
         position = start + len(result.written)
-    return parts + _read_between_results(last.text[position:], is_new_turn=position > 0)
+    return parts + _read_between_results(text[position:], is_new_turn=position > 0)
 
 
 def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[Part]:
@@ -211,22 +213,19 @@ def without_ending(text: str, tokens: tuple[str, ...] = END_TOKENS, any_special:
 
     With `any_special`, whatever looks like a special token goes too. A policy could hide words from a model that way.
     """
-    end = len(text)
+    end = stop = len(text)
     while True:
-        stop = end
         while stop and text[stop - 1] in " \r\n":
             stop -= 1
         if text.endswith(tokens, 0, stop):
             token = max((token for token in tokens if text.endswith(token, 0, stop)), key=len)
             if token == "</s>" and end == len(text) and "<s>" in text[1:]:  # HTML strikes text out with this tag.
                 return text
-            end = stop - len(token)
-        elif (
-            any_special
-            and text.endswith(">", 0, stop)
-            and (found := _ANY_SPECIAL.search(text, max(stop - _LONGEST_SPECIAL, 0), stop))
-        ):
-            end = found.start()
+            end = stop = stop - len(token)
+        elif any_special and text.endswith(("|>", "\uff5c>"), 0, stop):
+            if not (found := _ANY_SPECIAL.search(text, max(stop - _LONGEST_SPECIAL, 0), stop)):
+                return text[:end]
+            end = stop = found.start()
         else:
             return text[:end]
 
