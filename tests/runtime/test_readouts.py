@@ -31,6 +31,7 @@ def ask(tokens, positions, targets=None, model=0):
 @pytest.mark.parametrize("capacity", [2000, 1 << 20])
 def test_requests_that_differ_in_anything_get_their_own_values(capacity, engine, monkeypatch):
     monkeypatch.setattr(readouts, "_CAPACITY", capacity)
+    monkeypatch.setattr(readouts, "_BLOCK", 4)
     engine.readouts, generator = readouts.ReadoutCache(), random.Random(0)
 
     def draw(length):

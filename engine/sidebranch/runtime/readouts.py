@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from sidebranch.planning.request import Generated, Generation, Ints, Request, with_adapter
+from sidebranch.planning.request import Generated, Generation, Ints, Request, common_prefix, with_adapter
 from sidebranch.rows import first_error
 from sidebranch.runtime.lru import LruCache
 
 _CAPACITY = 32 << 20  # in bytes
 _ENTRY_BYTES = 300  # Python's objects for an entry take about this much.
-_NO_TARGETS = np.empty(0, np.int32)
+_BLOCK = 256  # A digest's state is kept after each block of this many tokens.
+_NO_TOKENS = np.empty(0, np.int32)
 
 
 def _size(value: np.ndarray | Generated) -> int:
@@ -66,25 +67,51 @@ class Answer:
         return pieces[0] if isinstance(pieces[0], Generated) else np.concatenate(pieces)
 
 
+class _Digester:
+    """Digests the prefixes of a model's sequences. Each starts from what it shares with the one before it."""
+
+    def __init__(self, name: str) -> None:
+        self._keys = _NO_TOKENS
+        self._blocks = [hashlib.sha256(name.encode())]  # Each has digested one more block than the one before it.
+
+    def turn_to(self, keys: Ints) -> int:
+        """Makes these the tokens to digest, and returns how many of them the last sequence had."""
+        shared = common_prefix(self._keys, keys)
+        del self._blocks[shared // _BLOCK + 1 :]
+        self._keys = keys
+        return shared
+
+    def digest(self, length: int) -> bytes:
+        for block in range(len(self._blocks), length // _BLOCK + 1):
+            self._blocks.append(self._continued(block - 1, block * _BLOCK))
+        digest: bytes = self._continued(length // _BLOCK, length).digest()
+        return digest
+
+    def _continued(self, blocks: int, length: int) -> Any:
+        state = self._blocks[blocks].copy()
+        state.update(self._keys[blocks * _BLOCK : length].tobytes())
+        return state
+
+
 @dataclass(frozen=True)
 class _Read:
     """A request that has been looked up, and from which the next may continue."""
 
-    keys: Ints  # These are its tokens, with their adapter.
+    length: int
     positions: Ints
     targets: Ints
-    digest: Any  # of the keys up to the last position
+    digester: _Digester
     answer: Answer
 
-    def opens(self, keys: Ints, positions: Ints, targets: Ints) -> bool:
+    def opens(self, shared: int, positions: Ints, targets: Ints) -> bool:
         """Says whether another request has all of this one's tokens and reads, so that it would fail with it."""
         count, end = len(self.positions), self.positions[-1] + 1
         return (
-            count < len(positions)
+            shared == self.length
+            and count < len(positions)
             and positions[count - 1] == end - 1 < positions[count]
             and np.array_equal(self.positions, positions[:count])
             and np.array_equal(self.targets, targets[:count])
-            and np.array_equal(self.keys, keys[: len(self.keys)])
         )
 
 
@@ -122,19 +149,18 @@ class ReadoutCache:
         return Answer(None if text else request, keys=[key], lengths=[1], values=[text], cache=self._values)
 
     def _look_up_reads(self, request: Request, previous: _Read | None) -> _Read:
-        keys = with_adapter(request.tokens, request.adapter, request.adapter_start)
+        digester = previous.digester if previous else _Digester(f"{request.model} {request.readout.name}:")
+        shared = digester.turn_to(with_adapter(request.tokens, request.adapter, request.adapter_start))
         positions = np.asarray(request.positions, np.int32)
-        targets = _NO_TARGETS if request.targets is None else request.targets
-        answer, first, digested = Answer(None, cache=self._values), 0, 0
-        digest = hashlib.sha256(f"{request.model} {request.readout.name}:".encode())
-        if previous and previous.opens(keys, positions, targets):
-            answer.earlier, first, digest = previous.answer, len(previous.positions), previous.digest.copy()
-            digested = int(previous.positions[-1]) + 1
+        targets = _NO_TOKENS if request.targets is None else request.targets
+        answer, first = Answer(None, cache=self._values), 0
+        if previous and previous.opens(shared, positions, targets):
+            answer.earlier, first = previous.answer, len(previous.positions)
         gaps = first + 1 + np.flatnonzero(np.diff(positions[first:]) > 1) if len(positions) > first + 1 else ()
         unknown = []
         for start, stop in pairwise([first, *gaps, len(positions)]):
-            digest.update(keys[digested : (digested := int(positions[stop - 1]) + 1)].tobytes())
-            run = digest.digest() + positions[start:stop].tobytes() + targets[start:stop].tobytes()
+            run = digester.digest(int(positions[stop - 1]) + 1)
+            run += positions[start:stop].tobytes() + targets[start:stop].tobytes()
             answer.keys.append(hashlib.sha256(run).digest())
             answer.lengths.append(stop - start)
             answer.values.append(self._values.get(answer.keys[-1]))
@@ -142,7 +168,7 @@ class ReadoutCache:
                 unknown.append(np.arange(start, stop))
         if unknown:
             answer.request = _narrowed(request, positions, np.concatenate(unknown))
-        return _Read(keys, positions, targets, digest, answer)
+        return _Read(len(request.tokens), positions, targets, digester, answer)
 
 
 def _narrowed(request: Request, positions: Ints, indices: np.ndarray) -> Request:
