@@ -68,6 +68,8 @@ def compute_score(
     absent = [name for name in reward.columns if find_key(name, columns) is None]
     columns |= {name: None for name in absent if name in known or ground_truth is None}
 
+    if isinstance(messages, str):
+        raise InputError("extra_info['rollout_messages'] must be a list of messages, not text; parse its JSON first")
     prompt, response = map(_as_list_if_array, (prompt, solution_str if messages is None else messages))
     as_lists = {name: [value] for name, value in columns.items()}
     call = make_call(reward.columns, [prompt or ""], [response], as_lists, traits=traits, on_error=OnError.FLOOR)

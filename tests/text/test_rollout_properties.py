@@ -73,7 +73,9 @@ def test_neither_reasoning_nor_the_environment_decides_an_answer(form):
     endings = {"So \\boxed{72}.": 1, "<answer>72</answer>": 1, "72": 1, "The answer is 5.": 0, "I cannot tell.": 0}
 
     def disturbed(turn):
-        reasoning = noise(generator, [*ANSWERS, "<think>", "<tool_call>", "<tool_response>", "\nuser\n"])
+        reasoning = noise(
+            generator, [*ANSWERS, "<think>", *OTHER_TAGS[:2], generator.choice(OTHER_TAGS[2:4]), "\nuser\n"]
+        )
         result = noise(generator, [*ANSWERS, *THINK_TAGS, *OTHER_TAGS])
         return replace(turn, reasoning=reasoning * generator.randint(0, 1), result=result)
 

@@ -29,16 +29,9 @@ from sidebranch.runtime.lru import LruCache
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import Exchange, well_formed
 from sidebranch.text.embedding import ChatEmbeddingTokenizer, EmbeddingTokenizer, Tokenised, in_windows
+from sidebranch.text.markers import THINK
 from sidebranch.text.messages import REASONING, Message
-from sidebranch.text.rollout import (
-    THINK,
-    Kind,
-    drop_endings,
-    drop_reasoning,
-    opens_reasoning,
-    read_flat,
-    text_of,
-)
+from sidebranch.text.rollout import Kind, drop_endings, drop_reasoning, opens_reasoning, read_flat, text_of
 from sidebranch.text.tags import read_tag, tag_text
 from sidebranch.text.truncation import REMEDY
 

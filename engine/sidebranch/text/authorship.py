@@ -10,9 +10,9 @@ import json
 import re
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,26 +20,33 @@ from numpy.typing import NDArray
 from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints
 from sidebranch.text.chats import Chat, common_start
-from sidebranch.text.messages import CALL_LABELS, REASONING, Message, function_of, with_function
+from sidebranch.text.markers import RESULT_TAG
+from sidebranch.text.messages import CALL_LABELS, REASONING, SYSTEM_ROLES, Message, function_of, with_function
 from sidebranch.text.rendering import SAMPLE
-from sidebranch.text.rollout import RESULT_TAG
+from sidebranch.text.rollout import read_turn
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import Pieces
 
 _SECRET = str(secrets.randbits(64))  # No text can hold this, and digits survive whatever filter a template applies.
-_POLICY, _EDGE, _NEXT = f"{_SECRET}1", f"{_SECRET}2", f"{_SECRET}3"
+_POLICY, _EDGE, _NEXT, _TEXT = (f"{_SECRET}{number}" for number in range(4))
 _REPLY = {"role": "assistant", "content": _NEXT}
 _OPENING, _CLOSING = f"<{RESULT_TAG}>", f"</{RESULT_TAG}>"
 _NOT_FOUND = "the chat template hides where its tools' results lie, so their tokens cannot be left out of its score"
 
 
-@dataclass(frozen=True)
-class _Rendering:
+class _Span(NamedTuple):
+    """Some of the environment's text in a rendering. As much of the `footer` as follows `end` belongs to it too."""
+
+    last_turn: int
+    start: int
+    end: int
+    footer: str = ""
+
+
+class _Rendering(NamedTuple):
     response: Chat
     text: str
-    runs: list[
-        tuple[int, int, str]
-    ]  # Each run of the environment's turns has its start, its text's end, and its footer.
+    spans: list[_Span]
 
 
 class AuthorFinder:
@@ -56,7 +63,7 @@ class AuthorFinder:
         if self._template.is_templated:
             spans = list(self._rendered_spans(len(prompt[-1]["content"]), text))
         else:
-            spans = self._spans(prompt, response, text) if len(response) > 1 else []
+            spans = self._spans(prompt, response, text) if any(turn["role"] != "assistant" for turn in response) else []
         if not spans:
             return None
         starts = self._template.token_starts(text, ids, self._starts)
@@ -68,52 +75,67 @@ class AuthorFinder:
         return is_environment
 
     def _rendered_spans(self, position: int, text: str) -> Iterator[tuple[int, int]]:
-        """In templated text, the environment has all from a turn's last special token to the next reply marker."""
+        """In templated text, the environment has all from a header after a turn's end to the next reply marker."""
         template = self._template
         ending, marker = template.reply_ending, template.reply_marker
         if not (marker and (token := template.pieces.first_special(ending))):
             return
         marker = marker.removeprefix(common_start(marker, ending))
         for turn_end in re.compile(f"{re.escape(ending[ending.index(token) :])}(?!\\Z)").finditer(text, position):
-            if turn_end.start() >= position:
+            if turn_end.start() >= position and template.pieces.starts_with_special(text, turn_end.end()):
                 found = text.find(marker, turn_end.end())
                 position = found + len(marker) if found >= 0 else len(text)
                 yield turn_end.end(), position
 
     def _spans(self, prompt: Chat, response: Chat, text: str) -> list[tuple[int, int]]:
-        runs = [list(run) for _, run in groupby(response, lambda turn: turn["role"] == "assistant")]
-        if not (count := len(runs) // 2):
-            return []
         text, whole = self._template.pieces.reveal(text), self._wholes.get(id(response[0]))
-        # A cut of a rollout has that rollout's runs, as far as the template writes the two alike.
-        is_cut = whole and whole.response[: len(response)] == response and len(runs) % 2
-        if not (whole and is_cut and text.startswith(whole.text[: whole.runs[count - 1][1]])):
-            whole = _Rendering(response, text, self._find_runs(prompt, runs, text))
-            self._wholes.setdefault(id(response[0]), whole)
-        spans = [(start, end + _shared(footer, text, end)) for start, end, footer in whole.runs[:count]]
-        return spans if len(runs) % 2 else [*spans[:-1], (spans[-1][0], len(text))]
+        # A cut of a rollout has that rollout's spans, as far as the template writes the two alike.
+        is_cut = whole and whole.response[: len(response)] == response and response[-1]["role"] == "assistant"
+        spans = [span for span in whole.spans if span.last_turn < len(response)] if whole and is_cut else []
+        if not (whole and spans and text.startswith(whole.text[: spans[-1].end])):
+            spans = list(self._find_spans(prompt, response, text))
+            self._wholes.setdefault(id(response[0]), _Rendering(response, text, spans))
+        return [(span.start, span.end + _shared(span.footer, text, span.end)) for span in spans]
 
-    def _find_runs(self, prompt: Chat, runs: list[list[Message]], text: str) -> list[tuple[int, int, str]]:
-        marked = [turn for at, run in enumerate(runs) for turn in (_marked(run) if at % 2 else run)]
-        pieces = self._template.pieces.reveal(self._template.render_one_escaped([*prompt, *marked])).split(_EDGE)
-        if len(pieces) != len(runs) // 2 * 2 + 1 or "".join(pieces) != text:
+    def _find_spans(self, prompt: Chat, response: Chat, text: str) -> Iterator[_Span]:
+        marked = [*prompt[:-1], _marked(prompt[-1], "", _NEXT), *map(_with_edges, response)]
+        before, _, rest = self._template.pieces.reveal(self._template.render_one_escaped(marked)).partition(_NEXT)
+        # A system text that the template has no place for moves into the prompt.
+        systems = [index for index, turn in enumerate(response) if turn["role"] in SYSTEM_ROLES]
+        moved = set(systems[: before.count(_EDGE) // 2])
+        pieces = (before.replace(_EDGE, "") + rest).split(_EDGE)  # The environment's texts are at the odd indices.
+        others = [index for index, turn in enumerate(response) if turn["role"] != "assistant" and index not in moved]
+        if len(pieces) != 2 * len(others) + 1 or "".join(pieces) != text:
             raise InputError(_NOT_FOUND)
-        edges, found = list(accumulate(map(len, pieces))), []
-        for at in range(1, len(runs), 2):
-            outline = [_outline(runs[at - 1][-1]), *map(_outline, runs[at])]
-            header, footer = self._frame(json.dumps(outline, default=str))
-            start = edges[at - 1] - _shared(header[::-1], pieces[at - 1][::-1], 0)
-            found.append((start, edges[at], footer))
-        return found
+        starts = [0, *accumulate(map(len, pieces))]
+        policys = list(accumulate((at * (turn["role"] == "assistant") for at, turn in enumerate(response)), max))
+        for policy, group in groupby(range(len(others)), lambda number: policys[others[number]]):
+            run = list(group)
+            first, last, index = 2 * run[0] + 1, 2 * run[-1] + 1, others[run[-1]]
+            outline = [_outline(response[at]) for at in (policy, *(others[number] for number in run))]
+            header, footer, is_reply_late = self._frame(json.dumps(outline, default=str))
+            start = starts[first] - _shared(header[::-1], pieces[first - 1][::-1], 0)
+            is_last = policys[-1] == policy
+            if is_reply_late:
+                reply = self._template.pieces.reveal(read_turn(response[policy])[-1].text.strip())
+                for gap in range(first + 1, last + 2 * is_last, 2):
+                    if (found := pieces[gap].rfind(reply)) >= 0:
+                        yield _Span(index, start, starts[gap] + found)
+                        start = starts[gap] + found + len(reply)
+            yield _Span(index, start, len(text)) if is_last else _Span(index, start, starts[last + 1], footer)
 
-    def _find_frame(self, outline: str) -> tuple[str, str]:
-        """Returns what the template writes before a run of results, and after it up to where the policy goes on."""
+    def _find_frame(self, outline: str) -> tuple[str, str, bool]:
+        """Returns what the template writes before a run of results, and after it up to where the policy goes on.
+
+        The last value says that a turn's text follows the results of its calls, as under Gemma-4's template.
+        """
         turn, *results = json.loads(outline)
-        chat, render = [SAMPLE[0], turn, *_marked(results)], self._template.render_escaped
+        chat, render = [SAMPLE[0], turn, *map(_with_edges, results)], self._template.render_escaped
         ending = render([chat[:2]])[0].rpartition(_POLICY)[2]
         cue = render([chat], is_prompt=True)[0].rpartition(_EDGE)[2]
-        before = render([[*chat, _REPLY]])[0].partition(_EDGE)[0].rpartition(_POLICY)[2]
-        return before.removeprefix(common_start(before, ending)), cue
+        before, _, after = render([[*chat, _REPLY]])[0].partition(_EDGE)
+        header = before.rpartition(_POLICY)[2]
+        return header.removeprefix(common_start(header, ending)), cue, _TEXT in after
 
 
 def _shared(start: str, text: str, position: int) -> int:
@@ -122,16 +144,14 @@ def _shared(start: str, text: str, position: int) -> int:
     return len(start if is_whole else common_start(start, text[position : position + len(start)]))
 
 
-def _marked(results: list[Message]) -> list[Message]:
-    """Puts a mark where the first text starts, and another where the last one ends."""
-    turns = list(results)
-    text = turns[0]["content"]
-    start = _inner(text)[0]
-    turns[0] = {**turns[0], "content": text[:start] + _EDGE + text[start:]}
-    text = turns[-1]["content"]
-    end = _inner(text)[1]
-    turns[-1] = {**turns[-1], "content": text[:end] + _EDGE + text[end:]}
-    return turns
+def _with_edges(turn: Message) -> Message:
+    return turn if turn["role"] == "assistant" else _marked(turn, _EDGE, _EDGE)
+
+
+def _marked(turn: Message, first: str, last: str) -> Message:
+    text = turn["content"]
+    start, end = _inner(text)
+    return {**turn, "content": text[:start] + first + text[start:end] + last + text[end:]}
 
 
 def _inner(text: str) -> tuple[int, int]:
@@ -151,8 +171,8 @@ def _outline(turn: Message) -> Message:
         return {**turn, "content": f"{text[:start]}c{text[end:]}"}
     outline = {key: value for key, value in turn.items() if key != REASONING}
     outline["content"] = _POLICY
-    if "tool_calls" in turn:  # Gemma-4's template writes the text after the results, so only the calls are marked.
-        outline["content"] = text.strip() and "c"
+    if "tool_calls" in turn:
+        outline["content"] = text.strip() and _TEXT
         outline["tool_calls"] = [with_function(call, _sample_function(call)) for call in turn["tool_calls"]]
     return outline
 

@@ -16,7 +16,8 @@ from sidebranch.text.authorship import AuthorFinder
 from sidebranch.text.chats import Chat, Exchange, TextForm, count_characters, joined_text
 from sidebranch.text.cuts import longest_rows, map_turns
 from sidebranch.text.guard import Guard
-from sidebranch.text.rollout import END_TOKENS, drop_endings, drop_reasoning, opens_reasoning
+from sidebranch.text.markers import END_TOKENS
+from sidebranch.text.rollout import drop_endings, drop_reasoning, opens_reasoning
 from sidebranch.text.splitting import Splitter
 from sidebranch.text.template import Template
 from sidebranch.text.templated import ReplyFinder

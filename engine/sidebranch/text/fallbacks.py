@@ -15,7 +15,7 @@ from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat
 from sidebranch.text.cuts import once_for_turns
 from sidebranch.text.guard import Guard
-from sidebranch.text.messages import RESULT_ROLES, Message, function_of, with_function
+from sidebranch.text.messages import RESULT_ROLES, SYSTEM_ROLES, Message, function_of, with_function
 from sidebranch.text.rendering import MARK, SAMPLE
 from sidebranch.text.tool_text import (
     AsText,
@@ -27,7 +27,6 @@ from sidebranch.text.tool_text import (
     write_rounds,
 )
 
-_SYSTEM_ROLES = frozenset(("system", "developer"))
 _USER, _REPLY = SAMPLE
 _SEVERAL = 3  # A template that writes this many calls, results or system turns in a row writes any number.
 _SHAPES = 1024  # This many are remembered.
@@ -65,10 +64,10 @@ class Fallbacks:
 
     def with_system_kept(self, chat: Chat) -> Chat:
         roles = [turn["role"] for turn in chat]
-        if _SYSTEM_ROLES.isdisjoint(roles):
+        if SYSTEM_ROLES.isdisjoint(roles):
             return chat
-        first = tuple(takewhile(_SYSTEM_ROLES.__contains__, roles))
-        later = {(before == "user", role) for before, role in pairwise(roles[len(first) :]) if role in _SYSTEM_ROLES}
+        first = tuple(takewhile(SYSTEM_ROLES.__contains__, roles))
+        later = {(before == "user", role) for before, role in pairwise(roles[len(first) :]) if role in SYSTEM_ROLES}
         return self._system_form(first[:_SEVERAL], tuple(sorted(later)))(chat)
 
     @cached_property
@@ -165,8 +164,8 @@ def _developer_as_system(chat: Chat) -> Chat:
 
 def _move_system(kept: int, chat: Chat) -> Chat:
     """Moves the system texts into the first user turn, apart from those in the first `kept` turns."""
-    texts = [turn["content"] for turn in chat[kept:] if turn["role"] in _SYSTEM_ROLES]
-    others = [turn for turn in chat[kept:] if turn["role"] not in _SYSTEM_ROLES]
+    texts = [turn["content"] for turn in chat[kept:] if turn["role"] in SYSTEM_ROLES]
+    others = [turn for turn in chat[kept:] if turn["role"] not in SYSTEM_ROLES]
     return before_first_user([*_developer_as_system(chat[:kept]), *others], texts)
 
 

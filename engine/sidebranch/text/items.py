@@ -25,20 +25,21 @@ _MESSAGE_FIELDS = {"role", "content", "name", "refusal", "tool_calls", "function
 
 def clean_chat(given: Iterable[Any], is_padded: bool, name: str) -> list[Message]:
     """If the chat `is_padded`, a null in a tool's arguments is Arrow's. `name` is what an error calls the chat."""
-    chat: list[Message] = []
+    chat: list[list[Message]] = []  # Each turn is a list of its pieces.
+    shape: Message = {}  # This has every field that the last turn's pieces have.
     is_open = False  # Whether the last turn holds an item that is only a piece of a turn.
     for index, message in enumerate(given):
         try:
             turns, is_piece = ([message], False) if is_plain(message) else _read(as_json_value(message), is_padded)
         except InputError as error:
             raise InputError(f"message {index} of {name} {error}") from None
-        if (is_open or is_piece) and chat and _continues(chat[-1], turns[0]):
-            chat[-1:] = _joined(chat[-1], turns[0]), *turns[1:]
-            is_open = True
-        else:
-            chat += turns
-            is_open = is_piece
-    return chat
+        if (is_open or is_piece) and chat and _continues(shape, turns[0]):
+            chat[-1].append(turns[0])
+            shape = {**shape, **turns[0], "content": shape["content"] or turns[0]["content"]}
+            turns, is_piece = turns[1:], True
+        chat += ([turn] for turn in turns)
+        shape, is_open = turns[-1] if turns else shape, is_piece
+    return [_joined(pieces) if pieces[1:] else pieces[0] for pieces in chat]
 
 
 def is_item(value: object) -> bool:
@@ -69,13 +70,12 @@ def _continues(turn: Message, piece: Message) -> bool:
     return "tool_calls" in turn or not turn["content"] or not (piece["content"] or REASONING in piece)
 
 
-def _joined(turn: Message, piece: Message) -> Message:
-    pair = turn, piece
+def _joined(pieces: list[Message]) -> Message:
     joined = {
-        REASONING: "\n\n".join(each[REASONING] for each in pair if REASONING in each),
-        "tool_calls": [call for each in pair for call in each.get("tool_calls", ())],
+        REASONING: "\n\n".join(each[REASONING] for each in pieces if REASONING in each),
+        "tool_calls": [call for each in pieces for call in each.get("tool_calls", ())],
     }
-    text = "\n".join(each["content"] for each in pair if each["content"])
+    text = "\n".join(each["content"] for each in pieces if each["content"])
     return {"role": "assistant", "content": text, **{key: value for key, value in joined.items() if value}}
 
 

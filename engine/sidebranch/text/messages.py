@@ -20,6 +20,7 @@ Message = Mapping[str, Any]
 REASONING = "reasoning_content"
 REASONING_FIELDS = (REASONING, "reasoning", "thinking")
 CALL_LABELS = ("id", "call_id", "type", "index")  # These name a call, and are no part of what the policy chose.
+SYSTEM_ROLES = frozenset(("system", "developer"))
 RESULT_ROLES = frozenset(("tool", "function", "ipython"))
 _DEEPEST = 64
 # These fields are a trainer's or an SDK's notes on a message, or repeat its text.
@@ -62,8 +63,8 @@ def clean_message(message: Message, content: Content, is_padded: bool = False) -
     calls = _clean_calls(given, is_padded) if (given := fields.pop("tool_calls", None)) else []
     older = [{"type": "function", "function": call}] if (call := fields.pop("function_call", None)) else []
     if others := [*content.calls, *older]:
-        listed = list(map(function_of, calls))  # Some libraries give each call in two spellings.
-        calls += [call for call in _clean_calls(others, is_padded) if function_of(call) not in listed]
+        listed = set(map(_spelling, calls))  # Some libraries give each call in two spellings.
+        calls += [call for call in _clean_calls(others, is_padded) if _spelling(call) not in listed]
     if "content" not in message and not (calls or reasoning or text):
         raise InputError(f"has no content; its fields are {', '.join(map(str, message))[:100]}")
     added = {REASONING: reasoning, "tool_calls": calls}
@@ -176,3 +177,7 @@ def parsed_json(value: object) -> Any:
         with suppress(ValueError, RecursionError):
             return as_json_value(json.loads(value), depth=4)
     return value
+
+
+def _spelling(call: Mapping[str, Any]) -> str:
+    return repr(sorted(function_of(call).items(), key=lambda item: str(item[0])))

@@ -14,6 +14,10 @@ from sidebranch.text.messages import RESULT_ROLES, Content, Message, clean_messa
 # Each type of part has its text under one key. LLaMA-Factory's parts all have theirs under `value`.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "reasoning_text": "text", "summary_text": "text"}
+_TEXT_FIELDS = {"text", "value", "refusal"}
+_PART_LABELS = {"type", "annotations", "citations", "cache_control", "logprobs", "meta", "_meta"}
+_OTHER_PARTS = ("image", "audio", "video", "input_", "tool_")
+_MEDIA_FIELDS = ("source", "data", "value", "url", "image_url", "file_id", "file_data", "file_url")
 _CALLS = ("tool_use", "tool_call")
 _RESULT = "tool_result"
 _ENCRYPTED = "redacted_thinking"
@@ -67,7 +71,13 @@ def _result_parts(content: object) -> list[dict[str, Any]]:
 
 
 def _is_part(value: object) -> bool:
-    return isinstance(value, str) or (isinstance(value, dict) and ("type" in value or value.keys() == {"text"}))
+    """A tool's own objects may have a `type` too. A part has only an API's fields, some of which Arrow may pad."""
+    if not isinstance(value, dict):
+        return isinstance(value, str)
+    fields = {key for key, item in value.items() if item is not None}
+    if (kind := _type_of(value)) in _TEXT_KEYS:
+        return bool(fields & _TEXT_FIELDS) and fields <= _TEXT_FIELDS | _PART_LABELS
+    return kind.startswith(_OTHER_PARTS) or bool(fields & {kind, *_MEDIA_FIELDS})
 
 
 def _read_parts(parts: list[dict[str, Any]], role: str) -> Content:

@@ -12,73 +12,17 @@ is marked as a tool's. Every search here is linear in the text's length.
 
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
+from itertools import islice
 from typing import NamedTuple
 
+from sidebranch.text import markers
 from sidebranch.text.chats import Chat
+from sidebranch.text.markers import CLOSING, END_TOKENS, OPENING
 from sidebranch.text.messages import REASONING, Message
 
-THINK = "think"
-OPENING, CLOSING = f"<{THINK}>", f"</{THINK}>"
-CALL_TAG, RESULT_TAG = "tool_call", "tool_response"
-# Chat templates split a turn at these markers, and leave out some of the pieces.
-SPLITTING_MARKERS = (OPENING, CLOSING, "<|channel>", "<channel|>", "<|channel|>")
-# The policy need not be of the reward model's family, so these end a turn under any model.
-END_TOKENS = (
-    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<|return|>"),
-    *("<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<pad>", "[PAD]", "</s>", "<|END_OF_TURN_TOKEN|>"),
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
-)
-
-_HARMONY_FINAL = r"<\|channel\|>final<\|message\|>"
-# Each pair opens and closes a block of reasoning: <think>, Magistral's, Gemma-4's, harmony's, and harmony's decoded.
-_BLOCK_FORMS = [
-    (OPENING, CLOSING),
-    (r"\[THINK\]", r"\[/THINK\]"),
-    (r"<\|channel>(?:thought\n?)?", r"<channel\|>"),
-    (
-        r"(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>",
-        rf"<\|end\|>(?:<\|start\|>assistant)?(?:{_HARMONY_FINAL})?",
-    ),
-    (rf"(?:<\|start\|>assistant)?(?={_HARMONY_FINAL})", _HARMONY_FINAL),
-    ("analysis", r"assistantfinal|assistant(?=commentary| to=)"),
-]
-_ANY_OPENING = "|".join(f"({opening})" for opening, _ in _BLOCK_FORMS)
-_OPENS_TURN = re.compile(rf"\s*+(?:{_ANY_OPENING})")
-_CLOSINGS = [re.compile(closing) for _, closing in _BLOCK_FORMS]
-_ENDS_PROMPT = re.compile(rf"(?:{'|'.join(opening for opening, _ in _BLOCK_FORMS[:4])})\s*+\Z")
-_CLOSES_PROMPTS_BLOCK = re.compile("|".join(closing for _, closing in _BLOCK_FORMS[:4]))
 _LONGEST_CUE = 128  # The marker that ends a prompt lies within this many characters.
-_CALL_OPENING, _CALL_CLOSING = f"<{CALL_TAG}>", f"</{CALL_TAG}>"
-_ANSWERED_CALL = re.compile(rf"{_CALL_CLOSING}[\w\s<|>]{{0,40}}<{RESULT_TAG}>")
-
-
-def _header(roles: str) -> str:
-    """Matches the header of a turn in ChatML or Llama 3's format, with its special tokens."""
-    return (
-        rf"(?:<\|im_end\|>\n?)?<\|im_start\|>(?:{roles})\n"
-        rf"|(?:<\|eo[tm]_id\|>)?<\|start_header_id\|>(?:{roles})<\|end_header_id\|>"
-    )
-
-
-_RESULT_OPENING = (
-    r"<\|?tool_(?:response|result|output)(?:_start\|)?>|\[TOOL_RESULTS\]|<\uff5ctool\u2581output\u2581begin\uff5c>"
-    r"|<\|observation\|>|(?:<\|start\|>)?functions\.[\w.-]{1,64} to=assistant|" + _header("user|tool|ipython")
-)
-_RESULT_CLOSING = (
-    r"</tool_(?:response|result|output)>|<\|?tool_response(?:_end)?\|>|\[/TOOL_RESULTS\]"
-    r"|<\uff5ctool\u2581outputs?\u2581end\uff5c>|" + _header("assistant")
-)
-# Decoding without special tokens leaves only the roles' names. Prose may have those too, so they count only in pairs.
-_BARE_OPENING = r"\n(?:user|tool)\n|ipython\n\n"
-_BARE_CLOSING = r"(?<! )assistant(?:\n|final|(?=analysis))|<\|assistant\|>|<\|start\|>assistant"
-_OPENS_RESULT = re.compile(_RESULT_OPENING)
-_BOUNDARY = re.compile(
-    rf"(?P<opening>(?:(?:{_RESULT_OPENING}|{_BARE_OPENING})\s*+){{1,2}})"
-    rf"|(?P<closing>(?:{_RESULT_CLOSING})(?:\s*+(?:{_RESULT_CLOSING}|{_BARE_CLOSING}))?)|(?P<bare>{_BARE_CLOSING})"
-)
-_ANY_SPECIAL = re.compile(r"<[|\uff5c][^<>]{1,40}>\Z")
 _LONGEST_SPECIAL = 43
 
 
@@ -102,7 +46,7 @@ class Part(NamedTuple):
         return self.opening + self.text + self.closing
 
 
-def read_turn(turn: Message, is_open: bool = False) -> list[Part]:
+def read_turn(turn: Message, is_open: bool = False, may_be_flat: bool = True) -> list[Part]:
     """Reads a turn's content, as a model does. If the block `is_open`, the turn starts inside its reasoning.
 
     A trainer that has moved the reasoning into a field has left only the reply here.
@@ -110,7 +54,8 @@ def read_turn(turn: Message, is_open: bool = False) -> list[Part]:
     text: str = turn["content"]
     if turn["role"] != "assistant":
         return [Part(Kind.ENVIRONMENT, text)]
-    if REASONING in turn or (block := _opening_block(text, is_open)) is None:
+    block = None if REASONING in turn else _opening_block(text, is_open)
+    if block is None or (may_be_flat and _holds_action(text, block)):
         return [Part(Kind.REPLY, text)]
     return [block, Part(Kind.REPLY, text[len(block.opening) + len(block.text) + len(block.closing) :])]
 
@@ -118,16 +63,9 @@ def read_turn(turn: Message, is_open: bool = False) -> list[Part]:
 def read_flat(turn: Message, is_open: bool = False) -> list[Part]:
     """Reads a turn's content as `read_turn` does, and then any calls, results and further turns in its reply."""
     parts = read_turn(turn, is_open)
-    text = parts[-1].text
-    # Every marker has one of these words, and looking for them is many times faster.
-    if turn["role"] != "assistant" or not ("tool" in text or "TOOL" in text or "assistant" in text or "<|" in text):
+    if turn["role"] != "assistant" or not markers.may_have_markers(parts[-1].text):
         return parts
-    del parts[-1]
-    position = 0
-    for start, result in _results(text):
-        parts += [*_read_between_results(text[position:start], is_new_turn=position > 0), result]
-        position = start + len(result.written)
-    return parts + _read_between_results(text[position:], is_new_turn=position > 0)
+    return parts[:-1] + _read_turns(parts[-1].text, [markers.BETWEEN_TURNS, markers.BETWEEN_TAGS])
 
 
 def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[Part]:
@@ -143,7 +81,9 @@ def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[
     is_open = is_open or (index == 0 and opens_reasoning(prompt))
     if (text := without_ending(turn["content"], any_special=True)) is not turn["content"]:
         turn = {**turn, "content": text}
-    parts = read_flat(turn, is_open)
+    # Several messages, or calls in a field, show who wrote what, so the text's own markers prove nothing more.
+    is_parsed = len(response) > 1 or "tool_calls" in turn
+    parts = read_turn(turn, is_open, may_be_flat=False) if is_parsed else read_flat(turn, is_open)
     for at in range(len(parts) - 1, -1, -1):
         if parts[at].kind is Kind.ENVIRONMENT:
             return parts[at + 1 :]
@@ -160,7 +100,7 @@ def text_of(parts: Iterable[Part], kind: Kind = Kind.REPLY) -> str:
 
 def reply_of(text: str) -> str:
     """Returns the last reply in a text, such as a gold answer that is a model's whole response."""
-    return text_of(last_turn((), [{"role": "assistant", "content": text}]))
+    return text if text in END_TOKENS else text_of(last_turn((), [{"role": "assistant", "content": text}]))
 
 
 def opens_reasoning(prompt: Chat) -> bool:
@@ -171,7 +111,7 @@ def opens_reasoning(prompt: Chat) -> bool:
 def opening_cue(text: str) -> str:
     """Returns the marker of reasoning that ends a prompt's text, with the white space after it, or else nothing."""
     ending = text[-_LONGEST_CUE:]
-    found = _ENDS_PROMPT.search(ending) if ">" in ending or "K]" in ending else None
+    found = markers.ENDS_IN_OPENING.search(ending) if ">" in ending or "K]" in ending else None
     return found[0] if found else ""
 
 
@@ -191,12 +131,15 @@ def drop_reasoning(response: Chat, is_open: bool = False) -> Chat:
     for index, turn in enumerate(response):
         *block, reply = read_turn(turn, is_open and index == 0)
         if block or (REASONING in turn and reply.kind is Kind.REPLY):
-            fields = {key: value for key, value in turn.items() if key != REASONING}
-            turn = fields | {"content": reply.text.lstrip() if block else reply.text}
-            if has_reasoning(turn):  # An empty field keeps the reply's own tags from passing for reasoning.
-                turn[REASONING] = ""
+            turn = past_reasoning({**turn, "content": reply.text.lstrip() if block else reply.text})
         kept.append(turn)
     return _same_if_unchanged(response, kept)
+
+
+def past_reasoning(turn: Message) -> Message:
+    """Returns a turn whose text is all reply. An empty field keeps that text's own tags from passing for reasoning."""
+    bare = {key: value for key, value in turn.items() if key != REASONING}
+    return bare | {REASONING: ""} if has_reasoning(bare) else bare
 
 
 def drop_endings(response: Chat, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> Chat:
@@ -219,11 +162,11 @@ def without_ending(text: str, tokens: tuple[str, ...] = END_TOKENS, any_special:
             stop -= 1
         if text.endswith(tokens, 0, stop):
             token = max((token for token in tokens if text.endswith(token, 0, stop)), key=len)
-            if token == "</s>" and end == len(text) and "<s>" in text[1:]:  # HTML strikes text out with this tag.
+            if token == "</s>" and end == len(text) and ("<s>" in text or "<s " in text):  # HTML has this tag too.
                 return text
             end = stop = stop - len(token)
-        elif any_special and text.endswith(("|>", "\uff5c>"), 0, stop):
-            if not (found := _ANY_SPECIAL.search(text, max(stop - _LONGEST_SPECIAL, 0), stop)):
+        elif any_special and text.endswith(markers.SPECIAL_ENDINGS, 0, stop):
+            if not (found := markers.ANY_SPECIAL.search(text, max(stop - _LONGEST_SPECIAL, 0), stop)):
                 return text[:end]
             end = stop = found.start()
         else:
@@ -236,69 +179,103 @@ def _same_if_unchanged(given: Chat, turns: Chat) -> Chat:
 
 def _opening_block(text: str, is_open: bool) -> Part | None:
     """Finds the reasoning that opens a turn. A block that never closes takes the rest of the turn."""
-    opened = _OPENS_TURN.match(text)
-    if is_open and (not opened or opened.lastindex == len(_BLOCK_FORMS)):
-        opening, closing = "", _CLOSES_PROMPTS_BLOCK.search(text)
-    elif opened and opened.lastindex:
-        opening = opened[0]
-        closing = _CLOSINGS[opened.lastindex - 1].search(text, len(opening))
-        # Prose may start with "analysis" too, but then no capital letter follows that word.
-        if not closing and opened.lastindex == len(_BLOCK_FORMS) and not text[len(opening) :][:1].isupper():
-            return _unopened_block(text)
+    opened = markers.OPENS_BLOCK.match(text)
+    form = opened.lastindex if opened else None
+    if is_open and form in (None, markers.DECODED_HARMONY):
+        opening, closing = "", markers.ANY_CLOSING.search(text)
+    elif opened and form:
+        opening, closing = opened[0], markers.BLOCK_CLOSINGS[form - 1].search(text, opened.end())
     else:
-        return _unopened_block(text)
+        opening, closing = "", _closing_of_unopened(text)
+    # Prose and code may start with "analysis" too.
+    if opening.endswith("analysis") and not (closing or markers.STARTS_SENTENCE.match(text, len(opening))):
+        opening, closing = "", _closing_of_unopened(text)
+    if not (opening or closing or is_open):
+        return None
     end = closing.start() if closing else len(text)
-    if (call := _call_that_ran(text, end)) >= 0:
-        return Part(Kind.REASONING, text[len(opening) : call], opening)
     return Part(Kind.REASONING, text[len(opening) : end], opening, closing[0] if closing else "")
 
 
-def _unopened_block(text: str) -> Part | None:
+def _closing_of_unopened(text: str) -> re.Match[str] | None:
     """A chat does not show that the policy's template wrote <think>, so a first closing tag stands for that."""
     end = text.find(CLOSING)
-    if end < 0 or text.find(OPENING, 0, end) >= 0 or _call_that_ran(text, end) >= 0:
-        return None
-    return Part(Kind.REASONING, text[:end], "", CLOSING)
+    return markers.ANY_CLOSING.match(text, end) if end >= 0 and text.find(OPENING, 0, end) < 0 else None
 
 
-def _call_that_ran(text: str, end: int) -> int:
-    """Finds the first tool call before `end` in a flat rollout. verl runs a call even within a block of reasoning."""
-    call = text.find(_CALL_OPENING, 0, end)
-    return call if call >= 0 and _ANSWERED_CALL.search(text, call) else -1
+def _holds_action(text: str, block: Part, is_answered: bool = False) -> bool:
+    """Says whether a result, or a call that got one, starts in a block. verl runs a call even within reasoning.
+
+    `is_answered` says that the environment's text follows this text.
+    """
+    if not markers.may_have_markers(text):
+        return False
+    end = len(block.opening) + len(block.text)
+    starts = [
+        start for pair in (markers.BETWEEN_TURNS, markers.BETWEEN_TAGS) for start, _ in islice(_results(text, pair), 1)
+    ]
+    if unclosed := markers.OPENS_RESULT.search(text):
+        starts.append(unclosed.start())
+    if not (starts or is_answered):
+        return False
+    call = markers.OPENS_CALL.search(text)
+    return min([*starts, call.start() if call else end]) < end
 
 
-def _results(text: str) -> Iterator[tuple[int, Part]]:
+def _results(text: str, boundary: re.Pattern[str], starts_open: bool = False) -> Iterator[tuple[int, Part]]:
     """Yields each closed span of the environment's, with its start.
 
     A tool's text may hold a closing marker. So a span runs to the last one before the next span opens.
     """
-    opening: re.Match[str] | None = None
-    closing: re.Match[str] | None = None
+    opening, closing = (0, 0) if starts_open else None, None
 
-    def span(first: re.Match[str], last: re.Match[str]) -> tuple[int, Part]:
-        return first.start(), Part(Kind.ENVIRONMENT, text[first.end() : last.start()], first[0], last[0])
+    def span(first: tuple[int, int], last: re.Match[str]) -> tuple[int, Part]:
+        return first[0], Part(Kind.ENVIRONMENT, text[first[1] : last.start()], text[slice(*first)], last[0])
 
-    for marker in _BOUNDARY.finditer(text):
+    for marker in boundary.finditer(text):
         if marker.lastgroup != "opening":
             closing = marker if opening else None
         elif opening and closing:
             yield span(opening, closing)
-            opening, closing = marker, None
-        else:
-            opening = opening or marker
+            opening, closing = marker.span(), None
+        elif opening in (None, (0, 0)):
+            opening = marker.span()
     if opening and closing:
         yield span(opening, closing)
 
 
-def _read_between_results(text: str, is_new_turn: bool) -> list[Part]:
-    """A result that never closes, as in a rollout that was cut short, takes the rest of the text."""
-    *parts, reply = read_turn({"role": "assistant", "content": text}) if is_new_turn else [Part(Kind.REPLY, text)]
-    result = _OPENS_RESULT.search(reply.text)
-    first, *pieces = reply.text[: result.start() if result else None].split(_CALL_OPENING)
-    parts.append(Part(Kind.REPLY, first))
-    for piece in pieces:
-        call, closing, after = piece.partition(_CALL_CLOSING)
-        parts += [Part(Kind.CALL, call, _CALL_OPENING, closing), Part(Kind.REPLY, after)]
-    if result:
-        parts.append(Part(Kind.ENVIRONMENT, reply.text[result.end() :], result[0]))
+def _read_turns(
+    reply: str, boundaries: Sequence[re.Pattern[str]], is_later: bool = False, is_answered: bool = False
+) -> list[Part]:
+    """Splits a reply at the first kind of boundary, and each turn's reply at the next.
+
+    A tool may have forged the start of a turn that `is_later`, so there a closing tag needs no opening one.
+    """
+    if not boundaries:
+        return _read_calls(reply)
+    results = list(_results(reply, boundaries[0], starts_open=is_later))
+    parts, position = [], 0
+    for start, result in [*results, (len(reply), None)]:
+        text, has_answer = reply[position:start], is_answered or result is not None
+        if position and (block := _opening_block(text, False)) and not _holds_action(text, block, has_answer):
+            parts.append(block)
+            text = text[len(block.written) :]
+        parts += _read_turns(text, boundaries[1:], position > 0, has_answer)
+        if result:
+            parts.append(result)
+            position = start + len(result.written)
     return parts
+
+
+def _read_calls(reply: str) -> list[Part]:
+    """A call or a result that never closes, as in a rollout that was cut short, takes the rest of the text."""
+    result = markers.OPENS_RESULT.search(reply)
+    text, parts, position = reply[: result.start() if result else None], [], 0
+    while opening := markers.OPENS_CALL.search(text, position):
+        closing = markers.CLOSES_CALL.search(text, opening.end())
+        call = Part(
+            Kind.CALL, text[opening.end() : closing and closing.start()], opening[0], closing[0] if closing else ""
+        )
+        parts += [Part(Kind.REPLY, text[position : opening.start()]), call]
+        position = opening.start() + len(call.written)
+    parts.append(Part(Kind.REPLY, text[position:]))
+    return [*parts, Part(Kind.ENVIRONMENT, reply[result.end() :], result[0])] if result else parts

@@ -3,12 +3,13 @@
 The environment's texts go first, from their middles; then the reasoning; then the longest of the policy's texts.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, groupby, islice
 from itertools import count as count_from
-from itertools import groupby, islice
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -23,6 +24,7 @@ from sidebranch.text.tool_text import call_texts
 _GAP = "\N{HORIZONTAL ELLIPSIS}"
 _LEAST_TEXT = 32  # Whole turns go before the policy's texts get shorter than this many characters.
 _LEAST_NAME = 64  # A tool's name, or an argument's, keeps this many characters. A call in a text gets as many more.
+_LEAST_FIELD = 8  # A nested object keeps one field for this many characters.
 _INTERPOLATIONS = 5  # After this many guesses, a search bisects.
 
 _Widths = Mapping[Kind, int]  # Each text of a kind keeps at most this many characters. REPLY stands for CALL too.
@@ -143,15 +145,9 @@ def _lengths(turns: Sequence[_Turn]) -> dict[Kind, np.ndarray]:
     """Returns the lengths of the texts that each width applies to, with the most important kind first."""
     lengths: dict[Kind, list[int]] = {kind: [1] for kind in (Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT)}
 
-    def measure(value: Any) -> None:
-        if isinstance(value, str | list | dict):
-            lengths[Kind.REPLY].append(len(value))
-        for item in [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ():
-            measure(item)
-
     for turn in turns:
         lengths[Kind.REASONING].append(len(turn.message.get(REASONING, "")))
-        measure([function_of(call) for call in turn.calls])
+        lengths[Kind.REPLY] += (length for call in turn.calls for length in _argument_lengths(call))
         for part in turn.parts:
             lengths.get(part.kind, lengths[Kind.REPLY]).append(len(part.text))
     return {kind: np.array(values) for kind, values in lengths.items()}
@@ -212,19 +208,50 @@ def _cut_part(part: Part, widths: _Widths, unbroken: _Span) -> str:
     return part.opening + text + part.closing
 
 
+def _argument_lengths(call: Mapping[str, Any]) -> list[int]:
+    """Returns the widths at which each piece of a call is whole."""
+    function = dict(function_of(call))
+    arguments = function.pop("arguments") if isinstance(function.get("arguments"), dict) else {}
+    return [len(arguments), *map(_size, (*function.values(), *arguments, *arguments.values()))]
+
+
 def _cut_call(call: Mapping[str, Any], width: int) -> Mapping[str, Any]:
-    function = {
-        key: _cut_value(value, width if key == "arguments" else max(width, _LEAST_NAME))
-        for key, value in function_of(call).items()
-    }
+    """Each argument counts as one text, however it is nested. A call keeps `width` arguments."""
+    name_width, function = max(width, _LEAST_NAME), {}
+    for field, value in function_of(call).items():
+        if field == "arguments" and isinstance(value, dict):
+            items = islice(value.items(), width)
+            function[field] = {_cut_value(key, name_width): _cut_value(item, width) for key, item in items}
+        else:
+            function[field] = _cut_value(value, width if field == "arguments" else name_width)
     return with_function(call, function)
 
 
 def _cut_value(value: Any, width: int) -> Any:
-    """A text keeps `width` characters, and a list or an object as many items."""
+    """Keeps about `width` characters. A list keeps its start, and an object's fields have equal shares."""
+    if isinstance(value, str):
+        return value[:width]
+    if not isinstance(value, list | dict) or _size(value, width) <= width:
+        return value
     if isinstance(value, dict):
-        items = islice(value.items(), width)
-        return {_cut_value(key, max(width, _LEAST_NAME)): _cut_value(item, width) for key, item in items}
-    if isinstance(value, list):
-        return [_cut_value(item, width) for item in value[:width]]
-    return value[:width] if isinstance(value, str) else value
+        items = list(islice(value.items(), width // _LEAST_FIELD))
+        share = width // max(len(items), 1)
+        return {_cut_value(key, max(share, _LEAST_NAME)): _cut_value(item, share) for key, item in items}
+    kept = []
+    for item in value:
+        if width <= 0:
+            break
+        kept.append(_cut_value(item, width))
+        width -= _size(kept[-1]) + 1
+    return kept
+
+
+def _size(value: Any, most: float = math.inf) -> int:
+    """Counts a value's characters, roughly. The count stops once it is over `most`."""
+    if not isinstance(value, list | dict):
+        return len(str(value))
+    size = 0
+    for item in chain.from_iterable(value.items()) if isinstance(value, dict) else value:
+        if (size := size + 1 + _size(item, most - size)) > most:
+            break
+    return size

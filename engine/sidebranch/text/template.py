@@ -17,9 +17,10 @@ from sidebranch.planning.request import Ints
 from sidebranch.rows import each
 from sidebranch.text.chats import Chat, common_start, joined_text, well_formed
 from sidebranch.text.fallbacks import Fallbacks, writes_tools
+from sidebranch.text.markers import CLOSING, END_TOKENS, OPENING, SPLITTING_MARKERS
 from sidebranch.text.messages import Message
 from sidebranch.text.rendering import MARK, SAMPLE, SAMPLE_TOOL, Renderer
-from sidebranch.text.rollout import CLOSING, END_TOKENS, OPENING, SPLITTING_MARKERS, read_turn
+from sidebranch.text.rollout import read_turn
 from sidebranch.text.tokenizing import Pieces, PieceTokenizer, Seam
 from sidebranch.text.tool_text import AsText, plain_turns, uses_tools, with_tools, write_rounds
 from sidebranch.text.variables import NO_VARIABLES, Variables

@@ -5,7 +5,8 @@ from dataclasses import replace
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, Exchange, common_start, joined_text
 from sidebranch.text.guard import Guard
-from sidebranch.text.rollout import drop_reasoning, opening_cue, opens_reasoning
+from sidebranch.text.markers import CLOSING
+from sidebranch.text.rollout import drop_reasoning, has_reasoning, opening_cue, opens_reasoning, past_reasoning
 from sidebranch.text.template import Template
 
 
@@ -70,9 +71,11 @@ class ReplyFinder:
         """Returns the marker and the reply, as the template writes a finished turn."""
         template, pieces = self._template, self._template.pieces
         ending = template.reply_ending
-        reply = reply.removeprefix(template.reply_opening.removeprefix(self._marker))
-        reply = pieces.without_ending(reply.removesuffix(ending))
-        turns = drop_reasoning(_as_reply(reply)) if self._drops_reasoning else _as_reply(reply)
+        opening = template.reply_opening.removeprefix(self._marker)
+        turns = _as_reply(pieces.without_ending(reply.removeprefix(opening).removesuffix(ending)))
+        if reply.startswith(opening) and has_reasoning(_as_reply(opening)[0]):  # The template's block is empty.
+            turns = list(map(past_reasoning, turns))
+        turns = drop_reasoning(turns) if self._drops_reasoning else turns
         if pieces.has_special(reply := joined_text(turns)):  # An agent's rollout has turns that are rendered already.
             return self._marker + reply + ending
         turns = list(map(template.hide_stray_tags, turns))
@@ -80,7 +83,7 @@ class ReplyFinder:
         return pieces.reveal(template.after_prompt(turns))
 
     def _without_template(self, prompt: str, response: str) -> tuple[str, str]:
-        if not self._drops_reasoning:
+        if not self._drops_reasoning or prompt.rstrip().endswith(CLOSING):
             return prompt, response
         cue, body = opening_cue(prompt), self._template.pieces.without_ending(response)
         kept = drop_reasoning(_as_reply(body), is_open=bool(cue))[0]["content"] + response[len(body) :]

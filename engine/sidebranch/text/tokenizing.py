@@ -20,6 +20,7 @@ Pieces = MutableMapping[str, Ints]  # This has the ids of texts between special 
 # No text of more characters than this for each allowed token is tokenised, so an enormous one costs little.
 CHARACTERS_PER_TOKEN = 256
 LIKELY_CHARACTERS_PER_TOKEN = 6  # Prose has fewer, so a cut is looked for within this much first.
+_LONGEST_TOKEN = 128
 _FIRST = np.zeros(1, np.int32)
 SEAM = 4  # This many tokens may form anew where two texts meet.
 # This is Unicode's White_Space, which tokenizers strips. Python's default also takes four control characters.
@@ -94,6 +95,9 @@ class PieceTokenizer:
 
     def has_special(self, text: str) -> bool:
         return self._special.search(text) is not None
+
+    def starts_with_special(self, text: str, position: int) -> bool:
+        return self._special.match(text[position : position + _LONGEST_TOKEN].lstrip()) is not None
 
     def first_special(self, text: str) -> str:
         found = self._special.search(text)

@@ -10,8 +10,9 @@ from typing import Any
 
 from sidebranch.text.chats import Chat
 from sidebranch.text.escaping import neutralise
+from sidebranch.text.markers import CALL_TAG, RESULT_TAG, THINK
 from sidebranch.text.messages import CALL_LABELS, REASONING, RESULT_ROLES, Message, function_of
-from sidebranch.text.rollout import CALL_TAG, RESULT_TAG, THINK, has_reasoning
+from sidebranch.text.rollout import has_reasoning
 
 MARKERS = CALL_TAG, RESULT_TAG
 _ENCLOSED = (*MARKERS, THINK)  # A template may hide all that stands before a closing <think> tag.

@@ -7,8 +7,9 @@ from contextlib import suppress
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat
 from sidebranch.text.escaping import neutralise
+from sidebranch.text.markers import CLOSING, OPENING
 from sidebranch.text.messages import Message
-from sidebranch.text.rollout import CLOSING, OPENING, inline_reasoning
+from sidebranch.text.rollout import inline_reasoning
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import Seam
 from sidebranch.text.tool_text import as_json, call_texts, escape_markers

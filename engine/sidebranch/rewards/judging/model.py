@@ -23,7 +23,7 @@ from sidebranch.rewards.token_budget import reserving
 from sidebranch.rows import Rows, each, first_error, good, together
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
-from sidebranch.text.rollout import CLOSING
+from sidebranch.text.markers import CLOSING
 
 JUDGE_KEYS: Keys = {**MODEL_KEYS, **SAMPLING_KEYS, "samples": int, "template": str, "column": str, "min_mass": float}
 NO_THINKING = "chat_template_kwargs = {enable_thinking = false}"

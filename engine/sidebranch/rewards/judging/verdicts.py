@@ -7,7 +7,7 @@ from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.judging.choices import Choices, NoVerdictError
 from sidebranch.rewards.trial import plain_trial
 from sidebranch.runtime.job import Job
-from sidebranch.text.rollout import CLOSING, OPENING
+from sidebranch.text.markers import CLOSING, OPENING
 from sidebranch.text.template import Template
 
 _CELL = "The response is correct."  # This does as a rubric, as a reference, and as a template's column.

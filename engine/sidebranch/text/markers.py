@@ -1,0 +1,103 @@
+"""The markers with which model families write reasoning, tool calls, tool results and turns into one text."""
+
+import re
+
+THINK = "think"
+OPENING, CLOSING = f"<{THINK}>", f"</{THINK}>"
+CALL_TAG, RESULT_TAG = "tool_call", "tool_response"
+# Chat templates split a turn at these markers, and leave out some of the pieces.
+SPLITTING_MARKERS = (OPENING, CLOSING, "<|channel>", "<channel|>", "<|channel|>")
+_BAR, _SPACE = "\uff5c", "\u2581"  # DeepSeek spells its special tokens with these characters.
+# The policy need not be of the reward model's family, so these end a turn under any model.
+END_TOKENS = (
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<|return|>"),
+    *("<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<pad>", "[PAD]", "</s>", "<|END_OF_TURN_TOKEN|>"),
+    f"<{_BAR}end{_SPACE}of{_SPACE}sentence{_BAR}>",
+)
+ANY_SPECIAL = re.compile(rf"<[|{_BAR}][^<>]{{1,40}}>\Z")
+SPECIAL_ENDINGS = ("|>", f"{_BAR}>")
+
+
+def may_have_markers(text: str) -> bool:
+    """Every marker of a call, a result or a turn has one of these texts, which are many times faster to look for."""
+    if "tool" in text or "TOOL" in text or "function" in text or "assistant" in text or "\nmodel\n" in text:
+        return True
+    return "<" in text and ("<|" in text or _BAR in text or "_of_turn>" in text)
+
+
+_ANALYSIS, _FINAL = (rf"<\|channel\|>{channel}<\|message\|>" for channel in ("analysis", "final"))
+_HARMONY_TURN = r"<\|start\|>assistant"
+# Each pair opens and closes a block of reasoning: <think>, Magistral's, Gemma-4's, and harmony's.
+_BLOCKS = [
+    (OPENING, CLOSING),
+    (r"\[THINK\]", r"\[/THINK\]"),
+    (r"<\|channel>(?:thought\n?)?", r"<channel\|>"),
+    (f"(?:{_HARMONY_TURN})?{_ANALYSIS}", rf"<\|end\|>(?!{_HARMONY_TURN}{_ANALYSIS})(?:{_HARMONY_TURN})?(?:{_FINAL})?"),
+]
+_TURN_BLOCKS = [
+    *_BLOCKS,
+    (f"(?:{_HARMONY_TURN})?(?={_FINAL})", _FINAL),
+    ("analysis", r"assistantfinal|assistant(?=commentary|(?:analysis)? to=)"),
+]
+DECODED_HARMONY = len(_TURN_BLOCKS)  # This is the number of the last form's group in OPENS_BLOCK.
+OPENS_BLOCK = re.compile(rf"\s*+(?:{'|'.join(f'({opening})' for opening, _ in _TURN_BLOCKS)})")
+BLOCK_CLOSINGS = [re.compile(closing) for _, closing in _TURN_BLOCKS]
+ENDS_IN_OPENING = re.compile(rf"(?:{'|'.join(opening for opening, _ in _BLOCKS)})\s*+\Z")
+ANY_CLOSING = re.compile("|".join(closing for _, closing in _BLOCKS))
+STARTS_SENTENCE = re.compile(r"[A-Z][a-z']*+[:,]? [\w\"']")
+
+# Each pair opens and closes a tool call. Prose may name the first two tags, so a body must follow those.
+_CALLS = [
+    (rf"<{CALL_TAG}>(?=\s{{0,4}}(?:[{{\[<]|[\w.-]{{1,64}}\s?<(?:arg_|/{CALL_TAG})))", f"</{CALL_TAG}>"),
+    (r"<function_calls>(?=\s{0,4}(?:<|[\w.]{1,64}\())", "</function_calls>"),
+    (r"<\|tool_call>", r"<tool_call\|>"),
+    (r"<\|tool_call_start\|>", r"<\|tool_call_end\|>"),
+    (
+        rf"<{_BAR}(?:tool{_SPACE}calls{_SPACE}begin{_BAR}|DSML{_BAR} ?\w*calls)>",
+        f"<{_BAR}tool{_SPACE}calls{_SPACE}end{_BAR}>",
+    ),
+    (r"\[TOOL_CALLS\]|<\|python_tag\|>| to=functions\.", r"<\|call\|>"),
+]
+OPENS_CALL = re.compile("|".join(opening for opening, _ in _CALLS))
+CLOSES_CALL = re.compile("|".join(closing for _, closing in _CALLS))
+
+
+def _header(roles: str) -> str:
+    """Matches the special tokens that open a turn of one of these roles."""
+    return (
+        rf"(?:<\|im_end\|>\n?)?<\|im_start\|>(?:{roles})(?:\n|<\|im_sep\|>)"
+        rf"|(?:<\|eo[tm]_id\|>)?<\|start_header_id\|>(?:{roles})<\|end_header_id\|>"
+        rf"|(?:<turn\|>\n|<end_of_turn>\n)?(?:<\|turn>|<start_of_turn>)(?:{roles})\n"
+        rf"|(?:<\|end(?:_message)?\|>\n?)?<[|{_BAR}](?:message_)?(?i:{roles})[|{_BAR}]>"
+    )
+
+
+_RESULT_OPENING = (
+    rf"<\|?tool_(?:response|result|output)(?:_start\|)?>|\[TOOL_RESULTS\]|<{_BAR}tool{_SPACE}output{_SPACE}begin{_BAR}>"
+)
+_RESULT_CLOSING = (
+    r"</tool_(?:response|result|output)>|<\|?tool_response(?:_end)?\|>|\[/TOOL_RESULTS\]"
+    rf"|<{_BAR}tool{_SPACE}outputs?{_SPACE}end{_BAR}>"
+)
+_ENVIRONMENT_HEADER = (
+    _header("user|tool|ipython|environment|observation")
+    + r"|<\|start\|>(?:user|tool)\b|(?:<\|start\|>)?functions\.[\w.-]{1,64} to=assistant"
+)
+_POLICY_HEADER = _header("assistant|model") + f"|{_HARMONY_TURN}"
+# Decoding without special tokens leaves only the roles' names. Prose may have those too, so they count only in pairs.
+_ENVIRONMENT_NAME = r"\n(?:user|tool|environment)\n(?!assistant\n)|(?<=[}\])])ipython\n\n"
+_POLICY_NAME = r"\n(?:assistant|model)\n|(?<![ _-])assistant(?:\n\n|final|(?=analysis))"
+_THEN_RESULT = rf"\s{{0,4}}(?:{_RESULT_OPENING})"
+
+# The environment's text lies between the headers of two turns, or within a turn between two tags.
+BETWEEN_TURNS = re.compile(
+    rf"(?P<opening>(?:{_ENVIRONMENT_HEADER}|{_ENVIRONMENT_NAME})(?:{_THEN_RESULT})?)"
+    rf"|(?:(?:{_RESULT_CLOSING})\s{{0,4}}?)?(?:{_POLICY_HEADER}|{_POLICY_NAME})"
+)
+BETWEEN_TAGS = re.compile(
+    rf"(?P<opening>{_RESULT_OPENING})|(?:{_RESULT_CLOSING})(?:\s{{0,4}}?(?:{_POLICY_HEADER}|{_POLICY_NAME}))?"
+)
+# These open the environment's text even if nothing closes it, as in a rollout that was cut short.
+OPENS_RESULT = re.compile(
+    rf"{_ENVIRONMENT_HEADER}|(?:{_ENVIRONMENT_NAME}){_THEN_RESULT}|(?<=</{CALL_TAG}>){_THEN_RESULT}"
+)
