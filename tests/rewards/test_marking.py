@@ -34,6 +34,8 @@ EQUAL = [
     ("5th", "5"),
     (r"12.5\text{\%}", "1/8"),
     ("50 percent", "0.5"),
+    (r"12.5\%", "12.5"),
+    ("4.2万", "42000"),
     ("Total cost = 5", "5"),
     (r"\text{Area} = 5", "5"),
     (r"\frac12 or 0.5", "1/2"),
@@ -44,6 +46,13 @@ EQUAL = [
     (r"\textbf{(B)}\ \frac{1}{2}", "0.5"),
     ("B", r"\text{(B)}"),
     ("(B) 36", "36 cm"),
+    *((each, "B") for each in ("b", "[B]", "(B) Salt and pepper", "(B) The cell is dead", "(B) False")),
+    ("a, c", "C, A"),
+    # Notation that Math-Verify cannot parse
+    *((each, r"\{x|x>1\}") for each in (r"\left\{ x \mid x > 1 \right\}", r"\{x \in \mathbb{R} : 1 < x\}", "x > 1")),
+    (r"x \ne \pm 5", r"x \neq \pm 5"),
+    (r"\{(x, y) \mid y = x^{2}\}", r"\{(x,y)|y=x^2\}"),
+    (r"\varnothing", r"\emptyset"),
     # A unit on one side only, or in two spellings
     *((each, "5") for each in ("5 km", "5km", r"5\text{ km}", r"5\,\mathrm{m/s^2}", "5 m", "5 red apples", "5 cm²")),
     *((each, "5") for each in ("5°", r"5^\circ C", "$5", "5 square units", "5 apples in total", "5 (push-ups)", "5个")),
@@ -106,6 +115,16 @@ UNEQUAL = [
     (r"\text{sey}", r"\text{yes}"),
     ("on", "no"),
     ("ACB", "ABC"),
+    ("N/2", "n/2"),
+    ("R", "r"),
+    ("R - r", "0"),
+    (r"\frac{GM}{R}", r"\frac{Gm}{r}"),
+    *((each, r"\{x|x>1\}") for each in (r"\{x|x>2\}", r"\{x|x \geq 1\}", r"\{x \in \mathbb{Z}|x>1\}", "1")),
+    (r"x \neq \pm 4", r"x \neq \pm 5"),
+    ("2:15", "4:30"),
+    (r"0.5\%", "0.5"),
+    ("x = 0.0000002", "0.0000001"),
+    *((each, "5") for each in ("5万", "5 lakh", "5 below zero", "5不对")),
     ("(A) 36", "(B) 36"),
     # Hedges
     *((each, "42") for each in ("not 42", r"\text{not } 42", "not x = 42", r"\text{not } x = 42", r"\neq 42", "42?")),
@@ -145,6 +164,11 @@ def test_every_marker_gives_the_same_verdict_either_way_round(answer, gold, rewa
     if " or " not in answer:  # A gold that is a list needs all of its items.
         [reverse] = reward(["?"], [rf"\boxed{{{gold}}}"], answer=[rf"\boxed{{{answer}}}"])
         assert (reverse or 0) == expected[0]
+
+
+def test_a_label_or_a_stray_brace_changes_no_verdict(reward):
+    right = [r"\boxed{\text{Answer: } 5}", r"\boxed{\text{The answer is 5}}", r"\textbf{Answer: 5}"]
+    assert scores(reward, [*right, "Answer: 5} + 1", "Answer: 5} or {6"], 5) == [1, 1, 1, 0, 0]
 
 
 def test_prose_counts_only_where_the_recipe_allows_it(reward):
@@ -197,7 +221,10 @@ FAMILIES = [
     ["3, 7", "7, 3"],
     [r"[0, \infty)", r"\left[0, +\infty\right)"],
     ["y = 2x + 1", "y - 1 = 2x"],
-    ["x > 2", "2 < x"],
+    ["x > 2", "2 < x", r"\{x \mid x > 2\}"],
+    [r"x \neq \pm 5", r"x\ne\pm5"],
+    ["N/2"],
+    ["n/2", "0.5n"],
     ["10^{30}", "1" + "0" * 30],
     ["10^{30} + 1"],
     [r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 1 \\ 4/2 \end{pmatrix}"],

@@ -33,9 +33,35 @@ FOUND = [
             "\n### Final Answer\n\n42",
             "\n#### Final answer: 42",
             "答案是42。",
+            "**答案**\uff1a42",
+            "\n### ✅ Final Answer\n**42**",
+            "\n#### Step 4: Final Answer\n42",
+            "**Answer: 42** ✅",
+            "__Answer:__ 42",
+            "The answer is __42__.",
+            "Answer:\n> 42",
+            "Answer:\n- 42\n\nDone.",
+            "Answer:\n```text\n42\n```",
+            "Answer = 42",
+            "So the answer = 42",
+            "Answer: Thus, 42",
+            "Without a doubt, the answer is 42.",
+            "No doubt the answer is 42.",
+            "That is false, the answer is 42.",
+            "We can confirm that the answer is 42.",
+            "The answer is 42.\nOr, to put it another way, six sevens.",
         )
     ),
     ("Answer: 5!", "5!"),
+    ("The answer is $42.$ Let me know.", "$42.$"),
+    *((reply, "B") for reply in ("The correct option is B.", "The answer is Option B. Paris", "故选B。", "答案选B")),
+    *(
+        (f"Answer: {name}. It is well known.", name)
+        for name in ("John F. Kennedy", "J. K. Rowling", "U.S. Navy", "Vitamin C", "Just Do It", "choice theory")
+    ),
+    ("<answer>x = 2\nanswer = x</answer>", "x = 2\nanswer = x"),
+    (r"So \boxed{36}, or (B).", "36"),
+    ("\\boxed{\\frac12}\n**Answer:** The chance is $\\frac12$.", r"\frac12"),
     ("The answer is 3.5. Done.", "3.5"),
     ("The answer is St. Louis.", "St. Louis"),
     ("Final answer:\n\\[\n42\n\\]\nDone.", "\\[\n42\n\\]"),
@@ -46,6 +72,15 @@ FOUND = [
     (r"<answer>41</answer> I slipped: \boxed{42}", "42"),
     ("The answer is yes. On second thoughts, the answer is no.", "no"),
     (r"\boxed{42}. Actually, the answer is wrong.", "wrong"),
+    (r"\boxed{42}. The answer is in fact 43.", "43"),
+    *(
+        (rf"\boxed{{42}}. Answer: {stated}.", stated)
+        for stated in ("given by 43", "rounded to 40", "one more than that", "42, which is wrong")
+    ),
+    *(
+        (rf"\boxed{{42}}. Answer: She has {value} left.", f"She has {value} left")
+        for value in ("43", "420", "-42", "0.42", "42 million", "more than 42", r"42\pi", "42x")
+    ),
     # A remark on an answer is no new one.
     *(
         (f"{marked}\n{remark}", "42")
@@ -57,6 +92,18 @@ FOUND = [
             "Let me verify the answer: 42 / 7 = 6.",
             "If the answer is 41, then 7 does not divide it.",
             "#### Verification",
+            "#### ✅ Verification",
+            "#### In summary",
+            "#### 2. $x$ is whole",
+            "**Answer:** She has 42 apples left.",
+            "**Answer:** The value of $x$ is $42$.",
+            "**Explanation of the answer:** we multiply 6 by 7.",
+            "The answer is a multiple of 7.",
+            "The answer is positive, as expected.",
+            "The answer is rounded to 2 places.",
+            "The answer cannot be negative.",
+            "```python\nanswer = 6 * 7\n```",
+            "答案是正确的。",
         )
     ),
     # Several answers stay together.
@@ -64,6 +111,16 @@ FOUND = [
     (r"The answer is 40, 41 or $\boxed{42}$.", "40, 41, 42"),
     (r"\boxed{42} or 43.", "42, 43"),
     ("The answer is 42. Or 43.", "42. Or 43"),
+    ("The answer is 42. Maybe 43.", "42. Maybe 43"),
+    ("Answer: B. C. D.", "B. C. D"),
+    *(
+        (rf"\boxed{{41}}{between}\boxed{{42}}", "41, 42")
+        for between in (" ", r"\quad", ". Or ", " (or ", " or it could be ", " 或 ", "\uff0c")
+    ),
+    *((rf"\boxed{{42}}{rival}", "42, 43") for rival in (" (or 43)", ". Or 43.", r" \text{ or } 43")),
+    (r"\boxed{42} or $\frac{1}{2}$", r"42, \frac{1}{2}"),
+    (r"\boxed{B} or C.", "B, C"),
+    ("Answer:\n- 41\n- 42", "- 41\n- 42"),
     ("Answer:\n1. Add them.\n2. Halve that.", "1. Add them.\n2. Halve that."),
 ]
 NONE = [
@@ -75,6 +132,9 @@ NONE = [
     r"The answer is not $\boxed{42}$.",
     r"So $x \neq \boxed{42}$.",
     "I don't think the answer is 42.",
+    "It is not the case that the answer is 42.",
+    *(rf"{denial} \boxed{{42}}" for denial in ("It is NOT", "It cannot be", "I don't think it is", "答案不是")),
+    *(rf"$\boxed{{42}}${denial}." for denial in (" is wrong", ", which is not the answer", ". The answer isn't 42")),
     "The answer is 41, or the answer is 42.",
 ]
 

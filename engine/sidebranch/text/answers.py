@@ -30,63 +30,111 @@ _FLAT = r"(?:[^{}\\]++|\\[^{}b])"
 _BOX = re.compile(rf"\\(?:boxed|fbox|framebox)(?:\s*+(?:\{{(?:((?:{_FLAT}|\{{{_FLAT}*+\}})*+)\}})?|\Z)|\s++(\d++))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _SPACING = re.compile(r"[\s$}*]|\\[()\[\], ]|\\text\{|\\q?quad")
-_OR = r"or(?: ?(?:maybe|perhaps|possibly|else))?"
-_CONNECTOR = re.compile(rf"(?:[,;/]|,?and|,?{_OR})(?:\w(?:_\w)?=)?")
-_MARKUP = r"(?:[\s$*]|\\[()\[\]])*+"
+_OR = r"(?:[Oo][Rr](?:,? ?(?:maybe|perhaps|possibly|else|it ?(?:could|might|may) ?be))?|或者?)"
+_CONNECTOR = re.compile(rf"(?:[,;/\uff0c、和]|,?and|[,.(]?{_OR})(?:\w(?:_\w)?=)?")
+_MARKUP = r"(?:[\s$*}]|\\[()\[\]]|\\text\{|\\q?quad)*+"
 _NUMBER = r"-?\d++(?:[./]\d++)?"
-_DENIED_BOX = re.compile(rf"(?:(?:\bnot|n['\u2019]t|\bnever)(?: be| equal(?: to)?)?|\\neq?|≠){_MARKUP}\Z")
+_GUESS = rf"(?:{_NUMBER}|\\d?frac\{{\d++\}}\{{\d++\}}|\([A-J]\)|\b[A-J]\b)"
+_NOT = r"(?:\bnot|\bcannot|n['\u2019]t|\bnever)"
+_IS_WRONG = r"is (?:wrong|incorrect|false|not (?:right|correct|the answer))\b"
+_DENIED_BEFORE = re.compile(
+    rf"(?:{_NOT}(?: be| equal(?: to)?| (?:think|believe) it(?: is|'s))?|\\neq?|≠|不是){_MARKUP}\Z", re.IGNORECASE
+)
+_DENIED_AFTER = re.compile(rf"{_MARKUP}(?:,? ?which )?{_IS_WRONG}")
 # The two searches of the text before a box run only if that text ends in one of these.
-_HEDGE_ENDINGS = tuple(re.split(" ", "not 't \u2019t never be equal to \\ne \\neq ≠ or maybe perhaps possibly else"))
-_RIVAL_BEFORE = re.compile(rf"(?:\b(?:is|be|either)|:){_MARKUP}((?:{_NUMBER}{_MARKUP},?{_MARKUP})+){_OR}{_MARKUP}\Z")
-_RIVAL_AFTER = re.compile(rf"{_MARKUP},? ?{_OR}{_MARKUP}({_NUMBER}){_MARKUP}(?:[.,?](?!\d)|or\b|\Z)")
+_HEDGE_ENDINGS = tuple(
+    re.split(",", "not,'t,\u2019t,never,be,equal,to,it is,it's,\\ne,\\neq,≠,不是,or,maybe,perhaps,possibly,else")
+)
+_RIVAL_BEFORE = re.compile(rf"(?:\b(?:is|be|either)|:){_MARKUP}((?:{_GUESS}{_MARKUP},?{_MARKUP})+){_OR}{_MARKUP}\Z")
+_RIVAL_AFTER = re.compile(rf"{_MARKUP}[,.]? ?\(?{_OR}{_MARKUP}({_GUESS}){_MARKUP}(?:[.,?)。](?!\d)|or\b|\Z)")
 
 _CUE = re.compile(
     r"""(?:
-        \banswers?(?:\ to\ (?:the|this|that|your)\ (?:question|problem))?[*_]{0,2}
-        (?:(?P<verb>\ (?:is|are|(?:would|will|should|must)\ be))\b[*_]{0,2}(?:\ ?:)? | \ ?[:=\uff1a])
-      | ^[\#*\ ]{0,8}(?:final\ )?answer[*\ ]{0,4}(?=\r?\n\s{0,8}\S)
+        (?:\b|(?<=__))answers?(?:\ to\ (?:the|this|that|your)\ (?:question|problem))?[*_]{0,2}
+        (?: (?P<denial>\ (?:isn['\u2019]t|can(?:not|['\u2019]t)\ be))
+          | (?P<verb>\ (?:is|are|(?:would|will|should|must)\ be))\b[*_]{0,2}(?:\ ?:)?
+          | \ ?[:\uff1a] )
+      | (?:\b(?-i:A)|(?<=the\ )a|(?<=final\ )a)nswer[*_]{0,2}\ ?=  # A bare "answer =" is code.
+      | ^[^\w\n]{0,10}(?:(?:step\ )?\d{1,2}[.:)][*\ ]{1,3})?(?:final\ )?answer[*\ ]{0,4}(?=\r?\n\s{0,8}\S)
+      | \bcorrect\ (?:option|choice)(?:\ is\b:?|[*_]{0,2}:)(?=[\s*(]{1,8}(?-i:[A-J])\b)
       | (?P<hashes>(?<!\#)\#{4}(?!\#))(?![*\ ]{0,4}(?:final\ )?answer)
       | ^(?-i:A):(?=\ [^\n:]*+\s*+\Z)
-      | 答案[是为:\uff1a]{1,2}
+      | 答案\*{0,2}[是为选:\uff1a]{1,2}
+      | 故选[:\uff1a]?(?=[\s*$(\uff08]{0,4}[A-J])
     )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 # Every cue holds one of these hints. A search for one letter is the fastest, and rules most of them out.
-_CUE_HINTS = (("w", "nswer"), ("W", "NSWER"), ("#", "####"), (":", "A: "), ("答", "答案"))
-_BEFORE_HINT = 16
+_CUE_HINTS = (
+    ("w", "nswer"),
+    ("W", "NSWER"),
+    ("p", "orrect option"),
+    ("h", "orrect choice"),
+    ("#", "####"),
+    (":", "A: "),
+    ("答", "答案"),
+    ("选", "故选"),
+)
+_BEFORE_HINT = 32
 _WHICH = r"(?:that )?(?:(?:the|my|our|this|your) )?(?:(?:final|correct) )?\Z"
 _SUPPOSED = re.compile(
-    rf"\b(?:if|whether|unless|suppose|assume|wrong|incorrect|(?:check|verify|confirm|explain|test)(?:ing)?) {_WHICH}",
+    r"\b(?:if|whether|unless|suppose|assume|wrong|incorrect|(?<!can )(?:check|verify|confirm|explain|test)(?:ing)?|"
+    rf"(?:explanation|verification|justification) (?:of|for)) {_WHICH}",
     re.IGNORECASE,
 )
 _DOUBTED = re.compile(
-    rf"(?:(?:not|n['\u2019]t) (?:think|believe|say|mean|sure|certain|true)|\b(?:doubt|false|{_OR})),? {_WHICH}",
+    rf"(?:{_NOT} (?:think|believe|say|mean|sure|certain|true|the case)|"
+    rf"\b(?:(?<!no )(?<!a )doubt|false|{_OR},?)) {_WHICH}",
     re.IGNORECASE,
 )
+# An adverb with a capital and no comma may start a title, as in "Just Do It".
+_ADVERBS = "indeed|therefore|thus|then|still|actually|simply|just|clearly|in fact"
 _LEAD_IN = re.compile(
-    r"(?:[\s}]|\*\*|(?:indeed|therefore|thus|then|still|actually|simply|just|clearly|option|choice),? (?=\S))*+",
-    re.IGNORECASE,
+    rf"(?:[\s}}]|\*\*|__|(?<=\n)(?:> |```\w*+\n)|(?:{_ADVERBS}|(?i:{_ADVERBS}),) (?=\S)|"
+    r"(?i:option|choice) (?![A-Za-z]{2}))*+"
 )
 _DISPLAY = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|\$?\\begin\{.*?\\end\{", re.DOTALL)
-_ABBREVIATIONS = "".join(rf"(?<!\b{each})" for each in ("Mr", "Mrs", "Ms", "Dr", "St", "Mt", "Rs", "sq", "cu", "vs"))
+_ABBREVIATIONS = "".join(rf"(?<!\b{each})" for each in re.split(" ", "Mr Mrs Ms Dr Jr St Mt Rs sq cu vs"))
+_OPENERS = r"(?:The|This|That|These|There|Then|Thus|Therefore|Hence|So|It|Its|I|We|You|Let|If|In|As|An?|Here|Note)\b"
+# A name goes on after an initial, as in "John F. Kennedy", "U.S. Navy" and "J. K. Rowling".
+_AFTER_INITIAL = rf"(?:(?<=[a-z.] [A-Z]\.)|(?<=\.[A-Z]\.)) (?!{_OPENERS})[A-Z]|(?<=\b[A-Z]\.) [A-Z]\."
 _SENTENCE_END = re.compile(
-    rf"(?:\n|。|\.(?<!\.\.)(?=[*\"”]{{0,2}}(?:\s|\Z))(?<={_ABBREVIATIONS}\.)(?<!\\right\.)|(?<=!) (?=[A-Z][a-z ']))"
-    r"(?![\s*(]{0,8}[Oo]r\b)"  # "Or 43." still belongs to the answer.
+    rf"(?:\n|。|\.(?<!\.\.)(?=[*\"”]{{0,2}}(?:\s|\Z))(?<={_ABBREVIATIONS}\.)(?<!\\right\.)(?!{_AFTER_INITIAL})"
+    r"| (?:(?<=! )|(?<=\.\$ )|(?<=\.\\\) ))(?=[A-Z][a-z ']))"
+    # "Or 43." still belongs to the answer.
+    rf"(?![\s*(]{{0,8}}(?:[Oo]r\b(?!, (?:to|in) )|(?:Alternatively|Maybe|Perhaps),? {_GUESS}[.?]?(?:\n|\Z)))"
 )
+_DECORATION = "* \t\r\n✅✓✔\ufe0f"
 _EXCLAIMED = re.compile(rf"(?:{_NUMBER}|.*[^\W\d]{{2}}|[A-Z]|.*[$*])!")
 _LIST_ITEM = re.compile(r"(?:\d{1,2}[.)]|[-*•]) +\S")
-_HEADING = re.compile(r"[ *]*+(?:\d{1,2}[.)] [ *]*+)?(?:[A-Z][A-Za-z]{2}|[\u3040-\u9fff])")
+_ONLY_BULLET = re.compile(r"[-*•] +(?=[^\n]*+(?!\s*+[-*•] ))")
+_HEADING = re.compile(
+    r"[ *\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]*+"
+    r"(?:\d{1,2}[.)] [ *]*+[A-Z$\\\u3040-\u9fff]|[A-Z](?:[A-Za-z]{2}|[a-z]? [A-Za-z]{3})|[\u3040-\u9fff])"
+)
 _LAST_LINE = re.compile(r"[^\n]*+\s*+\Z")
 _RETRACTION = re.compile(
     r"n['\u2019]t\b|\b(?:not?|never|wrong|incorrect|false|invalid|mistaken?|unknown|unclear|impossible|undefined|or|but|"
     r"instead|else|different|other)\b"
 )
-_COMMENT = re.compile(
+_VERDICT = re.compile(
     r"(?:\w+ly |also |already )?(?:correct|right|consistent|verified|confirmed|valid|reasonable|plausible|helpful|"
-    r"clear|unique|exact|simplified|rounded|given|shown|boxed|based|found|obtained|derived|expressed|written|above|"
-    r"in|an integer|the same)\b|(?:[^\W\d]{1,30},? ){3}[^\d\\]*\Z"
+    r"clear|unique|exact|based|the same|an? (?:[a-z]+ )?(?:integer|number|multiple|fraction))\b|正确|合理"
 )
-_REASON = re.compile(rf"{_MARKUP},? ?\(?(?:because|since|as|which)\b")
+# These may describe the answer, as "rounded to 2 places" does, or lead up to a new one, as "rounded to 43" does.
+_DESCRIPTION = re.compile(
+    r"(?:\w+ly |also |already )?(?:simplified|rounded|given|shown|boxed|found|obtained|derived|expressed|written|"
+    r"above|in)\b|(?:[^\W\d]{1,30},? ){3}[^\d\\]*\Z|\w+,? as (?:expected|required)"
+)
+_ENDS_IN_VALUE = re.compile(r"(?:\d|\b[A-J])[\s$*)}\]\\]{0,8}\Z|\b(?:more|less) than\b")
+_PLAIN_WORDS = re.compile(r"\b[A-Za-z]{2,30} [A-Za-z]{2,30}\b")
+_REASON = re.compile(rf"{_MARKUP},? ?\(?(?:because|since|as|which(?! {_IS_WRONG}))\b")
+# This searches a sentence in which # stands for the value.
+_CHANGES_VALUE = re.compile(
+    r"\\(?![()$%]|text)|[\d+^/!<>\u2212√π]|[-.a-z]#|#[a-z]|"
+    r"\b(?:than|least|most|minus|negative|half|twice|squared|root|hundred|thousand|[mb]illion)\b"
+)
+_LONGEST_REMARK = 400
 
 
 def find_answer(reply: str, tag: str = TAG, needs_tag: bool = False) -> Answer:
@@ -133,23 +181,35 @@ def _last_boxes(text: str) -> tuple[Answer, int] | None:
             items, end = [], position
         elif content:
             start = box.start()
-            if not (items and start - end < _NEARBY and _CONNECTOR.fullmatch(_SPACING.sub("", text[end:start]))):
+            if not (items and start - end < _NEARBY and _joins_boxes(text[end:start])):
                 items, first = [], start
             items.append(content)
             end = position
     if not end:
         return None
-    if not items:
+    if not items or _DENIED_AFTER.match(text, end):
         return _NO_ANSWER, end
     before = text[max(first - _NEARBY, 0) : first]
-    if before.rstrip(" \n$*\\([").endswith(_HEDGE_ENDINGS):
-        if _DENIED_BOX.search(before):
+    if before.rstrip(" \n$*\\([").lower().endswith(_HEDGE_ENDINGS):
+        if _DENIED_BEFORE.search(before):
             return _NO_ANSWER, end
         if rivals := _RIVAL_BEFORE.search(before):
-            items[:0] = re.findall(_NUMBER, rivals[1])
+            items[:0] = _rivals(rivals[1], items[0])
     if rival := _RIVAL_AFTER.match(text, end):
-        items.append(rival[1])
+        items += _rivals(rival[1], items[-1])
     return Answer(items[0] if len(items) == 1 else ", ".join(dict.fromkeys(items)), Marker.BOX), end
+
+
+def _rivals(guesses: str, boxed: str) -> list[str]:
+    """An option's letter is no rival to a value, since "36, or (B)" is one answer."""
+    has_value = any(map(str.isdigit, boxed))
+    return [guess for guess in re.findall(_GUESS, guesses) if not (has_value and guess.isupper())]
+
+
+def _joins_boxes(between: str) -> bool:
+    """Boxes form a list if they stand side by side on one line, or have only a word such as "or" between them."""
+    words = _SPACING.sub("", between)
+    return bool(_CONNECTOR.fullmatch(words)) if words else "\n" not in between
 
 
 def _box_content(box: re.Match[str]) -> tuple[str | None, int]:
@@ -178,6 +238,8 @@ def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer
         if _SUPPOSED.search(before):
             return earlier
     stated = _sentence(rest)
+    if cue["denial"]:
+        return Answer("", Marker.CUE, text) if earlier and stated.strip("$") == earlier.text else earlier
     if cue["verb"] and stated.endswith("!") and _EXCLAIMED.fullmatch(stated):
         stated = stated[:-1].rstrip("*")
     return earlier if earlier and _is_remark(stated, earlier.text) else Answer(stated, Marker.CUE, text)
@@ -187,19 +249,34 @@ def _sentence(text: str) -> str:
     """Returns the text's first sentence, which may start on a later line, and may hold a formula of several lines."""
     lead_in = _LEAD_IN.match(text)
     assert lead_in
-    start = lead_in.end()
-    if "\n" in lead_in[0] and _LIST_ITEM.match(text, start):
-        return text.strip()  # A list of steps or of guesses is not its first item.
-    display = _DISPLAY.match(text, start)
-    end = _SENTENCE_END.search(text, display.end() if display else start)
-    return text[start : end.start() if end else None].strip("* \t\r\n")
+    whole, text = text, text[lead_in.end() :]
+    if "\n" in lead_in[0] and _LIST_ITEM.match(text):
+        if not (bullet := _ONLY_BULLET.match(text)):
+            return whole.strip()  # A list of steps or of guesses is not its first item.
+        text = text[bullet.end() :]
+    display = _DISPLAY.match(text)
+    end = _SENTENCE_END.search(text, display.end() if display else 0)
+    sentence = text[: end.start() if end else None].strip(_DECORATION)
+    return sentence.removesuffix("__") if "__" in lead_in[0] else sentence
 
 
 def _is_remark(stated: str, earlier: str) -> bool:
-    """Whether a cue only comments on the earlier answer, as in "the answer is correct", or repeats it with a reason."""
+    """Whether a cue only comments on the earlier answer, as in "the answer is correct", or repeats it in a sentence."""
     if not earlier:
         return False
     bare = stated.lstrip("$*").removeprefix("\\(").lstrip()
     if bare.startswith(earlier) and _REASON.match(bare, len(earlier)):
         return True
-    return bool(_COMMENT.match(stated)) and not _RETRACTION.search(stated)
+    if _RETRACTION.search(stated):
+        return False
+    if _VERDICT.match(stated) or (_DESCRIPTION.match(stated) and not _ENDS_IN_VALUE.search(stated)):
+        return True
+    return _restates(stated, earlier)
+
+
+def _restates(sentence: str, value: str) -> bool:
+    """Whether a sentence such as "She has 42 left" holds this value and no other."""
+    if len(sentence) > _LONGEST_REMARK or not any(map(str.isdigit, value)):
+        return False
+    before, found, after = sentence.partition(value)
+    return bool(found and _PLAIN_WORDS.search(before)) and not _CHANGES_VALUE.search(f"{before}#{after}")

@@ -14,7 +14,7 @@ _LONGEST_NUMBER = 1000  # With this many characters and the exponent's limit, no
 _WRAPPERS = [
     *((mark, mark) for mark in ("**", "$", "`", '"', "'")),
     *((f"\\{command}{{", "}") for command in ("boxed", "text", "textbf", "mathrm", "mathbf")),
-    *(("“", "”"), ("\\(", "\\)"), ("\\[", "\\]"), ("", ".")),
+    *(("“", "”"), ("\uff08", "\uff09"), ("\\(", "\\)"), ("\\[", "\\]"), ("", ".")),
 ]
 _CLOSINGS = tuple(closing for _, closing in _WRAPPERS)
 _MOST_WRAPPERS = 4

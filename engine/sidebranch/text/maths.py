@@ -55,6 +55,7 @@ _TIDYING: _Rewrites = [
     (r"\*\*|`|\\!|\\(?:displaystyle|left|right|[bB]igg?[lr]?)\b\.?|(?<!\\)\\[()\[\]]|\\?\$", ""),
     (r"(?<!\\)\\[,;: ]|\\q?quad\b|(?<!~)~(?!~)", " "),
     (rf"\\(?:boxed|fbox|boldsymbol|bm|underline) ?\{{{_NESTED}\}}", r"\1"),
+    (r"(?i)\A\\text(?:bf)?\{(?:the )?(?:final )?answer(?: is:?|:) ?(?:\}|(?=[^{}]*\}\Z)(.*)\})", r"\1"),
     (rf"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox) ?\{{(?= ?(?:[-(]?\d|\\d?frac|\\sqrt|\\?%|\.)){_NESTED}\}}", r" \1"),
     (r"(?<=\d)(?:\^\{?)?(?:\\(?:text|mathrm)\{)?(?:st|nd|rd|th)\}{0,2}\Z", ""),
     (r"\\mathrm\{([ei])\}", r" \1"),
@@ -67,8 +68,12 @@ _TIDYING: _Rewrites = [
     (r"(?i)(?<![\\a-z])(?:infinity|inf)\b", r"\\infty"),
 ]
 _WHOLE_NUMBER = r"(?<![\w.^}])(?<![a-z^_] )"  # No exponent, subscript or command's argument starts here.
+_INEQUALITY = r"(?=.*(?:[<>]|\\[lg]e))(?:\1|\\(?:[lg]eq?(?:slant)?|d?frac|sqrt|pi)|[-+\d ./<>{}])++"
 _REPAIRS: _Rewrites = [
     ("π", r"\\pi "),
+    (r"\\varnothing", r"\\emptyset"),
+    # The set {x | x > 1} is its inequality, which Math-Verify can parse, and can compare with an interval.
+    (rf"\A\\\{{ ?([a-z])(?: ?\\in ?\\mathbb ?\{{R\}})? ?(?:\||\\mid|:)({_INEQUALITY})\\\}}\Z", r"\2"),
     (r"\A[+-]?[\d.]{1,40}e[+-]?\d{1,4}\Z", lambda number: number[0].upper()),  # LaTeX sees Euler's number in 1e-05.
     (rf"{_WHOLE_NUMBER}(\d++) (?:and )?(\d++)/(\d++)", r"\1\\frac{\2}{\3}"),
     # Math-Verify adds up any two numbers that stand side by side, as if they were a mixed number.
@@ -84,6 +89,7 @@ _CURRENCY = re.compile(r"[€£¥₹]|\\\$|\A[^$]*\$(?=[\d.])(?![^$]*\$)")
 _TEXT = re.compile(TEXT)
 _OPTION = re.compile(r" ?(?:\( ?([A-J]) ?\)[.:]?|([A-J])[).:](?= |\Z)) ?(?![ +*/^=,]|\\(?:cdot|times|cup|cap))(.*)")
 _OTHER_OPTION = re.compile(r"(?<![\w\\])[A-J](?:[).:,]|\Z)")
+_REJECTION = re.compile(r"(?i)\bis (?:wrong|incorrect|not (?:right|correct|the answer))\b|\A(?:or|maybe|perhaps)\b")
 _LABEL = re.compile(r"(?:\\text\{)?[A-Za-z]{3,}(?: [A-Za-z]{2,}){0,3} ?\}? ?= ?(?=[^=]*\Z)")
 _NOT_WORDS = re.compile(rf"\\(?:begin|end|operatorname|mathbb)\{{\w*\*?\}}(?:\{{[lcr|]+\}})?|_\{{{_NESTED}\}}")
 _LETTERS = re.compile(r"\\[a-zA-Z]+|([-+*/^_={(<>] ?|\d)?([^\W\d_π]+)(?=( ?[-+*/^_=})<>(\\])?)")
@@ -152,11 +158,16 @@ def _read_text(text: str) -> tuple[Reading, ...]:
     for pattern, new in _TIDYING_PATTERNS:
         text = pattern.sub(new, text)
     option = _OPTION.fullmatch(_flattened(text))
-    if option and not NOT_A_NAME.search(option[3]) and not _OTHER_OPTION.search(option[3]):
+    if option and not _is_hedge(option[3]) and not _OTHER_OPTION.search(option[3]):
         letter = option[1] or option[2]
         values = _read_quantity(option[3].strip(), is_math_mode, "")
         return (Reading(Form.LATEX, letter), *(each._replace(option=letter) for each in values))
     return _read_quantity(text, is_math_mode, CURRENCIES[currency[0][-1]] if currency else "")
+
+
+def _is_hedge(option_text: str) -> bool:
+    """An option's text may be any sentence, but "(B) is wrong" and "(B) or so" choose nothing."""
+    return bool(_REJECTION.search(option_text) or (option_text[:1].islower() and NOT_A_NAME.match(option_text)))
 
 
 def _from_unicode(text: str) -> str:
@@ -186,10 +197,22 @@ def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Readin
         value = f"{value} \\cdot {scale}"
     if unit in (("am",), ("pm",)):  # As ratios, the times 4:30 and 2:15 would be equal.
         return tuple(Reading(Form.WORDS, time, unit) for time in dict.fromkeys([value.removesuffix(":00"), value]))
+    if _closes_box_early(value):
+        return (Reading(Form.WORDS, text),)
     if _has_words(value) or (unit[:1] == ("base",) and value.isupper()):  # As products, 1AB would equal 1BA.
         return (Reading(Form.WORDS, value, unit),)
     reading = Reading(Form.LATEX, _repaired(value), unit)
     return (reading, Reading(Form.LATEX, _repaired(text))) if may_be_product else (reading,)
+
+
+def _closes_box_early(formula: str) -> bool:
+    """The worker reads a formula from a box, so it would see only the 5 of "5} + 1"."""
+    depth = 0
+    for brace in re.findall(r"\\.|[{}]", formula.rstrip("} ")):
+        depth += (brace == "{") - (brace == "}")
+        if depth < 0:
+            return True
+    return False
 
 
 def _repaired(formula: str) -> str:

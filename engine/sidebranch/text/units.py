@@ -49,16 +49,19 @@ _POWERS = {"square": "^2", "sq": "^2", "squared": "^2", "cubic": "^3", "cu": "^3
 CURRENCIES = {"$": "dollar", "€": "euro", "£": "lb", "¥": "yen", "₹": "rupee"}
 _OPEN_ENDED = {("degree",), *((name,) for name in CURRENCIES.values())}  # $5 is also 5 dollars a day.
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES |= {"lakh": 10**5, "crore": 10**7, "万": 10**4, "亿": 10**8}
 _PADDING = frozenset(("unit", "total", "each", "left", "remaining", "altogether", "long", "old", "the", "a", "an"))
 # A word that hedges, starts a clause or changes a number's value is no unit.
 NOT_A_NAME = re.compile(
     r"n['\u2019]t\b|\b(?:not|never|nor|or|and|but|if|unless|is|are|was|be|because|since|so|then|than|maybe|perhaps|"
-    r"probably|possibly|might|could|cannot|wrong|incorrect|false|least|most|except|sorry|guess|think|step)\b",
+    r"probably|possibly|might|could|cannot|wrong|incorrect|false|least|most|except|sorry|guess|think|step|nope)\b|"
+    r"不是|不对|或|错误",
     re.IGNORECASE,
 )
 _ARITHMETIC = re.compile(
-    r"\b(?:plus|minus|negative|over|divided|factorial|root|power|mod|doubled|halved|half|halves|pi|one|two|three|four|"
-    r"five|six|seven|eight|nine|ten|eleven|twelve|(?:twen|thir|for|four|fif|six|seven|eigh|nine)(?:ty|teen|teenths?|tieths?)|"
+    r"\b(?:plus|minus|negative|over|divided|factorial|root|power|mod|doubled|halved|half|halves|pi|zero|one|two|"
+    r"three|four|five|six|seven|eight|nine|ten|eleven|twelve|"
+    r"(?:twen|thir|for|four|fif|six|seven|eigh|nine)(?:ty|teen|teenths?|tieths?)|"
     r"(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|eleventh|twelfth|hundredth|thousandth)s?)\b"
 )
 
@@ -113,7 +116,7 @@ def _quantity(value: str, suffix: str, is_math_mode: bool) -> Quantity | None:
     """Returns None if the suffix is part of the formula, or of a sentence."""
     plain = re.sub(TEXT, r" \1", re.sub(_DEGREE, " degree ", suffix)).replace("\\cdot", " ")
     plain = re.sub(r"(?i)\b([ap])\. ?m\b", r"\1m", plain)
-    tokens = _TOKEN.findall(plain)
+    tokens = _TOKEN.findall(re.sub("[万亿]", r"\g<0> ", plain))
     if not tokens or _TOKEN.sub("", plain).strip(" .()-") or NOT_A_NAME.search(plain) or _ARITHMETIC.search(plain):
         return None
     first = tokens[0][0]

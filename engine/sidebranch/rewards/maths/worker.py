@@ -14,14 +14,17 @@ import re
 import resource
 import signal
 import sys
+import zlib
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
+import math_verify.parser
 import sympy
 from latex2sympy2_extended.antlr_parser import PSParser
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import LatexExtractionConfig, parse, verify
 from sympy.parsing import sympy_parser
 
@@ -29,6 +32,12 @@ _PR_SET_PDEATHSIG = 1
 # The caller has split off the unit. Math-Verify's own rule would drop the t of 6t, and "million".
 _KEEPING_UNITS = replace(LatexExtractionConfig().normalization_config, units=False)
 _BOXES = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_KEEPING_UNITS)]
+_OPTIONS = re.compile(r"\\boxed\{(?:(?:\\text\w*\{)?\(?[A-Ja-j]\b[)}, ]*+)++")
+_CLOCK = re.compile(r"\\boxed\{0?(\d{1,2}:[0-5]\d)\}")
+# A relation, a list, a set or a repeating decimal may be well formed and yet be beyond Math-Verify's grammar.
+_NOTATION = re.compile(r"[<>=,;:|@]|\\(?:[lgn]eq?(?:slant)?|mid|in|pm|cup|cap|overline|dot)(?![a-z])")
+_SYNONYMS = {"\\mid": "|", "\\dfrac": "\\frac", "\\tfrac": "\\frac", "\\lt": "<", "\\gt": ">"}
+_SYNONYMS |= {f"\\{sign}e{ending}": f"\\{sign}e" for sign in "lgn" for ending in ("q", "qslant")}
 _SMALL = 1e-3
 _INFINITY = 12345.678  # Any fixed number serves to sort an unbounded interval.
 _ARITHMETIC_OR_NAME = re.compile(r"[\d\s.+\-*/()eE]*|\w+")
@@ -41,26 +50,53 @@ def read(text: str) -> list[Any]:
     """Returns the expression, if there is one, and its text. A box holds one formula; any other text is prose."""
     boxed = {"extraction_config": _BOXES, "extraction_mode": "first_match"} if text.startswith("\\boxed{") else {}
     with suppress(ValueError):
-        return list(parse(text, **boxed, parsing_timeout=None, raise_on_error=True))
+        forms = parse(text, **boxed, parsing_timeout=None, raise_on_error=True)
+        if _OPTIONS.fullmatch(text):  # The option b is the option B, though the variable n is not N.
+            forms = forms + parse(text.lower(), **boxed, parsing_timeout=None, raise_on_error=True)
+        return list(forms)
     return []
 
 
 def compare(gold: str, answer: str | None) -> tuple[str | None, bool, list[float]]:
     if all(isinstance(form, str) for form in read(gold)):
-        return None, False, []
+        return _compare_unparsed(gold, answer)
     spelling = next((form for form in read(gold) if isinstance(form, str)), gold)
     if answer is None:
         # A formula that cannot even be compared with 0 would use up the time again for every rival in a vote.
         _are_equal(read(gold)[0], sympy.S.Zero)
         return spelling, False, _values(read(gold)[0])
+    if (first := _CLOCK.fullmatch(gold)) and (second := _CLOCK.fullmatch(answer)):
+        return spelling, first[1] == second[1], []  # As ratios, the times 4:30 and 2:15 would be equal.
     return spelling, any(_states(*pair) for pair in product(read(gold), read(answer))), []
+
+
+def _compare_unparsed(gold: str, answer: str | None) -> tuple[str | None, bool, list[float]]:
+    """Compares symbol for symbol. A vote sorts such a formula by its checksum."""
+    if not (gold.startswith("\\boxed{") and _NOTATION.search(gold)):
+        return None, False, []
+    spelling, tokens = gold.removeprefix("\\boxed{").removesuffix("}"), _tokens(gold)
+    if answer is None:
+        return spelling, False, [zlib.crc32(ascii(tokens).encode())]
+    return spelling, tokens == _tokens(answer), []
+
+
+def _tokens(formula: str) -> list[str]:
+    tokens = re.findall(r"\\[a-zA-Z]+|\S", re.sub(r"(?<=[_^])\{(\w)\}", r"\1", formula))
+    return [_SYNONYMS.get(token, token) for token in tokens]
 
 
 def _states(gold: Any, answer: Any) -> bool:
     """A list such as "1/2 or 0.5" is one answer if every item is the gold."""
     if isinstance(answer, sympy.FiniteSet) and getattr(gold, "is_number", False):
         return all(_are_equal(gold, item) for item in answer.args)
-    return _are_equal(gold, answer)
+    return _are_equal(gold, answer) or _is_percentage_of(gold, answer) or _is_percentage_of(answer, gold)
+
+
+def _is_percentage_of(percentage: Any, number: Any) -> bool:
+    """Math-Verify forgives the sign of 12% but not of 12.5%. A number under 1 is more likely a share, so 0.5 is 50%."""
+    if not (isinstance(percentage, sympy.Mul) and isinstance(percentage.args[-1], sympy.UnevaluatedExpr)):
+        return False
+    return isinstance(number, sympy.Float) and bool(abs(number) > 1) and _are_equal(percentage.args[0], number)
 
 
 def _are_equal(gold: Any, answer: Any) -> bool:
@@ -76,6 +112,7 @@ def _are_equal(gold: Any, answer: Any) -> bool:
 
 def _are_small_and_apart(gold: Any, answer: Any) -> bool:
     """Math-Verify rounds to six places, which would make all small numbers equal."""
+    gold, answer = (each.rhs if isinstance(each, sympy.Eq) and each.lhs.is_Symbol else each for each in (gold, answer))
     if all(getattr(each, "is_number", False) for each in (gold, answer)):
         with suppress(TypeError, OverflowError):
             first, second = complex(gold.doit()), complex(answer.doit())
@@ -149,6 +186,8 @@ def main(seconds: float, most_bytes: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):  # Without it, the parser for antlr4 4.9 fails on percentages.
         PSParser.AtomContext.FUNC_GAMMA = lambda context: None
+    # Math-Verify has no setting for this, and would take R - r for 0.
+    math_verify.parser.latex2sympy = partial(latex2sympy, conversion_config=ConversionConfig(lowercase_symbols=False))
     # Math-Verify hides its errors, so a broken installation would otherwise mark every answer wrong.
     if not compare("\\boxed{50\\%}", "\\boxed{1/2}")[1]:
         sys.exit("Math-Verify does not find 1/2 equal to 50%")
