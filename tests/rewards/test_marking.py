@@ -223,6 +223,11 @@ FAMILIES = [
     ["y = 2x + 1", "y - 1 = 2x"],
     ["x > 2", "2 < x", r"\{x \mid x > 2\}"],
     [r"x \neq \pm 5", r"x\ne\pm5"],
+    ["y = x^2 + 5", "x^2 + 5"],
+    [r"y = \frac{x}{2} + 7", "x - 2y + 14 = 0", "y = 0.5x + 7"],
+    [r"y = \sqrt{3} x", r"\sqrt{3} x - y = 0"],
+    ["y = x - 9", "x - y = 9", "2y - 2x = -18"],
+    ["xy = 6", r"y = \frac{6}{x}"],
     ["N/2"],
     ["n/2", "0.5n"],
     ["10^{30}", "1" + "0" * 30],
@@ -247,5 +252,9 @@ def test_sorting_by_value_parts_no_equal_answers(seed, checker):
 def test_answers_of_different_value_are_never_compared(checker, monkeypatch):
     asked, compare = [], checker.compare
     monkeypatch.setattr(checker, "compare", lambda pairs: asked.extend(pairs := list(pairs)) or compare(pairs))
-    replies = [form % n for n in range(2, 12) for form in (r"\sqrt{%d}", "x^2 + %d", "(%d, 1)")]
+    replies = [
+        form % n
+        for n in range(2, 12)
+        for form in (r"\sqrt{%d}", "x^2 + %d", "(%d, 1)", "y^{%d}", "y = %dx + 1", "x > %d")
+    ]
     assert len(set(names(checker, replies))) == len(replies) == len(asked)

@@ -26,6 +26,7 @@ import sympy
 from latex2sympy2_extended.antlr_parser import PSParser
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import LatexExtractionConfig, parse, verify
+from math_verify.grader import is_assignment_relation
 from sympy.parsing import sympy_parser
 
 _PR_SET_PDEATHSIG = 1
@@ -123,17 +124,26 @@ def _are_small_and_apart(gold: Any, answer: Any) -> bool:
 def _values(formula: Any) -> list[float]:
     """Returns the numbers by which a vote sorts a formula. Math-Verify takes 9% for both 0.09 and 9."""
     try:
-        if not formula.has(sympy.UnevaluatedExpr):
-            values = [_value(formula)]
-        elif formula.is_number:
-            values = [_value(formula.doit()), _value(100 * formula.doit())]
+        if formula.has(sympy.UnevaluatedExpr):
+            values = [_value(formula.doit()), _value(100 * formula.doit())] if formula.is_number else []
+        elif isinstance(formula, sympy.Rel):
+            values = _relation_values(formula)
         else:
-            return []
+            values = [_value(formula)]
     except MemoryError:
         raise
-    except Exception:  # SymPy raises many kinds for what has no value, such as an inequality.
+    except Exception:  # SymPy raises many kinds for what has no value, such as a union of intervals.
         return []
     return values if all(map(math.isfinite, values)) else []
+
+
+def _relation_values(relation: Any) -> list[float]:
+    """A polynomial relation is divided by its smallest coefficient, so y = 2x and 4x - 2y = 0 share a value."""
+    polynomial = sympy.Poly((relation.lhs - relation.rhs).doit(), *sorted(relation.free_symbols, key=str))
+    values = [_value(polynomial.as_expr() / min(polynomial.coeffs(), key=lambda each: abs(complex(each))))]
+    if is_assignment_relation(relation):  # Math-Verify also takes y = 2x for 2x.
+        values.append(_value(relation.rhs))
+    return values
 
 
 def _value(formula: Any) -> float:
@@ -149,12 +159,12 @@ def _value(formula: Any) -> float:
     point = {symbol: math.prod(map(_letter_value, symbol.name.lower())) for symbol in formula.free_symbols}
     number = complex(formula.evalf(30, subs=point))
     value = number.real + math.e * number.imag
-    return value + math.sin(value)  # The sine keeps (1, 4) and (2, 3) apart.
+    return value + math.sin(value) / 2  # The sine keeps (1, 4) and (2, 3) apart. A whole sine would leave flat spots.
 
 
 def _letter_value(letter: str) -> float:
     """A name's value is the product of its letters' values, since Math-Verify takes the name ab for a times b."""
-    return math.e if letter == "e" else 1 + math.sqrt(ord(letter)) % 1
+    return math.e if letter == "e" else 1 + math.sqrt(ord(letter) + 0.5) % 1  # The half keeps y from being 1.
 
 
 def confine(most_bytes: int) -> None:
