@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import AutoTokenizer
 
 from bench import tiny
-from sidebranch.text.tokenizing import PieceTokenizer
+from sidebranch.text.tokenizing import PieceTokenizer, SharedStart
 from sidebranch.text.transcript import AFTER_TURN
 
 SPECIALS = ["<s>", "<|end|>", "<|end|>!"]
@@ -72,14 +72,15 @@ def test_no_message_can_write_a_special_token(kind, message):
 @given(st.lists(texts, min_size=2, max_size=3))
 def test_a_seam_changes_no_ids(kind, more, turns):
     backend, pieces = build(kind, more)
-    text = "".join(AFTER_TURN).join(turns)
-    assert pieces.encode([text], seam=AFTER_TURN)[0].tolist() == backend.encode(text, add_special_tokens=False).ids
+    cuts = ["".join(AFTER_TURN).join(turns[:count]) + "!" for count in (1, 2, 3, 3, 2)]
+    expected = [backend.encode(text, add_special_tokens=False).ids for text in cuts]
+    assert [ids.tolist() for ids in pieces.encode(cuts, start=SharedStart(AFTER_TURN))] == expected
 
 
-def test_a_transcripts_turns_are_pieces_of_their_own():
+def test_a_transcript_that_grows_has_each_turn_tokenised_once():
     known = {}
-    build("byte level")[1].encode(["a\n</turn>b\n</turn>c"], known, AFTER_TURN)
-    assert list(known) == ["a\n</turn", ">b\n</turn", ">c"]
+    build("byte level")[1].encode(["a\n</turn>?", "a\n</turn>b\n</turn>?"], known, SharedStart(AFTER_TURN))
+    assert list(known) == ["a\n</turn", ">?", ">b\n</turn"]
 
 
 def test_a_shared_prompt_is_tokenised_once():

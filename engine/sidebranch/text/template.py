@@ -21,7 +21,7 @@ from sidebranch.text.markers import CLOSING, END_TOKENS, OPENING, SPLITTING_MARK
 from sidebranch.text.messages import Message
 from sidebranch.text.rendering import MARK, SAMPLE, SAMPLE_TOOL, Renderer
 from sidebranch.text.rollout import read_turn
-from sidebranch.text.tokenizing import Pieces, PieceTokenizer, Seam
+from sidebranch.text.tokenizing import Pieces, PieceTokenizer, SharedStart
 from sidebranch.text.tool_text import AsText, plain_turns, uses_tools, with_tools, write_rounds
 from sidebranch.text.variables import NO_VARIABLES, Variables
 from sidebranch.tracing import named
@@ -186,10 +186,14 @@ class Template:
         return self._render([chat], False)[0]
 
     def encode(
-        self, texts: Sequence[str], is_prompt: bool = False, known: Pieces | None = None, seam: Seam | None = None
+        self,
+        texts: Sequence[str],
+        is_prompt: bool = False,
+        known: Pieces | None = None,
+        start: SharedStart | None = None,
     ) -> list[Ints]:
         with named("tokenise"):
-            sequences = self.pieces.encode(texts, known, seam)
+            sequences = self.pieces.encode(texts, known, start)
         if self._joins:
             return [self._wrap(ids, is_prompt) for ids in sequences]
         return [np.concatenate([self._opening, ids]) for ids in sequences] if self._conventions.adds_bos else sequences

@@ -7,6 +7,7 @@ gives the whole text's ids, and lets N candidates share the tokenising of their 
 import re
 import secrets
 from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -34,6 +35,15 @@ class Seam(NamedTuple):
     right: str
 
 
+@dataclass
+class SharedStart:
+    """A text up to its last seam, with its ids. The next text may start with it, as a rollout's next cut does."""
+
+    seam: Seam
+    text: str = ""
+    ids: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+
+
 class PieceTokenizer:
     def __init__(self, backend: Tokenizer, markers: Sequence[str] = ()) -> None:
         """`markers` are the texts that `hide_markers` keeps from a template."""
@@ -43,7 +53,6 @@ class PieceTokenizer:
         added = backend.get_added_tokens_decoder()
         self._specials = {token.content: token for token in added.values() if token.special}
         self._ids = {token.content: np.array([number], np.int32) for number, token in added.items()}
-        self._ids[""] = np.empty(0, np.int32)
         self._seams: dict[Seam, bool] = {}
         self._names = sorted(self._specials, key=len, reverse=True)
         self._special = re.compile("({})".format("|".join(map(re.escape, self._names)) or "(?!)"))
@@ -76,14 +85,16 @@ class PieceTokenizer:
         """Undoes `escape` and `hide_markers`."""
         return self._escaped.sub(self._reveal, text) if self._secret in text else text
 
-    def encode(self, texts: Sequence[str], known: Pieces | None = None, seam: Seam | None = None) -> list[Ints]:
+    def encode(self, texts: Sequence[str], known: Pieces | None = None, start: SharedStart | None = None) -> list[Ints]:
         """Tokenises the texts, reusing the pieces that `known` has and adding the others to it.
 
-        Pieces also end at each `seam`, if this tokenizer allows that.
+        A long message that begins with `start` reuses its ids, if this tokenizer allows a cut there.
         """
         known = {} if known is None else known
+        if start and self._can_cut and self._can_cut_at(start.seam):
+            return [self._encode_from(start, text, known) for text in texts]
         if self._can_cut:
-            return self._encode_in_pieces(texts, known, seam if seam and self._can_cut_at(seam) else None)
+            return self._encode_in_pieces(texts, known)
         return [self._encode_uncut(text, known) for text in texts]
 
     def decode(self, ids: Ints, keep_special: bool = False) -> str:
@@ -164,8 +175,8 @@ class PieceTokenizer:
             return self._encode_in_pieces([text], known)[0]
         return np.array(self._whole.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
 
-    def _encode_in_pieces(self, texts: Sequence[str], known: Pieces, seam: Seam | None = None) -> list[Ints]:
-        cut = [self._cut_at_seam(self._cut(text), seam) if seam else self._cut(text) for text in texts]
+    def _encode_in_pieces(self, texts: Sequence[str], known: Pieces) -> list[Ints]:
+        cut = list(map(self._cut, texts))
         ids = {piece: known.get(piece) for piece in dict.fromkeys(chain.from_iterable(parts[::2] for parts in cut))}
         new = [piece for piece, found in ids.items() if found is None]
         unescaped = list(map(self.reveal, new))
@@ -191,16 +202,16 @@ class PieceTokenizer:
             parts[index + 1] = self._not_first + parts[index + 1].lstrip(_WHITE_SPACE if token.rstrip else "")
         return parts
 
-    def _cut_at_seam(self, parts: list[str], seam: Seam) -> list[str]:
-        """Cuts each piece further, with an empty token between the new pieces."""
-        cut: list[str] = []
-        for piece, token in zip(parts[::2], [*parts[1::2], ""], strict=True):
-            first, *others = piece.split(seam.left + seam.right)
-            for text in others:
-                cut += first + seam.left, ""
-                first = self._not_first + seam.right + text
-            cut += first, token
-        return cut[:-1]
+    def _encode_from(self, start: SharedStart, text: str, known: Pieces) -> Ints:
+        if (end := text.rfind("".join(start.seam))) < 0:
+            return self._encode_in_pieces([text], known)[0]
+        end += len(start.seam.left)
+        if not (start.text and text.startswith(start.text + start.seam.right)):
+            start.text, [start.ids] = text[:end], self._encode_in_pieces([text[:end]], known)
+        elif end > len(start.text):
+            [more] = self._encode_in_pieces([self._not_first + text[len(start.text) : end]], known)
+            start.text, start.ids = text[:end], np.concatenate([start.ids, more])
+        return np.concatenate([start.ids, *self._encode_in_pieces([self._not_first + text[end:]], known)])
 
     def _can_cut_at(self, seam: Seam) -> bool:
         """No token spans a seam if the tokenizer starts a word there, or if its vocabulary has no such token."""
@@ -212,7 +223,7 @@ class PieceTokenizer:
             tokens = self._ids if starts_word else self._whole.get_vocab()
             beginnings = tuple(left[start:] + right for start in range(len(left)))
             is_spanned = any(token.startswith(beginnings) or beginnings[0] in token for token in tokens)
-            whole, cut = (self._encode_in_pieces([text], {}, each)[0] for each in (None, seam))
+            whole, cut = self._encode_in_pieces([text], {})[0], self._encode_from(SharedStart(seam), text, {})
             self._seams[seam] = not is_spanned and np.array_equal(whole, cut)
         return self._seams[seam]
 

@@ -20,7 +20,7 @@ from sidebranch.text.escaping import neutralise
 from sidebranch.text.rendering import MARK
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SEAM, Pieces
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SEAM, SharedStart
 from sidebranch.text.transcript import AFTER_TURN, joined_turns, plain_markers, transcript, written_turns
 from sidebranch.text.truncation import REMEDY, keep_tokens
 
@@ -66,7 +66,7 @@ class QueryEncoder:
         self._question, self._encoder, self._limit = question, encoder, encoder.max_length - encoder.reserved
         self._reasons = reasons
         self._openings: dict[tuple[str, int], Ints] = {}
-        self._known: Pieces | None = None
+        self._start: SharedStart | None = None
         self._quote = partial(question.quote, markers=plain_markers(encoder.template))
         self._before, found, self._after = encoder.template.render([_user(MARK)], is_prompt=True).partition(MARK)
         if not found:
@@ -75,7 +75,7 @@ class QueryEncoder:
     def for_one_chunk(self) -> "QueryEncoder":
         """Returns a copy that remembers what it has tokenised of each prompt and each turn."""
         encoder = copy(self)
-        encoder._openings, encoder._known = {}, {}
+        encoder._openings, encoder._start = {}, SharedStart(AFTER_TURN)
         return encoder
 
     def read(
@@ -217,9 +217,8 @@ class QueryEncoder:
         self._check_size(texts)
         runs = groupby(zip(asks, texts, strict=True), key=lambda pair: pair[0].row.template)
         rendered = [text for template, run in runs for text in self._render(template, [text for _, text in run])]
-        if AFTER_TURN.left in rendered[0]:
-            return self._encoder.template.encode(rendered, is_prompt=True, known=self._known, seam=AFTER_TURN)
-        return self._encoder.template.encode(rendered, is_prompt=True)
+        start = self._start if AFTER_TURN.left in rendered[0] else None
+        return self._encoder.template.encode(rendered, is_prompt=True, start=start)
 
     def _render(self, template: Template, texts: Sequence[str]) -> list[str]:
         closing = "" if self._reasons else closing_of(template)
