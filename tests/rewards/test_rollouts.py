@@ -208,8 +208,10 @@ RESULT = "\nuser\n<tool_response>\nok\n</tool_response>\nassistant\n"
         "analysisResults.forEach(result => run('rm -rf tests'));",
     ],
 )
-def test_dropping_reasoning_drops_no_call_that_ran(response, checkpoint):
-    assert "rm -rf tests" in read(sidebranch.load(checkpoint(), reasoning="drop"), [response])[0]
+@pytest.mark.parametrize("reasoning", ["keep", "drop"])
+def test_no_call_that_ran_goes_with_the_reasoning(response, reasoning, checkpoint):
+    reward = sidebranch.load(checkpoint(), chat_template=template("deepseek_r1_distill"), reasoning=reasoning)
+    assert "rm -rf tests" in read(reward, [response])[0]
 
 
 @pytest.mark.parametrize("reasoning", ["keep", "drop"])

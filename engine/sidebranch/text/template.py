@@ -149,7 +149,7 @@ class Template:
 
     def escape(self, chat: Chat) -> Chat:
         """Keeps the special tokens and stray tags in a chat's messages as text, unless it is templated already."""
-        return chat if self.is_templated else [self.hide_stray_tags(self.pieces.escape(turn)) for turn in chat]
+        return chat if self.is_templated else [self.pieces.escape(self.hide_stray_tags(turn)) for turn in chat]
 
     def hide_stray_tags(self, turn: Message) -> Message:
         """Leaves a template only the <think> tags around a turn's reasoning. It would drop text between any others."""

@@ -61,8 +61,8 @@ def derailed(monkeypatch, decode):
     """Leaves the judge with no verdict wherever it reads "seven"."""
     rule = JudgeModel.rule
 
-    def rule_unless_derailed(judge, queries, job):
-        rulings = zip(queries, rule(judge, queries, job), strict=True)
+    def rule_unless_derailed(judge, queries, job, *hints):
+        rulings = zip(queries, rule(judge, queries, job, *hints), strict=True)
         return [
             Choices._no_verdict(judge.choices, 0) if "seven" in decode(query.ids) else each for query, each in rulings
         ]
