@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import runpy
+import threading
 import warnings
 from collections import UserDict, UserList
 
@@ -47,7 +48,7 @@ def test_a_reward_model_needs_the_prompt(checkpoint):
 
 
 def test_the_awaited_function_keeps_more_requests_in_flight_than_the_loops_threads_would(serve, held, checkpoint):
-    url, responses = serve(held).url, [f"stone {number}" for number in range(48)]
+    url, responses = serve(held).url, [f"stone {number}" for number in range(80)]
     assert inspect.iscoroutinefunction(verl.compute_score_async)  # This is how verl decides to await it.
 
     async def score_all():
@@ -61,6 +62,27 @@ def test_the_awaited_function_keeps_more_requests_in_flight_than_the_loops_threa
     assert asyncio.run(score_all()) == pytest.approx(right, abs=1e-4)
     with pytest.raises(InputError, match=r"extra_info\['prompt'\]"):
         asyncio.run(verl.compute_score_async("", "b", None, model=url))
+
+
+def test_the_awaited_function_loads_once_and_leaves_the_loop_and_its_pool_free(monkeypatch):
+    loads, let, load = [], threading.Event(), verl.load
+
+    def slow_load(**arguments):
+        loads.append(let.wait(20))
+        return load(**arguments)
+
+    monkeypatch.setattr(verl, "load", slow_load)
+    monkeypatch.setattr(verl, "_REWARDS", {})
+
+    async def score_all():
+        calls = (verl.compute_score_async("", str(number), "1", model={"kind": "answer"}) for number in range(40))
+        results = asyncio.gather(*calls)
+        await asyncio.sleep(0)
+        await asyncio.to_thread(let.set)
+        return await results
+
+    assert asyncio.run(score_all()) == [{"score": number == 1, "unscored": 0} for number in range(40)]
+    assert loads == [True]
 
 
 def test_a_recipe_may_be_in_the_containers_of_a_config_and_the_truth_a_list():

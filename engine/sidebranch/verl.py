@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from sidebranch.api.loading import load
@@ -16,16 +16,16 @@ from sidebranch.api.reward import Reward
 from sidebranch.config.options import ALL_OPTIONS
 from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, RowError
-from sidebranch.rewards.call import OnError, make_call
+from sidebranch.rewards.call import Call, OnError, make_call
+from sidebranch.rewards.results import Evaluation
 
 __all__ = ["compute_score", "compute_score_async"]
 
 _ARGUMENTS = ("model", *ALL_OPTIONS)
-_IN_FLIGHT = 64  # The client keeps this many connections. verl's eight workers then fill a server's batch.
 _PROMPTS = ("prompt", "question")
 _MESSAGES = "rollout_messages"  # Datasets use `messages` for a prompt or a reference, which is no rollout.
 _NO_PROMPT = "this reward reads the prompt, which verl does not pass; put it in extra_info['prompt']"
-_KNOWN: dict[str, set[str]] = {}  # For each reward, this has the columns that some sample has brought.
+_KNOWN: dict[Reward, set[str]] = {}  # For each reward, this has the columns that some sample has brought.
 _LOADING = threading.Lock()
 _REWARDS: dict[str, Reward] = {}  # The keys are the arguments' text, since those need not be hashable.
 
@@ -38,16 +38,42 @@ def compute_score(
     verl's `reward_kwargs` give `model`, and any other argument of `sidebranch.load`. Each process loads it once.
     If an agent loop gives `extra_info["rollout_messages"]`, those turns are scored in place of `solution_str`.
     """
+    reward = _load_once(_read_arguments(kwargs))
+    call = _sample_call(reward, data_source, solution_str, ground_truth, extra_info)
+    return _as_fields(reward, reward.evaluate_and_warn(call))
+
+
+async def compute_score_async(
+    data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None, **kwargs: Any
+) -> dict[str, float]:
+    """Returns what `compute_score` does, for verl to await. Many samples are scored at once, and share a batch."""
+    arguments = _read_arguments(kwargs)
+    if (reward := _REWARDS.get(repr(arguments))) is None:
+        reward = await asyncio.wrap_future(_loader(os.getpid()).submit(_load_once, arguments))
+    make = partial(_sample_call, reward, data_source, solution_str, ground_truth, extra_info)
+    return _as_fields(reward, await reward.evaluate_async(make))
+
+
+def _read_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     _check_spelling(tuple(kwargs))
     if "model" not in kwargs:
         raise InputError("compute_score needs a model: set reward.custom_reward_function.reward_kwargs.model")
-    arguments = {name: _as_plain(kwargs[name]) for name in _ARGUMENTS if name in kwargs}
-    with _LOADING:
-        reward = _REWARDS[repr(arguments)] = _REWARDS.get(repr(arguments)) or load(**arguments)
+    return {name: _as_plain(kwargs[name]) for name in _ARGUMENTS if name in kwargs}
 
+
+def _load_once(arguments: dict[str, Any]) -> Reward:
+    with _LOADING:
+        if (key := repr(arguments)) not in _REWARDS:
+            _REWARDS[key] = load(**arguments)
+        return _REWARDS[key]
+
+
+def _sample_call(
+    reward: Reward, data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None
+) -> Call:
     extra = dict(extra_info or {})
     messages = extra.pop(_MESSAGES, None)
-    traits, known = reward.traits, _KNOWN.setdefault(repr(arguments), set())
+    traits, known = reward.traits, _KNOWN.setdefault(reward, set())
     prompt: Any = next((extra[name] for name in _PROMPTS if extra.get(name) is not None), None)
     # A key that no sample has had shows a fault of the set-up. In a later sample, it is only a missing value.
     if extra.keys() & _PROMPTS:
@@ -75,17 +101,12 @@ def compute_score(
     call = make_call(reward.columns, [prompt or ""], [response], as_lists, traits=traits, on_error=OnError.FLOOR)
     if prompt is None and traits.reads_prompt:
         call = replace(call, prompt_errors={0: RowError("it has no prompt in extra_info", Fault.DATA)})
-    evaluation = reward.evaluate_and_warn(call)
+    return call
+
+
+def _as_fields(reward: Reward, evaluation: Evaluation) -> dict[str, float]:
     named = {f"reward/{name}": value for name, value in evaluation.every_parts_mean.items()}
-    return {"score": float(evaluation.scores[0])} | named | evaluation.shares(traits.counts)
-
-
-async def compute_score_async(
-    data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None, **kwargs: Any
-) -> dict[str, float]:
-    """Returns what `compute_score` does, for verl to await. Many samples are scored at once, and share a batch."""
-    arguments = data_source, solution_str, ground_truth, extra_info
-    return await asyncio.wrap_future(_threads(os.getpid()).submit(compute_score, *arguments, **kwargs))
+    return {"score": float(evaluation.scores[0])} | named | evaluation.shares(reward.traits.counts)
 
 
 @cache
@@ -99,9 +120,9 @@ def _check_spelling(names: tuple[str, ...]) -> None:
 
 
 @cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """Each process has a pool, since threads do not survive a fork. The event loop's pool may have as few as five."""
-    return ThreadPoolExecutor(_IN_FLIGHT, "sidebranch-verl")
+def _loader(process: int) -> ThreadPoolExecutor:
+    """Samples that wait for a load would fill the event loop's own pool. Threads do not survive a fork."""
+    return ThreadPoolExecutor(1, "sidebranch-verl")
 
 
 def _as_list_if_array(chat: Any) -> Any:
