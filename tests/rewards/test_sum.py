@@ -92,3 +92,10 @@ def test_a_sum_may_hold_sums_and_critiques(recipe, checkpoint):
 def test_a_wrong_sum_is_refused(parts, cause, recipe):
     with pytest.raises(InputError, match=cause):
         sidebranch.load(recipe(kind="sum", part=parts))
+
+
+def test_a_penalty_of_zero_has_no_sign():
+    reward = sidebranch.load({"kind": "sum", "part": {"wrong": {"kind": "answer", "weight": -2}}})
+    [explanation] = reward.explain("?", ["5"], columns={"answer": ["4"]})
+    assert repr(explanation.parts["wrong"]) == "0.0"
+    assert "-0" not in str(explanation)

@@ -33,6 +33,7 @@ class Term:
             scores[[result.is_floor and result.limit is None for result in results]] = bound
         with np.errstate(over="ignore"):
             values: Floats = np.float32(self.weight) * scores.clip(*np.array(self.bounds, np.float32))
+        values[values == 0] = 0  # A negative weight times 0 would show as -0.
         return values
 
 
