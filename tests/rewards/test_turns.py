@@ -127,14 +127,19 @@ def test_a_function_gets_each_cut_alone_and_as_it_was_given(rollout, lengths, re
     assert [*first, *second] == list(range(1, len(calls) + 1))
 
 
-def test_an_async_functions_cuts_are_awaited_side_by_side():
+@pytest.mark.parametrize("is_object", [False, True])
+def test_an_async_functions_cuts_are_awaited_side_by_side(is_object):
     everyone = asyncio.Barrier(8)
 
     async def meet(completions):
         await asyncio.wait_for(everyone.wait(), 20)
         return [len(completions[0])]
 
-    reward = sidebranch.load({"kind": "function", "function": meet})
+    class Meeting:
+        async def __call__(self, completions):
+            return await meet(completions)
+
+    reward = sidebranch.load({"kind": "function", "function": Meeting() if is_object else meet})
     assert reward.score_turns("?", [draw_rollout(0, turns=8)])[0].tolist() == list(range(1, 16, 2))
 
 

@@ -66,12 +66,14 @@ class FunctionReward(Evaluator):
         """Each cut gets a call of its own, as from `score`, so that the function takes no other cut for a rival."""
 
         def evaluate(piece: Call) -> dict[int, Result | RowError]:
+            job.check_cancelled()
             return dict(zip(piece.ids, piece.screen(self._evaluate_together(piece, job)), strict=True))
 
         whole = [index for index, row in enumerate(chunk.ids) if chunk.cuts[row].turn is None]
         alone = [[index] for index, row in enumerate(chunk.ids) if chunk.cuts[row].turn is not None]
         pieces = [replace(chunk.select(indices), cuts=()) for indices in (*alone, whole) if indices]
-        found = job.map(evaluate, pieces) if inspect.iscoroutinefunction(self._function) else map(evaluate, pieces)
+        is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        found = job.map(evaluate, pieces) if is_async else map(evaluate, pieces)
         results = {row: result for piece in found for row, result in piece.items()}
         return [results[row] for row in chunk.ids]
 
