@@ -3,11 +3,12 @@
 import gc
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from ipaddress import ip_address
 from typing import Any
 
@@ -29,6 +30,7 @@ _KEEP_ALIVE_SECONDS = 300  # This is longer than clients keep theirs, or they wo
 _DRAIN_SECONDS = 600  # A client that never reads its reply must not hold the server for ever.
 _LINGER_SECONDS = 5
 _BACKLOG = 4096
+_OPEN_FILES = 1 << 16
 # A step gives up the interpreter at every kernel. Beside a thread that is busy with text, it waits this long each time.
 _SWITCH_SECONDS = 0.0001
 
@@ -52,6 +54,7 @@ def run_server(
     handler = logging.StreamHandler()
     handler.setFormatter(_EscapingFormatter("sidebranch: %(message)s"))
     logging.basicConfig(handlers=[handler])
+    _allow_more_connections()
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(*address, may_be_public=no_api_key or limits.api_key is not None))
         engines: Engines
@@ -84,6 +87,15 @@ def make_server(engines: Engines, limits: Limits) -> uvicorn.Server:
     quiet: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
     timeouts: dict[str, Any] = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": _DRAIN_SECONDS}
     return uvicorn.Server(uvicorn.Config(make_app(engines, limits), backlog=_BACKLOG, **timeouts, **quiet))
+
+
+def _allow_more_connections() -> None:
+    """Each awaited call holds a connection, so a trainer's workers soon pass the usual soft limit of 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # The system may allow less than its hard limit says.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _bind(host: str, port: int, may_be_public: bool) -> socket.socket:
