@@ -2,11 +2,14 @@
 
 import asyncio
 import gc
+import os
 import pickle
 import random
+import resource
 import subprocess
 import sys
 import threading
+import time
 import warnings
 import weakref
 from functools import partial
@@ -15,7 +18,7 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
+from bench import servers, tiny
 from bench.waiting import wait_until
 from sidebranch.api.reward import Reward, TruncationWarning
 from sidebranch.errors import ResponseError
@@ -155,3 +158,56 @@ print("torch" in sys.modules)
         b"False",
     ]
     held.let.release(100)
+
+
+def test_progress_never_runs_on_the_loops_thread(scalar):
+    seen = []
+    asyncio.run(scalar.ascore("?", ["a"], progress=lambda share: seen.append((share, threading.current_thread()))))
+    assert [share for share, _ in seen] == [1]
+    assert seen[0][1] is not threading.current_thread()
+
+
+def test_calls_of_a_loop_that_has_stopped_do_not_hold_up_the_exit():
+    program = """
+import asyncio, threading, time, sidebranch
+from sidebranch.runtime import background
+background.MOST_JOBS, started = 2, threading.Event()
+reward = sidebranch.load({"kind": "function", "function": lambda completions: started.set() or time.sleep(600)})
+loop = asyncio.new_event_loop()
+calls = [loop.create_task(reward.ascore("?", ["a"])) for _ in range(4)]
+loop.run_until_complete(asyncio.to_thread(started.wait))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_is_forked_just_after_a_call_can_score(scalar, monkeypatch):
+    finish = scalar.engine._finish
+    monkeypatch.setattr(scalar.engine, "_finish", lambda: (finish(), time.sleep(0.3)))
+    right = asyncio.run(scalar.ascore("?", ["a"]))
+    if not (child := os.fork()):
+        is_right = False
+        try:
+            is_right = asyncio.run(asyncio.wait_for(scalar.ascore("?", ["a"]), 30)) == pytest.approx(right, abs=1e-4)
+        finally:
+            os._exit(0 if is_right else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_server_takes_more_connections_than_its_soft_limit_on_files(tmp_path):
+    pytest.importorskip("fastapi")
+    (tmp_path / "meet.py").write_text("""
+import asyncio
+everyone = asyncio.Barrier(100)
+async def meet(completions):
+    await asyncio.wait_for(everyone.wait(), 20)
+    return [1]
+""")
+    recipe = tiny.write_recipe(tmp_path / "meet.toml", kind="function", function="meet.py:meet")
+    limits = 64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+
+    async def main(reward):
+        return await asyncio.gather(*(reward.ascore("?", ["a"]) for _ in range(100)))
+
+    with servers.as_a_command(recipe, preexec_fn=partial(resource.setrlimit, resource.RLIMIT_NOFILE, limits)) as server:
+        assert np.concatenate(asyncio.run(main(sidebranch.load(server.url)))).tolist() == [1] * 100

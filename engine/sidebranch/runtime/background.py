@@ -1,6 +1,7 @@
 """Runs an event loop's jobs. One thread steps the engine, and each job does its text work on another."""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,6 +19,17 @@ from sidebranch.runtime.stats import Progress
 _Result = TypeVar("_Result")
 
 MOST_JOBS = 512  # Any more wait for a thread. This many single samples fill a GPU's steps.
+_AWAITED: dict[Job, int] = {}  # This has each open job's process, since a forked child inherits its parent's.
+
+
+def _cancel_at_exit() -> None:
+    """Python waits at exit for a pool's work, even if the event loop that asked for it will never run again."""
+    for job, process in _AWAITED.copy().items():
+        if process == os.getpid():
+            job.cancel()
+
+
+threading._register_atexit(_cancel_at_exit)  # type: ignore[attr-defined]  # `atexit` would run only after that wait.
 
 
 class _Worker:
@@ -83,8 +95,12 @@ class Background:
         # The job is made on the event loop's thread, so the thread that uses it waits, and never steps the engine.
         with Job(engine, progress) as job:
             future = Future[_Result]()
-            self._starter.tasks.put(partial(self._start, future, partial(self._work, engine, work, job)))
-            return await asyncio.wrap_future(future)
+            _AWAITED[job] = os.getpid()
+            try:
+                self._starter.tasks.put(partial(self._start, future, partial(self._work, engine, work, job)))
+                return await asyncio.wrap_future(future)
+            finally:
+                del _AWAITED[job]
 
     def cancel_all(self, error: BaseException | None = None) -> None:
         for job in list(self._jobs):
@@ -104,13 +120,16 @@ class Background:
                 future.set_exception(error)
 
     def _work(self, engine: Engine, work: Callable[[Job], _Result], job: Job) -> _Result:
+        job.check_cancelled()
         with self._lock:
             self._jobs.add(job)
             if not self._is_stepping:
                 self._stepping_thread.tasks.put(partial(self._step_while_needed, engine))
                 self._is_stepping = True
         try:
-            return work(job)
+            result = work(job)
+            job.report_end()  # Otherwise the job's exit would call `progress` on the event loop's thread.
+            return result
         finally:
             with self._lock:
                 self._jobs.remove(job)

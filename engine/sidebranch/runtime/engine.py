@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # A server's client has an engine with no models, and no torc
     from sidebranch.runtime.model_runner import ModelRunner
 
 _POLL_SECONDS = 0.1  # A waiting thread looks this often whether the thread that was stepping has stalled.
+_LAST_STEP_SECONDS = 10  # A fork waits at most this long for a step that no caller needs.
 
 
 @dataclass(eq=False)
@@ -160,8 +161,14 @@ class Engine:
                 runner.finish_release(move_weights)
             self._is_spoiled = False
 
+    def before_fork(self) -> None:
+        """Lets the last step end, since an awaited call may return while another thread is still in that step."""
+        if not self.callers and self._stepping.acquire(timeout=_LAST_STEP_SECONDS):
+            self._stepping.release()
+
     def after_fork(self) -> None:
         """Decides, in a forked child, whether the engine may be used there. Only an idle one on a CPU may."""
+        self._waiters.clear()  # A lost thread would take the wake-ups that are meant for this process's.
         if any(runner.resources.device.type != "cpu" for runner in self.runners):
             self._fork_fault = "was loaded on a GPU before this process was forked, and CUDA does not survive a fork"
         elif self.callers or not self._stepping.acquire(blocking=False):

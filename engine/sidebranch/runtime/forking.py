@@ -13,6 +13,7 @@ _OMP_PAUSE_SOFT = 1
 
 
 class Inherited(Protocol):
+    def before_fork(self) -> None: ...
     def after_fork(self) -> None: ...
 
 
@@ -21,7 +22,7 @@ _has_run_models = False
 
 
 def watch(engine: Inherited) -> None:
-    """Has each forked child call the `after_fork` of an engine that has a model."""
+    """Has each fork call the `before_fork` of an engine that has a model, and each child its `after_fork`."""
     global _has_run_models
     _has_run_models = True
     _WATCHED.add(engine)
@@ -35,6 +36,8 @@ def _find_openmp_pause() -> Callable[[int], int] | None:
 
 def _before_fork() -> None:
     """Ends this thread's team of OpenMP threads, for which the child would wait for ever. Both then start new ones."""
+    for engine in list(_WATCHED):
+        engine.before_fork()
     if pause := _find_openmp_pause():
         pause(_OMP_PAUSE_SOFT)
 

@@ -66,8 +66,8 @@ class Job:
         self._engine.callers.discard(self)
         if error is not None:
             self.cancel()
-        elif self._progress:
-            self._progress(1.0)
+        else:
+            self.report_end()
 
     @property
     def stats(self) -> Stats:
@@ -87,6 +87,11 @@ class Job:
         if self._progress and self._share_reported < share < 1 - 1e-6:
             self._share_reported = share
             self._progress(share)
+
+    def report_end(self) -> None:
+        if self._progress and self._share_reported < 1:
+            self._share_reported = 1.0
+            self._progress(1.0)
 
     def cancel(self, error: BaseException | None = None) -> None:
         """Stops the job's work, from any thread. The threads that wait raise `error`, or else `CancelledError`."""
