@@ -13,13 +13,13 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 import sidebranch
-from bench import tiny
 from bench.models import MODEL
 from bench.vllm_peer import MODES, Vllm
 from sidebranch.benchmark.tolerances import within, within_peer_error
 from sidebranch.benchmark.workloads import Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.rewards.judging.choices import YES_OR_NO
+from testing import tiny
 
 SCALAR, CHOICES, PROCESS = 0, slice(1, 5), slice(5, 7)  # the outputs of vLLM's head
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from bench import tiny
 from sidebranch.benchmark.peers.loading import load_model
 from sidebranch.benchmark.workloads import exactly
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.rewards.structural.branches import BUILT_IN
+from testing import tiny
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHER_MODEL = "HuggingFaceTB/SmolLM2-135M"  # It has MODEL's vocabulary, and weights that can share no KV with it.

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from bench import tiny
+from testing import tiny
 
 RECORDS = 5000
 MOST_GROWTH = 0.2

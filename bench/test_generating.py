@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import sidebranch
-from bench import tiny
 from bench.models import (
     CRITIQUE_OPENING,
     MODEL,
@@ -27,6 +26,7 @@ from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, exactly
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.rewards.structural.branches import BUILT_IN
+from testing import tiny
 
 NAMES = [branch.name for branch in BUILT_IN]
 TARGETS = {"prompted": 4, "lora": 1.5, "activated": 3}

@@ -12,13 +12,13 @@ from transformers import AutoModelForSequenceClassification
 from trl import GRPOConfig, GRPOTrainer
 
 import sidebranch
-from bench import tiny
 from bench.models import EMBEDDER
 from sidebranch.benchmark.peers.loading import load_model
 from sidebranch.benchmark.peers.onnx_runtime import onnx_encoders
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, RandomText, Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from testing import tiny
 
 
 def test_semantic(tmp_path, race):

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
 from sidebranch.benchmark.peers.scoring import PeerTokenizer
 from sidebranch.benchmark.workloads import Pattern
 from sidebranch.checkpoints.checkpoint import Checkpoint
@@ -22,6 +21,7 @@ from sidebranch.planning.step import Phase
 from sidebranch.runtime import memory
 from sidebranch.runtime.decoder_runner import DecoderRunner
 from sidebranch.runtime.job import Job
+from testing import tiny
 
 
 @pytest.mark.parametrize(

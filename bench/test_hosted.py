@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 
 import sidebranch
-from bench import tiny
 from bench.models import MODEL, save_with_random_head
 from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
 from sidebranch.benchmark.timing import score_cold
@@ -13,6 +12,7 @@ from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.models.families import DECODERS
+from testing import tiny
 
 
 @pytest.mark.parametrize("pattern", ["no-sharing", "best-of-n"])

@@ -10,8 +10,8 @@ from statistics import median
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch.benchmark.timing import seconds
+from testing import tiny
 
 MAX_LENGTH = 4096
 RESPONSES = [tiny.text(random.Random(seed), 8) for seed in range(256)]

@@ -12,10 +12,10 @@ import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer, DynamicCache
 
 import sidebranch
-from bench import tiny
 from bench.models import MODEL
-from bench.process_models import AuthorsWay
 from sidebranch.benchmark.workloads import WORDS, Workload
+from testing import tiny
+from testing.process_models import AuthorsWay
 
 BEAMS, CANDIDATES, STEPS, STEP_TOKENS, PROBLEM_TOKENS = 4, 4, 10, 40, 64
 FORMS = ["%d", r"\frac{%d}{7}", r"%d\sqrt{3}", "x^2 + %d", "(%d, 2)", "%d.5", r"%d\pi"]

@@ -13,8 +13,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from bench import tiny
 from sidebranch.benchmark.workloads import RandomText
+from testing import tiny
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 # A child's ru_maxrss starts from its parent's, so the command reports its own high-water mark.

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import sidebranch
-from bench import servers, tiny, traffic
 from sidebranch.benchmark.timing import timed
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import RandomText
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from testing import servers, tiny, traffic
 
 COMPUTED = "sidebranch_computed_tokens_total"
 

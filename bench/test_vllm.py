@@ -6,12 +6,12 @@ import pytest
 import sidebranch
 from bench.beside_vllm import PROCESS, SCALAR, judged_on_vllm, race_beside_vllm, save_models, softmax, start_engines
 from bench.models import MODEL
-from bench.process_models import AuthorsWay
 from bench.test_reasoning import beam_search
 from bench.test_scoring import make_workload
 from sidebranch.benchmark.peers.scoring import PeerTokenizer
 from sidebranch.benchmark.workloads import PATTERNS
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from testing.process_models import AuthorsWay
 
 # Each job has the least speed-up wanted over the faster mode of vLLM, in float32 and in bfloat16.
 TARGETS = {

@@ -12,9 +12,9 @@ from statistics import median
 import pytest
 import urllib3
 
-from bench import servers, tiny
 from sidebranch.rewards.wire import MOST_MARKS
 from sidebranch.serving.bodies import MAX_TEMPLATED, MAX_TURNS
+from testing import servers, tiny
 
 MAX_BODY, MAX_QUEUE = 16 << 20, 8192
 ROOM = MAX_BODY - 4096

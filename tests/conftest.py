@@ -22,9 +22,9 @@ if not torch.cuda.is_available():
 import transformers
 
 import sidebranch
-from bench import tiny
-from bench.families.building import save_family
 from sidebranch.runtime.placement import choose_placement
+from testing import tiny
+from testing.families import save_family
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -123,7 +123,7 @@ def four_parts(tmp_path, embedder):
 @pytest.fixture
 def serve():
     pytest.importorskip("fastapi")  # The reference GPU's software has none.
-    from bench import servers
+    from testing import servers
 
     with ExitStack() as stack:
         yield lambda reward, **limits: stack.enter_context(servers.in_a_thread(reward, **limits))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import reference
+from testing import reference
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = (("engine", "sidebranch"), ("kernels", "sidebranch_kernels"))

@@ -8,9 +8,9 @@ from collections import UserDict, UserList
 import numpy as np
 import pytest
 
-from bench.waiting import wait_until
 from sidebranch import InputError, verl
-from tests import reference
+from testing import reference
+from testing.waiting import wait_until
 
 
 def test_ground_truth_is_the_answer_and_extra_info_has_the_other_columns(four_parts):

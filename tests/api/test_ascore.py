@@ -18,11 +18,10 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import servers, tiny
-from bench.waiting import wait_until
 from sidebranch.api.reward import Reward, TruncationWarning
 from sidebranch.errors import ResponseError
-from tests import reference
+from testing import reference, servers, tiny
+from testing.waiting import wait_until
 
 MANY = [f"{number} " + "stone " * 40 for number in range(200)]
 

@@ -10,12 +10,11 @@ import pytest
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
-from bench.waiting import wait_until
 from sidebranch.cli.app import app
 from sidebranch.rewards.connection import Connection
 from sidebranch.runtime.stats import Stats, since
-from tests import reference
+from testing import reference, tiny
+from testing.waiting import wait_until
 
 PROMPTS, TEXTS = tiny.candidates(prompts=2, responses=2)
 RESPONSES = [f"<explanation>{text}</explanation>" for text in TEXTS]

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
 from sidebranch.api import building
+from testing import tiny
 
 
 def test_different_rewards_on_one_model_have_different_names(checkpoint, tmp_path):

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
-from tests import reference
+from testing import reference, tiny
 
 PROMPTS, COMPLETIONS = ["river?"] * 2, ["<answer>yes</answer>", "<explanation>no</explanation>"]
 COLUMNS = {"answer": ["yes"] * 2, "explanation": ["stone"] * 2}

@@ -10,7 +10,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 import sidebranch
-from bench import tiny
+from testing import tiny
 
 folder = Path(sys.argv[1])
 rewards = [sidebranch.load(recipe) for recipe in json.loads((folder / "recipes.json").read_text())]

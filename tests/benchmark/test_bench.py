@@ -5,12 +5,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from bench import tiny
 from sidebranch.benchmark import ceilings, gpu_watch, measuring, shapes
 from sidebranch.benchmark import run as bench_run
 from sidebranch.benchmark.workloads import PATTERNS, exactly
 from sidebranch.cli.app import app
-from tests import reference
+from testing import reference, tiny
 
 SMALL = {
     "vocab_size": 600,

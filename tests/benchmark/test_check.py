@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from bench import tiny
 from sidebranch.benchmark import check
 from sidebranch.benchmark.check import check_model
 from sidebranch.rewards.judging.choices import Choices
+from testing import tiny
 
 RUBRIC = {
     "min_mass": 0,

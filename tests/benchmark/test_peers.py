@@ -8,13 +8,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from bench import tiny
 from sidebranch.benchmark.peers.generating import generate
 from sidebranch.benchmark.peers.kv_reuse import generate_reusing_kv, score_reusing_kv
 from sidebranch.benchmark.peers.loading import Float32Compute, load_model
 from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from tests import reference
+from testing import reference, tiny
 
 PROMPTS, RESPONSES = zip(*sorted(zip(*tiny.candidates(), strict=True)), strict=True)
 SEQUENCES = PeerTokenizer(tiny.make_tokenizer()).encode(PROMPTS, RESPONSES, find_start=True)

@@ -9,9 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import sidebranch
-from bench import tiny
 from sidebranch import ModelError
-from tests import reference
+from testing import reference, tiny
 
 
 @pytest.fixture

@@ -8,9 +8,8 @@ import pytest
 from transformers import dynamic_module_utils
 
 import sidebranch
-from bench import tiny
 from sidebranch import ModelError
-from tests import reference
+from testing import reference, tiny
 from tests.runtime.test_transformers_runner import CODE, gpt2
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(slower path|never trained|cannot grant)")

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
-from tests import reference
+from testing import reference, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:truncated")
 

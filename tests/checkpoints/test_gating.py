@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
-from tests import reference
+from testing import reference, tiny
 from tests.checkpoints.test_checkpoint import edit_config, edit_tensors
 from tests.checkpoints.test_heads import mlp, named
 

@@ -13,9 +13,8 @@ from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
-from tests import reference
+from testing import reference, tiny
 from tests.checkpoints.test_checkpoint import edit_config, edit_tensors
 
 JOB = tiny.candidates(prompts=1)

@@ -13,13 +13,12 @@ from torch import nn
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import sidebranch
-from bench import tiny
 from sidebranch import ModelError
 from sidebranch.api.building import prepare
 from sidebranch.benchmark.check import check_model
 from sidebranch.benchmark.peers.choosing import has_scorer, peer_tokenizer
 from sidebranch.benchmark.peers.scoring import TransformersScorer
-from tests import reference
+from testing import reference, tiny
 from tests.checkpoints.test_checkpoint import edit_config, edit_tensors
 from tests.checkpoints.test_heads import mlp, named
 

@@ -10,9 +10,8 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 import sidebranch
-from bench import tiny
 from sidebranch import ModelError
-from tests import reference
+from testing import reference, tiny
 
 JOB = tiny.candidates(prompts=1)
 

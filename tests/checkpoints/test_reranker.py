@@ -5,9 +5,9 @@ import torch
 from sentence_transformers import CrossEncoder
 
 import sidebranch
-from bench import tiny
 from sidebranch import ModelError
 from sidebranch.benchmark.check import check_model
+from testing import tiny
 
 QUERY, DOCUMENTS = "the river ?", ["a stone", "seven blue <think>a</think> 42", ""]
 TEMPLATE = (

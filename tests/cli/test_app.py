@@ -15,13 +15,12 @@ import typer
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
 from sidebranch.cli import scorers
 from sidebranch.cli.app import app
 from sidebranch.cli.terminal import TableOutput
 from sidebranch.runtime import placement
 from sidebranch_kernels.c_ops import library
-from tests import reference
+from testing import reference, tiny
 
 GOOD = {"prompt": "river?", "response": "yes"}
 USER, ASSISTANT = {"role": "user", "content": "river?"}, {"role": "assistant", "content": "yes"}

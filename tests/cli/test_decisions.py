@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from bench import tiny
 from sidebranch.cli.app import app
 from sidebranch.evaluation.voting import expected_vote
+from testing import tiny
 
 HALVES = [r"0.9: \boxed{3}", r"0.4: \boxed{\frac12}", r"0.6: so \boxed{0.5}", "0.99: <think> 3"]
 FUNCTION = """

@@ -10,10 +10,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from typer.testing import CliRunner
 
-from bench import tiny
 from sidebranch.cli import scorers
 from sidebranch.cli.app import app
-from tests import reference
+from testing import reference, tiny
 from tests.cli.test_app import assert_refused
 from tests.data.test_published_shapes import calling, turn
 

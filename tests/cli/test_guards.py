@@ -11,10 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import progress
 from sidebranch.cli.serve import _EscapingFormatter
-from tests import reference
+from testing import reference, tiny
 from tests.cli.test_app import GOOD, assert_refused
 from tests.cli.test_outputs import invoke, write
 

@@ -15,11 +15,10 @@ import pandas
 import pytest
 from typer.testing import CliRunner
 
-from bench import tiny
 from sidebranch.cli import scorers
 from sidebranch.cli.app import app
 from sidebranch.data.shapes import RESPONSE_FIELDS
-from tests import reference
+from testing import reference, tiny
 from tests.checkpoints.test_checkpoint import edit_tensors
 from tests.cli.test_app import COMMAND, GOOD, assert_refused
 

@@ -17,7 +17,6 @@ import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
-from bench import tiny
 from sidebranch.api.records import Scored
 from sidebranch.cli import scorers
 from sidebranch.cli.app import app
@@ -25,6 +24,7 @@ from sidebranch.cli.output import whole_file
 from sidebranch.cli.writing import replacing
 from sidebranch.data.record import Record
 from sidebranch.data.tasks import OutputOptions, read_task
+from testing import tiny
 from tests.cli.test_app import assert_refused
 
 EARLIER = b"earlier results\n"

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from bench import tiny
 from sidebranch.cli import scorers
 from sidebranch.cli.rescoring import Precision
+from testing import tiny
 from tests.cli.test_app import assert_refused
 from tests.cli.test_outputs import invoke, read, write
 

@@ -7,12 +7,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch.api.records import Scored
 from sidebranch.cli import pipeline, scorers
 from sidebranch.cli.terminal import TableOutput
 from sidebranch.data.record import Record
 from sidebranch.data.tasks import OutputOptions, read_task
+from testing import tiny
 from tests.cli.test_app import assert_refused
 from tests.cli.test_outputs import invoke, read, write
 from tests.rewards.odd_rows import LONG

@@ -25,8 +25,6 @@ from packaging.version import Version
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import servers, tiny, traffic
-from bench.waiting import wait_until
 from sidebranch.cli.app import app
 from sidebranch.cli.pipeline import in_batches
 from sidebranch.cluster import joining
@@ -39,7 +37,8 @@ from sidebranch.rewards.traits import Traits
 from sidebranch.rewards.turns import by_turn
 from sidebranch.serving.engines import Answer
 from sidebranch.serving.local import LocalEngine
-from tests import reference
+from testing import reference, servers, tiny, traffic
+from testing.waiting import wait_until
 from tests.rewards.test_turns import ROLLOUTS
 
 two_cores = pytest.mark.skipif(psutil.cpu_count() < 2, reason="two engines need two cores")

@@ -11,9 +11,8 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
-from tests import reference
+from testing import reference, tiny
 
 JOB = tiny.candidates(prompts=1)
 RECIPES = Path(__file__).parents[1] / "released/v1/files/recipes"

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
+from testing import tiny
 
 JOB = tiny.candidates(prompts=1)
 

@@ -8,9 +8,9 @@ import pytest
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
 from sidebranch.cli.app import app
+from testing import tiny
 
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }} {{ style }}\né {{ m.content }}<|im_end|>\n{% endfor %}\n"
 CHAT = [{"role": "user", "content": "river?"}, {"role": "assistant", "content": "yes"}]

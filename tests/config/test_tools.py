@@ -9,10 +9,10 @@ from transformers.utils import get_json_schema
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
-from bench.process_models import save_process_model
 from sidebranch import InputError
 from sidebranch.cli.app import app
+from testing import tiny
+from testing.process_models import save_process_model
 from tests.text.test_chats import source
 
 TOOLS = [{"type": "function", "function": {"name": "river", "description": "stone", "parameters": {"default": None}}}]

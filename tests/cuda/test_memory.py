@@ -11,7 +11,7 @@ import sidebranch
 from sidebranch.benchmark.workloads import Pattern
 from sidebranch.runtime import graphs, memory, pools, streams
 from sidebranch.runtime.decoder_runner import DecoderRunner
-from tests import reference
+from testing import reference
 from tests.cuda.models import JOB, ONE_LAYER, SMALL
 
 

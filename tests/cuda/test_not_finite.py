@@ -4,7 +4,7 @@ import pytest
 
 import sidebranch
 from sidebranch.planning.request import Generation
-from tests import reference
+from testing import reference
 from tests.cuda.models import SMALL
 from tests.planning.strategies import ints
 from tests.runtime.test_not_finite import GOOD, assert_only_the_bad_fail, poison

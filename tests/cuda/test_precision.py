@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
+from testing import tiny
 from tests.cuda.models import JOB, ONE_LAYER
 
 

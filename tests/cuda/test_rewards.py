@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch.runtime import memory
+from testing import tiny
 from tests.cuda.models import JOB, ONE_LAYER, PLAIN, SMALL
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(the judge|runs on .* itself)")
@@ -56,7 +56,7 @@ def test_dpo(streams, checkpoint, card):
 
 
 def test_process(tmp_path, card):
-    from bench import process_models
+    from testing import process_models
 
     with card.outside():
         folder = process_models.save_process_model(tmp_path, "trl")

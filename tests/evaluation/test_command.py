@@ -10,9 +10,8 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from bench import tiny
 from sidebranch.evaluation.tables import make_tables
-from tests import reference
+from testing import reference, tiny
 
 WORDS = tiny.WORDS
 STYLED = [

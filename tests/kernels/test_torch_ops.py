@@ -12,8 +12,8 @@ from transformers import RepetitionPenaltyLogitsProcessor, TopPLogitsWarper
 from sidebranch_kernels import HeadShape, Lora, RowAdapters, SamplingRule, torch_ops
 from sidebranch_kernels.cases import Draw, decode_inputs, tree_inputs
 from sidebranch_kernels.torch_ops import matmul
+from testing.reference import assert_counts_fit
 from tests.kernels.layouts import unpacked
-from tests.reference import assert_counts_fit
 
 OPTIONS = [(None, None), (1, None), (40, None), (None, 2.0), (33, 2.0)]
 

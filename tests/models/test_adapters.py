@@ -7,9 +7,8 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import sidebranch
-from bench import tiny
 from sidebranch import ModelError
-from tests import reference
+from testing import reference, tiny
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION = "river stone light ?"

@@ -6,10 +6,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import sidebranch
-from bench import tiny
 from sidebranch.planning.request import next_token_request
 from sidebranch.runtime.job import Job
-from tests import reference
+from testing import reference, tiny
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_BASE = "HuggingFaceTB/SmolLM2-135M"

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
 from sidebranch.models.decoder import Decoder, DecoderArchitecture
 from sidebranch.models.families import DECODERS, ENCODERS, describe_decoder, describe_encoder
 from sidebranch.models.families.gemma2 import GemmaNorm
@@ -18,6 +17,7 @@ from sidebranch.models.layers.rotary import read_rotary
 from sidebranch.models.layers.transformer import DecoderLayer
 from sidebranch.planning.request import Readout
 from sidebranch_kernels import torch_ops
+from testing import tiny
 from tests.models.test_decoder import assert_head_matches, assert_log_probs_match, token_ids
 
 

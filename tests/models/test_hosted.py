@@ -10,14 +10,12 @@ from transformers.models.olmo2 import modeling_olmo2
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
-from bench.families import sweep
 from sidebranch import ModelError
 from sidebranch.cli.app import app
 from sidebranch.models.hosted.unshared import UnsharedDecoder
 from sidebranch.planning.request import next_token_request
 from sidebranch.runtime.job import Job
-from tests import reference
+from testing import reference, sweep, tiny
 
 JOB = tiny.candidates(prompts=1, responses=2)
 LONG_ROPE = {

@@ -6,13 +6,11 @@ import torch
 import transformers
 
 import sidebranch
-from bench import tiny
-from bench.families import sweep
 from sidebranch.benchmark.workloads import forking
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Generation, next_token_request
 from sidebranch.runtime.job import Job
-from tests import reference
+from testing import reference, sweep, tiny
 
 FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2"]
 TRUNK = np.random.default_rng(0).integers(4, 300, 40, np.int32)

@@ -7,11 +7,10 @@ import torch
 import transformers
 
 import sidebranch
-from bench import tiny
 from sidebranch.checkpoints.merged import open_checkpoint
 from sidebranch.planning.request import Generation, Readout, Request, next_token_request
 from sidebranch.runtime.job import Job
-from tests import reference
+from testing import reference, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(runs on .* itself|save_embedding_layers|fan_in_fan_out|the judge)")
 # With few distinct tokens, one step gains far more than the rounding of activations adds or takes.

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
+from testing import tiny
 
 PROMPTS, RESPONSES = tiny.candidates(prompts=2, responses=2, response_words=40)
 TEXTS = [text for text in RESPONSES if text]

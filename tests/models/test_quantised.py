@@ -7,8 +7,7 @@ import torch
 import transformers
 
 import sidebranch
-from bench import tiny
-from bench.families import sweep
+from testing import sweep, tiny
 
 pytest.importorskip("torchao", reason=".ci/run installs the quantisers, from .ci/quantisers.txt")
 

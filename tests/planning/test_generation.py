@@ -19,6 +19,7 @@ from sidebranch.planning.request import TOKEN_BITS, Generation, Readout, Stoppin
 from sidebranch.planning.scheduler import RecurrentScheduler, Scheduler
 from sidebranch.planning.state import JobState
 from sidebranch.planning.step import Phase
+from testing.reference import distinct_tokens
 from tests.planning.strategies import (
     LONGEST,
     assert_no_state_is_lost,
@@ -29,7 +30,6 @@ from tests.planning.strategies import (
     sequences,
     states_of,
 )
-from tests.reference import distinct_tokens
 
 SCORE, PREFILL, DECODE = Phase
 MOST_NEW, STOP, CLOSING = 7, 4, 9

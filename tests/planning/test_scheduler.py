@@ -12,8 +12,8 @@ from sidebranch.planning.request import Readout, Request, next_token_request
 from sidebranch.planning.scheduler import RecurrentScheduler, Scheduler, UnsharedScheduler
 from sidebranch.planning.state import JobState
 from sidebranch.planning.step import pack_into_tiles
+from testing.reference import distinct_tokens
 from tests.planning.strategies import LONGEST, assert_no_state_is_lost, ints, jobs, objects, run_states, states_of
-from tests.reference import distinct_tokens
 
 plain_budgets = st.builds(Budget, step_tokens=st.integers(1, 30), cache_tokens=st.integers(LONGEST, 60))
 recurrent_budgets = st.builds(Budget, st.integers(1, 30), st.integers(LONGEST, 60), states=st.integers(2, 8))

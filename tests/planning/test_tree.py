@@ -3,8 +3,8 @@ from hypothesis import given
 
 from sidebranch.planning.request import Readout, Request
 from sidebranch.planning.tree import build_tree
+from testing.reference import distinct_tokens
 from tests.planning.strategies import ints, jobs, states_of
-from tests.reference import distinct_tokens
 
 
 def tree_of(*sequences):

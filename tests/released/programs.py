@@ -283,7 +283,7 @@ def errors():
 
 
 def client():
-    from bench.servers import in_a_thread
+    from testing.servers import in_a_thread
 
     with in_a_thread(load("recipes/sum.toml")) as server:
         reward = sidebranch.load(server.url, api_key="key", timeout=60)

@@ -20,8 +20,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sidebranch
-from bench import tiny
-from bench.servers import in_a_thread
+from testing import tiny
+from testing.servers import in_a_thread
 from tests.released import cases, programs
 from tests.released.records import ROOT, V1, add_derived, differences, hub_environment, loosened, rehash
 

@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from bench.servers import in_a_thread
+from testing.servers import in_a_thread
 from tests.released import programs
 from tests.released.records import assert_kept, differences, read
 

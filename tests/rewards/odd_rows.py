@@ -2,7 +2,7 @@
 
 import math
 
-from bench import tiny
+from testing import tiny
 
 LONG = "stone " * 700
 GOOD = ["<think>hm</think><answer>4</answer>", "yes", "a blue light", "<answer>5</answer> no", "seven\n\nstone"]

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
-from tests import reference
+from testing import reference, tiny
 
 CHAT = [
     {"role": "system", "content": "answer quickly"},

@@ -12,13 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
 from sidebranch.rewards import splitting
 from sidebranch.rewards.call import make_call
 from sidebranch.rewards.traits import Traits
 from sidebranch.text.encoding import ChatEncoder
-from tests import reference
+from testing import reference, tiny
 
 JOB = tiny.candidates(prompts=6, responses=2)
 

@@ -5,9 +5,8 @@ import pytest
 from transformers import AutoTokenizer
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
-from tests import reference
+from testing import reference, tiny
 
 JOB = tiny.candidates(prompts=2, responses=2)
 OPENING = "The following is a break down on the correctness and usefulness of the assistant's response to my question: "

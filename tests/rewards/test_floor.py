@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
 from sidebranch.verl import compute_score
+from testing import tiny
 from tests.rewards.odd_rows import LONG
 
 pytestmark = pytest.mark.filterwarnings("ignore:a response could not be scored")

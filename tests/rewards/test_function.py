@@ -9,11 +9,11 @@ import urllib3
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
 from sidebranch.cli.app import app
 from sidebranch.rewards import splitting
 from sidebranch.verl import compute_score
+from testing import tiny
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples/functions.py"
 CHAT = [{"role": "assistant", "content": [{"type": "text", "text": "yes"}]}]

@@ -11,10 +11,10 @@ import requests
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import servers, tiny
-from bench.waiting import wait_until
 from sidebranch import InputError
 from sidebranch.cli.app import app
+from testing import servers, tiny
+from testing.waiting import wait_until
 
 FILE = '''
 import asyncio, time

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import sidebranch
-from tests import reference
+from testing import reference
 from tests.rewards.test_turns import TOLERANCE, cuts_of, draw_rollout, said
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the judge")

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
-from tests import reference
+from testing import reference, tiny
 
 PROMPTS, RESPONSES = tiny.candidates()
 PROMPTS += [PROMPTS[0]]

@@ -8,11 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
 from sidebranch.cli.app import app
 from sidebranch.rewards.kinds import KINDS
-from tests import reference
+from testing import reference, tiny
 
 NEW_FILE = '''
 """Scores how much likelier the model finds one token than another as the start of its verdict on the chat."""

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 import sidebranch
-from bench.waiting import wait_until
 from sidebranch import InputError
 from sidebranch.rewards.maths import checker
 from sidebranch.verl import compute_score
+from testing.waiting import wait_until
 
 TOWER = r"\boxed{9^{9^{9^{9}}}}"
 # Each has a response, the gold, and the score.

@@ -6,9 +6,9 @@ import random
 import pytest
 
 import sidebranch
-from bench import process_models, tiny
 from sidebranch import verl
 from sidebranch.text.tokenizing import PieceTokenizer
+from testing import process_models, tiny
 from tests.rewards.odd_rows import COLUMNS, GOOD, KINDS, LONG, ODD_DATA, ODD_RESPONSES, recipe_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -7,11 +7,11 @@ import pytest
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
-from bench.process_models import MARKER, QWEN_SYSTEM, SEPARATORS, AuthorsWay, save_process_model
 from sidebranch import InputError, ModelError
 from sidebranch.cli.app import app
 from sidebranch.text.steps import turn_of_steps
+from testing import tiny
+from testing.process_models import MARKER, QWEN_SYSTEM, SEPARATORS, AuthorsWay, save_process_model
 
 PROBLEM = "the question of the river ?"
 CHAINS = [

@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import process_models, tiny
 from sidebranch.rewards.call import make_call
 from sidebranch.text.chats import TextForm
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import Template
 from sidebranch.verl import compute_score
-from tests import reference
+from testing import process_models, reference, tiny
 from tests.rewards.odd_rows import recipe_of
 from tests.text.rollouts import Turn, flat, with_fields
 from tests.text.test_published_templates import FOLDER

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
+from testing import tiny
 
 
 @pytest.fixture

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
-from tests import reference
+from testing import reference, tiny
 
 
 @pytest.mark.parametrize("pad_id", [0, 3, None], ids=["separate pad", "pad is EOS", "no pad"])

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
 from sidebranch.runtime import loading, memory
-from tests import reference
+from testing import reference, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:truncated")
 

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
 from sidebranch.runtime.engine import Engine
-from tests import reference
+from testing import reference, tiny
 
 JOB = tiny.candidates(prompts=1)
 COLUMNS = {"explanation": JOB[0], "answer": JOB[1]}

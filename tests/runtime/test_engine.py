@@ -10,10 +10,9 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
 from sidebranch.runtime import memory
-from tests import reference
+from testing import reference, tiny
 
 assert_same = partial(np.testing.assert_allclose, atol=1e-4, rtol=0)
 JOB = tiny.candidates(prompt_words=80)

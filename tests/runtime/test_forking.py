@@ -11,11 +11,10 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
-from bench.waiting import wait_until
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.runtime import forking
-from tests import reference
+from testing import reference, tiny
+from testing.waiting import wait_until
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork") or torch.cuda.is_available(), reason="needs fork, and a CPU engine"),

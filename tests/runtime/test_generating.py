@@ -10,13 +10,12 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
 from sidebranch.planning import generation
 from sidebranch.planning.step import Phase
 from sidebranch.runtime import memory
 from sidebranch.runtime.decoder_runner import DecoderRunner
-from tests import reference
+from testing import reference, tiny
 from tests.runtime.test_engine import assert_no_slot_is_lost
 from tests.runtime.test_streams import SAMPLED, SHORT, assert_same_results
 

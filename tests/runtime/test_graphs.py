@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 import sidebranch
-from bench import tiny
 from sidebranch.runtime import graphs, memory
 from sidebranch.runtime.graphs import bucket
-from tests import reference
+from testing import reference, tiny
 from tests.runtime.test_streams import SAMPLED, SHORT, assert_same_results
 
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
-from tests import reference
+from testing import reference, tiny
 
 JOB = tiny.candidates(prompts=1)
 BACKENDS = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul

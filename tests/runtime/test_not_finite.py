@@ -10,14 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sidebranch
-from bench import tiny
 from sidebranch.api.building import prepare
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.errors import NotFiniteError, RowError
 from sidebranch.planning.request import Generation, Readout, Request, next_token_request
 from sidebranch.runtime import memory
 from sidebranch.runtime.library_embedder import LibraryEmbedder
-from tests import reference
+from testing import reference, tiny
 from tests.planning.strategies import ints
 from tests.runtime.test_submit import drain
 

@@ -6,7 +6,7 @@ from sidebranch import InputError
 from sidebranch.runtime.placement import Placement, _builds_c_kernels, choose_placement
 from sidebranch_kernels import c_ops, torch_ops
 from sidebranch_kernels.c_ops import library
-from tests import reference
+from testing import reference
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import sidebranch
-from bench import process_models, tiny
 from sidebranch.runtime import memory
 from sidebranch_kernels.c_ops import library
+from testing import process_models, tiny
 
 pytestmark = [
     pytest.mark.skipif(not library.suits(torch.device("cpu"), torch.float32), reason="they need the C kernels"),

@@ -4,11 +4,11 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from bench import tiny
 from sidebranch import ModelError
 from sidebranch.models.families import describe_decoder
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.self_check import check_kernels_once
+from testing import tiny
 
 
 def test_a_wrong_kernel_stops_first_use_and_a_pass_is_remembered_for_that_device(triton_device, tmp_path, monkeypatch):

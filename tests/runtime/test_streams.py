@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
 from sidebranch.runtime import memory
 from sidebranch.runtime import streams as device_streams
 from sidebranch.runtime.streams import InlineStream
+from testing import tiny
 
 
 class DelayedWork:

@@ -12,8 +12,6 @@ import torch
 import transformers
 
 import sidebranch
-from bench import tiny
-from bench.waiting import wait_until
 from sidebranch import InputError
 from sidebranch.api.building import prepare
 from sidebranch.checkpoints.head_layouts import find_head
@@ -21,7 +19,8 @@ from sidebranch.planning.request import Readout, Request
 from sidebranch.runtime import memory
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
-from tests import reference
+from testing import reference, tiny
+from testing.waiting import wait_until
 from tests.planning.strategies import ints
 from tests.runtime.test_engine import assert_no_slot_is_lost
 

@@ -5,9 +5,8 @@ import transformers
 from transformers import dynamic_module_utils
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
-from tests import reference
+from testing import reference, tiny
 from tests.checkpoints.test_checkpoint import edit_config, edit_tensors
 from tests.rewards.test_classifier import pair_scores
 

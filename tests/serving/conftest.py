@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import tiny
+from testing import tiny
 
 
 @pytest.fixture(scope="session")

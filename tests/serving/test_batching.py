@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import sidebranch
-from bench import tiny, traffic
-from bench.waiting import wait_until
-from tests import reference
+from testing import reference, tiny, traffic
+from testing.waiting import wait_until
 
 LONG = [f"{number} " + "stone " * 40 for number in range(400)]
 

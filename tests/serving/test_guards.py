@@ -12,12 +12,11 @@ import requests
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import servers, traffic
-from bench.waiting import wait_until
 from sidebranch.cli.app import app
 from sidebranch.rewards.wire import MOST_MARKS
 from sidebranch.serving import bodies, calls, gate
-from tests import reference
+from testing import reference, servers, traffic
+from testing.waiting import wait_until
 
 GOOD = {"prompts": "river?", "responses": ["yes"]}
 

@@ -8,10 +8,9 @@ from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
 from sidebranch import verl
 from sidebranch.cli.app import app
-from tests import reference
+from testing import reference, tiny
 
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Leith"}}}

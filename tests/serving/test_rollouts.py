@@ -4,9 +4,8 @@ import pytest
 from tokenizers import normalizers
 
 import sidebranch
-from bench import tiny
 from sidebranch.serving.splitting import find_response
-from tests import reference
+from testing import reference, tiny
 
 MARKER = f"{tiny.END}{tiny.START}assistant\n"
 QUESTION = "Is the ﬁrst café by the river, or the cafe\u0301 under the Stone? 你好"

@@ -8,9 +8,8 @@ import torch
 from tokenizers import processors
 
 import sidebranch
-from bench import tiny
 from sidebranch.serving import local
-from tests import reference
+from testing import reference, tiny
 
 PROMPTS, RESPONSES = tiny.candidates(prompts=2, responses=2)
 TOKENIZER = tiny.make_tokenizer()

@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import sidebranch
-from tests import reference
+from testing import reference
 
 DOCUMENTS = ["yes", "no", "maybe"]
 CHAT = [{"role": "user", "content": "river?"}, {"role": "assistant", "content": "yes"}]

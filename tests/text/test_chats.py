@@ -9,14 +9,13 @@ import pyarrow as pa
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
 from sidebranch.rewards.call import make_call
 from sidebranch.text.chats import TextForm
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import Template
 from sidebranch.text.variables import read_variables
-from tests import reference
+from testing import reference, tiny
 from tests.text.test_published_templates import FOLDER, QUESTION, TOOLS, call, reply
 
 CALL = reply("", tool_calls=call({"town": "Ely"}))

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch.errors import Fault
 from sidebranch.rows import all_good
 from sidebranch.text.chats import Exchange
@@ -20,6 +19,7 @@ from sidebranch.text.step_layouts import LAYOUTS
 from sidebranch.text.steps import StepEncoder
 from sidebranch.text.template import Template
 from sidebranch.text.transcript import transcript
+from testing import tiny
 from tests.text.test_chats import expected, source
 from tests.text.test_published_templates import NAMES, QUESTION, TOOLS, call, reply
 

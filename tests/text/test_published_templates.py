@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from transformers.utils import chat_template_utils
 
-from bench import tiny
 from sidebranch.rewards.call import make_call
 from sidebranch.text.encoding import ChatEncoder, find_notices
 from sidebranch.text.template import Template
+from testing import tiny
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 # A training template writes the same text as its original, with marks for the loss.

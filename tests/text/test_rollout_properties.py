@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import process_models, tiny
 from sidebranch.errors import RowError
 from sidebranch.rewards.call import make_call
 from sidebranch.rewards.maths.voting import final_answers
@@ -18,6 +17,7 @@ from sidebranch.rewards.turns import by_turn
 from sidebranch.text.chats import as_chat
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import Template
+from testing import process_models, tiny
 from tests.rewards.odd_rows import COLUMNS, KINDS, recipe_of
 from tests.text import rollouts
 from tests.text.rollouts import ANSWERS, FORMS, OTHER_TAGS, THINK_TAGS, Turn, draw, noise, visible_edits

@@ -3,7 +3,6 @@
 import pytest
 from tokenizers import processors
 
-from bench import tiny
 from sidebranch.errors import Fault, RowError
 from sidebranch.rows import all_good
 from sidebranch.text.chats import Exchange, TextForm
@@ -12,6 +11,7 @@ from sidebranch.text.pairs import PairEncoder
 from sidebranch.text.step_layouts import LAYOUTS
 from sidebranch.text.steps import StepEncoder
 from sidebranch.text.template import Template
+from testing import tiny
 
 LONG = "stone " * 300
 FUSSY = "{% for m in messages if 'bomb' in m.content %}{{ raise_exception('no') }}{% endfor %}" + tiny.CHAT_TEMPLATE

@@ -5,11 +5,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from bench import tiny
 from sidebranch.errors import Fault
 from sidebranch.text.chats import Exchange, TextForm
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import Template
+from testing import tiny
 from tests.text.test_chats import source
 from tests.text.test_fallbacks import ASK, turn
 from tests.text.test_published_templates import reply

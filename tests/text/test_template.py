@@ -2,9 +2,8 @@ import pytest
 from tokenizers import processors
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
-from tests import reference
+from testing import reference, tiny
 
 BOS, START, END = 1, 2, 3
 

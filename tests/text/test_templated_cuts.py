@@ -3,10 +3,10 @@
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch.text.chats import Exchange, TextForm
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import Template
+from testing import tiny
 from tests.text.test_chats import source
 from tests.text.test_fallbacks import turn
 from tests.text.test_published_templates import reply

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
-from bench import tiny
 from sidebranch.text.tokenizing import PieceTokenizer, SharedStart
 from sidebranch.text.transcript import AFTER_TURN
+from testing import tiny
 
 SPECIALS = ["<s>", "<|end|>", "<|end|>!"]
 OLD_LLAMA = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
-from tests import reference
+from testing import reference, tiny
 
 TOKENIZER = tiny.make_tokenizer()
 LONG = "first " + tiny.text(random.Random(0), 300) + " last"

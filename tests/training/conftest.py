@@ -4,8 +4,8 @@ import random
 import pytest
 from typer.testing import CliRunner
 
-from bench import tiny
 from sidebranch.cli.app import app
+from testing import tiny
 
 
 @pytest.fixture

@@ -11,12 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
-from bench import tiny
 from sidebranch.api.building import prepare
 from sidebranch.training.learner import branch_learner, critique_learner, present_head, scalar_learner
 from sidebranch.training.packing import Example, pack
 from sidebranch.training.settings import Tuning
-from tests import reference
+from testing import reference, tiny
 
 CPU = torch.device("cpu")
 

@@ -10,9 +10,8 @@ import pytest
 from transformers import AutoTokenizer
 
 import sidebranch
-from bench import tiny
 from sidebranch.training.learner import Learner
-from tests import reference
+from testing import reference, tiny
 from tests.checkpoints import test_inputs as published
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has not read these branches")

@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import sidebranch
-from bench import tiny
 from sidebranch import ModelError
 from sidebranch.checkpoints.merged import open_checkpoint
 from sidebranch.training.saving import store_model
+from testing import tiny
 
 
 def save_gpt2_adapter(folder, target, is_bare=False):

@@ -21,7 +21,7 @@ from sidebranch.training import fitting, scalar
 from sidebranch.training.held_out import measure
 from sidebranch.training.packing import Example
 from sidebranch.training.pairs import read_pairs
-from tests import reference
+from testing import reference
 
 FAST = {"head": ("--learning-rate", 0.02), "lora": ("--learning-rate", 0.01), "all": ("--learning-rate", 0.003)}
 

@@ -14,7 +14,6 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import sidebranch
-from bench import tiny
 from sidebranch.planning.request import Generation
 from sidebranch.rewards import critique
 from sidebranch.rewards.structural import branches
@@ -22,7 +21,7 @@ from sidebranch.runtime.job import Job
 from sidebranch.training import fitting
 from sidebranch.training.learner import Learner
 from sidebranch.training.packing import Example
-from tests import reference
+from testing import reference, tiny
 
 FAST_LEARNING = ("--learning-rate", 0.02, "--epochs", 5)
 

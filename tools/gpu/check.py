@@ -76,7 +76,7 @@ def run_jobs(jobs: Sequence[Job], rehearse: bool) -> Iterator[tuple[Job, list[Ro
 def describe_setting(rehearse: bool) -> dict[str, str]:
     """Returns all that a result depends on. A run resumes only where this is the same."""
     root, digest = Path(__file__).parents[2], hashlib.sha256()
-    for pattern in ("engine/**/*.py", "kernels/**/*.py", "kernels/**/*.json", "tools/gpu/*.py", "bench/**/*.py"):
+    for pattern in ("engine/**/*.py", "kernels/**/*.py", "kernels/**/*.json", "tools/gpu/*.py", "testing/*.py"):
         digest.update(b"".join(file.read_bytes() for file in sorted(root.glob(pattern))))
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     return {

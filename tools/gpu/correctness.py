@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 import sidebranch
-from bench import tiny
 from gpu.row import Row
 from gpu.shapes import config_of
 from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
@@ -19,6 +18,7 @@ from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.models.families import describe_decoder, describe_encoder
 from sidebranch_kernels import triton_ops
 from sidebranch_kernels.cases import CASES, TOLERANCE, Sizes, error_against_reference
+from testing import tiny
 
 # With real head sizes, the tilings of real models are the ones that are checked.
 REAL_HEADS: dict[str, Any] = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "head_dim": 128}

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import sidebranch
-from bench import tiny
 from gpu.row import Row
 from sidebranch.benchmark.peers.embedding import TextEmbedder
 from sidebranch.benchmark.peers.loading import load_model
 from sidebranch.benchmark.peers.scoring import Scores
 from sidebranch.benchmark.tolerances import within, within_peer_error
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from testing import tiny
 
 _REAL_HEADS = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
 _POOLINGS = {"bert": "cls", "mpnet": "mean", "qwen3": "lasttoken"}

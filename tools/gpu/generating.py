@@ -14,13 +14,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import sidebranch
-from bench import tiny
 from gpu.correctness import REAL_HEADS
 from gpu.row import Row
 from sidebranch.benchmark.peers.loading import load_model
 from sidebranch.benchmark.peers.scoring import Scores, Tokens, TransformersScorer
 from sidebranch.benchmark.tolerances import Agreement, within
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from testing import tiny
 
 _CHECKED = 16  # responses that transformers scores too, on the CPU
 _NEAR_TIES = 0.02  # the share of texts in which rounding may pick another token

@@ -10,12 +10,12 @@ from unittest.mock import patch
 import torch
 
 import sidebranch
-from bench import tiny
 from gpu.correctness import REAL_HEADS
 from gpu.row import Row
 from sidebranch.benchmark.timing import seconds
 from sidebranch.benchmark.tolerances import Agreement, within
 from sidebranch.runtime import graphs
+from testing import tiny
 
 
 def check_memory(device: torch.device) -> Iterator[Row]:

@@ -10,12 +10,12 @@ from unittest.mock import patch
 
 import torch
 
-from bench import tiny
-from bench.families.building import save_family
-from bench.process_models import save_process_model
 from gpu.correctness import REAL_HEADS
 from gpu.row import Row
 from sidebranch.benchmark import check
+from testing import tiny
+from testing.families import save_family
+from testing.process_models import save_process_model
 
 _FAMILIES = {"hosted": "gemma3_text", "experts": "qwen3_moe", "hybrid": "qwen3_5_text"}
 _RUBRIC = {

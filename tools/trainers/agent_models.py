@@ -8,8 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer
 from transformers.utils import get_json_schema
 
-from bench import tiny
-from tests import reference
+from testing import reference, tiny
 from trainers.agents import PROMPTS, look_up
 
 TOOLS = [get_json_schema(look_up)]

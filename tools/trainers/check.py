@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 
 import sidebranch
 import sidebranch.verl
-from bench import servers, tiny
-from tests import reference
+from testing import reference, servers, tiny
 from trainers import agents, in_verl, in_verl_agents
 from trainers.agent_models import right_scores, save_model
 from trainers.documented import documented

@@ -3,7 +3,7 @@ import warnings
 import pytest
 
 import sidebranch
-from bench import tiny
+from testing import tiny
 
 
 @pytest.fixture(scope="session")

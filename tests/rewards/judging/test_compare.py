@@ -7,12 +7,11 @@ import pytest
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
 from sidebranch.cli import scorers
 from sidebranch.cli.app import app
 from sidebranch.rewards import splitting
-from tests import reference
+from testing import reference, tiny
 
 TEMPLATE = "{{ prompt }}|{{ response_a }}|{{ response_b }}|{{ criterion }}"
 KEYS = {"template": TEMPLATE, "instruction": "Which?"}

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
 from sidebranch.rewards.judging.choices import Choices
 from sidebranch.rewards.judging.model import JudgeModel
-from tests import reference
+from testing import reference, tiny
 from tests.rewards.odd_rows import LONG
 
 pytestmark = pytest.mark.filterwarnings("ignore:a response could not be scored")

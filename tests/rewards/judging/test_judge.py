@@ -6,10 +6,9 @@ import pandas
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
 from sidebranch.verl import compute_score
-from tests import reference
+from testing import reference, tiny
 
 COUNTS = ("unscored", "truncated", "warned")
 PROMPT, RESPONSES = "the river ?", ["a stone", "a light answer", "42"]

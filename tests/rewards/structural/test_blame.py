@@ -6,9 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 import sidebranch
-from bench import tiny
 from sidebranch import ModelError
 from sidebranch.cli.app import app
+from testing import tiny
 
 NAMES = ["style", "quality"]
 

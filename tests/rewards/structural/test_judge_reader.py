@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError
-from tests import reference
+from testing import reference, tiny
 from tests.rewards.structural.test_reward import chat
 
 CHOICES = {"A": 1, "B": 0}

@@ -6,11 +6,10 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import sidebranch
-from bench import tiny
 from sidebranch import InputError, ModelError
 from sidebranch.rewards.structural.branches import BUILT_IN
 from sidebranch.rewards.structural.writer import BranchWriter
-from tests import reference
+from testing import reference, tiny
 
 JOB = tiny.candidates(prompts=1, responses=2)
 NAMES = ["semantic", "entity", "factcheck", "style", "quality"]

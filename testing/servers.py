@@ -10,10 +10,10 @@ from contextlib import closing, contextmanager
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.waiting import wait_until
 from sidebranch.cli.serve import make_server
 from sidebranch.serving.gate import Limits
 from sidebranch.serving.local import LocalEngine
+from testing.waiting import wait_until
 
 
 class Server:

@@ -7,7 +7,7 @@ from collections import Counter
 
 import aiohttp
 
-from bench import tiny
+from testing import tiny
 
 ROUTES = ["/v1/score", "/get_reward", "/classify", "/pooling", "/v1/rerank"]
 MAX_BODY = 100_000

@@ -14,11 +14,11 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import sidebranch
-from bench import tiny
-from bench.families.building import save_family
 from sidebranch.errors import ModelError, one_line
 from sidebranch.planning.request import next_token_request
 from sidebranch.runtime.job import Job
+from testing import tiny
+from testing.families import save_family
 
 TOLERANCE = 1e-4
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from bench import tiny
+from testing import tiny
 
 WINDOW = 24
 _MOST_WEIGHTS = 30_000_000

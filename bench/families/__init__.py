@@ -1,1 +1,0 @@
-"""Tiny models of any causal family in transformers, and the sweep over all of them."""

@@ -1,1 +1,0 @@
-"""The code behind tools/compare-release."""
