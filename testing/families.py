@@ -61,7 +61,7 @@ def tiny_config(family: str, **options: Any) -> Any:
 def _shrink(config_type: Any, family: str, **options: Any) -> Any:
     default = config_type()
     stored = default.to_dict()
-    sizes = {name: value for name, value in _SIZES.items() if name in stored}
+    sizes: dict[str, Any] = {name: value for name, value in _SIZES.items() if name in stored}
     if stored.get("sliding_window") is None and "use_sliding_window" not in stored:
         sizes.pop("sliding_window", None)
     if "qk_rope_head_dim" in stored:
