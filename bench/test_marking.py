@@ -9,7 +9,7 @@ import sympy
 
 import sidebranch
 from sidebranch.rewards.maths.checker import Checker
-from sidebranch.rewards.maths.grouping import group_answers
+from sidebranch.rewards.maths.voting import group_answers
 from sidebranch.text.answers import find_answer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*could not be scored")

@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sidebranch.cli.app import app
-from sidebranch.evaluation.voting import expected_vote
+from sidebranch.evaluation.best_of_n import expected_vote
 from testing import tiny
 
 HALVES = [r"0.9: \boxed{3}", r"0.4: \boxed{\frac12}", r"0.6: so \boxed{0.5}", "0.99: <think> 3"]

@@ -6,7 +6,7 @@ import pytest
 
 import sidebranch
 from sidebranch.rewards.maths.checker import Checker
-from sidebranch.rewards.maths.grouping import group_answers
+from sidebranch.rewards.maths.voting import group_answers
 from sidebranch.text.answers import find_answer
 
 # Each has an answer and a gold.

@@ -10,15 +10,15 @@ import pytest
 
 import sidebranch
 from sidebranch.errors import Fault
+from sidebranch.rewards.judging.question import transcript
 from sidebranch.rows import all_good
 from sidebranch.text.chats import Exchange
 from sidebranch.text.encoding import ChatEncoder
-from sidebranch.text.escaping import neutralise, neutralise_markers
 from sidebranch.text.pairs import PairEncoder
 from sidebranch.text.step_layouts import LAYOUTS
 from sidebranch.text.steps import StepEncoder
+from sidebranch.text.tags import neutralise, neutralise_markers
 from sidebranch.text.template import Template
-from sidebranch.text.transcript import transcript
 from testing import tiny
 from tests.text.test_chats import expected, source
 from tests.text.test_published_templates import NAMES, QUESTION, TOOLS, call, reply

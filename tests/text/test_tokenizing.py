@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
+from sidebranch.rewards.judging.question import AFTER_TURN
 from sidebranch.text.tokenizing import PieceTokenizer, SharedStart
-from sidebranch.text.transcript import AFTER_TURN
 from testing import tiny
 
 SPECIALS = ["<s>", "<|end|>", "<|end|>!"]

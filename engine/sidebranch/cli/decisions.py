@@ -12,9 +12,8 @@ from sidebranch.data.shapes import STANDARD_FIELDS, ResponseField
 from sidebranch.data.tasks import ADDED_FIELDS, Task, as_given, other_fields
 from sidebranch.progress import print_warning
 from sidebranch.rewards.maths.checker import Checker
-from sidebranch.rewards.maths.grouping import group_answers
 from sidebranch.rewards.maths.marking import describe_unchecked
-from sidebranch.rewards.maths.voting import count_votes, final_answers
+from sidebranch.rewards.maths.voting import count_votes, final_answers, group_answers
 
 # These describe the candidates, or would make a trainer take the pair for another kind of record.
 _NOT_IN_A_PAIR = {*ADDED_FIELDS, *STANDARD_FIELDS, "messages", "conversations", "prompt"}

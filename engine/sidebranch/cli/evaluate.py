@@ -29,10 +29,8 @@ from sidebranch.errors import InputError, one_line
 from sidebranch.evaluation.answers import with_answer_labels
 from sidebranch.evaluation.case import Case, CaseKind
 from sidebranch.evaluation.matching import with_other_scores
-from sidebranch.evaluation.reading import read_cases
+from sidebranch.evaluation.reading import read_cases, sample, with_step_scores
 from sidebranch.evaluation.report import render_report
-from sidebranch.evaluation.sampling import sample
-from sidebranch.evaluation.stored_scores import with_step_scores
 from sidebranch.evaluation.summary import Summariser
 from sidebranch.evaluation.tables import describe_counts, make_tables
 from sidebranch.progress import print_message

@@ -13,7 +13,7 @@ from typing import Any
 
 from sidebranch.data.json_values import parse_json
 from sidebranch.errors import InputError
-from sidebranch.text.items import ITEM_READERS, is_item
+from sidebranch.text.api_messages import ITEM_READERS, is_item
 from sidebranch.text.json_size import MAX_VALUES, TOO_MANY_VALUES
 
 _TEXT = re.compile(r"""'(?:[^'\\\n]|\\[\\'"nrtxuU])*+'|"(?:[^"\\\n]|\\[\\'"nrtxuU])*+\"""")

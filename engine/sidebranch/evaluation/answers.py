@@ -10,9 +10,8 @@ from sidebranch.evaluation.case import Case, CaseKind
 from sidebranch.evaluation.reading import skipped
 from sidebranch.rewards.columns import all_texts, as_cell, missing_value
 from sidebranch.rewards.maths.checker import Checker
-from sidebranch.rewards.maths.grouping import group_answers
 from sidebranch.rewards.maths.marking import Mark, describe_unchecked, mark
-from sidebranch.rewards.maths.voting import final_answers
+from sidebranch.rewards.maths.voting import final_answers, group_answers
 from sidebranch.text.answers import find_gold
 from sidebranch.text.rollout import reply_of
 

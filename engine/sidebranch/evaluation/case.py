@@ -1,15 +1,20 @@
-"""One labelled record, and the rules by which a record may be counted."""
+"""One labelled record, the rules by which a record may be counted, and the worst mistakes, which a report shows."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from heapq import merge
+from operator import attrgetter
 from typing import Any
 
 from sidebranch.data.record import Record
 from sidebranch.data.tasks import Task, read_task
 from sidebranch.errors import InputError
 from sidebranch.text.steps import given_steps
+
+_WORST, _WORST_OF_A_BRANCH = 20, 5
 
 
 class CaseKind(Enum):
@@ -74,3 +79,25 @@ def with_texts(record: Record) -> Case:
 def find_filled(record: Record, *names: str) -> dict[str, Any]:
     """A table that has records of several kinds has an empty cell where a record lacks a field."""
     return {name: value for name, value in record.find(*names).items() if value is not None and value != ""}
+
+
+@dataclass(frozen=True)
+class Mistake:
+    case: Case
+    better: int  # Both index the case's responses.
+    preferred: int
+    margin: float  # The lower, the worse.
+    branch: str | None = None  # This one misled most.
+
+
+def keep_worst(kept: list[Mistake], found: Iterable[Mistake]) -> list[Mistake]:
+    """Merges two lists that are each worst first. It keeps at most one of a record, and a few for each branch."""
+    worst: dict[int, Mistake] = {}
+    shown: Counter[str | None] = Counter()
+    for mistake in merge(kept, found, key=attrgetter("margin")):
+        if id(mistake.case) not in worst and shown[mistake.branch] < (_WORST_OF_A_BRANCH if mistake.branch else _WORST):
+            shown[mistake.branch] += 1
+            worst[id(mistake.case)] = mistake
+        if shown[None] == _WORST:
+            break
+    return list(worst.values())

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from sidebranch.evaluation.bootstrap import Array, DistinctRows, Figures, resampled_sums
-from sidebranch.evaluation.case import Case, CaseKind
+from sidebranch.evaluation.case import Case, CaseKind, Mistake, keep_worst
 from sidebranch.evaluation.diagnosis import PartsReader, WeakestCounter
 from sidebranch.evaluation.metrics import headline, measure
-from sidebranch.evaluation.mistakes import Mistake, keep_worst
 from sidebranch.evaluation.pairs import COLUMNS, PAIRS, TIES, Pairs
 from sidebranch.evaluation.ties import Questions
 

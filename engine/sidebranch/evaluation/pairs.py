@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sidebranch.evaluation.benchmarks import STYLES
 from sidebranch.evaluation.bootstrap import Array
 from sidebranch.evaluation.case import Case, CaseKind
-from sidebranch.evaluation.classifying import STYLES
 
 # The columns of a tally. A record's accuracy is CREDIT / WEIGHT. RM-Bench's matrix follows them, row by row.
 WEIGHT, CREDIT, PAIRS, TIES, LONGER, LONGER_RIGHT, SHORTER, SHORTER_RIGHT, MATRIX = range(9)

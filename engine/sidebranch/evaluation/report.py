@@ -7,9 +7,8 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sidebranch.data.turns import turn_text
-from sidebranch.evaluation.case import CaseKind
-from sidebranch.evaluation.classifying import STYLE_NAMES
-from sidebranch.evaluation.mistakes import Mistake
+from sidebranch.evaluation.benchmarks import STYLE_NAMES
+from sidebranch.evaluation.case import CaseKind, Mistake
 from sidebranch.evaluation.summary import Findings
 from sidebranch.evaluation.tables import describe_counts, make_tables
 from sidebranch.text.chats import Chat

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sidebranch.evaluation.benchmarks import DOMAINS, PROCESSBENCH_SUBSETS, REWARDBENCH_2_SUBSETS, SECTIONS
 from sidebranch.evaluation.best_of_n import BestOfN
 from sidebranch.evaluation.bootstrap import Figures, differences, intervals, values
-from sidebranch.evaluation.case import Case, CaseKind
-from sidebranch.evaluation.classifying import DOMAINS, PROCESSBENCH_SUBSETS
+from sidebranch.evaluation.case import Case, CaseKind, Mistake
 from sidebranch.evaluation.comparison import PairAccuracy
-from sidebranch.evaluation.mistakes import Mistake
-from sidebranch.evaluation.processbench import FirstErrors
-from sidebranch.evaluation.rewardbench import REWARDBENCH_2_SUBSETS, SECTIONS
+from sidebranch.evaluation.metrics import FirstErrors
 
 FORMAT_VERSION = 1
 

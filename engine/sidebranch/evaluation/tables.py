@@ -6,7 +6,7 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from sidebranch.evaluation.classifying import DOMAINS, STYLE_NAMES
+from sidebranch.evaluation.benchmarks import DOMAINS, STYLE_NAMES
 from sidebranch.evaluation.metrics import DIFFICULTIES
 
 Summary = dict[str, Any]

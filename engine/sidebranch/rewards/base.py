@@ -14,22 +14,25 @@ from sidebranch.config.fingerprint import clients_fingerprint
 from sidebranch.config.keys import Keys
 from sidebranch.config.recipe import SERVER, Recipe
 from sidebranch.errors import Fault, InputError, ModelError, NotFiniteError, RowError
-from sidebranch.rewards.call import Call, OnError
+from sidebranch.rewards.call import Call, OnError, make_call
 from sidebranch.rewards.columns import Cell, VariablesError, is_blank, missing_value
 from sidebranch.rewards.floor import Floor, Interval
-from sidebranch.rewards.gathering import with_other_ranks
 from sidebranch.rewards.results import TRUNCATED, UNSCORED, WARNED, Result, Results
-from sidebranch.rewards.splitting import split_into_chunks
+from sidebranch.rewards.splitting import split_into_chunks, with_other_ranks
 from sidebranch.rewards.traits import Traits
-from sidebranch.rewards.trial import plain_trial, trial_like
 from sidebranch.rows import Rows
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
+from sidebranch.text.chats import Exchanges, TextForm
 
 if TYPE_CHECKING:  # A server's client has no torch.
     from sidebranch.rewards.setup import Setup
 
 MODEL_COUNTS = (UNSCORED, TRUNCATED, WARNED)
+
+_TRIAL_PROMPT = "What is 2 + 2?"
+_TRIAL_RESPONSES = ("4", "It is 5.", "I do not know.", "no no no no")
+_TRIAL_CELL = "4"
 
 
 class Evaluator(ABC):
@@ -206,3 +209,30 @@ def _share_data_faults(call: Call, failed: dict[int, tuple[Result, RowError]]) -
 
 def _as_result(row: Result | RowError) -> Result:
     return row if isinstance(row, Result) else Result(error=row)
+
+
+def plain_trial(
+    columns: Iterable[str], traits: Traits, form: TextForm = TextForm.CHAT, cell: str = _TRIAL_CELL, count: int = 4
+) -> Call:
+    cells = {name: [cell] * count for name in columns}
+    return make_call(
+        cells, _TRIAL_PROMPT, _TRIAL_RESPONSES[:count], cells, traits=traits, form=form, on_error=OnError.REPORT
+    )
+
+
+def trial_like(row: Call) -> Call:
+    """Returns the trial's responses with the prompt and the columns of a call of one row."""
+    count = len(_TRIAL_RESPONSES)
+    call = row.select([0] * count)
+    return replace(
+        call,
+        exchanges=Exchanges(call.exchanges.prompts, list(_TRIAL_RESPONSES), call.exchanges.variables),
+        ids=range(count),
+        explain=False,
+        on_error=OnError.REPORT,
+        errors={},
+        prompt_errors=dict.fromkeys(range(count), error) if (error := row.prompt_errors.get(row.ids[0])) else {},
+        given=row.given and row.given.for_trial(row.given.selected(row.given.prompts)[0], _TRIAL_RESPONSES),
+        ranks=None,
+        cuts=(),
+    )

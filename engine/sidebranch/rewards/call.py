@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from sidebranch.errors import Fault, RowError
+from sidebranch.planning.request import Request
 from sidebranch.rewards.columns import (
     Cell,
     Columns,
@@ -21,6 +22,7 @@ from sidebranch.rewards.columns import (
 from sidebranch.rewards.given import Given
 from sidebranch.rewards.results import WARNED, Details, Evaluation, Notice, Results
 from sidebranch.rewards.traits import BY_PROMPT, Traits
+from sidebranch.rows import Rows, each
 from sidebranch.text.chats import Exchanges, TextForm, Turns, is_one, pair_up
 from sidebranch.text.variables import NO_VARIABLES, with_default_tools
 
@@ -200,3 +202,23 @@ def evaluation_of(call: Call, results: Results, traits: Traits) -> Evaluation:
 def _group_key(cell: Cell | RowError, row: int) -> str | int:
     """A row with no value is in no other row's group."""
     return row if cell is None or isinstance(cell, RowError) else repr(cell)
+
+
+def may_grow(call: Call) -> list[bool]:
+    """A plain text, a file's response and a trainer's single reply are finished, and would only evict prompts."""
+
+    def is_open(response: Turns) -> bool:
+        if isinstance(response, str) or call.records:
+            return False
+        return not call.on_error.is_training or len(response) > 1 or "tool_calls" in response[0]
+
+    return [bool(call.cuts) or is_open(response) for response in call.exchanges.responses]
+
+
+def growing(call: Call, groups: Rows[Sequence[Request]]) -> Rows[Sequence[Request]]:
+    """Marks the requests of the rows that may grow, for a reward whose sequences end with the response."""
+
+    def mark(requests: Sequence[Request], grows: bool) -> Sequence[Request]:
+        return [replace(request, grows_from=len(request.tokens)) for request in requests] if grows else requests
+
+    return each(mark, groups, may_grow(call))

@@ -14,9 +14,8 @@ from sidebranch.planning.request import Generated, Generation, Ints, Readout
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.results import Details, Result, notices_of
-from sidebranch.rewards.sampling import SAMPLING_KEYS, merge_sampling, read_samples
+from sidebranch.rewards.sampling import SAMPLING_KEYS, encode_open, merge_sampling, read_samples, reserving, turn_length
 from sidebranch.rewards.setup import Setup
-from sidebranch.rewards.token_budget import encode_open, reserving, turn_length
 from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job

@@ -1,7 +1,7 @@
-"""A call's arguments as the caller gave them, which is how a user's function wants them."""
+"""A call's arguments in the caller's own form, as a user's function expects them, and their packing for a request."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sidebranch.data.record import find_key
+from sidebranch.errors import InputError
 from sidebranch.rewards.columns import as_list, is_column
 
 COMPLETION_IDS = "completion_ids"
@@ -17,6 +18,9 @@ COMPLETION_IDS = "completion_ids"
 TRL_KEYWORDS = (COMPLETION_IDS, "trainer_state", "log_extra", "log_metric", "environments")
 _IMMUTABLE = frozenset((str, int, float, bool, bytes, type(None)))
 _DEEPEST_COPY = 100
+
+_LONGEST_RUN = 32  # A value stands for at most this many rows, which bounds what a request can grow to.
+Repeats = dict[str, list[int]]  # For each column, this has the rows whose value is that of the row before.
 
 
 @dataclass(frozen=True)
@@ -121,3 +125,34 @@ def _copied(value: Any, depth: int = 0) -> Any:
     if isinstance(value, np.ndarray) and value.dtype == object:
         return np.frompyfunc(partial(_copied, depth=depth + 1), 1, 1)(value)
     return copy(value) if isinstance(value, np.ndarray | list | set | bytearray) else value
+
+
+def pack(columns: Mapping[str, list[Any]], kept: Collection[str]) -> tuple[dict[str, list[Any]], Repeats]:
+    """Leaves out repeated values, but for the columns that are `kept`, and writes token ids as text."""
+    packed, repeats = dict(columns), Repeats()
+    for name in columns.keys() - kept:
+        texts = [json.dumps(value, default=as_json) for value in columns[name]]
+        repeats[name] = [row for row in range(len(texts)) if row % _LONGEST_RUN and texts[row] == texts[row - 1]]
+        left_out = set(repeats[name])
+        values = texts if name == COMPLETION_IDS else columns[name]
+        packed[name] = [None if row in left_out else value for row, value in enumerate(values)]
+    return packed, repeats
+
+
+def unpack(columns: Mapping[str, Any], repeats: Mapping[str, Sequence[int]], kept: Collection[str]) -> dict[str, Any]:
+    unpacked = dict(columns)
+    try:
+        for name in repeats.keys() - kept:
+            values = unpacked[name] = list(columns[name])
+            if name == COMPLETION_IDS:
+                values[:] = [text and _read_ids(text) for text in values]
+            for row in repeats[name]:
+                if row > 0 and row % _LONGEST_RUN:
+                    values[row] = values[row - 1]
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise InputError("rows does not match the columns") from None
+    return unpacked
+
+
+def _read_ids(text: str) -> list[int] | None:
+    return None if text == "null" else [int(token) for token in text.strip("[]").split(",") if token]

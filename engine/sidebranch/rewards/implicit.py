@@ -10,9 +10,8 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import RowError
 from sidebranch.planning.request import Floats, Readout, Request, next_token_request
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.call import Call
+from sidebranch.rewards.call import Call, growing
 from sidebranch.rewards.floor import Interval
-from sidebranch.rewards.growth import growing
 from sidebranch.rewards.results import Result, notices_of
 from sidebranch.rewards.setup import Setup
 from sidebranch.rows import Rows, each

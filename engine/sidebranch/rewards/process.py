@@ -13,9 +13,8 @@ from sidebranch.planning.request import Floats, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
 from sidebranch.rewards.call import Call, step_name
 from sidebranch.rewards.floor import Interval
-from sidebranch.rewards.results import Details, Result, text_notices
+from sidebranch.rewards.results import Details, Result, sigmoid, text_notices
 from sidebranch.rewards.setup import Setup
-from sidebranch.rewards.sigmoid import sigmoid
 from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job

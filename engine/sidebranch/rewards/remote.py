@@ -15,11 +15,9 @@ from sidebranch.errors import Fault, InputError, ModelError, ResponseError, RowE
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.connection import FIRST_RETRIES, Connection, read_api_key
-from sidebranch.rewards.gathering import with_other_ranks
-from sidebranch.rewards.given import COMPLETION_IDS, as_json, is_json
-from sidebranch.rewards.packing import pack
+from sidebranch.rewards.given import COMPLETION_IDS, as_json, is_json, pack
 from sidebranch.rewards.results import WARNED, Details, Notice, Result
-from sidebranch.rewards.splitting import rollout_rows, split_by_count
+from sidebranch.rewards.splitting import rollout_rows, split_by_count, with_other_ranks
 from sidebranch.rewards.structural.blame import assign_blame
 from sidebranch.rewards.traits import BY_PROMPT, Traits
 from sidebranch.rewards.turns import expanded_size, longest_cuts

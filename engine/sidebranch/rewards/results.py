@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sidebranch.errors import Fault, RowError
 from sidebranch.planning.request import Floats
@@ -215,3 +216,8 @@ class WarningFilter:
                 self._causes.add(kind)
                 found.append(text)
         return found
+
+
+def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
+    probabilities: NDArray[Any] = np.exp(-np.logaddexp(0, -logits))
+    return probabilities

@@ -18,8 +18,7 @@ from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
-from sidebranch.text.answers import TAG, Answer, find_answer, find_gold
-from sidebranch.text.canonical import canonical, is_among
+from sidebranch.text.answers import TAG, Answer, canonical, find_answer, find_gold, is_among
 from sidebranch.text.markers import CALL_TAG, CLOSING, OPENING, THINK
 from sidebranch.text.rollout import Kind, Part, last_turn, reply_of, text_of
 from sidebranch.text.tags import find_tag, read_tag, tag_text

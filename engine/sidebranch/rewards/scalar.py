@@ -16,8 +16,7 @@ from sidebranch.errors import UnsupportedError
 from sidebranch.models.hosted.architecture import HostedArchitecture, stated_limit
 from sidebranch.planning.request import Floats, Ints, Readout, Request, split_keys
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.call import Call
-from sidebranch.rewards.growth import growing
+from sidebranch.rewards.call import Call, growing
 from sidebranch.rewards.results import Result, notices_of
 from sidebranch.rewards.setup import Setup
 from sidebranch.rows import Rows, each
@@ -27,7 +26,7 @@ from sidebranch.runtime.loading import Role, load_on_transformers
 from sidebranch.runtime.transformers_runner import transformers_can_run
 from sidebranch.text.encoding import ChatEncoder, Encoded
 from sidebranch.text.pairs import PairEncoder
-from sidebranch.text.reranking import RerankingTemplate
+from sidebranch.text.template import RerankingTemplate
 
 
 class ScalarReward(Evaluator):

@@ -1,28 +1,33 @@
-"""A weighted sum of rewards of any kind."""
+"""A weighted sum of rewards of any kind. Each part has a weight, and may have bounds and a gate."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sidebranch.config.keys import PartTables, option_keys
 from sidebranch.config.options import Scope, options_in
 from sidebranch.config.recipe import Recipe
+from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, NotFiniteError, ResponseError, RowError
+from sidebranch.planning.request import Floats
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call, OnError
+from sidebranch.rewards.floor import LARGEST, Interval
 from sidebranch.rewards.results import COUNT, UNSCORED, WARNED, Details, Notice, Result, Results
 from sidebranch.rewards.setup import Setup
-from sidebranch.rewards.terms import Gates, in_stages, read_term
 from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 
 _SPARED = RowError("only_if spares it", Fault.GATE)
 _OVERFLOW = "its weighted sum overflows float32; use smaller weights"
+
+_OPEN, _CLOSED, _FAILED, _MISSING = range(4)  # These are the states of a gate for one row.
 
 
 class SumReward(Evaluator):
@@ -208,3 +213,75 @@ def _gather_details(results: Mapping[str, Result]) -> Details:
         texts={f"{name}.{key}": text for name in details for key, text in details[name].texts.items()},
         token_ids={f"{name}.{key}": ids for name in details for key, ids in details[name].token_ids.items()},
     )
+
+
+@dataclass(frozen=True)
+class Term:
+    weight: float
+    bounds: Interval
+    only_if: str | None
+    above: float
+
+    def values(self, results: Sequence[Result], is_penalty: bool) -> Floats:
+        """Returns what the part adds to each row. One of weight 0 adds nothing, and shows its own score instead."""
+        scores = np.array([result.score for result in results], np.float32)
+        if not self.weight:
+            return scores
+        if (bound := self.bounds.worst(is_penalty)) is not None:  # The bound is the worst that an unbounded kind gets.
+            scores[[result.is_floor and result.limit is None for result in results]] = bound
+        with np.errstate(over="ignore"):
+            values: Floats = np.float32(self.weight) * scores.clip(*np.array(self.bounds, np.float32))
+        values[values == 0] = 0  # A negative weight times 0 would show as -0.
+        return values
+
+
+class Gates:
+    """Follows, for each part and row, the state of the chain of gates before that part."""
+
+    def __init__(self, rows: int, terms: Mapping[str, Term]) -> None:
+        self._terms = terms
+        self._states = {name: np.full(rows, _OPEN) for name in terms}
+
+    def open_for(self, name: str, results: Mapping[str, Sequence[Result]], is_penalty: bool) -> NDArray[np.bool_]:
+        """Says for which rows the part is computed. A response that fails a gate earns no reward, and no pardon."""
+        if (gate := self._terms[name].only_if) is not None:
+            scores = np.array([result.score for result in results[gate]], np.float32)
+            own = np.where(scores > np.float32(self._terms[name].above), _OPEN, _CLOSED)
+            own[np.isnan(scores)] = _MISSING
+            own[[bool(result.error and result.error.fault is Fault.RESPONSE) for result in results[gate]]] = _FAILED
+            earlier = self._states[gate]
+            self._states[name] = np.where((earlier == _OPEN) | ((earlier == _FAILED) & (own == _CLOSED)), own, earlier)
+        is_open: NDArray[np.bool_] = (self._states[name] == _OPEN) | ((self._states[name] == _FAILED) & is_penalty)
+        return is_open
+
+    def is_missing(self, name: str) -> NDArray[np.bool_]:
+        is_missing: NDArray[np.bool_] = self._states[name] == _MISSING
+        return is_missing
+
+
+def read_term(part: Recipe, traits: Mapping[str, Traits]) -> Term:
+    """`traits` has those of every part of the sum."""
+    settings = part.settings
+    bounds, only_if, above = settings.get("bounds", list(Interval())), settings.get("only_if"), settings.get("above")
+    are_numbers = len(bounds) == 2 and all(type(bound) in (int, float) for bound in bounds)
+    if not (are_numbers and bounds[0] <= bounds[1] and bounds[0] < LARGEST and bounds[1] > -LARGEST):
+        raise part.error(f"bounds must be [low, high], with low at most high, not {bounds!r:.80}")
+    if only_if is None and above is not None:
+        raise part.error("above is the threshold of a gate, so it needs only_if")
+    if only_if is not None:
+        if (only_if := find_key(only_if.strip(), list(traits))) is None:
+            raise part.error(f"only_if must name a part of its sum: {', '.join(traits)}; not {settings['only_if']!r}")
+        if above is None and (above := traits[only_if].threshold) is None:
+            raise part.error(f"the scores of {only_if} are always above 0, so give a threshold, as in above = 0.5")
+    low, high = (bound if abs(bound) < LARGEST else np.inf if bound > 0 else -np.inf for bound in bounds)
+    return Term(settings.get("weight", 1.0), Interval(low, high), only_if, above or 0.0)
+
+
+def in_stages(terms: Mapping[str, Term], recipe: Recipe) -> list[list[str]]:
+    """Returns the parts that wait for none, then those that wait for one of these, and so on."""
+    stages = [[name for name, term in terms.items() if term.only_if is None]]
+    while later := [name for name, term in terms.items() if term.only_if in stages[-1]]:
+        stages.append(later)
+    if circle := [name for name in terms if not any(name in stage for stage in stages)]:
+        raise recipe.error(f"only_if goes in a circle, so these parts could never count: {', '.join(circle)}")
+    return stages

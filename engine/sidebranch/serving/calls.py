@@ -12,7 +12,7 @@ from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, ResponseError, RowError
 from sidebranch.rewards.call import Call, Cut, OnError, make_call
 from sidebranch.rewards.floor import LARGEST
-from sidebranch.rewards.packing import unpack
+from sidebranch.rewards.given import unpack
 from sidebranch.rewards.traits import RewardInfo
 from sidebranch.rewards.turns import every_turn, expand, expanded_size
 from sidebranch.rewards.wire import RowsRequest, check_expansion, errors_of

@@ -8,10 +8,10 @@ from functools import partial
 
 from sidebranch.api.reward import Reward
 from sidebranch.errors import InputError, ModelError, NotFiniteError, ResponseModelError, one_line
+from sidebranch.rewards.base import plain_trial
 from sidebranch.rewards.call import Call, OnError, evaluation_of
 from sidebranch.rewards.results import Evaluation, Results, WarningFilter
 from sidebranch.rewards.splitting import split_by_count
-from sidebranch.rewards.trial import plain_trial
 from sidebranch.runtime.background import Background
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats

@@ -9,8 +9,7 @@ from uuid import uuid4
 
 from sidebranch.data.ranking import ranking
 from sidebranch.errors import InputError
-from sidebranch.rewards.results import MOST_CAUSES, TRUNCATED, UNSCORED, Explanation
-from sidebranch.rewards.sigmoid import sigmoid
+from sidebranch.rewards.results import MOST_CAUSES, TRUNCATED, UNSCORED, Explanation, sigmoid
 from sidebranch.rewards.traits import RewardInfo
 from sidebranch.rewards.wire import write_row
 from sidebranch.serving import messages

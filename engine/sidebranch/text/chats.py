@@ -1,16 +1,17 @@
-"""Turns what a caller passes as prompts and responses into clean chats. Every front end does that here, once."""
+"""A call's prompts and responses as clean chats, and what its rows share. Every front end converts its input here."""
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from sidebranch.errors import Fault, InputError, RowError
-from sidebranch.text.items import clean_chat, is_item
+from sidebranch.rows import Rows, each
+from sidebranch.text.api_messages import clean_chat, is_item
 from sidebranch.text.messages import Message, is_message, is_plain, kind_of, shows_padding
 from sidebranch.text.variables import NO_VARIABLES, Variables
 
@@ -18,6 +19,8 @@ Chat = Sequence[Message]
 Turns = str | Chat  # This is one prompt, or one response. One message also serves as a chat.
 
 _SEQUENCES = (list, Sequence, np.ndarray)  # The built-in type comes first, since it is checked several times faster.
+
+_Item = TypeVar("_Item")
 
 
 class TextForm(Enum):
@@ -207,3 +210,45 @@ def _role_of(value: object) -> object:
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, _SEQUENCES) and not isinstance(value, bytes) and getattr(value, "ndim", 1) > 0
+
+
+def longest_rows(exchanges: Rows[Exchange]) -> Sequence[int]:
+    """Returns, for each row, the index of the longest row that continues it, or else its own index."""
+    rollouts = {at: row for at, row in enumerate(exchanges) if not isinstance(row, RowError) and len(row.response) > 1}
+    if not rollouts:
+        return range(len(exchanges))
+    longest = {_rollout_key(row): at for at, row in sorted(rollouts.items(), key=lambda item: len(item[1].response))}
+
+    def find(index: int, row: Exchange | RowError) -> int:
+        if isinstance(row, RowError) or (whole := longest.get(_rollout_key(row))) is None:
+            return index
+        return whole if rollouts[whole].response[: len(row.response)] == row.response else index
+
+    return [find(index, row) for index, row in enumerate(exchanges)]
+
+
+def map_turns(
+    function: Callable[[Exchange], Sequence[_Item]], exchanges: Rows[Exchange]
+) -> list[Sequence[_Item] | RowError]:
+    """Applies a function that gives an item for each turn of a response, and looks at no later turn for it."""
+    if isinstance(longest := longest_rows(exchanges), range):
+        return each(function, exchanges)
+    wholes = sorted(set(longest))
+    items = dict(zip(wholes, each(function, [exchanges[index] for index in wholes]), strict=True))
+    return each(lambda row, turns: turns[: len(row.response)], exchanges, map(items.get, longest))
+
+
+def once_for_turns(function: Callable[..., _Item]) -> Callable[..., _Item]:
+    """Remembers a function's results by the identity of the turns in its first argument, which it keeps alive."""
+    results: dict[tuple[object, ...], tuple[Chat, _Item]] = {}
+
+    def remembered(turns: Chat, *others: object) -> _Item:
+        if (found := results.get(key := (*map(id, turns), *others))) is None:
+            found = results[key] = turns, function(turns, *others)
+        return found[1]
+
+    return remembered
+
+
+def _rollout_key(row: Exchange) -> tuple[int, int]:
+    return id(row.prompt), id(row.response[0])

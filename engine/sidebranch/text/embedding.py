@@ -12,9 +12,8 @@ from tokenizers import normalizers
 from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.text.chats import well_formed
-from sidebranch.text.framing import Frame, plain_tokenizer
 from sidebranch.text.rendering import Renderer
-from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, Frame, plain_tokenizer
 from sidebranch.tracing import named
 
 _BATCH = 256

@@ -12,16 +12,13 @@ from numpy.typing import NDArray
 from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, good, joined, together
-from sidebranch.text.authorship import AuthorFinder
-from sidebranch.text.chats import Chat, Exchange, TextForm, count_characters, joined_text
-from sidebranch.text.cuts import longest_rows, map_turns
+from sidebranch.text.chats import Chat, Exchange, TextForm, count_characters, joined_text, longest_rows, map_turns
 from sidebranch.text.guard import Guard
 from sidebranch.text.markers import END_TOKENS
+from sidebranch.text.response_tokens import AuthorFinder, Splitter
 from sidebranch.text.rollout import drop_endings, drop_reasoning, opens_reasoning
-from sidebranch.text.splitting import Splitter
 from sidebranch.text.template import Template
-from sidebranch.text.templated import ReplyFinder
-from sidebranch.text.templated_cuts import TemplatedCutter
+from sidebranch.text.templated import ReplyFinder, TemplatedCutter
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
 from sidebranch.text.truncation import REMEDY, fit_prompt, fit_response, prompt_room
 

@@ -12,8 +12,7 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 from sidebranch.errors import InputError
-from sidebranch.text.chats import Chat
-from sidebranch.text.cuts import once_for_turns
+from sidebranch.text.chats import Chat, once_for_turns
 from sidebranch.text.guard import Guard
 from sidebranch.text.messages import RESULT_ROLES, SYSTEM_ROLES, Message, function_of, with_function
 from sidebranch.text.rendering import MARK, SAMPLE

@@ -11,11 +11,10 @@ from sidebranch.planning.request import Ints
 from sidebranch.rows import Rows, each, joined, together
 from sidebranch.text.chats import Chat, Exchange, TextForm, well_formed
 from sidebranch.text.encoding import ChatEncoder, Encoded, as_scored
-from sidebranch.text.framing import Frame, plain_tokenizer
 from sidebranch.text.guard import Guard
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, Frame, plain_tokenizer
 from sidebranch.text.tool_text import plain_turns
 from sidebranch.text.truncation import REMEDY, prompt_room
 

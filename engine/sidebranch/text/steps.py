@@ -9,11 +9,11 @@ from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.rows import Rows, all_good, each, good, one_by_one
 from sidebranch.text.chats import Chat, Exchange, count_characters
 from sidebranch.text.encoding import TRIAL_RESPONSES, as_scored
-from sidebranch.text.escaping import neutralise
 from sidebranch.text.messages import Message
 from sidebranch.text.rollout import has_reasoning, inline_reasoning
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.step_layouts import Chain, StepLayout
+from sidebranch.text.tags import neutralise
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
 from sidebranch.text.tool_text import MARKERS, call_texts, result_text

@@ -1,10 +1,20 @@
-"""The XML tags in a reply. Each search is one pass, whatever the text."""
+"""Finds XML tags in a reply, and escapes tags and turn markers in untrusted text. Every search takes linear time."""
 
 import re
+from collections.abc import Collection
+from functools import lru_cache
 
 from sidebranch.errors import InputError
 
 _NAME = re.compile(r"[^\s<>/]{1,100}")
+
+# A model reads past these: white space, control and format characters, and the others that have no glyph.
+_UNSEEN = (
+    r"\s\x00-\x1f\x7f-\x9f\xad\u034f\u0600-\u0605\u061c\u06dd\u070f\u0890\u0891\u08e2\u115f\u1160\u17b4\u17b5"
+    r"\u180b-\u180f\u200b-\u200f\u202a-\u202e\u2060-\u206f\u2800\u3164\ufe00-\ufe0f\ufeff\uffa0\ufff0-\ufffb"
+    r"\U000110bd\U000110cd\U00013430-\U0001343f\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e0fff"
+)
+_BRACKETS = {"<": "&lt;", "[": "&#91;"}
 
 
 def read_tag(name: object) -> str:
@@ -26,3 +36,27 @@ def find_tag(text: str, tag: str) -> slice | None:
 def tag_text(text: str, tag: str) -> str:
     """Returns a tag's text, which is empty if the tag is missing, unclosed or repeated."""
     return text[find_tag(text, tag) or slice(0)].strip()
+
+
+def neutralise(text: str, tags: Collection[str]) -> str:
+    """Escapes the bracket of each of these tags, in any letter case and with any padding."""
+    if not tags or "<" not in text:
+        return text
+    return _tag_pattern(frozenset(tags)).sub(_BRACKETS["<"], text)
+
+
+def neutralise_markers(text: str, markers: Collection[str]) -> str:
+    """Escapes the brackets of each of these turn markers, with any padding."""
+    for marker in markers:
+        text = re.sub(_padded(marker), lambda found: found[0].replace(found[0][0], _BRACKETS[found[0][0]]), text)
+    return text
+
+
+@lru_cache(maxsize=64)
+def _tag_pattern(tags: frozenset[str]) -> re.Pattern[str]:
+    names = "|".join(map(_padded, sorted(tags)))
+    return re.compile(rf"(?i)<(?=[{_UNSEEN}/]*+(?:{names})(?:[{_UNSEEN}]|(?![\w-])))")
+
+
+def _padded(text: str) -> str:
+    return f"[{_UNSEEN}]*+".join(map(re.escape, text))

@@ -20,9 +20,9 @@ from sidebranch.text.fallbacks import Fallbacks, writes_tools
 from sidebranch.text.markers import CLOSING, END_TOKENS, OPENING, SPLITTING_MARKERS
 from sidebranch.text.messages import Message
 from sidebranch.text.rendering import MARK, SAMPLE, SAMPLE_TOOL, Renderer
-from sidebranch.text.rollout import read_turn
+from sidebranch.text.rollout import inline_reasoning, read_turn
 from sidebranch.text.tokenizing import Pieces, PieceTokenizer, SharedStart
-from sidebranch.text.tool_text import AsText, plain_turns, uses_tools, with_tools, write_rounds
+from sidebranch.text.tool_text import AsText, Escaped, plain_turns, uses_tools, with_tools, write_rounds
 from sidebranch.text.variables import NO_VARIABLES, Variables
 from sidebranch.tracing import named
 
@@ -310,3 +310,43 @@ def _with_special_markers(backend: Tokenizer, renderer: Renderer, named: Sequenc
 
 def _starts_with(ids: Ints, prefix: Ints) -> bool:
     return np.array_equal(ids[: len(prefix)], prefix)
+
+
+class RerankingTemplate(Template):
+    """Its messages have the roles that sentence-transformers and vLLM use: system, query and document."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat_template: str | None,
+        templated: bool,
+        variables: Variables,
+        instruction: str,
+        adds_generation_prompt: bool,
+    ) -> None:
+        self._instruction, self._adds_generation_prompt = instruction, adds_generation_prompt
+        super().__init__(tokenizer, chat_template, templated, variables)
+
+    def _write(self, chats: Sequence[Chat], is_prompt: bool) -> list[str]:
+        return super()._write(chats if is_prompt else list(map(_with_one_reply, chats)), is_prompt)
+
+    def _apply(self, chats: Sequence[Chat], is_prompt: bool = False) -> list[str]:
+        return super()._apply([self._as_pair(chat, is_prompt) for chat in chats], self._adds_generation_prompt)
+
+    def _as_pair(self, chat: Chat, is_prompt: bool) -> Chat:
+        """The variable `instruction` replaces the model's, and a chat's system message replaces both."""
+        *turns, last = [*chat, {"role": "assistant", "content": ""}] if is_prompt else chat
+        system = [turn["content"] for turn in turns if turn["role"] == "system"]
+        instruction = "\n\n".join(system) or self._variables.get("instruction") or self._instruction
+        query = "\n\n".join(turn["content"] for turn in turns if turn["role"] != "system")
+        pair = [{"role": "query", "content": query}, {"role": "document", "content": inline_reasoning(last)}]
+        return [{"role": "system", "content": instruction}, *pair] if instruction else pair
+
+
+def _with_one_reply(chat: Chat) -> Chat:
+    """An agent's turns since the user's last are one document. Otherwise its calls would be read as the query."""
+    start = max((index + 1 for index, turn in enumerate(chat) if turn["role"] == "user"), default=len(chat))
+    if not uses_tools(chat[start:]):
+        return chat
+    text = "\n".join(map(inline_reasoning, plain_turns(chat[start:])))
+    return [*chat[:start], {"role": "assistant", "content": Escaped(text)}]

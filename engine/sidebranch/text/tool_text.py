@@ -9,10 +9,10 @@ from enum import Flag, auto
 from typing import Any
 
 from sidebranch.text.chats import Chat
-from sidebranch.text.escaping import neutralise
 from sidebranch.text.markers import CALL_TAG, RESULT_TAG, THINK
 from sidebranch.text.messages import CALL_LABELS, REASONING, RESULT_ROLES, Message, function_of
 from sidebranch.text.rollout import has_reasoning
+from sidebranch.text.tags import neutralise
 
 MARKERS = CALL_TAG, RESULT_TAG
 _ENCLOSED = (*MARKERS, THINK)  # A template may hide all that stands before a closing <think> tag.

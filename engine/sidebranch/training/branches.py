@@ -14,9 +14,9 @@ from sidebranch.checkpoints.folder import STORED_RECIPE
 from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rewards.kinds import read_recipe
+from sidebranch.rewards.sampling import turn_length
 from sidebranch.rewards.structural.reader import BranchReader
 from sidebranch.rewards.structural.writer import BranchWriter
-from sidebranch.rewards.token_budget import turn_length
 from sidebranch.text.chats import Exchange
 from sidebranch.text.template import SAMPLE
 from sidebranch.training.fitting import Stage, fit

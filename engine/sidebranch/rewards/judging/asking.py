@@ -10,18 +10,24 @@ from typing import Any
 from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rewards.call import Call
-from sidebranch.rewards.judging.question import JudgedText, Question
-from sidebranch.rewards.judging.verdicts import closing_of
+from sidebranch.rewards.judging.choices import closing_of
+from sidebranch.rewards.judging.question import (
+    AFTER_TURN,
+    JudgedText,
+    Question,
+    joined_turns,
+    plain_markers,
+    transcript,
+    written_turns,
+)
 from sidebranch.rows import Rows, all_good, each, reading_data
-from sidebranch.text.chats import Chat, Exchange, joined_text, well_formed
-from sidebranch.text.cuts import map_turns
+from sidebranch.text.chats import Chat, Exchange, joined_text, map_turns, well_formed
 from sidebranch.text.encoding import ChatEncoder
-from sidebranch.text.escaping import neutralise
 from sidebranch.text.rendering import MARK
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
+from sidebranch.text.tags import neutralise
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SEAM, SharedStart
-from sidebranch.text.transcript import AFTER_TURN, joined_turns, plain_markers, transcript, written_turns
 from sidebranch.text.truncation import REMEDY, keep_tokens
 
 _LEAST_ROOM = 8

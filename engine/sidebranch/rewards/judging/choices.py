@@ -1,14 +1,18 @@
-"""The answers that a judge may give, and the verdict that their probabilities make."""
+"""The answers that a judge may give, where their probabilities are read, and the verdict that those make."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import permutations
 
 import numpy as np
 
 from sidebranch.config.keys import check_number
-from sidebranch.errors import InputError, RowError
+from sidebranch.errors import InputError, ModelError, RowError
 from sidebranch.planning.request import Floats, Ints, Readout, Request
+from sidebranch.rewards.base import Evaluator, plain_trial
+from sidebranch.runtime.job import Job
+from sidebranch.text.markers import CLOSING, OPENING
+from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import PieceTokenizer
 
 YES_OR_NO = {"Yes": 1.0, "yes": 1.0, "No": 0.0, "no": 0.0}
@@ -16,6 +20,8 @@ A_OR_B = {"A": 1.0, "B": 0.0}
 _MOST_CHOICES, _MOST_TOKENS = 128, 32
 _MIN_MASS = 1e-3  # A model that wants to write something else first leaves far less than this to the choices.
 _Tokens = tuple[int, ...]
+
+_TRIAL_CELL = "The response is correct."  # This does as a rubric, as a reference, and as a template's column.
 
 
 class NoVerdictError(RowError):
@@ -127,3 +133,30 @@ def _check_spellings(spellings: Mapping[str, _Tokens]) -> None:
                 f"the tokens of the choice {first!r} begin those of {second!r}, so its probability would include "
                 "the other's; choose other texts, such as 0 to 9 or letters"
             )
+
+
+def is_open(text: str) -> bool:
+    return text.rfind(OPENING) > text.rfind(CLOSING)
+
+
+@lru_cache(maxsize=64)
+def closing_of(template: Template) -> str:
+    """Returns what closes the block of reasoning that the template opens for a reply, if it opens one.
+
+    Reasoning may well start with Yes or A, so the choices' probability would not show a verdict that is read there.
+    """
+    if not is_open(cue := template.after_prompt()):
+        return ""
+    return f"\n{CLOSING}\n\n" if cue.endswith("\n") else CLOSING
+
+
+def check_answers(judge: Evaluator, choices: Choices) -> None:
+    """Refuses a judge that has no verdict on a plain question. It leaves no trace in the counts or the cache."""
+    if not choices.min_mass:
+        return
+    with Job(judge.engine, is_counted=False) as job:
+        results = judge.evaluate(plain_trial(judge.columns, judge.traits, cell=_TRIAL_CELL, count=2), job)
+    judge.engine.reset(free_memory=True)
+    errors = [result.error for result in results.values()]
+    if all(isinstance(error, NoVerdictError) for error in errors):
+        raise ModelError(f"{judge.source}: on a plain trial question, {errors[0]}")

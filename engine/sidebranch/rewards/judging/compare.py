@@ -7,15 +7,13 @@ from statistics import fmean
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import Fault, InputError, RowError, check_choice, located
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.call import Call
+from sidebranch.rewards.call import Call, may_grow
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
-from sidebranch.rewards.growth import may_grow
 from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
-from sidebranch.rewards.judging.choices import A_OR_B
+from sidebranch.rewards.judging.choices import A_OR_B, check_answers
 from sidebranch.rewards.judging.model import JUDGE_KEYS, JudgeModel, Ruling, describe
 from sidebranch.rewards.judging.question import Question
-from sidebranch.rewards.judging.verdicts import check_answers
 from sidebranch.rewards.results import Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import BY_PROMPT, Traits

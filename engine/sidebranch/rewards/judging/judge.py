@@ -8,17 +8,15 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import RowError, located
 from sidebranch.planning.request import common_prefix
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.call import Call
+from sidebranch.rewards.call import Call, may_grow
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
-from sidebranch.rewards.growth import may_grow
 from sidebranch.rewards.judging import criteria
 from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
-from sidebranch.rewards.judging.choices import YES_OR_NO, Choices
+from sidebranch.rewards.judging.choices import YES_OR_NO, Choices, check_answers
 from sidebranch.rewards.judging.criteria import Rubric
 from sidebranch.rewards.judging.model import JUDGE_KEYS, JudgeModel, Ruling, describe
 from sidebranch.rewards.judging.question import Question
-from sidebranch.rewards.judging.verdicts import check_answers
 from sidebranch.rewards.results import Details, Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits

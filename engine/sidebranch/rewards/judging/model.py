@@ -14,12 +14,10 @@ from sidebranch.errors import RowError, located
 from sidebranch.planning.request import Floats, Generated, Generation, Ints, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS
 from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse
-from sidebranch.rewards.judging.choices import Choices
-from sidebranch.rewards.judging.verdicts import is_open
+from sidebranch.rewards.judging.choices import Choices, is_open
 from sidebranch.rewards.results import UNFINISHED, Details, Notice, text_notices
-from sidebranch.rewards.sampling import SAMPLING_KEYS, read_samples
+from sidebranch.rewards.sampling import SAMPLING_KEYS, read_samples, reserving
 from sidebranch.rewards.setup import Setup
-from sidebranch.rewards.token_budget import reserving
 from sidebranch.rows import Rows, each, first_error, good, together
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role

@@ -1,16 +1,25 @@
 """Weighted voting: responses with equal final answers add up their weights."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sidebranch.data.ranking import ranking
 from sidebranch.data.tasks import Task, Vote
-from sidebranch.rewards.sigmoid import sigmoid
+from sidebranch.rewards.maths.checker import Checker, MathVerdict
+from sidebranch.rewards.maths.marking import worker_text
+from sidebranch.rewards.results import sigmoid
 from sidebranch.text.answers import Answer, find_answer
+from sidebranch.text.maths import Form, Reading, letters, read_ballot
 from sidebranch.text.rollout import last_turn, text_of
+from sidebranch.text.units import Unit, are_compatible
+
+# Math-Verify rounds each number to six places, and a value may be the sum of many.
+_ABSOLUTE_TOLERANCE = 1e-4
+_RELATIVE_TOLERANCE = 1e-12
 
 
 def final_answers(task: Task) -> list[Answer]:
@@ -32,3 +41,62 @@ def count_votes(answers: Sequence[str | None], scores: Sequence[float], scores_a
     ranked = sorted(totals, key=lambda answer: -totals[answer])
     best = next(index for index in order if not ranked or answers[index] == ranked[0])
     return Vote({answer: totals[answer] for answer in ranked}, best)
+
+
+def group_answers(checker: Checker, answers: Sequence[Answer]) -> tuple[list[str | None], int]:
+    """Names each answer by the formula of the first one that it equals, and counts those that could not be checked.
+
+    None is for those, and for a reply that has no vote.
+    """
+    ballots = list(map(read_ballot, answers))
+    texts = {each: worker_text(each) for each in ballots if each and each.form is Form.LATEX}
+    verdicts = {text: each for (text, _), each in checker.compare((text, None) for text in texts.values()).items()}
+    formulas = _name_formulas(checker, {text: each for text, each in verdicts.items() if each.gold is not None})
+    spellings: dict[str, str] = {}
+    groups: dict[str, list[Reading]] = defaultdict(list)
+    for ballot in filter(None, ballots):
+        if ballot.form is Form.WORDS:
+            groups[spellings.setdefault(letters(ballot), ballot.text)].append(ballot)
+        elif texts[ballot] in formulas:
+            groups[formulas[texts[ballot]]].append(ballot)
+    names = {ballot: name for group in groups.items() for ballot, name in _split_by_unit(*group).items()}
+    unchecked = sum(verdicts[texts[each]].gave_up for each in ballots if each in texts)
+    return [names.get(each) if each else None for each in ballots], unchecked
+
+
+def _name_formulas(checker: Checker, verdicts: Mapping[str, MathVerdict]) -> dict[str, str]:
+    ordered = sorted((value, text) for text, verdict in verdicts.items() for value in verdict.values)
+    values = [value for value, _ in ordered]
+    without_value = [text for text, verdict in verdicts.items() if not verdict.values]
+
+    def neighbours(value: float) -> list[str]:
+        reach = _ABSOLUTE_TOLERANCE + _RELATIVE_TOLERANCE * abs(value)
+        return [text for _, text in ordered[bisect_left(values, value - reach) : bisect_right(values, value + reach)]]
+
+    names: dict[str, str] = {}
+    for first, verdict in verdicts.items():
+        if first in names:
+            continue
+        names[first] = verdict.gold or first
+        near = [text for value in verdict.values for text in neighbours(value)] + without_value
+        others = [text for text in (near if verdict.values else verdicts) if text not in names]
+        forward = checker.compare((first, other) for other in others)
+        # Math-Verify favours the gold: "1, 2" accepts both (1, 2) and (2, 1). So each must accept the other.
+        reverse = checker.compare((other, first) for other in others if forward[first, other].is_equal)
+        names |= {text: names[first] for (text, _), each in reverse.items() if each.is_equal}
+    return names
+
+
+def _split_by_unit(name: str, ballots: Sequence[Reading]) -> dict[Reading, str]:
+    """Keeps 5 km apart from 5 cm. A bare 5 joins the commoner of the two."""
+    counts = Counter(ballot.unit for ballot in ballots if ballot.unit)
+    leaders: list[Unit] = []
+    for unit, _ in counts.most_common():
+        if not any(are_compatible(unit, leader) for leader in leaders):
+            leaders.append(unit)
+    if len(leaders) < 2:
+        return dict.fromkeys(ballots, name)
+    return {
+        ballot: " ".join([name, *next(leader for leader in leaders if are_compatible(ballot.unit, leader))])
+        for ballot in ballots
+    }

@@ -13,12 +13,11 @@ from sidebranch.errors import InputError
 from sidebranch.models.hosted.architecture import HostedArchitecture
 from sidebranch.models.hosted.recurrent import RECURRENT_LAYER_TYPES
 from sidebranch.planning.request import Generation, Ints, common_prefix
-from sidebranch.rewards.judging.verdicts import closing_of
-from sidebranch.rewards.sampling import read_sampling_params
+from sidebranch.rewards.judging.choices import closing_of
+from sidebranch.rewards.sampling import read_sampling_params, reserving, turn_length
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.branches import read_branches, read_layout
 from sidebranch.rewards.structural.writer import BranchWriter
-from sidebranch.rewards.token_budget import reserving, turn_length
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.loading import DecoderCheckpoint
 from sidebranch.text.chats import Chat, Exchange

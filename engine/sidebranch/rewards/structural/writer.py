@@ -9,10 +9,9 @@ from sidebranch.checkpoints.adapters import Adapter
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError, ModelError
 from sidebranch.planning.request import Generated, Generation, Ints, Readout
-from sidebranch.rewards.sampling import SamplingParams
+from sidebranch.rewards.sampling import SamplingParams, encode_open, reserving, turn_length
 from sidebranch.rewards.structural.branches import SideBranch, read_layout
 from sidebranch.rewards.structural.knowledge import Knowledge
-from sidebranch.rewards.token_budget import encode_open, reserving, turn_length
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.backbones import read_adapter_for
 from sidebranch.runtime.loading import DecoderCheckpoint, Role

@@ -1,15 +1,31 @@
-"""Reads a content that is a list of typed parts, as OpenAI's and Anthropic's APIs and LLaMA-Factory give it.
+"""Converts the message formats of OpenAI's and Anthropic's APIs and of LLaMA-Factory into clean turns.
 
-One message may hold several turns, since Anthropic's API puts the tools' results in a user's message.
+Messages and turns do not map one to one. The Responses API gives a turn's reasoning, text and calls as separate items,
+which are joined here. Anthropic's API puts tool results among the parts of a user's message, which is split here.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
 from sidebranch.errors import InputError
-from sidebranch.text.messages import RESULT_ROLES, Content, Message, clean_message, kind_of, parsed_json, tool_call
+from sidebranch.text.messages import (
+    REASONING,
+    REASONING_FIELDS,
+    RESULT_ROLES,
+    Content,
+    Message,
+    as_json_value,
+    clean_message,
+    is_plain,
+    kind_of,
+    parsed_json,
+    tool_call,
+)
+
+# An API's message object also has an id, a status, its usage and the like, none of which is part of the chat.
+_MESSAGE_FIELDS = {"role", "content", "name", "refusal", "tool_calls", "function_call", "tool_call_id"}
 
 # Each type of part has its text under one key. LLaMA-Factory's parts all have theirs under `value`.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -21,6 +37,94 @@ _MEDIA_FIELDS = ("source", "data", "value", "url", "image_url", "file_id", "file
 _CALLS = ("tool_use", "tool_call")
 _RESULT = "tool_result"
 _ENCRYPTED = "redacted_thinking"
+
+
+def clean_chat(given: Iterable[Any], is_padded: bool, name: str) -> list[Message]:
+    """If the chat `is_padded`, a null in a tool's arguments is Arrow's. `name` is what an error calls the chat."""
+    chat: list[list[Message]] = []  # Each turn is a list of its pieces.
+    shape: Message = {}  # This has every field that the last turn's pieces have.
+    is_open = False  # Whether the last turn holds an item that is only a piece of a turn.
+    for index, message in enumerate(given):
+        try:
+            turns, is_piece = ([message], False) if is_plain(message) else _read(as_json_value(message), is_padded)
+        except InputError as error:
+            raise InputError(f"message {index} of {name} {error}") from None
+        if (is_open or is_piece) and chat and _continues(shape, turns[0]):
+            chat[-1].append(turns[0])
+            shape = {**shape, **turns[0], "content": shape["content"] or turns[0]["content"]}
+            turns, is_piece = turns[1:], True
+        chat += ([turn] for turn in turns)
+        shape, is_open = turns[-1] if turns else shape, is_piece
+    return [_joined(pieces) if pieces[1:] else pieces[0] for pieces in chat]
+
+
+def is_item(value: object) -> bool:
+    """Says whether this is an item that has no role: reasoning, a tool call or a tool's output."""
+    return isinstance(value, dict) and isinstance(kind := value.get("type"), str) and kind in ITEM_READERS
+
+
+def _read(message: Any, is_padded: bool) -> tuple[list[Message], bool]:
+    """Returns the clean turns, and whether they are only a piece of an assistant's turn."""
+    if is_item(message):
+        turn = ITEM_READERS[message["type"]](message, is_padded)
+        return [turn], turn["role"] == "assistant"
+    kind = message.get("type") if isinstance(message, dict) else None
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        if isinstance(kind, str) and kind != "message":
+            known = ", ".join(["message", *ITEM_READERS])
+            raise InputError(f"has no role, and is an item of the type {kind[:40]!r}; the types that are read: {known}")
+        raise InputError("must be an object with a role and a content")
+    if kind == "message":
+        message = {key: value for key, value in message.items() if key in _MESSAGE_FIELDS or key in REASONING_FIELDS}
+    return split_message(message, is_padded), False
+
+
+def _continues(turn: Message, piece: Message) -> bool:
+    """A turn that has spoken and called nothing is over, unless a call follows. Calls stay beside their results."""
+    if not turn["role"] == piece["role"] == "assistant":
+        return False
+    return "tool_calls" in turn or not turn["content"] or not (piece["content"] or REASONING in piece)
+
+
+def _joined(pieces: list[Message]) -> Message:
+    joined = {
+        REASONING: "\n\n".join(each[REASONING] for each in pieces if REASONING in each),
+        "tool_calls": [call for each in pieces for call in each.get("tool_calls", ())],
+    }
+    text = "\n".join(each["content"] for each in pieces if each["content"])
+    return {"role": "assistant", "content": text, **{key: value for key, value in joined.items() if value}}
+
+
+def _assistant_turn(content: Content, is_padded: bool = False) -> Message:
+    return clean_message({"role": "assistant", "content": ""}, content, is_padded)
+
+
+def _read_reasoning(item: Mapping[str, Any], _: bool) -> Message:
+    """A summary stands in for reasoning that the API withholds."""
+    return _assistant_turn(
+        Content(reasoning=reasoning_text(item.get("content")) or reasoning_text(item.get("summary")))
+    )
+
+
+def _read_call(item: Mapping[str, Any], is_padded: bool) -> Message:
+    arguments = item.get("arguments") if item["type"] == "function_call" else {"input": item.get("input") or ""}
+    call = tool_call(item.get("name"), arguments, item.get("call_id"), item.get("namespace"))
+    return _assistant_turn(Content(calls=[call]), is_padded)
+
+
+def _read_output(item: Mapping[str, Any], _: bool) -> Message:
+    if item.get("output") is None:
+        raise InputError(f"is a {item['type']} with no output")
+    return result_turn(item["output"], item.get("call_id"), item.get("name"))
+
+
+ITEM_READERS: dict[str, Callable[[Mapping[str, Any], bool], Message]] = {
+    "reasoning": _read_reasoning,
+    "function_call": _read_call,
+    "function_call_output": _read_output,
+    "custom_tool_call": _read_call,
+    "custom_tool_call_output": _read_output,
+}
 
 
 def split_message(message: Mapping[str, Any], is_padded: bool) -> list[Message]:
@@ -90,7 +194,7 @@ def _read_parts(parts: list[dict[str, Any]], role: str) -> Content:
         if (kind := _type_of(part)) in _CALLS:
             if role != "assistant":
                 raise InputError(f"has a {kind} part, but its role is {role[:40]!r} and not 'assistant'")
-            calls.append(_read_call(part))
+            calls.append(_read_call_part(part))
             runs.append([])
         elif kind in _REASONING_KEYS:
             reasoning.append(_text_of(part, _REASONING_KEYS))
@@ -99,7 +203,7 @@ def _read_parts(parts: list[dict[str, Any]], role: str) -> Content:
     return Content("\n".join(filter(None, map("".join, runs))), "".join(reasoning), calls)
 
 
-def _read_call(part: Mapping[str, Any]) -> dict[str, Any]:
+def _read_call_part(part: Mapping[str, Any]) -> dict[str, Any]:
     if _type_of(part) == "tool_use":
         return tool_call(part.get("name"), part.get("input"), part.get("id"), part.get("toolset_name"))
     if not isinstance(call := parsed_json(part.get("value")), dict) or not isinstance(call.get("name"), str):
