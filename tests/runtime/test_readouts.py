@@ -45,7 +45,13 @@ def test_requests_that_differ_in_anything_get_their_own_values(capacity, engine,
         plain = run(engine, [replace(request, grows_from=0) for request in requests])
         for found, right in zip(run(engine, requests), plain, strict=True):
             np.testing.assert_allclose(found, right, atol=1e-5, strict=True)
-    assert 0 < engine.readouts._values._size <= capacity
+    assert 0 < engine.readouts._values._entries.currsize <= capacity
+
+
+def test_a_value_larger_than_the_cache_is_skipped():
+    cache = readouts.SharedCache(3, len)
+    cache.update([(b"small", "ab"), (b"large", "abcd")])
+    assert (cache.get(b"small"), cache.get(b"large")) == ("ab", None)
 
 
 def test_nested_requests_ask_for_each_position_once(engine):

@@ -25,7 +25,7 @@ from sidebranch.runtime.architectures import is_native_encoder, read_encoder_arc
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.library_embedder import LibraryEmbedder
 from sidebranch.runtime.loading import Role
-from sidebranch.runtime.lru import LruCache
+from sidebranch.runtime.readouts import SharedCache
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import Exchange, well_formed
 from sidebranch.text.embedding import ChatEmbeddingTokenizer, EmbeddingTokenizer, Tokenised, in_windows
@@ -69,7 +69,7 @@ class SemanticReward(Evaluator):
             self._prompt, width = _choose_prompt(recipe, self._library), self._library.width
 
         within_limit = (setup.options.memory_limit or 1 << 62) // 4 // (4 * width)
-        self._references = LruCache[Floats](min(_CACHED_REFERENCES, within_limit))
+        self._references = SharedCache[Floats](min(_CACHED_REFERENCES, within_limit))
         self._baseline = np.zeros(width, np.float32)
         # A response's embedding has unit length, and that of a reference less the baseline at most twice that.
         reach = abs(float(self._scale)) * (2 if lines else 1)

@@ -5,22 +5,48 @@ neighbouring positions, such as one turn's tokens, under a digest of all the tok
 """
 
 import hashlib
-from collections.abc import Container, Sequence
+import threading
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from sidebranch.planning.request import Generated, Generation, Ints, Request, common_prefix, with_adapter
 from sidebranch.rows import first_error
-from sidebranch.runtime.lru import LruCache
+
+_Value = TypeVar("_Value")
 
 _CAPACITY = 32 << 20  # in bytes
 _ENTRY_BYTES = 300  # Python's objects for an entry take about this much.
 _BLOCK = 256  # A digest's state is kept after each block of this many tokens.
 _NO_TOKENS = np.empty(0, np.int32)
+
+
+class SharedCache(Generic[_Value]):
+    """An LRU cache behind a lock. cachetools is not thread-safe, and even a lookup reorders its entries."""
+
+    def __init__(self, capacity: int, size_of: Callable[[_Value], int] | None = None) -> None:
+        self._entries = LRUCache[bytes, _Value](capacity, size_of)
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> _Value | None:
+        with self._lock:
+            return self._entries.get(key)
+
+    def update(self, items: Iterable[tuple[bytes, _Value]]) -> None:
+        """Stores the items, and skips any value that is larger than the whole cache."""
+        with self._lock:
+            for key, value in items:
+                if self._entries.getsizeof(value) <= self._entries.maxsize:
+                    self._entries[key] = value
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
 
 
 def _size(value: np.ndarray | Generated) -> int:
@@ -37,7 +63,7 @@ class Answer:
     keys: list[bytes] = field(default_factory=list)  # for each run of positions after those
     lengths: list[int] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)  # None is for the model to give.
-    cache: LruCache[Any] | None = None
+    cache: SharedCache[Any] | None = None
     _result: Any = None
 
     def result(self) -> Any:
@@ -117,7 +143,7 @@ class _Read:
 
 class ReadoutCache:
     def __init__(self) -> None:
-        self._values = LruCache[Any](_CAPACITY, _size)
+        self._values = SharedCache[Any](_CAPACITY, _size)
 
     def clear(self) -> None:
         self._values.clear()

@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from cachetools import LRUCache
+
 from sidebranch.errors import ModelError, missing_extra
-from sidebranch.runtime.lru import LruCache
 
 SECONDS, MOST_BYTES = 5, 1 << 30  # for one answer
 _MOST_WORKERS = 16  # Each holds about 70 MB, and every rank of a trainer has a checker.
@@ -69,7 +70,7 @@ class Checker:
 
     def clear_cache(self) -> None:
         if pool := self._pools.get(os.getpid()):
-            pool.verdicts.clear()
+            pool.clear_cache()
 
     def release(self) -> None:
         """The workers end once no call uses them."""
@@ -80,18 +81,23 @@ class _Pool:
     """Each of its threads has a worker, which ends with that thread."""
 
     def __init__(self, size: int) -> None:
-        self.verdicts, self._lock = LruCache[_Cached](_CACHED_VERDICTS), threading.Lock()
+        self._verdicts = LRUCache[bytes, _Cached](_CACHED_VERDICTS)
+        self._lock = threading.Lock()
         self._threads, self._local = ThreadPoolExecutor(size, "sidebranch-math"), threading.local()
 
     def submit(self, pair: Pair) -> _Cached:
         key = hashlib.blake2b(line := json.dumps(pair).encode() + b"\n", digest_size=16).digest()
         with self._lock:
-            cached = self.verdicts.get(key)
+            cached = self._verdicts.get(key)
             if isinstance(cached, Future) and cached.done():  # A plain verdict is read without a future's locks.
                 cached = None if cached.exception() or cached.result().has_crashed else cached.result()
             cached = cached or self._threads.submit(_ask, self._local, line)
-            self.verdicts.update([(key, cached)])
+            self._verdicts[key] = cached
         return cached
+
+    def clear_cache(self) -> None:
+        with self._lock:
+            self._verdicts.clear()
 
 
 def _ask(local: threading.local, line: bytes) -> MathVerdict:
