@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from sidebranch.benchmark.peers.loading import load_model
+from sidebranch.benchmark.baselines.scoring import load_model
 from sidebranch.benchmark.workloads import exactly
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.rewards.structural.branches import BUILT_IN

@@ -9,9 +9,9 @@ import torch
 
 import sidebranch
 from bench.models import structural_recipe
-from sidebranch.benchmark.peers.scoring import Tokens, TransformersScorer
+from sidebranch.benchmark.baselines.scoring import Tokens, TransformersScorer
 from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds
-from sidebranch.benchmark.tolerances import within, within_peer_error
+from sidebranch.benchmark.tolerances import within, within_baseline_error
 from sidebranch.benchmark.workloads import PATTERNS, WORDS, Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
 
@@ -27,7 +27,7 @@ def assert_right(scalar_model):
         sequences = [Tokens(explanation.token_ids["reward"]) for explanation in explained]
         exact = load().score(sequences)
         if ON_GPU:
-            within_peer_error(scores, exact, load(torch.bfloat16).score(sequences)).require()
+            within_baseline_error(scores, exact, load(torch.bfloat16).score(sequences)).require()
         else:
             within(scores, exact).require()
 

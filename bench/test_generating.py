@@ -17,16 +17,15 @@ from bench.models import (
     save_with_random_head,
     structural_recipe,
 )
-from sidebranch.benchmark.peers.generating import generate, generate_by_adapter
-from sidebranch.benchmark.peers.kv_reuse import generate_reusing_kv, score_reusing_kv
-from sidebranch.benchmark.peers.loading import load_model
-from sidebranch.benchmark.peers.scoring import Tokens, TransformersScorer
+from sidebranch.benchmark.baselines.generating import generate
+from sidebranch.benchmark.baselines.scoring import Tokens, TransformersScorer, load_model
 from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, exactly
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.rewards.structural.branches import BUILT_IN
 from testing import tiny
+from testing.baselines import generate_by_adapter, generate_reusing_kv, score_reusing_kv
 
 NAMES = [branch.name for branch in BUILT_IN]
 TARGETS = {"prompted": 4, "lora": 1.5, "activated": 3}

@@ -13,8 +13,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 import sidebranch
 from bench.models import EMBEDDER
-from sidebranch.benchmark.peers.loading import load_model
-from sidebranch.benchmark.peers.onnx_runtime import onnx_encoders
+from bench.onnx_baseline import onnx_encoders
+from sidebranch.benchmark.baselines.scoring import load_model
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, RandomText, Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import sidebranch
-from sidebranch.benchmark.peers.scoring import PeerTokenizer
+from sidebranch.benchmark.baselines.scoring import BaselineTokenizer
 from sidebranch.benchmark.workloads import Pattern
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.planning.request import Generation, Readout, common_prefix
@@ -34,7 +34,7 @@ from testing import tiny
 def test_rendering_tokenising_and_planning(name, pattern, target, scalar_model, race, step_times):
     """All that a call does, in a GPU's steps, but the model's own step. The peer only templates and tokenises."""
     job, reward = pattern.make(pattern.prompts[0]), sidebranch.load(scalar_model, device="cpu")
-    peer = PeerTokenizer(Checkpoint(scalar_model).tokenizer)
+    peer = BaselineTokenizer(Checkpoint(scalar_model).tokenizer)
     ours = [explanation.token_ids["reward"] for explanation in reward.explain(job.prompts, job.responses)]
     assert ours == [tokens.ids for tokens in peer.encode(job.prompts, job.responses)]
     race.run(reward, job, {"transformers": lambda: peer.encode(job.prompts, job.responses)}, rounds=9)

@@ -6,7 +6,7 @@ import pytest
 
 import sidebranch
 from bench.models import MODEL, save_with_random_head
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
+from sidebranch.benchmark.baselines.scoring import BaselineTokenizer, TransformersScorer
 from sidebranch.benchmark.timing import score_cold
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, Workload
@@ -63,7 +63,7 @@ def test_experts(race, tmp_path):
     model = tiny.make_model("qwen3_moe", **sizes, **experts, vocab_size=len(tokenizer), max_position_embeddings=2048)
     reward = sidebranch.load(tiny.save(tmp_path, model, tokenizer), device="cpu")
     assert reward.paths[0].startswith("hosted")
-    encode = partial(PeerTokenizer(tokenizer).encode, job.prompts, job.responses)
+    encode = partial(BaselineTokenizer(tokenizer).encode, job.prompts, job.responses)
     peers = TransformersScorer.load([Checkpoint(tmp_path)]).strategies(encode)
     within(score_cold(reward, job), peers["one at a time"]()).require()
     race.run(reward, job, peers)

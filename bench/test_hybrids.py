@@ -7,12 +7,13 @@ import torch
 
 import sidebranch
 from bench.test_host import distinct_tokens
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
+from sidebranch.benchmark.baselines.scoring import BaselineTokenizer, TransformersScorer
 from sidebranch.benchmark.shapes import SHAPES, save_shape
 from sidebranch.benchmark.timing import score_cold
 from sidebranch.benchmark.tolerances import within
-from sidebranch.benchmark.workloads import PATTERNS, WORDS, forking
+from sidebranch.benchmark.workloads import PATTERNS, WORDS
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from testing.workloads import forking
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(("pattern", "prompts", "target"), [("no-sharing", 6, 1.3), ("best-of-n", 1, 5.5)])
 def test_beside_transformers(pattern, prompts, target, folder, race):
     reward, job = sidebranch.load(folder, device="cpu"), PATTERNS[pattern].make(prompts)
-    encode = partial(PeerTokenizer(Checkpoint(folder).tokenizer).encode, job.prompts, job.responses)
+    encode = partial(BaselineTokenizer(Checkpoint(folder).tokenizer).encode, job.prompts, job.responses)
     peers = TransformersScorer.load([Checkpoint(folder)]).strategies(encode)
     (agreement := within(score_cold(reward, job), peers["one at a time"]())).require()
     race.report(f"hybrid, {pattern}: {reward.stats}; {agreement}")

@@ -8,12 +8,12 @@ import torch
 import sidebranch
 from bench.models import MODEL
 from sidebranch.api.building import prepare
-from sidebranch.benchmark.peers.judging import JudgingPeer
-from sidebranch.benchmark.peers.kv_reuse import logits_reusing_kv
-from sidebranch.benchmark.peers.loading import CPU
+from sidebranch.benchmark.baselines.judging import JudgingBaseline
+from sidebranch.benchmark.baselines.scoring import CPU
 from sidebranch.benchmark.timing import seconds
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS
+from testing.baselines import logits_reusing_kv
 
 # Each has the least speed-up wanted over the best plain peer, and over transformers with the KV reused by hand.
 TARGETS = {"judge": (12, 1.3), "compare": (2.5, None)}
@@ -22,7 +22,7 @@ TARGETS = {"judge": (12, 1.3), "compare": (2.5, None)}
 @pytest.mark.parametrize("kind", TARGETS)
 def test_judging(kind, race):
     keys, job = {"kind": kind, "model": MODEL, "device": "cpu", **PATTERNS[kind].settings}, PATTERNS[kind].make(1)
-    reward, peer = sidebranch.load(keys), JudgingPeer(kind, *prepare(keys), CPU, torch.float32)
+    reward, peer = sidebranch.load(keys), JudgingBaseline(kind, *prepare(keys), CPU, torch.float32)
     explained, stats, peer_scores = reward.explain(job.prompts, job.responses), reward.stats, []
 
     # A plain run takes minutes, so its best batching is chosen on one response's sequences.

@@ -7,11 +7,11 @@ import torch
 from transformers import AutoConfig
 
 from sidebranch.benchmark.ceilings import measure_ceilings
-from sidebranch.benchmark.kernel_workloads import KernelWorkloads
 from sidebranch.benchmark.shapes import SHAPES
 from sidebranch.models.families import describe_decoder
 from sidebranch.runtime.placement import choose_placement
 from sidebranch_kernels import torch_ops
+from testing.workloads import KernelWorkloads
 
 ceilings = cache(measure_ceilings)
 

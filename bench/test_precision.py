@@ -9,7 +9,7 @@ import torch
 import sidebranch
 from bench.models import critique_recipe
 from bench.test_scoring import rm_bench
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
+from sidebranch.benchmark.baselines.scoring import BaselineTokenizer, TransformersScorer
 from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, Workload
@@ -25,7 +25,7 @@ def test_the_error_of_bfloat16(scalar_model, report, pytestconfig):
         sidebranch.load(scalar_model, device="cpu", dtype=dtype).score(job.prompts, job.responses)
         for dtype in ("float32", "bfloat16")
     )
-    sequences = PeerTokenizer(checkpoint.tokenizer, False).encode(job.prompts, job.responses)
+    sequences = BaselineTokenizer(checkpoint.tokenizer, False).encode(job.prompts, job.responses)
     theirs, errors = TransformersScorer.load([checkpoint], dtype=torch.bfloat16).score(sequences), []
     for name, scores in [("sidebranch", ours), ("transformers", theirs)]:
         errors.append([np.abs(scores - exact).mean(), np.abs(scores - exact).max()])

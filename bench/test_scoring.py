@@ -8,14 +8,15 @@ import pytest
 from matplotlib.figure import Figure
 
 import sidebranch
+from sidebranch.benchmark.baselines.scoring import BaselineTokenizer, TransformersScorer
 from sidebranch.benchmark.ceilings import large_matmuls, measure_ceilings, work_done
-from sidebranch.benchmark.peers.kv_reuse import score_reusing_kv
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
 from sidebranch.benchmark.plot import draw_speed_ups
 from sidebranch.benchmark.tolerances import within
-from sidebranch.benchmark.workloads import PATTERNS, Workload, forking, rm_bench_sample
+from sidebranch.benchmark.workloads import PATTERNS, Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.runtime.placement import choose_placement
+from testing.baselines import score_reusing_kv
+from testing.workloads import forking, rm_bench_sample
 
 # Each job has the least speed-up wanted over the best plain peer, and over transformers with the KV reused by hand.
 TARGETS = {
@@ -61,7 +62,7 @@ def test_scoring(name, scalar_model, race, plotted, pytestconfig):
     reward = sidebranch.load(scalar_model, device="cpu", templated=templated)
     checkpoint = Checkpoint(scalar_model)
     scorer = TransformersScorer.load([checkpoint])
-    encode = partial(PeerTokenizer(checkpoint.tokenizer, templated).encode, job.prompts, job.responses)
+    encode = partial(BaselineTokenizer(checkpoint.tokenizer, templated).encode, job.prompts, job.responses)
 
     def reuse_prompts(batched):
         return score_reusing_kv(scorer.models[0], job.prompts, encode(), batched)

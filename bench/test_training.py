@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, TrainerCallback
 from trl import RewardConfig, RewardTrainer
 
 from sidebranch.api.building import prepare
-from sidebranch.benchmark.peers.loading import load_model
+from sidebranch.benchmark.baselines.scoring import load_model
 from sidebranch.benchmark.timing import speed_up
 from sidebranch.data.fields import make_reader
 from sidebranch.progress import progress_bar

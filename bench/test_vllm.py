@@ -8,7 +8,7 @@ from bench.beside_vllm import PROCESS, SCALAR, judged_on_vllm, race_beside_vllm,
 from bench.models import MODEL
 from bench.test_reasoning import beam_search
 from bench.test_scoring import make_workload
-from sidebranch.benchmark.peers.scoring import PeerTokenizer
+from sidebranch.benchmark.baselines.scoring import BaselineTokenizer
 from sidebranch.benchmark.workloads import PATTERNS
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from testing.process_models import AuthorsWay
@@ -42,7 +42,7 @@ def engines(models, dtype, pytestconfig):
 
 def scalar_job(name, models, config):
     job, templated = make_workload(name, config), name == "no_sharing"
-    tokenizer = PeerTokenizer(Checkpoint(MODEL).tokenizer, templated)
+    tokenizer = BaselineTokenizer(Checkpoint(MODEL).tokenizer, templated)
     sequences = [tokens.ids for tokens in tokenizer.encode(job.prompts, job.responses)]
     return (
         {"kind": "scalar", "model": str(models.scalar), "templated": templated},

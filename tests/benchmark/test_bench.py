@@ -5,7 +5,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from sidebranch.benchmark import ceilings, gpu_watch, measuring, shapes
+from sidebranch.benchmark import ceilings, machine, shapes
 from sidebranch.benchmark import run as bench_run
 from sidebranch.benchmark.workloads import PATTERNS, exactly
 from sidebranch.cli.app import app
@@ -145,7 +145,7 @@ def test_wrong_requests_are_named(bench, critique, tmp_path):
 
 def test_energy_is_given_for_a_thousand_scores(bench, monkeypatch):
     readings = iter([0, *[16_000] * 10_000])
-    monkeypatch.setattr(measuring, "find_gpu", lambda _: "gpu")
-    monkeypatch.setattr(gpu_watch, "_FIGURES", {"joules": (lambda _: next(readings), gpu_watch._FIGURES["joules"][1])})
+    monkeypatch.setattr(bench_run, "find_gpu", lambda _: "gpu")
+    monkeypatch.setattr(machine, "_FIGURES", {"joules": (lambda _: next(readings), machine._FIGURES["joules"][1])})
     result = bench("decoder", "--workload", "grpo", "--no-peer", rounds=2)
     assert result.run["workloads"]["grpo"]["gpu"] == {"joules_per_1000_scores": 1000}  # 16 J for 2 rounds of 8

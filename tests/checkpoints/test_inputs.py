@@ -15,9 +15,9 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 import sidebranch
 from sidebranch import ModelError
 from sidebranch.api.building import prepare
+from sidebranch.benchmark.baselines.choosing import baseline_tokenizer, has_scorer
+from sidebranch.benchmark.baselines.scoring import TransformersScorer
 from sidebranch.benchmark.check import check_model
-from sidebranch.benchmark.peers.choosing import has_scorer, peer_tokenizer
-from sidebranch.benchmark.peers.scoring import TransformersScorer
 from testing import reference, tiny
 from tests.checkpoints.test_checkpoint import edit_config, edit_tensors
 from tests.checkpoints.test_heads import mlp, named
@@ -124,7 +124,7 @@ def test_the_reference_of_check_and_bench_reads_as_the_publisher_does(layout, mo
         expected = reference.head_values(folder, card_ids(folder))
     _, setup = prepare(folder, device="cpu")
     assert has_scorer("scalar", setup)
-    sequences = peer_tokenizer(setup).encode(PROMPTS, RESPONSES)
+    sequences = baseline_tokenizer(setup).encode(PROMPTS, RESPONSES)
     for batch_size in (1, 3):
         assert TransformersScorer.load([setup.checkpoint]).score(sequences, batch_size) == pytest.approx(
             expected, abs=1e-4

@@ -9,15 +9,14 @@ import torch
 
 from sidebranch import InputError
 from sidebranch.api.building import prepare
-from sidebranch.benchmark import check, measuring
+from sidebranch.benchmark import check, run
 from sidebranch.benchmark.ceilings import measure_ceilings
-from sidebranch.benchmark.gpu_watch import find_gpu
-from sidebranch.benchmark.kernel_workloads import KernelWorkloads
-from sidebranch.benchmark.machine import describe_machine, describe_placement
+from sidebranch.benchmark.machine import describe_machine, describe_placement, find_gpu
 from sidebranch.benchmark.subject import open_subject
 from sidebranch.benchmark.workloads import Workload
 from sidebranch.runtime.placement import choose_placement
 from sidebranch.training.settings import Tuning
+from testing.workloads import KernelWorkloads
 from tests.cuda.models import ONE_LAYER
 
 
@@ -45,13 +44,11 @@ def test_bench_reports_the_gpu_and_its_energy(model, card, monkeypatch):
     for name in ("nvmlInit", "nvmlDeviceGetHandleByUUID", "nvmlSystemGetDriverVersion"):
         monkeypatch.setattr(pynvml, name, lambda *_: "580")
     monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEnergyConsumption", Mock(side_effect=range(0, 10**9, 1000)))
-    monkeypatch.setattr(measuring, "_LEAST_GPU_SECONDS", 0)
+    monkeypatch.setattr(run, "_LEAST_GPU_SECONDS", 0)
     machine = describe_machine(placement)
     assert (machine["hardware"]["gpu"], machine["versions"]["driver"]) == ("Simulated GPU", "580")
     subject, ceilings = open_subject({"model": model}, None), measure_ceilings(placement, rehearse=True)
-    assert (
-        measuring.measure_alone(subject, Workload("", ["a"], ["b"]), 1, ceilings)["gpu"]["joules_per_1000_scores"] > 0
-    )
+    assert run.measure_alone(subject, Workload("", ["a"], ["b"]), 1, ceilings)["gpu"]["joules_per_1000_scores"] > 0
 
 
 def test_a_launcher_picks_the_gpu_to_train_on_and_a_flag_cannot(model, card, tmp_path, monkeypatch):
@@ -62,8 +59,8 @@ def test_a_launcher_picks_the_gpu_to_train_on_and_a_flag_cannot(model, card, tmp
     def start(device):
         with training.start_run(
             "scalar", {"model": model, "device": device}, {}, Tuning(), ([], []), tmp_path / "o", None
-        ) as run:
-            return run.setup.placement.device
+        ) as started:
+            return started.setup.placement.device
 
     with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):
         start("cuda:1")

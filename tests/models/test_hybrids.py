@@ -6,11 +6,11 @@ import torch
 import transformers
 
 import sidebranch
-from sidebranch.benchmark.workloads import forking
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Generation, next_token_request
 from sidebranch.runtime.job import Job
 from testing import reference, sweep, tiny
+from testing.workloads import forking
 
 FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2"]
 TRUNK = np.random.default_rng(0).integers(4, 300, 40, np.int32)

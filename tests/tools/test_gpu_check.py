@@ -15,11 +15,11 @@ import sidebranch
 from gpu import check, stage
 from gpu.jobs import JOBS
 from gpu.speed import check_sample
-from sidebranch.benchmark.kernel_workloads import KernelWorkloads
-from sidebranch.benchmark.peers.scoring import Tokens, TransformersScorer
+from sidebranch.benchmark.baselines.scoring import Tokens, TransformersScorer
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch_kernels import HeadShape, torch_ops
 from sidebranch_kernels.cases import CASES
+from testing.workloads import KernelWorkloads
 
 TOOLS = Path(__file__).parents[2] / "tools"
 CPU = torch.device("cpu")

@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu.jobs import JOBS, STAGES, TIMED_STAGES, Job
-from gpu.row import NOT_RUN, Row
-from gpu.tables import REHEARSAL, print_markdown, print_summary, rows_of
+from gpu.results import NOT_RUN, REHEARSAL, Row, print_markdown, print_summary, rows_of
 
 _SECONDS = 465
 _CHECKS_SHARE = 0.45  # The checks get at most this much of the time, if anything is to be timed after them.

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 import sidebranch
-from gpu.row import Row
-from gpu.shapes import config_of
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
-from sidebranch.benchmark.tolerances import Agreement, within, within_peer_error
+from gpu.models import config_of
+from gpu.results import Row
+from sidebranch.benchmark.baselines.scoring import BaselineTokenizer, TransformersScorer
+from sidebranch.benchmark.tolerances import Agreement, within, within_baseline_error
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.models.families import describe_decoder, describe_encoder
 from sidebranch_kernels import triton_ops
@@ -81,7 +81,7 @@ def _score_on_graphs(reward: Any, job: Any, device: torch.device) -> Any:
 def _check_reward(name: str, folders: list[Path], implicit: bool, device: torch.device) -> Iterator[Row]:
     # On a GPU the job is several steps long, so that steps overlap.
     job = tiny.candidates(0, 24, 4, 300, 150) if device.type == "cuda" else tiny.candidates(prompts=2, prompt_words=8)
-    sequences = PeerTokenizer(Checkpoint(folders[0]).tokenizer).encode(job[0], job[1], find_start=True)
+    sequences = BaselineTokenizer(Checkpoint(folders[0]).tokenizer).encode(job[0], job[1], find_start=True)
     summed_tokens = [tokens.response_length if len(folders) == 2 else 1 for tokens in sequences]
     reference = (folders[1] if len(folders) == 2 else "none") if implicit else None
 
@@ -111,4 +111,4 @@ def _check_reward(name: str, folders: list[Path], implicit: bool, device: torch.
         yield check(variant, load("float32", **options).score(*job), cold)
 
     ours, theirs = _score_on_graphs(load("bfloat16"), job, device), load_peer(torch.bfloat16).score(sequences)
-    yield Row.check(f"{name}: bfloat16", within_peer_error(ours, exact, theirs, per=summed_tokens))
+    yield Row.check(f"{name}: bfloat16", within_baseline_error(ours, exact, theirs, per=summed_tokens))

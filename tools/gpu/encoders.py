@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import sidebranch
-from gpu.row import Row
-from sidebranch.benchmark.peers.embedding import TextEmbedder
-from sidebranch.benchmark.peers.loading import load_model
-from sidebranch.benchmark.peers.scoring import Scores
-from sidebranch.benchmark.tolerances import within, within_peer_error
+from gpu.results import Row
+from sidebranch.benchmark.baselines.embedding import TextEmbedder
+from sidebranch.benchmark.baselines.scoring import Scores, load_model
+from sidebranch.benchmark.tolerances import within, within_baseline_error
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from testing import tiny
 
@@ -57,7 +56,7 @@ def check_encoders(device: torch.device) -> Iterator[Row]:
                 for dtype in (torch.float32, torch.bfloat16)
             )
             theirs = theirs - peer_exact + exact[part]  # Only rounding is its error, and not how it reads empty texts.
-            yield Row.check(f"{part}: bfloat16", within_peer_error(scores, exact[part], theirs))
+            yield Row.check(f"{part}: bfloat16", within_baseline_error(scores, exact[part], theirs))
 
 
 def _write_sum(folder: Path, baseline: Sequence[str], sizes: dict[str, Any]) -> Path:

@@ -15,9 +15,8 @@ from transformers import AutoModelForCausalLM
 
 import sidebranch
 from gpu.correctness import REAL_HEADS
-from gpu.row import Row
-from sidebranch.benchmark.peers.loading import load_model
-from sidebranch.benchmark.peers.scoring import Scores, Tokens, TransformersScorer
+from gpu.results import Row
+from sidebranch.benchmark.baselines.scoring import Scores, Tokens, TransformersScorer, load_model
 from sidebranch.benchmark.tolerances import Agreement, within
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from testing import tiny

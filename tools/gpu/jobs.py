@@ -26,7 +26,7 @@ JOBS = [
     *_each("generating", "generating.check_generating", "one-backbone", "two-models", "critique"),
     *_each("paths", "paths.check_path", "judge", "process", "hosted", "experts", "hybrid"),
     Job("encoders", "encoders.check_encoders"),
-    Job("memory", "neighbour.check_memory"),
+    Job("memory", "memory.check_memory"),
     *_each("kernels", "correctness.check_kernels", "Qwen3-0.6B float16", "Qwen3-0.6B float32", "ragged float16"),
     *_each("kernels", "correctness.check_encoder_kernels", "MiniLM-L6", "mpnet-base"),
     *_each("rewards", "correctness.check_reward", "qwen3 policy", "gemma2 scalar", "llama scalar", "qwen2 scalar"),
@@ -34,8 +34,8 @@ JOBS = [
     *_each("speed", "speed.measure_scoring", "Qwen3-0.6B", "Llama-3.1-8B"),
     *_each("speed", "speed.measure_judge", "judge"),
     Job("roofline", "roofline.measure_kernels"),
-    *_each("branches", "branches.measure_streams", "Qwen3-0.6B"),
-    *_each("branches", "branches.measure_branches", "Llama-3.1-8B"),
-    Job("tune", "tuning.tune"),
+    *_each("branches", "speed.measure_streams", "Qwen3-0.6B"),
+    *_each("branches", "speed.measure_branches", "Llama-3.1-8B"),
+    Job("tune", "roofline.tune"),
 ]
 STAGES = list(dict.fromkeys(job.stage for job in JOBS))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoModel
 
-from gpu.shapes import config_of
+from gpu.models import config_of
 from sidebranch.checkpoints.adapters import Adapter
 from sidebranch.checkpoints.heads import Head
 from sidebranch.checkpoints.tensors import Shapes

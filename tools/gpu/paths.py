@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from gpu.correctness import REAL_HEADS
-from gpu.row import Row
+from gpu.results import Row
 from sidebranch.benchmark import check
 from testing import tiny
 from testing.families import save_family

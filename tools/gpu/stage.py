@@ -9,7 +9,7 @@ from importlib import import_module
 import torch
 
 from gpu.jobs import JOBS, Job
-from gpu.row import Row
+from gpu.results import Row
 
 
 def run(job: Job, device: torch.device) -> Iterator[Row]:

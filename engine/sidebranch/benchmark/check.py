@@ -1,8 +1,9 @@
-"""What `sidebranch check` measures: one Best-of-N job on this engine and on transformers."""
+"""The work of `sidebranch check`: runs one Best-of-N job on this engine and on transformers, and compares them."""
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,22 +14,30 @@ from transformers.utils.logging import disable_progress_bar
 
 from sidebranch.api.building import build, kind_of, parts_of, read_arguments, set_up
 from sidebranch.api.reward import Reward
-from sidebranch.benchmark.peers.choosing import has_judge, has_scorer, peer_checkpoints, peer_tokenizer
-from sidebranch.benchmark.peers.judging import JudgingPeer
-from sidebranch.benchmark.peers.loading import float32_device
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scores, Strategies, TransformersScorer
-from sidebranch.benchmark.replay import record
+from sidebranch.benchmark.baselines.choosing import baseline_checkpoints, baseline_tokenizer, has_judge, has_scorer
+from sidebranch.benchmark.baselines.judging import JudgingBaseline
+from sidebranch.benchmark.baselines.scoring import (
+    BaselineTokenizer,
+    Scores,
+    Strategies,
+    TransformersScorer,
+    float32_device,
+)
 from sidebranch.benchmark.subject import Subject
 from sidebranch.benchmark.timing import score_cold, timed
-from sidebranch.benchmark.tolerances import Agreement, within_peer_error
+from sidebranch.benchmark.tolerances import Agreement, within_baseline_error
 from sidebranch.benchmark.workloads import Pattern, Workload
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
+from sidebranch.planning.request import Generation, Readout, Request
 from sidebranch.rewards.setup import Setup
+from sidebranch.rows import all_good
+from sidebranch.runtime.job import Job
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.stats import since
 
 BEST_OF_N = Pattern("scalar", (200, 200), 8, (20, 60), (1, 8))
+_TEXTS = 4  # This many are generated again, which is slow with nothing shared.
 
 
 @dataclass(frozen=True)
@@ -107,7 +116,7 @@ def _check_by_replay(named: Recipe, given: dict[str, Any], kind: str, recipe: Re
         responses=len(job.responses),
         tokens=stats.input_tokens,
         shared=1 - stats.computed_tokens / stats.input_tokens,
-        agreement=within_peer_error(scores if kind == "semantic" else recording.values, exact, [theirs]),
+        agreement=within_baseline_error(scores if kind == "semantic" else recording.values, exact, [theirs]),
         seconds=our_seconds,
         peer_seconds=peer_seconds,
         peer_strategy="unshared" + ", and given the generated texts" * bool(recording.texts),
@@ -118,7 +127,7 @@ def _check_by_replay(named: Recipe, given: dict[str, Any], kind: str, recipe: Re
 def _check_scorer(load: Callable[[], Reward], setup: Setup) -> CheckResult:
     placement, implicit = setup.placement, setup.options.reference is not None
     reward = load()
-    checkpoints, tokenizer = peer_checkpoints(setup), peer_tokenizer(setup)
+    checkpoints, tokenizer = baseline_checkpoints(setup), baseline_tokenizer(setup)
     limit = setup.options.max_length or min(checkpoint.config.max_position_embeddings for checkpoint in checkpoints)
     job = _make_job(tokenizer, BEST_OF_N.default_prompts(placement.device.type), limit)
     encode = partial(tokenizer.encode, job.prompts, job.responses, implicit)
@@ -146,7 +155,7 @@ def _check_scorer(load: Callable[[], Reward], setup: Setup) -> CheckResult:
         responses=len(sequences),
         tokens=sum(len(tokens.ids) for tokens in sequences),
         shared=1 - stats.computed_tokens / stats.input_tokens,
-        agreement=within_peer_error(ours, exact, peer_scores, per=summed_tokens),
+        agreement=within_baseline_error(ours, exact, peer_scores, per=summed_tokens),
         seconds=our_seconds,
         peer_seconds=peer_seconds,
         peer_strategy=fastest,
@@ -163,12 +172,12 @@ def _check_judge(load: Callable[[], Reward], kind: str, recipe: Recipe, setup: S
     reward.release()
     del reward, subject
 
-    load_peer = partial(JudgingPeer, kind, recipe, setup, placement.device, placement.dtype)
+    load_peer = partial(JudgingBaseline, kind, recipe, setup, placement.device, placement.dtype)
     scores, fastest, peer_seconds = _run_strategies(lambda: load_peer().strategies(job, explained), runs=1)
     exact = scores["one at a time"]
     if placement.dtype != torch.float32:
         device = float32_device([setup.checkpoint], placement.device)
-        exact = JudgingPeer(kind, recipe, setup, device, torch.float32).score(job, explained)
+        exact = JudgingBaseline(kind, recipe, setup, device, torch.float32).score(job, explained)
     generated = ", and given the generated texts" * bool(stats.generated_tokens)
     return CheckResult(
         placement,
@@ -178,14 +187,14 @@ def _check_judge(load: Callable[[], Reward], kind: str, recipe: Recipe, setup: S
         responses=len(explained),
         tokens=stats.input_tokens,
         shared=1 - stats.computed_tokens / stats.input_tokens,
-        agreement=within_peer_error([each.score for each in explained], exact, list(scores.values())),
+        agreement=within_baseline_error([each.score for each in explained], exact, list(scores.values())),
         seconds=our_seconds,
         peer_seconds=peer_seconds,
         peer_strategy=fastest + generated,
     )
 
 
-def _make_job(tokenizer: PeerTokenizer, prompts: int, limit: int) -> Workload:
+def _make_job(tokenizer: BaselineTokenizer, prompts: int, limit: int) -> Workload:
     """Halves the job's texts until they fit the model."""
     for max_words in (None, 128, 64, 32, 16, 8, 4):
         job = BEST_OF_N.make(prompts, max_words=max_words)
@@ -207,3 +216,58 @@ def _best_of(score: Callable[[], Any], runs: int) -> tuple[Scores, float]:
     """Returns the last run's scores and the best time, since the first run warms up."""
     results = [timed(score) for _ in range(runs)]
     return results[-1][0], min(seconds for _, seconds in results)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What a reward asked of its models for one job, and got. A head's value after a text counts as a request."""
+
+    models: int
+    reads: list[tuple[Request, np.ndarray]]
+    texts: list[tuple[Generation, np.ndarray]]
+
+    @property
+    def values(self) -> Scores:
+        return _flat([values for _, values in self.reads])
+
+    def read_again(self, reward: Reward) -> Scores:
+        """A generator and a scorer with equal weights may be one model in the recording, and two here."""
+        shift = len(reward.engine.runners) - self.models
+        with Job(reward.engine) as job:
+            return _flat(
+                all_good(job.run([[replace(request, model=request.model + shift) for request, _ in self.reads]]))[0]
+            )
+
+    def count_equal_texts(self, reward: Reward) -> int:
+        with Job(reward.engine) as job:
+            [again] = all_good(job.run([[request for request, _ in self.texts]]))
+        return sum(np.array_equal(result.tokens, tokens) for result, (_, tokens) in zip(again, self.texts, strict=True))
+
+
+def record(reward: Reward, job: Workload) -> Recording:
+    engine, asked = reward.engine, list[tuple[Request | Generation, Future[Any]]]()
+    submit = engine.submit
+
+    def recording(requests: Sequence[Request | Generation], *arguments: Any) -> list[Future[Any]]:
+        asked.extend(zip(requests, futures := submit(requests, *arguments), strict=True))
+        return futures
+
+    vars(engine)["submit"] = recording
+    try:
+        reward.clear_cache()
+        reward.score(job.prompts, job.responses, columns=job.columns)
+    finally:
+        del vars(engine)["submit"]
+    reads, texts = [], []
+    for request, result in ((request, future.result()) for request, future in asked):
+        if isinstance(request, Request):
+            reads.append((request, result))
+            continue
+        texts.append((request, result.tokens))
+        if result.head_value is not None:
+            reads.append((Request(result.tokens, Readout.HEAD, [len(result.tokens) - 1]), np.array(result.head_value)))
+    return Recording(len(engine.runners), reads, texts[:: max(len(texts) // _TEXTS, 1)][:_TEXTS])
+
+
+def _flat(results: Sequence[np.ndarray]) -> Scores:
+    return np.concatenate([np.ravel(each) for each in results]).astype(np.float64)

@@ -1,34 +1,50 @@
-"""What `sidebranch bench` measures: each workload alone and beside its peer, gathered in the bench JSON."""
+"""The work of `sidebranch bench`: measures each workload alone and against its baseline, and builds the bench JSON."""
 
 import gc
 import os
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
 from transformers.utils.logging import disable_progress_bar
 
 from sidebranch.api.records import as_one_call
-from sidebranch.benchmark.beside_peer import measure_beside_peer
-from sidebranch.benchmark.ceilings import Work, measure_ceilings
+from sidebranch.benchmark.baselines.choosing import Baseline, baseline_checkpoints, choose_baseline
+from sidebranch.benchmark.baselines.scoring import Scores, Strategies, float32_device
+from sidebranch.benchmark.ceilings import Work, measure_ceilings, work_done
 from sidebranch.benchmark.figures import FORMAT_VERSION
-from sidebranch.benchmark.machine import describe_machine
-from sidebranch.benchmark.measuring import make_trace, measure_alone
+from sidebranch.benchmark.machine import describe_machine, find_gpu, watching
 from sidebranch.benchmark.shapes import SHAPES, save_shape, template_texts
 from sidebranch.benchmark.subject import Subject, default_workloads, detect_kind, open_subject
-from sidebranch.benchmark.workloads import PATTERNS, Workload
+from sidebranch.benchmark.timing import score_cold, seconds, speed_up, time_rounds, timed
+from sidebranch.benchmark.tolerances import ENOUGH_SCORES, FLOAT32_TOLERANCE, within, within_baseline_error
+from sidebranch.benchmark.workloads import PATTERNS, Pattern, Workload
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader
 from sidebranch.data.tasks import Task
 from sidebranch.errors import InputError, ResponseError
+from sidebranch.rewards.results import Explanation
 from sidebranch.runtime.placement import choose_placement
+from sidebranch.runtime.stats import since
 from sidebranch.text.chats import well_formed
+from sidebranch.tracing import marking_with
 
 _FILE = "file"  # the name of the workload that holds the user's records
+_LEAST_GPU_SECONDS = 2  # NVML's counters are slow to move.
+_CALLS_FOR_PERCENTILE = {50: 1, 90: 10, 99: 100}
+_MOST_CALLS = 200
+_ExplainedJob = tuple[Workload, list[Explanation]]
 
 
 @dataclass(frozen=True)
@@ -122,3 +138,115 @@ def _opened(options: dict[str, Any], tasks: Sequence[Task], has_head: bool) -> I
     with tempfile.TemporaryDirectory(prefix="sidebranch-") as folder:
         save_shape(shape, Path(folder), texts, device, has_head)
         yield options | {"model": folder}, f"{shape}, with random weights"
+
+
+def measure_alone(subject: Subject, job: Workload, rounds: int, ceilings: Work) -> dict[str, Any]:
+    """Returns a workload's figures in the bench JSON.
+
+    Every run goes from text to scores, with cold caches. One untimed run first compiles and allocates.
+    """
+    reward, device = subject.reward, subject.setup.placement.device
+    run, stats, before = partial(score_cold, reward, job), reward.stats, work_done(reward)
+    run()
+    stats, after, times = since(stats, reward.stats), work_done(reward), list[float]()
+    with watching(find_gpu(device)) as gpu:
+        while len(times) < rounds or (device.type == "cuda" and sum(times) < _LEAST_GPU_SECONDS):
+            times.append(seconds(run))
+    if "joules" in gpu:
+        gpu["joules_per_1000_scores"] = 1000 * gpu.pop("joules") / (len(times) * len(job.responses))
+    typical = median(times)
+    rates = {f"{name}_per_second": count / typical for name, count in vars(stats).items() if count}
+    shares = {
+        "share_of_product_ceiling": (after.operations - before.operations) / typical / ceilings.operations,
+        "share_of_copy_ceiling": (after.bytes - before.bytes) / typical / ceilings.bytes,
+    }
+    return {
+        **{"job": job.description, "reward": subject.kind, "responses": len(job.responses), **vars(stats)},
+        "sharing_ceiling": stats.input_tokens / max(stats.computed_tokens, 1),
+        **{"seconds": times, "responses_per_second": len(job.responses) / typical, **rates},
+        **{name: share for name, share in shares.items() if share},
+        "latency": _latency(subject, job, times),
+        **({"gpu": gpu} if gpu else {}),
+    }
+
+
+def _latency(subject: Subject, job: Workload, times: list[float]) -> dict[str, float]:
+    """Times calls of one prompt's responses, for as long as the rounds took. Few calls give no high percentile."""
+    if len(parts := job.by_prompt()) > 1:
+        deadline, times = time.perf_counter() + sum(times), []
+        for part in cycle(parts):
+            times.append(seconds(partial(score_cold, subject.reward, part)))
+            if len(times) == _MOST_CALLS or time.perf_counter() > deadline:
+                break
+    known = [rank for rank, calls in _CALLS_FOR_PERCENTILE.items() if len(times) >= calls]
+    return {"calls": len(times), **{f"p{rank}": float(np.percentile(times, rank)) for rank in known}}
+
+
+def make_trace(subject: Subject, job: Workload) -> bytes:
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (subject.setup.placement.device.type == "cuda")]
+    with profile(activities=activities) as trace, marking_with(record_function):
+        score_cold(subject.reward, job)
+    with TemporaryDirectory() as folder:
+        trace.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        # The profiler raises nothing when its disk is full.
+        if not path.exists() or not (data := path.read_bytes()).rstrip().endswith(b"}"):
+            raise OSError(f"the profiler could not write its trace in {Path(folder).parent}")
+    return data
+
+
+def measure_beside_peer(subject: Subject, job: Workload, rounds: int) -> dict[str, Any] | None:
+    """Returns the "peer" figures of the bench JSON, or None if there is no peer. Scores that differ get no ratio."""
+    if not (load_peer := choose_baseline(subject, job)):
+        return None
+    reward, device, dtype = subject.reward, subject.setup.placement.device, subject.setup.placement.dtype
+    jobs = [job] if dtype == torch.float32 else _with_enough_scores(subject, job)
+    checked = [(part, reward.explain(part.prompts, part.responses, columns=part.columns)) for part in jobs]
+    explained = [explanation for _, explanations in checked for explanation in explanations]
+    ours, tolerance = [explanation.score for explanation in explained], _float32_tolerance(explained)
+    reward.release()  # The peer needs the memory.
+
+    exact = None
+    if dtype != torch.float32:
+        exact = _score_all(
+            load_peer(float32_device(baseline_checkpoints(subject.setup), device), torch.float32), checked
+        )
+        gc.collect()
+    peer = load_peer(device, dtype)
+    strategies = peer.strategies(*checked[0])
+    fastest, results = _try_each(strategies)
+    if exact is None:
+        agreement = within(results, ours, tolerance)
+    else:
+        agreement = within_baseline_error(ours, exact, _score_all(peer, checked), tolerance)
+
+    figures = {"way": fastest, "difference": agreement.difference, "allowed_difference": agreement.allowed}
+    if not agreement.holds:
+        return figures
+    score_cold(reward, job)  # This allocates again what `release` freed.
+    times = time_rounds({"ours": partial(score_cold, reward, job), "theirs": strategies[fastest]}, rounds)
+    return figures | asdict(speed_up(times["ours"], times["theirs"]))
+
+
+def _with_enough_scores(subject: Subject, job: Workload) -> list[Workload]:
+    """Returns the job, and a second one of short texts if it has too few responses for the 16-bit rule."""
+    if (missing := ENOUGH_SCORES - len(job.responses)) <= 0:
+        return [job]
+    return [job, Pattern("scalar", (20, 20), missing, (20, 60), (1, 1)).make(1, list(job.columns), subject.max_words)]
+
+
+def _float32_tolerance(explained: Sequence[Explanation]) -> float:
+    """Scales the tolerance by the largest score or part, since a DPO score has its two large parts' rounding errors."""
+    sizes = np.abs([value for explanation in explained for value in (explanation.score, *explanation.parts.values())])
+    return FLOAT32_TOLERANCE * float(sizes[np.isfinite(sizes)].max(initial=1))
+
+
+def _score_all(peer: Baseline, checked: Sequence[_ExplainedJob]) -> Scores:
+    return np.concatenate([peer.score(job, explained) for job, explained in checked])
+
+
+def _try_each(strategies: Strategies) -> tuple[str, list[Scores]]:
+    """Runs each strategy once, and returns the fastest one's name and every strategy's scores."""
+    if len(strategies) > 1:  # The first would otherwise pay for warming up.
+        next(iter(strategies.values()))()
+    runs = {name: timed(strategy) for name, strategy in strategies.items()}
+    return min(runs, key=lambda name: runs[name][1]), [scores for scores, _ in runs.values()]

@@ -57,15 +57,6 @@ def best_seconds(work: Callable[[], object], device: torch.device, budget: float
     return min(times)
 
 
-def kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """Times one kernel. On a GPU, Triton's timer leaves out the launch and clears the L2 cache before each run."""
-    if device.type != "cuda":
-        return best_seconds(work, device)
-    import triton
-
-    return float(triton.testing.do_bench(work, return_mode="median")) / 1000
-
-
 def time_rounds(contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     """Runs every contestant once in each round, and returns each one's times."""
     table = [{name: seconds(work) for name, work in contestants.items()} for _ in range(rounds)]

@@ -38,7 +38,7 @@ def within(scores: ArrayLike, expected: ArrayLike, allowed: float = FLOAT32_TOLE
     return Agreement(float(_differences(scores, expected, per).max()), allowed)
 
 
-def within_peer_error(
+def within_baseline_error(
     scores: ArrayLike, exact: ArrayLike, peer_scores: ArrayLike, floor: float = FLOAT32_TOLERANCE, per: ArrayLike = 1
 ) -> Agreement:
     """Applies the rule for 16 bits: our error against float32 is at most twice the peer's error in the same dtype.

@@ -1,11 +1,9 @@
 """Seeded jobs. Their texts are common words, which are one token each in most tokenizers, so lengths are as stated."""
 
-import json
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from sidebranch.text.chats import Turns
@@ -92,26 +90,6 @@ class Pattern:
             [draw(response_span) for _ in range(prompts * self.responses)],
             {name: for_each_prompt(response_span) for name in columns},
         )
-
-
-def forking(prompt_tokens: int, count: int, length: int, within: int) -> Workload:
-    """Returns a job in which each response follows an earlier one for under `within` tokens, as samples do."""
-    source = RandomText()
-    prompt, responses = source.text(prompt_tokens), [source.words(length)]
-    while len(responses) < count:
-        fork = source.random.randrange(within)
-        responses.append(source.random.choice(responses)[:fork] + source.words(length - fork))
-    description = f"1 x ({prompt_tokens} + {count} x {length}) words, forking within {within}"
-    return Workload(description, [prompt] * count, ["".join(words) for words in responses])
-
-
-def rm_bench_sample(path: Path, records: int) -> Workload:
-    """Returns a seeded sample of `records` from an RM-Bench file, or from each *_filtered.json in a folder."""
-    files = sorted(path.glob("*_filtered.json")) or [path]
-    sample = [record for file in files for record in random.Random(0).sample(json.loads(file.read_bytes()), records)]
-    pairs = [(record["prompt"], response) for record in sample for response in record["chosen"] + record["rejected"]]
-    prompts, responses = map(list, zip(*pairs, strict=True))
-    return Workload(f"{len(sample)} records of RM-Bench", prompts, responses)
 
 
 def exactly(new_tokens: int) -> dict[str, int | bool]:

@@ -11,7 +11,7 @@ import torch
 
 import sidebranch
 from gpu.correctness import REAL_HEADS
-from gpu.row import Row
+from gpu.results import Row
 from sidebranch.benchmark.timing import seconds
 from sidebranch.benchmark.tolerances import Agreement, within
 from sidebranch.runtime import graphs

@@ -1,15 +1,19 @@
 """Makes inputs of real sizes for each kernel, with the operations or bytes that it must get through."""
 
+import json
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidebranch.benchmark.timing import kernel_seconds, seconds
-from sidebranch.benchmark.tolerances import Agreement, within_peer_error
+from sidebranch.benchmark.timing import best_seconds, seconds
+from sidebranch.benchmark.tolerances import Agreement, within_baseline_error
+from sidebranch.benchmark.workloads import RandomText, Workload
 from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.planning.decode_step import cut_into_segments, find_spans
 from sidebranch.planning.step import pack_into_tiles
@@ -27,6 +31,35 @@ from sidebranch_kernels import (
 )
 
 KernelWorkload = tuple[str, float, Callable[[], object]]  # the kernel's name, its operations or bytes, and its launch
+
+
+def forking(prompt_tokens: int, count: int, length: int, within: int) -> Workload:
+    """Returns a job in which each response follows an earlier one for under `within` tokens, as samples do."""
+    source = RandomText()
+    prompt, responses = source.text(prompt_tokens), [source.words(length)]
+    while len(responses) < count:
+        fork = source.random.randrange(within)
+        responses.append(source.random.choice(responses)[:fork] + source.words(length - fork))
+    description = f"1 x ({prompt_tokens} + {count} x {length}) words, forking within {within}"
+    return Workload(description, [prompt] * count, ["".join(words) for words in responses])
+
+
+def rm_bench_sample(path: Path, records: int) -> Workload:
+    """Returns a seeded sample of `records` from an RM-Bench file, or from each *_filtered.json in a folder."""
+    files = sorted(path.glob("*_filtered.json")) or [path]
+    sample = [record for file in files for record in random.Random(0).sample(json.loads(file.read_bytes()), records)]
+    pairs = [(record["prompt"], response) for record in sample for response in record["chosen"] + record["rejected"]]
+    prompts, responses = map(list, zip(*pairs, strict=True))
+    return Workload(f"{len(sample)} records of RM-Bench", prompts, responses)
+
+
+def kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Times one kernel. On a GPU, Triton's timer leaves out the launch and clears the L2 cache before each run."""
+    if device.type != "cuda":
+        return best_seconds(work, device)
+    import triton
+
+    return float(triton.testing.do_bench(work, return_mode="median")) / 1000
 
 
 class KernelWorkloads:
@@ -73,7 +106,7 @@ class KernelWorkloads:
         sdpa = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
         outputs = ours().unflatten(0, (-1, length)).transpose(1, 2), sdpa(*(x.float() for x in inputs)), sdpa(*inputs)
         found, exact, theirs = (output.float().cpu().numpy() for output in outputs)
-        agreement = within_peer_error(found, exact, theirs)
+        agreement = within_baseline_error(found, exact, theirs)
         return 100 * self.seconds(partial(sdpa, *inputs)) / self.seconds(ours), agreement
 
     def matmul_bound(self, architecture: DecoderArchitecture) -> Iterator[KernelWorkload]:

@@ -11,7 +11,7 @@ import torch
 from onnxruntime.transformers.optimizer import optimize_model
 from transformers import AutoModel
 
-from sidebranch.benchmark.peers.loading import load_model
+from sidebranch.benchmark.baselines.scoring import load_model
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.planning.request import Floats
 

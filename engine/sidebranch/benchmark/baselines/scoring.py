@@ -1,6 +1,7 @@
-"""Scalar and DPO rewards on plain transformers."""
+"""Loads checkpoints with plain transformers, and computes scalar and DPO rewards with them."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from sidebranch.benchmark.peers.loading import CPU, load_model
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.inputs import InputFormat
 from sidebranch.config.options import Options
@@ -24,8 +24,27 @@ from sidebranch.text.rendering import Renderer
 from sidebranch.text.tool_text import with_tools
 from sidebranch.text.variables import check_variables
 
+CPU = torch.device("cpu")
+_BYTES_A_WEIGHT = 5  # four for float32, and one to spare for activations
 Scores = NDArray[np.float64]  # [responses]
 Strategies = dict[str, Callable[[], Scores]]  # each strategy of batching one job, by its name
+
+
+def load_model(
+    auto_class: Any, checkpoint: Checkpoint, device: torch.device = CPU, dtype: torch.dtype = torch.float32, **more: Any
+) -> Any:
+    """Loads the model as one of transformers' built-in classes. Nothing in its folder can choose code to run."""
+    options = checkpoint.transformers_options | {"trust_remote_code": False, "dtype": dtype, **more}
+    return auto_class.from_pretrained(**options).to(device).eval()
+
+
+def float32_device(checkpoints: Iterable[Checkpoint], device: torch.device) -> torch.device:
+    """Returns `device`, or the CPU if that is a GPU with no room for the checkpoints in float32."""
+    if device.type != "cuda":
+        return device
+    torch.cuda.empty_cache()
+    weights = sum(math.prod(shape) for checkpoint in checkpoints for shape in checkpoint.shapes.values())
+    return device if torch.cuda.mem_get_info(device)[0] >= _BYTES_A_WEIGHT * weights else CPU
 
 
 @dataclass(frozen=True)
@@ -39,7 +58,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class PeerTokenizer:
+class BaselineTokenizer:
     """Renders and tokenises each chat whole, as a user of transformers does."""
 
     tokenizer: Any

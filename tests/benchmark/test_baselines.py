@@ -8,15 +8,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sidebranch.benchmark.peers.generating import generate
-from sidebranch.benchmark.peers.kv_reuse import generate_reusing_kv, score_reusing_kv
-from sidebranch.benchmark.peers.loading import Float32Compute, load_model
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, TransformersScorer
+from sidebranch.benchmark.baselines.generating import generate
+from sidebranch.benchmark.baselines.scoring import BaselineTokenizer, TransformersScorer, load_model
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from testing import reference, tiny
+from testing.baselines import Float32Compute, generate_reusing_kv, score_reusing_kv
 
 PROMPTS, RESPONSES = zip(*sorted(zip(*tiny.candidates(), strict=True)), strict=True)
-SEQUENCES = PeerTokenizer(tiny.make_tokenizer()).encode(PROMPTS, RESPONSES, find_start=True)
+SEQUENCES = BaselineTokenizer(tiny.make_tokenizer()).encode(PROMPTS, RESPONSES, find_start=True)
 
 
 def load(folders, implicit):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidebranch.benchmark.peers.scoring import Scores
+from sidebranch.benchmark.baselines.scoring import Scores
 
 
 @dataclass(frozen=True)

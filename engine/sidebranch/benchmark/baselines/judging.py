@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from sidebranch.benchmark.peers.loading import load_model
-from sidebranch.benchmark.peers.scoring import Scores, Strategies
+from sidebranch.benchmark.baselines.scoring import Scores, Strategies, load_model
 from sidebranch.benchmark.workloads import Workload
 from sidebranch.checkpoints.reranker import is_converted_reranker, read_reranker
 from sidebranch.config.recipe import Recipe
@@ -63,7 +62,7 @@ def to_logits(model: Any, states: Tensor) -> Tensor:
     return cap * torch.tanh(logits / cap) if cap else logits
 
 
-class JudgingPeer:
+class JudgingBaseline:
     def __init__(self, kind: str, recipe: Recipe, setup: Setup, device: torch.device, dtype: torch.dtype) -> None:
         self._kind, self._model = kind, load_model(AutoModelForCausalLM, setup.checkpoint, device, dtype)
         choices = A_OR_B if kind == "compare" else recipe.settings.get("choices", YES_OR_NO)

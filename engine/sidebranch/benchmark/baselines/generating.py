@@ -18,12 +18,3 @@ def generate(model: Any, rows: Rows, cached: int = 0, **options: Any) -> list[li
 
     ids, mask = padded(rows), padded([[1] * len(row) for row in rows])
     return list(model.generate(input_ids=ids, attention_mask=mask, **options)[:, width:].tolist())
-
-
-def generate_by_adapter(model: Any, rows: Rows, names: Sequence[str], **options: Any) -> list[list[int]]:
-    """Generates in one call for each adapter. Row i has the adapter names[i % len(names)]."""
-    new_tokens: list[list[int]] = [[] for _ in rows]
-    for first, name in enumerate(names):
-        model.set_adapter(name)
-        new_tokens[first :: len(names)] = generate(model, rows[first :: len(names)], **options)
-    return new_tokens

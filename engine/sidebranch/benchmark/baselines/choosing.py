@@ -7,11 +7,17 @@ from typing import Any, Protocol
 import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
-from sidebranch.benchmark.peers.embedding import TextEmbedder
-from sidebranch.benchmark.peers.generating import generate
-from sidebranch.benchmark.peers.judging import JudgingPeer, is_judge
-from sidebranch.benchmark.peers.loading import load_model
-from sidebranch.benchmark.peers.scoring import PeerTokenizer, Scores, Strategies, Tokens, TransformersScorer
+from sidebranch.benchmark.baselines.embedding import TextEmbedder
+from sidebranch.benchmark.baselines.generating import generate
+from sidebranch.benchmark.baselines.judging import JudgingBaseline, is_judge
+from sidebranch.benchmark.baselines.scoring import (
+    BaselineTokenizer,
+    Scores,
+    Strategies,
+    Tokens,
+    TransformersScorer,
+    load_model,
+)
 from sidebranch.benchmark.subject import Subject
 from sidebranch.benchmark.workloads import Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
@@ -31,7 +37,7 @@ _GENERATED_ROWS = 80  # in one call of `generate`
 _HYBRIDS_WITH_CLASSIFIERS = ("qwen3_5_text", "qwen3_next")
 
 
-class Peer(Protocol):
+class Baseline(Protocol):
     """Both methods take our explanations of the job, since a peer that generates scores the texts that we wrote."""
 
     def score(self, job: Workload, explained: Sequence[Explanation]) -> Scores:
@@ -41,21 +47,21 @@ class Peer(Protocol):
         """Returns the strategies that are worth timing. Each does all of the reward's work."""
 
 
-def choose_peer(subject: Subject, job: Workload) -> Callable[[torch.device, torch.dtype], Peer] | None:
+def choose_baseline(subject: Subject, job: Workload) -> Callable[[torch.device, torch.dtype], Baseline] | None:
     """Returns what loads the peer, or None if transformers would need code written for this reward's settings."""
     setup, kind = subject.setup, subject.kind
     if has_scorer(kind, setup):
-        return partial(_ScoringPeer, subject)
+        return partial(_ScoringBaseline, subject)
     if has_judge(kind, subject.recipe, setup):  # This peer does not generate, so its time would not compare.
         generates = kind == "structural" or subject.recipe.settings.get("max_new_tokens")
-        return None if generates else partial(JudgingPeer, kind, subject.recipe, setup)
+        return None if generates else partial(JudgingBaseline, kind, subject.recipe, setup)
     if not subject.has_workload_settings:
         return None
     if kind == "semantic":
         embedder, are_strings = _read_embedder(setup), all(isinstance(response, str) for response in job.responses)
         is_plain = are_strings and not embedder.default_prompt and not embedder.lower_case
-        return partial(_EmbeddingPeer, subject) if is_plain else None
-    return partial(_GeneratingPeer, subject) if kind != "implicit" and has_scorer("scalar", setup) else None
+        return partial(_EmbeddingBaseline, subject) if is_plain else None
+    return partial(_GeneratingBaseline, subject) if kind != "implicit" and has_scorer("scalar", setup) else None
 
 
 def has_scorer(kind: str, setup: Setup) -> bool:
@@ -63,14 +69,14 @@ def has_scorer(kind: str, setup: Setup) -> bool:
     if kind not in ("scalar", "implicit") or setup.options.label is not None:
         return False
     checkpoint = setup.checkpoint
-    is_adapter = any(isinstance(opened, MergedCheckpoint) for opened in peer_checkpoints(setup))
-    if is_adapter or is_converted_reranker(checkpoint) or not all(map(_is_known, peer_checkpoints(setup))):
+    is_adapter = any(isinstance(opened, MergedCheckpoint) for opened in baseline_checkpoints(setup))
+    if is_adapter or is_converted_reranker(checkpoint) or not all(map(_is_known, baseline_checkpoints(setup))):
         return False
     return kind == "implicit" or SCORE in checkpoint.shapes or is_from_openrlhf(checkpoint)
 
 
 def has_judge(kind: str, recipe: Recipe, setup: Setup) -> bool:
-    """Returns whether a `JudgingPeer` computes the same verdicts from the same folder."""
+    """Returns whether a `JudgingBaseline` computes the same verdicts from the same folder."""
     is_plain = bool(recipe.model) and not isinstance(setup.checkpoint, MergedCheckpoint)
     return is_plain and kind != "semantic" and _is_known(setup.checkpoint) and is_judge(kind, recipe, setup)
 
@@ -82,7 +88,7 @@ def _is_known(checkpoint: Checkpoint) -> bool:
     return checkpoint.config.model_type in DECODERS and isinstance(read_any_decoder(checkpoint), DecoderArchitecture)
 
 
-def peer_checkpoints(setup: Setup) -> list[Checkpoint]:
+def baseline_checkpoints(setup: Setup) -> list[Checkpoint]:
     """Returns the model's checkpoint, and then its DPO reference's if it has one."""
     reference = setup.options.reference
     if reference is None or reference == "none":
@@ -90,19 +96,19 @@ def peer_checkpoints(setup: Setup) -> list[Checkpoint]:
     return [setup.checkpoint, open_checkpoint(reference, None, setup.options.trust_remote_code)]
 
 
-def peer_tokenizer(setup: Setup) -> PeerTokenizer:
-    return PeerTokenizer(setup.checkpoint.tokenizer, setup.options.templated, setup.options, setup.input_format)
+def baseline_tokenizer(setup: Setup) -> BaselineTokenizer:
+    return BaselineTokenizer(setup.checkpoint.tokenizer, setup.options.templated, setup.options, setup.input_format)
 
 
 def _read_embedder(setup: Setup) -> Embedder:
     return read_embedder(setup.checkpoint, not is_native_encoder(setup.checkpoint))
 
 
-class _ScoringPeer:
+class _ScoringBaseline:
     def __init__(self, subject: Subject, device: torch.device, dtype: torch.dtype) -> None:
         implicit = subject.kind == "implicit"
-        self._scorer = TransformersScorer.load(peer_checkpoints(subject.setup), device, dtype, implicit)
-        self._encode = partial(peer_tokenizer(subject.setup).encode, find_start=implicit)
+        self._scorer = TransformersScorer.load(baseline_checkpoints(subject.setup), device, dtype, implicit)
+        self._encode = partial(baseline_tokenizer(subject.setup).encode, find_start=implicit)
 
     def score(self, job: Workload, explained: Sequence[Explanation]) -> Scores:
         return self._scorer.score(self._encode(job.prompts, job.responses))
@@ -111,7 +117,7 @@ class _ScoringPeer:
         return self._scorer.strategies(partial(self._encode, job.prompts, job.responses))
 
 
-class _GeneratingPeer:
+class _GeneratingBaseline:
     """Starts from our token ids and generates as many tokens. It then scores our texts, so that the scores compare."""
 
     def __init__(self, subject: Subject, device: torch.device, dtype: torch.dtype) -> None:
@@ -147,7 +153,7 @@ class _GeneratingPeer:
         return {"generate, then score": generate_and_score}
 
 
-class _EmbeddingPeer:
+class _EmbeddingBaseline:
     def __init__(self, subject: Subject, device: torch.device, dtype: torch.dtype) -> None:
         setup, settings = subject.setup, _read_embedder(subject.setup)
         model = load_model(AutoModel, setup.checkpoint, device, dtype)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pynvml
 
-from sidebranch.benchmark import gpu_watch
+from sidebranch.benchmark import machine
 
 
 def test_nvml_figures_are_summed_up_and_those_that_it_lacks_are_absent(monkeypatch):
@@ -22,7 +22,7 @@ def test_nvml_figures_are_summed_up_and_those_that_it_lacks_are_absent(monkeypat
         "CurrentClocksEventReasons": lambda handle: handle.reasons,
     }.items():
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", reading)
-    with gpu_watch.watching(gpu) as figures:
+    with machine.watching(gpu) as figures:
         gpu.used, gpu.reasons = 9, pynvml.nvmlClocksEventReasonSwPowerCap
         while gpu.reads < 4:
             time.sleep(0.01)

@@ -1,17 +1,19 @@
 """transformers as an expert would use it, with each prompt's KV cache reused by hand."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from itertools import groupby
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 
-from sidebranch.benchmark.peers.generating import Rows, generate
-from sidebranch.benchmark.peers.judging import Row, last_states, to_logits
-from sidebranch.benchmark.peers.scoring import Scores, Tokens
+from sidebranch.benchmark.baselines.generating import Rows, generate
+from sidebranch.benchmark.baselines.judging import Row, last_states, to_logits
+from sidebranch.benchmark.baselines.scoring import Scores, Tokens
 from sidebranch.text.chats import Turns
 
 _RESPONSE_START = 16  # Rows that agree for this many tokens after their prompt have one response.
@@ -84,3 +86,24 @@ def _continue(model: Any, rows: Rows, cache: Any) -> Tensor:
     """Returns the head's values, [rows]. The cache is passed by position, since its keyword varies by version."""
     logits: Tensor = model(torch.tensor(rows), None, None, cache, use_cache=True).logits
     return logits[:, 0]
+
+
+def generate_by_adapter(model: Any, rows: Rows, names: Sequence[str], **options: Any) -> list[list[int]]:
+    """Generates in one call for each adapter. Row i has the adapter names[i % len(names)]."""
+    new_tokens: list[list[int]] = [[] for _ in rows]
+    for first, name in enumerate(names):
+        model.set_adapter(name)
+        new_tokens[first :: len(names)] = generate(model, rows[first :: len(names)], **options)
+    return new_tokens
+
+
+class Float32Compute(TorchFunctionMode):
+    """Within this context a 16-bit Llama or Qwen computes in float32, with no second copy of its weights in memory."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is F.linear:
+            args = tuple(None if tensor is None else tensor.float() for tensor in args)
+        result = func(*args, **(kwargs or {}))
+        return result.float() if func is F.embedding else result
