@@ -17,7 +17,7 @@ from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.pairs import PairEncoder
 from sidebranch.text.step_layouts import LAYOUTS
 from sidebranch.text.steps import StepEncoder
-from sidebranch.text.tags import neutralise, neutralise_markers
+from sidebranch.text.tags import escape_tags, escape_turn_markers
 from sidebranch.text.template import Template
 from testing import tiny
 from tests.text.test_chats import expected, source
@@ -172,15 +172,15 @@ def test_a_reward_that_adds_a_turn_reads_the_same_fallbacks(kind, structural, cr
 def test_a_padded_tag_or_marker_is_escaped():
     unseen = [chr(code) for code in range(sys.maxunicode) if unicodedata.category(chr(code)) in ("Cf", "Cc", "Zs")]
     for gap in (*unseen, " " * 5000, "\ufe0f", "\u3164"):
-        assert neutralise(gap.join("</Response>"), ["response"]).startswith("&lt;"), ascii(gap)
-        assert neutralise_markers(gap.join("[/INST]"), ["[/INST]"]).startswith("&#91;"), ascii(gap)
-    assert neutralise(text := "a < b, <responses>, <response-id>", ["response"]) == text
+        assert escape_tags(gap.join("</Response>"), ["response"]).startswith("&lt;"), ascii(gap)
+        assert escape_turn_markers(gap.join("[/INST]"), ["[/INST]"]).startswith("&#91;"), ascii(gap)
+    assert escape_tags(text := "a < b, <responses>, <response-id>", ["response"]) == text
 
 
 def test_escaping_takes_linear_time():
     start = time.process_time()
     for text in "<" + " " * 400_000, "< " * 200_000, "<r" + "\u200b" * 400_000, "</" * 200_000:
-        assert neutralise_markers(neutralise(text, ["response", "turn"]), ["<<SYS>>", "<|user|>"]) == text
+        assert escape_turn_markers(escape_tags(text, ["response", "turn"]), ["<<SYS>>", "<|user|>"]) == text
     assert time.process_time() - start < 5
 
 

@@ -18,7 +18,7 @@ from sidebranch.data.record import Record, as_written, list_fields
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, as_chat, as_response, is_one, is_one_response, split_last_turn
 from sidebranch.text.steps import turn_of_steps
-from sidebranch.text.variables import is_gap
+from sidebranch.text.variables import is_missing_value
 
 MAX_CANDIDATES = 1 << 16
 _ROLES = ("chosen", "rejected")
@@ -81,7 +81,7 @@ def find_texts(record: Record, needs_prompt: bool = True) -> Texts:
 
 def has_responses(record: Record) -> bool:
     """Says whether a record has responses. A file of scores may have only those, and other fields of any name."""
-    names = {name for name, value in record.find(*RESPONSE_FIELDS).items() if not is_gap(value)}
+    names = {name for name, value in record.find(*RESPONSE_FIELDS).items() if not is_missing_value(value)}
     return bool(names & set(STANDARD_FIELDS)) or any(names >= pair for pair in PAIRED_FIELDS)
 
 
@@ -105,9 +105,9 @@ def _without_gaps(values: dict[str, Any], is_table: bool) -> dict[str, Any]:
     In a table a gap is an empty cell. One of those may be an empty response, but it is no chat, and two are no pair.
     It is a gap beside another standard response. So is an empty prompt, beside an empty response or transcripts.
     """
-    if all(is_gap(values.get(name)) for name in RESPONSE_FIELDS):
+    if all(is_missing_value(values.get(name)) for name in RESPONSE_FIELDS):
         return values
-    values = {name: value for name, value in values.items() if not is_gap(value)}
+    values = {name: value for name, value in values.items() if not is_missing_value(value)}
     if is_table and any(values.get(name) for name in RESPONSE_FIELDS):
         groups = [*PAIRED_FIELDS, {"conversations"}, {"prompt", "response"}, {"prompt", "completion"}]
         groups += [{"prompt"}] if _are_transcripts(values) else []

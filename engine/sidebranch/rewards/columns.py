@@ -11,7 +11,7 @@ import numpy as np
 from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.rows import each
-from sidebranch.text.variables import NO_VARIABLES, VARIABLE_COLUMNS, Variables, is_gap, read_variables
+from sidebranch.text.variables import NO_VARIABLES, VARIABLE_COLUMNS, Variables, is_missing_value, read_variables
 
 Columns = Mapping[str, Sequence[Any]]
 # A tuple holds several right answers or criteria, and only a criterion may be an object. None is a gap.
@@ -100,7 +100,9 @@ def with_tools_column(columns: dict[str, list[Any]], tools: Sequence[Any], count
     """Returns the columns as a function gets them, with `tools` in each row that has none."""
     key = find_key("tools", columns) or "tools"
     cells = columns.get(key, [None] * count)
-    return columns | {key: [tools if is_gap(cell) or (isinstance(cell, str) and not cell) else cell for cell in cells]}
+    return columns | {
+        key: [tools if is_missing_value(cell) or (isinstance(cell, str) and not cell) else cell for cell in cells]
+    }
 
 
 def _variables_key(variables: Variables) -> str:
@@ -122,9 +124,9 @@ def _find_column(name: str, columns: Columns, count: int) -> list[Any] | None:
 def as_cell(value: Any, name: str) -> Cell:
     value = value[()] if isinstance(value, np.ndarray) and not value.ndim else value
     if isinstance(value, list | tuple | np.ndarray):
-        items = (item for item in value if not is_gap(item))
+        items = (item for item in value if not is_missing_value(item))
         return tuple(_as_object(item) if isinstance(item, Mapping) else _as_text(item, name) for item in items)
-    return None if is_gap(value) else _as_text(value, name)
+    return None if is_missing_value(value) else _as_text(value, name)
 
 
 def _as_object(item: Mapping[str, Any]) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[
     turn = response[index]
     is_open = is_prefilled and not any(REASONING in each for each in response)
     is_open = is_open or (index == 0 and opens_reasoning(prompt))
-    if (text := without_ending(turn["content"], any_special=True)) is not turn["content"]:
+    if (text := _strip_end_tokens(turn["content"], any_special=True)) is not turn["content"]:
         turn = {**turn, "content": text}
     # Several messages, or calls in a field, show who wrote what, so the text's own markers prove nothing more.
     is_parsed = len(response) > 1 or "tool_calls" in turn
@@ -146,12 +146,14 @@ def drop_endings(response: Chat, tokens: tuple[str, ...] = END_TOKENS, any_speci
     """Returns the response without the end-of-turn tokens that decoding has left at the ends of its turns."""
     kept = []
     for turn in response:
-        text = without_ending(turn["content"], tokens, any_special) if turn["role"] == "assistant" else turn["content"]
+        text = (
+            _strip_end_tokens(turn["content"], tokens, any_special) if turn["role"] == "assistant" else turn["content"]
+        )
         kept.append(turn if text is turn["content"] else {**turn, "content": text})
     return _same_if_unchanged(response, kept)
 
 
-def without_ending(text: str, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> str:
+def _strip_end_tokens(text: str, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> str:
     """Removes the end-of-turn and padding tokens that end a text, with the newline after each.
 
     With `any_special`, whatever looks like a special token goes too. A policy could hide words from a model that way.

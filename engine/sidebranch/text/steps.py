@@ -13,7 +13,7 @@ from sidebranch.text.messages import Message
 from sidebranch.text.rollout import has_reasoning, inline_reasoning
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.step_layouts import Chain, StepLayout
-from sidebranch.text.tags import neutralise
+from sidebranch.text.tags import escape_tags
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
 from sidebranch.text.tool_text import MARKERS, call_texts, result_text
@@ -126,7 +126,7 @@ class StepEncoder:
             text, calls = inline_reasoning(turn), call_texts(turn)
             if text or not calls:
                 texts = given_steps(turn) or text.removesuffix(self.separator).split(self.separator)
-                steps += ([neutralise(step, MARKERS)] for step in texts)
+                steps += ([escape_tags(step, MARKERS)] for step in texts)
             steps += ([call] for call in calls)
         return list(map("\n".join, steps))
 

@@ -38,14 +38,14 @@ def tag_text(text: str, tag: str) -> str:
     return text[find_tag(text, tag) or slice(0)].strip()
 
 
-def neutralise(text: str, tags: Collection[str]) -> str:
+def escape_tags(text: str, tags: Collection[str]) -> str:
     """Escapes the bracket of each of these tags, in any letter case and with any padding."""
     if not tags or "<" not in text:
         return text
     return _tag_pattern(frozenset(tags)).sub(_BRACKETS["<"], text)
 
 
-def neutralise_markers(text: str, markers: Collection[str]) -> str:
+def escape_turn_markers(text: str, markers: Collection[str]) -> str:
     """Escapes the brackets of each of these turn markers, with any padding."""
     for marker in markers:
         text = re.sub(_padded(marker), lambda found: found[0].replace(found[0][0], _BRACKETS[found[0][0]]), text)

@@ -82,7 +82,7 @@ class ReplyFinder:
         template, pieces = self._template, self._template.pieces
         ending = template.reply_ending
         opening = template.reply_opening.removeprefix(self._marker)
-        turns = _as_reply(pieces.without_ending(reply.removeprefix(opening).removesuffix(ending)))
+        turns = _as_reply(pieces.strip_trailing_specials(reply.removeprefix(opening).removesuffix(ending)))
         if reply.startswith(opening) and has_reasoning(_as_reply(opening)[0]):  # The template's block is empty.
             turns = list(map(past_reasoning, turns))
         turns = drop_reasoning(turns) if self._drops_reasoning else turns
@@ -95,7 +95,7 @@ class ReplyFinder:
     def _without_template(self, prompt: str, response: str) -> tuple[str, str]:
         if not self._drops_reasoning or prompt.rstrip().endswith(CLOSING):
             return prompt, response
-        cue, body = opening_cue(prompt), self._template.pieces.without_ending(response)
+        cue, body = opening_cue(prompt), self._template.pieces.strip_trailing_specials(response)
         kept = drop_reasoning(_as_reply(body), is_open=bool(cue))[0]["content"] + response[len(body) :]
         return prompt.removesuffix(cue), kept
 
@@ -173,15 +173,15 @@ class TemplatedCutter:
 
     def _opening_of(self, prompt: str) -> str:
         """A client may have stripped the BOS, or added a second. Another template's text keeps its first tokens."""
-        without_start = self._template.pieces.without_start
-        rest = without_start(prompt)
-        openings = (without_start(texts[0]) for texts in self._frames)
+        strip_leading_specials = self._template.pieces.strip_leading_specials
+        rest = strip_leading_specials(prompt)
+        openings = (strip_leading_specials(texts[0]) for texts in self._frames)
         opening = max((text for text in openings if rest.startswith(text)), key=len, default="")
         return prompt[: len(prompt) - len(rest)] + opening
 
     def _ending_of(self, text: str) -> str:
         ending, last = self._template.reply_ending, text[-_LONGEST_ENDING:]
-        endings = ending, ending.rstrip(), last[len(self._template.pieces.without_ending(last)) :]
+        endings = ending, ending.rstrip(), last[len(self._template.pieces.strip_trailing_specials(last)) :]
         return next((ending for ending in endings if ending and text.endswith(ending)), "")
 
     @cached_property

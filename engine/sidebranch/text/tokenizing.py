@@ -114,14 +114,14 @@ class PieceTokenizer:
         found = self._special.search(text)
         return found[0] if found else ""
 
-    def without_ending(self, text: str) -> str:
+    def strip_trailing_specials(self, text: str) -> str:
         """Removes the special tokens that end a text, such as EOS and padding, and the white space after each."""
         parts = self._special.split(text)
         while len(parts) > 1 and not parts[-1].strip():
             del parts[-2:]
         return "".join(parts)
 
-    def without_start(self, text: str) -> str:
+    def strip_leading_specials(self, text: str) -> str:
         """Removes the first few special tokens that open a text, such as BOS."""
         for _ in range(SEAM):
             text = text[found.end() :] if (found := self._special.match(text)) else text

@@ -12,7 +12,7 @@ from sidebranch.text.chats import Chat
 from sidebranch.text.markers import CALL_TAG, RESULT_TAG, THINK
 from sidebranch.text.messages import CALL_LABELS, REASONING, RESULT_ROLES, Message, function_of
 from sidebranch.text.rollout import has_reasoning
-from sidebranch.text.tags import neutralise
+from sidebranch.text.tags import escape_tags
 
 MARKERS = CALL_TAG, RESULT_TAG
 _ENCLOSED = (*MARKERS, THINK)  # A template may hide all that stands before a closing <think> tag.
@@ -40,12 +40,12 @@ def uses_tools(chat: Chat) -> bool:
 
 
 def call_texts(turn: Message) -> list[str]:
-    calls = (neutralise(as_json(_fields(call)), _ENCLOSED) for call in turn.get("tool_calls", ()))
+    calls = (escape_tags(as_json(_fields(call)), _ENCLOSED) for call in turn.get("tool_calls", ()))
     return [f"<{CALL_TAG}>{call}</{CALL_TAG}>" for call in calls]
 
 
 def result_text(turn: Message) -> str:
-    return f"<{RESULT_TAG}>\n{neutralise(turn['content'], _ENCLOSED)}\n</{RESULT_TAG}>"
+    return f"<{RESULT_TAG}>\n{escape_tags(turn['content'], _ENCLOSED)}\n</{RESULT_TAG}>"
 
 
 def escape_markers(chat: Chat) -> Chat:
@@ -55,7 +55,7 @@ def escape_markers(chat: Chat) -> Chat:
         if turn["role"] == "assistant" or turn["role"] in RESULT_ROLES:
             for field in "content", REASONING:
                 text = turn.get(field, "")
-                if not isinstance(text, Escaped) and (escaped := neutralise(text, MARKERS)) != text:
+                if not isinstance(text, Escaped) and (escaped := escape_tags(text, MARKERS)) != text:
                     changed[index] = turn = {**turn, field: escaped}
     return [changed.get(index, turn) for index, turn in enumerate(chat)] if changed else chat
 

@@ -101,10 +101,10 @@ def _read_cell(cell: object) -> Any:
             raise InputError(f"is text, but not JSON: {error}") from None
     if isinstance(cell := as_json_value(cell), list):  # Arrow's JSON type stores each item of a list as text.
         cell = [_read_cell(item) if isinstance(item, str) and item.startswith("{") else item for item in cell]
-    return None if is_gap(cell) else cell
+    return None if is_missing_value(cell) else cell
 
 
-def is_gap(cell: object) -> bool:
+def is_missing_value(cell: object) -> bool:
     """Says whether a table's cell is empty. pandas marks that with NaN, or with its `NA`."""
     return (
         cell is None

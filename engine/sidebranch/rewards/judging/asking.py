@@ -25,7 +25,7 @@ from sidebranch.text.chats import Chat, Exchange, joined_text, map_turns, well_f
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.rendering import MARK
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
-from sidebranch.text.tags import neutralise
+from sidebranch.text.tags import escape_tags
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SEAM, SharedStart
 from sidebranch.text.truncation import REMEDY, keep_tokens
@@ -127,7 +127,7 @@ class QueryEncoder:
 
     def meeting(self, first: JudgedResponse, second: JudgedResponse, criterion: str) -> Query:
         """Asks about two responses. If their prompts differ, the judge is shown both."""
-        prompts = (neutralise(row.prompt, _OWN_TAGS) for row in (first, second))
+        prompts = (escape_tags(row.prompt, _OWN_TAGS) for row in (first, second))
         both = None if first.prompt == second.prompt else _OWN_PROMPTS.format(*prompts)
         return Query(first, [first.response, second.response], criterion, both)
 
@@ -168,7 +168,7 @@ class QueryEncoder:
         return self._quote(transcript(chat, "user", tools)), self._encoder.template.with_variables(variables)
 
     def _as_turn(self, exchange: Exchange) -> Exchange:
-        text = self._encoder.template.pieces.without_ending(joined_text(exchange.response))
+        text = self._encoder.template.pieces.strip_trailing_specials(joined_text(exchange.response))
         return replace(exchange, response=[{"role": "assistant", "content": text}])
 
     def _write(self, response: Chat, has_own_prompt: bool = False) -> str:
@@ -244,7 +244,7 @@ class QueryEncoder:
 
 def _joined(turns: Sequence[tuple[str, str]], has_own_prompt: bool) -> str:
     text = joined_turns(turns, "assistant")
-    return neutralise(text, _OWN_TAGS) if has_own_prompt else text
+    return escape_tags(text, _OWN_TAGS) if has_own_prompt else text
 
 
 def _without_responses(ask: Query, keep: str | None = None) -> Query:

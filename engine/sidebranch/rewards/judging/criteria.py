@@ -12,7 +12,7 @@ from sidebranch.data.cells import decode_cell, decode_if_nested
 from sidebranch.errors import InputError, located
 from sidebranch.rewards.call import PART_NAME
 from sidebranch.rewards.columns import Cell
-from sidebranch.text.variables import is_gap
+from sidebranch.text.variables import is_missing_value
 
 _MOST_CRITERIA = 256
 _RESERVED = re.compile(r"reward|criterion_\d+")
@@ -128,7 +128,7 @@ def _check_has_no_weight(item: Mapping[str, Any]) -> None:
     for key, value in item.items():
         if not _ID.search(key) and key.strip().lower() not in (*_TEXT_KEYS, *_OTHER_TEXT_KEYS):
             number = _as_number(value)
-            if isinstance(number, int | float) and not isinstance(number, bool) and not is_gap(number):
+            if isinstance(number, int | float) and not isinstance(number, bool) and not is_missing_value(number):
                 raise InputError(f"has a number under {key!r:.40}, but no points; give its weight as 'points'")
 
 

@@ -19,7 +19,7 @@ from sidebranch.text.markers import CLOSING, OPENING
 from sidebranch.text.messages import Message
 from sidebranch.text.rendering import MARK
 from sidebranch.text.rollout import inline_reasoning
-from sidebranch.text.tags import neutralise, neutralise_markers
+from sidebranch.text.tags import escape_tags, escape_turn_markers
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import Seam
 from sidebranch.text.tool_text import as_json, call_texts, escape_markers
@@ -63,7 +63,7 @@ class Question:
         """Keeps a text from writing the tags that the template puts texts in, and the chat template's `markers`."""
         if isinstance(value, tuple):
             return [self.quote(item, markers) for item in value]
-        return neutralise_markers(neutralise(value, self._tags), markers) if isinstance(value, str) else value
+        return escape_turn_markers(escape_tags(value, self._tags), markers) if isinstance(value, str) else value
 
     def write(self, subject: JudgedText, criterion: str) -> str:
         variables = dict(zip(self.slots, subject.responses, strict=True))
@@ -102,7 +102,7 @@ def transcript(chat: Chat, usual_role: str, tools: object = None) -> str:
 
 def written_turns(chat: Chat, quote: Callable[[str], str] = str) -> list[tuple[str, str]]:
     """Returns each turn's role and text."""
-    texts = (quote(neutralise(_turn_text(turn), [_TURN])) for turn in escape_markers(chat))
+    texts = (quote(escape_tags(_turn_text(turn), [_TURN])) for turn in escape_markers(chat))
     return [(re.sub(r"\W", "", turn["role"]), text) for turn, text in zip(chat, texts, strict=True)]
 
 
