@@ -47,7 +47,9 @@ def joined(batches: Iterable[Rows[_Value]], count: int, fails_fast: bool) -> lis
     rows: list[_Value | RowError] = []
     for batch in batches:
         rows += batch
-        for row in batch if fails_fast else ():
+        if not fails_fast:
+            continue
+        for row in batch:
             if isinstance(row, RowError) and row.fault is not Fault.GATE:
                 return rows + [row] * (count - len(rows))
     return rows

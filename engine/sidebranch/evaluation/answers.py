@@ -27,7 +27,8 @@ def with_answer_labels(cases: Iterable[Case], field: str, skip_bad: bool, notes:
             except InputError as error:
                 case = skipped(case.task.record, str(error), skip_bad)
         yield case
-    notes += [f"{describe_unchecked(unchecked, total)}."] * bool(unchecked)
+    if unchecked:
+        notes.append(f"{describe_unchecked(unchecked, total)}.")
 
 
 def _label(case: Case, field: str, checker: Checker) -> tuple[Case, int]:

@@ -68,7 +68,9 @@ def _key(case: Case, names: list[str] | None) -> bytes:
 
 
 def _take(index: sqlite3.Connection, key: bytes) -> list[float] | None:
-    for row, scores in index.execute("SELECT rowid, scores FROM run WHERE key = ? ORDER BY rowid LIMIT 1", [key]):
-        index.execute("DELETE FROM run WHERE rowid = ?", [row])
-        return array("d", scores).tolist()
-    return None
+    found = index.execute("SELECT rowid, scores FROM run WHERE key = ? ORDER BY rowid LIMIT 1", [key]).fetchone()
+    if found is None:
+        return None
+    row, scores = found
+    index.execute("DELETE FROM run WHERE rowid = ?", [row])
+    return array("d", scores).tolist()

@@ -32,8 +32,8 @@ class Pairs:
         """Returns each chosen response's lead. Where a case has `meetings`, those decide in place of the scores."""
         margins: Array = scores[self.chosen] - scores[self.rejected]
         if any(meetings):
-            has_met = np.array(list(map(bool, meetings)))[self.case]
-            margins[has_met] = 2 * np.concatenate(meetings) - 1
+            was_compared = np.array(list(map(bool, meetings)))[self.case]
+            margins[was_compared] = 2 * np.concatenate(meetings) - 1
         return margins
 
     def tally(self, margins: Array) -> Array:

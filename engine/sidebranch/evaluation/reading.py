@@ -86,14 +86,19 @@ def with_scores(record: Record) -> Case:
         explanations += _listed(fields.get(f"{name}_explanation") or [])
     if explanations and len(explanations) != len(scores):
         raise InputError(f"has {len(explanations)} explanations for {len(scores)} scores")
-    for explanation in explanations if is_pair else ():
+    if is_pair:
+        _check_explanations(explanations)
+    task, meetings = case.task if case else Task(record, [], []), _read_meetings(record, *sizes) if is_pair else ()
+    return Case(task, tuple(sizes), scores=scores, explanations=explanations, meetings=meetings)
+
+
+def _check_explanations(explanations: list[Any]) -> None:
+    for explanation in explanations:
         if not isinstance(explanation, dict) or not isinstance(explanation.get("parts"), dict):
             raise InputError("an explanation must be an object with parts")
         for name, value in explanation["parts"].items():
             if value is not None:  # A part of weight 0 may have no value.
                 read_finite(value, f"the part {name}")
-    task, meetings = case.task if case else Task(record, [], []), _read_meetings(record, *sizes) if is_pair else ()
-    return Case(task, tuple(sizes), scores=scores, explanations=explanations, meetings=meetings)
 
 
 def with_step_scores(case: Case, explanation: Any) -> Case:
@@ -138,9 +143,11 @@ def sample(cases: Iterable[Case], limit: int, seed: int) -> Iterator[Case]:
         if case.task.error:
             yield case
         elif case.question:
-            yield from [case] * (case.question[1] in asked[case.subset])
+            if case.question[1] in asked[case.subset]:
+                yield case
         else:
-            yield from [case] * (counts[case.subset] in drawn[case.subset])
+            if counts[case.subset] in drawn[case.subset]:
+                yield case
             counts[case.subset] += 1
 
 

@@ -96,12 +96,14 @@ def _describe_mistake(mistake: Mistake) -> dict[str, Any]:
 def _blame(explanation: dict[str, Any]) -> str:
     if not isinstance(weakest := explanation.get("weakest"), str):
         return ""
-    gap = relative.get(weakest) if isinstance(relative := explanation.get("relative"), dict) else None
-    return f"; weakest: {weakest}" + (f", {-gap:.3g} below its usual contribution" if isinstance(gap, float) else "")
+    offset = relative.get(weakest) if isinstance(relative := explanation.get("relative"), dict) else None
+    return f"; weakest: {weakest}" + (
+        f", {-offset:.3g} below its usual contribution" if isinstance(offset, float) else ""
+    )
 
 
 def _text(chat: Chat) -> str:
-    text = "\n\n".join(f"{turn['role']}: " * (len(chat) > 1) + turn_text(turn) for turn in chat)
+    text = "\n\n".join(f"{turn['role']}: {turn_text(turn)}" if len(chat) > 1 else turn_text(turn) for turn in chat)
     return (
         text
         if len(text) <= _LONGEST_TEXT

@@ -66,8 +66,8 @@ class Summariser:
         summary = {"format_version": FORMAT_VERSION, **self._counts, **counts, **values(first)}
         summary["intervals"] = intervals(first)
         for other in others:
-            gaps = differences({name: figure for name, figure in first.items() if name in other}, other)
-            summary["against"] = {"other": values(other), "difference": values(gaps), "intervals": intervals(gaps)}
+            deltas = differences({name: figure for name, figure in first.items() if name in other}, other)
+            summary["against"] = {"other": values(other), "difference": values(deltas), "intervals": intervals(deltas)}
         summary["notes"] = [*notes, *self._omissions(), *_caveats(summary)]
         return Findings(summary, [*mistakes, *self._best_of_n.worst])
 

@@ -121,9 +121,9 @@ def _figure(values: Summary, intervals: Summary | None, path: tuple[str, ...], s
     value: Any = reduce(getitem, path, values)
     if value is None:
         return "missing"
+    sign = "+" if signed else ""
     scale, form = (1, ".3f") if path[0] == "best_of_n" else (100, ".1f")
     text, *bounds = (
-        f"{scale * number:{'+' * signed}{form}}"
-        for number in (value, *(reduce(getitem, path, intervals) if intervals else ()))
+        f"{scale * number:{sign}{form}}" for number in (value, *(reduce(getitem, path, intervals) if intervals else ()))
     )
     return f"{text} [{', '.join(bounds)}]" if len(set(bounds)) == 2 else text  # No width would read as certainty.

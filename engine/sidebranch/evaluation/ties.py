@@ -20,7 +20,7 @@ _REFS, _REFS_RIGHT, _TIED, _TIED_RIGHT, _BOTH, _PREFERRED, _PREFERRED_HARD, _MAR
 @dataclass(frozen=True)
 class _Row:
     tally: Array  # [runs, columns]
-    gap: Array  # [runs]; the lowest right score minus the highest wrong one
+    margin: Array  # [runs]; the lowest right score minus the highest wrong one
     spread: Array  # [runs]; the highest right score minus the lowest
 
 
@@ -54,12 +54,12 @@ def _tally(ref: _Row | None, tied: _Row | None) -> Array:
     tally: Array = np.sum([row.tally for row in (ref, tied) if row], axis=0)
     for row, count, right in ((ref, _REFS, _REFS_RIGHT), (tied, _TIED, _TIED_RIGHT)):
         if row:
-            tally[:, count], tally[:, right] = 1, row.gap > 0
+            tally[:, count], tally[:, right] = 1, row.margin > 0
     if ref and tied:
-        least = np.minimum(ref.gap, tied.gap)
+        least = np.minimum(ref.margin, tied.margin)
         tally[:, _BOTH], tally[:, _PREFERRED], tally[:, _PREFERRED_HARD] = (
             1,
-            tied.gap > tied.spread,
+            tied.margin > tied.spread,
             least > tied.spread,
         )
         with np.errstate(divide="ignore", invalid="ignore"):

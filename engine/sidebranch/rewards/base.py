@@ -202,7 +202,9 @@ def _share_data_faults(call: Call, failed: dict[int, tuple[Result, RowError]]) -
 
     unscored = {index: pair for index, pair in failed.items() if math.isnan(pair[0].score)}
     faults = {data_of(index): error for index, (_, error) in unscored.items() if error.fault is Fault.DATA}
-    for index, (result, _) in unscored.items() if faults else ():
+    if not faults:
+        return
+    for index, (result, _) in unscored.items():
         if error := faults.get(data_of(index)):
             result.error, failed[index] = error, (result, error)
 

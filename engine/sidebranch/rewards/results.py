@@ -128,8 +128,9 @@ class Evaluation:
         self.failed = {index: result for index, result in enumerate(self.results) if result.error and result.has_failed}
         self.notices: dict[Notice, list[int]] = {}  # Each distinct notice has the indices of its rows.
         for index, result in enumerate(self.results):
-            for notice in dict.fromkeys(result.notices) if result.notices else ():
-                self.notices.setdefault(notice, []).append(index)
+            if result.notices:
+                for notice in dict.fromkeys(result.notices):
+                    self.notices.setdefault(notice, []).append(index)
 
     @cached_property
     def scores(self) -> Floats:
@@ -169,8 +170,8 @@ class Evaluation:
 
     def with_first_turn(self, text: str, name_of: Callable[[int], str] = "response {}".format) -> str:
         """Adds to a warning's text the first row and turn that it concerns, if turns were scored."""
-        notice = self.warnings.get(text)
-        for index in self.notices[notice][:1] if notice else ():
+        if notice := self.warnings.get(text):
+            index = self.notices[notice][0]
             for turn, result in enumerate(self.results[index].turns):
                 if notice in result.notices:
                     return f"{text} (first in {name_of(index)}, at turn {turn})"
@@ -211,7 +212,9 @@ class WarningFilter:
             if (notice.has_count and repeats_counts) or notice.text not in self._given:
                 self._given.add(notice.text)
                 found.append(text)
-        for kind, text in evaluation.causes.items() if is_training else ():
+        if not is_training:
+            return found
+        for kind, text in evaluation.causes.items():
             if kind not in self._causes and len(self._causes) < MOST_CAUSES:
                 self._causes.add(kind)
                 found.append(text)

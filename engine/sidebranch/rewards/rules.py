@@ -1,6 +1,6 @@
 """Rewards of 0 or 1 that need no model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -33,8 +33,9 @@ class Rule(Evaluator):
         super().__init__(recipe, setup, columns)
         self._is_prefilled = recipe.settings.get("prefilled", False)
 
-    def _last_turns(self, chunk: Call) -> list[list[Part]]:
-        return [last_turn(each.prompt, each.response, self._is_prefilled) for each in chunk.exchanges]
+    def _last_turns(self, chunk: Call) -> Iterator[list[Part]]:
+        """Parses each response on demand. Holding a large call's parts all at once would trigger garbage collection."""
+        return (last_turn(each.prompt, each.response, self._is_prefilled) for each in chunk.exchanges)
 
 
 class AnswerReward(Rule):
@@ -112,12 +113,11 @@ class ReasoningReward(Rule):
 
 def _as_written(turn: Iterable[Part]) -> str:
     """Joins a turn's parts with their tags. Reasoning is between <think> tags, whatever the policy's own markers."""
-    return "".join(
-        OPENING * bool(part.opening) + part.text + CLOSING * bool(part.closing)
-        if part.kind is Kind.REASONING
-        else part.written
-        for part in turn
-    )
+    return "".join(_in_think_tags(part) if part.kind is Kind.REASONING else part.written for part in turn)
+
+
+def _in_think_tags(reasoning: Part) -> str:
+    return (OPENING if reasoning.opening else "") + reasoning.text + (CLOSING if reasoning.closing else "")
 
 
 def _marks(passed: Iterable[bool]) -> list[Result]:

@@ -77,8 +77,8 @@ class SumReward(Evaluator):
     @classmethod
     def part_options(cls, recipe: Recipe, given: dict[str, Any]) -> list[tuple[Recipe, dict[str, Any]]]:
         """An argument overrides a part's option. The parts with models divide the sum's memory equally."""
-        for name in given.keys() & options_in(Scope.MODEL):
-            raise recipe.error(f"a sum has no one model for a {name}; set it in a part")
+        if names := given.keys() & options_in(Scope.MODEL):
+            raise recipe.error(f"a sum has no one model for a {min(names)}; set it in a part")
         total, parts = (recipe.options | given).get("memory_limit"), []
         for part in recipe.parts:
             limit = {}

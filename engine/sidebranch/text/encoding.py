@@ -20,7 +20,7 @@ from sidebranch.text.rollout import drop_endings, drop_reasoning, opens_reasonin
 from sidebranch.text.template import Template
 from sidebranch.text.templated import ReplyFinder, TemplatedCutter
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
-from sidebranch.text.truncation import REMEDY, fit_prompt, fit_response, prompt_room
+from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, fit_prompt, fit_response, prompt_room
 
 # This much is tokenised together. It bounds the text that is held at once, and the work before a first error.
 _BATCH, _BATCH_CHARACTERS = 256, 1 << 19
@@ -338,7 +338,7 @@ class _Encoding:
             "its prompt alone has" if is_prompt_alone else "with its prompt it has",
             self._encoder.reserved,
         )
-        size = f"over {CHARACTERS_PER_TOKEN} characters for each allowed token" if ids is None else f"{len(ids)} tokens"
+        size = TOO_MANY_CHARACTERS if ids is None else f"{len(ids)} tokens"
         more = f", and instructions and generated text may add {reserved}" if reserved else ""
         return InputError(f"{subject} {size}{more}, but max_length is {self._encoder.max_length}; {REMEDY}")
 

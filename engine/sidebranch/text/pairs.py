@@ -16,7 +16,7 @@ from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, Frame, plain_tokenizer
 from sidebranch.text.tool_text import plain_turns
-from sidebranch.text.truncation import REMEDY, prompt_room
+from sidebranch.text.truncation import REMEDY, fit_pair, prompt_room
 
 _BATCH, _BATCH_CHARACTERS = 256, 1 << 19
 
@@ -86,10 +86,9 @@ class PairEncoder:
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def _fit(self, prompt: Ints, response: Ints) -> tuple[Ints, bool]:
-        """Cuts only what does not fit: the prompt's start, down to three quarters, and then the response's end."""
+        """Returns the pair within its special tokens, and whether it had to be truncated."""
         room = self.max_length - self._frame.length
-        kept = prompt[-max(prompt_room(room), room - len(response)) :]
-        return self._frame.around(kept, response[: room - len(kept)]), len(prompt) + len(response) > room
+        return self._frame.around(*fit_pair(prompt, response, room)), len(prompt) + len(response) > room
 
     def _fit_rollout(self, prompt: Ints, response: Chat) -> Ints:
         def tokens(chat: Chat) -> Ints:

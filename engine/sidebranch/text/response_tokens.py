@@ -165,20 +165,22 @@ class AuthorFinder:
         if len(pieces) != 2 * len(others) + 1 or "".join(pieces) != text:
             raise InputError(_NOT_FOUND)
         starts = [0, *accumulate(map(len, pieces))]
-        policys = list(accumulate((at * (turn["role"] == "assistant") for at, turn in enumerate(response)), max))
-        for policy, group in groupby(range(len(others)), lambda number: policys[others[number]]):
+        policy_turns = list(
+            accumulate((at if turn["role"] == "assistant" else 0 for at, turn in enumerate(response)), max)
+        )
+        for policy, group in groupby(range(len(others)), lambda number: policy_turns[others[number]]):
             run = list(group)
             first, last, index = 2 * run[0] + 1, 2 * run[-1] + 1, others[run[-1]]
             outline = [_outline(response[at]) for at in (policy, *(others[number] for number in run))]
             header, footer, is_reply_late = self._frame(json.dumps(outline, default=str))
             start = starts[first] - _shared(header[::-1], pieces[first - 1][::-1], 0)
-            is_last = policys[-1] == policy
+            is_last = policy_turns[-1] == policy
             if is_reply_late:
                 reply = self._template.pieces.reveal(read_turn(response[policy])[-1].text.strip())
-                for gap in range(first + 1, last + 2 * is_last, 2):
-                    if (found := pieces[gap].rfind(reply)) >= 0:
-                        yield _Span(index, start, starts[gap] + found)
-                        start = starts[gap] + found + len(reply)
+                for between in range(first + 1, last + 2 * is_last, 2):
+                    if (found := pieces[between].rfind(reply)) >= 0:
+                        yield _Span(index, start, starts[between] + found)
+                        start = starts[between] + found + len(reply)
             yield _Span(index, start, len(text)) if is_last else _Span(index, start, starts[last + 1], footer)
 
     def _find_frame(self, outline: str) -> tuple[str, str, bool]:

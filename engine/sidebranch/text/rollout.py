@@ -77,16 +77,21 @@ def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[
     while index and response[index]["role"] != "assistant":
         index -= 1
     turn = response[index]
+    if turn["role"] != "assistant":
+        return []
     is_open = is_prefilled and not any(REASONING in each for each in response)
     is_open = is_open or (index == 0 and opens_reasoning(prompt))
     if (text := _strip_end_tokens(turn["content"], any_special=True)) is not turn["content"]:
         turn = {**turn, "content": text}
     # Several messages, or calls in a field, show who wrote what, so the text's own markers prove nothing more.
     is_parsed = len(response) > 1 or "tool_calls" in turn
-    parts = read_turn(turn, is_open, may_be_flat=False) if is_parsed else read_flat(turn, is_open)
-    for at in range(len(parts) - 1, -1, -1):
-        if parts[at].kind is Kind.ENVIRONMENT:
-            return parts[at + 1 :]
+    if is_parsed or not markers.may_have_markers(text):
+        parts = read_turn(turn, is_open, may_be_flat=False)
+    else:
+        parts = read_flat(turn, is_open)
+        for at in reversed(range(len(parts))):
+            if parts[at].kind is Kind.ENVIRONMENT:
+                return parts[at + 1 :]
     if REASONING in turn:
         return [Part(Kind.REASONING, turn[REASONING], OPENING, CLOSING), *parts]
     if is_open and not parts[0].opening:

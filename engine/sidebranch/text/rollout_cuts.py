@@ -21,10 +21,10 @@ from sidebranch.text.rollout import Kind, Part, read_flat, text_of
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN
 from sidebranch.text.tool_text import call_texts
 
-_GAP = "\N{HORIZONTAL ELLIPSIS}"
-_LEAST_TEXT = 32  # Whole turns go before the policy's texts get shorter than this many characters.
-_LEAST_NAME = 64  # A tool's name, or an argument's, keeps this many characters. A call in a text gets as many more.
-_LEAST_FIELD = 8  # A nested object keeps one field for this many characters.
+_ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"
+_MIN_TEXT = 32  # Whole turns go before the policy's texts get shorter than this many characters.
+_MIN_NAME = 64  # A tool's name, or an argument's, keeps this many characters. A call in a text gets as many more.
+_CHARACTERS_PER_FIELD = 8  # A nested object keeps one field for this many characters.
 _INTERPOLATIONS = 5  # After this many guesses, a search bisects.
 
 _Widths = Mapping[Kind, int]  # Each text of a kind keeps at most this many characters. REPLY stands for CALL too.
@@ -64,7 +64,7 @@ def fit_rollout(
     cut = partial(_cut, unbroken=unbroken)
     turns = _within_actions(
         [turn for source, message in enumerate(response) for turn in _turns_in(source, message)],
-        lambda kept: count(cut(kept, {**widths, Kind.REPLY: _LEAST_TEXT})) <= limit,
+        lambda kept: count(cut(kept, {**widths, Kind.REPLY: _MIN_TEXT})) <= limit,
     )
 
     def count_with(kind: Kind, width: int) -> int:
@@ -200,9 +200,11 @@ def _cut(turns: Sequence[_Turn], widths: _Widths, unbroken: _Span) -> Chat:
 
 def _cut_part(part: Part, widths: _Widths, unbroken: _Span) -> str:
     text = part.text
-    width = widths[Kind.REPLY] + _LEAST_NAME if part.kind is Kind.CALL else widths[part.kind]
+    width = widths[Kind.REPLY] + _MIN_NAME if part.kind is Kind.CALL else widths[part.kind]
     if len(text) > width and part.kind is Kind.ENVIRONMENT:
-        text = text[: unbroken(text, width // 2)[0]] + _GAP + text[unbroken(text, len(text) - (width - 1) // 2)[1] :]
+        text = (
+            text[: unbroken(text, width // 2)[0]] + _ELLIPSIS + text[unbroken(text, len(text) - (width - 1) // 2)[1] :]
+        )
     elif len(text) > width:
         text = text[: unbroken(text, width)[0]]
     return part.opening + text + part.closing
@@ -217,7 +219,7 @@ def _argument_lengths(call: Mapping[str, Any]) -> list[int]:
 
 def _cut_call(call: Mapping[str, Any], width: int) -> Mapping[str, Any]:
     """Each argument counts as one text, however it is nested. A call keeps `width` arguments."""
-    name_width, function = max(width, _LEAST_NAME), {}
+    name_width, function = max(width, _MIN_NAME), {}
     for field, value in function_of(call).items():
         if field == "arguments" and isinstance(value, dict):
             items = islice(value.items(), width)
@@ -234,9 +236,9 @@ def _cut_value(value: Any, width: int) -> Any:
     if not isinstance(value, list | dict) or _size(value, width) <= width:
         return value
     if isinstance(value, dict):
-        items = list(islice(value.items(), width // _LEAST_FIELD))
+        items = list(islice(value.items(), width // _CHARACTERS_PER_FIELD))
         share = width // max(len(items), 1)
-        return {_cut_value(key, max(share, _LEAST_NAME)): _cut_value(item, share) for key, item in items}
+        return {_cut_value(key, max(share, _MIN_NAME)): _cut_value(item, share) for key, item in items}
     kept = []
     for item in value:
         if width <= 0:

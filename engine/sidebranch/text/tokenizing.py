@@ -195,7 +195,9 @@ class PieceTokenizer:
     def _cut(self, text: str) -> list[str]:
         """Returns the text's pieces at the even indices, and its special tokens between them."""
         parts = self._special.split(text)
-        for index in range(1, len(parts), 2) if self._strips or self._not_first else ():
+        if not (self._strips or self._not_first):
+            return parts
+        for index in range(1, len(parts), 2):
             token = self._specials[parts[index]]
             if token.lstrip:
                 parts[index - 1] = parts[index - 1].rstrip(_WHITE_SPACE)

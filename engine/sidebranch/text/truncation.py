@@ -1,4 +1,13 @@
-"""Shortens messages until their rendering fits. Only their text is cut, so the template's own tokens stay."""
+"""Truncates prompts and responses, for `overflow="truncate"`.
+
+Every reward follows one rule: a prompt keeps its end, in at most `prompt_room` tokens, and a response keeps its start.
+A response with reasoning or tools is truncated part by part, by `rollout_cuts.py`. Each function cuts one form:
+
+    fit_prompt, fit_response   a chat's messages, measured as rendered, so that the template's own tokens stay
+    shorten_text               text that is already templated, by the same search
+    keep_tokens                a plain text, such as one within a judge's question
+    fit_pair                   the token ids of an encoder's text pair
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -6,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from sidebranch.errors import InputError
+from sidebranch.planning.request import Ints
 from sidebranch.text.chats import Chat, joined_text, well_formed
 from sidebranch.text.messages import REASONING, Message, function_of, with_function
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text, most_that_fit
@@ -13,15 +23,22 @@ from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces, PieceTokenizer
 
 REMEDY = 'shorten it, or pass --overflow truncate (in Python, overflow="truncate")'
+TOO_MANY_CHARACTERS = f"over {CHARACTERS_PER_TOKEN} characters for each allowed token"
 
 
 _Count = Callable[[Chat], int]
-_GONE: Any = object()  # This stands for a text or a value that lies wholly past the cut.
+_DROPPED: Any = object()  # This stands for a text or a value that lies wholly past the cut.
 
 
 def prompt_room(limit: int) -> int:
     """Returns how many of `limit` tokens a prompt may take when it is cut."""
     return limit * 3 // 4
+
+
+def fit_pair(prompt: Ints, response: Ints, limit: int) -> tuple[Ints, Ints]:
+    """Truncates a text pair's tokens: first the prompt's start, down to `prompt_room`, and then the response's end."""
+    kept = prompt[-max(prompt_room(limit), limit - len(response)) :]
+    return kept, response[: limit - len(kept)]
 
 
 def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> Chat:
@@ -86,7 +103,7 @@ def keep_tokens(pieces: PieceTokenizer, text: str, limit: int, keep_end: bool = 
 
 
 def _emptied(chat: Chat) -> Chat:
-    return [_map_values(turn, lambda _: _GONE) for turn in chat]
+    return [_map_values(turn, lambda _: _DROPPED) for turn in chat]
 
 
 def _map_values(turn: Message, change: Callable[[Any], Any]) -> Message:
@@ -96,21 +113,21 @@ def _map_values(turn: Message, change: Callable[[Any], Any]) -> Message:
         if not (value and isinstance(value, dict | list)):
             return change(value)
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        kept = {key: new for key, item in items if (new := change_within(item)) is not _GONE}
-        return (kept if isinstance(value, dict) else list(kept.values())) or _GONE
+        kept = {key: new for key, item in items if (new := change_within(item)) is not _DROPPED}
+        return (kept if isinstance(value, dict) else list(kept.values())) or _DROPPED
 
     def change_call(call: Any) -> Any:
         if "arguments" not in (function := function_of(call)):
             return call
         arguments = change_within(function["arguments"])
-        return with_function(call, {**function, "arguments": {} if arguments is _GONE else arguments})
+        return with_function(call, {**function, "arguments": {} if arguments is _DROPPED else arguments})
 
     changed = dict(turn)
     if REASONING in turn:
         changed[REASONING] = change(turn[REASONING])
-        if changed[REASONING] is _GONE:
+        if changed[REASONING] is _DROPPED:
             del changed[REASONING]
-    changed["content"] = "" if (text := change(turn["content"])) is _GONE else text
+    changed["content"] = "" if (text := change(turn["content"])) is _DROPPED else text
     if "tool_calls" in turn:
         changed["tool_calls"] = list(map(change_call, turn["tool_calls"]))
     return changed
@@ -118,7 +135,8 @@ def _map_values(turn: Message, change: Callable[[Any], Any]) -> Message:
 
 def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end: bool) -> Chat:
     """Returns the same chat if it fits. Only a little more text than fits is tokenised, however long the chat is."""
-    order, values = -1 if keep_end else 1, list[Any]()
+    order = -1 if keep_end else 1
+    values: list[Any] = []
     for turn in chat:
         _map_values(turn, values.append)
     values = values[::order]  # The last of these is cut first.
@@ -129,7 +147,7 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
     def rebuild(texts: Sequence[str]) -> Chat:
         """A value that is no text, such as a number, is kept whole or not at all."""
         kept = [text if isinstance(value, str) else value for text, value in zip(texts, values, strict=False)]
-        new = iter([*kept, *[_GONE] * (len(values) - len(kept))][::order])
+        new = iter([*kept, *[_DROPPED] * (len(values) - len(kept))][::order])
         return [_map_values(turn, lambda _: next(new)) for turn in chat]
 
     room, most = limit * LIKELY_CHARACTERS_PER_TOKEN, limit * CHARACTERS_PER_TOKEN

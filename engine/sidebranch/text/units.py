@@ -174,7 +174,9 @@ def _spelling(tokens: list[tuple[str, str]]) -> Unit:
             parts.append("/")
         elif known := _known(name):
             exponent = re.sub("[{}]", "", exponent) or power
-            parts += ["/"] * ("-" in exponent) + [*known[:-1], known[-1] + exponent.replace("-", "").removesuffix("^1")]
+            if "-" in exponent:
+                parts.append("/")
+            parts += [*known[:-1], known[-1] + exponent.replace("-", "").removesuffix("^1")]
             power = ""
         elif name.removesuffix("s") not in _PADDING and name not in _PADDING:
             nouns.append(re.sub(r"(?:ies|es|s|e|y)\Z", "", name) or name)

@@ -1,6 +1,6 @@
 """Turns a call's chats into the token sequences that put a question to a judge, within `max_length`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -28,7 +28,7 @@ from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.tags import escape_tags
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SEAM, SharedStart
-from sidebranch.text.truncation import REMEDY, keep_tokens
+from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, keep_tokens, prompt_room
 
 _LEAST_ROOM = 8
 _OWN_TAGS = ("prompt_a", "prompt_b")
@@ -125,7 +125,7 @@ class QueryEncoder:
         written = map_turns(lambda exchange: written_turns(exchange.response, self._quote), exchanges)
         return each(read_row, range(len(chunk)), exchanges, written, criteria, references or [None] * len(chunk))
 
-    def meeting(self, first: JudgedResponse, second: JudgedResponse, criterion: str) -> Query:
+    def comparison(self, first: JudgedResponse, second: JudgedResponse, criterion: str) -> Query:
         """Asks about two responses. If their prompts differ, the judge is shown both."""
         prompts = (escape_tags(row.prompt, _OWN_TAGS) for row in (first, second))
         both = None if first.prompt == second.prompt else _OWN_PROMPTS.format(*prompts)
@@ -136,24 +136,24 @@ class QueryEncoder:
         texts = [row.prompt, row.response] if row.has_own_prompt else [row.response]
         return sum(keep_tokens(self._encoder.template.pieces, text, self._limit)[1] for text in texts)
 
-    def encode(self, asks: Sequence[Query], blamed: JudgedResponse | None = None) -> list[EncodedQuery]:
+    def encode(self, queries: Sequence[Query], blamed: JudgedResponse | None = None) -> list[EncodedQuery]:
         """Encodes one response's questions. If they fail even with no response in them, the data is at fault."""
         try:
-            sequences = self._tokenise(asks)
+            sequences = self._tokenise(queries)
         except InputError:
             if blamed:  # In a meeting of different prompts, the rival's may be the long one.
-                asks = [Query(blamed, ["", ""], asks[0].criterion)]
+                queries = [Query(blamed, ["", ""], queries[0].criterion)]
             with reading_data():
-                self._tokenise([_without_responses(ask, keep=ask.row.reference) for ask in asks])
+                self._tokenise([_without_responses(query, keep=query.row.reference) for query in queries])
             raise
         return [
-            EncodedQuery(ids, common_prefix(self._opening(ask), ids), ask.row.template)
-            for ask, ids in zip(asks, sequences, strict=True)
+            EncodedQuery(ids, common_prefix(self._opening(query), ids), query.row.template)
+            for query, ids in zip(queries, sequences, strict=True)
         ]
 
-    def _opening(self, ask: Query) -> Ints:
-        if (key := (ask.prompt or ask.row.prompt, id(ask.row.template))) not in self._openings:
-            [self._openings[key]] = self._tokenise([_without_responses(ask)])
+    def _opening(self, query: Query) -> Ints:
+        if (key := (query.prompt or query.row.prompt, id(query.row.template))) not in self._openings:
+            [self._openings[key]] = self._tokenise([_without_responses(query)])
         return self._openings[key]
 
     def _read_prompt(self, exchange: Exchange, is_templated: bool) -> tuple[str, Template]:
@@ -175,7 +175,12 @@ class QueryEncoder:
         return _joined(written_turns(response, self._quote), has_own_prompt)
 
     def _fit(
-        self, row: JudgedResponse, chats: tuple[Chat, Chat | None], criteria: Sequence[str], cut: Any, overhead: Any
+        self,
+        row: JudgedResponse,
+        chats: tuple[Chat, Chat | None],
+        criteria: Sequence[str],
+        cut: Callable[..., tuple[str, int]],
+        overhead: Callable[[Template, str], int],
     ) -> JudgedResponse:
         """Cuts a long prompt whatever the response, so that all its candidates see the same one."""
         slots, (prompts, responses) = len(self._question.slots), self._question.count_uses(row.columns)
@@ -189,39 +194,43 @@ class QueryEncoder:
                 f"the judge's question and reply take {needed + self._encoder.reserved} tokens, which are never cut, "
                 f"and a max_length of {self._encoder.max_length} leaves no room for the response"
             )
-        most = room * 3 // 4 if slots == 1 else room // 2
+        most = prompt_room(room) if slots == 1 else room // 2
         prompt, length = cut(row.prompt, most // prompts, keep_end=True) if prompts else (row.prompt, 0)
         length = most // prompts if row.has_own_prompt and prompts else length  # A rival's prompt may be longer.
         share = (room - length * prompts) // max(responses, 1)
 
         def shorten(text: str, chat: Chat, has_own_prompt: bool = False) -> str:
             if (kept := cut(text, share)[0]) == text or is_one_text(chat):
-                return str(kept)
+                return kept
             write, starts = partial(self._write, has_own_prompt=has_own_prompt), row.template.pieces.token_starts
             fitted = fit_rollout(chat, lambda turns: len(starts(well_formed(write(turns)))), share)
-            return str(cut(write(fitted), share)[0])
+            return cut(write(fitted), share)[0]
 
         response = shorten(row.response, chats[0], row.has_own_prompt)
         reference = shorten(row.reference, chats[1]) if row.reference and chats[1] else row.reference
         is_cut = (prompt, response, reference) != (row.prompt, row.response, row.reference)
         return replace(row, prompt=prompt, response=response, reference=reference, is_cut=is_cut)
 
-    def _tokenise(self, asks: Sequence[Query]) -> list[Ints]:
-        self._check_size([asks[0].row.prompt * self._question.reads_prompt, *asks[0].responses])
+    def _tokenise(self, queries: Sequence[Query]) -> list[Ints]:
+        self._check_size([queries[0].row.prompt if self._question.reads_prompt else "", *queries[0].responses])
         sequences: list[Ints] = []
         # The first is tokenised alone, so that a response that is far too long is refused after little work.
-        for batch in asks[:1], asks[1:]:
+        for batch in queries[:1], queries[1:]:
             if batch and (not sequences or len(sequences[0]) <= self._limit):
                 sequences += self._tokenise_batch(batch)
         if (length := max(map(len, sequences))) > self._limit:
             raise self._too_long(f"{length} tokens")
         return sequences
 
-    def _tokenise_batch(self, asks: Sequence[Query]) -> list[Ints]:
-        subjects = [JudgedText(ask.prompt or ask.row.prompt, ask.responses, ask.row.columns) for ask in asks]
-        texts = [self._question.write(subject, ask.criterion) for subject, ask in zip(subjects, asks, strict=True)]
+    def _tokenise_batch(self, queries: Sequence[Query]) -> list[Ints]:
+        subjects = [
+            JudgedText(query.prompt or query.row.prompt, query.responses, query.row.columns) for query in queries
+        ]
+        texts = [
+            self._question.write(subject, query.criterion) for subject, query in zip(subjects, queries, strict=True)
+        ]
         self._check_size(texts)
-        runs = groupby(zip(asks, texts, strict=True), key=lambda pair: pair[0].row.template)
+        runs = groupby(zip(queries, texts, strict=True), key=lambda pair: pair[0].row.template)
         rendered = [text for template, run in runs for text in self._render(template, [text for _, text in run])]
         start = self._start if AFTER_TURN.left in rendered[0] else None
         return self._encoder.template.encode(rendered, is_prompt=True, start=start)
@@ -233,7 +242,7 @@ class QueryEncoder:
 
     def _check_size(self, texts: Sequence[str]) -> None:
         if max(map(len, texts)) > self._encoder.max_length * CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"over {CHARACTERS_PER_TOKEN} characters for each allowed token")
+            raise self._too_long(TOO_MANY_CHARACTERS)
 
     def _too_long(self, size: str) -> InputError:
         return InputError(
@@ -247,8 +256,8 @@ def _joined(turns: Sequence[tuple[str, str]], has_own_prompt: bool) -> str:
     return escape_tags(text, _OWN_TAGS) if has_own_prompt else text
 
 
-def _without_responses(ask: Query, keep: str | None = None) -> Query:
-    return replace(ask, responses=[text if text is keep else "" for text in ask.responses])
+def _without_responses(query: Query, keep: str | None = None) -> Query:
+    return replace(query, responses=[text if text is keep else "" for text in query.responses])
 
 
 def _user(text: str) -> dict[str, str]:

@@ -21,7 +21,7 @@ from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, one
 from sidebranch.runtime.job import Job
 from sidebranch.text.chats import Chat, as_response
 
-# A response in first place is computed once for all its meetings.
+# A response in first place is computed once for all its comparisons.
 TEMPLATE = """\
 <prompt>
 {{ prompt }}
@@ -37,7 +37,7 @@ TEMPLATE = """\
 
 {{ criterion }}
 {{ request }}"""
-INSTRUCTION = "The better response does exactly what the prompt asks, and is correct."
+INSTRUCTION = "The better response does exactly what the prompt own_queries, and is correct."
 _REQUEST = "Which response is better? Answer only A or B."
 _REQUEST_TO_REASON = "Which response is better? Think it through briefly, and then answer A or B."
 _MOST_IN_ALL_PAIRS = 64  # That many make 4,032 sequences.
@@ -49,7 +49,7 @@ _NO_RIVAL = (
     "reference"
 )
 _Pair = tuple[int, int]  # These are the indices of the responses in first and in second place.
-_Meetings = dict[str, tuple[Ruling, Ruling] | None]  # by rival: this response first, then second; or a walkover
+_Comparisons = dict[str, tuple[Ruling, Ruling] | None]  # by rival: this response first, then second; or a walkover
 
 
 class CompareReward(Evaluator):
@@ -126,22 +126,22 @@ class CompareReward(Evaluator):
             for group in groups
             for index, named in self._find_rivals(group, rows, encoder, lone_fault).items()
         }
-        queries = self._encode_meetings(rows, rivals, encoder, chunk.fails_fast)
+        queries = self._encode_comparisons(rows, rivals, encoder, chunk.fails_fast)
         chunk.screen(rows)
         rulings = dict(zip(queries, self._judge.rule(list(queries.values()), job), strict=True))
-        self._blame(rows, rivals, rulings, encoder, job)
+        self._fail_invalid_responses(rows, rivals, rulings, encoder, job)
 
         def result(index: int, row: JudgedResponse) -> Result | RowError:
-            meetings: _Meetings = {}
+            comparisons: _Comparisons = {}
             for name, rival in rivals[index].items():
                 if not isinstance(other := rows[rival], RowError):
                     [first, second] = all_good([rulings[index, rival], rulings[rival, index]])
-                    meetings[name] = first, second
+                    comparisons[name] = first, second
                 elif other.fault is Fault.RESPONSE and chunk.on_error.is_training:
-                    meetings[name] = None
-            if rivals[index] and not meetings and not chunk.on_error.is_training:
+                    comparisons[name] = None
+            if rivals[index] and not comparisons and not chunk.on_error.is_training:
                 return RowError("has no rival that can be scored", Fault.DATA)
-            return self._result(chunk, row, meetings)
+            return self._result(chunk, row, comparisons)
 
         return each(result, range(len(rows)), chunk.screen(rows))
 
@@ -169,30 +169,32 @@ class CompareReward(Evaluator):
             rivals[index] = {f"rival_{other}": members[other] for other in places if other != place}
         return rivals
 
-    def _encode_meetings(
+    def _encode_comparisons(
         self,
         rows: list[JudgedResponse | RowError],
         rivals: dict[int, dict[str, int]],
         encoder: QueryEncoder,
         fails_fast: bool,
     ) -> dict[_Pair, EncodedQuery]:
-        """Encodes both orders of every meeting. Where one is too long, the response with more tokens fails."""
+        """Encodes both orders of every comparison. Where one is too long, the response with more tokens fails."""
         readable = {index: row for index in rivals if not isinstance(row := rows[index], RowError)}
         waiting = dict(sorted(readable.items(), key=lambda item: -encoder.length(item[1])))
         queries: dict[_Pair, EncodedQuery] = {}
         for index in list(waiting):
             row = waiting.pop(index)
             pairs = [pair for at in rivals[index].values() if at in waiting for pair in ((index, at), (at, index))]
-            asks = [encoder.meeting(readable[first], readable[second], self._instruction) for first, second in pairs]
+            own_queries = [
+                encoder.comparison(readable[first], readable[second], self._instruction) for first, second in pairs
+            ]
             try:
-                queries |= zip(pairs, encoder.encode(asks, row) if asks else (), strict=True)
+                queries |= zip(pairs, encoder.encode(own_queries, row) if own_queries else (), strict=True)
             except InputError as error:
                 rows[index] = as_row_error(error)
                 if fails_fast:
                     break
         return {pair: queries[pair] for pair in sorted(queries) if not first_error(rows[at] for at in pair)}
 
-    def _blame(
+    def _fail_invalid_responses(
         self,
         rows: list[JudgedResponse | RowError],
         rivals: dict[int, dict[str, int]],
@@ -200,23 +202,23 @@ class CompareReward(Evaluator):
         encoder: QueryEncoder,
         job: Job,
     ) -> None:
-        """Fails the responses that spoil their meetings, as one does that leaves the judge with no verdict.
+        """Fails the responses that spoil their comparisons, as one does that leaves the judge with no verdict.
 
         Each suspect meets a plain rival, and so does a response that has only failed rivals, lest it win unread.
         """
-        spoiled = {pair: ruling for pair, ruling in rulings.items() if isinstance(ruling, RowError)}
+        invalid = {pair: ruling for pair, ruling in rulings.items() if isinstance(ruling, RowError)}
         judged = {at for pair in rulings for at in pair}
         unread = {index for index in rivals if rivals[index] and index not in judged}
-        if not (suspects := sorted(unread.union(*spoiled))):
+        if not (suspects := sorted(unread.union(*invalid))):
             return
         probes = each(partial(self._probe, encoder), [rows[index] for index in suspects])
         for index, outcome in zip(suspects, self._judge.rule_rows(probes, job), strict=True):
             if isinstance(outcome, RowError):
                 rows[index] = outcome
-        while spoiled := {pair: error for pair, error in spoiled.items() if not first_error(rows[at] for at in pair)}:
-            counts = Counter(at for pair in spoiled for at in pair)
+        while invalid := {pair: error for pair, error in invalid.items() if not first_error(rows[at] for at in pair)}:
+            counts = Counter(at for pair in invalid for at in pair)
             most = max(counts.values())
-            for pair, error in spoiled.items():
+            for pair, error in invalid.items():
                 for index in (at for at in pair if counts[at] == most):
                     rows[index] = error
 
@@ -226,14 +228,16 @@ class CompareReward(Evaluator):
             [Query(row, order, self._instruction) for order in ([row.response, rival], [rival, row.response])]
         )
 
-    def _result(self, chunk: Call, row: JudgedResponse, meetings: _Meetings) -> Result:
+    def _result(self, chunk: Call, row: JudgedResponse, comparisons: _Comparisons) -> Result:
         rulings = {
             key: ruling
-            for name, meeting in meetings.items()
-            for key, ruling in zip((name, f"{name}.swapped"), meeting or (), strict=False)
+            for name, comparison in comparisons.items()
+            for key, ruling in zip((name, f"{name}.swapped"), comparison or (), strict=False)
         }
         walkover = 0.0 if chunk.is_penalty else 1.0  # A rival that cannot be scored always fares worse.
-        chances = {name: walkover if meeting is None else _chance(meeting) for name, meeting in meetings.items()}
+        chances = {
+            name: walkover if comparison is None else _chance(comparison) for name, comparison in comparisons.items()
+        }
         details = (
             describe(rulings, parts={name: chances[name] / len(chances) for name in chances}) if chunk.explain else None
         )
@@ -241,6 +245,6 @@ class CompareReward(Evaluator):
         return Result(fmean(chances.values()) if chances else _UNOPPOSED, details=details, notices=notices)
 
 
-def _chance(meeting: tuple[Ruling, Ruling]) -> float:
+def _chance(comparison: tuple[Ruling, Ruling]) -> float:
     """A judge favours one position, and that cancels between the two orders."""
-    return (meeting[0].value + 1 - meeting[1].value) / 2
+    return (comparison[0].value + 1 - comparison[1].value) / 2

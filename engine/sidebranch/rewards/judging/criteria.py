@@ -58,8 +58,8 @@ def read_criteria(table: Mapping[str, Any]) -> list[Criterion]:
             )
         with located(f"the criterion {name}"):
             fields = fold_keys(value) if isinstance(value, dict) else {"text": value}
-            for key in fields.keys() - {"text", "points"}:
-                raise InputError(f"unknown key {key!r}; the keys here are text, points")
+            if unknown := [key for key in fields if key not in ("text", "points")]:
+                raise InputError(f"unknown key {unknown[0]!r}; the keys here are text, points")
             criteria.append(_criterion(name, fields.get("text"), fields.get("points")))
     return criteria
 

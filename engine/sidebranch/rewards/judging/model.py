@@ -67,9 +67,8 @@ class JudgeModel:
             cue = self._pieces.escape(f"\n\nMy final answer, which is just {self.choices}:\n")
             self._cue, self._closing_cue = self._pieces.encode([cue, f"\n{CLOSING}{cue}"])
             room += self._sampling_params.max_new_tokens + len(self._closing_cue)
-        else:
-            for key in sorted(recipe.settings.keys() & {"samples", *SAMPLING_KEYS} - {"max_new_tokens"}):
-                raise recipe.error(f"{key} is for a judge that reasons first; set max_new_tokens too")
+        elif unused := recipe.settings.keys() & {"samples", *SAMPLING_KEYS} - {"max_new_tokens"}:
+            raise recipe.error(f"{min(unused)} is for a judge that reasons first; set max_new_tokens too")
         self.encoder = reserving(encoder, room, recipe, model)
         self.counts = (*MODEL_COUNTS, UNFINISHED) if self.reasons else MODEL_COUNTS
 

@@ -51,10 +51,12 @@ class Question:
         except (TemplateSyntaxError, RecursionError) as error:
             raise InputError(f"template is not valid Jinja: {one_line(error)}") from None
         names, used = ("prompt", *slots, "criterion", "columns"), meta.find_undeclared_variables(tree)
-        for name in sorted(used - {*names, *constants}):
-            raise InputError(f"template has the unknown variable {name!r}; the variables are {', '.join(names)}")
-        for name in (name for name in slots if name not in used):
-            raise InputError(f"template never writes {{{{ {name} }}}}, so different responses would tie")
+        if unknown := used - {*names, *constants}:
+            raise InputError(
+                f"template has the unknown variable {min(unknown)!r}; the variables are {', '.join(names)}"
+            )
+        if unwritten := [name for name in slots if name not in used]:
+            raise InputError(f"template never writes {{{{ {unwritten[0]} }}}}, so different responses would tie")
         self.slots, self.columns = slots, _named_columns(tree)
         self.reads_prompt, self.reads_criterion = "prompt" in used, "criterion" in used
         self._tags = set(_ENCLOSING_TAG.findall(source))

@@ -59,7 +59,8 @@ def _passages(record: Record) -> Iterator[str]:
         if not isinstance(title, str | None):
             raise InputError("its title must be text")
         title, text = (" ".join(value.split()) for value in (title or "", text))
-        title.encode(), (size := len(text.encode()))
+        title.encode()  # Raises on half of a surrogate pair, which SQLite cannot store.
+        size = len(text.encode())
     except (InputError, UnicodeEncodeError) as error:
         raise InputError(f"{record.place}: {error}") from None
     for passage in textwrap.wrap(text, _PASSAGE_BYTES * len(text) // size, break_on_hyphens=False):

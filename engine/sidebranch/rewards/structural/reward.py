@@ -67,8 +67,8 @@ class HeadScorer:
     limits = Interval()
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
-        for key in sorted(recipe.settings.keys() & {"criteria", "choices", "min_mass"}):
-            raise recipe.error(f'{key} is for a judge; set reader = "judge" too')
+        if unused := recipe.settings.keys() & {"criteria", "choices", "min_mass"}:
+            raise recipe.error(f'{min(unused)} is for a judge; set reader = "judge" too')
         self._setup = setup
 
     def role(self, also_generates: bool) -> Role:

@@ -46,7 +46,7 @@ class BranchWriter:
 
         # A prompt is truncated alike for all its responses, so there, room is kept for the most that may be retrieved.
         passages = _PASSAGE_TOKENS + SEAM if self._knowledge and encoder.truncate else 0
-        longest = max(turn + passages * branch.retrieve for turn, branch in zip(turns, branches, strict=True))
+        longest = max(turn + (passages if branch.retrieve else 0) for turn, branch in zip(turns, branches, strict=True))
         self.encoder = reserving(encoder, longest + sampling_params.max_new_tokens, recipe, model)
         self.role = Role(model, {Readout.NEXT_TOKEN}, self._adapters)
         self.decoding = sampling_params.decoding(model, self._template.end_of_turn_token("assistant"))
@@ -55,7 +55,7 @@ class BranchWriter:
         """Returns the chat that each branch replies to."""
         chat, passages = [*exchange.prompt, *exchange.response], self._retrieve(exchange)
         return [
-            self._template.with_user_turn(chat, passages * branch.retrieve + branch.instruction)
+            self._template.with_user_turn(chat, (passages if branch.retrieve else "") + branch.instruction)
             for branch in self.branches
         ]
 
