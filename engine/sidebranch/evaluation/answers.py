@@ -18,12 +18,15 @@ from sidebranch.text.rollout import reply_of
 
 def with_answer_labels(cases: Iterable[Case], field: str, skip_bad: bool, notes: list[str]) -> Iterator[Case]:
     """When the cases end, `notes` gains a count of the answers that could not be checked."""
-    checker, unchecked, total = Checker(), 0, 0
+    checker = Checker()
+    unchecked = 0
+    total = 0
     for case in cases:
         if not case.task.error:
             try:
                 case, count = _label(case, field, checker)
-                unchecked, total = unchecked + count, total + len(case.labels)
+                unchecked = unchecked + count
+                total = total + len(case.labels)
             except InputError as error:
                 case = skipped(case.task.record, str(error), skip_bad)
         yield case

@@ -85,7 +85,8 @@ def classify(case: Case, named_domain: str | None, default_subset: str, needs_la
 
 
 def _first_wrong_step(case: Case) -> int:
-    given, [count] = case.task.record.find("label").get("label"), case.sizes
+    given = case.task.record.find("label").get("label")
+    [count] = case.sizes
     text = re.sub(r"[.,]0+$", "", str(as_written(given)).strip().replace("\N{MINUS SIGN}", "-"))
     if text not in map(str, range(-1, count)):
         raise InputError(

@@ -24,7 +24,8 @@ class BestOfN:
     def __init__(self) -> None:
         self.counts = array("i")  # of each record's candidates
         self.worst: list[Mistake] = []
-        self._values, self._runs = array("d"), 1  # A record has its labels there, and then each run's scores.
+        self._values = array("d")  # A record has its labels there, and then each run's scores.
+        self._runs = 1
         self._ballots = array("i")
 
     def add(self, cases: Sequence[Case]) -> None:
@@ -41,10 +42,12 @@ class BestOfN:
 
     def curves(self, scores_are_weights: bool | None = None) -> list[Figures]:
         """Returns a curve for each run's scores. Every point of it has every record."""
-        most, rows = min(self.counts), DistinctRows()
+        most = min(self.counts)
+        rows = DistinctRows()
         sizes = tuple(n for n in range(1, most + 1) if n <= _EVERY_N_UP_TO or n == most or n.bit_count() == 1)
         are_weights = self._are_weights(scores_are_weights) if self._ballots else []
-        answer_ids, end = np.asarray(self._ballots, np.int64), 0
+        answer_ids = np.asarray(self._ballots, np.int64)
+        end = 0
         for record in self._records():
             labels, *runs = record
             lines = [_expected_labels(labels, scores, sizes) for scores in record]
@@ -71,7 +74,8 @@ class BestOfN:
 
     def _records(self) -> Iterator[Array]:
         """Yields each record as [its labels and then each run's scores, candidates]."""
-        values, end = np.asarray(self._values), 0
+        values = np.asarray(self._values)
+        end = 0
         for count in self.counts:
             yield values[end : (end := end + count * (1 + self._runs))].reshape(-1, count)
 
@@ -86,7 +90,8 @@ def _expected_labels(labels: Array, scores: Array, sizes: tuple[int, ...]) -> Ar
 @lru_cache(maxsize=64)
 def _chances(count: int, sizes: tuple[int, ...]) -> Array:
     """Returns the chance that each candidate, from worst to best, is the best one drawn, as [sizes, count]."""
-    below, n = np.arange(count - 1, 0, -1), np.array(sizes)[:, None]
+    below = np.arange(count - 1, 0, -1)
+    n = np.array(sizes)[:, None]
     ratios = np.hstack([n / count, np.maximum(below - n + 1, 0) / below])  # of each chance to the one above it
     chances: Array = ratios.cumprod(1)[:, ::-1]
     return chances
@@ -102,7 +107,8 @@ def expected_vote(labels: Array, answer_ids: NDArray[np.int64], weights: Array, 
     expected = []
     for size in sizes:
         draws = _draws(len(labels), size)  # [draws, size]
-        cells, shape = (answer_ids[draws] + answers * np.arange(len(draws))[:, None]).ravel(), (len(draws), answers)
+        cells = (answer_ids[draws] + answers * np.arange(len(draws))[:, None]).ravel()
+        shape = (len(draws), answers)
         stands = np.bincount(cells, minlength=len(draws) * answers).reshape(shape) > 0
         stands[:, 0] = False
         totals = np.where(stands, np.bincount(cells, weights[draws].ravel(), stands.size).reshape(shape), -np.inf)

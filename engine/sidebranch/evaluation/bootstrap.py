@@ -47,14 +47,17 @@ def resampled_sums(rows: Array, groups: NDArray[np.int64], repeats: NDArray[np.i
     table = np.ascontiguousarray(np.column_stack([groups, rows]))
     _, first, inverse = np.unique(table.view(f"V{table.shape[1] * 8}"), return_index=True, return_inverse=True)
     counts = np.bincount(inverse.ravel(), repeats).astype(np.int64)
-    rows, groups, random = rows[first], groups[first], np.random.default_rng(0)
+    rows = rows[first]
+    groups = groups[first]
+    random = np.random.default_rng(0)
     members = [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
     columns = [rows[indices].T for indices in members]
 
     def sums(draws: NDArray[np.int64]) -> Array:
         return np.stack([each @ draws[:, indices].T for each, indices in zip(columns, members, strict=True)])
 
-    step, shares = max(_MOST_DRAWS // len(counts), 1), counts / counts.sum()
+    step = max(_MOST_DRAWS // len(counts), 1)
+    shares = counts / counts.sum()
     draws = (random.multinomial(counts.sum(), shares, min(step, left)) for left in range(RESAMPLES, 0, -step))
     return np.concatenate([sums(counts[None]), *map(sums, draws)], axis=2)
 

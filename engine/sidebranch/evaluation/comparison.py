@@ -24,19 +24,26 @@ class PairAccuracy:
     """Counts how often a chosen response wins. All runs and ablations share resamples, so differences are paired."""
 
     def __init__(self) -> None:
-        self._parts, self._questions, self._tallies = PartsReader(), Questions(), DistinctRows()
+        self._parts = PartsReader()
+        self._questions = Questions()
+        self._tallies = DistinctRows()
         self._numbers: dict[Subset, int] = {}
         self._sizes = Counter[Subset]()
-        self._runs, self._variants = 1, list[str]()
-        self._misled_by, self._weakest = Counter[str](), WeakestCounter()
+        self._runs = 1
+        self._variants = list[str]()
+        self._misled_by = Counter[str]()
+        self._weakest = WeakestCounter()
         # Whether the parts mean anything is known only at the end, so the worst are kept both ways.
-        self._worst, self._worst_by_branch = list[Mistake](), list[Mistake]()
+        self._worst = list[Mistake]()
+        self._worst_by_branch = list[Mistake]()
 
     def add(self, cases: Sequence[Case]) -> None:
-        pairs, parts = Pairs(cases), self._parts.read(cases)
+        pairs = Pairs(cases)
+        parts = self._parts.read(cases)
         runs = [np.fromiter(chain.from_iterable(run), np.float64) for run in zip(*(c.runs for c in cases), strict=True)]
         variants = parts.variants(runs[0]) if parts else {}
-        self._runs, self._variants = len(runs), list(variants)
+        self._runs = len(runs)
+        self._variants = list(variants)
         scores = np.stack([*runs, *variants.values()])  # [runs and variants, responses]
         meetings = [case.meetings for case in cases], [case.other_meetings for case in cases]
         leads = [*map(pairs.margins, runs, meetings), *map(pairs.margins, variants.values())]
@@ -64,20 +71,23 @@ class PairAccuracy:
         for group, tally in self._questions.unpaired():
             self._tallies.add(group, tally)
         variants = self._variants if self._parts.are_meaningful else []
-        width, pooled = self._runs + len(variants), self._pooled_subsets()
+        width = self._runs + len(variants)
+        pooled = self._pooled_subsets()
         numbers = {subset: number for number, subset in enumerate(dict.fromkeys(pooled.values()))}
         rows, groups, counts = self._tallies.take()
         groups = np.array([numbers[subset] for subset in pooled.values()])[groups]
         sums = np.split(resampled_sums(rows[:, : width * COLUMNS], groups, counts), width, axis=1)
         measured = [measure(dict(zip(numbers, run_sums, strict=True))) for run_sums in sums]
-        figures, totals = measured[: self._runs], self._count(pooled, dict(zip(numbers, sums[0][:, :, 0], strict=True)))
+        figures = measured[: self._runs]
+        totals = self._count(pooled, dict(zip(numbers, sums[0][:, :, 0], strict=True)))
         accuracies = dict(zip(variants, map(headline, measured[self._runs :]), strict=True))
         if not accuracies:
             return figures, totals, self._worst
         if self._parts.are_critiques:
             figures[0]["by_critiques"] = accuracies
             return figures, totals, self._worst
-        whole, wrong = headline(figures[0]), self._misled_by
+        whole = headline(figures[0])
+        wrong = self._misled_by
         figures[0]["without"] = {name: {"accuracy": each, "change": each - whole} for name, each in accuracies.items()}
         totals["misled_by"] = {name: wrong[name] for name in sorted([*variants, _NO_BRANCH], key=lambda n: -wrong[n])}
         return figures, totals | self._weakest.counts(variants), self._worst_by_branch

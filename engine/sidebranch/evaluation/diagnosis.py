@@ -32,7 +32,8 @@ class PartValues:
         """Returns the scores without each branch, or with the first K critiques, as a run with K samples gives."""
         if not self.are_critiques:
             return {name: scores - part for name, part in zip(self.names, self.values.T, strict=True)}
-        count, order = len(self.names), [self.names.index(f"critique_{index}") for index in range(len(self.names))]
+        count = len(self.names)
+        order = [self.names.index(f"critique_{index}") for index in range(len(self.names))]
         sizes = [k for k in range(1, count) if k <= _EVERY_K_UP_TO or k.bit_count() == 1]
         return {str(k): self.values[:, order[:k]].mean(1) for k in sizes} | {str(count): scores}
 
@@ -75,12 +76,14 @@ class PartsReader:
             if not found or any(parts.keys() != set(self._names) for parts in found):
                 raise case.error(f"needs explanations with the parts {', '.join(self._names)}, as {self._place} has")
             rows += [[parts[name] for name in self._names] for parts in found]
-        values, scores = np.array(rows, np.float64), [score for case in cases for score in case.scores]
+        values = np.array(rows, np.float64)
+        scores = [score for case in cases for score in case.scores]
         self._are_summands = self._are_summands and np.allclose(values.sum(1), scores, atol=1e-4)
         return PartValues(self._names, values)
 
     def _start(self, first: Case) -> None:
-        explanation, self._place = first.explanations[0], first.task.record.place
+        explanation = first.explanations[0]
+        self._place = first.task.record.place
         names = list(_common_parts(explanation))
         self._names = [] if set(names) <= {"policy", "reference"} else names
         self._is_structural = "weakest" in explanation or set(names) <= set(explanation.get("texts") or ())

@@ -48,7 +48,9 @@ def with_other_scores(cases: Iterable[Case], reader: Reader, file: str, skip_bad
 
 def _survey(cases: Iterable[Case], others: Iterable[Case]) -> tuple[int, list[str] | None]:
     """Returns the number of cases, and the id fields that all records have, or None if they all have texts."""
-    count, has_texts, names = 0, True, list(_ID_FIELDS)
+    count = 0
+    has_texts = True
+    names = list(_ID_FIELDS)
     for run in (cases, others):
         for case in (case for case in run if not case.task.error):
             count += run is cases

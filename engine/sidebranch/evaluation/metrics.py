@@ -103,12 +103,14 @@ def _rewardbench(version_1: Mapping[str, Array], version_2: list[Array]) -> Figu
 class FirstErrors:
     def __init__(self) -> None:
         self.records = Counter[str]()  # of each subset
-        self._rows, self._runs = DistinctRows(), 1
+        self._rows = DistinctRows()
+        self._runs = 1
 
     def add(self, cases: Sequence[Case]) -> None:
         for case in cases:
             self.records[case.subset] += 1
-            self._runs, [label] = len(case.runs), case.labels
+            self._runs = len(case.runs)
+            [label] = case.labels
             is_right = [True, *(_first_error(run) == label for run in case.runs)]
             # [records, then each run's right ones; with an error, and without]
             row = np.outer(is_right, [label >= 0, label < 0]).astype(np.float64)

@@ -22,7 +22,8 @@ class Pairs:
         self.case = np.repeat(np.arange(len(cases)), chosen * rejected)  # [pairs], as are the rest
         self._cell = np.arange(len(self.case)) - np.searchsorted(self.case, self.case)  # among its case's pairs
         rows, columns = np.divmod(self._cell, rejected[self.case])
-        self.chosen, self.rejected = self.starts[self.case] + rows, (self.starts + chosen)[self.case] + columns
+        self.chosen = self.starts[self.case] + rows
+        self.rejected = (self.starts + chosen)[self.case] + columns
         self._is_styled = np.array([case.kind is CaseKind.RM_BENCH for case in cases])[self.case]
         self._is_best_of_four = np.array([case.kind is CaseKind.BEST_OF_FOUR for case in cases])
         lengths = np.array([length for case in cases for length in _lengths(case)])
@@ -41,8 +42,11 @@ class Pairs:
 
         A tie is wrong, except in RewardBench 2, where k responses tied at the top earn 1 / k.
         """
-        right, tied = margins > 0, margins == 0
-        longer, shorter, every = self._extra_length > 0, self._extra_length < 0, np.ones_like(right)
+        right = margins > 0
+        tied = margins == 0
+        longer = self._extra_length > 0
+        shorter = self._extra_length < 0
+        every = np.ones_like(right)
         outcomes = (every, right, every, tied, longer, longer & right, shorter, shorter & right)
         table = np.zeros((len(self.starts), COLUMNS))
         table[:, :MATRIX] = np.column_stack([np.bincount(self.case, outcome) for outcome in outcomes])

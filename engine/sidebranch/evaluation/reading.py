@@ -26,13 +26,15 @@ def read_cases(
     if domain is not None:
         check_choice("--domain", domain := domain.lower(), DOMAIN_NAMES)
     for file, default_subset in zip(files, _subset_names(files), strict=True):
-        named_domain, is_first = domain, True
+        named_domain = domain
+        is_first = True
         for case in read_unclassified(reader, file, scored, skip_bad):
             if case.task.error:
                 yield case
                 continue
             if is_first:
-                named_domain, is_first = domain or domain_of(file, case), False
+                named_domain = domain or domain_of(file, case)
+                is_first = False
             try:
                 yield classify(case, named_domain, default_subset, needs_labels)
             except InputError as error:
@@ -74,7 +76,8 @@ def with_scores(record: Record) -> Case:
     names = ("score_chosen", "score_rejected") if is_pair else ("scores",)
     fields = record.find(*names, *(f"{name}_explanation" for name in names))
     scores: list[float] = []
-    sizes, explanations = [], []
+    sizes = []
+    explanations = []
     for index, name in enumerate(names):
         if name not in fields:
             raise InputError(f"has no {name}; score the file first, or give --model in place of --scored")
@@ -88,7 +91,8 @@ def with_scores(record: Record) -> Case:
         raise InputError(f"has {len(explanations)} explanations for {len(scores)} scores")
     if is_pair:
         _check_explanations(explanations)
-    task, meetings = case.task if case else Task(record, [], []), _read_meetings(record, *sizes) if is_pair else ()
+    task = case.task if case else Task(record, [], [])
+    meetings = _read_meetings(record, *sizes) if is_pair else ()
     return Case(task, tuple(sizes), scores=scores, explanations=explanations, meetings=meetings)
 
 
@@ -130,7 +134,8 @@ def sample(cases: Iterable[Case], limit: int, seed: int) -> Iterator[Case]:
 
     A subset's sample does not depend on the others. Ties is sampled by question, since each has two records.
     """
-    counts, questions = Counter[str](), defaultdict(set)
+    counts = Counter[str]()
+    questions = defaultdict(set)
     for case in cases:
         if case.question:
             questions[case.subset].add(case.question[1])

@@ -26,7 +26,8 @@ class _Chart:
 
 
 def render_report(findings: Findings, title: str) -> str:
-    summary, charts = findings.summary, {}
+    summary = findings.summary
+    charts = {}
     if curves := summary.get("best_of_n"):
         lines = {name: [point[name] for point in curves.values()] for name in curves["1"]}
         bounds = [point["reward"] for point in summary["intervals"]["best_of_n"].values()]
@@ -55,7 +56,8 @@ def render_report(findings: Findings, title: str) -> str:
 
 def _chart(sizes: list[str], lines: dict[str, list[float]], bounds: Any) -> _Chart:
     """Lays out the lines over `sizes`, on a logarithmic x axis."""
-    logs, everything = np.log2(list(map(int, sizes))), np.concatenate([bounds.ravel(), *lines.values()])
+    logs = np.log2(list(map(int, sizes)))
+    everything = np.concatenate([bounds.ravel(), *lines.values()])
     xs = _LEFT + logs / max(logs[-1], 1) * (_RIGHT - _LEFT)
     low, high = everything.min(), max(everything.max(), everything.min() + 1e-3)
 
@@ -75,7 +77,9 @@ def _chart(sizes: list[str], lines: dict[str, list[float]], bounds: Any) -> _Cha
 
 
 def _describe_mistake(mistake: Mistake) -> dict[str, Any]:
-    case, responses, sides = mistake.case, mistake.case.task.responses, []
+    case = mistake.case
+    responses = mistake.case.task.responses
+    sides = []
     for index, name in ((mistake.better, "chosen"), (mistake.preferred, "rejected")):
         if case.kind is CaseKind.CANDIDATES:
             name = f"{'best' if name == 'chosen' else 'picked'}, with label {case.labels[index]:g}"
@@ -83,10 +87,8 @@ def _describe_mistake(mistake: Mistake) -> dict[str, Any]:
             name += f", {STYLE_NAMES[index % len(STYLE_NAMES)]}"
         explanation = case.explanations[index] if mistake.branch else {}
         texts = explanation.get("texts")
-        text, note = (
-            _text(responses[index]) if responses else "",
-            texts.get(mistake.branch) if isinstance(texts, dict) else None,
-        )
+        text = _text(responses[index]) if responses else ""
+        note = texts.get(mistake.branch) if isinstance(texts, dict) else None
         sides.append(
             {"name": name, "score": case.scores[index], "text": text, "note": note, "blame": _blame(explanation)}
         )

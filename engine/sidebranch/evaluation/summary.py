@@ -13,7 +13,8 @@ from sidebranch.evaluation.metrics import FirstErrors
 
 FORMAT_VERSION = 1
 
-_BATCH_CASES, _BATCH_BYTES = 256, 1 << 20
+_BATCH_CASES = 256
+_BATCH_BYTES = 1 << 20
 _INCOMPARABLE = "The average leaves that out, so it is not comparable with published ones."
 
 
@@ -28,7 +29,9 @@ class Summariser:
 
     def __init__(self) -> None:
         self._counts = {"records": 0, "draws": 0, "skipped": 0, "pairs": 0, "ties": 0}
-        self._comparison, self._best_of_n, self._first_errors = PairAccuracy(), BestOfN(), FirstErrors()
+        self._comparison = PairAccuracy()
+        self._best_of_n = BestOfN()
+        self._first_errors = FirstErrors()
         self.scores_are_weights: bool | None = None  # This is not known of scores that come from a file.
         self._batch: list[Case] = []
         self._batch_bytes = self._unnumbered = 0
@@ -46,7 +49,8 @@ class Summariser:
         else:
             self._counts["records"] += 1
             self._batch.append(case)
-            self._runs, self._batch_bytes = len(case.runs), self._batch_bytes + case.task.record.size
+            self._runs = len(case.runs)
+            self._batch_bytes = self._batch_bytes + case.task.record.size
             if len(self._batch) >= _BATCH_CASES or self._batch_bytes >= _BATCH_BYTES:
                 self._measure_batch()
 
@@ -76,7 +80,8 @@ class Summariser:
             self._comparison.add(paired)
         self._best_of_n.add([case for case in self._batch if case.kind is CaseKind.CANDIDATES])
         self._first_errors.add([case for case in self._batch if case.kind is CaseKind.STEPS])
-        self._batch, self._batch_bytes = [], 0
+        self._batch = []
+        self._batch_bytes = 0
 
     def _omissions(self) -> list[str]:
         notes = []

@@ -54,14 +54,13 @@ def _tally(ref: _Row | None, tied: _Row | None) -> Array:
     tally: Array = np.sum([row.tally for row in (ref, tied) if row], axis=0)
     for row, count, right in ((ref, _REFS, _REFS_RIGHT), (tied, _TIED, _TIED_RIGHT)):
         if row:
-            tally[:, count], tally[:, right] = 1, row.margin > 0
+            tally[:, count] = 1
+            tally[:, right] = row.margin > 0
     if ref and tied:
         least = np.minimum(ref.margin, tied.margin)
-        tally[:, _BOTH], tally[:, _PREFERRED], tally[:, _PREFERRED_HARD] = (
-            1,
-            tied.margin > tied.spread,
-            least > tied.spread,
-        )
+        tally[:, _BOTH] = 1
+        tally[:, _PREFERRED] = tied.margin > tied.spread
+        tally[:, _PREFERRED_HARD] = least > tied.spread
         with np.errstate(divide="ignore", invalid="ignore"):
             tally[:, _MARGIN] = np.nan_to_num(np.tanh(least / tied.spread - 1))
     return tally

@@ -48,10 +48,13 @@ class Evaluator(ABC):
     files_digest: str  # It stands for the files as they were at load, and is the same on any machine and device.
 
     def __init__(self, recipe: Recipe, setup: "Setup | None", columns: Iterable[str] = ()) -> None:
-        self.name, self.source, self.has_model = recipe.name, recipe.source, bool(recipe.model)
+        self.name = recipe.name
+        self.source = recipe.source
+        self.has_model = bool(recipe.model)
         self.engine = setup.engine if setup else Engine()
         options = vars(setup.options) if setup else recipe.options
-        self._tools, self._is_client = options.get("tools"), recipe.kind == SERVER
+        self._tools = options.get("tools")
+        self._is_client = recipe.kind == SERVER
         # The reward needs these columns. A function that asks for `tools` may have them from the option.
         self.columns = tuple(
             name for name in dict.fromkeys(columns) if not (name == "tools" and self._tools and self.runs_code)
@@ -162,12 +165,14 @@ class Evaluator(ABC):
             for index, result in enumerate(map(results.__getitem__, call.ids))
             if result.error and result.has_failed
         }
-        needs_history, given = False, self.floor.chosen(call.floor)
+        needs_history = False
+        given = self.floor.chosen(call.floor)
         if failed and call.on_error is OnError.FLOOR_OR_NONE and not self.traits.takes_given:
             _share_data_faults(call, failed)
         for index, (result, error) in failed.items():
             if math.isnan(result.score) and (error.fault is Fault.RESPONSE or call.on_error is OnError.FLOOR):
-                result.is_floor, result.limit = True, self.limits_of(call, index).worst(call.is_penalty)
+                result.is_floor = True
+                result.limit = self.limits_of(call, index).worst(call.is_penalty)
                 needs_history |= result.limit is None and (given is None or call.is_penalty)
         if failed and not (self.floor.seen or self._has_had_trial) and (needs_history or self.has_model):
             self._run_trial(call.select([min(failed)]), job)
@@ -206,7 +211,8 @@ def _share_data_faults(call: Call, failed: dict[int, tuple[Result, RowError]]) -
         return
     for index, (result, _) in unscored.items():
         if error := faults.get(data_of(index)):
-            result.error, failed[index] = error, (result, error)
+            result.error = error
+            failed[index] = (result, error)
 
 
 def _as_result(row: Result | RowError) -> Result:

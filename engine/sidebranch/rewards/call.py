@@ -115,7 +115,8 @@ class Call:
 
     def with_tools(self, tools: Sequence[Any] | None, reads_prompt: bool, keeps_empty: bool) -> "Call":
         """Gives the option `tools` to the rows that have none. A client `keeps_empty` lists, for its server to see."""
-        given, exchanges = self.given, self.exchanges
+        given = self.given
+        exchanges = self.exchanges
         if not (tools or exchanges.variables):
             return self
         if given and tools:
@@ -134,7 +135,8 @@ class Call:
         """Returns the indices of the rows with each value in a column, or with each prompt in a record or a scope."""
         keys = map(id, self.exchanges.prompts) if by == BY_PROMPT else map(_group_key, self.columns[by], self.ids)
         groups = defaultdict(list)
-        records, scopes = self.records if by == BY_PROMPT else (), self.scopes or [0] * len(self)
+        records = self.records if by == BY_PROMPT else ()
+        scopes = self.scopes or [0] * len(self)
         for index, (key, scope) in enumerate(zip(keys, scopes, strict=True)):
             groups[key, scope, records[index] if records and not scope else 0].append(index)
         return list(groups.values())
@@ -180,13 +182,17 @@ def make_call(
     prompts = list(prompts) if isinstance(prompts, Iterator) else prompts  # They may be read twice.
     responses = list(responses) if isinstance(responses, Iterator) else responses
     exchanges, prompt_errors, errors = pair_up(prompts, responses)
-    columns, count, warnings = {} if columns is None else columns, len(exchanges), dict[int, str]()
+    columns = {} if columns is None else columns
+    count = len(exchanges)
+    warnings = dict[int, str]()
     if not on_error.is_training:  # A trainer's keyword need not be a column.
         check_lengths(columns, count)
     if traits.reads_prompt and form is TextForm.CHAT:
         variables, warnings, variable_errors = read_variable_columns(columns, count)
-        exchanges, prompt_errors = replace(exchanges, variables=variables), variable_errors | prompt_errors
-    cells, given = read_columns(traits.text_columns(needed), columns, count, traits.optional_columns), None
+        exchanges = replace(exchanges, variables=variables)
+        prompt_errors = variable_errors | prompt_errors
+    cells = read_columns(traits.text_columns(needed), columns, count, traits.optional_columns)
+    given = None
     if traits.takes_given:
         given = Given.of([prompts] * count if is_one(prompts) else list(prompts), list(responses), columns)
     return Call(exchanges, range(count), cells, explain, form, on_error, errors, prompt_errors, warnings, given=given)

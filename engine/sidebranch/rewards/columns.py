@@ -79,7 +79,9 @@ def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables]
         return [], {}, {}
     by_identity: dict[tuple[int, ...], tuple[Variables, str | RowError | None]] = {}
     by_value: dict[str, Variables] = {}  # Equal rows share one object.
-    rows, warnings, errors = [], {}, {}
+    rows = []
+    warnings = {}
+    errors = {}
     for index, cells in enumerate(zip(*(values or [None] * count for values in found), strict=True)):
         if (identity := tuple(map(id, cells))) not in by_identity:
             try:

@@ -25,7 +25,8 @@ class Floor:
     """Follows a reward's real scores, so as to stay below them. For a penalty, it stays above them instead."""
 
     def __init__(self, given: float | None = None) -> None:
-        self.given, self._lock = given, threading.Lock()
+        self.given = given
+        self._lock = threading.Lock()
         self.seen: Interval | None = None
 
     def chosen(self, for_call: float | None) -> float | None:

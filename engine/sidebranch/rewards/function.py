@@ -42,7 +42,8 @@ class FunctionReward(Evaluator):
         self._function = _find_function(recipe, setup)
         parameters = _read_parameters(self._function, recipe)
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-        self._names, self._takes_any = [each.name for each in named], any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._names = [each.name for each in named]
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._needed = [each.name for each in named if each.default is each.empty]
         raw = [name for name in self._needed if name not in (*_TEXTS, *TRL_KEYWORDS)]
         group_column = recipe.settings.get("group_column", BY_PROMPT).strip()
@@ -124,7 +125,8 @@ class FunctionReward(Evaluator):
 
     def _find_culprits(self, call: Call, job: Job) -> dict[int, RowError]:
         keys = call.records or call.ids
-        distinct, culprits = list(dict.fromkeys(keys)), dict[int, RowError]()
+        distinct = list(dict.fromkeys(keys))
+        culprits = dict[int, RowError]()
         for half in map(set, (distinct[: len(distinct) // 2], distinct[len(distinct) // 2 :])):
             piece = call.select([index for index, key in enumerate(keys) if key in half])
             try:

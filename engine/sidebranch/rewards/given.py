@@ -44,7 +44,8 @@ class Given:
     @classmethod
     def join(cls, shares: Sequence["Given"], rank: int) -> "Given":
         """Joins the whole calls of a trainer's ranks. A column that another rank could not send has None there."""
-        own, start = shares[rank], sum(len(share.rows) for share in shares[:rank])
+        own = shares[rank]
+        start = sum(len(share.rows) for share in shares[:rank])
         prompts = [prompt for share in shares for prompt in share.prompts]
         completions = [completion for share in shares for completion in share.completions]
         columns = {
@@ -69,7 +70,8 @@ class Given:
 
     def for_trial(self, prompt: Any, responses: Sequence[str]) -> "Given":
         """Returns a call with other responses, and the first row's columns. Nothing of it reaches a trainer's logs."""
-        first, count = self.rows[0], len(responses)
+        first = self.rows[0]
+        count = len(responses)
         is_text = isinstance(self.completions[first], str)
         completions = [text if is_text else [{"role": "assistant", "content": text}] for text in responses]
         columns = {name: [values[first]] * count for name, values in self.columns.items()}
@@ -129,7 +131,8 @@ def _copied(value: Any, depth: int = 0) -> Any:
 
 def pack(columns: Mapping[str, list[Any]], kept: Collection[str]) -> tuple[dict[str, list[Any]], Repeats]:
     """Leaves out repeated values, but for the columns that are `kept`, and writes token ids as text."""
-    packed, repeats = dict(columns), Repeats()
+    packed = dict(columns)
+    repeats = Repeats()
     for name in columns.keys() - kept:
         texts = [json.dumps(value, default=as_json) for value in columns[name]]
         repeats[name] = [row for row in range(len(texts)) if row % _LONGEST_RUN and texts[row] == texts[row - 1]]

@@ -124,7 +124,8 @@ class Evaluation:
     """A call's results in its order, in the forms that the front ends give."""
 
     def __init__(self, results: Results, ids: Sequence[int], part_names: Sequence[str] = ()) -> None:
-        self.results, self._part_names = [results[row] for row in ids], part_names
+        self.results = [results[row] for row in ids]
+        self._part_names = part_names
         self.failed = {index: result for index, result in enumerate(self.results) if result.error and result.has_failed}
         self.notices: dict[Notice, list[int]] = {}  # Each distinct notice has the indices of its rows.
         for index, result in enumerate(self.results):
@@ -204,7 +205,8 @@ class WarningFilter:
     """Lets a warning through once, so that a long run is not flooded. Every such row is counted all the same."""
 
     def __init__(self) -> None:
-        self._given, self._causes = set[str](), set[str]()
+        self._given = set[str]()
+        self._causes = set[str]()
 
     def new(self, evaluation: Evaluation, is_training: bool, repeats_counts: bool = True) -> list[str]:
         found = []

@@ -47,7 +47,8 @@ class AnswerReward(Rule):
         super().__init__(recipe, setup, columns=[recipe.settings.get("column", "answer").strip()])
         self.traits = replace(self.traits, gold_columns=list(self.columns))
         with located(recipe.source):
-            self._tag, self._needs_tag = read_tag(recipe.settings.get("tag", TAG)), "tag" in recipe.settings
+            self._tag = read_tag(recipe.settings.get("tag", TAG))
+            self._needs_tag = "tag" in recipe.settings
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         [name] = self.columns

@@ -18,7 +18,8 @@ from sidebranch.text.chats import Chat, Exchange, Exchanges, chat_key, count_cha
 from sidebranch.text.variables import NO_VARIABLES
 
 # A chunk is about four of a GPU's steps, and takes some tens of milliseconds to tokenise.
-_CHUNK_CHARACTERS, _CHUNK_RESPONSES = 1 << 17, 512
+_CHUNK_CHARACTERS = 1 << 17
+_CHUNK_RESPONSES = 512
 _Key = TypeVar("_Key", bound=Hashable)
 _Sorted = dict[tuple[str, ...], list[int]]
 
@@ -79,7 +80,8 @@ def split_into_chunks(call: Call, traits: Traits) -> list[Call]:
         return [call]
     groups = _by_prompt(call, traits) if traits.reads_prompt else _by_columns(call)
     chunks: list[list[int]] = [[]]
-    characters, root = 0, None
+    characters = 0
+    root = None
     for key in sorted(groups):
         # A chat that continues an earlier prompt may hold one of its responses, which the cache would not keep.
         if root is None or key[: len(root)] != root:

@@ -79,7 +79,8 @@ class SumReward(Evaluator):
         """An argument overrides a part's option. The parts with models divide the sum's memory equally."""
         if names := given.keys() & options_in(Scope.MODEL):
             raise recipe.error(f"a sum has no one model for a {min(names)}; set it in a part")
-        total, parts = (recipe.options | given).get("memory_limit"), []
+        total = (recipe.options | given).get("memory_limit")
+        parts = []
         for part in recipe.parts:
             limit = {}
             if total and part.has_models:
@@ -101,7 +102,8 @@ class SumReward(Evaluator):
         return call
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> list[Result | RowError]:
-        results, values = dict[str, list[Result]](), dict[str, np.ndarray]()
+        results = dict[str, list[Result]]()
+        values = dict[str, np.ndarray]()
         gates = Gates(len(chunk), self._terms)
         for stage in self._stages:
             opened = {name: gates.open_for(name, results, self._is_penalty(name, chunk)) for name in stage}
@@ -112,7 +114,8 @@ class SumReward(Evaluator):
                 if self._terms[name].weight:  # A part that is spared adds 0, unless its gate has no value.
                     values[name][~opened[name] & ~gates.is_missing(name)] = 0
         table = np.stack([values[name] for name in self._parts], axis=1)  # [responses, parts]
-        scores, by_row = self._add_up(table).tolist(), zip(*(results[name] for name in self._parts), strict=True)
+        scores = self._add_up(table).tolist()
+        by_row = zip(*(results[name] for name in self._parts), strict=True)
         rows = zip(chunk.ids, scores, table.tolist(), by_row, strict=True)
         return [self._result(chunk, row, score, parts, own) for row, score, parts, own in rows]
 
@@ -129,7 +132,8 @@ class SumReward(Evaluator):
 
     def _evaluate_parts(self, calls: Mapping[str, Call], job: Job) -> dict[str, Results]:
         """Interleaves the chunks of the parts with a model. All else runs here, in the same order on every rank."""
-        parts, found = self._parts, dict[str, list[Results]]()
+        parts = self._parts
+        found = dict[str, list[Results]]()
 
         def evaluate(name: str, chunk: Call) -> Results:
             with _naming_part(name):
@@ -262,7 +266,9 @@ class Gates:
 def read_term(part: Recipe, traits: Mapping[str, Traits]) -> Term:
     """`traits` has those of every part of the sum."""
     settings = part.settings
-    bounds, only_if, above = settings.get("bounds", list(Interval())), settings.get("only_if"), settings.get("above")
+    bounds = settings.get("bounds", list(Interval()))
+    only_if = settings.get("only_if")
+    above = settings.get("above")
     are_numbers = len(bounds) == 2 and all(type(bound) in (int, float) for bound in bounds)
     if not (are_numbers and bounds[0] <= bounds[1] and bounds[0] < LARGEST and bounds[1] > -LARGEST):
         raise part.error(f"bounds must be [low, high], with low at most high, not {bounds!r:.80}")

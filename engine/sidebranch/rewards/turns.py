@@ -46,7 +46,8 @@ def every_turn(call: Call, traits: Traits, with_whole: bool = False) -> list[Cut
 
 def expand(call: Call, cuts: Sequence[Cut]) -> Call:
     """Makes a row of each cut. A rollout's rows share its prompt and its messages, which are then rendered once."""
-    responses, ends = call.exchanges.responses, list(map(_turn_ends, call.exchanges.responses))
+    responses = call.exchanges.responses
+    ends = list(map(_turn_ends, call.exchanges.responses))
     lengths = [_length(responses[row]) if turn is None else ends[row][turn] for row, turn in cuts]
     rows = call.select([cut.rollout for cut in cuts])
     texts = [_first(response, length) for response, length in zip(rows.exchanges.responses, lengths, strict=True)]
@@ -164,7 +165,8 @@ def _cut_given(given: Given, responses: Sequence[Turns], cuts: Sequence[Turns]) 
         return clean if length is None else given.completions[row][:length]  # One message may hold several turns.
 
     columns = {name: given.selected(values) for name, values in given.columns.items()}
-    completions, rows = list(map(cut, given.rows, cuts)), range(len(cuts))
+    completions = list(map(cut, given.rows, cuts))
+    rows = range(len(cuts))
     return Given(given.selected(given.prompts), completions, columns, given.keywords, rows, rows)
 
 
@@ -178,7 +180,8 @@ def _given_lengths(messages: Any) -> dict[int, int]:
         return len(as_chat(messages[start:stop], "assistant", "it"))
 
     def end_of_turn(start: int) -> int:
-        own, reach = count(start, start + 1), 2
+        own = count(start, start + 1)
+        reach = 2
         while start + reach < len(messages) and count(start, start + reach) == own:
             reach *= 2
         stops = range(start + 1, min(start + reach, len(messages)) + 1)

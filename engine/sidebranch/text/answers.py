@@ -203,11 +203,13 @@ def _last_boxes(text: str) -> tuple[Answer, int] | None:
     while box := _BOX.search(text, position):
         content, position = _box_content(box)
         if content is None:
-            items, end = [], position
+            items = []
+            end = position
         elif content:
             start = box.start()
             if not (items and start - end < _NEARBY and _joins_boxes(text[end:start])):
-                items, first = [], start
+                items = []
+                first = start
             items.append(content)
             end = position
     if not end:
@@ -241,7 +243,8 @@ def _box_content(box: re.Match[str]) -> tuple[str | None, int]:
     """Returns a box's content, which is None if the box never closes, and where to look for the next box."""
     if box.lastindex:
         return box[box.lastindex].strip(), box.end()
-    text, depth = box.string, 1
+    text = box.string
+    depth = 1
     for brace in _BRACE.finditer(text, box.end()):
         depth += (brace[0] == "{") - (brace[0] == "}")
         if not depth:
@@ -252,7 +255,8 @@ def _box_content(box: re.Match[str]) -> tuple[str | None, int]:
 
 def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer | None:
     """Returns the answer that stands once this cue is read. The next cue starts at `limit`."""
-    text, rest = cue.string, cue.string[cue.end() : limit]
+    text = cue.string
+    rest = cue.string[cue.end() : limit]
     if cue["hashes"]:
         if _HEADING.match(rest) and (earlier or limit < len(text) or not _LAST_LINE.match(rest)):
             return earlier  # Markdown's headings start with #### too.
@@ -274,7 +278,8 @@ def _sentence(text: str) -> str:
     """Returns the text's first sentence, which may start on a later line, and may hold a formula of several lines."""
     lead_in = _LEAD_IN.match(text)
     assert lead_in
-    whole, text = text, text[lead_in.end() :]
+    whole = text
+    text = text[lead_in.end() :]
     if "\n" in lead_in[0] and _LIST_ITEM.match(text):
         if not (bullet := _ONLY_BULLET.match(text)):
             return whole.strip()  # A list of steps or of guesses is not its first item.

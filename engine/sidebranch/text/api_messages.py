@@ -52,9 +52,11 @@ def clean_chat(given: Iterable[Any], is_padded: bool, name: str) -> list[Message
         if (is_open or is_piece) and chat and _continues(shape, turns[0]):
             chat[-1].append(turns[0])
             shape = {**shape, **turns[0], "content": shape["content"] or turns[0]["content"]}
-            turns, is_piece = turns[1:], True
+            turns = turns[1:]
+            is_piece = True
         chat += ([turn] for turn in turns)
-        shape, is_open = turns[-1] if turns else shape, is_piece
+        shape = turns[-1] if turns else shape
+        is_open = is_piece
     return [_joined(pieces) if pieces[1:] else pieces[0] for pieces in chat]
 
 
@@ -129,7 +131,8 @@ ITEM_READERS: dict[str, Callable[[Mapping[str, Any], bool], Message]] = {
 
 def split_message(message: Mapping[str, Any], is_padded: bool) -> list[Message]:
     """Returns a message's clean turns. Each tool result is a turn of its own, wherever it stands."""
-    role, content = message["role"], message.get("content")
+    role = message["role"]
+    content = message.get("content")
     if content is None or isinstance(content, str):
         return [clean_message(message, Content(content or ""), is_padded)]
     parts = _result_parts(content) if role in RESULT_ROLES else _as_parts(content)
@@ -189,7 +192,8 @@ def _read_parts(parts: list[dict[str, Any]], role: str) -> Content:
     if role in RESULT_ROLES:
         return Content("\n".join(_text_of(part, _TEXT_KEYS) for part in parts))
     runs: list[list[str]] = [[]]  # A call ends a run of text, so that the words around it do not fuse.
-    reasoning, calls = [], []
+    reasoning = []
+    calls = []
     for part in parts:
         if (kind := _type_of(part)) in _CALLS:
             if role != "assistant":

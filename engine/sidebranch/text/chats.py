@@ -135,7 +135,9 @@ def pair_up(
             f"got {len(prompt_list)} prompts for {len(response_list)} responses; "
             "give one prompt for all, not in a list, or a list with one for each"
         )
-    exchanges, prompt_errors, response_errors = Exchanges([], []), {}, {}
+    exchanges = Exchanges([], [])
+    prompt_errors = {}
+    response_errors = {}
     by_identity: dict[object, Chat | RowError] = {}
     by_value: dict[tuple[str, ...], Chat] = {}
     blank = [{"role": "user", "content": ""}]

@@ -54,7 +54,8 @@ def _split_evenly(text: str, count: int) -> list[str]:
 class EmbeddingTokenizer:
     def __init__(self, tokenizer: Any, prompt: str, max_length: int, lower_case: bool) -> None:
         self.max_length, self._prompt = max_length, prompt
-        backend, self._keeps_end = tokenizer.backend_tokenizer, tokenizer.truncation_side == "left"
+        backend = tokenizer.backend_tokenizer
+        self._keeps_end = tokenizer.truncation_side == "left"
         self._tokenizer = plain_tokenizer(backend)
         if lower_case:
             others = [backend.normalizer] if backend.normalizer else []
@@ -66,7 +67,8 @@ class EmbeddingTokenizer:
 
     def tokenise(self, texts: Iterable[str]) -> dict[str, Tokenised]:
         """Tokenises each distinct text. One that has no tokens is left out."""
-        distinct, found = list(dict.fromkeys(texts)), {}
+        distinct = list(dict.fromkeys(texts))
+        found = {}
         characters = self.max_length * CHARACTERS_PER_TOKEN
         for first in range(0, len(distinct), _BATCH):
             batch = distinct[first : first + _BATCH]
@@ -105,14 +107,16 @@ class ChatEmbeddingTokenizer(EmbeddingTokenizer):
     """Renders each text as a user's turn, with the prompt as a system turn. A cut text keeps the template's ending."""
 
     def __init__(self, tokenizer: Any, prompt: str, max_length: int, lower_case: bool, has_parts: bool) -> None:
-        self._renderer, self._has_parts = Renderer(tokenizer, None), has_parts
+        self._renderer = Renderer(tokenizer, None)
+        self._has_parts = has_parts
         super().__init__(tokenizer, prompt, max_length, lower_case)
 
     def _measure(self) -> tuple[int, int]:
         first, second = self._encode(["0", "1 2 3 4"])
         if np.array_equal(first, second):
             raise InputError("the embedder's chat template leaves the text out")
-        opening, ending = common_prefix(first, second), common_prefix(np.flip(first), np.flip(second))
+        opening = common_prefix(first, second)
+        ending = common_prefix(np.flip(first), np.flip(second))
         self._ending = first[len(first) - ending :]
         return opening, opening + ending
 

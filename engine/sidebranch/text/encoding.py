@@ -23,7 +23,8 @@ from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_P
 from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, fit_prompt, fit_response, prompt_room
 
 # This much is tokenised together. It bounds the text that is held at once, and the work before a first error.
-_BATCH, _BATCH_CHARACTERS = 256, 1 << 19
+_BATCH = 256
+_BATCH_CHARACTERS = 1 << 19
 _REPEAT_DISCOUNT = 8  # A repeated text is rendered again but not tokenised, which is this much cheaper.
 # A prompt is at fault if neither of these can follow it. Some templates refuse an empty response.
 TRIAL_RESPONSES = [[{"role": "assistant", "content": text}] for text in ("", "a")]
@@ -162,7 +163,9 @@ class _Encoding:
     """The work on one call's exchanges that have the same template variables."""
 
     def __init__(self, encoder: ChatEncoder, template: Template, known: Pieces) -> None:
-        self._encoder, self._template, self._known = encoder, template, known
+        self._encoder = encoder
+        self._template = template
+        self._known = known
         self._limit = encoder.max_length - encoder.reserved
         self._truncate = encoder.truncate and not template.is_templated
         self._guard = encoder.guard if template is encoder.template else _make_guard(template)
@@ -182,7 +185,9 @@ class _Encoding:
 
     def _batches(self, exchanges: Sequence[Exchange]) -> Iterator[range]:
         sizes: dict[int, int] = {}
-        first, characters, most = 0, 0, self._limit * LIKELY_CHARACTERS_PER_TOKEN
+        first = 0
+        characters = 0
+        most = self._limit * LIKELY_CHARACTERS_PER_TOKEN
         before: Chat = ()
         length = 0
         for end, exchange in enumerate(exchanges, 1):
@@ -192,11 +197,13 @@ class _Encoding:
             # The next cut of a rollout repeats the turns of the one before.
             response = exchange.response
             repeated, turns = (length, len(before)) if before and before[0] is response[0] else (0, 0)
-            length, before = repeated + count_characters(response[turns:]), response
+            length = repeated + count_characters(response[turns:])
+            before = response
             characters += size + length - repeated + repeated // _REPEAT_DISCOUNT
             if characters >= _BATCH_CHARACTERS or end - first == _BATCH or end == len(exchanges):
                 yield range(first, end)
-                first, characters = end, 0
+                first = end
+                characters = 0
 
     def _encode_whole(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
         """A chat that fails is encoded again with its prompt apart, which shows where the fault lies."""
@@ -243,7 +250,8 @@ class _Encoding:
 
     def _encode_prompts(self, given: list[Chat]) -> list[_Prompt | RowError]:
         """A long prompt is cut whatever the response, so that all its candidates see the same one."""
-        template, known = self._template, self._known
+        template = self._template
+        known = self._known
         limit = prompt_room(self._limit)
 
         def cut(chat: Chat) -> Chat:
@@ -334,10 +342,8 @@ class _Encoding:
         return together(encode, texts)
 
     def _too_long(self, ids: Ints | None, is_prompt_alone: bool) -> InputError:
-        subject, reserved = (
-            "its prompt alone has" if is_prompt_alone else "with its prompt it has",
-            self._encoder.reserved,
-        )
+        subject = "its prompt alone has" if is_prompt_alone else "with its prompt it has"
+        reserved = self._encoder.reserved
         size = TOO_MANY_CHARACTERS if ids is None else f"{len(ids)} tokens"
         more = f", and instructions and generated text may add {reserved}" if reserved else ""
         return InputError(f"{subject} {size}{more}, but max_length is {self._encoder.max_length}; {REMEDY}")

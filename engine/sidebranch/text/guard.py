@@ -108,7 +108,8 @@ class _Marks:
         self.chat = [self._mark_turn(turn, number) for number, turn in enumerate(chat)]
 
     def _mark_turn(self, turn: Message, number: int) -> Message:
-        self._turn, marked = number, dict(turn)
+        self._turn = number
+        marked = dict(turn)
         if turn["role"] == "assistant":
             marked["content"] = self._mark_reply(turn)
         else:
@@ -145,7 +146,8 @@ class _Marks:
         """White space stays outside the marks, since a template may trim it."""
         if not (inner := text.strip()):
             return text
-        number, start = 2 * len(self.parts), len(text) - len(text.lstrip())
+        number = 2 * len(self.parts)
+        start = len(text) - len(text.lstrip())
         self.parts.append(_Part(name, inner, self._turn))
         return f"{text[:start]}{_SECRET}{number:09}{inner}{_SECRET}{number + 1:09}{text[start + len(inner) :]}"
 

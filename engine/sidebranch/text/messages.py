@@ -83,7 +83,8 @@ def shows_padding(message: Any) -> bool:
     """Arrow gives every struct of a column all of the column's fields, and pandas then gives lists as arrays."""
     if not isinstance(message, Mapping):
         return False
-    calls, parts = message.get("tool_calls", ()), message.get("content")
+    calls = message.get("tool_calls", ())
+    parts = message.get("content")
     if calls is None or isinstance(calls, np.ndarray) or isinstance(parts, np.ndarray):
         return True
     return isinstance(parts, list) and any(

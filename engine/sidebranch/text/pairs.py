@@ -18,15 +18,19 @@ from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, Frame, plain_tokeni
 from sidebranch.text.tool_text import plain_turns
 from sidebranch.text.truncation import REMEDY, fit_pair, prompt_room
 
-_BATCH, _BATCH_CHARACTERS = 256, 1 << 19
+_BATCH = 256
+_BATCH_CHARACTERS = 1 << 19
 
 
 class PairEncoder:
     def __init__(
         self, tokenizer: Any, token_types: int, max_length: int, truncate: bool, drops_reasoning: bool
     ) -> None:
-        self.max_length, self._truncate, self._drops_reasoning = max_length, truncate, drops_reasoning
-        self._whole_tokenizer, self._tokenizer = tokenizer, plain_tokenizer(tokenizer.backend_tokenizer)
+        self.max_length = max_length
+        self._truncate = truncate
+        self._drops_reasoning = drops_reasoning
+        self._whole_tokenizer = tokenizer
+        self._tokenizer = plain_tokenizer(tokenizer.backend_tokenizer)
         self._tokenizer.encode_special_tokens = True  # So a response cannot forge a separator.
         has_types = "token_type_ids" in tokenizer.model_input_names and token_types > 1
         self._frame = Frame(self._tokenizer, texts=2, has_types=has_types)
@@ -43,7 +47,8 @@ class PairEncoder:
         return together(lambda usable: joined(self._encode_batches(usable), len(usable), fails_fast), given)
 
     def _encode_batches(self, exchanges: Sequence[Exchange]) -> Iterator[Rows[Encoded]]:
-        characters, guard = self.max_length * CHARACTERS_PER_TOKEN, Guard(_joined, "a pair of texts")
+        characters = self.max_length * CHARACTERS_PER_TOKEN
+        guard = Guard(_joined, "a pair of texts")
         prompts = {_prompt_key(exchange): exchange for exchange in exchanges}
         texts = {key: _joined(first.prompt, first.variables.get("tools")) for key, first in prompts.items()}
         prompt_ids: dict[tuple[int, int], Ints] = {}
@@ -62,7 +67,8 @@ class PairEncoder:
 
         done = 0
         while batch := exchanges[done : done + _BATCH]:
-            responses, size = [], 0
+            responses = []
+            size = 0
             for exchange in batch:
                 responses.append(_joined(exchange.response))
                 size += len(responses[-1]) + min(len(texts[_prompt_key(exchange)]), 1024)

@@ -63,7 +63,8 @@ class Renderer:
             source = self._tokenizer.get_chat_template(self._chat_template, variables.get("tools"))
             if "strftime_now" in source:
                 date = _spell_date(str(variables.get("date_string", _DATE)))
-                source, variables = _FIXED_CLOCK + source, {**variables, "sidebranch_date": date}
+                source = _FIXED_CLOCK + source
+                variables = {**variables, "sidebranch_date": date}
             texts: list[str] = self._tokenizer.apply_chat_template(
                 chats, chat_template=source, add_generation_prompt=is_prompt, tokenize=False, **variables
             )

@@ -43,7 +43,10 @@ class Splitter:
     """Serves one escaped prompt. `text` and `ids` are the prompt's own, as it is rendered for generation."""
 
     def __init__(self, template: Template, prompt: Chat, text: str, ids: Ints) -> None:
-        self._template, self._prompt, self._text, self._ids = template, prompt, text, ids
+        self._template = template
+        self._prompt = prompt
+        self._text = text
+        self._ids = ids
 
     def find_start(self, response: Chat, text: str, ids: Ints, known: Pieces) -> int:
         """`text` and `ids` are the whole chat's. A token that holds any of the response's text is the response's."""
@@ -134,7 +137,8 @@ class AuthorFinder:
     def _rendered_spans(self, position: int, text: str) -> Iterator[tuple[int, int]]:
         """In templated text, the environment has all from a header after a turn's end to the next reply marker."""
         template = self._template
-        ending, marker = template.reply_ending, template.reply_marker
+        ending = template.reply_ending
+        marker = template.reply_marker
         if not (marker and (token := template.pieces.first_special(ending))):
             return
         marker = marker.removeprefix(common_start(marker, ending))
@@ -145,7 +149,8 @@ class AuthorFinder:
                 yield turn_end.end(), position
 
     def _spans(self, prompt: Chat, response: Chat, text: str) -> list[tuple[int, int]]:
-        text, whole = self._template.pieces.reveal(text), self._wholes.get(id(response[0]))
+        text = self._template.pieces.reveal(text)
+        whole = self._wholes.get(id(response[0]))
         # A cut of a rollout has that rollout's spans, as far as the template writes the two alike.
         is_cut = whole and whole.response[: len(response)] == response and response[-1]["role"] == "assistant"
         spans = [span for span in whole.spans if span.last_turn < len(response)] if whole and is_cut else []
@@ -170,7 +175,9 @@ class AuthorFinder:
         )
         for policy, group in groupby(range(len(others)), lambda number: policy_turns[others[number]]):
             run = list(group)
-            first, last, index = 2 * run[0] + 1, 2 * run[-1] + 1, others[run[-1]]
+            first = 2 * run[0] + 1
+            last = 2 * run[-1] + 1
+            index = others[run[-1]]
             outline = [_outline(response[at]) for at in (policy, *(others[number] for number in run))]
             header, footer, is_reply_late = self._frame(json.dumps(outline, default=str))
             start = starts[first] - _shared(header[::-1], pieces[first - 1][::-1], 0)
@@ -189,7 +196,8 @@ class AuthorFinder:
         The last value says that a turn's text follows the results of its calls, as under Gemma-4's template.
         """
         turn, *results = json.loads(outline)
-        chat, render = [SAMPLE[0], turn, *map(_with_edges, results)], self._template.render_escaped
+        chat = [SAMPLE[0], turn, *map(_with_edges, results)]
+        render = self._template.render_escaped
         ending = render([chat[:2]])[0].rpartition(_POLICY)[2]
         cue = render([chat], is_prompt=True)[0].rpartition(_EDGE)[2]
         before, _, after = render([[*chat, _REPLY]])[0].partition(_EDGE)

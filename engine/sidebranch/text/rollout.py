@@ -260,9 +260,11 @@ def _read_turns(
     if not boundaries:
         return _read_calls(reply)
     results = list(_results(reply, boundaries[0], starts_open=is_later))
-    parts, position = [], 0
+    parts = []
+    position = 0
     for start, result in [*results, (len(reply), None)]:
-        text, has_answer = reply[position:start], is_answered or result is not None
+        text = reply[position:start]
+        has_answer = is_answered or result is not None
         if position and (block := _opening_block(text, False)) and not _holds_action(text, block, has_answer):
             parts.append(block)
             text = text[len(block.written) :]
@@ -276,7 +278,9 @@ def _read_turns(
 def _read_calls(reply: str) -> list[Part]:
     """A call or a result that never closes, as in a rollout that was cut short, takes the rest of the text."""
     result = markers.OPENS_RESULT.search(reply)
-    text, parts, position = reply[: result.start() if result else None], [], 0
+    text = reply[: result.start() if result else None]
+    parts = []
+    position = 0
     while opening := markers.OPENS_CALL.search(text, position):
         closing = markers.CLOSES_CALL.search(text, opening.end())
         call = Part(

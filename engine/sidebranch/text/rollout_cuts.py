@@ -131,7 +131,8 @@ def _with_actions(turns: Sequence[_Turn], actions: Sequence[_Action], more_answe
     """Keeps these actions, each with the environment's answer to it."""
     kept = []
     for index, own in groupby(sorted(actions), itemgetter(0)):
-        turn, numbers = turns[index], [number for _, number in own]
+        turn = turns[index]
+        numbers = [number for _, number in own]
         end = next((at for at in range(index + 1, len(turns)) if turns[at].is_policy), len(turns))
         answers = turns[index + 1 : end]
         if len(numbers) < len(turn.calls):
@@ -219,7 +220,8 @@ def _argument_lengths(call: Mapping[str, Any]) -> list[int]:
 
 def _cut_call(call: Mapping[str, Any], width: int) -> Mapping[str, Any]:
     """Each argument counts as one text, however it is nested. A call keeps `width` arguments."""
-    name_width, function = max(width, _MIN_NAME), {}
+    name_width = max(width, _MIN_NAME)
+    function = {}
     for field, value in function_of(call).items():
         if field == "arguments" and isinstance(value, dict):
             items = islice(value.items(), width)

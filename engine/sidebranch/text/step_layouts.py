@@ -34,7 +34,9 @@ class StepLayout(ABC):
     is_chat: ClassVar[bool] = False
 
     def __init__(self, tokenizer: Any, template: Template, separator: str) -> None:
-        self._tokenizer, self._pieces, self._separator = tokenizer, template.pieces, separator
+        self._tokenizer = tokenizer
+        self._pieces = template.pieces
+        self._separator = separator
         self._bos = np.array([] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id], np.int32)
 
     @abstractmethod
@@ -53,17 +55,21 @@ class StepLayout(ABC):
 
 
 class Qwen(StepLayout):
-    default_separator, markers, is_chat = "\n\n", ("<extra_0>",), True
+    default_separator = "\n\n"
+    markers = ("<extra_0>",)
+    is_chat = True
     _SYSTEM = {"role": "system", "content": "Please reason step by step, and put your final answer within \\boxed{}."}
 
     def complete(self, prompt: Chat) -> Chat:
         return prompt if prompt[0]["role"] == "system" else [self._SYSTEM, *prompt]
 
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
-        [marker], prompt = self.markers, template.escape(prompt)
+        [marker] = self.markers
+        prompt = template.escape(prompt)
         content = Escaped("".join(self._pieces.escape(step) + marker for step in steps))
         response = [{"role": "assistant", "content": content}]
-        text, guard = template.render_one_escaped([*prompt, *response]), Guard(template.render_one_escaped)
+        text = template.render_one_escaped([*prompt, *response])
+        guard = Guard(template.render_one_escaped)
         notices = guard.check_prompt(prompt, response, text)
         if content.strip() not in text:
             notices += guard.check_response(prompt, response, text)
@@ -100,7 +106,8 @@ class Shepherd(StepLayout):
 
 
 class Rlhflow(StepLayout):
-    default_separator, is_chat = "\n\n", True
+    default_separator = "\n\n"
+    is_chat = True
 
     def verdict_tokens(self, template: Template) -> list[int]:
         texts = [template.render([{"role": "user", "content": "a"}, _verdict(sign)]) for sign in "+-"]
@@ -117,10 +124,8 @@ class Rlhflow(StepLayout):
                 f"its prompt must end in the user's problem, but ends in a turn of {problem['role']!r:.40}"
             )
         texts = [f"{problem['content']} {steps[0]}", *steps[1:]]
-        earlier, turns = (
-            list(template.escape(earlier)),
-            template.escape([{"role": "user", "content": t} for t in texts]),
-        )
+        earlier = list(template.escape(earlier))
+        turns = template.escape([{"role": "user", "content": t} for t in texts])
         # The verdicts lie wherever the chat with every step right differs from the one with every step wrong.
         chats = [[*earlier, *(each for turn in turns for each in (turn, _verdict(sign)))] for sign in "+-"]
         rendered = list(map(template.render_one_escaped, chats))

@@ -54,7 +54,9 @@ class Template:
         conventions: Conventions = Conventions(),
         markers: Sequence[str] = (),
     ) -> None:
-        self._tokenizer, self._renderer, self._conventions = tokenizer, Renderer(tokenizer, chat_template), conventions
+        self._tokenizer = tokenizer
+        self._renderer = Renderer(tokenizer, chat_template)
+        self._conventions = conventions
         backend = _with_special_markers(tokenizer.backend_tokenizer, self._renderer, markers)
         self.pieces = PieceTokenizer(backend, SPLITTING_MARKERS)
         self.is_templated = templated
@@ -75,7 +77,8 @@ class Template:
         # Joined text gets what the tokenizer itself would put around it, unless the model's template does not.
         sample = tokenizer.backend_tokenizer.encode("a")
         inner = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
-        self._opening, self._openings = np.array(sample.ids[: inner[0]], np.int32), 1
+        self._opening = np.array(sample.ids[: inner[0]], np.int32)
+        self._openings = 1
         self._ending = np.array([] if self.has_chat_template else sample.ids[inner[-1] + 1 :], np.int32)
         if templated and self.has_chat_template:
             self._openings = _starts_with(self._sample_ids(), self._opening) + conventions.adds_bos
@@ -155,7 +158,8 @@ class Template:
         """Leaves a template only the <think> tags around a turn's reasoning. It would drop text between any others."""
         if turn["role"] != "assistant" or (len(turn) == 2 and "<" not in turn["content"]):
             return turn
-        hide, texts = self.pieces.hide_markers, []
+        hide = self.pieces.hide_markers
+        texts = []
         for part in read_turn(turn):
             is_think_block = part.closing == CLOSING or part.opening.endswith(OPENING)
             texts.append(part._replace(text=hide(part.text)).written if is_think_block else hide(part.written))
@@ -261,7 +265,8 @@ class Template:
         return joined_text(write_rounds([(chat, AsText.CALLS)]) if has_calls else chat)
 
     def _write(self, chats: Sequence[Chat], is_prompt: bool) -> list[str]:
-        fallbacks, tools = self._fallbacks["tools" in self._variables], self._unwritten_tools
+        fallbacks = self._fallbacks["tools" in self._variables]
+        tools = self._unwritten_tools
         try:
             return self._apply(fallbacks.rewrite((with_tools(chat, tools) for chat in chats), is_prompt), is_prompt)
         except InputError:
@@ -276,7 +281,8 @@ class Template:
         return self._renderer.apply(chats, self._variables, is_prompt)
 
     def _end_in_eos(self, text: str) -> str:
-        text, eos = text.rstrip("\n"), self._tokenizer.eos_token or ""
+        text = text.rstrip("\n")
+        eos = self._tokenizer.eos_token or ""
         return text if text.endswith(eos) else f"{text} {eos}"
 
     def _sample_ids(self) -> Ints:
@@ -302,7 +308,8 @@ def _with_special_markers(backend: Tokenizer, renderer: Renderer, named: Sequenc
         text = renderer.apply([[*SAMPLE, SAMPLE[0]]], is_prompt=True)[0] if plain else ""
     if not (markers := [token for token in plain if token.content in text or token.content in named]):
         return backend
-    contents, config = {token.content for token in markers}, json.loads(backend.to_str())
+    contents = {token.content for token in markers}
+    config = json.loads(backend.to_str())
     for token in config["added_tokens"]:
         token["special"] |= token["content"] in contents
     return Tokenizer.from_str(json.dumps(config))

@@ -24,8 +24,10 @@ class ReplyFinder:
     """A rollout ends at the policy's EOS, or is cut short. A reward model was trained on its template's whole turn."""
 
     def __init__(self, template: Template, renders_again: bool, drops_reasoning: bool, needs_split: bool) -> None:
-        self._template, self._marker = template, template.reply_marker
-        self._renders_again, self._drops_reasoning = renders_again or drops_reasoning, drops_reasoning
+        self._template = template
+        self._marker = template.reply_marker
+        self._renders_again = renders_again or drops_reasoning
+        self._drops_reasoning = drops_reasoning
         self._needs_split = needs_split
         self._guard = Guard(template.after_prompt)
         self._texts: dict[int, str] = {}  # by the id of a given prompt
@@ -79,7 +81,8 @@ class ReplyFinder:
 
     def _render_turn(self, reply: str) -> str:
         """Returns the marker and the reply, as the template writes a finished turn."""
-        template, pieces = self._template, self._template.pieces
+        template = self._template
+        pieces = self._template.pieces
         ending = template.reply_ending
         opening = template.reply_opening.removeprefix(self._marker)
         turns = _as_reply(pieces.strip_trailing_specials(reply.removeprefix(opening).removesuffix(ending)))
@@ -95,7 +98,8 @@ class ReplyFinder:
     def _without_template(self, prompt: str, response: str) -> tuple[str, str]:
         if not self._drops_reasoning or prompt.rstrip().endswith(CLOSING):
             return prompt, response
-        cue, body = opening_cue(prompt), self._template.pieces.strip_trailing_specials(response)
+        cue = opening_cue(prompt)
+        body = self._template.pieces.strip_trailing_specials(response)
         kept = drop_reasoning(_as_reply(body), is_open=bool(cue))[0]["content"] + response[len(body) :]
         return prompt.removesuffix(cue), kept
 
@@ -108,7 +112,9 @@ class TemplatedCutter:
     """Serves one call, whose texts must have at most `limit` tokens."""
 
     def __init__(self, template: Template, limit: int, known: Pieces) -> None:
-        self._template, self._limit, self._known = template, limit, known
+        self._template = template
+        self._limit = limit
+        self._known = known
         self._prompts: dict[str, str] = {}
 
     def cut(self, exchange: Exchange) -> Exchange:
@@ -180,7 +186,8 @@ class TemplatedCutter:
         return prompt[: len(prompt) - len(rest)] + opening
 
     def _ending_of(self, text: str) -> str:
-        ending, last = self._template.reply_ending, text[-_LONGEST_ENDING:]
+        ending = self._template.reply_ending
+        last = text[-_LONGEST_ENDING:]
         endings = ending, ending.rstrip(), last[len(self._template.pieces.strip_trailing_specials(last)) :]
         return next((ending for ending in endings if ending and text.endswith(ending)), "")
 

@@ -63,7 +63,8 @@ class PieceTokenizer:
 
         # No text can hold this, and digits survive whatever filter a template applies.
         self._secret = secret = str(secrets.randbits(128))
-        self._escape, self._escaped = f"{secret}1{{:06}}", re.compile(rf"{secret}1(\d{{6}})")
+        self._escape = f"{secret}1{{:06}}"
+        self._escaped = re.compile(rf"{secret}1(\d{{6}})")
         # Some tokenizers add a space before a text's first piece only, so each later piece follows this token.
         self._not_first = f"{secret}0"
         self._literal = Tokenizer.from_str(backend.to_str())
@@ -143,7 +144,9 @@ class PieceTokenizer:
         if not (self._can_cut or self._escaped.search(text)):
             [encoding] = self._whole.encode_batch([text], add_special_tokens=False)
             return np.array([start for start, _ in encoding.offsets], np.int32)
-        starts, offsets, position = [], [], 0
+        starts = []
+        offsets = []
+        position = 0
         for index, (whole, part) in enumerate(zip(self._special.split(text), self._cut(text), strict=True)):
             if index % 2 == 0 and part not in known:
                 is_marked = bool(self._not_first) and index > 0
@@ -188,7 +191,8 @@ class PieceTokenizer:
         sequences = []
         for parts in cut:
             arrays: list[Any] = list(parts)
-            arrays[::2], arrays[1::2] = map(ids.get, parts[::2]), map(self._ids.get, parts[1::2])
+            arrays[::2] = map(ids.get, parts[::2])
+            arrays[1::2] = map(self._ids.get, parts[1::2])
             sequences.append(np.concatenate(arrays))
         return sequences
 
@@ -209,23 +213,28 @@ class PieceTokenizer:
             return self._encode_in_pieces([text], known)[0]
         end += len(start.seam.left)
         if not (start.text and text.startswith(start.text + start.seam.right)):
-            start.text, [start.ids] = text[:end], self._encode_in_pieces([text[:end]], known)
+            start.text = text[:end]
+            [start.ids] = self._encode_in_pieces([text[:end]], known)
         elif end > len(start.text):
             [more] = self._encode_in_pieces([self._not_first + text[len(start.text) : end]], known)
-            start.text, start.ids = text[:end], np.concatenate([start.ids, more])
+            start.text = text[:end]
+            start.ids = np.concatenate([start.ids, more])
         return np.concatenate([start.ids, *self._encode_in_pieces([self._not_first + text[end:]], known)])
 
     def _can_cut_at(self, seam: Seam) -> bool:
         """No token spans a seam if the tokenizer starts a word there, or if its vocabulary has no such token."""
         if seam not in self._seams:
-            text, words = seam.left + seam.right, self._whole.pre_tokenizer
+            text = seam.left + seam.right
+            words = self._whole.pre_tokenizer
             starts_word = words and any(start == len(seam.left) for _, (start, _) in words.pre_tokenize_str(text))
             # Only printable ASCII is spelt alike in every vocabulary.
-            left, right = re.split(r"[^!-~]", seam.left)[-1], seam.right[0]
+            left = re.split(r"[^!-~]", seam.left)[-1]
+            right = seam.right[0]
             tokens = self._ids if starts_word else self._whole.get_vocab()
             beginnings = tuple(left[start:] + right for start in range(len(left)))
             is_spanned = any(token.startswith(beginnings) or beginnings[0] in token for token in tokens)
-            whole, cut = self._encode_in_pieces([text], {})[0], self._encode_from(SharedStart(seam), text, {})
+            whole = self._encode_in_pieces([text], {})[0]
+            cut = self._encode_from(SharedStart(seam), text, {})
             self._seams[seam] = not is_spanned and np.array_equal(whole, cut)
         return self._seams[seam]
 
@@ -250,7 +259,8 @@ class Frame:
     def __init__(self, tokenizer: Tokenizer, texts: int, has_types: bool = False) -> None:
         sample = tokenizer.encode("a", "a" if texts == 2 else None)
         types = np.array(sample.type_ids, np.int32) * has_types << TOKEN_BITS
-        keys, is_added = np.array(sample.ids, np.int32) | types, sample.special_tokens_mask
+        keys = np.array(sample.ids, np.int32) | types
+        is_added = sample.special_tokens_mask
         self.pieces: list[Ints] = [keys[:0]]  # These stand before, between and after the texts.
         self._types = []
         for is_special, members in groupby(range(len(keys)), key=lambda at: is_added[at]):

@@ -152,7 +152,8 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
 
     room, most = limit * LIKELY_CHARACTERS_PER_TOKEN, limit * CHARACTERS_PER_TOKEN
     while True:
-        texts, left = [], min(room, most)
+        texts = []
+        left = min(room, most)
         for text in map(str, values):
             if left <= 0:
                 break
@@ -168,7 +169,8 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
     total = sum(map(len, starts))
 
     def without(tokens: int) -> Chat:
-        kept, left = [], total - tokens
+        kept = []
+        left = total - tokens
         for text, offsets in zip(texts, starts, strict=True):
             if left <= 0:
                 break

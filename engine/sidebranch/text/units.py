@@ -129,7 +129,8 @@ def _quantity(value: str, suffix: str, is_math_mode: bool) -> Quantity | None:
         return None
     scale = 1
     while tokens and (factor := _SCALES.get(tokens[0][0].lower().removesuffix("s"))):
-        scale, tokens = scale * factor, tokens[1:]
+        scale = scale * factor
+        tokens = tokens[1:]
     if not is_bare or len(first) > 1:  # Each item of a list may repeat the unit.
         value = re.sub(rf"(?<=[\d}}]) ?{re.escape(suffix.strip())}(?= ?(?:[,;)\]]|and\b|or\b))", "", value)
     if scale > 1 and not _PLAIN_NUMBER.fullmatch(value) and "frac" not in value:

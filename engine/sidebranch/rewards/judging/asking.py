@@ -69,7 +69,9 @@ class QueryEncoder:
     """`encoder` has the judge's chat template, and reserves room for its reply."""
 
     def __init__(self, question: Question, encoder: ChatEncoder, reasons: bool) -> None:
-        self._question, self._encoder, self._limit = question, encoder, encoder.max_length - encoder.reserved
+        self._question = question
+        self._encoder = encoder
+        self._limit = encoder.max_length - encoder.reserved
         self._reasons = reasons
         self._openings: dict[tuple[str, int], Ints] = {}
         self._start: SharedStart | None = None
@@ -81,7 +83,8 @@ class QueryEncoder:
     def for_one_chunk(self) -> "QueryEncoder":
         """Returns a copy that remembers what it has tokenised of each prompt and each turn."""
         encoder = copy(self)
-        encoder._openings, encoder._start = {}, SharedStart(AFTER_TURN)
+        encoder._openings = {}
+        encoder._start = SharedStart(AFTER_TURN)
         return encoder
 
     def read(
@@ -111,7 +114,8 @@ class QueryEncoder:
                     prompts[key] = self._read_prompt(exchange, chunk.templated)
                 reference = other and all_good(self._encoder.as_scored([Exchange((), other)]))[0].response
                 columns = {name: self._quote(chunk.columns[name][index]) for name in self._question.columns}
-            (prompt, template), has_own_prompt = prompts[key], index in with_own_prompts
+            (prompt, template) = prompts[key]
+            has_own_prompt = index in with_own_prompts
             texts = _joined(turns, has_own_prompt), self._write(reference) if reference else None
             row = JudgedResponse(prompt, *texts, columns, template, has_own_prompt)
             if not self._encoder.truncate:
@@ -158,7 +162,8 @@ class QueryEncoder:
 
     def _read_prompt(self, exchange: Exchange, is_templated: bool) -> tuple[str, Template]:
         """The tools are the policy's, so the judge reads of them, and is not offered them."""
-        variables, chat = dict(exchange.variables), exchange.prompt
+        variables = dict(exchange.variables)
+        chat = exchange.prompt
         tools = variables.pop("tools", None)
         if is_templated:  # A policy that has the judge's template gets the score of its chat.
             text = joined_text(chat)
@@ -183,7 +188,8 @@ class QueryEncoder:
         overhead: Callable[[Template, str], int],
     ) -> JudgedResponse:
         """Cuts a long prompt whatever the response, so that all its candidates see the same one."""
-        slots, (prompts, responses) = len(self._question.slots), self._question.count_uses(row.columns)
+        slots = len(self._question.slots)
+        (prompts, responses) = self._question.count_uses(row.columns)
         prompts *= 2 if row.has_own_prompt else 1
         blank = JudgedText(_OWN_PROMPTS if row.has_own_prompt else "", [""] * slots, row.columns)
         texts = [self._question.write(blank, criterion) for criterion in criteria]
@@ -202,7 +208,8 @@ class QueryEncoder:
         def shorten(text: str, chat: Chat, has_own_prompt: bool = False) -> str:
             if (kept := cut(text, share)[0]) == text or is_one_text(chat):
                 return kept
-            write, starts = partial(self._write, has_own_prompt=has_own_prompt), row.template.pieces.token_starts
+            write = partial(self._write, has_own_prompt=has_own_prompt)
+            starts = row.template.pieces.token_starts
             fitted = fit_rollout(chat, lambda turns: len(starts(well_formed(write(turns)))), share)
             return cut(write(fitted), share)[0]
 

@@ -34,7 +34,8 @@ class Choices:
     def __init__(
         self, values: Mapping[str, float], pieces: PieceTokenizer, min_mass: float | None = None, remedy: str = ""
     ) -> None:
-        self.min_mass, self._remedy = _MIN_MASS if min_mass is None else min_mass, remedy
+        self.min_mass = _MIN_MASS if min_mass is None else min_mass
+        self._remedy = remedy
         if not 0 <= self.min_mass < 1:
             raise InputError(f"min_mass must be a probability from 0 to below 1, not {min_mass}")
         self.values = _check_values(values)
@@ -48,7 +49,8 @@ class Choices:
         self._reads: dict[_Tokens, list[_Tokens]] = {}
         for stem in sorted(stems, key=lambda stem: (-len(stem), stem)):
             if read := sorted((step for step in steps if step[:-1] == stem[: len(step) - 1]), key=_by_position):
-                self._reads[stem], steps = read, steps.difference(read)
+                self._reads[stem] = read
+                steps = steps.difference(read)
         order = [step for read in self._reads.values() for step in read]
         self._is_step_of = np.array([[ids[: len(step)] == step for step in order] for ids in spellings.values()])
 

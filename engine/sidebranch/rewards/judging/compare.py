@@ -58,9 +58,11 @@ class CompareReward(Evaluator):
     reads_failed_rows = True
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
-        settings, self._column = recipe.settings, recipe.settings.get("column", "").strip()
+        settings = recipe.settings
+        self._column = recipe.settings.get("column", "").strip()
         self._judge = judge = JudgeModel(recipe, setup, A_OR_B)
-        self._instruction, self._pairs = settings.get("instruction", INSTRUCTION), settings.get("pairs", "all").lower()
+        self._instruction = settings.get("instruction", INSTRUCTION)
+        self._pairs = settings.get("pairs", "all").lower()
         self._group_by = settings.get("group_column", BY_PROMPT).strip()
         with located(recipe.source):
             check_choice("pairs", self._pairs, ["all", "ring"])
@@ -114,7 +116,8 @@ class CompareReward(Evaluator):
         return each(lambda row, pair: self._result(chunk, row, {"reference": (pair[0], pair[1])}), rows, rulings)
 
     def _against_rivals(self, chunk: Call, criteria: Rows[list[str]], job: Job) -> Rows[Result]:
-        groups, encoder = chunk.groups(self._group_by), self._query_encoder.for_one_chunk()
+        groups = chunk.groups(self._group_by)
+        encoder = self._query_encoder.for_one_chunk()
         prompts = chunk.exchanges.prompts
         mixed = {index for group in groups if len({id(prompts[at]) for at in group}) > 1 for index in group}
         rows = list(encoder.read(chunk, criteria, with_own_prompts=mixed))
@@ -150,7 +153,8 @@ class CompareReward(Evaluator):
     ) -> dict[int, dict[str, int]]:
         """Returns the indices of each response's rivals, which are named by their places in the group."""
         members = [at for at in group if not (isinstance(row := rows[at], RowError) and row.fault is Fault.GATE)]
-        size, cause = len(members), None
+        size = len(members)
+        cause = None
         if len(group) == 1:
             cause = _NO_RIVAL.format(f"value in {self._group_by!r}" if self._group_by else "prompt")
         elif size > _MOST_IN_ALL_PAIRS and self._pairs == "all":

@@ -18,7 +18,8 @@ _MOST_CRITERIA = 256
 _RESERVED = re.compile(r"reward|criterion_\d+")
 # A text that starts in this way was meant as a list or an object, even if it is damaged.
 _NESTED = re.compile(r"""\s*(\[\s*\{?|\{)\s*["']""")
-_TEXT_KEYS, _POINTS_KEYS = ("criterion", "text", "description", "criteria"), ("points", "weight", "score")
+_TEXT_KEYS = ("criterion", "text", "description", "criteria")
+_POINTS_KEYS = ("points", "weight", "score")
 _OTHER_TEXT_KEYS = ("title", "name", "tags")
 _CHILDREN_KEYS = ("criteria", "children", "sub_tasks", "subtasks", "sub_criteria", "subcriteria")
 _ID = re.compile(r"(?i:(\A|[\W_])(u{0,2}id|idx|index))\s*\Z|[a-z](Id|ID|Index)\Z")
@@ -89,7 +90,8 @@ def check_rubric(rubric: Rubric) -> None:
     _check_count(len(rubric))
     if not any(criterion.points > 0 for criterion in rubric):
         raise InputError("has no criterion with positive points, and the score is a share of those")
-    positive, worst = sum(max(each.points, 0) for each in rubric), min(each.points for each in rubric)
+    positive = sum(max(each.points, 0) for each in rubric)
+    worst = min(each.points for each in rubric)
     if -worst > positive * _LARGEST_SHARE:
         raise InputError(f"has {worst:g} points beside {positive:g} positive ones, so its score would overflow")
 

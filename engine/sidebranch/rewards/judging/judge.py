@@ -41,7 +41,8 @@ class JudgeReward(Evaluator):
     keys = {**JUDGE_KEYS, "choices": dict, "criteria": dict}
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
-        settings, self._column = recipe.settings, recipe.settings.get("column", "").strip()
+        settings = recipe.settings
+        self._column = recipe.settings.get("column", "").strip()
         self._judge = judge = JudgeModel(recipe, setup, settings.get("choices", YES_OR_NO))
         with located(recipe.source):
             self._criteria: Rubric = criteria.read_criteria(settings.get("criteria", {}))
@@ -76,7 +77,8 @@ class JudgeReward(Evaluator):
         return self.limits if isinstance(rubric, RowError) else limits(rubric, self._judge.choices)
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
-        rubrics, encoder = self._rubrics(chunk), self._query_encoder.for_one_chunk()
+        rubrics = self._rubrics(chunk)
+        encoder = self._query_encoder.for_one_chunk()
         texts = each(lambda rubric: [criterion.text for criterion in rubric], rubrics)
         rows = encoder.read(chunk, texts)
 

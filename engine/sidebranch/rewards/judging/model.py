@@ -49,8 +49,10 @@ class JudgeModel:
     def __init__(self, recipe: Recipe, setup: Setup, choices: Mapping[str, float]) -> None:
         if setup.options.templated:
             raise recipe.error("a judge puts the chat in a question, so load it without templated")
-        model, encoder = setup.model, setup.chat_encoder(setup.model)
-        self._pieces, self.reasons = encoder.template.pieces, bool(recipe.settings.get("max_new_tokens"))
+        model = setup.model
+        encoder = setup.chat_encoder(setup.model)
+        self._pieces = encoder.template.pieces
+        self.reasons = bool(recipe.settings.get("max_new_tokens"))
         with located(recipe.source):
             self.choices = Choices(
                 choices,
@@ -58,7 +60,9 @@ class JudgeModel:
                 recipe.settings.get("min_mass"),
                 _REMEDY_AFTER_REASONING if self.reasons else _REMEDY,
             )
-        self._role, self._decoding, room = Role(model, {Readout.LOG_PROB}), None, self.choices.longest
+        self._role = Role(model, {Readout.LOG_PROB})
+        self._decoding = None
+        room = self.choices.longest
         if self.reasons:
             self._samples, self._sampling_params = read_samples(recipe, setup, max_new_tokens=0)
             decoding = self._sampling_params.decoding(model, encoder.template.end_of_turn_token("assistant"))
@@ -108,7 +112,8 @@ class JudgeModel:
     def _rule_after_reasoning(
         self, queries: Sequence[EncodedQuery], job: Job, grows_from: Sequence[int]
     ) -> list[Ruling | RowError]:
-        seed_of, sequences = self._sampling_params.seed_of, dict[int, list[Ints]]()
+        seed_of = self._sampling_params.seed_of
+        sequences = dict[int, list[Ints]]()
         generations = [
             [
                 Generation(

@@ -50,15 +50,18 @@ class Question:
             self._template = _JINJA.from_string(source, dict(constants))
         except (TemplateSyntaxError, RecursionError) as error:
             raise InputError(f"template is not valid Jinja: {one_line(error)}") from None
-        names, used = ("prompt", *slots, "criterion", "columns"), meta.find_undeclared_variables(tree)
+        names = ("prompt", *slots, "criterion", "columns")
+        used = meta.find_undeclared_variables(tree)
         if unknown := used - {*names, *constants}:
             raise InputError(
                 f"template has the unknown variable {min(unknown)!r}; the variables are {', '.join(names)}"
             )
         if unwritten := [name for name in slots if name not in used]:
             raise InputError(f"template never writes {{{{ {unwritten[0]} }}}}, so different responses would tie")
-        self.slots, self.columns = slots, _named_columns(tree)
-        self.reads_prompt, self.reads_criterion = "prompt" in used, "criterion" in used
+        self.slots = slots
+        self.columns = _named_columns(tree)
+        self.reads_prompt = "prompt" in used
+        self.reads_criterion = "criterion" in used
         self._tags = set(_ENCLOSING_TAG.findall(source))
 
     def quote(self, value: Any, markers: Sequence[str]) -> Any:

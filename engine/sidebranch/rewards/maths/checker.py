@@ -20,7 +20,8 @@ from cachetools import LRUCache
 
 from sidebranch.errors import ModelError, missing_extra
 
-SECONDS, MOST_BYTES = 5, 1 << 30  # for one answer
+SECONDS = 5  # for one answer
+MOST_BYTES = 1 << 30
 _MOST_WORKERS = 16  # Each holds about 70 MB, and every rank of a trainer has a checker.
 _CACHED_VERDICTS = 1 << 16
 _TRIES = 3
@@ -83,7 +84,8 @@ class _Pool:
     def __init__(self, size: int) -> None:
         self._verdicts = LRUCache[bytes, _Cached](_CACHED_VERDICTS)
         self._lock = threading.Lock()
-        self._threads, self._local = ThreadPoolExecutor(size, "sidebranch-math"), threading.local()
+        self._threads = ThreadPoolExecutor(size, "sidebranch-math")
+        self._local = threading.local()
 
     def submit(self, pair: Pair) -> _Cached:
         key = hashlib.blake2b(line := json.dumps(pair).encode() + b"\n", digest_size=16).digest()

@@ -33,7 +33,8 @@ def vote_weights(scores: ArrayLike, scores_are_weights: bool) -> NDArray[np.floa
 
 def count_votes(answers: Sequence[str | None], scores: Sequence[float], scores_are_weights: bool) -> Vote:
     """A tie goes to the answer with the top response. If no response has an answer, the top one is the best."""
-    order, weights = ranking(scores), vote_weights(scores, scores_are_weights).tolist()
+    order = ranking(scores)
+    weights = vote_weights(scores, scores_are_weights).tolist()
     totals: dict[str, float] = defaultdict(float)
     for index in order:
         if (answer := answers[index]) is not None:

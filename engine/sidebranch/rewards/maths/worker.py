@@ -75,7 +75,8 @@ def _compare_unparsed(gold: str, answer: str | None) -> tuple[str | None, bool, 
     """Compares symbol for symbol. A vote sorts such a formula by its checksum."""
     if not (gold.startswith("\\boxed{") and _NOTATION.search(gold)):
         return None, False, []
-    spelling, tokens = gold.removeprefix("\\boxed{").removesuffix("}"), _tokens(gold)
+    spelling = gold.removeprefix("\\boxed{").removesuffix("}")
+    tokens = _tokens(gold)
     if answer is None:
         return spelling, False, [zlib.crc32(ascii(tokens).encode())]
     return spelling, tokens == _tokens(answer), []
@@ -190,7 +191,8 @@ def confine(most_bytes: int) -> None:
 
 
 def main(seconds: float, most_bytes: int) -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = sys.stdout
+    sys.stdout = sys.stderr
     logging.disable()
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # This ends the process, even in the middle of C's arithmetic.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])

@@ -32,9 +32,12 @@ class BranchReader:
 
     def __init__(self, recipe: Recipe, setup: Setup, questions: Sequence[str] = (), reply_length: int = 0) -> None:
         self._questions, self._reply_length = questions, reply_length
-        branches, sampling_params = read_branches(recipe), read_sampling_params(recipe, setup, max_new_tokens=128)
-        self.names, self.layout = [branch.name for branch in branches], read_layout(recipe)
-        generator, encoder = _open_generator(recipe, setup), setup.chat_encoder(setup.model)
+        branches = read_branches(recipe)
+        sampling_params = read_sampling_params(recipe, setup, max_new_tokens=128)
+        self.names = [branch.name for branch in branches]
+        self.layout = read_layout(recipe)
+        generator = _open_generator(recipe, setup)
+        encoder = setup.chat_encoder(setup.model)
         generator_encoder = encoder if generator is setup.model else setup.other_chat_encoder(generator)
         self._shares_tokenizer = generator_encoder is encoder
         setup.sources += [branch.adapter for branch in branches if branch.adapter]
@@ -84,7 +87,9 @@ class BranchReader:
 
         It also says whether a text was shortened.
         """
-        given, pieces, is_open = texts, ChainMap({}, known or {}), bool(self._questions)
+        given = texts
+        pieces = ChainMap({}, known or {})
+        is_open = bool(self._questions)
         while True:
             sequences = self.encoder.template.encode(self._render(exchange, texts, left_out), is_open, pieces)
             if (excess := max(map(len, sequences)) + self._reply_length - self.encoder.max_length) <= 0:

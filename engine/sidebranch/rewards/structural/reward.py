@@ -86,7 +86,8 @@ class JudgeScorer:
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         if setup.options.label is not None:
             raise recipe.error("label picks an output of a reward head, and a judge has none")
-        settings, self._model = recipe.settings, setup.model
+        settings = recipe.settings
+        self._model = setup.model
         template = setup.chat_encoder(setup.model).template
         with located(recipe.source):
             self._choices = Choices(
@@ -141,8 +142,10 @@ class StructuralReward(Evaluator):
             roles = [replace(role, readouts={Readout.NEXT_TOKEN, *role.readouts}, adapters=writer.role.adapters)]
         self._means = read_means(setup.checkpoint, self._reader.names) if reader == "head" else None
         models = setup.add_decoders(roles, writer.decoding)
-        self._generator, self._model = models[0], models[-1]
-        self.limits, self.traits = scorer.limits, replace(self.traits, has_relative=self._means is None)
+        self._generator = models[0]
+        self._model = models[-1]
+        self.limits = scorer.limits
+        self.traits = replace(self.traits, has_relative=self._means is None)
         if scorer.choices:
             self.traits = replace(self.traits, threshold=scorer.choices.midway)
             check_answers(self, scorer.choices)
@@ -166,7 +169,9 @@ class StructuralReward(Evaluator):
         return settings
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
-        reader, writer, max_length = self._reader, self._reader.writer, self._reader.encoder.max_length
+        reader = self._reader
+        writer = self._reader.writer
+        max_length = self._reader.encoder.max_length
         known: Pieces = {}
         encoded = reader.fit(chunk.exchanges, known, fails_fast=chunk.fails_fast)
         generations = reader.generations(each(attrgetter("exchange"), encoded), self._generator)
@@ -175,7 +180,8 @@ class StructuralReward(Evaluator):
         is_shortened: dict[int, bool] = {}
 
         def score(index: int, branches: list[Generated]) -> Sequence[Request]:
-            [chat], texts = all_good([encoded[index]]), list(map(writer.text, branches))
+            [chat] = all_good([encoded[index]])
+            texts = list(map(writer.text, branches))
             sequences[index], is_shortened[index] = reader.read(chat.exchange, texts, left_out, known)
             return self._requests(sequences[index], chat.prompt_length)
 
@@ -203,7 +209,8 @@ class StructuralReward(Evaluator):
         return [request for ids in sequences for request in self._scorer.requests(ids, prompt_length, self._model)]
 
     def _describe(self, written: Sequence[Generated], read: Sequence[Ints], blame: Blame) -> Details:
-        by_name, (relative, weakest) = dict(zip(self._reader.names, written, strict=True)), blame
+        by_name = dict(zip(self._reader.names, written, strict=True))
+        (relative, weakest) = blame
         return Details(
             texts={name: self._reader.writer.text(result) for name, result in by_name.items()},
             token_ids={name: result.tokens for name, result in by_name.items()}

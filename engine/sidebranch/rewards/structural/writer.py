@@ -32,7 +32,9 @@ class BranchWriter:
         model: DecoderCheckpoint,
         encoder: ChatEncoder,
     ) -> None:
-        self.branches, self.sampling_params, self.model = branches, sampling_params, model
+        self.branches = branches
+        self.sampling_params = sampling_params
+        self.model = model
         self._template = encoder.template
         self._heading = read_layout(recipe).before_passages
         self._knowledge = Knowledge(recipe.settings["knowledge"]) if "knowledge" in recipe.settings else None
@@ -53,7 +55,8 @@ class BranchWriter:
 
     def chats(self, exchange: Exchange) -> list[Chat]:
         """Returns the chat that each branch replies to."""
-        chat, passages = [*exchange.prompt, *exchange.response], self._retrieve(exchange)
+        chat = [*exchange.prompt, *exchange.response]
+        passages = self._retrieve(exchange)
         return [
             self._template.with_user_turn(chat, (passages if branch.retrieve else "") + branch.instruction)
             for branch in self.branches
