@@ -5,7 +5,7 @@ import difflib
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
@@ -18,6 +18,7 @@ from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.rewards.call import Call, OnError, make_call
 from sidebranch.rewards.results import Evaluation
+from sidebranch.text.messages import as_json_value
 
 __all__ = ["compute_score", "compute_score_async"]
 
@@ -58,7 +59,8 @@ def _read_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     _check_spelling(tuple(kwargs))
     if "model" not in kwargs:
         raise InputError("compute_score needs a model: set reward.custom_reward_function.reward_kwargs.model")
-    return {name: _as_plain(kwargs[name]) for name in _ARGUMENTS if name in kwargs}
+    # verl passes a nested setting, such as a recipe, in OmegaConf's containers.
+    return {name: as_json_value(kwargs[name]) for name in _ARGUMENTS if name in kwargs}
 
 
 def _load_once(arguments: dict[str, Any]) -> Reward:
@@ -128,12 +130,3 @@ def _loader(process: int) -> ThreadPoolExecutor:
 def _as_list_if_array(chat: Any) -> Any:
     """A chat from a Parquet file or from verl's batch is an array."""
     return chat.tolist() if hasattr(chat, "tolist") else chat
-
-
-def _as_plain(value: Any) -> Any:
-    """verl passes a nested setting, such as a recipe, in OmegaConf's containers."""
-    if isinstance(value, Mapping):
-        return {key: _as_plain(item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return list(map(_as_plain, value))
-    return value

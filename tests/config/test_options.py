@@ -1,8 +1,11 @@
 """An option is declared once, and all that depends on it follows."""
 
 import inspect
+import subprocess
+import sys
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import typer.main
 
@@ -10,14 +13,14 @@ import sidebranch
 from sidebranch.api.building import read_arguments
 from sidebranch.cli.app import app
 from sidebranch.config.fingerprint import as_in_version_1, fingerprint
-from sidebranch.config.keys import MODEL_KEYS
+from sidebranch.config.keys import ModelKeys, recipe_schema
 from sidebranch.config.options import ALL_OPTIONS, LOCAL_OPTIONS, Declaration, Options
 
 
 def test_load_the_flags_and_recipes_have_the_declared_options():
     assert list(inspect.signature(sidebranch.load).parameters) == ["model", *ALL_OPTIONS]
     assert {flag.name for flag in typer.main.get_command(app).commands["score"].params} >= {"model", *ALL_OPTIONS}
-    assert MODEL_KEYS.keys() == {"model", *LOCAL_OPTIONS} - {"reference"}
+    assert recipe_schema(ModelKeys, False).model_fields.keys() == {"kind", "model", *LOCAL_OPTIONS} - {"reference"}
     assert all(declared.help in sidebranch.load.__doc__ for declared in ALL_OPTIONS.values())
     with pytest.raises(TypeError, match="unexpected keyword argument 'max_lenght'"):
         sidebranch.load("a", max_lenght=5)
@@ -27,7 +30,7 @@ def test_load_the_flags_and_recipes_have_the_declared_options():
 def test_an_option_changes_the_fingerprint_only_if_it_affects_scores(name):
     others = {"dtype": "float16", "backend": "torch", "overflow": "truncate", "streams": False, "graphs": False}
     others |= {"reasoning": "drop", "chat_template_kwargs": {"enable_thinking": False}}
-    value = others.get(name, {str: "other", int: 7, float: 0.5, bool: True, object: 1}[LOCAL_OPTIONS[name].type])
+    value = others.get(name, {str: "other", int: 7, float: 0.5, bool: True}[LOCAL_OPTIONS[name].flag_type])
     has_changed = fingerprint({}, Options(**{name: value}), []) != fingerprint({}, Options(), [])
     assert has_changed == LOCAL_OPTIONS[name].affects_scores
 
@@ -72,9 +75,18 @@ def test_a_switch_written_as_text_means_what_it_says(checkpoint):
 
     on, off = score(True), score(False)
     assert on != off
-    assert list(map(score, ["true", 1, "False", 0])) == [on, on, off, off]
-    with pytest.raises(sidebranch.InputError, match="templated must be True or False, not 'off'"):
+    assert list(map(score, ["true", np.True_, "False", np.False_])) == [on, on, off, off]
+    with pytest.raises(sidebranch.InputError, match="templated must be true or false, not 'off'"):
         score("off")
+    with pytest.raises(sidebranch.InputError, match="templated must be true or false, not 1"):
+        score(1)
+
+
+def test_the_commands_flags_are_built_without_pydantic():
+    """Importing pydantic would take a third of the time that `--help` may take."""
+    subprocess.run(
+        [sys.executable, "-c", "import sys, sidebranch.cli.app; sys.exit('pydantic' in sys.modules)"], check=True
+    )
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ NEW_FILE = '''
 
 import numpy as np
 
-from sidebranch.config.keys import MODEL_KEYS
+from sidebranch.config.keys import ModelKeys
 from sidebranch.planning.request import Readout, Request
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.results import Result, notices_of
@@ -27,7 +27,8 @@ from sidebranch.runtime.loading import Role
 
 
 class OddsReward(Evaluator):
-    keys = {**MODEL_KEYS, "tokens": list}
+    class Keys(ModelKeys):
+        tokens: list | None = None
 
     def __init__(self, recipe, setup):
         super().__init__(recipe, setup)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from sidebranch.api.reward import Reward
@@ -11,11 +10,10 @@ from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.merged import open_checkpoint
 from sidebranch.checkpoints.process import detect_layout
 from sidebranch.config.fingerprint import files_digest, fingerprint
-from sidebranch.config.keys import ModelName
+from sidebranch.config.keys import check_options
+from sidebranch.config.option_files import is_template_name, named_template, with_files_read
 from sidebranch.config.options import CLIENT_OPTIONS, Options, Scope, options_in
-from sidebranch.config.parsing import parse_options, with_files_read
 from sidebranch.config.recipe import SERVER, Model, Recipe, anchored, read_option_files
-from sidebranch.config.templates import is_template_name, named_template
 from sidebranch.errors import InputError
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.kinds import read_recipe, reward_class
@@ -25,7 +23,7 @@ from sidebranch.runtime.engine import Engine
 
 def read_arguments(model: Model, **arguments: Any) -> tuple[Recipe, dict[str, Any]]:
     """Returns the recipe that `model` names, and those arguments of `load` that were given."""
-    given = parse_options({name: value for name, value in arguments.items() if value is not None}, Path())
+    given = check_options(arguments)
     recipe = read_recipe(model)
     for name in given.keys() & CLIENT_OPTIONS:
         raise InputError(
@@ -63,7 +61,7 @@ def kind_of(recipe: Recipe, setup: Setup) -> str:
     """A model that is named alone has its kind from its checkpoint, and from whether it is given a reference."""
     if setup.options.reference is None:
         return recipe.kind or _kind_of_checkpoint(setup.checkpoint)
-    if recipe.kind and "reference" not in reward_class(recipe.kind).keys:
+    if recipe.kind and "reference" not in reward_class(recipe.kind).Keys.model_fields:
         raise recipe.error(f"a {recipe.kind} reward takes no reference")
     return recipe.kind or "implicit"
 
@@ -113,7 +111,7 @@ def check_without_weights(named: Recipe, given: dict[str, Any]) -> None:
     for part, overrides in parts_of(kind, recipe, given):
         check_without_weights(part, overrides)
     models = [(recipe.model, setup.options.revision), (setup.options.reference, None)]
-    others = [key for key, wanted in reward_class(kind).keys.items() if wanted is ModelName]
+    others = reward_class(kind).Keys.naming_models()
     models += [(recipe.settings.get(key), recipe.settings.get(f"{key}_revision")) for key in others]
     for name, revision in models:
         if name and name != "none":

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from sidebranch.api.reward import Reward
-from sidebranch.config.options import ALL_OPTIONS, CLIENT_OPTIONS, EVERY_KINDS_OPTIONS, Options, check_option
-from sidebranch.config.parsing import parse_options, with_files_read
+from sidebranch.config.keys import check_options
+from sidebranch.config.option_files import with_files_read
+from sidebranch.config.options import ALL_OPTIONS, CLIENT_OPTIONS, EVERY_KINDS_OPTIONS, Options
 from sidebranch.config.recipe import SERVER, Model, Recipe, is_url
 from sidebranch.errors import InputError, one_line
 from sidebranch.rewards.base import Evaluator
@@ -56,9 +57,7 @@ def _read_clients_options(given: dict[str, Any]) -> dict[str, Any]:
     if others := sorted(given.keys() - {*CLIENT_OPTIONS, *EVERY_KINDS_OPTIONS}):
         taken = ", ".join([*CLIENT_OPTIONS, *EVERY_KINDS_OPTIONS])
         raise InputError(f"{others[0]} is the server's to set; a URL takes only {taken}")
-    for name, value in given.items():
-        check_option(name, value)
-    return with_files_read(parse_options(given, Path()))
+    return with_files_read(check_options(given))
 
 
 def _connect(url: str, given: dict[str, Any]) -> Evaluator:

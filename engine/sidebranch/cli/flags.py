@@ -31,7 +31,7 @@ def _load_flags(model_help: str, hidden: Collection[str]) -> Any:
     # `model` is a list, since typer would otherwise keep the last of several and say nothing.
     flags: list[Any] = [("model", Annotated[list[str], Option(metavar="MODEL", help=model_help)])]
     for name, declared in ALL_OPTIONS.items():
-        value_type: Any = str if declared.type is object else declared.type
+        value_type: Any = declared.flag_type
         option = Option(help=declared.help + _SPELLINGS.get(name, ""), hidden=name in hidden)
         flags.append((name, Annotated[value_type | None, option], None))
     return make_dataclass("LoadFlags", flags)

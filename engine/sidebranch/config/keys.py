@@ -1,51 +1,90 @@
-"""The keys that a table of a recipe may have, and the check of its values. Each kind of reward lists its keys."""
+"""The pydantic models of recipes and of `load`'s arguments. Each kind of reward has a subclass named `Keys`."""
 
-import difflib
-import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, get_type_hints
 
-from sidebranch.config.options import LOCAL_OPTIONS, Scope, options_in
+import numpy as np
+from pydantic import create_model
+
+from sidebranch.config import values
+from sidebranch.config.options import ALL_OPTIONS, EVERY_KINDS_OPTIONS, LOCAL_OPTIONS, ClientOptions, Options
+from sidebranch.config.values import ModelName, Number, Table, Text, check_table
 from sidebranch.errors import InputError
 
-Keys = Mapping[str, type]  # This has each key's type. A `Path` is relative to the file, and `object` is anything.
+_SWITCHES = ("streams", "graphs", "templated")  # As arguments, these may also be the text "true" or "false".
 
 
-class ModelName(str):
-    """The type of a key that names a model: a folder beside the recipe, or else a hub id."""
+class RecipeKeys(Table):
+    """The keys of every kind. Each key defaults to None, so that a trained folder or the kind can supply its value."""
+
+    options: ClassVar[Collection[str]] = EVERY_KINDS_OPTIONS  # The options of `load` that are also keys of this kind.
+    kind: Text | None = None
+
+    @classmethod
+    def naming_models(cls) -> list[str]:
+        """Returns the keys whose values are models."""
+        return [key for key, field in cls.model_fields.items() if field.annotation == ModelName | None]
 
 
-class AnyText(str):
-    """The type of a key whose text may be blank."""
+class ModelKeys(RecipeKeys):
+    """The keys of every kind that runs a model. A kind that reads `reference` declares that itself."""
+
+    options = [name for name in LOCAL_OPTIONS if name != "reference"]
+    model: ModelName | None = None
 
 
-class PartTables(dict[str, Any]):
-    """The type of a key whose tables are recipes themselves."""
+class _PartKeys(Table):
+    """The further keys of a sum's part."""
+
+    weight: Number | None = None
+    bounds: list[Any] | None = None
+    only_if: Text | None = None
+    above: Number | None = None
 
 
-def option_keys(*scopes: Scope) -> Keys:
-    return {name: LOCAL_OPTIONS[name].type for name in options_in(*scopes)}
+@cache
+def recipe_schema(keys: type[RecipeKeys], is_part: bool) -> type[Table]:
+    """Returns the model of a whole table: the kind's own keys, its options, and a part's keys if it is in a sum."""
+    bases = (_PartKeys, keys) if is_part else (keys,)
+    schema: type[Table] = create_model("Recipe", __base__=bases, **_option_fields(keys.options))
+    return schema
 
 
-# Every kind that runs a model has these. `reference` is left to the kind that reads it.
-MODEL_KEYS: Keys = {"model": ModelName} | {key: kind for key, kind in option_keys(*Scope).items() if key != "reference"}
+def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Validates arguments of `load`, or a command's flags. Paths are relative to the working directory."""
+    arguments = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
+    for name in _SWITCHES:
+        if isinstance(text := arguments.get(name), str):
+            arguments[name] = {"true": True, "false": False}.get(text.strip().lower(), text)
+    return check_table(arguments, _arguments_schema(), Path())
 
-_LARGEST_NUMBER = 1e30
-# For each type of key, this has the types that TOML may give, and what a message calls them.
-_TYPES: dict[type, tuple[tuple[type, ...], str]] = {
-    **dict.fromkeys((str, AnyText, ModelName), ((str,), "text in quotes")),
-    **dict.fromkeys((dict, PartTables), ((dict,), "a table")),
-    Path: ((str,), "a path in quotes"),
-    int: ((int,), "a whole number"),
-    float: ((int, float), "a number"),
-    bool: ((bool,), "true or false"),
-    list: ((list,), "a list"),
-}
+
+@cache
+def _arguments_schema() -> type[Table]:
+    schema: type[Table] = create_model("Arguments", __base__=Table, **_option_fields(ALL_OPTIONS))
+    return schema
+
+
+def _option_fields(names: Collection[str]) -> dict[str, Any]:
+    types = _option_types()
+    return {name: (types[name] | None, None) for name in names}
+
+
+@cache
+def _option_types() -> dict[str, Any]:
+    """Resolves the options' annotations, which options.py leaves as text so that it need not import pydantic."""
+    namespace = {"values": values}
+    return {
+        name: annotation
+        for options in (Options, ClientOptions)
+        for name, annotation in get_type_hints(options, localns=namespace, include_extras=True).items()
+    }
 
 
 def fold_keys(table: Mapping[str, Any]) -> dict[str, Any]:
-    """Makes keys match whatever their letter case, and with - for _."""
+    """Normalises a table's keys, so that they match in any letter case and with - for _."""
     folded: dict[str, Any] = {}
     for key, value in table.items():
         if not isinstance(key, str):
@@ -54,42 +93,3 @@ def fold_keys(table: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"has {name} twice")
         folded[name] = value
     return folded
-
-
-def check_table(table: Mapping[str, Any], keys: Keys, file: Path) -> dict[str, Any]:
-    """Returns the table's values, with its paths and its models located from `file`. None leaves a key out."""
-    for key in table:
-        if key not in keys:
-            likely = difflib.get_close_matches(key, keys, n=1)
-            hint = f"did you mean {likely[0]}?" if likely else f"the keys here are {', '.join(keys)}"
-            raise InputError(f"unknown key {key!r}; {hint}")
-    return {key: _read_value(key, value, keys[key], file) for key, value in table.items() if value is not None}
-
-
-def check_number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= _LARGEST_NUMBER:
-        raise InputError(f"{name} must be a number, not {value!r:.80}")
-    return float(value)
-
-
-def _read_value(key: str, value: Any, wanted: type, file: Path) -> Any:
-    if wanted is object:  # Whoever uses it checks it.
-        return value
-    allowed, description = _TYPES[wanted]
-    if type(value) not in allowed:
-        raise InputError(f"{key} must be {description}, not {value!r}")
-    is_blank = isinstance(value, str) and not value.strip() and wanted is not AnyText
-    if is_blank or (wanted is float and not abs(value) <= _LARGEST_NUMBER):
-        raise InputError(f"{key} cannot be {value!r}")
-    if wanted is Path:
-        return file.parent / os.path.expanduser(value)
-    if wanted is ModelName:
-        return "none" if (key, value.lower()) == ("reference", "none") else _locate_model(value, file)
-    return float(value) if wanted is float else value
-
-
-def _locate_model(name: str, file: Path) -> str:
-    """Returns a folder beside the recipe, or else a hub id; never a folder that depends on where the program runs."""
-    beside = file.parent / os.path.expanduser(name)
-    is_hub_id = name.count("/") <= 1 and not name.startswith((".", "/", "~")) and not os.path.exists(name)
-    return name if is_hub_id and not os.path.exists(beside) else str(beside)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from sidebranch.config.fingerprint import clients_fingerprint
-from sidebranch.config.keys import Keys
+from sidebranch.config.keys import RecipeKeys
 from sidebranch.config.recipe import SERVER, Recipe
 from sidebranch.errors import Fault, InputError, ModelError, NotFiniteError, RowError
 from sidebranch.rewards.call import Call, OnError, make_call
@@ -38,7 +38,7 @@ _TRIAL_CELL = "4"
 class Evaluator(ABC):
     """Gives each row of a call a result. A kind of reward, a sum and a server's client are each one of these."""
 
-    keys: ClassVar[Keys] = {}  # These are the keys that a recipe of this kind may have.
+    Keys: ClassVar[type[RecipeKeys]] = RecipeKeys  # The keys that a recipe of this kind may have.
     takes_label: ClassVar[bool] = False
     runs_code: ClassVar[bool] = False
     reads_failed_rows: ClassVar[bool] = False  # Whether `evaluate_chunk` is also given the rows in `chunk.errors`.

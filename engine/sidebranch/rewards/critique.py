@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from sidebranch.checkpoints.head_layouts import find_head
-from sidebranch.config.keys import MODEL_KEYS
+from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import Text
 from sidebranch.errors import InputError
 from sidebranch.planning.request import Generated, Generation, Ints, Readout
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.results import Details, Result, notices_of
-from sidebranch.rewards.sampling import SAMPLING_KEYS, encode_open, merge_sampling, read_samples, reserving, turn_length
+from sidebranch.rewards.sampling import SamplingKeys, encode_open, merge_sampling, read_samples, reserving, turn_length
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
@@ -60,7 +61,10 @@ class CritiqueTurn:
 
 
 class CritiqueReward(Evaluator):
-    keys = {**MODEL_KEYS, **SAMPLING_KEYS, "samples": int, "instruction": str}
+    class Keys(ModelKeys, SamplingKeys):
+        samples: int | None = None
+        instruction: Text | None = None
+
     takes_label = True
     traits = Traits(has_diagnosis=True, writes=True, counts=MODEL_COUNTS)
 

@@ -14,7 +14,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from sidebranch.config.keys import RecipeKeys
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import Text
 from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, RowError, one_line
 from sidebranch.rewards.base import Evaluator
@@ -35,7 +37,10 @@ _TEXTS = ("prompts", "completions")
 
 
 class FunctionReward(Evaluator):
-    keys = {"function": object, "group_column": str}
+    class Keys(RecipeKeys):
+        function: Any = None
+        group_column: Text | None = None
+
     runs_code = True
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:

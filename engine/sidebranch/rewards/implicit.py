@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.config.keys import MODEL_KEYS, ModelName
+from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import ModelName
 from sidebranch.errors import RowError
 from sidebranch.planning.request import Floats, Readout, Request, next_token_request
 from sidebranch.rewards.base import Evaluator
@@ -23,7 +24,8 @@ _SHARED_VOCABULARY = 0.95  # Fine-tuning may add or rename a few tokens.
 
 
 class ImplicitReward(Evaluator):
-    keys = {**MODEL_KEYS, "reference": ModelName}
+    class Keys(ModelKeys):
+        reference: ModelName | None = None
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)

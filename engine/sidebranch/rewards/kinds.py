@@ -2,7 +2,7 @@
 
 from pkgutil import resolve_name
 
-from sidebranch.config.keys import Keys
+from sidebranch.config.keys import RecipeKeys
 from sidebranch.config.recipe import SERVER, Model, Recipe, parse_recipe
 from sidebranch.errors import InputError
 from sidebranch.rewards.base import Evaluator
@@ -36,8 +36,8 @@ def read_recipe(model: Model) -> Recipe:
     return parse_recipe(model, _keys_of)
 
 
-def _keys_of(written: object) -> tuple[str, Keys]:
+def _keys_of(written: object) -> tuple[str, type[RecipeKeys]]:
     if not isinstance(written, str) or (kind := written.strip().lower()) not in KINDS:
         found = "and in a file must stand before any [table]" if written is None else f"not {written!r}"
         raise InputError(f"kind must be one of {', '.join(name for name in KINDS if name != SERVER)}, {found}")
-    return kind, reward_class(kind).keys
+    return kind, reward_class(kind).Keys

@@ -6,8 +6,9 @@ import numpy as np
 
 from sidebranch.checkpoints.head_layouts import logit_head
 from sidebranch.checkpoints.process import detect_layout, read_step_head
-from sidebranch.config.keys import MODEL_KEYS, AnyText
+from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import Text
 from sidebranch.errors import InputError, check_choice, located
 from sidebranch.planning.request import Floats, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
@@ -33,7 +34,11 @@ _AGGREGATES: dict[str, Callable[[Floats], float]] = {
 
 
 class ProcessReward(Evaluator):
-    keys = {**MODEL_KEYS, "layout": str, "separator": AnyText, "aggregate": str}
+    class Keys(ModelKeys):
+        layout: Text | None = None
+        separator: str | None = None
+        aggregate: Text | None = None
+
     traits = Traits(writes=True, has_steps=True, scores_are_weights=True, counts=MODEL_COUNTS, threshold=None)
     limits = Interval(0, 1)
 

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sidebranch.config.options import CLIENT_OPTIONS, ClientOptions
+from sidebranch.config.keys import RecipeKeys
+from sidebranch.config.options import CLIENT_OPTIONS, EVERY_KINDS_OPTIONS, ClientOptions
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import Text
 from sidebranch.errors import Fault, InputError, ModelError, ResponseError, RowError
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
@@ -43,7 +45,10 @@ _MOST_RESPONSES = 256  # in a request, unless a group or a rollout's cuts are mo
 class RemoteReward(Evaluator):
     """The cache and memory are the server's, so `clear_cache` and `release` do nothing."""
 
-    keys = {"model": str, **{name: declared.type for name, declared in CLIENT_OPTIONS.items()}}
+    class Keys(RecipeKeys):
+        options = (*EVERY_KINDS_OPTIONS, *CLIENT_OPTIONS)
+        model: Text | None = None
+
     reads_failed_rows = True  # The server's reward may be a sum or a comparison, which has a use for them.
 
     def __init__(self, recipe: Recipe, setup: "Setup | None" = None) -> None:

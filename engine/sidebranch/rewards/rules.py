@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
-from typing import ClassVar
+from typing import Any
 
-from sidebranch.config.keys import Keys
+from sidebranch.config.keys import RecipeKeys
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import Text
 from sidebranch.errors import located
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
@@ -25,7 +26,9 @@ from sidebranch.text.tags import find_tag, read_tag, tag_text
 
 
 class Rule(Evaluator):
-    keys: ClassVar[Keys] = {"prefilled": bool}
+    class Keys(RecipeKeys):
+        prefilled: bool | None = None
+
     traits = Traits(reads_prompt=False, scores_are_weights=True)
     limits = Interval(0, 1)
 
@@ -41,7 +44,9 @@ class Rule(Evaluator):
 class AnswerReward(Rule):
     """The response gives one answer after its reasoning, and it is the column's, or one of them."""
 
-    keys = {"column": str, "tag": str, **Rule.keys}
+    class Keys(Rule.Keys):
+        column: Text | None = None
+        tag: Text | None = None
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup, columns=[recipe.settings.get("column", "answer").strip()])
@@ -76,7 +81,8 @@ class AnswerReward(Rule):
 class StructureReward(Rule):
     """Each tag appears once, and is closed before the next opens. Tags within the reasoning do not count."""
 
-    keys = {"tags": list, **Rule.keys}
+    class Keys(Rule.Keys):
+        tags: list[Any] | None = None
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)
@@ -99,7 +105,8 @@ class StructureReward(Rule):
 class ReasoningReward(Rule):
     """The tag holds more than white space."""
 
-    keys = {"tag": str, **Rule.keys}
+    class Keys(Rule.Keys):
+        tag: Text | None = None
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)

@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, get_type_hints
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
-from sidebranch.config.keys import Keys
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import Number, Table
 from sidebranch.errors import RowError
 from sidebranch.planning.request import Ints, Stopping
 from sidebranch.rewards.setup import Setup
@@ -49,7 +49,15 @@ class SamplingParams:
         return Decoding(SamplingRule(self.temperature, self.top_p, self.repetition_penalty), stopping)
 
 
-SAMPLING_KEYS: Keys = get_type_hints(SamplingParams)
+class SamplingKeys(Table):
+    """The recipe keys of every kind that generates."""
+
+    max_new_tokens: int | None = None
+    min_new_tokens: int | None = None
+    temperature: Number | None = None
+    top_p: Number | None = None
+    repetition_penalty: Number | None = None
+    seed: int | None = None
 
 
 def merge_sampling(recipe: Recipe, stored: Recipe) -> dict[str, Any]:
@@ -62,7 +70,7 @@ def merge_sampling(recipe: Recipe, stored: Recipe) -> dict[str, Any]:
 
 
 def read_sampling_params(recipe: Recipe, setup: Setup, **defaults: Any) -> SamplingParams:
-    given = {key: recipe.settings[key] for key in SAMPLING_KEYS if key in recipe.settings}
+    given = {key.name: recipe.settings[key.name] for key in fields(SamplingParams) if key.name in recipe.settings}
     params = SamplingParams(**defaults | given)
     for name, is_allowed, wanted in (
         ("max_new_tokens", params.max_new_tokens >= 1, "at least 1"),

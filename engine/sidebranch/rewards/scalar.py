@@ -10,7 +10,7 @@ from sidebranch.checkpoints.heads import GatedHead, Head
 from sidebranch.checkpoints.pretrained import language_model_class
 from sidebranch.checkpoints.reranker import Reranker, is_converted_reranker, read_reranker
 from sidebranch.checkpoints.tensors import SCORE
-from sidebranch.config.keys import MODEL_KEYS
+from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import UnsupportedError
 from sidebranch.models.hosted.architecture import HostedArchitecture, stated_limit
@@ -30,7 +30,7 @@ from sidebranch.text.template import RerankingTemplate
 
 
 class ScalarReward(Evaluator):
-    keys = MODEL_KEYS
+    Keys = ModelKeys
     takes_label = True
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from sidebranch.checkpoints.embedder import Embedder, read_embedder
-from sidebranch.config.keys import MODEL_KEYS, AnyText
+from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import Number, RelativePath, Text
 from sidebranch.data.files import read_text
 from sidebranch.errors import InputError, RowError, UnsupportedError, located
 from sidebranch.planning.request import Floats, Ints, Readout, Request
@@ -43,11 +44,15 @@ _CALLS_UNREAD = Notice(WARNED, "a semantic reward compares only the text of a re
 
 
 class SemanticReward(Evaluator):
-    keys = {
-        **MODEL_KEYS,
-        **{"column": str, "tag": str, "baseline": Path, "scale": float, "clip": bool},
-        **{"prompt": AnyText, "prompt_name": str},
-    }
+    class Keys(ModelKeys):
+        column: Text | None = None
+        tag: Text | None = None
+        baseline: RelativePath | None = None
+        scale: Number | None = None
+        clip: bool | None = None
+        prompt: str | None = None
+        prompt_name: Text | None = None
+
     traits = Traits(reads_prompt=False, counts=MODEL_COUNTS)
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sidebranch.config.keys import PartTables, option_keys
+from sidebranch.config.keys import RecipeKeys
 from sidebranch.config.options import Scope, options_in
 from sidebranch.config.recipe import Recipe
 from sidebranch.data.record import find_key
@@ -33,7 +33,10 @@ _OPEN, _CLOSED, _FAILED, _MISSING = range(4)  # These are the states of a gate f
 class SumReward(Evaluator):
     """Its parts share one engine, so on a GPU their models run side by side."""
 
-    keys = {"part": PartTables, **option_keys(Scope.PROCESS, Scope.REWARD)}
+    class Keys(RecipeKeys):
+        options = options_in(Scope.PROCESS, Scope.REWARD, Scope.WHOLE)
+        part: dict[Any, Any] | None = None
+
     reads_failed_rows = True
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:

@@ -5,11 +5,12 @@ import os
 import warnings
 from dataclasses import dataclass, field
 from functools import cache
+from typing import get_args
 
 import torch
 
-from sidebranch.config.options import check_option
-from sidebranch.errors import InputError, one_line
+from sidebranch.config.options import BackendName, DtypeName
+from sidebranch.errors import InputError, check_choice, one_line
 from sidebranch_kernels import KernelSet, c_ops, torch_ops
 from sidebranch_kernels.c_ops import library
 
@@ -54,8 +55,8 @@ def choose_placement(device: str | torch.device, dtype: str | torch.dtype, backe
     chosen = _choose_device(str(device))
     on_gpu = chosen.type == "cuda"
     dtype = str(dtype).removeprefix("torch.")
-    check_option("dtype", dtype)
-    check_option("backend", backend)
+    check_choice("dtype", dtype, list(get_args(DtypeName)))
+    check_choice("backend", backend, list(get_args(BackendName)))
     if is_default_dtype := dtype == "auto":
         dtype = "bfloat16" if on_gpu else "float32"
     if backend == "auto":

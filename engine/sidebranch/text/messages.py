@@ -6,6 +6,7 @@ each of its `tool_calls` has its arguments as an object. Cleaning a clean messag
 """
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -103,20 +104,20 @@ def with_function(call: Mapping[str, Any], function: Mapping[str, Any]) -> Mappi
 
 
 def as_json_value(value: Any, depth: int = 0) -> Any:
-    """Turns arrays, tuples, mappings and pydantic models into lists and dicts, at any depth."""
-    if value is None or isinstance(value, str):
+    """Converts arrays, sequences, mappings, pydantic models and paths to lists, dicts and text, at any depth."""
+    if value is None or isinstance(value, str) or type(value) in (int, float, bool):
         return value
     if depth > _DEEPEST:
-        raise InputError(f"is nested too deeply; the limit is {_DEEPEST} levels")
+        raise InputError(f"is nested too deeply, or holds itself; the limit is {_DEEPEST} levels")
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    elif hasattr(value, "model_dump"):
+    elif hasattr(value, "model_dump") and not callable(value):  # A recipe's function may be a pydantic model.
         value = value.model_dump()
-    if isinstance(value, list | tuple):
-        return [as_json_value(item, depth + 1) for item in value]
     if isinstance(value, dict | Mapping):
         return {key: as_json_value(item, depth + 1) for key, item in value.items()}
-    return value
+    if isinstance(value, list | Sequence) and not isinstance(value, str | bytes):
+        return [as_json_value(item, depth + 1) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def without_nulls(value: Any) -> Any:

@@ -6,7 +6,7 @@ from itertools import permutations
 
 import numpy as np
 
-from sidebranch.config.keys import check_number
+from sidebranch.config.values import check_number
 from sidebranch.errors import InputError, ModelError, RowError
 from sidebranch.planning.request import Floats, Ints, Readout, Request
 from sidebranch.rewards.base import Evaluator, plain_trial

@@ -5,6 +5,7 @@ from functools import partial
 from statistics import fmean
 
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import Text
 from sidebranch.errors import Fault, InputError, RowError, check_choice, located
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call, may_grow
@@ -12,7 +13,7 @@ from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.choices import A_OR_B, check_answers
-from sidebranch.rewards.judging.model import JUDGE_KEYS, JudgeModel, Ruling, describe
+from sidebranch.rewards.judging.model import JudgeKeys, JudgeModel, Ruling, describe
 from sidebranch.rewards.judging.question import Question
 from sidebranch.rewards.results import Result
 from sidebranch.rewards.setup import Setup
@@ -53,7 +54,11 @@ _Comparisons = dict[str, tuple[Ruling, Ruling] | None]  # by rival: this respons
 
 
 class CompareReward(Evaluator):
-    keys = {**JUDGE_KEYS, "pairs": str, "instruction": str, "group_column": str}
+    class Keys(JudgeKeys):
+        pairs: Text | None = None
+        instruction: Text | None = None
+        group_column: Text | None = None
+
     limits = Interval(0, 1)
     reads_failed_rows = True
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sidebranch.config.keys import check_number, fold_keys
+from sidebranch.config.keys import fold_keys
+from sidebranch.config.values import check_number
 from sidebranch.data.cells import decode_cell, decode_if_nested
 from sidebranch.errors import InputError, located
 from sidebranch.rewards.call import PART_NAME

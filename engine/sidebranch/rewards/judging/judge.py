@@ -1,6 +1,7 @@
 """A rubric's reward. Each criterion is a short branch on the same prompt and response, and its verdict one read-out."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from sidebranch.rewards.judging import criteria
 from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.choices import YES_OR_NO, Choices, check_answers
 from sidebranch.rewards.judging.criteria import Rubric
-from sidebranch.rewards.judging.model import JUDGE_KEYS, JudgeModel, Ruling, describe
+from sidebranch.rewards.judging.model import JudgeKeys, JudgeModel, Ruling, describe
 from sidebranch.rewards.judging.question import Question
 from sidebranch.rewards.results import Details, Result
 from sidebranch.rewards.setup import Setup
@@ -38,7 +39,9 @@ Criterion: {{ criterion }}
 
 
 class JudgeReward(Evaluator):
-    keys = {**JUDGE_KEYS, "choices": dict, "criteria": dict}
+    class Keys(JudgeKeys):
+        choices: dict[Any, Any] | None = None
+        criteria: dict[Any, Any] | None = None
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         settings = recipe.settings

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from sidebranch.config.keys import MODEL_KEYS, Keys
+from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import Number, Text
 from sidebranch.errors import RowError, located
 from sidebranch.planning.request import Floats, Generated, Generation, Ints, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS
 from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse
 from sidebranch.rewards.judging.choices import Choices, is_open
 from sidebranch.rewards.results import UNFINISHED, Details, Notice, text_notices
-from sidebranch.rewards.sampling import SAMPLING_KEYS, read_samples, reserving
+from sidebranch.rewards.sampling import SamplingKeys, read_samples, reserving
 from sidebranch.rewards.setup import Setup
 from sidebranch.rows import Rows, each, first_error, good, together
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
 from sidebranch.text.markers import CLOSING
 
-JUDGE_KEYS: Keys = {**MODEL_KEYS, **SAMPLING_KEYS, "samples": int, "template": str, "column": str, "min_mass": float}
 NO_THINKING = "chat_template_kwargs = {enable_thinking = false}"
 _REMEDY = (
     f"if the model reasons first, set {NO_THINKING}, or give it max_new_tokens to reason in; or else spell the "
@@ -33,6 +33,13 @@ _REMEDY_AFTER_REASONING = "spell the choices as the model would write them at th
 _UNFINISHED = Notice(
     UNFINISHED, "some of the judge's reasoning was cut off at max_new_tokens, and its verdict was read there"
 )
+
+
+class JudgeKeys(ModelKeys, SamplingKeys):
+    samples: int | None = None
+    template: Text | None = None
+    column: Text | None = None
+    min_mass: Number | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ class JudgeModel:
             cue = self._pieces.escape(f"\n\nMy final answer, which is just {self.choices}:\n")
             self._cue, self._closing_cue = self._pieces.encode([cue, f"\n{CLOSING}{cue}"])
             room += self._sampling_params.max_new_tokens + len(self._closing_cue)
-        elif unused := recipe.settings.keys() & {"samples", *SAMPLING_KEYS} - {"max_new_tokens"}:
+        elif unused := recipe.settings.keys() & {"samples", *SamplingKeys.model_fields} - {"max_new_tokens"}:
             raise recipe.error(f"{min(unused)} is for a judge that reasons first; set max_new_tokens too")
         self.encoder = reserving(encoder, room, recipe, model)
         self.counts = (*MODEL_COUNTS, UNFINISHED) if self.reasons else MODEL_COUNTS

@@ -17,7 +17,9 @@ from sidebranch.text.answers import Answer
 
 
 class MathReward(AnswerReward):
-    keys = {**AnswerReward.keys, "marked": bool}
+    class Keys(AnswerReward.Keys):
+        marked: bool | None = None
+
     traits = replace(AnswerReward.traits, counts=(UNSCORED, UNCHECKED))
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:

@@ -2,17 +2,29 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sidebranch.config.keys import check_table, fold_keys
+from sidebranch.config.keys import fold_keys
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import RelativePath, Table, Text, check_table
 from sidebranch.errors import InputError, located
 from sidebranch.rewards.call import PART_NAME
 
-_KEYS = {"instruction": str, "adapter": Path, "retrieve": bool}
 _MOST_BRANCHES = 64
+
+
+class _BranchKeys(Table):
+    instruction: Text | None = None
+    adapter: RelativePath | None = None
+    retrieve: bool | None = None
+
+
+class _LayoutKeys(Table):
+    after_name: str | None = None
+    between_texts: str | None = None
+    before_passages: str | None = None
 
 
 @dataclass(frozen=True)
@@ -91,11 +103,7 @@ def read_branches(recipe: Recipe) -> list[SideBranch]:
 
 def read_layout(recipe: Recipe) -> BranchLayout:
     with located(f"{recipe.source}: [layout]"):
-        values = check_table(
-            fold_keys(recipe.settings.get("layout", {})), dict.fromkeys(asdict(BranchLayout()), object), recipe.file
-        )
-        if wrong := [key for key, value in values.items() if not isinstance(value, str)]:
-            raise InputError(f"{wrong[0]} must be text in quotes")
+        values = check_table(fold_keys(recipe.settings.get("layout", {})), _LayoutKeys, recipe.file.parent)
     return BranchLayout(**values)
 
 
@@ -151,8 +159,8 @@ def _by_name(items: list[tuple[Any, Any]]) -> dict[str, tuple[str, Any]]:
 def _define(name: str, table: Any, built_in: SideBranch | None, recipe: Recipe) -> SideBranch:
     with located(f"[branch.{name}]"):
         if not isinstance(table, dict):
-            raise InputError(f"must be a table, with any of {', '.join(_KEYS)}")
-        values = check_table(fold_keys(table), _KEYS, recipe.file)
+            raise InputError(f"must be a table, with any of {', '.join(_BranchKeys.model_fields)}")
+        values = check_table(fold_keys(table), _BranchKeys, recipe.file.parent)
         if built_in is None and "instruction" not in values:
             raise InputError(
                 f"unknown branch; it needs an instruction, unlike {', '.join(branch.name for branch in BUILT_IN)}"

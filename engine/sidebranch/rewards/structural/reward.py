@@ -10,8 +10,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from sidebranch.checkpoints.head_layouts import find_head
-from sidebranch.config.keys import MODEL_KEYS, ModelName
+from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
+from sidebranch.config.values import ModelName, Number, RelativePath, Text
 from sidebranch.errors import RowError, check_choice, located
 from sidebranch.planning.request import Floats, Generated, Ints, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
@@ -22,7 +23,7 @@ from sidebranch.rewards.judging.choices import YES_OR_NO, Choices, check_answers
 from sidebranch.rewards.judging.judge import limits, request
 from sidebranch.rewards.judging.model import NO_THINKING
 from sidebranch.rewards.results import Details, Notice, Result, notices_of
-from sidebranch.rewards.sampling import SAMPLING_KEYS, merge_sampling
+from sidebranch.rewards.sampling import SamplingKeys, merge_sampling
 from sidebranch.rewards.scalar import head_position
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.blame import Blame, assign_blame, read_means
@@ -120,13 +121,19 @@ _SCORERS: dict[str, Callable[[Recipe, Setup], StructuralScorer]] = {"head": Head
 
 
 class StructuralReward(Evaluator):
-    keys = {
-        **MODEL_KEYS,
-        **SAMPLING_KEYS,
-        **{"generator": ModelName, "generator_revision": str, "knowledge": Path, "trained": bool},
-        **{"branches": list, "branch": dict, "layout": dict, "reader": str, "criteria": dict, "choices": dict},
-        "min_mass": float,
-    }
+    class Keys(ModelKeys, SamplingKeys):
+        generator: ModelName | None = None
+        generator_revision: Text | None = None
+        knowledge: RelativePath | None = None
+        trained: bool | None = None
+        branches: list[Any] | None = None
+        branch: dict[Any, Any] | None = None
+        layout: dict[Any, Any] | None = None
+        reader: Text | None = None
+        criteria: dict[Any, Any] | None = None
+        choices: dict[Any, Any] | None = None
+        min_mass: Number | None = None
+
     takes_label = True
     traits = Traits(has_diagnosis=True, writes=True, counts=MODEL_COUNTS)
 

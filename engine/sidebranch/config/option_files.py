@@ -1,4 +1,4 @@
-"""Tells a chat template's text from the path of its file, and reads the file."""
+"""Reads the two options that hold either their content or the path of a file: `chat_template` and `tools`."""
 
 import json
 import os
@@ -9,14 +9,20 @@ from typing import Any
 
 from sidebranch.data.files import read_text
 from sidebranch.errors import InputError, located
+from sidebranch.text.variables import read_variables
 
 _MOST_BYTES = 16 << 20  # A tokenizer's config may list many thousands of tokens beside its template.
-_JINJA = re.compile(r"\{[{%]")  # Text with neither mark would be written in place of every chat.
+_JINJA = re.compile(r"\{[{%]")  # A template with neither {{ nor {% would render every chat as the same text.
 _NAME = re.compile(r"\w*")
 
 
+def with_files_read(options: dict[str, Any]) -> dict[str, Any]:
+    """Replaces each path by its file's content, which the fingerprint, a pickle and a trained folder then hold."""
+    return _with_tool_schemas(_with_template_text(options))
+
+
 def locate_template(value: object, folder: Path) -> str | Path:
-    """Returns Jinja text as it is, and a file's path. A bare word that is no file may name one of the model's."""
+    """Returns Jinja text unchanged, or else a file's path. A bare word that is no file is a template's name."""
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"chat_template must be Jinja text or a file's path, not {value!r}")
     if isinstance(value, str) and (
@@ -26,8 +32,7 @@ def locate_template(value: object, folder: Path) -> str | Path:
     return folder / os.path.expanduser(value)
 
 
-def with_template_text(options: dict[str, Any]) -> dict[str, Any]:
-    """Replaces a template's path by its text, which the fingerprint, a pickle and a trained folder then hold."""
+def _with_template_text(options: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(file := options.get("chat_template"), Path):
         return options
     if not os.path.exists(file):
@@ -56,3 +61,33 @@ def named_template(name: str, templates: object) -> str:
 
 def _not_found(value: str) -> InputError:
     return InputError(f"chat_template: there is no file {value!r}, and that is not Jinja text, which has {{{{ or {{%")
+
+
+def locate_tools(value: object, folder: Path) -> list[Any] | Path:
+    """Returns the clean schemas, or else their file's path."""
+    is_name = isinstance(value, str) and value.strip() and not value.lstrip().startswith(("[", "{"))
+    if isinstance(value, str | os.PathLike) and (is_name or isinstance(value, os.PathLike)):
+        return folder / os.path.expanduser(value)
+    return _schemas(value)
+
+
+def _with_tool_schemas(options: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(file := options.get("tools"), Path):
+        return options
+    with located(file):
+        if not os.path.exists(file):
+            raise InputError(
+                "there is no such file; tools must be a list of schemas, their JSON, or a JSON file's path"
+            )
+        return options | {"tools": _schemas(read_text(file, _MOST_BYTES))}
+
+
+def _schemas(value: object) -> list[Any]:
+    variables, _ = read_variables(value, None)
+    if "tools" not in variables:
+        raise InputError(f"tools must be a list of schemas, each of which is an object with a name, not {value!r:.60}")
+    try:
+        json.dumps(schemas := list(variables["tools"]))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"tools must hold only what JSON can: {error}") from None
+    return schemas
