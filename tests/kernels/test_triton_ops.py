@@ -68,7 +68,7 @@ def test_short_siblings_fill_their_tiles(ops, monkeypatch):
     step, size = StepBuilder(Phase.SCORE), ops.tile_rows(HeadShape(16, 8, 128), torch.bfloat16)
     for criterion in range(12):
         step.add(np.zeros(520, np.int32), 500 * bool(criterion), 520, np.arange(1000, 1500, dtype=np.int32))
-    plan = step.build()
+    plan, _ = step.build()
     assert len(plan.tokens) / (size * len(pack_into_tiles(plan.runs, plan.paths, size)[1])) > 0.95
 
 

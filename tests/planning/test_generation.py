@@ -150,7 +150,7 @@ class Machine:
             self.last[at] if token == ON_DEVICE else token for token, at in zip(plan.tokens, indices, strict=True)
         ]
         prefixes = self.forward(plan, tokens, paths_of(cut_into_segments(plan.spans, 2, 3, 16), plan.paths))
-        for index, history in plan.joined.items():
+        for index, history in (plan.joined.by_batch_index() if plan.joined else {}).items():
             assert history.tolist() == [
                 token | adapter << TOKEN_BITS for token, adapter in prefixes[indices.index(index)]
             ]

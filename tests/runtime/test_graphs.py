@@ -41,11 +41,11 @@ def test_a_thread_runs_the_model_once_before_it_captures():
 
     def forward(inputs):
         events.append("run")
-        return [inputs["tokens"]]
+        return [inputs[0]]
 
-    graphed = graphs.Graphed(forward, 32, {"tokens": 0}, {}, lambda work: events.append("capture") or work)
+    graphed = graphs.Graphed(forward, 32, (graphs.PerRow(),), lambda work: events.append("capture") or work)
     for steps in (2, 2, 1):
-        thread = threading.Thread(target=lambda n=steps: [graphed({"tokens": torch.ones(3)}) for _ in range(n)])
+        thread = threading.Thread(target=lambda n=steps: [graphed((torch.ones(3),)) for _ in range(n)])
         thread.start()
         thread.join()
     assert events == ["run", "run", "run", "capture", "run", "run"]

@@ -7,7 +7,7 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from sidebranch.planning.decode_step import FAILED_DRAW, ON_DEVICE, DecodePlan, Spans, find_spans, random_keys
+from sidebranch.planning.decode_step import FAILED_DRAW, ON_DEVICE, DecodePlan, Joined, Spans, find_spans, random_keys
 from sidebranch.planning.request import Generation, Ints, Stopping, common_prefix, with_adapter
 from sidebranch.planning.state import JobState, RequestState
 
@@ -131,7 +131,7 @@ class DecodeBatch:
             spans=rows.spans.up_to(positions),
             paths=rows.spans.paths,
             head_rows=head_rows,
-            joined={sequence.batch_index: sequence.keys(sequence.known).copy() for sequence in joined},
+            joined=_describe_joined(joined) if joined else None,
         )
         return plan, self._version[indices]
 
@@ -169,3 +169,11 @@ class DecodeBatch:
         indices = np.array([sequence.batch_index for sequence in sequences], np.intp)
         numbers = np.array([jobs.setdefault(sequence.job, len(jobs)) for sequence in sequences], np.intp)
         return Rows(members.tobytes(), sequences, indices, spans, list(jobs), numbers)
+
+
+def _describe_joined(sequences: Sequence[Continuation]) -> Joined:
+    return Joined(
+        batch_indices=np.array([sequence.batch_index for sequence in sequences], np.int32),
+        lengths=np.array([sequence.known for sequence in sequences], np.int32),
+        keys=np.concatenate([sequence.keys(sequence.known) for sequence in sequences]),
+    )

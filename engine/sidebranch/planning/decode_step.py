@@ -24,7 +24,21 @@ _KEY_TILE = 64
 
 
 @dataclass(frozen=True, eq=False)
+class Joined:
+    """The sequences that enter the decode batch in one step."""
+
+    batch_indices: Ints  # [sequences]
+    lengths: Ints  # [sequences]
+    keys: Ints  # [sum of lengths]; each sequence's tokens so far, with its adapter in the high bits
+
+    def by_batch_index(self) -> dict[int, Ints]:
+        return dict(zip(self.batch_indices.tolist(), np.split(self.keys, self.lengths.cumsum()[:-1]), strict=True))
+
+
+@dataclass(frozen=True, eq=False)
 class DecodePlan:
+    """A decode step. Like a `StepPlan`, it holds only arrays."""
+
     phase: ClassVar[Phase] = Phase.DECODE
     tokens: Ints  # [rows]
     positions: Ints  # [rows]
@@ -36,7 +50,7 @@ class DecodePlan:
     spans: Ints  # [spans, 6]
     paths: Ints
     head_rows: Ints  # These rows hold a closing token.
-    joined: dict[int, Ints]  # This has the keys so far of each sequence that is new in the batch, by batch index.
+    joined: Joined | None
     states: StatePlan | None = None
 
 

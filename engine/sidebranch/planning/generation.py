@@ -15,24 +15,29 @@ row that turns out to follow a stop token is ignored.
 import math
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sidebranch.planning.admission import Run, StateNeeds, admit_run, propose_run
 from sidebranch.planning.batch import Continuation, DecodeBatch, Rows
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import FAILED_DRAW, DecodePlan
-from sidebranch.planning.request import Generated, Generation, Ints, Readout, Stopping
+from sidebranch.planning.recurrent import StateCache, StatePlan
+from sidebranch.planning.request import Generated, Generation, Ints, Readout, Stopping, common_prefix
 from sidebranch.planning.state import JobState, RequestState
 from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
+from sidebranch.planning.tree import find_later_forks
 
 _RESERVATION = 256  # Most texts end well before their limit, so slots for all of it would mostly lie idle.
 _ADMISSIONS_PER_JOB = 16  # A job admits this many in a row, so that a response's branches mostly run together.
 
 
 class GenerationScheduler:
-    _takes_turns = True
+    _takes_turns = True  # Whether more sequences may be running than a step has rows.
 
     def __init__(self, cache: PrefixCache, budget: Budget, stopping: Stopping) -> None:
         self._cache, self.budget, self._stopping = cache, budget, stopping
@@ -72,7 +77,7 @@ class GenerationScheduler:
             return None
         step, admitted = StepBuilder(Phase.PREFILL), []
         self._cache.begin_step()
-        while self._waiting and self._admitted < budget.batch_indices:
+        while self._waiting and self._admitted < self._most_admitted:
             job, queue = next(iter(self._waiting.items()))
             if not self._admit(step, queue[0]):
                 break
@@ -84,7 +89,8 @@ class GenerationScheduler:
                 self._waiting.move_to_end(job)
         if step.rows:
             self._prefilling.append(admitted)
-            return step.build()
+            plan, _ = step.build()
+            return plan
         (self._prefilling[-1] if self._prefilling else self._ready).extend(admitted)
         return None
 
@@ -122,27 +128,33 @@ class GenerationScheduler:
                 self._waiting.setdefault(sequence.job, deque()).appendleft(sequence)
         return finished
 
+    @property
+    def _most_admitted(self) -> int:
+        return self.budget.batch_indices
+
     def _queue(self, job: JobState, sequences: list[Continuation]) -> None:
         self._waiting.setdefault(job, deque()).extend(sequences)
 
     def _admit(self, step: StepBuilder, sequence: Continuation) -> bool:
-        """Prefills as much of a sequence as the step has room for. If that is all, it reserves its slots."""
-        cache, keys = self._cache, sequence.keys(sequence.known - 1)
-        spare = min(sequence.end - len(keys), _RESERVATION)
-        if not cache.can_hold(keys, spare):
+        """Prefills as much of a sequence as the step has room for. If that is all of it, reserves its decode slots."""
+        keys = sequence.keys(sequence.known - 1)
+        spare = self._reservation(sequence.end - len(keys))
+        if not self._cache.can_hold(keys, spare):
             return False
-        start = cache.match(keys)
-        if (stop := step.reach(start, len(keys), self.budget) if start < len(keys) else start) is None:
+        run = propose_run(step, self._cache, self.budget, keys, latest_start=len(keys))
+        if run is None or not admit_run(step, self._cache, run, run.stop, self._state_needs(step, sequence, run)):
             return False
-        if start < stop:
-            slots = cache.reserve(keys[:stop])
-            assert slots is not None, "there is room to hold it"
-            step.add(keys, start, stop, slots)
-            sequence.job.count(computed_tokens=stop - start)
-        if stop < len(keys):
-            return False
-        self._hold(sequence, keys, spare)
-        return True
+        sequence.job.count(computed_tokens=run.stop - run.start)
+        if run.ends_sequence:
+            self._hold(sequence, keys, spare)
+        return run.ends_sequence
+
+    def _reservation(self, remaining: int) -> int:
+        """Returns how many KV slots to reserve for a sequence that may compute `remaining` more tokens."""
+        return min(remaining, _RESERVATION)
+
+    def _state_needs(self, step: StepBuilder, sequence: Continuation, run: Run) -> StateNeeds | None:
+        return None
 
     def _hold(self, sequence: Continuation, keys: Ints, spare: int) -> None:
         sequence.slots = self._cache.hold(keys, spare)
@@ -195,6 +207,77 @@ class GenerationScheduler:
         self._admitted -= 1
         if sequence.batch_index >= 0:
             self._batch.leave(sequence)
+
+
+class RecurrentGenerationScheduler(GenerationScheduler):
+    """Schedules a model with recurrent layers. A sequence's first row reads a cached state; the rest update one slot.
+
+    A state update cannot be undone. So no step is planned before the previous step's tokens are back, and a sequence
+    reserves KV slots up to its end, since resuming it would need a saved state.
+    """
+
+    def schedule_decode(self) -> DecodePlan | None:
+        if self._decoding or not (plan := super().schedule_decode()):
+            return None
+        rows, _ = self._decoding[-1]
+        sources = np.array([sequence.source for sequence in rows.sequences], np.int32)
+        targets = np.array([sequence.target for sequence in rows.sequences], np.int32)
+        if plan.joined:
+            for index in plan.joined.batch_indices.tolist():
+                self._leave_source(self._batch.running[index])
+        return replace(plan, states=StatePlan(sources, targets))
+
+    @property
+    def _states(self) -> StateCache:
+        assert self._cache.states is not None
+        return self._cache.states
+
+    @property
+    def _most_admitted(self) -> int:
+        return self.budget.decode_rows
+
+    def _queue(self, job: JobState, sequences: list[Continuation]) -> None:
+        prefilled = {sequence: sequence.keys(sequence.given - 1) for sequence in sequences}
+        ordered = sorted(sequences, key=lambda sequence: prefilled[sequence].tobytes())
+        forks = [0, *(common_prefix(prefilled[first], prefilled[second]) for first, second in pairwise(ordered))]
+        for sequence, later_forks in zip(ordered, find_later_forks(forks), strict=True):
+            sequence.later_forks = (*later_forks, *sequence.request.later_forks)
+        super()._queue(job, ordered)
+
+    def _reservation(self, remaining: int) -> int:
+        return remaining
+
+    def _state_needs(self, step: StepBuilder, sequence: Continuation, run: Run) -> StateNeeds:
+        # Scoring requests and later calls may fork where this sequence's siblings do, or where the cached tokens end.
+        forks = set(sequence.later_forks)
+        if run.cached != run.start:
+            forks.add(run.cached)
+        forks = {at for at in forks if at <= run.stop}
+        return StateNeeds(
+            required=[run.start, run.stop],
+            optional=forks,
+            lasting=forks,
+            may_drop=not (step.rows or self._admitted),
+            decode_slots=int(run.ends_sequence),
+        )
+
+    def _hold(self, sequence: Continuation, keys: Ints, spare: int) -> None:
+        sequence.source = self._states.hold(self._cache.path(keys))
+        sequence.target = self._states.lend()
+        self._states.free_after_step(sequence.source)
+        super()._hold(sequence, keys, spare)
+
+    def _leave_source(self, sequence: Continuation) -> None:
+        """Releases the cached state that a sequence started from. Its later rows read the slot that they write."""
+        if sequence.source != sequence.target:
+            self._states.release(sequence.source)
+            sequence.source = sequence.target
+
+    def _release(self, sequence: Continuation, keep: int) -> None:
+        self._leave_source(sequence)
+        super()._release(sequence, keep)
+        follows = int(self._cache.path(sequence.keys(keep))[-1]) if keep > sequence.held else None
+        self._states.give_back(sequence.target, follows)
 
 
 class UnsharedGenerationScheduler(GenerationScheduler):

@@ -146,7 +146,7 @@ class StateCache:
                 self._spent.discard(slot)
         return RunStates(slots[start] if start else INITIAL, saves)
 
-    def spend(self, slot: int) -> None:
+    def free_after_step(self, slot: int) -> None:
         """Notes that nothing that is queued needs this state after the current step."""
         if slot != INITIAL and not self._by_age[slot].is_lasting:
             self._spent.add(slot)

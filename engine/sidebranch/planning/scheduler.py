@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from sidebranch.planning.admission import Run, StateNeeds, admit_run, propose_run
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import DecodePlan
-from sidebranch.planning.generation import GenerationScheduler, UnsharedGenerationScheduler
-from sidebranch.planning.recurrent import RunStates, StateCache
-from sidebranch.planning.recurrent_generation import RecurrentGenerationScheduler
-from sidebranch.planning.request import Generation, Ints, Request, Stopping
+from sidebranch.planning.generation import (
+    GenerationScheduler,
+    RecurrentGenerationScheduler,
+    UnsharedGenerationScheduler,
+)
+from sidebranch.planning.recurrent import StateCache
+from sidebranch.planning.request import Generation, Readout, Request, Stopping
 from sidebranch.planning.state import JobState, RequestState
-from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
+from sidebranch.planning.step import Outputs, Phase, Recipients, StepBuilder, StepPlan
 from sidebranch.planning.tree import Branch, build_tree, build_unshared_tree
 
 Plan = StepPlan | DecodePlan
@@ -42,6 +46,7 @@ class Scheduler:
         self._queues: OrderedDict[JobState, deque[Branch]] = OrderedDict()  # The first job is the one being served.
         self._position = 0  # The first job's first branch is scheduled up to here.
         self._served = 0  # That job has had this many tokens since it came first.
+        self._recipients: deque[dict[Readout, Recipients]] = deque()  # one entry for each scoring step in flight
         self._finished: list[RequestState[Any]] = []
 
     @property
@@ -95,15 +100,8 @@ class Scheduler:
             assert self._generations is not None
             self._generations.finish_prefill()
         else:
-            for readout, reads in plan.reads.items():
-                values, start = outputs[readout][reads.sources], 0
-                is_finite = values.dtype.kind != "f" or np.isfinite(values).all()  # Training reads row numbers.
-                for read in reads.parts:
-                    part = values[start : (start := start + read.last - read.first)]
-                    if not (is_finite or np.isfinite(part).all()):
-                        read.state.is_finite = False
-                    read.state.fill(read.first, part)
-                    self._check_finished(read.state)
+            for readout, recipients in self._recipients.popleft().items():
+                self._deliver(outputs[readout], recipients)
 
     def pop_finished(self) -> list[RequestState[Any]]:
         finished, self._finished = self._finished, []
@@ -136,42 +134,42 @@ class Scheduler:
             ):
                 self._queues.move_to_end(job)
                 self._served = 0
-        return step.build() if step.rows else None
+        if not step.rows:
+            return None
+        plan, recipients = step.build()
+        self._recipients.append(recipients)
+        return plan
 
     def _add_branch(self, step: StepBuilder, branch: Branch) -> bool:
-        """Adds as much of a branch as the step has room for, and says whether that was the rest of it."""
-        cached = self.cache.match(branch.keys)
-        start = min(cached, self._deepest_start(branch))
-        if (stop := step.reach(start, len(branch.keys), self.budget)) is None:
+        """Adds as much of a branch as the step has room for. Returns whether the whole branch is now scheduled."""
+        position = max(self._position, branch.fork)
+        # The cache holds KV but no read-outs, so a cache hit ends at the next position that is read.
+        run = propose_run(step, self.cache, self.budget, branch.keys, latest_start=max(branch.first_read, position))
+        if run is None:
             return False
-        if (slots := self._reserve(branch, start, stop)) is None:
+        # A later step needs all the KV of an unfinished branch.
+        keep = max(branch.keep, run.start) if run.ends_sequence else run.stop
+        reads = (part for read in branch.reads if (part := read.within(position, run.stop)))
+        if not admit_run(step, self.cache, run, keep, self._state_needs(step, branch, run), reads):
             return False
-        return self._add_run(step, branch, start, stop, slots, cached)
+        self._position = 0 if run.ends_sequence else max(run.stop, position)
+        return run.ends_sequence
 
-    def _deepest_start(self, branch: Branch) -> int:
-        """The cache holds no read-outs, so a hit ends at the next read."""
-        return max(branch.first_read, branch.fork, self._position)
+    def _state_needs(self, step: StepBuilder, branch: Branch, run: Run) -> StateNeeds | None:
+        return None
 
-    def _reserve(self, branch: Branch, start: int, stop: int) -> Ints | None:
-        """Reserves the KV slots that outlast the step. A later step needs all of an unfinished branch."""
-        return self.cache.reserve(branch.keys[: max(branch.keep, start) if stop == len(branch.keys) else stop])
-
-    def _add_run(
-        self,
-        step: StepBuilder,
-        branch: Branch,
-        start: int,
-        stop: int,
-        slots: Ints,
-        cached: int,
-        states: RunStates | None = None,
-    ) -> bool:
-        position, is_whole = max(self._position, branch.fork), stop == len(branch.keys)
-        if start < stop:
-            reads = [part for read in branch.reads if (part := read.within(position, stop))]
-            step.add(branch.keys, start, stop, slots, reads, cached, states)
-        self._position = 0 if is_whole else max(stop, position)
-        return is_whole
+    def _deliver(self, step_values: np.ndarray, recipients: Recipients) -> None:
+        """Copies one read-out's values into the results of the requests that wait for them."""
+        values = step_values[recipients.value_indices]
+        all_finite = _is_finite(values)
+        start = 0
+        for read in recipients.reads:
+            stop = start + read.last - read.first
+            if not all_finite and not _is_finite(values[start:stop]):
+                read.state.is_finite = False
+            read.state.fill(read.first, values[start:stop])
+            self._check_finished(read.state)
+            start = stop
 
     def _check_finished(self, state: RequestState[Request]) -> None:
         if state.is_scheduled and not state.unread:
@@ -190,30 +188,21 @@ class RecurrentScheduler(Scheduler):
     def _build_tree(self, states: Sequence[RequestState[Request]]) -> list[Branch]:
         return build_tree(states, is_recurrent=True)
 
-    def _add_branch(self, step: StepBuilder, branch: Branch) -> bool:
-        states, length, path = self.cache.states, len(branch.keys), self.cache.path(branch.keys)
-        assert states is not None
-        start = states.deepest(path[: self._deepest_start(branch)])
-        if (stop := step.reach(start, length, self.budget)) is None:
-            return False
-        # Where the cached tokens end, this prompt leaves an earlier call's, and so may the next.
-        lasting = {at for at in (*branch.later_forks, len(path), branch.prompt_end) if at <= branch.prompt_end}
-        # Only a rollout's longest cut may grow, and that chance must not cost the step its room for states.
-        if branch.grows_from > max(branch.later_forks, default=0) and states.has_spare_room:
+    def _state_needs(self, step: StepBuilder, branch: Branch, run: Run) -> StateNeeds:
+        assert self.cache.states is not None
+        # This prompt forks from an earlier call's where the cached tokens end, and the next call's may too.
+        lasting = {at for at in (*branch.later_forks, run.cached, branch.prompt_end) if at <= branch.prompt_end}
+        # Only a rollout's longest prefix may be continued later. Its state is saved only if slots are spare.
+        if branch.grows_from > max(branch.later_forks, default=0) and self.cache.states.has_spare_room:
             lasting.add(branch.grows_from)
-        wanted = {at for at in (*branch.later_forks, *lasting) if at <= stop}
-        most_forks = max(_LEAST_FORKS, self.budget.step_tokens // _TOKENS_PER_FORK)
-        if step.rows and states.count_forks(path, wanted - lasting) > most_forks:
-            return False
-        needed = [start] if stop == length else [start, stop]
-        if (kept := states.fit(path, needed, wanted, may_drop=not step.rows)) is None:
-            return False
-        if (slots := self._reserve(branch, start, stop)) is None:
-            return False
-        run = states.reserve(slots, start, kept, lasting)
-        if start not in branch.later_forks:
-            states.spend(run.source)
-        return self._add_run(step, branch, start, stop, slots, len(path), run)
+        return StateNeeds(
+            required=[run.start] if run.ends_sequence else [run.start, run.stop],
+            optional={at for at in (*branch.later_forks, *lasting) if at <= run.stop},
+            lasting=lasting,
+            may_drop=not step.rows,
+            keeps_source=run.start in branch.later_forks,
+            most_forks=max(_LEAST_FORKS, self.budget.step_tokens // _TOKENS_PER_FORK) if step.rows else None,
+        )
 
 
 class UnsharedScheduler(Scheduler):
@@ -229,3 +218,8 @@ class UnsharedScheduler(Scheduler):
             return False
         step.add(branch.keys, 0, len(branch.keys), np.empty(0, np.int32), branch.reads)
         return True
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    """Returns whether no value is NaN or infinite. Only floats can be."""
+    return values.dtype.kind != "f" or bool(np.isfinite(values).all())

@@ -12,7 +12,6 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from sidebranch.planning.budget import Budget
 from sidebranch.planning.recurrent import NONE, RunStates, StatePlan
 from sidebranch.planning.request import Ints, Readout, common_prefix, split_keys
 from sidebranch.planning.tree import Read
@@ -36,29 +35,37 @@ class Phase(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Reads:
-    """All that a step reads with one read-out. Each distinct row and target is computed once."""
+    """The values that a step computes with one read-out. Each distinct pair of row and target appears once."""
 
     rows: Ints  # [values]; indexes the plan's read_rows
-    targets: Ints  # [values]; 0 for a read-out that takes none
-    parts: list[Read]  # These are the requests' parts that wait for the values.
-    sources: NDArray[np.int64]  # [positions of all parts]; indexes the values
+    targets: Ints  # [values]; 0 for a read-out that takes no target
 
 
 @dataclass(frozen=True, eq=False)
 class StepPlan:
+    """A scoring or prefill step. A plan holds only arrays and enums, so it can be pickled for another process."""
+
     phase: Phase
     tokens: Ints  # [rows]
     positions: Ints  # [rows]
     write_slots: Ints  # [rows]
     adapters: Ints  # [rows]
     runs: Ints  # [runs, 4]
-    paths: Ints  # Position p of a run's sequence has its KV in slot paths[run[PATH] + p].
+    paths: Ints  # [entries]; position p of a run's sequence has its KV in slot paths[run[PATH] + p]
 
-    # Only these rows go through the last layer's attention and MLP.
+    # Only the rows that are read go through the last layer's attention and MLP.
     read_rows: Ints  # [read rows], ascending
     read_runs: Ints  # [read runs, 4]; ROW indexes read_rows
     reads: Mapping[Readout, Reads]
-    states: StatePlan | None = None  # A model with recurrent layers has them.
+    states: StatePlan | None = None  # only for a model with recurrent layers
+
+
+@dataclass(frozen=True, eq=False)
+class Recipients:
+    """The requests that wait for one read-out's values. The scheduler keeps them while the plan runs."""
+
+    reads: list[Read]
+    value_indices: NDArray[np.int64]  # [positions of all the reads]; indexes the step's values
 
 
 class StepBuilder:
@@ -73,11 +80,6 @@ class StepBuilder:
         self._sources: list[int] = []  # This has the state that each run starts from.
         self._targets: dict[int, int] = {}  # This has the slots that states are saved to, by the row that they follow.
         self._reads: dict[Readout, list[tuple[Read, int]]] = defaultdict(list)  # Each has the row of its position 0.
-
-    def reach(self, start: int, length: int, budget: Budget) -> int | None:
-        """Returns how far the step can take a sequence of `length` tokens from `start`, or None if it is full."""
-        stop = min(length, start + budget.step_tokens - self.rows)
-        return None if self.rows == budget.step_tokens or self.path_entries + stop > budget.path_entries else stop
 
     def add(
         self,
@@ -106,8 +108,10 @@ class StepBuilder:
         self.rows += stop - start
         self.path_entries += stop
 
-    def build(self) -> StepPlan:
-        runs, paths = np.array(self._runs, np.int32), np.concatenate(self._paths)
+    def build(self) -> tuple[StepPlan, dict[Readout, Recipients]]:
+        """Returns the plan, and the requests that wait for each read-out's values."""
+        runs = np.array(self._runs, np.int32)
+        paths = np.concatenate(self._paths)
         positions = ranges(runs[:, POSITION], runs[:, LENGTH])
         path_of_row = np.repeat(runs[:, PATH], runs[:, LENGTH])
         write_slots = paths[path_of_row + positions]
@@ -118,8 +122,13 @@ class StepBuilder:
             for readout, reads in self._reads.items()
         }
         read_rows = np.unique(np.concatenate([np.empty(0, np.int64), *wanted.values()]))
+        reads: dict[Readout, Reads] = {}
+        recipients: dict[Readout, Recipients] = {}
+        for readout, rows in wanted.items():
+            reads[readout], recipients[readout] = self._deduplicate(readout, read_rows.searchsorted(rows))
+
         adapters, tokens = split_keys(np.concatenate(self._keys))
-        return StepPlan(
+        plan = StepPlan(
             phase=self._phase,
             tokens=tokens,
             positions=positions.astype(np.int32),
@@ -129,25 +138,23 @@ class StepBuilder:
             paths=paths,
             read_rows=read_rows.astype(np.int32),
             read_runs=_find_runs(positions[read_rows], path_of_row[read_rows]),
-            reads={readout: self._merge(readout, read_rows.searchsorted(rows)) for readout, rows in wanted.items()},
+            reads=reads,
             states=self._plan_states(runs[:, ROW]) if self._sources else None,
         )
+        return plan, recipients
 
     def _plan_states(self, first_rows: Ints) -> StatePlan:
         sources, targets = np.full((2, self.rows), NONE, np.int32)
         sources[first_rows], targets[list(self._targets)] = self._sources, list(self._targets.values())
         return StatePlan(sources, targets)
 
-    def _merge(self, readout: Readout, rows: NDArray[np.int64]) -> Reads:
+    def _deduplicate(self, readout: Readout, rows: NDArray[np.int64]) -> tuple[Reads, Recipients]:
         """Keeps each distinct pair of target and row once, so that equal requests get equal values."""
-        parts = [read for read, _ in self._reads[readout]]
-        targets = [
-            np.zeros(read.last - read.first, np.int32) if given is None else given[read.first : read.last]
-            for read in parts
-            for given in [read.state.request.targets]
-        ]
-        pairs, sources = np.unique(np.concatenate(targets).astype(np.int64) * self.rows + rows, return_inverse=True)
-        return Reads((pairs % self.rows).astype(np.int32), (pairs // self.rows).astype(np.int32), parts, sources)
+        reads = [read for read, _ in self._reads[readout]]
+        targets = np.concatenate([read.targets for read in reads]).astype(np.int64)
+        pairs, value_indices = np.unique(targets * self.rows + rows, return_inverse=True)
+        distinct = Reads((pairs % self.rows).astype(np.int32), (pairs // self.rows).astype(np.int32))
+        return distinct, Recipients(reads, value_indices)
 
 
 def cut_into_tiles(runs: Ints, tile_rows: int) -> Ints:

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+import numpy as np
+
 from sidebranch.planning.request import Ints, Request, common_prefix, with_adapter
 from sidebranch.planning.state import RequestState
 
@@ -28,6 +30,12 @@ class Read:
     @property
     def positions(self) -> Sequence[int] | Ints:
         return self.state.request.positions[self.first : self.last]
+
+    @property
+    def targets(self) -> Ints:
+        """The target token at each position, or zeros for a read-out that takes none."""
+        targets = self.state.request.targets
+        return np.zeros(self.last - self.first, np.int32) if targets is None else targets[self.first : self.last]
 
     def within(self, start: int, stop: int) -> "Read | None":
         """Returns the part of this read that lies at positions [start, stop), if any does."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Generic, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,17 +12,17 @@ from sidebranch.models.sampler import Sampler
 from sidebranch.models.tree_decoder import States, TreeDecoder, TrunkInputs
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
-from sidebranch.planning.decode_step import DecodePlan, cut_into_segments
+from sidebranch.planning.decode_step import cut_into_segments
 from sidebranch.planning.recurrent import INITIAL, NONE
 from sidebranch.planning.request import Ints, Readout
 from sidebranch.planning.scheduler import Plan, RecurrentScheduler, Scheduler
-from sidebranch.planning.step import Phase, StepPlan, pack_into_tiles
-from sidebranch.runtime.decoding import SAMPLER_INPUTS, Decoding, prepare_admissions
-from sidebranch.runtime.graphs import Forward
+from sidebranch.planning.step import Phase, Reads, StepPlan, pack_into_tiles
+from sidebranch.runtime.decoding import Decoding, NewPrompts, SamplerInputs, prepare_new_prompts, prepare_sampler
+from sidebranch.runtime.graphs import Buffer, Fixed, PerRow, table_buffer
 from sidebranch.runtime.memory import choose_decoder_budget
-from sidebranch.runtime.model_runner import ModelRunner, Resources, with_count
+from sidebranch.runtime.model_runner import ModelRunner, Resources
 from sidebranch.runtime.pools import Pools
-from sidebranch.runtime.staging import Tensors
+from sidebranch.runtime.staging import Leaf, Table, counted
 from sidebranch_kernels import (
     DECODE_PARTS,
     DELTA_CHUNK,
@@ -33,7 +34,71 @@ from sidebranch_kernels import (
     TreeLayout,
 )
 
-_ROW_INPUTS = ("tokens", "positions", "write_slots", "adapters")
+
+class RowStates(NamedTuple, Generic[Leaf]):
+    """Where each row's recurrent state comes from and goes to; see `StateLayout`."""
+
+    previous: Leaf  # [rows]
+    targets: Leaf  # [rows]
+
+
+class RowInputs(NamedTuple, Generic[Leaf]):
+    """The inputs that all three kinds of step have."""
+
+    tokens: Leaf  # [rows]
+    positions: Leaf  # [rows]
+    write_slots: Leaf  # [rows]
+    adapters: Leaf  # [rows]
+    paths: Leaf  # [entries]
+    states: RowStates[Leaf] | None
+
+
+class TreeInputs(NamedTuple, Generic[Leaf]):
+    """The inputs of the layers in a scoring or prefill step; see `TreeLayout` and `Chunks`."""
+
+    rows: RowInputs[Leaf]
+    runs: Leaf  # [runs, 4]
+    tiles: Table[Leaf]  # [tiles, 3]
+    chunks: Table[Leaf] | None = None  # [chunks, 4]; only with recurrent layers
+    chains: Table[Leaf] | None = None  # [chains, 2]; only with recurrent layers
+
+
+class ReadoutInputs(NamedTuple, Generic[Leaf]):
+    rows: Leaf  # [values], or [values, 2] spans for EMBEDDING; indexes the read rows
+    targets: Leaf | None = None  # [values], for LOG_PROB
+
+
+class ReadInputs(NamedTuple, Generic[Leaf]):
+    """The inputs of the last layer, which runs only for the rows that are read, and of the read-outs."""
+
+    rows: Leaf  # [read rows]
+    adapters: Leaf  # [read rows]
+    runs: Leaf  # [read runs, 4]
+    tiles: Table[Leaf]  # [read tiles, 3]
+    readouts: tuple[ReadoutInputs[Leaf], ...]  # in the order of the plan's `reads`
+
+
+class ScoreInputs(NamedTuple, Generic[Leaf]):
+    """All the inputs of a scoring or prefill step. Only `tree` goes into a CUDA graph."""
+
+    tree: TreeInputs[Leaf]
+    reads: ReadInputs[Leaf] | None
+
+
+class BatchInputs(NamedTuple, Generic[Leaf]):
+    """The inputs of the layers and the sampler in a decode step; see `DecodeLayout`."""
+
+    rows: RowInputs[Leaf]
+    segments: Table[Leaf]  # [segments, 6]
+    sampler: SamplerInputs[Leaf]
+
+
+class DecodeInputs(NamedTuple, Generic[Leaf]):
+    """All the inputs of a decode step. Only `batch` goes into a CUDA graph."""
+
+    batch: BatchInputs[Leaf]
+    head_rows: Leaf  # [rows that hold a closing token]
+    new_prompts: NewPrompts[Leaf] | None
 
 
 class DecoderRunner(ModelRunner):
@@ -85,130 +150,154 @@ class DecoderRunner(ModelRunner):
         self.pools.free()
         super().release()
 
-    def prepare(self, plan: Plan) -> dict[str, Ints]:
-        if isinstance(plan, DecodePlan):
-            return _prepare_rows(plan) | self._prepare_decode(plan)
-        arrays = prepare_trunk(plan, self._tile_rows)
-        if plan.reads:
-            arrays |= {"read_rows": plan.read_rows, "read_adapters": plan.adapters[plan.read_rows]}
-            arrays["read_runs"], tiles = pack_into_tiles(plan.read_runs, plan.paths, self._tile_rows)
-            arrays |= with_count("read_tiles", tiles)
-        for readout, reads in plan.reads.items():
-            arrays[readout.name] = reads.rows
-            if readout is Readout.LOG_PROB:
-                arrays["targets"] = reads.targets
-            elif readout is Readout.EMBEDDING:
-                arrays[readout.name] = np.stack([reads.rows, reads.rows + 1], 1)
-        return arrays
+    def prepare(self, plan: Plan) -> ScoreInputs[Ints] | DecodeInputs[Ints]:
+        if isinstance(plan, StepPlan):
+            reads = _prepare_reads(plan, self._tile_rows) if plan.reads else None
+            return ScoreInputs(prepare_trunk(plan, self._tile_rows), reads)
+        assert self._decoding is not None
+        segments = cut_into_segments(plan.spans, *self._segment_size, DECODE_PARTS)
+        batch = BatchInputs(_prepare_rows(plan), counted(segments), prepare_sampler(plan))
+        new_prompts = prepare_new_prompts(plan) if self._decoding.rule.repetition_penalty != 1 else None
+        return DecodeInputs(batch, plan.head_rows, new_prompts)
 
-    def forward(self, plan: Plan, inputs: Tensors) -> dict[Readout, Tensor]:
-        if isinstance(plan, DecodePlan):
+    def forward(self, plan: Plan, inputs: ScoreInputs[Tensor] | DecodeInputs[Tensor]) -> dict[Readout, Tensor]:
+        if isinstance(inputs, DecodeInputs):
             return self._decode(inputs)
-        summands = self._trunk(plan.phase)(inputs)
-        return self._read_out(plan, inputs, *summands) if plan.reads else {}
+        assert isinstance(plan, StepPlan)
+        return self._score(plan, inputs)
 
-    def _read_out(self, plan: StepPlan, inputs: Tensors, q: Tensor, residual: Tensor) -> dict[Readout, Tensor]:
-        """Finishes the last layer for the rows that are read, and applies each read-out to its rows."""
-        layout = TreeLayout(inputs["read_runs"], inputs["read_tiles"], inputs["read_tiles_count"], inputs["paths"])
-        model, adapters = self.model, RowAdapters(inputs["read_adapters"])
-        update, residual = model.finish_rows(q, residual, inputs["read_rows"], layout, adapters, self.kv)
+    def _score(self, plan: StepPlan, inputs: ScoreInputs[Tensor]) -> dict[Readout, Tensor]:
+        """Runs the layers, finishes the last one for the rows that are read, and applies each read-out to its rows."""
+        assert self.budget is not None
+        run = partial(run_trunk, self.model, self.kv, self.states, plan.phase is Phase.SCORE)
+        trunk_outputs = self._graphed(plan.phase, run, self.budget.step_tokens, self._tree_buffers)(inputs.tree)
+        if (reads := inputs.reads) is None:
+            return {}
+        q, residual = trunk_outputs
+        layout = TreeLayout(reads.runs, *reads.tiles, inputs.tree.rows.paths)
+        update, residual = self.model.finish_rows(q, residual, reads.rows, layout, RowAdapters(reads.adapters), self.kv)
+
+        readouts = dict(zip(plan.reads, reads.readouts, strict=True))
         outputs = {}
-        if Readout.HEAD in plan.reads:  # The head has the final norm fused into it.
-            outputs[Readout.HEAD] = self._read_head(update, residual, inputs[Readout.HEAD.name])
-        if others := [readout for readout in plan.reads if readout is not Readout.HEAD]:
-            hidden = model.final_hidden(update, residual)  # [read rows, hidden]
-        for readout in others:
-            match readout:
-                case Readout.LOG_PROB:
-                    outputs[readout] = model.log_probs(hidden, inputs[readout.name], inputs["targets"])
-                case Readout.HIDDEN:
-                    outputs[readout] = hidden.index_select(0, inputs[readout.name]).float()
-                case Readout.EMBEDDING:
-                    outputs[readout] = model.ops.pool_embedding(hidden, inputs[readout.name])
-                case _:
-                    raise ValueError(f"a decoder has no {readout.name} read-out")
+        # The head has the final norm fused into it. It runs first, since `final_hidden` changes `residual` in place.
+        if head := readouts.pop(Readout.HEAD, None):
+            outputs[Readout.HEAD] = self._read_head(update, residual, head.rows)
+        if readouts:
+            hidden = self.model.final_hidden(update, residual)  # [read rows, hidden]
+            for readout, readout_inputs in readouts.items():
+                outputs[readout] = self._read_out(readout, hidden, readout_inputs)
         return outputs
+
+    def _read_out(self, readout: Readout, hidden: Tensor, inputs: ReadoutInputs[Tensor]) -> Tensor:
+        match readout:
+            case Readout.LOG_PROB:
+                assert inputs.targets is not None
+                return self.model.log_probs(hidden, inputs.rows, inputs.targets)
+            case Readout.HIDDEN:
+                return hidden.index_select(0, inputs.rows).float()
+            case Readout.EMBEDDING:
+                return self.model.ops.pool_embedding(hidden, inputs.rows)
+        raise ValueError(f"a decoder has no {readout.name} read-out")
 
     def _read_head(self, update: Tensor, residual: Tensor, rows: Tensor) -> Tensor:
         return self.model.read_head(update, residual, rows).reshape(len(rows), -1)
 
-    def _prepare_decode(self, plan: DecodePlan) -> dict[str, Ints]:
-        arrays = {name: getattr(plan, name) for name in (*SAMPLER_INPUTS, "head_rows")}
-        if self._decoding and self._decoding.rule.repetition_penalty != 1:
-            arrays |= prepare_admissions(plan)
-        return arrays | with_count("segments", cut_into_segments(plan.spans, *self._segment_size, DECODE_PARTS))
-
-    def _decode(self, inputs: Tensors) -> dict[Readout, Tensor]:
+    def _decode(self, inputs: DecodeInputs[Tensor]) -> dict[Readout, Tensor]:
         assert self.budget is not None
         assert self._sampler is not None
-        rows, run = self.budget.decode_rows, partial(_run_decode, self.model, self.kv, self.states, self._sampler)
-        padding = self._padding | dict.fromkeys(SAMPLER_INPUTS, 0) | {"batch_indices": self.budget.batch_indices}
-        forward = self._graphed("decode", run, rows, padding, self._tables("segments", (rows * DECODE_PARTS, 6)))
-        if "joined" in inputs:
-            self._sampler.admit(inputs["joined"], inputs["seen_by"], inputs["seen_tokens"])
-        tokens, update, residual = forward(inputs)
+        run = partial(_run_decode, self.model, self.kv, self.states, self._sampler)
+        forward = self._graphed(Phase.DECODE, run, self.budget.decode_rows, self._batch_buffers)
+        if inputs.new_prompts:
+            self._sampler.admit(*inputs.new_prompts)
+        tokens, update, residual = forward(inputs.batch)
         outputs = {Readout.NEXT_TOKEN: tokens.clone()}  # A graph's next replay overwrites its results.
-        if len(inputs["head_rows"]):
-            outputs[Readout.HEAD] = self._read_head(update, residual, inputs["head_rows"])
+        if len(inputs.head_rows):
+            outputs[Readout.HEAD] = self._read_head(update, residual, inputs.head_rows)
         return outputs
 
-    def _trunk(self, phase: Phase) -> Forward:
+    def _row_buffers(self, budget: Budget) -> RowInputs[Buffer]:
+        """A padding row writes its KV to the sink slot, starts from the initial state, and saves no state."""
+        return RowInputs(
+            tokens=PerRow(),
+            positions=PerRow(),
+            write_slots=PerRow(budget.sink_slot),
+            adapters=PerRow(),
+            paths=Fixed((budget.path_entries,)),
+            states=RowStates(previous=PerRow(-1 - INITIAL), targets=PerRow(NONE)) if self.states else None,
+        )
+
+    def _tree_buffers(self) -> TreeInputs[Buffer]:
         assert self.budget is not None
-        rows, run = self.budget.step_tokens, partial(run_trunk, self.model, self.kv, self.states, phase is Phase.SCORE)
-        tables = self._tables("tiles", (rows, 3)) | {"runs": (rows, 4)}
-        if self.states:
-            tables |= self._tables("chunks", (rows, 4)) | self._tables("chains", (rows, 2))
-        return self._graphed(phase.name, run, rows, self._padding, tables)
+        rows = self.budget.step_tokens
+        return TreeInputs(
+            rows=self._row_buffers(self.budget),
+            runs=Fixed((rows, 4)),
+            tiles=table_buffer(rows, 3),
+            chunks=table_buffer(rows, 4) if self.states else None,
+            chains=table_buffer(rows, 2) if self.states else None,
+        )
 
-    @property
-    def _padding(self) -> dict[str, int]:
+    def _batch_buffers(self) -> BatchInputs[Buffer]:
         assert self.budget is not None
-        states = {"previous": -1 - INITIAL, "state_targets": NONE} if self.states else {}
-        return dict.fromkeys(_ROW_INPUTS, 0) | {"write_slots": self.budget.sink_slot} | states
+        padding_index = PerRow(self.budget.batch_indices)
+        return BatchInputs(
+            rows=self._row_buffers(self.budget),
+            segments=table_buffer(self.budget.decode_rows * DECODE_PARTS, 6),
+            sampler=SamplerInputs(batch_indices=padding_index, random_keys=PerRow(), may_stop=PerRow()),
+        )
 
-    def _tables(self, name: str, size: tuple[int, int]) -> dict[str, tuple[int, ...]]:
-        assert self.budget is not None
-        return {name: size, f"{name}_count": (1,), "paths": (self.budget.path_entries,)}
 
-
-def prepare_trunk(plan: StepPlan, tile_rows: int) -> dict[str, Ints]:
-    """Lists the arrays that `run_trunk` needs."""
+def prepare_trunk(plan: StepPlan, tile_rows: int) -> TreeInputs[Ints]:
+    """Returns the arrays that `run_trunk` needs."""
     runs, tiles = pack_into_tiles(plan.runs, plan.paths, tile_rows)
-    arrays = _prepare_rows(plan) | {"runs": runs} | with_count("tiles", tiles)
-    if plan.states:
-        chunks, chains = plan.states.cut_into_chunks(DELTA_CHUNK)
-        arrays |= with_count("chunks", chunks) | with_count("chains", chains)
-    return arrays
+    if plan.states is None:
+        return TreeInputs(_prepare_rows(plan), runs, counted(tiles))
+    chunks, chains = plan.states.cut_into_chunks(DELTA_CHUNK)
+    return TreeInputs(_prepare_rows(plan), runs, counted(tiles), counted(chunks), counted(chains))
+
+
+def _prepare_rows(plan: Plan) -> RowInputs[Ints]:
+    states = RowStates(plan.states.previous_rows(), plan.states.targets) if plan.states else None
+    return RowInputs(plan.tokens, plan.positions, plan.write_slots, plan.adapters, plan.paths, states)
+
+
+def _prepare_reads(plan: StepPlan, tile_rows: int) -> ReadInputs[Ints]:
+    runs, tiles = pack_into_tiles(plan.read_runs, plan.paths, tile_rows)
+    readouts = tuple(_prepare_readout(readout, reads) for readout, reads in plan.reads.items())
+    return ReadInputs(plan.read_rows, plan.adapters[plan.read_rows], runs, counted(tiles), readouts)
+
+
+def _prepare_readout(readout: Readout, reads: Reads) -> ReadoutInputs[Ints]:
+    match readout:
+        case Readout.LOG_PROB:
+            return ReadoutInputs(reads.rows, reads.targets)
+        case Readout.EMBEDDING:
+            return ReadoutInputs(np.stack([reads.rows, reads.rows + 1], 1))
+    return ReadoutInputs(reads.rows)
 
 
 def run_trunk(
-    model: TreeDecoder, kv: Sequence[LayerKV], states: Sequence[Tensor], is_read: bool, inputs: Tensors
+    model: TreeDecoder, kv: Sequence[LayerKV], states: Sequence[Tensor], is_read: bool, inputs: TreeInputs[Tensor]
 ) -> Sequence[Tensor]:
-    """A prefill only writes KV, so it returns nothing, and its graphs keep no output buffers."""
-    layout = TreeLayout(inputs["runs"], inputs["tiles"], inputs["tiles_count"], inputs["paths"])
-    summands = model.trunk(_trunk_inputs(inputs, layout, states), kv)
-    return summands if is_read else []
+    """Runs the layers on a tree. A prefill only writes KV, so it returns nothing and its graphs keep no outputs."""
+    layout = TreeLayout(inputs.runs, *inputs.tiles, inputs.rows.paths)
+    chunks = Chunks(*inputs.chunks, *inputs.chains) if inputs.chunks and inputs.chains else None
+    outputs = model.trunk(_trunk_inputs(inputs.rows, layout, states, chunks), kv)
+    return outputs if is_read else []
 
 
 def _run_decode(
-    model: TreeDecoder, kv: Sequence[LayerKV], states: Sequence[Tensor], sampler: Sampler, inputs: Tensors
+    model: TreeDecoder, kv: Sequence[LayerKV], states: Sequence[Tensor], sampler: Sampler, inputs: BatchInputs[Tensor]
 ) -> Sequence[Tensor]:
-    layout = DecodeLayout(inputs["segments"], inputs["segments_count"], inputs["positions"], inputs["paths"])
-    tokens = sampler.feed(inputs["tokens"], inputs["batch_indices"])
-    logits, update, residual = model.decode(_trunk_inputs(inputs | {"tokens": tokens}, layout, states), kv)
-    return sampler.sample(logits, *(inputs[name] for name in SAMPLER_INPUTS)), update, residual
+    """Returns the sampled tokens, [rows], and the last layer's output and residual, each [rows, hidden]."""
+    rows = inputs.rows._replace(tokens=sampler.feed(inputs.rows.tokens, inputs.sampler.batch_indices))
+    layout = DecodeLayout(*inputs.segments, rows.positions, rows.paths)
+    logits, update, residual = model.decode(_trunk_inputs(rows, layout, states), kv)
+    return sampler.sample(logits, *inputs.sampler), update, residual
 
 
-def _prepare_rows(plan: Plan) -> dict[str, Ints]:
-    arrays = {name: getattr(plan, name) for name in (*_ROW_INPUTS, "paths")}
-    if plan.states:
-        arrays |= {"previous": plan.states.previous_rows(), "state_targets": plan.states.targets}
-    return arrays
-
-
-def _trunk_inputs(inputs: Tensors, layout: TreeLayout | DecodeLayout, pools: Sequence[Tensor]) -> TrunkInputs:
-    adapters, chunks = RowAdapters(inputs["adapters"]), None
-    if "chunks" in inputs:
-        chunks = Chunks(inputs["chunks"], inputs["chunks_count"], inputs["chains"], inputs["chains_count"])
-    states = States(StateLayout(inputs["previous"], inputs["state_targets"], chunks), pools) if pools else None
-    return TrunkInputs(inputs["tokens"], inputs["positions"], inputs["write_slots"], layout, adapters, states)
+def _trunk_inputs(
+    rows: RowInputs[Tensor], layout: TreeLayout | DecodeLayout, pools: Sequence[Tensor], chunks: Chunks | None = None
+) -> TrunkInputs:
+    states = States(StateLayout(*rows.states, chunks), pools) if rows.states else None
+    return TrunkInputs(rows.tokens, rows.positions, rows.write_slots, layout, RowAdapters(rows.adapters), states)

@@ -1,30 +1,47 @@
-"""What a runner that generates gives to its sampler."""
+"""A generating model's settings, and the inputs that its runner gives to the sampler."""
 
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Generic, NamedTuple
 
 from sidebranch.planning.decode_step import DecodePlan
 from sidebranch.planning.request import Ints, Stopping, split_keys
+from sidebranch.runtime.staging import Leaf
 from sidebranch_kernels import SamplingRule
 
-__all__ = ["SAMPLER_INPUTS", "Decoding", "SamplingRule", "prepare_admissions"]  # Rewards may not import the kernels.
-
-SAMPLER_INPUTS = ("batch_indices", "random_keys", "may_stop")
+# SamplingRule is re-exported because rewards may not import the kernels.
+__all__ = ["Decoding", "NewPrompts", "SamplerInputs", "SamplingRule", "prepare_new_prompts", "prepare_sampler"]
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """How a model generates."""
+    """How a model samples tokens, and when it stops."""
 
     rule: SamplingRule
     stopping: Stopping
 
 
-def prepare_admissions(plan: DecodePlan) -> dict[str, Ints]:
-    """Lists the arguments of `Sampler.admit`, if any sequence is new in the batch."""
-    if not plan.joined:
-        return {}
-    joined, histories = np.array(list(plan.joined), np.int32), list(plan.joined.values())
-    seen_by = joined.repeat([len(history) for history in histories])
-    return {"joined": joined, "seen_by": seen_by, "seen_tokens": split_keys(np.concatenate(histories))[1]}
+class SamplerInputs(NamedTuple, Generic[Leaf]):
+    """The arguments of `Sampler.sample` after the logits."""
+
+    batch_indices: Leaf  # [rows]
+    random_keys: Leaf  # [rows]
+    may_stop: Leaf  # [rows]
+
+
+class NewPrompts(NamedTuple, Generic[Leaf]):
+    """The arguments of `Sampler.admit`: the tokens that new sequences start with, for the repetition penalty."""
+
+    batch_indices: Leaf  # [new sequences]
+    seen_by: Leaf  # [their tokens]; the batch index of each token's sequence
+    tokens: Leaf  # [their tokens]
+
+
+def prepare_sampler(plan: DecodePlan) -> SamplerInputs[Ints]:
+    return SamplerInputs(plan.batch_indices, plan.random_keys, plan.may_stop)
+
+
+def prepare_new_prompts(plan: DecodePlan) -> NewPrompts[Ints] | None:
+    if (joined := plan.joined) is None:
+        return None
+    _, tokens = split_keys(joined.keys)
+    return NewPrompts(joined.batch_indices, joined.batch_indices.repeat(joined.lengths), tokens)

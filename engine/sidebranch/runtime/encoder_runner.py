@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +13,29 @@ from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Ints, Readout
 from sidebranch.planning.scheduler import Plan, UnsharedScheduler
 from sidebranch.planning.step import LENGTH, PATH, ROW, StepPlan, cut_into_tiles
+from sidebranch.runtime.graphs import Buffer, PerRow, table_buffer
 from sidebranch.runtime.memory import choose_encoder_budget
-from sidebranch.runtime.model_runner import ModelRunner, Resources, with_count
-from sidebranch.runtime.staging import Tensors
+from sidebranch.runtime.model_runner import ModelRunner, Resources
+from sidebranch.runtime.staging import Leaf, Table, counted
 from sidebranch_kernels import PackedLayout
 
-_PADDING = {"tokens": 0, "positions": 0, "types": 0}
+
+class PackedInputs(NamedTuple, Generic[Leaf]):
+    """The inputs of the layers; see `PackedLayout`."""
+
+    tokens: Leaf  # [rows]
+    positions: Leaf  # [rows]
+    types: Leaf  # [rows]
+    tiles: Table[Leaf]  # [tiles, 4]
+
+
+class EncoderInputs(NamedTuple, Generic[Leaf]):
+    """All the inputs of a step. Only `packed` goes into a CUDA graph."""
+
+    packed: PackedInputs[Leaf]
+    read_rows: Leaf  # [read rows]
+    lengths: Leaf | None  # [sequences]; only if the head reads each sequence's mean state
+    readouts: tuple[Leaf, ...]  # the rows or spans of each read-out, in the order of the plan's `reads`
 
 
 class EncoderRunner(ModelRunner):
@@ -32,45 +50,61 @@ class EncoderRunner(ModelRunner):
         has_graphs = self.resources.new_capture is not None
         return choose_encoder_budget(self.model, self.resources.allowance, free_bytes, longest, has_graphs)
 
-    def prepare(self, plan: Plan) -> dict[str, Ints]:
+    def prepare(self, plan: Plan) -> EncoderInputs[Ints]:
         assert isinstance(plan, StepPlan)
         runs = plan.runs.copy()
-        runs[:, PATH] = runs[:, LENGTH]  # Packed attention reads a sequence's length there.
-        arrays = {"tokens": plan.tokens, "positions": self._positions(plan), "types": plan.adapters}
-        arrays |= {"read_rows": plan.read_rows} | with_count("tiles", cut_into_tiles(runs, self._tile_rows))
-        for readout, reads in plan.reads.items():
-            # A mean needs every row to finish the last layer. Without one, only the rows that are read do.
-            rows = plan.read_rows[reads.rows] if self._takes_means(plan) else reads.rows
-            if readout is Readout.MEAN:
-                ends = runs[:, ROW] + runs[:, LENGTH]
-                rows = np.stack([rows, ends[ends.searchsorted(rows, "right")]], 1)
-            elif readout is Readout.HEAD and self.model.architecture.head_reads_mean:
-                arrays["lengths"], rows = (
-                    runs[:, LENGTH],
-                    (runs[:, ROW].searchsorted(rows, "right") - 1).astype(np.int32),
-                )
-            elif readout is Readout.EMBEDDING:
-                rows = np.stack([rows, rows + 1], 1)
-            arrays[readout.name] = rows
-        return arrays
+        runs[:, PATH] = runs[:, LENGTH]  # Packed attention reads a sequence's length from this column.
+        tiles = counted(cut_into_tiles(runs, self._tile_rows))
+        return EncoderInputs(
+            packed=PackedInputs(plan.tokens, self._positions(plan), plan.adapters, tiles),
+            read_rows=plan.read_rows,
+            lengths=runs[:, LENGTH] if self._head_reads_mean(plan) else None,
+            readouts=tuple(self._prepare_readout(plan, readout) for readout in plan.reads),
+        )
 
-    def forward(self, plan: Plan, inputs: Tensors) -> dict[Readout, Tensor]:
+    def forward(self, plan: Plan, inputs: EncoderInputs[Tensor]) -> dict[Readout, Tensor]:
         assert isinstance(plan, StepPlan)
         assert self.budget is not None
-        rows, run = self.budget.step_tokens, partial(_run_trunk, self.model)
-        summands = self._graphed("trunk", run, rows, _PADDING, {"tiles": (rows, 4), "tiles_count": (1,)})(inputs)
+        run = partial(_run_trunk, self.model)
+        summands = self._graphed(plan.phase, run, self.budget.step_tokens, self._buffers)(inputs.packed)
         if not plan.reads:
             return {}
         if not self._takes_means(plan):
-            summands = [summand.index_select(0, inputs["read_rows"]) for summand in summands]
+            summands = [summand.index_select(0, inputs.read_rows) for summand in summands]
         hidden = self.model.finish_layer(summands[0], summands[1])
-        states = dict.fromkeys(plan.reads, hidden)
-        if "lengths" in inputs:
-            states[Readout.HEAD] = torch.segment_reduce(hidden.float(), "mean", lengths=inputs["lengths"], unsafe=True)
-        return {readout: self._read_out(readout, states[readout], inputs[readout.name]) for readout in plan.reads}
+        outputs = {}
+        for readout, rows in zip(plan.reads, inputs.readouts, strict=True):
+            states = hidden
+            if readout is Readout.HEAD and inputs.lengths is not None:
+                states = torch.segment_reduce(hidden.float(), "mean", lengths=inputs.lengths, unsafe=True)
+            outputs[readout] = self._read_out(readout, states, rows)
+        return outputs
+
+    def _buffers(self) -> PackedInputs[Buffer]:
+        assert self.budget is not None
+        return PackedInputs(PerRow(), PerRow(), PerRow(), table_buffer(self.budget.step_tokens, 4))
+
+    def _head_reads_mean(self, plan: StepPlan) -> bool:
+        return Readout.HEAD in plan.reads and self.model.architecture.head_reads_mean
 
     def _takes_means(self, plan: StepPlan) -> bool:
-        return Readout.MEAN in plan.reads or (Readout.HEAD in plan.reads and self.model.architecture.head_reads_mean)
+        """A mean needs every row to finish the last layer. Without one, only the rows that are read do."""
+        return Readout.MEAN in plan.reads or self._head_reads_mean(plan)
+
+    def _prepare_readout(self, plan: StepPlan, readout: Readout) -> Ints:
+        """Returns the rows, [values], or the spans of rows, [values, 2], that `_read_out` takes."""
+        rows = plan.reads[readout].rows
+        if self._takes_means(plan):
+            rows = plan.read_rows[rows]
+        starts = plan.runs[:, ROW]
+        if readout is Readout.MEAN:
+            ends = starts + plan.runs[:, LENGTH]
+            return np.stack([rows, ends[ends.searchsorted(rows, "right")]], 1)
+        if readout is Readout.HEAD and self._head_reads_mean(plan):
+            return (starts.searchsorted(rows, "right") - 1).astype(np.int32)  # The means have one row per sequence.
+        if readout is Readout.EMBEDDING:
+            return np.stack([rows, rows + 1], 1)
+        return rows
 
     def _read_out(self, readout: Readout, hidden: Tensor, rows: Tensor) -> Tensor:
         match readout:
@@ -86,13 +120,12 @@ class EncoderRunner(ModelRunner):
         """RoBERTa and its relatives count positions from after their pad id, and skip that token."""
         if (pad_id := self.model.architecture.pad_id) is None:
             return plan.positions
-        counted = plan.tokens != pad_id
-        totals = counted.cumsum()
-        before = (totals - counted)[plan.runs[:, ROW]].repeat(plan.runs[:, LENGTH])
-        positions: Ints = ((totals - before) * counted + pad_id).astype(np.int32)
+        is_counted = plan.tokens != pad_id
+        totals = is_counted.cumsum()
+        before = (totals - is_counted)[plan.runs[:, ROW]].repeat(plan.runs[:, LENGTH])
+        positions: Ints = ((totals - before) * is_counted + pad_id).astype(np.int32)
         return positions
 
 
-def _run_trunk(model: Encoder, inputs: Tensors) -> Sequence[Tensor]:
-    layout = PackedLayout(inputs["tiles"], inputs["tiles_count"])
-    return model.trunk(inputs["tokens"], inputs["positions"], inputs["types"], layout)
+def _run_trunk(model: Encoder, inputs: PackedInputs[Tensor]) -> Sequence[Tensor]:
+    return model.trunk(inputs.tokens, inputs.positions, inputs.types, PackedLayout(*inputs.tiles))

@@ -11,8 +11,9 @@ import gc
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,9 +21,9 @@ import torch
 from torch import Tensor
 
 from sidebranch.errors import one_line
-from sidebranch.runtime.staging import Tensors
+from sidebranch.runtime.staging import Inputs, Table, leaves, with_leaves
 
-Forward = Callable[[Tensors], Sequence[Tensor]]
+Forward = Callable[[Any], Sequence[Tensor]]
 Replay = Callable[[], None]
 Capture = Callable[[Callable[[], None]], Replay]
 
@@ -102,46 +103,62 @@ def return_free_memory() -> None:
         torch.cuda.empty_cache()
 
 
-class Graphed:
-    """A forward pass on named inputs, whose results have one row for each of `tokens`."""
+@dataclass(frozen=True)
+class PerRow:
+    """A graph's input buffer that has one value for each row of the step."""
 
-    def __init__(
-        self,
-        forward: Forward,
-        most_rows: int,
-        padding: Mapping[str, int],
-        tables: Mapping[str, tuple[int, ...]],
-        capture: Capture,
-    ) -> None:
-        """`padding` maps each per-row input to its value in a padded row, and `tables` each other to its shape."""
-        self._forward, self._most_rows, self._padding, self._tables = forward, most_rows, padding, tables
-        self._capture, self._uses = capture, Counter[int]()
-        self._inputs: Tensors = {}
-        self._outputs: list[Tensor] = []  # Until the first capture, these have no rows.
-        self._graphs: dict[int, Replay] = {}
+    padding: int = 0  # The value in a padding row. 0 means that any earlier step's value is also safe there.
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A graph's input buffer whose shape does not depend on the number of rows."""
+
+    shape: tuple[int, ...]
+
+
+Buffer = PerRow | Fixed
+
+
+class Graphed:
+    """Runs a forward pass eagerly or as a CUDA graph. Its first input and all its outputs have one entry per row."""
+
+    def __init__(self, forward: Forward, most_rows: int, buffers: Inputs, capture: Capture) -> None:
+        """`buffers` has the nested tuples of the forward pass's inputs, with a `Buffer` in place of each tensor."""
+        self._forward = forward
+        self._most_rows = most_rows
+        self._structure = buffers
+        self._buffers: list[Buffer] = leaves(buffers)
+        self._capture = capture
+        self._uses = Counter[int]()  # by bucket
+        self._inputs: list[Tensor] = []  # one for each of the buffers
+        self._outputs: list[Tensor] = []  # Until the first capture, the outputs have no rows.
+        self._graphs: dict[int, Replay] = {}  # by bucket
         self._thread = threading.local()
 
     @property
     def has_replayed(self) -> bool:
         return bool(self._graphs)
 
-    def __call__(self, inputs: Tensors) -> Sequence[Tensor]:
+    def __call__(self, inputs: Inputs) -> Sequence[Tensor]:
         """Runs the forward pass. The next call may overwrite the results."""
-        rows = len(inputs["tokens"])
+        tensors: list[Tensor] = leaves(inputs)
+        rows = len(tensors[0])
         padded = min(bucket(rows), self._most_rows)
         self._uses[padded] += 1
-        # A capture can neither compile a kernel, nor create its thread's cuBLAS handle.
+        # A capture can neither compile a kernel nor create its thread's cuBLAS handle, so an eager run comes first.
         may_capture = self._uses[padded] > _EAGER_USES and hasattr(self._thread, "has_run")
         if padded not in self._graphs and not may_capture:
-            outputs, self._thread.has_run = self._forward(inputs), True
+            outputs = self._forward(inputs)
+            self._thread.has_run = True
             self._outputs = self._outputs or [output.new_empty(0, *output.shape[1:]) for output in outputs]
             return outputs
         if not self._inputs:
-            self._allocate(inputs["tokens"])
-        for name, buffer in self._inputs.items():
-            buffer[: len(inputs[name])].copy_(inputs[name])
-            if self._padding.get(name) and rows < padded:  # Where 0 will do, so will an earlier step's value.
-                buffer[rows:padded].fill_(self._padding[name])
+            self._allocate(tensors[0])
+        for buffer, static, tensor in zip(self._buffers, self._inputs, tensors, strict=True):
+            static[: len(tensor)].copy_(tensor)
+            if isinstance(buffer, PerRow) and buffer.padding and rows < padded:
+                static[rows:padded].fill_(buffer.padding)
         for size in (self._most_rows, padded):  # The largest graph goes first, so that the others fit in its memory.
             if size not in self._graphs:
                 self._graphs[size] = self._capture(self._bind(size))
@@ -152,15 +169,28 @@ class Graphed:
         self._graphs.clear()
 
     def _allocate(self, like: Tensor) -> None:
-        self._inputs = {name: like.new_full((self._most_rows,), value) for name, value in self._padding.items()}
-        self._inputs |= {name: like.new_zeros(size) for name, size in self._tables.items()}
+        self._inputs = [
+            like.new_full((self._most_rows,), buffer.padding)
+            if isinstance(buffer, PerRow)
+            else like.new_zeros(buffer.shape)
+            for buffer in self._buffers
+        ]
         self._outputs = [output.new_empty(self._most_rows, *output.shape[1:]) for output in self._outputs]
 
     def _bind(self, rows: int) -> Replay:
-        inputs = {name: buffer[:rows] if name in self._padding else buffer for name, buffer in self._inputs.items()}
+        """Returns the work to capture: the forward pass on the first `rows` rows of the static buffers."""
+        tensors = [
+            static[:rows] if isinstance(buffer, PerRow) else static
+            for buffer, static in zip(self._buffers, self._inputs, strict=True)
+        ]
+        inputs = with_leaves(self._structure, tensors)
         return partial(_run_on_buffers, self._forward, inputs, [output[:rows] for output in self._outputs])
 
 
-def _run_on_buffers(forward: Forward, inputs: Tensors, outputs: Sequence[Tensor]) -> None:
+def table_buffer(most_entries: int, columns: int) -> Table[Buffer]:
+    return Table(Fixed((most_entries, columns)), Fixed((1,)))
+
+
+def _run_on_buffers(forward: Forward, inputs: Inputs, outputs: Sequence[Tensor]) -> None:
     for buffer, value in zip(outputs, forward(inputs), strict=True):
         buffer.copy_(value)

@@ -134,6 +134,7 @@ def _probe_step(decoder: HostedDecoder, sequences: list[Tensor]) -> Callable[[],
     step.add(first, 0, len(first), shared, states=RunStates(INITIAL, {len(shared): 1}) if budget.states else None)
     if len(shared) < len(second):
         step.add(second, len(shared), len(second), shared, states=RunStates(1, {}) if budget.states else None)
-    inputs = upload(prepare_trunk(step.build(), decoder.tile_rows), decoder.device)
+    plan, _ = step.build()
+    inputs = upload(prepare_trunk(plan, decoder.tile_rows), decoder.device)
     (pools := Pools(decoder)).grow(budget, budget.cache_tokens, budget.states)
     return lambda: run_trunk(decoder, pools.kv, pools.states, True, inputs)[0]

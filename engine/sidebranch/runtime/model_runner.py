@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,7 +24,7 @@ from sidebranch.runtime.graphs import Capture, CaptureError, Forward, Graphed, c
 from sidebranch.runtime.memory import Allowance, halve
 from sidebranch.runtime.offloading import Weights
 from sidebranch.runtime.placement import gains_from_bfloat16
-from sidebranch.runtime.staging import Tensors, download, upload
+from sidebranch.runtime.staging import Inputs, download, upload
 from sidebranch.runtime.streams import Launch, Streams
 from sidebranch.tracing import named
 
@@ -107,13 +106,13 @@ class ModelRunner(ABC):
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:
         """Sizes the steps and the cache for a sequence of `longest` tokens, or raises an `InputError`."""
 
-    @abstractmethod
-    def prepare(self, plan: Plan) -> dict[str, Ints]:
-        """Lists the arrays that a step needs on the device."""
+    def prepare(self, plan: Plan) -> Inputs:
+        """Returns the arrays that a step needs on the device, as nested tuples. By default it needs none."""
+        return ()
 
     @abstractmethod
-    def forward(self, plan: Plan, inputs: Tensors) -> dict[Readout, Tensor]:
-        """Runs a step on the device's copies of those arrays. It must read nothing back."""
+    def forward(self, plan: Plan, inputs: Any) -> dict[Readout, Tensor]:
+        """Runs a step without reading anything back. `inputs` is `prepare`'s result, with tensors for its arrays."""
 
     def allocate(self, budget: Budget) -> None:
         self.budget = budget
@@ -254,14 +253,13 @@ class ModelRunner(ABC):
             self._halvings += 1
             raise Retry from None
 
-    def _graphed(
-        self, name: str, forward: Forward, rows: int, padding: dict[str, int], tables: dict[str, tuple[int, ...]]
-    ) -> Forward:
-        """Returns `forward`, as CUDA graphs if they are on. They are built in use, and so on their own stream."""
+    def _graphed(self, phase: Phase, forward: Forward, rows: int, buffers: Callable[[], Inputs]) -> Forward:
+        """Wraps `forward` in CUDA graphs, if they are on. Each is captured during a step, and so on its own stream."""
         if self.resources.new_capture is None:
             return forward
-        if (key := (id(self), name)) not in (graphs := self.resources.streams.graphs):
-            graphs[key] = Graphed(forward, rows, padding, tables, self.resources.new_capture())
+        graphs = self.resources.streams.graphs
+        if (key := (id(self), phase)) not in graphs:
+            graphs[key] = Graphed(forward, rows, buffers(), self.resources.new_capture())
         return graphs[key]
 
     def _conflicts(self, plan: Plan) -> list[Launch]:
@@ -273,11 +271,6 @@ class ModelRunner(ABC):
         launch = self.resources.streams.compute[Phase.SCORE].submit(work)
         launch.wait()
         return cast(_Result, launch.result)
-
-
-def with_count(name: str, table: Ints) -> dict[str, Ints]:
-    """Names a table and its length. A graph reads the length from the device, so that any tree fits it."""
-    return {name: table, f"{name}_count": np.array([len(table)], np.int32)}
 
 
 def check_vocabulary(name: str, size: int, tokens: Ints) -> None:

@@ -20,7 +20,6 @@ from sidebranch.planning.request import Ints, Readout
 from sidebranch.planning.scheduler import Plan, UnsharedScheduler
 from sidebranch.planning.step import LENGTH, ROW, StepPlan
 from sidebranch.runtime.model_runner import ModelRunner, Resources
-from sidebranch.runtime.staging import Tensors
 
 _CPU_BATCH, _GPU_BATCH = 2048, 16384  # in tokens, with padding
 _BATCHES_IN_A_STEP = 4  # A step is sorted and cut into batches, so only its last one is left part empty.
@@ -62,10 +61,7 @@ class TransformersRunner(ModelRunner):
         step = max(longest, _BATCHES_IN_A_STEP * self._batch_tokens)
         return Budget(step, step)
 
-    def prepare(self, plan: Plan) -> dict[str, Ints]:
-        return {}
-
-    def forward(self, plan: Plan, inputs: Tensors) -> dict[Readout, Tensor]:
+    def forward(self, plan: Plan, inputs: tuple[()]) -> dict[Readout, Tensor]:
         assert isinstance(plan, StepPlan)
         if set(plan.reads) != {Readout.HEAD}:
             raise ValueError("transformers' classifiers have no read-out but their head")

@@ -1,7 +1,7 @@
 """The slower path for a decoder: transformers runs each distinct sequence alone."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +15,20 @@ from sidebranch.planning.decode_step import DecodePlan
 from sidebranch.planning.request import Ints, Readout, split_keys
 from sidebranch.planning.scheduler import Plan, UnsharedScheduler
 from sidebranch.planning.step import LENGTH, ROW, StepPlan
-from sidebranch.runtime.decoding import SAMPLER_INPUTS, Decoding, prepare_admissions
+from sidebranch.runtime.decoding import Decoding, NewPrompts, SamplerInputs, prepare_new_prompts, prepare_sampler
 from sidebranch.runtime.model_runner import ModelRunner, Resources
-from sidebranch.runtime.staging import Tensors
+from sidebranch.runtime.staging import Leaf
 
 _STEP_TOKENS = 2048
 _DECODE_ROWS = 4  # Rows run one at a time, and each holds a cache, so more would only take memory.
 _LOGIT_ROWS = 64  # This many rows of logits are in float32 at once.
+
+
+class UnsharedInputs(NamedTuple, Generic[Leaf]):
+    tokens: Leaf  # [rows]
+    adapters: Leaf  # [rows]
+    sampler: SamplerInputs[Leaf] | None = None  # only in a decode step
+    new_prompts: NewPrompts[Leaf] | None = None
 
 
 @dataclass
@@ -51,33 +58,33 @@ class UnsharedRunner(ModelRunner):
         self._texts.clear()
         super().release()
 
-    def prepare(self, plan: Plan) -> dict[str, Ints]:
-        arrays = {"tokens": plan.tokens, "adapters": plan.adapters}
+    def prepare(self, plan: Plan) -> UnsharedInputs[Ints]:
         if isinstance(plan, DecodePlan):
-            arrays |= {name: getattr(plan, name) for name in SAMPLER_INPUTS}
-            return arrays | prepare_admissions(plan)
-        return arrays
+            return UnsharedInputs(plan.tokens, plan.adapters, prepare_sampler(plan), prepare_new_prompts(plan))
+        return UnsharedInputs(plan.tokens, plan.adapters)
 
-    def forward(self, plan: Plan, inputs: Tensors) -> dict[Readout, Tensor]:
+    def forward(self, plan: Plan, inputs: UnsharedInputs[Tensor]) -> dict[Readout, Tensor]:
         return self._decode(plan, inputs) if isinstance(plan, DecodePlan) else self._score(plan, inputs)
 
-    def _score(self, plan: StepPlan, inputs: Tensors) -> dict[Readout, Tensor]:
-        found: dict[Readout, list[tuple[np.ndarray, Tensor]]] = {readout: [] for readout in plan.reads}
+    def _score(self, plan: StepPlan, inputs: UnsharedInputs[Tensor]) -> dict[Readout, Tensor]:
+        # For each read-out and sequence: the values, and their indices among all the step's values.
+        values: dict[Readout, list[Tensor]] = {readout: [] for readout in plan.reads}
+        indices: dict[Readout, list[np.ndarray]] = {readout: [] for readout in plan.reads}
         for start, length in plan.runs[:, [ROW, LENGTH]].tolist():
-            run = slice(start, start + length)
-            if not len(read_rows := plan.read_rows[(plan.read_rows >= start) & (plan.read_rows < run.stop)]):
+            stop = start + length
+            read_rows = plan.read_rows[(plan.read_rows >= start) & (plan.read_rows < stop)]
+            if not len(read_rows):
                 continue
-            result = self.model.run(inputs["tokens"][run], int(run.stop - read_rows[0]), inputs["adapters"][run])
+            result = self.model.run(inputs.tokens[start:stop], int(stop - read_rows[0]), inputs.adapters[start:stop])
             for readout, reads in plan.reads.items():
                 rows = plan.read_rows[reads.rows]
-                values = np.flatnonzero((rows >= start) & (rows < run.stop))
-                read = self._read_out(readout, result, (rows[values] - read_rows[0]).tolist(), reads.targets[values])
-                found[readout].append((values, read))
+                in_run = np.flatnonzero((rows >= start) & (rows < stop))
+                result_rows = (rows[in_run] - read_rows[0]).tolist()
+                values[readout].append(self._read_out(readout, result, result_rows, reads.targets[in_run]))
+                indices[readout].append(in_run)
         return {
-            readout: torch.cat([read for _, read in pieces])[
-                np.concatenate([at for at, _ in pieces]).argsort().tolist()
-            ]
-            for readout, pieces in found.items()
+            readout: torch.cat(values[readout])[np.concatenate(indices[readout]).argsort().tolist()]
+            for readout in plan.reads
         }
 
     def _read_out(self, readout: Readout, result: Pass, rows: list[int], targets: Ints) -> Tensor:
@@ -92,24 +99,26 @@ class UnsharedRunner(ModelRunner):
             )
         raise ValueError(f"this decoder was not loaded for a {readout.name} read-out")
 
-    def _decode(self, plan: DecodePlan, inputs: Tensors) -> dict[Readout, Tensor]:
+    def _decode(self, plan: DecodePlan, inputs: UnsharedInputs[Tensor]) -> dict[Readout, Tensor]:
         assert self._sampler is not None
-        if "joined" in inputs:
-            self._sampler.admit(inputs["joined"], inputs["seen_by"], inputs["seen_tokens"])
-        for index, keys in plan.joined.items():
-            adapters, given = (torch.from_numpy(each).to(self.model.device) for each in split_keys(keys))
-            self._texts[index] = _Text(given, adapters)
-        tokens, results = self._sampler.feed(inputs["tokens"], inputs["batch_indices"]), []
+        assert inputs.sampler is not None
+        if plan.joined and inputs.new_prompts:
+            self._sampler.admit(*inputs.new_prompts)
+            for index, keys in plan.joined.by_batch_index().items():
+                adapters, given = (torch.from_numpy(each).to(self.model.device) for each in split_keys(keys))
+                self._texts[index] = _Text(given, adapters)
+        tokens = self._sampler.feed(inputs.tokens, inputs.sampler.batch_indices)
+        results = []
         for row, (index, position) in enumerate(zip(plan.batch_indices.tolist(), plan.positions.tolist(), strict=True)):
             text = self._texts[index]
             text.tokens = torch.cat([text.tokens[:position], tokens[row : row + 1]])
-            text.adapters = torch.cat([text.adapters[:position], inputs["adapters"][row : row + 1]])
+            text.adapters = torch.cat([text.adapters[:position], inputs.adapters[row : row + 1]])
             # A row that was planned before a stop token was seen is taken back, which a cache cannot do.
             start, cache = (position, text.cache) if text.cache is not None and text.cached == position else (0, None)
             results.append(self.model.extend(text.tokens[start:], text.adapters[start:], cache))
             text.cache, text.cached = results[-1].cache, position + 1
         logits = torch.cat([each.logits.float() for each in results if each.logits is not None])
         logits = F.pad(logits, (0, self.vocabulary - logits.shape[1]), value=-torch.inf).contiguous()
-        drawn = self._sampler.sample(logits, *(inputs[name] for name in SAMPLER_INPUTS))
+        drawn = self._sampler.sample(logits, *inputs.sampler)
         heads = [self.model.read_head(results[row]) for row in plan.head_rows.tolist()]
         return {Readout.NEXT_TOKEN: drawn} | ({Readout.HEAD: torch.cat(heads)} if heads else {})

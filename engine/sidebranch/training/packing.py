@@ -4,7 +4,7 @@ The batch becomes one unpadded sequence for transformers, with a row for each di
 the tree: each run (an unbranched stretch of rows) attends to the keys on its path from the root.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,11 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Ints, Readout, Request, next_token_request
-from sidebranch.planning.scheduler import Scheduler
-from sidebranch.planning.state import JobState, RequestState
-from sidebranch.planning.step import LENGTH, POSITION, StepPlan
+from sidebranch.planning.state import RequestState
+from sidebranch.planning.step import LENGTH, POSITION, Phase, StepBuilder, StepPlan
+from sidebranch.planning.tree import build_tree
 
 ATTENTION = "sidebranch_tree"
 
@@ -60,50 +59,64 @@ class PackedBatch:
 
 
 def pack(examples: Sequence[Example], device: torch.device) -> PackedBatch:
-    """Has the engine's scheduler plan the examples as one step, and turns that plan into tensors."""
-    job, heads, texts = JobState(), list[RequestState[Request]](), list[RequestState[Request]]()
-
-    def state(request: Request, adapter_start: int | None) -> RequestState[Request]:
-        adapted = request if adapter_start is None else replace(request, adapter=1, adapter_start=adapter_start)
-        return RequestState(adapted, job)
-
+    """Plans the examples as one of the engine's steps, and turns that plan into tensors."""
+    heads: list[Request] = []
+    texts: list[Request] = []
     for example in examples:
         if example.head_position is not None:
-            heads.append(state(Request(example.tokens, Readout.HEAD, [example.head_position]), example.adapter_start))
+            heads.append(_with_adapter(Request(example.tokens, Readout.HEAD, [example.head_position]), example))
         if example.text_start is not None:
-            texts.append(state(next_token_request(example.tokens, example.text_start), example.adapter_start))
-    size = sum(len(example.tokens) for example in examples)
-    scheduler = Scheduler(budget := Budget(size, cache_tokens=size))
-    scheduler.add([*heads, *texts])
-    plan = scheduler.schedule()
-    assert isinstance(plan, StepPlan)
+            texts.append(_with_adapter(next_token_request(example.tokens, example.text_start), example))
+    plan, read_rows = _plan_one_step([*heads, *texts])
 
-    order = np.argsort(plan.adapters, kind="stable")
-    row_of = np.argsort(order)
-    row_of_slot = np.empty(budget.cache_slots.stop, np.int64)
-    row_of_slot[plan.write_slots] = row_of
-    # The scheduler gets row numbers in place of the model's outputs, so a request's result is the rows that it reads.
-    scheduler.finish(plan, {readout: row_of[plan.read_rows[reads.rows]] for readout, reads in plan.reads.items()})
+    order = np.argsort(plan.adapters, kind="stable")  # The rows of an activated LoRA go last.
+    packed_row = np.argsort(order)  # indexed by the plan's rows
 
-    def concatenate(arrays: Iterable[Any]) -> Tensor:
-        return to_tensor(np.concatenate([np.empty(0, np.int64), *arrays]))
-
-    def to_tensor(values: Any) -> Tensor:
+    def to_tensor(values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=device)
 
     return PackedBatch(
         tokens=to_tensor(plan.tokens[order])[None],
         positions=to_tensor(plan.positions[order])[None],
         adapted_rows=int(plan.adapters.sum()),
-        head_rows=concatenate(head.result for head in heads),
-        target_rows=concatenate(text.result for text in texts),
-        targets=concatenate(text.request.targets for text in texts),
-        run_rows=to_tensor(row_of),
+        head_rows=to_tensor(packed_row[_concatenate([read_rows[head] for head in heads])]),
+        target_rows=to_tensor(packed_row[_concatenate([read_rows[text] for text in texts])]),
+        targets=to_tensor(_concatenate([text.targets for text in texts if text.targets is not None])),
+        run_rows=to_tensor(packed_row),
         inverse_run_rows=to_tensor(order),
-        path_rows=to_tensor(row_of_slot[plan.paths]),
+        path_rows=to_tensor(packed_row[plan.paths]),
         run_lengths=plan.runs[:, LENGTH].tolist(),
         path_lengths=(plan.runs[:, POSITION] + plan.runs[:, LENGTH]).tolist(),
     )
+
+
+def _with_adapter(request: Request, example: Example) -> Request:
+    if example.adapter_start is None:
+        return request
+    return replace(request, adapter=1, adapter_start=example.adapter_start)
+
+
+def _plan_one_step(requests: Sequence[Request]) -> tuple[StepPlan, dict[Request, Ints]]:
+    """Returns a step with a row for each distinct token, and the rows at each request's positions.
+
+    Nothing is cached, so row r has scratch slot r, and the plan's `paths` list rows.
+    """
+    step = StepBuilder(Phase.SCORE)
+    read_rows: dict[Request, Ints] = {}
+    path = np.empty(0, np.int32)  # the row of each position of the current branch
+    for branch in build_tree([RequestState(request) for request in requests]):
+        shared = path[: branch.fork]
+        first_row = step.rows
+        step.add(branch.keys, branch.fork, len(branch.keys), shared)
+        path = np.concatenate([shared, np.arange(first_row, step.rows, dtype=np.int32)])
+        for state in branch.ends:
+            read_rows[state.request] = path[np.asarray(state.request.positions, np.intp)]
+    plan, _ = step.build()
+    return plan, read_rows
+
+
+def _concatenate(arrays: Sequence[Ints]) -> Ints:
+    return np.concatenate([np.empty(0, np.int32), *arrays])
 
 
 def _tree_attention(
