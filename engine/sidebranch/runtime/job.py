@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from sidebranch.errors import RowError
 from sidebranch.planning.request import Generation, Request
@@ -22,40 +21,62 @@ from sidebranch.runtime.stats import Progress, Stats
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-# Each row has a group of requests, or else an error. A request that fails has an error as its result.
+# Each row has a group of requests, or else an error. A request that fails gets an error as its result.
 Groups = Rows[Sequence[Request | Generation]]
-Screen = Callable[[Rows[Any]], object]  # It sees the rows' errors before any step is run, and may end the call.
+Screen = Callable[[Rows[Any]], object]  # Called with the rows' errors before any step runs; may raise to end the call.
 _Submitted = list[Future[Any]] | RowError
 _Answers = Sequence[Future[Any] | Answer] | RowError
 
-# Text work runs this many items ahead of the model. It bounds the threads and tokens held, and is far enough ahead
-# that a bad response is found long before its chunk's step would come.
+# Text work runs this many items ahead of the model. The limit bounds the threads and tokens held, yet a bad response
+# is still found long before its chunk's step would run.
 _MOST_ITEMS_IN_FLIGHT = 64
-_ITEMS_PREPARED_AT_ONCE = 4  # A tokenizer lets go of the interpreter, so other items can be rendered meanwhile.
-# An interrupt of the stepping thread can come between a future's result and its callbacks, so waiting threads look
-# at their futures this often.
+_ITEMS_PREPARED_AT_ONCE = 4  # A tokenizer releases the GIL, so other items can be rendered meanwhile.
+# An interrupt in the stepping thread can come between a future's result and its callbacks, so waiting threads also
+# poll their futures at this interval.
 _PAUSE_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class _Place:
-    """An item's place in the order in which the items of a `map` submit."""
+class _Turn:
+    """An item's turn to submit requests. The items of a `Job.map` take their turns in order."""
 
-    wait_for_earlier: Callable[[], None]
-    let_later_submit: Callable[[], None]
+    def __init__(self, previous: "_Turn | None", on_end: Callable[[], None]) -> None:
+        self.previous = previous
+        self._on_end = on_end
+        self._has_ended = threading.Event()
+
+    def wait(self) -> None:
+        """Blocks until the previous item's turn has ended."""
+        if self.previous:
+            self.previous._has_ended.wait()
+
+    def end(self) -> None:
+        """Passes the turn to the next item. Only the first call has an effect."""
+        if not self._has_ended.is_set():
+            self.wait()
+            self._on_end()
+            self._has_ended.set()
+
+
+class _ThreadState(threading.local):
+    turn: _Turn | None = None  # Set in the thread of a `Job.map` item, until the item first waits for a result.
 
 
 class Job:
-    """The thread that makes a job steps the engine while it waits. Any other thread that uses the job only waits.
+    """All the requests of one call. The thread that creates the job steps the engine; other threads only wait.
 
-    So the model runs on the caller's thread. On a CPU, another thread would bring a second team of OpenMP threads,
+    The model therefore runs on the caller's thread. On a CPU, another thread would start a second OpenMP thread pool,
     which slows every step.
     """
 
     def __init__(self, engine: Engine, progress: Progress | None = None, is_counted: bool = True) -> None:
-        self._engine, self._state, self._progress = engine, engine.new_job() if is_counted else JobState(), progress
-        self._thread, self._wakeup, self._local = threading.get_ident(), threading.Event(), threading.local()
-        self._share_submitted, self._share_reported = 1.0, 0.0
+        self._engine = engine
+        self._state = engine.new_job() if is_counted else JobState()
+        self._progress = progress
+        self._thread = threading.get_ident()
+        self._wakeup = threading.Event()
+        self._local = _ThreadState()
+        self._share_submitted = 1.0  # the fraction of `map`'s items that have submitted their requests
+        self._share_reported = 0.0
         self._interrupts: list[Callable[[], None]] = []
 
     def __enter__(self) -> Self:
@@ -71,7 +92,7 @@ class Job:
 
     @property
     def stats(self) -> Stats:
-        """This job's counts. A shared token is computed by the first job that needs it."""
+        """The job's token counts. A shared token counts as computed for the first job that needs it."""
         return Stats.of(self._state)
 
     @property
@@ -83,7 +104,7 @@ class Job:
         self._state.count(**vars(stats))
 
     def report_progress(self, share: float) -> None:
-        """Passes on shares that rise. They reach 1 only when the job ends."""
+        """Calls the progress callback if `share` has risen. Only `report_end` reports 1."""
         if self._progress and self._share_reported < share < 1 - 1e-6:
             self._share_reported = share
             self._progress(share)
@@ -101,7 +122,7 @@ class Job:
 
     @contextmanager
     def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """Goes around a wait outside the engine, which `interrupt` ends if the job is cancelled."""
+        """Wraps a wait outside the engine. If the job is cancelled, `interrupt` is called to end that wait."""
         self._interrupts.append(interrupt)
         try:
             self.check_cancelled()
@@ -110,13 +131,13 @@ class Job:
             self._interrupts.remove(interrupt)
 
     def check_cancelled(self) -> None:
-        """Raises `CancelledError` if the job has been stopped. It is for long work that the engine does not do."""
+        """Raises `CancelledError` if the job has been stopped. Long work outside the engine should poll this."""
         if self._state.error:
             raise CancelledError
 
     def run(self, groups: Groups, screen: Screen | None = None) -> list[list[Any] | RowError]:
         """Submits requests, and returns each row's results, or the first of its errors."""
-        submitted, answers = self._submit_unknown(groups, screen)
+        submitted, answers = self._submit_uncached(groups, screen)
         return self._results(submitted, answers)
 
     def run_then(
@@ -127,13 +148,13 @@ class Job:
     ) -> tuple[list[list[Any] | RowError], list[list[Any] | RowError]]:
         """Runs each group, and then the requests that `follow_up` makes of its index and results. Returns both results.
 
-        Those are submitted as soon as their group ends, while its KV is still cached and the other groups still run.
+        A follow-up is submitted as soon as its group ends, while its KV is still cached and other groups still run.
         """
-        submitted, first = self._submit_unknown(groups, screen)
+        submitted, first = self._submit_uncached(groups, screen)
         second = dict[int, _Answers]()
         for indices in self._as_completed([[] if isinstance(group, RowError) else group for group in submitted]):
             later = each(follow_up, indices, each(_results_of, (first[index] for index in indices)))
-            futures, answers = self._submit_unknown(later)
+            futures, answers = self._submit_uncached(later)
             submitted += futures
             second |= zip(indices, answers, strict=True)
         return each(_results_of, first), self._results(submitted, [second[index] for index in range(len(groups))])
@@ -142,30 +163,30 @@ class Job:
         """Submits requests as one tree."""
         if screen:
             screen(groups)
-        if place := vars(self._local).get("place"):
-            place.wait_for_earlier()
+        if self._local.turn:
+            self._local.turn.wait()
         futures = iter(self._engine.submit([request for group in good(groups) for request in group], self._state))
         submitted = [group if isinstance(group, RowError) else [next(futures) for _ in group] for group in groups]
         if screen:  # The engine has already finished the futures of the requests that it refuses.
             screen(each(lambda group: _results_of([future for future in group if future.done()]), submitted))
         return submitted
 
-    def _submit_unknown(
+    def _submit_uncached(
         self, groups: Groups, screen: Screen | None = None
     ) -> tuple[list[_Submitted], Sequence[_Answers]]:
-        """Submits what the engine does not remember. Returns the futures to wait for, and what then has the results."""
+        """Submits what is not in the read-out cache. Returns the futures to wait for, and the holders of results."""
         requests = [request for group in good(groups) for request in group]
         if not any(request.grows_from for request in requests):
             submitted = self.submit(groups, screen)
             return submitted, submitted.copy()
-        # Off the tree, a value may depend on how long its sequence has grown.
+        # Without prefix sharing, a value may depend on the tokens after it, so it is not cached.
         models = [model for model, runner in enumerate(self._engine.runners) if runner.shares_prefixes]
         found = self._engine.readouts.look_up(requests, models)
         spared = (request for request, answer in zip(requests, found, strict=True) if not answer.request)
         self._state.count(input_tokens=sum(len(request.tokens) for request in spared))
         in_order = iter(found)
         answers = each(lambda group: list(islice(in_order, len(group))), groups)
-        submitted = self.submit(each(lambda group: [each.request for each in group if each.request], answers), screen)
+        submitted = self.submit(each(lambda group: [item.request for item in group if item.request], answers), screen)
         futures = (future for group in good(submitted) for future in group)
         for answer in found:
             answer.future = next(futures) if answer.request else None
@@ -177,7 +198,8 @@ class Job:
 
     def _as_completed(self, groups: Sequence[Sequence[Future[Any]]]) -> Iterator[list[int]]:
         """Yields the indices of the groups that have all their results, as soon as there are any."""
-        pending, changed = dict(enumerate(groups)), threading.Event()
+        pending = dict(enumerate(groups))
+        changed = threading.Event()
         if not all(groups):
             changed.set()
         for group in groups:
@@ -193,77 +215,36 @@ class Job:
     def map(self, function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
         """Calls `function`, which uses this job, on each item, while the engine runs what earlier items submitted.
 
-        Each item has a thread. The first runs alone until it waits for a result, so that the model starts soon. After
-        that a few prepare their text at once, and they submit in order. The first error cancels them all.
+        The items submit their requests in order. The first error cancels them all.
         """
         if len(items) < 2:
             return [function(item) for item in items]
-        # In a map within a map, the inner items take the outer item's place in the order.
-        outer, futures = vars(self._local).pop("place", None), [Future[_Result]() for _ in items]
-        has_submitted = [threading.Event() for _ in items]
-        threads, room = list[threading.Thread](), threading.Semaphore(_MOST_ITEMS_IN_FLIGHT)
-        unstarted = iter(range(len(items)))
-
-        def start(count: int) -> None:
-            for index in islice(unstarted, count):
-                try:
-                    self.check_cancelled()
-                    (thread := threading.Thread(target=run, args=(index,), name="sidebranch-text", daemon=True)).start()
-                    threads.append(thread)
-                except (CancelledError, RuntimeError) as error:  # The system may have no thread left to give.
-                    self.cancel()
-                    for failed in (index, *unstarted):
-                        futures[failed].set_exception(error)
-
-        def run(index: int) -> None:
-            def wait_for_earlier() -> None:
-                if index:
-                    has_submitted[index - 1].wait()
-                elif outer:
-                    outer.wait_for_earlier()
-
-            @cache
-            def let_later_submit() -> None:
-                wait_for_earlier()
-                start(1 if index else _ITEMS_PREPARED_AT_ONCE)
-                if outer is None:
-                    self._share_submitted = (index + 1) / len(items)
-                elif index + 1 == len(items):
-                    outer.let_later_submit()
-                has_submitted[index].set()
-
-            self._local.place = _Place(wait_for_earlier, let_later_submit)
-            try:
-                with room:
-                    futures[index].set_result(function(items[index]))
-            except BaseException as error:
-                futures[index].set_exception(error)
-                self.cancel()
-            let_later_submit()
-
+        outer_turn = self._take_turn()
+        if outer_turn is None:
+            self._share_submitted = 0.0
+        pipeline = _Pipeline(self, [partial(function, item) for item in items], outer_turn)
         try:
-            if outer is None:
-                self._share_submitted = 0.0
-            start(1)
-            self._wait(futures)
+            pipeline.start(1)
+            self._wait(pipeline.futures)
         except BaseException:
             self.cancel()  # Otherwise the threads, which are joined next, would wait for steps that never come.
             raise
         finally:
-            for thread in threads:
-                thread.join()
-        for error in (future.exception() for future in futures):
-            if error and not isinstance(error, CancelledError):
-                raise error
-        return [future.result() for future in futures]
+            pipeline.join()
+        return pipeline.results()
 
     def let_later_items_start(self) -> None:
         """Tells `map` that this thread's item is about to wait, so that the items after it may run meanwhile."""
-        if place := vars(self._local).pop("place", None):
-            place.let_later_submit()
+        if turn := self._take_turn():
+            turn.end()
+
+    def _take_turn(self) -> _Turn | None:
+        turn = self._local.turn
+        self._local.turn = None
+        return turn
 
     def _wait(self, futures: Sequence[Future[Any]]) -> None:
-        for future in reversed(futures):  # The last mostly ends last, so this thread is seldom woken in vain.
+        for future in reversed(futures):  # The last future usually finishes last, which avoids needless wake-ups.
             if not future.done():
                 future.add_done_callback(partial(self._notify, changed := threading.Event()))
                 while not future.done():
@@ -274,7 +255,7 @@ class Job:
         self._wakeup.set()
 
     def _pause(self, changed: threading.Event) -> None:
-        """Waits for the event, or for a while. The thread that made the job steps the engine meanwhile."""
+        """Waits for the event or a timeout. The thread that created the job steps the engine meanwhile."""
         self.let_later_items_start()
         if not self.is_callers_thread:
             changed.wait(_PAUSE_SECONDS)
@@ -283,8 +264,71 @@ class Job:
         self._engine.step_until(lambda: changed.is_set() or time.monotonic() > end, self._wakeup, self.report_steps)
 
     def report_steps(self) -> None:
-        """Reports the progress of the job's requests. The thread that steps calls this between steps."""
+        """Reports the progress of the job's requests. The stepping thread calls it between steps."""
         self.report_progress(self._share_submitted * self._state.finished / max(self._state.submitted, 1))
+
+
+class _Pipeline(Generic[_Result]):
+    """Runs the items of one `Job.map`, each on its own thread.
+
+    An item's turn ends when the item first waits for a result, or returns. The first item runs alone until then, so
+    that the model starts soon. After that, a few items prepare their text at once, and each turn that ends starts
+    one more. In a nested `map`, the inner items together take the outer item's turn.
+    """
+
+    def __init__(self, job: Job, tasks: Sequence[Callable[[], _Result]], outer_turn: _Turn | None) -> None:
+        self.futures = [Future[_Result]() for _ in tasks]
+        self._job = job
+        self._tasks = tasks
+        self._outer_turn = outer_turn
+        self._last_turn = outer_turn.previous if outer_turn else None
+        self._unstarted = iter(range(len(tasks)))
+        self._threads: list[threading.Thread] = []
+        self._in_flight = threading.Semaphore(_MOST_ITEMS_IN_FLIGHT)
+
+    def start(self, count: int) -> None:
+        """Starts the next `count` items. Later calls come from the ends of turns, so no two calls overlap."""
+        for index in islice(self._unstarted, count):
+            turn = self._last_turn = _Turn(self._last_turn, partial(self._on_turn_end, index))
+            thread = threading.Thread(target=self._run, args=(index, turn), name="sidebranch-text", daemon=True)
+            try:
+                self._job.check_cancelled()
+                thread.start()
+                self._threads.append(thread)
+            except (CancelledError, RuntimeError) as error:  # RuntimeError means that the system is out of threads.
+                self._job.cancel()
+                for failed in (index, *self._unstarted):
+                    self.futures[failed].set_exception(error)
+
+    def join(self) -> None:
+        for thread in self._threads:
+            thread.join()
+        self._last_turn = None  # The turns refer back to this object, which would keep the results until a collection.
+
+    def results(self) -> list[_Result]:
+        """Returns every result, or raises the error that caused the cancellations."""
+        for future in self.futures:
+            error = future.exception()
+            if error and not isinstance(error, CancelledError):
+                raise error
+        return [future.result() for future in self.futures]
+
+    def _run(self, index: int, turn: _Turn) -> None:
+        self._job._local.turn = turn
+        try:
+            with self._in_flight:
+                self.futures[index].set_result(self._tasks[index]())
+        except BaseException as error:
+            self.futures[index].set_exception(error)
+            self._job.cancel()
+        turn.end()
+
+    def _on_turn_end(self, index: int) -> None:
+        self.start(1 if index else _ITEMS_PREPARED_AT_ONCE)
+        if self._outer_turn is None:
+            self._job._share_submitted = (index + 1) / len(self._tasks)
+        elif index + 1 == len(self._tasks):
+            self._outer_turn.end()
 
 
 def _results_of(futures: Sequence[Future[Any] | Answer]) -> list[Any] | RowError:
