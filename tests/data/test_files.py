@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from unittest import mock
 
 import pandas
 import pyarrow.parquet
@@ -10,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sidebranch import InputError
-from sidebranch.data import json_records
+from sidebranch.data import decoding, json_records
 from sidebranch.data.fields import make_reader
 
 RECORDS = [{"prompt": "a\u2028b", "response": "é 🙂"}, {"prompt": "]", "response": '"}\n'}]
@@ -36,6 +37,7 @@ def read(tmp_path):
     [
         "\n".join(LINES),
         "\ufeff" + "\r\n".join(LINES) + "\r\n",
+        "\r".join(LINES),
         "\n\n" + "\n  \n".join(LINES) + "\n\n",
         json.dumps(RECORDS),
         "\ufeff " + json.dumps(RECORDS, indent=2).replace("\n", "\r\n"),
@@ -50,12 +52,9 @@ def test_files_as_people_save_them_read_alike(content, read):
 @given(st.lists(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), min_size=1, max_size=4), st.integers(1, 9))
 @example([*RECORDS, {"a": [-1.5e-7, float("-inf"), 2**70, None, True, False, {}, [], "\ud800\\"]}], 1)
 def test_where_a_chunk_ends_does_not_matter(records, chunk):
-    class Trickle(io.StringIO):
-        def read(self, size):
-            return super().read(chunk)
-
     for text in (json.dumps(records), json.dumps(records, indent=1), "\n".join(map(json.dumps, records))):
-        assert [record.fields for record in json_records.read_json(Trickle(text), "in")] == records
+        with mock.patch.object(json_records, "_LARGEST_CHUNK", chunk):
+            assert [record.fields for record in json_records.read_json(iter(text), "in")] == records
 
 
 def test_an_array_holds_whatever_pythons_json_writes(read):
@@ -64,8 +63,9 @@ def test_an_array_holds_whatever_pythons_json_writes(read):
 
 
 def test_an_array_is_not_read_whole():
-    stream = io.StringIO(json.dumps(RECORDS * 50_000))
-    next(json_records.read_json(stream, "in"))
+    stream = io.BytesIO(json.dumps(RECORDS * 50_000).encode())
+    records = json_records.read_json(decoding.decode_lines(stream), "in")
+    next(records)
     assert stream.tell() < len(stream.getvalue()) / 10
 
 
@@ -93,6 +93,23 @@ def test_an_array_is_not_read_whole():
 def test_a_bad_file_names_the_record_and_the_cause(content, cause, read):
     with pytest.raises(InputError, match=cause):
         read(content)
+
+
+@pytest.mark.parametrize("piece", [1, 5, 1 << 16])
+@pytest.mark.parametrize("bad", [b"\xe9", b"\xf0\x9f", b"\0"])
+def test_a_bad_byte_costs_only_its_record_wherever_a_line_is_split(piece, bad, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_LONGEST_PIECE", piece)
+    monkeypatch.setattr(json_records, "_LARGEST_CHUNK", piece)
+    texts = ["é🙂".encode(), b"a" + bad, "🙂é".encode(), bad]
+    objects = [b'{"prompt": "%s"}' % text for text in texts]
+    for name, lines in (("in.jsonl", objects), ("in.csv", [b"prompt", *(b'"\n%s"' % text for text in texts)])):
+        (tmp_path / name).write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(lines))
+        records = list(make_reader().read(str(tmp_path / name), keep_bad=True))
+        assert [bool(record.fault) for record in records] == [False, True, False, True]
+        assert [record.fields["prompt"].strip() for record in records[::2]] == ["é🙂", "🙂é"]
+    (tmp_path / "in.json").write_bytes(b"[%s]" % b",".join(objects))
+    with pytest.raises(InputError, match=r"record 2 \(line 1\)"):
+        list(make_reader().read(str(tmp_path / "in.json")))
 
 
 def test_a_record_past_the_limit_is_refused(read, monkeypatch):

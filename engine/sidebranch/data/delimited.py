@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TextIO
 
-from sidebranch.data.record import MAX_RECORD_CHARACTERS, NOT_UTF_8, UNDECODED, Record, unreadable
+from sidebranch.data.decoding import NOT_UTF_8_DATA, InvalidText
+from sidebranch.data.record import MAX_RECORD_CHARACTERS, Record, unreadable
 from sidebranch.errors import InputError
 
 _HEADER_LINES = 30  # how far down the header may be
@@ -28,39 +28,44 @@ class _Header:
     keys: list[str]  # the titles, with a name for each empty one
 
 
-def read_delimited(stream: TextIO, name: str, usual_separator: str, known: Collection[str]) -> Iterator[Record]:
+def read_delimited(pieces: Iterator[str], name: str, usual_separator: str, known: Collection[str]) -> Iterator[Record]:
     """Yields a record for each row below the header. `known` holds the field names that mark a line as the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    lines = _BoundedLines(stream, name)
+    lines = _BoundedLines(pieces, name)
     first_lines = list(islice(lines, _HEADER_LINES))
     if not "".join(first_lines).strip():
         return
-    header = _read_header(first_lines, name, usual_separator, known)
+    header = _read_header(first_lines, lines.invalid, name, usual_separator, known)
     body = chain(first_lines[header.line :], lines)
     rows = csv.reader(body, delimiter=header.separator, skipinitialspace=header.has_spaces, strict=True)
-    number, titles = 1, _normalised(header.titles)
+    titles = _normalised(header.titles)
+    number = 1
     while True:
         lines.start_record()
-        place = f"{name}, record {number} (line {header.line + rows.line_num + 1})"
+        first_line = header.line + rows.line_num + 1
+        place = f"{name}, record {number} (line {first_line})"
         try:
             cells = next(rows, None)
-        except csv.Error as error:  # This ends the file, since it hides where the next row starts.
+        except csv.Error as error:  # The error ends the file, since it hides where the next row starts.
             raise InputError(
                 f"{place}: {error}; a cell that starts with a quote must end with one, and double any inside"
             ) from None
         if cells is None:
             return
         if any(map(str.strip, cells)) and _normalised(cells) != titles:
-            yield _as_record(cells, header, place)
+            is_valid = lines.invalid.isdisjoint(range(first_line, header.line + rows.line_num + 1))
+            yield _as_record(cells, header, place, is_valid)
             number += 1
 
 
-def _as_record(cells: list[str], header: _Header, place: str) -> Record:
-    separator, columns, text = header.separator, len(header.keys), header.separator.join(cells)
+def _as_record(cells: list[str], header: _Header, place: str, is_valid_text: bool) -> Record:
+    separator = header.separator
+    columns = len(header.keys)
+    text = separator.join(cells)
     if separator == "\t" and any(_holds_rows(cell, columns) for cell in cells):
         raise InputError(f"{place}: a quoted cell spans lines that look like rows; use CSV or JSON Lines instead")
-    if UNDECODED.search(text):
-        return unreadable(text, place, NOT_UTF_8)
+    if not is_valid_text:
+        return unreadable(text, place, NOT_UTF_8_DATA)
     if any(map(str.strip, cells[columns:])):
         fault = f"has {len(cells)} cells, but the header has {columns}; quote any cell that holds {separator!r}"
         return unreadable(text, place, fault)
@@ -78,11 +83,13 @@ def _normalised(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
 
 
-def _read_header(lines: list[str], name: str, usual_separator: str, known: Collection[str]) -> _Header:
+def _read_header(
+    lines: list[str], invalid: Collection[int], name: str, usual_separator: str, known: Collection[str]
+) -> _Header:
     found = _find_header(lines, usual_separator, known)
-    if found is None or UNDECODED.search(lines[found[0]]):
-        if any(map(UNDECODED.search, lines)):
-            raise InputError(f"{name}: {NOT_UTF_8}")
+    if found is None or found[0] + 1 in invalid:
+        if invalid:
+            raise InputError(f"{name}: {NOT_UTF_8_DATA}")
         raise InputError(
             f"{name}: none of its first {_HEADER_LINES} lines is a header with a field such as "
             f"{' or '.join(islice(known, 2))}. It starts: {lines[0].strip()[:100]!r}"
@@ -123,22 +130,30 @@ def _split_line(line: str, separator: str) -> list[str]:
 
 
 class _BoundedLines(Iterator[str]):
-    """A stream's lines, which end with an error before a record past the limit is held whole."""
+    """Joins pieces of text into lines, and raises before a record that is over the limit is held whole."""
 
-    def __init__(self, stream: TextIO, name: str) -> None:
-        self._stream, self._name = stream, name
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self.invalid: set[int] = set()  # the numbers of the lines that are not UTF-8
+        self._pieces = pieces
+        self._name = name
         self._line = self._record_characters = 0
 
     def start_record(self) -> None:
         self._record_characters = 0
 
     def __next__(self) -> str:
-        if not (line := self._stream.readline(MAX_RECORD_CHARACTERS + 1 - self._record_characters)):
-            raise StopIteration
-        self._record_characters += len(line)
         self._line += 1
-        if self._record_characters > MAX_RECORD_CHARACTERS:
-            raise InputError(
-                f"{self._name}, line {self._line}: a record is over the limit of {MAX_RECORD_CHARACTERS:,} characters"
-            )
-        return line
+        line = []
+        for piece in self._pieces:
+            line.append(piece)
+            if isinstance(piece, InvalidText):
+                self.invalid.add(self._line)
+            self._record_characters += len(piece)
+            if self._record_characters > MAX_RECORD_CHARACTERS:
+                limit = f"{MAX_RECORD_CHARACTERS:,} characters"
+                raise InputError(f"{self._name}, line {self._line}: a record is over the limit of {limit}")
+            if piece.endswith("\n"):
+                break
+        if not line:
+            raise StopIteration
+        return "".join(line)

@@ -1,20 +1,20 @@
 """The one way in which a user's file is opened. Its name tells its format, unless the user does."""
 
 import gzip
-import io
 import os
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from sidebranch.data.decoding import NOT_UTF_8, decode_lines
 from sidebranch.data.delimited import read_delimited
 from sidebranch.data.folders import list_shards, read_folder
 from sidebranch.data.json_records import read_json
-from sidebranch.data.record import NOT_UTF_8, UNDECODED, Aliases, Record
+from sidebranch.data.record import Aliases, Record
 from sidebranch.errors import InputError, check_choice
 
 _FORMATS = ["json", "jsonl", "csv", "tsv", "parquet"]
@@ -103,8 +103,7 @@ class Reader:
 
             yield from read_parquet(stream, name)
             return
-        # A byte that is not UTF-8 is kept as a surrogate, so that it spoils only the record that holds it.
-        with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
+        with closing(decode_lines(stream)) as text:
             if kind in ("csv", "tsv"):
                 known = [*(alias.lower() for _, alias in self.aliases if alias), *self.known]
                 yield from read_delimited(text, name, "\t" if kind == "tsv" else ",", known)
@@ -122,9 +121,11 @@ def read_text(path: Path, most_bytes: int) -> str:
     try:
         if path.stat().st_size > most_bytes:
             raise InputError(f"is too large; the limit is {most_bytes:,} bytes")
-        text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(NOT_UTF_8) from None
     except OSError as error:
         raise InputError(str(error.strerror)) from None
-    if UNDECODED.search(text):
-        raise InputError(NOT_UTF_8.rpartition(", or")[0])
+    if "\0" in text:  # UTF-16 text without a byte-order mark is otherwise valid UTF-8.
+        raise InputError(NOT_UTF_8)
     return text

@@ -7,17 +7,19 @@ cannot go on after a bad one. Nor can a loop over lines, since a record may span
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import Any
 
+from sidebranch.data.decoding import NOT_UTF_8_DATA, InvalidText
 from sidebranch.data.json_values import DECODER, TOO_DEEP, is_too_deep
-from sidebranch.data.record import MAX_RECORD_CHARACTERS, NOT_UTF_8, UNDECODED, Record, unreadable
+from sidebranch.data.record import MAX_RECORD_CHARACTERS, Record, unreadable
 from sidebranch.errors import InputError
 from sidebranch.text.json_size import TOO_MANY_VALUES, has_too_many_values
 
 _CHUNK = 1 << 16
-_LARGEST_CHUNK = 1 << 23  # This bounds how much text is decoded before its values are counted.
-_PLAIN_DECODER = json.JSONDecoder()  # It has no hooks, so it finds a long record's end many times faster.
+_LARGEST_CHUNK = 1 << 23  # Bounds how much text is decoded before its values are counted.
+_PLAIN_DECODER = json.JSONDecoder()  # Without hooks, a decoder finds a long record's end many times faster.
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -25,8 +27,8 @@ class _BadRecordError(Exception):
     """A record cannot be read, but the next line may."""
 
 
-def read_json(stream: TextIO, name: str) -> Iterator[Record]:
-    window = _Window(stream, name)
+def read_json(pieces: Iterator[str], name: str) -> Iterator[Record]:
+    window = _Window(pieces, name)
     yield from _read_array(window) if window.take("[") else _read_sequence(window)
 
 
@@ -57,10 +59,14 @@ def _read_array(window: "_Window") -> Iterator[Record]:
 class _Window:
     """The text that has been read from a stream and not yet taken, with its record and line number."""
 
-    def __init__(self, stream: TextIO, name: str) -> None:
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
         self.records = 0
-        self._stream, self._name = stream, name
-        self._text, self._start, self._line = "", 0, 1
+        self._pieces = pieces
+        self._name = name
+        self._text = ""
+        self._start = 0  # the index in `_text` of the first character that has not been taken
+        self._line = 1
+        self._invalid = deque[int]()  # the indices in `_text` at which an `InvalidText` starts
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self._place()}: {cause}")
@@ -84,12 +90,14 @@ class _Window:
         """Takes the object at the character that `peek` has just returned."""
         if self._text[self._start] != "{":
             found = self._text[self._start : self._start + 30].partition("\n")[0]
-            self._check_utf_8(found)
+            self._check_utf_8(self._start + len(found))
             hint = "" if self.records else "; for a table, pass --format"
             raise _BadRecordError(f"expected a JSON object, but found {found!r}{hint}")
         fields, end = self._decode()
+        if end - self._start > MAX_RECORD_CHARACTERS:
+            raise self._too_long()
         text = self._text[self._start : end]
-        self._check_utf_8(text)
+        self._check_utf_8(end)
         if is_too_deep(text, fields):
             raise _BadRecordError(TOO_DEEP)
         return self._finish(Record(fields, self._place(), len(text.encode())), end)
@@ -119,7 +127,7 @@ class _Window:
                     decoder = _PLAIN_DECODER
                     self._check_value_count(self._text[self._start :])
                 if not may_go_on or not self._read_more():
-                    self._check_utf_8(self._text[self._start : self._start + 2])
+                    self._check_utf_8(self._start + 2)
                     raise _BadRecordError(f"not valid JSON: {error.msg.removesuffix(' at')} at line {line}") from None
             except RecursionError:
                 raise _BadRecordError(TOO_DEEP) from None
@@ -130,10 +138,26 @@ class _Window:
         """Doubles the window, so that a long record is decoded only a few times. Returns false at the stream's end."""
         held = len(self._text) - self._start
         if held >= MAX_RECORD_CHARACTERS:
-            raise self.error(f"is not valid JSON within the limit of {MAX_RECORD_CHARACTERS:,} characters")
-        if more := self._stream.read(min(max(held, _CHUNK), _LARGEST_CHUNK, MAX_RECORD_CHARACTERS - held)):
-            self._text, self._start = self._text[self._start :] + more, 0
-        return bool(more)
+            raise self._too_long()
+        wanted = held + min(max(held, _CHUNK), _LARGEST_CHUNK, MAX_RECORD_CHARACTERS - held)
+        pieces = [self._text[self._start :]]
+        invalid = deque(index - self._start for index in self._invalid)
+        size = held
+        for piece in self._pieces:
+            if isinstance(piece, InvalidText):
+                invalid.append(size)
+            pieces.append(piece)
+            if (size := size + len(piece)) >= wanted:
+                break
+        if size == held:
+            return False
+        self._text = "".join(pieces)
+        self._start = 0
+        self._invalid = invalid
+        return True
+
+    def _too_long(self) -> InputError:
+        return self.error(f"is not valid JSON within the limit of {MAX_RECORD_CHARACTERS:,} characters")
 
     def _finish(self, record: Record, end: int) -> Record:
         self._advance(end)
@@ -143,14 +167,17 @@ class _Window:
     def _advance(self, end: int) -> None:
         self._line += self._text.count("\n", self._start, end)
         self._start = end
+        while self._invalid and self._invalid[0] < end:
+            self._invalid.popleft()
 
     def _check_value_count(self, text: str) -> None:
         if has_too_many_values(text):
             raise self.error(TOO_MANY_VALUES)
 
-    def _check_utf_8(self, text: str) -> None:
-        if UNDECODED.search(text):  # Before any record has been read, the fault is the whole file's.
-            raise _BadRecordError(NOT_UTF_8) if self.records else self.error(NOT_UTF_8)
+    def _check_utf_8(self, end: int) -> None:
+        """Raises if the text before `end` is invalid. In the first record, that shows a file in another encoding."""
+        if self._invalid and self._invalid[0] < end:
+            raise _BadRecordError(NOT_UTF_8_DATA) if self.records else self.error(NOT_UTF_8_DATA)
 
     def _place(self) -> str:
         return f"{self._name}, record {self.records + 1} (line {self._line})"

@@ -1,6 +1,5 @@
 """One record of a file, whatever its format."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,8 +8,6 @@ from typing import Any, NamedTuple, Self
 from sidebranch.errors import InputError
 
 MAX_RECORD_CHARACTERS = 64 << 20
-UNDECODED = re.compile("[\udc80-\udcff\0]")  # what surrogateescape leaves, or UTF-16's zero bytes
-NOT_UTF_8 = "is not UTF-8 text, or holds a NUL; save it as UTF-8, or if it is gzip or Parquet, name it .gz or .parquet"
 
 # Each alias is a field's standard name and its name in the file. A name in the file of None hides the field.
 Aliases = tuple[tuple[str, str | None], ...]

@@ -1,0 +1,40 @@
+"""Decodes a file as UTF-8, strictly and one line at a time, so that a bad byte invalidates only its own record."""
+
+import codecs
+import io
+from collections.abc import Generator
+from typing import BinaryIO
+
+NOT_UTF_8 = "is not UTF-8 text, or holds a NUL; save it as UTF-8"
+NOT_UTF_8_DATA = f"{NOT_UTF_8}, or if it is gzip or Parquet, name it .gz or .parquet"
+_LONGEST_PIECE = 1 << 16
+
+
+class InvalidText(str):
+    """The rest of a line from its first invalid byte on. Such bytes are surrogates, so `--skip-bad` can write them."""
+
+
+def decode_lines(stream: BinaryIO) -> Generator[str, None, None]:
+    """Yields each line, or a long line in pieces, with any line ending as a newline.
+
+    A NUL counts as invalid too, since UTF-16 text without a byte-order mark is otherwise valid UTF-8.
+    """
+    decoder = codecs.getincrementaldecoder("utf-8-sig")()
+    # Latin-1 maps each byte to one character, so this wrapper only finds the line endings: LF, CRLF or CR.
+    with io.TextIOWrapper(stream, encoding="latin-1") as lines:
+        while True:
+            data = lines.readline(_LONGEST_PIECE).encode("latin-1")
+            try:
+                text = decoder.decode(data, final=not data)
+                invalid = ""
+            except UnicodeDecodeError as error:
+                decoder.reset()
+                text = error.object[: error.start].decode()
+                invalid = error.object[error.start :].decode(errors="surrogateescape")
+            text, nul, rest = text.partition("\0")
+            if text:
+                yield text
+            if nul or invalid:
+                yield InvalidText(nul + rest + invalid)
+            if not data:
+                return
