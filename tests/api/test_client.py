@@ -4,9 +4,11 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import urllib3
 from typer.testing import CliRunner
 
 import sidebranch
@@ -92,6 +94,21 @@ def test_a_full_queue_is_waited_out(serve, held):
         wait_until(lambda: server.metric("sidebranch_requests_total", status="429"))
         held.let.release(10)
     assert calls[0].result() == pytest.approx(calls[1].result(), abs=1e-4)
+
+
+def test_a_full_queue_is_retried_until_the_timeout_however_long_that_is(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr("sidebranch.rewards.connection.time", clock)
+    body = b'{"error": {"message": "the queue is full", "index": null}}'
+    monkeypatch.setattr(
+        "urllib3.HTTPConnectionPool._make_request",
+        lambda *_, **__: urllib3.HTTPResponse(body, {"Retry-After": "1"}, 429),
+    )
+    with pytest.raises(sidebranch.ModelError, match="429: the queue is full"):
+        Connection("http://127.0.0.1", None, timeout=86_400).ask("/v1/score", b"{}")
+    assert 86_400 <= clock.now < 90_000
 
 
 def test_a_server_whose_reward_has_changed_is_refused(serve, scalar, checkpoint):

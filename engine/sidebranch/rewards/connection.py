@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
@@ -19,8 +19,47 @@ from sidebranch.runtime.job import Job
 
 _KEY_VARIABLE = "SIDEBRANCH_API_KEY"
 _CONNECT_SECONDS = 10
+_JITTER = random.SystemRandom()  # urllib3's own jitter would consume a trainer's seeded random state.
+_JOB = ContextVar[Job | None]("job", default=None)  # urllib3 has no way to hand a connection its caller.
+
+
+class _Retry(urllib3.Retry):
+    """Retries a full queue (429) for `patience` seconds, without counting that against the retries for failures."""
+
+    started = patience = 0.0
+
+    def starting_now(self, patience: float) -> Self:
+        retry = self.new()
+        retry.started = time.monotonic()
+        retry.patience = patience
+        return retry
+
+    def new(self, **changes: Any) -> Self:
+        retry = super().new(**changes)
+        retry.started = self.started
+        retry.patience = self.patience
+        return retry
+
+    def is_retry(self, method: str, status_code: int, has_retry_after: bool = False) -> bool:
+        if status_code == 429:
+            return time.monotonic() - self.started < self.patience
+        return super().is_retry(method, status_code, has_retry_after)
+
+    def increment(self, method: str | None = None, url: str | None = None, *arguments: Any, **details: Any) -> Self:
+        if (response := details.get("response")) is not None and response.status == 429:
+            return self
+        return super().increment(method, url, *arguments, **details)
+
+    def sleep(self, response: urllib3.BaseHTTPResponse | None = None) -> None:
+        if response is None or response.status != 429:
+            return super().sleep(response)
+        # urllib3 recurses for each retry, so the pauses grow during a long wait to keep the stack shallow.
+        pause = max(self.get_retry_after(response) or 1, (time.monotonic() - self.started) / 50)
+        time.sleep(pause * _JITTER.uniform(1, 1.5))
+
+
 # Scoring changes nothing, so any request may be repeated. The pauses add up to about a minute: time for a restart.
-_RETRIES = urllib3.Retry(
+_RETRIES = _Retry(
     total=10,
     read=2,
     redirect=False,
@@ -31,9 +70,7 @@ _RETRIES = urllib3.Retry(
     backoff_max=10,
     raise_on_status=False,
 )
-_JITTER = random.SystemRandom()  # This leaves a trainer's seeded state alone.
 FIRST_RETRIES = _RETRIES.new(total=3)  # A wrong address should fail soon.
-_JOB = ContextVar[Job | None]("job", default=None)  # urllib3 has no way to hand a connection its caller.
 
 
 def read_api_key(given: str | None) -> str | None:
@@ -47,7 +84,7 @@ def read_api_key(given: str | None) -> str | None:
 class _CancellableConnection(HTTPConnection):
     def request(self, *arguments: Any, **options: Any) -> None:
         if job := _JOB.get():
-            job.check_cancelled()  # This also stops the retry of a request that was cut off.
+            job.check_cancelled()  # Checking here also stops the retry of a request that was cut off.
         super().request(*arguments, **options)
 
     def getresponse(self) -> Any:
@@ -87,26 +124,20 @@ class Connection:
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
         self._seconds = timeout
-        self._pools: dict[int, urllib3.PoolManager] = {}  # Each process has one, or a fork would mix replies.
+        self._pools: dict[int, urllib3.PoolManager] = {}  # One for each process, or a fork would mix replies.
 
-    def ask(
-        self, route: str, body: bytes | None = None, retries: urllib3.Retry = _RETRIES, job: Job | None = None
-    ) -> Any:
-        """Returns the reply's JSON. Cancelling `job` closes the connection, at which the server drops the work."""
+    def ask(self, route: str, body: bytes | None = None, retries: _Retry = _RETRIES, job: Job | None = None) -> Any:
+        """Returns the reply's JSON. Cancelling `job` closes the connection, which makes the server drop the work."""
         if (process := os.getpid()) not in self._pools:
             timeout = urllib3.Timeout(connect=min(_CONNECT_SECONDS, self._seconds), read=self._seconds)
             pools = urllib3.PoolManager(maxsize=MOST_JOBS, headers=self._headers, timeout=timeout)
             pools.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
             self._pools[process] = pools
+        retries = retries.starting_now(self._seconds)
         asking = _JOB.set(job)
         try:
             method = "POST" if body else "GET"
-            send = partial(
-                self._pools[process].request, method, self.url + route, body, retries=retries, redirect=False
-            )
-            deadline = time.monotonic() + self._seconds
-            while (reply := send()).status == 429 and time.monotonic() < deadline:  # A full queue is no fault.
-                time.sleep((retries.get_retry_after(reply) or 1) * _JITTER.uniform(1, 1.5))
+            reply = self._pools[process].request(method, self.url + route, body, retries=retries, redirect=False)
         except HTTPError as error:
             raise ModelError(f"{self.url} does not answer: {one_line(getattr(error, 'reason', error))}") from None
         finally:
