@@ -238,7 +238,9 @@ def test_what_eval_wrote_over_an_output_is_not_resumed(score, source, tmp_path, 
     assert_refused(score(source, "--output", tmp_path / "out", "--resume"), "cannot resume")
 
 
-def test_a_job_resumes_whether_or_not_its_fingerprint_counted_the_modules(score, source, tmp_path, checkpoint):
+def test_a_changed_module_is_refused_unless_an_older_fingerprint_leaves_it_to_the_scores(
+    score, source, tmp_path, checkpoint
+):
     model, output = shutil.copytree(checkpoint(), tmp_path / "model"), tmp_path / "out.jsonl"
     (model / "2_Dense").mkdir()
     (model / "2_Dense/config.json").write_text("{}")
@@ -247,5 +249,5 @@ def test_a_job_resumes_whether_or_not_its_fingerprint_counted_the_modules(score,
     (model / "2_Dense/config.json").write_text("{ }")
     assert_refused(score(source, "--output", output, "--resume", model=model), "reward has changed")
     state = json.loads((journal := tmp_path / ".out.jsonl.resume").read_text())
-    journal.write_text(json.dumps(state | {"reward": state["reward"][:64]}))
+    journal.write_text(json.dumps(state | {"reward": state["reward"][-64:]}))
     assert "Resuming after" in score(source, "--output", output, "--resume", model=model).stderr

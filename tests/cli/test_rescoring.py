@@ -1,5 +1,6 @@
 """`--resume` scores finished records again, so that one file never holds two rewards' scores."""
 
+import json
 import sys
 
 import pytest
@@ -114,6 +115,21 @@ def test_a_models_stored_scores_may_differ_by_rounding_alone(dtype, rounding, ch
     assert_refused(invoke(*line, "--resume"), "reward has changed: .*record 1 ")
     write(output, [row | {"score": row["score"] + rounding} for row in finished])
     assert "Scored 5 responses" in invoke(*line, "--resume").stderr
+
+
+def test_more_records_are_scored_again_after_a_fingerprint_of_the_older_form(job, checkpoint, tmp_path):
+    line = [*job[:3], checkpoint(), "--dtype", "float32", "--output", output := tmp_path / "out.jsonl"]
+    invoke(*line)
+    finished = read(output)[:35]
+    state = json.loads((resume_file := tmp_path / ".out.jsonl.resume").read_text())
+    resume_file.write_text(older := json.dumps(state | {"reward": "0" * 64}))
+    # The usual sample is every third record, which leaves out the second.
+    write(output, [finished[0], finished[1] | {"score": 9}, *finished[2:]])
+    assert_refused(invoke(*line, "--resume"), "reward has changed: .*record 2 ")
+    assert resume_file.read_text() == older
+    write(output, finished)
+    assert "compared by scores alone" in invoke(*line, "--resume").stderr
+    assert json.loads(resume_file.read_text()) == state
 
 
 def test_a_skipped_record_stays_skipped_without_the_flag(job, tmp_path):

@@ -12,7 +12,7 @@ import typer.main
 import sidebranch
 from sidebranch.api.building import read_arguments
 from sidebranch.cli.app import app
-from sidebranch.config.fingerprint import as_in_version_1, fingerprint
+from sidebranch.config.fingerprint import fingerprint
 from sidebranch.config.keys import ModelKeys, recipe_schema
 from sidebranch.config.options import ALL_OPTIONS, LOCAL_OPTIONS, Declaration, Options
 
@@ -99,7 +99,7 @@ def test_the_commands_flags_are_built_without_pydantic():
         "a.tiktoken",
     ],
 )
-def test_files_that_version_1_missed_count_in_a_reward_and_in_its_sum(name, tmp_path):
+def test_files_beside_the_usual_ones_count_in_a_reward_and_in_its_sum(name, tmp_path):
     def fingerprints():
         part = fingerprint({}, Options(), [tmp_path])
         return [part, fingerprint({}, Options(), [], [part])]
@@ -110,5 +110,4 @@ def test_files_that_version_1_missed_count_in_a_reward_and_in_its_sum(name, tmp_
     for content in "ab":
         (tmp_path / name).write_text(content)
         found.append(fingerprints())
-        assert list(map(as_in_version_1, found[-1])) == found[0]
     assert len({each for pair in found for each in pair}) == 6

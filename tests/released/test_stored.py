@@ -100,14 +100,34 @@ def assert_refused(name, output, flags=""):
     assert "cannot resume" in result.stderr
 
 
+def with_a_new_fingerprint(name, output):
+    """Resumes a released job, which replaces its fingerprint, and then cuts it short again."""
+    before = output.read_bytes()
+    assert programs.invoke(resuming(name, output)).exit_code == 0
+    output.write_bytes(before)
+    return output
+
+
+# These change the reward, but not the finished record's scores. A released fingerprint is of the older form, so only
+# the scores are compared, and the job goes on.
+SAME_SCORES = [("scalar", "--max-length 500"), ("scalar", "--dtype bfloat16"), ("rule", "--model recipes/answer.toml")]
+
+
 @pytest.mark.parametrize(("name", "flags"), [(name, one) for name in JOBS for one in JOBS[name]["other_flags"]])
 def test_a_released_job_is_refused_with_another_reward_or_flag(cut_short, name, flags):
-    assert_refused(name, cut_short(name), flags)
+    output = cut_short(name)
+    if (name, flags) in SAME_SCORES:
+        assert "compared by scores alone" in programs.invoke(resuming(name, output, flags)).stderr
+        output = with_a_new_fingerprint(name, cut_short(name))
+    assert_refused(name, output, flags)
 
 
 @pytest.mark.parametrize(("name", "file"), [(name, one) for name in JOBS for one in JOBS[name]["other_files"]])
 def test_a_released_job_is_refused_once_a_file_has_changed(cut_short, name, file):
+    """An added newline changes no score, so in a reward's file only a new fingerprint shows it."""
     output, before = cut_short(name), Path(file).read_bytes()
+    if not file.startswith("inputs/"):
+        output = with_a_new_fingerprint(name, output)
     try:
         Path(file).write_bytes(before + b"\n")
         assert_refused(name, output)

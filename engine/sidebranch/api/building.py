@@ -87,7 +87,6 @@ def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None 
     if kind == SERVER:
         evaluator.count_clients_tools()
     else:
-        # The order and the types of these are part of the fingerprint, which resume files store.
         settings = recipe.settings, [part.settings for part in recipe.parts], kind, setup.placement.dtype
         options, sources, parts = setup.options, setup.sources, list(setup.parts.values())
         evaluator.fingerprint = lambda: fingerprint(settings, options, sources, [part.fingerprint() for part in parts])

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -19,6 +20,7 @@ from sidebranch.rewards.kinds import read_recipe
 
 _SAMPLE_RECORDS = 16
 _FUNCTION_SECONDS = 30
+_UNVERIFIED_FACTOR = 16  # How many times more is scored again if the fingerprints cannot be compared.
 _Item = TypeVar("_Item")
 
 
@@ -64,6 +66,7 @@ class CatchUp:
     def __init__(self, work: SavedWork, scorer: Scorer, precision: Precision, explain: bool) -> None:
         self._work, self._scorer, self._precision = work, scorer, precision
         self._is_grouped = scorer.info.needs_groups(explain)
+        self._effort = _UNVERIFIED_FACTOR if work.is_reward_unverified else 1
         self._expected = deque[Sequence[float]]()  # Each is a rescored record's stored scores, if it has any.
         self._begun: list[Task] = []  # The first run finished only a piece of this batch.
         self.overlap = 0  # This many of the remaining records are finished, and only complete their group.
@@ -73,6 +76,9 @@ class CatchUp:
         """Checks the finished records and writes their results to `output`, and then returns the other batches."""
         if self._work.records:
             self._compare(self._to_rescore(self._finished(batches, output)))
+        if self._work.is_reward_unverified:
+            cause = "an earlier release began this job, so its reward was compared by scores alone; they agree"
+            warnings.warn(cause, stacklevel=1)
         return chain(filter(None, [self._begun]), batches)
 
     def _finished(
@@ -95,16 +101,16 @@ class CatchUp:
     def _to_rescore(self, finished: Iterable[tuple[list[Task], list[Scored]]]) -> Iterator[list[Task]]:
         chosen = finished
         if self._precision.has_models and self._is_grouped:
-            last = deque(finished, maxlen=2)
-            chosen = list(last)[0 if self._begun else -1 :]
+            last = list(deque(finished, maxlen=self._effort + 1))
+            chosen = last if self._begun else last[-self._effort :]  # A batch that was only begun does not count.
         elif self._precision.has_models:
             results = chain.from_iterable(results for _, results in finished)
-            stride = math.ceil(self._work.records / _SAMPLE_RECORDS)
+            stride = math.ceil(self._work.records / (_SAMPLE_RECORDS * self._effort))
             scored = (result for result in results if not result.task.error)
             sample = [result for index, result in enumerate(scored) if index % stride == 0]
             chosen = [([result.task for result in sample], sample)] if sample else []
         elif self._scorer.info.takes_given:
-            chosen = _for_a_while(finished)
+            chosen = _for_a_while(finished, _FUNCTION_SECONDS * self._effort)
         for batch, stored in chosen:
             tasks = batch if self._is_grouped else batch[: len(stored)]
             self._expected.extend([result.scores for result in stored] + [()] * (len(tasks) - len(stored)))
@@ -142,9 +148,10 @@ class CatchUp:
         return changes
 
 
-def _for_a_while(batches: Iterable[_Item]) -> Iterator[_Item]:
+def _for_a_while(batches: Iterable[_Item], seconds: float) -> Iterator[_Item]:
     """A function may be slow or paid for, so once the time is up, only its last batch is scored again."""
-    end, left_out = time.monotonic() + _FUNCTION_SECONDS, deque[_Item](maxlen=1)
+    end = time.monotonic() + seconds
+    left_out = deque[_Item](maxlen=1)
     for batch in batches:
         if time.monotonic() < end:
             yield batch

@@ -16,7 +16,7 @@ from sidebranch.api.records import Scored
 from sidebranch.cli.destinations import journal_path
 from sidebranch.cli.output import JsonOutput, Output, is_gzip, is_parquet, whole_file
 from sidebranch.cli.writing import OutputFile, WriteError, beside, copy_mode, has_content, is_ordinary, write_whole
-from sidebranch.config.fingerprint import as_in_version_1
+from sidebranch.config.fingerprint import has_older_form
 from sidebranch.data.files import Reader, files_of
 from sidebranch.data.json_values import encode_line
 from sidebranch.data.record import Record
@@ -50,6 +50,8 @@ class SavedWork(ABC):
         self._file: OutputFile | None = None
         self._files = ExitStack()
         self.records = self.bad = self._kept_bytes = 0  # of what an earlier run finished
+        # Whether the stored fingerprint is of an older form, so that only scores can show that the reward is the same.
+        self.is_reward_unverified = False
 
     @abstractmethod
     def find_finished(self) -> None:
@@ -65,8 +67,11 @@ class SavedWork(ABC):
 
     def set_reward(self, fingerprint: str) -> None:
         self._state["reward"] = fingerprint
-        if self.records:
-            self._check("reward")
+        if not self.records or (stored := str(self._stored_state.get("reward"))) == fingerprint:
+            return
+        if not has_older_form(stored):
+            raise self.refusal(_CAUSES["reward"])
+        self.is_reward_unverified = True
 
     def refusal(self, cause: str) -> InputError:
         return InputError(
@@ -82,13 +87,9 @@ class SavedWork(ABC):
             raise self.refusal(f"{path.name}, which says what made it, is missing or damaged") from None
         if self._stored_state.get("format_version") != _FORMAT_VERSION:
             raise self.refusal("a newer version of sidebranch made it")
-        self._check(*(key for key in _CAUSES if key in self._state))
-
-    def _check(self, *keys: str) -> None:
-        for key in keys:
-            value = self._state[key]
-            if self._stored_state.get(key) not in (value, as_in_version_1(value) if key == "reward" else value):
-                raise self.refusal(_CAUSES[key])
+        for key, cause in _CAUSES.items():
+            if key in self._state and self._stored_state.get(key) != self._state[key]:
+                raise self.refusal(cause)
 
     def _write_resume_file(self) -> None:
         if self._has_plain_input:
@@ -143,7 +144,7 @@ class GrowingOutput(SavedWork):
         if file.size and not self._stored_state:
             raise InputError(f"{self._output}: another job has written it since this one started")
         file.cut(self._kept_bytes)
-        if not self.records:
+        if not self.records or self.is_reward_unverified:  # `CatchUp` has compared the scores by now.
             self._write_resume_file()
 
     def _read_lines(self) -> Iterator[tuple[bytes, int]]:

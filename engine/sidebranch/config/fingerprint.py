@@ -1,6 +1,7 @@
 """A digest of all that a reward's scores depend on, so that a job is never resumed with another reward.
 
-Resume files store it, so the digest of an unchanged reward must stay the same in every release.
+Resume files store the fingerprint. A change to what it digests must raise `_FORM`, so that `--resume` knows to compare
+scores instead.
 """
 
 import hashlib
@@ -13,83 +14,67 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from sidebranch.config.options import LOCAL_OPTIONS, Options
 
-_MODEL_FILES = (".json", ".jinja", ".txt", ".model", ".py", ".safetensors", ".bin")
-_VERSION_1_PATTERNS = ("*", "*_Pooling/*")
-_LATER_PATTERNS = ("*[0-9]_[A-Z]*/**/*", "additional_chat_templates/*")  # The first has modules such as 2_Dense.
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 1 << 14
-_LARGEST_READ = 64 << 20  # Reading every weight again would take longer than many a job.
-# This text is part of format version 1. An option that it lacks counts only where it differs from its default.
-_VERSION_1_OPTIONS = (
-    "Options(reference={reference!r}, device='', dtype='', backend='', max_length={max_length!r}, "
-    "overflow={overflow!r}, memory_limit=None, streams=True, graphs=True, revision={revision!r}, "
-    "chat_template={chat_template!r}, templated={templated!r}, label={label!r}, "
-    "trust_remote_code={trust_remote_code!r})"
-)
+_FORM = "v2-"  # The first form had no prefix.
+_MODEL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".safetensors", ".bin")
+# The third pattern matches sentence-transformers' modules, such as 2_Dense.
+_MODEL_PATTERNS = ("*", "*_Pooling/*", "*[0-9]_[A-Z]*/**/*", "additional_chat_templates/*")
+_SAMPLED_BLOCKS = 1024
+_BLOCK_BYTES = 1 << 14
+_LARGEST_READ = 64 << 20  # Reading every weight again would take longer than many jobs do.
 
 
 def fingerprint(settings: object, options: Options, sources: Sequence[Path], parts: Sequence[str] = ()) -> str:
-    """Digests the settings, the options that affect scores, the files, and the fingerprints of a sum's parts.
-
-    If there are files that format version 1 did not count, their digest follows a hyphen.
-    """
-    description = f"({settings!r}, {_describe(options)}, {list(map(as_in_version_1, parts))!r})"
-    digest = hashlib.sha256(description.encode(errors="replace"))
-    later = hashlib.sha256("".join(part.partition("-")[2] for part in parts).encode())
+    """Digests the settings, the options that affect scores, the files, and the fingerprints of a sum's parts."""
+    digest = hashlib.sha256(repr((settings, _scoring_options(options), list(parts))).encode(errors="replace"))
     for source in sources:
-        if source.is_relative_to(HF_HUB_CACHE):  # Its path names a commit, and more of its files may come later.
+        if source.is_relative_to(HF_HUB_CACHE):  # The path names a commit, and more files may be downloaded later.
             digest.update(bytes(source))
             continue
-        counted = _model_files(source, _VERSION_1_PATTERNS) if source.is_dir() else [source]
-        for file in counted:
+        for file in sorted(_files_in(source)):
             digest.update(_identify(file))
-        for file in sorted(_later_files(source).difference(counted)):
-            later.update(_identify(file))
-    has_later = later.digest() != hashlib.sha256().digest()
-    return digest.hexdigest() + f"-{later.hexdigest()}" * has_later
+    return _FORM + digest.hexdigest()
 
 
 def clients_fingerprint(served: str, tools: object) -> str:
     """A client's scores depend on its server's reward, and on the tools that the client adds to each row."""
-    return hashlib.sha256(f"{served} {tools!r}".encode(errors="replace")).hexdigest() if tools else served
+    return fingerprint(tools, Options(), [], [served]) if tools else served
+
+
+def has_older_form(stored: str) -> bool:
+    """Returns whether an earlier release made the fingerprint, which therefore cannot be compared with a new one."""
+    return not stored.startswith(_FORM)
 
 
 def files_digest(sources: Sequence[Path], parts: Sequence[str] = ()) -> str:
-    """Digests what the files hold, alike on any machine, so that a pickle can tell whether they have changed."""
+    """Digests the files' content, alike on any machine, so that a pickle can tell whether they have changed."""
     digest = hashlib.sha256("".join(parts).encode())
     for source in sources:
         if source.is_relative_to(HF_HUB_CACHE):
             digest.update(bytes(source.relative_to(HF_HUB_CACHE)))
             continue
-        files = {*_model_files(source, _VERSION_1_PATTERNS), *_later_files(source), *source.glob("reward.toml")}
-        for file in sorted(files) if source.is_dir() else [source]:
+        for file in sorted({*_files_in(source), *source.glob("reward.toml")}):
             digest.update(_sample(file))
     return digest.hexdigest()
 
 
-def _sample(file: Path) -> bytes:
-    """Returns a small file's bytes, and of a large one its size and evenly spaced blocks."""
-    if (size := file.stat().st_size) <= _SAMPLED_BLOCKS * _BLOCK_BYTES:
-        return file.read_bytes()
-    with file.open("rb", buffering=0) as stream:
-        starts = range(0, size, size // _SAMPLED_BLOCKS)
-        return b"%d" % size + b"".join(stream.read(_BLOCK_BYTES) for _ in map(stream.seek, starts))
+def _scoring_options(options: Options) -> dict[str, object]:
+    """Leaves out the options that have their default, so that adding an option changes no stored fingerprint."""
+    return {
+        name: getattr(options, name)
+        for name in sorted(LOCAL_OPTIONS)
+        if LOCAL_OPTIONS[name].affects_scores and repr(getattr(options, name)) != repr(getattr(type(options), name))
+    }
 
 
-def as_in_version_1(fingerprint: str) -> str:
-    """Returns the fingerprint that the first release stored for the same reward."""
-    return fingerprint.partition("-")[0]
-
-
-def _model_files(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    return sorted(file for pattern in patterns for file in folder.glob(pattern) if file.suffix in _MODEL_FILES)
-
-
-def _later_files(folder: Path) -> set[Path]:
-    files = {*_model_files(folder, _LATER_PATTERNS), *folder.glob("*.tiktoken")}
+def _files_in(source: Path) -> set[Path]:
+    """Returns the files of a model's folder that can affect its scores, or else the one file that `source` is."""
+    if not source.is_dir():
+        return {source}
+    files = {file for pattern in _MODEL_PATTERNS for file in source.glob(pattern)}
     with suppress(OSError, ValueError, KeyError, TypeError):  # Few folders have a config that names their weights.
-        named = folder / json.loads((folder / "config.json").read_bytes())["transformers_weights"]
-        files.update(_model_files(named.parent, ["*"]))
-    return files
+        weights = source / json.loads((source / "config.json").read_bytes())["transformers_weights"]
+        files.update(weights.parent.glob("*"))
+    return {file for file in files if file.suffix in _MODEL_SUFFIXES}
 
 
 def _identify(file: Path) -> bytes:
@@ -97,11 +82,10 @@ def _identify(file: Path) -> bytes:
     return file.read_bytes() if status.st_size <= _LARGEST_READ else f"{status.st_size} {status.st_mtime_ns}".encode()
 
 
-def _describe(options: Options) -> str:
-    values = {name: getattr(options, name) for name, declared in LOCAL_OPTIONS.items() if declared.affects_scores}
-    later = [
-        f" {name}={value!r}"
-        for name, value in sorted(values.items())
-        if f"{{{name}!r}}" not in _VERSION_1_OPTIONS and value != getattr(type(options), name)
-    ]
-    return _VERSION_1_OPTIONS.format(**values) + "".join(later)
+def _sample(file: Path) -> bytes:
+    """Returns a small file's bytes, or a large file's size and evenly spaced blocks."""
+    if (size := file.stat().st_size) <= _SAMPLED_BLOCKS * _BLOCK_BYTES:
+        return file.read_bytes()
+    with file.open("rb", buffering=0) as stream:
+        starts = range(0, size, size // _SAMPLED_BLOCKS)
+        return b"%d" % size + b"".join(stream.read(_BLOCK_BYTES) for _ in map(stream.seek, starts))
