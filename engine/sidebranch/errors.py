@@ -14,7 +14,7 @@ class ModelError(ValueError):
 
 
 class UnsupportedError(ModelError):
-    """Our layers cannot run a model that another library may run. Only the caller knows whether that is a way out."""
+    """One path cannot run a model, though a slower one may. The message is the reason, without the model's name."""
 
 
 class Fault(StrEnum):

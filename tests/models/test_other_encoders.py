@@ -1,5 +1,6 @@
 """ModernBERT on the packed path, and the embedders that only sentence-transformers runs."""
 
+import gc
 import json
 
 import numpy as np
@@ -93,3 +94,14 @@ def test_that_path_is_as_loud_as_ours(distilbert):
     (distilbert / "sentence_bert_config.json").write_text(json.dumps({"model_args": {"use_kernels": True}}))
     with pytest.raises(ModelError, match="needs model_args; if you trust it"):
         sidebranch.load(keys)
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on sentence-transformers")
+def test_that_path_runs_on_the_engine_and_keeps_no_text(distilbert):
+    reward = sidebranch.load({"kind": "semantic", "model": distilbert})
+    reward.score("?", ["a river", "a river", "a"], columns={"explanation": ["stone"] * 3})
+    [runner] = reward.engine.runners
+    assert reward.paths == [runner.path]
+    assert 0 < runner.counts.computed_tokens == reward.stats.computed_tokens < reward.stats.input_tokens
+    gc.collect()
+    assert not runner.tokenizer._in_use

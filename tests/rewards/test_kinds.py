@@ -33,12 +33,12 @@ class OddsReward(Evaluator):
     def __init__(self, recipe, setup):
         super().__init__(recipe, setup)
         self._tokens, self._encoder = np.array(recipe.settings["tokens"], np.int32), setup.chat_encoder(setup.model)
-        [self._model] = setup.add_decoders([Role(setup.model, {Readout.LOG_PROB})])
+        [self._model] = setup.load_models([Role(setup.model, {Readout.LOG_PROB})])
 
     def evaluate_chunk(self, chunk, job):
         def requests(seq):
             positions = [len(seq.ids) - 1] * 2
-            return [Request(seq.ids, Readout.LOG_PROB, positions, seq.prompt_length, self._tokens, self._model)]
+            return [Request(seq.ids, Readout.LOG_PROB, positions, seq.prompt_length, self._tokens, self._model.number)]
 
         def result(seq, outputs):
             [(yes, no)] = outputs

@@ -15,7 +15,8 @@ from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.errors import NotFiniteError, RowError
 from sidebranch.planning.request import Generation, Readout, Request, next_token_request
 from sidebranch.runtime import memory
-from sidebranch.runtime.library_embedder import LibraryEmbedder
+from sidebranch.runtime.loading import Role
+from sidebranch.runtime.paths import Task
 from testing import reference, tiny
 from tests.planning.strategies import ints
 from tests.runtime.test_submit import drain
@@ -185,8 +186,13 @@ def test_a_request_that_can_never_run_is_refused_alone(checkpoint):
 def test_an_embedder_that_sentence_transformers_runs(embedder, tmp_path):
     library = pytest.importorskip("sentence_transformers")
     [token] = Checkpoint(embedder).tokenizer.encode("Z", add_special_tokens=False)
-    _, setup = prepare(poison(embedder, tmp_path, token), device="cpu")
-    found = LibraryEmbedder(setup.checkpoint, setup.placement, None, "a test").embed(["a", "a Z", "yes no"], "")
+    _, setup = prepare(poison(embedder, tmp_path, token), device="cpu", backend="transformers")
+    with pytest.warns(UserWarning, match="runs on sentence-transformers"):
+        [handle] = setup.load_models([Role(setup.choose_path(Task.EMBED), {Readout.EMBEDDING})])
+    sequences = [handle.tokenizer.encode(text)[0] for text in ("a", "a Z", "yes no")]
+    futures = setup.engine.submit([Request(ids, Readout.EMBEDDING, [0], model=handle.number) for ids in sequences])
+    drain(setup.engine)
+    found = [future.result(0) for future in futures]
     assert isinstance(found.pop(1), NotFiniteError)
     model = library.SentenceTransformer(str(embedder), device="cpu")
-    assert_same(found, model.encode(["a", "yes no"], normalize_embeddings=True))
+    assert_same(np.concatenate(found), model.encode(["a", "yes no"], normalize_embeddings=True))

@@ -53,7 +53,8 @@ def test_every_read_out_at_scattered_positions_equals_transformers(tmp_path, sma
     folder = tiny.save(tmp_path, classifier)
     _, setup = prepare(folder, device="cpu")
     readouts = {Readout.HEAD, Readout.HIDDEN, Readout.LOG_PROB}
-    [model] = setup.add_decoders([Role(setup.model, readouts, head=find_head(setup.checkpoint, None))])
+    [handle] = setup.load_models([Role(setup.model, readouts, head=find_head(setup.checkpoint, None))])
+    model = handle.number
     engine = setup.engine
     sequences, positions, targets = (
         [[*range(5, 30), token, 7, 9] for token in (40, 41)],

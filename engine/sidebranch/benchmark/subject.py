@@ -9,7 +9,7 @@ from sidebranch.benchmark.workloads import PATTERNS, WORDS, Pattern
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.architectures import is_native_encoder
+from sidebranch.runtime.paths import is_native_encoder
 
 
 @dataclass(frozen=True)

@@ -50,11 +50,11 @@ def read_embedder(checkpoint: Checkpoint, shares_prefixes: bool) -> Embedder:
             if transformer[key] and key not in _UNDERSTOOD and transformer[key] != _ALLOWED_VALUES.get(key)
         ]
         if unsupported := unsupported or [key for key in ["truncate_dim"] if general.get(key)]:
-            raise _unsupported(checkpoint, f"its sentence-transformers option {unsupported[0]} is not supported")
-        modes, message_format = _pooling_modes(pooling), _read_message_format(checkpoint, transformer)
+            raise UnsupportedError(f"its sentence-transformers option {unsupported[0]} is not supported")
+        modes, message_format = _pooling_modes(pooling), _read_message_format(transformer)
         if modes not in ([["lasttoken"]] if shares_prefixes else [["mean"], ["cls"], ["lasttoken"]]):
             supported = "lasttoken, for a decoder" if shares_prefixes else "mean, cls and lasttoken"
-            raise _unsupported(checkpoint, f"pooling by {' and '.join(modes)} is not supported; only by {supported}")
+            raise UnsupportedError(f"pooling by {' and '.join(modes)} is not supported; only by {supported}")
         return Embedder(
             pooling=modes[0],
             pools_prompt=bool(message_format) or pooling.get("include_prompt", True),
@@ -66,7 +66,7 @@ def read_embedder(checkpoint: Checkpoint, shares_prefixes: bool) -> Embedder:
         )
 
 
-def _read_message_format(checkpoint: Checkpoint, transformer: dict[str, Any]) -> str | None:
+def _read_message_format(transformer: dict[str, Any]) -> str | None:
     """A model that has the `message` modality reads even a plain text as a chat."""
     modalities = transformer.get("modality_config") or {"text": _FORWARD}
     if "message" not in modalities and modalities.get("text") == _FORWARD:
@@ -74,7 +74,7 @@ def _read_message_format(checkpoint: Checkpoint, transformer: dict[str, Any]) ->
     for message_format in ("flat", "structured"):
         if modalities.get("message") == {**_FORWARD, "format": message_format}:
             return message_format
-    raise _unsupported(checkpoint, "its sentence-transformers option modality_config is not supported")
+    raise UnsupportedError("its sentence-transformers option modality_config is not supported")
 
 
 def _read_pooling(checkpoint: Checkpoint, modules: list[dict[str, Any]] | None) -> dict[str, Any]:
@@ -83,9 +83,7 @@ def _read_pooling(checkpoint: Checkpoint, modules: list[dict[str, Any]] | None) 
         return {"pooling_mode": "lasttoken" if is_causal else "mean"}
     kinds = module_kinds(modules)
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        raise _unsupported(
-            checkpoint, f"its modules are {', '.join(kinds)}; only Transformer, Pooling, Normalize is supported"
-        )
+        raise UnsupportedError(f"its modules are {', '.join(kinds)}; only Transformer, Pooling, Normalize is supported")
     return read_module_config(checkpoint, modules[1])
 
 
@@ -95,7 +93,3 @@ def _pooling_modes(pooling: dict[str, Any]) -> list[str]:
     modes = [modes] if isinstance(modes, str) else modes or ["mean"]
     # Dividing by the length or by its root gives the same unit vector.
     return ["mean" if mode.endswith("mean_sqrt_len_tokens") else mode for mode in modes]
-
-
-def _unsupported(checkpoint: Checkpoint, cause: str) -> UnsupportedError:
-    return UnsupportedError(f"{checkpoint.name}: {cause}")

@@ -76,7 +76,7 @@ class CritiqueReward(Evaluator):
         self._turn = CritiqueTurn(recipe, setup)
         head = find_head(model.checkpoint, setup.options.label, also_generates=True).score_only()
         role = Role(model, {Readout.NEXT_TOKEN, Readout.HEAD}, head=head)
-        [self._model] = setup.add_decoders([role], self._turn.decoding)
+        [self._model] = setup.load_models([role], self._turn.decoding)
 
     @classmethod
     def merge_settings(cls, recipe: Recipe, stored: Recipe) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class CritiqueReward(Evaluator):
 
         def generations(ids: Ints, chat: Encoded) -> list[Generation]:
             forks = [chat.prompt_length]
-            return [Generation(ids, seed_of(ids, at), model=self._model, later_forks=forks) for at in samples]
+            return [Generation(ids, seed_of(ids, at), model=self._model.number, later_forks=forks) for at in samples]
 
         def result(chat: Encoded, critiques: list[Generated]) -> Result:
             values = np.array([critique.head_value for critique in critiques], np.float64)

@@ -39,7 +39,7 @@ class ImplicitReward(Evaluator):
         parts = ["policy", "reference"][: len(models)]
         self.traits = replace(self.traits, reply_marker=self._encoder.template.reply_marker, parts=parts)
         self.limits = Interval() if len(models) > 1 else Interval(high=0)
-        self._models = setup.add_decoders([Role(model, {Readout.LOG_PROB}) for model in models])
+        self._models = setup.load_models([Role(model, {Readout.LOG_PROB}) for model in models])
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         encoder = self._encoder.reading(chunk.form)
@@ -57,7 +57,7 @@ class ImplicitReward(Evaluator):
 
     def _requests(self, sequence: Encoded) -> list[Request]:
         start = sequence.prompt_length
-        requests = [next_token_request(sequence.ids, start, start, model) for model in self._models]
+        requests = [next_token_request(sequence.ids, start, start, model.number) for model in self._models]
         if sequence.is_environment is not None:
             tokens = np.flatnonzero(~sequence.is_environment[max(start, 1) :]) + max(start, 1)
             positions, targets = (tokens - 1).astype(np.int32), sequence.ids[tokens]

@@ -51,7 +51,7 @@ class ProcessReward(Evaluator):
             self._encoder = encoder = _make_encoder(layout, recipe.settings.get("separator"), setup)
             tokens = encoder.layout.verdict_tokens(encoder.template)
         head = logit_head(model.checkpoint, tokens, "+ or -") if tokens else read_step_head(model.checkpoint, layout)
-        [self._model] = setup.add_decoders([Role(model, {Readout.HEAD}, head=head)])
+        [self._model] = setup.load_models([Role(model, {Readout.HEAD}, head=head)])
         self._aggregate = _AGGREGATES[aggregate]
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
@@ -68,7 +68,7 @@ class ProcessReward(Evaluator):
     def _requests(self, steps: EncodedSteps) -> list[Request]:
         """A search goes on from any chain, so all of it is cached, and the model reads only the steps that are new."""
         ids, positions = steps.chain.ids, steps.chain.positions
-        return [Request(ids, Readout.HEAD, positions, len(ids), model=self._model, grows_from=len(ids))]
+        return [Request(ids, Readout.HEAD, positions, len(ids), model=self._model.number, grows_from=len(ids))]
 
 
 def _describe(encoded: EncodedSteps, values: Floats) -> Details:

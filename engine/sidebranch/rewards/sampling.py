@@ -12,7 +12,7 @@ from sidebranch.planning.request import Ints, Stopping
 from sidebranch.rewards.setup import Setup
 from sidebranch.rows import Rows, each, good
 from sidebranch.runtime.decoding import Decoding, SamplingRule
-from sidebranch.runtime.loading import DecoderCheckpoint
+from sidebranch.runtime.paths import DecoderCheckpoint
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import SAMPLE, Template
 

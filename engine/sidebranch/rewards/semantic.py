@@ -12,7 +12,7 @@ from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
 from sidebranch.config.values import Number, RelativePath, Text
 from sidebranch.data.files import read_text
-from sidebranch.errors import InputError, RowError, UnsupportedError, located
+from sidebranch.errors import InputError, RowError, located
 from sidebranch.planning.request import Floats, Ints, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
 from sidebranch.rewards.call import Call
@@ -22,10 +22,10 @@ from sidebranch.rewards.results import WARNED, Notice, Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each, first_error, good, reading_data
-from sidebranch.runtime.architectures import is_native_encoder, read_encoder_architecture
+from sidebranch.runtime.embedder_runner import LibraryTokenizer
 from sidebranch.runtime.job import Job
-from sidebranch.runtime.library_embedder import LibraryEmbedder
 from sidebranch.runtime.loading import Role
+from sidebranch.runtime.paths import DecoderCheckpoint, LibraryCheckpoint, ModelPath, Task
 from sidebranch.runtime.readouts import SharedCache
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import Exchange, well_formed
@@ -56,7 +56,7 @@ class SemanticReward(Evaluator):
     traits = Traits(reads_prompt=False, counts=MODEL_COUNTS)
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
-        settings, checkpoint = recipe.settings, setup.checkpoint
+        settings = recipe.settings
         super().__init__(recipe, setup, columns=[settings.get("column", "explanation").strip()])
         with located(recipe.source):
             self._tag = read_tag(settings["tag"]) if "tag" in settings else None
@@ -65,13 +65,8 @@ class SemanticReward(Evaluator):
         self._is_templated = setup.options.templated
         lines = _read_baseline(settings["baseline"]) if "baseline" in settings else {}
 
-        self._library: LibraryEmbedder | None = None
-        try:
-            width = self._load(recipe, setup)
-        except UnsupportedError as error:
-            cause = str(error).removeprefix(f"{checkpoint.name}: ")
-            self._library = LibraryEmbedder(checkpoint, setup.placement, setup.options.max_length, cause)
-            self._prompt, width = _choose_prompt(recipe, self._library), self._library.width
+        self._load(recipe, setup)
+        width = self._model.width
 
         within_limit = (setup.options.memory_limit or 1 << 62) // 4 // (4 * width)
         self._references = SharedCache[Floats](min(_CACHED_REFERENCES, within_limit))
@@ -82,41 +77,31 @@ class SemanticReward(Evaluator):
         if lines:
             self._set_baseline(settings["baseline"], lines)
 
-    def _load(self, recipe: Recipe, setup: Setup) -> int:
-        """Puts the model on the engine, and returns the width of its embeddings."""
-        checkpoint = setup.checkpoint
-        if setup.options.backend == "transformers":
-            raise UnsupportedError("the backend is transformers")
-        if checkpoint.read_json("modules.json") and not checkpoint.first_file("config.json", "adapter_config.json"):
-            raise UnsupportedError("it has no config.json")
-        encoder = read_encoder_architecture(checkpoint) if is_native_encoder(checkpoint) else None
-        architecture = encoder or setup.model.architecture
-        self._embedder = embedder = read_embedder(checkpoint, shares_prefixes=encoder is None)
-        limit = setup.max_length(architecture.max_length, default=embedder.max_length)
-        prompt = _choose_prompt(recipe, embedder)
-        arguments, form = (checkpoint.tokenizer, prompt, limit, embedder.lower_case), embedder.message_format
-        self._tokenizer = (
-            ChatEmbeddingTokenizer(*arguments, form == "structured") if form else EmbeddingTokenizer(*arguments)
-        )
-        self._readout = Readout.MEAN if embedder.pooling == "mean" else Readout.EMBEDDING
-        if encoder:
-            self._model = setup.add_encoder(encoder, self._readout)
-        else:
-            [self._model] = setup.add_decoders([Role(setup.model, {self._readout}, needs_tree=True)])
-        return architecture.hidden
-
-    @property
-    def paths(self) -> list[str]:
-        return [self._library.path] if self._library else super().paths
+    def _load(self, recipe: Recipe, setup: Setup) -> None:
+        """Loads the model, and sets up the tokenizer and the pooling that go with its path."""
+        model = setup.choose_path(Task.EMBED)
+        self._tokenizer: EmbeddingTokenizer | _LibraryTexts
+        self._embedder: Embedder | None = None  # None if sentence-transformers does the pooling.
+        self._readout = Readout.EMBEDDING
+        if not isinstance(model, LibraryCheckpoint):
+            embedder = read_embedder(model.checkpoint, shares_prefixes=isinstance(model, DecoderCheckpoint))
+            limit = setup.max_length(model.architecture.max_length, default=embedder.max_length)
+            arguments = model.checkpoint.tokenizer, _choose_prompt(recipe, embedder), limit, embedder.lower_case
+            if embedder.message_format:
+                self._tokenizer = ChatEmbeddingTokenizer(*arguments, embedder.message_format == "structured")
+            else:
+                self._tokenizer = EmbeddingTokenizer(*arguments)
+            if embedder.pooling == "mean":
+                self._readout = Readout.MEAN
+            self._embedder = embedder
+        [self._model] = setup.load_models([Role(model, {self._readout})])
+        if self._model.path is ModelPath.SENTENCE_TRANSFORMERS:
+            self._embedder = None
+            self._tokenizer = _LibraryTexts(self._model.tokenizer, _choose_prompt(recipe, self._model.tokenizer))
 
     def clear_cache(self) -> None:
         self._references.clear()
         super().clear_cache()
-
-    def release(self, *, weights: bool = False) -> None:
-        super().release(weights=weights)
-        if weights and self._library:
-            self._library.move_to_host()
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         exchanges = list(chunk.exchanges)
@@ -167,12 +152,8 @@ class SemanticReward(Evaluator):
         self._baseline = (total / max(float(np.linalg.norm(total)), 1e-12)).astype(np.float32)
 
     @property
-    def _max_length(self) -> int:
-        return (self._library or self._tokenizer).max_length
-
-    @property
     def _truncated(self) -> Notice:
-        return Notice.truncated(self._max_length, "texts, or their references")
+        return Notice.truncated(self._tokenizer.max_length, "texts, or their references")
 
     def _windows(self, texts: Iterable[str]) -> dict[str, list[Tokenised]]:
         if self._overflow:
@@ -184,7 +165,7 @@ class SemanticReward(Evaluator):
         if len(text) > _MOST_CHARACTERS and not self._overflow:
             raise InputError(f"{subject} has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}; {REMEDY}")
         if text in windows and self._overflow == "error" and windows[text][0].is_cut:
-            raise InputError(f"{subject} is longer than max_length, {self._max_length}; {REMEDY}")
+            raise InputError(f"{subject} is longer than max_length, {self._tokenizer.max_length}; {REMEDY}")
         return windows.get(text, [])
 
     def _reference(self, text: str) -> str:
@@ -209,12 +190,7 @@ class SemanticReward(Evaluator):
 
     def _tokenise(self, given: Iterable[str]) -> dict[str, Tokenised]:
         """Returns each text that has any tokens, with its ids."""
-        texts = dict.fromkeys(text for text in given if text.strip())
-        if not self._library:
-            return self._tokenizer.tokenise(texts)
-        clean = list(map(well_formed, texts))
-        found = zip(texts, clean, self._library.tokenise(clean, self._prompt), strict=True)
-        return {text: Tokenised(ids, 1 + is_cut, formed) for text, formed, (ids, is_cut) in found if len(ids)}
+        return self._tokenizer.tokenise(dict.fromkeys(text for text in given if text.strip()))
 
     def _embed(self, rows: Rows[Sequence[Tokenised]], job: Job) -> Rows[list[Floats]]:
         """Returns each text's unit embedding. Each distinct text is computed once, unless it is a cached reference."""
@@ -235,17 +211,31 @@ class SemanticReward(Evaluator):
         return each(look_up, rows)
 
     def _compute(self, texts: Sequence[Tokenised], job: Job) -> Rows[Floats]:
-        if self._library is None:
-            return each(lambda results: results[0][0], job.run([[self._request(text.ids)] for text in texts]))
-        tokens = sum(len(text.ids) for text in texts)
-        job.count(Stats(tokens, tokens))
-        return self._library.embed([text.text for text in texts], self._prompt)
+        return each(lambda results: results[0][0], job.run([[self._request(text.ids)] for text in texts]))
 
     def _request(self, ids: Ints) -> Request:
-        last, prompt_length = len(ids) - 1, self._tokenizer.prompt_length
-        first_pooled = 0 if self._embedder.pools_prompt else min(prompt_length, last)
-        position = last if self._embedder.pooling == "lasttoken" else first_pooled
-        return Request(ids, self._readout, [position], prompt_length, model=self._model)
+        last = len(ids) - 1
+        prompt_length = self._tokenizer.prompt_length
+        if self._embedder is None or self._embedder.pooling == "lasttoken":
+            position = last
+        else:  # The mean starts at this position, and CLS pooling reads it.
+            position = 0 if self._embedder.pools_prompt else min(prompt_length, last)
+        return Request(ids, self._readout, [position], prompt_length, model=self._model.number)
+
+
+class _LibraryTexts:
+    """Gives sentence-transformers' tokenizer the interface of an `EmbeddingTokenizer`."""
+
+    prompt_length = 0  # No prefix is cached on this path.
+
+    def __init__(self, tokenizer: LibraryTokenizer, prompt: str) -> None:
+        tokenizer.prompt = prompt
+        self._tokenizer = tokenizer
+        self.max_length = tokenizer.max_length
+
+    def tokenise(self, texts: Iterable[str]) -> dict[str, Tokenised]:
+        encoded = {text: self._tokenizer.encode(well_formed(text)) for text in texts}
+        return {text: Tokenised(ids, 2 if is_cut else 1) for text, (ids, is_cut) in encoded.items() if len(ids)}
 
 
 def _average(windows: Sequence[Tokenised], embeddings: Sequence[Floats]) -> Floats:
@@ -262,7 +252,7 @@ def _reply(turn: Message, is_open: bool) -> str:
     return text
 
 
-def _choose_prompt(recipe: Recipe, embedder: Embedder | LibraryEmbedder) -> str:
+def _choose_prompt(recipe: Recipe, embedder: Embedder | LibraryTokenizer) -> str:
     if (name := recipe.settings.get("prompt_name")) is None:
         return str(recipe.settings.get("prompt", embedder.default_prompt))
     if "prompt" in recipe.settings:

@@ -11,13 +11,11 @@ from sidebranch.checkpoints.merged import open_checkpoint
 from sidebranch.config.options import Options
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
-from sidebranch.models.encoder import Encoder, EncoderArchitecture
-from sidebranch.planning.request import Readout
 from sidebranch.rewards.base import Evaluator
-from sidebranch.runtime.architectures import read_any_decoder
 from sidebranch.runtime.decoding import Decoding
 from sidebranch.runtime.engine import Engine
-from sidebranch.runtime.loading import AnyDecoder, DecoderCheckpoint, Role, load_decoders, load_encoder, make_runners
+from sidebranch.runtime.loading import ModelHandle, Role, load_models
+from sidebranch.runtime.paths import ChosenCheckpoint, DecoderCheckpoint, Task, choose_path
 from sidebranch.runtime.placement import choose_placement
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import Conventions, Template
@@ -73,18 +71,15 @@ class Setup:
         limit = min(model.architecture.max_length, self.options.max_length or model.architecture.max_length)
         return self._encoder(model.checkpoint, find_input_format(model.checkpoint, has_given_template=False), limit)
 
-    def add_decoders(
-        self, roles: Sequence[Role], decoding: Decoding | None = None, engine: Engine | None = None
-    ) -> list[int]:
-        """Loads a model for each role, and returns the number by which requests name it. The first may generate."""
-        numbers = self._add(
-            load_decoders(roles, self.placement, self.options.max_length), decoding, engine or self.engine
-        )
-        return numbers * (len(roles) // len(numbers))  # Roles with equal weights have become one model.
+    def choose_path(self, task: Task) -> ChosenCheckpoint:
+        """Decides how the recipe's model will run, without loading its weights."""
+        return choose_path(self.checkpoint, task, self.options.backend)
 
-    def add_encoder(self, architecture: EncoderArchitecture, readout: Readout) -> int:
-        model = load_encoder(self.checkpoint, architecture, readout, self.options.label, self.placement)
-        return self._add([model], None, self.engine)[0]
+    def load_models(
+        self, roles: Sequence[Role], decoding: Decoding | None = None, engine: Engine | None = None
+    ) -> list[ModelHandle]:
+        """Loads the models, and returns a handle for each role. With `decoding`, the first model generates."""
+        return load_models(roles, self.placement, self.options, engine or self.engine, decoding)
 
     def _encoder(
         self,
@@ -105,14 +100,9 @@ class Setup:
         return ChatEncoder(template, max_length, truncate, drops_reasoning=drops_reasoning)
 
     def _as_decoder(self, checkpoint: Checkpoint) -> DecoderCheckpoint:
-        return DecoderCheckpoint(checkpoint, read_any_decoder(checkpoint, self.options.backend != "transformers"))
+        return choose_path(checkpoint, Task.CAUSAL_LM, self.options.backend)
 
     def _open(self, name: str | os.PathLike[str], revision: str | None) -> Checkpoint:
         checkpoint = open_checkpoint(name, revision, self.options.trust_remote_code)
         self.sources += checkpoint.sources
         return checkpoint
-
-    def _add(self, models: Sequence[AnyDecoder | Encoder], decoding: Decoding | None, engine: Engine) -> list[int]:
-        options = self.options
-        runners = make_runners(models, self.placement, options.memory_limit, options.streams, options.graphs, decoding)
-        return list(map(engine.add_model, runners))

@@ -12,7 +12,7 @@ from sidebranch.checkpoints.tensors import LM_HEAD
 from sidebranch.checkpoints.unmerged import rounding_loss, sample_rows
 from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.models.hosted.architecture import HostedArchitecture
-from sidebranch.runtime.architectures import read_any_decoder
+from sidebranch.runtime.paths import Task, choose_path
 
 _SAMPLED_MATRICES = 8
 _MOST_LOSS = 0.2  # Beyond this, a change is within a few steps of the dtype's rounding.
@@ -26,7 +26,7 @@ def same_backbone(
         return True
     if isinstance(architecture, HostedArchitecture) or other.config.model_type != checkpoint.config.model_type:
         return False
-    if read_any_decoder(other) != architecture:
+    if choose_path(other, Task.CAUSAL_LM).architecture != architecture:
         return False
     shapes = architecture.shapes()
     # The comparison stops at the first difference, so the small tensors go first.

@@ -1,8 +1,8 @@
-"""Loads a decoder that has no family file: onto the tree if the probe allows that, and otherwise unshared."""
+"""Loads a decoder that runs on transformers' layers, and probes whether those layers can share prefixes."""
 
 import gc
-import warnings
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,103 +31,101 @@ from sidebranch.runtime.decoder_runner import prepare_trunk, run_trunk
 from sidebranch.runtime.pools import Pools
 from sidebranch.runtime.staging import upload
 
-_FIRST, _FORK = 24, 9  # The probe is a sequence of this length, and a second that leaves it here.
+# The probe's tree has two sequences. The second forks from the first after `_FORK` tokens.
+_FIRST_LENGTH = 24
+_FORK = 9
 
 
-def warn_of_slower_path(name: str, cause: str, library: str = "transformers") -> str:
-    """Warns that the model runs unshared, and returns the text for `ModelRunner.path`."""
-    slower = "which is the slower path: it shares no prefixes, and uses none of our kernels"
-    warnings.warn(f"{name}: runs on {library} itself, {slower}. That is because {cause}", stacklevel=1)
-    return f"unshared, on {library}, since {cause}"
+@dataclass(frozen=True)
+class HostedLoader:
+    """Loads one checkpoint with transformers, either for the tree or for one sequence at a time."""
 
+    checkpoint: Checkpoint
+    architecture: HostedArchitecture
+    weights: WeightLoader
+    readouts: Collection[Readout]
+    head: Head | None
+    longest: int  # The longest sequence that the model will be given, in tokens.
 
-def load_hosted(
-    checkpoint: Checkpoint,
-    architecture: HostedArchitecture,
-    loader: WeightLoader,
-    readouts: Collection[Readout],
-    head: Head | None,
-    longest: int,
-    needs_tree: bool = False,
-) -> HostedDecoder | UnsharedDecoder:
-    """With `needs_tree`, it raises `UnsupportedError` where it would take the slower path."""
-    predicts = any(readout.needs_lm_head for readout in readouts) or bool(head and head.tokens)
-    # A generator may have a reward head that nothing reads.
-    known = {*(head.tensors if head else ()), *[SCORE] * (Readout.NEXT_TOKEN in readouts)}
-
-    def load() -> Any:
-        model = load_language_model(checkpoint, predicts, known, loader.device, loader.dtype)
-        # This shows that transformers can run it at all, and compressed-tensors unpacks its weights at a first run.
-        with checkpoint.reading("a first sequence with transformers"), torch.no_grad():
-            is_whole = predicts or getattr(model.config, "quantization_config", None)
-            (model if is_whole else find_backbones(model)[0])(
-                input_ids=probe_tokens(min(8, longest), architecture.vocabulary, loader.device)[None]
-            )
-        with checkpoint.reading("its adapters"):
-            attach_adapters(model, loader)
-        return model
-
-    if (cause := architecture.obstacle(longest)) is None:
-        model = load()
+    def try_tree(self) -> HostedDecoder | str:
+        """Returns the decoder with our attention in its layers, or the reason why it cannot share prefixes."""
+        if reason := self.architecture.obstacle(self.longest):
+            return reason
+        model = self._load()
         try:
-            decoder = _host(checkpoint.name, model, loader, readouts, head, predicts, longest)
-            why = "and our recurrent ones" if decoder.state_shapes else f"since {architecture.cause}"
-            decoder.path = f"hosted, on the tree with transformers' layers, {why}"
-            return decoder
+            return self._host(model)
         except UnsupportedError as error:
-            cause = str(error)
+            reason = str(error)
         except (torch.OutOfMemoryError, MemoryError):
             raise
-        except Exception as error:  # A model is a program, and may raise anything on a packed step.
-            cause = f"its layers fail on a packed step ({type(error).__name__}: {one_line(error)[:100]})"
-            cause = "it computes with a dense attention mask" if hook.MaskRule.__name__ in str(error) else cause
-        del model  # The probe has changed it.
+        except Exception as error:  # A model's own code may raise anything on a packed batch.
+            if hook.MaskRule.__name__ in str(error):
+                reason = "it computes with a dense attention mask"
+            else:
+                reason = f"its layers fail on a packed step ({type(error).__name__}: {one_line(error)[:100]})"
+        del model  # The probe has patched the model, so the next path loads a fresh one.
         gc.collect()
-    if needs_tree:
-        raise UnsupportedError(cause)
-    unshared = UnsharedDecoder(checkpoint.name, load(), loader.ops, head, predicts)
-    if Readout.NEXT_TOKEN in readouts and not architecture.rope_obstacle(longest):
-        unshared.enable_cache()
-    unshared.path = warn_of_slower_path(checkpoint.name, cause)
-    return unshared
+        return reason
 
+    def load_unshared(self) -> UnsharedDecoder:
+        decoder = UnsharedDecoder(self.checkpoint.name, self._load(), self.weights.ops, self.head, self._needs_logits)
+        if Readout.NEXT_TOKEN in self.readouts and not self.architecture.rope_obstacle(self.longest):
+            decoder.enable_cache()
+        return decoder
 
-@torch.no_grad()
-def _host(
-    name: str,
-    model: Any,
-    loader: WeightLoader,
-    readouts: Collection[Readout],
-    head: Head | None,
-    predicts: bool,
-    longest: int,
-) -> HostedDecoder:
-    if not (backbones := find_backbones(model)):
-        raise UnsupportedError("its layers cannot be run apart from its LM head")
-    table = model.get_input_embeddings().weight
-    tokens = probe_tokens(ROWS, len(table), loader.device)
-    sequences = [tokens[:_FIRST][:longest], torch.cat([tokens[:_FORK], tokens[_FIRST:]])[:longest]]
-    first, second = (backbones[0](input_ids=ids[None])[0][0] for ids in sequences)
-    logits = find_logit_rule(model, sequences[0], first) if predicts else None
-    if logits and len(logits.table) != len(table):
-        raise UnsupportedError("its LM head and its embeddings differ in their vocabularies")
-    head = logits.as_head(head, first.shape[1]) if logits and head and head.tokens else head
+    @property
+    def _needs_logits(self) -> bool:
+        return any(readout.needs_lm_head for readout in self.readouts) or bool(self.head and self.head.tokens)
 
-    hook.install(backbones[-1])
-    state_shapes, found = replace_recurrent_layers(backbones[-1], loader.ops), survey(backbones[-1], longest)
-    decoder = HostedDecoder(name, backbones[-1], found, loader.ops, readouts, head, logits, state_shapes)
-    run = _probe_step(decoder, sequences)
-    use_our_kernels(backbones[-1], loader.ops, run)
-    errors = row_errors(run(), torch.cat([first, second[_FORK:]]))
-    # In 16 bits, rounding alone may send a token to another expert, so the worst row says little.
-    error, limit = (errors.max(), 1e-4) if loader.dtype == torch.float32 else (errors.median(), 0.05)
-    if error > limit:
-        raise UnsupportedError(f"on a small tree, its hidden states are off by {error:.1e} of their size")
-    return decoder
+    def _load(self) -> Any:
+        checkpoint, device = self.checkpoint, self.weights.device
+        head_tensors = set(self.head.tensors if self.head else ())
+        if Readout.NEXT_TOKEN in self.readouts:
+            head_tensors.add(SCORE)  # A generator may have a reward head that nothing reads.
+        model = load_language_model(checkpoint, self._needs_logits, head_tensors, device, self.weights.dtype)
+        # One forward pass shows that transformers can run the model, and makes compressed-tensors unpack its weights.
+        with checkpoint.reading("a first sequence with transformers"), torch.no_grad():
+            runs_whole = self._needs_logits or getattr(model.config, "quantization_config", None)
+            module = model if runs_whole else find_backbones(model)[0]
+            module(input_ids=probe_tokens(min(8, self.longest), self.architecture.vocabulary, device)[None])
+        with checkpoint.reading("its adapters"):
+            attach_adapters(model, self.weights)
+        return model
+
+    @torch.no_grad()
+    def _host(self, model: Any) -> HostedDecoder:
+        """Patches the model to run on the tree, and checks it against its own unpatched forward pass."""
+        if not (backbones := find_backbones(model)):
+            raise UnsupportedError("its layers cannot be run apart from its LM head")
+        vocabulary = len(model.get_input_embeddings().weight)
+        tokens = probe_tokens(ROWS, vocabulary, self.weights.device)
+        sequences = [tokens[:_FIRST_LENGTH], torch.cat([tokens[:_FORK], tokens[_FIRST_LENGTH:]])]
+        sequences = [ids[: self.longest] for ids in sequences]
+        first, second = (backbones[0](input_ids=ids[None])[0][0] for ids in sequences)  # each [length, hidden]
+        logits = find_logit_rule(model, sequences[0], first) if self._needs_logits else None
+        if logits and len(logits.table) != vocabulary:
+            raise UnsupportedError("its LM head and its embeddings differ in their vocabularies")
+        head = self.head
+        if logits and head and head.tokens:
+            head = logits.as_head(head, first.shape[1])
+
+        backbone, ops = backbones[-1], self.weights.ops
+        hook.install(backbone)
+        state_shapes = replace_recurrent_layers(backbone, ops)
+        found = survey(backbone, self.longest)
+        decoder = HostedDecoder(self.checkpoint.name, backbone, found, ops, self.readouts, head, logits, state_shapes)
+        run = _probe_step(decoder, sequences)
+        use_our_kernels(backbone, ops, run)
+        errors = row_errors(run(), torch.cat([first, second[_FORK:]]))
+        # In 16 bits, rounding alone may route a token to another expert, so the median is compared and not the maximum.
+        error, limit = (errors.max(), 1e-4) if self.weights.dtype == torch.float32 else (errors.median(), 0.05)
+        if error > limit:
+            raise UnsupportedError(f"on a small tree, its hidden states are off by {error:.1e} of their size")
+        return decoder
 
 
 def _probe_step(decoder: HostedDecoder, sequences: list[Tensor]) -> Callable[[], Tensor]:
-    """Returns what runs the two sequences as one tree, and gives each row's last hidden state."""
+    """Returns a function that runs the two sequences as one tree, and gives the last hidden states, [rows, hidden]."""
     budget, step = Budget(ROWS, ROWS, states=1 if decoder.state_shapes else 0), StepBuilder(Phase.SCORE)
     first, second = (ids.int().cpu().numpy() for ids in sequences)
     shared = np.array(budget.cache_slots[: min(_FORK, len(first))], np.int32)

@@ -1,21 +1,21 @@
-"""Puts a reward's models on their device."""
+"""Loads a reward's models onto their device, and registers them with the engine."""
 
 import warnings
 from collections.abc import Callable, Sequence, Set
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from sidebranch.checkpoints.adapters import Adapter
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.heads import Head
-from sidebranch.checkpoints.labels import Label
 from sidebranch.checkpoints.tensors import LM_HEAD
-from sidebranch.errors import UnsupportedError
+from sidebranch.config.options import Options
 from sidebranch.models.decoder import Decoder, DecoderArchitecture
 from sidebranch.models.encoder import Encoder, EncoderArchitecture
-from sidebranch.models.hosted.architecture import HostedArchitecture
+from sidebranch.models.hosted.architecture import stated_limit
 from sidebranch.models.hosted.decoder import HostedDecoder
 from sidebranch.models.hosted.unshared import UnsharedDecoder
 from sidebranch.models.layers.module import WeightLoader
@@ -23,12 +23,21 @@ from sidebranch.planning.request import Readout
 from sidebranch.runtime.backbones import are_too_near, same_backbone
 from sidebranch.runtime.decoder_runner import DecoderRunner
 from sidebranch.runtime.decoding import Decoding
+from sidebranch.runtime.embedder_runner import LibraryTokenizer, SentenceTransformersRunner
 from sidebranch.runtime.encoder_runner import EncoderRunner
+from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.graphs import cuda_capture
-from sidebranch.runtime.hosting import load_hosted, warn_of_slower_path
+from sidebranch.runtime.hosting import HostedLoader
 from sidebranch.runtime.memory import Allowance
 from sidebranch.runtime.model_runner import ModelRunner, Resources
 from sidebranch.runtime.modes import exact_float32
+from sidebranch.runtime.paths import (
+    ChosenCheckpoint,
+    DecoderCheckpoint,
+    EncoderCheckpoint,
+    LibraryCheckpoint,
+    ModelPath,
+)
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.self_check import check_hosted_kernels_once, check_kernels_once
 from sidebranch.runtime.streams import open_streams
@@ -36,104 +45,175 @@ from sidebranch.runtime.tensor_checks import check_decoder_tensors, find_encoder
 from sidebranch.runtime.transformers_runner import TransformersRunner
 from sidebranch.runtime.unshared_runner import UnsharedRunner
 
-AnyDecoder = Decoder | HostedDecoder | UnsharedDecoder
-
-
-@dataclass(frozen=True)
-class DecoderCheckpoint:
-    """A decoder's checkpoint, with what its config describes."""
-
-    checkpoint: Checkpoint
-    architecture: DecoderArchitecture | HostedArchitecture
-
-    @property
-    def native(self) -> DecoderArchitecture:
-        """Its architecture, for a use that needs a family file."""
-        if isinstance(self.architecture, HostedArchitecture):
-            raise UnsupportedError(f"{self.checkpoint.name}: {self.architecture.cause}")
-        return self.architecture
+AnyModel = Decoder | HostedDecoder | UnsharedDecoder | Encoder
 
 
 @dataclass(frozen=True)
 class Role:
-    """What a reward wants of a model."""
+    """What a reward needs of a model."""
 
-    model: DecoderCheckpoint
+    model: ChosenCheckpoint
     readouts: Set[Readout]
     adapters: Sequence[Adapter] = ()
-    head: Head | None = None
-    needs_tree: bool = False  # The reward has a better way than the unshared path.
+    head: Head | None = None  # A decoder's reward head. The other paths find their own.
 
 
-def load_decoders(roles: Sequence[Role], placement: Placement, max_length: int | None = None) -> list[AnyDecoder]:
-    """Checks every model before it loads any. A generator and a reward model with one backbone become one decoder."""
+@dataclass(frozen=True)
+class ModelHandle:
+    """A model that is loaded on an engine."""
+
+    number: int  # The value of `Request.model` that names it.
+    checkpoint: Checkpoint
+    path: ModelPath
+    reason: str  # Why it is not on a faster path; empty for a native model.
+    limit: int  # The longest sequence that it can read, in tokens.
+    labels: tuple[str, ...]  # The names of the head's outputs after the score.
+    width: int  # The size of a hidden state or an embedding; 0 for transformers' classifier, which gives neither.
+    library_tokenizer: LibraryTokenizer | None = None
+
+    @property
+    def tokenizer(self) -> Any:
+        """The checkpoint's tokenizer, or a `LibraryTokenizer` if sentence-transformers runs the model."""
+        return self.library_tokenizer or self.checkpoint.tokenizer
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    model: AnyModel
+    path: ModelPath = ModelPath.NATIVE
+    reason: str = ""
+
+
+def load_models(
+    roles: Sequence[Role], placement: Placement, options: Options, engine: Engine, decoding: Decoding | None = None
+) -> list[ModelHandle]:
+    """Loads each role's model, and returns a handle for each role. With `decoding`, the first model generates.
+
+    Every native decoder is checked before any model loads. The models share the memory limit equally.
+    """
+    weight_placement = placement
     if [role.readouts for role in roles] == [{Readout.LOG_PROB}] * 2:
-        placement = _place_dpo_pair(roles[0].model.checkpoint, roles[1].model.checkpoint, placement)
+        weight_placement = _place_dpo_pair(roles[0].model.checkpoint, roles[1].model.checkpoint, placement)
     for role in roles:
-        if isinstance(architecture := role.model.architecture, DecoderArchitecture):
-            check_decoder_tensors(role.model.checkpoint, architecture, role.readouts, role.head)
-            _check_kernels(placement, architecture, role.readouts)
-    if [role.readouts for role in roles] == [{Readout.NEXT_TOKEN}, {Readout.HEAD}]:
-        generator, scorer = (role.model for role in roles)
-        if same_backbone(scorer.checkpoint, generator.checkpoint, generator.architecture):
-            both = Role(generator, {Readout.NEXT_TOKEN, Readout.HEAD}, roles[0].adapters, roles[1].head)
-            return [_load(both, placement, max_length)]
-    return [_load(role, placement, max_length) for role in roles]
+        if isinstance(role.model, DecoderCheckpoint) and isinstance(role.model.architecture, DecoderArchitecture):
+            check_decoder_tensors(role.model.checkpoint, role.model.architecture, role.readouts, role.head)
+            _check_kernels(weight_placement, role.model.architecture, role.readouts)
+    distinct = _merge_shared_backbone(roles)
+    models = [_load_weights(role, weight_placement, options) for role in distinct]
+
+    allowance = Allowance(options.memory_limit, len(models))
+    new_capture = cuda_capture if options.graphs and placement.is_compiled else None
+    # A library reads each batch back to the host, so it gains nothing from several streams.
+    overlap = options.streams and not any(isinstance(model, LibraryCheckpoint) for model in models)
+    handles: list[ModelHandle] = []
+    for role, loaded, streams in zip(
+        distinct, models, open_streams(placement.device, len(models), overlap), strict=True
+    ):
+        resources = Resources(placement.device, placement.dtype, streams, allowance, new_capture)
+        if isinstance(loaded, LibraryCheckpoint):
+            handles.append(_add_library_model(loaded, replace(resources, new_capture=None), options, engine))
+            continue
+        assert not isinstance(role.model, LibraryCheckpoint)
+        model, limit = loaded.model, role.model.architecture.max_length
+        number = engine.add_model(_make_runner(model, resources, None if handles else decoding))
+        handles.append(
+            ModelHandle(number, role.model.checkpoint, loaded.path, loaded.reason, limit, model.parts, model.hidden)
+        )
+    return handles if len(handles) == len(roles) else handles * 2
 
 
-def load_encoder(
-    checkpoint: Checkpoint,
-    architecture: EncoderArchitecture,
-    readout: Readout,
-    label: Label | None,
-    placement: Placement,
-) -> Encoder:
-    names, head = find_encoder_tensors(checkpoint, architecture, readout is Readout.HEAD, label)
-    _check_kernels(placement, architecture, {readout})
-    loader = _native_loader(checkpoint, placement, stored_name=names.__getitem__)
-    return Encoder(checkpoint.name, architecture, loader, head)
+def _merge_shared_backbone(roles: Sequence[Role]) -> Sequence[Role]:
+    """Makes one role of a generator and a reward model that differ only in their heads."""
+    if [role.readouts for role in roles] != [{Readout.NEXT_TOKEN}, {Readout.HEAD}]:
+        return roles
+    generator, scorer = roles
+    assert isinstance(generator.model, DecoderCheckpoint)
+    if not same_backbone(scorer.model.checkpoint, generator.model.checkpoint, generator.model.architecture):
+        return roles
+    return [Role(generator.model, {Readout.NEXT_TOKEN, Readout.HEAD}, generator.adapters, scorer.head)]
 
 
-def make_runners(
-    models: Sequence[AnyDecoder | Encoder],
-    placement: Placement,
-    memory_limit: int | None = None,
-    streams: bool = True,
-    graphs: bool = True,
-    decoding: Decoding | None = None,
-) -> list[ModelRunner]:
-    """Gives each model its streams, and an equal share of the memory. With `decoding`, the first model generates."""
-    allowance = Allowance(memory_limit, len(models))
-    new_capture = cuda_capture if graphs and placement.is_compiled else None
-    runners: list[ModelRunner] = []
-    for model, opened in zip(models, open_streams(placement.device, len(models), streams), strict=True):
-        resources = Resources(placement.device, placement.dtype, opened, allowance, new_capture)
-        if isinstance(model, Encoder):
-            runners.append(EncoderRunner(model, resources))
-        elif isinstance(model, UnsharedDecoder):
-            runners.append(UnsharedRunner(model, resources, None if runners else decoding))
-        else:
-            runners.append(DecoderRunner(model, resources, None if runners else decoding))
-    return runners
+def _load_weights(role: Role, placement: Placement, options: Options) -> _Loaded | LibraryCheckpoint:
+    """Loads a role's model, unless a library must run it, whose runner does its own loading."""
+    chosen, checkpoint = role.model, role.model.checkpoint
+    if isinstance(chosen, LibraryCheckpoint):
+        return chosen
+    if isinstance(chosen, EncoderCheckpoint):
+        names, head = find_encoder_tensors(
+            checkpoint, chosen.architecture, Readout.HEAD in role.readouts, options.label
+        )
+        _check_kernels(placement, chosen.architecture, role.readouts)
+        weights = _native_loader(checkpoint, placement, stored_name=names.__getitem__)
+        return _Loaded(Encoder(checkpoint.name, chosen.architecture, weights, head))
+    if isinstance(chosen.architecture, DecoderArchitecture):
+        weights = _native_loader(checkpoint, placement, role.adapters)
+        is_tied = LM_HEAD not in checkpoint.shapes
+        return _Loaded(Decoder(checkpoint.name, chosen.architecture, weights, role.readouts, role.head, is_tied))
+    weights = WeightLoader(checkpoint.tensor, placement.hosted_ops, placement.device, placement.dtype, role.adapters)
+    limit = chosen.architecture.max_length
+    longest = min(limit, options.max_length or limit)
+    loader = HostedLoader(checkpoint, chosen.architecture, weights, role.readouts, role.head, longest)
+    with exact_float32, torch.cuda.device(placement.device) if placement.device.type == "cuda" else nullcontext():
+        return _load_hosted(loader, chosen.fallback, placement)
 
 
-def load_on_transformers(
-    checkpoint: Checkpoint, label: Label | None, placement: Placement, memory_limit: int | None, cause: str
-) -> TransformersRunner:
-    """Loads a classifier for transformers to run. It reads each batch back, so one stream is all that it can use."""
-    [streams] = open_streams(placement.device, 1, overlap=False)
-    resources = Resources(placement.device, placement.dtype, streams, Allowance(memory_limit))
-    runner = TransformersRunner(checkpoint, label, resources)
-    runner.path = warn_of_slower_path(checkpoint.name, cause)
-    if placement.device.type == "cuda":
-        torch.cuda.current_stream(placement.device).synchronize()  # That stream loaded the weights.
-    return runner
+def _load_hosted(loader: HostedLoader, fallback: ModelPath, placement: Placement) -> _Loaded | LibraryCheckpoint:
+    """Puts a decoder on the tree if it passes the probe, and otherwise takes the fallback path."""
+    outcome = loader.try_tree()
+    if isinstance(outcome, HostedDecoder):
+        reason = loader.architecture.reason
+        detail = "and our recurrent ones" if outcome.state_shapes else f"since {reason}"
+        outcome.path = f"hosted, on the tree with transformers' layers, {detail}"
+        if placement.is_compiled:
+            check_hosted_kernels_once(placement, outcome, torch.cuda.get_device_name(placement.device), loader.readouts)
+        return _Loaded(outcome, ModelPath.HOSTED, reason)
+    if fallback is not ModelPath.UNSHARED:
+        return LibraryCheckpoint(loader.checkpoint, fallback, reason=outcome)
+    decoder = loader.load_unshared()
+    decoder.path = _warn_of_slower_path(decoder.name, "transformers", reason=outcome)
+    return _Loaded(decoder, ModelPath.UNSHARED, reason=outcome)
+
+
+def _make_runner(model: AnyModel, resources: Resources, decoding: Decoding | None) -> ModelRunner:
+    if isinstance(model, Encoder):
+        return EncoderRunner(model, resources)
+    if isinstance(model, UnsharedDecoder):
+        return UnsharedRunner(model, resources, decoding)
+    return DecoderRunner(model, resources, decoding)
+
+
+def _add_library_model(model: LibraryCheckpoint, resources: Resources, options: Options, engine: Engine) -> ModelHandle:
+    checkpoint = model.checkpoint
+    runner: TransformersRunner | SentenceTransformersRunner
+    if model.path is ModelPath.CLASSIFIER:
+        runner = TransformersRunner(checkpoint, options.label, resources)
+        runner.path = _warn_of_slower_path(checkpoint.name, "transformers", model.reason)
+        limit = stated_limit(checkpoint.text_config) - runner.position_offset
+        width = 0
+        tokenizer = None
+    else:
+        runner = SentenceTransformersRunner(checkpoint, options.max_length, resources)
+        runner.path = _warn_of_slower_path(checkpoint.name, "sentence-transformers", model.reason)
+        limit = runner.tokenizer.max_length
+        width = runner.width
+        tokenizer = runner.tokenizer
+    if resources.device.type == "cuda":
+        torch.cuda.current_stream(resources.device).synchronize()  # The weights were loaded on this stream.
+    number = engine.add_model(runner)
+    return ModelHandle(number, checkpoint, model.path, model.reason, limit, runner.parts, width, tokenizer)
+
+
+def _warn_of_slower_path(name: str, library: str, reason: str) -> str:
+    """Warns that the model shares no prefixes, and returns the text for `Reward.paths`."""
+    slower = "which is the slower path: it shares no prefixes, and uses none of our kernels"
+    warnings.warn(f"{name}: runs on {library} itself, {slower}. That is because {reason}", stacklevel=1)
+    return f"unshared, on {library}, since {reason}"
 
 
 def _place_dpo_pair(policy: Checkpoint, reference: Checkpoint, placement: Placement) -> Placement:
-    """Widens a policy that is very near its reference, since rounded activations would drown their difference.
+    """Switches to float32 if the policy is so close to its reference that 16-bit rounding would hide the difference.
 
-    On a GPU, float32 may not fit, so there a dtype that the user names is kept.
+    float32 may not fit on a GPU, so a dtype that the user chose is kept there.
     """
     may_widen = placement.is_default_dtype or placement.device.type == "cpu"
     if not may_widen or not are_too_near(policy, reference, placement.dtype):
@@ -166,19 +246,3 @@ def _native_loader(
         placement.widens,
         lambda name, dtype: checkpoint.unmerged(stored_name(name), dtype),
     )
-
-
-def _load(role: Role, placement: Placement, max_length: int | None) -> AnyDecoder:
-    checkpoint, architecture = role.model.checkpoint, role.model.architecture
-    if isinstance(architecture, DecoderArchitecture):
-        loader = _native_loader(checkpoint, placement, role.adapters)
-        return Decoder(
-            checkpoint.name, architecture, loader, role.readouts, role.head, LM_HEAD not in checkpoint.shapes
-        )
-    loader = WeightLoader(checkpoint.tensor, placement.hosted_ops, placement.device, placement.dtype, role.adapters)
-    longest = min(architecture.max_length, max_length or architecture.max_length)
-    with exact_float32, torch.cuda.device(placement.device) if placement.device.type == "cuda" else nullcontext():
-        decoder = load_hosted(checkpoint, architecture, loader, role.readouts, role.head, longest, role.needs_tree)
-        if placement.is_compiled and isinstance(decoder, HostedDecoder):
-            check_hosted_kernels_once(placement, decoder, torch.cuda.get_device_name(placement.device), role.readouts)
-    return decoder

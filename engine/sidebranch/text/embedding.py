@@ -24,7 +24,6 @@ _WORD_START = re.compile(r"(?<=\s)\S")
 class Tokenised:
     ids: Ints
     windows: int  # The whole text needs at least this many sequences.
-    text: str = ""  # Only an embedder that takes no ids needs it.
 
     @property
     def is_cut(self) -> bool:

@@ -17,7 +17,7 @@ from sidebranch.checkpoints.heads import Head
 from sidebranch.checkpoints.labels import Label
 from sidebranch.checkpoints.tensors import LM_HEAD, SCORE
 from sidebranch.planning.request import Readout
-from sidebranch.runtime.loading import DecoderCheckpoint
+from sidebranch.runtime.paths import DecoderCheckpoint
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.tensor_checks import check_decoder_tensors
 from sidebranch.training import hybrids

@@ -111,7 +111,7 @@ def _fit_head(
     sequences = [ids for pair, epoch in items for ids in pair_tokens(pair, epoch)]
     sides = [pairs.sides[side] for pair, _ in items for side in pairs.indices[pair]]
     role, engine = Role(run.setup.model, {Readout.HIDDEN}, head=head), Engine()
-    model = cache(lambda: run.setup.add_decoders([role], engine=engine)[0])
+    model = cache(lambda: run.setup.load_models([role], engine=engine)[0].number)
 
     def hidden_states(part: slice, progress: Progress) -> list[Floats]:
         groups = [

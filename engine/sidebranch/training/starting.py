@@ -14,9 +14,9 @@ import transformers
 from accelerate import PartialState
 
 from sidebranch.api.building import read_arguments, set_up
-from sidebranch.errors import InputError, ModelError, UnsupportedError, one_line
+from sidebranch.errors import InputError, UnsupportedError, one_line
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.architectures import read_decoder_architecture
+from sidebranch.runtime.paths import read_decoder_architecture
 from sidebranch.training.hybrids import is_hybrid
 from sidebranch.training.pairs import TrainingPairs
 from sidebranch.training.run import Run
@@ -82,7 +82,7 @@ def _check_model(setup: Setup) -> None:
     try:
         read_decoder_architecture(setup.checkpoint)
     except UnsupportedError as error:
-        raise ModelError(f"{error}. {_OTHER_MODEL}") from None
+        raise setup.checkpoint.error(f"{error}. {_OTHER_MODEL}") from None
 
 
 def _check_options(setup: Setup, is_launched: bool) -> None:

@@ -36,7 +36,7 @@ def generate_texts(
 ) -> Texts:
     """Generates `samples` texts for each side and branch. `setup` is the one that opened the writer's model."""
     engine, encoder = Engine(), replace(writer.encoder, drops_reasoning=False)  # Any reasoning is dropped already.
-    model = cache(lambda: setup.add_decoders([writer.role], writer.decoding, engine)[0])
+    model = cache(lambda: setup.load_models([writer.role], writer.decoding, engine)[0].number)
 
     def generate(part: slice, progress: Progress) -> list[list[str]]:
         encoded = encoder.encode(exchanges[part])

@@ -31,7 +31,7 @@ from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.models.families import DECODERS
 from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.architectures import is_native_encoder, read_any_decoder
+from sidebranch.runtime.paths import LibraryCheckpoint, Task, choose_path, is_native_encoder
 
 _GENERATED_ROWS = 80  # in one call of `generate`
 _HYBRIDS_WITH_CLASSIFIERS = ("qwen3_5_text", "qwen3_next")
@@ -58,6 +58,8 @@ def choose_baseline(subject: Subject, job: Workload) -> Callable[[torch.device, 
     if not subject.has_workload_settings:
         return None
     if kind == "semantic":
+        if isinstance(setup.choose_path(Task.EMBED), LibraryCheckpoint):
+            return None
         embedder, are_strings = _read_embedder(setup), all(isinstance(response, str) for response in job.responses)
         is_plain = are_strings and not embedder.default_prompt and not embedder.lower_case
         return partial(_EmbeddingBaseline, subject) if is_plain else None
@@ -85,7 +87,9 @@ def _is_known(checkpoint: Checkpoint) -> bool:
     """The peers pad their batches and reach into a model's layers, which is known to be right only for these."""
     if checkpoint.config.model_type in _HYBRIDS_WITH_CLASSIFIERS:
         return not checkpoint.is_quantised
-    return checkpoint.config.model_type in DECODERS and isinstance(read_any_decoder(checkpoint), DecoderArchitecture)
+    return checkpoint.config.model_type in DECODERS and isinstance(
+        choose_path(checkpoint, Task.CAUSAL_LM).architecture, DecoderArchitecture
+    )
 
 
 def baseline_checkpoints(setup: Setup) -> list[Checkpoint]:

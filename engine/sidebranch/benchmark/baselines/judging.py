@@ -19,7 +19,7 @@ from sidebranch.rewards.judging.choices import A_OR_B, YES_OR_NO
 from sidebranch.rewards.judging.criteria import read_criteria
 from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.architectures import is_native_encoder
+from sidebranch.runtime.paths import is_native_encoder
 
 Row = tuple[int, ...]
 # This gives the logits after each row, as [rows, vocabulary].

@@ -22,7 +22,7 @@ def stated_limit(config: Any) -> int:
 @dataclass(frozen=True)
 class HostedArchitecture:
     config: Any  # of its text part
-    cause: str  # This says why it is not native.
+    reason: str  # Why our own layers cannot run the model.
     may_share: bool = True  # The user may have asked for transformers alone.
 
     def __post_init__(self) -> None:
@@ -44,7 +44,7 @@ class HostedArchitecture:
     def obstacle(self, longest: int) -> str | None:
         """Returns what keeps it off the tree, as far as a small probe could not show that."""
         if not self.may_share:
-            return self.cause
+            return self.reason
         known = {*_LAYER_TYPES, RECURRENT_LAYER_TYPES.get(self.config.model_type)}
         if kinds := set(getattr(self.config, "layer_types", None) or ()).difference(known):
             return f"it has layers of the type {', '.join(sorted(kinds))}"

@@ -85,7 +85,7 @@ class JudgeModel:
 
     def load(self, setup: Setup) -> None:
         """Reads the weights. That is slow, so a reward calls it once all else is checked."""
-        [self._model] = setup.add_decoders([self._role], self._decoding)
+        [self._model] = setup.load_models([self._role], self._decoding)
 
     def rule_rows(
         self, rows: Rows[Sequence[EncodedQuery]], job: Job, grows_from: Rows[int] = ()
@@ -126,7 +126,7 @@ class JudgeModel:
                 Generation(
                     query.ids,
                     seed_of(query.ids, sample),
-                    model=self._model,
+                    model=self._model.number,
                     later_forks=[query.prompt_length],
                     grows_from=hint,
                 )
@@ -154,7 +154,7 @@ class JudgeModel:
         return [
             request
             for ids in sequences
-            for request in self.choices.requests(ids, query.prompt_length, self._model, grows_from)
+            for request in self.choices.requests(ids, query.prompt_length, self._model.number, grows_from)
         ]
 
     def _with_cue(self, asked: EncodedQuery, reasoning: Generated) -> Ints:

@@ -19,7 +19,7 @@ from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.branches import read_branches, read_layout
 from sidebranch.rewards.structural.writer import BranchWriter
 from sidebranch.rows import Rows, each
-from sidebranch.runtime.loading import DecoderCheckpoint
+from sidebranch.runtime.paths import DecoderCheckpoint
 from sidebranch.text.chats import Chat, Exchange
 from sidebranch.text.encoding import Encoded
 from sidebranch.text.tokenizing import Pieces

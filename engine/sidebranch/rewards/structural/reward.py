@@ -148,9 +148,9 @@ class StructuralReward(Evaluator):
         if writer.model is setup.model:
             roles = [replace(role, readouts={Readout.NEXT_TOKEN, *role.readouts}, adapters=writer.role.adapters)]
         self._means = read_means(setup.checkpoint, self._reader.names) if reader == "head" else None
-        models = setup.add_decoders(roles, writer.decoding)
-        self._generator = models[0]
-        self._model = models[-1]
+        models = setup.load_models(roles, writer.decoding)
+        self._generator = models[0].number
+        self._model = models[-1].number
         self.limits = scorer.limits
         self.traits = replace(self.traits, has_relative=self._means is None)
         if scorer.choices:
