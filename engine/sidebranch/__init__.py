@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Explanation", "InputError", "ModelError", "Reward", "advantages", "load"]
 
-# These are imported at first use, because they bring in torch or NumPy.
+# Imported on first use, because these modules load torch or NumPy.
 _LAZY = {
     "advantages": "api.advantages",
     "load": "api.loading",

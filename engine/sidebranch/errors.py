@@ -1,4 +1,4 @@
-"""The errors that a user can mend, and the engine's `Retry`, which is here so that a client imports no torch."""
+"""The errors that a user can fix, and the engine's `Retry`, defined here so that a client need not import torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ class InputError(ValueError):
 
 
 class ModelError(ValueError):
-    """A model cannot be found, cannot be read, or cannot give a right score."""
+    """A model cannot be found, cannot be read, or cannot give a correct score."""
 
 
 class UnsupportedError(ModelError):
@@ -18,16 +18,16 @@ class UnsupportedError(ModelError):
 
 
 class Fault(StrEnum):
-    """Where the cause of a row's error lies. It decides what a trainer gets for the row."""
+    """Who is responsible for a row's error, which decides the value that a trainer gets for the row."""
 
     DATA = auto()  # The prompt or a column is at fault, which the policy cannot influence.
-    RESPONSE = auto()  # The policy wrote it, so it must gain nothing by it.
-    SETUP = auto()  # The program is at fault, so even a trainer's call raises.
-    GATE = auto()  # Nothing is wrong: a sum's `only_if` spares the row.
+    RESPONSE = auto()  # The policy's response is at fault, so the policy must not gain from the error.
+    SETUP = auto()  # The caller's code or configuration is at fault, so even a trainer's call raises.
+    GATE = auto()  # Not a failure: a sum's `only_if` gate skipped the row.
 
 
 class RowError(InputError):
-    """Why one row has no score. It stands in the row's place among the results, so it needs no index."""
+    """Why one row has no score. The error takes the row's place in a list of results, so it carries no index."""
 
     def __init__(self, cause: str, fault: Fault = Fault.RESPONSE) -> None:
         super().__init__(cause, fault)
@@ -42,7 +42,7 @@ class RowError(InputError):
         return error
 
     def naming(self, index: int) -> "ResponseError":
-        """Returns the error that a call raises for this row."""
+        """Returns the exception to raise for this row, with the row's index in its message."""
         return (ResponseModelError if isinstance(self, ModelError) else ResponseError)(index, self.cause)
 
 
@@ -62,12 +62,12 @@ class ResponseError(InputError):
 
 
 class ResponseModelError(ResponseError, ModelError):
-    """A model could not give one response of a call a right score."""
+    """A model could not score one response of a call correctly."""
 
 
 @contextmanager
 def located(place: object) -> Iterator[None]:
-    """Puts a file or a record in front of an `InputError`'s message."""
+    """Prefixes the message of any `InputError` raised in the block with `place`, such as a file or a record."""
     try:
         yield
     except InputError as error:
@@ -76,7 +76,7 @@ def located(place: object) -> Iterator[None]:
 
 @contextmanager
 def blaming(index: int) -> Iterator[None]:
-    """Makes an `InputError` that of one response."""
+    """Turns any `InputError` raised in the block into a `ResponseError` for the response at `index`."""
     try:
         yield
     except ResponseError:
@@ -100,4 +100,4 @@ def check_choice(argument: str, value: object, choices: list[str]) -> None:
 
 
 class Retry(Exception):
-    """A step failed, and its runner has changed so that the next may not. It never leaves the engine."""
+    """Tells the engine to run a failed step again, since the runner has adjusted itself. Callers never see it."""

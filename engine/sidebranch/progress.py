@@ -21,7 +21,7 @@ def print_traceback(*exception: Any) -> None:
 
 
 def escaped(text: str) -> str:
-    """Spells out every control character but the newline. A message may quote a response, and a terminal obeys them."""
+    """Escapes control characters other than newline, since a message may quote a response to the terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
 
 

@@ -1,4 +1,4 @@
-"""Work on a list of rows, any of which may have failed.
+"""Helpers that map over a list of rows, any of which may have failed.
 
 A row that fails keeps its place, with a `RowError` as its value, and later stages pass that on. So every stage
 returns as many rows as it was given, and no index needs translating.
@@ -16,7 +16,7 @@ Rows = Sequence[_Value | RowError]
 
 
 def each(function: Callable[..., _Result | RowError], *columns: Iterable[Any]) -> list[_Result | RowError]:
-    """Calls `function` with each row's values, unless one is an error. An `InputError` fails that row alone."""
+    """Maps `function` over the rows, passing failed rows through. An `InputError` fails only its own row."""
     results: list[_Result | RowError] = []
     for values in zip(*columns, strict=True):
         for value in values:
@@ -34,15 +34,16 @@ def each(function: Callable[..., _Result | RowError], *columns: Iterable[Any]) -
 def together(
     function: Callable[[list[_Value]], Iterable[_Result | RowError]], rows: Rows[_Value]
 ) -> list[_Result | RowError]:
-    """Calls `function` once, with the rows that have not failed, and puts its results in their places."""
+    """Calls `function` once on all the rows that have not failed, and puts each result in its row's place."""
     results = iter(function(good(rows)))
     return [row if isinstance(row, RowError) else next(results) for row in rows]
 
 
 def joined(batches: Iterable[Rows[_Value]], count: int, fails_fast: bool) -> list[_Value | RowError]:
-    """Joins batches that are made as they are needed, and that have `count` rows in all.
+    """Concatenates lazily computed batches, which have `count` rows in all.
 
-    `fails_fast` is for a caller that will raise the first error. The later batches are then not made, but get it too.
+    With `fails_fast`, the caller will raise the first error, so later batches are not computed, and their rows get that
+    error too.
     """
     rows: list[_Value | RowError] = []
     for batch in batches:
@@ -58,7 +59,7 @@ def joined(batches: Iterable[Rows[_Value]], count: int, fails_fast: bool) -> lis
 def one_by_one(
     function: Callable[..., _Result | RowError], *columns: Sequence[Any], fails_fast: bool
 ) -> list[_Result | RowError]:
-    """Does what `each` does, for work on a row that is costly enough to stop at the first error."""
+    """Like `each`, but with `fails_fast` it stops at the first error. For work that is costly per row."""
     batches = (each(function, *zip(values)) for values in zip(*columns, strict=True))
     return joined(batches, len(columns[0]), fails_fast)
 
@@ -72,7 +73,7 @@ def first_error(rows: Iterable[object]) -> RowError | None:
 
 
 def all_good(rows: Rows[_Value]) -> list[_Value]:
-    """Returns the rows, or raises the first one's error, which then names the row by its index."""
+    """Returns the rows if none has failed, or else raises the first error with its row's index."""
     for index, row in enumerate(rows):
         if isinstance(row, RowError):
             raise row.naming(index) from row.__cause__
@@ -80,7 +81,7 @@ def all_good(rows: Rows[_Value]) -> list[_Value]:
 
 
 def as_row_error(error: InputError, fault: Fault = Fault.RESPONSE) -> RowError:
-    """An error is the response's fault unless it says otherwise, since a policy can gain by any other verdict."""
+    """Converts an error to a `RowError`. By default the response is at fault, so a policy cannot gain from it."""
     if isinstance(error, RowError):
         return error.with_traceback(None)
     row_error = RowError(error.cause if isinstance(error, ResponseError) else str(error), fault)
@@ -90,7 +91,7 @@ def as_row_error(error: InputError, fault: Fault = Fault.RESPONSE) -> RowError:
 
 @contextmanager
 def reading_data() -> Iterator[None]:
-    """Goes around work that reads only a row's prompt or columns, so that its errors are the data's fault."""
+    """Attributes errors in the block to the data. Wrap code that reads only a row's prompt or columns in it."""
     try:
         yield
     except InputError as error:

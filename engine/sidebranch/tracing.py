@@ -1,4 +1,4 @@
-"""Names the stages of a call in a profiler's trace. Outside a trace, it does nothing."""
+"""Labels the stages of a call in a profiler's trace. Does nothing when no profiler is running."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

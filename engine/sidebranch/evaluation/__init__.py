@@ -1,1 +1,1 @@
-"""Judges a reward by its scores on labelled records. Nothing here imports torch."""
+"""Evaluates a reward by its scores on labelled records. Nothing in this package imports torch."""

@@ -17,7 +17,7 @@ from sidebranch.text.rollout import reply_of
 
 
 def with_answer_labels(cases: Iterable[Case], field: str, skip_bad: bool, notes: list[str]) -> Iterator[Case]:
-    """When the cases end, `notes` gains a count of the answers that could not be checked."""
+    """Yields the cases with their labels. At the end, appends a count of the unchecked answers to `notes`."""
     checker = Checker()
     unchecked = 0
     total = 0

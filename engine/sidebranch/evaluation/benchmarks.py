@@ -1,4 +1,4 @@
-"""Knows each benchmark's subsets, assigns a record to its benchmark and subset, and reads its labels."""
+"""Lists each benchmark's subsets, assigns a record to its benchmark and subset, and reads its labels."""
 
 import re
 from dataclasses import replace
@@ -9,6 +9,7 @@ from sidebranch.data.record import as_written
 from sidebranch.errors import InputError
 from sidebranch.evaluation.case import Case, CaseKind, find_filled, read_finite
 
+# RewardBench's subsets (Lambert et al. 2024, and Malik et al. 2025), weighted as in allenai/reward-bench.
 # A subset's weight in its section is its size, except that math counts as much as all code.
 SECTIONS = {
     "Chat": {

@@ -15,16 +15,19 @@ from sidebranch.rewards.maths.voting import vote_weights
 
 _EVERY_N_UP_TO = 16
 
-_MOST_DRAWS = 1024  # Where there are more ways to draw N candidates, a seeded sample of this many stands for them.
+_MOST_DRAWS = 1024  # With more ways than this to draw N candidates, a seeded sample of this size is used.
 
 
 class BestOfN:
-    """Keeps the labels and the scores, since N goes up to the fewest candidates that any record has."""
+    """Computes Best-of-N curves.
+
+    All labels and scores are stored, since the largest N is the smallest candidate count of any record.
+    """
 
     def __init__(self) -> None:
-        self.counts = array("i")  # of each record's candidates
+        self.counts = array("i")  # the number of candidates in each record
         self.worst: list[Mistake] = []
-        self._values = array("d")  # A record has its labels there, and then each run's scores.
+        self._values = array("d")  # For each record: its labels, then each run's scores.
         self._runs = 1
         self._ballots = array("i")
 
@@ -41,7 +44,7 @@ class BestOfN:
         self.worst = keep_worst(self.worst, sorted(picks, key=lambda pick: pick.margin))
 
     def curves(self, scores_are_weights: bool | None = None) -> list[Figures]:
-        """Returns a curve for each run's scores. Every point of it has every record."""
+        """Returns one curve for each run. Every point is a mean over all records."""
         most = min(self.counts)
         rows = DistinctRows()
         sizes = tuple(n for n in range(1, most + 1) if n <= _EVERY_N_UP_TO or n == most or n.bit_count() == 1)
@@ -68,12 +71,15 @@ class BestOfN:
         ]
 
     def _are_weights(self, first_run: bool | None) -> list[bool]:
-        """Where a run's reward is not known, its scores are a vote's weights if they all lie from 0 to 1."""
+        """Says for each run whether a vote can use its scores directly as weights.
+
+        Where the run's reward is unknown, it can if all the scores lie between 0 and 1.
+        """
         _, *within = np.all([((each >= 0) & (each <= 1)).all(1) for each in self._records()], axis=0).tolist()
         return within if first_run is None else [first_run, *within[1:]]
 
     def _records(self) -> Iterator[Array]:
-        """Yields each record as [its labels and then each run's scores, candidates]."""
+        """Yields each record as [1 + runs, candidates]: the labels first, then each run's scores."""
         values = np.asarray(self._values)
         end = 0
         for count in self.counts:
@@ -81,7 +87,7 @@ class BestOfN:
 
 
 def _expected_labels(labels: Array, scores: Array, sizes: tuple[int, ...]) -> Array:
-    """Returns the expected label of the pick for each N in `sizes`. Candidates that tie are equally likely."""
+    """Returns the expected label of the top-scoring candidate for each N in `sizes`. Ties are broken at random."""
     _, ranks, counts = np.unique(scores, return_inverse=True, return_counts=True)
     by_rank: Array = np.repeat(np.bincount(ranks, labels) / counts, counts)
     return _chances(len(labels), sizes) @ by_rank
@@ -92,15 +98,17 @@ def _chances(count: int, sizes: tuple[int, ...]) -> Array:
     """Returns the chance that each candidate, from worst to best, is the best one drawn, as [sizes, count]."""
     below = np.arange(count - 1, 0, -1)
     n = np.array(sizes)[:, None]
-    ratios = np.hstack([n / count, np.maximum(below - n + 1, 0) / below])  # of each chance to the one above it
+    # Each candidate's chance, divided by that of the next better one.
+    ratios = np.hstack([n / count, np.maximum(below - n + 1, 0) / below])
     chances: Array = ratios.cumprod(1)[:, ::-1]
     return chances
 
 
 def expected_vote(labels: Array, answer_ids: NDArray[np.int64], weights: Array, sizes: tuple[int, ...]) -> Array:
-    """Returns a value for each N in `sizes`. `answer_ids` has the number of each candidate's answer, or -1 for none.
+    """Returns the expected label of the answer that wins a vote, for each N in `sizes`.
 
-    Answers that tie are equally likely, and a draw with no answer counts 0.
+    `answer_ids` numbers each candidate's answer, with -1 for none. Ties are broken at random, and a draw with no answer
+    counts as 0.
     """
     answer_ids, answers = answer_ids + 1, int(answer_ids.max()) + 2
     answer_labels = np.bincount(answer_ids, labels, answers) / np.bincount(answer_ids, minlength=answers).clip(min=1)

@@ -1,7 +1,7 @@
-"""Intervals from resampling records.
+"""Bootstrap confidence intervals, from resampling records.
 
-Every figure is computed from sums over records, once as an array: entry 0 is the data itself, and the rest are the
-resamples. Figures come in nested dicts of such arrays.
+Every figure is computed from sums over records, as an array: entry 0 is the value on the data, and the other entries
+are the resamples. `Figures` are nested dicts of such arrays.
 """
 
 import struct
@@ -17,11 +17,11 @@ Array = NDArray[np.float64]
 Figures = dict[str, Any]
 
 RESAMPLES = 2000
-_MOST_DRAWS = 1 << 16  # at a time, so that memory does not grow with the rows times the resamples
+_MOST_DRAWS = 1 << 16  # Draws per batch, so that memory does not grow as rows times resamples.
 
 
 class DistinctRows:
-    """Counts the rows of each group. Most records have one of a few outcomes, so this stays small."""
+    """Counts each group's distinct rows. Most records have one of a few outcomes, so the counter stays small."""
 
     def __init__(self) -> None:
         self._counts = Counter[bytes]()
@@ -30,7 +30,7 @@ class DistinctRows:
         self._counts[struct.pack("d", group) + row.tobytes()] += 1
 
     def take(self) -> tuple[Array, NDArray[np.int64], NDArray[np.int64]]:
-        """Returns the arguments of `resampled_sums`, and forgets the rows."""
+        """Returns the arguments for `resampled_sums`, and clears the counter."""
         counts = np.fromiter(self._counts.values(), np.int64)
         table = np.frombuffer(b"".join(self._counts)).reshape(len(counts), -1)
         self._counts.clear()
@@ -63,7 +63,7 @@ def resampled_sums(rows: Array, groups: NDArray[np.int64], repeats: NDArray[np.i
 
 
 def ratio(numerator: Array, denominator: Array) -> Array:
-    """Divides, and gives NaN where there is nothing to count."""
+    """Divides, giving NaN where the denominator is 0."""
     return numerator / np.where(denominator == 0, np.nan, denominator)
 
 
@@ -88,7 +88,7 @@ def differences(first: Figures, second: Figures) -> Figures:
 
 
 def _map_figures(function: Callable[[Array], Any], figures: Figures) -> Figures:
-    """Applies the function to every figure. One that is missing or has nothing to count becomes None."""
+    """Applies the function to every figure. A figure that is missing or NaN becomes None."""
 
     def apply(figure: Any) -> Any:
         if isinstance(figure, dict):

@@ -35,18 +35,19 @@ class Case:
     A record of steps has a score for each step, and one label: its first wrong step, or -1.
     """
 
-    task: Task  # with no responses, if a scored file has no texts; with an error, if it is skipped
+    task: Task  # Has no responses if a scored file has no texts, and has an error if the record is skipped.
     sizes: tuple[int, ...]  # (chosen, rejected), (candidates,) or (steps,)
     kind: CaseKind = CaseKind.PAIRS
     subset: str = ""  # for RM-Bench, the domain
-    labels: Sequence[float] = ()  # of candidates
+    labels: Sequence[float] = ()  # one for each candidate
     scores: Sequence[float] = ()
     explanations: Sequence[Any] = ()
-    other_scores: Sequence[float] = ()  # of the run that it is compared against
-    meetings: Sequence[float] = ()  # If a judge compared them, this has each pair's chance that the chosen one wins.
+    other_scores: Sequence[float] = ()  # the scores of the run given by --against
+    # From a pairwise judge: for each pair, the probability that the chosen response wins.
+    meetings: Sequence[float] = ()
     other_meetings: Sequence[float] = ()
-    question: tuple[str, int] | None = None  # in Ties: ref or tied, and the number that the two records share
-    answer_ids: Sequence[int] = ()  # With --answer, this numbers each candidate's final answer. -1 is for none.
+    question: tuple[str, int] | None = None  # In the Ties subset: "ref" or "tied", and the question's number.
+    answer_ids: Sequence[int] = ()  # With --answer: an id for each candidate's final answer, or -1 for none.
 
     @property
     def runs(self) -> tuple[Sequence[float], ...]:
@@ -77,21 +78,23 @@ def with_texts(record: Record) -> Case:
 
 
 def find_filled(record: Record, *names: str) -> dict[str, Any]:
-    """A table that has records of several kinds has an empty cell where a record lacks a field."""
+    """Returns the named fields that are not empty. A table of mixed records has empty cells for absent fields."""
     return {name: value for name, value in record.find(*names).items() if value is not None and value != ""}
 
 
 @dataclass(frozen=True)
 class Mistake:
+    """A case in which the reward preferred a worse response. A report shows the texts of only the worst few."""
+
     case: Case
-    better: int  # Both index the case's responses.
+    better: int  # `better` and `preferred` are indices into the case's responses.
     preferred: int
-    margin: float  # The lower, the worse.
-    branch: str | None = None  # This one misled most.
+    margin: float  # A lower margin is a worse mistake.
+    branch: str | None = None  # The side branch that most favoured the wrong response.
 
 
 def keep_worst(kept: list[Mistake], found: Iterable[Mistake]) -> list[Mistake]:
-    """Merges two lists that are each worst first. It keeps at most one of a record, and a few for each branch."""
+    """Merges two lists sorted worst first, keeping at most one mistake per record and a few per branch."""
     worst: dict[int, Mistake] = {}
     shown: Counter[str | None] = Counter()
     for mistake in merge(kept, found, key=attrgetter("margin")):

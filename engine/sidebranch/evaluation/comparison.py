@@ -1,4 +1,4 @@
-"""Measures pairs, a batch at a time. It keeps their tallies, and no text but that of the worst."""
+"""Measures pairwise accuracy a batch at a time. Only the tallies and the worst pairs' texts are kept."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ class PairAccuracy:
         self._variants = list[str]()
         self._misled_by = Counter[str]()
         self._weakest = WeakestCounter()
-        # Whether the parts mean anything is known only at the end, so the worst are kept both ways.
+        # Whether parts can be blamed is known only at the end, so keep the worst pairs both overall and by branch.
         self._worst = list[Mistake]()
         self._worst_by_branch = list[Mistake]()
 
@@ -93,7 +93,7 @@ class PairAccuracy:
         return figures, totals | self._weakest.counts(variants), self._worst_by_branch
 
     def _pooled_subsets(self) -> dict[Subset, Subset]:
-        """Returns the subset that each is reported as. Past a hundred, the smallest are pooled."""
+        """Maps each subset to the one that it is reported under. Beyond the largest hundred, subsets are pooled."""
         pooled = {key for key, _ in self._sizes.most_common()[_MOST_SUBSETS:] if key[0] is CaseKind.PAIRS}
         return {key: (key[0], f"({len(pooled)} others)") if key in pooled else key for key in self._numbers}
 

@@ -1,4 +1,4 @@
-"""What the explanations say: which branch helps or misleads, and what more critiques bring."""
+"""Analyses explanations: which branch helps or misleads, and how accuracy changes with more critiques."""
 
 import re
 from collections import Counter
@@ -44,11 +44,11 @@ class PartValues:
 
 
 class PartsReader:
-    """Reads the parts of each batch of cases, all of which must have those of the first."""
+    """Reads the score parts from each batch of cases. Every case must have the same parts as the first."""
 
     def __init__(self) -> None:
         self._names: list[str] = []
-        self._place: str | None = None  # of the first case with explanations
+        self._place: str | None = None  # where the first case with explanations is in its file
         self._unexplained: Case | None = None
         self._is_structural = False
         self._are_summands = True
@@ -59,11 +59,11 @@ class PartsReader:
 
     @property
     def are_meaningful(self) -> bool:
-        """Whether the parts that were read mean something apart, which a head's labels do not."""
+        """Whether an ablation of the parts makes sense: true for branches, critiques and summands, not head labels."""
         return self._is_structural or self.are_critiques or self._are_summands
 
     def read(self, cases: Sequence[Case]) -> PartValues | None:
-        """Returns None if there are no explanations, or if their parts are only DPO's."""
+        """Returns None if there are no explanations, or if their only parts are an implicit (DPO) reward's."""
         if self._place is None:
             self._unexplained = self._unexplained or (None if cases[0].explanations else cases[0])
             if first := next((case for case in cases if case.explanations), None):
@@ -106,7 +106,7 @@ class WeakestCounter:
 
 
 def _common_parts(explanation: dict[str, Any]) -> dict[str, float]:
-    """A record's criterion or a rival has only a number for a name, which means something else in the next record."""
+    """Returns the parts whose names mean the same in every record, unlike `criterion_0` or `rival_1`."""
     return {name: value for name, value in explanation["parts"].items() if not _NUMBERED.fullmatch(name)}
 
 

@@ -22,7 +22,7 @@ def with_other_scores(cases: Iterable[Case], reader: Reader, file: str, skip_bad
 
     Records match by their texts. Where a file has none, they match by id and domain, and then in order.
     """
-    # An empty name gives a temporary database on disk, so the index takes no more memory as the file grows.
+    # An empty name makes SQLite use a temporary file, so memory does not grow with the input.
     with closing(Spool[Case]()) as others, closing(sqlite3.connect("")) as index:
         others.extend(case for case in read_unclassified(reader, file, True, skip_bad) if not case.task.error)
         count, names = _survey(cases, others)

@@ -15,7 +15,7 @@ from sidebranch.evaluation.ties import ties_figure
 Tallies = Mapping[tuple[CaseKind, str], Array]  # by kind and subset; each [columns, 1 + resamples]
 
 DIFFICULTIES = {
-    "hard_acc": np.triu_indices(STYLES, 1),  # the chosen response is the plainer
+    "hard_acc": np.triu_indices(STYLES, 1),  # The chosen response has the plainer style.
     "normal_acc": np.diag_indices(STYLES),
     "easy_acc": np.tril_indices(STYLES, -1),
 }
@@ -24,7 +24,7 @@ _THRESHOLD = 0.5
 
 
 def measure(tallies: Tallies) -> Figures:
-    # Ties has a figure of its own, and no part in the pooled ones.
+    # The Ties subset has its own figure, and is left out of the pooled ones.
     total = np.sum([tally * (kind is not CaseKind.TIES) for (kind, _), tally in tallies.items()], axis=0)
     longer, shorter = ratio(total[LONGER_RIGHT], total[LONGER]), ratio(total[SHORTER_RIGHT], total[SHORTER])
     by_kind = {kind: {name: tally for (other, name), tally in tallies.items() if other is kind} for kind in CaseKind}
@@ -101,8 +101,10 @@ def _rewardbench(version_1: Mapping[str, Array], version_2: list[Array]) -> Figu
 
 
 class FirstErrors:
+    """Measures ProcessBench, which asks for a solution's first wrong step, or for none."""
+
     def __init__(self) -> None:
-        self.records = Counter[str]()  # of each subset
+        self.records = Counter[str]()  # the number of records in each subset
         self._rows = DistinctRows()
         self._runs = 1
 
@@ -112,7 +114,7 @@ class FirstErrors:
             self._runs = len(case.runs)
             [label] = case.labels
             is_right = [True, *(_first_error(run) == label for run in case.runs)]
-            # [records, then each run's right ones; with an error, and without]
+            # [1 + runs, 2]: the record count, then each run's correct count, for solutions with and without an error.
             row = np.outer(is_right, [label >= 0, label < 0]).astype(np.float64)
             self._rows.add(list(self.records).index(case.subset), row)
 

@@ -14,13 +14,15 @@ COLUMNS = MATRIX + STYLES**2
 
 
 class Pairs:
-    """Every chosen and rejected pair of some cases. Responses are numbered through all the cases, as scores are."""
+    """All (chosen, rejected) pairs of some cases. Responses are indexed across all the cases, as their scores are."""
 
     def __init__(self, cases: Sequence[Case]) -> None:
         chosen, rejected = np.array([case.sizes for case in cases]).T
-        self.starts = np.cumsum(chosen + rejected) - chosen - rejected  # [cases]
-        self.case = np.repeat(np.arange(len(cases)), chosen * rejected)  # [pairs], as are the rest
-        self._cell = np.arange(len(self.case)) - np.searchsorted(self.case, self.case)  # among its case's pairs
+        # [cases]; the index of each case's first response
+        self.starts = np.cumsum(chosen + rejected) - chosen - rejected
+        self.case = np.repeat(np.arange(len(cases)), chosen * rejected)  # [pairs], like the arrays below
+        # The pair's index within its case.
+        self._cell = np.arange(len(self.case)) - np.searchsorted(self.case, self.case)
         rows, columns = np.divmod(self._cell, rejected[self.case])
         self.chosen = self.starts[self.case] + rows
         self.rejected = (self.starts + chosen)[self.case] + columns
@@ -30,7 +32,7 @@ class Pairs:
         self._extra_length = lengths[self.chosen] - lengths[self.rejected]
 
     def margins(self, scores: Array, meetings: Sequence[Sequence[float]] = ()) -> Array:
-        """Returns each chosen response's lead. Where a case has `meetings`, those decide in place of the scores."""
+        """Returns each pair's margin for the chosen response. A case's pairwise comparisons override its scores."""
         margins: Array = scores[self.chosen] - scores[self.rejected]
         if any(meetings):
             was_compared = np.array(list(map(bool, meetings)))[self.case]

@@ -42,7 +42,7 @@ def read_cases(
 
 
 def _subset_names(files: Sequence[str]) -> list[str]:
-    """Names each of several files. Where two have one name, as a/test.jsonl and b/test.jsonl do, folders are added."""
+    """Returns a subset name for each file. Files of one name, as a/test.jsonl and b/test.jsonl, get their folders."""
     paths = [Path(os.path.abspath(file)) for file in files]
     if len({path.name for path in paths}) == len(set(paths)):
         return [path.name if len(files) > 1 else "" for path in paths]
@@ -60,7 +60,7 @@ def read_unclassified(reader: Reader, file: str, scored: bool, skip_bad: bool) -
 
 
 def skipped(record: Record, cause: str, skip_bad: bool) -> Case:
-    """Returns the case that stands for a bad record. Without `skip_bad`, it raises the error instead."""
+    """Returns a placeholder case for a bad record, or raises the error if `skip_bad` is off."""
     return Case(bad_task(record, f"{record.place}: {cause}", skip_bad), ())
 
 
@@ -106,7 +106,7 @@ def _check_explanations(explanations: list[Any]) -> None:
 
 
 def with_step_scores(case: Case, explanation: Any) -> Case:
-    """A step that was cut off is not read, and so is never the first that seems wrong."""
+    """Takes the steps' scores from an explanation. A truncated step has none, and counts as correct."""
     parts = explanation.get("parts") if isinstance(explanation, dict) else None
     if not isinstance(parts, dict) or step_name(0) not in parts or step_name(case.sizes[0]) in parts:
         raise InputError(
@@ -117,7 +117,7 @@ def with_step_scores(case: Case, explanation: Any) -> Case:
 
 
 def _read_meetings(record: Record, chosen: int, rejected: int) -> list[float]:
-    """A field of that name that is no list is the user's, from before sidebranch wrote one."""
+    """Reads the stored pairwise probabilities. A `meetings` field that is not a list is the user's, and is ignored."""
     if not isinstance(rows := decode_if_nested(find_filled(record, "meetings").get("meetings")), list):
         return []
     if [isinstance(row, list) and len(row) for row in rows] != [rejected] * chosen:

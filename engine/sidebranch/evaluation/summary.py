@@ -32,7 +32,7 @@ class Summariser:
         self._comparison = PairAccuracy()
         self._best_of_n = BestOfN()
         self._first_errors = FirstErrors()
-        self.scores_are_weights: bool | None = None  # This is not known of scores that come from a file.
+        self.scores_are_weights: bool | None = None  # None if the scores come from a file.
         self._batch: list[Case] = []
         self._batch_bytes = self._unnumbered = 0
         self._runs = 1

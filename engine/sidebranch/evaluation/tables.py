@@ -126,4 +126,5 @@ def _figure(values: Summary, intervals: Summary | None, path: tuple[str, ...], s
     text, *bounds = (
         f"{scale * number:{sign}{form}}" for number in (value, *(reduce(getitem, path, intervals) if intervals else ()))
     )
-    return f"{text} [{', '.join(bounds)}]" if len(set(bounds)) == 2 else text  # No width would read as certainty.
+    # Omit an interval of zero width, which would suggest certainty.
+    return f"{text} [{', '.join(bounds)}]" if len(set(bounds)) == 2 else text

@@ -13,7 +13,7 @@ from sidebranch.evaluation.bootstrap import Array, ratio
 from sidebranch.evaluation.case import Case
 from sidebranch.evaluation.pairs import MATRIX
 
-# A question's tally has these in the columns where RM-Bench has its matrix.
+# The columns of a question's tally. They reuse the columns of RM-Bench's matrix.
 _REFS, _REFS_RIGHT, _TIED, _TIED_RIGHT, _BOTH, _PREFERRED, _PREFERRED_HARD, _MARGIN = range(MATRIX, MATRIX + 8)
 
 
@@ -25,7 +25,7 @@ class _Row:
 
 
 class Questions:
-    """Holds each record of the subset until its question's other record comes."""
+    """Holds each record of the Ties subset until the other record of its question arrives."""
 
     def __init__(self) -> None:
         self._waiting: dict[tuple[int, str, int], list[_Row]] = defaultdict(list)

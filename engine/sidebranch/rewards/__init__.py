@@ -1,1 +1,1 @@
-"""`Reward`, and one module for each kind. A reward renders texts, submits requests, and reduces their results."""
+"""One module for each kind of reward. A reward renders texts, submits requests, and reduces their results."""

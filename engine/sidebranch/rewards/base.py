@@ -1,4 +1,7 @@
-"""What evaluates a batch of rows. A kind of reward lists its recipe's keys, and implements `evaluate_chunk`."""
+"""`Evaluator`, the base class of every kind of reward.
+
+A kind lists its recipe's keys and implements `evaluate_chunk`.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -36,16 +39,16 @@ _TRIAL_CELL = "4"
 
 
 class Evaluator(ABC):
-    """Gives each row of a call a result. A kind of reward, a sum and a server's client are each one of these."""
+    """Computes a result for each row of a call. Each kind of reward, the sum and a server's client are evaluators."""
 
     Keys: ClassVar[type[RecipeKeys]] = RecipeKeys  # The keys that a recipe of this kind may have.
     takes_label: ClassVar[bool] = False
     runs_code: ClassVar[bool] = False
     reads_failed_rows: ClassVar[bool] = False  # Whether `evaluate_chunk` is also given the rows in `chunk.errors`.
     traits = Traits(counts=MODEL_COUNTS)
-    limits = Interval()  # No score lies outside these.
-    fingerprint: Callable[[], str]  # It changes with anything that could change a score.
-    files_digest: str  # It stands for the files as they were at load, and is the same on any machine and device.
+    limits = Interval()  # The lowest and highest possible scores.
+    fingerprint: Callable[[], str]  # Returns a digest of everything that could change a score.
+    files_digest: str  # A digest of the files as loaded, which is the same on any machine and device.
 
     def __init__(self, recipe: Recipe, setup: "Setup | None", columns: Iterable[str] = ()) -> None:
         self.name = recipe.name
@@ -55,7 +58,7 @@ class Evaluator(ABC):
         options = vars(setup.options) if setup else recipe.options
         self._tools = options.get("tools")
         self._is_client = recipe.kind == SERVER
-        # The reward needs these columns. A function that asks for `tools` may have them from the option.
+        # The columns that a call must have. A function's `tools` parameter may be filled from the option instead.
         self.columns = tuple(
             name for name in dict.fromkeys(columns) if not (name == "tools" and self._tools and self.runs_code)
         )
@@ -65,16 +68,16 @@ class Evaluator(ABC):
 
     @abstractmethod
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
-        """Renders a chunk's responses, submits them to `job`, and reduces the results. Chunks run side by side."""
+        """Renders a chunk's responses, submits them to `job`, and reduces the results. Chunks run concurrently."""
 
     @classmethod
     def named_files(cls, recipe: Recipe) -> dict[str, Path]:
-        """Returns the files that a recipe of this kind names, apart from its models, by what a message calls them."""
+        """Returns the files that the recipe names, other than models, keyed by what error messages call them."""
         return {key: value for key, value in recipe.settings.items() if isinstance(value, Path)}
 
     @classmethod
     def merge_settings(cls, recipe: Recipe, stored: Recipe) -> dict[str, Any]:
-        """Lays a recipe's settings over those of the trained folder that it names as its model."""
+        """Merges a recipe's settings over those stored in the trained folder that it names as its model."""
         return stored.settings | recipe.settings
 
     @classmethod
@@ -84,7 +87,7 @@ class Evaluator(ABC):
 
     @property
     def paths(self) -> list[str]:
-        """Says how each of its models runs, and why."""
+        """Describes how each of the reward's models runs, and why."""
         return [runner.path for runner in self.engine.runners]
 
     def count_clients_tools(self) -> None:
@@ -99,24 +102,25 @@ class Evaluator(ABC):
         self.engine.reset(free_memory=True, move_weights=weights)
 
     def evaluate(self, call: Call, job: Job) -> Results:
-        """Scores a call of any size. A sum takes these steps itself, to run its parts' chunks side by side."""
+        """Scores a call of any size. A sum runs these stages itself, so that its parts' chunks run concurrently."""
         call = self.admit(call)
         return self.settle(call, job.map(partial(self.evaluate_piece, job=job), self.split(call)), job)
 
     def admit(self, call: Call) -> Call:
-        """Completes the call's groups, and fails the rows that lack what this reward reads."""
+        """Gathers each group's rows from other ranks, and fails the rows that lack a needed prompt or column."""
         if call.ranks and self.traits.spans_ranks:
             call = with_other_ranks(call, self.traits, self.columns)
         call = call.with_tools(self._tools, self.traits.reads_prompt, keeps_empty=self._is_client)
         found = self.find_unusable(call)
-        # A row that a gate spares needs no data. Otherwise the data's fault goes first, so that a group fares alike.
+        # A row skipped by a gate needs no data. For others, a data error replaces a response error, so that a group's
+        # rows are treated alike.
         call = call.failing({row: error for row, error in found.items() if not call.is_spared(row)})
         if call.errors:
             call.screen(list(map(call.errors.get, call.ids)))
         return call
 
     def find_unusable(self, call: Call) -> dict[int, RowError]:
-        """Returns the errors of the rows whose prompt or columns are of no use to this reward."""
+        """Returns the errors, by row id, of the rows whose prompt or columns this reward cannot use."""
         found = {}
         for name in reversed(self.traits.text_columns(self.columns)):
             for row, cell in zip(call.ids, call.columns[name], strict=True):
@@ -139,7 +143,7 @@ class Evaluator(ABC):
     def evaluate_piece(self, piece: Call, job: Job) -> Results:
         chunk = piece if self.reads_failed_rows else piece.without_failed()
         rows = list(self.evaluate_chunk(chunk, job)) if len(chunk) or self.reads_failed_rows else []
-        scores = array("f", [row.score if isinstance(row, Result) else 0 for row in rows])  # This rounds to float32.
+        scores = array("f", [row.score if isinstance(row, Result) else 0 for row in rows])  # Rounds to float32.
         for index, (row, score) in enumerate(zip(rows, scores, strict=True)):
             if isinstance(row, Result):
                 row.score = score
@@ -149,7 +153,7 @@ class Evaluator(ABC):
         return {row: _as_result(found[row] if row in found else piece.errors[row]) for row in piece.ids}
 
     def settle(self, call: Call, pieces: Iterable[Results], job: Job) -> Results:
-        """Joins the pieces' results. In a trainer's call, it gives the floor to the rows that need it."""
+        """Merges the pieces' results. In a trainer's call, also gives the floor to the rows that failed."""
         results = {row: result for piece in pieces for row, result in piece.items()}
         self.floor.observe_results(results.values())
         if call.on_error.is_training:
@@ -182,7 +186,7 @@ class Evaluator(ABC):
             self.floor.assign([result for result, _ in failed.values()], call.is_penalty, given)
 
     def _run_trial(self, row: Call, job: Job) -> None:
-        """Scores a few plain responses, which gives the floor its scale. A reward that fails them all is refused."""
+        """Scores a few trivial responses, to give the floor a scale. Raises if the reward can score none of them."""
         errors = []
         for trial in (trial_like(row), plain_trial(self.columns, self.traits, row.form)):
             with suppress(InputError):
@@ -191,7 +195,8 @@ class Evaluator(ABC):
             if self.floor.seen:
                 break
         if self.has_model and errors and not self.floor.seen:
-            if self.find_unusable(replace(row, prompt_errors={})):  # With no real columns, the trial proves nothing.
+            if self.find_unusable(replace(row, prompt_errors={})):
+                # The row's columns are unusable, so the failure says nothing about the reward.
                 return
             kind = ModelError if isinstance(errors[0], ModelError) else InputError
             raise kind(f"{self.source}: cannot score even a short trial response: {errors[0]}")
@@ -199,7 +204,7 @@ class Evaluator(ABC):
 
 
 def _share_data_faults(call: Call, failed: dict[int, tuple[Result, RowError]]) -> None:
-    """Where a row's data is at fault, so is that of every row with the same. A floor might beat their None."""
+    """Spreads a data error to failed rows with the same prompt and columns, so that none gets a floor beside a None."""
 
     def data_of(index: int) -> tuple[int, int, str]:
         variables = call.exchanges.variables[index] if call.exchanges.variables else None
@@ -222,6 +227,7 @@ def _as_result(row: Result | RowError) -> Result:
 def plain_trial(
     columns: Iterable[str], traits: Traits, form: TextForm = TextForm.CHAT, cell: str = _TRIAL_CELL, count: int = 4
 ) -> Call:
+    """Returns a call with a trivial prompt and responses, to test whether a reward can score at all."""
     cells = {name: [cell] * count for name in columns}
     return make_call(
         cells, _TRIAL_PROMPT, _TRIAL_RESPONSES[:count], cells, traits=traits, form=form, on_error=OnError.REPORT
@@ -229,7 +235,7 @@ def plain_trial(
 
 
 def trial_like(row: Call) -> Call:
-    """Returns the trial's responses with the prompt and the columns of a call of one row."""
+    """Returns a call that scores the trial responses with the prompt and columns of `row`, a call of one row."""
     count = len(_TRIAL_RESPONSES)
     call = row.select([0] * count)
     return replace(

@@ -1,4 +1,4 @@
-"""What a reward is asked: some rows, each with an id that stays the same in every piece of the call."""
+"""`Call`, the batch of rows that a reward is asked to score. Each row keeps its id in every piece of the call."""
 
 import re
 from collections import defaultdict
@@ -27,7 +27,7 @@ from sidebranch.text.chats import Exchanges, TextForm, Turns, is_one, pair_up
 from sidebranch.text.variables import NO_VARIABLES, with_default_tools
 
 _USUAL_TRAITS = Traits()
-PART_NAME = re.compile(r"\w([\w -]{0,38}\w)?")  # A recipe names a branch or a criterion so.
+PART_NAME = re.compile(r"\w([\w -]{0,38}\w)?")  # A valid name for a branch or a criterion in a recipe.
 _Rows = TypeVar("_Rows", bound=Sequence[Any])
 
 
@@ -37,12 +37,12 @@ def step_name(index: int) -> str:
 
 
 class OnError(StrEnum):
-    """What becomes of a row that cannot be scored. The front end chooses."""
+    """What happens to a row that cannot be scored. The front end chooses."""
 
-    RAISE = auto()  # The call ends as soon as one is found.
-    REPORT = auto()  # Its result holds the error.
-    FLOOR = auto()  # A trainer gets the floor for it.
-    FLOOR_OR_NONE = auto()  # A trainer that takes None gets that where the data is at fault, and otherwise the floor.
+    RAISE = auto()  # Raise at the first such row.
+    REPORT = auto()  # Store the error in the row's result.
+    FLOOR = auto()  # Give the row the floor, for a trainer.
+    FLOOR_OR_NONE = auto()  # As FLOOR, but give None if the data is at fault, for a trainer that accepts None.
 
     @property
     def is_training(self) -> bool:
@@ -59,32 +59,33 @@ class Ranks(Protocol):
 
 
 class Cut(NamedTuple):
-    """Where a row of a call that scores turns comes from."""
+    """Identifies a row that is a prefix of a rollout, in a call that scores turns."""
 
-    rollout: int  # its index in the caller's call
-    turn: int | None  # The row ends with this assistant turn, counted from 0. None is the whole rollout.
+    rollout: int  # the rollout's index in the caller's call
+    turn: int | None  # The prefix ends with this assistant turn, counted from 0. None means the whole rollout.
 
 
 @dataclass(frozen=True)
 class Call:
-    """Some rows to be scored. One that has failed already keeps its place, with a blank for what was unreadable."""
+    """A batch of rows to score. A row that has already failed keeps its place, with blanks for what was unreadable."""
 
     exchanges: Exchanges
-    ids: Sequence[int]  # Each is the row's index in the caller's call.
+    ids: Sequence[int]  # Each row's index in the caller's original call.
     columns: Mapping[str, Sequence[Cell | RowError]] = field(default_factory=dict)
-    explain: bool = False  # Without it, whatever only an explanation needs may be left out.
+    explain: bool = False  # Whether to compute what only an explanation needs.
     form: TextForm = TextForm.CHAT
     on_error: OnError = OnError.RAISE
     errors: Mapping[int, RowError] = field(default_factory=dict)  # by id
-    prompt_errors: Mapping[int, RowError] = field(default_factory=dict)  # These fail only a reward that reads it.
-    warnings: Mapping[int, str] = field(default_factory=dict)  # by id, about what was given
-    records: Sequence[int] = ()  # If the call holds several records, this has each row's.
-    scopes: Sequence[int] = ()  # No group spans two of these, such as two pairs of `eval`. 0 is none.
-    given: Given | None = None  # It is kept only for a reward that `takes_given`.
-    is_penalty: bool = False  # Whether a sum subtracts these scores, so that the worst is the highest.
-    floor: float | None = None  # A client's own, which replaces that of the server's reward.
+    # By id; these fail a row only if the reward reads prompts.
+    prompt_errors: Mapping[int, RowError] = field(default_factory=dict)
+    warnings: Mapping[int, str] = field(default_factory=dict)  # by id; warnings about the caller's input
+    records: Sequence[int] = ()  # Each row's record number, if the call holds several records.
+    scopes: Sequence[int] = ()  # Each row's scope, such as one pair in `eval`. No group spans two scopes. 0 means none.
+    given: Given | None = None  # The caller's original arguments, kept only for a reward that `takes_given`.
+    is_penalty: bool = False  # Whether a sum subtracts these scores, so that the worst score is the highest.
+    floor: float | None = None  # A client's floor, which overrides that of the server's reward.
     ranks: Ranks | None = None
-    cuts: Sequence[Cut] = ()  # by id, if the rows are the cuts of rollouts
+    cuts: Sequence[Cut] = ()  # by id, if the rows are prefixes of rollouts
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -114,7 +115,10 @@ class Call:
         return replace(self, errors={**self.errors, **errors}) if errors else self
 
     def with_tools(self, tools: Sequence[Any] | None, reads_prompt: bool, keeps_empty: bool) -> "Call":
-        """Gives the option `tools` to the rows that have none. A client `keeps_empty` lists, for its server to see."""
+        """Gives the option `tools` to rows that have none.
+
+        With `keeps_empty`, a client passes empty lists to its server.
+        """
         given = self.given
         exchanges = self.exchanges
         if not (tools or exchanges.variables):
@@ -123,7 +127,7 @@ class Call:
             given = replace(given, columns=with_tools_column(given.columns, tools, len(given.prompts)))
         if reads_prompt and not self.templated:
             rows = exchanges.variables or [NO_VARIABLES] * len(self)
-            # Rows that share one object must still do so, since that is how equal variables are found.
+            # Rows that shared a variables object must still share one, since equal variables are found by identity.
             settled = {
                 key: row if keeps_empty and "tools" in row else with_default_tools(row, tools)
                 for key, row in {id(row): row for row in rows}.items()
@@ -132,7 +136,7 @@ class Call:
         return replace(self, given=given, exchanges=exchanges)
 
     def groups(self, by: str = BY_PROMPT) -> list[list[int]]:
-        """Returns the indices of the rows with each value in a column, or with each prompt in a record or a scope."""
+        """Groups the rows' indices by a column's value, or by prompt within each record. No group spans two scopes."""
         keys = map(id, self.exchanges.prompts) if by == BY_PROMPT else map(_group_key, self.columns[by], self.ids)
         groups = defaultdict(list)
         records = self.records if by == BY_PROMPT else ()
@@ -142,7 +146,7 @@ class Call:
         return list(groups.values())
 
     def screen(self, rows: _Rows) -> _Rows:
-        """Takes a value or an error for each row, and raises the first error that ends this call."""
+        """Takes each row's value or error. Raises the first error that ends the call, or else returns the rows."""
         if self.on_error is not OnError.REPORT:
             for row, value in zip(self.ids, rows, strict=True):
                 if isinstance(value, RowError) and self.is_ended_by(value):
@@ -154,7 +158,7 @@ class Call:
 
     @property
     def fails_fast(self) -> bool:
-        """Whether a row that cannot be encoded ends the call, so that the rows after it need no work."""
+        """Whether the first row that fails ends the call, so that later rows need not be encoded."""
         return self.on_error is OnError.RAISE
 
     def is_ended_by(self, error: RowError) -> bool:
@@ -163,7 +167,7 @@ class Call:
         return self.on_error.is_training and error.fault is Fault.SETUP
 
     def sequence_read(self, ids: np.ndarray) -> Details | None:
-        """Returns the details of a row for which a reward reads one sequence, if they are wanted."""
+        """Returns the explanation details for a row scored from one token sequence, or None without `explain`."""
         return Details(token_ids={"reward": ids}) if self.explain else None
 
 
@@ -178,14 +182,14 @@ def make_call(
     form: TextForm = TextForm.CHAT,
     on_error: OnError = OnError.RAISE,
 ) -> Call:
-    """Cleans a caller's texts. It keeps the columns that are `needed`, and those that a chat template reads."""
-    prompts = list(prompts) if isinstance(prompts, Iterator) else prompts  # They may be read twice.
+    """Builds a `Call` from a caller's arguments, keeping the `needed` columns and those that a chat template reads."""
+    prompts = list(prompts) if isinstance(prompts, Iterator) else prompts  # An iterator could not be read twice.
     responses = list(responses) if isinstance(responses, Iterator) else responses
     exchanges, prompt_errors, errors = pair_up(prompts, responses)
     columns = {} if columns is None else columns
     count = len(exchanges)
     warnings = dict[int, str]()
-    if not on_error.is_training:  # A trainer's keyword need not be a column.
+    if not on_error.is_training:  # A trainer also passes keywords that are not columns.
         check_lengths(columns, count)
     if traits.reads_prompt and form is TextForm.CHAT:
         variables, warnings, variable_errors = read_variable_columns(columns, count)
@@ -199,19 +203,23 @@ def make_call(
 
 
 def evaluation_of(call: Call, results: Results, traits: Traits) -> Evaluation:
-    """Puts a call's results in its order, with the warnings about what was given."""
+    """Orders a call's results as its rows, and attaches the warnings about the caller's input."""
     for row in call.warnings.keys() & results.keys():
         results[row].notices += (Notice(WARNED, call.warnings[row]),)
     return Evaluation(results, call.ids, traits.parts)
 
 
 def _group_key(cell: Cell | RowError, row: int) -> str | int:
-    """A row with no value is in no other row's group."""
+    """Returns the key that a row is grouped by. A row with a missing value gets a group of its own."""
     return row if cell is None or isinstance(cell, RowError) else repr(cell)
 
 
 def may_grow(call: Call) -> list[bool]:
-    """A plain text, a file's response and a trainer's single reply are finished, and would only evict prompts."""
+    """Says for each row whether a later call may extend its response, as it does an agent's rollout after each turn.
+
+    A plain string, a response from a file and a trainer's single reply are finished. Caching them would only evict
+    prompts.
+    """
 
     def is_open(response: Turns) -> bool:
         if isinstance(response, str) or call.records:
@@ -222,7 +230,7 @@ def may_grow(call: Call) -> list[bool]:
 
 
 def growing(call: Call, groups: Rows[Sequence[Request]]) -> Rows[Sequence[Request]]:
-    """Marks the requests of the rows that may grow, for a reward whose sequences end with the response."""
+    """Asks the prefix cache to keep the rows that may grow. For a reward whose sequences end with the response."""
 
     def mark(requests: Sequence[Request], grows: bool) -> Sequence[Request]:
         return [replace(request, grows_from=len(request.tokens)) for request in requests] if grows else requests

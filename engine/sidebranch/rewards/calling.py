@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 from sidebranch.runtime.job import Job
 
 _Value = TypeVar("_Value")
-_PAUSE_SECONDS = 0.2  # A waiting thread looks this often whether its call has been abandoned.
-ABANDONED = threading.Event()  # It is set once a call has been left running, which may never end.
-_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process
+_PAUSE_SECONDS = 0.2  # How often a waiting thread checks whether its call was cancelled.
+ABANDONED = threading.Event()  # Set once a user's function has been left running, perhaps for ever.
+_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process id
 
 
 class FunctionRaisedError(Exception):
-    """The user's code raised this error's `__cause__`, which need not be an `Exception`."""
+    """Wraps whatever the user's code raised as its `__cause__`, which may be any `BaseException`."""
 
 
 def call_guarded(function: Callable[[], Any], finish: Callable[[Any], _Value], job: Job) -> _Value:
@@ -31,7 +31,7 @@ def call_guarded(function: Callable[[], Any], finish: Callable[[Any], _Value], j
 
 
 def _run(function: Callable[[], _Value], job: Job) -> _Value:
-    """A server's request gets a daemon thread, which it can abandon. Any other caller's own thread is used."""
+    """Runs the function on the caller's thread, or for a server on a daemon thread that can be abandoned."""
     future = Future[_Value]()
     future.set_running_or_notify_cancel()  # A thread cannot be stopped, so its future cannot be cancelled either.
 
@@ -40,7 +40,7 @@ def _run(function: Callable[[], _Value], job: Job) -> _Value:
             future.set_result(function())
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
-                raise  # It may be the user's Ctrl-C.
+                raise  # Let the user's Ctrl-C through.
             future.set_exception(_wrapped(error))
 
     if job.is_callers_thread:
@@ -76,16 +76,20 @@ def _result(future: Future[_Value], job: Job) -> _Value:
 
 
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop serves every call in a process, as in TRL, since a function's clients are bound to their loop."""
+    """Returns this process's event loop.
+
+    As in TRL there is only one, since a function's clients are bound to their loop.
+    """
     if (process := os.getpid()) in _LOOPS:
         return _LOOPS[process]
-    if _LOOPS.setdefault(process, loop := asyncio.new_event_loop()) is not loop:  # Another thread was first.
+    if _LOOPS.setdefault(process, loop := asyncio.new_event_loop()) is not loop:  # Another thread created one first.
         loop.close()
         return _LOOPS[process]
 
     def run_for_ever() -> None:
         while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # asyncio lets these out of any task, and stops the loop.
+            with suppress(SystemExit, KeyboardInterrupt):
+                # asyncio lets these escape a task and stop the loop, so restart it.
                 loop.run_forever()
 
     threading.Thread(target=run_for_ever, name="sidebranch-function", daemon=True).start()

@@ -1,4 +1,4 @@
-"""The values that come with each response, such as the right answer."""
+"""Reads the columns: the values that come with each response, such as the correct answer."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence, Sized
@@ -14,7 +14,7 @@ from sidebranch.rows import each
 from sidebranch.text.variables import NO_VARIABLES, VARIABLE_COLUMNS, Variables, is_missing_value, read_variables
 
 Columns = Mapping[str, Sequence[Any]]
-# A tuple holds several right answers or criteria, and only a criterion may be an object. None is a gap.
+# A tuple holds several gold answers or criteria. Only a criterion may be a dict. None is a missing value.
 Cell = str | tuple[str | dict[str, Any], ...] | None
 
 
@@ -40,7 +40,7 @@ def check_lengths(columns: Columns, count: int) -> None:
 def read_columns(
     names: Sequence[str], columns: Columns, count: int, optional: Collection[str] = ()
 ) -> dict[str, list[Cell | RowError]]:
-    """Returns the columns that are named, as text. Any others are not looked at, and so may hold anything."""
+    """Returns the named columns, as text. Other columns are not read, and so may hold anything."""
     cells = {}
     for name in names:
         if (values := _find_column(name, columns, count)) is None and name not in optional:
@@ -110,7 +110,7 @@ def with_tools_column(columns: dict[str, list[Any]], tools: Sequence[Any], count
 def _variables_key(variables: Variables) -> str:
     try:
         return json.dumps(variables)
-    except (TypeError, ValueError):  # Variables that JSON cannot hold equal only themselves.
+    except (TypeError, ValueError):  # Variables that are not JSON-serialisable are keyed by identity.
         return str(id(variables))
 
 
@@ -119,7 +119,7 @@ def _find_column(name: str, columns: Columns, count: int) -> list[Any] | None:
         return None
     check_lengths({name: values}, count)
     if str(getattr(values, "dtype", "")).removeprefix("torch.") == "float32":
-        return list(np.array(as_list(values), np.float32))  # Widened, 0.1 would print as 0.10000000149.
+        return list(np.array(as_list(values), np.float32))  # As a float64, 0.1 would print as 0.10000000149.
     return as_list(values)
 
 
@@ -132,7 +132,7 @@ def as_cell(value: Any, name: str) -> Cell:
 
 
 def _as_object(item: Mapping[str, Any]) -> dict[str, Any]:
-    """pandas holds a Parquet file's lists and numbers in NumPy's types, which JSON cannot carry to a server."""
+    """Converts an object's NumPy values, as pandas reads them from Parquet, into types that JSON can carry."""
     return {key: value.tolist() if isinstance(value, np.ndarray | np.generic) else value for key, value in item.items()}
 
 

@@ -1,4 +1,4 @@
-"""What a trainer gets for a row that cannot be scored: a value by which a policy can gain nothing."""
+"""The floor: the score that a trainer gets for a row that cannot be scored, chosen so that a policy cannot gain."""
 
 import math
 import threading
@@ -22,7 +22,7 @@ class Interval(NamedTuple):
 
 
 class Floor:
-    """Follows a reward's real scores, so as to stay below them. For a penalty, it stays above them instead."""
+    """Tracks the range of a reward's real scores, to keep the floor below them, or for a penalty above them."""
 
     def __init__(self, given: float | None = None) -> None:
         self.given = given
@@ -30,7 +30,7 @@ class Floor:
         self.seen: Interval | None = None
 
     def chosen(self, for_call: float | None) -> float | None:
-        """Returns the floor that a user chose. A call's own, as from a client, goes before the reward's."""
+        """Returns the floor that the user set, if any. A call's own, as sent by a client, overrides the reward's."""
         return self.given if for_call is None else for_call
 
     def observe(self, scores: Iterable[float]) -> None:
@@ -43,14 +43,14 @@ class Floor:
         self.observe(result.score for result in results if result.error is None)
 
     def assign(self, results: Collection[Result], is_penalty: bool, given: float | None = None) -> None:
-        """Gives each row that `is_floor` its value. One that has a value already, as from a server, only gets worse."""
+        """Sets the score of each row that `is_floor`. A floor that a server has already set can only get worse."""
         rows = [result for result in results if result.is_floor]
         given = self.chosen(given)
         sign = -1 if is_penalty else 1
         candidates = [sign * row.score for row in rows if row.limit is None and not math.isnan(row.score)]
         if self.seen or not candidates:
             low, high = self.seen or (0.0, 0.0)
-            # A whole range of margin leaves room for the scores of a group whose samples come one at a time.
+            # Leave a margin of the whole range, since the rest of the row's group may be scored later, and lower.
             candidates.append((-high if is_penalty else low) - max(high - low, 1, abs(low) / 1024))
         if given is not None:
             candidates.append(given)

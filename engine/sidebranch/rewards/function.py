@@ -69,7 +69,7 @@ class FunctionReward(Evaluator):
         return self._evaluate_cuts(chunk, job) if chunk.cuts else self._evaluate_together(chunk, job)
 
     def _evaluate_cuts(self, chunk: Call, job: Job) -> Rows[Result]:
-        """Each cut gets a call of its own, as from `score`, so that the function takes no other cut for a rival."""
+        """Calls the function once per prefix of a rollout, so that it cannot mistake other prefixes for a group."""
 
         def evaluate(piece: Call) -> dict[int, Result | RowError]:
             job.check_cancelled()
@@ -88,7 +88,7 @@ class FunctionReward(Evaluator):
             return self._call(chunk, job)
         except FunctionRaisedError as raised:
             error = self._describe(raised)
-        if chunk.on_error.is_training:  # This is a bug for the function's author to see.
+        if chunk.on_error.is_training:  # In training, raise, so that the function's author sees the bug.
             raise InputError(error.cause) from error.__cause__
         found = self._isolate(chunk, error, job)
         return [found[row] for row in chunk.ids]
@@ -109,7 +109,7 @@ class FunctionReward(Evaluator):
         return RowError(cause, Fault.DATA if value is None else Fault.RESPONSE)
 
     def _isolate(self, call: Call, error: RowError, job: Job) -> dict[int, Result | RowError]:
-        """Finds the rows on which the function raises, by halving the call. No group is scored in pieces."""
+        """Bisects the call to find the rows on which the function raises. A group is never scored in pieces."""
 
         def attempt(piece: Call) -> dict[int, Result | RowError]:
             try:
@@ -121,7 +121,7 @@ class FunctionReward(Evaluator):
             return dict(zip(call.ids, call.screen([error] * len(call)), strict=True))
         if len(pieces := split_by_count(call, self.traits, (len(call) + 1) // 2)) > 1:
             return {row: value for piece in pieces for row, value in attempt(piece).items()}
-        # One group is left. Its halves only show which records raise, and the others are then scored together.
+        # One group is left. Bisect it only to find the records that raise, and then score the others together.
         culprits = self._find_culprits(call, job)
         if not culprits:
             return dict(zip(call.ids, call.screen([error] * len(call)), strict=True))
@@ -155,7 +155,10 @@ class FunctionReward(Evaluator):
         return {name: given.argument(key) for name, key in keys.items()}
 
     def _describe(self, raised: FunctionRaisedError) -> RowError:
-        """The message may quote a response, so none of its characters may act on a terminal."""
+        """Turns the function's exception into a row error.
+
+        Control characters are escaped, as it may quote a response.
+        """
         error = raised.__cause__ or raised
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{Path(frame.filename).name}, line {frame.lineno}"
@@ -174,7 +177,7 @@ def _as_list(returned: Any) -> list[Any] | str:
 
 
 def _as_score(value: Any) -> float:
-    """Returns NaN for whatever is no finite number."""
+    """Converts a function's value to a float, or to NaN if it is not a number that is finite in float32."""
     try:
         score = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
@@ -185,7 +188,7 @@ def _as_score(value: Any) -> float:
 def _read_parameters(function: Callable[..., Any], recipe: Recipe) -> list[inspect.Parameter]:
     try:
         parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:  # A built-in function may not say.
+    except ValueError:  # A built-in function may have no signature.
         parameters = []
     if not parameters or any(each.kind is each.POSITIONAL_ONLY for each in parameters):
         raise recipe.error("its function must take keywords, as in def reward(completions, **kwargs)")
@@ -200,7 +203,7 @@ def _find_function(recipe: Recipe, setup: Setup) -> Callable[..., Any]:
         try:
             module = _import_file(file) if file.suffix.lower() == ".py" else importlib.import_module(place)
             found = resolve_name(f"{module.__name__}:{name}")
-        except (Exception, SystemExit) as error:  # A module is a program, and may raise anything.
+        except (Exception, SystemExit) as error:  # Importing runs arbitrary code, which may raise anything.
             raise recipe.error(f"cannot load {named}: {type(error).__name__}: {one_line(error)}") from error
         setup.sources += filter(Path.is_file, [Path(vars(module).get("__file__") or "")])
     if not callable(found):
@@ -211,7 +214,7 @@ def _find_function(recipe: Recipe, setup: Setup) -> Callable[..., Any]:
 
 
 def _import_file(file: Path) -> Any:
-    """A file runs once, however many parts name it, unless it has changed."""
+    """Imports a Python file. The file runs only once, however many parts name it, unless it has changed."""
     source = file.read_bytes()
     if (name := f"sidebranch_function_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}") not in sys.modules:
         sys.modules[name] = module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))

@@ -14,25 +14,25 @@ from sidebranch.errors import InputError
 from sidebranch.rewards.columns import as_list, is_column
 
 COMPLETION_IDS = "completion_ids"
-# These are no columns of a dataset.
+# The keywords that TRL passes which are not columns of the dataset.
 TRL_KEYWORDS = (COMPLETION_IDS, "trainer_state", "log_extra", "log_metric", "environments")
 _IMMUTABLE = frozenset((str, int, float, bool, bytes, type(None)))
 _DEEPEST_COPY = 100
 
-_LONGEST_RUN = 32  # A value stands for at most this many rows, which bounds what a request can grow to.
-Repeats = dict[str, list[int]]  # For each column, this has the rows whose value is that of the row before.
+_LONGEST_RUN = 32  # A packed value covers at most this many rows, which bounds a request's unpacked size.
+Repeats = dict[str, list[int]]  # For each column, the rows whose value equals the previous row's.
 
 
 @dataclass(frozen=True)
 class Given:
-    """It keeps the whole call, and `rows` says which of its responses are meant."""
+    """The caller's original arguments for the whole call. `rows` selects the responses in this piece of it."""
 
     prompts: list[Any]
     completions: list[Any]
     columns: dict[str, list[Any]]
-    keywords: dict[str, Any]  # These hold for the whole call, as TRL's `trainer_state` does.
+    keywords: dict[str, Any]  # Arguments that apply to the whole call, such as TRL's `trainer_state`.
     rows: Sequence[int]
-    logged: Sequence[int]  # These rows are in the trainer's table of completions. Any others are another rank's.
+    logged: Sequence[int]  # This rank's rows, which are the ones in the trainer's table of completions.
 
     @classmethod
     def of(cls, prompts: list[Any], completions: list[Any], others: Mapping[str, Any]) -> "Given":
@@ -63,19 +63,19 @@ class Given:
         return [values[row] for row in self.rows]
 
     def portable(self, can_send: Callable[[object], bool], needed: Iterable[str]) -> "Given":
-        """Leaves out the keywords, and the columns that cannot go to another process and are not `needed`."""
+        """Returns a copy for another process: without the keywords, or any unneeded column that cannot be sent."""
         kept = {find_key(name, self.columns) for name in needed}
         columns = {name: values for name, values in self.columns.items() if name in kept or can_send(values)}
         return replace(self, columns=columns, keywords={})
 
     def for_trial(self, prompt: Any, responses: Sequence[str]) -> "Given":
-        """Returns a call with other responses, and the first row's columns. Nothing of it reaches a trainer's logs."""
+        """Returns a call with other responses and the first row's columns. The trainer's logging hooks are disabled."""
         first = self.rows[0]
         count = len(responses)
         is_text = isinstance(self.completions[first], str)
         completions = [text if is_text else [{"role": "assistant", "content": text}] for text in responses]
         columns = {name: [values[first]] * count for name, values in self.columns.items()}
-        if COMPLETION_IDS in columns:  # The row's ids are those of another text.
+        if COMPLETION_IDS in columns:  # The row's own ids would not match the trial's texts.
             columns[COMPLETION_IDS] = [list(text.encode()) for text in responses]
         keywords = self.keywords | dict.fromkeys(self.keywords.keys() & {"log_extra", "log_metric"}, lambda *_: None)
         return Given([prompt] * count, list(completions), columns, keywords, range(count), range(count))
@@ -94,13 +94,13 @@ class Given:
         return self.keywords[name]
 
     def _log_every_row(self, log: Callable[[str, list[Any]], None], column: str, values: Sequence[Any]) -> None:
-        """TRL's table of completions needs a value for each, even for those that `only_if` kept from the function."""
+        """Calls TRL's `log_extra` with a value for every row of this rank, or None where `only_if` skipped it."""
         found = dict(zip(self.rows, values, strict=True))
         log(column, list(map(found.get, self.logged)))
 
 
 def as_json(value: object) -> object:
-    """This is `json.dumps`' `default`, for NumPy's values."""
+    """Converts NumPy values, as the `default` of `json.dumps`."""
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"a value is a {type(value).__name__}")
     return value.tolist()
@@ -130,7 +130,10 @@ def _copied(value: Any, depth: int = 0) -> Any:
 
 
 def pack(columns: Mapping[str, list[Any]], kept: Collection[str]) -> tuple[dict[str, list[Any]], Repeats]:
-    """Leaves out repeated values, but for the columns that are `kept`, and writes token ids as text."""
+    """Shrinks a function's columns for a request, since a group is sent whole and TRL repeats values for each row.
+
+    Repeated values are omitted, and token ids are written as text. The columns in `kept` are left as they are.
+    """
     packed = dict(columns)
     repeats = Repeats()
     for name in columns.keys() - kept:

@@ -1,4 +1,4 @@
-"""What a reward answers: one result for each row, which holds its score or says why it has none."""
+"""A reward's output: one result for each row, which holds its score or the reason that it has none."""
 
 import math
 import re
@@ -16,14 +16,14 @@ from sidebranch.planning.request import Floats
 from sidebranch.text.chats import printable
 from sidebranch.text.encoding import Encoded
 
-# Rows are counted under these names, in a trainer's logs and a server's metrics.
+# The names under which rows are counted, in a trainer's logs and a server's metrics.
 UNSCORED, TRUNCATED, UNCHECKED, UNFINISHED, WARNED = "unscored", "truncated", "unchecked", "unfinished", "warned"
 COUNT = "{count}"
-MOST_CAUSES = 5  # This many causes of unscored rows are warned of. The rest are only counted.
+MOST_CAUSES = 5  # The most distinct causes of unscored rows to warn about. Further ones are only counted.
 
 
 class Notice(NamedTuple):
-    """A warning about one row. A text with `COUNT` in it is given for every call, and any other only once."""
+    """A warning about one row. A text that contains `COUNT` is shown on every call, and any other only once."""
 
     name: str
     text: str
@@ -41,7 +41,7 @@ class Notice(NamedTuple):
 
 
 def text_notices(texts: Iterable[str], is_cut: bool, max_length: int) -> tuple[Notice, ...]:
-    """Returns the notices for what happened to a row while it was rendered and fitted."""
+    """Returns the notices for a row's rendering warnings and truncation."""
     notices = tuple(Notice(WARNED, text) for text in texts)
     return (*notices, Notice.truncated(max_length)) if is_cut else notices
 
@@ -58,8 +58,8 @@ class Explanation:
     parts: dict[str, float] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
     token_ids: dict[str, list[int]] = field(default_factory=dict)
-    weakest: str | None = None  # This is the side branch, criterion or step that cost the most.
-    relative: dict[str, float] = field(default_factory=dict)  # Each is a contribution, less that branch's usual one.
+    weakest: str | None = None  # The side branch, criterion or step that lowered the score most.
+    relative: dict[str, float] = field(default_factory=dict)  # Each branch's contribution minus its mean contribution.
 
     def __str__(self) -> str:
         lines = [f"score {self.score:+.4f}" + (f"; weakest: {self.weakest}" if self.weakest else "")]
@@ -73,7 +73,7 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Details:
-    """What only an explanation has. Its `parts` are those whose names differ from row to row."""
+    """The extra data for an explanation. `parts` has only the parts whose names differ from row to row."""
 
     parts: Mapping[str, float] = field(default_factory=dict)
     texts: Mapping[str, str] = field(default_factory=dict)
@@ -84,29 +84,29 @@ class Details:
 
 @dataclass(slots=True)
 class Result:
-    """One row's result. A row with an `error` has a score only in a trainer's call, where the floor stands in."""
+    """One row's result. A row with an `error` has a score only in a trainer's call, where it gets the floor."""
 
     score: float = math.nan
     parts: Mapping[str, float] | None = None
     details: Details | None = None
     notices: tuple[Notice, ...] = ()
     error: RowError | None = None
-    is_floor: bool = False  # Whether the whole score is a stand-in. A sum may have one for only some of its parts.
-    limit: float | None = None  # The floor's value where that is fixed, and not found from the real scores.
-    inner_parts: Mapping[str, float] | None = None  # Each of a sum's parts would have these as its `parts` alone.
-    turns: Sequence["Result"] = ()  # These are the results of a rollout's cuts, if its turns were scored.
+    is_floor: bool = False  # Whether the whole score is the floor. A sum may have a floor in only some of its parts.
+    limit: float | None = None  # The floor's value if it is fixed, as opposed to derived from the scores seen.
+    inner_parts: Mapping[str, float] | None = None  # In a sum: the parts of its parts, as PART/NAME.
+    turns: Sequence["Result"] = ()  # The result for each turn, if the rollout's turns were scored.
 
     @property
     def has_failed(self) -> bool:
         return self.error is not None and self.error.fault is not Fault.GATE
 
 
-Results = dict[int, Result]  # by the row's id, so pieces of a call are joined by a union
+Results = dict[int, Result]  # By row id, so that the results of a call's pieces merge as dicts.
 _NO_PARTS: Mapping[str, float] = MappingProxyType({})
 
 
 def kind_of_warning(text: str) -> str:
-    """Leaves out the numbers and the quoted texts, by which one warning differs from row to row."""
+    """Strips numbers and quoted text from a warning, so that warnings with the same cause compare equal."""
     return re.sub(r"""\d[\d,.e-]*|(?<!\w)['"].*""", "", text)
 
 
@@ -121,13 +121,13 @@ def _by_name(rows: Sequence[Mapping[str, float]], names: Iterable[str]) -> dict[
 
 
 class Evaluation:
-    """A call's results in its order, in the forms that the front ends give."""
+    """A call's results in row order, with the views that the front ends return."""
 
     def __init__(self, results: Results, ids: Sequence[int], part_names: Sequence[str] = ()) -> None:
         self.results = [results[row] for row in ids]
         self._part_names = part_names
         self.failed = {index: result for index, result in enumerate(self.results) if result.error and result.has_failed}
-        self.notices: dict[Notice, list[int]] = {}  # Each distinct notice has the indices of its rows.
+        self.notices: dict[Notice, list[int]] = {}  # The indices of the rows that have each notice.
         for index, result in enumerate(self.results):
             if result.notices:
                 for notice in dict.fromkeys(result.notices):
@@ -153,7 +153,7 @@ class Evaluation:
 
     @property
     def every_parts_mean(self) -> dict[str, float]:
-        """verl and OpenRLHF need the same keys for every sample, so here a part that no row has counts as 0."""
+        """Each part's mean, or 0 if no row has the part, since verl and OpenRLHF need the same keys every time."""
         return dict.fromkeys(self.parts, 0.0) | means_of(self.parts)
 
     def counted(self, name: str) -> list[int]:
@@ -180,7 +180,7 @@ class Evaluation:
 
     @property
     def causes(self) -> dict[str, str]:
-        """A warning for each cause for which a trainer got a stand-in. Its key is the same whatever the numbers."""
+        """One warning for each reason that a trainer's row got the floor or None, keyed by `kind_of_warning`."""
         found: dict[str, str] = {}
         for row in self.failed.values():
             result = next((turn for turn in row.turns if turn.has_failed), row)
@@ -202,7 +202,7 @@ class Evaluation:
 
 
 class WarningFilter:
-    """Lets a warning through once, so that a long run is not flooded. Every such row is counted all the same."""
+    """Shows each warning only once, so that a long run's log is not flooded. The affected rows are still counted."""
 
     def __init__(self) -> None:
         self._given = set[str]()
@@ -224,5 +224,6 @@ class WarningFilter:
 
 
 def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
+    """The logistic function, in a form that neither overflows nor rounds a small probability to 0."""
     probabilities: NDArray[Any] = np.exp(-np.logaddexp(0, -logits))
     return probabilities

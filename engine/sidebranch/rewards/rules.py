@@ -42,7 +42,7 @@ class Rule(Evaluator):
 
 
 class AnswerReward(Rule):
-    """The response gives one answer after its reasoning, and it is the column's, or one of them."""
+    """Scores 1 if the response gives one answer after its reasoning, and that equals a gold in the column."""
 
     class Keys(Rule.Keys):
         column: Text | None = None
@@ -57,10 +57,10 @@ class AnswerReward(Rule):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         [name] = self.columns
-        read_gold = cache(lambda gold: canonical(self._gold(gold).text))  # A group's rows have the same.
+        read_gold = cache(lambda gold: canonical(self._gold(gold).text))  # A group's rows have the same golds.
 
         def mark(text: str, cell: Cell) -> Result:
-            # A blank right answer is left out, since it would reward silence.
+            # Ignore a blank gold, which would reward an empty answer.
             if not (right := [gold for gold in map(read_gold, all_texts(cell, name)) if gold != ""]):
                 raise missing_value(name)
             return Result(float(is_among(self._answer(text).text, right)))
@@ -68,7 +68,10 @@ class AnswerReward(Rule):
         return each(mark, self._texts(chunk), chunk.columns[name])
 
     def _texts(self, chunk: Call) -> list[str]:
-        """Returns each response's last reply. Only a recipe that names their tag reads reasoning or tool calls."""
+        """Returns each response's last reply.
+
+        Reasoning and tool calls are included only if the recipe names their tag.
+        """
         return list(map(_as_written if self._tag in (THINK, CALL_TAG) else text_of, self._last_turns(chunk)))
 
     def _gold(self, text: str) -> Answer:
@@ -79,7 +82,7 @@ class AnswerReward(Rule):
 
 
 class StructureReward(Rule):
-    """Each tag appears once, and is closed before the next opens. Tags within the reasoning do not count."""
+    """Scores 1 if each tag appears once, and closes before the next opens. Tags inside reasoning are ignored."""
 
     class Keys(Rule.Keys):
         tags: list[Any] | None = None
@@ -103,7 +106,7 @@ class StructureReward(Rule):
 
 
 class ReasoningReward(Rule):
-    """The tag holds more than white space."""
+    """Scores 1 if the tag contains more than white space."""
 
     class Keys(Rule.Keys):
         tag: Text | None = None
@@ -120,7 +123,7 @@ class ReasoningReward(Rule):
 
 
 def _as_written(turn: Iterable[Part]) -> str:
-    """Joins a turn's parts with their tags. Reasoning is between <think> tags, whatever the policy's own markers."""
+    """Joins a turn's parts with their tags. Reasoning gets <think> tags, whichever markers the policy used."""
     return "".join(_in_think_tags(part) if part.kind is Kind.REASONING else part.written for part in turn)
 
 

@@ -21,7 +21,7 @@ _SAMPLING_TEMPERATURE = 0.5
 _MOST_SAMPLES = 1024
 
 _LEAST_ROOM = 8  # A prompt and its response need at least this many tokens.
-_BATCH = 1024  # This many texts are tokenised together.
+_BATCH = 1024  # The number of texts that are tokenised together.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ class SamplingParams:
         return int.from_bytes(digest.digest())
 
     def decoding(self, model: DecoderCheckpoint, end_of_turn: int | None, is_read: bool = False) -> Decoding:
-        """A text stops at the end of its turn, and wherever transformers would. If it `is_read`, its turn is closed."""
+        """Returns the sampling and stopping rules. Generation stops at the end of the turn, or at any EOS token.
+
+        `is_read` means that a reward head reads the text, so its turn is closed with the end-of-turn token.
+        """
         size = model.architecture.vocabulary
         if is_read and (end_of_turn is None or end_of_turn >= size):
             raise model.checkpoint.error("has no end-of-turn token or EOS for the head to read")
@@ -61,7 +64,7 @@ class SamplingKeys(Table):
 
 
 def merge_sampling(recipe: Recipe, stored: Recipe) -> dict[str, Any]:
-    """Merges a recipe with its trained folder's. The folder's greedy default yields to a recipe that asks to sample."""
+    """Merges a recipe over its trained folder's. A recipe that asks to sample overrides the folder's greedy default."""
     settings = stored.settings | recipe.settings
     asks_to_sample = recipe.settings.keys() & {"samples", "top_p"} and "temperature" not in recipe.settings
     if asks_to_sample and not settings.get("temperature"):
@@ -93,7 +96,7 @@ def read_sampling_params(recipe: Recipe, setup: Setup, **defaults: Any) -> Sampl
 
 
 def read_samples(recipe: Recipe, setup: Setup, **defaults: Any) -> tuple[int, SamplingParams]:
-    """Returns how many texts are written each time, and how. One is greedy by default, and several are sampled."""
+    """Returns the number of samples, and their parameters. By default one sample is greedy, and several are not."""
     if not 1 <= (samples := recipe.settings.get("samples", 1)) <= _MOST_SAMPLES:
         raise recipe.error(f"samples must be from 1 to {_MOST_SAMPLES}, not {samples}")
     params = read_sampling_params(recipe, setup, temperature=_SAMPLING_TEMPERATURE if samples > 1 else 0.0, **defaults)
@@ -118,7 +121,7 @@ def reserving(encoder: ChatEncoder, tokens: int, recipe: Recipe, model: DecoderC
 
 
 def encode_open(encoder: ChatEncoder, groups: Rows[Sequence[str]], new_tokens: int) -> list[list[Ints] | RowError]:
-    """Tokenises each response's rendered texts, which are left open and must leave room for `new_tokens`."""
+    """Tokenises each response's generation prompts. A row fails if one leaves no room for `new_tokens`."""
     texts = [text for group in good(groups) for text in group]
     batches = (texts[first : first + _BATCH] for first in range(0, len(texts), _BATCH))
     sequences = (ids for batch in batches for ids in encoder.template.encode(batch, is_prompt=True))

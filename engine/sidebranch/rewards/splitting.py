@@ -17,7 +17,7 @@ from sidebranch.rewards.traits import Traits
 from sidebranch.text.chats import Chat, Exchange, Exchanges, chat_key, count_characters
 from sidebranch.text.variables import NO_VARIABLES
 
-# A chunk is about four of a GPU's steps, and takes some tens of milliseconds to tokenise.
+# A chunk is about four GPU steps of work, and takes some tens of milliseconds to tokenise.
 _CHUNK_CHARACTERS = 1 << 17
 _CHUNK_RESPONSES = 512
 _Key = TypeVar("_Key", bound=Hashable)
@@ -31,12 +31,12 @@ def whole_groups(call: Call, traits: Traits) -> list[list[int]] | None:
     """
     if not (grouping := traits.grouping(call.explain)):
         return None
-    if call.cuts:  # A cut has no rivals, so only the whole rollouts form groups.
+    if call.cuts:  # A rollout's prefix has no rivals, so only whole rollouts form groups.
         whole = [index for index, row in enumerate(call.ids) if call.cuts[row].turn is None]
         groups = whole_groups(replace(call.select(whole), cuts=()), traits) or []
         alone = ([index] for index, row in enumerate(call.ids) if call.cuts[row].turn is not None)
         return sorted([*([whole[index] for index in group] for group in groups), *alone])
-    if traits.takes_given:  # A function is not told of records, so it sees a prompt's rows as one group.
+    if traits.takes_given:  # A function cannot see records, so all of a prompt's rows are one group.
         call = replace(call, records=(), scopes=())
     if len(grouping) == 1:
         return call.groups(grouping[0])
@@ -71,7 +71,7 @@ def _merged(count: int, groups: Iterable[list[int]]) -> list[list[int]]:
 
 
 def split_into_chunks(call: Call, traits: Traits) -> list[Call]:
-    """Makes chunks, so that the model starts on the first while the others are still being tokenised.
+    """Splits a call into chunks, so that the model starts on the first while the others are being tokenised.
 
     A prompt's candidates are never split, and prompts are sorted, so that what two chunks share is still in the
     prefix cache. A reward that reads no prompt has its responses grouped by their columns instead.
@@ -83,7 +83,8 @@ def split_into_chunks(call: Call, traits: Traits) -> list[Call]:
     characters = 0
     root = None
     for key in sorted(groups):
-        # A chat that continues an earlier prompt may hold one of its responses, which the cache would not keep.
+        # Keep a chat with the earlier prompt that it extends: it may contain one of that prompt's responses, which
+        # would not stay in the cache.
         if root is None or key[: len(root)] != root:
             root = key
             if characters >= _CHUNK_CHARACTERS or len(chunks[-1]) >= _CHUNK_RESPONSES:
@@ -95,7 +96,7 @@ def split_into_chunks(call: Call, traits: Traits) -> list[Call]:
 
 
 def split_by_count(call: Call, traits: Traits, most: int) -> list[Call]:
-    """Makes pieces of at most that many rows. A larger group that must stay whole is a piece by itself."""
+    """Splits a call into pieces of at most `most` rows. A larger group that must stay whole is a piece by itself."""
     if len(call) <= most:
         return [call]
     pieces: list[list[int]] = [[]]
@@ -107,7 +108,7 @@ def split_by_count(call: Call, traits: Traits, most: int) -> list[Call]:
 
 
 def split_by_key(call: Call, traits: Traits, key_of: Callable[[Exchange], _Key]) -> dict[_Key, Call]:
-    """Makes a piece for each key. A group has the key of its first row, and so do the rows of a prompt."""
+    """Splits a call into one piece per key. Each group, or each prompt's rows, takes the key of its first row."""
     pieces: dict[_Key, list[int]] = defaultdict(list)
     for group in whole_groups(call, traits) or call.groups():
         pieces[key_of(call.exchanges[group[0]])] += group
@@ -153,7 +154,7 @@ def _by_columns(call: Call) -> _Sorted:
 
 
 def with_other_ranks(call: Call, traits: Traits, needed: Iterable[str]) -> Call:
-    """Adds the other ranks' rows of this rank's groups, in the order that one process would have. Their ids are < 0."""
+    """Adds other ranks' rows of this rank's groups, in single-process order. The added rows have negative ids."""
     assert call.ranks is not None
     given = call.given if traits.takes_given else None
     shares: list[Call] = call.ranks.gather(
@@ -183,13 +184,13 @@ def with_other_ranks(call: Call, traits: Traits, needed: Iterable[str]) -> Call:
 def _can_pickle(values: object) -> bool:
     try:
         pickle.dumps(values)
-    except Exception:  # An object's own code pickles it, and may raise anything.
+    except Exception:  # Pickling runs the object's own code, which may raise anything.
         return False
     return True
 
 
 def _join_exchanges(shares: Sequence[Exchanges]) -> Exchanges:
-    """Equal prompts become one object, as they are within a call."""
+    """Concatenates the ranks' exchanges. Equal prompts become one object, as they are within a call."""
     distinct = {id(prompt): prompt for share in shares for prompt in share.prompts}
     by_value: dict[tuple[str, ...], Chat] = {}
     merged = {key: by_value.setdefault(chat_key(prompt), prompt) for key, prompt in distinct.items()}

@@ -27,11 +27,11 @@ from sidebranch.runtime.job import Job
 _SPARED = RowError("only_if spares it", Fault.GATE)
 _OVERFLOW = "its weighted sum overflows float32; use smaller weights"
 
-_OPEN, _CLOSED, _FAILED, _MISSING = range(4)  # These are the states of a gate for one row.
+_OPEN, _CLOSED, _FAILED, _MISSING = range(4)  # The states of a gate for one row.
 
 
 class SumReward(Evaluator):
-    """Its parts share one engine, so on a GPU their models run side by side."""
+    """A weighted sum. The parts share one engine, so on a GPU their models run concurrently."""
 
     class Keys(RecipeKeys):
         options = options_in(Scope.PROCESS, Scope.REWARD, Scope.WHOLE)
@@ -79,7 +79,10 @@ class SumReward(Evaluator):
 
     @classmethod
     def part_options(cls, recipe: Recipe, given: dict[str, Any]) -> list[tuple[Recipe, dict[str, Any]]]:
-        """An argument overrides a part's option. The parts with models divide the sum's memory equally."""
+        """Returns each part's options.
+
+        Arguments override them, and the parts with models share the memory limit equally.
+        """
         if names := given.keys() & options_in(Scope.MODEL):
             raise recipe.error(f"a sum has no one model for a {min(names)}; set it in a part")
         total = (recipe.options | given).get("memory_limit")
@@ -101,7 +104,7 @@ class SumReward(Evaluator):
             part.release(weights=weights)
 
     def admit(self, call: Call) -> Call:
-        """Each part admits the call for itself, so that a row which one cannot read still counts for the others."""
+        """Does nothing: each part admits the call itself, so a row that fails one part still counts for others."""
         return call
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> list[Result | RowError]:
@@ -114,7 +117,8 @@ class SumReward(Evaluator):
             for name in stage:
                 results[name] = [found[name][row] for row in chunk.ids]
                 values[name] = self._terms[name].values(results[name], self._is_penalty(name, chunk))
-                if self._terms[name].weight:  # A part that is spared adds 0, unless its gate has no value.
+                if self._terms[name].weight:
+                    # A part skipped by its gate adds 0, unless the gate's own score is missing.
                     values[name][~opened[name] & ~gates.is_missing(name)] = 0
         table = np.stack([values[name] for name in self._parts], axis=1)  # [responses, parts]
         scores = self._add_up(table).tolist()
@@ -127,14 +131,17 @@ class SumReward(Evaluator):
         return bool(weight) and (weight < 0) != call.is_penalty
 
     def _call_for(self, name: str, call: Call, is_open: np.ndarray) -> Call:
-        """A part is given every row, so that a comparison knows which rivals its gate has taken out."""
+        """Returns a part's call. Rows skipped by its gate are marked, not removed, so a pairwise judge can see them."""
         on_error = OnError.FLOOR_OR_NONE if call.on_error.is_training else call.on_error
         call = call.failing({call.ids[index]: _SPARED for index in np.flatnonzero(~is_open).tolist()})
         on_error = OnError.REPORT if name in self._watchers else on_error
         return replace(call, on_error=on_error, is_penalty=self._is_penalty(name, call))
 
     def _evaluate_parts(self, calls: Mapping[str, Call], job: Job) -> dict[str, Results]:
-        """Interleaves the chunks of the parts with a model. All else runs here, in the same order on every rank."""
+        """Evaluates the parts, interleaving the chunks of those with a model.
+
+        All other work runs on this thread, in the same order on every rank.
+        """
         parts = self._parts
         found = dict[str, list[Results]]()
 
@@ -157,12 +164,12 @@ class SumReward(Evaluator):
         return {name: parts[name].settle(call, found[name], job) for name, call in calls.items()}
 
     def _add_up(self, table: np.ndarray) -> np.ndarray:
-        """A row has no score only if none of the parts that decide has a value for it."""
+        """Sums [responses, parts] into scores. A row is NaN only if no weighted part or gate has a value for it."""
         weighted = table[:, [bool(self._terms[name].weight) for name in self._parts]]
         deciding = table[:, [name not in self._watchers for name in self._parts]]
         scores = np.zeros(len(table), np.float32)
         with np.errstate(all="ignore"):
-            for column in weighted.T:  # NumPy's sum would add one response's parts in another order.
+            for column in weighted.T:  # Add in a fixed order, since np.sum's order depends on the number of rows.
                 scores += np.where(np.isnan(column), 0, column)
         scores[np.isnan(scores)] = np.inf
         if deciding.shape[1]:
@@ -183,7 +190,7 @@ class SumReward(Evaluator):
                     notices.append(Notice(WARNED, f"the part {name}, of weight 0, has no score for {COUNT} rows"))
                 else:
                     errors.append(result.error.noting(f"part {name}"))
-        # The response's fault goes first, since an outer sum's gate must see it.
+        # Prefer an error that is the response's fault, since an outer sum's gate must see it.
         error = min(errors, key=lambda each: each.fault is not Fault.RESPONSE) if errors else None
         if error and not call.on_error.is_training:
             return errors[0]
@@ -224,17 +231,23 @@ def _gather_details(results: Mapping[str, Result]) -> Details:
 
 @dataclass(frozen=True)
 class Term:
+    """How a part counts in its sum: its weight, its bounds, and its gate."""
+
     weight: float
     bounds: Interval
     only_if: str | None
     above: float
 
     def values(self, results: Sequence[Result], is_penalty: bool) -> Floats:
-        """Returns what the part adds to each row. One of weight 0 adds nothing, and shows its own score instead."""
+        """Returns the part's weighted value for each row.
+
+        A part of weight 0 returns its raw score, which is not added.
+        """
         scores = np.array([result.score for result in results], np.float32)
         if not self.weight:
             return scores
-        if (bound := self.bounds.worst(is_penalty)) is not None:  # The bound is the worst that an unbounded kind gets.
+        if (bound := self.bounds.worst(is_penalty)) is not None:
+            # For an unbounded kind, the recipe's bound replaces the floor.
             scores[[result.is_floor and result.limit is None for result in results]] = bound
         with np.errstate(over="ignore"):
             values: Floats = np.float32(self.weight) * scores.clip(*np.array(self.bounds, np.float32))
@@ -243,14 +256,17 @@ class Term:
 
 
 class Gates:
-    """Follows, for each part and row, the state of the chain of gates before that part."""
+    """Tracks, for each part and row, the state of the chain of `only_if` gates that the part depends on."""
 
     def __init__(self, rows: int, terms: Mapping[str, Term]) -> None:
         self._terms = terms
         self._states = {name: np.full(rows, _OPEN) for name in terms}
 
     def open_for(self, name: str, results: Mapping[str, Sequence[Result]], is_penalty: bool) -> NDArray[np.bool_]:
-        """Says for which rows the part is computed. A response that fails a gate earns no reward, and no pardon."""
+        """Returns a [rows] mask of where the part is computed.
+
+        A response that makes its gate fail gets no reward from the part, but still gets its penalty.
+        """
         if (gate := self._terms[name].only_if) is not None:
             scores = np.array([result.score for result in results[gate]], np.float32)
             own = np.where(scores > np.float32(self._terms[name].above), _OPEN, _CLOSED)
@@ -267,7 +283,7 @@ class Gates:
 
 
 def read_term(part: Recipe, traits: Mapping[str, Traits]) -> Term:
-    """`traits` has those of every part of the sum."""
+    """Reads a part's weight, bounds and gate. `traits` has the traits of every part of the sum."""
     settings = part.settings
     bounds = settings.get("bounds", list(Interval()))
     only_if = settings.get("only_if")
@@ -287,7 +303,7 @@ def read_term(part: Recipe, traits: Mapping[str, Traits]) -> Term:
 
 
 def in_stages(terms: Mapping[str, Term], recipe: Recipe) -> list[list[str]]:
-    """Returns the parts that wait for none, then those that wait for one of these, and so on."""
+    """Orders the parts into stages: those with no gate, then those gated by the first stage, and so on."""
     stages = [[name for name, term in terms.items() if term.only_if is None]]
     while later := [name for name, term in terms.items() if term.only_if in stages[-1]]:
         stages.append(later)

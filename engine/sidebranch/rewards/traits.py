@@ -3,38 +3,39 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-BY_PROMPT = ""  # This stands among the names of columns by which rows are grouped.
+BY_PROMPT = ""  # In a list of columns to group by, this value means the prompt.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What a front end must know of a reward to call it rightly. `/v1/models` sends these names."""
+    """What a front end must know about a reward to call it correctly. `/v1/models` sends these field names."""
 
     reads_prompt: bool = True
-    has_diagnosis: bool = False  # An evaluation learns something from its parts.
-    writes: bool = False  # It adds turns or markers to the chat, so it cannot score text that is templated already.
-    compares: bool = False  # A score is a chance of winning against the other responses of its group.
+    has_diagnosis: bool = False  # Whether `eval` can analyse the reward's parts.
+    writes: bool = False  # Whether the reward adds turns or markers to the chat, and so cannot score templated text.
+    compares: bool = False  # Whether a score is a probability of beating the other responses in its group.
     group_by: Sequence[str] = ()  # Rows that are equal in one of these columns must be scored together.
-    has_relative: bool = False  # An explanation compares a response with the others to its prompt.
-    needs_split: bool = True  # It must know where the response starts.
-    reply_marker: str = ""  # Its template writes this just before a response.
-    has_steps: bool = False  # Its explanations have a probability for each step.
-    scores_are_weights: bool = False  # A vote weighs by its scores, and not by their sigmoid.
-    takes_given: bool = False  # It calls a function, which gets the texts and all columns as they were given.
-    raw_columns: Sequence[str] = ()  # Only a function reads these, so they may hold anything.
-    gold_columns: Sequence[str] = ()  # These hold right answers, of which a cell may list several.
-    optional_columns: Sequence[str] = ()  # Only parts of weight 0 read these.
-    parts: Sequence[str] = ()  # verl needs the same keys for every sample, also for one that has no score.
-    inner_parts: Sequence[str] = ()  # These are the parts of a sum's parts, such as a judge's criteria, as PART/NAME.
-    counts: Sequence[str] = ("unscored",)  # This lists what its rows may be counted as, for the same keys.
-    has_moving_floor: bool = False  # Whether a floor within its score follows the real scores so far.
-    threshold: float | None = 0.0  # As a gate, it is open above this by default. None means that it has no default.
+    has_relative: bool = False  # Whether an explanation compares a response with the others to its prompt.
+    needs_split: bool = True  # Whether the reward must know where the response starts.
+    reply_marker: str = ""  # The text that the reward's template writes just before a response.
+    has_steps: bool = False  # Whether explanations have a probability for each step.
+    scores_are_weights: bool = False  # Whether a vote uses the scores as weights directly, without a sigmoid.
+    takes_given: bool = False  # Whether the reward calls a user's function, which gets the caller's original arguments.
+    raw_columns: Sequence[str] = ()  # Columns that only a function reads, which may hold any type.
+    gold_columns: Sequence[str] = ()  # Columns of correct answers. A cell may list several.
+    optional_columns: Sequence[str] = ()  # Columns that only parts of weight 0 read.
+    parts: Sequence[str] = ()  # The parts' names, since verl needs the same keys even for a sample with no score.
+    inner_parts: Sequence[str] = ()  # The parts of a sum's parts, such as a judge's criteria, as PART/NAME.
+    counts: Sequence[str] = ("unscored",)  # The names under which rows may be counted, listed for the same reason.
+    has_moving_floor: bool = False  # Whether the score may include a floor that depends on the scores seen so far.
+    # The default `above` when the reward is a gate. None means that the recipe must set one.
+    threshold: float | None = 0.0
 
     def text_columns(self, needed: Iterable[str]) -> list[str]:
         return [name for name in needed if name not in self.raw_columns]
 
     def grouping(self, explain: bool) -> list[str]:
-        """Returns the columns by which the rows of such a call must be kept together."""
+        """Returns the columns whose groups must not be split, in a call with or without `explain`."""
         return list(dict.fromkeys([*self.group_by, BY_PROMPT] if explain and self.has_relative else self.group_by))
 
     def needs_groups(self, explain: bool) -> bool:

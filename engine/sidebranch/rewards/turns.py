@@ -1,4 +1,7 @@
-"""Scores every turn of a rollout: each cut becomes an ordinary row, and the results are regrouped by rollout."""
+"""Scores every turn of a rollout.
+
+Each prefix, called a cut, becomes a row, and the results are regrouped by rollout.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -30,9 +33,9 @@ def check_scores_turns(traits: Traits) -> None:
 
 
 def every_turn(call: Call, traits: Traits, with_whole: bool = False) -> list[Cut]:
-    """Lists a cut after each assistant turn. `with_whole` also asks for what `score` gives each rollout.
+    """Lists a cut after each assistant turn. With `with_whole`, the result of `score` for each rollout is needed too.
 
-    The last cut serves for that, unless a tool's result follows it, or the reward looks at the rollout's group.
+    The last cut gives that result, unless a tool result follows it, or the reward depends on the rollout's group.
     """
     check_scores_turns(traits)
     cuts: list[Cut] = []
@@ -56,7 +59,7 @@ def expand(call: Call, cuts: Sequence[Cut]) -> Call:
         return {row: by_rollout[cut.rollout] for row, cut in enumerate(cuts) if cut.rollout in by_rollout}
 
     scopes = rows.scopes
-    if call.explain:  # An explanation may compare a rollout with the others to its prompt, but not with their cuts.
+    if call.explain:  # An explanation may compare a whole rollout with others, so put the cuts in their own scope.
         apart = max([0, *scopes]) + 1
         scopes = [own if cut.turn is None else apart for cut, own in zip(cuts, scopes or [0] * len(cuts), strict=True)]
     return replace(
@@ -77,18 +80,18 @@ def by_turn(call: Call, traits: Traits, with_whole: bool = False) -> Call:
 
 
 def longest_cuts(call: Call) -> tuple[Call, list[Cut]]:
-    """Undoes `expand`, for sending. Returns each rollout's longest row, and the cuts of those that give every row."""
+    """Inverts `expand`, for a server's request: returns each rollout's longest row, and the cuts to make of it."""
     longest: dict[int, int] = {}
     for index in sorted(range(len(call)), key=lambda index: _reach(call, index)):
         longest[call.cuts[call.ids[index]].rollout] = index
     places = {rollout: place for place, rollout in enumerate(sorted(longest))}
-    # A row that has failed is not read, so its first turn may stand for it.
+    # A failed row is not scored, so turn 0 serves as a placeholder.
     cuts = [Cut(places[call.cuts[row].rollout], 0 if row in call.errors else call.cuts[row].turn) for row in call.ids]
     return call.select([longest[rollout] for rollout in places]), cuts
 
 
 def expanded_size(call: Call, cuts: Sequence[Cut]) -> int:
-    """Estimates the characters of the cuts' responses, without making them. A cut that cannot be made is refused."""
+    """Estimates the characters in the cuts' responses without building them. Raises for a cut that does not exist."""
 
     @cache
     def sizes(row: int) -> dict[int | None, int]:
@@ -104,7 +107,7 @@ def expanded_size(call: Call, cuts: Sequence[Cut]) -> int:
 
 @contextmanager
 def naming_turns(call: Call) -> Iterator[None]:
-    """Makes an error about a cut name the caller's row and the turn."""
+    """Rewrites a `ResponseError` about a cut so that it names the caller's row and the turn."""
     try:
         yield
     except ResponseError as error:
@@ -155,14 +158,15 @@ def _reach(call: Call, index: int) -> int:
 
 
 def _cut_given(given: Given, responses: Sequence[Turns], cuts: Sequence[Turns]) -> Given:
-    """Cuts the completions in the form in which the caller gave them, which is how a function wants them."""
+    """Cuts the completions in the caller's original message format, which is what a user's function expects."""
     given_lengths = cache(lambda row: _given_lengths(given.completions[row]))
 
     def cut(row: int, clean: Turns) -> Any:
         if not (left_out := _length(responses[row]) - _length(clean)):
             return given.completions[row]
         length = given_lengths(row).get(left_out)
-        return clean if length is None else given.completions[row][:length]  # One message may hold several turns.
+        # No length fits if one message holds several turns.
+        return clean if length is None else given.completions[row][:length]
 
     columns = {name: given.selected(values) for name, values in given.columns.items()}
     completions = list(map(cut, given.rows, cuts))
@@ -187,7 +191,7 @@ def _given_lengths(messages: Any) -> dict[int, int]:
         stops = range(start + 1, min(start + reach, len(messages)) + 1)
         return stops[bisect_right(stops, own, key=partial(count, start)) - 1]
 
-    kept = {0: 0}  # by the number of clean messages
+    kept = {0: 0}  # the number of given messages, by the number of clean ones
     cleaned = 0
     while not is_message(messages) and (start := kept[cleaned]) < len(messages):
         cleaned += count(start, stop := end_of_turn(start))

@@ -15,24 +15,6 @@ from sidebranch.text.tags import find_tag
 
 TAG = "answer"
 
-Canonical = str | int | Fraction
-
-_SHORT = 100  # An answer of up to this many characters is cached, since a group's responses repeat it.
-_SPARE_WORDS = 16  # Wrappers that stand apart, as in `** $ 42 $ **`, add words to an answer.
-_LONGEST_NUMBER = 1000  # With this many characters and the exponent's limit, no answer makes the arithmetic slow.
-_WRAPPERS = [
-    *((mark, mark) for mark in ("**", "$", "`", '"', "'")),
-    *((f"\\{command}{{", "}") for command in ("boxed", "text", "textbf", "mathrm", "mathbf")),
-    *(("“", "”"), ("\uff08", "\uff09"), ("\\(", "\\)"), ("\\[", "\\]"), ("", ".")),
-]
-_CLOSINGS = tuple(closing for _, closing in _WRAPPERS)
-_MOST_WRAPPERS = 4
-# This matches one item in brackets, and so never a pair or an interval.
-_BRACKETED = re.compile(r"\( ?([^\s(),]+) ?\)|\[ ?([^\s\[\],]+) ?\]|(\w)\)")
-_EXACT_NUMBER = re.compile(
-    r"[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?|[+-]?\d+/[1-9]\d*", re.ASCII
-)
-
 
 class Marker(IntEnum):
     NONE = auto()  # The answer is the whole reply.
@@ -42,16 +24,16 @@ class Marker(IntEnum):
 
 
 class Answer(NamedTuple):
-    text: str  # Empty if there is no answer. Several answers come as one text, which then equals none of them.
+    text: str  # Empty if there is no answer. Several answers are joined, so that the text matches none of them.
     marker: Marker
-    context: str = ""  # The text that was searched, for a reader that accepts prose.
+    context: str = ""  # The whole text that was searched, for a caller that accepts prose.
 
 
 _NO_ANSWER = Answer("", Marker.NONE)
 _NEARBY = 70  # How many characters beside a marker can change its meaning.
 
 _FLAT = r"(?:[^{}\\]++|\\[^{}b])"
-# A group holds the content of a shallow box, or of one with no braces. For any other box, the braces are counted.
+# The groups capture a box with little nesting, or with no braces. Other boxes are read by counting braces.
 _BOX = re.compile(rf"\\(?:boxed|fbox|framebox)(?:\s*+(?:\{{(?:((?:{_FLAT}|\{{{_FLAT}*+\}})*+)\}})?|\Z)|\s++(\d++))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _SPACING = re.compile(r"[\s$}*]|\\[()\[\], ]|\\text\{|\\q?quad")
@@ -66,7 +48,7 @@ _DENIED_BEFORE = re.compile(
     rf"(?:{_NOT}(?: be| equal(?: to)?| (?:think|believe) it(?: is|'s))?|\\neq?|≠|不是){_MARKUP}\Z", re.IGNORECASE
 )
 _DENIED_AFTER = re.compile(rf"{_MARKUP}(?:,? ?which )?{_IS_WRONG}")
-# The two searches of the text before a box run only if that text ends in one of these.
+# A cheap pre-check: _DENIED_BEFORE and _RIVAL_BEFORE run only if the text before a box ends in one of these.
 _HEDGE_ENDINGS = tuple(
     re.split(",", "not,'t,\u2019t,never,be,equal,to,it is,it's,\\ne,\\neq,≠,不是,or,maybe,perhaps,possibly,else")
 )
@@ -89,7 +71,8 @@ _CUE = re.compile(
     )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-# Every cue holds one of these hints. A search for one letter is the fastest, and rules most of them out.
+# A cheap pre-check for _CUE: every cue contains one of these texts. The single letter is tested first, as it is
+# fastest.
 _CUE_HINTS = (
     ("w", "nswer"),
     ("W", "NSWER"),
@@ -112,7 +95,7 @@ _DOUBTED = re.compile(
     rf"\b(?:(?<!no )(?<!a )doubt|false|{_OR},?)) {_WHICH}",
     re.IGNORECASE,
 )
-# An adverb with a capital and no comma may start a title, as in "Just Do It".
+# A capitalised adverb is skipped only before a comma, since it may start a title, as in "Just Do It".
 _ADVERBS = "indeed|therefore|thus|then|still|actually|simply|just|clearly|in fact"
 _LEAD_IN = re.compile(
     rf"(?:[\s}}]|\*\*|__|(?<=\n)(?:> |```\w*+\n)|(?:{_ADVERBS}|(?i:{_ADVERBS}),) (?=\S)|"
@@ -121,7 +104,7 @@ _LEAD_IN = re.compile(
 _DISPLAY = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|\$?\\begin\{.*?\\end\{", re.DOTALL)
 _ABBREVIATIONS = "".join(rf"(?<!\b{each})" for each in re.split(" ", "Mr Mrs Ms Dr Jr St Mt Rs sq cu vs"))
 _OPENERS = r"(?:The|This|That|These|There|Then|Thus|Therefore|Hence|So|It|Its|I|We|You|Let|If|In|As|An?|Here|Note)\b"
-# A name goes on after an initial, as in "John F. Kennedy", "U.S. Navy" and "J. K. Rowling".
+# The full stop after an initial does not end a sentence, as in "John F. Kennedy", "U.S. Navy" and "J. K. Rowling".
 _AFTER_INITIAL = rf"(?:(?<=[a-z.] [A-Z]\.)|(?<=\.[A-Z]\.)) (?!{_OPENERS})[A-Z]|(?<=\b[A-Z]\.) [A-Z]\."
 _SENTENCE_END = re.compile(
     rf"(?:\n|。|\.(?<!\.\.)(?=[*\"”]{{0,2}}(?:\s|\Z))(?<={_ABBREVIATIONS}\.)(?<!\\right\.)(?!{_AFTER_INITIAL})"
@@ -146,7 +129,7 @@ _VERDICT = re.compile(
     r"(?:\w+ly |also |already )?(?:correct|right|consistent|verified|confirmed|valid|reasonable|plausible|helpful|"
     r"clear|unique|exact|based|the same|an? (?:[a-z]+ )?(?:integer|number|multiple|fraction))\b|正确|合理"
 )
-# These may describe the answer, as "rounded to 2 places" does, or lead up to a new one, as "rounded to 43" does.
+# Phrases that may describe the earlier answer ("rounded to 2 places") or introduce a new one ("rounded to 43").
 _DESCRIPTION = re.compile(
     r"(?:\w+ly |also |already )?(?:simplified|rounded|given|shown|boxed|found|obtained|derived|expressed|written|"
     r"above|in)\b|(?:[^\W\d]{1,30},? ){3}[^\d\\]*\Z|\w+,? as (?:expected|required)"
@@ -154,16 +137,35 @@ _DESCRIPTION = re.compile(
 _ENDS_IN_VALUE = re.compile(r"(?:\d|\b[A-J])[\s$*)}\]\\]{0,8}\Z|\b(?:more|less) than\b")
 _PLAIN_WORDS = re.compile(r"\b[A-Za-z]{2,30} [A-Za-z]{2,30}\b")
 _REASON = re.compile(rf"{_MARKUP},? ?\(?(?:because|since|as|which(?! {_IS_WRONG}))\b")
-# This searches a sentence in which # stands for the value.
+# Matches wording that alters a value. The caller first replaces the value in the sentence by #.
 _CHANGES_VALUE = re.compile(
     r"\\(?![()$%]|text)|[\d+^/!<>\u2212√π]|[-.a-z]#|#[a-z]|"
     r"\b(?:than|least|most|minus|negative|half|twice|squared|root|hundred|thousand|[mb]illion)\b"
 )
 _LONGEST_REMARK = 400
 
+Canonical = str | int | Fraction
+
+_SHORT = 100  # Answers up to this length are cached, since a group's responses often repeat them.
+_SPARE_WORDS = 16  # How many extra words spaced-out wrappers may add to an answer, as in `** $ 42 $ **`.
+# Longer text is not parsed as a number. With the exponent's limit, this keeps the arithmetic fast.
+_LONGEST_NUMBER = 1000
+_WRAPPERS = [
+    *((mark, mark) for mark in ("**", "$", "`", '"', "'")),
+    *((f"\\{command}{{", "}") for command in ("boxed", "text", "textbf", "mathrm", "mathbf")),
+    *(("“", "”"), ("\uff08", "\uff09"), ("\\(", "\\)"), ("\\[", "\\]"), ("", ".")),
+]
+_CLOSINGS = tuple(closing for _, closing in _WRAPPERS)
+_MOST_WRAPPERS = 4
+# Matches a single item in brackets, but not a pair or an interval.
+_BRACKETED = re.compile(r"\( ?([^\s(),]+) ?\)|\[ ?([^\s\[\],]+) ?\]|(\w)\)")
+_EXACT_NUMBER = re.compile(
+    r"[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?|[+-]?\d+/[1-9]\d*", re.ASCII
+)
+
 
 def find_answer(reply: str, tag: str = TAG, needs_tag: bool = False) -> Answer:
-    """Returns what the last marker states, or else the whole reply. With `needs_tag`, only the tag's text is read."""
+    """Returns the answer at the last marker, or else the whole reply. With `needs_tag`, only the tag is read."""
     if not needs_tag and f"<{tag}>" not in reply:
         return _last_marked(reply) or Answer(reply.strip(), Marker.NONE, reply)
     if not (span := find_tag(reply, tag)):
@@ -174,13 +176,13 @@ def find_answer(reply: str, tag: str = TAG, needs_tag: bool = False) -> Answer:
 
 
 def find_gold(text: str, tag: str = TAG) -> Answer:
-    """A gold may be a worked solution, with the same markers as a reply, but it needs none."""
+    """Finds the answer in a gold, which may be a bare value or a worked solution with a reply's markers."""
     found = find_answer(text, tag)
     return found if found.text or found.marker is Marker.TAG else Answer(text.strip(), Marker.NONE, text)
 
 
 def _last_marked(text: str, found: Answer | None = None) -> Answer | None:
-    """Returns the last marker's answer. `found` is that of a marker before the text."""
+    """Returns the answer at the text's last marker, or else `found`, the answer from any earlier text."""
     start = 0
     if "\\" in text and (boxed := _last_boxes(text)):
         found, start = boxed
@@ -228,7 +230,7 @@ def _last_boxes(text: str) -> tuple[Answer, int] | None:
 
 
 def _rivals(guesses: str, boxed: str) -> list[str]:
-    """An option's letter is no rival to a value, since "36, or (B)" is one answer."""
+    """Returns the alternatives offered beside a box. An option's letter is none, since "36, or (B)" is one answer."""
     has_value = any(map(str.isdigit, boxed))
     return [guess for guess in re.findall(_GUESS, guesses) if not (has_value and guess.isupper())]
 
@@ -249,12 +251,12 @@ def _box_content(box: re.Match[str]) -> tuple[str | None, int]:
         depth += (brace[0] == "{") - (brace[0] == "}")
         if not depth:
             return text[box.end() : brace.start()].strip(), brace.end()
-    # The open box holds the rest of the text, where the last box of all may yet close.
+    # The unclosed box covers the rest of the text, but the very last box may still be complete, so resume there.
     return None, max((later.start() for later in _BOX.finditer(text, box.end())), default=box.end())
 
 
 def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer | None:
-    """Returns the answer that stands once this cue is read. The next cue starts at `limit`."""
+    """Returns the current answer after reading this cue. The next cue starts at `limit`."""
     text = cue.string
     rest = cue.string[cue.end() : limit]
     if cue["hashes"]:
@@ -282,7 +284,7 @@ def _sentence(text: str) -> str:
     text = text[lead_in.end() :]
     if "\n" in lead_in[0] and _LIST_ITEM.match(text):
         if not (bullet := _ONLY_BULLET.match(text)):
-            return whole.strip()  # A list of steps or of guesses is not its first item.
+            return whole.strip()  # Keep a list of steps or guesses whole, so that its first item is not the answer.
         text = text[bullet.end() :]
     display = _DISPLAY.match(text)
     end = _SENTENCE_END.search(text, display.end() if display else 0)
@@ -333,7 +335,7 @@ _cached_canonical = lru_cache(maxsize=4096)(canonical)
 
 
 def is_among(answer: str, golds: Sequence[Canonical]) -> bool:
-    """A reply with far more words than any gold is refused without being read to its end."""
+    """Whether the answer equals any gold. An answer with far more words than every gold is rejected early."""
     if len(answer) <= _SHORT:
         return _cached_canonical(answer) in golds
     most = _SPARE_WORDS + max(gold.count(" ") if isinstance(gold, str) else 0 for gold in golds)

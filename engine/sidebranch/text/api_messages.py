@@ -24,10 +24,10 @@ from sidebranch.text.messages import (
     tool_call,
 )
 
-# An API's message object also has an id, a status, its usage and the like, none of which is part of the chat.
+# The fields to keep. An API's message object also has an id, a status and usage, which are not part of the chat.
 _MESSAGE_FIELDS = {"role", "content", "name", "refusal", "tool_calls", "function_call", "tool_call_id"}
 
-# Each type of part has its text under one key. LLaMA-Factory's parts all have theirs under `value`.
+# The key that holds the text in each type of part. LLaMA-Factory always uses `value`.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "reasoning_text": "text", "summary_text": "text"}
 _TEXT_FIELDS = {"text", "value", "refusal"}
@@ -40,10 +40,13 @@ _ENCRYPTED = "redacted_thinking"
 
 
 def clean_chat(given: Iterable[Any], is_padded: bool, name: str) -> list[Message]:
-    """If the chat `is_padded`, a null in a tool's arguments is Arrow's. `name` is what an error calls the chat."""
+    """Converts messages or Responses API items into clean turns. `name` identifies the chat in errors.
+
+    `is_padded` means that the chat came through Arrow, so a null in a tool's arguments is padding.
+    """
     chat: list[list[Message]] = []  # Each turn is a list of its pieces.
-    shape: Message = {}  # This has every field that the last turn's pieces have.
-    is_open = False  # Whether the last turn holds an item that is only a piece of a turn.
+    shape: Message = {}  # The merged fields of the last turn's pieces.
+    is_open = False  # Whether the last turn came from an item, and so may have more pieces.
     for index, message in enumerate(given):
         try:
             turns, is_piece = ([message], False) if is_plain(message) else _read(as_json_value(message), is_padded)
@@ -61,7 +64,7 @@ def clean_chat(given: Iterable[Any], is_padded: bool, name: str) -> list[Message
 
 
 def is_item(value: object) -> bool:
-    """Says whether this is an item that has no role: reasoning, a tool call or a tool's output."""
+    """Whether the value is a Responses API item without a role: reasoning, a tool call or a tool's output."""
     return isinstance(value, dict) and isinstance(kind := value.get("type"), str) and kind in ITEM_READERS
 
 
@@ -82,7 +85,11 @@ def _read(message: Any, is_padded: bool) -> tuple[list[Message], bool]:
 
 
 def _continues(turn: Message, piece: Message) -> bool:
-    """A turn that has spoken and called nothing is over, unless a call follows. Calls stay beside their results."""
+    """Whether `piece` belongs to the assistant's `turn`.
+
+    A turn with text and no calls can only be continued by a call. A turn with calls stays open, so that the calls
+    remain next to their results.
+    """
     if not turn["role"] == piece["role"] == "assistant":
         return False
     return "tool_calls" in turn or not turn["content"] or not (piece["content"] or REASONING in piece)
@@ -102,7 +109,7 @@ def _assistant_turn(content: Content, is_padded: bool = False) -> Message:
 
 
 def _read_reasoning(item: Mapping[str, Any], _: bool) -> Message:
-    """A summary stands in for reasoning that the API withholds."""
+    """Reads a reasoning item, falling back to its summary if the API withholds the reasoning."""
     return _assistant_turn(
         Content(reasoning=reasoning_text(item.get("content")) or reasoning_text(item.get("summary")))
     )
@@ -137,7 +144,8 @@ def split_message(message: Mapping[str, Any], is_padded: bool) -> list[Message]:
         return [clean_message(message, Content(content or ""), is_padded)]
     parts = _result_parts(content) if role in RESULT_ROLES else _as_parts(content)
     turns: list[Message] = []
-    fields: Mapping[str, Any] | None = message  # The message's own fields go to its first turn that is no result.
+    # The message's other fields go to its first turn that is not a tool result.
+    fields: Mapping[str, Any] | None = message
     for is_result, run in groupby(parts, lambda part: _type_of(part) == _RESULT):
         if is_result:
             turns += map(_clean_result, run)
@@ -171,14 +179,14 @@ def _as_parts(content: object) -> list[dict[str, Any]]:
 
 
 def _result_parts(content: object) -> list[dict[str, Any]]:
-    """A tool may return any value, and TRL passes a list on as it is. What is no list of parts is read as JSON."""
+    """Returns a tool's result as parts. TRL passes on any value, so anything else is serialised as JSON."""
     if content is None or isinstance(content, str) or (isinstance(content, list) and all(map(_is_part, content))):
         return _as_parts(content)
     return [{"text": json.dumps(content, ensure_ascii=False, default=str)}]
 
 
 def _is_part(value: object) -> bool:
-    """A tool's own objects may have a `type` too. A part has only an API's fields, some of which Arrow may pad."""
+    """Whether a value is an API's content part, and not a tool's own object that happens to have a `type`."""
     if not isinstance(value, dict):
         return isinstance(value, str)
     fields = {key for key, item in value.items() if item is not None}
@@ -188,10 +196,14 @@ def _is_part(value: object) -> bool:
 
 
 def _read_parts(parts: list[dict[str, Any]], role: str) -> Content:
-    """Texts are joined with nothing between, as templates that take parts do. A tool's texts are separate outputs."""
+    """Collects the parts' text, reasoning and calls.
+
+    Text parts are concatenated, as templates that accept parts do. A tool's parts are separate outputs, so they are
+    joined by newlines.
+    """
     if role in RESULT_ROLES:
         return Content("\n".join(_text_of(part, _TEXT_KEYS) for part in parts))
-    runs: list[list[str]] = [[]]  # A call ends a run of text, so that the words around it do not fuse.
+    runs: list[list[str]] = [[]]  # A call starts a new run of text, so that the words on either side stay apart.
     reasoning = []
     calls = []
     for part in parts:

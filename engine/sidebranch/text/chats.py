@@ -16,18 +16,18 @@ from sidebranch.text.messages import Message, is_message, is_plain, kind_of, sho
 from sidebranch.text.variables import NO_VARIABLES, Variables
 
 Chat = Sequence[Message]
-Turns = str | Chat  # This is one prompt, or one response. One message also serves as a chat.
+Turns = str | Chat  # One prompt or one response. A single message is also accepted.
 
-_SEQUENCES = (list, Sequence, np.ndarray)  # The built-in type comes first, since it is checked several times faster.
+_SEQUENCES = (list, Sequence, np.ndarray)  # `list` comes first because isinstance checks it several times faster.
 
 _Item = TypeVar("_Item")
 
 
 class TextForm(Enum):
-    """What a call's prompts and responses are."""
+    """The form in which a call gives its prompts and responses."""
 
     CHAT = auto()
-    TEMPLATED = auto()  # They are rendered already, and are read as they are.
+    TEMPLATED = auto()  # Both are already rendered by a chat template, and are used as they are.
     ROLLOUT = auto()  # The prompt is rendered, and the response is the policy's raw sample.
 
 
@@ -37,19 +37,19 @@ class Exchange:
 
     prompt: Chat
     response: Chat
-    variables: Variables = field(default_factory=dict)  # of the chat template, with the tools
+    variables: Variables = field(default_factory=dict)  # the chat template's variables, including the tools
 
 
 @dataclass(frozen=True)
 class Exchanges(Sequence[Exchange]):
-    """A call's exchanges, each made when it is read.
+    """A call's exchanges, each created on access.
 
-    Making them all first would set off Python's full garbage collection, which takes longer than a first step.
+    Creating them all up front would trigger a full garbage collection, which takes longer than the first engine step.
     """
 
     prompts: list[Chat]
     responses: list[Turns]
-    variables: Sequence[Variables] = ()  # This is empty if no row has any.
+    variables: Sequence[Variables] = ()  # Empty if no row has template variables.
 
     def __len__(self) -> int:
         return len(self.responses)
@@ -71,14 +71,14 @@ class Exchanges(Sequence[Exchange]):
 
 
 def is_one(value: Any) -> bool:
-    """Says whether this is a single prompt or response, as opposed to a list of them."""
+    """Whether the value is a single prompt or response, as opposed to a list of them."""
     if _is_list(value):
         return isinstance(value, str) or (len(value) > 0 and is_message(value[0]))
     return _role_of(value) is not None
 
 
 def is_one_response(value: Any) -> bool:
-    """Says whether this is a single response, where a list of them is expected.
+    """Whether the value is a single response, given where a list of responses is expected.
 
     A list of assistant messages is several responses, as an API's choices are. Any other list of messages is a chat.
     """
@@ -88,7 +88,7 @@ def is_one_response(value: Any) -> bool:
 
 
 def as_chat(value: Any, role: str, name: str) -> Chat:
-    """Cleans a chat or one message, or makes a string one turn of `role`. `name` is what an error calls the value."""
+    """Cleans a chat or one message, or wraps a string as one turn of `role`. `name` identifies it in errors."""
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not _is_list(value):
@@ -122,9 +122,10 @@ def split_last_turn(messages: Any) -> tuple[Chat, Chat]:
 def pair_up(
     prompts: Turns | Iterable[Turns], responses: Iterable[Turns]
 ) -> tuple[Exchanges, dict[int, RowError], dict[int, RowError]]:
-    """Checks a call's texts, each distinct prompt once. This is all that is done to every response before a step.
+    """Validates a call's prompts and responses, and pairs them. Each distinct prompt is cleaned once.
 
-    It also returns the errors of the prompts, and of the responses, by their indices. Those texts are left blank.
+    Also returns the prompts' errors and the responses' errors, by index. A text that has an error is left blank. Keep
+    this cheap: it runs on every response before the engine's first step.
     """
     if is_one_response(responses):
         raise InputError("responses must be a list of responses; put a single string or chat in a list")
@@ -168,7 +169,7 @@ def chat_key(chat: Chat) -> tuple[str, ...]:
             continue
         try:
             fields = json.dumps(message, default=lambda value: [type(value).__name__, id(value)])
-        except (TypeError, ValueError, RecursionError):  # A message that JSON cannot hold equals only itself.
+        except (TypeError, ValueError, RecursionError):  # A message that is not JSON-serialisable is keyed by identity.
             fields = str(id(message))
         key += message["role"], message["content"], fields
     return tuple(key)
@@ -184,7 +185,7 @@ def common_start(first: str, second: str) -> str:
 
 
 def well_formed(text: str) -> str:
-    """Replaces half of a surrogate pair, which no tokenizer takes, by U+FFFD, as decoding does with broken bytes."""
+    """Replaces any lone surrogate, which tokenizers reject, by U+FFFD, as decoding does with invalid bytes."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -193,7 +194,7 @@ def joined_text(chat: Chat) -> str:
 
 
 def printable(text: str) -> str:
-    """Puts a text on one line, with no control character left to act on a terminal."""
+    """Puts a text on one line, and escapes control characters, so that it is safe to print to a terminal."""
     line = " ".join(text.split())
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
 
@@ -215,7 +216,10 @@ def _is_list(value: Any) -> bool:
 
 
 def longest_rows(exchanges: Rows[Exchange]) -> Sequence[int]:
-    """Returns, for each row, the index of the longest row that continues it, or else its own index."""
+    """Returns, for each row, the index of the longest row of which it is a prefix, or else its own index.
+
+    `score_turns` makes a row of each prefix of a rollout, and those rows share their prompt and message objects.
+    """
     rollouts = {at: row for at, row in enumerate(exchanges) if not isinstance(row, RowError) and len(row.response) > 1}
     if not rollouts:
         return range(len(exchanges))
@@ -232,7 +236,10 @@ def longest_rows(exchanges: Rows[Exchange]) -> Sequence[int]:
 def map_turns(
     function: Callable[[Exchange], Sequence[_Item]], exchanges: Rows[Exchange]
 ) -> list[Sequence[_Item] | RowError]:
-    """Applies a function that gives an item for each turn of a response, and looks at no later turn for it."""
+    """Applies a function that returns one item per turn, calling it once for all the prefixes of a rollout.
+
+    The item for a turn must not depend on later turns.
+    """
     if isinstance(longest := longest_rows(exchanges), range):
         return each(function, exchanges)
     wholes = sorted(set(longest))
@@ -241,7 +248,7 @@ def map_turns(
 
 
 def once_for_turns(function: Callable[..., _Item]) -> Callable[..., _Item]:
-    """Remembers a function's results by the identity of the turns in its first argument, which it keeps alive."""
+    """Memoises a function by the identity of the turns in its first argument, and keeps those turns alive."""
     results: dict[tuple[object, ...], tuple[Chat, _Item]] = {}
 
     def remembered(turns: Chat, *others: object) -> _Item:

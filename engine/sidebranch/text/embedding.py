@@ -33,7 +33,7 @@ class Tokenised:
 def in_windows(
     texts: Iterable[str], tokenise: Callable[[Iterable[str]], dict[str, Tokenised]]
 ) -> dict[str, list[Tokenised]]:
-    """Tokenises each text. One that is too long is split between words, into windows of about equal length."""
+    """Tokenises each text. A text that is too long is split between words, into windows of similar length."""
     whole = tokenise(texts)
     long = {text: _split_evenly(text, found.windows) for text, found in whole.items() if found.is_cut and text[1:]}
     windows = in_windows((piece for pieces in long.values() for piece in pieces), tokenise) if long else {}
@@ -65,7 +65,7 @@ class EmbeddingTokenizer:
             raise InputError(f"the prompt and the special tokens leave no room for text in {max_length} tokens")
 
     def tokenise(self, texts: Iterable[str]) -> dict[str, Tokenised]:
-        """Tokenises each distinct text. One that has no tokens is left out."""
+        """Tokenises each distinct text, omitting any that has no tokens."""
         distinct = list(dict.fromkeys(texts))
         found = {}
         characters = self.max_length * CHARACTERS_PER_TOKEN
@@ -78,7 +78,7 @@ class EmbeddingTokenizer:
         return found
 
     def _measure(self) -> tuple[int, int]:
-        """Counts the tokens that a prompt puts before every text, and all those that are added to one."""
+        """Returns the number of tokens that the embedder's prompt puts before a text, and the total added to a text."""
         prompt_tokens = len(self._encode([""])[0])
         return len(self._frame.pieces[0]) + prompt_tokens if self._prompt else 0, prompt_tokens + self._frame.length
 
@@ -103,7 +103,7 @@ class EmbeddingTokenizer:
 
 
 class ChatEmbeddingTokenizer(EmbeddingTokenizer):
-    """Renders each text as a user's turn, with the prompt as a system turn. A cut text keeps the template's ending."""
+    """Renders each text as a user turn, with the prompt as a system turn. Truncation keeps the template's ending."""
 
     def __init__(self, tokenizer: Any, prompt: str, max_length: int, lower_case: bool, has_parts: bool) -> None:
         self._renderer = Renderer(tokenizer, None)

@@ -1,4 +1,4 @@
-"""Turns exchanges into token ids that fit the model. A prompt is escaped, rendered, cut and tokenised once."""
+"""Turns exchanges into token ids that fit the model. Each prompt is rendered, truncated and tokenised only once."""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,22 +22,26 @@ from sidebranch.text.templated import ReplyFinder, TemplatedCutter
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
 from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, fit_prompt, fit_response, prompt_room
 
-# This much is tokenised together. It bounds the text that is held at once, and the work before a first error.
+# The size of a tokenising batch, which bounds the text held in memory and the work done before a first error.
 _BATCH = 256
 _BATCH_CHARACTERS = 1 << 19
-_REPEAT_DISCOUNT = 8  # A repeated text is rendered again but not tokenised, which is this much cheaper.
-# A prompt is at fault if neither of these can follow it. Some templates refuse an empty response.
+# A repeated text counts this many times less in a batch, since it is rendered but not tokenised again.
+_REPEAT_DISCOUNT = 8
+# An error is the prompt's fault if it occurs with both of these responses. Some templates reject an empty one.
 TRIAL_RESPONSES = [[{"role": "assistant", "content": text}] for text in ("", "a")]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Encoded:
-    exchange: Exchange  # This is what the model reads: it may be cut, or lack its reasoning.
-    ids: Ints  # of the whole chat
+    """One exchange's token ids, with where its response starts."""
+
+    exchange: Exchange  # The exchange as the model reads it, which may be truncated or lack its reasoning.
+    ids: Ints  # [tokens] of the whole chat
     is_cut: bool = False
-    prompt_length: int = 0  # The response's tokens start here. Without `needs_split`, this is only a guess.
-    notices: tuple[str, ...] = ()  # These are warnings about this row's rendering.
-    is_environment: NDArray[np.bool_] | None = None  # [tokens]; with `finds_authors`, if the environment wrote any
+    prompt_length: int = 0  # The index of the response's first token. Only an estimate without `needs_split`.
+    notices: tuple[str, ...] = ()  # Warnings about this row's rendering.
+    # [tokens]; marks tool and user turns. Set only with `finds_authors`.
+    is_environment: NDArray[np.bool_] | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -45,7 +49,7 @@ class _Prompt:
     chat: Chat
     escaped: Chat
     text: str
-    ids: Ints | None  # None means that it is too large to be worth tokenising.
+    ids: Ints | None  # None if the text is so long that it was not tokenised.
 
 
 def find_notices(encoded: Sequence[Encoded]) -> list[str]:
@@ -69,11 +73,13 @@ def as_scored(
 
 @dataclass(frozen=True)
 class ChatEncoder:
+    """Renders, checks, tokenises and truncates exchanges for one model."""
+
     template: Template
     max_length: int
     truncate: bool
-    reserved: int = 0  # This much of max_length is kept for what a reward puts after the response.
-    needs_split: bool = True  # Without it, `prompt_length` is only a hint to the cache.
+    reserved: int = 0  # Tokens of max_length kept free for what a reward appends after the response.
+    needs_split: bool = True  # Whether `prompt_length` must be exact. Otherwise it is only a hint for the prefix cache.
     drops_reasoning: bool = False
     reads_rollouts: bool = False
     finds_authors: bool = False
@@ -90,7 +96,7 @@ class ChatEncoder:
     def encode_rows(
         self, exchanges: Rows[Exchange], known: Pieces | None = None, *, fails_fast: bool = False
     ) -> list[Encoded | RowError]:
-        """Encodes each exchange. `known` gains the prompts' pieces, for a caller that will add turns to the chats."""
+        """Encodes each exchange. The prompts' tokenised pieces are added to `known`, for reuse by the caller."""
         known = {} if known is None else known
         given = list(exchanges)
         if self.template.is_templated:
@@ -104,7 +110,8 @@ class ChatEncoder:
         finder = ReplyFinder(self.template, self.reads_rollouts, self.drops_reasoning, self.needs_split)
         found = each(finder.read, given)
         exchanges = each(lambda pair: pair[0], found)
-        encoded = self._encode_chats(exchanges, known, fails_fast and not self.truncate)  # A cut may mend an error.
+        # Truncation below may fix an error.
+        encoded = self._encode_chats(exchanges, known, fails_fast and not self.truncate)
         if self.truncate:
             encoded = self._cut_templated(given, exchanges, encoded, known)
         for index, (exchange, pair, row) in enumerate(zip(given, found, encoded, strict=True)):
@@ -119,10 +126,13 @@ class ChatEncoder:
     def _cut_templated(
         self, given: Rows[Exchange], exchanges: Rows[Exchange], whole: Rows[Encoded], known: Pieces
     ) -> list[Encoded | RowError]:
-        """`whole` has each exchange as it is encoded uncut. Those that are too long are cut, and encoded again."""
+        """Truncates the exchanges that are too long, and encodes them again.
+
+        `whole` has their untruncated encodings.
+        """
         limit = self.max_length - self.reserved
         cutter = TemplatedCutter(self.template, limit, known)
-        # Where a text came whole, its prompt is only a guess, which must not cost a text that fits its start.
+        # A text given as one string has no known prompt boundary, so it is truncated only if it does not fit.
         is_long = each(
             lambda exchange, row: _has_response(exchange) and len(row.ids) > prompt_room(limit), given, whole
         )
@@ -151,7 +161,7 @@ class ChatEncoder:
 
     @cached_property
     def guard(self) -> Guard:
-        """It outlives a call, since it renders a plain response a second time only until one has passed."""
+        """The guard is kept across calls, so that its extra rendering of plain responses stops once one has passed."""
         return _make_guard(self.template)
 
     @cached_property
@@ -160,7 +170,7 @@ class ChatEncoder:
 
 
 class _Encoding:
-    """The work on one call's exchanges that have the same template variables."""
+    """Encodes those exchanges of one call that have the same template variables."""
 
     def __init__(self, encoder: ChatEncoder, template: Template, known: Pieces) -> None:
         self._encoder = encoder
@@ -169,14 +179,14 @@ class _Encoding:
         self._limit = encoder.max_length - encoder.reserved
         self._truncate = encoder.truncate and not template.is_templated
         self._guard = encoder.guard if template is encoder.template else _make_guard(template)
-        self._prompts: dict[int, _Prompt | RowError] = {}  # by the id of the chat that was given
-        self._notices: dict[_Prompt, tuple[str, ...]] = {}  # These prompts were checked before a response of one turn.
+        self._prompts: dict[int, _Prompt | RowError] = {}  # by the id of the caller's chat
+        self._notices: dict[_Prompt, tuple[str, ...]] = {}  # Cached results of `_check_prompt` for one-turn responses.
         self._splitters: dict[_Prompt, Splitter] = {}
         self._authors = AuthorFinder(template) if encoder.finds_authors else None
         self._prompt_errors: dict[_Prompt, RowError | None] = {}
 
     def encode(self, exchanges: Sequence[Exchange], fails_fast: bool) -> list[Encoded | RowError]:
-        # Rendering a prompt alone would double the template's work where no two responses share it.
+        # If no two responses share a prompt, rendering each prompt separately would only double the template's work.
         is_unshared = len({id(exchange.prompt) for exchange in exchanges}) == len(exchanges)
         skips_prompts = is_unshared and not (self._encoder.needs_split or self._truncate)
         encode = self._encode_whole if skips_prompts and self._template.marker_tokens else self._encode_apart
@@ -194,7 +204,7 @@ class _Encoding:
             if (size := sizes.get(id(exchange.prompt))) is None:
                 size = count_characters(exchange.prompt)
                 sizes[id(exchange.prompt)] = min(size, most) // _REPEAT_DISCOUNT
-            # The next cut of a rollout repeats the turns of the one before.
+            # When turns are scored, each prefix of a rollout repeats the turns of the previous row.
             response = exchange.response
             repeated, turns = (length, len(before)) if before and before[0] is response[0] else (0, 0)
             length = repeated + count_characters(response[turns:])
@@ -206,7 +216,10 @@ class _Encoding:
                 characters = 0
 
     def _encode_whole(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
-        """A chat that fails is encoded again with its prompt apart, which shows where the fault lies."""
+        """Encodes each chat in one rendering.
+
+        A chat that fails is retried by `_encode_apart`, to find who is at fault.
+        """
 
         def check(exchange: Exchange, chat: tuple[Chat, Chat], text: str, ids: Ints | None) -> Encoded:
             if ids is None or len(ids) > self._limit:
@@ -249,7 +262,7 @@ class _Encoding:
         return [rows[index] for index in range(len(exchanges))]
 
     def _encode_prompts(self, given: list[Chat]) -> list[_Prompt | RowError]:
-        """A long prompt is cut whatever the response, so that all its candidates see the same one."""
+        """Encodes prompts alone. Truncation ignores the response, so that all candidates see the same prompt."""
         template = self._template
         known = self._known
         limit = prompt_room(self._limit)
@@ -257,29 +270,30 @@ class _Encoding:
         def cut(chat: Chat) -> Chat:
             with suppress(InputError):
                 return fit_prompt(template, chat, limit, known)
-            # Tools' schemas are never cut, so they may need more of the room.
+            # Tool schemas are never truncated, so allow the prompt more room.
             return fit_prompt(template, chat, self._limit * 15 // 16, known)
 
         def encode(chats: Rows[Chat]) -> list[_Prompt | RowError]:
             escaped = each(template.escape, chats)
             texts = together(partial(template.render_rows, is_prompt=True), escaped)
-            if not (self._encoder.needs_split or self._truncate):  # Then a prompt need not render on its own.
+            if not (self._encoder.needs_split or self._truncate):
+                # Nothing needs the prompt's own rendering, so ignore errors.
                 texts = ["" if isinstance(text, RowError) else text for text in texts]
             return each(_Prompt, chats, escaped, texts, self._tokenise(texts, True, known))
 
         def fit(prompt: _Prompt) -> _Prompt | RowError:
             if self._truncate:
                 return prompt if _fits(prompt.ids, limit) else encode([cut(prompt.chat)])[0]
-            # A template may write less of a prompt once a response follows.
+            # A long prompt may still fit, since some templates write less of it once a response follows.
             return prompt if _fits(prompt.ids, self._limit) else self._prompt_error(prompt) or prompt
 
         if not self._truncate:
             return each(fit, encode(given))
-        most = limit * LIKELY_CHARACTERS_PER_TOKEN  # A prompt that is likely too long is never tokenised whole.
+        most = limit * LIKELY_CHARACTERS_PER_TOKEN  # Truncate a prompt that looks too long before tokenising it.
         return each(fit, encode(each(lambda chat: cut(chat) if count_characters(chat) > most else chat, given)))
 
     def _prompt_error(self, prompt: _Prompt) -> RowError | None:
-        """Returns the error that the prompt has even with the plainest responses, which no policy could avoid."""
+        """Returns the error that the prompt gives even with trivial responses, which no policy could avoid."""
         if prompt not in self._prompt_errors:
             trials = [Exchange(prompt.chat, response) for response in TRIAL_RESPONSES]
             rows = self._encode_responses([prompt] * len(trials), trials)
@@ -299,9 +313,10 @@ class _Encoding:
         ids: Ints | None,
         is_checked: bool = False,
     ) -> Encoded:
-        """`escaped`, `text` and `ids` are those of the response as it was given.
+        """Truncates one response if needed, checks that the template kept all of it, and finds where it starts.
 
-        If a longer rollout that continues this one `is_checked`, the guard looks only at the last turn.
+        `escaped`, `text` and `ids` describe the untruncated response. `is_checked` means that a longer prefix of the
+        same rollout has passed the guard, so only the last turn needs checking.
         """
         response = given.response
         if self._truncate and not _fits(ids, self._limit):
@@ -325,7 +340,7 @@ class _Encoding:
         return Encoded(exchange, ids, is_cut, start, notices, is_environment)
 
     def _check_prompt(self, prompt: _Prompt, response: Chat, text: str) -> tuple[str, ...]:
-        """A template treats a prompt alike before every response of one turn, so one check serves those."""
+        """Checks that the template kept the prompt. One check covers all of the prompt's one-turn responses."""
         if len(response) > 1:
             return self._guard.check_prompt(prompt.escaped, response, text)
         if prompt not in self._notices:
@@ -358,12 +373,12 @@ def _with_notices(row: Encoded, notices: tuple[str, ...]) -> Encoded:
 
 
 def _has_response(given: Exchange) -> bool:
-    """A templated text may come whole, as a prompt with no response."""
+    """Whether the response is separate. A templated text may be given whole, as a prompt with an empty response."""
     return bool(joined_text(given.response))
 
 
 def _may_hold_response(prompt: Chat, given: Exchange) -> bool:
-    """A split may move some of the response's text into the prompt."""
+    """Whether `prompt` may contain the policy's text, because it was given whole or the boundary was moved."""
     return not _has_response(given) or count_characters(prompt) > count_characters(given.prompt)
 
 

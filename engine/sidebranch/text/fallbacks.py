@@ -1,7 +1,8 @@
-"""Rewrites the parts of a chat that a template would lose or refuse, in the least way that it then writes.
+"""Rewrites the parts of a chat that a template would drop or reject, changing as little as possible.
 
-A template is a program, so each shape of chat is tried on it once, with sample texts. A shape has no text of the chat
-itself, so a prompt is rewritten alike for all its responses, and whatever was rendered before.
+A template is arbitrary code, so each shape of chat (its roles and fields) is probed once with sample texts. The shape
+does not depend on the chat's text, so a prompt is rewritten the same way for all its responses and in any order of
+calls.
 """
 
 import json
@@ -27,8 +28,9 @@ from sidebranch.text.tool_text import (
 )
 
 _USER, _REPLY = SAMPLE
-_SEVERAL = 3  # A template that writes this many calls, results or system turns in a row writes any number.
-_SHAPES = 1024  # This many are remembered.
+# A template that handles this many calls, results or system turns in a row is assumed to handle any number.
+_SEVERAL = 3
+_SHAPES = 1024  # The number of chat shapes whose probe results are cached.
 _CALL = {"id": "1" * 9, "type": "function", "function": {"name": "c", "arguments": {"d": "e"}}}
 _ROUND: Chat = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -38,7 +40,7 @@ _Rewrite = Callable[[Chat], Chat]
 
 
 class Fallbacks:
-    """`render` applies the template to a finished chat."""
+    """Finds and applies the rewrites that one template needs. `render` applies that template to a finished chat."""
 
     def __init__(self, render: Callable[[Chat], str]) -> None:
         self._guard = Guard(render)
@@ -46,7 +48,7 @@ class Fallbacks:
         self._round_form = lru_cache(_SHAPES)(self._find_round_form)
 
     def rewrite(self, chats: Iterable[Chat], is_prompt: bool) -> list[Chat]:
-        """Chats may share their turns, as the cuts of a rollout do, and each of those is looked at once."""
+        """Rewrites the chats. A turn that several chats share, as a rollout's prefixes do, is processed once."""
         outline_of, write = once_for_turns(_tools_outline), once_for_turns(write_round)
         escape = once_for_turns(escape_markers)
 
@@ -84,7 +86,11 @@ class Fallbacks:
     def _round_forms(
         self, rounds: list[list[Message]], is_prompt: bool, outline_of: Callable[[Chat], str]
     ) -> Iterable[AsText]:
-        """A template may write a round differently after another, before a reply, and before a later user's turn."""
+        """Yields, for each round, which parts must be written as text.
+
+        The context matters: a template may treat a round differently after another round, before a reply, or before a
+        later user turn.
+        """
         roles = [turns[0]["role"] for turns in rounds] + (["assistant"] if is_prompt else [])
         last_user = max((index for index, role in enumerate(roles) if role == "user"), default=0)
         has_rounds = False
@@ -109,7 +115,7 @@ class Fallbacks:
 
     @cached_property
     def _needs_markers(self) -> bool:
-        """Whether a usual round would be written as text. If none would, a marker in a text forges nothing of ours."""
+        """Whether a typical tool round is written as text. If not, our tags are never used, and need no escaping."""
         call = {"type": "function", "function": _CALL["function"]}
         turns: list[Message] = [{**_REPLY, "tool_calls": [call, call]}, *[{"role": "tool", "content": "c"}] * 2]
         return any(self._round_forms([turns, turns, [_REPLY]], False, _tools_outline))
@@ -121,7 +127,7 @@ class Fallbacks:
 
 
 def writes_tools(render: Callable[[Chat, Any], str], tools: list[Any]) -> bool:
-    """Says whether the template writes each tool's name, description and parameters, with a system turn or without."""
+    """Whether the template writes each tool's name, description and parameters, with and without a system turn."""
     marked = list(map(_mark_tool, tools))
     count = json.dumps(marked, default=str).count(MARK)
     for chat in SAMPLE, [{"role": "system", "content": "c"}, *SAMPLE]:
@@ -129,14 +135,14 @@ def writes_tools(render: Callable[[Chat, Any], str], tools: list[Any]) -> bool:
             if render(chat, marked).count(MARK) < count:
                 return False
         except InputError:
-            with suppress(InputError):  # The template may refuse this chat whatever its tools.
+            with suppress(InputError):  # The template may reject this chat even without tools.
                 render(chat, None)
                 return False
     return True
 
 
 def _is_usual(chat: Chat) -> bool:
-    """Says whether a chat is only plain turns with no tag in a reply, after at most one system turn."""
+    """Whether a chat has only plain user and assistant turns, after at most one system turn, with no tag in a reply."""
     for index, turn in enumerate(chat):
         role = turn["role"]
         is_known = (
@@ -169,7 +175,10 @@ def _move_system(kept: int, chat: Chat) -> Chat:
 
 
 def _tools_outline(turns: Chat) -> str:
-    """An empty result counts as any other, or a template that drops every result would seem to write this one."""
+    """Returns the shape of a round with tools, as a cache key, or "" for a round without.
+
+    Empty results are filled in. Otherwise a template that drops every result would appear to keep them.
+    """
     if not uses_tools(turns):
         return ""
     filled = [{**turn, "content": "c"} if turn["role"] in RESULT_ROLES else turn for turn in turns[: 1 + _SEVERAL]]
@@ -177,7 +186,7 @@ def _tools_outline(turns: Chat) -> str:
 
 
 def _outline(value: Any, key: str = "") -> Any:
-    """Keeps what a template's choices depend on: the fields, the arguments' type, and the length of an id."""
+    """Reduces a value to what a template may branch on: the field names, the arguments' type, and an id's length."""
     if key == "arguments" and isinstance(value, dict):
         return {"d": "e"} if value else {}
     if isinstance(value, dict):

@@ -1,7 +1,8 @@
-"""Finds what a template leaves out of a chat. Responses that differ only there would tie, whatever the model.
+"""Detects text that a chat template drops. Responses that differ only in such text would get the same score.
 
-A template is a program, so it is tested and not read: each part of the chat is put between two marks, and the chat
-is rendered. A part is lost if a mark is missing, or if less text lies between them. So escaping is no loss.
+A template is arbitrary code, so it is probed: each part of the chat is wrapped in two numbered marks, and the chat is
+rendered. A part is lost if a mark is missing, or if the text between its marks has shrunk. Escaping only lengthens
+text, so it does not count as a loss.
 """
 
 import re
@@ -15,11 +16,11 @@ from sidebranch.text.chats import Chat
 from sidebranch.text.messages import CALL_LABELS, REASONING, Message, function_of, is_plain, with_function
 from sidebranch.text.rollout import Kind, read_turn
 
-_SECRET = str(secrets.randbits(64))  # Digits survive whatever filter a template applies.
+_SECRET = str(secrets.randbits(64))  # Made of digits, which no template filter alters.
 _MARK = re.compile(rf"{_SECRET}(\d{{9}})")
-# A template may tidy a prompt's white space. SmolLM3's and Nemotron's obey these switches, and then remove them.
+# Text that a template may remove from a prompt: white space, and the switches of SmolLM3 and Nemotron.
 _NOT_PROMPT_TEXT = re.compile(r"\s+|/(?:no_?think|think|system_override)")
-_LONGEST_ENDING = 256  # This many characters may follow a response in its rendering.
+_LONGEST_ENDING = 256  # The most characters that a template is expected to write after a response.
 _ITS_REASONING, _ITS_CALLS = "reasoning", "tool calls"
 _NULL_ARGUMENT = (
     "a tool call has a null argument, which is scored as it is; if Arrow padded the call with it, store the "
@@ -35,14 +36,16 @@ class _Part:
 
 
 class Guard:
-    """Checks renderings by one template. `reader` is what messages call that."""
+    """Checks that one template keeps all of a chat's text. `reader` names the template in error messages."""
 
     def __init__(self, render: Callable[[Chat], str], reader: str = "the chat template") -> None:
         self._render, self._reader = render, reader
-        self._writes_text = False  # A short response may be found by chance, so one is tested with marks first.
+        # Whether a plain response has passed the check with marks. Until then a substring search is not trusted, since
+        # a short response may match by chance.
+        self._writes_text = False
 
     def check_response(self, prompt: Chat, response: Chat, rendered: str = "") -> tuple[str, ...]:
-        """Refuses a response that loses a part, apart from its reasoning, and returns any warnings."""
+        """Raises if the template drops any part of the response other than reasoning. Returns any warnings."""
         if is_simple := len(response) == 1 and is_plain(response[0]) and len(read_turn(response[0])) == 1:
             text = response[0]["content"]
             if self._writes_text and rendered.rfind(text.strip(), -len(text) - _LONGEST_ENDING) >= 0:
@@ -61,8 +64,8 @@ class Guard:
         return ((hidden,) if lost else ()) + marks.notices
 
     def check_prompt(self, prompt: Chat, response: Chat, rendered: str = "") -> tuple[str, ...]:
-        """Refuses a prompt that loses a part. Most templates leave out the reasoning of earlier turns, by design."""
-        # A response that repeats a lost text must not pass for it.
+        """Raises if the template drops any part of the prompt other than reasoning, which most drop by design."""
+        # Search only before the response, which may repeat text that was dropped from the prompt.
         if _has_texts(prompt, rendered, len(rendered) - sum(len(turn["content"].strip()) for turn in response)):
             return ()
         marks = _Marks(prompt)
@@ -75,7 +78,7 @@ class Guard:
         return marks.notices
 
     def is_written(self, chat: Chat) -> bool:
-        """Says whether every part but the reasoning is written. It raises if the template refuses the chat."""
+        """Whether the template writes every part except reasoning. Raises if the template rejects the chat."""
         marks = _Marks(chat)
         return all(part.name == _ITS_REASONING for part in self._find_lost(marks.chat, marks, lambda: chat))
 
@@ -85,7 +88,8 @@ class Guard:
         try:
             rendered = self._render(marked)
         except InputError:
-            # A template may check a value, such as a tool's name. Then each part must be there as it is.
+            # The template rejected a marked value, such as a tool's name. Fall back to searching for each part
+            # verbatim.
             rendered = self._render(unmarked())
             return [part for part in marks.parts if part.text not in rendered]
         found: dict[int, re.Match[str]] = {}
@@ -121,7 +125,10 @@ class _Marks:
         return marked
 
     def _mark_reply(self, turn: Message) -> str:
-        """The tags stay outside the marks, since templates look for them."""
+        """Marks a reply and its reasoning.
+
+        The reasoning's tags stay outside the marks, since templates look for them.
+        """
         return "".join(
             part._replace(text=self._mark(part.text, _ITS_REASONING if part.kind is Kind.REASONING else "text")).written
             for part in read_turn(turn)
@@ -143,7 +150,7 @@ class _Marks:
         return self._mark(str(value), _ITS_CALLS)
 
     def _mark(self, text: str, name: str) -> str:
-        """White space stays outside the marks, since a template may trim it."""
+        """Wraps a text in two marks. Surrounding white space stays outside them, since a template may trim it."""
         if not (inner := text.strip()):
             return text
         number = 2 * len(self.parts)
@@ -157,7 +164,7 @@ def _prompt_length(text: str) -> int:
 
 
 def _has_texts(chat: Chat, rendered: str, end: int) -> bool:
-    """Says whether the chat is only texts, which the rendering has in their order before `end`."""
+    """Whether the chat has no tool calls, and all its texts appear in order in `rendered[:end]`."""
     position = 0
     for turn in chat:
         if (

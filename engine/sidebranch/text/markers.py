@@ -5,10 +5,10 @@ import re
 THINK = "think"
 OPENING, CLOSING = f"<{THINK}>", f"</{THINK}>"
 CALL_TAG, RESULT_TAG = "tool_call", "tool_response"
-# Chat templates split a turn at these markers, and leave out some of the pieces.
+# Some chat templates split a turn at these markers, and drop some of the pieces.
 SPLITTING_MARKERS = (OPENING, CLOSING, "<|channel>", "<channel|>", "<|channel|>")
 _BAR, _SPACE = "\uff5c", "\u2581"  # DeepSeek spells its special tokens with these characters.
-# The policy need not be of the reward model's family, so these end a turn under any model.
+# The end-of-turn tokens of common families, since the policy's family may differ from the reward model's.
 END_TOKENS = (
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<|return|>"),
     *("<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<pad>", "[PAD]", "</s>", "<|END_OF_TURN_TOKEN|>"),
@@ -19,7 +19,7 @@ SPECIAL_ENDINGS = ("|>", f"{_BAR}>")
 
 
 def may_have_markers(text: str) -> bool:
-    """Every marker of a call, a result or a turn has one of these texts, which are many times faster to look for."""
+    """A fast pre-check for the patterns below: False means that the text has no call, result or turn marker."""
     if "tool" in text or "TOOL" in text or "function" in text or "assistant" in text or "\nmodel\n" in text:
         return True
     return "<" in text and ("<|" in text or _BAR in text or "_of_turn>" in text)
@@ -27,7 +27,7 @@ def may_have_markers(text: str) -> bool:
 
 _ANALYSIS, _FINAL = (rf"<\|channel\|>{channel}<\|message\|>" for channel in ("analysis", "final"))
 _HARMONY_TURN = r"<\|start\|>assistant"
-# Each pair opens and closes a block of reasoning: <think>, Magistral's, Gemma-4's, and harmony's.
+# The opening and closing patterns of a reasoning block: <think>, Magistral, Gemma-4, and gpt-oss's harmony format.
 _BLOCKS = [
     (OPENING, CLOSING),
     (r"\[THINK\]", r"\[/THINK\]"),
@@ -39,14 +39,14 @@ _TURN_BLOCKS = [
     (f"(?:{_HARMONY_TURN})?(?={_FINAL})", _FINAL),
     ("analysis", r"assistantfinal|assistant(?=commentary|(?:analysis)? to=)"),
 ]
-DECODED_HARMONY = len(_TURN_BLOCKS)  # This is the number of the last form's group in OPENS_BLOCK.
+DECODED_HARMONY = len(_TURN_BLOCKS)  # The group in OPENS_BLOCK for harmony text decoded without special tokens.
 OPENS_BLOCK = re.compile(rf"\s*+(?:{'|'.join(f'({opening})' for opening, _ in _TURN_BLOCKS)})")
 BLOCK_CLOSINGS = [re.compile(closing) for _, closing in _TURN_BLOCKS]
 ENDS_IN_OPENING = re.compile(rf"(?:{'|'.join(opening for opening, _ in _BLOCKS)})\s*+\Z")
 ANY_CLOSING = re.compile("|".join(closing for _, closing in _BLOCKS))
 STARTS_SENTENCE = re.compile(r"[A-Z][a-z']*+[:,]? [\w\"']")
 
-# Each pair opens and closes a tool call. Prose may name the first two tags, so a body must follow those.
+# The opening and closing patterns of a tool call. Prose may mention the first two tags, so those need a call's body.
 _CALLS = [
     (rf"<{CALL_TAG}>(?=\s{{0,4}}(?:[{{\[<]|[\w.-]{{1,64}}\s?<(?:arg_|/{CALL_TAG})))", f"</{CALL_TAG}>"),
     (r"<function_calls>(?=\s{0,4}(?:<|[\w.]{1,64}\())", "</function_calls>"),
@@ -84,7 +84,7 @@ _ENVIRONMENT_HEADER = (
     + r"|<\|start\|>(?:user|tool)\b|(?:<\|start\|>)?functions\.[\w.-]{1,64} to=assistant"
 )
 _POLICY_HEADER = _header("assistant|model") + f"|{_HARMONY_TURN}"
-# Decoding without special tokens leaves only the roles' names. Prose may have those too, so they count only in pairs.
+# Decoding without special tokens leaves only the role names. Prose may contain those, so only a pair counts.
 _ENVIRONMENT_NAME = r"\n(?:user|tool|environment)\n(?!assistant\n)|(?<=[}\])])ipython\n\n"
 _POLICY_NAME = r"\n(?:assistant|model)\n|(?<![ _-])assistant(?:\n\n|final|(?=analysis))"
 _THEN_RESULT = rf"\s{{0,4}}(?:{_RESULT_OPENING})"
@@ -97,7 +97,7 @@ BETWEEN_TURNS = re.compile(
 BETWEEN_TAGS = re.compile(
     rf"(?P<opening>{_RESULT_OPENING})|(?:{_RESULT_CLOSING})(?:\s{{0,4}}?(?:{_POLICY_HEADER}|{_POLICY_NAME}))?"
 )
-# These open the environment's text even if nothing closes it, as in a rollout that was cut short.
+# Markers that open the environment's text even without a closing marker, as in a truncated rollout.
 OPENS_RESULT = re.compile(
     rf"{_ENVIRONMENT_HEADER}|(?:{_ENVIRONMENT_NAME}){_THEN_RESULT}|(?<=</{CALL_TAG}>){_THEN_RESULT}"
 )

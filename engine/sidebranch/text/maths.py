@@ -1,4 +1,4 @@
-"""Reads an answer's text as words, or as a formula in the LaTeX that Math-Verify parses rightly."""
+"""Normalises an answer's text into words, or into LaTeX that Math-Verify parses correctly."""
 
 import re
 import unicodedata
@@ -14,17 +14,17 @@ from sidebranch.text.units import CURRENCIES, NOT_A_NAME, TEXT, Unit, are_compat
 
 class Form(IntEnum):
     LATEX = auto()
-    WORDS = auto()  # Compared letter for letter, since as products "east" would equal "seat".
+    WORDS = auto()  # Compared letter by letter. Parsed as products of variables, "east" would equal "seat".
     PROSE = auto()  # Math-Verify searches the text for its last formula.
 
 
 class Reading(NamedTuple):
-    """One meaning of an answer. Most have one, but "(B) 36" is both an option and a number."""
+    """One interpretation of an answer. Most answers have one, but "(B) 36" is both an option and a number."""
 
     form: Form
     text: str
     unit: Unit = ()
-    option: str = ""  # The letter of the option whose text this is.
+    option: str = ""  # In a multiple-choice answer, the letter of the option that this text belongs to.
 
     def may_equal(self, other: "Reading") -> bool:
         return are_compatible(self.unit, other.unit) and len({self.option, other.option} - {""}) < 2
@@ -32,7 +32,7 @@ class Reading(NamedTuple):
 
 _Rewrites = list[tuple[str, str | Callable[[re.Match[str]], str]]]
 
-_LONGEST = 4000  # No longer text is one answer, so no pattern below meets a long one.
+_LONGEST = 4000  # Longer text is not treated as an answer, which bounds the time of the patterns below.
 _LONGEST_SENTENCE = 200
 _COMMANDS = {"·": "cdot", "⋅": "cdot", "∞": "infty", "±": "pm", "≠": "neq", "≈": "approx", "∈": "in", "∅": "emptyset"}
 _COMMANDS |= {"\N{UNION}": "cup", "∩": "cap", "≤": "leq", "≥": "geq", "⩽": "leq", "⩾": "geq", "∠": "angle"}
@@ -48,7 +48,7 @@ _ROOTS = {"√": "\\sqrt", "∛": "\\sqrt[3]", "∜": "\\sqrt[4]", "sqrt": "\\sq
 _ROOT = re.compile(r"([√∛∜]|(?<![\\a-zA-Z])sqrt) ?(?:\(((?:[^()]|\([^()]*+\))*+)\)|(\d++(?:\.\d++)?|[^\W\d])|(?=\{))")
 _NESTED = r"((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)"
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|csc)h?|log|ln|exp"
-# Each pattern is replaced in turn. The first group tidies the text, before its unit is split off.
+# Regex rewrites, applied in order. _TIDYING runs before the unit is split off, and _REPAIRS after.
 _TIDYING: _Rewrites = [
     (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
     (r"(?<=\d)(?:\{,\}|,\\! ?)(?=\d{3})", ""),
@@ -64,17 +64,18 @@ _TIDYING: _Rewrites = [
     (r"(?<![\d.^_])\d{1,3}(?: \d{3})+(?![\d/])", lambda number: number[0].replace(" ", "")),
     (r" ?(?:\\?%|\\text\{ ?percent\}|\bper ?cent\b)", r"\\%"),
     (rf"(?<![\\a-zA-Z{{])(?:{_FUNCTIONS}|pi)(?![a-zA-Z])", r"\\\g<0>"),
-    (r"\\pi(?![a-zA-Z])", "π"),  # One character, so that a unit can follow it as one follows a digit.
+    (r"\\pi(?![a-zA-Z])", "π"),  # As one character, π can precede a unit just as a digit does.
     (r"(?i)(?<![\\a-z])(?:infinity|inf)\b", r"\\infty"),
 ]
-_WHOLE_NUMBER = r"(?<![\w.^}])(?<![a-z^_] )"  # No exponent, subscript or command's argument starts here.
+_WHOLE_NUMBER = r"(?<![\w.^}])(?<![a-z^_] )"  # Asserts that the number is not an exponent, subscript or argument.
 _INEQUALITY = r"(?=.*(?:[<>]|\\[lg]e))(?:\1|\\(?:[lg]eq?(?:slant)?|d?frac|sqrt|pi)|[-+\d ./<>{}])++"
 _REPAIRS: _Rewrites = [
     ("π", r"\\pi "),
     (r"\\varnothing", r"\\emptyset"),
-    # The set {x | x > 1} is its inequality, which Math-Verify can parse, and can compare with an interval.
+    # Rewrite the set {x | x > 1} as its inequality, which Math-Verify can parse and compare with an interval.
     (rf"\A\\\{{ ?([a-z])(?: ?\\in ?\\mathbb ?\{{R\}})? ?(?:\||\\mid|:)({_INEQUALITY})\\\}}\Z", r"\2"),
-    (r"\A[+-]?[\d.]{1,40}e[+-]?\d{1,4}\Z", lambda number: number[0].upper()),  # LaTeX sees Euler's number in 1e-05.
+    # The parser would read the e of 1e-05 as Euler's number.
+    (r"\A[+-]?[\d.]{1,40}e[+-]?\d{1,4}\Z", lambda number: number[0].upper()),
     (rf"{_WHOLE_NUMBER}(\d++) (?:and )?(\d++)/(\d++)", r"\1\\frac{\2}{\3}"),
     # Math-Verify adds up any two numbers that stand side by side, as if they were a mixed number.
     (rf"{_WHOLE_NUMBER}(\d++) (?=\d)", r"\1, "),
@@ -103,7 +104,7 @@ _COMMAND = re.compile(rf"{TEXT}|\\[a-zA-Z]+")
 
 
 def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Reading, ...]:
-    """Returns the answer's meanings, the likeliest first. Equal answers after different working give equal results."""
+    """Returns the answer's interpretations, likeliest first. Equal answers give equal results, whatever the working."""
     readings = _read(answer)
     if accepts_prose and answer.context.strip() and (not readings or readings[0].form is Form.WORDS):
         return (*readings, Reading(Form.PROSE, answer.context))
@@ -111,7 +112,7 @@ def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Reading, .
 
 
 def read_gold(gold: Answer) -> tuple[Reading, ...]:
-    """A gold is prose only if it is a sentence. A search of "5 hours 30 minutes" would find 30."""
+    """Reads a gold answer. Only a sentence is searched as prose, since "5 hours 30 minutes" would give 30."""
     readings = _read(gold)
     if readings and readings[0].form is not Form.WORDS:
         return readings
@@ -119,7 +120,7 @@ def read_gold(gold: Answer) -> tuple[Reading, ...]:
 
 
 def read_ballot(answer: Answer) -> Reading | None:
-    """Returns what an answer votes for. Words have a vote only in a box, or if they are marked and are no sentence."""
+    """Returns the value that an answer votes for. Words count only if boxed, or if a short phrase after a marker."""
     if not (readings := _read(answer)):
         return None
     if readings[0].form is Form.WORDS and answer.marker is not Marker.BOX:
@@ -129,7 +130,7 @@ def read_ballot(answer: Answer) -> Reading | None:
 
 
 def letters(reading: Reading) -> str:
-    """Returns what two answers in words must share. Case, spaces and LaTeX's grouping make no difference."""
+    """Returns the key by which answers in words are compared. Case, spaces and LaTeX grouping are ignored."""
     return re.sub(r"(?<!\d) | (?!\d)|[\"'“”]", "", _flattened(reading.text).casefold())
 
 
@@ -140,7 +141,7 @@ def _read(answer: Answer) -> tuple[Reading, ...]:
     if "\n" in text and answer.marker is not Marker.BOX and not _is_one_display(text):
         return (Reading(Form.WORDS, text),)
     if len(text) > _LONGEST_SENTENCE and answer.marker is Marker.NONE and _THREE_WORDS.match(text):
-        return (Reading(Form.WORDS, text),)  # An ordinary reply with no marker is spared the rewriting.
+        return (Reading(Form.WORDS, text),)  # Skip the rewrites for a long, unmarked reply.
     return _read_text(text)
 
 
@@ -166,12 +167,12 @@ def _read_text(text: str) -> tuple[Reading, ...]:
 
 
 def _is_hedge(option_text: str) -> bool:
-    """An option's text may be any sentence, but "(B) is wrong" and "(B) or so" choose nothing."""
+    """Whether the text after an option's letter withdraws the choice, as in "(B) is wrong" or "(B) or so"."""
     return bool(_REJECTION.search(option_text) or (option_text[:1].islower() and NOT_A_NAME.match(option_text)))
 
 
 def _from_unicode(text: str) -> str:
-    """NFKC alone would read y³ as y3, and 3½ as 31/2."""
+    """Converts Unicode maths to LaTeX. NFKC alone would turn y³ into y3, and 3½ into 31/2."""
     for sign, script in _SCRIPTS.items():
         text = script.sub(rf"{sign}{{\g<0>}}", text)
     text = _VULGAR_FRACTION.sub(r" \g<0>", text.translate(_SYMBOLS))
@@ -195,18 +196,19 @@ def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Readin
         value = f"{(Decimal(value.replace(',', '')) * scale).normalize():f}"
     elif scale > 1:
         value = f"{value} \\cdot {scale}"
-    if unit in (("am",), ("pm",)):  # As ratios, the times 4:30 and 2:15 would be equal.
+    if unit in (("am",), ("pm",)):  # Compare times as words: as ratios, 4:30 would equal 2:15.
         return tuple(Reading(Form.WORDS, time, unit) for time in dict.fromkeys([value.removesuffix(":00"), value]))
     if _closes_box_early(value):
         return (Reading(Form.WORDS, text),)
-    if _has_words(value) or (unit[:1] == ("base",) and value.isupper()):  # As products, 1AB would equal 1BA.
+    if _has_words(value) or (unit[:1] == ("base",) and value.isupper()):
+        # Compare numerals such as 1AB as words: as a product of variables, 1AB would equal 1BA.
         return (Reading(Form.WORDS, value, unit),)
     reading = Reading(Form.LATEX, _repaired(value), unit)
     return (reading, Reading(Form.LATEX, _repaired(text))) if may_be_product else (reading,)
 
 
 def _closes_box_early(formula: str) -> bool:
-    """The worker reads a formula from a box, so it would see only the 5 of "5} + 1"."""
+    """Whether a stray brace would close the box that the worker gets, so that "5} + 1" would be read as 5."""
     depth = 0
     for brace in re.findall(r"\\.|[{}]", formula.rstrip("} ")):
         depth += (brace == "{") - (brace == "}")
@@ -226,7 +228,7 @@ def _flattened(text: str) -> str:
 
 
 def _has_words(formula: str) -> bool:
-    """Up to three letters are variables if an operator or a digit touches them, as in 2axy or ax + by."""
+    """Whether the text contains words. Up to three letters beside an operator or digit are variables, as in 2axy."""
     for before, name, after in _LETTERS.findall(_flattened(_NOT_WORDS.sub("_", formula))):
         if name in ("", "and", "or"):
             continue

@@ -1,8 +1,8 @@
-"""Brings a message to one clean form, whichever API, trainer or table it came from.
+"""Converts a message to one clean form, whichever API, trainer or table it came from.
 
 A clean message has a `role`, a `content` that is text, and no null field. Its reasoning is in `reasoning_content`, and
-each of its `tool_calls` has its arguments as an object. Cleaning a clean message changes nothing.
-`parts.py` reads a content's parts for this, and `items.py` a whole list of messages.
+each of its `tool_calls` has its arguments as an object. Cleaning is idempotent. `api_messages.py` handles content parts
+and whole lists of messages.
 """
 
 import json
@@ -20,13 +20,13 @@ Message = Mapping[str, Any]
 
 REASONING = "reasoning_content"
 REASONING_FIELDS = (REASONING, "reasoning", "thinking")
-CALL_LABELS = ("id", "call_id", "type", "index")  # These name a call, and are no part of what the policy chose.
+CALL_LABELS = ("id", "call_id", "type", "index")  # Fields that identify a call. The policy does not choose them.
 SYSTEM_ROLES = frozenset(("system", "developer"))
 RESULT_ROLES = frozenset(("tool", "function", "ipython"))
 _DEEPEST = 64
-# These fields are a trainer's or an SDK's notes on a message, or repeat its text.
+# Fields to drop: a trainer's or an SDK's metadata, or copies of the message's text.
 _NOTES = frozenset(("loss_weight", "annotations", "parsed", "parsed_arguments", "provider_state"))
-_PART_FIELDS = ("text", "value", "thinking", "name", "input", "tool_use_id")  # No API sets one of these to null.
+_PART_FIELDS = ("text", "value", "thinking", "name", "input", "tool_use_id")  # APIs never set these to null.
 
 
 class Content(NamedTuple):
@@ -42,7 +42,7 @@ def is_message(value: object) -> bool:
 
 
 def is_plain(message: Any) -> bool:
-    """Says whether this is only a role and a text, as nearly all messages are."""
+    """Whether the message has only a role and a text, as nearly all do."""
     return (
         type(message) is dict
         and len(message) == 2
@@ -52,7 +52,7 @@ def is_plain(message: Any) -> bool:
 
 
 def clean_message(message: Message, content: Content, is_padded: bool = False) -> Message:
-    """Cleans a message whose content has been read. If its chat `is_padded`, a null argument of a call is Arrow's."""
+    """Cleans a message whose content is already parsed. With `is_padded`, null arguments are Arrow's, and dropped."""
     fields = _filled_fields(message)
     fields.pop("content", None)
     if "audio" in fields:
@@ -64,7 +64,7 @@ def clean_message(message: Message, content: Content, is_padded: bool = False) -
     calls = _clean_calls(given, is_padded) if (given := fields.pop("tool_calls", None)) else []
     older = [{"type": "function", "function": call}] if (call := fields.pop("function_call", None)) else []
     if others := [*content.calls, *older]:
-        listed = set(map(_spelling, calls))  # Some libraries give each call in two spellings.
+        listed = set(map(_spelling, calls))  # Some libraries give each call twice, in two formats.
         calls += [call for call in _clean_calls(others, is_padded) if _spelling(call) not in listed]
     if "content" not in message and not (calls or reasoning or text):
         raise InputError(f"has no content; its fields are {', '.join(map(str, message))[:100]}")
@@ -73,7 +73,7 @@ def clean_message(message: Message, content: Content, is_padded: bool = False) -
 
 
 def tool_call(name: object, arguments: object, call_id: object, namespace: object = None) -> dict[str, Any]:
-    """Returns a call in the form of OpenAI's chats, which is the one that templates read."""
+    """Builds a tool call in OpenAI's chat format, which is what templates expect."""
     if not isinstance(name, str):
         raise InputError(f"has a tool call whose name is {kind_of(name)}, and not a string")
     function = {"name": f"{namespace}.{name}" if namespace else name, "arguments": arguments}
@@ -81,7 +81,7 @@ def tool_call(name: object, arguments: object, call_id: object, namespace: objec
 
 
 def shows_padding(message: Any) -> bool:
-    """Arrow gives every struct of a column all of the column's fields, and pandas then gives lists as arrays."""
+    """Whether a message shows signs of Arrow, which pads structs with null fields, or of pandas' arrays for lists."""
     if not isinstance(message, Mapping):
         return False
     calls = message.get("tool_calls", ())
@@ -94,7 +94,7 @@ def shows_padding(message: Any) -> bool:
 
 
 def function_of(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns the part of a tool call that has its name and its arguments. Some data has them in the call itself."""
+    """Returns the dict that holds a call's name and arguments: its `function` field, or else the call itself."""
     nested = call.get("function")
     return nested if isinstance(nested, dict) else call
 
@@ -154,14 +154,15 @@ def _clean_calls(given: object, is_padded: bool) -> list[Mapping[str, Any]]:
 
 
 def _clean_call(call: dict[str, Any], is_padded: bool) -> Mapping[str, Any]:
-    if isinstance(custom := call.get("custom"), dict):  # A custom tool takes one text, and no JSON.
+    if isinstance(custom := call.get("custom"), dict):  # OpenAI's custom tools take one text instead of JSON.
         call = tool_call(custom.get("name"), {"input": custom.get("input") or ""}, call.get("id"))
-    elif function_of(call) is call and (call.get("type") == "custom" or call.get("namespace")):  # as in verifiers
+    elif function_of(call) is call and (call.get("type") == "custom" or call.get("namespace")):
+        # The flat format of the verifiers library.
         given = call.get("arguments")
         arguments = {"input": given or ""} if call.get("type") == "custom" else given
         call = tool_call(call.get("name"), arguments, call.get("id"), call.get("namespace"))
     function = _filled_fields(function_of(call))
-    if "name" in function:  # Some templates print a call's keys in their order, and OpenAI's SDK has the name last.
+    if "name" in function:  # Put the name first: some templates print keys in order, and OpenAI's SDK puts it last.
         function = {"name": function["name"], **function}
     if "arguments" in function_of(call):
         arguments = function.get("arguments", {})
@@ -173,7 +174,7 @@ def _clean_call(call: dict[str, Any], is_padded: bool) -> Mapping[str, Any]:
 
 
 def parsed_json(value: object) -> Any:
-    """Returns the value of JSON text. Any other text stays, since a policy may well write broken arguments."""
+    """Parses JSON text. Anything else is returned unchanged, since a policy may write invalid arguments."""
     if isinstance(value, str):
         check_value_count(value, "has a tool call that")
         with suppress(ValueError, RecursionError):

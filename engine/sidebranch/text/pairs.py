@@ -1,4 +1,4 @@
-"""How an encoder with no chat template reads a prompt and its response: as the tokenizer's pair of texts."""
+"""Encodes a prompt and response as the tokenizer's text pair, for an encoder model with no chat template."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -31,10 +31,11 @@ class PairEncoder:
         self._drops_reasoning = drops_reasoning
         self._whole_tokenizer = tokenizer
         self._tokenizer = plain_tokenizer(tokenizer.backend_tokenizer)
-        self._tokenizer.encode_special_tokens = True  # So a response cannot forge a separator.
+        # Read special tokens as text, so a response cannot forge a separator.
+        self._tokenizer.encode_special_tokens = True
         has_types = "token_type_ids" in tokenizer.model_input_names and token_types > 1
         self._frame = Frame(self._tokenizer, texts=2, has_types=has_types)
-        self.separates = self._frame.separates  # Without that, the model could not tell the prompt from the response.
+        self.separates = self._frame.separates  # Whether the model can tell the prompt from the response.
         if max_length <= self._frame.length + 1:
             raise InputError(f"a max_length of {max_length} leaves no room for a prompt and a response")
 

@@ -14,12 +14,12 @@ from sidebranch.text.messages import REASONING, REASONING_FIELDS, Message, funct
 from sidebranch.text.variables import NO_VARIABLES, Variables
 
 SAMPLE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-MARK = "271828182845"  # Digits survive whatever filter a template applies.
+MARK = "271828182845"  # A sentinel for probing templates, made of digits, which no template filter alters.
 
-_DATE = "26 Jul 2024"  # Llama's templates fall back to this one.
+_DATE = "26 Jul 2024"  # The default date of Llama's templates.
 _DATE_FORMATS = ("%d %b %Y", "%d %B %Y", "%Y-%m-%d", "%B %d, %Y")
 _DIRECTIVES = [*(f"%-{letter}" for letter in "dmHIj"), *(f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTuwxXyYzZ")]
-# transformers passes no function on to a template, so this macro hides the `strftime_now` that reads the clock.
+# A macro that shadows transformers' `strftime_now`, so that a rendering does not depend on the clock.
 _FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
     "{% for directive, value in sidebranch_date %}{% set date.text = date.text.replace(directive, value) %}{% endfor %}"
@@ -36,19 +36,22 @@ SAMPLE_TOOL = {
 
 
 class Renderer:
+    """Applies one chat template, probing it once to learn the format that it expects for content and tool calls."""
+
     def __init__(self, tokenizer: Any, chat_template: str | None) -> None:
         self._tokenizer, self._chat_template = tokenizer, chat_template
         self._arguments = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"tools", "kwargs"}
 
     def apply(self, chats: Sequence[Chat], variables: Variables = NO_VARIABLES, is_prompt: bool = False) -> list[str]:
-        if names := variables.keys() & self._arguments:  # A later transformers may add some to those reserved.
+        if names := variables.keys() & self._arguments:
+            # A newer transformers may have arguments that are not yet reserved.
             raise InputError(f"chat_template_kwargs: cannot set {min(names)}, which is not a variable of the template")
         adapted = [[turn if len(turn) == 2 else self._adapt(turn) for turn in chat] for chat in chats]
         return self._apply(list(map(_in_parts, adapted)) if self._wants_parts else adapted, variables, is_prompt)
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Some templates of multimodal models write a content only if it is a list of parts."""
+        """Whether the template writes content only if it is a list of parts, as some multimodal templates do."""
 
         def is_written(chat: Chat) -> bool:
             with suppress(InputError):
@@ -68,12 +71,12 @@ class Renderer:
             texts: list[str] = self._tokenizer.apply_chat_template(
                 chats, chat_template=source, add_generation_prompt=is_prompt, tokenize=False, **variables
             )
-        except Exception as error:  # A template is a program, and may raise anything.
+        except Exception as error:  # A template is arbitrary code, and may raise anything.
             raise InputError(f"the chat template failed: {one_line(error)}") from error
         return texts
 
     def _adapt(self, turn: Message) -> Message:
-        if REASONING in turn:  # Templates disagree on this field's name.
+        if REASONING in turn:  # Templates use different names for the reasoning field, so set them all.
             turn = {**turn, **dict.fromkeys(REASONING_FIELDS, turn[REASONING])}
         if "tool_calls" in turn and self._arguments_form:
             turn = {**turn, "tool_calls": list(map(self._adapt_call, turn["tool_calls"]))}
@@ -93,18 +96,18 @@ class Renderer:
 
     @cached_property
     def _arguments_form(self) -> type | None:
-        """Whether the template wants a call's arguments as a dict or as JSON text. None means it writes neither."""
+        """The type that the template expects for a call's arguments: dict or str. None if it writes neither."""
         render = partial(self._render_call, None if self._wants_null_beside_calls else "")
         sample = {"d": MARK}
         from_dict = render(sample)
-        # A template that prints a dict as Python does was written for text.
+        # A template that prints a dict's Python repr expects JSON text.
         if (MARK not in from_dict or repr(sample) in from_dict) and json.dumps(sample) in render(json.dumps(sample)):
             return str
         return dict if MARK in from_dict else None
 
     @cached_property
     def _wants_null_beside_calls(self) -> bool:
-        """DeepSeek's templates write a turn's calls only if its content is null, as OpenAI's API gives it."""
+        """Whether the template writes a turn's calls only if its content is null, as DeepSeek's do."""
 
         def is_written(content: str | None) -> bool:
             return any(MARK in self._render_call(content, form) for form in ({"d": MARK}, json.dumps({"d": MARK})))
@@ -127,7 +130,7 @@ def _in_parts(chat: Chat) -> Chat:
 
 @lru_cache(maxsize=16)
 def _spell_date(text: str) -> list[tuple[str, str]]:
-    """Returns each directive of `strftime`, with its value on that date. A date in no known form is the fixed one."""
+    """Returns each `strftime` directive with its value on the date. An unknown date format gives the default date."""
     for spelling in _DATE_FORMATS:
         with suppress(ValueError):
             date = datetime.strptime(text.strip(), spelling)

@@ -30,9 +30,9 @@ from sidebranch.text.rollout import read_turn
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import SEAM, Pieces
 
-_MARK = str(secrets.randbits(64))  # No text can hold this, and digits survive whatever filter a template applies.
+_MARK = str(secrets.randbits(64))  # A random sentinel, made of digits, which no template filter alters.
 
-_SECRET = str(secrets.randbits(64))  # No text can hold this, and digits survive whatever filter a template applies.
+_SECRET = str(secrets.randbits(64))  # The random prefix of `AuthorFinder`'s sentinels.
 _POLICY, _EDGE, _NEXT, _TEXT = (f"{_SECRET}{number}" for number in range(4))
 _REPLY = {"role": "assistant", "content": _NEXT}
 _OPENING, _CLOSING = f"<{RESULT_TAG}>", f"</{RESULT_TAG}>"
@@ -40,7 +40,10 @@ _NOT_FOUND = "the chat template hides where its tools' results lie, so their tok
 
 
 class Splitter:
-    """Serves one escaped prompt. `text` and `ids` are the prompt's own, as it is rendered for generation."""
+    """Finds where responses to one escaped prompt start.
+
+    `text` and `ids` are the prompt's, with a generation prompt.
+    """
 
     def __init__(self, template: Template, prompt: Chat, text: str, ids: Ints) -> None:
         self._template = template
@@ -49,7 +52,10 @@ class Splitter:
         self._ids = ids
 
     def find_start(self, response: Chat, text: str, ids: Ints, known: Pieces) -> int:
-        """`text` and `ids` are the whole chat's. A token that holds any of the response's text is the response's."""
+        """Returns the index of the first token with any of the response's text.
+
+        `text` and `ids` are the whole chat's.
+        """
         opening, opening_ids = self._text, self._ids
         if (start := common_prefix(opening_ids, ids)) == len(opening_ids):
             return start
@@ -58,12 +64,12 @@ class Splitter:
             opening = self._around_end([*self._marked, *response], is_prompt=False, text=text)[0] + self._cue
             [opening_ids] = self._template.encode([opening], is_prompt=True, known=known)
             start = common_prefix(opening_ids, ids)
-        # A finished turn may lack the end of the cue, such as an opening <think>.
+        # A finished turn may lack the end of the generation prompt, such as an opening <think>.
         return self._after_seam(opening_ids, ids, start) if text.startswith(opening) else start
 
     @cached_property
     def _cue(self) -> str:
-        """What the template writes after the prompt's last text."""
+        """The generation prompt: what the template writes after the prompt's last message."""
         return self._around_end(self._marked, is_prompt=True, text=self._text)[1]
 
     @cached_property
@@ -74,7 +80,7 @@ class Splitter:
         return [*earlier, {**last, "content": text + _MARK + last["content"][len(text) :]}]
 
     def _around_end(self, chat: Chat, is_prompt: bool, text: str) -> tuple[str, str]:
-        """Cuts a rendering where the prompt's last text ends, which the marked chat shows."""
+        """Splits `text` where the prompt's last message ends, found by rendering the marked `chat`."""
         _, found, after = self._template.render_escaped([chat], is_prompt)[0].rpartition(_MARK)
         if not (found and text.endswith(after)):
             raise InputError(
@@ -84,7 +90,10 @@ class Splitter:
         return text.removesuffix(after), after
 
     def _after_seam(self, opening: Ints, ids: Ints, shared: int) -> int:
-        """Tokens form anew where two texts meet. Those that still hold only the prompt's text are the prompt's."""
+        """Returns the response's start where tokens merge across the boundary.
+
+        Tokens of only prompt text are skipped.
+        """
         first = max(shared - 1, 0)
 
         def length(tokens: Ints) -> int:
@@ -95,7 +104,7 @@ class Splitter:
 
 
 class _Span(NamedTuple):
-    """Some of the environment's text in a rendering. As much of the `footer` as follows `end` belongs to it too."""
+    """A span of the environment's text in a rendering. It extends past `end` as far as the text matches `footer`."""
 
     last_turn: int
     start: int
@@ -110,7 +119,7 @@ class _Rendering(NamedTuple):
 
 
 class AuthorFinder:
-    """Serves one call's escaped chats."""
+    """Finds the tokens that the policy did not write, in one call's escaped chats."""
 
     def __init__(self, template: Template) -> None:
         self._template = template
@@ -119,7 +128,7 @@ class AuthorFinder:
         self._frame = lru_cache(maxsize=None)(self._find_frame)
 
     def find_environment(self, prompt: Chat, response: Chat, text: str, ids: Ints) -> NDArray[np.bool_] | None:
-        """Marks each token that lies wholly within the environment's turns. None means that there are no such turns."""
+        """Returns a [tokens] mask of the tokens wholly within tool or user turns, or None if there are none."""
         if self._template.is_templated:
             spans = list(self._rendered_spans(len(prompt[-1]["content"]), text))
         else:
@@ -135,7 +144,7 @@ class AuthorFinder:
         return is_environment
 
     def _rendered_spans(self, position: int, text: str) -> Iterator[tuple[int, int]]:
-        """In templated text, the environment has all from a header after a turn's end to the next reply marker."""
+        """Yields the environment's spans in templated text, each from a turn's header to the next reply marker."""
         template = self._template
         ending = template.reply_ending
         marker = template.reply_marker
@@ -151,7 +160,7 @@ class AuthorFinder:
     def _spans(self, prompt: Chat, response: Chat, text: str) -> list[tuple[int, int]]:
         text = self._template.pieces.reveal(text)
         whole = self._wholes.get(id(response[0]))
-        # A cut of a rollout has that rollout's spans, as far as the template writes the two alike.
+        # A prefix of a rollout reuses the whole rollout's spans, if their renderings agree that far.
         is_cut = whole and whole.response[: len(response)] == response and response[-1]["role"] == "assistant"
         spans = [span for span in whole.spans if span.last_turn < len(response)] if whole and is_cut else []
         if not (whole and spans and text.startswith(whole.text[: spans[-1].end])):
@@ -162,7 +171,7 @@ class AuthorFinder:
     def _find_spans(self, prompt: Chat, response: Chat, text: str) -> Iterator[_Span]:
         marked = [*prompt[:-1], _marked(prompt[-1], "", _NEXT), *map(_with_edges, response)]
         before, _, rest = self._template.pieces.reveal(self._template.render_one_escaped(marked)).partition(_NEXT)
-        # A system text that the template has no place for moves into the prompt.
+        # A system message that the template cannot place has been moved into the prompt.
         systems = [index for index, turn in enumerate(response) if turn["role"] in SYSTEM_ROLES]
         moved = set(systems[: before.count(_EDGE) // 2])
         pieces = (before.replace(_EDGE, "") + rest).split(_EDGE)  # The environment's texts are at the odd indices.
@@ -191,9 +200,9 @@ class AuthorFinder:
             yield _Span(index, start, len(text)) if is_last else _Span(index, start, starts[last + 1], footer)
 
     def _find_frame(self, outline: str) -> tuple[str, str, bool]:
-        """Returns what the template writes before a run of results, and after it up to where the policy goes on.
+        """Returns the header that the template writes before a run of results, and the footer up to the next reply.
 
-        The last value says that a turn's text follows the results of its calls, as under Gemma-4's template.
+        The third value is whether a turn's text is written after its calls' results, as in Gemma-4's template.
         """
         turn, *results = json.loads(outline)
         chat = [SAMPLE[0], turn, *map(_with_edges, results)]
@@ -206,7 +215,7 @@ class AuthorFinder:
 
 
 def _shared(start: str, text: str, position: int) -> int:
-    """Counts the characters of `start` that the text has at that position."""
+    """Returns the length of the longest prefix of `start` that the text has at `position`."""
     is_whole = text.startswith(start, position)
     return len(start if is_whole else common_start(start, text[position : position + len(start)]))
 
@@ -222,7 +231,7 @@ def _marked(turn: Message, first: str, last: str) -> Message:
 
 
 def _inner(text: str) -> tuple[int, int]:
-    """A template may trim white space, or look for a user's own result tags, so marks go inside those."""
+    """Returns where marks go: inside any white space or result tags, which a template may trim or look for."""
     inner = text.strip()
     start = len(text) - len(text.lstrip())
     if inner.startswith(_OPENING) and inner.endswith(_CLOSING):
@@ -231,7 +240,7 @@ def _inner(text: str) -> tuple[int, int]:
 
 
 def _outline(turn: Message) -> Message:
-    """Keeps what a header may hold, such as a tool's name, and puts samples in place of the texts."""
+    """Replaces a turn's texts by samples, and keeps the fields that a header may show, such as a tool's name."""
     text = turn["content"]
     if turn["role"] != "assistant":
         start, end = _inner(text)

@@ -1,4 +1,4 @@
-"""The one reading of a rollout: which text is the policy's reply, its reasoning, its tool calls, or the environment's.
+"""Parses a rollout into the policy's replies, reasoning and tool calls, and the environment's text.
 
     <think>Try it.</think>  I'll check.  <tool_call>…</tool_call>  <tool_response>72</tool_response>  It is 72.
     REASONING               REPLY        CALL                      ENVIRONMENT                        REPLY
@@ -22,19 +22,19 @@ from sidebranch.text.chats import Chat
 from sidebranch.text.markers import CLOSING, END_TOKENS, OPENING
 from sidebranch.text.messages import REASONING, Message
 
-_LONGEST_CUE = 128  # The marker that ends a prompt lies within this many characters.
+_LONGEST_CUE = 128  # How many characters at a prompt's end are searched for an opening marker.
 _LONGEST_SPECIAL = 43
 
 
 class Kind(Enum):
-    REPLY = auto()  # The policy shows this text to the user.
+    REPLY = auto()  # Text that the policy shows to the user.
     REASONING = auto()
     CALL = auto()
-    ENVIRONMENT = auto()  # A tool or a user wrote this text.
+    ENVIRONMENT = auto()  # Text that a tool or a user wrote.
 
 
 class Part(NamedTuple):
-    """A span of a turn's text. The parts of a text, each between its markers, give that text back."""
+    """A span of a turn's text, with the markers around it. Joining a turn's `written` parts restores its text."""
 
     kind: Kind
     text: str
@@ -47,9 +47,10 @@ class Part(NamedTuple):
 
 
 def read_turn(turn: Message, is_open: bool = False, may_be_flat: bool = True) -> list[Part]:
-    """Reads a turn's content, as a model does. If the block `is_open`, the turn starts inside its reasoning.
+    """Splits a turn into its reasoning and its reply, as a model sees it.
 
-    A trainer that has moved the reasoning into a field has left only the reply here.
+    `is_open` means that the turn starts inside a reasoning block. If the reasoning is already in its own field, the
+    content is all reply. With `may_be_flat`, a block in which a tool was run is not treated as reasoning.
     """
     text: str = turn["content"]
     if turn["role"] != "assistant":
@@ -61,7 +62,7 @@ def read_turn(turn: Message, is_open: bool = False, may_be_flat: bool = True) ->
 
 
 def read_flat(turn: Message, is_open: bool = False) -> list[Part]:
-    """Reads a turn's content as `read_turn` does, and then any calls, results and further turns in its reply."""
+    """Like `read_turn`, but also splits the reply into tool calls, tool results and later turns."""
     parts = read_turn(turn, is_open)
     if turn["role"] != "assistant" or not markers.may_have_markers(parts[-1].text):
         return parts
@@ -69,9 +70,9 @@ def read_flat(turn: Message, is_open: bool = False) -> list[Part]:
 
 
 def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[Part]:
-    """Returns what a rule marks: the policy's last turn, with its reasoning and without its end-of-turn token.
+    """Returns the parts that a rule scores: the policy's last turn, with its reasoning and without end tokens.
 
-    `is_prefilled` says that the policy's template opens a block in each turn.
+    `is_prefilled` means that the policy's template opens a reasoning block in each turn.
     """
     index = len(response) - 1
     while index and response[index]["role"] != "assistant":
@@ -83,7 +84,7 @@ def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[
     is_open = is_open or (index == 0 and opens_reasoning(prompt))
     if (text := _strip_end_tokens(turn["content"], any_special=True)) is not turn["content"]:
         turn = {**turn, "content": text}
-    # Several messages, or calls in a field, show who wrote what, so the text's own markers prove nothing more.
+    # Separate messages, or a tool_calls field, already show who wrote what, so markers in the text are ignored.
     is_parsed = len(response) > 1 or "tool_calls" in turn
     if is_parsed or not markers.may_have_markers(text):
         parts = read_turn(turn, is_open, may_be_flat=False)
@@ -109,12 +110,12 @@ def reply_of(text: str) -> str:
 
 
 def opens_reasoning(prompt: Chat) -> bool:
-    """Says whether the prompt ends in a marker such as <think>, so that its response starts inside the block."""
+    """Whether the prompt ends in a marker such as <think>, so that its response starts inside a reasoning block."""
     return bool(prompt) and opening_cue(prompt[-1]["content"]) != ""
 
 
 def opening_cue(text: str) -> str:
-    """Returns the marker of reasoning that ends a prompt's text, with the white space after it, or else nothing."""
+    """Returns the reasoning marker that ends a prompt's text, with the white space after it, or "" if none does."""
     ending = text[-_LONGEST_CUE:]
     found = markers.ENDS_IN_OPENING.search(ending) if ">" in ending or "K]" in ending else None
     return found[0] if found else ""
@@ -142,7 +143,7 @@ def drop_reasoning(response: Chat, is_open: bool = False) -> Chat:
 
 
 def past_reasoning(turn: Message) -> Message:
-    """Returns a turn whose text is all reply. An empty field keeps that text's own tags from passing for reasoning."""
+    """Returns a turn whose text all counts as reply. An empty reasoning field stops its tags from being parsed."""
     bare = {key: value for key, value in turn.items() if key != REASONING}
     return bare | {REASONING: ""} if has_reasoning(bare) else bare
 
@@ -159,9 +160,10 @@ def drop_endings(response: Chat, tokens: tuple[str, ...] = END_TOKENS, any_speci
 
 
 def _strip_end_tokens(text: str, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> str:
-    """Removes the end-of-turn and padding tokens that end a text, with the newline after each.
+    """Removes any family's end-of-turn and padding tokens from the end of a text, with the white space after each.
 
-    With `any_special`, whatever looks like a special token goes too. A policy could hide words from a model that way.
+    With `any_special`, anything shaped like a special token is removed too. That is only for rules: a policy could use
+    it to hide words from a model.
     """
     end = stop = len(text)
     while True:
@@ -169,7 +171,7 @@ def _strip_end_tokens(text: str, tokens: tuple[str, ...] = END_TOKENS, any_speci
             stop -= 1
         if text.endswith(tokens, 0, stop):
             token = max((token for token in tokens if text.endswith(token, 0, stop)), key=len)
-            if token == "</s>" and end == len(text) and ("<s>" in text or "<s " in text):  # HTML has this tag too.
+            if token == "</s>" and end == len(text) and ("<s>" in text or "<s " in text):  # </s> may close an HTML tag.
                 return text
             end = stop = stop - len(token)
         elif any_special and text.endswith(markers.SPECIAL_ENDINGS, 0, stop):
@@ -194,7 +196,7 @@ def _opening_block(text: str, is_open: bool) -> Part | None:
         opening, closing = opened[0], markers.BLOCK_CLOSINGS[form - 1].search(text, opened.end())
     else:
         opening, closing = "", _closing_of_unopened(text)
-    # Prose and code may start with "analysis" too.
+    # "analysis" opens decoded harmony reasoning, but ordinary prose and code may start with it too.
     if opening.endswith("analysis") and not (closing or markers.STARTS_SENTENCE.match(text, len(opening))):
         opening, closing = "", _closing_of_unopened(text)
     if not (opening or closing or is_open):
@@ -204,15 +206,15 @@ def _opening_block(text: str, is_open: bool) -> Part | None:
 
 
 def _closing_of_unopened(text: str) -> re.Match[str] | None:
-    """A chat does not show that the policy's template wrote <think>, so a first closing tag stands for that."""
+    """Finds a </think> with no <think> before it, which means that the policy's template opened the block."""
     end = text.find(CLOSING)
     return markers.ANY_CLOSING.match(text, end) if end >= 0 and text.find(OPENING, 0, end) < 0 else None
 
 
 def _holds_action(text: str, block: Part, is_answered: bool = False) -> bool:
-    """Says whether a result, or a call that got one, starts in a block. verl runs a call even within reasoning.
+    """Whether a tool result, or a call that got one, starts inside the block. verl runs calls within reasoning too.
 
-    `is_answered` says that the environment's text follows this text.
+    `is_answered` means that the environment's text follows `text`.
     """
     if not markers.may_have_markers(text):
         return False
@@ -229,9 +231,9 @@ def _holds_action(text: str, block: Part, is_answered: bool = False) -> bool:
 
 
 def _results(text: str, boundary: re.Pattern[str], starts_open: bool = False) -> Iterator[tuple[int, Part]]:
-    """Yields each closed span of the environment's, with its start.
+    """Yields each closed span of the environment's text, with its start.
 
-    A tool's text may hold a closing marker. So a span runs to the last one before the next span opens.
+    A tool's output may itself contain a closing marker, so a span runs to the last one before the next span opens.
     """
     opening, closing = (0, 0) if starts_open else None, None
 
@@ -253,9 +255,10 @@ def _results(text: str, boundary: re.Pattern[str], starts_open: bool = False) ->
 def _read_turns(
     reply: str, boundaries: Sequence[re.Pattern[str]], is_later: bool = False, is_answered: bool = False
 ) -> list[Part]:
-    """Splits a reply at the first kind of boundary, and each turn's reply at the next.
+    """Splits a reply at the first pattern in `boundaries`, and then each piece at the remaining patterns.
 
-    A tool may have forged the start of a turn that `is_later`, so there a closing tag needs no opening one.
+    `is_later` marks a turn after the first. A tool may have forged its start, so a closing tag counts there even
+    without an opening tag.
     """
     if not boundaries:
         return _read_calls(reply)
@@ -276,7 +279,7 @@ def _read_turns(
 
 
 def _read_calls(reply: str) -> list[Part]:
-    """A call or a result that never closes, as in a rollout that was cut short, takes the rest of the text."""
+    """Splits a reply at its tool calls. An unclosed call or result, as in a truncated rollout, takes the rest."""
     result = markers.OPENS_RESULT.search(reply)
     text = reply[: result.start() if result else None]
     parts = []

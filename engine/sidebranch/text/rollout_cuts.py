@@ -1,6 +1,7 @@
-"""Shortens a rollout so that padding pushes neither a tool call nor the last reply out of it.
+"""Truncates a rollout so that long filler text cannot push out a tool call or the last reply.
 
-The environment's texts go first, from their middles; then the reasoning; then the longest of the policy's texts.
+The environment's texts are shortened first, from their middles; then the reasoning; then the policy's longest texts.
+Each kind of text gets a "width", the most characters that any one text of that kind keeps.
 """
 
 import math
@@ -22,19 +23,19 @@ from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_P
 from sidebranch.text.tool_text import call_texts
 
 _ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"
-_MIN_TEXT = 32  # Whole turns go before the policy's texts get shorter than this many characters.
-_MIN_NAME = 64  # A tool's name, or an argument's, keeps this many characters. A call in a text gets as many more.
-_CHARACTERS_PER_FIELD = 8  # A nested object keeps one field for this many characters.
-_INTERPOLATIONS = 5  # After this many guesses, a search bisects.
+_MIN_TEXT = 32  # Drop whole turns before shortening the policy's texts below this many characters.
+_MIN_NAME = 64  # Characters always kept of a tool's or an argument's name. An inline call gets this many extra.
+_CHARACTERS_PER_FIELD = 8  # A nested object keeps one field per this many characters of width.
+_INTERPOLATIONS = 5  # The search for a width interpolates this many times, and then bisects.
 
-_Widths = Mapping[Kind, int]  # Each text of a kind keeps at most this many characters. REPLY stands for CALL too.
+_Widths = Mapping[Kind, int]  # The width for each kind of text. REPLY's also applies to CALL.
 _Span = Callable[[str, int], tuple[int, int]]
-_Action = tuple[int, int]  # An action is a turn's index, with that of one of its calls.
+_Action = tuple[int, int]  # (the turn's index, the index of one of its calls)
 
 
 @dataclass(frozen=True)
 class _Turn:
-    """A message, or one of the turns within a flat rollout's."""
+    """A message, or one of the turns inside a flat rollout's single message."""
 
     source: int  # the message's index in the response
     message: Message
@@ -47,7 +48,7 @@ class _Turn:
 
 
 def is_one_text(response: Chat) -> bool:
-    """Says whether a response is only a reply, which simply loses its end."""
+    """Whether a response is a single reply with no reasoning or tools, which is truncated from its end."""
     turn = response[0]
     return len(response) == 1 and REASONING not in turn and "tool_calls" not in turn and len(read_flat(turn)) == 1
 
@@ -55,12 +56,13 @@ def is_one_text(response: Chat) -> bool:
 def fit_rollout(
     response: Chat, count: Callable[[Chat], int], limit: int, unbroken: _Span = lambda _, at: (at, at)
 ) -> Chat:
-    """Returns the most of a rollout for which `count` is within the limit, or else the least that there can be.
+    """Returns the longest truncation of a rollout whose `count` is within the limit, or else the shortest possible.
 
-    The rollout grows from its shortest form, so little more text than fits is tokenised, however long it is.
-    `unbroken` gives the span that a cut of a text at a position would break, such as a special token.
+    The search grows the rollout from its shortest form, so little more text than fits is ever tokenised. Given a text
+    and a position, `unbroken` returns the span there that must not be split, such as a special token.
     """
-    widths = dict.fromkeys((Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT), 1)  # Some templates refuse an empty turn.
+    # Start at 1, since some templates reject an empty turn.
+    widths = dict.fromkeys((Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT), 1)
     cut = partial(_cut, unbroken=unbroken)
     turns = _within_actions(
         [turn for source, message in enumerate(response) for turn in _turns_in(source, message)],
@@ -78,7 +80,7 @@ def fit_rollout(
 
 
 def most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
-    """Finds the largest number up to `total` that fits, or else 0. No number far above the answer is tried."""
+    """Returns the largest number up to `total` that fits, or 0. Numbers far above the answer are never tried."""
     low, high = 0, min(16, total)
     while low < high and fits(high):
         low, high = high, min(4 * high, total)
@@ -86,7 +88,7 @@ def most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
 
 
 def _turns_in(source: int, message: Message) -> list[_Turn]:
-    """A flat rollout is split after each result, and wherever two calls follow each other."""
+    """Splits a flat rollout into turns: after each tool result, and between consecutive calls."""
     runs: list[list[Part]] = [[]]
     for part in read_flat(message):
         kinds = [each.kind for each in runs[-1]]
@@ -101,7 +103,7 @@ def _turns_in(source: int, message: Message) -> list[_Turn]:
 
 
 def _within_actions(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> list[_Turn]:
-    """Leaves turns and calls out whole, but only if there are so many that they do not fit even when cut."""
+    """Drops whole turns and calls, but only if there are too many to fit even at the minimum width."""
     actions = _by_importance(turns)
     most_answers = max(0 if is_policy else len(list(run)) for is_policy, run in groupby(turns, attrgetter("is_policy")))
 
@@ -114,7 +116,10 @@ def _within_actions(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> 
 
 
 def _by_importance(turns: Sequence[_Turn]) -> list[_Action]:
-    """The last turn comes first, then each distinct call, then the rest. Within those, the middle comes last."""
+    """Orders the actions to keep: the last turn, then distinct calls, then the rest.
+
+    Within each, the middle is last.
+    """
     calls = {
         (index, number): call
         for index, turn in enumerate(turns)
@@ -143,7 +148,7 @@ def _with_actions(turns: Sequence[_Turn], actions: Sequence[_Action], more_answe
 
 
 def _lengths(turns: Sequence[_Turn]) -> dict[Kind, np.ndarray]:
-    """Returns the lengths of the texts that each width applies to, with the most important kind first."""
+    """Returns the lengths of the texts of each kind, with the most important kind first."""
     lengths: dict[Kind, list[int]] = {kind: [1] for kind in (Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT)}
 
     for turn in turns:
@@ -155,7 +160,7 @@ def _lengths(turns: Sequence[_Turn]) -> dict[Kind, np.ndarray]:
 
 
 def _widest(lengths: np.ndarray, count: Callable[[int], int], limit: int) -> int:
-    """Finds a width that fits, and wastes under 1% of the limit. Tokens grow about as the kept characters do."""
+    """Finds a width that fits and wastes under 1% of the limit, assuming that tokens grow about as characters do."""
     if (longest := min(int(lengths.max()), limit * CHARACTERS_PER_TOKEN)) == 1:
         return 1
 
@@ -212,14 +217,18 @@ def _cut_part(part: Part, widths: _Widths, unbroken: _Span) -> str:
 
 
 def _argument_lengths(call: Mapping[str, Any]) -> list[int]:
-    """Returns the widths at which each piece of a call is whole."""
+    """Returns the width at which each piece of a call is kept whole."""
     function = dict(function_of(call))
     arguments = function.pop("arguments") if isinstance(function.get("arguments"), dict) else {}
     return [len(arguments), *map(_size, (*function.values(), *arguments, *arguments.values()))]
 
 
 def _cut_call(call: Mapping[str, Any], width: int) -> Mapping[str, Any]:
-    """Each argument counts as one text, however it is nested. A call keeps `width` arguments."""
+    """Truncates a call to `width` arguments of about `width` characters each, however they are nested.
+
+    Every argument keeps its start, so a long one cannot hide another. A prompt's calls instead lose their oldest values
+    whole, in `truncation.py`.
+    """
     name_width = max(width, _MIN_NAME)
     function = {}
     for field, value in function_of(call).items():

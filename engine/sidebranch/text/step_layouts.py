@@ -1,6 +1,6 @@
-"""How each kind of process reward model was trained to see a problem and its steps, and where it is read.
+"""The input layout that each family of process reward model was trained on, and where its scores are read.
 
-A step's position is never found by searching its text, so a marker that a response writes adds no step.
+A step's position is never found by searching its text, so a response cannot add a step by writing a marker.
 """
 
 from abc import ABC, abstractmethod
@@ -23,14 +23,16 @@ from sidebranch.text.tool_text import Escaped, result_text
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Chain:
+    """A problem and its steps, as one token sequence."""
+
     ids: Ints
-    positions: list[int]  # Each step is read at one.
+    positions: list[int]  # The token position at which each step's score is read.
     notices: tuple[str, ...] = ()
 
 
 class StepLayout(ABC):
     default_separator: ClassVar[str] = "\n"
-    markers: ClassVar[tuple[str, ...]] = ()  # A message must not be able to write these tokens.
+    markers: ClassVar[tuple[str, ...]] = ()  # Tokens that must be escaped in a message's text.
     is_chat: ClassVar[bool] = False
 
     def __init__(self, tokenizer: Any, template: Template, separator: str) -> None:
@@ -43,7 +45,7 @@ class StepLayout(ABC):
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain: ...
 
     def verdict_tokens(self, template: Template) -> list[int]:
-        """Returns the tokens for a right and a wrong step, if the model is read by its logits."""
+        """Returns the tokens for a correct and an incorrect step, if the score comes from the model's logits."""
         return []
 
     def complete(self, prompt: Chat) -> Chat:
@@ -86,7 +88,7 @@ class Skywork(StepLayout):
 class Trl(StepLayout):
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
         problem, *texts = self._tokenise([_as_text(template, prompt), *steps], known)
-        [separator] = self._pieces.encode([self._separator], known)  # The recipe may name a special token.
+        [separator] = self._pieces.encode([self._separator], known)  # Not escaped: the recipe may name a special token.
         if not len(separator):
             raise InputError(f"the separator {self._separator!r} has no tokens")
         return _spliced([self._bos, problem], texts, separator)
@@ -99,7 +101,7 @@ class Shepherd(StepLayout):
         return [int(ids[-1]) for ids in self._tokenise(["a +", "a -"])]
 
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
-        # A later line is tokenised after a tag, since SentencePiece would put a space before a text of its own.
+        # Tokenise each later line after a dummy tag, since SentencePiece adds a space at the start of a text.
         lines = [f"{_as_text(template, prompt)} {steps[0]}", *(f"a{self._TAG}\n{step}" for step in steps[1:])]
         word, tagged, first, *later = self._tokenise(["a", f"a{self._TAG}", *lines], known)
         return _spliced([self._bos], [first, *(ids[len(tagged) :] for ids in later)], tagged[len(word) :])
@@ -126,7 +128,7 @@ class Rlhflow(StepLayout):
         texts = [f"{problem['content']} {steps[0]}", *steps[1:]]
         earlier = list(template.escape(earlier))
         turns = template.escape([{"role": "user", "content": t} for t in texts])
-        # The verdicts lie wherever the chat with every step right differs from the one with every step wrong.
+        # Find the verdict positions by comparing the chat with all steps marked + to the chat with all marked -.
         chats = [[*earlier, *(each for turn in turns for each in (turn, _verdict(sign)))] for sign in "+-"]
         rendered = list(map(template.render_one_escaped, chats))
         right, wrong = template.encode(rendered, known=known)
@@ -148,7 +150,7 @@ def _as_text(template: Template, prompt: Chat) -> str:
 
 
 def _spliced(opening: Sequence[Ints], steps: Sequence[Ints], marker: Ints) -> Chain:
-    """Puts the marker after each step, which is read at the marker's last token."""
+    """Appends the marker to each step. A step's score is read at its marker's last token."""
     _, *ends = accumulate((len(step) + len(marker) for step in steps), initial=sum(map(len, opening)))
     ids = np.concatenate([*opening, *(part for step in steps for part in (step, marker))])
     return Chain(ids, [end - 1 for end in ends])

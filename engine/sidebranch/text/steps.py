@@ -23,12 +23,12 @@ _STEPS, _BETWEEN_STEPS = "steps", "\n\n"
 
 
 def turn_of_steps(steps: Sequence[str]) -> Message:
-    """Returns a response that is split already. Such steps may hold any separator, so the turn keeps them too."""
+    """Builds a turn from steps that are already split. The list is kept too, since a step may contain the separator."""
     return {"role": "assistant", "content": _BETWEEN_STEPS.join(steps), _STEPS: list(steps)}
 
 
 def given_steps(turn: Message) -> list[str]:
-    """Returns the steps of such a turn, and none for any other."""
+    """Returns the steps of a turn from `turn_of_steps`, or an empty list for any other turn."""
     steps = turn.get(_STEPS)
     are_texts = isinstance(steps, list) and all(isinstance(step, str) for step in steps)
     return list(turn[_STEPS]) if are_texts and turn == turn_of_steps(turn[_STEPS]) else []
@@ -36,13 +36,15 @@ def given_steps(turn: Message) -> list[str]:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class EncodedSteps:
-    chain: Chain  # It ends at its last step's position.
-    steps: Sequence[str]  # These are the ones that are read.
+    chain: Chain  # Ends at the last scored step's position.
+    steps: Sequence[str]  # The steps that are scored, after any truncation.
     is_cut: bool
 
 
 @dataclass(frozen=True)
 class StepEncoder:
+    """Splits responses into steps, and encodes them in a process reward model's layout."""
+
     layout: StepLayout
     template: Template
     separator: str
@@ -54,7 +56,8 @@ class StepEncoder:
         known: Pieces = {}
         templates: dict[int, Template] = {}
         prompts: dict[tuple[int, int], Chat | RowError] = {}
-        cleared: set[tuple[int, int]] = set()  # A plain response can follow these prompts.
+        # Prompts already tried with a trivial response, to see whether they cause an error.
+        cleared: set[tuple[int, int]] = set()
 
         def encode(exchange: Exchange) -> EncodedSteps | RowError:
             if id(exchange.variables) not in templates:
@@ -80,7 +83,7 @@ class StepEncoder:
         return one_by_one(encode, exchanges, fails_fast=fails_fast)
 
     def _fit_prompt(self, template: Template, prompt: Chat, known: Pieces) -> Chat:
-        """A long prompt is cut whatever the response, so that all its candidates see the same one."""
+        """Truncates a long prompt regardless of the response, so that all its candidates see the same one."""
         if self.truncate:
             return fit_prompt(template, prompt, prompt_room(self.max_length), known)
         if count_characters(prompt) > self.max_length * CHARACTERS_PER_TOKEN:
@@ -105,7 +108,7 @@ class StepEncoder:
             raise self._too_long(f"{len(given):,} steps and {sum(map(len, given)):,} characters")
         chain = self.layout.encode(template, prompt, steps, known)
         if self.truncate and (excess := chain.positions[0] + 1 - self.max_length) > 0:
-            # Not even one step fits. Its tokens may merge anew at the cut, so a few more go.
+            # Not even the first step fits. Drop a few extra tokens, since tokens may merge differently at the cut.
             room = len(template.pieces.token_starts(steps[0])) - excess - 4
             steps = [keep_tokens(template.pieces, steps[0], room)[0] if room > 0 else ""]
             chain = self.layout.encode(template, prompt, steps, known)
@@ -117,7 +120,7 @@ class StepEncoder:
         return EncodedSteps(chain, steps[:kept], is_cut)
 
     def _split(self, response: Chat) -> list[str]:
-        """A tool call is a step. Any turn that the policy did not write joins the step before it, as a result."""
+        """Splits a response into steps. Each tool call is a step, and a tool or user turn joins the step before it."""
         steps: list[list[str]] = []
         for turn in response:
             if turn["role"] != "assistant" and steps:
@@ -136,7 +139,7 @@ class StepEncoder:
 
 
 def _start_of(steps: list[str], most_steps: int, most_characters: int) -> list[str]:
-    """Leaves out what could never fit, so that an enormous response is not tokenised."""
+    """Drops the steps that could never fit, so that a huge response is not tokenised."""
     kept: list[str] = []
     for step in steps[:most_steps]:
         if (most_characters := most_characters - len(step)) < 0:

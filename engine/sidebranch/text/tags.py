@@ -8,7 +8,7 @@ from sidebranch.errors import InputError
 
 _NAME = re.compile(r"[^\s<>/]{1,100}")
 
-# A model reads past these: white space, control and format characters, and the others that have no glyph.
+# Invisible characters, which could disguise a tag: white space, control and format characters, and other blanks.
 _UNSEEN = (
     r"\s\x00-\x1f\x7f-\x9f\xad\u034f\u0600-\u0605\u061c\u06dd\u070f\u0890\u0891\u08e2\u115f\u1160\u17b4\u17b5"
     r"\u180b-\u180f\u200b-\u200f\u202a-\u202e\u2060-\u206f\u2800\u3164\ufe00-\ufe0f\ufeff\uffa0\ufff0-\ufffb"
@@ -25,7 +25,7 @@ def read_tag(name: object) -> str:
 
 
 def find_tag(text: str, tag: str) -> slice | None:
-    """Finds what lies between the tag's two ends, if it is opened once and then closed once."""
+    """Returns the span between the opening and closing tags, if each appears exactly once and in that order."""
     opening, closing = f"<{tag}>", f"</{tag}>"
     if text.count(opening) != 1 or text.count(closing) != 1:
         return None
@@ -39,14 +39,14 @@ def tag_text(text: str, tag: str) -> str:
 
 
 def escape_tags(text: str, tags: Collection[str]) -> str:
-    """Escapes the bracket of each of these tags, in any letter case and with any padding."""
+    """Escapes the < of each of these tags, in any letter case and with any invisible characters inside."""
     if not tags or "<" not in text:
         return text
     return _tag_pattern(frozenset(tags)).sub(_BRACKETS["<"], text)
 
 
 def escape_turn_markers(text: str, markers: Collection[str]) -> str:
-    """Escapes the brackets of each of these turn markers, with any padding."""
+    """Escapes the opening brackets of these turn markers, even with invisible characters inside them."""
     for marker in markers:
         text = re.sub(_padded(marker), lambda found: found[0].replace(found[0][0], _BRACKETS[found[0][0]]), text)
     return text

@@ -33,16 +33,17 @@ _MARKED_PROMPT = [{"role": "user", "content": MARK}]
 
 @dataclass(frozen=True)
 class Conventions:
-    """What a checkpoint's training did to a chat after its template."""
+    """What a checkpoint's training code did to a chat after applying its template."""
 
-    ends_in_eos: bool = False  # As in OpenRLHF, final newlines go, and a space and EOS follow unless EOS is there.
-    adds_bos: bool = False  # The tokenizer put its opening in front, whether or not the template wrote one.
+    ends_in_eos: bool = False  # As in OpenRLHF: strip final newlines, and append a space and EOS if it is missing.
+    adds_bos: bool = False  # The tokenizer prepended its BOS, even if the template had written one.
 
 
 class Template:
-    """With no chat template, or for text that is already `templated`, the messages are simply joined.
+    """Renders and tokenises chats for one model.
 
-    Whatever the template has no form for is written as text: tool calls and results, system texts, and schemas.
+    With no chat template, or for text that is already `templated`, the messages are concatenated. Tool calls, results,
+    schemas and system messages that the template cannot express are written as plain text.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Template:
         self._variables: dict[str, Any] = {}
         self._unwritten_tools: object = None
         self._set_variables(variables)
-        # A template may write calls only when it is given tools.
+        # Probe with and without tools, since a template may write calls only when it is given tools.
         self._fallbacks = {
             has_tools: Fallbacks(partial(self._try, tools=[SAMPLE_TOOL] if has_tools else None))
             for has_tools in (False, True)
@@ -74,7 +75,7 @@ class Template:
         if not self._joins:
             self._check_template()
 
-        # Joined text gets what the tokenizer itself would put around it, unless the model's template does not.
+        # Concatenated text gets the tokenizer's own BOS and EOS, unless the model has a template that omits them.
         sample = tokenizer.backend_tokenizer.encode("a")
         inner = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
         self._opening = np.array(sample.ids[: inner[0]], np.int32)
@@ -84,20 +85,20 @@ class Template:
             self._openings = _starts_with(self._sample_ids(), self._opening) + conventions.adds_bos
 
     def for_templated_text(self) -> "Template":
-        """Returns the template for a server's templated text, whose clients may strip a BOS that a template writes."""
+        """Returns a copy for templated text sent to a server, whose clients may have stripped the template's BOS."""
         template = copy(self)
         template.is_templated = template._joins = True
         vars(template).pop("marker_tokens", None)
         if self.has_chat_template:
             sample = self._sample_ids()
-            # A token that opens every turn is no BOS.
+            # Treat the token as a BOS only if it appears once, since some templates open every turn with it.
             if np.flatnonzero(sample == self._tokenizer.bos_token_id).tolist() == [0] and not len(self._opening):
                 template._opening = sample[:1]
             template._openings = _starts_with(sample, template._opening) + self._conventions.adds_bos
         return template
 
     def with_variables(self, variables: Variables) -> "Template":
-        """Returns the template for a row that has these variables. They override those that it was made with."""
+        """Returns a copy with a row's template variables, which override the defaults."""
         if not variables:
             return self
         template = copy(self)
@@ -106,7 +107,7 @@ class Template:
 
     @cached_property
     def reply_marker(self) -> str:
-        """The text between a user's message and the reply, short of any reasoning. It is empty if that is not known."""
+        """The text between a user's message and the reply, up to any <think>. Empty if it cannot be determined."""
         with suppress(InputError):
             return common_start(self.reply_opening, self.after_prompt()).partition(OPENING)[0]
         return ""
@@ -121,41 +122,50 @@ class Template:
 
     @cached_property
     def reply_ending(self) -> str:
-        """All that follows the text of a finished reply."""
+        """The text that the template writes after a finished reply."""
         with suppress(InputError):
             return self.after_prompt([{"role": "assistant", "content": MARK}]).partition(MARK)[2]
         return ""
 
     def after_prompt(self, response: Chat = ()) -> str:
-        """Returns what the chat template writes after a user's message: a response, or else the cue to generate one."""
+        """Returns what the template writes after a user's message: `response`, or else the generation prompt."""
         return self.apply_bare([*_MARKED_PROMPT, *response], is_prompt=not response).partition(MARK)[2]
 
     def apply_bare(self, chat: Chat, is_prompt: bool = False) -> str:
-        """Applies the chat template alone, even if this reads templated text. With none, the result is empty."""
+        """Applies the chat template with no escaping or rewriting, even in templated mode.
+
+        Returns "" if there is none.
+        """
         return self._apply([chat], is_prompt)[0] if self.has_chat_template else ""
 
     def as_plain_turns(self, chat: Chat) -> Chat:
-        """Returns the chat with its calls, its results and the tools in its texts, for a reader of plain text."""
+        """Returns the chat with its tool calls, results and schemas written into the turns' text."""
         return plain_turns(chat, self._unwritten_tools or self._variables.get("tools"))
 
     def guess_prompt_length(self, ids: Ints) -> int:
-        """Finds where a whole chat's last reply starts, as a hint to the cache. It stops short of any reasoning."""
+        """Estimates where a chat's last reply starts, before any reasoning, as a hint for the prefix cache."""
         special, length = self.marker_tokens or (b"", 0)
         return min(max(ids.tobytes().rfind(special), 0) // ids.itemsize + length, len(ids))
 
     @cached_property
     def marker_tokens(self) -> tuple[bytes, int] | None:
-        """The reply marker's ids up to its last special token, after which they may merge, and the count of all."""
+        """The reply marker's ids from its first to its last special token, as bytes, and its length from the first.
+
+        Ids after the last special token are left out of the bytes, since they may merge with the reply's text.
+        """
         [ids] = self.pieces.encode(["" if self._joins else self.reply_marker])
         specials = [index for index, token in enumerate(ids.tolist()) if self.pieces.is_special(token)]
         return (ids[specials[0] : specials[-1] + 1].tobytes(), len(ids) - specials[0]) if specials else None
 
     def escape(self, chat: Chat) -> Chat:
-        """Keeps the special tokens and stray tags in a chat's messages as text, unless it is templated already."""
+        """Escapes special tokens and stray tags in the messages, so they are read as text.
+
+        Templated text is unchanged.
+        """
         return chat if self.is_templated else [self.pieces.escape(self.hide_stray_tags(turn)) for turn in chat]
 
     def hide_stray_tags(self, turn: Message) -> Message:
-        """Leaves a template only the <think> tags around a turn's reasoning. It would drop text between any others."""
+        """Hides all reasoning tags but those around the turn's reasoning, since templates drop text at them."""
         if turn["role"] != "assistant" or (len(turn) == 2 and "<" not in turn["content"]):
             return turn
         hide = self.pieces.hide_markers
@@ -172,15 +182,15 @@ class Template:
         return (*END_TOKENS, *(token for token in own if token and self.pieces.has_special(token)))
 
     def render(self, chat: Chat, is_prompt: bool = False) -> str:
-        """Renders one chat. A prompt is left open for the assistant's turn."""
+        """Renders one chat. With `is_prompt`, the generation prompt is added."""
         return self._render([self.escape(chat)], is_prompt)[0]
 
     def render_escaped(self, chats: Sequence[Chat], is_prompt: bool = False) -> list[str]:
-        """Renders chats that `escape` has seen, in one call of transformers."""
+        """Renders chats that are already escaped, in one call to transformers."""
         return self._render(chats, is_prompt)
 
     def render_rows(self, chats: Sequence[Chat], is_prompt: bool = False) -> list[str | RowError]:
-        """Does what `render_escaped` does, but a chat that fails has its error in its place."""
+        """Like `render_escaped`, but returns a `RowError` in place of each chat that fails."""
         try:
             return [*self._render(chats, is_prompt)]
         except InputError:
@@ -203,25 +213,25 @@ class Template:
         return [np.concatenate([self._opening, ids]) for ids in sequences] if self._conventions.adds_bos else sequences
 
     def token_starts(self, text: str, ids: Ints, known: Pieces) -> Ints:
-        """Returns the character at which each of a rendering's `ids` starts. A token added before the text has 0."""
+        """Returns the character offset of each of `ids` in `text`. A token added before the text has offset 0."""
         starts = self.pieces.starts_in_rendering(text, known)
         after = len(self._ending) if self._joins else 0
-        before = len(ids) - after - len(starts)  # A repeated BOS that was removed makes this negative.
+        before = len(ids) - after - len(starts)  # Negative if a duplicate BOS was removed.
         return np.concatenate([np.zeros(max(before, 0), np.int32), starts[max(-before, 0) :], [len(text)] * after])
 
     def count(self, chat: Chat, is_prompt: bool = False, known: Pieces | None = None) -> int:
         return len(self.encode([self.render(chat, is_prompt)], is_prompt, known)[0])
 
     def with_user_turn(self, chat: Chat, text: str) -> Chat:
-        """Adds a user's turn. Where messages are joined, a blank line stands for the turn's start."""
+        """Appends a user turn. If messages are concatenated, a blank line marks the turn's start."""
         return [*chat, {"role": "user", "content": f"\n\n{text}" if self._joins else text}]
 
     def turn_ending(self, role: str) -> str:
-        """Returns what follows the text of a last turn of the user or the assistant."""
+        """Returns the text that the template writes after a final turn of this role."""
         return self.render([*SAMPLE[: 2 if role == "user" else 1], {"role": role, "content": MARK}]).rpartition(MARK)[2]
 
     def end_of_turn_token(self, role: str) -> int | None:
-        """Returns the special token that ends such a turn, or else the tokenizer's EOS."""
+        """Returns the special token that ends a turn of this role, or else the tokenizer's EOS."""
         [ending] = self.pieces.encode([self.turn_ending(role).lstrip()])
         token: int | None = self._tokenizer.eos_token_id
         return int(ending[0]) if len(ending) and self.pieces.is_special(int(ending[0])) else token
@@ -246,7 +256,7 @@ class Template:
         except InputError as error:
             if isinstance(error.__cause__, TemplateSyntaxError):
                 raise
-            return  # It may want other chats than this one, such as those with a system turn.
+            return  # The template may only accept other chats, such as those with a system turn.
         if texts[0] == texts[1]:
             raise InputError("the chat template leaves the response out; it must be Jinja text that writes `messages`")
 
@@ -260,7 +270,7 @@ class Template:
     def _join(self, chat: Chat) -> str:
         if not self.is_templated:
             return joined_text(self.as_plain_turns(chat))
-        # Templated text has its tools and its markers in it already.
+        # Templated text already contains its tools and turn markers.
         has_calls = any("tool_calls" in turn for turn in chat)
         return joined_text(write_rounds([(chat, AsText.CALLS)]) if has_calls else chat)
 
@@ -272,7 +282,7 @@ class Template:
         except InputError:
             if not any(map(uses_tools, chats)):
                 raise
-        # The template refuses a value, such as a tool's name, which no sample could show.
+        # The template rejected a specific value, such as a tool's name, which probing could not predict.
         if len(chats) > 1:
             return [text for chat in chats for text in self._write([chat], is_prompt)]
         return self._apply([plain_turns(fallbacks.with_system_kept(with_tools(chats[0], tools)))], is_prompt)
@@ -297,9 +307,9 @@ class Template:
 
 
 def _with_special_markers(backend: Tokenizer, renderer: Renderer, named: Sequence[str]) -> Tokenizer:
-    """DeepSeek's turn markers are added tokens that are not special, so a message could forge a turn with one.
+    """Returns the tokenizer with the template's turn markers, and any `named` tokens, marked as special.
 
-    The same may hold for the markers that are `named`.
+    DeepSeek's turn markers are ordinary added tokens, so they would not be escaped, and a message could forge a turn.
     """
     plain = [token for token in backend.get_added_tokens_decoder().values() if not token.special]
     plain = [token for token in plain if token.content[:1] in "<[" and token.content not in (OPENING, CLOSING)]
@@ -320,7 +330,10 @@ def _starts_with(ids: Ints, prefix: Ints) -> bool:
 
 
 class RerankingTemplate(Template):
-    """Its messages have the roles that sentence-transformers and vLLM use: system, query and document."""
+    """The template of a yes/no reranker, which reads the prompt as its query and the response as its document.
+
+    The messages have the roles that sentence-transformers and vLLM use: system, query and document.
+    """
 
     def __init__(
         self,
@@ -341,7 +354,10 @@ class RerankingTemplate(Template):
         return super()._apply([self._as_pair(chat, is_prompt) for chat in chats], self._adds_generation_prompt)
 
     def _as_pair(self, chat: Chat, is_prompt: bool) -> Chat:
-        """The variable `instruction` replaces the model's, and a chat's system message replaces both."""
+        """Builds the reranker's messages.
+
+        The instruction is the system message, else the variable, else the model's.
+        """
         *turns, last = [*chat, {"role": "assistant", "content": ""}] if is_prompt else chat
         system = [turn["content"] for turn in turns if turn["role"] == "system"]
         instruction = "\n\n".join(system) or self._variables.get("instruction") or self._instruction
@@ -351,7 +367,7 @@ class RerankingTemplate(Template):
 
 
 def _with_one_reply(chat: Chat) -> Chat:
-    """An agent's turns since the user's last are one document. Otherwise its calls would be read as the query."""
+    """Joins an agent's turns after the last user turn into one document, to keep its calls out of the query."""
     start = max((index + 1 for index, turn in enumerate(chat) if turn["role"] == "user"), default=len(chat))
     if not uses_tools(chat[start:]):
         return chat

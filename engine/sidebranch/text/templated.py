@@ -17,11 +17,15 @@ from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import Pieces
 from sidebranch.text.truncation import prompt_room, shorten_text
 
-_LONGEST_ENDING = 64  # A text's last special token is looked for in this many characters.
+_LONGEST_ENDING = 64  # How many characters at a text's end are searched for trailing special tokens.
 
 
 class ReplyFinder:
-    """A rollout ends at the policy's EOS, or is cut short. A reward model was trained on its template's whole turn."""
+    """Finds where the reply starts in templated text, and can render the reply again as a finished turn.
+
+    A raw rollout ends at the policy's EOS or is truncated, whereas a reward model was trained on its own template's
+    complete turn.
+    """
 
     def __init__(self, template: Template, renders_again: bool, drops_reasoning: bool, needs_split: bool) -> None:
         self._template = template
@@ -35,10 +39,10 @@ class ReplyFinder:
         self._notices: list[str] = []
 
     def read(self, exchange: Exchange) -> tuple[Exchange, tuple[str, ...]]:
-        """Ends the prompt where the reply starts, and drops the reasoning if asked to. Returns any notices too."""
+        """Splits the text where the reply starts, and drops the reasoning if asked to. Also returns any warnings."""
         if not (self._renders_again or self._needs_split):
             return exchange, ()
-        if any(len(turn) > 2 for turn in exchange.response):  # These are messages, and not rendered text.
+        if any(len(turn) > 2 for turn in exchange.response):  # Structured messages, not rendered text.
             if not self._drops_reasoning:
                 return exchange, ()
             return replace(exchange, response=drop_reasoning(exchange.response, opens_reasoning(exchange.prompt))), ()
@@ -67,7 +71,10 @@ class ReplyFinder:
         return text[:start] + turn[:cue], turn[cue:]
 
     def _find_marker(self, prompt: str, response: str) -> int | None:
-        """The prompt settles it where it can, so that a policy cannot move the split by writing a marker."""
+        """Finds the reply marker.
+
+        The prompt is searched first, so that a policy cannot move the split by writing one.
+        """
         if not (marker := self._marker):
             return None
         if (start := prompt.rfind(marker)) >= 0:
@@ -86,10 +93,11 @@ class ReplyFinder:
         ending = template.reply_ending
         opening = template.reply_opening.removeprefix(self._marker)
         turns = _as_reply(pieces.strip_trailing_specials(reply.removeprefix(opening).removesuffix(ending)))
-        if reply.startswith(opening) and has_reasoning(_as_reply(opening)[0]):  # The template's block is empty.
+        if reply.startswith(opening) and has_reasoning(_as_reply(opening)[0]):
+            # The template itself wrote an empty reasoning block.
             turns = list(map(past_reasoning, turns))
         turns = drop_reasoning(turns) if self._drops_reasoning else turns
-        if pieces.has_special(reply := joined_text(turns)):  # An agent's rollout has turns that are rendered already.
+        if pieces.has_special(reply := joined_text(turns)):  # A multi-turn rollout is already rendered.
             return self._marker + reply + ending
         turns = list(map(template.hide_stray_tags, turns))
         self._notices += self._guard.check_response([], turns)
@@ -109,7 +117,7 @@ def _as_reply(text: str) -> Chat:
 
 
 class TemplatedCutter:
-    """Serves one call, whose texts must have at most `limit` tokens."""
+    """Truncates one call's templated texts to `limit` tokens, keeping their opening, reply marker and ending."""
 
     def __init__(self, template: Template, limit: int, known: Pieces) -> None:
         self._template = template
@@ -118,13 +126,13 @@ class TemplatedCutter:
         self._prompts: dict[str, str] = {}
 
     def cut(self, exchange: Exchange) -> Exchange:
-        """Returns the same exchange if nothing must go."""
+        """Returns the truncated exchange, or the same object if it fits."""
         prompt, response = (
             self._template.render(chat, is_prompt=True) for chat in (exchange.prompt, exchange.response)
         )
         if not response:
             prompt, response = self._split(prompt)
-        if not response:  # Nothing shows where the response starts, but it is at the end.
+        if not response:  # The response's start is unknown, so keep the end of the text, where the response is.
             kept = self._cut_prompt(prompt, self._limit, is_prompt=False), ""
         else:
             if prompt not in self._prompts:
@@ -135,13 +143,13 @@ class TemplatedCutter:
         return Exchange([{"role": "user", "content": kept[0]}], [{"role": "assistant", "content": kept[1]}])
 
     def _split(self, text: str) -> tuple[str, str]:
-        """A text that came whole has its response after its last reply marker."""
+        """Splits a text that was given whole into a prompt and a response, after its last reply marker."""
         marker = self._template.reply_marker
         start = text.removesuffix(self._ending_of(text)).rfind(marker) if marker else -1
         return (text, "") if start < 0 else (text[: start + len(marker)], text[start + len(marker) :])
 
     def _cut_prompt(self, prompt: str, limit: int, is_prompt: bool) -> str:
-        """The oldest text goes. The turn in which the cut falls keeps its header, and so its role."""
+        """Drops the prompt's oldest text. A partly dropped turn keeps its header, and so its role."""
         opening = self._opening_of(prompt)
         marker = self._template.reply_marker if prompt[len(opening) :].endswith(self._template.reply_marker) else ""
         body = prompt[len(opening) :].removesuffix(marker)
@@ -178,7 +186,7 @@ class TemplatedCutter:
         return self._template.count([{"role": "user", "content": text}], is_prompt, ChainMap({}, self._known))
 
     def _opening_of(self, prompt: str) -> str:
-        """A client may have stripped the BOS, or added a second. Another template's text keeps its first tokens."""
+        """Returns the start to keep: leading special tokens, such as BOS, and the template's first header."""
         strip_leading_specials = self._template.pieces.strip_leading_specials
         rest = strip_leading_specials(prompt)
         openings = (strip_leading_specials(texts[0]) for texts in self._frames)
@@ -193,7 +201,7 @@ class TemplatedCutter:
 
     @cached_property
     def _frames(self) -> list[list[str]]:
-        """The template's own texts before each turn's text, in a chat with a system turn and in one without."""
+        """The text that the template writes before each message, for a chat with a system turn and for one without."""
         chat = [{"role": role, "content": MARK} for role in ("system", "user", "assistant", "user")]
         frames = []
         for turns in chat, chat[1:]:

@@ -1,7 +1,7 @@
-"""Tokenises rendered chats, each distinct piece once, and keeps special tokens in a message as text.
+"""Tokenises rendered chats piece by piece, so that shared text is tokenised once, and escapes special tokens.
 
-A tokenizer cuts its input at special tokens before anything else, so no merge crosses one. Cutting there ourselves
-gives the whole text's ids, and lets N candidates share the tokenising of their prompt.
+A piece is the text between two special tokens. A tokenizer splits its input at special tokens before anything else, so
+no merge crosses one. Splitting there ourselves gives the same ids, and lets N candidates share their prompt's.
 """
 
 import re
@@ -16,20 +16,20 @@ from tokenizers import AddedToken, Tokenizer
 
 from sidebranch.planning.request import TOKEN_BITS, Ints
 
-Pieces = MutableMapping[str, Ints]  # This has the ids of texts between special tokens.
+Pieces = MutableMapping[str, Ints]  # A cache of each piece's token ids.
 
-# No text of more characters than this for each allowed token is tokenised, so an enormous one costs little.
+# Text with more characters than this per allowed token is never tokenised, which bounds the cost of a huge input.
 CHARACTERS_PER_TOKEN = 256
-LIKELY_CHARACTERS_PER_TOKEN = 6  # Prose has fewer, so a cut is looked for within this much first.
+LIKELY_CHARACTERS_PER_TOKEN = 6  # Prose has fewer per token, so truncation first looks within this many.
 _LONGEST_TOKEN = 128
 _FIRST = np.zeros(1, np.int32)
-SEAM = 4  # This many tokens may form anew where two texts meet.
-# This is Unicode's White_Space, which tokenizers strips. Python's default also takes four control characters.
+SEAM = 4  # The most tokens that are expected to change where two texts are concatenated.
+# Unicode's White_Space, which the tokenizers library strips. str.strip() would also strip four control characters.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 
 class Seam(NamedTuple):
-    """A place between two fixed texts, at which a long message can be cut into pieces."""
+    """A boundary between two fixed strings, at which a long message can be split for tokenising."""
 
     left: str
     right: str
@@ -37,7 +37,7 @@ class Seam(NamedTuple):
 
 @dataclass
 class SharedStart:
-    """A text up to its last seam, with its ids. The next text may start with it, as a rollout's next cut does."""
+    """A cached text prefix that ends at a seam, with its ids. The next text, such as a longer rollout, may reuse it."""
 
     seam: Seam
     text: str = ""
@@ -45,8 +45,10 @@ class SharedStart:
 
 
 class PieceTokenizer:
+    """Wraps a tokenizer, to cache the ids of each piece, and to read special tokens in a message as plain text."""
+
     def __init__(self, backend: Tokenizer, markers: Sequence[str] = ()) -> None:
-        """`markers` are the texts that `hide_markers` keeps from a template."""
+        """`markers` are the strings that `hide_markers` hides from a template."""
         self._whole = backend
         self._whole.no_truncation()
         self._whole.no_padding()
@@ -61,17 +63,18 @@ class PieceTokenizer:
         self._strips = any(token.lstrip or token.rstrip for token in self._specials.values())
         self._can_cut = not any(self._depends_on_context(token) for token in added.values())
 
-        # No text can hold this, and digits survive whatever filter a template applies.
+        # Escapes use a random prefix that no input can guess, made of digits, which no template filter alters.
         self._secret = secret = str(secrets.randbits(128))
         self._escape = f"{secret}1{{:06}}"
         self._escaped = re.compile(rf"{secret}1(\d{{6}})")
-        # Some tokenizers add a space before a text's first piece only, so each later piece follows this token.
+        # Some tokenizers add a space before the first piece only. Later pieces get this dummy token in front to avoid
+        # it.
         self._not_first = f"{secret}0"
         self._literal = Tokenizer.from_str(backend.to_str())
         self._literal.add_tokens([AddedToken(self._not_first, normalized=False)])
         self._literal.encode_special_tokens = True
         first, later = self._literal.encode_batch(["a", f"{self._not_first}a"], add_special_tokens=False)
-        if first.ids == later.ids[1:]:  # This one adds no such space, and is faster without the token.
+        if first.ids == later.ids[1:]:  # This tokenizer adds no such space, so skip the dummy token, which is faster.
             self._not_first = ""
 
     def escape(self, value: Any) -> Any:
@@ -79,7 +82,7 @@ class PieceTokenizer:
         return self._hide_all(self._special, value)
 
     def hide_markers(self, value: Any) -> Any:
-        """Hides the markers in every string from a template. `encode` reads them as it would have."""
+        """Replaces the markers in every string by placeholders that a template ignores, and `encode` restores."""
         return self._hide_all(self._marker, value)
 
     def reveal(self, text: str) -> str:
@@ -116,7 +119,7 @@ class PieceTokenizer:
         return found[0] if found else ""
 
     def strip_trailing_specials(self, text: str) -> str:
-        """Removes the special tokens that end a text, such as EOS and padding, and the white space after each."""
+        """Removes this tokenizer's special tokens, such as EOS, from a text's end, with the spaces after each."""
         parts = self._special.split(text)
         while len(parts) > 1 and not parts[-1].strip():
             del parts[-2:]
@@ -136,11 +139,12 @@ class PieceTokenizer:
 
     def token_starts(self, text: str) -> list[int]:
         """Returns the character at which each token of a message starts."""
-        [encoding] = self._literal.encode_batch([text], add_special_tokens=False)  # `encode` would hold the GIL.
+        # Unlike `encode`, this releases the GIL.
+        [encoding] = self._literal.encode_batch([text], add_special_tokens=False)
         return [start for start, _ in encoding.offsets]
 
     def starts_in_rendering(self, text: str, known: Pieces) -> Ints:
-        """Returns the character at which each token of `encode` starts, in the text as `reveal` gives it."""
+        """Returns the character offset of each token that `encode` gives, within `reveal(text)`."""
         if not (self._can_cut or self._escaped.search(text)):
             [encoding] = self._whole.encode_batch([text], add_special_tokens=False)
             return np.array([start for start, _ in encoding.offsets], np.int32)
@@ -222,12 +226,12 @@ class PieceTokenizer:
         return np.concatenate([start.ids, *self._encode_in_pieces([self._not_first + text[end:]], known)])
 
     def _can_cut_at(self, seam: Seam) -> bool:
-        """No token spans a seam if the tokenizer starts a word there, or if its vocabulary has no such token."""
+        """Whether splitting at the seam leaves the ids unchanged: a word starts there, or no token could span it."""
         if seam not in self._seams:
             text = seam.left + seam.right
             words = self._whole.pre_tokenizer
             starts_word = words and any(start == len(seam.left) for _, (start, _) in words.pre_tokenize_str(text))
-            # Only printable ASCII is spelt alike in every vocabulary.
+            # Only printable ASCII is spelled the same in every vocabulary.
             left = re.split(r"[^!-~]", seam.left)[-1]
             right = seam.right[0]
             tokens = self._ids if starts_word else self._whole.get_vocab()
@@ -239,7 +243,7 @@ class PieceTokenizer:
         return self._seams[seam]
 
     def _depends_on_context(self, token: AddedToken) -> bool:
-        """Says whether the tokenizer might not cut wherever a special token's text appears."""
+        """Whether this added token can make the tokenizer split differently from a plain search for special tokens."""
         if not token.special:
             return self._special.search(token.content) is not None
         return bool(token.single_word or (token.normalized and self._whole.normalizer is not None))
@@ -254,14 +258,17 @@ def plain_tokenizer(backend: Tokenizer) -> Tokenizer:
 
 
 class Frame:
-    """It is learnt from a sample, so that texts can be tokenised once each and cut by our rules."""
+    """The special tokens that a tokenizer adds around one text or a pair, such as [CLS] and [SEP].
+
+    They are learnt from a sample, so that texts can be tokenised separately and truncated by our own rules.
+    """
 
     def __init__(self, tokenizer: Tokenizer, texts: int, has_types: bool = False) -> None:
         sample = tokenizer.encode("a", "a" if texts == 2 else None)
         types = np.array(sample.type_ids, np.int32) * has_types << TOKEN_BITS
         keys = np.array(sample.ids, np.int32) | types
         is_added = sample.special_tokens_mask
-        self.pieces: list[Ints] = [keys[:0]]  # These stand before, between and after the texts.
+        self.pieces: list[Ints] = [keys[:0]]  # The special tokens before, between and after the texts.
         self._types = []
         for is_special, members in groupby(range(len(keys)), key=lambda at: is_added[at]):
             positions = list(members)
@@ -274,7 +281,7 @@ class Frame:
         self.separates = len(self._types) == texts
 
     def around(self, *texts: Ints) -> Ints:
-        """Returns the texts' tokens within the frame, each with its type in the high bits."""
+        """Adds the special tokens around the texts' ids. Each id has its token type in the high bits."""
         parts = [
             part
             for text, kind, piece in zip(texts, self._types, self.pieces[1:], strict=True)

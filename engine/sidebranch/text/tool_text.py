@@ -1,6 +1,6 @@
-"""Writes tool calls, their results and the tools' schemas as text, for a reader that has no form for them.
+"""Writes tool calls, results and schemas as plain text, for a template or a model that has no format for them.
 
-The markers are escaped in whatever a policy or a tool wrote, so no text can pass for a call or a result.
+The tags used here are escaped in whatever a policy or a tool wrote, so no text can pose as a call or a result.
 """
 
 import json
@@ -15,7 +15,7 @@ from sidebranch.text.rollout import has_reasoning
 from sidebranch.text.tags import escape_tags
 
 MARKERS = CALL_TAG, RESULT_TAG
-_ENCLOSED = (*MARKERS, THINK)  # A template may hide all that stands before a closing <think> tag.
+_ENCLOSED = (*MARKERS, THINK)  # <think> is escaped too, since a template may drop all text before a </think>.
 
 
 class AsText(Flag):
@@ -28,7 +28,7 @@ class AsText(Flag):
 
 
 class Escaped(str):
-    """A turn's text whose markers are all real, so that it is not escaped again."""
+    """A turn's text in which every tag is genuine, and so must not be escaped again."""
 
 
 def as_json(value: Any) -> str:
@@ -49,7 +49,7 @@ def result_text(turn: Message) -> str:
 
 
 def escape_markers(chat: Chat) -> Chat:
-    """Returns the same chat if no policy or tool wrote a marker in it. A user's or a system's text stays."""
+    """Escapes call and result tags in the policy's and the tools' text. Returns the same chat if there are none."""
     changed = {}
     for index, turn in enumerate(chat):
         if turn["role"] == "assistant" or turn["role"] in RESULT_ROLES:
@@ -70,16 +70,16 @@ def split_rounds(chat: Chat) -> list[list[Message]]:
 
 
 def write_round(turns: Chat, as_text: AsText) -> list[tuple[Message, bool]]:
-    """Returns each turn, and whether some of it is now written as text."""
+    """Returns each turn, rewritten as `as_text` asks, and whether it was rewritten."""
     return [(turn := _write_turn(given, as_text), turn is not given) for given in escape_markers(turns)]
 
 
 def write_rounds(
     rounds: Iterable[tuple[Chat, AsText]], write: Callable[[Chat, AsText], list[tuple[Message, bool]]] = write_round
 ) -> Chat:
-    """Calls follow their turn's text, and a result becomes a user's turn.
+    """Writes the rounds: calls are appended to their turn's text, and a result becomes a user turn.
 
-    Such a turn joins a neighbour of its role, since many templates demand that roles alternate.
+    A rewritten turn is merged with a neighbour of the same role, since many templates require alternating roles.
     """
     runs: list[list[Message]] = []
     was_written = False
@@ -95,7 +95,7 @@ def write_rounds(
 
 
 def plain_turns(chat: Chat, tools: object = None) -> Chat:
-    """Returns the chat with all that concerns tools in its turns' texts."""
+    """Returns the chat with its tool calls, results and schemas written into the turns' text."""
     chat = with_tools(chat, tools)
     return write_rounds([(chat, AsText.BOTH)]) if uses_tools(chat) else escape_markers(chat)
 

@@ -27,11 +27,11 @@ TOO_MANY_CHARACTERS = f"over {CHARACTERS_PER_TOKEN} characters for each allowed 
 
 
 _Count = Callable[[Chat], int]
-_DROPPED: Any = object()  # This stands for a text or a value that lies wholly past the cut.
+_DROPPED: Any = object()  # A sentinel for a text or a value that is dropped whole.
 
 
 def prompt_room(limit: int) -> int:
-    """Returns how many of `limit` tokens a prompt may take when it is cut."""
+    """Returns how many of `limit` tokens a truncated prompt may keep."""
     return limit * 3 // 4
 
 
@@ -42,7 +42,7 @@ def fit_pair(prompt: Ints, response: Ints, limit: int) -> tuple[Ints, Ints]:
 
 
 def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> Chat:
-    """Shortens a prompt to `limit` tokens, if it has more. Its oldest text goes first."""
+    """Truncates a prompt to `limit` tokens if it has more, dropping its oldest text first."""
     count = partial(template.count, is_prompt=True, known=known)
     lead = int(prompt[0]["role"] == "system")
     pairs = range(max(len(prompt) - lead - 1, 0) // 2)
@@ -52,7 +52,7 @@ def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> C
         start = lead + 2 * dropped
         return [*prompt[:lead], *(_agent_turns_from(prompt, start) if has_results else prompt[start:])]
 
-    # The oldest pairs of turns go whole, where the turns' markers would take over half of the room.
+    # Drop the oldest pairs of turns whole if the turn markers alone would take over half of the limit.
     kept = most_that_fit(len(pairs), lambda kept: count(_emptied(without(len(pairs) - kept))) <= limit // 2)
     if kept < len(pairs):
         few = most_that_fit(len(pairs), lambda kept: count(_emptied(without(len(pairs) - kept))) <= limit)
@@ -63,7 +63,7 @@ def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> C
 
 
 def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, known: Pieces) -> Chat:
-    """Shortens a response, so that it has `limit` tokens with its prompt. `known` has the prompt's pieces."""
+    """Truncates a response so that prompt and response fit in `limit` tokens. `known` has the prompt's pieces."""
 
     def count(chat: Chat) -> int:
         return template.count([*prompt, *chat], known=known)
@@ -76,13 +76,13 @@ def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, k
 
 
 def shorten_text(template: Template, text: str, count: Callable[[str], int], limit: int, keep_end: bool) -> str:
-    """Returns the most of a text's start or end for which `count` is within the limit."""
+    """Returns the longest start of a text, or with `keep_end` the longest end, whose `count` is within the limit."""
     chat = [{"role": "user", "content": text}]
     return joined_text(_shorten(template, chat, lambda chat: count(joined_text(chat)), limit, keep_end))
 
 
 def _agent_turns_from(chat: Chat, start: int) -> Chat:
-    """Templates refuse a tool's result without its call, and a call with no user's turn before it. So those stay."""
+    """Returns the turns from `start`, plus the call and the user turn that templates require before a tool result."""
     while start and chat[start]["role"] == "tool" and chat[start - 1]["role"] != "system":
         start -= 1
     asked = next((index for index in range(start, -1, -1) if chat[index]["role"] == "user"), start)
@@ -94,7 +94,7 @@ def keep_tokens(pieces: PieceTokenizer, text: str, limit: int, keep_end: bool = 
     for characters in (limit * LIKELY_CHARACTERS_PER_TOKEN, limit * CHARACTERS_PER_TOKEN):
         part = well_formed(text[-characters:] if keep_end else text[:characters])
         if len(starts := pieces.token_starts(part)) > limit:
-            # A character of several tokens is kept whole or not at all.
+            # A character that spans several tokens is kept whole or not at all.
             later = next((start for start in starts[-limit:] if start > starts[-limit - 1]), len(part))
             return part[later:] if keep_end else part[: starts[limit]], limit
         if len(text) <= characters:
@@ -107,7 +107,7 @@ def _emptied(chat: Chat) -> Chat:
 
 
 def _map_values(turn: Message, change: Callable[[Any], Any]) -> Message:
-    """Changes each value that may be cut, in the order of writing: the reasoning, the text, and the arguments."""
+    """Maps `change` over the values that may be truncated, in order: the reasoning, the text, the calls' arguments."""
 
     def change_within(value: Any) -> Any:
         if not (value and isinstance(value, dict | list)):
@@ -134,18 +134,18 @@ def _map_values(turn: Message, change: Callable[[Any], Any]) -> Message:
 
 
 def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end: bool) -> Chat:
-    """Returns the same chat if it fits. Only a little more text than fits is tokenised, however long the chat is."""
+    """Truncates a chat's start or end to fit, or returns the same chat. Little more text than fits is tokenised."""
     order = -1 if keep_end else 1
     values: list[Any] = []
     for turn in chat:
         _map_values(turn, values.append)
-    values = values[::order]  # The last of these is cut first.
+    values = values[::order]  # The values at the end of this list are dropped first.
 
     def keep(text: str, characters: int) -> str:
         return text[max(len(text) - characters, 0) :] if keep_end else text[:characters]
 
     def rebuild(texts: Sequence[str]) -> Chat:
-        """A value that is no text, such as a number, is kept whole or not at all."""
+        """Builds the chat from the kept texts. A value that is not a string is kept whole or not at all."""
         kept = [text if isinstance(value, str) else value for text, value in zip(texts, values, strict=False)]
         new = iter([*kept, *[_DROPPED] * (len(values) - len(kept))][::order])
         return [_map_values(turn, lambda _: next(new)) for turn in chat]
@@ -179,8 +179,9 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
             left -= len(offsets)
         return rebuild(kept)
 
-    # The excess is nearly always the cut. It is more if tokens merge anew there, or if the template hides text. It is
-    # less among a tool's arguments, where a value takes its key and its punctuation along.
+    # Dropping exactly the excess nearly always fits. More is needed if tokens merge at the cut or the template hides
+    # text.
+    # Less may do among a call's arguments, where dropping a value also drops its key and punctuation.
     cut = min(length - limit, total)
     after = count(without(cut))
     if after > limit or any("tool_calls" in turn for turn in chat):

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-Unit = tuple[str, ...]  # Each part has one spelling, as in ("km", "/", "h"). No unit is ().
+Unit = tuple[str, ...]  # Normalised parts, as in ("km", "/", "h"). An empty tuple means no unit.
 
 _NAMES = {
     "mm": "millimeter millimetre",
@@ -47,11 +47,12 @@ _KNOWN: dict[str, Unit] = {each: (name,) for name, others in _NAMES.items() for 
 _KNOWN |= {"mph": ("mi", "/", "h"), "kph": ("km", "/", "h"), "kmph": ("km", "/", "h"), "cc": ("cm^3",)}
 _POWERS = {"square": "^2", "sq": "^2", "squared": "^2", "cubic": "^3", "cu": "^3", "cubed": "^3"}
 CURRENCIES = {"$": "dollar", "€": "euro", "£": "lb", "¥": "yen", "₹": "rupee"}
-_OPEN_ENDED = {("degree",), *((name,) for name in CURRENCIES.values())}  # $5 is also 5 dollars a day.
+# Units that match with any suffix: $5 matches 5 dollars a day.
+_OPEN_ENDED = {("degree",), *((name,) for name in CURRENCIES.values())}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALES |= {"lakh": 10**5, "crore": 10**7, "万": 10**4, "亿": 10**8}
 _PADDING = frozenset(("unit", "total", "each", "left", "remaining", "altogether", "long", "old", "the", "a", "an"))
-# A word that hedges, starts a clause or changes a number's value is no unit.
+# Words that cannot be a unit or a label, since they hedge, start a clause or change a number's value.
 NOT_A_NAME = re.compile(
     r"n['\u2019]t\b|\b(?:not|never|nor|or|and|but|if|unless|is|are|was|be|because|since|so|then|than|maybe|perhaps|"
     r"probably|possibly|might|could|cannot|wrong|incorrect|false|least|most|except|sorry|guess|think|step|nope)\b|"
@@ -76,7 +77,8 @@ _TOKEN = re.compile(rf"([^\W\d_]+|/)({_POWER})?")
 _BASE = re.compile(r"(?:(?<=\d)|(?<=\d[A-F])) ?(?:_ ?\{? ?\(?(\d+)\)? ?\}?|\(?(?:in )?base (\d+)\)?)\Z")
 _NUMERAL = re.compile(r"(?:[a-z] ?= ?)?-?[\dA-F.]+")
 _PLAIN_NUMBER = re.compile(r"(?:\w ?= ?)?-?[\d.,:]+(?:e[+-]?\d+| ?\\(?:times|cdot) ?10\^\{?-?\d+\}?| \d+/\d+)?")
-_NEVER_PRODUCTS = ("mm", "cm", "km", "kg", "ft", "lb", "sq", "cu")  # Others may be, as in \frac{1}{2} mg.
+# Always units. Other pairs of letters may be variables, as in \frac{1}{2} mg.
+_NEVER_PRODUCTS = ("mm", "cm", "km", "kg", "ft", "lb", "sq", "cu")
 _LETTERS_THAT_ARE_UNITS = frozenset("mgshLNJWVK")
 
 
@@ -88,20 +90,20 @@ class Quantity(NamedTuple):
 
 
 def are_compatible(first: Unit, second: Unit) -> bool:
-    """A unit on one side only is forgiven."""
+    """Whether two units may be the same. A missing unit matches any."""
     short, long = sorted((first, second), key=len)
     return not short or short == long or (short in _OPEN_ENDED and long[:1] == short)
 
 
 def is_word(letters: str) -> bool:
-    """Tells a word, whose letters have an order, from a product of variables such as xy, abc or mgh."""
+    """Whether the letters form a word, as opposed to a product of variables such as xy, abc or mgh."""
     if len(letters) < 3 or not letters.isascii() or letters.isupper() or letters.istitle():
         return len(letters) >= 3
     return "".join(sorted(letters)) not in "abcdefghijklmnopqrstuvwxyz" and not set(letters.lower()).isdisjoint("aeiou")
 
 
 def split_unit(formula: str, is_math_mode: bool) -> Quantity:
-    """Takes a formula with single spaces. In math mode a space means nothing, so a bare letter is a variable."""
+    """Splits the unit from a formula whose spaces are normalised. In math mode, a bare letter is a variable."""
     start = max(len(formula) - _LONGEST, 0)
     if (base := _BASE.search(formula, start)) and _NUMERAL.fullmatch(formula, 0, base.start()):
         return Quantity(formula[: base.start()], ("base", base[1] or base[2]))
@@ -113,7 +115,7 @@ def split_unit(formula: str, is_math_mode: bool) -> Quantity:
 
 
 def _quantity(value: str, suffix: str, is_math_mode: bool) -> Quantity | None:
-    """Returns None if the suffix is part of the formula, or of a sentence."""
+    """Reads `suffix` as the unit of `value`. Returns None if it is part of the formula or of a sentence."""
     plain = re.sub(TEXT, r" \1", re.sub(_DEGREE, " degree ", suffix)).replace("\\cdot", " ")
     plain = re.sub(r"(?i)\b([ap])\. ?m\b", r"\1m", plain)
     tokens = _TOKEN.findall(re.sub("[万亿]", r"\g<0> ", plain))
@@ -139,7 +141,7 @@ def _quantity(value: str, suffix: str, is_math_mode: bool) -> Quantity | None:
 
 
 def _is_unit(value: str, suffix: str, tokens: list[tuple[str, str]], is_math_mode: bool) -> bool:
-    """Decides for letters that no \\text sets apart, which are variables unless they are plainly a unit."""
+    """Whether letters outside any \\text are a unit. They count as variables unless they are clearly one."""
     first = tokens[0][0]
     if not first.isascii():
         return first > "\u3040"  # Greek letters are variables, but Chinese and Japanese ones are words.
@@ -159,7 +161,7 @@ def _known(name: str) -> Unit:
 
 
 def _spelling(tokens: list[tuple[str, str]]) -> Unit:
-    """Returns the units of measure, or failing those the noun that is counted, as in "red apples in all"."""
+    """Normalises the units of measure, or else returns the noun that is counted, as in "red apples in all"."""
     parts: list[str] = []
     nouns: list[str] = []
     power = ""

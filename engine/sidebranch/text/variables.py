@@ -14,7 +14,7 @@ Variables = Mapping[str, Any]
 
 VARIABLE_COLUMNS = ("tools", "chat_template_kwargs")
 NO_VARIABLES: Variables = {}
-# These are `apply_chat_template`'s arguments, and the names that it gives a template.
+# Names that a row may not set: `apply_chat_template`'s arguments, and the globals that it gives a template.
 _RESERVED = {
     *("self", "conversation", "conversations", "messages", "tools", "documents", "chat_template"),
     *("add_generation_prompt", "continue_final_message", "sanitize_control_tokens", "compiled_template"),
@@ -22,7 +22,7 @@ _RESERVED = {
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
     *("raise_exception", "strftime_now", "namespace", "range", "dict"),
 }
-# These tell an API how to serve a tool, and no model reads them.
+# Fields that only tell an API how to serve a tool. No model sees them.
 _SERVING_FIELDS = ("type", "cache_control", "defer_loading", "eager_input_streaming", "allowed_callers")
 _TEXT_PARAMETER = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _LIKE_JSON = re.compile(r"\A\s*\[|\{")
@@ -30,12 +30,12 @@ _NOT_TOOLS = "a value of the column 'tools' holds no tool schemas, so it is left
 
 
 def read_variables(tools: object, chat_template_kwargs: object) -> tuple[Variables, str | None]:
-    """Returns one row's variables, and a warning if `tools` is unrelated. Either cell may be JSON text or None.
+    """Returns one row's variables, and a warning if `tools` holds no schemas. Either cell may be JSON text or None.
 
     An empty list of tools is kept for `with_default_tools`, since it says that the row has none.
     """
     variables = check_variables(chat_template_kwargs)
-    # A column of that name may be about something else, but whatever looks like schemas must be read or refused.
+    # A dataset's `tools` column may mean something else. Ignore it only if it looks nothing like schemas.
     if isinstance(tools, str) and not _LIKE_JSON.search(tools) and tools.strip() not in ("", "null"):
         return variables, _NOT_TOOLS
     with located("tools"):
@@ -54,14 +54,17 @@ def read_variables(tools: object, chat_template_kwargs: object) -> tuple[Variabl
 
 
 def with_default_tools(variables: Variables, tools: Sequence[Any] | None) -> Variables:
-    """Gives `tools` to a row that says nothing of its own. An empty list goes, since some templates would write it."""
+    """Sets the default `tools` for a row that has none.
+
+    An empty list is removed, since some templates would print it.
+    """
     if "tools" not in variables:
         return {**variables, "tools": tools} if tools else variables
     return variables if variables["tools"] else {name: value for name, value in variables.items() if name != "tools"}
 
 
 def clean_schema(tool: Any) -> Any:
-    """Gives Anthropic's schemas and the Responses API's the form of OpenAI's chats. Any other stays as it is."""
+    """Converts an Anthropic or Responses API schema to OpenAI's chat format. Any other is returned unchanged."""
     if not isinstance(tool, dict) or tool.get("function") is not None:
         return tool
     fields = tool["custom"] if isinstance(tool.get("custom"), dict) else tool
@@ -73,14 +76,17 @@ def clean_schema(tool: Any) -> Any:
         parameters = fields.get("parameters")
     else:
         return tool
-    # Templates print a schema's keys in their order, and an SDK's order is not the usual one.
+    # Use the usual key order, since templates print keys in order and an SDK's order may differ.
     function = {"name": None, "description": None, "parameters": None} | fields | {"parameters": parameters}
     unread = (*_SERVING_FIELDS, "input_schema")
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None and k not in unread}}
 
 
 def check_variables(given: object) -> Variables:
-    """Returns the variables that are not null. They can never replace the template, nor change how it is applied."""
+    """Validates `chat_template_kwargs`, and drops its nulls.
+
+    Names that control how the template is applied are errors.
+    """
     with located("chat_template_kwargs"):
         if (variables := _read_cell(given)) is None:
             return NO_VARIABLES
@@ -105,7 +111,7 @@ def _read_cell(cell: object) -> Any:
 
 
 def is_missing_value(cell: object) -> bool:
-    """Says whether a table's cell is empty. pandas marks that with NaN, or with its `NA`."""
+    """Whether a table's cell is a missing value: None, or pandas' NaN or `NA`."""
     return (
         cell is None
         or (isinstance(cell, float | np.floating) and bool(cell != cell))
@@ -118,7 +124,7 @@ def _is_schema(tool: object) -> bool:
 
 
 def _is_padded(value: object) -> bool:
-    """In a schema, only a default or a constant can be null. So any other null shows that Arrow has padded it."""
+    """Whether Arrow has padded a schema with nulls. In a real schema, only `default` and `const` can be null."""
     if isinstance(value, dict):
         return any(
             _is_padded(item) or (item is None and key not in ("default", "const")) for key, item in value.items()

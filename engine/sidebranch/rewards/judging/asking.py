@@ -41,32 +41,35 @@ class JudgedResponse:
 
     prompt: str
     response: str
-    reference: str | None  # This is the text that it meets, if a column has one.
+    reference: str | None  # The reference to compare the response with, if a column gives one.
     columns: Mapping[str, Any]
     template: Template
-    has_own_prompt: bool = False  # Whether its rivals' prompts differ, so that a meeting shows two.
+    has_own_prompt: bool = False  # Whether its rivals have other prompts, so that a comparison must show both.
     is_cut: bool = False
 
 
 @dataclass(frozen=True)
 class Query:
-    """A question that is put about a row's prompt."""
+    """One question to the judge, about responses to a row's prompt."""
 
     row: JudgedResponse
     responses: Sequence[str]
     criterion: str
-    prompt: str | None = None  # This replaces the row's.
+    prompt: str | None = None  # Overrides the row's prompt.
 
 
 @dataclass(frozen=True)
 class EncodedQuery:
-    ids: Ints  # These end where the judge starts its reply.
-    prompt_length: int  # Other responses to the prompt start with this many of them.
+    ids: Ints  # [tokens], ending where the judge's reply starts
+    prompt_length: int  # The length of the prefix shared with other responses to the prompt.
     template: Template
 
 
 class QueryEncoder:
-    """`encoder` has the judge's chat template, and reserves room for its reply."""
+    """Renders and tokenises a judge's questions.
+
+    `encoder` has the judge's template, and reserves room for its reply.
+    """
 
     def __init__(self, question: Question, encoder: ChatEncoder, reasons: bool) -> None:
         self._question = question
@@ -81,7 +84,7 @@ class QueryEncoder:
             raise InputError("the chat template leaves a user's message out, so a judge would read nothing")
 
     def for_one_chunk(self) -> "QueryEncoder":
-        """Returns a copy that remembers what it has tokenised of each prompt and each turn."""
+        """Returns a copy that caches the tokens of each prompt and each turn, for use on one chunk."""
         encoder = copy(self)
         encoder._openings = {}
         encoder._start = SharedStart(AFTER_TURN)
@@ -94,9 +97,9 @@ class QueryEncoder:
         references: Rows[Chat] = (),
         with_own_prompts: Collection[int] = (),
     ) -> Rows[JudgedResponse]:
-        """Writes each response as text. With `overflow="truncate"`, that leaves room for its longest criterion.
+        """Writes each response as text, truncated if allowed so that it fits beside its longest criterion.
 
-        The rows `with_own_prompts` have rivals whose prompts differ, so there must be room for two.
+        The rows in `with_own_prompts` have rivals with other prompts, so room is kept for two prompts.
         """
         prompts: dict[tuple[int, int], tuple[str, Template]] = {}
         cut = cache(partial(keep_tokens, self._encoder.template.pieces))
@@ -130,22 +133,22 @@ class QueryEncoder:
         return each(read_row, range(len(chunk)), exchanges, written, criteria, references or [None] * len(chunk))
 
     def comparison(self, first: JudgedResponse, second: JudgedResponse, criterion: str) -> Query:
-        """Asks about two responses. If their prompts differ, the judge is shown both."""
+        """Builds the query that compares two responses. If their prompts differ, the judge is shown both."""
         prompts = (escape_tags(row.prompt, _OWN_TAGS) for row in (first, second))
         both = None if first.prompt == second.prompt else _OWN_PROMPTS.format(*prompts)
         return Query(first, [first.response, second.response], criterion, both)
 
     def length(self, row: JudgedResponse) -> int:
-        """Counts the tokens that a response brings to a meeting, as far as any could fit."""
+        """Counts the tokens that a response adds to a comparison, up to the limit."""
         texts = [row.prompt, row.response] if row.has_own_prompt else [row.response]
         return sum(keep_tokens(self._encoder.template.pieces, text, self._limit)[1] for text in texts)
 
     def encode(self, queries: Sequence[Query], blamed: JudgedResponse | None = None) -> list[EncodedQuery]:
-        """Encodes one response's questions. If they fail even with no response in them, the data is at fault."""
+        """Encodes one response's questions. If they fail even with the responses left blank, the data is at fault."""
         try:
             sequences = self._tokenise(queries)
         except InputError:
-            if blamed:  # In a meeting of different prompts, the rival's may be the long one.
+            if blamed:  # Test only this row's prompt, since the rival's may be the long one.
                 queries = [Query(blamed, ["", ""], queries[0].criterion)]
             with reading_data():
                 self._tokenise([_without_responses(query, keep=query.row.reference) for query in queries])
@@ -161,11 +164,14 @@ class QueryEncoder:
         return self._openings[key]
 
     def _read_prompt(self, exchange: Exchange, is_templated: bool) -> tuple[str, Template]:
-        """The tools are the policy's, so the judge reads of them, and is not offered them."""
+        """Returns the prompt as text, and the judge's template.
+
+        The policy's tools go in the text, not to the template.
+        """
         variables = dict(exchange.variables)
         chat = exchange.prompt
         tools = variables.pop("tools", None)
-        if is_templated:  # A policy that has the judge's template gets the score of its chat.
+        if is_templated:  # Strip the judge's own template from a templated prompt, so that it scores as the chat would.
             text = joined_text(chat)
             is_bare = text.startswith(self._before) and text.endswith(self._after)
             inner = text.removeprefix(self._before).removesuffix(self._after)
@@ -187,7 +193,10 @@ class QueryEncoder:
         cut: Callable[..., tuple[str, int]],
         overhead: Callable[[Template, str], int],
     ) -> JudgedResponse:
-        """Cuts a long prompt whatever the response, so that all its candidates see the same one."""
+        """Truncates a row to fit the question.
+
+        The prompt is cut regardless of the response, so all candidates share it.
+        """
         slots = len(self._question.slots)
         (prompts, responses) = self._question.count_uses(row.columns)
         prompts *= 2 if row.has_own_prompt else 1
@@ -221,7 +230,7 @@ class QueryEncoder:
     def _tokenise(self, queries: Sequence[Query]) -> list[Ints]:
         self._check_size([queries[0].row.prompt if self._question.reads_prompt else "", *queries[0].responses])
         sequences: list[Ints] = []
-        # The first is tokenised alone, so that a response that is far too long is refused after little work.
+        # Tokenise the first query alone, so that a response that is far too long is rejected early.
         for batch in queries[:1], queries[1:]:
             if batch and (not sequences or len(sequences[0]) <= self._limit):
                 sequences += self._tokenise_batch(batch)

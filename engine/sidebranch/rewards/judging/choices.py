@@ -18,18 +18,18 @@ from sidebranch.text.tokenizing import PieceTokenizer
 YES_OR_NO = {"Yes": 1.0, "yes": 1.0, "No": 0.0, "no": 0.0}
 A_OR_B = {"A": 1.0, "B": 0.0}
 _MOST_CHOICES, _MOST_TOKENS = 128, 32
-_MIN_MASS = 1e-3  # A model that wants to write something else first leaves far less than this to the choices.
+_MIN_MASS = 1e-3  # A model that would write something else first puts far less probability than this on the choices.
 _Tokens = tuple[int, ...]
 
-_TRIAL_CELL = "The response is correct."  # This does as a rubric, as a reference, and as a template's column.
+_TRIAL_CELL = "The response is correct."  # Valid as a rubric, as a reference, and as a template's column.
 
 
 class NoVerdictError(RowError):
-    """The judge put next to no probability on its choices."""
+    """The judge put almost no probability on any of its choices."""
 
 
 class Choices:
-    """`remedy` says what to do about a judge that has no verdict."""
+    """A judge's possible answers, with their values. `remedy` is the advice in the error for a missing verdict."""
 
     def __init__(
         self, values: Mapping[str, float], pieces: PieceTokenizer, min_mass: float | None = None, remedy: str = ""
@@ -43,7 +43,8 @@ class Choices:
         spellings = {text: tuple(ids.tolist()) for text, ids in zip(self.values, encoded, strict=True)}
         _check_spellings(spellings)
         self.longest = max(map(len, spellings.values()))
-        # One sequence reads every token that follows any start of its stem, so only the longest stems are run.
+        # A stem is a choice without its last token. One sequence gives the log-probabilities after every prefix of its
+        # stem, so only the longest stems are run.
         stems = {tokens[:-1] for tokens in spellings.values()}
         steps = {tokens[:end] for tokens in spellings.values() for end in range(1, len(tokens) + 1)}
         self._reads: dict[_Tokens, list[_Tokens]] = {}
@@ -75,7 +76,7 @@ class Choices:
         return f"{', '.join(others)} or {last}"
 
     def requests(self, ids: Ints, prompt_length: int, model: int, grows_from: int = 0) -> list[Request]:
-        """Asks for the probability of each choice after `ids`."""
+        """Returns the requests for the log-probability of each choice after `ids`."""
         return [
             Request(
                 np.concatenate([ids, np.array(stem, np.int32)]) if stem else ids,
@@ -90,11 +91,11 @@ class Choices:
         ]
 
     def verdicts(self, results: Sequence[Floats]) -> list[float | RowError]:
-        """Takes the results of the `requests` of any number of sequences, in order, and gives each one's value."""
+        """Returns each sequence's expected value over the choices, given the results of its `requests`, in order."""
         if not results:
             return []
         steps = np.concatenate(results, dtype=np.float64).reshape(-1, self._is_step_of.shape[1])
-        # [sequences, choices]. A matrix product would round a row by how many others there are.
+        # [sequences, choices]. Not a matmul, whose rounding would depend on the number of sequences.
         log_probs = np.stack([reduce(np.add, steps.T[is_step]) for is_step in self._is_step_of], 1)
         log_mass = np.logaddexp.reduce(log_probs, axis=1)
         values = (np.exp(log_probs - log_mass[:, None]) * list(self.values.values())).sum(1)
@@ -116,7 +117,7 @@ def _by_position(step: _Tokens) -> tuple[int, _Tokens]:
 
 
 def _check_values(given: Mapping[str, float]) -> dict[str, float]:
-    """A dict's rating may have numbers for keys, where TOML's are always text."""
+    """Validates the choices. A recipe given as a dict may have numbers as keys, which become text as in TOML."""
     values = {str(text): check_number(f"the value of the choice {text!r}", value) for text, value in given.items()}
     if len(values) < len(given):
         raise InputError("choices has one text twice")
@@ -143,9 +144,9 @@ def is_open(text: str) -> bool:
 
 @lru_cache(maxsize=64)
 def closing_of(template: Template) -> str:
-    """Returns what closes the block of reasoning that the template opens for a reply, if it opens one.
+    """Returns the text that closes a reasoning block opened by the generation prompt, or "" if none is opened.
 
-    Reasoning may well start with Yes or A, so the choices' probability would not show a verdict that is read there.
+    Without it, the verdict would be read inside the reasoning, which may start with Yes or A by chance.
     """
     if not is_open(cue := template.after_prompt()):
         return ""
@@ -153,7 +154,10 @@ def closing_of(template: Template) -> str:
 
 
 def check_answers(judge: Evaluator, choices: Choices) -> None:
-    """Refuses a judge that has no verdict on a plain question. It leaves no trace in the counts or the cache."""
+    """Raises if the judge gives no verdict on a trivial question.
+
+    The check affects neither the counters nor the cache.
+    """
     if not choices.min_mass:
         return
     with Job(judge.engine, is_counted=False) as job:

@@ -1,4 +1,4 @@
-"""A judge that compares. A score is a response's mean probability of winning against its rivals, or a reference."""
+"""A pairwise judge. A response's score is its mean probability of beating its rivals, or a reference."""
 
 from collections import Counter
 from functools import partial
@@ -22,7 +22,7 @@ from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, one
 from sidebranch.runtime.job import Job
 from sidebranch.text.chats import Chat, as_response
 
-# A response in first place is computed once for all its comparisons.
+# Response A comes first, so its prefix is computed once for all its comparisons.
 TEMPLATE = """\
 <prompt>
 {{ prompt }}
@@ -41,16 +41,17 @@ TEMPLATE = """\
 INSTRUCTION = "The better response does exactly what the prompt own_queries, and is correct."
 _REQUEST = "Which response is better? Answer only A or B."
 _REQUEST_TO_REASON = "Which response is better? Think it through briefly, and then answer A or B."
-_MOST_IN_ALL_PAIRS = 64  # That many make 4,032 sequences.
-_UNOPPOSED = 0.5  # This is the score of a response whose rivals have all been taken out by a sum's `only_if`.
+_MOST_IN_ALL_PAIRS = 64  # All pairs of 64 responses, in both orders, are 4,032 sequences.
+_UNOPPOSED = 0.5  # The score of a response whose rivals were all skipped by a sum's `only_if`.
 _PLAIN_RIVAL = "I do not know."
 _NO_RIVAL = (
     "has no rival, since no other response in its call, record or request has an equal {}; send a group together, "
     "name the column that marks one as group_column, or set column in the recipe, to compare each response with a "
     "reference"
 )
-_Pair = tuple[int, int]  # These are the indices of the responses in first and in second place.
-_Comparisons = dict[str, tuple[Ruling, Ruling] | None]  # by rival: this response first, then second; or a walkover
+_Pair = tuple[int, int]  # The indices of responses A and B.
+# By rival: the rulings with this response as A and as B, or None if the rival could not be scored.
+_Comparisons = dict[str, tuple[Ruling, Ruling] | None]
 
 
 class CompareReward(Evaluator):
@@ -92,7 +93,7 @@ class CompareReward(Evaluator):
         check_answers(self, judge.choices)
 
     def has_value(self, column: str, cell: Cell) -> bool:
-        """A template may test for a blank text in one of its own columns."""
+        """Accepts a blank text in a column that only the template reads, since the template may test for it."""
         return super().has_value(column, cell) or (
             isinstance(cell, str) and column not in (self._column, self._group_by)
         )
@@ -103,7 +104,7 @@ class CompareReward(Evaluator):
 
     def _against_references(self, chunk: Call, criteria: Rows[list[str]], job: Job) -> Rows[Result]:
         def read_reference(_: object, cell: Cell, prompt: Chat) -> Chat:
-            """A reference is a text or, as in TRL's conversational data, a chat."""
+            """Reads a reference, which is a text or, as in TRL's conversational data, a chat."""
             with reading_data():
                 return as_response(cell, prompt, f"its column {self._column!r}")
 
@@ -126,7 +127,7 @@ class CompareReward(Evaluator):
         prompts = chunk.exchanges.prompts
         mixed = {index for group in groups if len({id(prompts[at]) for at in group}) > 1 for index in group}
         rows = list(encoder.read(chunk, criteria, with_own_prompts=mixed))
-        # A response's only rival may be one whose value in the group's column is missing.
+        # A response with no rival is the data's fault if any group value is missing, since that row may be the rival.
         cells = chunk.columns[self._group_by] if self._group_by else ()
         lone_fault = Fault.DATA if any(isinstance(cell, RowError) or is_blank(cell) for cell in cells) else Fault.SETUP
         rivals = {
@@ -156,7 +157,7 @@ class CompareReward(Evaluator):
     def _find_rivals(
         self, group: list[int], rows: list[JudgedResponse | RowError], encoder: QueryEncoder, lone_fault: Fault
     ) -> dict[int, dict[str, int]]:
-        """Returns the indices of each response's rivals, which are named by their places in the group."""
+        """Returns the indices of each response's rivals, keyed by names that give their positions in the group."""
         members = [at for at in group if not (isinstance(row := rows[at], RowError) and row.fault is Fault.GATE)]
         size = len(members)
         cause = None
@@ -169,7 +170,7 @@ class CompareReward(Evaluator):
             error = RowError(cause, lone_fault if len(group) == 1 else Fault.SETUP)
             probes = each(partial(self._probe, encoder), [rows[index] for index in members])
             for index, probe in zip(members, probes, strict=True):
-                # A row's own error goes first, since it ends no trainer's run.
+                # Prefer the row's own error, since a set-up error would stop a trainer's run.
                 rows[index] = probe if isinstance(probe, RowError) else error
             return {}
         rivals = {}
@@ -185,7 +186,7 @@ class CompareReward(Evaluator):
         encoder: QueryEncoder,
         fails_fast: bool,
     ) -> dict[_Pair, EncodedQuery]:
-        """Encodes both orders of every comparison. Where one is too long, the response with more tokens fails."""
+        """Encodes both orders of every comparison. If a pair is too long, its longer response fails."""
         readable = {index: row for index in rivals if not isinstance(row := rows[index], RowError)}
         waiting = dict(sorted(readable.items(), key=lambda item: -encoder.length(item[1])))
         queries: dict[_Pair, EncodedQuery] = {}
@@ -211,9 +212,10 @@ class CompareReward(Evaluator):
         encoder: QueryEncoder,
         job: Job,
     ) -> None:
-        """Fails the responses that spoil their comparisons, as one does that leaves the judge with no verdict.
+        """Fails the responses that make their comparisons invalid, such as by leaving the judge with no verdict.
 
-        Each suspect meets a plain rival, and so does a response that has only failed rivals, lest it win unread.
+        Each response in an invalid comparison is compared with a trivial rival. So is a response whose rivals have all
+        failed, so that it cannot win without being read.
         """
         invalid = {pair: ruling for pair, ruling in rulings.items() if isinstance(ruling, RowError)}
         judged = {at for pair in rulings for at in pair}
@@ -232,7 +234,7 @@ class CompareReward(Evaluator):
                     rows[index] = error
 
     def _probe(self, encoder: QueryEncoder, row: JudgedResponse) -> list[EncodedQuery]:
-        rival = _PLAIN_RIVAL if encoder.length(row) > len(_PLAIN_RIVAL) else ""  # It is never the longer of the two.
+        rival = _PLAIN_RIVAL if encoder.length(row) > len(_PLAIN_RIVAL) else ""  # Never the longer of the two.
         return encoder.encode(
             [Query(row, order, self._instruction) for order in ([row.response, rival], [rival, row.response])]
         )
@@ -243,7 +245,7 @@ class CompareReward(Evaluator):
             for name, comparison in comparisons.items()
             for key, ruling in zip((name, f"{name}.swapped"), comparison or (), strict=False)
         }
-        walkover = 0.0 if chunk.is_penalty else 1.0  # A rival that cannot be scored always fares worse.
+        walkover = 0.0 if chunk.is_penalty else 1.0  # A rival that cannot be scored must always end up worse off.
         chances = {
             name: walkover if comparison is None else _chance(comparison) for name, comparison in comparisons.items()
         }
@@ -255,5 +257,5 @@ class CompareReward(Evaluator):
 
 
 def _chance(comparison: tuple[Ruling, Ruling]) -> float:
-    """A judge favours one position, and that cancels between the two orders."""
+    """Returns the probability of winning, averaged over both orders to cancel the judge's position bias."""
     return (comparison[0].value + 1 - comparison[1].value) / 2

@@ -17,7 +17,7 @@ from sidebranch.text.variables import is_missing_value
 
 _MOST_CRITERIA = 256
 _RESERVED = re.compile(r"reward|criterion_\d+")
-# A text that starts in this way was meant as a list or an object, even if it is damaged.
+# Text that starts like a JSON list or object must parse as one.
 _NESTED = re.compile(r"""\s*(\[\s*\{?|\{)\s*["']""")
 _TEXT_KEYS = ("criterion", "text", "description", "criteria")
 _POINTS_KEYS = ("points", "weight", "score")
@@ -26,8 +26,8 @@ _CHILDREN_KEYS = ("criteria", "children", "sub_tasks", "subtasks", "sub_criteria
 _ID = re.compile(r"(?i:(\A|[\W_])(u{0,2}id|idx|index))\s*\Z|[a-z](Id|ID|Index)\Z")
 _KEY = "|".join((*_TEXT_KEYS, *_POINTS_KEYS, *_OTHER_TEXT_KEYS, *_CHILDREN_KEYS))
 _OBJECT = re.compile(rf"""\s*+\{{(?=\s*+["']).*?["']({_KEY})["']""", re.IGNORECASE | re.DOTALL)
-_LARGEST_SHARE = 1e30  # A term is a share times a verdict, and must stay within float32.
-_TIE = 1e-6  # A term that is this near its best is not weak.
+_LARGEST_SHARE = 1e30  # Keeps each term, a criterion's share of the points times its verdict, within float32.
+_TIE = 1e-6  # A term within this distance of its best value is never reported as the weakest.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Criterion:
 
 Rubric = Sequence[Criterion]
 
-# These ask what the structural reward's branches of the same names write about.
+# The default rubric, which mirrors the structural reward's built-in branches of the same names.
 BUILT_IN = (
     Criterion("semantic", "The response does exactly what the user asked for."),
     Criterion("entity", "The response is about the people, places and things that the user asked about."),
@@ -67,12 +67,12 @@ def read_criteria(table: Mapping[str, Any]) -> list[Criterion]:
 
 
 def read_cell(cell: Cell) -> list[Criterion]:
-    """Reads a record's criteria. A file may hold the list as JSON text, and other text is one criterion."""
+    """Reads a record's criteria: a list, or a list as JSON text. Any other text is a single criterion."""
     items: Any = _decoded(cell) if isinstance(cell, str) else list(cell or ())
     if not isinstance(items, list):
         items = [items]
     elif len(items) > 1 and isinstance(items[-1], str) and decode_if_nested(items[-1]) == items[:-1]:
-        items = items[:-1]  # A table's list comes with the cell's text, for the answer rule.
+        items = items[:-1]  # The table reader appends the cell's raw text to its list, for the answer rule.
     _check_count(len(items))
     criteria = []
     for index, given in enumerate(items):
@@ -98,7 +98,7 @@ def check_rubric(rubric: Rubric) -> None:
 
 
 def terms(rubric: Rubric, verdicts: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Returns each criterion's part of the score. The verdicts' last axis is the criteria's."""
+    """Returns each criterion's contribution to the score. `verdicts` is [..., criteria]."""
     points = np.array([criterion.points for criterion in rubric])
     shares: np.ndarray = points * np.asarray(verdicts) / points.clip(min=0).sum()
     return shares
@@ -117,7 +117,7 @@ def _check_count(count: int) -> None:
 
 
 def _check_is_leaf(fields: Mapping[str, Any], has_points: bool) -> None:
-    """A node of a tree must not pass for one criterion, with its children unread."""
+    """Raises if a criterion has nested criteria, which would otherwise be silently ignored."""
     for key, value in fields.items():
         children = value if isinstance(value, list | tuple) else [value] if isinstance(value, Mapping) else []
         is_weighted = any(isinstance(child, Mapping) and child.keys() & _POINTS_KEYS for child in children)
@@ -127,7 +127,10 @@ def _check_is_leaf(fields: Mapping[str, Any], has_points: bool) -> None:
 
 
 def _check_has_no_weight(item: Mapping[str, Any]) -> None:
-    """An unread weight would give every criterion one point, and a fault too."""
+    """Raises if a criterion without points has a number under an unknown key.
+
+    That number is probably its weight. Ignoring it would give every criterion one point, even a penalty.
+    """
     for key, value in item.items():
         if not _ID.search(key) and key.strip().lower() not in (*_TEXT_KEYS, *_OTHER_TEXT_KEYS):
             number = _as_number(value)
@@ -142,7 +145,10 @@ def _criterion(name: str, text: object, points: object) -> Criterion:
 
 
 def _decoded(text: str) -> Any:
-    """A rubric that a spreadsheet has cut short must not pass for one long criterion."""
+    """Parses JSON text.
+
+    Broken JSON, such as a rubric cut off by a spreadsheet, raises instead of being one criterion.
+    """
     return decode_cell("rubric", text) if _NESTED.match(text) else decode_if_nested(text)
 
 
@@ -151,7 +157,7 @@ def _one_of(fields: Mapping[str, Any], *keys: str) -> Any:
 
 
 def _as_number(value: object) -> object:
-    """A spreadsheet or a script may have saved a number as text."""
+    """Converts a number that a spreadsheet or a script saved as text. Any other value is returned unchanged."""
     try:
         return float(value) if isinstance(value, str) else value
     except ValueError:

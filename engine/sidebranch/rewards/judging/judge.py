@@ -1,4 +1,4 @@
-"""A rubric's reward. Each criterion is a short branch on the same prompt and response, and its verdict one read-out."""
+"""The rubric judge. Each criterion is a short branch off the shared prompt and response, with one verdict."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each, one_by_one, reading_data
 from sidebranch.runtime.job import Job
 
-# The criterion comes last, so that all that precedes it is computed once.
+# The criterion comes last, so that the prompt and response are a shared prefix, computed once.
 TEMPLATE = """\
 <prompt>
 {{ prompt }}
@@ -70,7 +70,7 @@ class JudgeReward(Evaluator):
         check_answers(self, judge.choices)
 
     def has_value(self, column: str, cell: Cell) -> bool:
-        """An empty rubric adds no criterion, and leaves the recipe's. A template may test for a blank text."""
+        """Accepts an empty rubric if the recipe has criteria, and a blank text in a column that the template reads."""
         if column == self._column:
             return super().has_value(column, cell) or (cell is not None and bool(self._criteria))
         return isinstance(cell, str) or super().has_value(column, cell)
@@ -118,7 +118,7 @@ class JudgeReward(Evaluator):
 
 
 def _shared_length(queries: Sequence[EncodedQuery]) -> int:
-    """A longer rollout continues what the criteria share, and none of their own tokens."""
+    """Returns the length of the prefix that the criteria share, which is all that a longer rollout can reuse."""
     return min(common_prefix(queries[0].ids, query.ids) for query in queries)
 
 

@@ -1,4 +1,4 @@
-"""The chat model that judges. It reads a question, may reason about it, and gives a probability to each choice."""
+"""The chat model that acts as a judge: it reads a question, optionally reasons, and gives each choice a probability."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ class JudgeKeys(ModelKeys, SamplingKeys):
 
 @dataclass(frozen=True)
 class Ruling:
-    """A judge's answer to one question. It has a sequence for each sample, and a text if the judge reasoned."""
+    """A judge's answer to one question, with a token sequence for each sample, and a text for each if it reasoned."""
 
     value: float
     sequences: Sequence[Ints]
@@ -84,7 +84,7 @@ class JudgeModel:
         self.counts = (*MODEL_COUNTS, UNFINISHED) if self.reasons else MODEL_COUNTS
 
     def load(self, setup: Setup) -> None:
-        """Reads the weights. That is slow, so a reward calls it once all else is checked."""
+        """Loads the weights. Loading is slow, so a reward calls this after all its other checks."""
         [self._model] = setup.load_models([self._role], self._decoding)
 
     def rule_rows(
@@ -140,7 +140,7 @@ class JudgeModel:
             return self._requests(queries[index], sequences[index], grows_from[index])
 
         def ruling(index: int, reasons: list[Generated], results: list[Floats]) -> Ruling | RowError:
-            """A sample with no verdict has no say, so one that strays does not fail the others."""
+            """Averages the samples' verdicts. Samples without a verdict are ignored, unless none has one."""
             values = good(verdicts := self.choices.verdicts(results))
             if not values and (error := first_error(verdicts)):
                 return error
@@ -158,14 +158,14 @@ class JudgeModel:
         ]
 
     def _with_cue(self, asked: EncodedQuery, reasoning: Generated) -> Ints:
-        """The cue follows the very tokens that were generated, in the same turn. It first closes an open block."""
+        """Appends the request for a verdict to the generated tokens, first closing any open <think>."""
         text = asked.template.after_prompt() + self._pieces.decode(reasoning.text_tokens, keep_special=True)
         cue = self._closing_cue if is_open(text) else self._cue
         return np.concatenate([reasoning.tokens[: reasoning.text_end], cue])
 
 
 def describe(rulings: Mapping[str, Ruling], **details: Any) -> Details:
-    """Names each ruling's tokens and reasoning. A sample after the first has its number after the name."""
+    """Builds an explanation from the rulings' tokens and reasoning. Later samples get their number after the name."""
 
     def named(name: str, values: Sequence[Any]) -> dict[str, Any]:
         return {f"{name}.{sample}" if sample else name: value for sample, value in enumerate(values)}

@@ -34,7 +34,7 @@ _MARKER = re.compile(r"<<[^<>\s]+>>|<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 @dataclass(frozen=True)
 class JudgedText:
-    """What is judged, as text."""
+    """The texts that fill a question's template."""
 
     prompt: str
     responses: Sequence[str]
@@ -42,7 +42,7 @@ class JudgedText:
 
 
 class Question:
-    """`slots` are the template's names for the responses. Users' text is only ever a variable's value."""
+    """A judge's Jinja template. `slots` name its variables for the responses. User text is never parsed as Jinja."""
 
     def __init__(self, source: str, slots: Sequence[str], constants: Mapping[str, str] = {}) -> None:
         try:
@@ -65,7 +65,7 @@ class Question:
         self._tags = set(_ENCLOSING_TAG.findall(source))
 
     def quote(self, value: Any, markers: Sequence[str]) -> Any:
-        """Keeps a text from writing the tags that the template puts texts in, and the chat template's `markers`."""
+        """Escapes, in user text, the tags that this template wraps texts in, and the chat template's `markers`."""
         if isinstance(value, tuple):
             return [self.quote(item, markers) for item in value]
         return escape_turn_markers(escape_tags(value, self._tags), markers) if isinstance(value, str) else value
@@ -76,17 +76,17 @@ class Question:
             return self._template.render(
                 variables, prompt=subject.prompt, criterion=criterion, columns=SimpleNamespace(**subject.columns)
             )
-        except Exception as error:  # A template is a program, and may raise anything.
+        except Exception as error:  # A template is arbitrary code, and may raise anything.
             raise InputError(f"the judge's template failed: {one_line(error)}") from error
 
     def count_uses(self, columns: Mapping[str, Any]) -> tuple[int, int]:
-        """Returns how often it writes the prompt, and how often any response."""
+        """Returns how many times the template writes the prompt, and how many times it writes any response."""
         text = self.write(JudgedText(f"{MARK}0", [f"{MARK}1"] * len(self.slots), columns), "")
         return text.count(f"{MARK}0"), text.count(f"{MARK}1")
 
 
 def _named_columns(tree: nodes.Template) -> list[str]:
-    """The columns must be known at load, since a trainer, a file's reader and a server's client send only those."""
+    """Lists the columns that the template reads. They must be known at load, since front ends pass on only those."""
 
     def is_columns(node: nodes.Node) -> bool:
         return isinstance(node, nodes.Name) and node.name == "columns"
@@ -112,14 +112,14 @@ def written_turns(chat: Chat, quote: Callable[[str], str] = str) -> list[tuple[s
 
 
 def joined_turns(turns: Sequence[tuple[str, str]], usual_role: str) -> str:
-    """One turn of the usual role is just its text. Any other chat has a tag around each turn."""
+    """Joins turns into a transcript, with a tag around each. A single turn of the usual role is just its text."""
     if len(turns) == 1 and turns[0][0] == usual_role:
         return turns[0][1]
     return "\n".join([f'<{_TURN} role="{role}">\n{text}\n</{_TURN}>' for role, text in turns])
 
 
 def plain_markers(template: Template) -> list[str]:
-    """Finds the turn markers that are not special tokens, as in DeepSeek's models and Zephyr. Any text can hold one."""
+    """Finds turn markers that are plain text, as in DeepSeek's and Zephyr's templates, and so need escaping."""
     chat = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
     found = set[str]()
     for start, end in (0, 4), (1, 4), (1, 2):

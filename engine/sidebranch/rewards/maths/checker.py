@@ -1,4 +1,4 @@
-"""Compares answers in worker processes, one for each core that it needs."""
+"""Compares answers in worker processes, at most one per core."""
 
 import hashlib
 import json
@@ -20,41 +20,42 @@ from cachetools import LRUCache
 
 from sidebranch.errors import ModelError, missing_extra
 
-SECONDS = 5  # for one answer
+SECONDS = 5  # The CPU time limit for one answer. MOST_BYTES is the memory limit.
 MOST_BYTES = 1 << 30
-_MOST_WORKERS = 16  # Each holds about 70 MB, and every rank of a trainer has a checker.
+_MOST_WORKERS = 16  # Each worker uses about 70 MB, and every rank of a trainer has its own checker.
 _CACHED_VERDICTS = 1 << 16
 _TRIES = 3
 
-Pair = tuple[str, str | None]  # A gold and an answer, as the worker reads them. None asks for the gold's `values`.
+# (gold, answer), as the worker reads them. An answer of None asks for the gold's `values`.
+Pair = tuple[str, str | None]
 
 
 @dataclass(frozen=True, slots=True)
 class MathVerdict:
-    gold: str | None = None  # This is the gold's formula. It is None if that cannot be parsed.
+    gold: str | None = None  # The gold's formula, or None if it cannot be parsed.
     is_equal: bool = False
-    values: Sequence[float] = ()  # Equal formulas share one of these, to within rounding. Empty if that is unknown.
-    gave_up: bool = False  # The time or the memory ran out, so nothing is known.
-    has_crashed: bool = False  # It gave up since its worker kept dying, so the pair is checked again next time.
+    values: Sequence[float] = ()  # Sort keys: equal formulas share one, up to rounding. Empty if unknown.
+    gave_up: bool = False  # Whether the check was abandoned, as when time or memory ran out.
+    has_crashed: bool = False  # Whether the worker kept dying. Such a verdict is not cached.
 
 
 _Cached = MathVerdict | Future[MathVerdict]
 
 
 class Checker:
-    """It may be used from any thread. Its workers start when they are needed, and end with it."""
+    """A thread-safe pool of Math-Verify workers, which start on demand and end with the checker."""
 
     def __init__(self) -> None:
         if find_spec("math_verify") is None:
             raise missing_extra("math-verify", "math")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._size = min(cores, _MOST_WORKERS)
-        self._pools: dict[int, _Pool] = {}  # Each process has one, since threads do not survive a fork.
+        self._pools: dict[int, _Pool] = {}  # One pool per process id, since threads do not survive a fork.
 
     def compare(
         self, pairs: Iterable[Pair], check_cancelled: Callable[[], None] = lambda: None
     ) -> dict[Pair, MathVerdict]:
-        """Queues only a few pairs at a time, so that callers take turns, and an interrupt leaves little behind."""
+        """Compares the pairs. Few are queued at a time, so that callers share the workers and cancel quickly."""
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool(self._size))
         found: dict[Pair, _Cached] = {}
         pending: set[Future[MathVerdict]] = set()
@@ -74,12 +75,12 @@ class Checker:
             pool.clear_cache()
 
     def release(self) -> None:
-        """The workers end once no call uses them."""
+        """Drops the pool. Its workers exit once no call is using them."""
         self._pools.pop(os.getpid(), None)
 
 
 class _Pool:
-    """Each of its threads has a worker, which ends with that thread."""
+    """A thread pool with a cache of verdicts. Each thread owns one worker process, which ends with it."""
 
     def __init__(self, size: int) -> None:
         self._verdicts = LRUCache[bytes, _Cached](_CACHED_VERDICTS)
@@ -91,7 +92,7 @@ class _Pool:
         key = hashlib.blake2b(line := json.dumps(pair).encode() + b"\n", digest_size=16).digest()
         with self._lock:
             cached = self._verdicts.get(key)
-            if isinstance(cached, Future) and cached.done():  # A plain verdict is read without a future's locks.
+            if isinstance(cached, Future) and cached.done():  # Store the verdict itself, to avoid the future's locks.
                 cached = None if cached.exception() or cached.result().has_crashed else cached.result()
             cached = cached or self._threads.submit(_ask, self._local, line)
             self._verdicts[key] = cached
@@ -103,7 +104,7 @@ class _Pool:
 
 
 def _ask(local: threading.local, line: bytes) -> MathVerdict:
-    """Only the limits of time and memory make an answer wrong. A worker that dies otherwise is replaced."""
+    """Checks one pair. A worker that dies for any reason but the time or memory limit is replaced, and asked again."""
     for _ in range(_TRIES):
         if "worker" not in vars(local) or local.worker.process.poll() is not None:
             local.worker = _Worker()
@@ -119,20 +120,20 @@ def _ask(local: threading.local, line: bytes) -> MathVerdict:
 class _Worker:
     def __init__(self) -> None:
         command = [sys.executable, "-BP", str(Path(__file__).with_name("worker.py")), str(SECONDS), str(MOST_BYTES)]
-        # SymPy's sets are ordered by their hashes, and NumPy's threads would count against the memory.
+        # Fix the hash seed, which orders SymPy's sets. Use one BLAS thread, since more would count against the memory.
         settings = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1"}
         with tempfile.TemporaryFile() as errors:
             self.process = process = subprocess.Popen(
                 command,
-                bufsize=0,  # A forked child would wait for ever on the lock of a buffer that is being read.
+                bufsize=0,  # Unbuffered, since a forked child would deadlock on the lock of a buffer being read.
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 env=os.environ | settings,
-                process_group=0,  # Ctrl-C is for the caller to handle.
+                process_group=0,  # Keep Ctrl-C from the worker, so that the caller handles it.
             )
             weakref.finalize(self, _stop, process, os.getpid())
-            if not self._read_line() and process.wait() >= 0:  # If a signal ended it, `ask` finds no reply.
+            if not self._read_line() and process.wait() >= 0:  # If a signal killed the worker, `ask` retries.
                 errors.seek(0)
                 cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise ModelError(f"Math-Verify did not start: {cause or f'exit status {process.wait()}'}")
@@ -146,7 +147,7 @@ class _Worker:
         return self._read_line()
 
     def _read_line(self) -> bytes:
-        """It is empty if the process has ended. Only one line is ever on its way."""
+        """Reads the worker's reply, or b"" if it has exited. At most one line is ever in flight."""
         assert self.process.stdout
         line = bytearray()
         while not line.endswith(b"\n"):

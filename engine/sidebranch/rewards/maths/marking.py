@@ -11,7 +11,7 @@ from sidebranch.text.maths import Form, Reading, letters, read_answer, read_gold
 
 Readings = tuple[Reading, ...]
 
-_MOST_MARKUP = 100  # A text that is much longer than the gold cannot spell it, and need not be read.
+_MOST_MARKUP = 100  # An answer much longer than the gold cannot match it as words, and is not normalised.
 
 GAVE_UP = Notice(
     UNCHECKED, f"{COUNT} answers took over {SECONDS} seconds or {MOST_BYTES >> 30} GiB to check, and count as wrong"
@@ -19,10 +19,10 @@ GAVE_UP = Notice(
 
 
 class Mark(IntEnum):
-    """A row with several golds gets the first of these that any of them gives."""
+    """The outcome of checking an answer. With several golds, a row gets the earliest outcome in this list."""
 
     RIGHT = auto()
-    CRASHED = auto()  # Something other than a limit ended the check each time that it was tried.
+    CRASHED = auto()  # The worker died on every attempt, for a reason other than its limits.
     UNCHECKED = auto()  # The check ran out of time or memory.
     WRONG = auto()
     NO_GOLD = auto()  # The gold cannot be parsed.
@@ -42,13 +42,13 @@ def mark(
     accepts_prose: bool = False,
     check_cancelled: Callable[[], None] = lambda: None,
 ) -> list[Mark]:
-    """Takes each row's golds and its answer, which is right if it equals any of them."""
+    """Marks each row, given as its golds and its answer. An answer is right if it equals any of the golds."""
     distinct = dict.fromkeys(rows)
     golds = {gold: read_gold(gold) for gold in {gold for row, _ in distinct for gold in row}}
     answers = {answer: read_answer(answer, accepts_prose) for _, answer in distinct}
     pairs = {(gold, answer): _pairs(golds[gold], answers[answer]) for row, answer in distinct for gold in row}
     verdicts = checker.compare(chain.from_iterable(pairs.values()), check_cancelled)
-    # Where a check gave up, the gold may be at fault.
+    # Where a check ran out of time or memory, try the gold alone, in case the gold is the cause.
     alone = checker.compare(((gold, "") for (gold, _), each in verdicts.items() if each.gave_up), check_cancelled)
 
     def mark_one(gold: Answer, answer: Answer) -> Mark:
@@ -68,7 +68,7 @@ def mark(
 
 
 def _pairs(gold: Readings, answer: Readings) -> list[Pair]:
-    """Returns what Math-Verify must compare. A gold with no rival goes alone, to learn whether it can be parsed."""
+    """Returns the pairs for Math-Verify. A gold with no comparable answer is sent alone, to see whether it parses."""
     pairs: list[Pair] = []
     for right in gold:
         if right.form is not Form.WORDS:

@@ -36,7 +36,7 @@ class MathReward(AnswerReward):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         [name] = self.columns
-        found: dict[str, Answer] = {}  # A group's rows have the same golds.
+        found: dict[str, Answer] = {}  # A cache, since a group's rows have the same golds.
 
         def find_golds(cell: Cell) -> tuple[Answer, ...]:
             return tuple(

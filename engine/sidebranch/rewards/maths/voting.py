@@ -17,7 +17,8 @@ from sidebranch.text.maths import Form, Reading, letters, read_ballot
 from sidebranch.text.rollout import last_turn, text_of
 from sidebranch.text.units import Unit, are_compatible
 
-# Math-Verify rounds each number to six places, and a value may be the sum of many.
+# How close two values must be for their formulas to be compared. Math-Verify rounds each number to six places, and a
+# value may be a sum of many.
 _ABSOLUTE_TOLERANCE = 1e-4
 _RELATIVE_TOLERANCE = 1e-12
 
@@ -32,7 +33,7 @@ def vote_weights(scores: ArrayLike, scores_are_weights: bool) -> NDArray[np.floa
 
 
 def count_votes(answers: Sequence[str | None], scores: Sequence[float], scores_are_weights: bool) -> Vote:
-    """A tie goes to the answer with the top response. If no response has an answer, the top one is the best."""
+    """Counts a weighted vote. A tie goes to the answer of the top-scoring response, which also wins if none has one."""
     order = ranking(scores)
     weights = vote_weights(scores, scores_are_weights).tolist()
     totals: dict[str, float] = defaultdict(float)
@@ -45,9 +46,10 @@ def count_votes(answers: Sequence[str | None], scores: Sequence[float], scores_a
 
 
 def group_answers(checker: Checker, answers: Sequence[Answer]) -> tuple[list[str | None], int]:
-    """Names each answer by the formula of the first one that it equals, and counts those that could not be checked.
+    """Groups equal answers, naming each by its group's first formula. Also counts the answers that were not checked.
 
-    None is for those, and for a reply that has no vote.
+    The name is None for those, and for a reply with no answer. Formulas are sorted by value, so that each is compared
+    only with its neighbours.
     """
     ballots = list(map(read_ballot, answers))
     texts = {each: worker_text(each) for each in ballots if each and each.form is Form.LATEX}
@@ -82,14 +84,14 @@ def _name_formulas(checker: Checker, verdicts: Mapping[str, MathVerdict]) -> dic
         near = [text for value in verdict.values for text in neighbours(value)] + without_value
         others = [text for text in (near if verdict.values else verdicts) if text not in names]
         forward = checker.compare((first, other) for other in others)
-        # Math-Verify favours the gold: "1, 2" accepts both (1, 2) and (2, 1). So each must accept the other.
+        # Math-Verify is not symmetric: the gold "1, 2" accepts both (1, 2) and (2, 1). So check both directions.
         reverse = checker.compare((other, first) for other in others if forward[first, other].is_equal)
         names |= {text: names[first] for (text, _), each in reverse.items() if each.is_equal}
     return names
 
 
 def _split_by_unit(name: str, ballots: Sequence[Reading]) -> dict[Reading, str]:
-    """Keeps 5 km apart from 5 cm. A bare 5 joins the commoner of the two."""
+    """Splits a group by unit, so that 5 km differs from 5 cm. A bare 5 joins the more common of the two."""
     counts = Counter(ballot.unit for ballot in ballots if ballot.unit)
     leaders: list[Unit] = []
     for unit, _ in counts.most_common():

@@ -1,4 +1,4 @@
-"""The program that runs Math-Verify, in a process that the system ends if an answer takes too long.
+"""The worker process that runs Math-Verify. The operating system kills it if an answer takes too long.
 
 It reads a JSON line, [gold, answer], and writes one: [the gold as it was read, whether they are equal, the gold's
 values if the answer is null], or null if memory ran out. It imports nothing of sidebranch, so that it starts quickly.
@@ -30,17 +30,17 @@ from math_verify.grader import is_assignment_relation
 from sympy.parsing import sympy_parser
 
 _PR_SET_PDEATHSIG = 1
-# The caller has split off the unit. Math-Verify's own rule would drop the t of 6t, and "million".
+# The caller has already split off the unit. Math-Verify's own unit rule would drop the t of 6t, and "million".
 _KEEPING_UNITS = replace(LatexExtractionConfig().normalization_config, units=False)
 _BOXES = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_KEEPING_UNITS)]
 _OPTIONS = re.compile(r"\\boxed\{(?:(?:\\text\w*\{)?\(?[A-Ja-j]\b[)}, ]*+)++")
 _CLOCK = re.compile(r"\\boxed\{0?(\d{1,2}:[0-5]\d)\}")
-# A relation, a list, a set or a repeating decimal may be well formed and yet be beyond Math-Verify's grammar.
+# Notation that may be valid even if Math-Verify cannot parse it: relations, lists, sets and repeating decimals.
 _NOTATION = re.compile(r"[<>=,;:|@]|\\(?:[lgn]eq?(?:slant)?|mid|in|pm|cup|cap|overline|dot)(?![a-z])")
 _SYNONYMS = {"\\mid": "|", "\\dfrac": "\\frac", "\\tfrac": "\\frac", "\\lt": "<", "\\gt": ">"}
 _SYNONYMS |= {f"\\{sign}e{ending}": f"\\{sign}e" for sign in "lgn" for ending in ("q", "qslant")}
 _SMALL = 1e-3
-_INFINITY = 12345.678  # Any fixed number serves to sort an unbounded interval.
+_INFINITY = 12345.678  # An arbitrary finite value for infinity, so that unbounded intervals can be sorted.
 _ARITHMETIC_OR_NAME = re.compile(r"[\d\s.+\-*/()eE]*|\w+")
 _SIDE_EFFECTS = ("os.", "subprocess.", "socket.", "ctypes.", "shutil.", "resource.", "signal.")
 _NEEDED_BY_IMPORTS = ("os.listdir", "os.scandir")
@@ -48,11 +48,11 @@ _NEEDED_BY_IMPORTS = ("os.listdir", "os.scandir")
 
 @lru_cache(maxsize=1024)
 def read(text: str) -> list[Any]:
-    """Returns the expression, if there is one, and its text. A box holds one formula; any other text is prose."""
+    """Returns the parsed expression, if any, and its text. A boxed text is one formula, and any other is prose."""
     boxed = {"extraction_config": _BOXES, "extraction_mode": "first_match"} if text.startswith("\\boxed{") else {}
     with suppress(ValueError):
         forms = parse(text, **boxed, parsing_timeout=None, raise_on_error=True)
-        if _OPTIONS.fullmatch(text):  # The option b is the option B, though the variable n is not N.
+        if _OPTIONS.fullmatch(text):  # Option letters ignore case, although variables do not.
             forms = forms + parse(text.lower(), **boxed, parsing_timeout=None, raise_on_error=True)
         return list(forms)
     return []
@@ -63,16 +63,16 @@ def compare(gold: str, answer: str | None) -> tuple[str | None, bool, list[float
         return _compare_unparsed(gold, answer)
     spelling = next((form for form in read(gold) if isinstance(form, str)), gold)
     if answer is None:
-        # A formula that cannot even be compared with 0 would use up the time again for every rival in a vote.
+        # Compare with 0 first, so that a formula that times out does so once, and not against every other answer.
         _are_equal(read(gold)[0], sympy.S.Zero)
         return spelling, False, _values(read(gold)[0])
     if (first := _CLOCK.fullmatch(gold)) and (second := _CLOCK.fullmatch(answer)):
-        return spelling, first[1] == second[1], []  # As ratios, the times 4:30 and 2:15 would be equal.
+        return spelling, first[1] == second[1], []  # Compare times as text: as ratios, 4:30 would equal 2:15.
     return spelling, any(_states(*pair) for pair in product(read(gold), read(answer))), []
 
 
 def _compare_unparsed(gold: str, answer: str | None) -> tuple[str | None, bool, list[float]]:
-    """Compares symbol for symbol. A vote sorts such a formula by its checksum."""
+    """Compares formulas that cannot be parsed, token by token. A vote sorts such a formula by its checksum."""
     if not (gold.startswith("\\boxed{") and _NOTATION.search(gold)):
         return None, False, []
     spelling = gold.removeprefix("\\boxed{").removesuffix("}")
@@ -88,14 +88,17 @@ def _tokens(formula: str) -> list[str]:
 
 
 def _states(gold: Any, answer: Any) -> bool:
-    """A list such as "1/2 or 0.5" is one answer if every item is the gold."""
+    """Whether the answer equals the gold. A list such as "1/2 or 0.5" does if every item does."""
     if isinstance(answer, sympy.FiniteSet) and getattr(gold, "is_number", False):
         return all(_are_equal(gold, item) for item in answer.args)
     return _are_equal(gold, answer) or _is_percentage_of(gold, answer) or _is_percentage_of(answer, gold)
 
 
 def _is_percentage_of(percentage: Any, number: Any) -> bool:
-    """Math-Verify forgives the sign of 12% but not of 12.5%. A number under 1 is more likely a share, so 0.5 is 50%."""
+    """Whether `number` is `percentage` without its % sign, which Math-Verify accepts for 12% but not for 12.5%.
+
+    A number under 1 is more likely a fraction, so 0.5 matches 50% and not 0.5%.
+    """
     if not (isinstance(percentage, sympy.Mul) and isinstance(percentage.args[-1], sympy.UnevaluatedExpr)):
         return False
     return isinstance(number, sympy.Float) and bool(abs(number) > 1) and _are_equal(percentage.args[0], number)
@@ -108,12 +111,12 @@ def _are_equal(gold: Any, answer: Any) -> bool:
         )
     except MemoryError:
         raise
-    except Exception:  # SymPy raises many kinds for expressions that cannot be compared.
+    except Exception:  # SymPy raises many types of error for expressions that cannot be compared.
         return False
 
 
 def _are_small_and_apart(gold: Any, answer: Any) -> bool:
-    """Math-Verify rounds to six places, which would make all small numbers equal."""
+    """Whether two tiny numbers differ. Math-Verify rounds to six places, which would make them all equal."""
     gold, answer = (each.rhs if isinstance(each, sympy.Eq) and each.lhs.is_Symbol else each for each in (gold, answer))
     if all(getattr(each, "is_number", False) for each in (gold, answer)):
         with suppress(TypeError, OverflowError):
@@ -123,7 +126,7 @@ def _are_small_and_apart(gold: Any, answer: Any) -> bool:
 
 
 def _values(formula: Any) -> list[float]:
-    """Returns the numbers by which a vote sorts a formula. Math-Verify takes 9% for both 0.09 and 9."""
+    """Returns the numbers by which a vote sorts a formula. 9% has two, since it matches both 0.09 and 9."""
     try:
         if formula.has(sympy.UnevaluatedExpr):
             values = [_value(formula.doit()), _value(100 * formula.doit())] if formula.is_number else []
@@ -133,22 +136,22 @@ def _values(formula: Any) -> list[float]:
             values = [_value(formula)]
     except MemoryError:
         raise
-    except Exception:  # SymPy raises many kinds for what has no value, such as a union of intervals.
+    except Exception:  # SymPy raises many types of error for what has no value, such as a union of intervals.
         return []
     return values if all(map(math.isfinite, values)) else []
 
 
 def _relation_values(relation: Any) -> list[float]:
-    """A polynomial relation is divided by its smallest coefficient, so y = 2x and 4x - 2y = 0 share a value."""
+    """Returns a polynomial relation's sort values, normalised so that y = 2x and 4x - 2y = 0 share one."""
     polynomial = sympy.Poly((relation.lhs - relation.rhs).doit(), *sorted(relation.free_symbols, key=str))
     values = [_value(polynomial.as_expr() / min(polynomial.coeffs(), key=lambda each: abs(complex(each))))]
-    if is_assignment_relation(relation):  # Math-Verify also takes y = 2x for 2x.
+    if is_assignment_relation(relation):  # Math-Verify also accepts y = 2x as 2x.
         values.append(_value(relation.rhs))
     return values
 
 
 def _value(formula: Any) -> float:
-    """Evaluates a formula at a fixed point. A collection gives a sum, since 1, 2 may equal both (1, 2) and {2, 1}."""
+    """Evaluates a formula at a fixed point. A collection gives its sum, since 1, 2 may equal both (1, 2) and {2, 1}."""
     if isinstance(formula, sympy.Eq) and formula.lhs.is_Symbol and formula.rhs.is_number:
         return _value(formula.rhs)
     if isinstance(formula, sympy.Interval):
@@ -160,16 +163,18 @@ def _value(formula: Any) -> float:
     point = {symbol: math.prod(map(_letter_value, symbol.name.lower())) for symbol in formula.free_symbols}
     number = complex(formula.evalf(30, subs=point))
     value = number.real + math.e * number.imag
-    return value + math.sin(value) / 2  # The sine keeps (1, 4) and (2, 3) apart. A whole sine would leave flat spots.
+    # The sine makes the sum nonlinear, so (1, 4) and (2, 3) differ. Halving it keeps the function strictly increasing.
+    return value + math.sin(value) / 2
 
 
 def _letter_value(letter: str) -> float:
-    """A name's value is the product of its letters' values, since Math-Verify takes the name ab for a times b."""
-    return math.e if letter == "e" else 1 + math.sqrt(ord(letter) + 0.5) % 1  # The half keeps y from being 1.
+    """Returns a letter's fixed value. A name's is the product of its letters', since ab may mean a times b."""
+    # The 0.5 avoids perfect squares: y would be 1.
+    return math.e if letter == "e" else 1 + math.sqrt(ord(letter) + 0.5) % 1
 
 
 def confine(most_bytes: int) -> None:
-    """SymPy turns a string into an expression with `eval`, so only arithmetic may take that path."""
+    """Sandboxes this process: limits memory, blocks side effects, and lets only arithmetic reach SymPy's `eval`."""
     translate = sympy_parser.stringify_expr
 
     def translate_arithmetic(text: str, *arguments: Any) -> Any:
@@ -194,19 +199,19 @@ def main(seconds: float, most_bytes: int) -> None:
     replies = sys.stdout
     sys.stdout = sys.stderr
     logging.disable()
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # This ends the process, even in the middle of C's arithmetic.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # The default action kills the process, even inside C code.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):  # Without it, the parser for antlr4 4.9 fails on percentages.
+    if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):  # The parser for antlr4 4.9 needs this to read percentages.
         PSParser.AtomContext.FUNC_GAMMA = lambda context: None
-    # Math-Verify has no setting for this, and would take R - r for 0.
+    # Keep variables case-sensitive, or R - r would be 0. Math-Verify has no setting for this.
     math_verify.parser.latex2sympy = partial(latex2sympy, conversion_config=ConversionConfig(lowercase_symbols=False))
-    # Math-Verify hides its errors, so a broken installation would otherwise mark every answer wrong.
+    # Self-test: Math-Verify swallows errors, so a broken installation would otherwise mark every answer wrong.
     if not compare("\\boxed{50\\%}", "\\boxed{1/2}")[1]:
         sys.exit("Math-Verify does not find 1/2 equal to 50%")
     confine(most_bytes)
     print("ready", file=replies, flush=True)
     for line in sys.stdin:
-        # The timer counts the processor's time, so a busy machine gives the same scores.
+        # The timer counts CPU time, so a busy machine gives the same scores.
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             reply = json.dumps(compare(*json.loads(line)))

@@ -1,4 +1,4 @@
-"""Says which branch lowered a score. Each contribution has a different offset, so it is measured from its mean."""
+"""Finds the branch that lowered a score. Contributions have different offsets, so each is measured from its mean."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # A server's client assigns blame too, and has no torch.
 
 _STORED = "mean_contributions.json"
 
-Blame = tuple[dict[str, float], str | None]  # These are an explanation's `relative` and `weakest`.
+Blame = tuple[dict[str, float], str | None]  # An explanation's `relative` and `weakest`.
 
 
 def save_means(means: Mapping[str, float], folder: Path) -> None:
@@ -22,7 +22,7 @@ def save_means(means: Mapping[str, float], folder: Path) -> None:
 
 
 def read_means(checkpoint: "Checkpoint", names: Sequence[str]) -> list[float] | None:
-    """A contribution depends on the other branches, so the stored means hold only for the set that was trained."""
+    """Returns the stored mean contributions, or None if they were measured with a different set of branches."""
     with checkpoint.reading(_STORED):
         stored = checkpoint.read_json(_STORED) or {}
         means = np.asarray_chkfinite([stored[name] for name in names], float) if set(stored) == set(names) else None
@@ -32,7 +32,10 @@ def read_means(checkpoint: "Checkpoint", names: Sequence[str]) -> list[float] | 
 def assign_blame(
     names: Sequence[str], contributions: Floats, means: Sequence[float] | None, groups: Sequence[Sequence[int]]
 ) -> list[Blame]:
-    """Takes each response's contributions, as [responses, branches], and the responses to each prompt."""
+    """Returns each response's blame.
+
+    `contributions` is [responses, branches], and `groups` lists each prompt's rows.
+    """
     blame: dict[int, Blame] = {}
     for group in groups:
         rows = contributions[list(group)].astype(np.float64)

@@ -1,4 +1,4 @@
-"""The side branches of a structural reward: the five built in, and what a recipe makes of them."""
+"""The side branches of a structural reward: the five built-in ones, and those that a recipe defines or changes."""
 
 import os
 from collections.abc import Mapping
@@ -31,13 +31,13 @@ class _LayoutKeys(Table):
 class SideBranch:
     name: str
     instruction: str
-    retrieve: bool = False  # Passages from the knowledge file come before the instruction.
+    retrieve: bool = False  # Whether passages from the knowledge file are put before the instruction.
     adapter: Path | None = None
 
 
 @dataclass(frozen=True)
 class BranchLayout:
-    """The words around the texts and the passages. A trained folder stores them."""
+    """The separators and headings around branch texts and passages. A trained folder stores them."""
 
     after_name: str = ": "
     between_texts: str = "\n\n"
@@ -108,7 +108,7 @@ def read_layout(recipe: Recipe) -> BranchLayout:
 
 
 def adapter_folders(recipe: Recipe) -> dict[str, Path]:
-    """Returns each branch's adapter as the recipe names it, by what a message calls it."""
+    """Returns the adapter folders that the recipe names, keyed by their descriptions for error messages."""
     tables = {
         name: fold_keys(table) for name, table in recipe.settings.get("branch", {}).items() if isinstance(table, dict)
     }
@@ -120,7 +120,7 @@ def adapter_folders(recipe: Recipe) -> dict[str, Path]:
 
 
 def merge_branches(recipe: Recipe, stored: Recipe, listed: list[Any] | None) -> dict[str, Any]:
-    """Lays a recipe's branch tables over those of its trained folder that are still `listed`."""
+    """Merges a recipe's branch tables over those of its trained folder that are still `listed`."""
     wanted = {str(name).strip().lower() for name in listed or stored.settings["branch"]}
     merged = {
         name: _anchored(table, stored.file)
@@ -136,7 +136,7 @@ def merge_branches(recipe: Recipe, stored: Recipe, listed: list[Any] | None) -> 
 
 
 def _anchored(table: Any, file: Path) -> Any:
-    """Makes a table's adapter independent of the recipe that the table ends up in."""
+    """Resolves a table's adapter path against `file`, so that the table can be merged into another recipe."""
     if not isinstance(table, dict):
         return table
     table = fold_keys(table)
@@ -145,7 +145,7 @@ def _anchored(table: Any, file: Path) -> Any:
 
 
 def _by_name(items: list[tuple[Any, Any]]) -> dict[str, tuple[str, Any]]:
-    """Names match whatever their letter case."""
+    """Indexes the items by lower-case name, and rejects invalid or repeated names."""
     named: dict[str, tuple[str, Any]] = {}
     for name, value in items:
         if not isinstance(name, str) or not PART_NAME.fullmatch(name := name.strip()) or name.lower() == "reward":

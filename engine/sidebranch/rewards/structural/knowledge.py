@@ -12,11 +12,11 @@ from sidebranch.data.files import Reader
 from sidebranch.data.record import Record, as_written, list_fields
 from sidebranch.errors import InputError
 
-_PASSAGE_BYTES = 500  # This is about 110 tokens of English.
+_PASSAGE_BYTES = 500  # About 110 tokens of English.
 _TITLE_CHARACTERS = 100
 _MOST_TERMS = 512
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")  # In kana and Han, each character counts as a word.
-# BM25 gives these little weight, but a passage that has nothing else in common should not be found at all.
+# Stop words. BM25 gives them little weight, but a passage that matches only these should not be returned at all.
 _COMMON = """
 a an and are as at be but by can did do does for from had has have he her his how i if in is it its me my no not of on
 or our s she so t than that the their them then there they this to was we were what when where which who why will with
@@ -39,7 +39,7 @@ class Knowledge:
             self._index.executemany("INSERT INTO passages VALUES (?, ?)", ((_spaced(text), text) for text in passages))
 
     def search(self, text: str, count: int) -> list[str]:
-        """Returns the best passages first. The text is only ever a bag of words, and never query syntax."""
+        """Returns the best passages first. The text is treated as a bag of words, never as query syntax."""
         words = dict.fromkeys(re.findall(r"[^\W_]+", _spaced(text).lower()))
         terms = [f'"{word}"' for word in islice((word for word in words if word not in _COMMON), _MOST_TERMS)]
         if not terms:

@@ -1,4 +1,4 @@
-"""What a structural reward's model reads: the chat, and then its branches' texts. Training reads the same."""
+"""Builds a structural reward model's input, the chat followed by its branch texts, for scoring and for training."""
 
 import math
 from collections import ChainMap
@@ -28,7 +28,7 @@ _NOTES = "Notes on the last response:\n\n"
 
 
 class BranchReader:
-    """A judge has `questions`, each of which follows the texts in a sequence that is left open for its reply."""
+    """Encodes a chat with its branch texts. For a judge, each of `questions` follows them, in a sequence of its own."""
 
     def __init__(self, recipe: Recipe, setup: Setup, questions: Sequence[str] = (), reply_length: int = 0) -> None:
         self._questions, self._reply_length = questions, reply_length
@@ -54,7 +54,10 @@ class BranchReader:
         self.encoder = reserving(encoder, layout + texts + reply_length, recipe, setup.model)
 
     def fit(self, exchanges: Sequence[Exchange], known: Pieces | None = None, *, fails_fast: bool) -> Rows[Encoded]:
-        """Fits each exchange to both models, and encodes it for the reward model. `known` gains the prompts' pieces."""
+        """Fits each exchange to both models, and encodes it for the reward model.
+
+        `known` caches the prompts' pieces.
+        """
 
         def merge(first: Encoded, last: Encoded) -> Encoded:
             return replace(last, is_cut=first.is_cut or last.is_cut, notices=first.notices + last.notices)
@@ -66,7 +69,7 @@ class BranchReader:
         return each(merge, fitted, encoded)
 
     def generations(self, exchanges: Rows[Exchange], model: int) -> Rows[list[Generation]]:
-        """Lists each exchange's branches. A hybrid model is also told where later sequences will leave them."""
+        """Returns each exchange's generation requests. A hybrid model is also told where later sequences will fork."""
         groups = self.writer.requests(exchanges, model)
         if self.writer.model.checkpoint.text_config.model_type not in RECURRENT_LAYER_TYPES:
             return groups
@@ -83,9 +86,9 @@ class BranchReader:
     def read(
         self, exchange: Exchange, texts: Sequence[str], left_out: Sequence[Collection[str]], known: Pieces | None = None
     ) -> tuple[list[Ints], bool]:
-        """Encodes the chat with its texts, for each set of branches left out and each question.
+        """Encodes the chat with its branch texts, once for each question and each set of branches in `left_out`.
 
-        It also says whether a text was shortened.
+        Also returns whether a text had to be truncated.
         """
         given = texts
         pieces = ChainMap({}, known or {})
@@ -114,7 +117,7 @@ class BranchReader:
         return [notes + question for question in self._questions] or [joined]
 
     def _shorten(self, texts: Sequence[str], excess: int) -> list[str]:
-        """Cuts the end of the longest text. When tokenised anew, texts can outgrow their room, as broken bytes do."""
+        """Truncates the longest text. Generated text can grow when it is tokenised again, as invalid bytes do."""
         starts = [self.encoder.template.pieces.token_starts(text) for text in texts]
         if not (self.encoder.truncate and any(starts)):
             raise InputError(
@@ -136,7 +139,7 @@ def _open_generator(recipe: Recipe, setup: Setup) -> DecoderCheckpoint:
 
 
 def _is_language_model(setup: Setup) -> bool:
-    """A native one may have tied its LM head to its embeddings. Any other shows at load whether it has one."""
+    """Whether the model has an LM head, or may have one that is tied or that only transformers can find."""
     config = setup.checkpoint.config
     may_have_head = isinstance(setup.model.architecture, HostedArchitecture) or config.tie_word_embeddings
     return LM_HEAD in setup.checkpoint.shapes or (bool(may_have_head) and is_language_model(setup.checkpoint))

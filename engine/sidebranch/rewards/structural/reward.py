@@ -46,8 +46,10 @@ _UNTRAINED = (
 
 
 class StructuralScorer(Protocol):
-    questions: Sequence[str]  # Each follows the branch texts in a sequence. A head has none.
-    names: Sequence[str]  # An explanation calls those sequences so.
+    """Turns the chat and its branch texts into a score, by a reward head or by a judge's verdicts."""
+
+    questions: Sequence[str]  # Each question follows the branch texts in its own sequence. A head has none.
+    names: Sequence[str]  # The names of those sequences in an explanation.
     reply_length: int
     choices: Choices | None
     limits: Interval
@@ -202,7 +204,7 @@ class StructuralReward(Evaluator):
             return Result(float(values[0]), parts, self._describe(branches, sequences[index], blame[index]), notices)
 
         written, outputs = job.run_then(generations, score, chunk.screen)
-        scores = each(self._scorer.scores, outputs)  # Each is [1 + branches] in an explanation, and otherwise [1].
+        scores = each(self._scorer.scores, outputs)  # Each is [1 + branches] with `explain`, and otherwise [1].
         blame = self._assign_blame(chunk, scores) if chunk.explain else {}
         return each(result, range(len(chunk)), encoded, written, scores)
 

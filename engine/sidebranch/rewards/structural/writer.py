@@ -1,4 +1,4 @@
-"""Turns a chat into one generation for each side branch. An instruction follows the chat, which is therefore shared."""
+"""Turns a chat into one generation request per side branch. Instructions follow the chat, so it is a shared prefix."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import SAMPLE
 from sidebranch.text.tokenizing import SEAM
 
-_PASSAGES, _PASSAGE_TOKENS = 3, 512  # Trained folders depend on these.
+_PASSAGES, _PASSAGE_TOKENS = 3, 512  # Do not change: trained folders depend on these values.
 
 
 class BranchWriter:
@@ -47,7 +47,7 @@ class BranchWriter:
             if number:
                 self._check_invocation(branch, self._adapters[number - 1], turn)
 
-        # A prompt is truncated alike for all its responses, so there, room is kept for the most that may be retrieved.
+        # Truncation must be the same for all of a prompt's responses, so reserve room for the longest retrieval.
         passages = _PASSAGE_TOKENS + SEAM if self._knowledge and encoder.truncate else 0
         longest = max(turn + (passages if branch.retrieve else 0) for turn, branch in zip(turns, branches, strict=True))
         self.encoder = reserving(encoder, longest + sampling_params.max_new_tokens, recipe, model)
@@ -79,7 +79,10 @@ class BranchWriter:
         return self._template.pieces.decode(result.text_tokens).strip()
 
     def _retrieve(self, exchange: Exchange) -> str:
-        """One search serves every branch that retrieves, so that they share the passages' KV too."""
+        """Returns the retrieved passages.
+
+        One search serves all branches that retrieve, so they share the passages' KV.
+        """
         if self._knowledge is None:
             return ""
         query = " ".join(turn["content"] for turn in (*exchange.response, exchange.prompt[-1]))
@@ -97,7 +100,10 @@ class BranchWriter:
         return Generation(ids, self.sampling_params.seed_of(ids), number, start, model)
 
     def _check_invocation(self, branch: SideBranch, adapter: Adapter, turn: int) -> None:
-        """PEFT would fall back to the base model, or start wherever a response happens to hold the tokens."""
+        """Raises unless the branch's instruction contains the activated LoRA's invocation tokens.
+
+        Without them, PEFT would use the base model, or activate wherever a response happens to contain the tokens.
+        """
         if adapter.invocation is None:
             return
         sample = self._template.render(self._template.with_user_turn(SAMPLE, branch.instruction), is_prompt=True)
