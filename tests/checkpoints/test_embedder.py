@@ -12,7 +12,7 @@ from testing import reference, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:truncated")
 
-TEXTS = [*(tiny.text(random.Random(words), words) for words in (1, 3, 12, 15, 18, 90)), " The <s> river<|im_end|>\n"]
+TEXTS = [*(tiny.text(random.Random(words), words) for words in (1, 3, 12, 15, 18, 90)), " The <s> river<|im_end|> on\n"]
 REFERENCES = TEXTS[::-1]
 PARTS = tiny.CHAT_TEMPLATE.replace("m.content", "m.content[0].text")
 
@@ -43,7 +43,7 @@ def save(tmp_path, template, side="right"):
 def test_a_qwen3_embedder_reads_its_texts_through_its_chat_template(template, side, settings, semantic, tmp_path):
     folder = save(tmp_path, template, side)
     (tmp_path / "baseline.txt").write_text("because")
-    reward = sidebranch.load(semantic(model=folder, baseline="baseline.txt", **settings))
+    reward = sidebranch.load(semantic(model=folder, baseline="baseline.txt", overflow="truncate", **settings))
     expected = reference.adjusted_cosines(folder, TEXTS, REFERENCES, ["because"], **settings)
     np.testing.assert_allclose(reward.score("?", TEXTS, columns={"explanation": REFERENCES}), expected, atol=1e-5)
 
@@ -52,7 +52,7 @@ def test_the_chat_template_of_an_embedder_that_an_older_version_saved_is_not_use
     folder = tiny.save_embedder(tmp_path / "model", "qwen3", {"pooling_mode_lasttoken": True})
     tiny.make_tokenizer().save_pretrained(folder)
     (tmp_path / "baseline.txt").write_text("because")
-    reward = sidebranch.load(semantic(model=folder, baseline="baseline.txt"))
+    reward = sidebranch.load(semantic(model=folder, baseline="baseline.txt", overflow="truncate"))
     expected = reference.adjusted_cosines(folder, TEXTS, REFERENCES, ["because"])
     np.testing.assert_allclose(reward.score("?", TEXTS, columns={"explanation": REFERENCES}), expected, atol=1e-5)
 
