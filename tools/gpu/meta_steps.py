@@ -24,7 +24,7 @@ from sidebranch.models.hosted.logits import LogitRule
 from sidebranch.models.hosted.recurrent import replace_recurrent_layers
 from sidebranch.models.hosted.survey import survey
 from sidebranch.models.layers.module import WeightLoader
-from sidebranch.models.tree_decoder import TreeDecoder
+from sidebranch.models.model import TreeDecoder
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Generation, Readout, Request, Stopping, next_token_request
 from sidebranch.planning.step import Phase

@@ -7,8 +7,8 @@ from typing import Any
 from sidebranch.api.reward import Reward
 from sidebranch.api.stored import admit, comes_with_a_model, inherit, lies_with_a_model, refuse_functions
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from sidebranch.checkpoints.head_layouts import detect_layout
 from sidebranch.checkpoints.merged import open_checkpoint
-from sidebranch.checkpoints.process import detect_layout
 from sidebranch.config.fingerprint import files_digest, fingerprint
 from sidebranch.config.keys import check_options
 from sidebranch.config.option_files import is_template_name, named_template, with_files_read

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,28 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from sidebranch.checkpoints.checkpoint import Checkpoint, find_on_disk
-from sidebranch.checkpoints.peft_files import CONFIG, WEIGHTS, check_options, scaled_factors
 from sidebranch.checkpoints.tensors import Shapes, list_names
 from sidebranch.errors import ModelError, one_line
 
 _TENSOR = re.compile(r"base_model\.model\.((\w+\.)+\d+(\.[a-z_]\w*)+)\.lora_[AB]\.weight")
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+
+# Any other option that is switched on would change the result in a way that we do not compute.
+_UNDERSTOOD = {
+    *("lora_alpha", "alpha_pattern", "use_rslora", "base_model_name_or_path"),
+    # The tensors' names and shapes show the effect of these.
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("auto_mapping", "peft_version", "revision", "inference_mode", "lora_dropout", "fan_in_fan_out", "eva_config"),
+    *("megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying"),
+}
+_ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM", "SEQ_CLS"),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # The others also change the base model.
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,3 +102,22 @@ def _wrong_base(named: str | None, base_name: str, is_base: Callable[[Checkpoint
     if Path(named).name.casefold() == Path(base_name).name.casefold():
         return None
     return f"it was trained on {named}. If that is the same model, set base_model_name_or_path to null in {CONFIG}"
+
+
+def check_options(config: Mapping[str, Any], also_understood: str) -> None:
+    """Refuses an adapter that has an option switched on which would change its result."""
+    for name, value in config.items():
+        if value and name not in (*_UNDERSTOOD, also_understood) and value not in _ALLOWED_VALUES.get(name, ()):
+            raise ModelError(f"the adapter option {name} = {json.dumps(value)} is not supported")
+
+
+def scaled_factors(tensors: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, tuple[Tensor, Tensor]]:
+    """Returns each module's factors: down, [rank, inputs], and up, [outputs, rank], with the scale folded in."""
+    factors = {}
+    for module in {match[1] for match in map(FACTOR.fullmatch, tensors) if match}:
+        down, up = (tensors[f"base_model.model.{module}.lora_{side}.weight"].float() for side in "AB")
+        patterns = (config.get("alpha_pattern") or {}).items()
+        alphas = [alpha for pattern, alpha in patterns if re.match(rf"(.*\.)?({pattern})$", module)]
+        alpha = alphas[0] if alphas else config["lora_alpha"]
+        factors[module] = down, up * (alpha / len(down) ** (0.5 if config.get("use_rslora") else 1))
+    return factors

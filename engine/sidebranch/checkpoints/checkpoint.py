@@ -13,7 +13,6 @@ from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
-from sidebranch.checkpoints import cloud
 from sidebranch.checkpoints.folder import ModelFolder
 from sidebranch.checkpoints.tensors import EMBEDDING, LM_HEAD, Shapes, can_be_mapped, load_tensors, stored_shapes
 from sidebranch.checkpoints.unmerged import Unmerged
@@ -24,6 +23,27 @@ _WEIGHT_FILES = (_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spm.model", "spiece.model")
 _BARE_DECODER = ("embed_tokens.", "layers.", "norm.")  # A decoder saved with no head has these top-level names.
 
+# The published Critique-out-Loud (CLoud) checkpoints (Ankner et al. 2024) have `feedback_method` in their config.json,
+# and name a base model in place of describing their architecture.
+_CLOUD_PREFIX = "reward_base_model."
+_FEEDBACK_METHODS = ("teacher", "vanilla")  # with a critique, and without
+
+_LLAMA_3 = {
+    "vocab_size": 128256,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
+    "bos_token_id": 128000,
+    "eos_token_id": 128001,
+}
+# The published checkpoints are open, but their bases' repositories are gated.
+_GATED_BASES = {
+    "meta-llama/Meta-Llama-3-8B": (4096, 14336, 32, 32),
+    "meta-llama/Meta-Llama-3-70B": (8192, 28672, 80, 64),
+}
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
 
 class Checkpoint(ModelFolder):
     """A model as transformers saves it. Each part is read when it is first needed."""
@@ -32,8 +52,8 @@ class Checkpoint(ModelFolder):
     def feedback_method(self) -> str | None:
         """The config's `feedback_method`, which only a CLoud checkpoint has."""
         method: str | None = self._stored_config.get("feedback_method")
-        if method not in (None, *cloud.FEEDBACK_METHODS):
-            raise self.error(f"feedback_method {method!r} is not one of {cloud.FEEDBACK_METHODS}")
+        if method not in (None, *_FEEDBACK_METHODS):
+            raise self.error(f"feedback_method {method!r} is not one of {_FEEDBACK_METHODS}")
         return method
 
     @cached_property
@@ -42,7 +62,7 @@ class Checkpoint(ModelFolder):
         if self.feedback_method and "hidden_size" not in stored:
             base = self.base_name(stored, "config.json")
             with self.reading(f"the config of its base_model_name_or_path, {base}"):
-                return cloud.base_config(base)
+                return _cloud_base_config(base)
         needs_code = "auto_map" in stored and stored.get("model_type") not in CONFIG_MAPPING
         if needs_code and not self.trust_remote_code:
             raise self.error(
@@ -146,7 +166,7 @@ class Checkpoint(ModelFolder):
     def _contents(self) -> dict[str, tuple[Path, str, tuple[int, ...]]]:
         """Each tensor's file, its name there and its shape, by its usual name: the one that transformers gives it."""
         contents: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
-        prefix = cloud.BACKBONE_PREFIX if self.feedback_method else "pretrained_model."  # TRL's value-head class
+        prefix = _CLOUD_PREFIX if self.feedback_method else "pretrained_model."  # TRL's value-head class
         for path in (*map(self._fetch, self._weight_files()), *self.value_head_files()):
             if not path.is_file():
                 raise self.error(f"has no {path.name}")
@@ -189,3 +209,10 @@ def find_on_disk(model: str) -> Path | None:
             if isinstance(file := try_to_load_from_cache(model, name), str):
                 return Path(file).parent
     return None
+
+
+def _cloud_base_config(name: str) -> Any:
+    """Returns the config of a CLoud checkpoint's base model, which `name` gives as a folder or a hub id."""
+    if name in _GATED_BASES:
+        return AutoConfig.for_model("llama", **_LLAMA_3, **dict(zip(_SIZES, _GATED_BASES[name], strict=True)))
+    return AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -1,15 +1,11 @@
-"""How sentence-transformers turns a model into an embedder, read from the files that it saves."""
+"""Reads the files that sentence-transformers saves: a model's modules, pooling, prompts and length limit."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.checkpoints.module_files import (
-    default_prompt,
-    module_kinds,
-    read_module_config,
-    read_transformer_options,
-)
 from sidebranch.errors import UnsupportedError
 
 _OLD_POOLING_KEYS = {
@@ -18,12 +14,26 @@ _OLD_POOLING_KEYS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 # Any other option that is switched on would change the embedding in a way that we do not compute.
-_UNDERSTOOD = ("max_seq_length", "do_lower_case", "unpad_inputs", "modality_config")
+_SUPPORTED_OPTIONS = ("max_seq_length", "do_lower_case", "unpad_inputs", "modality_config")
 _ALLOWED_VALUES = {
     "transformer_task": "feature-extraction",
     "module_output_name": "token_embeddings",
 }
 _FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
+
+_TRANSFORMER_FILES = (
+    "sentence_bert_config.json",
+    "sentence_roberta_config.json",
+    "sentence_xlm-roberta_config.json",
+    "sentence_distilbert_config.json",
+    "sentence_camembert_config.json",
+    "sentence_albert_config.json",
+    "sentence_xlnet_config.json",
+)
+_PASSED_ON = (
+    *("model_args", "model_kwargs", "config_args", "config_kwargs", "tokenizer_args", "processor_kwargs"),
+    "tokenizer_name_or_path",
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,7 @@ def read_embedder(checkpoint: Checkpoint, shares_prefixes: bool) -> Embedder:
         unsupported = [
             key
             for key in transformer
-            if transformer[key] and key not in _UNDERSTOOD and transformer[key] != _ALLOWED_VALUES.get(key)
+            if transformer[key] and key not in _SUPPORTED_OPTIONS and transformer[key] != _ALLOWED_VALUES.get(key)
         ]
         if unsupported := unsupported or [key for key in ["truncate_dim"] if general.get(key)]:
             raise UnsupportedError(f"its sentence-transformers option {unsupported[0]} is not supported")
@@ -93,3 +103,44 @@ def _pooling_modes(pooling: dict[str, Any]) -> list[str]:
     modes = [modes] if isinstance(modes, str) else modes or ["mean"]
     # Dividing by the length or by its root gives the same unit vector.
     return ["mean" if mode.endswith("mean_sqrt_len_tokens") else mode for mode in modes]
+
+
+def read_transformer_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    return next(filter(None, map(checkpoint.read_json, _TRANSFORMER_FILES)), {})
+
+
+def read_module_config(checkpoint: Checkpoint, module: dict[str, Any]) -> dict[str, Any]:
+    config: dict[str, Any] | None = checkpoint.read_json(name := f"{module['path']}/config.json")
+    if config is None:
+        raise checkpoint.error(f"has no {name}, which modules.json names")
+    return config
+
+
+def default_prompt(general: dict[str, Any]) -> str:
+    """Returns the prompt that config_sentence_transformers.json names as its default, or an empty one."""
+    name = general.get("default_prompt_name")
+    return (general["prompts"][name] or "") if name else ""
+
+
+def module_kinds(modules: Iterable[dict[str, Any]]) -> list[str]:
+    classes = [module["type"] for module in modules]
+    return [name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name for name in classes]
+
+
+def check_is_confined(checkpoint: Checkpoint) -> None:
+    """Refuses a folder that would have sentence-transformers import code, or pass its own arguments to transformers."""
+    if checkpoint.trust_remote_code:
+        return
+    with checkpoint.reading("its sentence-transformers files"):
+        modules = checkpoint.read_json("modules.json") or [{"type": "sentence_transformers.Transformer", "path": ""}]
+        for module, kind in zip(modules, module_kinds(modules), strict=True):
+            if (path := Path(module["path"])).is_absolute() or ".." in path.parts:
+                raise checkpoint.error(f"its modules.json names {path}, which is outside its folder")
+            # A router holds further modules, which are not looked into.
+            is_unknown = not module["type"].startswith("sentence_transformers.") or kind in ("Router", "Asym")
+            files = [(path / name).as_posix() for name in _TRANSFORMER_FILES if kind.endswith("Transformer")]
+            options: dict[str, Any] = next(filter(None, map(checkpoint.read_json, files)), {})
+            for named in [module["type"]] * is_unknown + [key for key in _PASSED_ON if options.get(key)]:
+                raise checkpoint.error(
+                    f"needs {named}; if you trust it, pass --trust-remote-code (trust_remote_code=True)"
+                )

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from sidebranch.checkpoints import gating
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.checkpoints.heads import GatedHead, Head, NormedHead
-from sidebranch.checkpoints.labels import Label, label_names, mix_labels
+from sidebranch.checkpoints.heads import GatedHead, Head, Label, NormedHead, label_names, mix_labels
 from sidebranch.checkpoints.origins import openrlhf_head, published_name
 from sidebranch.checkpoints.tensors import EMBEDDING, LM_HEAD, SCORE, Shapes, check_shapes, list_names
 
@@ -27,6 +26,15 @@ _NEMOTRON = re.compile(r"nemotron.*reward(?!.*principle)", re.IGNORECASE)  # The
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _MLP_CLASSES = ("ForRewardModel", "INFORMForSequenceClassification")
 _PORTED_CLASSES = ("INFORMForSequenceClassification", "GRewardModel", gating.CLASS)  # Their repositories have code.
+
+_PROCESS_CLASSES = {"Qwen2ForProcessRewardModel": "qwen", "Qwen2ForPrmModel": "skywork"}
+# For each process-reward layout: the head's modules, and the weights that turn its outputs into one logit.
+# A softmax over two classes equals the sigmoid of their difference.
+_STEP_HEADS = {
+    "qwen": (["score.0", "score.2"], [-1, 1]),
+    "skywork": (["v_head.summary"], [1]),
+    "trl": (["score"], [-1, 1]),
+}
 
 
 def has_reward_head(checkpoint: Checkpoint) -> bool:
@@ -205,3 +213,29 @@ def _token_logit(checkpoint: Checkpoint, label: Label | None, also_generates: bo
     if not (is_nemotron or label in (0, "0")):
         raise checkpoint.error(_NO_HEAD)
     return logit_head(checkpoint, [0], "its reward")
+
+
+def detect_layout(checkpoint: Checkpoint) -> str | None:
+    """Returns a process reward model's layout, or None. Two layouts are plain language models, and go undetected."""
+    for name in checkpoint.config.architectures or ():
+        if (
+            name.endswith("ForTokenClassification")
+            and checkpoint.shapes.get(f"{_token_head(checkpoint)}.weight", (0,))[0] == 2
+        ):
+            return "trl"
+        if name in _PROCESS_CLASSES:
+            return _PROCESS_CLASSES[name]
+    return None
+
+
+def _token_head(checkpoint: Checkpoint) -> str:
+    return "classifier" if "classifier.weight" in checkpoint.shapes else "score"
+
+
+def read_step_head(checkpoint: Checkpoint, layout: str) -> Head:
+    (modules, weights), found = _STEP_HEADS[layout], checkpoint.shapes
+    modules = [_token_head(checkpoint)] if layout == "trl" else modules
+    if found.get(f"{modules[-1]}.weight", (0,))[0] != len(weights):
+        raise checkpoint.error(f"has no {modules[-1]} with {len(weights)} output(s), which the {layout} layout needs")
+    has_bias = layout != "trl" or f"{modules[0]}.bias" in found
+    return read_layers(checkpoint, {name: name for name in found}, modules, weights, has_bias).score_only()

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidebranch.checkpoints import peft_files
+from sidebranch.checkpoints import adapters
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.origins import OPENRLHF_CLASSES, is_trained_here
 from sidebranch.checkpoints.tensors import EMBEDDING, LM_HEAD, Shapes, load_tensors
 from sidebranch.checkpoints.unmerged import Unmerged
 from sidebranch.errors import ModelError
 
-_ADAPTER_FILES = (peft_files.WEIGHTS, "adapter_model.bin")
+_ADAPTER_FILES = (adapters.WEIGHTS, "adapter_model.bin")
 _CONV1D_FAMILIES = ("gpt2", "openai-gpt")
 
 
@@ -25,18 +25,18 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Opens a model by folder or hub id. As in transformers, a folder with an adapter's config is an adapter."""
     checkpoint = Checkpoint(model, revision, trust_remote_code)
-    is_adapter = (checkpoint.folder / peft_files.CONFIG).is_file()
+    is_adapter = (checkpoint.folder / adapters.CONFIG).is_file()
     return MergedCheckpoint(model, revision, trust_remote_code) if is_adapter else checkpoint
 
 
 class MergedCheckpoint(Checkpoint):
     @cached_property
     def base(self) -> Checkpoint:
-        name = self.base_name(self._options, peft_files.CONFIG)
+        name = self.base_name(self._options, adapters.CONFIG)
         try:
             return Checkpoint(name, self._options.get("revision"), self.trust_remote_code)
         except ModelError as error:
-            raise self.error(f"cannot open the base_model_name_or_path in its {peft_files.CONFIG}: {error}") from None
+            raise self.error(f"cannot open the base_model_name_or_path in its {adapters.CONFIG}: {error}") from None
 
     @property
     def sources(self) -> list[Path]:
@@ -128,7 +128,7 @@ class MergedCheckpoint(Checkpoint):
     @property
     def _trained_class(self) -> str:
         """The class of the model that was adapted. PEFT records it where the adapter has no task type."""
-        with self.reading(peft_files.CONFIG):
+        with self.reading(adapters.CONFIG):
             return str((self._options.get("auto_mapping") or {}).get("base_model_class"))
 
     @property
@@ -145,10 +145,10 @@ class MergedCheckpoint(Checkpoint):
 
     @cached_property
     def _options(self) -> dict[str, Any]:
-        with self.reading(peft_files.CONFIG):
-            options = dict(self.read_json(peft_files.CONFIG))
+        with self.reading(adapters.CONFIG):
+            options = dict(self.read_json(adapters.CONFIG))
         try:
-            peft_files.check_options(options, also_understood="modules_to_save")
+            adapters.check_options(options, also_understood="modules_to_save")
         except ModelError as error:
             raise self.error(f"{error}; merge the adapter with PEFT") from None
         return options
@@ -156,7 +156,7 @@ class MergedCheckpoint(Checkpoint):
     @cached_property
     def _stored(self) -> dict[str, Tensor]:
         if (file := self.first_file(*_ADAPTER_FILES)) is None:
-            raise self.error(f"has no {peft_files.WEIGHTS}")
+            raise self.error(f"has no {adapters.WEIGHTS}")
         tensors: dict[str, Tensor] = {}
         for path in (file, *self.value_head_files()):
             with self.reading(path.name):
@@ -166,7 +166,7 @@ class MergedCheckpoint(Checkpoint):
     @cached_property
     def factors(self) -> dict[str, tuple[Tensor, Tensor]]:
         with self.reading("its LoRA factors"):
-            by_module = peft_files.scaled_factors(self._stored, self._options)
+            by_module = adapters.scaled_factors(self._stored, self._options)
         return {f"{module}.weight": factors for module, factors in by_module.items()}
 
     @cached_property
@@ -175,5 +175,5 @@ class MergedCheckpoint(Checkpoint):
         return {
             name.removeprefix("base_model.model.").replace(".base_layer.", "."): tensor
             for name, tensor in self._stored.items()
-            if not peft_files.FACTOR.fullmatch(name)
+            if not adapters.FACTOR.fullmatch(name)
         }

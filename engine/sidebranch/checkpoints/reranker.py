@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.checkpoints.head_layouts import find_head, has_reward_head, logit_head
-from sidebranch.checkpoints.heads import Head
-from sidebranch.checkpoints.labels import Label
-from sidebranch.checkpoints.module_files import (
+from sidebranch.checkpoints.embedder import (
     default_prompt,
     module_kinds,
     read_module_config,
     read_transformer_options,
 )
+from sidebranch.checkpoints.head_layouts import find_head, has_reward_head, logit_head
+from sidebranch.checkpoints.heads import Head, Label
 from sidebranch.checkpoints.origins import is_from_openrlhf, is_from_trl, is_trained_here, published_name
 from sidebranch.checkpoints.tensors import SCORE
 

@@ -1,5 +1,6 @@
 """Reads files of tensors, and compares the tensors that a checkpoint has with those that it should have."""
 
+import zipfile
 from pathlib import Path
 
 import torch
@@ -22,9 +23,8 @@ def load_tensors(file: Path, *names: str) -> dict[str, Tensor]:
 
 
 def can_be_mapped(file: Path) -> bool:
-    """Says whether one tensor can be read without the rest. Before version 1.6, torch saved no zip archives."""
-    with file.open("rb") as stream:
-        return file.suffix == ".safetensors" or stream.read(4) == b"PK\x03\x04"
+    """Returns whether one tensor can be read without the rest. Before version 1.6, torch did not save zip archives."""
+    return file.suffix == ".safetensors" or zipfile.is_zipfile(file)
 
 
 def stored_shapes(file: Path) -> Shapes:

@@ -18,7 +18,7 @@ from sidebranch.models.layers.module import WeightLoader, shapes_of
 from sidebranch.models.layers.norms import RMSNorm
 from sidebranch.models.layers.rotary import Rotary
 from sidebranch.models.layers.transformer import DecoderLayer
-from sidebranch.models.tree_decoder import TreeDecoder, TrunkInputs
+from sidebranch.models.model import TreeDecoder, TrunkInputs
 from sidebranch.planning.request import Readout
 from sidebranch_kernels import HeadShape, LayerKV, RowAdapters, TreeLayout
 

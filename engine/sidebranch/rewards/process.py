@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sidebranch.checkpoints.head_layouts import logit_head
-from sidebranch.checkpoints.process import detect_layout, read_step_head
+from sidebranch.checkpoints.head_layouts import detect_layout, logit_head, read_step_head
 from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
 from sidebranch.config.values import Text

@@ -8,8 +8,8 @@ from typing import Generic, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from sidebranch.models.model import States, TreeDecoder, TrunkInputs
 from sidebranch.models.sampler import Sampler
-from sidebranch.models.tree_decoder import States, TreeDecoder, TrunkInputs
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import cut_into_segments

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidebranch.checkpoints.checkpoint import LONGEST, Checkpoint
-from sidebranch.checkpoints.module_files import check_is_confined
+from sidebranch.checkpoints.embedder import check_is_confined
 from sidebranch.errors import InputError, missing_extra
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import TOKEN_BITS, Ints, Readout

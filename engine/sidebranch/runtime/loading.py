@@ -20,7 +20,6 @@ from sidebranch.models.hosted.decoder import HostedDecoder
 from sidebranch.models.hosted.unshared import UnsharedDecoder
 from sidebranch.models.layers.module import WeightLoader
 from sidebranch.planning.request import Readout
-from sidebranch.runtime.backbones import are_too_near, same_backbone
 from sidebranch.runtime.decoder_runner import DecoderRunner
 from sidebranch.runtime.decoding import Decoding
 from sidebranch.runtime.embedder_runner import LibraryTokenizer, SentenceTransformersRunner
@@ -41,9 +40,9 @@ from sidebranch.runtime.paths import (
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.self_check import check_hosted_kernels_once, check_kernels_once
 from sidebranch.runtime.streams import open_streams
-from sidebranch.runtime.tensor_checks import check_decoder_tensors, find_encoder_tensors
 from sidebranch.runtime.transformers_runner import TransformersRunner
 from sidebranch.runtime.unshared_runner import UnsharedRunner
+from sidebranch.runtime.weight_checks import are_too_near, check_decoder_tensors, find_encoder_tensors, same_backbone
 
 AnyModel = Decoder | HostedDecoder | UnsharedDecoder | Encoder
 

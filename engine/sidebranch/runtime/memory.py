@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from sidebranch.errors import InputError
 from sidebranch.models.encoder import Encoder
-from sidebranch.models.tree_decoder import TreeDecoder
+from sidebranch.models.model import TreeDecoder
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Stopping
 from sidebranch_kernels import DECODE_PARTS

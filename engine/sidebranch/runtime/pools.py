@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sidebranch.models.tree_decoder import TreeDecoder
+from sidebranch.models.model import TreeDecoder
 from sidebranch.planning.budget import Budget
 from sidebranch_kernels import LayerKV
 

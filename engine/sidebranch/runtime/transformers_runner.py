@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
-from sidebranch.checkpoints.labels import Label, mix_labels
+from sidebranch.checkpoints.heads import Label, mix_labels
 from sidebranch.checkpoints.merged import MergedCheckpoint
 from sidebranch.checkpoints.origins import is_from_openrlhf, openrlhf_head
 from sidebranch.checkpoints.tensors import list_names

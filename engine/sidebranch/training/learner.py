@@ -13,13 +13,12 @@ import transformers
 from torch import Tensor, nn
 
 from sidebranch.checkpoints.head_layouts import find_head, has_reward_head
-from sidebranch.checkpoints.heads import Head
-from sidebranch.checkpoints.labels import Label
+from sidebranch.checkpoints.heads import Head, Label
 from sidebranch.checkpoints.tensors import LM_HEAD, SCORE
 from sidebranch.planning.request import Readout
 from sidebranch.runtime.paths import DecoderCheckpoint
 from sidebranch.runtime.placement import Placement
-from sidebranch.runtime.tensor_checks import check_decoder_tensors
+from sidebranch.runtime.weight_checks import check_decoder_tensors
 from sidebranch.training import hybrids
 from sidebranch.training.packing import ATTENTION, Example, pack
 from sidebranch.training.settings import Tuning

@@ -16,7 +16,7 @@ import tomlkit
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 
-from sidebranch.checkpoints import peft_files
+from sidebranch.checkpoints.adapters import CONFIG, WEIGHTS
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.folder import STORED_RECIPE, VALUE_HEAD
 from sidebranch.checkpoints.inputs import find_input_format
@@ -83,7 +83,7 @@ def save_adapter(model: Any, folder: Path, base: Checkpoint | None) -> None:
     config.base_model_name_or_path = location.get("pretrained_model_name_or_path")
     config.revision, config.inference_mode = location.get("revision"), True
     config.save_pretrained(folder)
-    save_file(peft.get_peft_model_state_dict(model, save_embedding_layers=False), folder / peft_files.WEIGHTS)
+    save_file(peft.get_peft_model_state_dict(model, save_embedding_layers=False), folder / WEIGHTS)
 
 
 def store_model(
@@ -135,9 +135,9 @@ def store_branches(reader: BranchReader, recipe: Recipe, folder: Path, adapters:
 def _copy_adapter(source: Path, folder: Path) -> None:
     """Copies an adapter without the name of its base model, which may move and which the recipe gives."""
     folder.mkdir(parents=True)
-    shutil.copyfile(source / peft_files.WEIGHTS, folder / peft_files.WEIGHTS)
-    config = json.loads((source / peft_files.CONFIG).read_bytes()) | {"base_model_name_or_path": None}
-    (folder / peft_files.CONFIG).write_text(json.dumps(config, indent=2))
+    shutil.copyfile(source / WEIGHTS, folder / WEIGHTS)
+    config = json.loads((source / CONFIG).read_bytes()) | {"base_model_name_or_path": None}
+    (folder / CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def _save_eos_tokens(checkpoint: Checkpoint, folder: Path) -> None:

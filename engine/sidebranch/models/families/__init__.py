@@ -10,7 +10,7 @@ from sidebranch.errors import UnsupportedError
 from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.models.encoder import EncoderArchitecture
 from sidebranch.models.families import bert, gemma2, llama, mistral, modernbert, mpnet, qwen2, qwen3, roberta
-from sidebranch.models.refusals import check_decoder_options, check_encoder_options
+from sidebranch.planning.request import TOKEN_BITS
 
 DECODERS: dict[str, Callable[[Any], DecoderArchitecture]] = {
     "llama": llama.describe,
@@ -35,12 +35,34 @@ def describe_decoder(config: Any) -> DecoderArchitecture:
         raise UnsupportedError(f"is an encoder ({model_type}), which can only be a scalar reward or an embedder")
     if model_type not in DECODERS:
         raise UnsupportedError(f"model type {model_type!r} is not one of the native decoders: {', '.join(DECODERS)}")
-    check_decoder_options(config)
+    _check_decoder_options(config)
     return DECODERS[model_type](config)
 
 
 def describe_encoder(config: Any) -> EncoderArchitecture:
     """Does the same for a config whose `model_type` is in `ENCODERS`."""
     if config.model_type != "modernbert":  # Its published configs have some of these options, which it never reads.
-        check_encoder_options(config)
+        _check_encoder_options(config)
     return ENCODERS[config.model_type](config)
+
+
+def _check_decoder_options(config: Any) -> None:
+    """Refuses the options that no decoder family supports. A layer refuses those that concern it alone."""
+    for option in ("dual_chunk_attention_config", "use_bidirectional_attention"):
+        if getattr(config, option, None):
+            raise UnsupportedError(f"{option} is not supported")
+    if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedError(f"layer types {sorted(kinds)} are not supported")
+    if getattr(config, "is_causal", True) is False:
+        raise UnsupportedError("bidirectional attention (is_causal = false) is not supported")
+    if config.vocab_size > 1 << TOKEN_BITS:
+        raise UnsupportedError(f"a vocabulary of over {1 << TOKEN_BITS:,} tokens is not supported")
+    if getattr(config, "quantization_config", None):
+        raise UnsupportedError("quantised checkpoints are not supported")
+
+
+def _check_encoder_options(config: Any) -> None:
+    """Refuses the options that no encoder family supports."""
+    for option, supported in (("hidden_act", "gelu"), ("position_embedding_type", "absolute"), ("is_decoder", False)):
+        if (value := getattr(config, option, supported)) != supported:
+            raise UnsupportedError(f"{option} {value!r} is not supported")

@@ -13,7 +13,7 @@ from sidebranch.models.hosted.layers import ROW_ADAPTERS
 from sidebranch.models.hosted.logits import LogitRule
 from sidebranch.models.hosted.recurrent import STATES
 from sidebranch.models.hosted.survey import AttentionCall, Survey
-from sidebranch.models.tree_decoder import StateShape, TreeDecoder, TrunkInputs
+from sidebranch.models.model import StateShape, TreeDecoder, TrunkInputs
 from sidebranch.planning.request import Readout
 from sidebranch_kernels import DecodeLayout, KernelSet, LayerKV, RowAdapters, TreeLayout
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidebranch.errors import UnsupportedError
-from sidebranch.models.tree_decoder import States, StateShape
+from sidebranch.models.model import States, StateShape
 from sidebranch_kernels import KernelSet
 
 # These are the hybrid families, each with the name that its config gives to its recurrent layers.

@@ -13,9 +13,9 @@ from sidebranch.rewards.sampling import SamplingParams, encode_open, reserving, 
 from sidebranch.rewards.structural.branches import SideBranch, read_layout
 from sidebranch.rewards.structural.knowledge import Knowledge
 from sidebranch.rows import Rows, each
-from sidebranch.runtime.backbones import read_adapter_for
 from sidebranch.runtime.loading import Role
 from sidebranch.runtime.paths import DecoderCheckpoint
+from sidebranch.runtime.weight_checks import read_adapter_for
 from sidebranch.text.chats import Chat, Exchange
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import SAMPLE
