@@ -154,7 +154,6 @@ _PAIRS = [
     }
     for index, word in enumerate(["the", "light", "seven", "blue", "why", "maybe", "under", "over"])
 ]
-_USER, _ASSISTANT = {"role": "user", "content": PROMPT}, {"role": "assistant", "content": "yes"}
 _PROMPTS = [PROMPT, "why stone ?", "café ?"]
 INPUTS = {
     "inputs/pairs.jsonl": _PAIRS,
@@ -170,20 +169,7 @@ INPUTS = {
         {"prompt": PROMPT, "response": text, **{name: values[index] for name, values in COLUMNS.items()}}
         for index, text in enumerate(TAGGED)
     ],
-    "inputs/shapes.jsonl": [
-        {"prompt": PROMPT, "response": "yes", "kept": {"nested": [1, None]}},
-        {"Prompt": PROMPT, "Completion": 42},
-        {"messages": [_USER, _ASSISTANT]},
-        {"prompt": [_USER], "responses": RESPONSES},
-        {"prompt": PROMPT, "chosen": "yes", "rejected": "no"},
-        {"prompt": PROMPT, "chosen": ["yes", "blue"], "rejected": ["no"]},
-        {"chosen": [_USER, _ASSISTANT], "rejected": [_USER, _ASSISTANT | {"content": "no"}]},
-        {"chosen": "\n\nHuman: why ?\n\nAssistant: yes", "rejected": "\n\nHuman: why ?\n\nAssistant: no"},
-        {"question": PROMPT, "response_A": "no", "response_B": "yes", "label": "B>A"},
-        {"input": PROMPT, "output_1": "yes", "output_2": "no", "label": 1},
-    ],
     "inputs/bad.jsonl": [{"prompt": PROMPT}, *({"prompt": prompt, "response": "no"} for prompt in _PROMPTS)],
-    "inputs/stale.jsonl": [{"prompt": PROMPT, "response": "yes", "score": 9}],
     "inputs/styles.jsonl": [
         {
             "id": index,
@@ -203,7 +189,6 @@ INPUTS = {
 TEXT_FILES = {
     "recipes/baseline.txt": "the river runs\nseven stone\nno\n",
     "inputs/table.txt": "prompt;response\nwhy ?;yes\nwhy ?;no\nblue ?;7\n",
-    "inputs/torn.jsonl": '{"prompt": \n{"prompt": "why ?", "response": "yes"}\n',
 }
 
 _TUNING = "--epochs 1 --batch-size 4 --learning-rate 0.01 --lora-rank 2 --held-out 0.25"
@@ -261,55 +246,6 @@ STORING = [
 ]
 
 
-def _run(line, **others):
-    return {"line": line, **others}
-
-
-_SCALAR, _FLAGS = "--model models/scalar", "--dtype float32 --backend torch --memory-limit 200000000"
-COMMANDS = {
-    "every record shape": _run(f"score inputs/shapes.jsonl {_SCALAR}"),
-    "every record shape explained": _run(f"score inputs/shapes.jsonl {_SCALAR} --explain"),
-    "rerank to a file": _run(
-        f"rerank inputs/candidates.jsonl {_SCALAR} {_FLAGS} --no-streams --no-graphs --no-templated "
-        "--no-trust-remote-code --output out/ranked.jsonl",
-        writes=["out/ranked.jsonl"],
-    ),
-    "standard input": _run(f"score - {_SCALAR} --format csv --streams --graphs --templated", stdin="inputs/table.txt"),
-    "label weights": _run("score inputs/candidates.jsonl --model models/labels --label 1,0,-0.5 --trust-remote-code"),
-    "label number": _run("score inputs/candidates.jsonl --model models/labels --label 2"),
-    "skipping a bad record": _run(f"score inputs/bad.jsonl {_SCALAR} --skip-bad"),
-    "skipping a torn line": _run(f"score inputs/torn.jsonl {_SCALAR} --skip-bad"),
-    "overwriting fields": _run(f"score inputs/stale.jsonl {_SCALAR} --overwrite-fields"),
-    "eval of labels": _run(f"eval inputs/candidates.jsonl {_SCALAR} --report out/report.html"),
-    "eval of a sample": _run(f"eval inputs/pairs.jsonl {_SCALAR} --limit 2 --seed 5"),
-    "eval of critiques": _run("eval inputs/pairs.jsonl --model recipes/critique.toml --limit 1"),
-    "eval against stored scores": _run(f"eval inputs/pairs.jsonl {_SCALAR} --against results/pairs.jsonl"),
-    "eval to files": _run(
-        f"eval inputs/styles.jsonl {_SCALAR} --domain chat --output out/styles.json --json out/summary.json",
-        writes=["out/styles.json", "out/summary.json"],
-    ),
-    "check": _run(f"check {_SCALAR} --max-length 128"),
-    "a field in the way": _run(f"score inputs/stale.jsonl {_SCALAR}"),
-    "a bad record": _run(f"score inputs/bad.jsonl {_SCALAR}"),
-    "a missing file": _run(f"score inputs/missing.jsonl {_SCALAR}"),
-    "a bad model": _run("score inputs/pairs.jsonl --model ./inputs"),
-    "bad usage": _run("score inputs/pairs.jsonl"),
-    "eval with no scores": _run("eval inputs/pairs.jsonl"),
-    "a full disk": _run(f"score inputs/pairs.jsonl {_SCALAR} --output /dev/full"),
-}
-# Only the fields of these are promised, and not their values.
-MEASURING = {
-    **{
-        f"train {name}": _run(f"{TRAINING[name]} --output out/{name}", writes=[f"out/{name}/training.json"])
-        for name in ("head", "branches", "structural", "critique")
-    },
-    "bench": _run(
-        f"bench {_SCALAR} --file inputs/candidates.jsonl --prompts 1 --rounds 1 --peer --json out/bench.json",
-        writes=["out/bench.json"],
-    ),
-}
-
-
 def _job(line, flags=(), files=()):
     """With any of `flags` added, or any of `files` changed, the job must not be resumed."""
     return {"line": line, "other_flags": list(flags), "other_files": list(files)}
@@ -355,51 +291,4 @@ JOBS = {
     ),
     "over-trained": _job(f"{_CANDIDATES} recipes/over-structural.toml"),
     "hub": _job(f"{_CANDIDATES} recipes/hub.toml --explain"),
-}
-
-_SCORE = {"prompts": PROMPT, "responses": RESPONSES}
-_OPENING, _ENDINGS = TEXTS["templated"]
-_QUERIES = [_OPENING + ending for ending in _ENDINGS]
-_RERANK = {"query": PROMPT, "documents": ["yes", {"text": "no stone"}, "7"]}
-SERVED = {
-    "scalar": {"model": "models/scalar", "options": {"max_length": 80, "overflow": "truncate"}},
-    "dpo": {"model": "recipes/implicit.toml", "options": {}},
-    "structural": {"model": "trained/structural", "options": {}},
-    "rule": {"model": "recipes/answer.toml", "options": {}},
-}
-REQUESTS = {
-    "scalar": {
-        "score": ("/v1/score", _SCORE | {"model": "any"}),
-        "score chats": ("/v1/score", dict(zip(_SCORE, TEXTS["chats"], strict=True)) | {"explain": True}),
-        "score truncated": ("/v1/score", dict(zip(_SCORE, TEXTS["long"], strict=True))),
-        "get_reward": ("/get_reward", {"query": _QUERIES}),
-        "classify": ("/classify", {"input": _QUERIES, "model": "any", "add_special_tokens": False}),
-        "classify raw": ("/classify", {"messages": [_USER, _ASSISTANT], "use_activation": False, "task": "classify"}),
-        "pooling": ("/pooling", {"input": _QUERIES[0], "encoding_format": "float"}),
-        "pooling raw": ("/pooling", {"messages": [_USER, _ASSISTANT], "activation": False}),
-        "rerank": ("/v1/rerank", _RERANK),
-        "rerank options": ("/v1/rerank", _RERANK | {"top_n": 2, "return_documents": False, "use_activation": True}),
-        "models": ("/v1/models", None),
-        "health": ("/health", None),
-        "docs": ("/docs", None),
-        "bad response": ("/v1/score", _SCORE | {"responses": ["yes", None]}),
-        "missing field": ("/v1/score", {"prompts": PROMPT}),
-        "no route": ("/nowhere", None),
-    },
-    "dpo": {
-        "score": ("/v1/score", _SCORE),
-        "get_reward": ("/get_reward", {"query": _QUERIES, "prompts": [_OPENING] * 2, "labels": [None, None]}),
-        "classify": ("/classify", {"messages": [_USER, _ASSISTANT]}),
-        "models": ("/v1/models", None),
-    },
-    "structural": {
-        "explain": ("/v1/score", _SCORE | {"explain": True}),
-        "get_reward": ("/get_reward", {"query": _QUERIES}),
-        "models": ("/v1/models", None),
-    },
-    "rule": {
-        "columns": ("/v1/score", _SCORE | {"responses": TAGGED, "columns": COLUMNS}),
-        "labels": ("/get_reward", {"query": _QUERIES, "prompts": [_OPENING] * 2, "labels": ["yes", {"answer": "B"}]}),
-        "models": ("/v1/models", None),
-    },
 }

@@ -1,8 +1,7 @@
 """Writes `v1` with the release, commit 71c64dd. The records are a promise, so later code must never write them anew.
 
-To add a case, copy this folder into a checkout of the release, and that checkout's `tests/tiny.py` and
-`tests/servers.py` into its `bench`. Then run `tools/run python -m tests.released.record` there, and bring back
-only what is new.
+To add a case, copy this folder into a checkout of the release, and that checkout's `tests/tiny.py` into its `testing`.
+Then run `tools/run python -m tests.released.record` there, and bring back only what is new.
 """
 
 import hashlib
@@ -21,14 +20,13 @@ from safetensors.torch import load_file, save_file
 
 import sidebranch
 from testing import tiny
-from testing.servers import in_a_thread
 from tests.released import cases, programs
 from tests.released.records import ROOT, V1, add_derived, differences, hub_environment, loosened, rehash
 
 # This is a digest of the release's `rewards` package, which no later code has.
 RELEASE = "d80bdae828eb2955cad60adbed5e781bbec9500baeaf455af8eabfe2a86ee903"
 # The values under these keys are free to change.
-FREE = {"computed_tokens", "seconds", "sidebranch_error", "notes", "message", "fingerprint", "created"}
+FREE = {"computed_tokens", "seconds", "sidebranch_error", "notes"}
 SIZES = {
     "vocab_size": 340,
     "hidden_size": 16,
@@ -51,15 +49,10 @@ def main():
     with chdir(root := Path(sys.argv[1])):
         make_files(root)
         records = {
-            "interface": {"signatures": programs.signatures(), "flags": programs.flags()},
-            "python": {name: program() for name, program in programs.PYTHON.items()},
             "scores": {name: {"case": case, "gave": programs.scored(**case)} for name, case in cases.SCORES.items()},
-            "commands": record_commands(),
-            "http": record_http(),
             "jobs": {name: record_job(name, job, root) for name, job in cases.JOBS.items()},
             "comparison": programs.invoke("bench --compare results/bench.json results/bench-alone.json").stdout,
         }
-        records["python"]["client"] = loosened(records["python"]["client"], {"stats"})
         store(root, records)
         refuse_near_ties(root)
 
@@ -99,33 +92,6 @@ def make_models(folder):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": None}, indent=2))
     pooling = {"pooling_mode_mean_tokens": True, "word_embedding_dimension": 16}
     tiny.save_embedder(folder / "embedder", pooling=pooling, general={"prompts": {"question": "question: "}}, **SIZES)
-
-
-def record_commands():
-    found = {
-        name: {"case": case, "gave": loosened(programs.ran(**case), FREE)} for name, case in cases.COMMANDS.items()
-    }
-    for name, case in cases.MEASURING.items():
-        gave = programs.ran(**case)
-        assert gave["status"] == 0, name
-        found[name] = {"case": case, "gave": loosened(gave, {"printed", "wrote"})}
-    # Which libraries and parts a machine has is no promise.
-    found["bench"]["gave"]["wrote"]["out/bench.json"] |= {"hardware": {"cpu": "<text>", "threads": "<number>"}}
-    found["bench"]["gave"]["wrote"]["out/bench.json"]["versions"].pop("triton", None)
-    return found
-
-
-def record_http():
-    found = {"served": cases.SERVED, "requests": {}}
-    for name, served in cases.SERVED.items():
-        with in_a_thread(programs.load(served["model"], **served["options"])) as server:
-            for title, (route, body) in cases.REQUESTS[name].items():
-                gave = loosened(programs.asked(server, route, body), FREE | ({"id"} if body else set()))
-                found["requests"][f"{name} {title}"] = {"reward": name, "route": route, "body": body, "gave": gave}
-            if name == "scalar":
-                found |= {"routes": programs.routes(server), "metrics": programs.metrics(server)}
-                found["refusals"] = loosened(programs.refusals(server), FREE)
-    return found
 
 
 def record_job(name, job, root):
@@ -193,12 +159,10 @@ def refuse_near_ties(root):
 
     def choices():
         jobs = [programs.json_lines(run(f"{job['line']} --explain").stdout) for job in cases.JOBS.values()]
-        evaluations = [programs.ran(case["line"]) for name, case in cases.COMMANDS.items() if "eval of" in name]
         scores = [programs.scored(**case) for case in cases.SCORES.values()]
         pairs = programs.json_lines(run("score inputs/pairs.jsonl --model trained/structural --explain").stdout)
         critiques = programs.json_lines(run("score inputs/pairs.jsonl --model recipes/critique.toml --explain").stdout)
-        others = [programs.generating_stats(), evaluations, pairs, critiques]
-        return json.loads(json.dumps([jobs, scores, others]), parse_float=lambda _: None)
+        return json.loads(json.dumps([jobs, scores, pairs, critiques]), parse_float=lambda _: None)
 
     expected = loosened(choices(), FREE)
     weights = {file: {key: one.clone() for key, one in load_file(file).items()} for file in root.rglob("*.safetensors")}

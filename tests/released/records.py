@@ -72,7 +72,8 @@ def differences(released, today, place=""):
     """Yields all that `today` lacks or has changed. It may have more keys."""
     if isinstance(released, dict) and isinstance(today, dict):
         for key, value in released.items():
-            if _is_corrected(key, value, today):
+            # `weakest` is now measured from each branch's usual contribution, where there is one: see the changelog.
+            if key == "weakest" and key in today and today.get("relative"):
                 continue
             yield from differences(value, today[key], f"{place}.{key}") if key in today else [f"{place}.{key} is gone"]
     elif isinstance(released, list) and isinstance(today, list) and len(released) == len(today):
@@ -80,13 +81,6 @@ def differences(released, today, place=""):
             yield from differences(*pair, f"{place}[{index}]")
     elif not _is_same(released, today):
         yield f"{place} was {released!r}, and is {today!r}"
-
-
-def _is_corrected(key, released, today):
-    """These values were wrong or unknown in the release, and the tests of their features hold the right ones."""
-    if key == "weakest":  # It is now measured from each branch's usual contribution, wherever there is one.
-        return key in today and bool(today.get("relative"))
-    return key == "reply_marker" and released == "" and isinstance(today.get(key), str)
 
 
 def _is_same(released, today):

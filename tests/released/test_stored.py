@@ -1,5 +1,7 @@
 """What users stored with a release opens, whole, with the same scores."""
 
+import math
+import pickle
 import re
 import shlex
 import subprocess
@@ -9,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.released import programs
-from tests.released.records import V1, assert_kept, hub_environment, loosened, read, rehash
+from tests.released.records import V1, assert_kept, differences, hub_environment, loosened, read, rehash
 
 SCORES, JOBS = read("scores"), read("jobs")
 LOCAL_JOBS = [name for name in JOBS if name != "hub"]
@@ -33,6 +35,17 @@ def test_a_new_evaluation_equals_the_stored_one(tmp_path):
     stored = loosened(programs.parsed("results/pairs-summary.json"), {"notes", "seconds", "computed_tokens"})
     assert_kept(stored, programs.parsed(summary))
     assert_kept(programs.parsed("results/pairs.jsonl"), programs.parsed(output))
+
+
+def test_a_new_evaluation_is_compared_with_stored_scores():
+    [summary] = programs.ran("eval inputs/pairs.jsonl --model models/scalar --against results/pairs.jsonl")["printed"]
+    expected = {"other": {"accuracy": 0.75}, "difference": {"accuracy": 0.25}, "intervals": {"accuracy": [0.0, 0.625]}}
+    assert_kept(expected, summary["against"])
+
+
+def test_a_trained_folder_gives_its_released_scores_after_pickling():
+    reward = pickle.loads(pickle.dumps(programs.load("trained/structural")))
+    assert_kept(SCORES["trained structural"]["gave"], programs.explained(reward))
 
 
 def test_stored_bench_results_are_compared_with_all_their_figures():
@@ -138,3 +151,19 @@ def test_a_released_job_is_refused_once_a_file_has_changed(cut_short, name, file
 def test_a_released_job_that_embedded_reasoning_is_refused_with_nothing_lost(cut_short, reads_reasoning):
     reads_reasoning()
     assert_refused("sum", cut_short("sum"))
+
+
+@pytest.mark.parametrize(
+    ("today", "is_kept"),
+    [
+        ({"scores": [0.500009], "id": "any", "index": 1, "added": 0}, True),
+        ({"scores": [0.50002], "id": "any", "index": 1}, False),
+        ({"scores": [math.nan], "id": "any", "index": 1}, False),
+        ({"scores": [0.5, 0.5], "id": "any", "index": 1}, False),
+        ({"scores": [0.5], "id": 7, "index": 1}, False),
+        ({"scores": [0.5], "id": "any", "index": True}, False),
+        ({"scores": [0.5], "id": "any"}, False),
+    ],
+)
+def test_the_comparison_allows_only_additions_and_rounding(today, is_kept):
+    assert any(differences({"scores": [0.5], "id": "<text>", "index": 1}, today)) != is_kept
