@@ -38,7 +38,7 @@ TEMPLATE = """\
 
 {{ criterion }}
 {{ request }}"""
-INSTRUCTION = "The better response does exactly what the prompt own_queries, and is correct."
+INSTRUCTION = "The better response does exactly what the prompt asks, and is correct."
 _REQUEST = "Which response is better? Answer only A or B."
 _REQUEST_TO_REASON = "Which response is better? Think it through briefly, and then answer A or B."
 _MOST_IN_ALL_PAIRS = 64  # All pairs of 64 responses, in both orders, are 4,032 sequences.
