@@ -11,8 +11,8 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from sidebranch.cli.serve import make_server
+from sidebranch.serving.engines import LocalEngine
 from sidebranch.serving.gate import Limits
-from sidebranch.serving.local import LocalEngine
 from testing.waiting import wait_until
 
 

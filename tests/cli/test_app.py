@@ -15,7 +15,6 @@ import typer
 from typer.testing import CliRunner
 
 import sidebranch
-from sidebranch.cli import scorers
 from sidebranch.cli.app import app
 from sidebranch.cli.terminal import TableOutput
 from sidebranch.runtime import placement
@@ -128,7 +127,7 @@ def test_a_records_other_fields_are_its_columns(run, tmp_path):
 
 
 def test_order_holds_across_batches(run, right, monkeypatch):
-    monkeypatch.setattr(scorers, "_BATCH_RESPONSES", 2)
+    monkeypatch.setattr("sidebranch.cli.flags._BATCH_RESPONSES", 2)
     records = [GOOD | {"response": word} for word in tiny.WORDS[:5]]
     assert run("score", records).records == [record | {"score": right(record["response"])} for record in records]
 

@@ -10,7 +10,6 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from typer.testing import CliRunner
 
-from sidebranch.cli import scorers
 from sidebranch.cli.app import app
 from testing import reference, tiny
 from tests.cli.test_app import assert_refused
@@ -85,7 +84,7 @@ def test_tools_and_variables_are_rendered_alike_from_json_and_parquet_and_by_eva
 
 
 def test_a_job_warns_once_of_tools_that_are_no_schemas(run, write, right, monkeypatch):
-    monkeypatch.setattr(scorers, "_BATCH_RESPONSES", 1)
+    monkeypatch.setattr("sidebranch.cli.flags._BATCH_RESPONSES", 1)
     result = run("score", write([{"prompt": prompt, "response": "yes", "tools": "a saw"} for prompt in "abc"]))
     assert [result.records[0]["score"]] == right("a", "yes")
     assert result.stderr.count("warning") == 1
@@ -139,7 +138,7 @@ def group(run, write):
 
 
 def test_rows_are_ranked_within_their_group_wherever_they_lie(group, right, monkeypatch):
-    monkeypatch.setattr(scorers, "_BATCH_RESPONSES", 1)
+    monkeypatch.setattr("sidebranch.cli.flags._BATCH_RESPONSES", 1)
     rows = [record | {"of": {"n": [1, "1", 1.0][record["id"] % 3]}} for record in RECORDS]
     ranked = group(rows, "of.n").records
     assert [row["score"] for row in ranked] == right("river?", *(row["response"] for row in rows))
@@ -168,7 +167,7 @@ def test_grouping_writes_nothing_unless_every_row_has_its_score(group, rule, tmp
 
 
 def test_parquet_output_opens_in_pandas_and_datasets(run, write, tmp_path, monkeypatch):
-    monkeypatch.setattr(scorers, "_BATCH_RESPONSES", 1)
+    monkeypatch.setattr("sidebranch.cli.flags._BATCH_RESPONSES", 1)
     path, output = write([*RECORDS, {"id": 9}]), tmp_path / "out.parquet"
     expected = run("score", path, "--skip-bad", "--explain").records
     run("score", path, "--skip-bad", "--explain", "--output", output)
@@ -182,7 +181,7 @@ def test_parquet_output_opens_in_pandas_and_datasets(run, write, tmp_path, monke
 
 
 def test_gzip_output_resumes_from_any_byte_even_for_a_folder(run, rule, tmp_path, monkeypatch):
-    monkeypatch.setattr(scorers, "_BATCH_RESPONSES", 2)
+    monkeypatch.setattr("sidebranch.cli.flags._BATCH_RESPONSES", 2)
     rows = [{"prompt": str(number), "response": "a", "answer": "ab"[number % 2]} for number in range(7)]
     folder, output = tmp_path / "data", tmp_path / "out.jsonl.gz"
     datasets.Dataset.from_list(rows).save_to_disk(folder, num_shards=2)

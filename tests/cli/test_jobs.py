@@ -15,7 +15,6 @@ import pandas
 import pytest
 from typer.testing import CliRunner
 
-from sidebranch.cli import scorers
 from sidebranch.cli.app import app
 from sidebranch.data.shapes import RESPONSE_FIELDS
 from testing import reference, tiny
@@ -154,7 +153,7 @@ def test_the_stored_flags_do_not_depend_on_which_shapes_exist(score, source, tmp
 
 
 def test_a_job_that_stopped_at_a_bad_record_resumes_with_skip_bad(score, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(scorers, "_BATCH_RESPONSES", 2)
+    monkeypatch.setattr("sidebranch.cli.flags._BATCH_RESPONSES", 2)
     source.write_text(source.read_text().replace('"id": 4, "prompt"', '"id": 4, "question"'))
     assert_refused(score(source, "--output", tmp_path / "out"), "record 5")
     assert "Resuming after 4 records" in score(source, "--output", tmp_path / "out", "--resume", "--skip-bad").stderr
@@ -166,8 +165,8 @@ def test_a_job_that_stopped_at_a_bad_record_resumes_with_skip_bad(score, source,
 # This scores one record a batch, with a pause, so that a signal finds the job under way.
 SLOW = """
 import time
-from sidebranch.cli import app, pipeline, scorers
-scorers._BATCH_RESPONSES, write = 1, pipeline.ScoringPipeline._write
+from sidebranch.cli import app, flags, pipeline
+flags._BATCH_RESPONSES, write = 1, pipeline.ScoringPipeline._write
 pipeline.ScoringPipeline._write = lambda *args: (write(*args), time.sleep(0.3))
 app.main()
 """

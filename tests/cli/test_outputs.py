@@ -18,7 +18,6 @@ import pytest
 from typer.testing import CliRunner
 
 from sidebranch.api.records import Scored
-from sidebranch.cli import scorers
 from sidebranch.cli.app import app
 from sidebranch.cli.output import whole_file
 from sidebranch.cli.writing import replacing
@@ -50,7 +49,7 @@ def read(path):
 
 @pytest.fixture(autouse=True)
 def _small_batches_in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(scorers, "_BATCH_RESPONSES", 2)
+    monkeypatch.setattr("sidebranch.cli.flags._BATCH_RESPONSES", 2)
     monkeypatch.chdir(tmp_path)
     tiny.write_recipe(tmp_path / "rule.toml", kind="answer")
     write(tmp_path / "rows.jsonl", ROWS)

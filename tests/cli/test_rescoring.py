@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from sidebranch.cli import scorers
 from sidebranch.cli.rescoring import Precision
 from testing import tiny
 from tests.cli.test_app import assert_refused
@@ -23,7 +22,7 @@ def reward(prompts, completions):
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     """Returns a command whose reward is a function that imports a module, which no fingerprint counts."""
-    monkeypatch.setattr(scorers, "_BATCH_RESPONSES", 4)
+    monkeypatch.setattr("sidebranch.cli.flags._BATCH_RESPONSES", 4)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "rescoring_helper", raising=False)

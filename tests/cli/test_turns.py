@@ -8,7 +8,7 @@ import pytest
 
 import sidebranch
 from sidebranch.api.records import Scored
-from sidebranch.cli import pipeline, scorers
+from sidebranch.cli import pipeline
 from sidebranch.cli.terminal import TableOutput
 from sidebranch.data.record import Record
 from sidebranch.data.tasks import OutputOptions, read_task
@@ -26,7 +26,7 @@ COMMAND = ("score", "in.jsonl", "--model", "rule.toml")
 
 @pytest.fixture(autouse=True)
 def _small_batches_in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(scorers, "_BATCH_RESPONSES", 2)
+    monkeypatch.setattr("sidebranch.cli.flags._BATCH_RESPONSES", 2)
     monkeypatch.chdir(tmp_path)
     tiny.write_recipe(tmp_path / "rule.toml", kind="answer")
     write(tmp_path / "in.jsonl", RECORDS)

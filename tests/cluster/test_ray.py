@@ -28,15 +28,13 @@ import sidebranch
 from sidebranch.cli.app import app
 from sidebranch.cli.pipeline import in_batches
 from sidebranch.cluster import joining
-from sidebranch.cluster.joining import engine_resources
-from sidebranch.cluster.trial import try_in_a_child
+from sidebranch.cluster.joining import engine_resources, try_in_a_child
 from sidebranch.data.record import Record
 from sidebranch.data.tasks import OutputOptions, parse_task
 from sidebranch.rewards.call import make_call
 from sidebranch.rewards.traits import Traits
 from sidebranch.rewards.turns import by_turn
-from sidebranch.serving.engines import Answer
-from sidebranch.serving.local import LocalEngine
+from sidebranch.serving.engines import Answer, LocalEngine
 from testing import reference, servers, tiny, traffic
 from testing.waiting import wait_until
 from tests.rewards.test_turns import ROLLOUTS

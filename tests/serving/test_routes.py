@@ -8,7 +8,6 @@ import torch
 from tokenizers import processors
 
 import sidebranch
-from sidebranch.serving import local
 from testing import reference, tiny
 
 PROMPTS, RESPONSES = tiny.candidates(prompts=2, responses=2)
@@ -212,7 +211,7 @@ def test_warnings_reach_every_caller(serve, scalar):
 
 
 def test_a_group_that_is_scored_in_pieces_keeps_its_order_and_its_indices(serve, scalar, expected, monkeypatch):
-    monkeypatch.setattr(local, "_MOST_CANDIDATES", 2)
+    monkeypatch.setattr("sidebranch.serving.engines._MOST_CANDIDATES", 2)
     server = serve(scalar)
     assert_close(server.json("/v1/score", {"prompts": PROMPTS, "responses": RESPONSES})["scores"], expected)
     responses = [*RESPONSES[:5], "stone " * 2000, *RESPONSES[6:]]

@@ -1,12 +1,21 @@
-"""Builds a reward in this process, from a model's name or a recipe, and the caller's options."""
+"""Builds a reward in this process, from a model's name or a recipe, and the caller's options.
 
+A recipe that came with a model is untrusted: it may run no function, and name no file outside the model's folder.
+"""
+
+import os
+import warnings
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from huggingface_hub.constants import HF_HUB_CACHE
+
 from sidebranch.api.reward import Reward
-from sidebranch.api.stored import admit, comes_with_a_model, inherit, lies_with_a_model, refuse_functions
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from sidebranch.checkpoints.confinement import check_inside, is_model_folder
+from sidebranch.checkpoints.folder import STORED_RECIPE
 from sidebranch.checkpoints.head_layouts import detect_layout
 from sidebranch.checkpoints.merged import open_checkpoint
 from sidebranch.config.fingerprint import files_digest, fingerprint
@@ -25,17 +34,16 @@ def read_arguments(model: Model, **arguments: Any) -> tuple[Recipe, dict[str, An
     """Returns the recipe that `model` names, and those arguments of `load` that were given."""
     given = check_options(arguments)
     recipe = read_recipe(model)
-    for name in given.keys() & CLIENT_OPTIONS:
-        raise InputError(
-            f"{name} is for a server's URL, and {recipe.source} is to run in this process; a part takes it as a key"
-        )
+    if misplaced := given.keys() & CLIENT_OPTIONS:
+        cause = f"is for a server's URL, and {recipe.source} is to run in this process; a part takes it as a key"
+        raise InputError(f"{min(misplaced)} {cause}")
     if given.get("reference", "none") != "none":
         given["reference"] = anchored(given["reference"])
     given = with_files_read(given)
-    if comes_with_a_model(recipe):
-        return admit(recipe, given.get("trust_remote_code") is True), given
-    if lies_with_a_model(recipe):
-        refuse_functions(recipe, given.get("trust_remote_code") is True)
+    if _comes_with_a_model(recipe):
+        return _admit(recipe, given.get("trust_remote_code") is True), given
+    if _lies_with_a_model(recipe):
+        _refuse_functions(recipe, given.get("trust_remote_code") is True)
     return read_option_files(recipe), given
 
 
@@ -43,8 +51,8 @@ def set_up(recipe: Recipe, given: dict[str, Any], engine: Engine | None = None) 
     """Opens the recipe's model, but reads no weights. A trained folder brings its settings."""
     setup = Setup(recipe, Options(**recipe.options | given), engine)
     if recipe.model and not recipe.is_stored and (file := setup.checkpoint.stored_recipe()):
-        recipe = inherit(recipe, admit(read_recipe(file), setup.options.trust_remote_code))
-        given = {name: value for name, value in given.items() if name != "revision"}  # It has found the folder already.
+        recipe = _inherit(recipe, _admit(read_recipe(file), setup.options.trust_remote_code))
+        given = {name: value for name, value in given.items() if name != "revision"}  # The folder is resolved now.
         setup = Setup(recipe, Options(**recipe.options | given), engine)
     if recipe.model and is_template_name(name := setup.options.chat_template or ""):
         template = named_template(name, setup.checkpoint.tokenizer.chat_template)
@@ -53,12 +61,12 @@ def set_up(recipe: Recipe, given: dict[str, Any], engine: Engine | None = None) 
 
 
 def prepare(model: Model, **arguments: Any) -> tuple[Recipe, Setup]:
-    """Does all that `load` does before it reads weights."""
+    """Reads the recipe and opens its model, as `load` does, but stops before reading weights."""
     return set_up(*read_arguments(model, **arguments))
 
 
 def kind_of(recipe: Recipe, setup: Setup) -> str:
-    """A model that is named alone has its kind from its checkpoint, and from whether it is given a reference."""
+    """Returns the recipe's kind. Without a recipe, the checkpoint and the `reference` option decide the kind."""
     if setup.options.reference is None:
         return recipe.kind or _kind_of_checkpoint(setup.checkpoint)
     if recipe.kind and "reference" not in reward_class(recipe.kind).Keys.model_fields:
@@ -78,7 +86,7 @@ def build(named: Recipe, given: dict[str, Any]) -> Reward:
 
 
 def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None = None) -> Evaluator:
-    """The parts of a sum all use one `engine`."""
+    """Builds a recipe's evaluator, and those of its parts, which all share one `engine`."""
     recipe, setup = set_up(named, given, engine)
     kind = _checked_kind(recipe, setup)
     for part, overrides in parts_of(kind, recipe, given):
@@ -95,7 +103,7 @@ def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None 
 
 
 def check_without_weights(named: Recipe, given: dict[str, Any]) -> None:
-    """Raises what `build` would for the recipe, the options, and each model's folder and config. It needs no GPU."""
+    """Checks the recipe, the options, and each model's folder and config, without weights or a GPU."""
     options = Options(**named.options | given)
     here = {
         "device": "cpu",
@@ -130,3 +138,58 @@ def parts_of(kind: str, recipe: Recipe, given: dict[str, Any]) -> list[tuple[Rec
     options, given = ({name: each[name] for name in each if name not in own} for each in (recipe.options, given))
     parts = reward_class(kind).part_options(recipe, given)
     return [(replace(part, options=options | part.options), overrides) for part, overrides in parts]
+
+
+def _comes_with_a_model(recipe: Recipe) -> bool:
+    return recipe.file.name.lower() == STORED_RECIPE and (recipe.is_stored or is_model_folder(recipe.file.parent))
+
+
+def _admit(stored: Recipe, is_trusted: bool) -> Recipe:
+    """Checks a recipe that came with a model, and only then reads the files that it names."""
+    _refuse_functions(stored, is_trusted)
+    return read_option_files(_confine(stored, is_trusted))
+
+
+def _lies_with_a_model(recipe: Recipe) -> bool:
+    """Returns whether a recipe of any file name may have been downloaded with a model."""
+    return os.path.isfile(recipe.file) and (
+        recipe.file.is_relative_to(HF_HUB_CACHE) or is_model_folder(recipe.file.parent)
+    )
+
+
+def _refuse_functions(recipe: Recipe, is_trusted: bool) -> None:
+    is_server = recipe.kind == SERVER
+    if recipe.kind and (is_server or reward_class(recipe.kind).runs_code) and not is_trusted:
+        action = "send your texts to a server" if is_server else "run a function"
+        raise recipe.error(
+            f"is in a model's folder, and would {action}; if you trust it, pass --trust-remote-code "
+            "(trust_remote_code=True)"
+        )
+    for part in recipe.parts:
+        _refuse_functions(part, is_trusted)
+
+
+def _confine(stored: Recipe, is_trusted: bool) -> Recipe:
+    """Raises if an untrusted recipe that came with a model names a file outside that model's folder."""
+    options = dict(stored.options)
+    if options.pop("trust_remote_code", False) and not is_trusted:
+        cause = "a model's folder cannot grant itself trust_remote_code, so that is ignored"
+        warnings.warn(f"{stored.source}: {cause}", stacklevel=1)
+    if stored.kind and not is_trusted:
+        templates = {key: value for key, value in options.items() if isinstance(value, Path)}
+        for key, path in (reward_class(stored.kind).named_files(stored) | templates).items():
+            check_inside(stored.file.parent, path, f"{stored.source}: {key}")
+    return replace(stored, options=options, parts=tuple(_confine(part, is_trusted) for part in stored.parts))
+
+
+def _inherit(recipe: Recipe, stored: Recipe) -> Recipe:
+    """Overrides a trained folder's recipe with the user's. A trained scalar model can serve any other kind too."""
+    if recipe.kind not in (None, stored.kind) and stored.kind != "scalar":
+        raise recipe.error(
+            f"its model was trained as a {stored.kind} reward, and cannot be used as a {recipe.kind} one"
+        )
+    options = stored.options | {name: value for name, value in recipe.options.items() if name != "revision"}
+    if recipe.kind is None:
+        return replace(stored, source=recipe.source, name=recipe.name, options=options)
+    settings = reward_class(recipe.kind).merge_settings(recipe, stored)
+    return replace(recipe, model=stored.model, options=options, settings=settings, is_stored=True)

@@ -13,7 +13,7 @@ from typing import Any
 from weakref import WeakSet
 
 from sidebranch.api.trl import columns_of, fills_table, joining_ranks, metrics_of, or_none
-from sidebranch.data.ranking import ranking
+from sidebranch.data.tasks import ranking
 from sidebranch.errors import InputError, ModelError
 from sidebranch.planning.request import Floats
 from sidebranch.rewards.base import Evaluator

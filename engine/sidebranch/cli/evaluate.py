@@ -15,10 +15,10 @@ from rich.text import Text
 
 from sidebranch.api.records import Scored
 from sidebranch.cli.destinations import check_destinations
+from sidebranch.cli.flags import WorkerFlags
 from sidebranch.cli.output import Output, whole_file
 from sidebranch.cli.pipeline import ScoringPipeline, checked, in_batches
 from sidebranch.cli.resume import forget_job
-from sidebranch.cli.scorers import WorkerFlags
 from sidebranch.cli.terminal import print_table
 from sidebranch.cli.writing import write_whole
 from sidebranch.data.fields import check_mappings

@@ -3,16 +3,20 @@
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, fields, is_dataclass, make_dataclass
-from typing import Annotated, Any
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, fields, is_dataclass, make_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
+import sidebranch
 from sidebranch.config.options import ALL_OPTIONS
 from sidebranch.errors import InputError, ModelError, missing_extra, one_line
 from sidebranch.progress import print_message, print_warning
+
+if TYPE_CHECKING:
+    from sidebranch.api.records import Scorer
 
 LOCAL_MODEL = "A model's hub id or folder, or a recipe's .toml file."
 _ANY_MODEL = "A model's hub id or folder, a recipe's .toml file, or a server's URL."
@@ -21,6 +25,9 @@ _SPELLINGS = {
     "tools": " Write the schemas as JSON.",
     "chat_template_kwargs": """ Write them as JSON: '{"enable_thinking": false}'.""",
 }
+# A batch is one token tree. Across batches, prompts are shared through the prefix cache.
+_BATCH_RESPONSES = 512
+_WORKER_BATCH_RESPONSES = 128  # so that a small file still spreads
 
 
 def _load_flags(model_help: str, hidden: Collection[str]) -> Any:
@@ -138,3 +145,33 @@ def needing(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise missing_extra(error.name, extra) from None
+
+
+@dataclass(frozen=True)
+class WorkerFlags:
+    workers: Annotated[int | None, Option(min=1, help="Score on Ray, with this many engines: one for each GPU.")] = None
+    ray_address: RayAddress = None
+
+    def __post_init__(self) -> None:
+        if self.ray_address and not self.workers:
+            raise InputError("--ray-address needs --workers")
+
+    @property
+    def batch_responses(self) -> int:
+        return _WORKER_BATCH_RESPONSES if self.workers else _BATCH_RESPONSES
+
+    @contextmanager
+    def start(self, options: dict[str, Any]) -> Iterator["Scorer"]:
+        """Loads the reward here or on the workers, and yields its scorer. `options` are the arguments of `load`."""
+        if not self.workers:
+            from sidebranch.api.records import LocalScorer
+
+            yield LocalScorer(sidebranch.load(**options))
+            return
+        from sidebranch.cluster.joining import join_cluster
+
+        with ExitStack() as stack:
+            with needing("ray"):
+                cluster = stack.enter_context(join_cluster(options, self.workers, self.ray_address))
+                from sidebranch.cluster.data import RayScorer
+            yield RayScorer(cluster)

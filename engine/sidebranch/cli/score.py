@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from sidebranch.api.records import Scored, Scorer
-from sidebranch.cli.decisions import PairsOutput, VotingOutput
 from sidebranch.cli.destinations import check_destinations
+from sidebranch.cli.flags import WorkerFlags
 from sidebranch.cli.groups import Groups
-from sidebranch.cli.output import JsonOutput, Output
+from sidebranch.cli.output import JsonOutput, Output, PairsOutput, VotingOutput
 from sidebranch.cli.pipeline import ScoringPipeline, checked, in_batches
 from sidebranch.cli.rescoring import CatchUp, Precision
 from sidebranch.cli.resume import Journal, SavedWork, saved_work
-from sidebranch.cli.scorers import WorkerFlags
 from sidebranch.cli.terminal import TableOutput
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader

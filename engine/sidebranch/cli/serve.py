@@ -22,9 +22,8 @@ from sidebranch.progress import escaped
 from sidebranch.rewards.calling import ABANDONED
 from sidebranch.rewards.connection import read_api_key
 from sidebranch.serving.app import make_app
-from sidebranch.serving.engines import Engines
+from sidebranch.serving.engines import Engines, LocalEngine
 from sidebranch.serving.gate import Limits
-from sidebranch.serving.local import LocalEngine
 
 _KEEP_ALIVE_SECONDS = 300  # This is longer than clients keep theirs, or they would send on a closing connection.
 _DRAIN_SECONDS = 600  # A client that never reads its reply must not hold the server for ever.

@@ -10,8 +10,7 @@ from rich.text import Text
 
 from sidebranch.api.records import Scored
 from sidebranch.data.json_values import finite_or_null
-from sidebranch.data.ranking import ranking
-from sidebranch.data.tasks import OutputOptions
+from sidebranch.data.tasks import OutputOptions, ranking
 from sidebranch.data.turns import turn_text
 from sidebranch.text.chats import Chat, printable
 

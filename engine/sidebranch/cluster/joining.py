@@ -1,21 +1,27 @@
-"""Joins a Ray cluster, or starts one on this machine, and divides its GPUs or cores among the engines."""
+"""Joins a Ray cluster, or starts one on this machine, and divides its GPUs or cores among the engines.
+
+The reward is loaded once as a trial before any engine loads it, so that a wrong one fails early, and only once.
+"""
 
 import logging
+import multiprocessing
 import os
+import pickle
 import sys
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import Any
 from unittest.mock import patch
 
 from sidebranch.api.loading import load
 from sidebranch.api.reward import Reward
-from sidebranch.cluster.trial import Trial, try_in_a_child, try_loading
 from sidebranch.config.recipe import is_url
-from sidebranch.errors import InputError, one_line
+from sidebranch.errors import InputError, ModelError, one_line
 from sidebranch.progress import print_warning
 from sidebranch.rewards.traits import RewardInfo
 
@@ -35,6 +41,17 @@ class Cluster:
     engines: int
     resources: dict[str, Any]  # These Ray options reserve one engine's GPU or cores.
     info: RewardInfo
+
+
+@dataclass(frozen=True)
+class Trial:
+    info: RewardInfo
+    pickled: bytes  # This has the reward's settings, so an engine that restarts does not read the recipe again.
+    warnings: list[str]
+
+    def load(self) -> Reward:
+        reward: Reward = pickle.loads(self.pickled)
+        return reward.loaded()
 
 
 @contextmanager
@@ -58,7 +75,7 @@ def join_cluster(options: dict[str, Any], engines: int, address: str | None) -> 
             kind, per_engine = ("GPU", 1) if resources["num_gpus"] else ("CPU", resources["num_cpus"])
             if (free := ray.available_resources().get(kind, 0)) < (needed := engines * per_engine):
                 print(f"Waiting for {needed} {kind}s of the Ray cluster; {free:g} are free", file=sys.stderr)
-            task = ray.remote(max_calls=1, **resources)(try_loading)  # Its process then ends, which frees the device.
+            task = ray.remote(max_calls=1, **resources)(_try_loading)  # Its process then ends, which frees the device.
             trial = _accept(ray.get(task.remote(partial(build, *arguments))))
         yield Cluster(trial.load, engines, resources, trial.info)
 
@@ -117,3 +134,36 @@ def _accept(outcome: Trial | Exception) -> Trial:
     for message in outcome.warnings:
         print_warning(message)
     return outcome
+
+
+def _try_loading(load: Callable[[], Reward]) -> Trial | Exception:
+    """Returns an error rather than raise it, since it must reach another process as it is."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            reward = load()
+            return Trial(reward.describe(), pickle.dumps(reward), [str(warning.message) for warning in caught])
+    except (InputError, ModelError, OSError, MemoryError) as error:
+        return error
+
+
+def try_in_a_child(load: Callable[[], Reward]) -> Trial | Exception:
+    """Tries it in a new process, whose end frees the memory and the GPU for the engines."""
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    with receiver:
+        with sender:
+            (child := context.Process(target=_send_trial, args=(load, sender))).start()
+        try:
+            outcome: Trial | Exception = receiver.recv()
+        except EOFError:
+            child.join()
+            return OSError(f"the process that loads the model died, with status {child.exitcode}")
+        finally:
+            child.kill()
+            child.join()
+    return outcome
+
+
+def _send_trial(load: Callable[[], Reward], sender: Connection) -> None:
+    with suppress(KeyboardInterrupt, BrokenPipeError):  # The command itself reports an interrupt.
+        sender.send(_try_loading(load))

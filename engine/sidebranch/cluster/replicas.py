@@ -24,8 +24,7 @@ from sidebranch.rewards.floor import Floor
 from sidebranch.rewards.results import Evaluation, Results
 from sidebranch.rewards.splitting import split_by_key
 from sidebranch.runtime.stats import Stats, total
-from sidebranch.serving.engines import Answer, UnavailableError
-from sidebranch.serving.local import LocalEngine
+from sidebranch.serving.engines import Answer, LocalEngine, UnavailableError
 from sidebranch.text.chats import Exchange
 
 _TRIES = 4  # Scoring changes nothing, so a call that met a dying replica is simply sent again.

@@ -1,16 +1,17 @@
-"""The fields that the commands know, the user's names for them, and the lists that a table's cells may hold."""
+"""The commands' reader: the known fields, the user's names for them, a table's nested cells, and warnings of misuse."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from sidebranch.data.cells import decode_cell, decode_if_chat, lists_responses
 from sidebranch.data.expressions import is_expression, names_in, search
 from sidebranch.data.files import Reader
-from sidebranch.data.notices import NOTICES
 from sidebranch.data.record import Record, find_key
 from sidebranch.data.shapes import PAIRED_FIELDS, RESPONSE_FIELDS, SHAPES
-from sidebranch.data.turns import MEDIA_FIELDS
+from sidebranch.data.turns import MEDIA_FIELDS, is_filled
 from sidebranch.errors import InputError
+from sidebranch.text.messages import function_of, shows_padding
 from sidebranch.text.variables import VARIABLE_COLUMNS
 
 _SCORES = ("scores", "score_chosen", "score_rejected")
@@ -34,7 +35,9 @@ def make_reader(file_format: str | None = None, mappings: Sequence[str] = ()) ->
     if mapped := aliases.keys() & set(exclusive):
         partners = {name for pair in PAIRED_FIELDS if pair & mapped for name in pair}
         aliases = dict.fromkeys(name for name in exclusive if name not in partners) | aliases
-    return Reader(known, file_format, tuple(aliases.items()), _prepare, NOTICES)
+    return Reader(
+        known, file_format, tuple(aliases.items()), _prepare, (_partial_prompt, _unread_prompt, _null_argument)
+    )
 
 
 def check_mappings(reader: Reader, columns: Sequence[str]) -> None:
@@ -75,3 +78,61 @@ def _decode_cells(record: Record) -> Record:
         is_never_text = name in _ALWAYS_JSON or (has_lists and name in ("chosen", "rejected"))
         fields[key] = decode_cell(name, fields[key]) if is_never_text else decode_if_chat(name, fields[key])
     return replace(record, fields=fields)
+
+
+def _partial_prompt(record: Record) -> str | None:
+    """Warns of a mapping that takes Alpaca's instruction for the whole prompt."""
+    aliases = {name: alias.lower() for name, alias in record.aliases if alias}
+    if aliases.get("prompt") != "instruction":
+        return None
+    left_out = [name for name in _filled(record, "input", "history") if name not in aliases.values()]
+    if not left_out:
+        return None
+    return (
+        f"--field prompt=instruction leaves out its {' and '.join(left_out)}, so the reward sees only part of the "
+        "prompt; Alpaca's records are read whole with no mapping, or with output=FIELD for another response"
+    )
+
+
+def _unread_prompt(record: Record) -> str | None:
+    aliases = dict(record.aliases)
+    if "prompt" not in aliases or aliases.get("messages", "") is None or not _filled(record, "messages"):
+        return None
+    if _filled(record, "response", "completion", "responses", "chosen"):
+        return None
+    return f"--field prompt={aliases['prompt']} has no effect, since the record's messages hold its prompt"
+
+
+def _null_argument(record: Record) -> str | None:
+    """A text file that was exported from Arrow keeps its padding, and nothing tells that from a null that was meant."""
+    if record.stored or (name := _find_null_argument(record.fields)) is None:
+        return None
+    return (
+        f"a tool call has the argument {name!r:.40} as null, and is scored with it. If pandas or datasets added such "
+        "nulls, save the data as Parquet or with save_to_disk, from which they are removed"
+    )
+
+
+def _find_null_argument(value: Any) -> str | None:
+    if isinstance(value, dict):
+        calls = value.get("tool_calls")
+        for call in calls if isinstance(calls, list) else ():
+            arguments = function_of(call).get("arguments") if isinstance(call, dict) else None
+            if isinstance(arguments, dict) and None in arguments.values():
+                return str(next(name for name, argument in arguments.items() if argument is None))
+        items = value.values()
+    elif value and isinstance(value[0], dict | list) and not any(map(shows_padding, value)):
+        items = value  # A chat that shows its padding loses those nulls when it is cleaned.
+    else:
+        return None
+    found = (_find_null_argument(item) for item in items if isinstance(item, dict | list))
+    return next((name for name in found if name is not None), None)
+
+
+def _cells(record: Record) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in record.fields.items()}
+
+
+def _filled(record: Record, *names: str) -> list[str]:
+    cells = _cells(record)
+    return [name for name in names if is_filled(cells.get(name)) and cells[name] != "[]"]

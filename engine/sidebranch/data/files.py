@@ -1,6 +1,7 @@
-"""The one way in which a user's file is opened. Its name tells its format, unless the user does."""
+"""The one way in which a user's file or `datasets` folder is opened. The name tells the format, unless a flag does."""
 
 import gzip
+import json
 import os
 import warnings
 import zlib
@@ -12,7 +13,6 @@ from typing import Any
 
 from sidebranch.data.decoding import NOT_UTF_8, decode_lines
 from sidebranch.data.delimited import read_delimited
-from sidebranch.data.folders import list_shards, read_folder
 from sidebranch.data.json_records import read_json
 from sidebranch.data.record import Aliases, Record
 from sidebranch.errors import InputError, check_choice
@@ -91,7 +91,7 @@ class Reader:
 
     def _records(self, path: str, name: str) -> Iterator[Record]:
         if path != "-" and os.path.isdir(path):
-            yield from read_folder(Path(path))
+            yield from _read_folder(Path(path))
             return
         with self._open(path) as stream:
             yield from self._read_stream(stream, name)
@@ -113,7 +113,7 @@ class Reader:
 
 def files_of(path: str) -> list[str]:
     """Returns the files that hold an input's records: the path itself, or a `datasets` folder's shards."""
-    return list(map(str, list_shards(Path(path)))) if path != "-" and os.path.isdir(path) else [path]
+    return list(map(str, _list_shards(Path(path)))) if path != "-" and os.path.isdir(path) else [path]
 
 
 def read_text(path: Path, most_bytes: int) -> str:
@@ -129,3 +129,42 @@ def read_text(path: Path, most_bytes: int) -> str:
     if "\0" in text:  # UTF-16 text without a byte-order mark is otherwise valid UTF-8.
         raise InputError(NOT_UTF_8)
     return text
+
+
+def _read_folder(folder: Path) -> Iterator[Record]:
+    import pyarrow
+
+    from sidebranch.data.arrow import read_batches
+
+    def batches(shards: list[Path]) -> Iterator[Any]:
+        for shard in shards:
+            with shard.open("rb") as file:
+                yield from pyarrow.ipc.open_stream(file)
+
+    return read_batches(batches(_list_shards(folder)), str(folder), "a data set")
+
+
+def _list_shards(folder: Path) -> list[Path]:
+    """Returns the files that hold the rows, in order. A folder of splits stands for its split if it has only one."""
+    if (folder / "dataset_dict.json").is_file():
+        splits = _listed_paths(folder / "dataset_dict.json", "splits")
+        if len(splits) != 1:
+            raise InputError(f"{folder}: holds {len(splits)} splits; give one of them: {', '.join(map(str, splits))}")
+        [folder] = splits
+    if not (folder / "state.json").is_file():
+        raise InputError(f"{folder}: is a folder, but has no state.json as save_to_disk writes; name a file in it")
+    return _listed_paths(folder / "state.json", "_data_files")
+
+
+def _listed_paths(file: Path, key: str) -> list[Path]:
+    try:
+        state = json.loads(file.read_bytes())
+        names = [item["filename"] if isinstance(item, dict) else item for item in state[key]]
+        is_plain = all(Path(name).name == name != ".." for name in names)
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        is_plain = False
+    if not is_plain:
+        raise InputError(f"{file}: is damaged; its {key} must list names within that folder")
+    if state.get("_indices_data_files"):  # Early versions stored a selection of rows apart from the rows.
+        raise InputError(f"{file}: selects rows by an index; load the data set, and save it again")
+    return [file.parent / name for name in names]

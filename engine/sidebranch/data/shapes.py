@@ -5,6 +5,8 @@ A new shape is one function that turns a `Match` into `Texts`, and one line in `
 """
 
 import math
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +15,6 @@ from typing import Any
 
 from sidebranch.data import turns
 from sidebranch.data.cells import decode_cell, decode_if_chat, decode_if_nested
-from sidebranch.data.implicit_prompts import check_no_other_prompt, find_common_start, find_fork
 from sidebranch.data.record import Record, as_written, list_fields
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, as_chat, as_response, is_one, is_one_response, split_last_turn
@@ -22,6 +23,9 @@ from sidebranch.text.variables import is_missing_value
 
 MAX_CANDIDATES = 1 << 16
 _ROLES = ("chosen", "rejected")
+_PROMPT_NAME = re.compile("prompt|question|query|instruction|input|problem|context|message|conversation|system|history")
+_OTHER_NAME = re.compile(r"chosen|rejected|score|^sidebranch_|^(id|subset|source|domain|tools|chat_template_kwargs)$")
+_PROSE = re.compile(r"\S\s+\S|[^\x00-\x7f]")  # Some languages put no space between words.
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,7 +189,7 @@ def _read_pair(match: Match) -> Texts:
     """Reads chosen and rejected, which either follow a prompt that is given apart, or each hold the prompt too."""
     chosen, rejected = (match.values[name] for name in _ROLES)
     if chats := _whole_chats(match.values):
-        fork = find_fork(*chats)
+        fork = _find_fork(*chats)
         return _split_pair(chats[0][:fork], [chat[fork:] for chat in chats])
     if turns.is_filled(match.values.get("prompt")):
         return _read_prompted(match)
@@ -197,8 +201,8 @@ def _read_pair(match: Match) -> Texts:
     is_implicit = isinstance(chosen, str) and isinstance(rejected, str) and not match.record.find("prompt")
     if not is_implicit or not match.needs_prompt:
         return _read_prompted(match)
-    check_no_other_prompt(match.record)
-    end = find_common_start(chosen, rejected)
+    _check_no_other_prompt(match.record)
+    end = _find_common_start(chosen, rejected)
     responses = [as_chat(text[end:], "assistant", "") for text in (chosen, rejected)]
     return _split_pair(as_chat(chosen[:end], "user", ""), responses)
 
@@ -206,7 +210,7 @@ def _read_pair(match: Match) -> Texts:
 def _read_message_pair(match: Match) -> Texts:
     """Reads LLaMA-Factory's two whole chats."""
     chosen, rejected = (_as_prompt(decode_cell(name, match.values[name]), name) for name in match.names)
-    fork = find_fork(chosen, rejected)
+    fork = _find_fork(chosen, rejected)
     fields = [
         ResponseField(role, name, chat[fork:], [chat[fork:]])
         for role, name, chat in zip(_ROLES, match.names, (chosen, rejected), strict=True)
@@ -361,3 +365,47 @@ SHAPES = (
 )
 RESPONSE_FIELDS = tuple(dict.fromkeys(name for shape in SHAPES for name in shape.response_fields))
 PAIRED_FIELDS = [set(shape.response_fields) for shape in SHAPES if len(shape.response_fields) > 1]
+
+
+def _find_fork(chosen: Chat, rejected: Chat) -> int:
+    """Returns the index of the last assistant turn that the two chats reach alike. The prompt is all before it."""
+    fork = 0
+    for index, (first, second) in enumerate(zip(chosen, rejected, strict=False)):
+        fork = index if first["role"] == second["role"] == "assistant" else fork
+        if first != second:
+            break
+    if not fork:
+        raise InputError("chosen and rejected must share their prompt, and then each have an assistant turn")
+    return fork
+
+
+def _find_common_start(chosen: str, rejected: str) -> int:
+    """Returns the length of the texts' common start, up to white space. As in TRL, a last space opens the response."""
+    common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+    end = len(common) - next((count for count, letter in enumerate(reversed(common)) if letter.isspace()), len(common))
+    if not common[:end].strip():
+        raise InputError(
+            "needs prompt, since chosen and rejected do not start with the same words. Map another name with --field, "
+            "as in prompt=question"
+        )
+    return end - (common[end - 1] == " ")
+
+
+def _check_no_other_prompt(record: Record) -> None:
+    """Refuses a record with a field that could be the prompt, since two answers may well start alike by chance."""
+    mapped = {key for _, key in record.keys("chosen", "rejected")}
+    for key, value in record.fields.items():
+        name = key.strip().lower()
+        if key in mapped or _OTHER_NAME.search(name):
+            continue
+        if _holds(value, re.compile(r"\S") if _PROMPT_NAME.search(name) and not name.endswith("id") else _PROSE):
+            raise InputError(
+                f"needs prompt, and its field {key!r} could be that. If so, pass --field prompt={key}; "
+                "if chosen and rejected each start with the prompt, remove that field"
+            )
+
+
+def _holds(value: Any, pattern: re.Pattern[str]) -> bool:
+    if isinstance(value, dict | list):
+        return any(_holds(item, pattern) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(pattern.search(value))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from sidebranch.data.cells import decode_cell, decode_if_nested
-from sidebranch.data.ranking import ranking
 from sidebranch.data.record import Record, as_written
 from sidebranch.data.shapes import ResponseField, find_texts
 from sidebranch.data.turns import MEDIA_FIELDS, is_filled
@@ -274,3 +273,8 @@ def _spans(task: Task) -> Iterator[tuple[ResponseField, slice]]:
     start = 0
     for field in task.response_fields:
         yield field, slice(start, start := start + len(field.responses))
+
+
+def ranking(scores: Sequence[float]) -> list[int]:
+    """Returns the scores' indices, best first, with ties in their given order."""
+    return sorted(range(len(scores)), key=lambda index: -scores[index])

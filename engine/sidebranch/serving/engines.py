@@ -1,12 +1,26 @@
-"""What the routes see of the engines behind them, whether one in this process or replicas on Ray."""
+"""The interface between the routes and the engines, and the engine that runs in the server's own process."""
 
+import logging
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
-from sidebranch.rewards.call import Call
-from sidebranch.rewards.results import Evaluation
+from sidebranch.api.reward import Reward
+from sidebranch.errors import InputError, ModelError, NotFiniteError, ResponseModelError, one_line
+from sidebranch.rewards.base import plain_trial
+from sidebranch.rewards.call import Call, OnError, evaluation_of
+from sidebranch.rewards.results import Evaluation, Results, WarningFilter
+from sidebranch.rewards.splitting import split_by_count
 from sidebranch.rewards.traits import RewardInfo
+from sidebranch.runtime.background import Background
+from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
+
+_MOST_CANDIDATES = 1024  # A prompt's candidates form one tree, and no step runs while a tree is built.
+_LOG = logging.getLogger("sidebranch")
 
 
 @dataclass(frozen=True)
@@ -30,3 +44,90 @@ class Engines(Protocol):
 
     async def check(self) -> None:
         """Raises `UnavailableError` if no engine can score."""
+
+
+class LocalEngine:
+    def __init__(self, load: Callable[[], Reward]) -> None:
+        self._fault: str | None = None
+        self._warnings = WarningFilter()
+        self._background = Background(self._die)
+        self._reward = self._background.load(load).result()
+        self.info = self._reward.describe()
+
+    @property
+    def stats(self) -> Stats:
+        return self._reward.stats
+
+    async def score(self, call: Call) -> Answer:
+        await self.check()
+        if not len(call):
+            return Answer(Evaluation({}, ()), Stats())
+        try:
+            return await self._run(call)
+        except ResponseModelError:  # The model may fail on this row alone, or have broken down.
+            await self._check_after_failure()
+            raise
+        except (InputError, UnavailableError):
+            raise
+        except RecursionError:
+            raise InputError("a message is nested too deeply") from None
+        except Exception as error:
+            await self._check_after_failure()
+            _LOG.error("a request failed", exc_info=error)
+            raise ModelError(one_line(error)) from None
+
+    async def check(self) -> None:
+        if self._fault:
+            raise UnavailableError(self._fault)
+
+    def close(self) -> None:
+        self._stop("the server is stopping")
+        self._background.close()
+        del self._reward  # FastAPI caches the routes, which would keep the weights in memory.
+
+    async def _run(self, call: Call) -> Answer:
+        await self.check()
+        answer = await self._background.run(self._reward.engine, partial(self._evaluate, call))
+        self._log_once(answer.evaluation, call.on_error)
+        return answer
+
+    def _evaluate(self, call: Call, job: Job) -> Answer:
+        if self._fault:  # The engine stopped just before this job was opened.
+            raise UnavailableError(self._fault)
+        evaluator, results = self._reward.evaluator, Results()
+        is_large = max(map(len, call.groups())) > _MOST_CANDIDATES
+        is_large &= not (call.on_error.is_training and self.info.has_moving_floor)  # A part's floor is final.
+        try:
+            # Side by side, the pieces' text work would slow each other's trees. They share their prompt by the cache.
+            for piece in split_by_count(call, self.info, _MOST_CANDIDATES) if is_large else [call]:
+                results |= evaluator.evaluate(piece, job)
+            if is_large:  # A later piece may have had a lower score than an earlier one's floor.
+                evaluator.floor.assign(results.values(), call.is_penalty, call.floor)
+            return Answer(evaluation_of(call, results, self.info), job.stats)
+        except CancelledError:
+            raise UnavailableError(self._fault) from None
+
+    async def _check_after_failure(self) -> None:
+        """Declares the engine dead if it cannot score even a trivial response, as after a CUDA error."""
+        try:
+            with suppress(InputError):
+                answer = await self._run(plain_trial(self.info.columns, self.info, count=2))
+                errors = [result.error for result in answer.evaluation.results]
+                if all(isinstance(error, NotFiniteError) for error in errors):
+                    raise ModelError(errors[0])
+        except Exception as error:
+            self._die(error)
+        await self.check()
+
+    def _log_once(self, evaluation: Evaluation, on_error: OnError) -> None:
+        for message in self._warnings.new(evaluation, on_error.is_training, repeats_counts=False):
+            _LOG.warning("warning: %s (this is logged once)", message)
+
+    def _die(self, error: BaseException) -> None:
+        if not self._fault:
+            _LOG.error("the engine has died", exc_info=error)
+            self._stop(f"the engine has died: {one_line(error)}")
+
+    def _stop(self, fault: str) -> None:
+        self._fault = fault
+        self._background.cancel_all()

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 from uuid import uuid4
 
-from sidebranch.data.ranking import ranking
+from sidebranch.data.tasks import ranking
 from sidebranch.errors import InputError
 from sidebranch.rewards.results import MOST_CAUSES, TRUNCATED, UNSCORED, Explanation, sigmoid
 from sidebranch.rewards.traits import RewardInfo

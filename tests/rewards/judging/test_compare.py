@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 
 import sidebranch
 from sidebranch import InputError
-from sidebranch.cli import scorers
 from sidebranch.cli.app import app
 from sidebranch.rewards import splitting
 from testing import reference, tiny
@@ -34,7 +33,7 @@ def among(wins):
 
 @pytest.fixture
 def run(recipe, model, tmp_path, monkeypatch):
-    monkeypatch.setattr(scorers, "_BATCH_RESPONSES", 1)
+    monkeypatch.setattr("sidebranch.cli.flags._BATCH_RESPONSES", 1)
 
     def run(command, records, *flags, source=None):
         (file := tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -117,7 +116,7 @@ def test_the_server_and_its_client_neither_mix_nor_split_groups(load, serve, amo
 
 
 def test_a_server_does_not_cut_a_large_group_into_pieces(load, serve, among, monkeypatch):
-    monkeypatch.setattr("sidebranch.serving.local._MOST_CANDIDATES", 2)
+    monkeypatch.setattr("sidebranch.serving.engines._MOST_CANDIDATES", 2)
     assert sidebranch.load(serve(load("compare", **KEYS)).url).score("river", WORDS) == among(WORDS)
 
 

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sidebranch.data.ranking import ranking
-from sidebranch.data.tasks import Task, Vote
+from sidebranch.data.tasks import Task, Vote, ranking
 from sidebranch.rewards.maths.checker import Checker, MathVerdict
 from sidebranch.rewards.maths.marking import worker_text
 from sidebranch.rewards.results import sigmoid
