@@ -26,9 +26,9 @@ _ARGUMENTS = ("model", *ALL_OPTIONS)
 _PROMPTS = ("prompt", "question")
 _MESSAGES = "rollout_messages"  # Datasets use `messages` for a prompt or a reference, which is no rollout.
 _NO_PROMPT = "this reward reads the prompt, which verl does not pass; put it in extra_info['prompt']"
-_KNOWN: dict[Reward, set[str]] = {}  # For each reward, this has the columns that some sample has brought.
+_KNOWN: dict[Reward, set[str]] = {}  # for each reward, the columns that any sample has had so far
 _LOADING = threading.Lock()
-_REWARDS: dict[str, Reward] = {}  # The keys are the arguments' text, since those need not be hashable.
+_REWARDS: dict[str, Reward] = {}  # keyed by the arguments' repr, since they need not be hashable
 
 
 def compute_score(
@@ -75,9 +75,10 @@ def _sample_call(
 ) -> Call:
     extra = dict(extra_info or {})
     messages = extra.pop(_MESSAGES, None)
-    traits, known = reward.traits, _KNOWN.setdefault(reward, set())
+    traits = reward.traits
+    known = _KNOWN.setdefault(reward, set())
     prompt: Any = next((extra[name] for name in _PROMPTS if extra.get(name) is not None), None)
-    # A key that no sample has had shows a fault of the set-up. In a later sample, it is only a missing value.
+    # If no sample has had a key yet, the set-up is wrong. Once one has, its absence is only a missing value.
     if extra.keys() & _PROMPTS:
         known.add(_PROMPTS[0])
     if prompt is None and traits.reads_prompt and (extra_info is None or _PROMPTS[0] not in known):
@@ -114,7 +115,7 @@ def _as_fields(reward: Reward, evaluation: Evaluation) -> dict[str, float]:
 @cache
 def _check_spelling(names: tuple[str, ...]) -> None:
     """verl adds keywords that differ between its versions, so only those that resemble one of ours are warned of."""
-    for name in sorted(set(names).difference(_ARGUMENTS, ["memory_limit_mb"])):  # The last is for verl's sandbox.
+    for name in sorted(set(names).difference(_ARGUMENTS, ["memory_limit_mb"])):  # a key of verl's own sandbox
         if likely := difflib.get_close_matches(name.lower(), _ARGUMENTS, n=1, cutoff=0.8):
             warnings.warn(
                 f"reward_kwargs: the unknown key {name!r} is ignored; did you mean {likely[0]}?", stacklevel=1
@@ -123,7 +124,7 @@ def _check_spelling(names: tuple[str, ...]) -> None:
 
 @cache
 def _loader(process: int) -> ThreadPoolExecutor:
-    """Samples that wait for a load would fill the event loop's own pool. Threads do not survive a fork."""
+    """Returns this process's thread for loading. Samples that wait for a load would fill the event loop's pool."""
     return ThreadPoolExecutor(1, "sidebranch-verl")
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sidebranch.errors import InputError
 
-_EPSILON = 1e-4  # This is TRL's value.
+_EPSILON = 1e-4  # the same as TRL's
 
 
 def advantages(scores: Sequence[float] | NDArray[Any], groups: Iterable[Any]) -> NDArray[np.float32]:
@@ -38,7 +38,7 @@ def advantages(scores: Sequence[float] | NDArray[Any], groups: Iterable[Any]) ->
 
 
 def _as_key(label: Any) -> Any:
-    """Equal labels get equal keys, whatever the order of their dicts. Equal tensors and NaNs would be two keys."""
+    """Returns a hashable key for a group's label. Equal dicts in any order, equal tensors, and NaNs share a key."""
     label = label.tolist() if hasattr(label, "tolist") else label
     if isinstance(label, float) and math.isnan(label):
         return math.nan

@@ -96,7 +96,9 @@ def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None 
         evaluator.count_clients_tools()
     else:
         settings = recipe.settings, [part.settings for part in recipe.parts], kind, setup.placement.dtype
-        options, sources, parts = setup.options, setup.sources, list(setup.parts.values())
+        options = setup.options
+        sources = setup.sources
+        parts = list(setup.parts.values())
         evaluator.fingerprint = lambda: fingerprint(settings, options, sources, [part.fingerprint() for part in parts])
         evaluator.files_digest = files_digest(sources, [part.files_digest for part in parts])
     return evaluator

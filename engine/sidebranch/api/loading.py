@@ -16,7 +16,7 @@ from sidebranch.rewards.base import Evaluator
 
 
 class _Default(str):
-    """Tells an argument that was left out from the same value given, which overrides a recipe's."""
+    """Marks a default in `load`'s signature. An explicit "auto" overrides the recipe, but this default must not."""
 
 
 _AUTO = _Default("auto")
@@ -31,8 +31,8 @@ def load(model: Model, **options: Any) -> Reward:
 
     Args:
     """
-    for name in options.keys() - ALL_OPTIONS:
-        raise TypeError(f"load() got an unexpected keyword argument {name!r}")
+    if unknown := options.keys() - ALL_OPTIONS:
+        raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in options.items() if value is not None and value is not _AUTO}
     if isinstance(tools := given.get("tools"), list | tuple):
         given["tools"] = [_schema_of(tool) if callable(tool) else tool for tool in tools]
@@ -44,7 +44,7 @@ def load(model: Model, **options: Any) -> Reward:
 
 
 def _schema_of(function: Callable[..., Any]) -> Any:
-    """TRL takes its tools as functions, and a chat template is given the schemas that transformers derives."""
+    """Returns the JSON schema of a tool that is given as a function, as TRL's tools are."""
     from transformers.utils import get_json_schema
 
     try:

@@ -1,4 +1,4 @@
-"""Scores a batch of records, in this process or on a worker, and blames a failure on its record."""
+"""Scores a batch of records, in this process or on a worker, and names the record that caused a failure."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,14 +20,14 @@ from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import Turns
 
-BytesDone = Callable[[float], object]  # It is told how many bytes of the current batch's records are scored.
+BytesDone = Callable[[float], object]  # Called with the number of bytes of the current batch that are scored.
 
 
 @dataclass(frozen=True)
 class Scored:
     task: Task
     scores: Sequence[float]
-    explanations: Sequence[dict[str, Any]]  # This is empty without --explain.
+    explanations: Sequence[dict[str, Any]]  # empty without --explain
     rank: int | None = None  # among the rows of its group, with --group-by
     meetings: Sequence[Sequence[float]] = ()  # [chosen, rejected]: the probability that the chosen response wins
     vote: Vote | None = None  # with --vote
@@ -40,10 +40,10 @@ class Outcome:
 
     results: list[Scored]
     stats: Stats = field(default_factory=Stats)
-    warnings: Sequence[str] = ()  # of what was truncated or left unchecked in these records
-    notices: Sequence[str] = ()  # These are the other warnings, each of which a job gives only once.
+    warnings: Sequence[str] = ()  # about responses in these records that were truncated or left unchecked
+    notices: Sequence[str] = ()  # the other warnings, each of which a job shows only once
     truncated: int = 0
-    error: InputError | ModelError | None = None  # It ends the command, after the results are written.
+    error: InputError | ModelError | None = None  # The command writes the results, and then stops with this error.
 
 
 class Scorer(Protocol):
@@ -59,12 +59,14 @@ def as_one_call(
     tasks: Sequence[Task], names: Sequence[str], traits: Traits = Evaluator.traits
 ) -> tuple[list[Turns], list[Turns], dict[str, list[Any]]]:
     """Returns prompts, responses and columns. A record's field is the column's value for each of its responses."""
-    prompts, responses, rows = list[Turns](), list[Turns](), list[dict[str, Any]]()
+    prompts = list[Turns]()
+    responses = list[Turns]()
+    rows = list[dict[str, Any]]()
     for task in (task for task in tasks if not task.error):
         with blaming(len(prompts)):
             row = _column_values(task, names, traits)
         row |= {name: value for name, value in task.variables.items() if name not in map(str.lower, names)}
-        if traits.takes_given:  # A table's cell may list several answers, which a rule needs apart.
+        if traits.takes_given:  # Functions get raw cells, but a rule needs a cell's list of answers decoded.
             as_text = traits.text_columns(names) if task.record.is_table else ()
             row = other_fields(task) | row | task.record.find(*(name for name in names if name not in as_text))
         prompt, given = as_given(task) if traits.takes_given else (task.prompt or "", task.responses)
@@ -77,7 +79,8 @@ def as_one_call(
 
 class LocalScorer:
     def __init__(self, reward: Reward) -> None:
-        self._reward, self.info = reward, reward.describe()
+        self._reward = reward
+        self.info = reward.describe()
         self.gains_from_bfloat16 = any(runner.gains_from_bfloat16 for runner in reward.engine.runners)
 
     def score(
@@ -92,7 +95,8 @@ class LocalScorer:
     def _score(self, tasks: list[Task], explain: bool, skip_bad: bool, progress: BytesDone, turns: bool) -> Outcome:
         """Without `skip_bad`, only the records before the first bad one have results."""
         readable = each(self._check_columns, tasks)
-        usable, size = good(readable), sum(task.record.size for task in tasks)
+        usable = good(readable)
+        size = sum(task.record.size for task in tasks)
         indices, scopes, spans = _arrange(usable)
         records = [number for number, span in enumerate(spans) for _ in span]
         prompts, responses, columns = as_one_call(usable, self.info.columns, self.info)
@@ -102,21 +106,23 @@ class LocalScorer:
         call = replace(call, records=records, scopes=scopes)
         with Job(self._reward.engine, lambda share: progress(share * size)) as job:
             evaluation = self._reward.evaluate(by_turn(call, self.info, with_whole=True) if turns else call, job)
-        scores, next_span = evaluation.scores.tolist(), iter(spans)
+        scores = evaluation.scores.tolist()
+        next_span = iter(spans)
         turn_scores = [values.tolist() for values in evaluation.turn_scores] if turns else []
 
         def name_of(row: int) -> str:
-            task, span = usable[records[row]], spans[records[row]]
+            task = usable[records[row]]
+            span = spans[records[row]]
             return f"{task.record.place}, {task.labels[indices[row] - indices[span[0]]]}"
 
         def read(task: Task) -> Scored | RowError:
             span = next(next_span)
             if failed := [(error, row) for row in span if (error := evaluation.results[row].error)]:
-                # A comparison also fails a response whose rivals have failed, which says less.
+                # A pairwise comparison also fails a response whose opponents failed. Report the original error.
                 error, row = min(failed, key=lambda pair: pair[0].fault is not Fault.RESPONSE)
                 return RowError(f"{name_of(row)}: {error}", error.fault)
             if task.is_scored_in_pairs:
-                return _from_meetings(task, scores[span.start : span.stop])
+                return _from_comparisons(task, scores[span.start : span.stop])
             explanations = [_as_fields(evaluation.explanation(row)) for row in span] if explain else []
             own = slice(span.start, span.stop)
             return Scored(task, scores[own], explanations, turn_scores=turn_scores[own])
@@ -151,18 +157,22 @@ def _skip_or_stop(tasks: Sequence[Task], rows: Rows[Scored], skip_bad: bool) -> 
             results.append(Scored(bad_task(task.record, row.cause, skip_bad), [], []))
         else:
             while results and task.group is not None and results[-1].task.group == task.group:
-                results.pop()  # Its group is scored anew once the record is mended.
+                results.pop()  # The whole group is scored again once the record is fixed.
             return results, InputError(row.cause)
     return results, None
 
 
 def _arrange(tasks: Sequence[Task]) -> tuple[list[int], list[int], list[range]]:
     """Returns the index of the response to score in each row, each row's scope, and each task's rows."""
-    indices, scopes, spans = list[int](), list[int](), list[range]()
+    indices = list[int]()
+    scopes = list[int]()
+    spans = list[range]()
     start = 0
     for task in tasks:
-        first, count = len(indices), len(task.responses)
-        for members in _meetings(task) or [range(count)]:
+        first = len(indices)
+        count = len(task.responses)
+        for members in _comparisons(task) or [range(count)]:
+            # Rows are compared only within a scope: above 0 for a pair, below 0 for a group, and otherwise 0.
             scope = len(indices) + 1 if task.is_scored_in_pairs else 0 if task.group is None else -1 - task.group
             indices += [start + member for member in members]
             scopes += [scope] * len(members)
@@ -171,22 +181,22 @@ def _arrange(tasks: Sequence[Task]) -> tuple[list[int], list[int], list[range]]:
     return indices, scopes, spans
 
 
-def _meetings(task: Task) -> list[Sequence[int]]:
-    """Returns every (chosen, rejected) pair of indices, for a reward that compares responses. Each is a meeting."""
+def _comparisons(task: Task) -> list[Sequence[int]]:
+    """Returns the indices of every pairwise comparison of a chosen response with a rejected one."""
     if not task.is_scored_in_pairs:
         return []
     chosen = len(task.response_fields[0].responses)
     return list(product(range(chosen), range(chosen, len(task.responses))))
 
 
-def _from_meetings(task: Task, scores: Sequence[float]) -> Scored:
-    """A meeting's two scores add up to 1, unless a sum has other parts. In either case, their gap decides it."""
+def _from_comparisons(task: Task, scores: Sequence[float]) -> Scored:
+    """Converts each comparison's two scores to a win probability, from their difference, and averages the scores."""
     chosen, rejected = np.reshape(scores, (len(task.response_fields[0].responses), -1, 2)).transpose(2, 0, 1)
     means = [*chosen.mean(1).tolist(), *rejected.mean(0).tolist()]
     return Scored(task, means, [], meetings=((1 + chosen - rejected) / 2).tolist())
 
 
 def _as_fields(explanation: Explanation) -> dict[str, Any]:
-    """Leaves out the fields that this reward does not use. Beside `relative`, a `weakest` of None has a meaning."""
+    """Leaves out the fields that this reward does not use. With `relative`, `weakest` is kept even if None."""
     unused = () if explanation.relative else ("relative",) if explanation.weakest else ("relative", "weakest")
     return {key: value for key, value in vars(explanation).items() if key not in unused}

@@ -1,4 +1,4 @@
-"""The public reward: it makes a user's arguments into a call, and the results into arrays, warnings and errors."""
+"""The public `Reward`, which turns a user's arguments into a call, and its results into arrays, warnings and errors."""
 
 import asyncio
 import gc
@@ -29,7 +29,7 @@ from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Progress, Stats
 from sidebranch.text.chats import Turns, is_one
 
-_NAMED = WeakSet["Reward"]()  # These have taken their names.
+_NAMED = WeakSet["Reward"]()  # the rewards that have been assigned a name
 _NAMING = threading.RLock()
 
 
@@ -61,11 +61,15 @@ class Reward:
     def __init__(
         self, build: partial[Evaluator], files_digest: str, columns: tuple[str, ...], name: str | None = None
     ) -> None:
-        """These arguments are all that a pickle holds. The evaluator is built at its first use."""
-        self.columns, self._build, self._files_digest, self._name = columns, build, files_digest, name
+        """A pickle holds only these arguments, and the evaluator is built again at its first use."""
+        self.columns = columns
+        self._build = build
+        self._files_digest = files_digest
+        self._name = name
         self._evaluator: Evaluator | None = None
-        self._loading, self._warnings = threading.Lock(), WarningFilter()
-        self._backgrounds: dict[int, Background] = {}  # Each process has one, since threads do not survive a fork.
+        self._loading = threading.Lock()
+        self._warnings = WarningFilter()
+        self._backgrounds: dict[int, Background] = {}  # One for each process, since threads do not survive a fork.
 
     @classmethod
     def of(cls, build: partial[Evaluator]) -> "Reward":
@@ -134,7 +138,7 @@ class Reward:
     def __call__(self, prompts: Iterable[Turns], completions: Iterable[Turns], **others: Any) -> list[float | None]:
         """Scores as TRL asks a reward function to. The other keywords hold the dataset's columns.
 
-        No row ends the call. One whose data is at fault gets None, which TRL skips, and any other gets the floor.
+        A row that fails does not raise. It gets None, which TRL skips, if its data is at fault, and else the floor.
         """
         traits = self.traits
         columns = {name: value for name, value in others.items() if traits.takes_given or name not in TRL_KEYWORDS}
@@ -163,19 +167,19 @@ class Reward:
     def release(self, *, weights: bool = False) -> None:
         """Clears the cache, and frees the KV pool and the CUDA graphs until the next call.
 
-        With `weights`, a GPU's weights wait on the host until then too.
+        With `weights`, the weights are also offloaded from the GPU to the host until then.
         """
         if self._evaluator:
             self._evaluator.release(weights=weights)
 
     @property
     def __name__(self) -> str:
-        """Trainers label their logs with it, so a name that a different reward has taken gets a number."""
+        """The name in trainers' logs. If a different reward already has that name, a number is appended."""
         with _NAMING:
             if self._name is None:
                 base = self.evaluator.name
                 if self._is_taken(base):
-                    gc.collect()  # Every rank must find the same names, whenever its collector last ran.
+                    gc.collect()  # Drop dead rewards now, so that every rank chooses the same names.
                 names = (f"{base}-{number}" if number > 1 else base for number in count(1))
                 self.__name__ = next(name for name in names if not self._is_taken(name))
             return str(self._name)
@@ -188,8 +192,8 @@ class Reward:
 
     def _is_taken(self, name: str) -> bool:
         source = self._files_digest, repr(self._build.args)
-        rivals = (other for other in _NAMED if other._name == name)
-        return any((other._files_digest, repr(other._build.args)) != source for other in rivals)
+        namesakes = (other for other in _NAMED if other._name == name)
+        return any((other._files_digest, repr(other._build.args)) != source for other in namesakes)
 
     @property
     def evaluator(self) -> Evaluator:
@@ -233,7 +237,7 @@ class Reward:
         return regroup(call, evaluation, self.traits) if call.cuts else evaluation
 
     def evaluate_and_warn(self, call: Call, progress: Progress | None = None) -> Evaluation:
-        """Scores a call for a user's program. This is the public edge, where notices become warnings."""
+        """Scores a call for a user's program, and emits its notices as Python warnings."""
         with Job(self.engine, progress) as job:
             evaluation = self.evaluate(call, job)
         self._warn(evaluation, call.on_error)
@@ -256,7 +260,8 @@ class Reward:
 
     def _warn(self, evaluation: Evaluation, on_error: OnError) -> None:
         for text in self._warnings.new(evaluation, on_error.is_training):
-            notice, message = evaluation.warnings.get(text), evaluation.with_first_turn(text)
+            notice = evaluation.warnings.get(text)
+            message = evaluation.with_first_turn(text)
             if notice and notice.name == TRUNCATED:
                 _warn_every_time(TruncationWarning(message, evaluation.notices[notice]))
             else:
@@ -269,5 +274,5 @@ def warn_of_truncation(notice: Notice, indices: Sequence[int], total: int) -> No
 
 
 def _warn_every_time(warning: UserWarning) -> None:
-    """`warnings.warn` would show the same count only once in a whole training run."""
+    """Bypasses the filter of `warnings.warn`, which would show a repeated message only once in a training run."""
     warnings.warn_explicit(warning, type(warning), filename="sidebranch", lineno=0)

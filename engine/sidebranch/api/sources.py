@@ -35,7 +35,7 @@ def files_read(model: Model, options: Mapping[str, Any]) -> set[Path]:
 
 
 def _add_recipe(recipe: Recipe, found: set[Path]) -> None:
-    if recipe.file.is_file():  # A plain model's is its folder, which must not count as seen yet.
+    if recipe.file.is_file():  # For a bare model, `file` is its folder, which `_add_model` must still visit.
         found.add(recipe.file)
     _add_named([recipe.model, recipe.options, recipe.settings], recipe.file.parent, found)
     if isinstance(function := recipe.settings.get("function"), str):

@@ -1,4 +1,4 @@
-"""What a reward does for TRL's trainers beside scoring: it fills their logs, and keeps their ranks in step."""
+"""Integration with TRL's trainers: logged metrics, the table of completions, and synchronisation between ranks."""
 
 import math
 import sys
@@ -17,7 +17,7 @@ _TRL_METRICS = ("mean", "std")  # TRL logs these under a reward's name itself.
 
 
 def metrics_of(evaluation: Evaluation, traits: Traits, ranks: Ranks | None) -> dict[str, float]:
-    """Every rank has the same keys, since older versions of TRL would wait for ever on one that a rank lacks."""
+    """Returns the metrics to log, with the same keys on every rank. Older versions of TRL hang if the keys differ."""
     means = means_of(_logged_parts(evaluation, traits))
     for others in ranks.gather(means) if ranks else ():
         means = others | means
@@ -34,7 +34,10 @@ def or_none(values: Floats) -> list[float | None]:
 
 
 def fills_table(reward: object, keywords: Mapping[str, Any]) -> bool:
-    """A user's function that wraps the reward may pass it only some rows, and a short column would end the run."""
+    """Returns whether the reward may add columns to TRL's table of completions.
+
+    A user's function that wraps the reward may pass it only some rows, and a short column would crash the run.
+    """
     functions = _reward_functions(keywords.get("log_extra"))
     return callable(keywords.get("log_extra")) and (not functions or functions.count(reward) == 1)
 
@@ -46,7 +49,7 @@ def _logged_parts(evaluation: Evaluation, traits: Traits) -> dict[str, Floats]:
 
 
 def _reward_functions(log: object) -> list[object]:
-    """TRL's logging functions are its trainer's methods."""
+    """Returns the trainer's reward functions, found through a logging callback, which is the trainer's method."""
     return list(getattr(getattr(log, "__self__", None), "reward_funcs", ()))
 
 
@@ -57,10 +60,11 @@ class _Failure:
 
 
 class _Ranks:
-    """A rank that fails sends that in place of its next value, so every rank raises, and none is left waiting."""
+    """Gathers values from all ranks. A rank that fails sends its error instead, so all raise and none hangs."""
 
     def __init__(self, distributed: Any) -> None:
-        self._distributed, self.rank = distributed, int(distributed.get_rank())
+        self._distributed = distributed
+        self.rank = int(distributed.get_rank())
         self.has_failed = False
 
     def gather(self, value: Any) -> list[Any]:
@@ -75,10 +79,10 @@ class _Ranks:
 
 @contextmanager
 def joining_ranks(reward: object, traits: Traits, keywords: Mapping[str, Any]) -> Iterator[_Ranks | None]:
-    """Yields the ranks if a synchronous trainer makes this call on each of several. Only such a one passes its state.
+    """Yields the ranks if a distributed trainer makes this call on every rank, and otherwise None.
 
-    A user's function that wraps the reward may call it on only some ranks. So unless groups need gathering, the ranks
-    join only where the trainer holds the reward itself.
+    Only a synchronous trainer passes `trainer_state`. A user's function that wraps the reward may call it on only some
+    ranks, so unless groups need gathering, the ranks synchronise only if the trainer holds the reward directly.
     """
     distributed: Any = sys.modules.get("torch.distributed")
     is_distributed = distributed and distributed.is_available() and distributed.is_initialized()

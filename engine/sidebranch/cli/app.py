@@ -247,7 +247,7 @@ class _OutputError(OSError):
 
 
 class _StandardOutput(io.FileIO):
-    """Fails once, and then drops what is left in the buffer, on which Python would fail again as it exits."""
+    """Standard output that raises on its first failed write, and then drops data, so that Python's exit is quiet."""
 
     has_failed = False
 
@@ -258,14 +258,14 @@ class _StandardOutput(io.FileIO):
             return super().write(data)
         except OSError as error:
             self.has_failed = True
-            if isinstance(error, BrokenPipeError):  # The reader has all that it wants, as `head` does.
+            if isinstance(error, BrokenPipeError):  # The reader closed the pipe, as `head` does, which is no error.
                 raise
             raise _OutputError(f"cannot write to standard output: {error.strerror}") from None
 
 
 @contextmanager
 def _guarding_output() -> Iterator[None]:
-    """Goes around the whole program, since `--help` and `--version` write too."""
+    """Ends any command, `--help` included, with one line and status 1 if standard output is full or closed."""
     _fill_closed_streams()
     if (given := sys.__stdout__) is None or given is not sys.stdout or given.isatty():
         yield
@@ -287,12 +287,12 @@ def _guarding_output() -> Iterator[None]:
 
 
 def _fill_closed_streams() -> None:
-    """Gives a closed stream's number to the null device, or else the next file that is opened would take it.
+    """Opens the null device for each closed standard stream, so that no other file takes its descriptor.
 
     Standard output is opened for reading, so that a command which needs it still fails.
     """
     for name, mode, access in (("stdin", "r", os.O_RDONLY), ("stdout", "w", os.O_RDONLY), ("stderr", "w", os.O_WRONLY)):
         if getattr(sys, name) is None:
-            os.set_inheritable(descriptor := os.open(os.devnull, access), True)  # It takes the lowest free number.
+            os.set_inheritable(descriptor := os.open(os.devnull, access), True)  # the lowest free descriptor
             stream = open(descriptor, mode, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
             vars(sys).update({name: stream, f"__{name}__": stream})

@@ -11,7 +11,7 @@ from sidebranch.errors import InputError
 
 _NEVER_RECORDS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet.gz")
 _NEVER_FIGURES = (".csv", ".tsv", ".gz", ".parquet")
-_FOLDER_FILES = ("dataset_dict.json", "state.json", "*/state.json")  # These list a `datasets` folder's shards.
+_FOLDER_FILES = ("dataset_dict.json", "state.json", "*/state.json")  # the indexes of a `datasets` folder
 
 
 def journal_path(output: Path) -> Path:
@@ -47,8 +47,10 @@ def check_destinations(
         if (target := os.path.realpath(path)) in taken:
             raise InputError(f"{path}: is given for two outputs")
         taken.add(target)
-    for path in () if may_replace else outputs:
-        advice = "choose another name, or pass " + "--resume to go on with its job, or " * can_resume
+    if may_replace:
+        return
+    advice = "choose another name, or pass " + ("--resume to go on with its job, or " if can_resume else "")
+    for path in outputs:
         if has_content(journal := journal_path(path)):
             raise InputError(f"{path}: an unfinished job has scores in {journal.name}; {advice}--force to discard them")
         if has_content(path):
@@ -73,7 +75,7 @@ def _check_not_read(outputs: Sequence[Path], sources: Sequence[str], options: Ma
             raise InputError(f"{path}: the output would overwrite the input")
     if not options.get("model"):
         return
-    # These imports are slow, and `eval --scored` needs none of them.
+    # Imported here because they are slow, and `eval --scored` needs neither.
     from huggingface_hub.constants import HF_HUB_CACHE
 
     from sidebranch.api.sources import files_read

@@ -53,7 +53,7 @@ class EvalArguments:
     overwrite: bool
     workers: WorkerFlags
     skip_bad: bool = False
-    answer: str | None = None  # the field of the gold
+    answer: str | None = None  # the field that holds the gold answer
     force: bool = False
 
 
@@ -64,7 +64,9 @@ def run_eval(args: EvalArguments, options: dict[str, Any]) -> None:
     ]
     sources = [*files, *filter(None, [args.against])]
     check_destinations([args.json, args.report], sources, options, args.force, records=args.output)
-    summariser, cost, closing_line = Summariser(), None, None
+    summariser = Summariser()
+    cost = None
+    closing_line = None
     with ExitStack() as spools:
         cases, notes = _select_cases(files, args, spools)
         if args.model:
@@ -87,7 +89,7 @@ def run_eval(args: EvalArguments, options: dict[str, Any]) -> None:
         _print_tables(summary)
     else:
         print(json.dumps(summary))
-    if closing_line:  # It follows the figures, so that a job which cannot write them does not first report success.
+    if closing_line:  # Printed last, so that a job which cannot write its figures never reports success.
         print(closing_line, file=sys.stderr)
     for note in summary["notes"]:
         print_message(f"note: {note}")
@@ -135,7 +137,9 @@ def _score(
     cases: Spool[Case], files: Sequence[str], summariser: Summariser, args: EvalArguments, options: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
     """Hands each case to the summariser with its scores, and returns what scoring cost, and the closing line."""
-    size, has_styles, first_of_steps = 0, False, None
+    size = 0
+    has_styles = False
+    first_of_steps = None
     for case in cases:
         if args.output:
             check_overwrite(case.task, OutputOptions(overwrite=args.overwrite))
@@ -147,8 +151,9 @@ def _score(
         if first_of_steps and not scorer.info.has_steps:
             raise first_of_steps.error("asks for the first wrong step, which only a process reward can tell")
         summariser.scores_are_weights = scorer.info.scores_are_weights
-        for case in () if args.skip_bad else cases:  # A bad record fails now, and not hours into the job.
-            checked(case.task, scorer.info, skip_bad=False)
+        if not args.skip_bad:  # A bad record should fail now, and not hours into the job.
+            for case in cases:
+                checked(case.task, scorer.info, skip_bad=False)
         tasks = (checked(_with_domain(case), scorer.info, args.skip_bad) for case in cases)
         if scorer.info.compares:
             tasks = (_in_pairs(task, args) for task in tasks)
@@ -161,7 +166,7 @@ def _score(
 
 
 def _in_pairs(task: Task, args: EvalArguments) -> Task:
-    """Chosen responses are not one another's rivals, and neither are rejected ones."""
+    """Marks a task so that chosen responses are compared only with rejected ones, and never with each other."""
     if args.output and not args.overwrite and "meetings" in task.record.fields:
         raise InputError(f"{task.record.place}: already has meetings; pass --overwrite-fields to replace")
     return replace(task, is_scored_in_pairs=len(task.response_fields) == 2)
@@ -193,12 +198,14 @@ class _Collector:
     """Joins each result with its case for the summariser, and writes the results as they come."""
 
     def __init__(self, cases: Iterable[Case], summariser: Summariser, output: Output | None) -> None:
-        self._cases, self._summariser, self._output = iter(cases), summariser, output
+        self._cases = iter(cases)
+        self._summariser = summariser
+        self._output = output
 
     def write(self, results: Sequence[Scored]) -> None:
         for result in results:
             for explanation in result.explanations:
-                explanation["token_ids"] = {}  # They are many times the size of the texts.
+                explanation["token_ids"] = {}  # The ids would be many times the size of the texts.
             case = replace(next(self._cases), task=result.task, scores=result.scores, explanations=result.explanations)
             if case.kind is CaseKind.STEPS and not result.task.error:
                 case = with_step_scores(case, result.explanations[0])

@@ -27,7 +27,7 @@ _SPELLINGS = {
 }
 # A batch is one token tree. Across batches, prompts are shared through the prefix cache.
 _BATCH_RESPONSES = 512
-_WORKER_BATCH_RESPONSES = 128  # so that a small file still spreads
+_WORKER_BATCH_RESPONSES = 128  # smaller, so that a small file still reaches every worker
 
 
 def _load_flags(model_help: str, hidden: Collection[str]) -> Any:
@@ -79,7 +79,8 @@ def command(
                 return group(**{flag.name: values.pop(flag.name) for flag in fields(group)})
 
             with reporting_errors():
-                options, gathered = asdict(gather(load_flags)), {name: gather(group) for name, group in groups.items()}
+                options = asdict(gather(load_flags))
+                gathered = {name: gather(group) for name, group in groups.items()}
                 options |= {"model": _only_model(options["model"]), "label": _parse_label(options["label"])}
                 function(options, **gathered, **values)
 
@@ -129,7 +130,7 @@ def reporting_errors() -> Iterator[None]:
         print_message(one_line(error))
         raise typer.Exit(2) from None
     except BrokenPipeError:
-        raise  # The reader has gone, and typer ends quietly.
+        raise  # The reader closed the pipe, and typer then exits quietly.
     except KeyboardInterrupt:
         print_message("stopped: interrupted")
         raise typer.Exit(1) from None
@@ -140,7 +141,7 @@ def reporting_errors() -> Iterator[None]:
 
 @contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """Goes around the imports of a feature whose libraries are optional."""
+    """Turns a failed import of an optional library into an error that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -21,13 +21,16 @@ from sidebranch.text.chats import Chat
 
 
 class Groups:
-    """Keeps the rows on disk. They are scored by group, so that a prompt is computed once wherever its rows lie."""
+    """Holds the rows of `--group-by` on disk, and orders them by group, so that each prompt is computed once."""
 
     def __init__(self, field: str, makes_pairs: bool) -> None:
-        self._field, self._makes_pairs = field, makes_pairs
-        self._prompts: dict[bytes, bytes] = {}  # For pairs, this has a digest of each group's prompt and variables.
-        self._tasks, self._results = Spool[Task](), Spool[Scored]()
-        self._groups, self._scores = array("q"), array("d")  # The first is in the file's order, the second as scored.
+        self._field = field
+        self._makes_pairs = makes_pairs
+        self._prompts: dict[bytes, bytes] = {}  # with --as-pairs: a digest of each group's prompt and variables
+        self._tasks = Spool[Task]()
+        self._results = Spool[Scored]()
+        self._groups = array("q")  # each row's group, in the file's order
+        self._scores = array("d")  # in the order of scoring
         self.size = 0  # in bytes
 
     def read(self, tasks: Iterable[Task], skip_bad: bool) -> None:
@@ -49,13 +52,13 @@ class Groups:
             yield replace(task, group=self._groups[index]) if keep_whole else task
 
     def write(self, results: Sequence[Scored]) -> None:
-        """Takes the results of `tasks`, in that order."""
+        """Stores results, which must arrive in the order that `tasks` yielded."""
         self._results.extend(results)
         self._scores.extend(result.scores[0] if result.scores else -np.inf for result in results)
 
     def ranked(self) -> Iterator[Scored]:
         """Yields the results in the file's order. Ties are ranked in that order too, and skipped rows not at all."""
-        rows = np.argsort(self._groups, kind="stable")  # [results], as are the rest
+        rows = np.argsort(self._groups, kind="stable")  # [results], like `groups` and `ranks`
         groups = np.asarray(self._groups)[rows]
         ranks = np.empty_like(rows)
         ranks[np.lexsort((np.negative(self._scores), groups))] = np.arange(len(rows)) - np.searchsorted(groups, groups)
@@ -84,16 +87,17 @@ class Groups:
 
 
 class RewardGroups:
-    """A function, or a comparison with a `group_column`, sees a whole batch, so no batch may part a group."""
+    """Keeps each group within one batch, for a function or a comparison whose scores depend on the whole group."""
 
     def __init__(self, traits: Traits) -> None:
         self._columns = traits.group_columns
         self._is_by_prompt = traits.takes_given and BY_PROMPT in traits.group_by
         self._last_prompt: Chat = []
-        self._open, self._closed = set[tuple[str, bytes]](), set[tuple[str, bytes]]()
+        self._open = set[tuple[str, bytes]]()
+        self._closed = set[tuple[str, bytes]]()
 
     def joins(self, task: Task) -> bool:
-        """A skipped record belongs to no group, and so must not end one."""
+        """Returns whether the task continues a group of the current batch. A skipped record never ends a group."""
         if task.error:
             return bool(self._open) or (self._is_by_prompt and bool(self._last_prompt))
         has_same_prompt = self._is_by_prompt and bool(task.prompt) and task.prompt == self._last_prompt
@@ -102,8 +106,8 @@ class RewardGroups:
     def add(self, task: Task) -> None:
         if task.error:
             return
-        if parted := self._closed & (keys := self._keys(task)):
-            name = min(parted)[0]
+        if split_groups := self._closed & (keys := self._keys(task)):
+            name = min(split_groups)[0]
             raise InputError(
                 f"{task.record.place}: other records with its {name} lie far before it, and were scored without it; "
                 f"sort the file by {name}, or use rerank --group-by {name}"

@@ -21,8 +21,8 @@ from sidebranch.rewards.maths.checker import Checker
 from sidebranch.rewards.maths.marking import describe_unchecked
 from sidebranch.rewards.maths.voting import count_votes, final_answers, group_answers
 
-_GZIP_LEVEL = 6  # This is the gzip command's. Python's default is much slower, for little gain.
-# These describe the candidates, or would make a trainer take the pair for another kind of record.
+_GZIP_LEVEL = 6  # the gzip command's default; Python's is much slower, for little gain
+# A pair omits the fields that describe all candidates, or that would make a trainer misread the record's shape.
 _NOT_IN_A_PAIR = {*ADDED_FIELDS, *STANDARD_FIELDS, "messages", "conversations", "prompt"}
 _NOT_IN_A_PAIR |= {"labels", "label", "votes", "rank"}
 
@@ -54,7 +54,7 @@ def whole_file(
             with closing(Spool[list[dict[str, Any]]]()) as batches:
                 yield _SpooledOutput(batches, options)
                 write_parquet(buffered := BufferedWriter(file), batches, schema())
-                buffered.detach()  # This flushes it, and leaves the file open.
+                buffered.detach()  # Flushes the buffer, and leaves the file open.
         else:
             output = JsonOutput(file.write, options, is_gzip(path), is_array)
             yield output
@@ -65,31 +65,39 @@ class JsonOutput:
     """Writes one record a line, and hands each batch to `write` in one piece."""
 
     def __init__(
-        self, write: Callable[[bytes], object], options: OutputOptions, is_packed: bool = False, is_array: bool = False
+        self,
+        write: Callable[[bytes], object],
+        options: OutputOptions,
+        is_compressed: bool = False,
+        is_array: bool = False,
     ) -> None:
-        self._write, self._options, self._is_packed, self._is_array = write, options, is_packed, is_array
-        self._separator = b"[" * is_array
+        self._write = write
+        self._options = options
+        self._is_compressed = is_compressed
+        self._is_array = is_array
+        self._separator = b"[" if is_array else b""
 
     def write(self, results: Sequence[Scored]) -> None:
-        separator = b"," * self._is_array
+        separator = b"," if self._is_array else b""
         lines = separator.join(encode_line(_as_record(result, self._options)) for result in results)
-        self._write(self._packed(self._separator + lines))
+        self._write(self._compressed(self._separator + lines))
         self._separator = separator
 
     def finish(self) -> None:
         if self._is_array:
-            self._write(self._packed(b"]\n"))
+            self._write(self._compressed(b"]\n"))
 
-    def _packed(self, text: bytes) -> bytes:
-        """Each batch is a gzip member of its own, so that a file which is cut short can go on from a whole one."""
-        return gzip.compress(text, _GZIP_LEVEL, mtime=0) if self._is_packed else text
+    def _compressed(self, text: bytes) -> bytes:
+        """Compresses each batch as its own gzip member, so that `--resume` can cut the file after any batch."""
+        return gzip.compress(text, _GZIP_LEVEL, mtime=0) if self._is_compressed else text
 
 
 class _SpooledOutput:
     """Keeps the rows of a Parquet file on disk until the end, when every column's type is known."""
 
     def __init__(self, batches: Spool[list[dict[str, Any]]], options: OutputOptions) -> None:
-        self._batches, self._options = batches, options
+        self._batches = batches
+        self._options = options
 
     def write(self, results: Sequence[Scored]) -> None:
         rows = [with_stored_cells(_as_record(result, self._options), result.task.record) for result in results]
@@ -106,7 +114,9 @@ def _as_record(result: Scored, options: OutputOptions) -> dict[str, Any]:
 
 class VotingOutput:
     def __init__(self, output: Output, checker: Checker, scores_are_weights: bool) -> None:
-        self._output, self._checker, self._scores_are_weights = output, checker, scores_are_weights
+        self._output = output
+        self._checker = checker
+        self._scores_are_weights = scores_are_weights
 
     def write(self, results: Sequence[Scored]) -> None:
         self._output.write([result if result.task.error else self._with_vote(result) for result in results])
@@ -119,32 +129,35 @@ class VotingOutput:
 
 
 class PairsOutput:
-    """Writes a pair for each record, or for each group of neighbouring rows. A trainer must be able to read each."""
+    """Writes the best and worst response of each record, or of each group of rows, as a preference pair for TRL."""
 
     def __init__(self, output: Output, min_margin: float) -> None:
-        self._output, self._min_margin = output, min_margin
+        self._output = output
+        self._min_margin = min_margin
         self._written = self._left_out = 0
 
     def write(self, results: Sequence[Scored]) -> None:
         for error in filter(None, (result.task.error for result in results)):
             print_warning(f"skipped {error}")
-        pairs = [self._pair(rivals) for rivals in _rivals(result for result in results if not result.task.error)]
+        pairs = [self._pair(group) for group in _by_group(result for result in results if not result.task.error)]
         self._output.write(found := list(filter(None, pairs)))
-        self._written, self._left_out = self._written + len(found), self._left_out + len(pairs) - len(found)
+        self._written = self._written + len(found)
+        self._left_out = self._left_out + len(pairs) - len(found)
 
     def summary(self) -> str:
         cause = f"differ by less than {self._min_margin:g}" if self._min_margin else "tie, or are one response"
         left_out = f"; left out {self._left_out:,} whose best and worst {cause}" if self._left_out else ""
         return f"; wrote {self._written:,} pairs{left_out}"
 
-    def _pair(self, rivals: Sequence[Scored]) -> Scored | None:
-        candidates = [(result, index) for result in rivals for index in range(len(result.scores))]
+    def _pair(self, group: Sequence[Scored]) -> Scored | None:
+        candidates = [(result, index) for result in group for index in range(len(result.scores))]
         order = ranking([result.scores[index] for result, index in candidates])
         ends = [candidates[order[0]], candidates[order[-1]]]
         high, low = scores = [result.scores[index] for result, index in ends]
         if high == low or high - low < self._min_margin:
             return None
-        task, chats = ends[0][0].task, [result.task.responses[index] for result, index in ends]
+        task = ends[0][0].task
+        chats = [result.task.responses[index] for result, index in ends]
         texts = [as_given(task)[0], *(as_given(result.task)[1][index] for result, index in ends)]
         if not all(isinstance(text, str) for text in texts):  # TRL wants three texts, or three chats.
             texts = [task.prompt, *chats]
@@ -159,6 +172,6 @@ class PairsOutput:
         return Scored(pair, scores, [result.explanations[index] for result, index in ends if result.explanations])
 
 
-def _rivals(results: Iterable[Scored]) -> Iterator[list[Scored]]:
-    for _, rivals in groupby(results, lambda result: result.task.group or -id(result)):
-        yield list(rivals)
+def _by_group(results: Iterable[Scored]) -> Iterator[list[Scored]]:
+    for _, group in groupby(results, lambda result: result.task.group or -id(result)):
+        yield list(group)

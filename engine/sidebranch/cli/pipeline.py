@@ -18,7 +18,7 @@ _MOST_OVERRUN = 4  # To keep a prompt's records together, a batch may grow to th
 
 
 def checked(task: Task, info: RewardInfo, skip_bad: bool) -> Task:
-    """Returns the task as this reward reads it, or else refuses it."""
+    """Applies the checks that depend on the reward, such as whether it needs a prompt or a gold answer."""
     golds = [name for name in info.text_columns(info.columns) if name in info.gold_columns or name.lower() == "answer"]
     return for_reward(task, info.reads_prompt, info.columns, golds, skip_bad)
 
@@ -34,11 +34,14 @@ def in_batches(tasks: Iterable[Task], most_responses: int, traits: Traits) -> It
             is_due = fullness >= 1 and (fullness >= _MOST_OVERRUN or task.prompt != batch[-1].prompt)
             if is_due and (task.group is None or task.group != batch[-1].group) and not groups.joins(task):
                 yield batch
-                batch, responses, size = [], 0, 0
+                batch = []
+                responses = 0
+                size = 0
                 groups.end_batch()
             groups.add(task)
             batch.append(task)
-            responses, size = responses + (len(task.responses) or 1), size + task.record.size
+            responses = responses + (len(task.responses) or 1)
+            size = size + task.record.size
     except InputError:
         if batch:
             yield batch
@@ -59,10 +62,14 @@ class ScoringPipeline:
         skip_bad: bool = False,
         turns: bool = False,
     ) -> None:
-        self._scorer, self._output, self._explain, self._skip_bad = scorer, output, explain, skip_bad
+        self._scorer = scorer
+        self._output = output
+        self._explain = explain
+        self._skip_bad = skip_bad
         self._turns = turns
         self._records = self._responses = self._skipped = self._draws = self.truncated = self._bytes = 0
-        self.stats, self._started = Stats(), time.perf_counter()
+        self.stats = Stats()
+        self._started = time.perf_counter()
         self._noticed: set[str] = set()
         self._bar = progress_bar()
         self._bar_task = self._bar.add_task("scoring", total=total_bytes)
@@ -87,7 +94,8 @@ class ScoringPipeline:
                 for message in (*outcome.warnings, *(text for text in outcome.notices if text not in self._noticed)):
                     print_warning(message)
                 self._noticed.update(outcome.notices)
-                self.stats, self.truncated = total([self.stats, outcome.stats]), self.truncated + outcome.truncated
+                self.stats = total([self.stats, outcome.stats])
+                self.truncated = self.truncated + outcome.truncated
                 if results := outcome.results[overlap:]:
                     self._write(results)
                 overlap = max(overlap - len(outcome.results), 0)
@@ -95,17 +103,17 @@ class ScoringPipeline:
                     raise outcome.error
 
     def summary(self, marks_skipped: bool = True) -> str:
-        seconds, stats = self.seconds, self.stats
+        seconds = self.seconds
+        stats = self.stats
         truncated = f"; {self.truncated:,} truncated" if self.truncated else ""
         generated = f"; generated {stats.generated_tokens:,}" if stats.generated_tokens else ""
         scored = f"Scored {self._responses:,} responses of {self._records:,} records in {seconds:.1f} s"
-        skipped = (
-            f"; skipped {self._skipped:,} bad{f', marked with {ERROR_FIELD}' * marks_skipped}" if self._skipped else ""
-        )
+        marked = f", marked with {ERROR_FIELD}" if marks_skipped else ""
+        skipped = f"; skipped {self._skipped:,} bad{marked}" if self._skipped else ""
         draws = f"; {self._draws:,} records are draws" if self._draws else ""
         if not stats.input_tokens:  # Rules read no tokens.
             return scored + draws + skipped
-        advice = "; --dtype bfloat16 is faster on this processor" * self._scorer.gains_from_bfloat16
+        advice = "; --dtype bfloat16 is faster on this processor" if self._scorer.gains_from_bfloat16 else ""
         return (
             f"{scored} ({self._responses / seconds:,.1f} responses/s, {stats.input_tokens / seconds:,.0f} tokens/s); "
             f"computed {stats.computed_tokens:,} of {stats.input_tokens:,} tokens, "

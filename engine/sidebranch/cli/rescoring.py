@@ -26,10 +26,10 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True)
 class Precision:
-    """What a reward's arithmetic lets two runs differ by."""
+    """How much two runs of one reward may differ through rounding."""
 
     has_models: bool
-    tolerance: float  # This is a share of the largest score or part, or of 1 if that is more.
+    tolerance: float  # relative to the largest score or part, or to 1 if that is larger
 
     @classmethod
     def of(cls, options: Mapping[str, Any], is_local: bool) -> "Precision":
@@ -49,7 +49,8 @@ def _runs_in_float32(recipe: Recipe, inherited: dict[str, Any], given: dict[str,
     options = inherited | recipe.options | given
     if not recipe.model:
         return all(_runs_in_float32(part, options, given, is_local) for part in recipe.parts)
-    dtype, device = options.get("dtype", "auto"), options.get("device", "auto")
+    dtype = options.get("dtype", "auto")
+    device = options.get("device", "auto")
     if dtype == device == "auto" and is_local:
         from sidebranch.runtime.placement import choose_placement  # The module imports torch.
 
@@ -58,18 +59,20 @@ def _runs_in_float32(recipe: Recipe, inherited: dict[str, Any], given: dict[str,
 
 
 class CatchUp:
-    """Takes a job's batches past the finished records, and refuses to go on if those would now score otherwise.
+    """Skips a resumed job's finished records, and refuses to go on if a sample of them now scores differently.
 
     The batches are the ones that the first run made, so a score that depends on its group sees the same group.
     """
 
     def __init__(self, work: SavedWork, scorer: Scorer, precision: Precision, explain: bool) -> None:
-        self._work, self._scorer, self._precision = work, scorer, precision
+        self._work = work
+        self._scorer = scorer
+        self._precision = precision
         self._is_grouped = scorer.info.needs_groups(explain)
         self._effort = _UNVERIFIED_FACTOR if work.is_reward_unverified else 1
-        self._expected = deque[Sequence[float]]()  # Each is a rescored record's stored scores, if it has any.
-        self._begun: list[Task] = []  # The first run finished only a piece of this batch.
-        self.overlap = 0  # This many of the remaining records are finished, and only complete their group.
+        self._expected = deque[Sequence[float]]()  # the stored scores of each record being scored again, if any
+        self._begun: list[Task] = []  # the remainder of the batch in which the first run stopped
+        self.overlap = 0  # how many remaining records are finished, and are scored only to complete their group
         self.finished_bytes = 0
 
     def remaining(self, batches: Iterator[list[Task]], output: Output | None) -> Iterator[list[Task]]:
@@ -132,7 +135,7 @@ class CatchUp:
     def _changes(self, pairs: Sequence[tuple[Scored, Sequence[float]]]) -> list[str]:
         """Describes each record whose scores differ from the stored ones."""
         sizes = [_size(result) for result, _ in pairs]
-        if self._precision.has_models:  # A model's rounding error is no smaller where its score happens to be.
+        if self._precision.has_models:  # A model's rounding error does not shrink when its score is near 0.
             sizes = [max(sizes, default=1)] * len(pairs)
         changes = []
         for (result, stored), size in zip(pairs, sizes, strict=True):
@@ -149,7 +152,7 @@ class CatchUp:
 
 
 def _for_a_while(batches: Iterable[_Item], seconds: float) -> Iterator[_Item]:
-    """A function may be slow or paid for, so once the time is up, only its last batch is scored again."""
+    """Yields batches for `seconds`, and then only the last one, since a function may be slow or cost money."""
     end = time.monotonic() + seconds
     left_out = deque[_Item](maxlen=1)
     for batch in batches:

@@ -29,8 +29,8 @@ _CAUSES = {
     "reward": "the reward has changed",
     **dict.fromkeys(("flags", "arrangement"), "the command or its flags differ"),
 }
-# Mapping one response field hides the others. The stored flags list only these as hidden, so that a new record shape
-# does not stop an earlier job from resuming.
+# Mapping one response field with --field hides the others. The stored flags list only these hidden fields, so that
+# adding a record shape does not stop an earlier job from resuming.
 _STORED_HIDDEN_FIELDS = {
     *("response", "completion", "responses", "chosen", "rejected"),
     *("response_a", "response_b", "output_1", "output_2", "messages"),
@@ -41,7 +41,9 @@ class SavedWork(ABC):
     """The results that a job has finished, with a note of the input, the flags and the reward that made them."""
 
     def __init__(self, output: Path, source: str, reader: Reader, options: OutputOptions) -> None:
-        self._output, self._source, self._reader = output, source, reader
+        self._output = output
+        self._source = source
+        self._reader = reader
         files = files_of(source)
         self._has_plain_input = source != "-" and all(map(os.path.isfile, files))
         self._state: dict[str, Any] = {"format_version": _FORMAT_VERSION, "flags": _stored_flags(reader, options)}
@@ -55,7 +57,7 @@ class SavedWork(ABC):
 
     @abstractmethod
     def find_finished(self) -> None:
-        """Counts the records that an earlier run finished. It changes no file."""
+        """Counts the records that an earlier run finished, without changing any file."""
 
     @abstractmethod
     def stored_result(self, task: Task) -> Scored:
@@ -99,7 +101,7 @@ class SavedWork(ABC):
 
 
 class GrowingOutput(SavedWork):
-    """JSON Lines in a new file are their own record of progress. The file `.OUT.resume` says what made them."""
+    """A JSON Lines output, whose lines record the progress. `.OUT.resume` identifies the input, flags and reward."""
 
     def find_finished(self) -> None:
         if not self._has_plain_input or not is_ordinary(self._output):
@@ -161,12 +163,13 @@ class GrowingOutput(SavedWork):
 class Journal(SavedWork):
     """Keeps the scores in `.OUT.journal`, for an output that appears only when it is complete.
 
-    The first line says what made the journal. Each other line is a batch, so a group is saved whole or not at all.
+    The first line identifies the input, flags and reward. Each other line is a batch, so no group is saved in part.
     """
 
     def __init__(self, output: Path, source: str, reader: Reader, options: OutputOptions) -> None:
         super().__init__(output, source, reader, options)
-        self._path, self._can_grow = journal_path(output), _can_grow(output, options)
+        self._path = journal_path(output)
+        self._can_grow = _can_grow(output, options)
         self._state["arrangement"] = [options.group_by, options.as_pairs]
 
     def find_finished(self) -> None:
@@ -194,7 +197,7 @@ class Journal(SavedWork):
 
     @contextmanager
     def open(self, options: OutputOptions) -> Iterator[Output]:
-        """The journal goes last, so that the job can be resumed until all else is in place."""
+        """Deletes the journal last, so that the job can be resumed until the output is in place."""
         with self._files:
             try:
                 with whole_file(self._output, options, partial(self._reader.schema, self._source)) as output:
@@ -238,7 +241,7 @@ class Journal(SavedWork):
 
 
 def saved_work(output: Path, source: str, reader: Reader, options: OutputOptions, resume: bool) -> SavedWork:
-    """Results go straight to the output if it can grow by lines, and holds nothing that a failure must spare."""
+    """Appends to the output if its format allows that and no earlier result is at risk, or else uses a journal."""
     is_replaced = has_content(journal_path(output)) or (has_content(output) and not resume)
     kind = GrowingOutput if _can_grow(output, options) and not is_replaced else Journal
     work = kind(output, source, reader, options)
@@ -263,7 +266,7 @@ def _skipped(task: Task, error: str) -> Scored:
 
 
 def _checksum(record: Record) -> int:
-    """Tells whether standard input, which has no digest, gives the same record again."""
+    """Identifies a record, so that a change is noticed even in standard input, which has no digest."""
     return zlib.crc32(repr(record.fields).encode())
 
 
@@ -275,9 +278,10 @@ def _whole_lines(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
 
 
 def _compressed_lines(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
-    """Does the same for gzip, which can be cut only after a member. The `gzip` module does not tell where that is."""
+    """Like `_whole_lines`, for gzip, which can be cut only after a member. The `gzip` module hides those offsets."""
     while True:
-        member, text = zlib.decompressobj(wbits=31), bytearray()
+        member = zlib.decompressobj(wbits=31)
+        text = bytearray()
         with suppress(zlib.error):  # A crash can leave anything at the end of a file.
             while not member.eof and (packed := file.read(1 << 16)):
                 text += member.decompress(packed)

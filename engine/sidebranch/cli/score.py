@@ -25,7 +25,7 @@ from sidebranch.errors import InputError
 from sidebranch.rewards.maths.checker import Checker
 from sidebranch.rewards.turns import check_scores_turns
 
-_RANKED_ROWS = 256  # are written at a time
+_RANKED_ROWS = 256  # the number of rows that --group-by writes at a time
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,17 @@ def _check_flags(options: OutputOptions) -> None:
 
 
 class _Job:
-    """One run of the command. Each of its two ways to score a file returns the closing line."""
+    """One run of the command. `score_in_order` and `rank_groups` each return the closing summary line."""
 
     def __init__(self, args: ScoreArguments, options: dict[str, Any], work: SavedWork | None) -> None:
-        self._args, self._options, self._work = args, options, work
+        self._args = args
+        self._options = options
+        self._work = work
         self._finished = work.records if work else 0
 
     def score_in_order(self) -> str:
-        args, tasks = self._args, self._read_tasks()
+        args = self._args
+        tasks = self._read_tasks()
         first = list(islice(tasks, 1))  # A file that is wrong from its start fails before the model loads.
         checker = Checker() if args.output_options.vote else None
         is_sized = os.path.isfile(args.file) and args.reader.is_plain_text(args.file)
@@ -103,11 +106,12 @@ class _Job:
         return summary + _describe_pairs(output)
 
     def _skips(self, index: int) -> bool:
-        """The earlier run may have had --skip-bad, and what it skipped stays skipped."""
+        """Returns whether a bad record is skipped. One that an earlier run skipped stays so, even without the flag."""
         return self._args.skip_bad or index < self._finished
 
     def _read_tasks(self) -> Iterator[Task]:
-        args, options = self._args, self._args.output_options
+        args = self._args
+        options = self._args.output_options
         for index, record in enumerate(args.reader.read(args.file, keep_bad=True)):
             skip_bad = self._skips(index) if options.group_by is None else args.skip_bad
             task = parse_task(record, options, skip_bad, needs_prompt=options.as_pairs)
@@ -135,13 +139,17 @@ class _Job:
         return scorer, PairsOutput(output, asked.min_margin or 0) if asked.as_pairs else output
 
     def _score(self, tasks: Iterable[Task], size: int | None, scorer: Scorer, output: Output) -> str:
-        args, work, explain = self._args, self._work, self._args.output_options.explain
+        args = self._args
+        work = self._work
+        explain = self._args.output_options.explain
         tasks = (checked(task, scorer.info, self._skips(index)) for index, task in enumerate(tasks))
-        batches, overlap = in_batches(tasks, args.workers.batch_responses, scorer.info), 0
+        batches = in_batches(tasks, args.workers.batch_responses, scorer.info)
+        overlap = 0
         if work and work.records:
             catch_up = CatchUp(work, scorer, Precision.of(self._options, is_local=not args.workers.workers), explain)
             batches = catch_up.remaining(batches, output if isinstance(work, Journal) else None)
-            overlap, size = catch_up.overlap, size and size - catch_up.finished_bytes
+            overlap = catch_up.overlap
+            size = size and size - catch_up.finished_bytes
             print(f"Resuming after {work.records:,} records, of which {work.bad:,} were skipped", file=sys.stderr)
         if isinstance(work, Journal):
             output = _JournalledOutput(work, output)

@@ -1,4 +1,4 @@
-"""`serve`: takes the port, starts the engines, and answers until a signal, after which it drains."""
+"""`serve` binds the port, starts the engines, and serves until a signal, after which it drains open requests."""
 
 import gc
 import logging
@@ -25,17 +25,17 @@ from sidebranch.serving.app import make_app
 from sidebranch.serving.engines import Engines, LocalEngine
 from sidebranch.serving.gate import Limits
 
-_KEEP_ALIVE_SECONDS = 300  # This is longer than clients keep theirs, or they would send on a closing connection.
+_KEEP_ALIVE_SECONDS = 300  # longer than clients' keep-alive, or they would send on a closing connection
 _DRAIN_SECONDS = 600  # A client that never reads its reply must not hold the server for ever.
 _LINGER_SECONDS = 5
 _BACKLOG = 4096
 _OPEN_FILES = 1 << 16
-# A step gives up the interpreter at every kernel. Beside a thread that is busy with text, it waits this long each time.
+# A step releases the GIL at every kernel launch. If another thread is busy with text, the step waits this long for it.
 _SWITCH_SECONDS = 0.0001
 
 
 class _EscapingFormatter(logging.Formatter):
-    """A logged error may quote a client's text."""
+    """Escapes control characters, since a logged error may quote a client's text."""
 
     def format(self, record: logging.LogRecord) -> str:
         return escaped(super().format(record))
@@ -49,7 +49,8 @@ def run_server(
     ray: str | None,
     no_api_key: bool,
 ) -> None:
-    limits, options = Limits(*sizes, read_api_key(options["api_key"])), options | {"api_key": None}
+    limits = Limits(*sizes, read_api_key(options["api_key"]))
+    options = options | {"api_key": None}
     handler = logging.StreamHandler()
     handler.setFormatter(_EscapingFormatter("sidebranch: %(message)s"))
     logging.basicConfig(handlers=[handler])
@@ -65,18 +66,18 @@ def run_server(
         else:
             engines = stack.enter_context(closing(LocalEngine(lambda: load(**options))))
         server = make_server(engines, limits)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # After its drain, uvicorn raises it again.
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores it.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # uvicorn re-raises these after draining.
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # Respect nohup.
                 signal.signal(number, server.handle_exit)
         listener.listen(_BACKLOG)
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         print(f"Serving {escaped(engines.info.name)} at {url}", file=sys.stderr)
-        gc.freeze()  # A full collection stops every thread, and need not look at the libraries and the model again.
+        gc.freeze()  # A full garbage collection pauses every thread, so exclude the libraries and the model from it.
         stack.callback(gc.unfreeze)  # Otherwise Triton's bindings report leaks at exit.
         sys.setswitchinterval(_SWITCH_SECONDS)
         server.run([listener])
-    if ABANDONED.is_set():  # Python waits at exit for every thread of a pool, and the function may have one that hangs.
+    if ABANDONED.is_set():  # A reward function was left running. Python would wait at exit for its threads.
         timer = threading.Timer(_LINGER_SECONDS, os._exit, [0])
         timer.daemon = True
         timer.start()

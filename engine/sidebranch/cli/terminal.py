@@ -38,7 +38,8 @@ class TableOutput:
                 continue
             if task.prompt:
                 table.add_row("prompt", "", _preview(task.prompt), style="bold")
-            labels, responses = task.labels if result.rank is None else [f"rank {result.rank}"], task.responses
+            labels = task.labels if result.rank is None else [f"rank {result.rank}"]
+            responses = task.responses
             for index in ranking(result.scores) if self._options.rerank else range(len(responses)):
                 table.add_row(Text(labels[index]), f"{result.scores[index]:.4f}", _preview(responses[index]))
                 if self._options.turns:
@@ -53,11 +54,12 @@ class TableOutput:
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     """Prints a table whose first row is the header."""
-    table, console = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False), Console()
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    console = Console()
     for index, name in enumerate(rows[0]):
         table.add_column(Text(printable(name)), justify="right" if index else "left", overflow="fold")
     for row in rows[1:]:
-        table.add_row(*(Text("  " * cell.startswith(" ") + printable(cell)) for cell in row))
+        table.add_row(*(Text(("  " if cell.startswith(" ") else "") + printable(cell)) for cell in row))
     console.width = console.width if console.is_terminal else 200
     console.print(table)
 
@@ -72,7 +74,7 @@ def _add_parts(table: Table, explanation: dict[str, Any]) -> None:
     """Adds a row for each part of an explanation, with its whole text."""
     for name, value in explanation["parts"].items():
         is_weakest = name == explanation.get("weakest")
-        label = Text(f"  {printable(name)}" + " (weakest)" * is_weakest)
+        label = Text(f"  {printable(name)}" + (" (weakest)" if is_weakest else ""))
         if name in explanation.get("relative", ()):
             label.append(f" {explanation['relative'][name]:+.4f} from usual")
         text = Text(printable(explanation["texts"].get(name, "")), overflow="fold")

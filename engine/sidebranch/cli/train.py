@@ -39,7 +39,7 @@ _Teacher = Annotated[str | None, Option(help="A language model that writes the t
 
 @dataclass(frozen=True)
 class BranchFlags:
-    """These flags override a structural recipe's settings, or stand in for one."""
+    """The flags that override a structural recipe's settings, or replace the recipe."""
 
     generator: Annotated[str | None, Option(help="The language model that writes the branches.")] = None
     knowledge: Annotated[Path | None, Option(help="Records of title and text, for branches to retrieve.")] = None
@@ -126,7 +126,8 @@ def _train(
     from sidebranch.training.work import check_output
 
     check_flag("--held-out", files.held_out, 0 <= files.held_out < 1, "from 0 to below 1")
-    tuning, output = tuning.with_defaults(), files.output.resolve()
+    tuning = tuning.with_defaults()
+    output = files.output.resolve()
     check_output(output)
     split = read_pairs(make_reader(files.file_format, files.field or ()), files.file, files.held_out, tuning.seed)
     settings = {name: value for name, value in settings.items() if value is not None}

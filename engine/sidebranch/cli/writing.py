@@ -13,15 +13,15 @@ from sidebranch.errors import InputError
 
 
 class WriteError(OSError):
-    """A file cannot take its data, as when the disk is full."""
+    """A write failed, as when the disk is full."""
 
 
 class OutputFile(io.FileIO):
     """Appends each piece of data whole or not at all. `shown` is the name that an error gives the file."""
 
     def __init__(self, path: Path, shown: Path) -> None:
-        # A link in place of one of our side files could lead anywhere.
-        no_link = os.O_NOFOLLOW * (path != shown)
+        # Never follow a symlink at the name of a journal or a temporary file, since it could point anywhere.
+        no_link = os.O_NOFOLLOW if path != shown else 0
         self._shown = shown
         with self._naming_errors():
             super().__init__(path, "ab", opener=lambda name, flags: os.open(name, flags | no_link, 0o666))
@@ -30,7 +30,8 @@ class OutputFile(io.FileIO):
             raise InputError(f"{shown}: another job is writing it")
 
     def write(self, data: Any) -> int:
-        size, rest = self.size, memoryview(data)
+        size = self.size
+        rest = memoryview(data)
         with self._naming_errors():
             try:
                 while rest:
@@ -73,7 +74,7 @@ class OutputFile(io.FileIO):
 
 
 def is_ordinary(path: Path) -> bool:
-    """Says whether the path is or will be a plain file, and not a device, a pipe or a name such as /dev/stdout."""
+    """Returns whether the path is or will be a plain file, and not a device, a pipe or a name such as /dev/stdout."""
     is_descriptor = os.path.dirname(os.path.abspath(path)) in ("/dev", "/dev/fd", "/proc/self/fd")
     return not is_descriptor and (path.is_file() or not path.exists())
 
@@ -114,6 +115,6 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def copy_mode(earlier: Path, path: Path) -> None:
-    """Keeps results as private as the file that they replace."""
+    """Copies permissions, so that results stay as private as the file that they replace."""
     with suppress(OSError):  # There may be no earlier file, and some file systems have no modes.
         shutil.copymode(earlier, path)

@@ -23,7 +23,8 @@ class RayScorer:
     gains_from_bfloat16 = False  # The workers' processors are not known here.
 
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self.info = cluster, cluster.info
+        self._cluster = cluster
+        self.info = cluster.info
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
         context.enable_progress_bars = context.print_on_execution_start = False
@@ -36,7 +37,9 @@ class RayScorer:
 
         This process owns the stored batches, so none is lost when a worker dies.
         """
-        blocks, unreadable, cluster = [], None, self._cluster
+        blocks = []
+        unreadable = None
+        cluster = self._cluster
         try:
             for batch in batches:
                 blocks.append(ray.put(_pickle_row(batch)))
@@ -59,7 +62,7 @@ class RayScorer:
 
 
 class _TryCounter:
-    """Counts how often each batch was started. It runs as a separate actor, so it outlives the workers."""
+    """Counts how often each batch was started. The counter is a separate actor, so it outlives the workers."""
 
     def __init__(self) -> None:
         self._counts = Counter[str]()
@@ -73,8 +76,11 @@ class _Worker:
     def __init__(
         self, load: Callable[[], Reward], explain: bool, skip_bad: bool, tries: Any, turns: bool = False
     ) -> None:
-        self._turns, self._tries = turns, tries
-        self._scorer, self._explain, self._skip_bad = LocalScorer(load()), explain, skip_bad
+        self._turns = turns
+        self._tries = tries
+        self._scorer = LocalScorer(load())
+        self._explain = explain
+        self._skip_bad = skip_bad
 
     def __call__(self, table: pa.Table) -> pa.Table:
         [batch] = _unpickle_rows(table)

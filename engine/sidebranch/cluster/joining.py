@@ -27,7 +27,7 @@ from sidebranch.rewards.traits import RewardInfo
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_BACKEND_LOG_LEVEL": "fatal"}
 _LOCAL_CLUSTER = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This keeps Ray on loopback, on Linux too, whatever its name says.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, the variable keeps Ray on loopback on Linux too.
     "RAY_worker_niceness": "0",  # At Ray's default of 15, any busy process beside the engines starves them.
 }
 # Ray's API server would ask for the cloud's metadata even with the dashboard and usage statistics off. Nothing public
@@ -37,16 +37,16 @@ _START_API_SERVER = "ray._private.node.Node.start_api_server"
 
 @dataclass(frozen=True)
 class Cluster:
-    load: Callable[[], Reward]  # Each engine calls it.
+    load: Callable[[], Reward]  # called by each engine
     engines: int
-    resources: dict[str, Any]  # These Ray options reserve one engine's GPU or cores.
+    resources: dict[str, Any]  # the Ray options that reserve one engine's GPU or cores
     info: RewardInfo
 
 
 @dataclass(frozen=True)
 class Trial:
     info: RewardInfo
-    pickled: bytes  # This has the reward's settings, so an engine that restarts does not read the recipe again.
+    pickled: bytes  # the reward with its settings, so that an engine which restarts does not read the recipe again
     warnings: list[str]
 
     def load(self) -> Reward:
@@ -61,7 +61,7 @@ def join_cluster(options: dict[str, Any], engines: int, address: str | None) -> 
         raise InputError("a server's URL cannot be spread over Ray; give the server itself --replicas")
     if (device := options.get("device") or "auto") not in ("auto", "cpu", "cuda"):
         raise InputError(f"Ray gives each engine its own GPU, so --device must be auto, cpu or cuda, not {device!r}")
-    address = None if address == "local" else address  # That is Ray's word for a new cluster.
+    address = None if address == "local" else address  # "local" is Ray's word for a new cluster.
     ray = _import_ray(address)
     if address:  # This machine may have no room for the model, so the whole trial is left to a worker.
         from sidebranch.api.building import build, check_without_weights, read_arguments
@@ -75,7 +75,7 @@ def join_cluster(options: dict[str, Any], engines: int, address: str | None) -> 
             kind, per_engine = ("GPU", 1) if resources["num_gpus"] else ("CPU", resources["num_cpus"])
             if (free := ray.available_resources().get(kind, 0)) < (needed := engines * per_engine):
                 print(f"Waiting for {needed} {kind}s of the Ray cluster; {free:g} are free", file=sys.stderr)
-            task = ray.remote(max_calls=1, **resources)(_try_loading)  # Its process then ends, which frees the device.
+            task = ray.remote(max_calls=1, **resources)(_try_loading)  # The worker then exits, freeing the device.
             trial = _accept(ray.get(task.remote(partial(build, *arguments))))
         yield Cluster(trial.load, engines, resources, trial.info)
 
@@ -115,7 +115,7 @@ def engine_resources(nodes: list[dict[str, float]], engines: int, device: str) -
 def _import_ray(address: str | None) -> Any:
     for name, value in (_QUIET if address else _QUIET | _LOCAL_CLUSTER).items():
         os.environ.setdefault(name, value)
-    import ray  # It reads those variables as it is imported.
+    import ray  # Ray reads those variables at import.
 
     if not address:
         try:
@@ -137,7 +137,7 @@ def _accept(outcome: Trial | Exception) -> Trial:
 
 
 def _try_loading(load: Callable[[], Reward]) -> Trial | Exception:
-    """Returns an error rather than raise it, since it must reach another process as it is."""
+    """Loads the reward. An error is returned rather than raised, so that it reaches the parent process unchanged."""
     try:
         with warnings.catch_warnings(record=True) as caught:
             reward = load()
@@ -147,7 +147,7 @@ def _try_loading(load: Callable[[], Reward]) -> Trial | Exception:
 
 
 def try_in_a_child(load: Callable[[], Reward]) -> Trial | Exception:
-    """Tries it in a new process, whose end frees the memory and the GPU for the engines."""
+    """Loads the reward in a child process, whose exit frees the memory and the GPU for the engines."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     with receiver:

@@ -28,7 +28,7 @@ from sidebranch.serving.engines import Answer, LocalEngine, UnavailableError
 from sidebranch.text.chats import Exchange
 
 _TRIES = 4  # Scoring changes nothing, so a call that met a dying replica is simply sent again.
-# This many routing keys balance the replicas. More would be slower, since each key in a request costs a call.
+# Enough routing keys to balance the replicas. More would be slower, since each key in a request costs a remote call.
 _KEYS_FOR_EACH_REPLICA = 32
 _KEY_CHARACTERS = 512  # If a templated text's response cannot be found, this many characters are hashed.
 
@@ -44,7 +44,8 @@ def start_replicas(cluster: Cluster) -> Iterator["Replicas"]:
         max_ongoing_requests=1 << 20,  # The routes bound the queue, and a replica should see all that it can batch.
         request_router_config=RequestRouterConfig(request_router_class=ConsistentHashRouter),
     )
-    status, quiet = serve.status(), {"enable_access_log": False, "log_level": "ERROR"}
+    status = serve.status()
+    quiet = {"enable_access_log": False, "log_level": "ERROR"}
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     if starts_serve := not (status.applications or status.proxies):
         serve.start(proxy_location="Disabled")
@@ -76,7 +77,10 @@ class Replicas:
     """Splits a call by prompt, sends each part to its replica, and joins the answers."""
 
     def __init__(self, handle: Any, name: str, cluster: Cluster) -> None:
-        self._handle, self._name, self.info, self.stats = handle, name, cluster.info, Stats()
+        self._handle = handle
+        self._name = name
+        self.info = cluster.info
+        self.stats = Stats()
         self._keys = _KEYS_FOR_EACH_REPLICA * cluster.engines
         self._floor = Floor()
 

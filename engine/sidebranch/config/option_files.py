@@ -64,7 +64,7 @@ def _not_found(value: str) -> InputError:
 
 
 def locate_tools(value: object, folder: Path) -> list[Any] | Path:
-    """Returns the clean schemas, or else their file's path."""
+    """Returns the tools' normalised schemas, or else the path of their file."""
     is_name = isinstance(value, str) and value.strip() and not value.lstrip().startswith(("[", "{"))
     if isinstance(value, str | os.PathLike) and (is_name or isinstance(value, os.PathLike)):
         return folder / os.path.expanduser(value)

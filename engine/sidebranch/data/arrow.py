@@ -43,7 +43,7 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, format_name: str)
 
 
 def survives_python(kind: pa.DataType) -> bool:
-    """Python's values lose the order of categories, a time's nanoseconds, and what an extension type stores."""
+    """Returns whether a type round-trips through Python. Ordered categories, time64 and most extensions do not."""
     if pa.types.is_dictionary(kind):
         return not kind.ordered
     if isinstance(kind, pa.BaseExtensionType):
@@ -83,12 +83,14 @@ def _as_record(
     place: str,
     size: int,
 ) -> Record:
-    fields, fault = {}, None
+    fields = {}
+    fault = None
     for key, value in row.items():
         try:
             fields[key] = None if value is None else cleaners[key](value)
         except InputError as error:
-            fields, fault = row, f"its column {key!r} is marked as JSON, but {error}"
+            fields = row
+            fault = f"its column {key!r} is marked as JSON, but {error}"
             break
     stored = {key: Stored(value, originals[key], type_names[key]) for key, value in fields.items()}
     return Record(fields, place, size, fault, stored=stored)
@@ -96,9 +98,10 @@ def _as_record(
 
 def _cleaner(field: pa.Field, drops_nulls: bool) -> Cleaner:
     """Decodes the JSON type at any depth, and removes the nulls that pad a struct if a template reads that struct."""
-    kind, drops_nulls = field.type, drops_nulls or field.name.strip().lower() in VARIABLE_COLUMNS
+    kind = field.type
+    drops_nulls = drops_nulls or field.name.strip().lower() in VARIABLE_COLUMNS
     if isinstance(kind, pa.JsonType):
-        return parse_json  # Its nulls are the data's, and stay.
+        return parse_json  # Nulls in a JSON column are real values, not padding.
     if pa.types.is_struct(kind):
         return _struct_cleaner(kind, drops_nulls)
     if pa.types.is_map(kind):
@@ -131,7 +134,7 @@ def _unchanged(value: Any) -> Any:
 
 
 def _plain_float(value: float) -> float | None:
-    """Returns NaN as None, since it marks a gap."""
+    """Returns NaN as None, since it marks a missing value."""
     return None if value != value else value
 
 

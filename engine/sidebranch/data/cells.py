@@ -28,7 +28,7 @@ _TEXTS = re.compile(r"\s*\['.*['\"]\]\s*", re.DOTALL)
 
 
 def decode_cell(name: str, cell: Any) -> Any:
-    """Returns the value of a field that is never text. An empty cell is None, and a value that is no text stays."""
+    """Decodes a cell whose field is never plain text. An empty cell gives None, and a non-string is unchanged."""
     if not isinstance(cell, str):
         return cell
     try:
@@ -69,7 +69,7 @@ def lists_responses(cell: str) -> bool:
 
 
 def _is_chat(value: Any) -> bool:
-    """An item of an unknown type does not make its chat a text, so that it is refused by name."""
+    """A list with an item of an unknown type still counts as a chat, so that a later error can name that type."""
     if not isinstance(value, list) or not any(map(_is_turn, value)):
         return False
     return all(_is_turn(turn) or (isinstance(turn, dict) and "type" in turn) for turn in value)
@@ -86,7 +86,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _with_turns_decoded(value: Any) -> Any:
-    """`datasets` prints a chat of its JSON type as a list of texts, each of which is one turn's JSON."""
+    """Decodes a list of JSON strings that are each one turn, which is how `datasets` prints a JSON-typed chat."""
     if isinstance(value, list) and all(isinstance(item, str) and item.startswith('{"') for item in value):
         with suppress(InputError):
             return turns if _is_chat(turns := list(map(parse_json, value))) else value

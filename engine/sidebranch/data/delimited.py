@@ -118,7 +118,8 @@ def _find_header(lines: list[str], usual_separator: str, known: Collection[str])
         for separator in dict.fromkeys(separators):
             cells = _split_line(line, separator)
             if (count := len(set(_normalised(cells)) & set(known))) > most_known:
-                most_known, found = count, (index, separator, cells)
+                most_known = count
+                found = (index, separator, cells)
     return found
 
 

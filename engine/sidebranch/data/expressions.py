@@ -21,7 +21,8 @@ class _Interpreter(TreeInterpreter):  # type: ignore[misc]
     """
 
     def visit_projection(self, node: dict[str, Any], value: Any) -> Any:
-        items, wanted = self.visit(node["children"][0], value), node["children"][1]
+        items = self.visit(node["children"][0], value)
+        wanted = node["children"][1]
         return [self.visit(wanted, item) for item in items] if isinstance(items, list) else None
 
     def visit_filter_projection(self, node: dict[str, Any], value: Any) -> Any:

@@ -81,7 +81,7 @@ def _decode_cells(record: Record) -> Record:
 
 
 def _partial_prompt(record: Record) -> str | None:
-    """Warns of a mapping that takes Alpaca's instruction for the whole prompt."""
+    """Returns a warning if a mapping takes Alpaca's instruction for the whole prompt."""
     aliases = {name: alias.lower() for name, alias in record.aliases if alias}
     if aliases.get("prompt") != "instruction":
         return None
@@ -104,7 +104,7 @@ def _unread_prompt(record: Record) -> str | None:
 
 
 def _null_argument(record: Record) -> str | None:
-    """A text file that was exported from Arrow keeps its padding, and nothing tells that from a null that was meant."""
+    """Returns a warning for a null tool argument, which in a text file may be padding left by an Arrow export."""
     if record.stored or (name := _find_null_argument(record.fields)) is None:
         return None
     return (
@@ -122,7 +122,7 @@ def _find_null_argument(value: Any) -> str | None:
                 return str(next(name for name, argument in arguments.items() if argument is None))
         items = value.values()
     elif value and isinstance(value[0], dict | list) and not any(map(shows_padding, value)):
-        items = value  # A chat that shows its padding loses those nulls when it is cleaned.
+        items = value  # Visibly padded chats are skipped, since cleaning removes their nulls.
     else:
         return None
     found = (_find_null_argument(item) for item in items if isinstance(item, dict | list))

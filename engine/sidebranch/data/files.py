@@ -27,8 +27,8 @@ class Reader:
     known: Sequence[str]  # the fields that mark a table's header
     format: str | None = None  # a name's ending, such as csv or jsonl.gz
     aliases: Aliases = ()
-    prepare: Callable[[Record], Record] | None = None  # It finds nested values, and decodes a table's cells.
-    notices: Sequence[Callable[[Record], str | None]] = ()  # Each may warn of one record of a file.
+    prepare: Callable[[Record], Record] | None = None  # finds nested values, and decodes a table's cells
+    notices: Sequence[Callable[[Record], str | None]] = ()  # Each returns a warning, which is shown once for a file.
 
     def __post_init__(self) -> None:
         if self.format is not None:
@@ -39,7 +39,8 @@ class Reader:
 
         With `keep_bad`, an unreadable record is yielded with its fault, as long as the next one can be found.
         """
-        name, count = "standard input" if path == "-" else path, 0
+        name = "standard input" if path == "-" else path
+        count = 0
         unused_notices = list(self.notices)
         try:
             for record in self._records(path, name):

@@ -1,6 +1,6 @@
 """Decodes and encodes one JSON value, so that a record is written out as it was read.
 
-Both directions are the `json` module's. This file adds what that lacks: numbers keep their spelling, a repeated key
+The `json` module does both directions, and this module adds three things: numbers keep their spelling, a repeated key
 is an error, and nesting and the count of values have limits.
 """
 
@@ -17,7 +17,7 @@ from sidebranch.text.json_size import check_value_count
 
 MAX_NESTING = 100
 TOO_DEEP = f"is nested too deeply; the limit is {MAX_NESTING} levels"
-_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # These are legal inside a JSON string, but many readers split there.
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # legal inside a JSON string, but many readers split lines there
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def finite_or_null(value: Any) -> Any:
 def encode_line(value: Any) -> bytes:
     """Returns one line of JSON Lines. `--resume` compares these bytes with an earlier run's, so they never change."""
     line = _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", _encode(value))
-    return line.encode(errors="backslashreplace") + b"\n"  # That gives a lone surrogate its JSON escape.
+    return line.encode(errors="backslashreplace") + b"\n"  # A lone surrogate becomes its JSON escape.
 
 
 def _encode(value: Any) -> str:

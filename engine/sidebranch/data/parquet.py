@@ -77,8 +77,9 @@ def _kept_columns(batches: Iterable[Rows], given: pa.Schema) -> tuple[list[str],
 
 
 def _metadata_of(given: pa.Schema, kept: Collection[str]) -> dict[bytes, Any]:
-    """pandas and `datasets` describe the input's columns there, and would cast a replaced one to its old type."""
-    metadata, replaced = dict(given.metadata or {}), [name for name in given.names if name not in kept]
+    """Removes replaced columns from pandas' and `datasets`' metadata, which would cast them to their old types."""
+    metadata = dict(given.metadata or {})
+    replaced = [name for name in given.names if name not in kept]
     for library in metadata.keys() & {b"pandas", b"huggingface"} if replaced else ():
         with suppress(AttributeError, LookupError, TypeError, ValueError):  # A damaged description is left out.
             described = json.loads(metadata.pop(library))
@@ -93,7 +94,7 @@ def _metadata_of(given: pa.Schema, kept: Collection[str]) -> dict[bytes, Any]:
 
 
 def _are_originals(rows: Rows, field: pa.Field) -> bool:
-    """One of several inputs may have a wider type than the first, which Arrow would round without a word."""
+    """Returns whether all cells are unchanged and of the field's type. Arrow would silently round a wider type."""
     cells = [row[field.name] for row in rows if field.name in row]
     type_name = str(field.type)
     if not all(isinstance(cell, Stored) and cell.type_name == type_name for cell in cells):
@@ -113,7 +114,7 @@ def _originals(rows: Rows, field: pa.Field) -> pa.Array:
 
 
 def _storage_type(kind: pa.DataType) -> pa.DataType:
-    """Arrow builds no array from Python's values if the JSON type lies within it, but it can cast text to that."""
+    """Replaces the JSON type by its string type. Arrow cannot build nested JSON from Python, but can cast to it."""
     if isinstance(kind, pa.JsonType):
         return kind.storage_type
     if pa.types.is_struct(kind):
@@ -142,7 +143,7 @@ def _infer_types(batches: Iterable[Rows], names: list[str]) -> dict[str, pa.Data
 
 
 def _can_be_stored(kind: pa.DataType) -> bool:
-    """Parquet has no struct without fields, and its readers limit the depth."""
+    """Returns whether Parquet can hold the type: it has no empty struct, and its readers limit nesting."""
     try:
         pq.ParquetWriter(file := BytesIO(), pa.schema([("column", kind)])).close()
         pq.read_schema(file)
@@ -152,14 +153,14 @@ def _can_be_stored(kind: pa.DataType) -> bool:
 
 
 def _fits(name: str, kind: pa.DataType, rows: Rows) -> bool:
-    """Says whether the values read back as they are. A struct can add nulls, reorder keys, and make 1 into 1.0."""
+    """Returns whether the values read back unchanged. A struct can add nulls, reorder keys, and make 1 into 1.0."""
     if isinstance(kind, pa.JsonType):
         return True
     values = [row[name] for row in rows if row.get(name) is not None]
     try:
         stored = pa.array(values, kind)
         if pa.types.is_floating(getattr(kind, "value_type", kind)) and _is_scored(name, rows):
-            return False  # Such a number is read as it was written, and a float would make 4.10 into 4.1.
+            return False  # A number that is scored as text must keep its spelling: 4.10 is not 4.1.
         if not pa.types.is_nested(kind):
             return True
         clean = column_cleaner(pa.field(name, kind))

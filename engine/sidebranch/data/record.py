@@ -32,7 +32,7 @@ class Stored(NamedTuple):
     """A cell of an Arrow table. Reading drops padding and NaN, so Parquet output writes the original back."""
 
     value: Any  # as the record has it
-    original: Any  # This is an Arrow array of one cell, for a type that Python's values cannot hold.
+    original: Any  # the value before cleaning, or a one-cell Arrow array if Python cannot hold its type
     type_name: str
 
 
@@ -44,8 +44,8 @@ class Record:
     fault: str | None = None  # why it cannot be read; its fields then hold its text
     aliases: Aliases = ()
     nested: dict[str, Any] | None = None  # what the aliases that are expressions found, by their standard names
-    is_table: bool = False  # Its values were all text, which may spell a list or an object.
-    stored: dict[str, Stored] | None = None  # A row of Arrow has these. Its chats have lost the nulls that padded them.
+    is_table: bool = False  # Whether the record is a CSV or TSV row, whose text cells may spell lists or objects.
+    stored: dict[str, Stored] | None = None  # for a row from Arrow: its cells before padding nulls were removed
 
     def maps(self, name: str) -> bool:
         return any(name == mapped for mapped, _ in self.aliases)
@@ -70,7 +70,7 @@ def unreadable(text: str, place: str, fault: str) -> Record:
 
 
 def with_stored_cells(fields: dict[str, Any], record: Record) -> dict[str, Any]:
-    """Puts back each cell of Arrow's whose value an output record has kept."""
+    """Restores the original Arrow cell of each field whose value the output record has not changed."""
 
     def restored(name: str, value: Any) -> Any:
         cell = (record.stored or {}).get(name)
@@ -102,7 +102,8 @@ def find_key(name: str, keys: Collection[str]) -> str | None:
 
 @lru_cache(maxsize=256)  # A file's records mostly have the same keys.
 def _find_keys(keys: tuple[str, ...], names: tuple[str, ...], aliases: Aliases) -> list[tuple[str, str]]:
-    found, names_in_file = [], dict(aliases)
+    found = []
+    names_in_file = dict(aliases)
     for name in names:
         if (wanted := names_in_file.get(name.lower(), name)) is None:
             continue

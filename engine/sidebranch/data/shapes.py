@@ -48,10 +48,10 @@ class ResponseField:
 class Texts:
     """A prompt, and the responses to it."""
 
-    prompt: Chat  # This is empty if the record has none, and none is needed.
+    prompt: Chat  # empty if the record has none, and none is needed
     response_fields: list[ResponseField]
     is_draw: bool = False  # Neither response is the better, so the first is called chosen.
-    tools: Any = None  # These stand in for the record's field `tools`.
+    tools: Any = None  # if not None, used in place of the record's field `tools`
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,13 +68,13 @@ class Match:
 class Shape:
     response_fields: tuple[str, ...]  # in lower case; a record that has them all has this shape
     read: Callable[[Match], Texts]
-    other_fields: tuple[str, ...] = ()  # those that it reads besides, apart from the prompt
+    other_fields: tuple[str, ...] = ()  # the other fields that `read` uses, apart from the prompt
 
 
 def find_texts(record: Record, needs_prompt: bool = True) -> Texts:
     """Reads a record by the first shape that fits it. A record with a standard field must fit a shape exactly."""
     _check_not_by_column(record)
-    values = _without_gaps(record.find("prompt", *RESPONSE_FIELDS), record.is_table)
+    values = _without_missing(record.find("prompt", *RESPONSE_FIELDS), record.is_table)
     standard = tuple(name for name in STANDARD_FIELDS if name in values)
     for shape in SHAPES:
         names = shape.response_fields
@@ -84,13 +84,13 @@ def find_texts(record: Record, needs_prompt: bool = True) -> Texts:
 
 
 def has_responses(record: Record) -> bool:
-    """Says whether a record has responses. A file of scores may have only those, and other fields of any name."""
+    """Returns whether a record has responses. In a file of scores, a record may have none."""
     names = {name for name, value in record.find(*RESPONSE_FIELDS).items() if not is_missing_value(value)}
     return bool(names & set(STANDARD_FIELDS)) or any(names >= pair for pair in PAIRED_FIELDS)
 
 
 def _with_system(texts: Texts, record: Record) -> Texts:
-    """A prompt that is rendered already holds its system text, and does not get it again."""
+    """Adds the record's `system` field to the prompt, unless the prompt is rendered text that already has it."""
     system = record.find("system").get("system")
     if not texts.prompt or (isinstance(system, str) and _holds_system(texts.prompt[0].get("content") or "", system)):
         return texts
@@ -98,16 +98,17 @@ def _with_system(texts: Texts, record: Record) -> Texts:
 
 
 def _holds_system(text: str, system: str) -> bool:
-    """A rendered system text starts a line or follows a marker. Within a sentence, it is only mentioned."""
+    """Returns whether the system text starts a line or follows a marker, and is not just quoted in a sentence."""
     pieces = pairwise(text.split(system.strip()) if system.strip() else ())
     return any(before.rstrip(" ")[-1:] in "\n>]:" and not after[:1].isalnum() for before, after in pieces)
 
 
-def _without_gaps(values: dict[str, Any], is_table: bool) -> dict[str, Any]:
-    """Where a file mixes shapes, a record has gaps in the other shapes' fields.
+def _without_missing(values: dict[str, Any], is_table: bool) -> dict[str, Any]:
+    """Drops missing values, which a record has in the other shapes' fields if its file mixes shapes.
 
-    In a table a gap is an empty cell. One of those may be an empty response, but it is no chat, and two are no pair.
-    It is a gap beside another standard response. So is an empty prompt, beside an empty response or transcripts.
+    In a table, an empty cell may be a missing value or an empty text. It counts as missing if it is `conversations`, if
+    both sides of a pair are empty, or if it is a response beside a filled standard response. An empty prompt counts as
+    missing beside an empty response, or beside transcripts.
     """
     if all(is_missing_value(values.get(name)) for name in RESPONSE_FIELDS):
         return values
@@ -126,7 +127,7 @@ def _are_transcripts(values: dict[str, Any]) -> bool:
 
 
 def _check_not_by_column(record: Record) -> None:
-    """pandas writes a whole table as one object by default, which has each column's values by row number."""
+    """Refuses pandas' default JSON, in which one object holds the whole table, by column and row number."""
     columns = list(record.fields.values())
     is_numbered = all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in columns)
     if len(columns) > 1 and is_numbered and not record.nested:
@@ -368,7 +369,7 @@ PAIRED_FIELDS = [set(shape.response_fields) for shape in SHAPES if len(shape.res
 
 
 def _find_fork(chosen: Chat, rejected: Chat) -> int:
-    """Returns the index of the last assistant turn that the two chats reach alike. The prompt is all before it."""
+    """Returns the prompt's length: the index of the last assistant turn before which the two chats are equal."""
     fork = 0
     for index, (first, second) in enumerate(zip(chosen, rejected, strict=False)):
         fork = index if first["role"] == second["role"] == "assistant" else fork

@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 
 
 class Spool(Generic[Item]):
-    """The file has no name, so only this process reads it, and it is gone when the process ends."""
+    """An append-only list of pickles. The temporary file has no name, so no other process can change it."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -28,7 +28,7 @@ ADDED_FIELDS = {
     "meetings",
     ERROR_FIELD,
 }
-REPLACED_FIELDS = ADDED_FIELDS | {"votes", "rank"}  # An output record may have other values for these than its input.
+REPLACED_FIELDS = ADDED_FIELDS | {"votes", "rank"}  # the fields whose values the output may change
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class OutputOptions:
     rerank: bool = False
     explain: bool = False
     overwrite: bool = False
-    group_by: str | None = None  # Rows are ranked among those that have an equal value there.
+    group_by: str | None = None  # Rows are ranked among those that have an equal value in this field.
     vote: bool = False
     as_pairs: bool = False  # A record is replaced by its best and its worst response.
     min_margin: float | None = None
@@ -48,7 +48,7 @@ class OutputOptions:
 @dataclass(frozen=True)
 class Vote:
     weights: Mapping[str, float]  # of each final answer, from the most to the least
-    best: int  # This is the index of the winning answer's top response.
+    best: int  # the index of the winning answer's top response
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ class Task:
     """A record, with the prompt and the responses that were found in it."""
 
     record: Record
-    prompt: Chat  # This is empty if the record has none, and none is needed.
+    prompt: Chat  # empty if the record has none, and none is needed
     response_fields: list[ResponseField]
     error: str | None = None  # why it is skipped
     variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its tools and chat_template_kwargs
@@ -77,7 +77,8 @@ def read_task(record: Record, needs_prompt: bool = True) -> Task:
     """Finds a record's texts and template variables. An error leaves it to the caller to name the record."""
     if record.fault:
         raise InputError(record.fault)
-    texts, cells = find_texts(record, needs_prompt), record.find(*VARIABLE_COLUMNS)
+    texts = find_texts(record, needs_prompt)
+    cells = record.find(*VARIABLE_COLUMNS)
     if texts.tools is not None:
         cells["tools"] = texts.tools
     variables = {name: decode_if_nested(cell) for name, cell in cells.items() if cell is not None and cell != ""}
@@ -112,14 +113,14 @@ def for_reward(
 
 
 def check_variables_decoded(task: Task) -> None:
-    """Text that opens a list or an object was meant as JSON. If it is still text, decoding it raises the cause."""
+    """Raises the decoding error of a variable that starts like JSON, but is still text because it did not parse."""
     for name, cell in task.variables.items():
         if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
             decode_cell(name, cell)
 
 
 def check_no_media(record: Record, columns: Collection[str] = ()) -> None:
-    """Refuses a prompt that a reward would see only in part. A function that names such a column reads it itself."""
+    """Refuses a record with images, video or audio, unless the reward is a function that reads that column."""
     for name, value in record.find(*MEDIA_FIELDS).items():
         if name not in map(str.lower, columns) and is_filled(decode_if_nested(value)):
             raise InputError(
@@ -224,7 +225,7 @@ def output_record(
 def _made_from(replaced: Collection[str], fields: Mapping[str, Any]) -> set[str]:
     """Returns the fields that an earlier run derived from the scores that are replaced.
 
-    Without those scores beside it, or with a type that we never write, a field of such a name is the user's.
+    A field with such a name is kept as the user's own if the old scores are absent, or if we never write its type.
     """
     old = [name for name in _SCORE_FIELDS.values() if name in replaced and name in fields]
     derived = [name for scores in old for name in (f"{scores}_explanation", *_DERIVED_FIELDS.get(scores, ()))]
@@ -245,7 +246,8 @@ def _added_fields(
 ) -> dict[str, Any]:
     added: dict[str, Any] = {}
     for field, span in _spans(task):
-        name, values = _SCORE_FIELDS[field.role], list(scores[span])
+        name = _SCORE_FIELDS[field.role]
+        values = list(scores[span])
         added[name] = values if field.is_list else values[0]
         if options.turns:
             added[_TURN_FIELDS[name]] = list(turn_scores[span]) if field.is_list else turn_scores[span][0]

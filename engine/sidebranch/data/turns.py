@@ -66,7 +66,7 @@ def with_system(chat: Chat, system: Any) -> Chat:
 
 
 def from_sharegpt(value: Any, name: str) -> Any:
-    """Respells turns of `from` and `value`, also a lone one. Anything else is left to `as_chat`."""
+    """Converts ShareGPT's `from`/`value` turns, or one such turn, to messages. Anything else is left to `as_chat`."""
     if _is_sharegpt_turn(value):
         value = [value]
     if not isinstance(value, list) or not any(map(_is_sharegpt_turn, value)):
@@ -91,7 +91,7 @@ def turn_text(turn: Message) -> str:
 
 
 def is_filled(value: Any) -> bool:
-    """Says whether an optional field has a value. pandas leaves NaN in an empty one."""
+    """Returns whether an optional field has a value. pandas leaves NaN in an empty one."""
     return value == value and value not in (None, "", [])
 
 
@@ -110,12 +110,13 @@ def _sharegpt_turn(turn: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _function_call(value: Any, name: str) -> dict[str, Any]:
-    """The value is the JSON of one call or of a list of them, and a reasoning block may come first."""
+    """Reads a `function_call` turn: the JSON of one call or of a list of calls, after an optional reasoning block."""
     message: dict[str, Any] = {"role": "assistant", "content": ""}
     if isinstance(value, str):
         *block, reply = read_turn({**message, "content": value})
         if block:
-            message[REASONING], value = block[0].text.strip(), reply.text
+            message[REASONING] = block[0].text.strip()
+            value = reply.text
         check_value_count(value)
         try:
             value = json.loads(value.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))

@@ -39,11 +39,11 @@ from sidebranch.runtime.stats import Stats
 if TYPE_CHECKING:
     from sidebranch.rewards.setup import Setup
 
-_MOST_RESPONSES = 256  # in a request, unless a group or a rollout's cuts are more
+_MOST_RESPONSES = 256  # in a request, unless one group or one rollout's turns are more
 
 
 class RemoteReward(Evaluator):
-    """The cache and memory are the server's, so `clear_cache` and `release` do nothing."""
+    """A server's client. The cache and memory are the server's, so `clear_cache` and `release` do nothing."""
 
     class Keys(RecipeKeys):
         options = (*EVERY_KINDS_OPTIONS, *CLIENT_OPTIONS)
@@ -59,13 +59,16 @@ class RemoteReward(Evaluator):
             [served] = listing["data"]
             info = served["reward"]
             super().__init__(recipe, setup, info["columns"])
-            self.name, self._served = info["name"], str(info["fingerprint"])
+            self.name = info["name"]
+            self._served = str(info["fingerprint"])
             self.traits = Traits(**{trait.name: info[trait.name] for trait in fields(Traits)})
-            self._max_body, self._max_queue = served["max_body"], served["max_queue"]
+            self._max_body = served["max_body"]
+            self._max_queue = served["max_queue"]
         except (ValueError, KeyError, TypeError):
             raise ModelError(f"{self._connection.url} is not a sidebranch server of this version") from None
-        self.fingerprint, self.files_digest = lambda: self._served, self._served
-        self._splitting = replace(self.traits, has_relative=False)  # `_compare_within_groups` makes up for that.
+        self.fingerprint = lambda: self._served
+        self.files_digest = self._served
+        self._splitting = replace(self.traits, has_relative=False)  # Groups may be split: see `_compare_within_groups`.
 
     def clear_cache(self) -> None:
         pass
@@ -74,7 +77,7 @@ class RemoteReward(Evaluator):
         pass
 
     def admit(self, call: Call) -> Call:
-        """A served sum gives its parts' floors within one request, so that must hold all of a prompt's rows."""
+        """Gathers a prompt's rows from all ranks, since a served sum computes its parts' floors within one request."""
         if call.ranks and self.traits.has_moving_floor:
             by_prompt = replace(self.traits, group_by=[*self.traits.group_by, BY_PROMPT])
             gathered = with_other_ranks(call, by_prompt, self.columns)
@@ -82,7 +85,7 @@ class RemoteReward(Evaluator):
         return super().admit(call)
 
     def find_unusable(self, call: Call) -> dict[int, RowError]:
-        """Only the server knows what its reward makes of a missing value, so an unreadable one is sent as that."""
+        """Finds rows with unreadable cells. In training, those cells are sent as missing values instead."""
         if call.on_error.is_training:
             return {}
         needed = (cells for name, cells in call.columns.items() if name not in self.traits.optional_columns)
@@ -100,8 +103,8 @@ class RemoteReward(Evaluator):
                 rows = [body] * len(sent) if isinstance(body, RowError) else self._ask(sent, body, job)
                 found |= zip(sent.ids, sent.screen(rows), strict=True)
                 job.report_progress(len(found) / len(chunk))
-        for result in found.values() if notices else ():
-            if isinstance(result, Result):
+        for result in found.values():
+            if notices and isinstance(result, Result):
                 result.notices += notices
         results = [found[row] for row in chunk.ids]
         if chunk.explain and self.traits.has_relative:
@@ -109,7 +112,7 @@ class RemoteReward(Evaluator):
         return results
 
     def _without_unsendable(self, call: Call) -> tuple[Call, tuple[Notice, ...]]:
-        """A function is offered every column, and a trainer's may hold anything, such as dates or images."""
+        """Drops the columns that JSON cannot hold, such as a trainer's dates or images, with a warning for each."""
         if call.given is None or not self.traits.takes_given:
             return replace(call, given=None), ()
         given = call.given.portable(is_json, self.columns)
@@ -154,12 +157,13 @@ class RemoteReward(Evaluator):
             )
 
     def _without_largest(self, call: Call, cause: str) -> tuple[Call, bytes | RowError]:
-        """Fails the largest responses until the rest fit. If even none does, the prompt or a column is at fault."""
+        """Fails the largest responses until the rest fit. If even empty ones do not, the data is at fault."""
         responses: list[Any] = call.given.selected(call.given.completions) if call.given else call.exchanges.responses
         if call.given and COMPLETION_IDS in call.given.columns:
             responses = list(zip(responses, call.given.selected(call.given.columns[COMPLETION_IDS]), strict=True))
         sizes = dict(zip(call.ids, map(_size, responses), strict=True))
-        order, error = sorted(sizes, key=lambda row: -sizes[row]), RowError(cause)
+        order = sorted(sizes, key=lambda row: -sizes[row])
+        error = RowError(cause)
 
         def without(count: int) -> Call:
             return replace(call, errors={**dict.fromkeys(order[:count], error), **call.errors})
@@ -177,7 +181,8 @@ class RemoteReward(Evaluator):
         if len(piece) > self._max_queue:
             return "it has too many responses"
         call, cuts = longest_cuts(piece) if piece.cuts else (piece, [])
-        exchanges, given = call.exchanges, call.given
+        exchanges = call.exchanges
+        given = call.given
         columns: dict[str, Any] = {
             name: [None if isinstance(cell, RowError) else cell for cell in cells]
             for name, cells in call.columns.items()
@@ -189,7 +194,8 @@ class RemoteReward(Evaluator):
         prompts: Any = exchanges.prompts
         responses: Any = exchanges.responses
         if given:
-            prompts, responses = given.selected(given.prompts), given.selected(given.completions)
+            prompts = given.selected(given.prompts)
+            responses = given.selected(given.completions)
             columns = {name: given.selected(values) for name, values in given.columns.items()}
             if ids := columns.get(COMPLETION_IDS):
                 columns[COMPLETION_IDS] = [
@@ -224,7 +230,7 @@ class RemoteReward(Evaluator):
 
 
 def _compare_within_groups(call: Call, rows: Rows[Result]) -> None:
-    """Finds `relative` and `weakest` anew, since a prompt's responses may have gone in several requests."""
+    """Computes `relative` and `weakest` again, since a prompt's responses may have gone in several requests."""
     scored = {index: row for index, row in enumerate(rows) if isinstance(row, Result) and not row.error}
     parts = [row.parts or {} for row in scored.values()]
     contributions = np.array([list(each.values()) for each in parts], np.float32)  # [responses, branches]

@@ -12,10 +12,10 @@ from sidebranch.rewards.call import Call, Cut, OnError
 from sidebranch.rewards.results import Notice, Result
 from sidebranch.text.variables import VARIABLE_COLUMNS
 
-MARKS = b"[{,"  # These bound a body's values, and so the pauses of the garbage collector.
+MARKS = b"[{,"  # Counting these characters bounds a body's JSON values, and so the garbage collector's pauses.
 MOST_MARKS = 1 << 20
 _BYTES_PER_MARK = 16  # The limit grows at this rate with a larger --max-body.
-_CUT_BODIES = 16  # Each cut is rendered by itself, so a request's cuts may together hold only this many bodies.
+_CUT_BODIES = 16  # Each turn's prefix is rendered separately, so their total size is limited to this many bodies.
 _JSON_TEXT_FIELDS = frozenset(("tool_calls", "arguments", *VARIABLE_COLUMNS))
 _Failure = tuple[int, str, Fault]  # a row's index in the request, the cause, and the fault
 
@@ -31,8 +31,8 @@ class RowsRequest:
     errors: list[_Failure] = field(default_factory=list)
     prompt_errors: list[_Failure] = field(default_factory=list)
     floor: float | None = None
-    repeats: dict[str, list[int]] = field(default_factory=dict)  # These columns are packed.
-    cuts: Sequence[tuple[int, int | None]] = ()  # If there are any, each is a row: a response's index, and a turn.
+    repeats: dict[str, list[int]] = field(default_factory=dict)  # for each packed column, the rows that repeat the last
+    cuts: Sequence[tuple[int, int | None]] = ()  # if given, the rows to score: a response's index, and a turn
 
     @classmethod
     def of(cls, call: Call, floor: float | None, repeats: dict[str, list[int]], cuts: list[Cut]) -> "RowsRequest":
@@ -40,7 +40,8 @@ class RowsRequest:
             [(index, found[row].cause, found[row].fault) for index, row in enumerate(call.ids) if row in found]
             for found in (call.errors, call.prompt_errors)
         )
-        records, scopes = list(call.records), list(call.scopes)
+        records = list(call.records)
+        scopes = list(call.scopes)
         return cls(call.on_error, call.is_penalty, records, scopes, errors, prompt_errors, floor, repeats, cuts)
 
 
@@ -65,7 +66,8 @@ def read_row(fields: dict[str, Any], result: Result) -> None:
     if "error" in fields:
         cause, fault, is_models = fields["error"]
         result.error = (NotFiniteError if is_models else RowError)(cause, Fault(fault))
-        result.is_floor, result.limit = fields["is_floor"], fields["limit"]
+        result.is_floor = fields["is_floor"]
+        result.limit = fields["limit"]
 
 
 class TooManyValuesError(Exception):
@@ -97,7 +99,7 @@ def parse_body(body: bytes, limit: int) -> Any:
         return fields
 
     count(_marks_outside_strings(body))
-    # The hooks for numbers only return to Python, which lets other threads run.
+    # The number hooks change nothing, but make the C parser return to Python, so that other threads get the GIL.
     return json.loads(
         body, object_hook=count_json_text, parse_int=lambda text: int(text), parse_float=lambda text: float(text)
     )

@@ -47,11 +47,15 @@ _STATUSES: dict[type[Exception], int] = {
 
 
 class _Queue:
-    """Bounds the responses that wait for the engines. Long and short requests cannot take each other's room."""
+    """Bounds the responses that wait for the engines. Long and short requests have separate quotas."""
 
     def __init__(self, engines: Engines, size: int, metrics: Metrics) -> None:
-        self._engines, self._size, self._metrics = engines, size, metrics
-        self._waiting, self._waiting_short, self._last_wait = 0, 0, 0.0
+        self._engines = engines
+        self._size = size
+        self._metrics = metrics
+        self._waiting = 0
+        self._waiting_short = 0
+        self._last_wait = 0.0
         metrics.waiting.set_function(lambda: self._waiting)
 
     async def answer(
@@ -65,9 +69,10 @@ class _Queue:
     ) -> Reply:
         """Scores a request. `texts` is counted first, so that a refusal is quick.
 
-        Each cut of a rollout takes a response's room. With `by_rollout`, the reply has one row for all of them.
+        Each scored turn of a rollout counts as one response. With `by_rollout`, the reply has one row for a rollout.
         """
-        count, info = len(texts) if isinstance(texts, list) else 1, self._engines.info
+        count = len(texts) if isinstance(texts, list) else 1
+        info = self._engines.info
         check_count(count, self._size)
         started = time.perf_counter()
         with self._room_for(count, route):
@@ -91,19 +96,24 @@ class _Queue:
         if (self._waiting_short if short else self._waiting - self._waiting_short) + count > self._size:
             seconds = min(max(math.ceil(self._last_wait), 1), _LONGEST_RETRY_AFTER)
             raise busy(route, f"the queue of {self._size:,} responses is full", seconds)
-        self._waiting, self._waiting_short = self._waiting + count, self._waiting_short + short
+        self._waiting = self._waiting + count
+        self._waiting_short = self._waiting_short + short
         try:
             yield
         finally:
-            self._waiting, self._waiting_short = self._waiting - count, self._waiting_short - short
+            self._waiting = self._waiting - count
+            self._waiting_short = self._waiting_short - short
 
 
 def make_app(engines: Engines, limits: Limits) -> FastAPI:
     errors: Any = {status: {"model": messages.ErrorReply} for status in ("4XX", "5XX")}
     app = FastAPI(title="sidebranch", version=version("sidebranch"), responses=errors, redoc_url=None)
-    info, metrics, created = engines.info, Metrics(engines), int(time.time())
+    info = engines.info
+    metrics = Metrics(engines)
+    created = int(time.time())
     queue = _Queue(engines, limits.max_queue, metrics)
-    app.router.route_class, app.state.limits = ThreadedRoute, limits
+    app.router.route_class = ThreadedRoute
+    app.state.limits = limits
     app.state.has_served_openrlhf = False
 
     @app.post(OUR_ROUTE, response_model=messages.ScoreReply | messages.PairsReply)

@@ -1,6 +1,6 @@
 """Reads requests' bodies and writes replies, without holding up the engine or other clients.
 
-Python code gives up the interpreter every few moments, so it only needs a thread. One call into C does not, so each
+Python code releases the GIL regularly, so a thread is enough for it. A single call into C does not, so each
 such call is kept short here: by a limit, by a hook that returns to Python, or by working in pieces.
 """
 
@@ -24,10 +24,10 @@ _Result = TypeVar("_Result")
 
 OUR_ROUTE = "/v1/score"
 MAX_TURNS = 10_000  # in a prompt, and in a response
-MAX_TEMPLATED = 1 << 22  # This many characters are about a million tokens, all of which are searched for the response.
+MAX_TEMPLATED = 1 << 22  # characters, or about a million tokens, all of which are searched for the response
 _MAX_FIELDS = 1000  # at the top of a body, and among a response's variables
 _THREADS = ThreadPoolExecutor(512, "sidebranch-body")  # With few, a small request would queue behind large ones.
-_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))  # ASCII can hold half of a surrogate pair.
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))  # Escaping to ASCII allows lone surrogates.
 
 
 async def in_thread(function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -82,7 +82,7 @@ def without_long_chats(chats: Any, name: str, fault: Fault) -> tuple[Any, dict[i
 
 
 def with_too_many_variables(rows: Sequence[Variables]) -> dict[int, RowError]:
-    """A template gets its variables as keywords, and Python passes those in one piece."""
+    """Returns errors for rows with too many template variables, since passing keywords holds the GIL throughout."""
     return {
         index: RowError(f"it has {len(row):,} variables, but a server takes at most {_MAX_FIELDS:,}", Fault.DATA)
         for index, row in enumerate(rows)
@@ -95,7 +95,7 @@ class Reply(JSONResponse):
         """A field that is an iterator becomes a list, of which one item is made and written at a time."""
         pieces = [b"{"]
         for name, value in content.items():
-            pieces += [b"," * (len(pieces) > 1), _encode(name), b":"]
+            pieces += [b"," if len(pieces) > 1 else b"", _encode(name), b":"]
             pieces += [b"[", b",".join(map(_encode, value)), b"]"] if isinstance(value, Iterator) else [_encode(value)]
         return b"".join([*pieces, b"}"])
 
@@ -105,7 +105,7 @@ def _encode(value: object) -> bytes:
 
 
 def busy(route: str, cause: str, seconds: int) -> HTTPException:
-    """Our client waits out a 429 for as long as it may. verl's raises on that, and retries a 503."""
+    """Returns the error for a full server: 429 for our client, and 503 for others, since verl retries only 503."""
     return HTTPException(429 if route == OUR_ROUTE else 503, cause, {"Retry-After": str(seconds)})
 
 

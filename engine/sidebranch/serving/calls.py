@@ -29,7 +29,7 @@ _ROWS = TypeAdapter(RowsRequest)
 _MOST_ROWS_FIELDS = 1000
 _INSTEAD = "use /v1/score"
 _TURN_FIELDS = ("content", "tool_calls", *REASONING_FIELDS)
-# These fields of vLLM's would change the tokens or the result. Each is listed with its harmless values, beside null.
+# vLLM's request fields that would change the tokens or the result, each with its harmless values other than null.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "truncate_prompt_tokens": (-1,),
     "max_tokens_per_doc": (0,),
@@ -47,8 +47,8 @@ def score_call(body: messages.ScoreRequest, info: RewardInfo, limits: Limits) ->
     for name in ("responses", "prompts"):
         if getattr(body, name) is None:
             raise InputError(f"{name}: Field required")
-    for name in body.model_fields_set - fields.keys():
-        raise InputError(f"unknown field {name!r}; beside responses, the fields are {', '.join(fields)}")
+    if unknown := body.model_fields_set - fields.keys():
+        raise InputError(f"unknown field {min(unknown)!r}; beside responses, the fields are {', '.join(fields)}")
     if not isinstance(body.columns, dict | None):
         raise InputError("columns must be an object of lists")
     count = len(body.responses) if isinstance(body.responses, list) else 1
@@ -56,9 +56,10 @@ def score_call(body: messages.ScoreRequest, info: RewardInfo, limits: Limits) ->
     responses, errors = without_long_chats(body.responses, "it", Fault.RESPONSE)
     if long_prompts and is_one(body.prompts):
         long_prompts = dict.fromkeys(range(count), long_prompts[0])
-    columns, shared = body.columns or {}, _variable_columns(body, count)
-    for name in shared.keys() & columns.keys():
-        raise InputError(f"{name} is given both as a field and as a column; give it once")
+    columns = body.columns or {}
+    shared = _variable_columns(body, count)
+    if repeated := shared.keys() & columns.keys():
+        raise InputError(f"{min(repeated)} is given both as a field and as a column; give it once")
     rows = _read_rows(body, count, limits.max_queue)
     columns = unpack(columns, rows.repeats, info.text_columns(info.columns))
     call = make_call(
@@ -96,20 +97,22 @@ def _read_rows(body: messages.ScoreRequest, count: int, max_queue: int) -> RowsR
 
 
 def _check_lists(value: object, most: int, depth: int = 2) -> None:
-    """pydantic would stall the server while it listed every fault of a long list."""
+    """Refuses overlong lists before pydantic sees them, since listing all their errors would stall the server."""
     if isinstance(value, list | dict) and len(value) > max(most, _MOST_ROWS_FIELDS):
         raise InputError("rows has more entries than there are responses")
-    for item in value.values() if isinstance(value, dict) and depth else ():
-        _check_lists(item, most, depth - 1)
+    if isinstance(value, dict) and depth:
+        for item in value.values():
+            _check_lists(item, most, depth - 1)
 
 
 def openrlhf_call(body: messages.OpenRlhfRequest, info: RewardInfo, has_served: bool) -> Call:
-    """A label is the reward's one column, or an object of its columns.
+    """Builds the call for OpenRLHF's request, where a label is the reward's one column or an object of its columns.
 
-    Until the route `has_served` a query, a request in which none has the right form shows a fault of the set-up.
+    Before the route has served any query, a request with no usable query raises, since the set-up is probably wrong.
     """
     _check_takes_templated(info)
-    queries, labels = _texts(body.query, "query"), [] if body.labels is None else body.labels
+    queries = _texts(body.query, "query")
+    labels = [] if body.labels is None else body.labels
     prompts = _texts(body.prompts, "prompts") if body.prompts else [""] * len(queries)
     if not isinstance(labels, list):
         raise InputError("labels must be a list")
@@ -117,7 +120,7 @@ def openrlhf_call(body: messages.OpenRlhfRequest, info: RewardInfo, has_served: 
         raise InputError(f"query has {len(queries)} texts, but prompts has {len(prompts)} and labels {len(labels)}")
     columns = {name: [_cell(label, name, info) for label in labels] for name in info.columns}
     remedy = "query must start with its templated prompt, or with the end of that"
-    # A query over the limit is split as far as that, so that it stays in its prompt's group.
+    # An overlong query is still split, within the limit, so that it stays in its prompt's group.
     halves = each(
         lambda query, prompt: _split(query[:MAX_TEMPLATED], prompt[:MAX_TEMPLATED], info, remedy), queries, prompts
     )
@@ -126,7 +129,8 @@ def openrlhf_call(body: messages.OpenRlhfRequest, info: RewardInfo, has_served: 
     if not has_served or (len(labels) > 1 and not any(isinstance(label, Mapping) for label in labels)):
         _check_labels(labels, info)
     texts = [(prompt, "") if isinstance(row, RowError) else row for prompt, row in zip(prompts, halves, strict=True)]
-    starts, ends = [start for start, _ in texts], [end for _, end in texts]
+    starts = [start for start, _ in texts]
+    ends = [end for _, end in texts]
     call = make_call(info.columns, starts, ends, columns, traits=info, form=TextForm.ROLLOUT, on_error=OnError.FLOOR)
     checked = each(
         lambda _, prompt, query: (_check_length(prompt, "prompt", Fault.DATA), _check_length(query, "query")),
@@ -163,7 +167,8 @@ def pooling_call(body: messages.PoolingRequest, info: RewardInfo) -> Call:
 def pairs_call(body: messages.PairsRequest, info: RewardInfo) -> Call:
     _check_plain(body, info)
     queries, documents = body.find_texts()
-    queries, documents = queries if isinstance(queries, list) else [queries], list_documents(documents)
+    queries = queries if isinstance(queries, list) else [queries]
+    documents = list_documents(documents)
     if len(queries) not in (1, len(documents)):
         raise InputError(f"got {len(queries)} queries for {len(documents)} documents; give one, or one for each")
     prompts = [_as_turn(query, "user", f"query {index}") for index, query in enumerate(queries)]
@@ -173,8 +178,8 @@ def pairs_call(body: messages.PairsRequest, info: RewardInfo) -> Call:
 def rerank_call(body: messages.RerankRequest, info: RewardInfo) -> Call:
     _check_plain(body, info)
     if isinstance(body.query, list) or (isinstance(body.query, dict) and "role" in body.query):
-        for error in without_long_chats([body.query], "query", Fault.DATA)[1].values():
-            raise error
+        if errors := without_long_chats([body.query], "query", Fault.DATA)[1]:
+            raise errors[0]
         prompt = as_chat(body.query, "user", "query")
     else:
         prompt = _as_turn(body.query, "user", "query")
@@ -260,7 +265,7 @@ def _check_plain(body: messages.VllmRequest, info: RewardInfo) -> None:
     if info.columns:
         raise InputError(f"this reward needs the column {info.columns[0]!r}, which this route lacks; {_INSTEAD}")
     extra = body.model_extra or {}
-    # A side matters only to a request that asks for truncation.
+    # `truncation_side` matters only to a request that asks for truncation.
     side = {} if extra.get("truncate_prompt_tokens") is None else {"truncation_side": ()}
     for name, harmless in (_UNSUPPORTED | side).items():
         if extra.get(name) not in (None, *harmless):

@@ -26,7 +26,7 @@ _LOG = logging.getLogger("sidebranch")
 @dataclass(frozen=True)
 class Answer:
     evaluation: Evaluation
-    stats: Stats  # These count this request's tokens alone.
+    stats: Stats  # of this request alone
 
 
 class UnavailableError(Exception):
@@ -40,7 +40,7 @@ class Engines(Protocol):
     def stats(self) -> Stats: ...
 
     async def score(self, call: Call) -> Answer:
-        """Scores a call. Cancelling this cancels the work."""
+        """Scores a call. Cancelling the coroutine cancels the work."""
 
     async def check(self) -> None:
         """Raises `UnavailableError` if no engine can score."""
@@ -94,11 +94,14 @@ class LocalEngine:
     def _evaluate(self, call: Call, job: Job) -> Answer:
         if self._fault:  # The engine stopped just before this job was opened.
             raise UnavailableError(self._fault)
-        evaluator, results = self._reward.evaluator, Results()
+        evaluator = self._reward.evaluator
+        results = Results()
         is_large = max(map(len, call.groups())) > _MOST_CANDIDATES
-        is_large &= not (call.on_error.is_training and self.info.has_moving_floor)  # A part's floor is final.
+        is_large &= not (
+            call.on_error.is_training and self.info.has_moving_floor
+        )  # A part's floor needs the whole group.
         try:
-            # Side by side, the pieces' text work would slow each other's trees. They share their prompt by the cache.
+            # Pieces run in turn, since tokenising in parallel would contend for the GIL. The cache shares their prompt.
             for piece in split_by_count(call, self.info, _MOST_CANDIDATES) if is_large else [call]:
                 results |= evaluator.evaluate(piece, job)
             if is_large:  # A later piece may have had a lower score than an earlier one's floor.

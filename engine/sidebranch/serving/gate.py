@@ -1,4 +1,4 @@
-"""Stands before the routes: checks the key, bounds the bodies, and cancels a request whose client has gone."""
+"""ASGI middleware that checks the key, bounds the bodies, and cancels a request whose client has gone."""
 
 import asyncio
 import gc
@@ -15,11 +15,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sidebranch.serving.bodies import busy, refusal
 from sidebranch.serving.metrics import Metrics
 
-_BODIES_HELD = 32  # This many bodies of the largest size may be held at once.
+_BODIES_HELD = 32  # the most bodies of the largest size that are held at once
 _SILENT_SECONDS = 60  # A stalled upload would otherwise hold its memory, and a drain, for ever.
 _ABANDONED = 499
 _LARGE_BODIES = 1 << 20  # in bytes
-_RARE_COLLECTIONS = 2000  # This many collections of young objects then pass for each full one.
+_RARE_COLLECTIONS = 2000  # young collections for each full one, while large bodies are held
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,20 @@ class Limits:
 
 class Gate:
     def __init__(self, app: ASGIApp, limits: Limits, metrics: Metrics, paths: set[str]) -> None:
-        self._app, self._limits, self._metrics, self._paths = app, limits, metrics, paths
-        self._bytes_held, self._gc_thresholds = 0, gc.get_threshold()
+        self._app = app
+        self._limits = limits
+        self._metrics = metrics
+        self._paths = paths
+        self._bytes_held = 0
+        self._gc_thresholds = gc.get_threshold()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, body, started, status = Request(scope, receive), bytearray(), time.perf_counter(), _ABANDONED
+        request = Request(scope, receive)
+        body = bytearray()
+        started = time.perf_counter()
+        status = _ABANDONED
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -62,13 +69,13 @@ class Gate:
             self._metrics.seconds.labels(route).observe(time.perf_counter() - started)
 
     def _hold(self, size: int) -> None:
-        """Puts off full garbage collections beside large bodies. One would stop every thread to visit their values."""
+        """Counts held bytes, and defers full garbage collections while bodies are large, since those pause threads."""
         self._bytes_held += size
         young, middle, full = self._gc_thresholds
         gc.set_threshold(young, middle, _RARE_COLLECTIONS if self._bytes_held > _LARGE_BODIES else full)
 
     def _check_key(self, request: Request) -> None:
-        """OpenRLHF sets no header, but sends a URL's password."""
+        """Takes the key as a bearer token, or as a Basic password, which is all that OpenRLHF can send."""
         if self._limits.api_key is None or request.scope["path"] == "/health":
             return
         scheme, _, value = request.headers.get("authorization", "").partition(" ")
@@ -109,7 +116,8 @@ class Gate:
             is_sent = True
             await send(message)
 
-        work, gone = asyncio.ensure_future(self._app(scope, replay, sending)), asyncio.ensure_future(receive())
+        work = asyncio.ensure_future(self._app(scope, replay, sending))
+        gone = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
             if work.done() or is_sent:  # A finished reply counts as a disconnection too.

@@ -98,7 +98,7 @@ class RankingRequest(VllmRequest):
 
 
 class PairsRequest(RankingRequest):
-    """vLLM's score request. It has one query for all documents, or one for each, under any of four pairs of names."""
+    """vLLM's score request, with one query for all documents, or one for each, under any of four pairs of names."""
 
     queries: _Texts = None
     documents: _Texts = None
@@ -143,7 +143,7 @@ class ScoreRequest(ResponsesRequest, PairsRequest):
 
 @dataclass(frozen=True)
 class Explained(Explanation):
-    """An explanation, in which a gap is null."""
+    """An explanation, in which a missing value is null."""
 
     score: float | None  # type: ignore[assignment]
     parts: dict[str, float | None] = field(default_factory=dict)  # type: ignore[assignment]

@@ -23,7 +23,8 @@ _COUNTS = {
 
 class Metrics(Collector):
     def __init__(self, engines: Engines) -> None:
-        self._engines, self.registry = engines, (registry := CollectorRegistry())
+        self._engines = engines
+        self.registry = registry = CollectorRegistry()
         counter = partial(Counter, registry=registry)
         self.requests = counter(
             "sidebranch_requests", "HTTP requests. The status 499 means that the client left.", ["route", "status"]

@@ -40,7 +40,8 @@ def score_reply(body: messages.ScoreRequest, info: RewardInfo, answer: Answer) -
 
 
 def openrlhf_reply(body: messages.OpenRlhfRequest, info: RewardInfo, answer: Answer) -> Reply:
-    evaluation, scores = answer.evaluation, _scores(answer)
+    evaluation = answer.evaluation
+    scores = _scores(answer)
     logs = evaluation.every_parts_mean | evaluation.shares(info.counts)
     return Reply({"rewards": scores, "scores": scores, "extra_logs": logs})
 
@@ -63,7 +64,8 @@ def pairs_reply(body: messages.PairsRequest, info: RewardInfo, answer: Answer) -
 
 def rerank_reply(body: messages.RerankRequest, info: RewardInfo, answer: Answer) -> Reply:
     """The raw scores give the order, since the sigmoid can round different ones to 1."""
-    scores, documents = _scores(answer, body.wants_sigmoid(default=False)), list_documents(body.documents)
+    scores = _scores(answer, body.wants_sigmoid(default=False))
+    documents = list_documents(body.documents)
     results = (
         {"index": index, "relevance_score": scores[index]}
         | ({} if body.return_documents is False else {"document": {"text": documents[index][0]["content"]}})
@@ -73,7 +75,8 @@ def rerank_reply(body: messages.RerankRequest, info: RewardInfo, answer: Answer)
 
 
 def _like_vllm(info: RewardInfo, answer: Answer, **fields: Any) -> Reply:
-    tokens, head = answer.stats.input_tokens, {"id": uuid4().hex, "object": "list", "created": int(time.time())}
+    tokens = answer.stats.input_tokens
+    head = {"id": uuid4().hex, "object": "list", "created": int(time.time())}
     usage = {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0}
     return Reply({**head, "model": info.name, **fields, "usage": usage})
 
@@ -95,5 +98,5 @@ def _explained(explanation: Explanation) -> dict[str, Any]:
 
 
 def _or_null(score: float) -> float | None:
-    """NaN marks a missing value, which JSON cannot hold."""
+    """Converts NaN, which marks a missing value, to null, since JSON has no NaN."""
     return None if math.isnan(score) else score

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 _BOS = re.compile(r"(?:(<[^<>]{1,40}>) ?(?:\1 ?)?)?")  # A template and a tokenizer may each have added one.
 _SHORTEST_OVERLAP = 8  # Fewer characters could agree by chance.
-_ENDING = 64  # This many of a prompt's last characters stand for it, if the query's copy is damaged further up.
+_ENDING = 64  # If the query's copy of the prompt is altered, only this many of its last characters are matched.
 
 
 def find_response(query: str, prompt: str, marker: str) -> int | None:
@@ -30,7 +30,8 @@ def find_response(query: str, prompt: str, marker: str) -> int | None:
         if (length := _overlap(wanted, _fold(query[start:]))) >= min(len(wanted), _SHORTEST_OVERLAP):
             return _end_of_prompt(query, start, length, prompt)
 
-    folded, markers = _fold(query), prompt.count(marker) if marker else 0
+    folded = _fold(query)
+    markers = prompt.count(marker) if marker else 0
     if wanted and not markers and (found := folded.find(wanted)) >= 0:
         # The prompt is a bare question, so the template's text comes between it and the response.
         end = _unfold(query, 0, found + len(wanted))
@@ -67,7 +68,8 @@ def _unfold(text: str, start: int, length: int) -> int:
 
 def _end_of_prompt(query: str, start: int, length: int, prompt: str) -> int:
     """Adds the white space that ends the prompt. SentencePiece may have put a space before it."""
-    end, spacing = _unfold(query, start, length), prompt[_unfold(prompt, 0, len(_fold(prompt))) :]
+    end = _unfold(query, start, length)
+    spacing = prompt[_unfold(prompt, 0, len(_fold(prompt))) :]
     candidates = (spacing, f" {spacing}") if spacing else ()
     return end + next((len(each) for each in candidates if query.startswith(each, end)), 0)
 
@@ -75,7 +77,8 @@ def _end_of_prompt(query: str, start: int, length: int, prompt: str) -> int:
 def _overlap(first: str, second: str) -> int:
     """Returns the length of the longest end of `first` that starts `second`, by Knuth, Morris and Pratt's method."""
     text = f"{second[: len(first)]}\0{first}"
-    borders, length = array("i", [0]) * len(text), 0
+    borders = array("i", [0]) * len(text)
+    length = 0
     for index in range(1, len(text)):
         while length and text[index] != text[length]:
             length = borders[length - 1]
