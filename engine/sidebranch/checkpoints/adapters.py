@@ -16,13 +16,14 @@ from sidebranch.errors import ModelError, one_line
 
 _TENSOR = re.compile(r"base_model\.model\.((\w+\.)+\d+(\.[a-z_]\w*)+)\.lora_[AB]\.weight")
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
 # Any other option that is switched on would change the result in a way that we do not compute.
-_UNDERSTOOD = {
+_SUPPORTED = {
     *("lora_alpha", "alpha_pattern", "use_rslora", "base_model_name_or_path"),
-    # The tensors' names and shapes show the effect of these.
+    # The following options are already reflected in the tensors' names and shapes.
     *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("auto_mapping", "peft_version", "revision", "inference_mode", "lora_dropout", "fan_in_fan_out", "eva_config"),
     *("megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying"),
@@ -38,8 +39,8 @@ _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
 @dataclass(frozen=True, eq=False)
 class Adapter:
     folder: Path
-    factors: dict[str, tuple[Tensor, Tensor]]  # by module: down, [rank, inputs], and scaled up, [outputs, rank]
-    invocation: tuple[int, ...] | None  # An activated adapter acts from the last place where these tokens start.
+    factors: dict[str, tuple[Tensor, Tensor]]  # By module: A, [rank, inputs], and scaled B, [outputs, rank].
+    invocation: tuple[int, ...] | None  # An activated LoRA applies from the last occurrence of these tokens.
 
 
 def read_adapter(
@@ -56,7 +57,7 @@ def read_adapter(
         return Adapter(folder, factors, tuple(map(int, invocation)) if invocation else None)
     except ModelError as error:
         raise ModelError(f"{folder}: {error}") from None
-    except Exception as error:  # The libraries raise every kind of exception for a damaged file.
+    except Exception as error:  # Libraries raise many types of exception for a damaged file.
         raise ModelError(f"{folder}: cannot read the adapter: {one_line(error)}") from error
 
 
@@ -92,8 +93,8 @@ def _wrong_shape(factors: dict[str, tuple[Tensor, Tensor]], shapes: Shapes) -> s
 def _wrong_base(named: str | None, base_name: str, is_base: Callable[[Checkpoint], bool]) -> str | None:
     """Returns why the model that the adapter names is not the base, or None if it is.
 
-    Shapes cannot tell a model from its fine-tunes. So this compares weights if the named model is on disk, and
-    otherwise names.
+    Shapes cannot tell a model from its fine-tunes. So weights are compared if the named model is on disk, and
+    names otherwise.
     """
     if not named or named == base_name:
         return None
@@ -107,7 +108,7 @@ def _wrong_base(named: str | None, base_name: str, is_base: Callable[[Checkpoint
 def check_options(config: Mapping[str, Any], also_understood: str) -> None:
     """Refuses an adapter that has an option switched on which would change its result."""
     for name, value in config.items():
-        if value and name not in (*_UNDERSTOOD, also_understood) and value not in _ALLOWED_VALUES.get(name, ()):
+        if value and name not in (*_SUPPORTED, also_understood) and value not in _ALLOWED_VALUES.get(name, ()):
             raise ModelError(f"the adapter option {name} = {json.dumps(value)} is not supported")
 
 

@@ -17,8 +17,9 @@ from sidebranch.checkpoints.folder import ModelFolder
 from sidebranch.checkpoints.tensors import EMBEDDING, LM_HEAD, Shapes, can_be_mapped, load_tensors, stored_shapes
 from sidebranch.checkpoints.unmerged import Unmerged
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-LONGEST = 1 << 20  # This is the limit, in tokens, of a model that states none.
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+LONGEST = 1 << 20  # The length limit, in tokens, of a model whose config gives none.
 _WEIGHT_FILES = (_SINGLE, _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spm.model", "spiece.model")
 _BARE_DECODER = ("embed_tokens.", "layers.", "norm.")  # A decoder saved with no head has these top-level names.
@@ -46,7 +47,7 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 
 
 class Checkpoint(ModelFolder):
-    """A model as transformers saves it. Each part is read when it is first needed."""
+    """A model in transformers' format. The config, tokenizer and tensors are each read lazily."""
 
     @cached_property
     def feedback_method(self) -> str | None:
@@ -99,9 +100,9 @@ class Checkpoint(ModelFolder):
 
     @property
     def transformers_options(self) -> dict[str, Any]:
-        """The arguments of `from_pretrained` that load this model, and that leave no choice of code to its config."""
+        """The `from_pretrained` arguments that load this model without letting its config choose code to run."""
         # A config may name a kernel repository for its attention or its experts, which transformers would download
-        # and run. Eager attention is for soft caps, which some versions' fused attention drops.
+        # and run. Soft-capping needs eager attention, because some versions' fused attention ignores the cap.
         attention = "eager" if getattr(self.text_config, "attn_logit_softcapping", None) else None
         kernels = {"attn_implementation": attention, "experts_implementation": None}
         return {**self.location, **kernels, "trust_remote_code": self.trust_remote_code}
@@ -135,14 +136,14 @@ class Checkpoint(ModelFolder):
 
     @cached_property
     def shapes(self) -> Shapes:
-        """The shape of each stored tensor, by its usual name."""
+        """The shape of each stored tensor, by its canonical name: the one that transformers gives it."""
         return {name: shape for name, (_, _, shape) in self._contents.items()}
 
     def check_adapted_tensors(self) -> None:
-        """Refuses an adapter that changes a tensor which its base's files lack. A whole model has none."""
+        """Raises if an adapter changes a tensor that its base lacks. Does nothing for a full model."""
 
     def tensor(self, name: str) -> Tensor:
-        """Returns a tensor by its usual name. The file is mapped anew, so that its pages are freed with the tensor."""
+        """Returns a tensor by canonical name. Each call maps the file again, so its pages are freed with the tensor."""
         file, stored_name, _ = self._contents[name]
         with self.reading(file.name):
             if can_be_mapped(file):
@@ -154,17 +155,17 @@ class Checkpoint(ModelFolder):
         return tensor
 
     def unmerged(self, name: str, dtype: torch.dtype) -> Unmerged | None:
-        """Returns a weight apart from its LoRA, if it has one that `tensor` would lose in `dtype`."""
+        """Returns a weight and its LoRA separately, if merging them in `dtype` would round the LoRA away."""
         return None
 
     @cached_property
     def _load_whole(self) -> Callable[[Path], dict[str, Tensor]]:
-        """Keeps the last file of torch's older format, which would otherwise be read whole for each tensor."""
+        """Caches the last file read in torch's legacy format, which would otherwise be reloaded for each tensor."""
         return lru_cache(maxsize=1)(load_tensors)
 
     @cached_property
     def _contents(self) -> dict[str, tuple[Path, str, tuple[int, ...]]]:
-        """Each tensor's file, its name there and its shape, by its usual name: the one that transformers gives it."""
+        """Each tensor's file, stored name and shape, by its canonical name."""
         contents: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
         prefix = _CLOUD_PREFIX if self.feedback_method else "pretrained_model."  # TRL's value-head class
         for path in (*map(self._fetch, self._weight_files()), *self.value_head_files()):
@@ -172,24 +173,24 @@ class Checkpoint(ModelFolder):
                 raise self.error(f"has no {path.name}")
             with self.reading(path.name):
                 for name, shape in stored_shapes(path).items():
-                    usual = f"model.{name}" if name.startswith(_BARE_DECODER) else name.removeprefix(prefix)
-                    contents[usual] = path, name, shape
+                    canonical = f"model.{name}" if name.startswith(_BARE_DECODER) else name.removeprefix(prefix)
+                    contents[canonical] = path, name, shape
         is_tied_decoder = getattr(self.config, "tie_word_embeddings", False) and "model.norm.weight" in contents
         if is_tied_decoder and LM_HEAD in contents:  # A file may keep either of the two tied tensors.
             contents.setdefault(EMBEDDING, contents[LM_HEAD])
         return contents
 
     def _weight_files(self) -> list[str]:
-        """Returns the names of the files with the weights. A format that is all on disk spares the hub any request."""
-        if named := self._stored_config.get("transformers_weights"):  # transformers then reads no other.
+        """Returns the names of the weight files. Prefers a format that is fully on disk, to avoid asking the hub."""
+        if named := self._stored_config.get("transformers_weights"):  # transformers reads only the file named here.
             self._fetch(named)
             return self._shards(named)
         on_disk = (self._shards(name) for name in _WEIGHT_FILES if (self.folder / name).is_file())
         for files in on_disk:
             if all((self.folder / name).is_file() for name in files):
                 return files
-        # Every index is fetched with the config, so one that is on disk does not show which format is the best.
-        indexed = [_INDEX] * (self.folder / _INDEX).is_file()
+        # All index files are downloaded with the config, so a .bin index on disk does not mean that .bin is preferred.
+        indexed = [_INDEX] if (self.folder / _INDEX).is_file() else []
         for name in (*indexed, *_WEIGHT_FILES):
             if self.first_file(name):
                 return self._shards(name)

@@ -1,4 +1,4 @@
-"""Holds a model's folder to its own files, since anyone may have written it.
+"""Stops an untrusted model folder from making a library read files outside that folder.
 
 Several of a folder's JSON files name other files, and transformers opens those names as they are. So each name is
 checked here before any library reads the folder.
@@ -14,14 +14,14 @@ from typing import Any
 
 from sidebranch.errors import ModelError
 
-# These mark a model's folder. A config.json does not, since any program may have one.
+# Files that identify a model's folder. config.json is not one, since any program may have such a file.
 _MODEL_MARKERS = ("adapter_config.json", "tokenizer*.json", "*.safetensors", "pytorch_model*.bin")
-# Weights and JSON files are parsed strictly. These hold free text, so a link could pass any file off as one of them.
+# Weights and JSON files are parsed strictly. Free text is not, so a symlink here could expose any file.
 _FREE_TEXT = ("*.jinja", "*.txt", "additional_chat_templates/*")
 # The hub's cache, DVC and git-annex name a file by its hash, which nobody can guess without having the file.
 _CONTENT_HASH = re.compile(r"(\w+-s\d+--)?[0-9a-f]{30,}(\.\w+)*")
 _PATH_KEY = re.compile(r"vocab|merges|init_inputs|.*_(file|path|dir)")
-_UNREAD_KEYS = ("name_or_path", "_name_or_path", "special_tokens_map_file")  # Old versions saved their paths in these.
+_UNREAD_KEYS = ("name_or_path", "_name_or_path", "special_tokens_map_file")  # Stale paths that nothing opens.
 _VOCABULARY_AS_PATH = re.compile(rb'"(vocab|merges)"\s*:\s*"')
 
 
@@ -31,7 +31,8 @@ def is_model_folder(folder: Path) -> bool:
 
 def check_inside(folder: Path, path: str | Path, named_by: str) -> None:
     """Refuses a path that leaves the folder. A link may lead to a file named by its hash, or to a model's file."""
-    root, wanted = Path(os.path.abspath(folder)), Path(os.path.abspath(folder / path))
+    root = Path(os.path.abspath(folder))
+    wanted = Path(os.path.abspath(folder / path))
     target = wanted.resolve()
     is_models_file = (
         target.match("models--*/blobs/*")
@@ -56,7 +57,8 @@ def check_folder(folder: Path) -> None:
         for name in set(_strings(_read(index).get("weight_map"))):
             check_name(name, index.name)
 
-    config, tokenizer = _read(folder / "config.json"), _read(folder / "tokenizer_config.json")
+    config = _read(folder / "config.json")
+    tokenizer = _read(folder / "tokenizer_config.json")
     for name in _strings([config.get("configuration_files"), config.get("transformers_weights")]):
         check_name(name, "config.json")
     for name in _strings([tokenizer.get("fast_tokenizer_files"), tokenizer.get("gguf_file")]):
@@ -71,7 +73,7 @@ def check_folder(folder: Path) -> None:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    """Reads a JSON object. A missing or damaged file is left for its real reader to report."""
+    """Reads a JSON object, or returns {} for a missing or damaged file, which the library will report later."""
     with suppress(OSError, ValueError, RecursionError):
         if isinstance(value := json.loads(file.read_bytes()), dict):
             return value

@@ -44,16 +44,18 @@ class Embedder:
     lower_case: bool
     prompts: dict[str, str]
     default_prompt: str
-    message_format: str | None  # If texts go through the chat template, their content is flat or structured.
+    message_format: str | None  # "flat" or "structured" if texts go through the chat template, or else None.
 
 
 def read_embedder(checkpoint: Checkpoint, shares_prefixes: bool) -> Embedder:
     """Returns how the model embeds a text. A decoder, which shares prefixes, may pool only by its last token."""
-    modules, general = checkpoint.read_json("modules.json"), checkpoint.read_json("config_sentence_transformers.json")
+    modules = checkpoint.read_json("modules.json")
+    general = checkpoint.read_json("config_sentence_transformers.json")
     transformer = read_transformer_options(checkpoint)
     tokenizer_limit = checkpoint.tokenizer.model_max_length
     with checkpoint.reading("its sentence-transformers files"):
-        general, pooling = general or {}, _read_pooling(checkpoint, modules)
+        general = general or {}
+        pooling = _read_pooling(checkpoint, modules)
         unsupported = [
             key
             for key in transformer
@@ -61,7 +63,8 @@ def read_embedder(checkpoint: Checkpoint, shares_prefixes: bool) -> Embedder:
         ]
         if unsupported := unsupported or [key for key in ["truncate_dim"] if general.get(key)]:
             raise UnsupportedError(f"its sentence-transformers option {unsupported[0]} is not supported")
-        modes, message_format = _pooling_modes(pooling), _read_message_format(transformer)
+        modes = _pooling_modes(pooling)
+        message_format = _read_message_format(transformer)
         if modes not in ([["lasttoken"]] if shares_prefixes else [["mean"], ["cls"], ["lasttoken"]]):
             supported = "lasttoken, for a decoder" if shares_prefixes else "mean, cls and lasttoken"
             raise UnsupportedError(f"pooling by {' and '.join(modes)} is not supported; only by {supported}")
@@ -77,7 +80,7 @@ def read_embedder(checkpoint: Checkpoint, shares_prefixes: bool) -> Embedder:
 
 
 def _read_message_format(transformer: dict[str, Any]) -> str | None:
-    """A model that has the `message` modality reads even a plain text as a chat."""
+    """Returns the format of the `message` modality, if the model has one. It then reads even plain text as a chat."""
     modalities = transformer.get("modality_config") or {"text": _FORWARD}
     if "message" not in modalities and modalities.get("text") == _FORWARD:
         return None
@@ -88,7 +91,7 @@ def _read_message_format(transformer: dict[str, Any]) -> str | None:
 
 
 def _read_pooling(checkpoint: Checkpoint, modules: list[dict[str, Any]] | None) -> dict[str, Any]:
-    if modules is None:  # sentence-transformers chooses these for a plain model.
+    if modules is None:  # Use sentence-transformers' default pooling for a plain model.
         is_causal = (checkpoint.config.architectures or [""])[0].endswith("ForCausalLM")
         return {"pooling_mode": "lasttoken" if is_causal else "mean"}
     kinds = module_kinds(modules)
@@ -140,7 +143,8 @@ def check_is_confined(checkpoint: Checkpoint) -> None:
             is_unknown = not module["type"].startswith("sentence_transformers.") or kind in ("Router", "Asym")
             files = [(path / name).as_posix() for name in _TRANSFORMER_FILES if kind.endswith("Transformer")]
             options: dict[str, Any] = next(filter(None, map(checkpoint.read_json, files)), {})
-            for named in [module["type"]] * is_unknown + [key for key in _PASSED_ON if options.get(key)]:
+            untrusted = [module["type"]] if is_unknown else [key for key in _PASSED_ON if options.get(key)]
+            if untrusted:
                 raise checkpoint.error(
-                    f"needs {named}; if you trust it, pass --trust-remote-code (trust_remote_code=True)"
+                    f"needs {untrusted[0]}; if you trust it, pass --trust-remote-code (trust_remote_code=True)"
                 )

@@ -25,11 +25,13 @@ from huggingface_hub.utils.tqdm import tqdm
 from sidebranch.checkpoints.confinement import check_folder, check_name
 from sidebranch.errors import ModelError, one_line
 
-STORED_RECIPE, VALUE_HEAD = "reward.toml", "value_head.safetensors"
+STORED_RECIPE = "reward.toml"
+VALUE_HEAD = "value_head.safetensors"
 _VALUE_HEADS = (VALUE_HEAD, "value_head.bin")
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", STORED_RECIPE, *_VALUE_HEADS]
-# Offline, a model would load without these and give other scores. Any other file is missed only once it is read.
+# Offline, these files must be cached if the repository has them, or the model would load and give different scores.
+# Any other missing file raises an error when it is read.
 _DECISIVE_FILES = [
     *("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     *(STORED_RECIPE, *_VALUE_HEADS),
@@ -58,7 +60,8 @@ class ModelFolder:
     def __init__(
         self, model: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
     ) -> None:
-        self.name, self.trust_remote_code = os.fspath(model), trust_remote_code
+        self.name = os.fspath(model)
+        self.trust_remote_code = trust_remote_code
         local = os.path.expanduser(self.name)
         self.is_local = os.path.exists(local)
         self.folder = Path(local) if self.is_local else self._fetch_small_files(revision)
@@ -72,7 +75,7 @@ class ModelFolder:
 
     @property
     def sources(self) -> list[Path]:
-        """The folders that its scores depend on."""
+        """The folders that the model's scores depend on."""
         return [self.folder]
 
     @property
@@ -86,7 +89,7 @@ class ModelFolder:
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
-        """Turns any exception into an error that names `what`, since the libraries raise every kind for a bad file."""
+        """Wraps any exception in a `ModelError` that names `what`. Libraries raise many types for a bad file."""
         try:
             yield
         except ModelError:
@@ -101,7 +104,7 @@ class ModelFolder:
             return json.loads(path.read_bytes()) if path.is_file() else None
 
     def first_file(self, *names: str) -> Path | None:
-        """Returns the first of these files that the model has. One on disk comes first, so it is found offline too."""
+        """Returns the first of `names` that the model has. Files on disk are preferred, so this works offline."""
         on_disk = [name for name in names if (self.folder / name).is_file()]
         return next((path for path in map(self._fetch, on_disk or names) if path.is_file()), None)
 
@@ -138,24 +141,24 @@ class ModelFolder:
         return None if self.is_local else _read_listing(self.name, self.folder.name)
 
     def _fetch_small_files(self, revision: str | None) -> Path:
-        """The commit is the one that the config comes from, as in transformers. A mirror may list a newer one."""
+        """Downloads the small files from the config's commit, as transformers does. A mirror may list a newer one."""
         with self._downloading():
             with suppress(EntryNotFoundError):  # An adapter has no config.
                 config = hf_hub_download(self.name, "config.json", revision=revision, tqdm_class=_NoProgress)
                 revision = Path(config).parent.name
-            wanted = _SMALL_FILES + ["*.py"] * self.trust_remote_code
+            wanted = [*_SMALL_FILES, "*.py"] if self.trust_remote_code else _SMALL_FILES
             try:
                 return self._snapshot(revision, allow_patterns=wanted, ignore_patterns="*/*", tqdm_class=_NoProgress)
             except LocalEntryNotFoundError:
                 if not _read_listing(self.name, revision):
                     raise
-            # The hub is out of reach, and transformers caches only the files that it needs.
+            # The hub is unreachable. A cache that transformers filled is partial, so require only the decisive files.
             return Path(
                 snapshot_download(self.name, revision=revision, allow_patterns=_DECISIVE_FILES, local_files_only=True)
             )
 
     def _snapshot(self, revision: str | None, **options: Any) -> Path:
-        """Given a commit and no network, huggingface-hub 1 does not turn to its cache as later versions do."""
+        """Downloads a snapshot. Offline it uses the cache, which huggingface-hub 1 does not do for a commit."""
         try:
             return Path(snapshot_download(self.name, revision=revision, **options))
         except (OfflineModeIsEnabled, httpx.ConnectError, httpx.TimeoutException):

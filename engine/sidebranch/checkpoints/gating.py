@@ -12,12 +12,14 @@ from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.tensors import Shapes
 from sidebranch.errors import InputError
 
-CLASS, REGRESSION = "LlamaForRewardModelWithGating", "regression_layer"
-TRANSFORM, SCALE = "reward_transform_matrix", "gating.logit_scale"
+CLASS = "LlamaForRewardModelWithGating"
+REGRESSION = "regression_layer"
+TRANSFORM = "reward_transform_matrix"
+SCALE = "gating.logit_scale"
 # The gate reads the first token of this text, where it last occurs. The newlines after it may merge with a response.
 MARKER = "<|eot_id|><|start_header_id|>assistant<|end_header_id|>"
 
-# The published config names none of its outputs. These are from its card, in order.
+# The published config does not name the outputs, so these names come from the model card, in order.
 OBJECTIVES = (
     *(f"helpsteer-{name}" for name in ("helpfulness", "correctness", "coherence", "complexity", "verbosity")),
     *(f"ultrafeedback-{name}" for name in ("overall_score", "instruction_following", "truthfulness", "honesty")),
@@ -37,7 +39,8 @@ def gate_modules(checkpoint: Checkpoint) -> list[str]:
 
 def gate_shapes(checkpoint: Checkpoint, objectives: int) -> Shapes:
     """Returns the shapes that the config implies for all of the head but its regression layer."""
-    config, modules = checkpoint.config, gate_modules(checkpoint)
+    config = checkpoint.config
+    modules = gate_modules(checkpoint)
     widths = [config.hidden_size, *[getattr(config, "gating_hidden_dim", 1024)] * (len(modules) - 1), objectives]
     shapes: Shapes = {TRANSFORM: (objectives, objectives), SCALE: (1,)}
     for module, inputs, outputs in zip(modules, widths, widths[1:], strict=False):

@@ -25,7 +25,8 @@ _NO_HEAD = (
 _NEMOTRON = re.compile(r"nemotron.*reward(?!.*principle)", re.IGNORECASE)  # The Principle model writes a verdict.
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _MLP_CLASSES = ("ForRewardModel", "INFORMForSequenceClassification")
-_PORTED_CLASSES = ("INFORMForSequenceClassification", "GRewardModel", gating.CLASS)  # Their repositories have code.
+# Classes whose repositories ship custom code, which we implement ourselves.
+_PORTED_CLASSES = ("INFORMForSequenceClassification", "GRewardModel", gating.CLASS)
 
 _PROCESS_CLASSES = {"Qwen2ForProcessRewardModel": "qwen", "Qwen2ForPrmModel": "skywork"}
 # For each process-reward layout: the head's modules, and the weights that turn its outputs into one logit.
@@ -38,7 +39,7 @@ _STEP_HEADS = {
 
 
 def has_reward_head(checkpoint: Checkpoint) -> bool:
-    """Says whether a decoder has any tensor besides a language model's."""
+    """Returns whether a decoder has any tensor besides a language model's."""
     return bool(_head_tensors(checkpoint))
 
 
@@ -49,7 +50,7 @@ def is_language_model(checkpoint: Checkpoint) -> bool:
 def _head_tensors(checkpoint: Checkpoint) -> list[str]:
     """Returns the names of the tensors that may belong to a reward head.
 
-    Families name their layers in many ways, so only under the usual names is every other tensor a head's.
+    With Llama-style names, any tensor outside the backbone counts. With other names, only known head prefixes do.
     """
     if is_language_model(checkpoint) and (EMBEDDING not in checkpoint.shapes or "lm_head.bias" in checkpoint.shapes):
         return [name for name in checkpoint.shapes if name.startswith(("score.", "v_head.", "reward_head."))]
@@ -57,22 +58,23 @@ def _head_tensors(checkpoint: Checkpoint) -> list[str]:
 
 
 def output_table(checkpoint: Checkpoint) -> str | None:
-    """Names the tensor whose rows give a language model's logits, unless those are capped afterwards."""
-    config, found = checkpoint.config, checkpoint.shapes
+    """Returns the name of the LM head's weight, or None if it is missing or the logits are soft-capped."""
+    config = checkpoint.config
+    found = checkpoint.shapes
     table = EMBEDDING if LM_HEAD not in found and getattr(config, "tie_word_embeddings", False) else LM_HEAD
     return table if table in found and not getattr(config, "final_logit_softcapping", None) else None
 
 
 def is_ported(checkpoint: Checkpoint) -> bool:
-    """Says whether the checkpoint's class is one whose code is never needed, even if the user would allow it."""
+    """Returns whether we implement the checkpoint's custom class, so that its remote code is never run."""
     return any(name in _PORTED_CLASSES for name in checkpoint.config.architectures or ())
 
 
 def find_scalar_head(checkpoint: Checkpoint, label: Label | None) -> Head:
-    """Returns the head of a model that scores a chat by itself. Only there can a head be read at two positions."""
+    """Returns a scalar reward's head. Unlike `find_head`, it can return ArmoRM's, which is read at two positions."""
     if label is not None or not gating.is_gated(checkpoint):
         return find_head(checkpoint, label)
-    objectives = find_head(checkpoint, 0)  # This checks every tensor.
+    objectives = find_head(checkpoint, 0)  # Also checks the shapes of the gate's tensors.
 
     def read(name: str) -> Tensor:
         return checkpoint.tensor(name).to(torch.float32, copy=True)
@@ -91,7 +93,8 @@ def find_scalar_head(checkpoint: Checkpoint, label: Label | None) -> Head:
 
 def find_head(checkpoint: Checkpoint, label: Label | None, also_generates: bool = False) -> Head:
     """Returns a decoder's reward head. `also_generates` is for a model that writes a critique before it scores."""
-    config, found = checkpoint.config, checkpoint.shapes
+    config = checkpoint.config
+    found = checkpoint.shapes
     classes = config.architectures or ()
     if any("ProcessReward" in name for name in classes):
         raise checkpoint.error('is a process reward model, which scores each step; use kind = "process"')
@@ -104,8 +107,8 @@ def find_head(checkpoint: Checkpoint, label: Label | None, also_generates: bool 
         "value": ["v_head.summary"],
         "value MLP": [f"v_head.summary.{index}" for index in range(0, value_head_tensors, 2)],
         "MLP": ["score.0", "score.2"],  # Qwen2.5-Math and INF-ORM
-        # Elsewhere, these names imply no activation.
-        "CLoud": ["reward_head.dense", "reward_head.out_proj"] * bool(checkpoint.feedback_method or also_generates),
+        # Outside CLoud, the same names do not tell which activation the head uses.
+        "CLoud": ["reward_head.dense", "reward_head.out_proj"] if checkpoint.feedback_method or also_generates else [],
     }
     present = {name: modules for name, modules in layouts.items() if modules and f"{modules[0]}.weight" in found}
     if len(present) > 1:
@@ -115,7 +118,8 @@ def find_head(checkpoint: Checkpoint, label: Label | None, also_generates: bool 
 
     [(layout, modules)] = present.items()
     is_classifier = layout == "MLP" or (layout == "linear" and not openrlhf)
-    known = _MLP_CLASSES if layout == "MLP" else ("ForSequenceClassification", *["ForCausalLM"] * also_generates)
+    linear_classes = ("ForSequenceClassification", "ForCausalLM") if also_generates else ("ForSequenceClassification",)
+    known = _MLP_CLASSES if layout == "MLP" else linear_classes
     # Other classes store the same tensors, but use them otherwise.
     if is_classifier and (custom := [name for name in classes if not name.endswith(known)]):
         raise checkpoint.error(f"has {modules[0]}, but its class {custom[0]} is not a ...{known[0]}")
@@ -131,14 +135,16 @@ def find_head(checkpoint: Checkpoint, label: Label | None, also_generates: bool 
 def find_encoder_head(
     checkpoint: Checkpoint, names: Mapping[str, str], modules: Sequence[str], label: Label | None
 ) -> Head:
-    """Returns an encoder's classifier. `names` has each tensor's name in the checkpoint, by its usual one."""
+    """Returns an encoder's classifier. `names` maps each canonical tensor name to the stored one."""
     if f"{modules[-1]}.weight" not in names:
         raise checkpoint.error(_IS_EMBEDDER)
     if others := [name for name in checkpoint.config.architectures or () if "SequenceClassification" not in name]:
         raise checkpoint.error(f"its class {others[0]} is not a ...ForSequenceClassification")
     if len(modules) == 2:
         return replace(read_layers(checkpoint, names, modules, label), activation="tanh")
-    config, (dense, norm, classifier), width = checkpoint.config, modules, checkpoint.config.hidden_size
+    config = checkpoint.config
+    dense, norm, classifier = modules
+    width = checkpoint.config.hidden_size
     expected: Shapes = {f"{dense}.weight": (width, width), f"{norm}.weight": (width,)}
     expected |= {
         f"{name}.bias": (width,) for name, has in ((dense, config.classifier_bias), (norm, config.norm_bias)) if has
@@ -159,11 +165,11 @@ def find_encoder_head(
 
 
 def logit_head(checkpoint: Checkpoint, tokens: Sequence[Any], meaning: str) -> Head:
-    """Returns the first token's logit less any second's. That is linear, so the whole LM head is never computed."""
+    """Returns a linear head for tokens[0]'s logit minus any tokens[1]'s, which avoids computing the full LM head."""
     if not all(type(token) is int and 0 <= token < checkpoint.text_config.vocab_size for token in tokens):
         raise checkpoint.error(f"its vocabulary lacks a token for {meaning}: {tokens}")
     if (name := output_table(checkpoint)) is None or checkpoint.is_quantised:
-        return Head((), tokens=tuple(tokens))  # Only a model that transformers runs can give it its weights.
+        return Head((), tokens=tuple(tokens))  # The hosted decoder derives the weights when it loads.
     rows = checkpoint.tensor(name)[list(tokens)].to(torch.float32)
     return Head(((rows[:1] - rows[1:].sum(0), None),), tokens=tuple(tokens))
 
@@ -179,11 +185,9 @@ def _objectives(checkpoint: Checkpoint, label: Label | None) -> Head:
 def read_layers(
     checkpoint: Checkpoint, names: Mapping[str, str], modules: Sequence[str], label: Label | None, has_bias: bool = True
 ) -> Head:
-    """Reads `modules` as a head's layers. `names` has each tensor's name in the checkpoint, by its usual one."""
-    found, inputs = (
-        {usual: checkpoint.shapes[name] for usual, name in names.items()},
-        checkpoint.text_config.hidden_size,
-    )
+    """Reads `modules` as a head's layers. `names` maps each canonical tensor name to the stored one."""
+    found = {canonical: checkpoint.shapes[name] for canonical, name in names.items()}
+    inputs = checkpoint.text_config.hidden_size
     expected: Shapes = {}
     for module in modules:
         outputs = (found.get(f"{module}.weight") or (1,))[0]
@@ -233,7 +237,8 @@ def _token_head(checkpoint: Checkpoint) -> str:
 
 
 def read_step_head(checkpoint: Checkpoint, layout: str) -> Head:
-    (modules, weights), found = _STEP_HEADS[layout], checkpoint.shapes
+    modules, weights = _STEP_HEADS[layout]
+    found = checkpoint.shapes
     modules = [_token_head(checkpoint)] if layout == "trl" else modules
     if found.get(f"{modules[-1]}.weight", (0,))[0] != len(weights):
         raise checkpoint.error(f"has no {modules[-1]} with {len(weights)} output(s), which the {layout} layout needs")

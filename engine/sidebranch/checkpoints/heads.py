@@ -12,13 +12,13 @@ from sidebranch.checkpoints import gating
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.errors import InputError
 
-LinearOp = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # It takes what F.linear does.
+LinearOp = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # The signature of F.linear.
 
 Label = str | int | Mapping[str | int, float] | Sequence[float]
 
 
 def activate(x: Tensor, name: str) -> Tensor:
-    """On a CPU, torch's GELU and SiLU round an element by its place in the tensor, and these forms do not."""
+    """Applies an activation. On a CPU, torch's GELU and SiLU round differently by position, so they are written out."""
     is_spelled_out = x.is_cpu and x.dtype == torch.float32  # In 16 bits, each operation would round again.
     if is_spelled_out and name == "gelu":
         return x.mul(0.5**0.5).erf_().add_(1).mul_(x).mul_(0.5)
@@ -32,10 +32,10 @@ class Head:
 
     layers: tuple[tuple[Tensor, Tensor | None], ...]  # each a weight, [outputs, inputs], and its bias
     activation: str = "relu"
-    pad_id: int | None = None  # If this is set, the head reads the last token that is not this one.
+    pad_id: int | None = None  # If set, the head reads the last token that is not padding.
     parts: tuple[str, ...] = ()  # the names of any further outputs
     tensors: frozenset[str] = frozenset()  # the names of the checkpoint's tensors that it was made from
-    tokens: tuple[int, ...] = ()  # If it has any, it is the first one's logit less any second's.
+    tokens: tuple[int, ...] = ()  # If set, the score is the logit of tokens[0], minus that of tokens[1] if given.
 
     def to(self, device: torch.device) -> "Head":
         return replace(self, layers=tuple((w.to(device), None if b is None else b.to(device)) for w, b in self.layers))
@@ -47,21 +47,21 @@ class Head:
         return linear(hidden, *self.layers[-1])
 
     def score_only(self) -> "Head":
-        """Returns the head without its parts."""
+        """Returns the head with only its first output, the score."""
         weight, bias = self.layers[-1]
         return replace(self, layers=(*self.layers[:-1], (weight[:1], None if bias is None else bias[:1])), parts=())
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatedHead(Head):
-    """ArmoRM's head. At each position it gives the objectives' rewards, and then the weights that the gate gives them.
+    """ArmoRM's head. Outputs each objective's reward, followed by the gate's weight for each objective.
 
-    The score is the product of the response's rewards with the prompt's weights, so it takes two positions.
+    The score is the dot product of the rewards at the response's end and the weights at the prompt's end.
     """
 
     gate: Head
     temperature: float
-    transform: Tensor  # [objectives, objectives]; it maps the gate's probabilities to weights.
+    transform: Tensor  # [objectives, objectives]; maps the gate's probabilities to weights.
 
     def to(self, device: torch.device) -> "Head":
         moved = Head.to(self, device).layers
@@ -78,7 +78,7 @@ class NormedHead(Head):
     """ModernBERT's head: a dense layer, its activation and a layer norm, before the classifier."""
 
     dense: Head
-    norm: Head  # Its one layer has the norm's weight and bias.
+    norm: Head  # A single layer that holds the norm's weight and bias.
     eps: float
 
     def to(self, device: torch.device) -> "Head":

@@ -15,7 +15,7 @@ from sidebranch.checkpoints.head_layouts import has_reward_head
 from sidebranch.checkpoints.origins import is_from_openrlhf, is_from_trl, is_trained_here, published_name
 
 _STORED = "input_format.json"
-# These are standard classifiers, which only their names tell apart.
+# GRM and Skywork v0.1 are standard classifiers, so they can be recognised only by name.
 _GRM = re.compile(r"GRM[-_].*(rewardmodel|sftreg).*", re.IGNORECASE)
 _SKYWORK_V01 = re.compile(r"Skywork-Reward-(Llama-3\.1-8B|Gemma-2-27B)(-v0\.1)?", re.IGNORECASE)
 # The cards of these classes tokenise a chat with no special tokens added.
@@ -35,7 +35,7 @@ _EOS_IN_DOUBT = (
 @dataclass(frozen=True)
 class InputFormat:
     ends_in_eos: bool = False  # Trailing newlines are dropped, and a space and EOS follow unless the text ends in EOS.
-    adds_bos: bool = False  # The tokenizer's opening comes first, even if the template writes one too.
+    adds_bos: bool = False  # The tokenizer's BOS is prepended, even if the template also writes one.
     ends_plain_text: bool = False  # With no chat template, EOS follows the response directly, as in TRL.
 
     def save(self, folder: Path) -> None:
@@ -94,20 +94,21 @@ def _is_bos_in_doubt(checkpoint: Checkpoint, text: str) -> bool:
 
 
 def _is_eos_in_doubt(checkpoint: Checkpoint, text: str) -> bool:
-    """LLaMA-Factory saves the value head in a separate file, and not which of its templates it used.
+    """Returns whether LLaMA-Factory may have trained the head on an EOS that the chat template does not write.
 
-    Some of those, such as `gemma2`, put an EOS after the chat.
+    LLaMA-Factory does not record which of its templates it used, and some, such as `gemma2`, append an EOS.
     """
     eos = checkpoint.tokenizer.eos_token
     return bool(checkpoint.value_head_files() and eos) and not text.rstrip().endswith(eos)
 
 
 def _card_adds_bos(checkpoint: Checkpoint) -> bool:
-    """GRM's and Skywork v0.1's cards tokenise the rendered chat with the tokenizer's special tokens."""
+    """Returns whether the model card adds special tokens to the rendered chat, as GRM's and Skywork v0.1's do."""
     if not (text := _render_sample(checkpoint)) or not (opening := _opening(checkpoint)):
         return False
-    name, config = published_name(checkpoint), checkpoint.config
-    if _SKYWORK_V01.fullmatch(name):  # Its authors took the BOS out of the template so that there is only one.
+    name = published_name(checkpoint)
+    config = checkpoint.config
+    if _SKYWORK_V01.fullmatch(name):  # Skywork removed BOS from the template, to avoid a second one.
         return not _starts_with(checkpoint, text, opening)
     if _GRM.fullmatch(name):
         return True
@@ -133,11 +134,11 @@ def _starts_with(checkpoint: Checkpoint, text: str, opening: list[int]) -> bool:
 
 
 def _render_sample(checkpoint: Checkpoint) -> str:
-    """Returns a short chat in the model's template. It is empty if there is no template, or if that refuses."""
+    """Renders a short chat with the model's template. Returns "" if there is no template, or if it raises."""
     tokenizer = checkpoint.tokenizer
     for chat in (_CHAT, [{"role": "system", "content": "c"}, *_CHAT]) if tokenizer.chat_template else ():
         try:
             return str(tokenizer.apply_chat_template(chat, tokenize=False))
-        except Exception:  # A template is a program, and may raise anything. Scoring reports that.
+        except Exception:  # A template may raise anything. The error is reported later, when scoring.
             continue
     return ""

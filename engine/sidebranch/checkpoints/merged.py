@@ -54,8 +54,8 @@ class MergedCheckpoint(Checkpoint):
             config.architectures = None
             if not is_trained_here(self):
                 text.pad_token_id = self._trained_pad_id(getattr(text, "pad_token_id", None))
-            vars(config).pop("value_head_prefix", None)  # Whoever trained the base, transformers has read this head.
-        if EMBEDDING in self.saved:  # It may have gained a pad token.
+            vars(config).pop("value_head_prefix", None)  # The head is transformers', even on an OpenRLHF base.
+        if EMBEDDING in self.saved:  # Training may have added a pad token.
             text.vocab_size = len(self.saved[EMBEDDING])
         return config
 
@@ -102,7 +102,7 @@ class MergedCheckpoint(Checkpoint):
         return self.saved[name] if name in self.saved else self.base.tensor(stored_name)
 
     def _factors_as_stored(self, name: str) -> tuple[Tensor, Tensor]:
-        """Returns factors whose product is laid out as the weight is. A `Conv1D` stores [inputs, outputs]."""
+        """Returns the LoRA factors, transposed to match the weight. A `Conv1D` stores [inputs, outputs]."""
         down, up = self.factors[name]
         is_conv1d = self.base.config.model_type in _CONV1D_FAMILIES and ".h." in f".{name}"
         return (up.T, down.T) if is_conv1d else (down, up)
@@ -118,7 +118,7 @@ class MergedCheckpoint(Checkpoint):
 
     @property
     def _unties_head(self) -> bool:
-        """PEFT trains a copy of the embeddings, so a head that was tied to them keeps the base's."""
+        """Whether a tied LM head keeps the base's weights, because PEFT trained a separate copy of the embeddings."""
         is_tied = LM_HEAD not in self.base.shapes and getattr(self.base.config, "tie_word_embeddings", False)
         is_copy = EMBEDDING in self.saved and self._options.get("modules_to_save") and not self.ties_saved_embeddings
         if not (is_tied and is_copy) or LM_HEAD in self.saved:
@@ -136,7 +136,7 @@ class MergedCheckpoint(Checkpoint):
         return self._options.get("task_type") == "SEQ_CLS" or self._trained_class.endswith("ForSequenceClassification")
 
     def _trained_pad_id(self, base_pad_id: int | None) -> int | None:
-        """A trainer sets the model's pad id from its tokenizer, and PEFT then saves the tokenizer but no config."""
+        """Returns the pad id used in training. A trainer takes it from the tokenizer, and PEFT saves no config."""
         if "pad_token_id" in (stored := self.read_json("config.json") or {}):
             pad_id: int | None = stored["pad_token_id"]
             return pad_id
@@ -171,7 +171,7 @@ class MergedCheckpoint(Checkpoint):
 
     @cached_property
     def saved(self) -> dict[str, Tensor]:
-        """The tensors that the adapter stores whole. Loading refuses any that the model has no use for."""
+        """The full tensors that the adapter stores (`modules_to_save`). Loading rejects any that go unused."""
         return {
             name.removeprefix("base_model.model.").replace(".base_layer.", "."): tensor
             for name, tensor in self._stored.items()

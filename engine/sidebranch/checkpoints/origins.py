@@ -1,4 +1,4 @@
-"""Tells who trained a checkpoint, from the traces that each library leaves in a folder.
+"""Detects which library trained a checkpoint, from the traces that each library leaves in a folder.
 
 Libraries that store the same tensors still read them at different tokens, so the tensors alone do not give a score.
 """
@@ -16,7 +16,7 @@ from sidebranch.errors import ModelError
 
 OPENRLHF_CLASSES = ("RewardModel", "LLMForSequenceRegression")  # The second is the name until June 2024.
 _TRAINING_ARGUMENTS = "training_args.bin"
-_MOST_ARGUMENT_BYTES = 1 << 20
+_MAX_ARGUMENT_BYTES = 1 << 20
 _CACHED_REPOSITORY = re.compile(r"models--[^/]+?--([^/]+)/snapshots/[^/]+$")
 
 
@@ -27,7 +27,7 @@ def published_name(checkpoint: ModelFolder) -> str:
 
 
 def is_trained_here(checkpoint: ModelFolder) -> bool:
-    """Says whether `sidebranch train` wrote the folder. Only its recipes have a format version."""
+    """Returns whether `sidebranch train` wrote the folder. Only its recipes have a format version."""
     if not (file := checkpoint.folder / STORED_RECIPE).is_file():
         return False
     with checkpoint.reading(STORED_RECIPE):
@@ -35,7 +35,7 @@ def is_trained_here(checkpoint: ModelFolder) -> bool:
 
 
 def is_from_openrlhf(checkpoint: Checkpoint) -> bool:
-    """Says whether OpenRLHF trained the head. It writes `value_head_prefix` only into a run's last checkpoint."""
+    """Returns whether OpenRLHF trained the head. Only a run's last checkpoint has `value_head_prefix`."""
     config = checkpoint.config
     classes = config.architectures or ()
     if not getattr(config, "value_head_prefix", None):
@@ -56,10 +56,10 @@ def openrlhf_head(checkpoint: Checkpoint) -> str | None:
 
 
 def is_from_trl(checkpoint: ModelFolder) -> bool:
-    """Says whether the `RewardTrainer` of TRL 0.24 or later saved the folder.
+    """Returns whether the `RewardTrainer` of TRL 0.24 or later saved the folder.
 
-    Its pickled arguments are searched as bytes, and never loaded. `eos_token` joined them in the version that began to
-    end plain text in EOS. Offline, it may raise, so call it only where the answer changes a model's tokens.
+    The pickled training arguments are searched as bytes, and never loaded. They gained `eos_token` in the version that
+    began to append EOS to plain text. Can raise when offline, so call it only where the answer changes the tokens.
     """
     try:
         file = checkpoint.first_file(_TRAINING_ARGUMENTS)
@@ -74,10 +74,10 @@ def is_from_trl(checkpoint: ModelFolder) -> bool:
 
 
 def _read_pickle(file: Path) -> bytes:
-    """Returns the pickle in one of torch's archives. Its older format is no archive, and predates that trainer."""
+    """Returns the pickle in one of torch's archives. The legacy format predates TRL's trainer, and gives b""."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
         for name in archive.namelist():
             if name.endswith("/data.pkl"):
                 with archive.open(name) as member:
-                    return member.read(_MOST_ARGUMENT_BYTES)
+                    return member.read(_MAX_ARGUMENT_BYTES)
     return b""

@@ -1,4 +1,4 @@
-"""Loads a language model with transformers, and refuses one that it would fill in or read only in part."""
+"""Loads a language model with transformers, and rejects a checkpoint with missing or unused tensors."""
 
 import logging
 import re
@@ -23,14 +23,14 @@ from sidebranch.checkpoints.merged import MergedCheckpoint
 from sidebranch.checkpoints.tensors import LM_HEAD, list_names
 from sidebranch.checkpoints.unmerged import Unmerged, widen
 
-# Text never reaches these: other modalities, the layers that draft further tokens, and old checkpoints' buffers.
+# Tensors that scoring text never uses: other modalities, multi-token prediction layers, and old checkpoints' buffers.
 _UNUSED = re.compile(
     r"(.*\.)?(vis(ion|ual)|audio|multi_modal|embed_(vision|audio)|mtp)[._]|.*(inv_freq|\.attn\.(masked_)?bias)$"
 )
 
 
 def language_model_class(checkpoint: Checkpoint) -> Any:
-    """Returns None if transformers has no causal language model for the checkpoint's config."""
+    """Returns transformers' auto class for the checkpoint as a causal language model, or None if there is none."""
     config = checkpoint.config
     has_code = checkpoint.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     if config.is_encoder_decoder:
@@ -71,7 +71,7 @@ def load_language_model(
     if isinstance(checkpoint, MergedCheckpoint):
         _apply_adapter(checkpoint, model, head_tensors, device, must_merge)
     if not predicts and isinstance(unused := model.get_output_embeddings(), torch.nn.Linear):
-        # It may be missing, and so random. A layer with one output frees it, and lets the whole model still run.
+        # The LM head is unused and may be random. Replace it with a one-output layer, so that the model still runs.
         model.set_output_embeddings(
             torch.nn.utils.skip_init(torch.nn.Linear, unused.in_features, 1, device=device, dtype=dtype)
         )
@@ -82,14 +82,15 @@ def _apply_adapter(
     checkpoint: MergedCheckpoint, model: Any, head_tensors: Collection[str], device: torch.device, must_merge: bool
 ) -> None:
     """Gives each changed layer a new tensor. As in PEFT, a layer that was tied to it keeps the old one."""
-    layers, tables = dict(model.named_modules()), (model.get_input_embeddings(), model.get_output_embeddings())
+    layers = dict(model.named_modules())
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
     were_tied = tables[0].weight is getattr(tables[1], "weight", None)
     for name in {*checkpoint.saved, *checkpoint.factors}.difference(head_tensors):
         module, _, kind = name.rpartition(".")
         if type(old := getattr(layer := find_layer(layers, module), kind, None)) is not torch.nn.Parameter:
             raise checkpoint.error(f"changes {name}, which its base lacks or has quantised; merge it with PEFT")
         new = checkpoint.saved.get(name, old).detach().to(old.device, torch.float32)
-        shapes = {new.shape[1:], old.shape[1:]} if layer in tables else {new.shape, old.shape}  # It may add tokens.
+        shapes = {new.shape[1:], old.shape[1:]} if layer in tables else {new.shape, old.shape}  # Vocabularies may grow.
         lora = None
         if name in checkpoint.factors:
             down, up = (factor.to(new) for factor in checkpoint.factors[name])
@@ -122,13 +123,13 @@ def has_unmerged_lora(layer: Any) -> bool:
 
 
 def find_layer(layers: Mapping[str, Any], name: str) -> Any:
-    """An adapter may have been trained on a multimodal model, of which only the text part is loaded."""
+    """Finds the layer that an adapter names, also if it was trained on a multimodal model and we load the text part."""
     return layers.get(name, layers.get(name.replace("model.language_model.", "model.", 1)))
 
 
 @contextmanager
 def _without_load_report() -> Iterator[None]:
-    """transformers would warn of the heads that it does not use. Whatever matters in its report is an error here."""
+    """Hides transformers' warning about unused heads. The caller raises for anything important in that report."""
 
     def is_shown(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in str(record.msg)

@@ -18,7 +18,7 @@ from sidebranch.checkpoints.origins import is_from_openrlhf, is_from_trl, is_tra
 from sidebranch.checkpoints.tensors import SCORE
 
 _QWEN3 = re.compile(r"Qwen3-Reranker", re.IGNORECASE)
-# This is the input format that Qwen3-Reranker was trained on. Its tokenizer's template is the chat model's.
+# The input format that Qwen3-Reranker was trained on. Its tokenizer ships the chat model's template instead.
 _QWEN3_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 _QWEN3_TEMPLATE = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
@@ -26,22 +26,22 @@ _QWEN3_TEMPLATE = (
     "<Instruct>: {{ messages[0].content }}\n<Query>: {{ messages[1].content }}\n<Document>: {{ messages[2].content }}"
     "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
 )
-_UNDERSTOOD = ("transformer_task", "modality_config", "module_output_name", "max_seq_length", "unpad_inputs")
+_SUPPORTED = ("transformer_task", "modality_config", "module_output_name", "max_seq_length", "unpad_inputs")
 
 
 @dataclass(frozen=True)
 class Reranker:
     head: Head
-    tokens: Sequence[int]  # The first says yes, and any second no. A classifier has none.
-    instruction: str  # It goes in a system message, unless it is empty.
-    template: str | None = None  # None means the tokenizer's.
+    tokens: Sequence[int]  # The ids of "yes" and, if used, "no". Empty for a reranker saved as a classifier.
+    instruction: str  # Sent as a system message, unless empty.
+    template: str | None = None  # None means the tokenizer's template.
     variables: dict[str, Any] = field(default_factory=dict)
     adds_generation_prompt: bool = False
     max_length: int | None = None
 
 
 def is_converted_reranker(checkpoint: Checkpoint) -> bool:
-    """Says whether it is Qwen3-Reranker as a classifier, which has not been trained on chats since."""
+    """Returns whether the checkpoint is Qwen3-Reranker converted to a classifier, and not since trained on chats."""
     if not _QWEN3.search(name := published_name(checkpoint)) or SCORE not in checkpoint.shapes:
         return False
     if is_trained_here(checkpoint) or is_from_openrlhf(checkpoint):
@@ -50,7 +50,7 @@ def is_converted_reranker(checkpoint: Checkpoint) -> bool:
 
 
 def read_reranker(checkpoint: Checkpoint, label: Label | None = None) -> Reranker | None:
-    """Returns None for any other model. A reranker has sentence-transformers' `LogitScore` module, or a known name."""
+    """Describes a reranker, known by its `LogitScore` module or by its name. Returns None for any other model."""
     if is_converted_reranker(checkpoint):
         return Reranker(find_head(checkpoint, label), (), _QWEN3_INSTRUCTION, _QWEN3_TEMPLATE)
     if label is not None or has_reward_head(checkpoint):
@@ -69,16 +69,17 @@ def read_reranker(checkpoint: Checkpoint, label: Label | None = None) -> Reranke
 def _from_modules(checkpoint: Checkpoint, modules: list[dict[str, Any]]) -> Reranker:
     if (kinds := module_kinds(modules)) != ["Transformer", "LogitScore"]:
         raise checkpoint.error(f"its modules are {', '.join(kinds)}; a reranker's must be Transformer, LogitScore")
-    options, general = read_transformer_options(checkpoint), checkpoint.read_json("config_sentence_transformers.json")
+    options = read_transformer_options(checkpoint)
+    general = checkpoint.read_json("config_sentence_transformers.json")
     processing = dict(options.pop("processing_kwargs", None) or {})
     variables = dict(processing.pop("chat_template", {}))
-    for key in [*processing, *(key for key in options if options[key] and key not in _UNDERSTOOD)]:
-        raise checkpoint.error(f"its sentence-transformers option {key} is not supported")
+    if unsupported := [*processing, *(key for key in options if options[key] and key not in _SUPPORTED)]:
+        raise checkpoint.error(f"its sentence-transformers option {unsupported[0]} is not supported")
     if "message" not in options.get("modality_config", ()):
         raise checkpoint.error("is a reranker with no chat template for its query and document, which is not supported")
     score = read_module_config(checkpoint, modules[1])
     tokens = [score["true_token_id"], *([] if score.get("false_token_id") is None else [score["false_token_id"]])]
-    variables.pop("restore_suffix", None)  # A cut text always keeps the template's ending here.
+    variables.pop("restore_suffix", None)  # Our truncation always keeps the template's ending.
     return Reranker(
         logit_head(checkpoint, tokens, "yes or no"),
         tokens,

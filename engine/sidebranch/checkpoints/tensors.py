@@ -9,13 +9,15 @@ from torch import Tensor
 
 from sidebranch.checkpoints.folder import ModelFolder
 
-Shapes = dict[str, tuple[int, ...]]  # by each tensor's name
+Shapes = dict[str, tuple[int, ...]]  # Keyed by tensor name.
 
-EMBEDDING, SCORE, LM_HEAD = "model.embed_tokens.weight", "score.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+SCORE = "score.weight"
+LM_HEAD = "lm_head.weight"
 
 
 def load_tensors(file: Path, *names: str) -> dict[str, Tensor]:
-    """Returns at least the named tensors, or else all. A pickle may hold only tensors, so it runs no code."""
+    """Loads the named tensors, or all if none is named. A pickle is loaded whole, with `weights_only`."""
     if file.suffix != ".safetensors":
         return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=can_be_mapped(file)))
     with safe_open(file, "pt") as tensors:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_MOST_LOSS = 0.02  # Merging may change the term by this share of its size.
+_MAX_ROUNDING_ERROR = 0.02  # The largest relative error in the LoRA's term that merging may cause.
 _SAMPLED_ROWS = 64
 _RANK_ALIGNMENT = 32  # The fastest matmuls take their inputs in blocks of this many.
 
@@ -32,10 +32,10 @@ class Unmerged:
         return cls(weight, weight.new_empty(0, inputs).float(), weight.new_empty(outputs, 0).float())
 
     def can_merge_in(self, dtype: torch.dtype) -> bool:
-        """Says whether the term would survive the rounding of the sum."""
+        """Returns whether the LoRA's term survives when the merged weight is rounded to `dtype`."""
         if dtype == torch.float32:
             return True
-        return rounding_loss(sample_rows(self.weight), sample_rows(self.up) @ self.down, dtype) <= _MOST_LOSS
+        return rounding_loss(sample_rows(self.weight), sample_rows(self.up) @ self.down, dtype) <= _MAX_ROUNDING_ERROR
 
 
 def sample_rows(matrix: Tensor) -> Tensor:
@@ -49,10 +49,13 @@ def rounding_loss(weight: Tensor, change: Tensor, dtype: torch.dtype) -> float:
 
 
 def widen(parts: Sequence[Unmerged], device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Joins layers that take one input. Returns [W, up], as [outputs, inputs + rank], and down, [rank, inputs]."""
-    down, up = torch.cat([part.down for part in parts]), torch.block_diag(*(part.up for part in parts))
-    # Both factors get one size, or a small `up` would lose its digits below float16's normal range.
-    scale, padding = (down.abs().max() / up.abs().max()).sqrt(), -len(down) % _RANK_ALIGNMENT
-    down, up = F.pad(down / scale, (0, 0, 0, padding)), F.pad(up * scale, (0, padding))
+    """Fuses layers with the same input. Returns [W, up], as [outputs, inputs + rank], and down, [rank, inputs]."""
+    down = torch.cat([part.down for part in parts])
+    up = torch.block_diag(*(part.up for part in parts))
+    # Rescale both factors to the same magnitude, or a small `up` would underflow in float16.
+    scale = (down.abs().max() / up.abs().max()).sqrt()
+    padding = -len(down) % _RANK_ALIGNMENT
+    down = F.pad(down / scale, (0, 0, 0, padding))
+    up = F.pad(up * scale, (0, padding))
     weight = torch.cat([part.weight.to(device, dtype) for part in parts])
     return torch.cat([weight, up.to(device, dtype)], 1), down.to(device, dtype)

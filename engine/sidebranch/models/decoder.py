@@ -1,8 +1,8 @@
 """A decoder's forward pass over one packed step, written once for every family and backend.
 
-It has two parts. The trunk runs on every row, and ends once the last layer has written its keys and values. That layer
-is then finished only for the rows that are read; a decode step reads every row. Nothing here reads a value back from
-the device, so a CUDA graph can capture it.
+The trunk runs on every row, and ends once the last layer has written its keys and values. That layer is then finished
+only for the rows that are read; a decode step reads every row. Nothing here syncs with the host, so a CUDA graph can
+capture the pass.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,7 +25,7 @@ from sidebranch_kernels import HeadShape, LayerKV, RowAdapters, TreeLayout
 
 @dataclass(frozen=True)
 class DecoderArchitecture:
-    """A decoder without its weights, as a family describes it. Equal ones give equal results from equal weights."""
+    """A decoder without its weights, as a family describes it. Equal architectures compute the same function."""
 
     embedding: Embedding
     rotary: Rotary
@@ -66,8 +66,11 @@ class Decoder(TreeDecoder):
         tied: bool = False,
     ) -> None:
         """Loads the weights that `readouts` need. With `tied`, the embedding table serves as the LM head."""
-        self.architecture, shape, self.kv_dtype = architecture, architecture.attention, loader.dtype
-        self.kv_shapes, self.head_shapes = [shape] * len(architecture.layers), {shape}
+        self.architecture = architecture
+        shape = architecture.attention
+        self.kv_dtype = loader.dtype
+        self.kv_shapes = [shape] * len(architecture.layers)
+        self.head_shapes = {shape}
         self.row_width = 3 * architecture.intermediate + 3 * shape.qkv_width + 6 * architecture.hidden
         # The two largest tensors come first, so that their temporary copies do not add to the peak of memory.
         self._embedding = architecture.embedding.load(loader)
@@ -84,7 +87,8 @@ class Decoder(TreeDecoder):
     def trunk(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor]:
         """Returns the last layer's queries, [rows, heads, head_dim], and the residual before it, [rows, hidden]."""
         cos, sin = self._rotary(inputs.positions)
-        residual, update = self._embedding(inputs.tokens), None
+        residual = self._embedding(inputs.tokens)
+        update = None
         for layer, layer_kv in zip(self._layers, kv, strict=True):
             normed = layer.attention_norm(residual, update)
             q = layer.attention.write_kv(normed, cos, sin, layer_kv, inputs.write_slots, inputs.adapters)
@@ -101,7 +105,8 @@ class Decoder(TreeDecoder):
         adapters: RowAdapters | None,
         kv: Sequence[LayerKV],
     ) -> tuple[Tensor, Tensor]:
-        q, residual = q.index_select(0, rows), residual.index_select(0, rows)
+        q = q.index_select(0, rows)
+        residual = residual.index_select(0, rows)
         return self._layers[-1].finish(q, residual, kv[-1], layout, adapters), residual
 
     def final_hidden(self, update: Tensor, residual: Tensor) -> Tensor:
@@ -123,9 +128,12 @@ class Decoder(TreeDecoder):
         return logits, update, residual
 
     def read_head(self, update: Tensor, residual: Tensor, rows: Tensor) -> Tensor:
-        head, norm, eps = self.head, self._final_norm.weight, self._final_norm.eps
+        head = self.head
+        norm = self._final_norm.weight
+        eps = self._final_norm.eps
         assert head is not None
-        (first, first_bias), (last, bias) = head.layers[0], head.layers[-1]
+        first, first_bias = head.layers[0]
+        last, bias = head.layers[-1]
         if len(head.layers) == 1 and not isinstance(head, GatedHead):
             values = self.ops.reward_head(update, residual, rows, norm, eps, last)
         elif len(head.layers) == 2 and first_bias is not None:

@@ -24,9 +24,9 @@ class EncoderArchitecture:
 
     embeddings: InputLayer
     layers: tuple[PackedLayer, ...]  # all of the same sizes
-    backbone_prefix: str  # A checkpoint with a head puts this before the names of the tensors above.
-    head_modules: tuple[str, ...]  # its sequence classifier's two linear layers, and any norm between them
-    pad_id: int | None = None  # If this is set, positions count from the next number, and skip this token.
+    backbone_prefix: str  # The prefix of the backbone's tensor names in a checkpoint that has a head.
+    head_modules: tuple[str, ...]  # The sequence classifier's two linear layers, and any norm between them.
+    pad_id: int | None = None  # If set, positions start at pad_id + 1 and skip padding, as in RoBERTa.
     attention_bias: DistanceBias | None = None  # shared by all layers
     head_reads_mean: bool = False  # Otherwise the classifier reads the first token.
 

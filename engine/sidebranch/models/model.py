@@ -15,17 +15,19 @@ from sidebranch_kernels import DecodeLayout, HeadShape, KernelSet, LayerKV, RowA
 class Model:
     """A model whose weights are on their device."""
 
-    path = "native, on our own layers"  # This says how it runs, and why.
+    path = "native, on our own layers"  # How the model runs and why, as `Reward.paths` shows it.
 
     def __init__(
         self, name: str, embedding: Tensor, ops: KernelSet, head: Head | None, dtype: torch.dtype | None = None
     ) -> None:
-        self.name, self.ops = name, ops
-        self.device, self.weight_dtype = embedding.device, embedding.dtype
-        self.dtype = dtype or embedding.dtype  # of its activations
+        self.name = name
+        self.ops = ops
+        self.device = embedding.device
+        self.weight_dtype = embedding.dtype
+        self.dtype = dtype or embedding.dtype  # The dtype of the activations.
         self.vocabulary, self.hidden = embedding.shape
         self.head = head.to(self.device) if head else None
-        self.parts = head.parts if head else ()  # The head gives the score, and then one value for each of these.
+        self.parts = head.parts if head else ()  # The names of the head's outputs after the score.
 
 
 def not_finite(name: str, dtype: torch.dtype) -> NotFiniteError:
@@ -46,7 +48,7 @@ class StateShape:
 @dataclass(frozen=True)
 class States:
     layout: StateLayout
-    pools: Sequence[Tensor]  # There is one for each of the model's `state_shapes`, as [slots, *size].
+    pools: Sequence[Tensor]  # One [slots, *size] tensor for each of the model's `state_shapes`.
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,13 @@ class TrunkInputs:
 
 
 class TreeDecoder(Model, ABC):
-    kv_shapes: Sequence[HeadShape]  # There is one for each layer that has KV of its own.
+    kv_shapes: Sequence[HeadShape]  # One for each layer that does not share another layer's KV.
     kv_dtype: torch.dtype
     head_shapes: Set[HeadShape]
-    state_shapes: Sequence[StateShape] = ()  # Only a model with recurrent layers has any.
-    row_width: int  # One token's activations hold at most about this many values at once.
-    lm_head: Tensor | None  # It has one if it reads log-probabilities.
-    reads_back = False  # A step waits for a value from the device, so no CUDA graph can hold it.
+    state_shapes: Sequence[StateShape] = ()  # Empty unless the model has recurrent layers.
+    row_width: int  # An estimate of the peak number of activation values per token.
+    lm_head: Tensor | None  # [vocabulary, hidden]; None unless log-probabilities are read.
+    reads_back = False  # Whether the forward pass syncs with the host, which rules out CUDA graphs.
 
     @property
     def tile_rows(self) -> int:

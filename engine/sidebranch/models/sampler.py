@@ -1,4 +1,4 @@
-"""What decoding keeps on the device between steps, so that a step need not wait for the host to see the last."""
+"""Samples tokens and keeps them on the device, so that the next decode step can launch without a host sync."""
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ class Sampler:
     """Draws tokens for a batch of sequences. A sequence keeps one batch index for as long as it decodes."""
 
     def __init__(self, decoder: Model, rule: SamplingRule, stopping: Stopping, batch_size: int) -> None:
-        self._ops, self._rule = decoder.ops, rule
-        device, vocabulary = decoder.device, decoder.vocabulary
+        self._ops = decoder.ops
+        self._rule = rule
+        device = decoder.device
+        vocabulary = decoder.vocabulary
         self._last_tokens = torch.zeros(batch_size, dtype=torch.int32, device=device)
         penalises = rule.repetition_penalty != 1
         self._seen = torch.zeros(batch_size, vocabulary, dtype=torch.uint8, device=device) if penalises else None
@@ -29,14 +31,14 @@ class Sampler:
 
     def feed(self, tokens: Tensor, batch_indices: Tensor) -> Tensor:
         """Returns the step's input tokens, [rows], with the last token drawn wherever `tokens` is ON_DEVICE."""
-        # A failed draw, -1, must not index the embeddings before the host learns of it.
+        # A failed sample is -1. Clamp it, so that it cannot index the embeddings before the host sees the failure.
         is_on_device = tokens == ON_DEVICE
         tokens = torch.where(is_on_device, self._last_tokens.index_select(0, batch_indices).clamp(min=0), tokens)
         self._mark_seen(batch_indices, tokens)
         return tokens
 
     def sample(self, logits: Tensor, batch_indices: Tensor, keys: Tensor, may_stop: Tensor) -> Tensor:
-        """Draws a token from each row of `logits`, [rows, vocabulary]. A stop token needs the row's `may_stop`."""
+        """Draws a token from each row of `logits`, [rows, vocabulary]. Stop tokens are masked where `may_stop` is 0."""
         if len(self._withheld):
             stops = logits.index_select(1, self._withheld).masked_fill_(may_stop[:, None] == 0, -torch.inf)
             logits.index_copy_(1, self._withheld, stops)

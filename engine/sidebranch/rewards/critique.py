@@ -1,4 +1,4 @@
-"""Critique-out-Loud: the model writes a critique, and its head reads that turn's end on the KV that decoding left."""
+"""Critique-out-Loud: the model writes a critique, and its head scores the last token, reusing the decode KV."""
 
 from collections.abc import Sequence
 from operator import itemgetter
@@ -24,20 +24,21 @@ from sidebranch.runtime.loading import Role
 from sidebranch.text.chats import Exchange
 from sidebranch.text.encoding import Encoded
 
-# This is part of the published checkpoints' input format, as is their repetition penalty.
+# The published checkpoints were trained with this opening, and are sampled with this repetition penalty.
 OPENING = "The following is a break down on the correctness and usefulness of the assistant's response to my question: "
 _PUBLISHED_PENALTY = 1.01
 
 
 class CritiqueTurn:
-    """The second user turn, which is left open for the critique. Training reads the same."""
+    """The second user turn, which is left open for the model to write its critique. Training uses it too."""
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         model = setup.model
         penalty = _PUBLISHED_PENALTY if model.checkpoint.feedback_method else 1.0
         self.samples, sampling_params = read_samples(recipe, setup, max_new_tokens=1024, repetition_penalty=penalty)
         self.sampling_params = sampling_params
-        encoder, self.opening = setup.chat_encoder(model), recipe.settings.get("instruction", OPENING)
+        encoder = setup.chat_encoder(model)
+        self.opening = recipe.settings.get("instruction", OPENING)
         template = encoder.template
         self._ending = template.turn_ending("user")
         self.encoder = reserving(
@@ -46,7 +47,7 @@ class CritiqueTurn:
         self.decoding = sampling_params.decoding(model, template.end_of_turn_token("user"), is_read=True)
 
     def open(self, exchanges: Sequence[Exchange], *, fails_fast: bool) -> tuple[Rows[Ints], Rows[Encoded]]:
-        """Returns each chat's tokens up to where its critique starts, and each chat as it was fitted."""
+        """Returns each chat's tokens up to where its critique starts, and each chat after any truncation."""
         encoded = self.encoder.encode_rows(exchanges, fails_fast=fails_fast)
         texts = each(lambda sequence: [self._render(sequence.exchange)], encoded)
         return each(itemgetter(0), encode_open(self.encoder, texts, self.sampling_params.max_new_tokens + 1)), encoded
@@ -83,7 +84,9 @@ class CritiqueReward(Evaluator):
         return merge_sampling(recipe, stored)
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
-        turn, samples, seed_of = self._turn, range(self._turn.samples), self._turn.sampling_params.seed_of
+        turn = self._turn
+        samples = range(self._turn.samples)
+        seed_of = self._turn.sampling_params.seed_of
         openings, encoded = turn.open(chunk.exchanges, fails_fast=chunk.fails_fast)
 
         def generations(ids: Ints, chat: Encoded) -> list[Generation]:
@@ -92,10 +95,12 @@ class CritiqueReward(Evaluator):
 
         def result(chat: Encoded, critiques: list[Generated]) -> Result:
             values = np.array([critique.head_value for critique in critiques], np.float64)
-            score, notices = float(values.mean()), notices_of(chat, turn.encoder.max_length)
+            score = float(values.mean())
+            notices = notices_of(chat, turn.encoder.max_length)
             if not chunk.explain:
                 return Result(score, notices=notices)
-            named, decode = {f"critique_{at}": critiques[at] for at in samples}, turn.encoder.template.pieces.decode
+            named = {f"critique_{at}": critiques[at] for at in samples}
+            decode = turn.encoder.template.pieces.decode
             details = Details(
                 texts={name: decode(critique.text_tokens).strip() for name, critique in named.items()},
                 token_ids={name: critique.tokens for name, critique in named.items()},

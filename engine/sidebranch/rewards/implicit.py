@@ -20,7 +20,7 @@ from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
 from sidebranch.text.encoding import Encoded
 
-_SHARED_VOCABULARY = 0.95  # Fine-tuning may add or rename a few tokens.
+_SHARED_VOCABULARY = 0.95  # The share of tokens that must match. Fine-tuning may add or rename a few.
 
 
 class ImplicitReward(Evaluator):
@@ -60,7 +60,8 @@ class ImplicitReward(Evaluator):
         requests = [next_token_request(sequence.ids, start, start, model.number) for model in self._models]
         if sequence.is_environment is not None:
             tokens = np.flatnonzero(~sequence.is_environment[max(start, 1) :]) + max(start, 1)
-            positions, targets = (tokens - 1).astype(np.int32), sequence.ids[tokens]
+            positions = (tokens - 1).astype(np.int32)
+            targets = sequence.ids[tokens]
             requests = [replace(request, positions=positions, targets=targets) for request in requests]
         if len(requests) == 1 and not len(requests[0].positions):  # A score of 0 would beat every real response.
             raise RowError("has no tokens, so it has no mean log-probability")
@@ -68,9 +69,10 @@ class ImplicitReward(Evaluator):
 
 
 def _check_same_vocabulary(policy: Checkpoint, reference: Checkpoint) -> None:
-    """Both models read the policy's ids, which mean nothing to a model of another vocabulary."""
+    """Raises if the vocabularies differ, since both models are given the policy's token ids."""
     if not reference.has_tokenizer:
         return
-    first, second = policy.tokenizer.get_vocab().items(), reference.tokenizer.get_vocab().items()
+    first = policy.tokenizer.get_vocab().items()
+    second = reference.tokenizer.get_vocab().items()
     if len(first & second) < _SHARED_VOCABULARY * min(len(first), len(second)):
         raise reference.error(f"has another vocabulary than {policy.name}, so it cannot be its reference")

@@ -43,7 +43,8 @@ class ProcessReward(Evaluator):
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)
-        aggregate, model = recipe.settings.get("aggregate", "min").strip().lower(), setup.model
+        aggregate = recipe.settings.get("aggregate", "min").strip().lower()
+        model = setup.model
         with located(recipe.source):
             check_choice("aggregate", aggregate, list(_AGGREGATES))
             layout = _choose_layout(recipe.settings.get("layout"), detect_layout(setup.checkpoint))
@@ -65,8 +66,9 @@ class ProcessReward(Evaluator):
         return each(result, encoded, job.run(each(self._requests, encoded)))
 
     def _requests(self, steps: EncodedSteps) -> list[Request]:
-        """A search goes on from any chain, so all of it is cached, and the model reads only the steps that are new."""
-        ids, positions = steps.chain.ids, steps.chain.positions
+        """Caches the whole chain, since a search may extend it, and then only the new steps need computing."""
+        ids = steps.chain.ids
+        positions = steps.chain.positions
         return [Request(ids, Readout.HEAD, positions, len(ids), model=self._model.number, grows_from=len(ids))]
 
 
@@ -90,7 +92,9 @@ def _choose_layout(named: str | None, told: str | None) -> str:
 
 
 def _make_encoder(name: str, separator: str | None, setup: Setup) -> StepEncoder:
-    layout_type, options, tokenizer = LAYOUTS[name], setup.options, setup.checkpoint.tokenizer
+    layout_type = LAYOUTS[name]
+    options = setup.options
+    tokenizer = setup.checkpoint.tokenizer
     if separator == "":
         raise InputError("separator cannot be empty")
     if options.templated:
@@ -99,9 +103,10 @@ def _make_encoder(name: str, separator: str | None, setup: Setup) -> StepEncoder
         raise InputError(f"the {name} layout uses no chat template, so chat_template has no effect")
     if layout_type.is_chat and not (options.chat_template or tokenizer.chat_template):
         raise InputError(f"the {name} layout needs a chat template, and the model has none; pass chat_template")
-    for marker in set(layout_type.markers) - tokenizer.get_added_vocab().keys():
-        raise InputError(f"its tokenizer lacks {marker}, which ends a step in the {name} layout")
-    variables, separator = check_variables(options.chat_template_kwargs), separator or layout_type.default_separator
+    if missing := set(layout_type.markers) - tokenizer.get_added_vocab().keys():
+        raise InputError(f"its tokenizer lacks {min(missing)}, which ends a step in the {name} layout")
+    variables = check_variables(options.chat_template_kwargs)
+    separator = separator or layout_type.default_separator
     template = Template(tokenizer, options.chat_template, variables=variables, markers=layout_type.markers)
     return StepEncoder(
         layout_type(tokenizer, template, separator),

@@ -31,7 +31,8 @@ class ScalarReward(Evaluator):
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         super().__init__(recipe, setup)
-        checkpoint, options = setup.checkpoint, setup.options
+        checkpoint = setup.checkpoint
+        options = setup.options
         if checkpoint.feedback_method == "teacher":
             raise checkpoint.error('its head was trained to read a critique; use kind = "critique"')
         model = setup.choose_path(Task.CLASSIFY)
@@ -113,11 +114,14 @@ def _reranking_encoder(setup: Setup, reranker: Reranker, limit: int) -> ChatEnco
 
 
 def _text_encoder(setup: Setup, limit: int) -> ChatEncoder | PairEncoder:
-    """An encoder's tokenizer may have a lower limit than its position table: the length that it was trained on.
+    """Returns a chat encoder, or a text-pair encoder for an encoder model with no chat template.
 
-    A decoder's limit is its config's on every path, since a trainer often leaves its own in the tokenizer.
+    An encoder's default limit is its tokenizer's, the length that it was trained on. A decoder's comes from its config,
+    since a trainer often leaves its own max length in the tokenizer.
     """
-    options, checkpoint, tokenizer = setup.options, setup.checkpoint, setup.checkpoint.tokenizer
+    options = setup.options
+    checkpoint = setup.checkpoint
+    tokenizer = setup.checkpoint.tokenizer
     is_decoder = not is_any_encoder(checkpoint) and language_model_class(checkpoint) is not None
     max_length = setup.max_length(limit, default=None if is_decoder else tokenizer.model_max_length)
     if options.chat_template or options.templated or tokenizer.chat_template or not is_any_encoder(checkpoint):

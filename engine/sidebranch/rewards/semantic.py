@@ -36,7 +36,8 @@ from sidebranch.text.rollout import Kind, drop_endings, drop_reasoning, opens_re
 from sidebranch.text.tags import read_tag, tag_text
 from sidebranch.text.truncation import REMEDY
 
-_MOST_BASELINE_BYTES, _BASELINE_BATCH = 64 << 20, 8192
+_MAX_BASELINE_BYTES = 64 << 20
+_BASELINE_BATCH = 8192
 _NOT_LINES = (".json", ".jsonl", ".csv", ".tsv")
 _CACHED_REFERENCES = 8192
 _MOST_CHARACTERS = 1 << 20  # A longer text is not embedded in windows.
@@ -60,8 +61,10 @@ class SemanticReward(Evaluator):
         super().__init__(recipe, setup, columns=[settings.get("column", "explanation").strip()])
         with located(recipe.source):
             self._tag = read_tag(settings["tag"]) if "tag" in settings else None
-        self._scale, self._clip = np.float32(settings.get("scale", 1)), settings.get("clip", False)
-        self._overflow, self._drops_reasoning = setup.options.overflow, setup.options.reasoning == "drop"
+        self._scale = np.float32(settings.get("scale", 1))
+        self._clip = settings.get("clip", False)
+        self._overflow = setup.options.overflow
+        self._drops_reasoning = setup.options.reasoning == "drop"
         self._is_templated = setup.options.templated
         lines = _read_baseline(settings["baseline"]) if "baseline" in settings else {}
 
@@ -71,7 +74,7 @@ class SemanticReward(Evaluator):
         within_limit = (setup.options.memory_limit or 1 << 62) // 4 // (4 * width)
         self._references = SharedCache[Floats](min(_CACHED_REFERENCES, within_limit))
         self._baseline = np.zeros(width, np.float32)
-        # A response's embedding has unit length, and that of a reference less the baseline at most twice that.
+        # A response's embedding has norm 1, and a reference's minus the baseline has a norm of at most 2.
         reach = abs(float(self._scale)) * (2 if lines else 1)
         self.limits = Interval(0 if self._clip else -reach, reach)
         if lines:
@@ -111,7 +114,7 @@ class SemanticReward(Evaluator):
         windows = self._windows([*texts, *good(references)])
 
         def pair(text: str, reference: str) -> list[list[Tokenised]]:
-            """An empty response has no texts, and scores 0."""
+            """Returns the windows of the response and of its reference, or [] for an empty response, which scores 0."""
             with reading_data():
                 if not (of_reference := self._checked(reference, windows, "its reference")):
                     raise missing_value(name)
@@ -120,7 +123,8 @@ class SemanticReward(Evaluator):
         def result(exchange: Exchange, row: list[list[Tokenised]], embeddings: list[Floats]) -> Result:
             cosine = np.float32(0)
             if row:
-                of_response, of_reference = embeddings[: len(row[0])], embeddings[len(row[0]) :]
+                of_response = embeddings[: len(row[0])]
+                of_reference = embeddings[len(row[0]) :]
                 self._references.update(zip((window.ids.tobytes() for window in row[1]), of_reference, strict=True))
                 cosine = np.dot(_average(row[0], of_response), _average(row[1], of_reference) - self._baseline)
             notices = [self._truncated] if any(window.is_cut for text in row for window in text) else []
@@ -137,7 +141,8 @@ class SemanticReward(Evaluator):
     def _set_baseline(self, file: Path, lines: dict[int, str]) -> None:
         """Sets the baseline to the direction of the lines' mean unit embedding."""
         texts = list(map(self._reference, lines.values()))
-        windows, total = self._windows(texts), np.zeros(len(self._baseline))
+        windows = self._windows(texts)
+        total = np.zeros(len(self._baseline))
         rows = each(lambda text: self._checked(text, windows, "it"), texts)
         numbers = iter(lines)
         with Job(self.engine) as job:
@@ -169,7 +174,7 @@ class SemanticReward(Evaluator):
         return windows.get(text, [])
 
     def _reference(self, text: str) -> str:
-        """A reference may be a whole model answer, tags and all."""
+        """Returns the text to embed for a reference, which may be a whole model answer with tags and reasoning."""
         turn = {"role": "assistant", "content": text}
         tagged = self._compared(Exchange((), [turn]), is_templated=False) if self._tag else ""
         return tagged or _reply(turn, is_open=False)
@@ -194,7 +199,8 @@ class SemanticReward(Evaluator):
 
     def _embed(self, rows: Rows[Sequence[Tokenised]], job: Job) -> Rows[list[Floats]]:
         """Returns each text's unit embedding. Each distinct text is computed once, unless it is a cached reference."""
-        found, new = dict[bytes, Floats | RowError](), dict[bytes, Tokenised]()
+        found = dict[bytes, Floats | RowError]()
+        new = dict[bytes, Tokenised]()
         for text in (text for row in good(rows) for text in row):
             if (key := text.ids.tobytes()) not in found and (cached := self._references.get(key)) is not None:
                 found[key] = cached
@@ -267,7 +273,7 @@ def _read_baseline(path: Path) -> dict[int, str]:
     with located(path):
         if path.suffix.lower() in _NOT_LINES:
             raise InputError(f"a baseline is plain text, with one explanation a line, and not {path.suffix}")
-        numbered = enumerate(read_text(path, _MOST_BASELINE_BYTES).split("\n"), 1)
+        numbered = enumerate(read_text(path, _MAX_BASELINE_BYTES).split("\n"), 1)
         if not (lines := {number: line.strip() for number, line in numbered if line.strip()}):
             raise InputError("holds no explanations")
     return lines

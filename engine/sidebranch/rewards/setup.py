@@ -24,11 +24,13 @@ from sidebranch.text.variables import check_variables
 
 class Setup:
     def __init__(self, recipe: Recipe, options: Options, engine: Engine | None = None) -> None:
-        self.options, self.engine, self._recipe = options, engine or Engine(), recipe
+        self.options = options
+        self.engine = engine or Engine()
+        self._recipe = recipe
         self.placement = choose_placement(options.device, options.dtype, options.backend)
-        # These are the files that scores depend on.
+        # The files that scores depend on.
         self.sources = [value for value in recipe.settings.values() if isinstance(value, Path)]
-        self.parts: dict[str, Evaluator] = {}  # A reward that is made of others finds them here, already built.
+        self.parts: dict[str, Evaluator] = {}  # The already built parts of a composite reward, by name.
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -41,11 +43,11 @@ class Setup:
 
     @cached_property
     def input_format(self) -> InputFormat:
-        """What the training of the checkpoint's reward head added to a rendered chat."""
+        """The special tokens that were added to each rendered chat when the reward head was trained."""
         if self.options.reference is not None:  # A DPO reward reads no head.
             return InputFormat()
         has_given_template = bool(self.options.chat_template)
-        # The user may have chosen the tokens, and a stored recipe was trained on those that are found here.
+        # The format is not in doubt if the user supplied it, or if we trained the model with the detected format.
         if not (has_given_template or self.options.templated or self._recipe.is_stored):
             check_format_is_known(self.checkpoint)
         return find_input_format(self.checkpoint, has_given_template)
@@ -67,7 +69,7 @@ class Setup:
         return self._encoder(self.checkpoint, self.input_format, max_length, options.chat_template, options.templated)
 
     def other_chat_encoder(self, model: DecoderCheckpoint) -> ChatEncoder:
-        """Returns the encoder of another model, which reads with its tokenizer and its template."""
+        """Returns the chat encoder of a second model, with that model's own tokenizer and template."""
         limit = min(model.architecture.max_length, self.options.max_length or model.architecture.max_length)
         return self._encoder(model.checkpoint, find_input_format(model.checkpoint, has_given_template=False), limit)
 
@@ -89,14 +91,13 @@ class Setup:
         chat_template: str | None = None,
         templated: bool = False,
     ) -> ChatEncoder:
-        tokenizer, variables = (
-            found.adapt_tokenizer(checkpoint.tokenizer),
-            check_variables(self.options.chat_template_kwargs),
-        )
+        tokenizer = found.adapt_tokenizer(checkpoint.tokenizer)
+        variables = check_variables(self.options.chat_template_kwargs)
         template = Template(
             tokenizer, chat_template, templated, variables, Conventions(found.ends_in_eos, found.adds_bos)
         )
-        truncate, drops_reasoning = self.options.overflow == "truncate", self.options.reasoning == "drop"
+        truncate = self.options.overflow == "truncate"
+        drops_reasoning = self.options.reasoning == "drop"
         return ChatEncoder(template, max_length, truncate, drops_reasoning=drops_reasoning)
 
     def _as_decoder(self, checkpoint: Checkpoint) -> DecoderCheckpoint:

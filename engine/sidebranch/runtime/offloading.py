@@ -9,14 +9,15 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 class Weights:
-    """Only the memory behind each tensor goes, so the model's objects, views and tied weights stay as they are."""
+    """Offloads a model by resizing its tensors' storage, so its objects, views and tied weights stay valid."""
 
     def __init__(self, model: object) -> None:
-        self._model, self.are_away = model, False
-        self._copies: list[tuple[Tensor, Tensor]] = []  # Each has a storage's bytes on the device, and on the host.
+        self._model = model
+        self.are_away = False
+        self._copies: list[tuple[Tensor, Tensor]] = []  # Each storage's bytes: (device, pinned host copy).
 
     def move_to_host(self) -> None:
-        """Weights never change, so only the first call copies them. No step may be running."""
+        """Frees the device memory. Only the first call copies, since weights never change. No step may be running."""
         if not self._copies:
             storages = {
                 each.untyped_storage().data_ptr(): each for each in tensors_of(self._model, set()) if each.is_cuda
@@ -41,7 +42,7 @@ class Weights:
 
 
 def tensors_of(value: object, seen: set[int]) -> Iterator[Tensor]:
-    """Searches layers, our objects and containers. A tensor that it misses is just not moved."""
+    """Yields the tensors reachable through modules, containers and our own objects. Any other stays on the device."""
     if id(value) in seen:
         return
     seen.add(id(value))

@@ -20,7 +20,7 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     backend: str
-    is_default_dtype: bool = field(default=False, compare=False)  # Whether the user left the dtype to us.
+    is_default_dtype: bool = field(default=False, compare=False)  # Whether dtype was "auto".
 
     @property
     def ops(self) -> KernelSet:
@@ -37,7 +37,7 @@ class Placement:
 
     @property
     def hosted_ops(self) -> KernelSet:
-        """transformers' layers give their activations in the model's dtype."""
+        """The kernels for transformers' layers, whose 16-bit activations the float32-only C kernels cannot take."""
         return torch_ops if self.widens and self.dtype != torch.float32 else self.ops
 
     @property
@@ -47,7 +47,7 @@ class Placement:
 
 
 def gains_from_bfloat16(device: torch.device, dtype: torch.dtype) -> bool:
-    """Says whether a native model that runs in this way would be faster in bfloat16."""
+    """Returns whether a native model that runs in this way would be faster in bfloat16."""
     return dtype == torch.float32 and library.suits(device, dtype) and library.has_bfloat16_instructions()
 
 
@@ -93,7 +93,7 @@ def _choose_device(name: str) -> torch.device:
 
 
 def _default_gpu() -> str:
-    """A launcher's process has its rank's GPU, even if the reward loads before the trainer selects that one."""
+    """Returns the local rank's GPU under a launcher, even if the trainer has not yet selected that device."""
     rank = os.environ.get("LOCAL_RANK", "")
     is_visible = rank.isdecimal() and int(rank) < torch.cuda.device_count()
     return f"cuda:{rank}" if is_visible and torch.cuda.current_device() == 0 else "cuda"

@@ -20,7 +20,7 @@ from sidebranch_kernels.cache import cache_folder, is_private
 from sidebranch_kernels.cases import TOLERANCE, Sizes, error_against_reference
 
 _VOCABULARY = 1000
-_WINDOW = 40  # It is short enough to matter in the small tree that the check uses.
+_WINDOW = 40  # A sliding window short enough to take effect in the check's small tree.
 _FOR_DECODERS = ["add_rms_norm", "rope_kv_write", "tree_attention", "gated_activation"]
 _FOR_ENCODERS = ["add_layer_norm", "packed_attention", "pool_embedding"]
 _FOR_READOUTS = {
@@ -40,10 +40,8 @@ def check_kernels_once(
     """Raises ModelError if a kernel that this model will launch fails, or differs from its PyTorch reference."""
     plain = Sizes(architecture.attention, architecture.hidden, architecture.intermediate, _VOCABULARY)
     if isinstance(architecture, EncoderArchitecture):
-        names, variants = (
-            _FOR_ENCODERS,
-            {replace(plain, window=layer.reach and _WINDOW) for layer in architecture.layers},
-        )
+        names = _FOR_ENCODERS
+        variants = {replace(plain, window=layer.reach and _WINDOW) for layer in architecture.layers}
     else:
         names = _FOR_DECODERS + _for_readouts(readouts)
         variants = {
@@ -58,7 +56,7 @@ def check_kernels_once(
 def check_hosted_kernels_once(
     placement: Placement, decoder: HostedDecoder, device_name: str, readouts: Collection[Readout]
 ) -> None:
-    """Does the same for a hosted model, whose shapes are known only once it has run."""
+    """Like `check_kernels_once`, for a model on transformers' layers, whose shapes are known only after it has run."""
     names = ["tree_attention", *_for_readouts(set(readouts) - {Readout.HEAD})]
     sizes = partial(Sizes, hidden=decoder.hidden, intermediate=decoder.hidden, vocabulary=_VOCABULARY)
     variants = {

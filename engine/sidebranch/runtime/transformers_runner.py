@@ -21,21 +21,23 @@ from sidebranch.planning.scheduler import Plan, UnsharedScheduler
 from sidebranch.planning.step import LENGTH, ROW, StepPlan
 from sidebranch.runtime.model_runner import ModelRunner, Resources
 
-_CPU_BATCH, _GPU_BATCH = 2048, 16384  # in tokens, with padding
-_BATCHES_IN_A_STEP = 4  # A step is sorted and cut into batches, so only its last one is left part empty.
-_ROW_WIDTHS = 32  # This is a generous count of the hidden states that one token's activations hold at once.
-# Padding changes the score of some other families, which read the last position or mix positions without the mask.
+# Batch sizes in tokens, including padding.
+_CPU_BATCH = 2048
+_GPU_BATCH = 16384
+_BATCHES_IN_A_STEP = 4  # Several batches in a step let sequences of similar length be grouped.
+_ROW_WIDTHS = 32  # An upper estimate of one token's peak activations, in multiples of the hidden size.
+# Families whose scores padding cannot change. Others may read the last position, or mix positions without the mask.
 _IGNORE_PADDING = {
     *DECODERS,
     *ENCODERS,
     *("gpt2", "gpt_neo", "gpt_neox", "gptj", "opt", "falcon", "phi", "phi3", "gemma", "olmo2"),
     *("albert", "camembert", "deberta", "deberta-v2", "distilbert", "electra"),
 }
-_UNUSED = re.compile(r"(.*\.)?(pooler|lm_head)\.|.*position_ids$")  # No classifier reads these leftovers.
+_UNUSED = re.compile(r"(.*\.)?(pooler|lm_head)\.|.*position_ids$")  # Left over from pre-training.
 
 
 class TransformersRunner(ModelRunner):
-    """It reads the head once for each sequence, wherever transformers does. Only equal sequences share work."""
+    """Reads the head once for each sequence, wherever transformers does. Only identical sequences share work."""
 
     scheduler_type = UnsharedScheduler
 
@@ -49,11 +51,11 @@ class TransformersRunner(ModelRunner):
             row_bytes = _ROW_WIDTHS * embeddings.embedding_dim * resources.dtype.itemsize
             self._batch_tokens = min(self._batch_tokens, limit // row_bytes)
         is_built_in = type(self._model).__module__.startswith("transformers.models.")
-        self._least_fill = 0.8 if is_built_in and self._model.config.model_type in _IGNORE_PADDING else 1.0
+        self._min_fill = 0.8 if is_built_in and self._model.config.model_type in _IGNORE_PADDING else 1.0
 
     @property
     def position_offset(self) -> int:
-        """RoBERTa and its relatives count positions from after their pad id."""
+        """The first position id. RoBERTa and its relatives start at pad_id + 1, which lowers their length limit."""
         table = getattr(getattr(self._model.base_model, "embeddings", None), "position_embeddings", None)
         return 0 if (pad_id := getattr(table, "padding_idx", None)) is None else int(pad_id) + 1
 
@@ -77,7 +79,7 @@ class TransformersRunner(ModelRunner):
         batch: list[int] = []
         for index in np.argsort(-lengths, kind="stable").tolist():
             width = lengths[batch[0]] if batch else 0
-            if (len(batch) + 1) * width > self._batch_tokens or lengths[index] < self._least_fill * width:
+            if (len(batch) + 1) * width > self._batch_tokens or lengths[index] < self._min_fill * width:
                 yield batch
                 batch = []
             batch.append(index)
@@ -107,7 +109,7 @@ class TransformersRunner(ModelRunner):
 
 
 def transformers_can_run(checkpoint: Checkpoint) -> bool:
-    """Says whether the checkpoint's config shows a classifier that this runner takes."""
+    """Returns whether the checkpoint's config shows a classifier that this runner takes."""
     classes = checkpoint.config.architectures or ()
     is_classifier = any(name.endswith("ForSequenceClassification") for name in classes) or is_from_openrlhf(checkpoint)
     has_class = type(checkpoint.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
@@ -142,7 +144,7 @@ def _load(checkpoint: Checkpoint, resources: Resources) -> Any:
     if missing := list(report["missing_keys"]):
         raise checkpoint.error(f"has no reward head, or lacks tensors, which would be random: {list_names(missing)}")
     if unknown := [name for name in report["unexpected_keys"] if not _UNUSED.match(name)]:
-        remedy = "; its own code may, with --trust-remote-code" * hasattr(checkpoint.config, "auto_map")
+        remedy = "; its own code may, with --trust-remote-code" if hasattr(checkpoint.config, "auto_map") else ""
         raise checkpoint.error(f"has tensors that {type(model).__name__} does not use: {list_names(unknown)}{remedy}")
     model.config.use_cache = False
     return model.to(resources.device).eval()

@@ -24,15 +24,16 @@ from sidebranch.runtime.paths import Task, choose_path
 _UNUSED_BY_ENCODERS = re.compile(r"embeddings\.(position|token_type)_ids$|cls\.|lm_head\.|pooler\.|head\.|decoder\.")
 
 _SAMPLED_MATRICES = 8
-_MOST_LOSS = 0.2  # Beyond this, a change is within a few steps of the dtype's rounding.
+_MAX_ROUNDING_ERROR = 0.2  # Above this relative error, the weights differ by only a few units in the last place.
 
 
 def check_decoder_tensors(
     checkpoint: Checkpoint, architecture: DecoderArchitecture, readouts: Collection[Readout], head: Head | None
 ) -> None:
-    """Refuses a checkpoint with a tensor too few, too many, or of the wrong shape."""
+    """Raises if a tensor is missing, unexpected, or of the wrong shape."""
     checkpoint.check_adapted_tensors()
-    expected, found = architecture.shapes(), checkpoint.shapes
+    expected = architecture.shapes()
+    found = checkpoint.shapes
     if head and not head.layers:
         raise checkpoint.error("its logits are missing or soft-capped; pass --backend transformers")
     if LM_HEAD not in found:
@@ -59,9 +60,9 @@ def _check_tied_head(checkpoint: Checkpoint, readouts: Collection[Readout]) -> N
 def find_encoder_tensors(
     checkpoint: Checkpoint, architecture: EncoderArchitecture, with_head: bool, label: Label | None
 ) -> tuple[dict[str, str], Head | None]:
-    """Returns each tensor's name in the checkpoint by its usual name, and the head.
+    """Returns a map from canonical to stored tensor names, and the head.
 
-    Refuses a checkpoint with a tensor too few, too many, or of the wrong shape.
+    Raises if a tensor is missing, unexpected, or of the wrong shape.
     """
     checkpoint.check_adapted_tensors()
     names = {
@@ -75,7 +76,7 @@ def find_encoder_tensors(
     known = {*expected, *(head.tensors if head else ())}
     if unknown := [name for name in names if name not in known and not _UNUSED_BY_ENCODERS.match(name)]:
         raise checkpoint.error(f"has tensors that sidebranch does not know for this use: {list_names(unknown)}")
-    check_shapes(checkpoint, {usual: checkpoint.shapes[name] for usual, name in names.items()}, expected)
+    check_shapes(checkpoint, {canonical: checkpoint.shapes[name] for canonical, name in names.items()}, expected)
     return names, head
 
 
@@ -109,7 +110,7 @@ def are_too_near(policy: Checkpoint, reference: Checkpoint, dtype: torch.dtype) 
     after, before = (
         torch.cat([sample_rows(model.tensor(name)).flatten() for name in names]) for model in (policy, reference)
     )
-    return rounding_loss(before, after - before, dtype) > _MOST_LOSS
+    return rounding_loss(before, after - before, dtype) > _MAX_ROUNDING_ERROR
 
 
 def read_adapter_for(folder: Path, base: Checkpoint, architecture: DecoderArchitecture | HostedArchitecture) -> Adapter:

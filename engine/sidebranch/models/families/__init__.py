@@ -40,14 +40,14 @@ def describe_decoder(config: Any) -> DecoderArchitecture:
 
 
 def describe_encoder(config: Any) -> EncoderArchitecture:
-    """Does the same for a config whose `model_type` is in `ENCODERS`."""
-    if config.model_type != "modernbert":  # Its published configs have some of these options, which it never reads.
+    """Returns the encoder described by a config whose `model_type` is in `ENCODERS`."""
+    if config.model_type != "modernbert":  # ModernBERT ignores these options, though its configs set some.
         _check_encoder_options(config)
     return ENCODERS[config.model_type](config)
 
 
 def _check_decoder_options(config: Any) -> None:
-    """Refuses the options that no decoder family supports. A layer refuses those that concern it alone."""
+    """Raises for config options that no decoder family supports. Each layer checks its own options."""
     for option in ("dual_chunk_attention_config", "use_bidirectional_attention"):
         if getattr(config, option, None):
             raise UnsupportedError(f"{option} is not supported")

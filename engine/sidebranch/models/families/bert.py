@@ -33,7 +33,8 @@ def embeddings(config: Any, token_types: int) -> EncoderEmbeddings:
 
 def layers(config: Any, qkv: tuple[str, str, str], output: str, norm: str) -> tuple[EncoderLayer, ...]:
     """Returns BERT's layers, given the names that a family has for the modules inside each one's `attention`."""
-    hidden, eps = config.hidden_size, config.layer_norm_eps
+    hidden = config.hidden_size
+    eps = config.layer_norm_eps
 
     def layer(index: int) -> EncoderLayer:
         name = f"encoder.layer.{index}"

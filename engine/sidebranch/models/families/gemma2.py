@@ -40,7 +40,9 @@ class Gemma2Layer(DecoderLayer):
 
 
 def describe(config: Any) -> DecoderArchitecture:
-    hidden, eps, shape = config.hidden_size, config.rms_norm_eps, read_head_shape(config)
+    hidden = config.hidden_size
+    eps = config.rms_norm_eps
+    shape = read_head_shape(config)
 
     def layer(index: int) -> Gemma2Layer:
         name = f"model.layers.{index}"

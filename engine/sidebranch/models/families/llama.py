@@ -24,7 +24,8 @@ def with_attention(
     config: Any, attention: Callable[[str, int], Attention], mlp_bias: bool = False
 ) -> DecoderArchitecture:
     """Returns a Llama whose attention layers come from `attention`, which is given each one's name and index."""
-    hidden, eps = config.hidden_size, config.rms_norm_eps
+    hidden = config.hidden_size
+    eps = config.rms_norm_eps
 
     def layer(index: int) -> DecoderLayer:
         name = f"model.layers.{index}"

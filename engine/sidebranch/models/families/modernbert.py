@@ -1,4 +1,4 @@
-"""ModernBERT norms before each block, rotates its queries and keys, and looks only nearby in most layers."""
+"""ModernBERT is a pre-norm encoder with RoPE, and with local attention in most layers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,7 @@ class Norm(Module):
     has_bias: bool
 
     def shapes(self) -> Shapes:
-        return {f"{self.name}.{kind}": (self.width,) for kind in ("weight", "bias")[: 1 + self.has_bias]}
+        return {f"{self.name}.{kind}": (self.width,) for kind in (("weight", "bias") if self.has_bias else ("weight",))}
 
     def read_weights(self, loader: WeightLoader) -> None:
         self._weights = list(map(loader.read, self.shapes()))
@@ -79,7 +79,9 @@ class Layer(PackedLayer):
 
 
 def describe(config: Any) -> EncoderArchitecture:
-    hidden, heads, intermediate = config.hidden_size, config.num_attention_heads, config.intermediate_size
+    hidden = config.hidden_size
+    heads = config.num_attention_heads
+    intermediate = config.intermediate_size
     ropes = [config.rope_parameters[kind] for kind in config.layer_types]
     if others := {config.hidden_activation, config.classifier_activation} - {"gelu", "silu"}:
         raise UnsupportedError(f"the activation {others.pop()!r} is not supported")

@@ -37,6 +37,6 @@ def describe(config: Any) -> EncoderArchitecture:
         layers=bert.layers(config, qkv=("attn.q", "attn.k", "attn.v"), output="attn.o", norm="LayerNorm"),
         backbone_prefix="mpnet.",
         head_modules=("classifier.dense", "classifier.out_proj"),
-        pad_id=1,  # transformers uses this whatever the config says.
+        pad_id=1,  # transformers hard-codes this id, whatever the config says.
         attention_bias=BucketedBias(buckets, config.num_attention_heads) if buckets else None,
     )

@@ -1,4 +1,4 @@
-"""What a config tells of a decoder that transformers runs, before any weight is read."""
+"""Describes a decoder that runs on transformers' layers, from its config alone."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ def stated_limit(config: Any) -> int:
 
 @dataclass(frozen=True)
 class HostedArchitecture:
-    config: Any  # of its text part
+    config: Any  # For a multimodal model, the text config.
     reason: str  # Why our own layers cannot run the model.
-    may_share: bool = True  # The user may have asked for transformers alone.
+    may_share: bool = True  # False if the user chose the transformers backend.
 
     def __post_init__(self) -> None:
         if self.vocabulary > 1 << TOKEN_BITS:
@@ -42,7 +42,7 @@ class HostedArchitecture:
         return stated_limit(self.config)
 
     def obstacle(self, longest: int) -> str | None:
-        """Returns what keeps it off the tree, as far as a small probe could not show that."""
+        """Returns why the config rules out sharing prefixes, or None. Covers what a short probe would miss."""
         if not self.may_share:
             return self.reason
         known = {*_LAYER_TYPES, RECURRENT_LAYER_TYPES.get(self.config.model_type)}
@@ -51,7 +51,7 @@ class HostedArchitecture:
         return self.rope_obstacle(longest)
 
     def rope_obstacle(self, longest: int) -> str | None:
-        """Says why a token's keys might depend on how long its sequence grows, up to `longest` tokens."""
+        """Returns why a token's keys could depend on its sequence's length, up to `longest` tokens, or None."""
         for rope in self._ropes():
             if (kind := rope.get("rope_type", "default")) not in _ROPE_TYPES:
                 return f"its RoPE is of the unknown type {kind!r}"
@@ -60,6 +60,6 @@ class HostedArchitecture:
         return None
 
     def _ropes(self) -> Iterator[dict[str, Any]]:
-        """A config has one set of parameters, or one for each type of layer."""
+        """Yields the config's RoPE parameters: one set, or one for each type of layer."""
         parameters = getattr(self.config, "rope_parameters", None) or {}
         return (each for each in (parameters, *parameters.values()) if isinstance(each, dict))

@@ -18,11 +18,11 @@ from sidebranch.planning.request import Readout
 from sidebranch_kernels import DecodeLayout, KernelSet, LayerKV, RowAdapters, TreeLayout
 
 _VARIES = "runs another number of layers than it did at load; pass --backend transformers"
-_ROW_WIDTHS = 48  # This is a generous count of the hidden states that one token's activations hold at once.
+_ROW_WIDTHS = 48  # An upper estimate of one token's peak activations, in multiples of the hidden size.
 
 
 class HostedDecoder(TreeDecoder):
-    """Its trunk runs every layer to the end, so the trunk's second result, the residual, is empty."""
+    """A decoder on transformers' layers. `trunk` runs all of them to the end, so the residual it returns is empty."""
 
     def __init__(
         self,
@@ -36,9 +36,13 @@ class HostedDecoder(TreeDecoder):
         state_shapes: Sequence[StateShape] = (),
     ) -> None:
         super().__init__(name, backbone.get_input_embeddings().weight, ops, head)
-        self.backbone, self.calls, self.reads_back, self._logits = backbone, found.calls, found.reads_back, logits
+        self.backbone = backbone
+        self.calls = found.calls
+        self.reads_back = found.reads_back
+        self._logits = logits
         self.kv_shapes = list({call.kv_layer: call.shape for call in found.calls}.values())
-        self.head_shapes, self.state_shapes = {call.shape for call in found.calls}, state_shapes
+        self.head_shapes = {call.shape for call in found.calls}
+        self.state_shapes = state_shapes
         self.kv_dtype = self.dtype
         self.row_width = _ROW_WIDTHS * self.hidden + 3 * max(shape.qkv_width for shape in self.head_shapes)
         self.lm_head = logits.table if logits and any(readout.uses_logits for readout in readouts) else None
@@ -93,13 +97,16 @@ class HostedDecoder(TreeDecoder):
         return self.head.apply(update.index_select(0, rows).float()).squeeze(1)
 
     def _attend(self, call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, kv: LayerKV, inputs: TrunkInputs) -> Tensor:
-        """A layer that shares KV writes it again, since the layers between have reused the scratch slots."""
-        dtype, rows, width = q.dtype, kv.rows(inputs.write_slots).long(), call.shape.head_dim
+        """Writes KV and attends. A layer that shares KV rewrites it, since other layers reuse the scratch slots."""
+        dtype = q.dtype
+        rows = kv.rows(inputs.write_slots).long()
+        width = call.shape.head_dim
         q = q if abs(call.query_scale - 1) < 1e-9 else q * call.query_scale
         q, k, v = (x if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])) for x in (q, k, v))
         kv.keys.index_copy_(0, rows, k.to(self.dtype))
         kv.values.index_copy_(0, rows, v.to(self.dtype))
-        q, options = q.to(self.dtype).contiguous(), (call.window, call.soft_cap, call.sinks)
+        q = q.to(self.dtype).contiguous()
+        options = (call.window, call.soft_cap, call.sinks)
         if isinstance(inputs.layout, DecodeLayout):
             attended = self.ops.decode_attention(q, kv, inputs.layout, *options)
         else:

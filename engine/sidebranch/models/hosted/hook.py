@@ -1,4 +1,4 @@
-"""Puts our attention in place of transformers', through its two registries."""
+"""Replaces transformers' attention with ours, through its attention and mask registries."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-import transformers  # Its model classes take seconds to import, so they are looked up only when a model is hosted.
+import transformers  # Names are looked up on use, because importing the model classes takes seconds.
 from torch import Tensor
 
 _NAME = "sidebranch"
@@ -16,9 +16,9 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True, eq=False)
 class MaskRule:
-    """Stands where a dense mask would. A model that computes with its mask fails on this, and so is not hosted."""
+    """A placeholder for the dense attention mask. A model that does arithmetic on it fails, and is not hosted."""
 
-    sees: Callable[..., Tensor]  # It takes a batch, a head, a query's position and a key's.
+    sees: Callable[..., Tensor]  # transformers' mask function: (batch, head, query position, key position) -> bool.
 
     def __getitem__(self, index: tuple[object, ...]) -> "MaskRule":
         """Gemma-4 slices its masks, even where it keeps every row."""
@@ -27,7 +27,7 @@ class MaskRule:
         return self
 
 
-# It takes q, k and v as [rows, heads, head_dim], the mask and the keywords, and returns [rows, heads, value_dim].
+# (q, k, v, mask, keywords) -> [rows, heads, value_dim], where q, k and v are each [rows, heads, head_dim].
 Attend = Callable[[Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
 
 _ATTEND = ContextVar[Attend]("attend")
@@ -53,7 +53,7 @@ def run_packed(backbone: Any, tokens: Tensor, positions: Tensor, attend: Attend)
 
 @contextmanager
 def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
-    """Not every model hands its keywords down to its layers, so a step's state goes by such a variable."""
+    """Sets a context variable for a block. Step state travels this way, since not all models forward their kwargs."""
     token = variable.set(value)
     try:
         yield

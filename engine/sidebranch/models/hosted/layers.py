@@ -17,7 +17,7 @@ from sidebranch.models.layers.linear import stack_adapters
 from sidebranch.models.layers.module import WeightLoader
 from sidebranch_kernels import KernelSet, Lora, RowAdapters
 
-_ADAPTED = "sidebranch_lora"  # A layer with this attribute must be called by itself.
+_ADAPTED = "sidebranch_lora"  # Marks a layer that has a LoRA hook, and so must not be fused with another.
 ROW_ADAPTERS = ContextVar[RowAdapters | None]("row_adapters", default=None)
 
 
@@ -41,7 +41,8 @@ def attach_adapters(model: Any, loader: WeightLoader) -> None:
 def _add_lora(ops: KernelSet, lora: Lora | None, name: str, layer: Any, inputs: tuple[Tensor], y: Tensor) -> Tensor:
     if lora is None or (adapters := ROW_ADAPTERS.get()) is None:
         return y
-    x, y = inputs[0].flatten(0, -2).contiguous(), y.contiguous()
+    x = inputs[0].flatten(0, -2).contiguous()
+    y = y.contiguous()
     if len(x) != len(adapters.ids):
         raise ModelError(f"an adapter changes {name}, which does not see each token once")
     ops.add_lora(y.flatten(0, -2), x, lora, adapters)
@@ -53,7 +54,8 @@ def use_our_kernels(backbone: Any, ops: KernelSet, run: Callable[[], object]) ->
 
     A layer is replaced only where ours gives the same values, whatever its family calls it.
     """
-    like, widths = backbone.get_input_embeddings().weight, dict[Any, int]()
+    like = backbone.get_input_embeddings().weight
+    widths = dict[Any, int]()
 
     def note(layer: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
         if len(inputs) == 1 and not keywords and inputs[0].dtype == like.dtype and inputs[0].numel() % ROWS == 0:
@@ -81,7 +83,7 @@ def use_our_kernels(backbone: Any, ops: KernelSet, run: Callable[[], object]) ->
 
 
 def _is_plain(layer: Any) -> bool:
-    """A layer that is quantised or freed has another type of weight, another `forward`, or no strides."""
+    """Returns whether the layer has an ordinary weight and `forward`: it is not quantised, patched or freed."""
     weight: Any = getattr(layer, "weight", None)
     return type(weight) is nn.Parameter and 0 not in weight.stride() and "forward" not in vars(layer)
 
@@ -102,8 +104,10 @@ def _gate_and_up(mlp: Any) -> list[Any]:
 
 
 def _fuse_mlp(mlp: Any, width: int, ops: KernelSet, like: Tensor) -> None:
-    layers, rows = _gate_and_up(mlp), _sample_rows([0.1, 1, 10, 1000], width, like)  # A large row shows any clamp.
-    packed, wanted = ops.pack_weight(torch.cat([layer.weight for layer in layers]), gated=True), mlp(rows)
+    layers = _gate_and_up(mlp)
+    rows = _sample_rows([0.1, 1, 10, 1000], width, like)  # A large input exposes any clamping.
+    packed = ops.pack_weight(torch.cat([layer.weight for layer in layers]), gated=True)
+    wanted = mlp(rows)
     for gelu in (False, True):
         fused = partial(_gated_mlp, ops, packed, gelu, mlp.down_proj)
         if _are_close(fused(rows), wanted, roundings=4):
@@ -114,11 +118,11 @@ def _fuse_mlp(mlp: Any, width: int, ops: KernelSet, like: Tensor) -> None:
 
 
 def _fuse_norm(layer: Any, width: int, ops: KernelSet, like: Tensor) -> None:
-    """Families scale by the weight or by 1 + weight."""
+    """Replaces an RMS norm with our kernel if the outputs match, scaling either by the weight or by 1 + weight."""
     eps = next((value for name in ("variance_epsilon", "eps") if (value := getattr(layer, name, None))), None)
     if layer.weight.shape != (width,) or not isinstance(eps, float):
         return
-    rows = _sample_rows([eps**0.5, 0.1, 1, 100], width, like)  # A small row shows the epsilon.
+    rows = _sample_rows([eps**0.5, 0.1, 1, 100], width, like)  # A small input exposes a wrong epsilon.
     for weight in (layer.weight.to(like), 1 + layer.weight.float()):
         if _are_close((fused := partial(_rms_norm, ops, weight, eps))(rows), layer(rows), roundings=1):
             layer.forward = fused
@@ -126,7 +130,7 @@ def _fuse_norm(layer: Any, width: int, ops: KernelSet, like: Tensor) -> None:
 
 
 def _sample_rows(sizes: list[float], width: int, like: Tensor) -> Tensor:
-    """Returns [1, sizes, width]. The rows' means are not 0, so that any centring shows."""
+    """Returns test inputs, [1, len(sizes), width]. Their means are not 0, which exposes a norm that subtracts it."""
     rows = torch.randn(1, len(sizes), width, generator=torch.Generator().manual_seed(0), device="cpu") + 0.5
     return (rows * rows.new_tensor(sizes)[:, None]).to(like)
 
@@ -138,7 +142,7 @@ def _are_close(found: Tensor, wanted: object, roundings: int) -> bool:
 
 
 def _free_weight(layer: Any) -> None:
-    """A model that still computes with it gives NaN, and fails the probe."""
+    """Frees a replaced weight, leaving NaN in its place, so that a model which still uses it fails the probe."""
     layer.weight = nn.Parameter(layer.weight.new_full((), torch.nan).expand_as(layer.weight), requires_grad=False)
 
 

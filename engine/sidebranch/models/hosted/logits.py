@@ -18,7 +18,7 @@ _HUGE = 1e9
 
 @dataclass(frozen=True)
 class LogitRule:
-    """logits = cap · tanh(scale · (hidden · tableᵀ) ÷ cap). A bias is a further column, which meets a constant."""
+    """logits = cap · tanh(scale · (hidden · tableᵀ) ÷ cap). A bias is an extra column, times a constant feature."""
 
     table: Tensor  # [vocabulary, width]
     scale: float
@@ -34,7 +34,7 @@ class LogitRule:
         return logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
 
     def as_head(self, head: Head, hidden: int) -> Head:
-        """Gives its weights to a head that is one token's logit, less another's."""
+        """Fills in the weights of a head whose score is one token's logit minus another's."""
         if self.cap is not None:
             raise UnsupportedError("its logits are soft-capped, so their difference is no linear head")
         rows = self.table[list(head.tokens)].float()
@@ -43,11 +43,12 @@ class LogitRule:
 
 
 def find_logit_rule(model: Any, tokens: Tensor, hidden: Tensor) -> LogitRule:
-    """`hidden` is what the backbone gives for `tokens`.
+    """Measures the scale and soft cap that the model applies to its logits. `hidden` is its output for `tokens`.
 
-    The LM head's output is swapped for values of every size, so that a cap shows even if real logits never reach it.
+    A hook replaces the LM head's output with a wide range of values, which exposes a cap that real logits never reach.
     """
-    layer, taken = model.get_output_embeddings(), list[Tensor]()
+    layer = model.get_output_embeddings()
+    taken = list[Tensor]()
     if has_unmerged_lora(layer):
         raise UnsupportedError("its LM head has a LoRA that is too small to merge in 16 bits")
 
@@ -60,25 +61,26 @@ def find_logit_rule(model: Any, tokens: Tensor, hidden: Tensor) -> LogitRule:
     with layer.register_forward_hook(swap):
         logits = model(input_ids=tokens[None]).logits[0].float()
     features, output, ramp = taken
-    after, top = _plain(float(logits[0, 0]) * 2**10), float(logits[0, 1])
-    before = _plain(float((features.double() * hidden).sum() / hidden.double().square().sum()))
+    after = _snap_to_one(float(logits[0, 0]) * 2**10)
+    top = float(logits[0, 1])
+    before = _snap_to_one(float((features.double() * hidden).sum() / hidden.double().square().sum()))
     rule = LogitRule(_read_table(layer, hidden), before * after, after, top if top < _HUGE * after / 2 else None)
     tolerance = max(1e-5, 4 * torch.finfo(hidden.dtype).eps)
-    products = F.linear(rule.features(hidden), rule.table)
+    predicted = F.linear(rule.features(hidden), rule.table)
     if logits.shape != ramp.shape or row_errors(rule.capped(ramp * after), logits).max() > 1e-5:
         raise UnsupportedError("it changes its logits in a way that is neither a scale nor a soft cap")
-    if row_errors(products, output.float() * after).max() > tolerance:
+    if row_errors(predicted, output.float() * after).max() > tolerance:
         raise UnsupportedError("its logits are not a linear function of its last hidden states")
     return rule
 
 
-def _plain(scale: float) -> float:
-    """A scale that is measured as all but 1 is 1, and costs nothing."""
+def _snap_to_one(scale: float) -> float:
+    """Rounds a measured scale of almost 1 to exactly 1, so that the multiplication can be skipped."""
     return 1.0 if abs(scale - 1) < 1e-6 else scale
 
 
 def _read_table(layer: Any, hidden: Tensor) -> Tensor:
-    """A quantised layer's weights are read by what it does to each unit vector."""
+    """Returns the LM head's weight, with any bias appended. A quantised one is recovered from the identity matrix."""
     width = hidden.shape[1]
     bias = layer(hidden.new_zeros(1, width))
     if type(layer) is torch.nn.Linear and type(layer.weight) is torch.nn.Parameter and "forward" not in vars(layer):

@@ -12,12 +12,12 @@ from sidebranch.errors import UnsupportedError
 from sidebranch.models.model import States, StateShape
 from sidebranch_kernels import KernelSet
 
-# These are the hybrid families, each with the name that its config gives to its recurrent layers.
+# The hybrid model types, each with the `layer_types` entry that marks its recurrent layers.
 RECURRENT_LAYER_TYPES = {
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), "linear_attention"),
     **dict.fromkeys(("lfm2", "lfm2_moe"), "conv"),
 }
-# With no states, as in the survey, a layer keeps each row to itself.
+# The current step's recurrent states. With None, as during the survey, a layer mixes nothing between tokens.
 STATES = ContextVar[States | None]("states", default=None)
 
 
@@ -38,13 +38,15 @@ def replace_recurrent_layers(backbone: Any, ops: KernelSet) -> list[StateShape]:
 
 
 def _hide_padding_mask(backbone: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any]:
-    """transformers reads a mask of two dimensions back from the device, to see if a recurrent layer has padding."""
+    """Adds a dimension to the mask. transformers would sync with the host to check a 2D mask for padding."""
     return arguments, keywords | {"attention_mask": keywords["attention_mask"][None]}
 
 
 class _RecurrentLayer(ABC):
     def __init__(self, layer: Any, convolution: Any, ops: KernelSet, first_pool: int) -> None:
-        self._layer, self._ops, self._first_pool = layer, ops, first_pool
+        self._layer = layer
+        self._ops = ops
+        self._first_pool = first_pool
         self._weight = convolution.weight[:, 0].flip(1).T.float().contiguous()  # [width, channels], newest first
         width, channels = self._weight.shape
         if width < 2:
@@ -73,7 +75,8 @@ class _ShortConvolution(_RecurrentLayer):
 
     def _mix(self, x: Tensor) -> Tensor:
         input_gate, output_gate, x = self._layer.in_proj(x).chunk(3, 1)
-        y, bias = self._convolve(input_gate * x, silu=False), self._layer.conv.bias
+        y = self._convolve(input_gate * x, silu=False)
+        bias = self._layer.conv.bias
         return (y if bias is None else y.add_(bias)).mul_(output_gate)
 
 
@@ -88,10 +91,12 @@ class _GatedDeltaNet(_RecurrentLayer):
         self.state_shapes.append(StateShape((layer.num_v_heads, layer.head_k_dim, layer.head_v_dim), torch.float32))
 
     def _mix(self, x: Tensor) -> Tensor:
-        layer, (qkv, gate, beta, step) = self._layer, self._project(x)
+        layer = self._layer
+        qkv, gate, beta, step = self._project(x)
         qkv = self._convolve(qkv, silu=True)
         if states := STATES.get():
-            log_decay, pool = self._decay_rates * F.softplus(step.float() + layer.dt_bias), self._first_pool + 1
+            log_decay = self._decay_rates * F.softplus(step.float() + layer.dt_bias)
+            pool = self._first_pool + 1
             y = self._ops.gated_delta_rule(qkv, log_decay, beta.float().sigmoid(), states.pools[pool], states.layout)
         else:
             y = qkv[:, -layer.value_dim :].contiguous()
@@ -99,7 +104,7 @@ class _GatedDeltaNet(_RecurrentLayer):
         return y.view_as(gate).mul_(F.silu(gate, inplace=True))
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Qwen3-Next has two projections in place of four, and groups their columns by key head."""
+        """Returns qkv, gate, beta and the time step. Qwen3-Next has two fused projections, grouped by key head."""
         layer = self._layer
         if not hasattr(layer, "in_proj_qkvz"):
             return layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)

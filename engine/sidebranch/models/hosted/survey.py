@@ -1,7 +1,7 @@
-"""Learns what a model asks of its attention, and makes sure that nothing else in it looks at other tokens.
+"""Records how a model calls its attention, and checks that nothing else in the model mixes tokens.
 
-Attention is replaced by a stand-in that keeps each row to itself. The whole model must then be a function of one row's
-token and position. That is tested with no reference, so the test is as sharp in 16 bits as in 32.
+Attention is replaced by a stub that mixes no tokens. Each row's output must then depend only on its own token and
+position. The model is compared with itself and not with a reference, so the test is as strict in 16 bits as in 32.
 """
 
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ from sidebranch.errors import UnsupportedError
 from sidebranch.models.hosted.hook import MaskRule, run_packed
 from sidebranch_kernels import HeadShape
 
-ROWS = 37  # No other size in a model is likely to equal this.
-_FARTHEST = 1 << 21
-_MOST_HEAD_DIM = 512
-_UNDERSTOOD = ("scaling", "softcap", "s_aux")
-# The mask says all that these could, or else they are not for attention.
-_HARMLESS = (
+ROWS = 37  # The probe's token count, chosen to differ from any dimension of a model.
+_MAX_POSITION = 1 << 21
+_MAX_HEAD_DIM = 512
+_SUPPORTED = ("scaling", "softcap", "s_aux")
+# Attention kwargs that can be ignored: the mask already encodes them, or they do not affect attention.
+_IGNORED = (
     *("sliding_window", "is_causal", "position_ids", "cache_position", "use_cache", "deterministic"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
 )
@@ -35,22 +35,23 @@ class AttentionCall:
 
     shape: HeadShape
     value_dim: int
-    query_scale: float  # besides 1 / √head_dim
+    query_scale: float  # Applied in addition to 1 / √head_dim.
     window: int | None
     soft_cap: float | None
     sinks: Tensor | None  # [heads], in float32
-    kv_layer: int  # Calls that get the same keys and values have the same number.
+    kv_layer: int  # The index of the KV cache layer. Calls that share keys and values have the same index.
 
 
 @dataclass(frozen=True)
 class Survey:
     calls: list[AttentionCall]
-    reads_back: bool  # A step waits for a value from the device, so no CUDA graph can hold it.
+    reads_back: bool  # Whether the forward pass syncs with the host, which rules out CUDA graphs.
 
 
 def probe_tokens(count: int, vocabulary: int, device: torch.device) -> Tensor:
-    """Special tokens mostly lie at either end of a vocabulary, so these come from near its start."""
-    generator, top = torch.Generator().manual_seed(0), min(vocabulary, 1024)
+    """Returns `count` seeded random token ids, avoiding both ends of the vocabulary, where special tokens lie."""
+    generator = torch.Generator().manual_seed(0)
+    top = min(vocabulary, 1024)
     return torch.randint(top // 4, top, (count,), generator=generator, device="cpu").to(device)
 
 
@@ -61,29 +62,31 @@ def row_errors(found: Tensor, expected: Tensor) -> Tensor:
 
 
 def survey(backbone: Any, longest: int) -> Survey:
-    """Raises `UnsupportedError` for a model whose tokens could not be shared in sequences of up to `longest`."""
-    table, longest = backbone.get_input_embeddings().weight, min(longest, _FARTHEST)
-    tokens, near = probe_tokens(ROWS, len(table), table.device), torch.arange(ROWS, device=table.device) % longest
+    """Describes the model's attention calls. Raises `UnsupportedError` if prefixes up to `longest` cannot be shared."""
+    table = backbone.get_input_embeddings().weight
+    longest = min(longest, _MAX_POSITION)
+    tokens = probe_tokens(ROWS, len(table), table.device)
+    near = torch.arange(ROWS, device=table.device) % longest
     far = torch.cat([near[:-1], near.new_full((1,), longest - 1)])
-    run_packed(backbone, tokens, near, _StandIn())  # A first run may do work that no later one does.
-    with _Watcher() as watcher:
-        hidden = run_packed(backbone, tokens, near, stand_in := _StandIn())
-    if not stand_in.seen:
+    run_packed(backbone, tokens, near, _AttentionStub())  # Warm up, so that one-time setup is not traced below.
+    with _Tracer() as tracer:
+        hidden = run_packed(backbone, tokens, near, stub := _AttentionStub())
+    if not stub.seen:
         raise UnsupportedError("it does not use transformers' attention interface")
-    if watcher.counts_rows:
+    if tracer.counts_rows:
         raise UnsupportedError("it computes with a token's index, and not with its position")
     tolerance = 1e-5 if table.dtype == torch.float32 else 2 * torch.finfo(table.dtype).eps
-    reversed_rows = run_packed(backbone, tokens.flip(0), near.flip(0), _StandIn()).flip(0)
+    reversed_rows = run_packed(backbone, tokens.flip(0), near.flip(0), _AttentionStub()).flip(0)
     if row_errors(reversed_rows, hidden).max() > tolerance:
         raise UnsupportedError("it mixes tokens outside its attention, or ignores their positions")
-    # Another position for one row can change which rows an expert gets, and so their rounding.
-    beside_far = run_packed(backbone, tokens, far, _StandIn())
+    # Moving one token can change how an MoE groups the others, and so their rounding. So compare the median error.
+    beside_far = run_packed(backbone, tokens, far, _AttentionStub())
     if row_errors(beside_far[:-1], hidden[:-1]).median() > tolerance:
         raise UnsupportedError("its tokens' values depend on the length of their sequence")
-    return Survey(_describe(stand_in.seen, longest), watcher.reads_back)
+    return Survey(_describe(stub.seen, longest), tracer.reads_back)
 
 
-class _StandIn:
+class _AttentionStub:
     def __init__(self) -> None:
         self.seen: list[tuple[Tensor, Tensor, Tensor, Any, dict[str, Any]]] = []
 
@@ -95,20 +98,25 @@ class _StandIn:
         return v + F.pad((q + k).tanh(), (0, v.shape[2] - q.shape[2]))
 
 
-class _Watcher(TorchDispatchMode):
-    """Follows each `arange` over the rows. One that turns into a float is a position, which a long text would show."""
+class _Tracer(TorchDispatchMode):
+    """Traces a forward pass, to detect host syncs and any use of the row index as a position.
+
+    An `arange` over the rows that flows into a float tensor is taken as a position, which packing would break.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.counts_rows = self.reads_back = False
-        self._indices: dict[int, Tensor] = {}  # Holding them keeps their ids from being used again.
+        self._indices: dict[int, Tensor] = {}  # Tensors derived from the row index, held so that `id` stays unique.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
         inputs, outputs = (
             [each for each in tree_leaves(tree) if isinstance(each, Tensor)] for tree in ((args, kwargs), result)
         )
-        is_lookup, is_count = any(word in name for word in _LOOKUPS), name == "arange" and result.numel() == ROWS
+        is_lookup = any(word in name for word in _LOOKUPS)
+        is_count = name == "arange" and result.numel() == ROWS
         if is_count or (not is_lookup and any(id(each) in self._indices for each in inputs)):
             self.counts_rows |= any(each.is_floating_point() for each in outputs)
             self._indices |= {id(each): each for each in outputs}
@@ -116,23 +124,25 @@ class _Watcher(TorchDispatchMode):
         self.reads_back |= (
             torch.Tag.data_dependent_output in func.tags
             or (any(each.dtype == torch.bool for each in inputs[1:]) if is_lookup else has_dynamic_shape)
-            or name == "lift_fresh"  # This is `torch.tensor`, which copies from the host.
-            or "grouped_mm" in name  # On some GPUs and in some dtypes, it loops over its groups on the host.
+            or name == "lift_fresh"  # The op behind `torch.tensor`, which copies from the host.
+            or "grouped_mm" in name  # Loops over its groups on the host, for some GPUs and dtypes.
             or len({each.device for each in (*inputs, *outputs) if each.dim()}) > 1
         )
         return result
 
 
 def _describe(seen: list[tuple[Tensor, Tensor, Tensor, Any, dict[str, Any]]], longest: int) -> list[AttentionCall]:
-    calls, windows, kv_layers = [], dict[int, int | None](), dict[object, int]()
+    calls = []
+    windows = dict[int, int | None]()
+    kv_layers = dict[object, int]()
     for q, k, v, mask, keywords in seen:
         given = {name for name, value in keywords.items() if isinstance(value, Tensor) or value}
-        if unknown := given.difference(_UNDERSTOOD, _HARMLESS):
+        if unknown := given.difference(_SUPPORTED, _IGNORED):
             raise UnsupportedError(f"its attention takes {', '.join(sorted(unknown))}, which ours does not")
         if not isinstance(sinks := keywords.get("s_aux"), torch.nn.Parameter | None):
             raise UnsupportedError("its attention sinks are not fixed weights")
-        if (head_dim := max(q.shape[2], v.shape[2])) > _MOST_HEAD_DIM:
-            raise UnsupportedError(f"its heads are wider than {_MOST_HEAD_DIM}")
+        if (head_dim := max(q.shape[2], v.shape[2])) > _MAX_HEAD_DIM:
+            raise UnsupportedError(f"its heads are wider than {_MAX_HEAD_DIM}")
         if id(mask) not in windows:
             windows[id(mask)] = _find_window(mask, longest)
         calls.append(
@@ -150,7 +160,7 @@ def _describe(seen: list[tuple[Tensor, Tensor, Tensor, Any, dict[str, Any]]], lo
 
 
 def _find_window(mask: Any, longest: int) -> int | None:
-    """A mask's rule can be asked about positions far beyond any probe, so a long window or a chunk shows here."""
+    """Returns the sliding window, or None. Evaluating the mask function up to `longest` also exposes chunked masks."""
     if not isinstance(mask, MaskRule):
         raise UnsupportedError("it builds its own attention mask")
     keys = torch.arange(longest, device="cpu")

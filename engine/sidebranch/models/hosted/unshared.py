@@ -1,4 +1,4 @@
-"""Any causal model, run by transformers alone on one sequence at a time. Its values are right by definition."""
+"""Any causal model, run by transformers alone on one sequence at a time. Also the reference for our other paths."""
 
 import inspect
 from contextlib import ExitStack, suppress
@@ -29,7 +29,7 @@ class Pass:
 
 
 def find_backbones(model: Any) -> list[Any]:
-    """Returns what a classifier would read, and then any text decoder within that."""
+    """Returns the model without its LM head, followed by the text decoder inside it if that is a separate module."""
     found = (model.base_model, model.get_decoder())
     return [
         each for each in dict.fromkeys(found) if isinstance(each, transformers.PreTrainedModel) and each is not model
@@ -39,7 +39,9 @@ def find_backbones(model: Any) -> list[Any]:
 class UnsharedDecoder(Model):
     def __init__(self, name: str, model: Any, ops: KernelSet, head: Head | None, predicts: bool) -> None:
         super().__init__(name, model.get_input_embeddings().weight, ops, head)
-        self._model, self._predicts, self._backbones = model, predicts, find_backbones(model)
+        self._model = model
+        self._predicts = predicts
+        self._backbones = find_backbones(model)
         self._keywords = inspect.signature(model.forward).parameters
         self.cache_keyword: str | None = None
 
@@ -50,7 +52,7 @@ class UnsharedDecoder(Model):
         with ExitStack() as hooks, setting(ROW_ADAPTERS, None if adapters is None else RowAdapters(adapters)):
             if not self._predicts:
                 return Pass(self._backbones[0](input_ids=tokens.long()[None])[0][0, -last:], None)
-            for backbone in self._backbones * bool(self.head):
+            for backbone in self._backbones if self.head else ():
                 hooks.enter_context(backbone.register_forward_hook(lambda _, __, output: states.append(output[0])))
             keep = {"logits_to_keep": last} if "logits_to_keep" in self._keywords else {}
             output = self._model(input_ids=tokens.long()[None], **keep, **cache)
@@ -58,21 +60,22 @@ class UnsharedDecoder(Model):
         return Pass(states[-1][0, -last:] if states else None, output.logits[0, -last:], kept)
 
     def extend(self, tokens: Tensor, adapters: Tensor | None, cache: Any) -> Pass:
-        """Continues what `cache` holds, or starts anew with None. Without a `cache_keyword`, there is never a cache."""
+        """Runs `tokens` after those in `cache`, which may be None. Returns no cache unless `cache_keyword` is set."""
         if self.cache_keyword is None:
             result = self.run(tokens, 1, adapters)
             return Pass(result.hidden, result.logits)
         return self.run(tokens, 1, adapters, use_cache=True, **{self.cache_keyword: cache})
 
     def enable_cache(self) -> None:
-        """Decodes with transformers' cache, if that gives what the whole sequence does."""
+        """Turns on transformers' KV cache for decoding, if its logits match those of an uncached forward pass."""
         tokens = probe_tokens(12, self.vocabulary, self.device)
         self.cache_keyword = next((name for name in _CACHE_KEYWORDS if name in self._keywords), None)
-        with suppress(Exception):  # A model is a program, and may raise anything.
+        with suppress(Exception):  # A model's own code may raise anything.
             result = self.extend(tokens[:9], None, None)
             for token in tokens[9:].split(1):
                 result = self.extend(token, None, result.cache)
-            found, expected = result.logits, self.run(tokens, 1).logits
+            found = result.logits
+            expected = self.run(tokens, 1).logits
             assert found is not None
             assert expected is not None
             if result.cache is not None and row_errors(found, expected) < (

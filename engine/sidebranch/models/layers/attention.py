@@ -41,7 +41,7 @@ class QKNorm(Module):
 class Attention(Module):
     """Grouped-query attention with RoPE.
 
-    It runs in two halves, because the last layer writes KV for every row, but attends only for the rows that are read.
+    Runs in two halves, because the last layer writes KV for every row, but attends only for the rows that are read.
     """
 
     name: str
@@ -51,19 +51,23 @@ class Attention(Module):
     output_bias: bool = False
     qk_norm: QKNorm | None = None
     window: int | None = None
-    query_scale: float = 1.0  # besides 1 / √head_dim
+    query_scale: float = 1.0  # Applied in addition to 1 / √head_dim.
     soft_cap: float | None = None
 
     def __post_init__(self) -> None:
-        name, heads, kv_heads, head_dim = self.name, self.shape.heads, self.shape.kv_heads, self.shape.head_dim
-        # With any of these, a kernel would leave part of its output unwritten.
+        name = self.name
+        heads = self.shape.heads
+        kv_heads = self.shape.kv_heads
+        head_dim = self.shape.head_dim
+        # Reject shapes for which a kernel would leave part of its output unwritten.
         if kv_heads < 1 or heads % kv_heads:
             raise ModelError(f"its {heads} heads cannot be shared evenly among {kv_heads} KV heads")
         if head_dim % 2:
             raise ModelError(f"head_dim must be even, not {head_dim}")
         if self.window is not None and self.window < 1:
             raise ModelError("sliding_window must be at least 1")
-        q_width, kv_width = heads * head_dim, kv_heads * head_dim
+        q_width = heads * head_dim
+        kv_width = kv_heads * head_dim
         widths = {f"{name}.q_proj": q_width, f"{name}.k_proj": kv_width, f"{name}.v_proj": kv_width}
         self.qkv = Linear(widths, self.hidden, self.qkv_bias)
         self.output = Linear({f"{name}.o_proj": self.hidden}, q_width, self.output_bias)

@@ -21,7 +21,8 @@ class Embedding(Module):
         return {f"{self.name}.weight": (self.entries, self.width)}
 
     def read_weights(self, loader: WeightLoader) -> None:
-        self.weight, self._dtype = loader.read_matrix(*self.shapes()), loader.activation_dtype
+        self.weight = loader.read_matrix(*self.shapes())
+        self._dtype = loader.activation_dtype
 
     def __call__(self, ids: Tensor) -> Tensor:
         """Maps [rows] to [rows, width]."""

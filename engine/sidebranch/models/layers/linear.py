@@ -21,7 +21,7 @@ class Linear(Module):
     outputs: Mapping[str, int]  # each module's name and width, in the order of the result's columns
     inputs: int
     has_bias: bool = False
-    is_gated: bool = False  # Its result is a gate and the values that it lets through, for `gated`.
+    is_gated: bool = False  # Whether the output is [gate, up], to be read through `gated`.
 
     def shapes(self) -> Shapes:
         shapes: Shapes = {f"{module}.weight": (width, self.inputs) for module, width in self.outputs.items()}

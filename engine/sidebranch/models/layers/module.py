@@ -31,7 +31,7 @@ class WeightLoader:
         return torch.float32 if self.widens else self.dtype
 
     def read_linear(self, *names: str) -> tuple[Tensor, Tensor | None]:
-        """Returns linear layers' joined weights, and if a LoRA stays unmerged, the packed factor for `widen_input`."""
+        """Returns the layers' concatenated weights, and for an unmerged LoRA, the packed factor for `widen_input`."""
         found = [self.unmerged(name, self.dtype) for name in names]
         if not any(found):
             return self.read_matrix(*names), None
@@ -40,7 +40,7 @@ class WeightLoader:
         return weight, self.ops.pack_weight(down, self.dtype)
 
     def read_matrix(self, *names: str) -> Tensor:
-        """Reads as `read` does, but never widens bfloat16 for kernels that do so themselves."""
+        """Like `read`, but keeps bfloat16 weights in bfloat16 if the kernels upcast them on the fly."""
         tensors = list(map(self.tensor, names))
         is_narrow = self.dtype == torch.bfloat16 or all(tensor.dtype == torch.bfloat16 for tensor in tensors)
         dtype = torch.bfloat16 if self.widens and is_narrow else self.activation_dtype

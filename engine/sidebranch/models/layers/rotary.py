@@ -10,13 +10,13 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from sidebranch.errors import UnsupportedError
 from sidebranch.models.layers.module import Module, WeightLoader
 
-# Their frequencies do not depend on the sequence's length, within the model's limit. Shared KV requires that.
+# RoPE types whose frequencies do not depend on the sequence length, within the model's limit. Sharing KV needs that.
 _STATIC_ROPE_TYPES = ("default", "llama3", "linear", "yarn", "dynamic")
 
 
 @dataclass
 class Rotary(Module):
-    frequencies: tuple[float, ...]  # head_dim / 2 of them
+    frequencies: tuple[float, ...]  # [head_dim / 2]
     scale: float
 
     def read_weights(self, loader: WeightLoader) -> None:

@@ -33,7 +33,7 @@ class DecoderLayer(Module):
     def finish_in_place(
         self, q: Tensor, residual: Tensor, kv: LayerKV, layout: TreeLayout | DecodeLayout, adapters: RowAdapters | None
     ) -> Tensor | None:
-        """Is like `finish`, but returns None where the MLP's last matmul has added its output too.
+        """Like `finish`, but returns None if the MLP's last matmul has already added its output to `residual`.
 
         A layer that overrides one of the two must override both.
         """
@@ -48,11 +48,11 @@ class DecoderLayer(Module):
 
 
 class PackedLayer(Module, ABC):
-    """An encoder's layer. It runs in two halves, because the last one is finished only for the rows that are read."""
+    """An encoder's layer, in two halves, because the last layer is finished only for the rows that are read."""
 
     shape: HeadShape
     intermediate: int
-    reach: int | None
+    reach: int | None  # The local attention window, in keys on each side of a query. None for global attention.
 
     @abstractmethod
     def attend(self, hidden: Tensor, positions: Tensor, layout: PackedLayout, bias: Tensor | None) -> Tensor:
@@ -73,7 +73,9 @@ class EncoderLayer(PackedLayer):
     mlp_norm: LayerNorm
 
     def __post_init__(self) -> None:
-        self.shape, self.intermediate, self.reach = self.attention.shape, self.mlp.intermediate, None
+        self.shape = self.attention.shape
+        self.intermediate = self.mlp.intermediate
+        self.reach = None
 
     def attend(self, hidden: Tensor, positions: Tensor, layout: PackedLayout, bias: Tensor | None) -> Tensor:
         return self.attention.attend(hidden, layout, bias)
