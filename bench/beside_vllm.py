@@ -1,7 +1,8 @@
-"""Races a job beside vLLM, eager and compiled, with cold caches. Our times run from text, and vLLM's from token ids.
+"""Times a job against vLLM, eager and compiled, on cold caches. Our times run from text, and vLLM's from token ids.
 
 One classifier serves vLLM for every job. Its head has the scalar head's row, the LM head's rows for a judge's choices,
-and the process head's rows. So vLLM generates nothing, and can use its prefix cache throughout.
+and the process head's rows. So vLLM generates nothing, and can use its prefix cache throughout. It runs in the
+environment that tools/install-vllm makes.
 """
 
 import json
@@ -10,6 +11,7 @@ import signal
 import subprocess
 from contextlib import ExitStack, contextmanager
 from ctypes.util import find_library
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,8 +22,8 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 
 import sidebranch
 from bench.models import MODEL
-from sidebranch.benchmark.tolerances import within, within_baseline_error
-from sidebranch.benchmark.workloads import Workload
+from sidebranch.benchmark.comparison import compare
+from sidebranch.benchmark.tolerances import within
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.rewards.judging.choices import YES_OR_NO
 from testing import tiny
@@ -83,7 +85,7 @@ def save_models(folder, scalar_model):
     torch.manual_seed(0)
     tokenizer = Checkpoint(MODEL).tokenizer
     process = AutoModelForTokenClassification.from_pretrained(MODEL)
-    torch.nn.init.zeros_(process.score.bias)  # The head that vLLM gets has none.
+    torch.nn.init.zeros_(process.score.bias)  # vLLM's head has no bias.
     joint = AutoModelForSequenceClassification.from_pretrained(scalar_model)
     choices = [token for text in YES_OR_NO for token in tokenizer.encode(text, add_special_tokens=False)]
     rows = torch.cat([joint.score.weight, joint.model.embed_tokens.weight[choices], process.score.weight])
@@ -95,10 +97,14 @@ def save_models(folder, scalar_model):
 
 
 @contextmanager
-def start_engines(models, dtype, block_size):
-    start = partial(Vllm, models.joint, dtype, block_size=block_size)
+def start_engines(models, dtype, config):
+    """Yields a warm vLLM engine for each mode and each block size, by name."""
     with ExitStack() as stack:
-        started = {f"vLLM {mode}": stack.enter_context(start(mode)) for mode in MODES}
+        started = {
+            f"vLLM {mode}, blocks of {size}": stack.enter_context(Vllm(models.joint, dtype, mode, size))
+            for size in config.getoption("--vllm-block-size") or [32]
+            for mode in MODES
+        }
         for engine in started.values():
             engine.classify([list(range(5, 300)), list(range(5, 400))])
         yield started
@@ -119,31 +125,27 @@ def judged_on_vllm(explained):
     return on_vllm
 
 
-def race_beside_vllm(name, job, dtype, engines, race, target):
-    """`job` has a recipe, a function that scores with its reward, and one that gets the same scores from vLLM."""
-    keys, ours, theirs = job
-    reward, scores, peer_scores = sidebranch.load(keys, device="cpu", dtype=dtype), [], []
-    reward.score("Warm up.", ["Yes.", "No."])
+def compare_with_vllm(job, dtype, engines, rounds):
+    """Times both engines and checks their scores.
 
-    def run_peer(engine):
-        peer_scores.append(theirs(engine))
+    `job` has a recipe, a function that scores with its reward, and one that gets the same scores from vLLM.
+    """
+    keys, ours, theirs = job
+    reward = sidebranch.load(keys, device="cpu", dtype=dtype)
+    reward.score("Warm up.", ["Yes.", "No."])
 
     def clear_caches():
         for each in (*engines.values(), reward):
             each.clear_cache()
 
-    clear_caches()
-    contestant = SimpleNamespace(score=lambda *_, **__: scores.append(ours(reward)), clear_cache=clear_caches)
-    race.run(contestant, Workload("", [], []), {mode: partial(run_peer, engine) for mode, engine in engines.items()})
-    if dtype == "float32":
-        agreement = within(peer_scores, scores[0])
-    else:
-        exact = ours(sidebranch.load(keys, device="cpu"))
-        assert np.corrcoef([exact, *peer_scores])[0].min() > 0.9, "vLLM's scores are not those of this model"
-        agreement = within_baseline_error(scores, exact, peer_scores)
-    # If a check fails, these show whether it was one mode of vLLM, or one of our rounds, that strayed.
-    runs = {mode: peer_scores[index :: len(engines)] for index, mode in enumerate(engines)} | {"our rounds": scores}
-    differences = ", ".join(f"{who} {within(each, scores[0]).difference:.1e}" for who, each in runs.items())
-    race.report(f"{name}, {dtype}: {len(scores[0])} scores; from our first round, {differences}")
-    agreement.require()
-    race.judge((engines, target))
+    baselines = {name: partial(theirs, engine) for name, engine in engines.items()}
+    comparison = compare(partial(ours, reward), baselines, rounds, reset=clear_caches)
+    # If a check fails, these lines show whether one of vLLM's engines or one of our rounds was off.
+    for name, each in {**comparison.baselines, "our rounds": comparison.ours}.items():
+        print(f"{name}: within {within(each.scores, comparison.ours.scores[0]).difference:.1e} of our first round")
+    if dtype != "float32":
+        comparison = replace(comparison, exact=ours(sidebranch.load(keys, device="cpu")))
+        vllm_scores = [scores for each in comparison.baselines.values() for scores in each.scores]
+        assert np.corrcoef([comparison.exact, *vllm_scores])[0].min() > 0.9, "vLLM's scores are not this model's"
+    comparison.agreement().require()
+    return comparison

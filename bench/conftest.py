@@ -1,26 +1,34 @@
 import time
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
 from bench.models import MODEL, save_with_random_head
-from bench.race import Race
+from performance.figures import Report
+from sidebranch.benchmark.comparison import compare
+from sidebranch.benchmark.machine import describe_machine
 from sidebranch.planning.request import Readout
 from sidebranch.runtime import memory
 from sidebranch.runtime.decoder_runner import DecoderRunner
+from sidebranch.runtime.placement import choose_placement
 
-_LINES = pytest.StashKey[list]()
+_FIGURES = pytest.StashKey[Report]()  # those of every benchmark whose checks have passed
 
 
 def pytest_addoption(parser):
     parser.addoption("--rounds", type=int, default=3, help="timed rounds of each workload")
+    parser.addoption("--figures", type=Path, help="where to write the figures as JSON")
     parser.addoption("--rm-bench", help="a *_filtered.json, or a folder of them, from THU-KEG/RM-Bench")
     parser.addoption("--hh-rlhf", help="harmless-base/test.jsonl.gz, from Anthropic/hh-rlhf")
     parser.addoption("--math500-answers", help="math500_qwen3_answers.json, from rasbt/reasoning-from-scratch")
     parser.addoption("--qwen-math", help="the folder evaluation/data, from QwenLM/Qwen2.5-Math")
     parser.addoption("--plot", help="where to draw the scoring jobs' speed-ups against their sharing ceilings")
     parser.addoption("--rm-bench-records", type=int, default=3, help="size of the seeded sample of each file")
-    parser.addoption("--vllm-block-size", type=int, default=32, help="vLLM shares prefixes in blocks of this size")
+    parser.addoption(
+        "--vllm-block-size", type=int, action="append", help="vLLM's block size, by default 32; repeatable"
+    )
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +38,7 @@ def scalar_model(tmp_path_factory):
 
 @pytest.fixture
 def step_times(monkeypatch):
-    """Gives a CPU a GPU's steps, and leaves out the model's forward pass. It lists the time at which each step ran."""
+    """Uses a GPU's step size, skips the model's forward pass, and returns the list of times at which steps ran."""
     times = []
 
     def forward(runner, plan, inputs):
@@ -44,17 +52,41 @@ def step_times(monkeypatch):
 
 
 @pytest.fixture
-def report(request):
-    """Returns a function that adds a line to the closing summary."""
-    return request.config.stash.setdefault(_LINES, []).append
+def rounds(pytestconfig):
+    return pytestconfig.getoption("--rounds")
 
 
 @pytest.fixture
-def race(benchmark, report, pytestconfig):
-    return Race(benchmark, report, pytestconfig.getoption("--rounds"))
+def race(rounds):
+    """Returns a function that alternates a reward's `score`, on cold caches, with each of the baselines."""
+
+    def run(reward, job, baselines, rounds=rounds):
+        score = partial(reward.score, job.prompts, job.responses, columns=job.columns)
+        return compare(score, baselines, rounds, reset=reward.clear_cache)
+
+    return run
+
+
+@pytest.fixture
+def report():
+    return Report()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Keeps a benchmark's figures only if its checks pass, and then fails it if a figure misses its target."""
+    yield
+    if report := item.funcargs.get("report"):
+        figures = item.config.stash.setdefault(_FIGURES, Report())
+        figures.update(report)
+        if path := item.config.getoption("--figures"):
+            figures.write(path, describe_machine(choose_placement("auto", "auto", "auto")))
+        if missed := report.missed_targets():
+            pytest.fail("\n".join(missed), pytrace=False)
 
 
 def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section(f"sidebranch on the CPU, {torch.get_num_threads()} threads, in float32 unless stated")
-    for line in config.stash.get(_LINES, []):
-        terminalreporter.line(line)
+    for table, row, columns in config.stash.get(_FIGURES, Report()).rows():
+        cells = " | ".join(f"{column} {figure}" for column, figure in columns.items())
+        terminalreporter.line(f"{table}, {row}: {cells}")

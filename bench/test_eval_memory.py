@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from performance.figures import Figure
 from testing import tiny
 
 RECORDS = 5000
@@ -40,7 +41,7 @@ def write_records(path, count, is_pair=True, words=200):
 
 
 @pytest.fixture
-def compare(tmp_path, report):
+def report_growth(tmp_path, report):
     def peak_megabytes(count, flags, options):
         write_records(tmp_path / "in.jsonl", count, **options)
         command = [
@@ -58,35 +59,31 @@ def compare(tmp_path, report):
         assert json.loads(summary)["records"] == count
         return int(kibibytes) * 1024 / 1e6
 
-    def compare(name, *flags, count=RECORDS, **options):
+    def report_growth(name, *flags, count=RECORDS, **options):
         few, many = (peak_megabytes(each, flags, options) for each in (count, 10 * count))
-        size = (tmp_path / "in.jsonl").stat().st_size / 1e6
-        report(
-            f"eval, {name}: {few:.0f} MB at the peak for {count:,} records, {many:.0f} MB for ten times as many "
-            f"(a file of {size:.0f} MB); {many / few - 1:+.1%}; target under {MOST_GROWTH:.0%}"
-        )
-        return many / few - 1
+        growth = Figure(many / few - 1, "%", at_most=MOST_GROWTH)
+        report.add("eval_memory", name, before=Figure(few, "MB"), after=Figure(many, "MB"), growth=growth)
 
-    return compare
+    return report_growth
 
 
-def test_scored_pairs(compare):
-    assert compare("scored pairs", "--scored") < MOST_GROWTH
+def test_scored_pairs(report_growth):
+    report_growth("scored pairs", "--scored")
 
 
-def test_scored_candidates(compare):
-    assert compare("scored candidates", "--scored", is_pair=False) < MOST_GROWTH
+def test_scored_candidates(report_growth):
+    report_growth("scored candidates", "--scored", is_pair=False)
 
 
-def test_a_paired_comparison(compare):
-    assert compare("--against", "--scored", "--against", "in.jsonl") < MOST_GROWTH
+def test_a_paired_comparison(report_growth):
+    report_growth("--against", "--scored", "--against", "in.jsonl")
 
 
-def test_a_rule_with_parquet_output(compare, tmp_path):
+def test_a_rule_with_parquet_output(report_growth, tmp_path):
     rule = tiny.write_recipe(tmp_path / "answer.toml", kind="answer")
-    assert compare("a rule, to Parquet", "--model", rule, "--output", "out.parquet", "--overwrite-fields") < MOST_GROWTH
+    report_growth("a rule, to Parquet", "--model", rule, "--output", "out.parquet", "--overwrite-fields")
 
 
-def test_a_model(compare, tmp_path):
+def test_a_model(report_growth, tmp_path):
     folder = tiny.save(tmp_path / "model", tiny.make_model(num_hidden_layers=2))
-    assert compare("a 2-layer model", "--model", folder, count=1000, words=40) < MOST_GROWTH
+    report_growth("a 2-layer model", "--model", folder, count=1000, words=40)

@@ -17,9 +17,11 @@ from bench.models import (
     save_with_random_head,
     structural_recipe,
 )
+from performance.figures import Figure
 from sidebranch.benchmark.baselines.generating import generate
 from sidebranch.benchmark.baselines.scoring import Tokens, TransformersScorer, load_model
-from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds
+from sidebranch.benchmark.comparison import Comparison, alternate
+from sidebranch.benchmark.timing import score_cold
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, exactly
 from sidebranch.checkpoints.checkpoint import Checkpoint
@@ -65,7 +67,7 @@ def save_adapters(kind, folder, tokenizer):
 @pytest.mark.parametrize(
     ("kind", "backbones"), [("prompted", "one backbone"), *((kind, "two models") for kind in TARGETS)]
 )
-def test_branches(kind, backbones, tokenizer, scalar_model, other_backbone, tmp_path, race):
+def test_branches(kind, backbones, tokenizer, scalar_model, other_backbone, tmp_path, race, report):
     job, folder = PATTERNS["structural"].make(1), scalar_model if backbones == "one backbone" else other_backbone
     adapters = save_adapters(kind, tmp_path, tokenizer) if kind != "prompted" else None
     reward = load(structural_recipe(tmp_path, folder, branch=adapters))
@@ -83,28 +85,28 @@ def test_branches(kind, backbones, tokenizer, scalar_model, other_backbone, tmp_
             "one generate for each adapter": partial(generate_by_adapter, model, names=NAMES, **options),
         }
 
-    def run_peer(write, score=scorer.score):
+    def run_baseline(write, score=scorer.score):
         new = write(encode(tokenizer, job, [[branch.instruction for branch in BUILT_IN]] * 4, is_prompt=True))
         assert new == [explanation.token_ids[name][-32:] for explanation in expected for name in NAMES]
         texts = iter(tokenizer.batch_decode(new, skip_special_tokens=True))
         turns = [["\n\n".join(f"{name}: {next(texts).strip()}" for name in NAMES)] for _ in job.responses]
-        scores = score([Tokens(ids) for ids in encode(tokenizer, job, turns)])
-        within(scores, [explanation.score for explanation in expected]).require()
+        return score([Tokens(ids) for ids in encode(tokenizer, job, turns)])
 
-    peers, groups = {name: partial(run_peer, write) for name, write in plain.items()}, [(plain, TARGETS[kind])]
+    baselines = {name: partial(run_baseline, write) for name, write in plain.items()}
+    reuse = {}
     if kind == "prompted":
-        peers["KV reused by hand"] = partial(
-            run_peer,
+        reuse["KV reused by hand"] = partial(
+            run_baseline,
             lambda rows: generate_reusing_kv(model, rows, len(NAMES), **options)[0],
             partial(score_reusing_kv, scorer.models[0], job.prompts, batched=True),
         )
-        groups.append((["KV reused by hand"], None))
-    race.run(reward, job, peers)
-    race.report(f"five {kind} branches, {backbones}")
-    race.judge(*groups)
+    comparison = race(reward, job, baselines | reuse)
+    comparison.agreement().require()
+    row = "one_backbone" if backbones == "one backbone" else kind
+    report.add_speed_ups("generating", row, comparison, plain=(plain, TARGETS[kind]), reuse=(reuse, None))
 
 
-def test_critique(tokenizer, scalar_model, tmp_path, race):
+def test_critique(tokenizer, scalar_model, tmp_path, race, report):
     job, opening, samples = PATTERNS["critique"].make(1), CRITIQUE_OPENING, 8
     reward = load(critique_recipe(tmp_path, scalar_model, 64, samples))
     model = load_model(AutoModelForCausalLM, Checkpoint(MODEL))
@@ -126,37 +128,39 @@ def test_critique(tokenizer, scalar_model, tmp_path, race):
         return score_closed(rows, generate(model, rows, **options))
 
     @torch.inference_mode()
-    def expert():
+    def reusing_kv():
         critiques, cache = generate_reusing_kv(model, open_chats(), samples, **options)
         endings = torch.tensor([[critique[-1], tokenizer.eos_token_id] for critique in critiques])
         return critiques, scorer.models[0].score(model.model(endings, cache=cache).last_hidden_state[:, -1])[:, 0]
 
-    critiques, scores = expert()
+    critiques, scores = reusing_kv()
     within(scores.numpy(), score_closed(open_chats(), critiques)).require()
-    race.run(reward, job, {"generate, then score": plain, "KV reused by hand": expert})
-    race.report(f"critique, K = {samples}")
-    race.judge((["generate, then score"], 4), (["KV reused by hand"], None))
+    # Each side samples its own critiques, so the timed rounds' scores are not comparable.
+    comparison = race(reward, job, {"plain": plain, "reuse": reusing_kv})
+    report.add_speed_ups("generating", "critique", comparison, plain=(["plain"], 4), reuse=(["reuse"], None))
 
 
 def test_five_branches_cost_less_than_one_critique_of_as_many_tokens(
-    scalar_model, other_backbone, tmp_path, report, pytestconfig
+    scalar_model, other_backbone, tmp_path, report, rounds
 ):
     """Five branches of 32 tokens decode side by side, where one greedy critique takes 160 steps."""
     job = PATTERNS["structural"].make(1)
     rewards = {
         "scalar": load(scalar_model),
-        "structural, one backbone": load(structural_recipe(tmp_path, scalar_model)),
-        "structural, two models": load(structural_recipe(tmp_path, other_backbone)),
+        "one_backbone": load(structural_recipe(tmp_path, scalar_model)),
+        "two_models": load(structural_recipe(tmp_path, other_backbone)),
         "critique": load(critique_recipe(tmp_path, scalar_model, 160, samples=1)),
     }
     runs = {name: partial(score_cold, reward, job) for name, reward in rewards.items()}
-    time_rounds(runs, 1)  # This warms up, and fills the counts.
+    alternate(runs, 1)  # Warm up, and count the tokens.
     scalar, one_backbone, two_models, critique = (reward.stats for reward in rewards.values())
     assert one_backbone.generated_tokens == two_models.generated_tokens == critique.generated_tokens == 4 * 160
     assert scalar.computed_tokens < one_backbone.computed_tokens < two_models.computed_tokens
 
-    times = time_rounds(runs, pytestconfig.getoption("--rounds"))
-    costs = (f"{name} {median(times[name]):.2f} s, {speed_up(times['scalar'], times[name])}" for name in times)
-    report(f"cost: {'; '.join(costs)}")
-    assert speed_up(times["structural, one backbone"], times["structural, two models"]).ratio > 1
-    assert speed_up(times["structural, one backbone"], times["critique"]).ratio > 1
+    results = alternate(runs, rounds)
+    for name, each in results.items():
+        cost = Figure.speed_up(Comparison(results["scalar"], results), [name])
+        report.add("costs", name, seconds=Figure(median(each.seconds), "s"), cost=cost)
+    for name in ("two_models", "critique"):
+        cost = Figure.speed_up(Comparison(results["one_backbone"], results), [name], at_least=1)
+        report.add("costs", name, over_one_backbone=cost)

@@ -13,7 +13,9 @@ import pytest
 import torch
 
 import sidebranch
+from performance.figures import TIMES, Figure
 from sidebranch.benchmark.baselines.scoring import BaselineTokenizer
+from sidebranch.benchmark.comparison import repeat
 from sidebranch.benchmark.workloads import Pattern
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.planning.request import Generation, Readout, common_prefix
@@ -27,19 +29,22 @@ from testing import tiny
 @pytest.mark.parametrize(
     ("name", "pattern", "target"),
     [
-        ("2,000-token prompts, 16 x 200", Pattern("scalar", (2000, 2000), 16, (200, 200), (16, 16)), 3),
-        ("no sharing, 300 tokens", Pattern("scalar", (100, 100), 1, (200, 200), (1024, 1024)), 1),
+        ("shared", Pattern("scalar", (2000, 2000), 16, (200, 200), (16, 16)), 3),
+        ("no_sharing", Pattern("scalar", (100, 100), 1, (200, 200), (1024, 1024)), 1),
     ],
 )
-def test_rendering_tokenising_and_planning(name, pattern, target, scalar_model, race, step_times):
-    """All that a call does, in a GPU's steps, but the model's own step. The peer only templates and tokenises."""
+def test_rendering_tokenising_and_planning(name, pattern, target, scalar_model, race, report, step_times):
+    """Times a call without the forward pass, at a GPU's step size. The baseline only renders and tokenises."""
     job, reward = pattern.make(pattern.prompts[0]), sidebranch.load(scalar_model, device="cpu")
-    peer = BaselineTokenizer(Checkpoint(scalar_model).tokenizer)
+    baseline = BaselineTokenizer(Checkpoint(scalar_model).tokenizer)
     ours = [explanation.token_ids["reward"] for explanation in reward.explain(job.prompts, job.responses)]
-    assert ours == [tokens.ids for tokens in peer.encode(job.prompts, job.responses)]
-    race.run(reward, job, {"transformers": lambda: peer.encode(job.prompts, job.responses)}, rounds=9)
-    race.report(f"the host, {name}: {len(ours) / race.seconds:,.0f} responses/s")
-    race.judge((["transformers"], target))
+    assert ours == [tokens.ids for tokens in baseline.encode(job.prompts, job.responses)]
+
+    def render_and_tokenise():
+        baseline.encode(job.prompts, job.responses)
+
+    comparison = race(reward, job, {"transformers": render_and_tokenise}, rounds=9)
+    report.add_speed_ups("host", name, comparison, plain=(["transformers"], target))
 
 
 def test_wait_for_the_first_step(scalar_model, step_times, report):
@@ -58,12 +63,11 @@ def test_wait_for_the_first_step(scalar_model, step_times, report):
             rounds.append(step_times[0] - start)
             assert reward.stats.computed_tokens - before == distinct
     short, long = map(median, waits.values())
-    report(f"the first step: {short:.3f} s for 2,000 responses, {long:.3f} s for 20,000; {long / short:.2f}x; target 3")
-    assert long / short <= 3
+    report.add("large_input", "first_step", measured=Figure(long / short, TIMES, at_most=3), seconds=Figure(long, "s"))
 
 
 def test_a_decode_step(tmp_path, monkeypatch, report):
-    """This is all that the engine does for a step of 256 rows but the model's launches."""
+    """Times the engine's work for a decode step of 256 rows, without the model's kernel launches."""
     folder, times, chance = tiny.save(tmp_path, tiny.make_model(head=False)), [], np.random.default_rng(0)
 
     def forward(runner, plan, inputs):
@@ -86,8 +90,7 @@ def test_a_decode_step(tmp_path, monkeypatch, report):
         with Job(reward.engine) as job:
             job.run([[Generation(np.append(chat, draw(40))) for chat in chats for _ in range(4)]])
         typical = 1000 * median(after - before for (before, rows), (after, _) in pairwise(times) if rows == 256)
-        report(f"the host, a decode step of 256 rows in which {ending} texts end: {typical:.2f} ms")
-    assert typical < 1
+        report.add("host_times", f"decode_{ending}_end", measured=Figure(typical, "ms", at_most=None if ending else 1))
 
 
 def distinct_tokens(sequences):
@@ -96,8 +99,7 @@ def distinct_tokens(sequences):
     return sum(map(len, ordered)) - sum(common_prefix(*pair) for pair in pairwise(ordered))
 
 
-def test_help(benchmark, report):
-    command = [sys.executable, "-m", "sidebranch", "--help"]
-    benchmark.pedantic(subprocess.check_output, [command], rounds=15, warmup_rounds=1)
-    report(f"--help: {benchmark.stats.stats.median:.3f} s; target under 0.3")
-    assert benchmark.stats.stats.median < 0.3
+def test_help(report):
+    run = partial(subprocess.check_output, [sys.executable, "-m", "sidebranch", "--help"])
+    run()  # Warm up.
+    report.add("host_times", "help", measured=Figure(median(repeat(run, 15).seconds), "s", at_most=0.3))

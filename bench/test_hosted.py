@@ -16,16 +16,15 @@ from testing import tiny
 
 
 @pytest.mark.parametrize("pattern", ["no-sharing", "best-of-n"])
-def test_hosted_beside_native(pattern, race, tmp_path, monkeypatch):
+def test_hosted_beside_native(pattern, race, report, tmp_path, monkeypatch):
     folder, job = save_with_random_head(tmp_path, MODEL), PATTERNS[pattern].make(8 if pattern == "no-sharing" else 1)
     native = sidebranch.load(folder, device="cpu")
     monkeypatch.delitem(DECODERS, "llama")
     hosted = sidebranch.load(folder, device="cpu")
     assert hosted.paths[0].startswith("hosted")
     within(score_cold(hosted, job), score_cold(native, job)).require()
-    race.run(hosted, job, {"native": partial(score_cold, native, job)})
-    race.report(f"hosted, {pattern}")
-    race.judge((["native"], 0.8))
+    comparison = race(hosted, job, {"native": partial(score_cold, native, job)})
+    report.add_speed_ups("hosted", pattern, comparison, speed=(["native"], 0.8))
 
 
 # Each is the nearest native family, with the sizes of a hosted family's smallest widely used model.
@@ -38,8 +37,8 @@ SIZE_NAMES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_ke
 
 
 @pytest.mark.parametrize("name", STAND_INS)
-def test_what_a_family_file_would_gain(name, race, tmp_path, monkeypatch):
-    """A file is worth writing if it gains over 15%. A DPO reward reads every row, so no last layer is cut short."""
+def test_what_a_family_file_would_gain(name, race, report, tmp_path, monkeypatch):
+    """A native family is worth writing if it gains over 15%. DPO reads every row, so both sides run every layer."""
     (family, *sizes), job = (
         STAND_INS[name],
         Workload(name, *tiny.candidates(prompts=1, prompt_words=2, response_words=200)),
@@ -51,12 +50,11 @@ def test_what_a_family_file_would_gain(name, race, tmp_path, monkeypatch):
     hosted = sidebranch.load(folder, reference="none", device="cpu")
     assert hosted.paths[0].startswith("hosted")
     within(score_cold(hosted, job), score_cold(native, job)).require()
-    race.run(hosted, job, {"native": partial(score_cold, native, job)})
-    race.report(f"hosted, at the sizes of {name}")
-    race.judge((["native"], 1 / 1.15))
+    comparison = race(hosted, job, {"native": partial(score_cold, native, job)})
+    report.add_speed_ups("hosted", name, comparison, speed=(["native"], 1 / 1.15))
 
 
-def test_experts(race, tmp_path):
+def test_experts(race, report, tmp_path):
     tokenizer, job = Checkpoint(MODEL).tokenizer, PATTERNS["best-of-n"].make(1)
     sizes = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "head_dim": 64}
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
@@ -64,8 +62,7 @@ def test_experts(race, tmp_path):
     reward = sidebranch.load(tiny.save(tmp_path, model, tokenizer), device="cpu")
     assert reward.paths[0].startswith("hosted")
     encode = partial(BaselineTokenizer(tokenizer).encode, job.prompts, job.responses)
-    peers = TransformersScorer.load([Checkpoint(tmp_path)]).strategies(encode)
-    within(score_cold(reward, job), peers["one at a time"]()).require()
-    race.run(reward, job, peers)
-    race.report("experts")
-    race.judge((peers, 4.5))
+    baselines = TransformersScorer.load([Checkpoint(tmp_path)]).strategies(encode)
+    within(score_cold(reward, job), baselines["one at a time"]()).require()
+    comparison = race(reward, job, baselines)
+    report.add_speed_ups("hosted", "experts", comparison, speed=(baselines, 4.5))

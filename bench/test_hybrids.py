@@ -7,6 +7,7 @@ import torch
 
 import sidebranch
 from bench.test_host import distinct_tokens
+from performance.figures import TIMES, Figure
 from sidebranch.benchmark.baselines.scoring import BaselineTokenizer, TransformersScorer
 from sidebranch.benchmark.shapes import SHAPES, save_shape
 from sidebranch.benchmark.timing import score_cold
@@ -25,14 +26,12 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("pattern", "prompts", "target"), [("no-sharing", 6, 1.3), ("best-of-n", 1, 5.5)])
-def test_beside_transformers(pattern, prompts, target, folder, race):
+def test_beside_transformers(pattern, prompts, target, folder, race, report):
     reward, job = sidebranch.load(folder, device="cpu"), PATTERNS[pattern].make(prompts)
     encode = partial(BaselineTokenizer(Checkpoint(folder).tokenizer).encode, job.prompts, job.responses)
-    peers = TransformersScorer.load([Checkpoint(folder)]).strategies(encode)
-    (agreement := within(score_cold(reward, job), peers["one at a time"]())).require()
-    race.report(f"hybrid, {pattern}: {reward.stats}; {agreement}")
-    race.run(reward, job, peers)
-    race.judge((peers, target))
+    baselines = TransformersScorer.load([Checkpoint(folder)]).strategies(encode)
+    within(score_cold(reward, job), baselines["one at a time"]()).require()
+    report.add_speed_ups("hybrid", pattern, race(reward, job, baselines), plain=(baselines, target))
 
 
 def test_state_memory_does_not_grow_with_the_candidates(folder, report):
@@ -42,6 +41,6 @@ def test_state_memory_does_not_grow_with_the_candidates(folder, report):
         sequences = [each.token_ids["reward"] for each in reward.explain(job.prompts, job.responses)]
         pools.append(sum(pool.nbytes for pool in reward.engine.runners[0].states))
         ratio = reward.stats.computed_tokens / distinct_tokens(sequences)
-        report(f"{count} candidates: {pools[-1] / 2**20:.0f} MiB of states, {ratio:.3f} x the distinct tokens")
-        assert ratio <= 1.05
+        tokens = Figure(ratio, TIMES, at_most=1.05)
+        report.add("hybrid_states", str(count), memory=Figure(pools[-1] / 2**20, "MiB"), tokens=tokens)
     assert pools[0] == pools[1]

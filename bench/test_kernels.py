@@ -6,12 +6,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from performance.figures import TIMES, Figure
 from sidebranch.benchmark.ceilings import measure_ceilings
 from sidebranch.benchmark.shapes import SHAPES
 from sidebranch.models.families import describe_decoder
 from sidebranch.runtime.placement import choose_placement
 from sidebranch_kernels import torch_ops
-from testing.workloads import KernelWorkloads
+from testing.workloads import tuned_and_reference
 
 ceilings = cache(measure_ceilings)
 
@@ -20,12 +21,10 @@ ceilings = cache(measure_ceilings)
 @torch.no_grad()
 def test_kernels(group, report):
     placement = choose_placement("auto", "auto", "auto")
-    assert placement.ops is not torch_ops, "this machine runs only the reference kernels, so there is none to compare"
-    rates = ceilings(placement)
-    ceiling, unit = (rates.operations, "matmul") if group == "matmul_bound" else (rates.bytes, "copy")
+    tuned, reference = tuned_and_reference(placement)
+    ceiling = ceilings(placement).operations if group == "matmul_bound" else ceilings(placement).bytes
     architecture = describe_decoder(AutoConfig.for_model(**SHAPES["Qwen3-0.6B"]))
-    tuned, reference = (KernelWorkloads(placement.device, ops) for ops in (placement.ops, torch_ops))
-    is_faster = {}
+    compared = 0
     for (name, amount, launch), (_, _, launch_reference) in zip(
         getattr(tuned, group)(architecture), getattr(reference, group)(architecture), strict=True
     ):
@@ -34,9 +33,9 @@ def test_kernels(group, report):
             launches["tuned"] = launch
         rounds = [{kernel: tuned.seconds(work) for kernel, work in launches.items()} for _ in range(3)]
         best = {kernel: min(times[kernel] for times in rounds) for kernel in launches}
-        shares = (f"{key} {time * 1e3:.3g} ms, {amount / time / ceiling:.0%} of {unit}" for key, time in best.items())
-        report(f"{name}: {'; '.join(shares)}")
+        shares = {kernel: Figure(amount / seconds / ceiling, "%", rounds=3) for kernel, seconds in best.items()}
+        report.add("kernels", name, **shares)
         if "tuned" in best:
-            is_faster[name] = best["tuned"] <= best["reference"]
-    assert is_faster, f"no kernel in {group} differs from its reference"
-    assert all(is_faster.values()), is_faster
+            report.add("kernels", name, gain=Figure(best["reference"] / best["tuned"], TIMES, at_least=1))
+            compared += 1
+    assert compared, f"no kernel in {group} differs from its reference"

@@ -10,7 +10,8 @@ from statistics import median
 import pytest
 
 import sidebranch
-from sidebranch.benchmark.timing import seconds
+from performance.figures import Figure
+from sidebranch.benchmark.comparison import compare
 from testing import tiny
 
 MAX_LENGTH = 4096
@@ -34,10 +35,12 @@ def score(reward, prompt, responses):
         reward.score(prompt, responses)
 
 
-def median_seconds(*runs):
-    """The runs take turns, so that a noisy machine slows them alike. The first round warms up."""
-    rounds = [[seconds(run) for run in runs] for _ in range(10)][1:]
-    return [median(column) for column in zip(*rounds, strict=True)]
+def report_cost(report, row, small, large, at_most):
+    """Reports how many times as long the large input takes as the small one."""
+    compare(small, {"large": large}, rounds=1)  # Warm up.
+    comparison = compare(small, {"large": large}, rounds=9)
+    seconds = Figure(median(comparison.baselines["large"].seconds), "s")
+    report.add("large_input", row, measured=Figure.speed_up(comparison, at_most=at_most), seconds=seconds)
 
 
 def megabytes(name):
@@ -47,9 +50,9 @@ def megabytes(name):
 def test_a_prompt_that_is_truncated_costs_about_as_much_as_one_that_fits(folder, report):
     reward = sidebranch.load(folder, overflow="truncate")
     fitting, long = prompt_of(MAX_LENGTH * 3 // 4 - 32), prompt_of(12_000)
-    fits, cut = median_seconds(lambda: score(reward, fitting, RESPONSES), lambda: score(reward, long, RESPONSES))
-    report(f"256 responses: {fits:.3f} s if the prompt fits, {cut:.3f} s if it is cut; {cut / fits:.2f}x; target 2")
-    assert cut <= 2 * fits
+    report_cost(
+        report, "truncated", lambda: score(reward, fitting, RESPONSES), lambda: score(reward, long, RESPONSES), 2
+    )
 
 
 @pytest.mark.parametrize("overflow", ["truncate", "error"])
@@ -57,13 +60,12 @@ def test_a_huge_prompt_is_held_once(overflow, folder, report):
     reward, prompt = sidebranch.load(folder, overflow=overflow), prompt_of(1000)
     score(reward, prompt, RESPONSES)
     huge = prompt * (10**7 // len(prompt.encode()))
-    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    Path("/proc/self/clear_refs").write_text("5")  # Reset VmHWM, the peak.
     before = megabytes("VmRSS")
     with suppress(sidebranch.InputError if overflow == "error" else ()):
         score(reward, huge, RESPONSES)
     growth = megabytes("VmHWM") - before
-    report(f"a 10 MB prompt with 256 responses, under {overflow}: {growth:.0f} MB more at the peak; target 200")
-    assert growth < 200
+    report.add("large_input", f"memory_{overflow}", measured=Figure(growth, "MB", at_most=200))
 
 
 def test_forty_responses_that_are_too_long_are_refused_as_soon_as_two(folder, report):
@@ -74,14 +76,10 @@ def test_forty_responses_that_are_too_long_are_refused_as_soon_as_two(folder, re
             reward.score("a", responses[:count])
 
     responses = [f"{index} {long}" for index in range(40)]
-    two, forty = median_seconds(lambda: refuse(2), lambda: refuse(40))
-    report(f"responses that are too long: {two:.2f} s for two, {forty:.2f} s for forty; {forty / two:.2f}x; target 2")
-    assert forty <= 2 * two
+    report_cost(report, "refused", lambda: refuse(2), lambda: refuse(40), 2)
 
 
 def test_time_is_linear_in_a_chats_turns(folder, report):
     reward = sidebranch.load(folder, overflow="truncate")
     chat = [{"role": ("user", "assistant")[turn % 2], "content": RESPONSES[turn % 256]} for turn in range(1001)]
-    few, many = median_seconds(lambda: score(reward, chat[:101], ["a"]), lambda: score(reward, chat, ["a"]))
-    report(f"a chat: {few:.3f} s for 100 turns, {many:.3f} s for 1,000; {many / few:.1f}x; target 10")
-    assert many <= 10 * few
+    report_cost(report, "turns", lambda: score(reward, chat[:101], ["a"]), lambda: score(reward, chat, ["a"]), 10)

@@ -8,6 +8,7 @@ import pytest
 import sympy
 
 import sidebranch
+from performance.figures import TIMES, Figure
 from sidebranch.rewards.maths.checker import Checker
 from sidebranch.rewards.maths.voting import group_answers
 from sidebranch.text.answers import find_answer
@@ -38,8 +39,7 @@ def read_set(config, name):
 def test_qwen3s_answers_to_math500(count_right, pytestconfig, report):
     records = json.loads(given_path(pytestconfig, "--math500-answers").read_text())
     right = count_right([each["prediction"] for each in records], [each["answer"] for each in records])
-    report(f"MATH-500: {right} of Qwen3's {len(records)} answers are accepted")
-    assert right >= 295
+    report.add("marking", "MATH-500", answers=Figure(len(records)), accepted=Figure(right, at_least=295))
 
 
 @pytest.mark.parametrize("name", GOLDS)
@@ -51,10 +51,10 @@ def test_a_gold_matches_itself_and_not_its_neighbour(name, count_right, pytestco
     counts = {form: count_right([text % each for each in formulas], golds) for form, text in FORMS.items()}
     others = [(gold, other) for gold, own, other in zip(golds, formulas, formulas[1:], strict=False) if own != other]
     confused = count_right([f"Answer: {other}" for _, other in others], [gold for gold, _ in others])
-    matches = ", ".join(f"{count} {form}" for form, count in counts.items())
-    report(f"{name}: of {len(golds)} golds, {matches} match themselves; {confused} of {len(others)} match the next one")
-    assert min(counts.values()) >= least
-    assert confused <= len(others) / 100  # Some neighbours are equal, as -2 and {-2} are.
+    matches = {form: Figure(count, at_least=least) for form, count in counts.items()}
+    report.add("marking", name, golds=Figure(len(golds)), **matches)
+    # Some neighbours are equal, as -2 and {-2} are.
+    report.add("marking", name, neighbours=Figure(len(others)), confused=Figure(confused, at_most=len(others) / 100))
 
 
 @pytest.mark.parametrize("kind", ["answer", "math"])
@@ -68,13 +68,11 @@ def test_gsm8ks_solutions_give_their_numbers(kind, pytestconfig, report):
         ).sum()
         for error in (0, 1)
     )
-    report(
-        f"GSM8K, {kind} rule: of {len(solutions)} solutions, {right:.0f} accept their number and {wrong:.0f} the next"
-    )
     assert (right, wrong) == (len(solutions), 0)
+    report.add("marking", f"GSM8K, {kind} rule", accepted=Figure(int(right)), confused=Figure(int(wrong)))
 
 
-def test_a_vote_among_distinct_surds(report, pytestconfig):
+def test_a_vote_among_distinct_surds(report, rounds):
     checker, primes = Checker(), map(sympy.prime, range(1, 10_000))
 
     def seconds(count):
@@ -85,7 +83,6 @@ def test_a_vote_among_distinct_surds(report, pytestconfig):
         return time.perf_counter() - start
 
     seconds(64)  # This vote starts the workers.
-    rounds = [(seconds(64), seconds(256)) for _ in range(pytestconfig.getoption("--rounds"))]
-    few, many = map(min, zip(*rounds, strict=True))
-    report(f"a vote among distinct surds: {few:.2f} s for 64, {many:.2f} s for 256, {many / few:.1f} times as long")
-    assert many <= 6 * few
+    times = [(seconds(64), seconds(256)) for _ in range(rounds)]
+    few, many = map(min, zip(*times, strict=True))
+    report.add("vote", "surds", seconds=Figure(many, "s"), cost=Figure(many / few, TIMES, at_most=6, rounds=rounds))

@@ -9,8 +9,10 @@ import torch
 import sidebranch
 from bench.models import critique_recipe
 from bench.test_scoring import rm_bench
+from performance.figures import TIMES, Figure
 from sidebranch.benchmark.baselines.scoring import BaselineTokenizer, TransformersScorer
-from sidebranch.benchmark.timing import score_cold, speed_up, time_rounds
+from sidebranch.benchmark.comparison import compare
+from sidebranch.benchmark.timing import score_cold
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import PATTERNS, Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
@@ -26,15 +28,15 @@ def test_the_error_of_bfloat16(scalar_model, report, pytestconfig):
         for dtype in ("float32", "bfloat16")
     )
     sequences = BaselineTokenizer(checkpoint.tokenizer, False).encode(job.prompts, job.responses)
-    theirs, errors = TransformersScorer.load([checkpoint], dtype=torch.bfloat16).score(sequences), []
+    theirs = TransformersScorer.load([checkpoint], dtype=torch.bfloat16).score(sequences)
+    errors = {}
     for name, scores in [("sidebranch", ours), ("transformers", theirs)]:
-        errors.append([np.abs(scores - exact).mean(), np.abs(scores - exact).max()])
+        errors[name] = {"mean": np.abs(scores - exact).mean(), "largest": np.abs(scores - exact).max()}
         signs = _signs_of_pairs(scores) * _signs_of_pairs(exact)
-        report(
-            f"{name} in bfloat16: mean error {errors[-1][0]:.4f}, largest {errors[-1][1]:.4f}; "
-            f"of {signs.size} pairs, {np.mean(signs < 0):.1%} reversed and {np.mean(signs == 0):.1%} tied"
-        )
-    assert (np.divide(*errors) <= 0.7).all()
+        report.add("precision", name, **{column: Figure(error) for column, error in errors[name].items()})
+        report.add("precision", name, reversed=Figure(np.mean(signs < 0), "%"), tied=Figure(np.mean(signs == 0), "%"))
+    for column, error in errors["sidebranch"].items():
+        report.add("precision", "ratio", **{column: Figure(error / errors["transformers"][column], TIMES, at_most=0.7)})
 
 
 def _signs_of_pairs(scores):
@@ -44,8 +46,8 @@ def _signs_of_pairs(scores):
 
 
 @pytest.mark.parametrize(("job", "target"), [("decoding", 1.3), ("prefill", 0.97)])
-def test_weights_that_stay_in_bfloat16(job, target, scalar_model, tmp_path, report, pytestconfig, monkeypatch):
-    """Decoding is eight critiques of 128 tokens after a short chat. The peer widens its weights as it loads them."""
+def test_weights_that_stay_in_bfloat16(job, target, scalar_model, tmp_path, report, rounds, monkeypatch):
+    """Decoding is eight critiques of 128 tokens after a short chat. The baseline loads its weights in float32."""
     source, work = scalar_model, PATTERNS["no-sharing"].make(8)
     if job == "decoding":
         source, work = critique_recipe(tmp_path, scalar_model, 128), Workload("", ["What is 2 + 2?"], ["It is 4."])
@@ -54,15 +56,14 @@ def test_weights_that_stay_in_bfloat16(job, target, scalar_model, tmp_path, repo
     monkeypatch.setattr(matmul, "_in_fewest_bytes", torch.Tensor.float)
     rewards = {"narrow": narrow, "wide": sidebranch.load(source, device="cpu")}
     runs = {name: partial(score_cold, reward, work) for name, reward in rewards.items()}
-    if library.has_amx():  # It sums in another order.
+    if library.has_amx():  # AMX sums in another order.
         within(runs["narrow"](), runs["wide"]()).require()
     else:
         assert runs["narrow"]().tolist() == runs["wide"]().tolist()
-    gain = speed_up(*time_rounds(runs, pytestconfig.getoption("--rounds")).values())
-    kept, widened = (_weight_bytes(reward) / 2**20 for reward in rewards.values())
-    report(f"{job}, with weights in bfloat16: {gain} as fast, in {kept:.0f} MiB against {widened:.0f}")
-    assert gain.ratio >= target
-    assert kept <= 0.55 * widened
+    comparison = compare(runs["narrow"], {"wide": runs["wide"]}, rounds)
+    kept, widened = map(_weight_bytes, rewards.values())
+    report.add_speed_ups("weights", job, comparison, speed=(["wide"], target))
+    report.add("weights", job, memory=Figure(kept / widened, "%", at_most=0.55))
 
 
 def _weight_bytes(reward):

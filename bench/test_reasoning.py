@@ -3,7 +3,6 @@
 import random
 from functools import partial
 from itertools import groupby
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -13,6 +12,8 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer, Dynamic
 
 import sidebranch
 from bench.models import MODEL
+from performance.figures import TIMES, Figure
+from sidebranch.benchmark.comparison import compare
 from sidebranch.benchmark.workloads import WORDS, Workload
 from testing import tiny
 from testing.process_models import AuthorsWay
@@ -30,15 +31,15 @@ def ordinary_answers(count=1000):
     return Workload("math", ["?"] * count, responses, {"answer": golds})
 
 
-def test_math(race):
+def test_math(race, report):
     from trl.rewards import accuracy_reward
 
     reward, job = sidebranch.load({"kind": "math"}), ordinary_answers()
     chats = [[{"role": "assistant", "content": text}] for text in job.responses]
-    peer = partial(accuracy_reward, chats, job.columns["answer"])
-    assert reward.score(job.prompts, job.responses, columns=job.columns).tolist() == peer()  # This starts the workers.
-    race.run(reward, job, {"TRL": peer})
-    race.judge((["TRL"], 1.3))
+    baseline = partial(accuracy_reward, chats, job.columns["answer"])
+    # The first call also starts the workers.
+    assert reward.score(job.prompts, job.responses, columns=job.columns).tolist() == baseline()
+    report.add_speed_ups("reasoning", "math", race(reward, job, {"TRL": baseline}), plain=(["TRL"], 1.3))
 
 
 def test_math_with_answers_that_never_end():
@@ -102,24 +103,22 @@ def search_reusing_kv(authors, problem, rounds):
     return scores
 
 
-def test_beam_search(race, tmp_path):
+def test_beam_search(rounds, report, tmp_path):
     torch.manual_seed(0)
     tiny.save(tmp_path, AutoModelForTokenClassification.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL))
     reward, authors = sidebranch.load(tmp_path, device="cpu"), AuthorsWay(tmp_path, "trl")
-    (problem, rounds), found = beam_search(), []
+    problem, levels = beam_search()
 
-    def search(*_, **__):
-        found.append([score for chains in rounds for score in reward.score(problem, map("\n".join, chains))])
+    def search():
+        return [score for chains in levels for score in reward.score(problem, map("\n".join, chains))]
 
     search()
-    sequences = [authors.trl_ids(problem, steps)[0] for chains in rounds for steps in chains]
-    distinct, stats = len({tuple(ids[:n]) for ids in sequences for n in range(1, len(ids) + 1)}), reward.stats
-    race.report(f"beam search: {stats}, {stats.computed_tokens / distinct:.3f} of the {distinct} distinct tokens")
-    assert stats.computed_tokens <= 1.1 * distinct
+    sequences = [authors.trl_ids(problem, steps)[0] for chains in levels for steps in chains]
+    distinct = len({tuple(ids[:n]) for ids in sequences for n in range(1, len(ids) + 1)})
+    report.add("reasoning", "beam_search", tokens=Figure(reward.stats.computed_tokens / distinct, TIMES, at_most=1.1))
 
-    plain = {f"batches of {size}": partial(plain_search, authors, problem, rounds, size) for size in (1, 8)}
-    peers = plain | {"KV reused": partial(search_reusing_kv, authors, problem, rounds)}
-    contestant = SimpleNamespace(score=search, clear_cache=reward.clear_cache)
-    race.run(contestant, Workload("", [], []), {name: lambda f=f: found.append(f()) for name, f in peers.items()})
-    np.testing.assert_allclose(found, [found[0]] * len(found), atol=1e-4)
-    race.judge((plain, 6), (["KV reused"], None))
+    plain = {f"batches of {size}": partial(plain_search, authors, problem, levels, size) for size in (1, 8)}
+    reuse = {"KV reused": partial(search_reusing_kv, authors, problem, levels)}
+    comparison = compare(search, plain | reuse, rounds, reset=reward.clear_cache)
+    comparison.agreement().require()
+    report.add_speed_ups("reasoning", "beam_search", comparison, plain=(plain, 6), reuse=(reuse, None))

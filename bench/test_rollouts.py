@@ -3,16 +3,19 @@
 import asyncio
 import random
 import time
-from types import SimpleNamespace
+from functools import partial
+from statistics import median
 
 import numpy as np
 import pytest
 
 import sidebranch
-from bench.beside_vllm import SCALAR, judged_on_vllm, race_beside_vllm, save_models, start_engines
+from bench.beside_vllm import SCALAR, compare_with_vllm, judged_on_vllm, save_models, start_engines
 from bench.models import MODEL, OTHER_MODEL
+from performance.figures import Figure
+from sidebranch.benchmark.comparison import compare
 from sidebranch.benchmark.timing import score_cold
-from sidebranch.benchmark.workloads import Pattern, RandomText, Workload, rubric
+from sidebranch.benchmark.workloads import Pattern, RandomText, rubric
 
 OVER_VLLM = {"head": 1.6, "judge": 1.8}
 MOST_HOST_TIME = 8  # `score_turns` may take this many times as long as `score` on the whole rollout.
@@ -31,7 +34,7 @@ def recipes(scalar_model):
 @pytest.fixture(scope="module")
 def engines(scalar_model, tmp_path_factory, pytestconfig):
     models = save_models(tmp_path_factory.mktemp("vllm"), scalar_model)
-    with start_engines(models, "float32", pytestconfig.getoption("--vllm-block-size")) as started:
+    with start_engines(models, "float32", pytestconfig) as started:
         yield started
 
 
@@ -44,7 +47,7 @@ def draw_rollouts(task_tokens, count, turns, tokens):
 
 
 @pytest.mark.parametrize("name", OVER_VLLM)
-def test_every_turn_beside_vllm(name, recipes, engines, race):
+def test_every_turn_beside_vllm(name, recipes, engines, rounds, report):
     """vLLM gets all the cuts in one batch, each after the one that it continues."""
     task, rollouts = draw_rollouts(512, count=4, turns=12, tokens=24)
     cuts = [rollout[:end] for rollout in rollouts for end in range(1, len(rollout), 2)]
@@ -55,34 +58,40 @@ def test_every_turn_beside_vllm(name, recipes, engines, race):
 
     theirs = judged_on_vllm(explained) if name == "judge" else read_head
     job = recipes[name], lambda reward: np.concatenate(reward.score_turns(task, rollouts)), theirs
-    race_beside_vllm(f"a {name} at each turn", job, "float32", engines, race, OVER_VLLM[name])
+    comparison = compare_with_vllm(job, "float32", engines, rounds)
+    report.add_speed_ups("rollouts", name, comparison, vllm=(engines, OVER_VLLM[name]))
 
 
 @pytest.mark.parametrize("name", ["head", "DPO", "judge"])
-def test_the_hosts_time_for_a_hundred_turns(name, recipes, step_times, race, monkeypatch):
-    """All that a call does but the model's own step, which is left out, so that its context may be any length."""
+def test_the_hosts_time_for_a_hundred_turns(name, recipes, step_times, report, monkeypatch):
+    """Times a call without the model's forward pass, which also lets the context have any length."""
     monkeypatch.setattr("sidebranch.rewards.setup.Setup.max_length", lambda *_, **__: 1 << 15)
-    monkeypatch.setattr("sidebranch.runtime.memory._CPU_CACHE_BYTES", 8 << 30)  # No step touches these.
+    monkeypatch.setattr("sidebranch.runtime.memory._CPU_CACHE_BYTES", 8 << 30)  # No step touches this memory.
     reward, (task, rollouts) = sidebranch.load(recipes[name], device="cpu"), draw_rollouts(512, 1, 100, tokens=100)
     assert len(reward.score_turns(task, rollouts)[0]) == 100
-    whole = Workload("", [task], rollouts)
-    by_turn = SimpleNamespace(score=reward.score_turns, clear_cache=reward.clear_cache)
-    race.run(by_turn, whole, {"score": lambda: score_cold(reward, whole)}, rounds=9)
-    race.report(f"the host, score_turns on 100 turns of 200 tokens, {name}: {1 / race.over(['score'])[1].ratio:.1f}x")
-    race.judge((["score"], 1 / MOST_HOST_TIME))
+
+    def cold(score):
+        reward.clear_cache()
+        return score(task, rollouts)
+
+    comparison = compare(partial(cold, reward.score), {"turns": partial(cold, reward.score_turns)}, rounds=9)
+    seconds = Figure(median(comparison.baselines["turns"].seconds), "s")
+    report.add("rollout_host", name, seconds=seconds, cost=Figure.speed_up(comparison, at_most=MOST_HOST_TIME))
 
 
-def test_concurrent_calls_of_one_sample(recipes, race):
+def test_concurrent_calls_of_one_sample(recipes, rounds, report):
     """The samples come shuffled, and each prompt must still be computed once."""
     job, reward = (
         Pattern("scalar", (128, 128), 8, (32, 32), (0, 0)).make(32),
         sidebranch.load(recipes["head"], device="cpu"),
     )
-    order, found, stalls = random.Random(0).sample(range(256), 256), {}, []
+    order, computed, stalls = random.Random(0).sample(range(256), 256), {}, []
 
     def counted(name, work):
         before = reward.stats.computed_tokens
-        found[name] = work(), reward.stats.computed_tokens - before
+        scores = work()
+        computed[name] = reward.stats.computed_tokens - before
+        return scores
 
     async def watch_the_loop():
         while True:
@@ -96,17 +105,11 @@ def test_concurrent_calls_of_one_sample(recipes, race):
         watcher.cancel()
         return np.concatenate(scores)
 
-    def concurrently(*_, **__):
-        counted("ascore", lambda: asyncio.run(one_by_one()))
-
     reward.score("Warm up.", ["Yes.", "No."])
-    contestant = SimpleNamespace(score=concurrently, clear_cache=reward.clear_cache)
-    race.run(contestant, job, {"one call": lambda: counted("score", lambda: score_cold(reward, job)[order])})
-    (scores, tokens), (right, distinct) = found["ascore"], found["score"]
-    race.report(
-        f"256 concurrent calls of ascore, {job.description}: computed {tokens:,} tokens, and one call {distinct:,}; "
-        f"the event loop's longest stall was {1000 * max(stalls):.0f} ms"
-    )
-    np.testing.assert_allclose(scores, right, atol=1e-4)
-    assert tokens <= 1.01 * distinct
-    race.judge((["one call"], LEAST_ASYNC_SHARE))
+    concurrently = partial(counted, "ascore", lambda: asyncio.run(one_by_one()))
+    at_once = partial(counted, "score", lambda: score_cold(reward, job)[order])
+    comparison = compare(concurrently, {"one call": at_once}, rounds, reset=reward.clear_cache)
+    comparison.agreement().require()
+    report.add_speed_ups("ascore", "ascore", comparison, speed=(["one call"], LEAST_ASYNC_SHARE))
+    tokens = Figure(computed["ascore"] / computed["score"], "%", at_most=1.01)
+    report.add("ascore", "ascore", tokens=tokens, longest_stall=Figure(1000 * max(stalls), "ms"))

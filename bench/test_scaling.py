@@ -13,6 +13,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from performance.figures import TIMES, Figure
 from sidebranch.benchmark.workloads import RandomText
 from testing import tiny
 
@@ -40,8 +41,8 @@ def run_command(model, file):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("name", "records"), [("SmolLM2", 30), ("tiny model", 10_000)])
-def test_ten_times_the_records(name, records, scalar_model, tmp_path, benchmark, report, pytestconfig):
+@pytest.mark.parametrize(("name", "records"), [("SmolLM2", 30), ("tiny", 10_000)])
+def test_ten_times_the_records(name, records, scalar_model, tmp_path, rounds, report):
     """On the tiny model, the host's own time and memory are not hidden behind the model's."""
     model = scalar_model if name == "SmolLM2" else tiny.save(tmp_path / "tiny", tiny.make_model())
     source = RandomText()
@@ -64,14 +65,13 @@ def test_ten_times_the_records(name, records, scalar_model, tmp_path, benchmark,
                 small.append(run_command(model, files[0]))
         large.append(running.result())
 
-    benchmark.pedantic(run_side_by_side, rounds=pytestconfig.getoption("--rounds"))
+    for _ in range(rounds):
+        run_side_by_side()
     (seconds, memory), (more_seconds, more_memory) = (map(mean, zip(*runs, strict=True)) for runs in (small, large))
-    report(
-        f"{name}, {records:,} and {10 * records:,} records: {seconds:.1f} s and {more_seconds:.1f} s "
-        f"({more_seconds / seconds:.1f}x); {memory:.0f} and {more_memory:.0f} MiB ({more_memory / memory - 1:+.1%})"
-    )
-    assert more_seconds <= 11 * seconds
-    assert more_memory < 1.2 * memory
+    cost = Figure(more_seconds / seconds, TIMES, at_most=11, rounds=rounds)
+    growth = Figure(more_memory / memory - 1, "%", at_most=0.2)
+    report.add("scaling", name, seconds=Figure(more_seconds, "s"), cost=cost)
+    report.add("scaling", name, memory=Figure(more_memory, "MiB"), growth=growth)
 
 
 _LOAD = """
@@ -86,7 +86,7 @@ print(resident("VmHWM") - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_needs_little_more_memory_than_the_weights(tmp_path, benchmark, report):
+def test_loading_needs_little_more_memory_than_the_weights(tmp_path, report):
     """The model has a quarter of Llama-3.1-8B's layers. What loading needs besides does not grow with those."""
     sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 8}
     config = AutoConfig.for_model("llama", **sizes, num_key_value_heads=8, num_labels=1)
@@ -95,7 +95,7 @@ def test_loading_needs_little_more_memory_than_the_weights(tmp_path, benchmark, 
     weights = 2 * model.num_parameters()
     tiny.save(tmp_path / "large", model.to_empty(device="cpu"), max_shard_size="2GB")
     command = [sys.executable, "-c", _LOAD, tiny.save(tmp_path / "tiny", tiny.make_model()), tmp_path / "large"]
-    peak = int(benchmark.pedantic(lambda: subprocess.check_output(command), rounds=1))
+    peak = int(subprocess.check_output(command))
     shutil.rmtree(tmp_path / "large")
-    report(f"loading {weights / 2**30:.2f} GiB of weights took {peak / 2**30:.2f} GiB at the peak")
-    assert peak < 1.15 * weights
+    report.add("loading", "llama", weights=Figure(weights / 2**30, "GiB"), peak=Figure(peak / 2**30, "GiB"))
+    report.add("loading", "llama", ratio=Figure(peak / weights, TIMES, at_most=1.15))

@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from statistics import median
 
 import aiohttp
 import numpy as np
@@ -13,6 +12,8 @@ import pytest
 import torch
 
 import sidebranch
+from performance.figures import Figure
+from sidebranch.benchmark.comparison import Comparison, Rounds
 from sidebranch.benchmark.timing import timed
 from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import RandomText
@@ -37,15 +38,16 @@ async def send_singly(url, bodies, clients):
 
 
 @pytest.mark.parametrize(("route", "order"), [("/v1/score", "in order"), ("/classify", "shuffled")])
-def test_64_clients_send_single_samples(route, order, scalar_model, report, pytestconfig):
+def test_64_clients_send_single_samples(route, order, scalar_model, report, rounds):
     """A round has 16 new 256-token prompts with 8 x 64, which keeps the cache cold.
 
     With OMP_NUM_THREADS=1 the two sides run at once, on a core each, so that a drifting machine slows them alike.
     """
     tokenizer, reward = Checkpoint(scalar_model).tokenizer, sidebranch.load(scalar_model, dtype="float32")
-    source, speeds, tokens, differences = RandomText(), [], [], []
+    source = RandomText()
+    served_seconds, offline_seconds, tokens = [], [], []
     with servers.as_a_command(scalar_model, "--dtype", "float32") as server:
-        for groups in [2] + [16] * pytestconfig.getoption("--rounds"):
+        for groups in [2] + [16] * rounds:
             pairs = [(prompt, source.text(64)) for prompt in map(source.text, [256] * groups) for _ in range(8)]
             if order == "shuffled":
                 source.random.shuffle(pairs)
@@ -56,21 +58,16 @@ def test_64_clients_send_single_samples(route, order, scalar_model, report, pyte
                 send = partial(asyncio.run, send_singly(server.url + route, bodies, clients=64))
                 sending = partial(thread.submit, timed, send)
                 served = sending() if torch.get_num_threads() == 1 else None
-                expected, offline_seconds = timed(partial(reward.score, *map(list, zip(*pairs, strict=True))))
+                expected, offline = timed(partial(reward.score, *map(list, zip(*pairs, strict=True))))
                 scores, seconds = (served or sending()).result()
-            speeds.append(offline_seconds / seconds)
+            within(scores, expected).require()
+            served_seconds.append(seconds)
+            offline_seconds.append(offline)
             tokens.append((server.metric(COMPUTED) - before[1]) / (reward.stats.computed_tokens - before[0]))
-            agreement = within(scores, expected)
-            agreement.require()
-            differences.append(agreement.difference)
-    del speeds[0], tokens[0]  # The first round only warms up.
-    report(
-        f"{route}, {order}: {len(pairs) / seconds:.1f} responses/s; {median(speeds):.0%} of offline "
-        f"({min(speeds):.0%} to {max(speeds):.0%}), target 85%; at most {max(tokens):.1%} of the tree's tokens, "
-        f"target 110%; scores within {max(differences):.1e}"
-    )
-    assert median(speeds) >= 0.85
-    assert max(tokens) <= 1.1
+    # The first round only warms up.
+    comparison = Comparison(Rounds(seconds=served_seconds[1:]), {"offline": Rounds(seconds=offline_seconds[1:])})
+    throughput = Figure.speed_up(comparison, at_least=0.85, unit="%")
+    report.add("serving", route, throughput=throughput, tokens=Figure(max(tokens[1:]), "%", at_most=1.1))
 
 
 def test_ten_thousand_mixed_requests(report, tmp_path):
@@ -86,5 +83,7 @@ def test_ten_thousand_mixed_requests(report, tmp_path):
     with servers.in_a_thread(reward, max_body=traffic.MAX_BODY) as server:
         traffic.send_mixed(server, library, traffic.ROUTES, 10_000, seed=4)
         traffic.assert_no_slot_is_lost(server, reward)
-    report(f"statuses {dict(statuses)}; MiB after each 2,500: {', '.join(f'{size:.0f}' for size in memory)}")
-    assert memory[-1] < 1.02 * memory[1]
+    print(f"statuses: {dict(statuses)}")
+    before, after = memory[1], memory[-1]
+    growth = Figure(after / before - 1, "%", at_most=0.02)
+    report.add("long_run", "server", before=Figure(before, "MiB"), after=Figure(after, "MiB"), growth=growth)

@@ -4,7 +4,6 @@ import random
 import time
 from itertools import islice
 
-import numpy as np
 import peft
 import pytest
 from datasets import Dataset
@@ -13,7 +12,7 @@ from trl import RewardConfig, RewardTrainer
 
 from sidebranch.api.building import prepare
 from sidebranch.benchmark.baselines.scoring import load_model
-from sidebranch.benchmark.timing import speed_up
+from sidebranch.benchmark.comparison import Comparison, Rounds
 from sidebranch.data.fields import make_reader
 from sidebranch.progress import progress_bar
 from sidebranch.training.fitting import Stage, make_trainer
@@ -39,7 +38,7 @@ def step(trainer):
 
 
 @pytest.mark.parametrize("tune", ["lora", "all"])
-def test_a_step(tune, scalar_model, report, pytestconfig, tmp_path):
+def test_a_step(tune, scalar_model, rounds, report, pytestconfig, tmp_path):
     if not (file := pytestconfig.getoption("--hh-rlhf")):
         pytest.skip("needs --hh-rlhf")
     pairs, _ = read_pairs(make_reader(), file, 0, 0)
@@ -47,7 +46,7 @@ def test_a_step(tune, scalar_model, report, pytestconfig, tmp_path):
     _, setup = prepare(scalar_model, dtype="float32", device="cpu")
     tuning, encoder = Tuning(tune, batch_size=size).with_defaults(), setup.chat_encoder(setup.model)
     our_seconds, their_seconds = [], []
-    for _ in range(pytestconfig.getoption("--rounds")):
+    for _ in range(rounds):
         exchanges = [pairs.sides[side].exchange for pair in islice(order, size) for side in pair]
         examples = [Example(encoded.ids, len(encoded.ids) - 1) for encoded in encoder.encode(exchanges)]
         learner = scalar_learner(setup.model, present_head(setup.model, None), tuning, setup.placement)
@@ -78,6 +77,5 @@ def test_a_step(tune, scalar_model, report, pytestconfig, tmp_path):
         assert our_loss == pytest.approx(their_loss, abs=1e-4)
         our_seconds.append(ours)
         their_seconds.append(theirs)
-    gain = speed_up(our_seconds, their_seconds)
-    report(f"a step of {size} pairs, {tune}: {np.mean(our_seconds):.1f} s; {gain} TRL; target 1.3")
-    assert gain.ratio >= 1.3
+    comparison = Comparison(Rounds(seconds=our_seconds), {"TRL": Rounds(seconds=their_seconds)})
+    report.add_speed_ups("training", tune, comparison, trl=(["TRL"], 1.3))

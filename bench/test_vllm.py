@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import sidebranch
-from bench.beside_vllm import PROCESS, SCALAR, judged_on_vllm, race_beside_vllm, save_models, softmax, start_engines
+from bench.beside_vllm import PROCESS, SCALAR, compare_with_vllm, judged_on_vllm, save_models, softmax, start_engines
 from bench.models import MODEL
 from bench.test_reasoning import beam_search
 from bench.test_scoring import make_workload
+from performance.figures import Figure
 from sidebranch.benchmark.baselines.scoring import BaselineTokenizer
 from sidebranch.benchmark.workloads import PATTERNS
 from sidebranch.checkpoints.checkpoint import Checkpoint
@@ -36,7 +37,7 @@ def dtype(request):
 
 @pytest.fixture(scope="module")
 def engines(models, dtype, pytestconfig):
-    with start_engines(models, dtype, pytestconfig.getoption("--vllm-block-size")) as started:
+    with start_engines(models, dtype, pytestconfig) as started:
         yield started
 
 
@@ -58,7 +59,7 @@ def judge_job(name, models, config):
 
 
 def process_job(name, models, config):
-    """To read every token, vLLM would skip its cache. So it reads the newest step, and the lowest is kept here."""
+    """vLLM skips its cache when every token is read, so it reads only the newest step, and we keep the minimum."""
     (problem, rounds), authors = beam_search(), AuthorsWay(models.process, "trl")
     sequences = [[authors.trl_ids(problem, steps)[0] for steps in chains] for chains in rounds]
 
@@ -76,6 +77,7 @@ def process_job(name, models, config):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_beside_vllm(name, dtype, models, engines, race, pytestconfig):
+def test_beside_vllm(name, dtype, models, engines, rounds, report, pytestconfig):
     job = {"judge": judge_job, "process": process_job}.get(name, scalar_job)(name, models, pytestconfig)
-    race_beside_vllm(name, job, dtype, engines, race, TARGETS[name][DTYPES.index(dtype)])
+    comparison = compare_with_vllm(job, dtype, engines, rounds)
+    report.add("vllm", name, **{dtype: Figure.speed_up(comparison, at_least=TARGETS[name][DTYPES.index(dtype)])})

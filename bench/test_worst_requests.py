@@ -12,6 +12,7 @@ from statistics import median
 import pytest
 import urllib3
 
+from performance.figures import Figure
 from sidebranch.rewards.wire import MOST_MARKS
 from sidebranch.serving.bodies import MAX_TEMPLATED, MAX_TURNS
 from testing import servers, tiny
@@ -112,9 +113,7 @@ def test_a_small_request_is_answered_within_a_second(kind, server, report):
             server.json("/v1/score", SMALL)
             waits.append(time.perf_counter() - sent)
             time.sleep(0.05)
-    report(
-        f"beside {kind} ({large.result().status} after {time.perf_counter() - started:.1f} s): "
-        f"{len(waits)} small ones took {median(waits):.2f} s at the median, and {max(waits):.2f} s at most; target 1"
-    )
     assert large.result().status == status, large.result().data[:300]
-    assert max(waits) < TARGET_SECONDS
+    report.add("worst_requests", kind, seconds=Figure(time.perf_counter() - started, "s"))
+    longest = Figure(max(waits), "s", at_most=TARGET_SECONDS)
+    report.add("worst_requests", kind, median_wait=Figure(median(waits), "s"), longest_wait=longest)

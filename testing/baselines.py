@@ -1,4 +1,4 @@
-"""transformers as an expert would use it, with each prompt's KV cache reused by hand."""
+"""Baselines that the commands do not use, chiefly transformers with each prompt's KV cache reused by hand."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -28,12 +28,14 @@ def score_reusing_kv(model: Any, prompts: Sequence[Turns], sequences: Sequence[T
         if len(rows) == 1:
             scores.append(model(torch.tensor(rows), use_cache=False).logits[:, 0])
             continue
-        shared, cache = _shared_length(rows), DynamicCache(config=model.config)
+        shared = _shared_length(rows)
+        cache = DynamicCache(config=model.config)
         _continue(model, [rows[0][:shared]], cache)
         rests = [row[shared:] for row in rows]
         if batched:
             cache.batch_repeat_interleave(len(rows))
-            width, padding = max(map(len, rests)), [model.config.pad_token_id]
+            width = max(map(len, rests))
+            padding = [model.config.pad_token_id]
             scores.append(_continue(model, [rest + padding * (width - len(rest)) for rest in rests], cache))
         else:
             for rest in rests:
@@ -61,7 +63,9 @@ def generate_reusing_kv(model: Any, rows: Rows, siblings: int, **options: Any) -
 @torch.inference_mode()
 def logits_reusing_kv(model: Any, rows: Sequence[Row], batched: bool) -> Tensor:
     """Runs the one prompt once and each response once, and then each response's questions as a batch or singly."""
-    cache, states, prompt = DynamicCache(config=model.config), dict[Row, Tensor](), _shared_length(rows)
+    cache = DynamicCache(config=model.config)
+    states = dict[Row, Tensor]()
+    prompt = _shared_length(rows)
     last_states(model, [rows[0][:prompt]], cache)
     for _, members in groupby(sorted(rows), key=lambda row: row[prompt : prompt + _RESPONSE_START]):
         shared = _shared_length(group := list(members))
@@ -69,9 +73,10 @@ def logits_reusing_kv(model: Any, rows: Sequence[Row], batched: bool) -> Tensor:
         if batched:
             (copied := deepcopy(cache)).batch_repeat_interleave(len(group))
             states |= zip(group, last_states(model, [row[shared:] for row in group], copied), strict=True)
-        for row in () if batched else group:
-            [states[row]] = last_states(model, [row[shared:]], cache)
-            cache.crop(shared - len(row))
+        else:
+            for row in group:
+                [states[row]] = last_states(model, [row[shared:]], cache)
+                cache.crop(shared - len(row))
         cache.crop(prompt - shared)
     return to_logits(model, torch.stack([states[row] for row in rows]))
 

@@ -37,7 +37,7 @@ _SIZES = {
 }
 _LATENT = {"num_key_value_heads": 4, "head_dim": 8}
 _SHARED_KV = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
-# These are what some families need besides, to be built at all or to show what sets them apart.
+# Extra options that some families need, to be built at all or to exercise what sets them apart.
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "gemma3n_text": _SHARED_KV | {"activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]},
     "gemma4_text": _SHARED_KV,
@@ -76,7 +76,7 @@ def _shrink(config_type: Any, family: str, **options: Any) -> Any:
 
 
 def save_family(folder: Path, family: str, head: bool | str = False, **options: Any) -> Path:
-    """Saves a language model, or with `head` a classifier, or if that is "multimodal", a model that also sees."""
+    """Saves a language model, or with `head` a classifier, or if that is "multimodal", a vision-language model."""
     kind = transformers.AutoModelForSequenceClassification if head else transformers.AutoModelForCausalLM
     kind = transformers.AutoModelForImageTextToText if head == "multimodal" else kind
     config = tiny_config(family, **options)
@@ -85,12 +85,13 @@ def save_family(folder: Path, family: str, head: bool | str = False, **options: 
         if (weights := kind.from_config(config).num_parameters()) > _MOST_WEIGHTS:
             raise ValueError(f"it still has {weights:,} weights")
     torch.manual_seed(0)
-    model, generator = kind.from_config(config, dtype=torch.float32), torch.Generator().manual_seed(0)
+    model = kind.from_config(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
     with torch.no_grad():  # The default weights would hide faults, with norms of 1, no biases and uniform attention.
         for parameter in model.parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.add_(noise * (0.1 if parameter.dim() < 2 else 0.8 * max(parameter.shape[-1], 48) ** -0.5))
-        for name, parameter in model.named_parameters():  # They would also make a state forget within a few tokens.
+        for name, parameter in model.named_parameters():  # The defaults also decay a state within a few tokens.
             if name.endswith("linear_attn.A_log"):
                 parameter.copy_(torch.linspace(-5, 0, len(parameter)))
     return tiny.save(folder, model.eval())

@@ -22,14 +22,15 @@ _HEADS = {
 
 def save_process_model(folder: Path, layout: str) -> Path:
     tokenizer = _sentencepiece_tokenizer() if layout == "shepherd" else tiny.make_tokenizer()
-    if layout == "qwen":  # It is left plain, so that only sidebranch keeps a response from writing it.
+    if layout == "qwen":  # The marker is not special, so only sidebranch stops a response from forging it.
         tokenizer.add_tokens([AddedToken(MARKER, special=False, normalized=False)])
     model = tiny.make_model("mistral" if layout == "shepherd" else "qwen2", head=False, num_labels=2)
     if layout == "trl":
         model = tiny.randomised(transformers.AutoModelForTokenClassification.from_config(model.config), 0)
     tiny.save(folder, model, tokenizer)
     if layout in _HEADS:
-        (name, modules), tensors = _HEADS[layout], load_file(folder / "model.safetensors")
+        (name, modules) = _HEADS[layout]
+        tensors = load_file(folder / "model.safetensors")
         generator = torch.Generator().manual_seed(0)
         for module, outputs in modules.items():
             tensors[f"{module}.weight"] = torch.randn(outputs, 48, generator=generator) / 5
@@ -41,10 +42,11 @@ def save_process_model(folder: Path, layout: str) -> Path:
 
 
 def _sentencepiece_tokenizer() -> Any:
-    """Like Mistral's, it puts a space before a text, adds BOS, and has one token for each of ки, + and -."""
+    """Returns a tokenizer like Mistral's, which prepends a space and BOS, and has a token for each of ки, + and -."""
     backend = Tokenizer(models.BPE(unk_token=tiny.PAD))
     splitters = [pre_tokenizers.Metaspace(prepend_scheme="always"), pre_tokenizers.Split("\n", "isolated")]
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(splitters), decoders.Metaspace()
+    backend.pre_tokenizer = pre_tokenizers.Sequence(splitters)
+    backend.decoder = decoders.Metaspace()
     trainer = trainers.BpeTrainer(vocab_size=340, special_tokens=[tiny.PAD, tiny.BOS], show_progress=False)
     backend.train_from_iterator([" ".join(tiny.WORDS), "+ - ки\n"] * 10, trainer)
     backend.post_processor = processors.TemplateProcessing(f"{tiny.BOS} $A", special_tokens=[(tiny.BOS, 1)])
@@ -55,7 +57,8 @@ class AuthorsWay:
     """Runs one chain at a time, with no code of sidebranch."""
 
     def __init__(self, folder: Path, layout: str) -> None:
-        self.tokenizer, self._layout = transformers.AutoTokenizer.from_pretrained(folder), layout
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._layout = layout
         kind = transformers.AutoModelForTokenClassification if layout == "trl" else transformers.AutoModelForCausalLM
         self.model = kind.from_pretrained(folder, dtype=torch.float32).eval()
         self._tensors = load_file(folder / "model.safetensors") if layout in _HEADS else {}
@@ -75,7 +78,8 @@ class AuthorsWay:
         return logits.softmax(-1)[ids == self.tokenizer.encode(MARKER)[0]][:, 1]
 
     def _skywork(self, problem, steps):
-        ids, ends = self.tokenizer.encode(self.tokenizer.bos_token + problem + "\n"), []
+        ids = self.tokenizer.encode(self.tokenizer.bos_token + problem + "\n")
+        ends = []
         for step in steps:
             ids += [*(self.tokenizer.encode(step) if step else []), self.tokenizer.encode("\n")[-1]]
             ends.append(len(ids) - 1)
@@ -85,7 +89,8 @@ class AuthorsWay:
         def encode(text):
             return self.tokenizer.encode(text, add_special_tokens=False)
 
-        ids, ends = [self.tokenizer.bos_token_id, *encode(problem)], []
+        ids = [self.tokenizer.bos_token_id, *encode(problem)]
+        ends = []
         for step in steps:
             ids += encode(step) + encode("\n")
             ends.append(len(ids) - 1)
@@ -102,7 +107,9 @@ class AuthorsWay:
 
     def _rlhflow(self, problem, steps):
         """The chat is run again for each step, and read before its last two tokens: + and the end of the turn."""
-        chat, values, signs = [], [], [self.tokenizer.encode(sign)[-1] for sign in "+-"]
+        chat = []
+        values = []
+        signs = [self.tokenizer.encode(sign)[-1] for sign in "+-"]
         for text in [f"{problem} {steps[0]}", *steps[1:]]:
             chat += [{"role": "user", "content": text}, {"role": "assistant", "content": "+"}]
             ids = self.tokenizer.apply_chat_template(chat, return_tensors="pt", return_dict=False)

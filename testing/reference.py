@@ -72,7 +72,8 @@ def greedy(model, ids, **options):
 @torch.no_grad()
 def last_token_values(base, folder, sequences):
     """Applies the head in `folder`, linear or CLoud's, to the language model in `base`."""
-    model, head = language_model(base).model, load_file(folder / "model.safetensors")
+    model = language_model(base).model
+    head = load_file(folder / "model.safetensors")
     hidden = torch.stack([model(torch.tensor([ids])).last_hidden_state[0, -1] for ids in sequences])
     if "score.weight" in head:
         return F.linear(hidden, head["score.weight"])[:, 0].numpy()
@@ -101,7 +102,8 @@ def assert_counts_fit(counts, expected):
 
 
 def distinct_tokens(sequences):
-    root, count = {}, 0
+    root = {}
+    count = 0
     for ids in sequences:
         node = root
         for token in ids:

@@ -18,7 +18,8 @@ from testing.waiting import wait_until
 
 class Server:
     def __init__(self, url):
-        self.url, self.port = url, int(url.rpartition(":")[2])
+        self.url = url
+        self.port = int(url.rpartition(":")[2])
 
     def ask(self, route, body=None, **options):
         with requests.Session() as session:

@@ -24,7 +24,7 @@ TOLERANCE = 1e-4
 
 
 def forked_sequences() -> list[np.ndarray]:
-    """They are several windows long, and fork before, at and after a window's end."""
+    """Returns sequences that are several windows long, and fork before, at and after a window's end."""
     generator = np.random.default_rng(0)
     trunk = generator.integers(4, 340, 90, np.int32)
     forks = [(90, 0), (70, 9), (24, 40), (23, 1), (5, 20), (0, 11)]
@@ -62,7 +62,7 @@ def head_error(folder: Path, **options) -> float:
 
 
 def try_family(family: str, folder: Path) -> dict:
-    """`outcome` is the path that it took, or else "not buildable", "refused" or "wrong"."""
+    """The result's `outcome` is the path that the family took, or else "not buildable", "refused" or "wrong"."""
     try:
         expected = exact_log_probs(save_family(folder / "lm", family))
         assert all(np.isfinite(values).all() for values in expected), "transformers gives NaN"

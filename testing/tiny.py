@@ -52,7 +52,7 @@ def text(generator: random.Random, words: int) -> str:
 
 @cache
 def _trained_tokenizer(corpus_seed: int) -> str:
-    """Returns it as JSON, so that each caller gets a copy to change."""
+    """Returns the tokenizer as JSON, so that each caller gets a copy to change."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -106,7 +106,7 @@ def make_pair_tokenizer(family: str = "bert") -> Any:
     backend = make_tokenizer().backend_tokenizer
     pair = f"{START} $A {END} $B:1 {END}:1" if family == "bert" else f"{START} $A {END} {END} $B {END}"
     backend.post_processor = processors.TemplateProcessing(f"{START} $A {END}", pair, [(START, 2), (END, 3)])
-    names = ["input_ids", "attention_mask", *["token_type_ids"] * (family == "bert")]
+    names = ["input_ids", "attention_mask", *(["token_type_ids"] if family == "bert" else [])]
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token=BOS, sep_token=END, model_max_length=200, model_input_names=names
     )
@@ -165,7 +165,8 @@ def save_cloud(folder: Path, base: str | Path, feedback_method: str = "teacher",
     """Saves the language model in `base` with an MLP head, as the published CLoud checkpoints are laid out."""
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     tensors = {f"reward_base_model.{name}": value.clone() for name, value in model.state_dict().items()}
-    width, generator = model.config.hidden_size, torch.Generator().manual_seed(0)
+    width = model.config.hidden_size
+    generator = torch.Generator().manual_seed(0)
     for layer, outputs in (("dense", width), ("out_proj", 1)):
         tensors[f"reward_head.{layer}.weight"] = torch.randn(outputs, width, generator=generator) * width**-0.5
         tensors[f"reward_head.{layer}.bias"] = torch.randn(outputs, generator=generator)
@@ -182,7 +183,8 @@ def save_adapter(folder: Path, base: str | Path, seed: int = 0, scale: float = 1
 
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     config = peft.LoraConfig(**{"task_type": "CAUSAL_LM", "r": 4, "target_modules": "all-linear", **options})
-    model, generator = peft.get_peft_model(model, config), torch.Generator().manual_seed(seed)
+    model = peft.get_peft_model(model, config)
+    generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if "lora_" in name:
@@ -213,7 +215,8 @@ def candidates(
     generator = random.Random(seed)
     pairs = []
     for _ in range(prompts):
-        prompt, opening = text(generator, prompt_words), text(generator, 3)
+        prompt = text(generator, prompt_words)
+        opening = text(generator, 3)
         forks = [f"{opening} {text(generator, generator.randint(1, response_words))}" for _ in range(responses)]
         pairs += [(prompt, response) for response in [*forks, forks[0], opening, ""]]
     generator.shuffle(pairs)

@@ -40,12 +40,16 @@ def raw(route, body):
 
 def send_mixed(server, library, routes, count, seed):
     """The count of each status; None is for those that did not wait for one."""
-    generator, tokenizer = random.Random(seed), tiny.make_tokenizer()
+    generator = random.Random(seed)
+    tokenizer = tiny.make_tokenizer()
     groups = [tiny.text(generator, generator.randint(5, 60)) for _ in range(count // 8 + 1)]
-    prompts, responses = [groups[at // 8] for at in range(count)], [tiny.text(generator, 12) for _ in range(count)]
+    prompts = [groups[at // 8] for at in range(count)]
+    responses = [tiny.text(generator, 12) for _ in range(count)]
     sorts = generator.choices(list(_SORTS), list(_SORTS.values()), k=count)
-    expected, chosen = library.score(prompts, responses), generator.choices(routes, k=count)
-    work, statuses = iter(zip(sorts, chosen, prompts, responses, expected, strict=True)), Counter()
+    expected = library.score(prompts, responses)
+    chosen = generator.choices(routes, k=count)
+    work = iter(zip(sorts, chosen, prompts, responses, expected, strict=True))
+    statuses = Counter()
 
     async def client(session):
         for sort, route, prompt, response, score in work:

@@ -1,4 +1,4 @@
-"""Makes inputs of real sizes for each kernel, with the operations or bytes that it must get through."""
+"""Workloads that only the tests, the benchmarks and the GPU check run: two more jobs, and each kernel's inputs."""
 
 import json
 import random
@@ -17,6 +17,7 @@ from sidebranch.benchmark.workloads import RandomText, Workload
 from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.planning.decode_step import cut_into_segments, find_spans
 from sidebranch.planning.step import pack_into_tiles
+from sidebranch.runtime.placement import Placement
 from sidebranch_kernels import (
     DECODE_PARTS,
     DecodeLayout,
@@ -28,15 +29,17 @@ from sidebranch_kernels import (
     RowAdapters,
     SamplingRule,
     TreeLayout,
+    torch_ops,
 )
 
 KernelWorkload = tuple[str, float, Callable[[], object]]  # the kernel's name, its operations or bytes, and its launch
 
 
 def forking(prompt_tokens: int, count: int, length: int, within: int) -> Workload:
-    """Returns a job in which each response follows an earlier one for under `within` tokens, as samples do."""
+    """Returns a job in which each response copies fewer than `within` opening tokens from an earlier one."""
     source = RandomText()
-    prompt, responses = source.text(prompt_tokens), [source.words(length)]
+    prompt = source.text(prompt_tokens)
+    responses = [source.words(length)]
     while len(responses) < count:
         fork = source.random.randrange(within)
         responses.append(source.random.choice(responses)[:fork] + source.words(length - fork))
@@ -66,13 +69,21 @@ class KernelWorkloads:
     """Launches of one kernel set. A rehearsal has tiny sizes, for Triton's interpreter."""
 
     def __init__(self, device: torch.device, ops: KernelSet, rehearse: bool = False) -> None:
-        self.device, self.ops, self.rehearse = device, ops, rehearse
+        self.device = device
+        self.ops = ops
+        self.rehearse = rehearse
         if rehearse:
-            self.dtype, self.rows, self.lengths = torch.float16, 8, [4]
+            self.dtype = torch.float16
+            self.rows = 8
+            self.lengths = [4]
         elif device.type == "cuda":
-            self.dtype, self.rows, self.lengths = torch.bfloat16, 8192, [256, 1024, 4096]
+            self.dtype = torch.bfloat16
+            self.rows = 8192
+            self.lengths = [256, 1024, 4096]
         else:
-            self.dtype, self.rows, self.lengths = torch.float32, 1024, [256]
+            self.dtype = torch.float32
+            self.rows = 1024
+            self.lengths = [256]
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
@@ -99,7 +110,8 @@ class KernelWorkloads:
 
     def attention_against_sdpa(self, shape: HeadShape, length: int) -> tuple[float, Agreement]:
         """Returns our speed as a percentage of SDPA's on unshared sequences, and whether the results agree."""
-        q, kv = self.random(self.rows, shape.heads, shape.head_dim), self.kv(shape)
+        q = self.random(self.rows, shape.heads, shape.head_dim)
+        kv = self.kv(shape)
         ours = partial(self.ops.tree_attention, q, kv, self.unshared(shape, length))
         # SDPA takes [sequences, heads, length, head_dim].
         inputs = [x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, kv.keys, kv.values)]
@@ -110,10 +122,13 @@ class KernelWorkloads:
         return 100 * self.seconds(partial(sdpa, *inputs)) / self.seconds(ours), agreement
 
     def matmul_bound(self, architecture: DecoderArchitecture) -> Iterator[KernelWorkload]:
-        """Yields each kernel that arithmetic bounds, with the operations that it must do."""
-        rows, shape, length = self.rows, architecture.attention, self.lengths[0]
+        """Yields each compute-bound kernel, with the operations that it must do."""
+        rows = self.rows
+        shape = architecture.attention
+        length = self.lengths[0]
         per_pair = 4 * shape.heads * shape.head_dim
-        q, layout = self.random(rows, shape.heads, shape.head_dim), self.unshared(shape, length)
+        q = self.random(rows, shape.heads, shape.head_dim)
+        layout = self.unshared(shape, length)
         attend = partial(self.ops.tree_attention, q, self.kv(shape), layout)
         yield "tree_attention", per_pair * rows * (length + 1) / 2, attend
 
@@ -128,10 +143,8 @@ class KernelWorkloads:
         attend = partial(self.ops.packed_attention, self.random(rows, square.qkv_width), square, packing)
         yield "packed_attention", per_pair * rows * length, attend
 
-        hidden, lm_head = (
-            self.random(rows // 2, architecture.hidden),
-            self.random(architecture.vocabulary, architecture.hidden) / 32,
-        )
+        hidden = self.random(rows // 2, architecture.hidden)
+        lm_head = self.random(architecture.vocabulary, architecture.hidden) / 32
         order = self.indices(len(hidden))
         yield (
             "token_log_prob",
@@ -144,10 +157,15 @@ class KernelWorkloads:
         return operations / self.seconds(work)
 
     def memory_bound(self, architecture: DecoderArchitecture) -> Iterator[KernelWorkload]:
-        """Yields each kernel that memory bounds, with the bytes that it must move."""
-        rows, shape, ops = self.rows, architecture.attention, self.ops
-        hidden, eps = architecture.hidden, architecture.final_norm.eps
-        x, residual, norm = self.random(rows, hidden), self.random(rows, hidden), self.random(hidden)
+        """Yields each memory-bound kernel, with the bytes that it must move."""
+        rows = self.rows
+        shape = architecture.attention
+        ops = self.ops
+        hidden = architecture.hidden
+        eps = architecture.final_norm.eps
+        x = self.random(rows, hidden)
+        residual = self.random(rows, hidden)
+        norm = self.random(hidden)
         yield "add_rms_norm", 4 * x.nbytes, partial(ops.add_rms_norm, x, residual, norm, eps)
         head = self.random(1, hidden).float()
         yield (
@@ -172,14 +190,19 @@ class KernelWorkloads:
         yield "rope_kv_write", 2 * qkv.nbytes + 2 * cos.nbytes, rope
 
     def decode_step(self, architecture: DecoderArchitecture) -> Iterator[KernelWorkload]:
-        """Yields the kernels of a decode step of 16 responses x 5 branches, with their bytes. Latency bounds most."""
+        """Yields the kernels of a decode step of 16 responses x 5 branches, with the bytes that they move."""
         responses, branches, keys = (1, 2, 2) if self.rehearse else (16, 5, 128)
-        rows, shape, ops = responses * branches, architecture.attention, self.ops
-        hidden, eps, as_indices = architecture.hidden, architecture.final_norm.eps, self.as_indices
+        rows = responses * branches
+        shape = architecture.attention
+        ops = self.ops
+        hidden = architecture.hidden
+        eps = architecture.final_norm.eps
+        as_indices = self.as_indices
         # Each row reads three blocks of keys: the prompt's, its response's and its branch's.
         blocks = [(0, 1 + row // branches, 1 + responses + row) for row in range(rows)]
         slots = [np.concatenate([block * keys + np.arange(keys, dtype=np.int32) for block in row]) for row in blocks]
-        spans, positions = find_spans(slots), np.full(rows, 3 * keys - 1, np.int32)
+        spans = find_spans(slots)
+        positions = np.full(rows, 3 * keys - 1, np.int32)
         segments = cut_into_segments(spans.up_to(positions), *ops.segment_size(shape, self.dtype), DECODE_PARTS)
         layout = DecodeLayout(
             as_indices(segments), as_indices([len(segments)]), as_indices(positions), as_indices(spans.paths)
@@ -189,12 +212,21 @@ class KernelWorkloads:
         q = self.random(rows, shape.heads, shape.head_dim)
         yield "decode_attention", 2 * kv.keys.nbytes, partial(ops.decode_attention, q, kv, layout)
 
-        x, y, order = self.random(rows, hidden), self.random(rows, 2 * architecture.intermediate), self.indices(rows)
+        x = self.random(rows, hidden)
+        y = self.random(rows, 2 * architecture.intermediate)
+        order = self.indices(rows)
         lora = Lora(self.random(branches, 32, hidden) / 64, self.random(branches, y.shape[1], 32) / 64)
         add = partial(ops.add_lora, y, x, lora, RowAdapters(order % branches + 1))
         yield "add_lora", lora.down.nbytes + lora.up.nbytes + x.nbytes + 2 * y.nbytes, add
         logits = self.random(rows, architecture.vocabulary)
         yield "sample", logits.nbytes, partial(ops.sample, logits, SamplingRule(1.0), order, None, order)
-        dense, vector = self.random(hidden, hidden).float(), self.random(hidden)
+        dense = self.random(hidden, hidden).float()
+        vector = self.random(hidden)
         head = (dense, vector.float(), vector.float()[None])
         yield "mlp_head", dense.nbytes, partial(ops.mlp_head, x, x, order, vector, eps, *head)
+
+
+def tuned_and_reference(placement: Placement) -> tuple[KernelWorkloads, KernelWorkloads]:
+    """Returns the workloads of this machine's own kernels, and those of the PyTorch reference kernels."""
+    assert placement.ops is not torch_ops, "this machine runs only the reference kernels, so there is none to compare"
+    return KernelWorkloads(placement.device, placement.ops), KernelWorkloads(placement.device, torch_ops)

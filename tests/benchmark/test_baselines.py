@@ -59,7 +59,7 @@ def test_a_16_bit_model_can_compute_what_its_float32_copy_does(family, checkpoin
     np.testing.assert_allclose(widened, TransformersScorer([scorer.models[0].float()]).score(SEQUENCES[:4]), atol=1e-6)
 
 
-def test_a_config_cannot_choose_the_peers_attention_code(checkpoint, tmp_path):
+def test_a_config_cannot_choose_the_baselines_attention_code(checkpoint, tmp_path):
     config = shutil.copytree(checkpoint(), tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "chosen_by_the_config"}))
     assert load([config.parent], implicit=False).models[0].config._attn_implementation == "sdpa"

@@ -98,7 +98,7 @@ def test_bfloat16_scores_get_a_ratio_only_if_they_are_right(name, factor, status
     assert ("ratio" in peer) == (peer["difference"] <= peer["allowed_difference"]) == (factor == 1)
 
 
-def test_a_recipe_keeps_its_settings_and_has_no_peer(bench, critique):
+def test_a_recipe_keeps_its_settings_and_has_no_baseline(bench, critique):
     result = bench(critique(max_new_tokens=3, min_new_tokens=3, instruction="?"), "--max-length", 100)
     assert result.run["workloads"]["critique"]["generated_tokens"] == 2 * 3
     assert "no plain equal" in result.stderr

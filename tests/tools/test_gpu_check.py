@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -73,11 +74,11 @@ def test_the_kernels_read_the_tilings_that_tuning_wrote(rehearse, tmp_path, monk
 
 
 def test_the_timed_jobs_reject_bfloat16_scores_that_are_a_tenth_off(checkpoint):
-    peer = TransformersScorer.load([Checkpoint(checkpoint())], dtype=torch.bfloat16)
+    baseline = TransformersScorer.load([Checkpoint(checkpoint())], dtype=torch.bfloat16)
     sequences = list(map(Tokens, np.random.default_rng(0).integers(4, 300, (16, 20)).tolist()))
-    scores = peer.score(sequences, batch_size=16)
-    assert check_sample(scores, sequences, peer).holds
-    assert not check_sample(1.1 * scores, sequences, peer).holds
+    scores = baseline.score(sequences, batch_size=16)
+    assert check_sample(scores, sequences, baseline.score).holds
+    assert not check_sample(1.1 * scores, sequences, baseline.score).holds
 
 
 def test_attention_that_is_a_little_off_fails_the_roofline(monkeypatch):
@@ -96,6 +97,34 @@ def test_the_script_runs_a_stage_from_a_checkout(tmp_path, triton_device):
     assert any(
         row["verdict"] == "ok" for row in json.loads((tmp_path / "gpu-check.json").read_text())["jobs"]["memory"]
     )
+
+
+def test_jobs_import_from_a_folder_of_wheels(tmp_path, monkeypatch, capsys):
+    with zipfile.ZipFile(tmp_path / "lacking-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("lacking.py", "")
+        wheel.writestr("lacking-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: lacking\nVersion: 1.0\n")
+        wheel.writestr("lacking-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("lacking-1.0.dist-info/RECORD", "")
+
+    def run_job(job, deadline, environment, rehearse):
+        status = subprocess.run([sys.executable, "-c", "import lacking"], env=environment).returncode
+        return [check.Row("imported", None, verdict="FAIL" if status else "ok")]
+
+    def run(*flags):
+        monkeypatch.setattr(sys, "argv", ["gpu-check", "memory", "--rehearse", *flags])
+        return check.main()
+
+    monkeypatch.setattr(check, "run_job", run_job)
+    monkeypatch.chdir(tmp_path)
+    assert (run("--wheels", "."), run()) == (0, 1)
+    with pytest.raises(SystemExit):
+        run("--wheels", "missing")
+    assert "missing holds no wheels" in capsys.readouterr().err
+
+
+def test_the_runner_starts_with_no_library_installed():
+    """The runner installs the wheels, so it cannot need any of them."""
+    subprocess.run([sys.executable, "-S", "-E", "-c", "import gpu.check"], cwd=TOOLS, check=True)
 
 
 def test_scoring_is_timed_from_text(rehearse):

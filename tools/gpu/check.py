@@ -13,19 +13,21 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from gpu.jobs import JOBS, STAGES, TIMED_STAGES, Job
 from gpu.results import NOT_RUN, REHEARSAL, Row, print_markdown, print_summary, rows_of
 
-_SECONDS = 465
-_CHECKS_SHARE = 0.45  # The checks get at most this much of the time, if anything is to be timed after them.
+_SECONDS = 465  # for the whole run
+_CHECKS_SHARE = 0.45  # the most of that time that the checks may take, if timed jobs follow
 _MOST_AT_ONCE = 16
 _SANITIZER = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1"]
-_INTERRUPTED = threading.Event()  # Ctrl-C reaches neither the other threads, nor the jobs' sessions.
+_INTERRUPTED = threading.Event()  # set on Ctrl-C, which itself reaches neither our threads nor the jobs' processes
 
 
 def run_job(job: Job, deadline: float, environment: dict[str, str], rehearse: bool) -> list[Row]:
@@ -34,7 +36,7 @@ def run_job(job: Job, deadline: float, environment: dict[str, str], rehearse: bo
         return [Row.not_run("compute-sanitizer is not on the PATH")]
     if (seconds := deadline - time.monotonic()) <= 0 or _INTERRUPTED.is_set():
         return [Row.not_run("interrupted" if _INTERRUPTED.is_set() else "no time was left")]
-    if prefix:  # Otherwise an overrun would land inside torch's blocks.
+    if prefix:  # torch's caching allocator would hide an out-of-bounds access inside one of its blocks.
         environment = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     with tempfile.NamedTemporaryFile("r") as results, tempfile.TemporaryFile("w+", errors="replace") as log:
         command = [*prefix, sys.executable, "-m", "gpu.stage", job.name, results.name, "cpu" if rehearse else "cuda:0"]
@@ -47,7 +49,8 @@ def run_job(job: Job, deadline: float, environment: dict[str, str], rehearse: bo
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
         log.seek(0)
-        output, rows = log.read(), [Row(**json.loads(line)) for line in results if line.endswith("\n")]
+        output = log.read()
+        rows = [Row(**json.loads(line)) for line in results if line.endswith("\n")]
     if status is None:
         return [*rows, Row.not_run("interrupted" if _INTERRUPTED.is_set() else f"stopped after {seconds:.0f} s")]
     if prefix and "device not supported" in output.lower():
@@ -59,11 +62,13 @@ def run_job(job: Job, deadline: float, environment: dict[str, str], rehearse: bo
 
 
 def run_jobs(jobs: Sequence[Job], rehearse: bool) -> Iterator[tuple[Job, list[Row]]]:
-    """The checks spend most of their time compiling, so they run side by side."""
-    start, timed = time.monotonic(), [job for job in jobs if job.stage in TIMED_STAGES]
+    """Runs the checks in parallel, since they mostly compile, and then each timed job alone."""
+    start = time.monotonic()
+    timed = [job for job in jobs if job.stage in TIMED_STAGES]
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | {"TRITON_INTERPRET": str(int(rehearse)), "GPU_CHECK_SCRATCH": scratch}
-        deadline, checks = start + _SECONDS * (_CHECKS_SHARE if timed else 1), [job for job in jobs if job not in timed]
+        deadline = start + _SECONDS * (_CHECKS_SHARE if timed else 1)
+        checks = [job for job in jobs if job not in timed]
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE)) as threads:
             one_thread = environment | {"OMP_NUM_THREADS": "1"}
             started = {threads.submit(run_job, job, deadline, one_thread, rehearse): job for job in checks}
@@ -72,9 +77,25 @@ def run_jobs(jobs: Sequence[Job], rehearse: bool) -> Iterator[tuple[Job, list[Ro
             yield job, run_job(job, start + _SECONDS, environment, rehearse)
 
 
-def describe_setting(rehearse: bool) -> dict[str, str]:
-    """Returns all that a result depends on. A run resumes only where this is the same."""
-    root, digest = Path(__file__).parents[2], hashlib.sha256()
+@contextmanager
+def installed(wheels: Sequence[Path]) -> Iterator[None]:
+    """Installs the wheels in a temporary folder, which this process and its jobs search before their own packages."""
+    if not wheels:
+        yield
+        return
+    with tempfile.TemporaryDirectory() as site:
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target", site]
+        if subprocess.run([*install, *map(str, wheels)]).returncode:
+            sys.exit("tools/gpu-check: pip could not install the wheels")
+        path = os.pathsep.join(filter(None, [site, os.environ.get("PYTHONPATH")]))
+        with patch.dict(os.environ, PYTHONPATH=path), patch.object(sys, "path", [site, *sys.path]):
+            yield
+
+
+def describe_setting(rehearse: bool, wheels: Sequence[Path]) -> dict[str, str]:
+    """Returns everything that the results depend on. Stored results are reused only if all of it is unchanged."""
+    root = Path(__file__).parents[2]
+    digest = hashlib.sha256(" ".join(wheel.name for wheel in wheels).encode())
     for pattern in ("engine/**/*.py", "kernels/**/*.py", "kernels/**/*.json", "tools/gpu/*.py", "testing/*.py"):
         digest.update(b"".join(file.read_bytes() for file in sorted(root.glob(pattern))))
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -91,6 +112,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), help="the results, which a run resumes")
     parser.add_argument("--table", action="store_true", help="run nothing, and print those results for docs/gpu.md")
     parser.add_argument("--rehearse", action="store_true", help="test this script on a CPU, at tiny sizes")
+    parser.add_argument("--wheels", type=Path, metavar="FOLDER", help="wheels of the libraries that this machine lacks")
     options = parser.parse_args()
     if unknown := set(options.stages) - set(STAGES):
         parser.error(f"unknown stage {', '.join(sorted(unknown))}")
@@ -108,8 +130,16 @@ def main() -> int:
         parser.error("this machine has no NVIDIA driver; --rehearse tests the script without a GPU")
     if setting and options.rehearse and setting["device"] != REHEARSAL:
         parser.error(f"{options.json} holds results from a GPU, which a rehearsal would replace; use --json")
+    wheels = sorted(options.wheels.absolute().glob("*.whl")) if options.wheels else []
+    if options.wheels and not wheels:
+        parser.error(f"{options.wheels} holds no wheels")
+    with installed(wheels):
+        return run_stages(options, report, describe_setting(options.rehearse, wheels))
 
-    if setting != (current := describe_setting(options.rehearse)):
+
+def run_stages(options: argparse.Namespace, report: dict[str, Any], current: dict[str, str]) -> int:
+    """Runs the chosen jobs that have no good result in `report` yet, prints a summary, and returns the exit status."""
+    if report.get("setting") != current:
         report = {"setting": current, "jobs": {}}
     done = {name for name, rows in rows_of(report).items() if not {"FAIL", NOT_RUN} & {row.verdict for row in rows}}
     chosen = [job for job in JOBS if job.stage in (options.stages or set(STAGES) - {"tune"})]

@@ -1,7 +1,7 @@
 """Compiles the model's real launches for several GPUs, without one, and checks what the compiler made.
 
-The step runs on meta tensors, where reading a value back raises. So this also shows that a step never waits for the
-device, which CUDA graphs require.
+Each step runs on meta tensors, where reading a value back raises. A pass therefore also shows that no step syncs with
+the device, which CUDA graphs require.
 """
 
 import math
@@ -23,7 +23,7 @@ from triton.runtime.jit import JITFunction
 from gpu.meta_steps import HOSTED, HYBRID, Batch, run_steps
 from sidebranch.planning.budget import Budget
 
-SHARED_KB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
+SHARED_KB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # each chip's shared memory for one program
 MATMUL_KERNELS = {
     "_tree_attention",
     "_tile_log_sum_exp",
@@ -54,7 +54,7 @@ EVERY_HYBRID_LAYER = {"_add_rms_norm", "_tree_convolution", "_solve_chunks", "_w
 H100_PROCESSORS = 132
 H100_BUDGET = Budget(8192, 1 << 18, 256)
 LARGE_BATCH, SMALL_BATCH = Batch(H100_BUDGET, 2000, 16, 200), Batch(H100_BUDGET, 256, 8, 32)
-# Triton compiles anew for an integer that is 1 or a multiple of 16, unless it is told not to. These have both.
+# By default Triton recompiles for an integer argument that is 1 or a multiple of 16. The odd batches have both cases.
 ODD_BATCHES = [
     Batch(Budget(1, 9, 1), 1, 1, 1),
     Batch(Budget(37, 101, 3), 17, 3, 15),
@@ -79,17 +79,18 @@ class CompileOnlyDriver:
         return GPUTarget("cuda", self.chip, 32)
 
     def get_current_device(self) -> int:
-        return self.chip  # This keys Triton's cache of compiled kernels.
+        return self.chip  # Triton caches compiled kernels by device.
 
     def get_current_stream(self, device: int) -> int:
         return 0
 
 
 def compile_build(chip: int, shape: str, dtype: torch.dtype) -> tuple[list[Any], Counter[str], list[str]]:
-    """Returns the compiled kernels, the most programs that each launches for a small batch, and the set's faults."""
+    """Returns the compiled kernels, the most programs that each launches for a small batch, and any faults found."""
     triton.runtime.driver.set_active(CompileOnlyDriver(chip))
     kernels: dict[str, Any] = {}
-    launch, programs = JITFunction.run, Counter[str]()
+    launch = JITFunction.run
+    programs = Counter[str]()
 
     def compile_only(function: Any, *arguments: Any, **options: Any) -> None:
         kernel = launch(function, *arguments, **{**options, "warmup": True})
@@ -156,7 +157,8 @@ def main() -> int:
         faults += [build + fault for fault in build_faults]
         for kernel in kernels:
             registers, spilled = resources(kernel)
-            shared, count = kernel.metadata.shared / 1024, programs[kernel.hash]
+            shared = kernel.metadata.shared / 1024
+            count = programs[kernel.hash]
             print(f"{build}{kernel.name:<20}{registers:>10}{spilled:>10}{shared:>10.1f}{count or '':>10}")
             found = find_faults(kernel, chip, dtype, spilled, aligned=shape != "ragged")
             faults += [f"{build}{kernel.name} {fault}" for fault in found]

@@ -20,13 +20,13 @@ from sidebranch_kernels import triton_ops
 from sidebranch_kernels.cases import CASES, TOLERANCE, Sizes, error_against_reference
 from testing import tiny
 
-# With real head sizes, the tilings of real models are the ones that are checked.
+# Real head sizes make the kernels choose the tilings that real models get.
 REAL_HEADS: dict[str, Any] = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "head_dim": 128}
 
 
 def _sizes(shape: str, rows: int) -> Sizes:
     decoder = describe_decoder(config_of(shape))
-    vocabulary = 2048 + decoder.vocabulary % 256  # This keeps the real edge tile, and spares the reference.
+    vocabulary = 2048 + decoder.vocabulary % 256  # small, but with the real vocabulary's last tile
     last = decoder.layers[-1].attention
     return Sizes(
         last.shape, decoder.hidden, decoder.intermediate, vocabulary, last.window, None, bool(last.qk_norm), rows
@@ -43,11 +43,12 @@ def check_kernels(device: torch.device, shape: str, dtype_name: str) -> Iterator
     shape, dtype = (shape, getattr(torch, dtype_name)) if device.type == "cuda" else ("ragged", torch.float16)
     sizes = _sizes(shape, rows=5 if shape == "ragged" else 1100)
     if shape != "ragged":
-        sizes = replace(sizes, delta=(2, 4, 128, 128), channels=6144)  # These are Qwen3.5's, with fewer heads.
+        sizes = replace(sizes, delta=(2, 4, 128, 128), channels=6144)  # Qwen3.5's sizes, with fewer heads
     yield from _compare(shape, sizes, list(CASES), device, dtype)
     if shape == "ragged":
-        capped, names = replace(sizes, window=None, soft_cap=2.0, sinks=True), ["tree_attention", "decode_attention"]
-        yield from _compare("ragged with a soft cap and sinks", capped, [*names, "token_log_prob"], device, dtype)
+        capped = replace(sizes, window=None, soft_cap=2.0, sinks=True)
+        names = ["tree_attention", "decode_attention", "token_log_prob"]
+        yield from _compare("ragged with a soft cap and sinks", capped, names, device, dtype)
 
 
 def check_encoder_kernels(device: torch.device, shape: str) -> Iterator[Row]:
@@ -58,7 +59,7 @@ def check_encoder_kernels(device: torch.device, shape: str) -> Iterator[Row]:
 
 
 def check_reward(device: torch.device, family: str, kind: str) -> Iterator[Row]:
-    """The kind is scalar, DPO, or a policy with no reference."""
+    """Checks one family's reward against transformers. `kind` is "scalar", "DPO", or "policy" for no reference."""
     sizes = REAL_HEADS if device.type == "cuda" else {}
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(seed)) for seed in range(2 if kind == "DPO" else 1)]
@@ -68,7 +69,7 @@ def check_reward(device: torch.device, family: str, kind: str) -> Iterator[Row]:
 
 
 def _score_on_graphs(reward: Any, job: Any, device: torch.device) -> Any:
-    """A step is captured only once the pool has stopped growing, and its size has come a few times."""
+    """Scores until a CUDA graph is replayed. Capture waits for the pool to stop growing and for a size to repeat."""
     for _ in range(6):
         reward.clear_cache()
         scores = reward.score(*job)
@@ -91,8 +92,9 @@ def _check_reward(name: str, folders: list[Path], implicit: bool, device: torch.
     def check(what: str, scores: Any, expected: Any) -> Row:
         return Row.check(f"{name}: {what}", within(scores, expected, per=summed_tokens))
 
-    load_peer = partial(TransformersScorer.load, list(map(Checkpoint, folders)), device, implicit=implicit)
-    exact, reward = load_peer().score(sequences), load("float32")
+    load_baseline = partial(TransformersScorer.load, list(map(Checkpoint, folders)), device, implicit=implicit)
+    exact = load_baseline().score(sequences)
+    reward = load("float32")
     cold = reward.score(*job)
     yield check("float32 against transformers", cold, exact)
     yield check("a warm cache", reward.score(*job), cold)
@@ -110,5 +112,6 @@ def _check_reward(name: str, folders: list[Path], implicit: bool, device: torch.
     for variant, options in variants.items():
         yield check(variant, load("float32", **options).score(*job), cold)
 
-    ours, theirs = _score_on_graphs(load("bfloat16"), job, device), load_peer(torch.bfloat16).score(sequences)
+    ours = _score_on_graphs(load("bfloat16"), job, device)
+    theirs = load_baseline(torch.bfloat16).score(sequences)
     yield Row.check(f"{name}: bfloat16", within_baseline_error(ours, exact, theirs, per=summed_tokens))

@@ -1,4 +1,4 @@
-"""Checks embedders, cross-encoders and sums against the CPU backend, which the tests hold to the libraries."""
+"""Checks embedders, cross-encoders and sums against the CPU backend, which the tests check in turn."""
 
 import tempfile
 import warnings
@@ -22,7 +22,7 @@ from testing import tiny
 _REAL_HEADS = {"hidden_size": 384, "intermediate_size": 1536, "num_attention_heads": 6}
 _POOLINGS = {"bert": "cls", "mpnet": "mean", "qwen3": "lasttoken"}
 _CROSS_ENCODER = "cross-encoder"
-_MAX_LENGTH = 180  # that of the embedders
+_MAX_LENGTH = 180  # the tiny embedders' limit
 _BASELINE_TEXTS = 9
 _FLOAT32_VARIANTS: dict[str, dict[str, Any]] = {
     "float32": {},
@@ -33,7 +33,7 @@ _FLOAT32_VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def check_encoders(device: torch.device) -> Iterator[Row]:
-    """Checks them as the parts of one sum, so that on a GPU they also run side by side."""
+    """Checks the encoders as the parts of one sum, so that on a GPU they also run concurrently."""
     on_gpu = device.type == "cuda"
     prompts, responses = tiny.candidates(0, 100, 4, 30, 80) if on_gpu else tiny.candidates(prompts=2, prompt_words=8)
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
@@ -51,11 +51,12 @@ def check_encoders(device: torch.device) -> Iterator[Row]:
             for part, scores in cold_and_warm(**options).items():
                 yield Row.check(f"{part}: {variant}", within(scores, exact[part]))
         for part, scores in cold_and_warm(dtype="bfloat16").items():
-            peer_exact, theirs = (
+            their_exact, theirs = (
                 _score_on_transformers(scratch / part, prompts, responses, device, dtype)
                 for dtype in (torch.float32, torch.bfloat16)
             )
-            theirs = theirs - peer_exact + exact[part]  # Only rounding is its error, and not how it reads empty texts.
+            # Count only transformers' rounding error, since it treats empty texts differently from us.
+            theirs = theirs - their_exact + exact[part]
             yield Row.check(f"{part}: bfloat16", within_baseline_error(scores, exact[part], theirs))
 
 

@@ -32,8 +32,9 @@ def check_generating(device: torch.device, label: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         base = tiny.save(scratch / "base", tiny.make_model("qwen3", head=False, **sizes))
-        scorer = tiny.save(scratch / "scorer", tiny.make_model("qwen3", **sizes))  # It has base's backbone.
-        other, cloud = tiny.save(scratch / "other", tiny.make_model(seed=1)), tiny.save_cloud(scratch / "cloud", base)
+        scorer = tiny.save(scratch / "scorer", tiny.make_model("qwen3", **sizes))  # the same backbone as `base`
+        other = tiny.save(scratch / "other", tiny.make_model(seed=1))
+        cloud = tiny.save_cloud(scratch / "cloud", base)
         language_model = load_model(AutoModelForCausalLM, Checkpoint(base))
         branches = {"style": {"adapter": _save_adapter(scratch / "adapter", language_model)}}
         structural: dict[str, Any] = {"kind": "structural", "generator": base, "branch": branches, "trained": True}

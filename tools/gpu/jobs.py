@@ -1,14 +1,14 @@
-"""The GPU check's jobs, most telling first. Each runs in a process of its own, and nothing here imports torch."""
+"""The GPU check's jobs, most important first. Each runs in a process of its own, and nothing here imports torch."""
 
 from dataclasses import dataclass
 
-TIMED_STAGES = ("speed", "roofline", "branches", "tune")  # These need the GPU to themselves.
+TIMED_STAGES = ("speed", "roofline", "branches", "tune")  # stages that need the GPU to themselves
 
 
 @dataclass(frozen=True)
 class Job:
     stage: str
-    function: str  # in this package; it takes the device and the arguments, and yields rows
+    function: str  # "module.function" in this package, which takes the device and the arguments, and yields rows
     arguments: tuple[str, ...] = ()
 
     @property

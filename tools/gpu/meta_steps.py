@@ -110,7 +110,7 @@ def _run(runner: ModelRunner, budget: Budget, requests: Groups) -> None:
     engine = Engine()
     engine.add_model(runner)
     with patch.object(runner, "choose_budget", return_value=budget), Job(engine) as job:
-        for _ in range(3 if runner.resources.new_capture else 1):  # A size is captured when it comes a third time.
+        for _ in range(3 if runner.resources.new_capture else 1):  # A size is captured on its third use.
             engine.reset(free_memory=False)
             all_good(job.run(requests))
 
@@ -120,7 +120,7 @@ def _eager_capture() -> Capture:
 
 
 def _meta_decoder(shape: str, dtype: torch.dtype, is_critic: bool) -> TreeDecoder:
-    """Further layers launch what the first two do. A critic has an MLP head, and two adapters on every matmul."""
+    """Builds two layers, which cover every launch. A critic has an MLP head, and two adapters on every matmul."""
     architecture = describe_decoder(config_of(shape, num_hidden_layers=2))
     shapes, hidden = architecture.shapes(), architecture.hidden
     factors = {
@@ -130,13 +130,13 @@ def _meta_decoder(shape: str, dtype: torch.dtype, is_critic: bool) -> TreeDecode
     }
     adapters = [Adapter(Path(), factors, None)] * 2 if is_critic else []
     dense, out = ((torch.empty(rows, hidden, device=_META), torch.empty(rows, device=_META)) for rows in (hidden, 1))
-    activation = "relu" if isinstance(architecture.layers[0], Gemma2Layer) else "tanh"  # Each is compiled somewhere.
+    activation = "relu" if isinstance(architecture.layers[0], Gemma2Layer) else "tanh"  # to compile both
     head = Head((dense, out) if is_critic else (out,), activation)
     return Decoder(shape, architecture, _meta_loader(shapes, dtype, adapters), set(Readout), head)
 
 
 def _meta_hosted(shape: str, dtype: torch.dtype) -> TreeDecoder:
-    """It is surveyed on the CPU, where it has values. A layer with a window is given sinks, as gpt-oss has them."""
+    """Builds a model on transformers' layers, probed on the CPU. A windowed layer gets sinks, as in gpt-oss."""
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]} if shape == HYBRID else {}
     config = config_of(shape, vocab_size=4096, intermediate_size=64, **layers)
     backbone = AutoModel.from_config(config, dtype=dtype).eval().requires_grad_(False)

@@ -50,7 +50,7 @@ ALL_SHAPES: dict[str, dict[str, Any]] = {
         **{"model_type": "qwen3", "vocab_size": 1001, "hidden_size": 32, "intermediate_size": 48},
         **{"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
     },
-    # This is no real model. It has what the decoders above leave out: a window, and odd sizes.
+    # A made-up model with what the decoders above lack: a sliding window, and odd sizes.
     "ragged": {
         "model_type": "qwen2",
         "vocab_size": 1001,
@@ -75,7 +75,7 @@ def scratch() -> Path:
 
 
 def language_model(shape: str, device: torch.device) -> Path:
-    """Each word is one token here, so a generated text reads back as long as it was written."""
+    """Saves a language model once for all jobs. Each word is one token, so a generated text keeps its length."""
     if not (folder := scratch() / shape).exists():
         (unfinished := scratch() / f"{shape}, unfinished").mkdir(exist_ok=True)
         with patch.dict(SHAPES, ALL_SHAPES):
@@ -85,7 +85,7 @@ def language_model(shape: str, device: torch.device) -> Path:
 
 
 def reward_model(shape: str, device: torch.device, byte_level: bool = False) -> Path:
-    """Adds a head to the same weights. A byte-level tokenizer takes as long over a text as a real model's does."""
+    """Adds a reward head to the language model's weights. `byte_level` gives it a tokenizer as slow as a real one."""
     folder = scratch() / f"{shape}, head, {byte_level}"
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(language_model(shape, device), folder, copy_function=os.link)
@@ -100,14 +100,17 @@ def reward_model(shape: str, device: torch.device, byte_level: bool = False) -> 
 
 
 def _replace_tokenizer(folder: Path) -> None:
-    old, backend = AutoTokenizer.from_pretrained(folder), Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    special, alphabet = old.convert_ids_to_tokens(range(4)), pre_tokenizers.ByteLevel.alphabet()
+    old = AutoTokenizer.from_pretrained(folder)
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    special = old.convert_ids_to_tokens(range(4))
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=1001, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator([f" {word}" for word in WORDS], trainer)
     for file in (*folder.glob("tokenizer*"), *folder.glob("*.jinja")):
-        file.unlink()  # It is a link to the language model's.
+        file.unlink()  # Writing through this hard link would change the language model's file.
     keep = {name: getattr(old, name) for name in ("pad_token", "eos_token", "chat_template")}
     PreTrainedTokenizerFast(tokenizer_object=backend, **keep).save_pretrained(folder)

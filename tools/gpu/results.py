@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from gpu.jobs import JOBS
-from sidebranch.benchmark.tolerances import Agreement
+
+if TYPE_CHECKING:  # The runner must start before --wheels has installed what sidebranch imports.
+    from sidebranch.benchmark.tolerances import Agreement
 
 NOT_RUN = "not run"
 REHEARSAL = "rehearsal on a CPU"
@@ -21,7 +23,7 @@ class Row:
     is_check: bool = False
 
     @classmethod
-    def check(cls, name: str, agreement: Agreement) -> Self:
+    def check(cls, name: str, agreement: "Agreement") -> Self:
         verdict = "ok" if agreement.holds else "FAIL"
         return cls(name, agreement.difference, "", f"at most {agreement.allowed:.3g}", verdict, is_check=True)
 
@@ -65,9 +67,10 @@ def print_markdown(report: dict[str, Any]) -> None:
     print(f"Checks passed: {counts['ok']}. Failed: {counts['FAIL']}. Jobs not run to their end: {counts[NOT_RUN]}.\n")
     print("| work | measured | target |\n|---|---|---|")
     for name, found in results.items():
-        is_sound = all(row.verdict != "FAIL" for row in found)  # A wrong score's speed is worth nothing.
+        is_sound = all(row.verdict != "FAIL" for row in found)  # Quote no speed from a job that failed a check.
         for row in (row for row in found if is_sound and row.target and not row.is_check):
-            print(f"| {row.name} | {_value(row)} | {row.target}{', not met' * (row.verdict == 'short')} |")
+            target = f"{row.target}, not met" if row.verdict == "short" else row.target
+            print(f"| {row.name} | {_value(row)} | {target} |")
         if not is_sound:
             print(f"| {name} | failed | |")
 

@@ -22,7 +22,7 @@ from sidebranch_kernels.triton_ops import attention, log_prob, target
 from sidebranch_kernels.triton_ops.target import Tiling
 from testing.workloads import KernelWorkloads
 
-# Each has rows, columns, warps and stages. The first is the default on an H100.
+# Each tiling is (rows, columns, warps, stages). A kernel's first is its default on an H100.
 _TILINGS = {
     attention: [(64, 64, 4, 3), (128, 64, 8, 5), (64, 32, 4, 5), (128, 64, 8, 3), (128, 128, 8, 3), (64, 64, 4, 5)],
     log_prob: [(128, 256, 8, 3), (128, 256, 8, 4), (256, 128, 8, 3), (128, 128, 8, 4), (128, 128, 4, 3)],
@@ -62,6 +62,7 @@ def attention_rows(
 
 
 def tune(device: torch.device) -> Iterator[Row]:
+    """Measures each tiling, and writes the fastest correct one to the table that the kernels read."""
     kernels, architectures = open_kernels(device)
     file = scratch() / target.TILINGS.name if kernels.rehearse else target.TILINGS
     table = dict(target.read_tilings(target.TILINGS))

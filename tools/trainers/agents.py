@@ -1,4 +1,4 @@
-"""The tool and the scripted policy that every agent framework runs. This needs nothing installed."""
+"""The tool and the scripted policy that every agent framework runs. Uses only the standard library."""
 
 import json
 import re
@@ -16,7 +16,7 @@ def look_up(word: str) -> str:
 
 class Turn(NamedTuple):
     text: str
-    word: str = ""  # The turn calls the tool with this.
+    word: str = ""  # the argument of this turn's tool call, if it makes one
     reasoning: str = ""
 
     @property

@@ -25,7 +25,7 @@ from trainers.in_trl import check_trl
 from trainers.report import Report
 from trainers.samples import IS_RIGHT, PROMPTS, RESPONSES
 
-# As Qwen's does, this template writes a newline after EOS. A rollout ends before it.
+# Like Qwen's, this template writes a newline after EOS, which a rollout does not include.
 _TEMPLATE = tiny.CHAT_TEMPLATE.replace("<|im_end|>", "<|im_end|>{{ '\\n' }}")
 _FUNCTION = "reward.custom_reward_function"
 _KEY = "check-key"
@@ -34,10 +34,10 @@ _KEY = "check-key"
 @dataclass(frozen=True)
 class Subject:
     folder: Path
-    model: Path  # This is the reward model, and it also lends the policy its tokenizer.
+    model: Path  # the reward model, whose tokenizer the policy also uses
     scores: NDArray[np.float64]
     scalar_url: str
-    sum_url: str  # It serves the model's score plus the answer rule, and needs the key.
+    sum_url: str  # a server of the model's score plus the answer rule, which needs the API key
 
 
 def check_verl(subject: Subject, report: Report) -> None:

@@ -52,7 +52,7 @@ def train(base: str, output: str) -> list[float]:
         PairWiseLoss()(model(chosen, chosen_mask), model(rejected, rejected_mask)).backward()
         optimizer.step()
     for name in ("intermediate", "final"):
-        if name == "final":  # Its train_rm command does this only before the last save.
+        if name == "final":  # OpenRLHF's train_rm does this only before the last save.
             model.config.value_head_prefix = "value_head"
         model.save_pretrained(Path(output, name))
         tokenizer.save_pretrained(Path(output, name))

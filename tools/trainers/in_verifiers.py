@@ -21,7 +21,7 @@ from verifiers.v1.runtimes import ProgramResult
 from trainers import agents
 from trainers.documented import documented
 
-__all__ = ["ToolLoop"]  # verifiers finds a harness by this.
+__all__ = ["ToolLoop"]  # verifiers finds a harness through `__all__`.
 
 
 class ToolLoop(vf.Harness[vf.HarnessConfig]):

@@ -1,1 +1,1 @@
-"""The one home of measuring: workloads, peers, timing, tolerances and the hardware's ceilings."""
+"""The commands `check` and `bench`: workloads, baselines, tolerances, timing and the hardware's ceilings."""

@@ -1,4 +1,4 @@
-"""Measures the most that this machine can do, and counts how much of it a reward's steps have asked for."""
+"""Measures this machine's peak matmul rate and memory bandwidth, and counts a reward's FLOPs and bytes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +27,8 @@ class Work:
 
 def measure_ceilings(placement: Placement, rehearse: bool = False) -> Work:
     """Returns the best rates of a large matmul in this dtype and of a large copy. A rehearsal uses tiny ones."""
-    device, (operations, matmuls) = placement.device, large_matmuls(placement, 8 if rehearse else None)
+    device = placement.device
+    operations, matmuls = large_matmuls(placement, 8 if rehearse else None)
     source = torch.ones(8 if rehearse else 1 << (28 if device.type == "cuda" else 26), device=device)
     best = partial(best_seconds, device=device, budget=0 if rehearse else 0.4)
     copy_seconds = best(partial(torch.empty_like(source).copy_, source))
@@ -46,25 +47,31 @@ def large_matmuls(placement: Placement, size: int | None = None) -> tuple[int, l
 
 
 def work_done(reward: Reward) -> Work:
-    """Returns the work so far. The bytes are the weights, once a step. Adapters and padding count for nothing."""
+    """Returns the work so far, without adapters and padding. The bytes are those of the weights, read once a step."""
     each = [_work_of(runner) for runner in reward.engine.runners if isinstance(runner, DecoderRunner | EncoderRunner)]
     return Work(sum(work.operations for work in each), sum(work.bytes for work in each))
 
 
 def _work_of(runner: DecoderRunner | EncoderRunner) -> Work:
-    if not isinstance(runner.model, Decoder | Encoder):  # Only a family file says what a layer computes.
+    if not isinstance(runner.model, Decoder | Encoder):  # Only a native model describes its layers' sizes.
         return Work()
-    architecture, counts = runner.model.architecture, runner.counts
-    layers, hidden, tokens = len(architecture.layers), architecture.hidden, counts.computed_tokens
-    # The last layer is finished only for the rows that are read.
+    architecture = runner.model.architecture
+    counts = runner.counts
+    layers = len(architecture.layers)
+    hidden = architecture.hidden
+    tokens = counts.computed_tokens
+    # `pairs` counts query-key pairs. The last layer's attention and MLP run only for the rows that are read.
     if isinstance(runner, DecoderRunner):
-        mlp_matmuls, pairs = 3, (layers - 1) * (counts.earlier_keys + tokens)
+        mlp_matmuls = 3
+        pairs = (layers - 1) * (counts.earlier_keys + tokens)
     else:  # An encoder attends both ways, in every layer.
-        mlp_matmuls, pairs = 2, layers * (2 * counts.earlier_keys + tokens)
+        mlp_matmuls = 2
+        pairs = layers * (2 * counts.earlier_keys + tokens)
     width = architecture.attention.heads * architecture.attention.head_dim
-    # These count weights: a layer's before its attention, those after it, and the LM head's.
-    qkv, rest = hidden * architecture.attention.qkv_width, hidden * (width + mlp_matmuls * architecture.intermediate)
+    # Parameter counts: a layer's QKV projection, the rest of that layer, and the LM head.
+    qkv = hidden * architecture.attention.qkv_width
+    rest = hidden * (width + mlp_matmuls * architecture.intermediate)
     lm_head = hidden * architecture.vocabulary
     multiplications = tokens * (layers * (qkv + rest) - rest) + counts.read_rows * rest + counts.logit_rows * lm_head
-    weights = counts.steps * (layers * (qkv + rest) + lm_head * bool(counts.logit_rows))
+    weights = counts.steps * (layers * (qkv + rest) + (lm_head if counts.logit_rows else 0))
     return Work(2 * multiplications + 4 * width * pairs, weights * runner.model.weight_dtype.itemsize)

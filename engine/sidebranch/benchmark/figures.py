@@ -49,12 +49,13 @@ def table_of(run: Run) -> list[list[str]]:
 
 
 def wrong_workloads(run: Run) -> list[str]:
-    """Returns the names of the workloads whose scores differed from the peer's, and which so have no ratio."""
+    """Returns the names of the workloads whose scores differed from the baseline's, and so got no ratio."""
     return [name for name, figures in run["workloads"].items() if "peer" in figures and "ratio" not in figures["peer"]]
 
 
 def describe(run: Run) -> str:
-    hardware, ceilings = run["hardware"], run["ceilings"]
+    hardware = run["hardware"]
+    ceilings = run["ceilings"]
     where = hardware.get("gpu") or f"{hardware['cpu']}, {hardware['threads']} threads"
     return (
         f"{run['model']} on {where}, {run['settings']['dtype']}. Ceilings: "
@@ -67,8 +68,11 @@ def read_run(path: Path) -> Run:
         run: Run = json.loads(read_text(path, _MOST_BYTES))
         if run["format_version"] != FORMAT_VERSION:
             raise InputError(f"has format_version {run['format_version']!r}, which needs a newer sidebranch")
-        # A file that can be laid out in every form has all the keys that are needed.
-        describe(run), table_of(run), list(differences(run, run)), comparison(run, run)
+        # Validate the file by laying it out in every form, which reads every key that is needed.
+        describe(run)
+        table_of(run)
+        list(differences(run, run))
+        comparison(run, run)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -80,9 +84,8 @@ def comparison(first: Run, second: Run) -> list[list[str]]:
     rows = [["", "first", "second", "second / first"]]
     for name in (name for name in first["workloads"] if name in second["workloads"]):
         pair = first["workloads"][name], second["workloads"][name]
-        (low, high), (other_low, other_high) = ((min(side["seconds"]), max(side["seconds"])) for side in pair)
-        is_noise = low <= other_high and other_low <= high
-        rows.append([name, *(side["job"] for side in pair), "the rounds' times overlap" * is_noise])
+        is_noise = max(min(side["seconds"]) for side in pair) <= min(max(side["seconds"]) for side in pair)
+        rows.append([name, *(side["job"] for side in pair), "the rounds' times overlap" if is_noise else ""])
         for title, place, unit, form in _ROWS:
             one, two = (find(side, place) for side in pair)
             if form and not title.startswith(" ") and (one is not None or two is not None):

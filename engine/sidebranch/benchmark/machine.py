@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial, reduce
+from functools import reduce
 from importlib.metadata import PackageNotFoundError, version
 from operator import or_
 from pathlib import Path
@@ -19,7 +19,7 @@ import torch
 
 from sidebranch.runtime.placement import Placement
 
-_PERIOD = 0.05
+_PERIOD = 0.05  # seconds between samples
 _THROTTLES = {
     "power cap": pynvml.nvmlClocksEventReasonSwPowerCap,
     "power brake": pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
@@ -27,7 +27,7 @@ _THROTTLES = {
     "hardware slowdown": pynvml.nvmlClocksEventReasonHwSlowdown,
 }
 _Summary = Callable[[list[int]], Any]
-# Each figure has a function that takes one reading, and one that sums up all the readings.
+# Each figure has a function that takes one reading, and one that summarises all the readings.
 _FIGURES: dict[str, tuple[Callable[[Any], int], _Summary]] = {
     "peak_memory_bytes": (lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used, max),
     "utilisation_percent": (lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu, median),
@@ -56,7 +56,8 @@ def describe_machine(placement: Placement) -> dict[str, Any]:
         hardware["cpu"] = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     hardware["cpu_instructions"] = torch.backends.cpu.get_cpu_capability()
     if placement.device.type == "cuda":
-        hardware["gpu"], versions["cuda"] = torch.cuda.get_device_name(placement.device), str(torch.version.cuda)
+        hardware["gpu"] = torch.cuda.get_device_name(placement.device)
+        versions["cuda"] = str(torch.version.cuda)
         if find_gpu(placement.device) is not None:
             versions["driver"] = pynvml.nvmlSystemGetDriverVersion()
     return {"versions": versions, "hardware": hardware}
@@ -69,7 +70,7 @@ def describe_placement(placement: Placement) -> str:
 
 
 def find_gpu(device: torch.device) -> Any:
-    """Returns NVML's handle, or None. It goes by UUID, since NVML's numbering ignores CUDA_VISIBLE_DEVICES."""
+    """Returns the GPU's NVML handle, or None. The lookup is by UUID, since NVML ignores CUDA_VISIBLE_DEVICES."""
     if device.type != "cuda":
         return None
     try:
@@ -82,7 +83,10 @@ def find_gpu(device: torch.device) -> Any:
 
 @contextmanager
 def watching(gpu: Any) -> Iterator[dict[str, Any]]:
-    """Yields a dict that is filled when the block ends. Its figures are the whole GPU's, whoever else uses it."""
+    """Samples NVML during the block, and fills the yielded dict when the block ends.
+
+    The figures cover the whole GPU, other processes included. A figure that NVML does not give is left out.
+    """
     figures: dict[str, Any] = {}
     if gpu is None:
         yield figures
@@ -97,7 +101,7 @@ def watching(gpu: Any) -> Iterator[dict[str, Any]]:
                 readings[name].append(value)
 
     def watch() -> None:
-        for _ in iter(partial(finished.wait, _PERIOD), True):
+        while not finished.wait(_PERIOD):
             read()
 
     read()

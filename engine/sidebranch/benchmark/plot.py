@@ -14,9 +14,9 @@ from sidebranch.benchmark.figures import Run, describe, find
 @rc_context({"text.parse_math": False})  # A name may hold dollar signs.
 def draw(runs: Mapping[str, Run], picture_format: str) -> bytes:
     names = list(dict.fromkeys(name for run in runs.values() for name in run["workloads"]))
-    has_peer = any(find(workload, "peer.ratio") for run in runs.values() for workload in run["workloads"].values())
-    figure = Figure((5.5 + 5 * has_peer, 4), layout="constrained")
-    bars, *rest = figure.subplots(1, 1 + has_peer, squeeze=False)[0]
+    has_baseline = any(find(workload, "peer.ratio") for run in runs.values() for workload in run["workloads"].values())
+    figure = Figure((10.5 if has_baseline else 5.5, 4), layout="constrained")
+    bars, *rest = figure.subplots(1, 2 if has_baseline else 1, squeeze=False)[0]
     figure.suptitle("\n".join(map(describe, runs.values())), fontsize=9)
     height = 0.8 / len(runs)
     for number, (label, run) in enumerate(runs.items()):
@@ -28,7 +28,7 @@ def draw(runs: Mapping[str, Run], picture_format: str) -> bytes:
     bars.invert_yaxis()
     if len(runs) > 1:
         bars.legend()
-    if has_peer:
+    if has_baseline:
         draw_speed_ups(rest[0], [run["workloads"] for run in runs.values()])
     figure.savefig(picture := BytesIO(), format=picture_format, dpi=110)
     return picture.getvalue()
@@ -40,7 +40,9 @@ def draw_speed_ups(axes: Axes, runs: Sequence[Mapping[str, Run]]) -> None:
     for number, workloads in enumerate(runs):
         for name, workload in workloads.items():
             if ratio := find(workload, "peer.ratio"):
-                ceiling, low, high = workload["sharing_ceiling"], workload["peer"]["low"], workload["peer"]["high"]
+                ceiling = workload["sharing_ceiling"]
+                low = workload["peer"]["low"]
+                high = workload["peer"]["high"]
                 axes.errorbar(ceiling, ratio, [[ratio - low], [high - ratio]], fmt="o", color=f"C{number}", capsize=3)
                 axes.annotate(name, (ceiling, ratio), (7, 0), textcoords="offset points", va="center")
                 largest = max(largest, ceiling)

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from itertools import cycle
 from pathlib import Path
@@ -20,15 +20,15 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from transformers.utils.logging import disable_progress_bar
 
 from sidebranch.api.records import as_one_call
-from sidebranch.benchmark.baselines.choosing import Baseline, baseline_checkpoints, choose_baseline
-from sidebranch.benchmark.baselines.scoring import Scores, Strategies, float32_device
+from sidebranch.benchmark.baselines.choosing import choose_baseline
 from sidebranch.benchmark.ceilings import Work, measure_ceilings, work_done
+from sidebranch.benchmark.comparison import Rounds, compare, compare_with_transformers, score_unbatched
 from sidebranch.benchmark.figures import FORMAT_VERSION
 from sidebranch.benchmark.machine import describe_machine, find_gpu, watching
 from sidebranch.benchmark.shapes import SHAPES, save_shape, template_texts
 from sidebranch.benchmark.subject import Subject, default_workloads, detect_kind, open_subject
-from sidebranch.benchmark.timing import score_cold, seconds, speed_up, time_rounds, timed
-from sidebranch.benchmark.tolerances import ENOUGH_SCORES, FLOAT32_TOLERANCE, within, within_baseline_error
+from sidebranch.benchmark.timing import score_cold, seconds
+from sidebranch.benchmark.tolerances import ENOUGH_SCORES, FLOAT32_TOLERANCE
 from sidebranch.benchmark.workloads import PATTERNS, Pattern, Workload
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader
@@ -41,10 +41,9 @@ from sidebranch.text.chats import well_formed
 from sidebranch.tracing import marking_with
 
 _FILE = "file"  # the name of the workload that holds the user's records
-_LEAST_GPU_SECONDS = 2  # NVML's counters are slow to move.
+_LEAST_GPU_SECONDS = 2  # NVML updates its counters slowly.
 _CALLS_FOR_PERCENTILE = {50: 1, 90: 10, 99: 100}
 _MOST_CALLS = 200
-_ExplainedJob = tuple[Workload, list[Explanation]]
 
 
 @dataclass(frozen=True)
@@ -61,18 +60,19 @@ class BenchRun:
     save_trace: Callable[[bytes], object] | None
 
     def measure(self, options: dict[str, Any], say: Callable[[str], object]) -> dict[str, Any]:
-        """Returns the bench JSON of the reward that `load(**options)` gives. `say` is told of the progress."""
+        """Returns the bench JSON of the reward that `load(**options)` gives. `say` prints progress messages."""
         results: dict[str, Any] = {}
         ceilings = None
         with ExitStack() as folders:
             opened = cache(lambda has_head: folders.enter_context(_opened(options, self.tasks, has_head)))
-            names = [*self.workloads, *[_FILE] * bool(self.tasks)] or default_workloads(detect_kind(opened(True)[0]))
-            for name in names:
+            names = [*self.workloads, _FILE] if self.tasks else self.workloads
+            for name in names or default_workloads(detect_kind(opened(True)[0])):
                 say(f"Measuring {name}")
                 arguments, title = opened(name not in ("judge", "compare"))  # A judge has no reward head.
                 subject = open_subject(arguments, PATTERNS.get(name))
                 check_mappings(self.reader, subject.reward.columns)
-                placement, settings = subject.setup.placement, _settings(subject)
+                placement = subject.setup.placement
+                settings = _settings(subject)
                 ceilings = ceilings or measure_ceilings(placement)
                 results[name] = self._measure_workload(name, subject, ceilings, is_first=not results)
                 if self.peer and "peer" not in results[name]:
@@ -99,8 +99,8 @@ class BenchRun:
             raise InputError(f"{place}: {error.cause}") from None
         if is_first and self.save_trace:
             self.save_trace(make_trace(subject, job))
-        if self.peer and (peer_figures := measure_beside_peer(subject, job, self.rounds)):
-            figures["peer"] = peer_figures
+        if self.peer and (baseline_figures := _measure_against_baseline(subject, job, self.rounds)):
+            figures["peer"] = baseline_figures
         return figures
 
     def _make_job(self, name: str, subject: Subject) -> Workload:
@@ -125,7 +125,7 @@ def _settings(subject: Subject) -> dict[str, Any]:
 
 @contextmanager
 def _opened(options: dict[str, Any], tasks: Sequence[Task], has_head: bool) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yields the arguments of `load` and the model's title. A shape's folder lasts as long as the block."""
+    """Yields the arguments of `load` and the model's title. A named shape is saved in a temporary folder."""
     disable_progress_bar()
     shape = next((name for name in SHAPES if name.lower() == options["model"].lower()), None)
     if shape is None or os.path.exists(options["model"]):
@@ -145,10 +145,15 @@ def measure_alone(subject: Subject, job: Workload, rounds: int, ceilings: Work) 
 
     Every run goes from text to scores, with cold caches. One untimed run first compiles and allocates.
     """
-    reward, device = subject.reward, subject.setup.placement.device
-    run, stats, before = partial(score_cold, reward, job), reward.stats, work_done(reward)
+    reward = subject.reward
+    device = subject.setup.placement.device
+    run = partial(score_cold, reward, job)
+    earlier_stats = reward.stats
+    before = work_done(reward)
     run()
-    stats, after, times = since(stats, reward.stats), work_done(reward), list[float]()
+    stats = since(earlier_stats, reward.stats)
+    after = work_done(reward)
+    times: list[float] = []
     with watching(find_gpu(device)) as gpu:
         while len(times) < rounds or (device.type == "cuda" and sum(times) < _LEAST_GPU_SECONDS):
             times.append(seconds(run))
@@ -171,9 +176,10 @@ def measure_alone(subject: Subject, job: Workload, rounds: int, ceilings: Work) 
 
 
 def _latency(subject: Subject, job: Workload, times: list[float]) -> dict[str, float]:
-    """Times calls of one prompt's responses, for as long as the rounds took. Few calls give no high percentile."""
+    """Times calls with one prompt each, for as long as the rounds took. A percentile needs enough calls to appear."""
     if len(parts := job.by_prompt()) > 1:
-        deadline, times = time.perf_counter() + sum(times), []
+        deadline = time.perf_counter() + sum(times)
+        times = []
         for part in cycle(parts):
             times.append(seconds(partial(score_cold, subject.reward, part)))
             if len(times) == _MOST_CALLS or time.perf_counter() > deadline:
@@ -183,7 +189,10 @@ def _latency(subject: Subject, job: Workload, times: list[float]) -> dict[str, f
 
 
 def make_trace(subject: Subject, job: Workload) -> bytes:
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (subject.setup.placement.device.type == "cuda")]
+    """Returns a Chrome trace of one run of the job."""
+    activities = [ProfilerActivity.CPU]
+    if subject.setup.placement.device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
     with profile(activities=activities) as trace, marking_with(record_function):
         score_cold(subject.reward, job)
     with TemporaryDirectory() as folder:
@@ -194,37 +203,30 @@ def make_trace(subject: Subject, job: Workload) -> bytes:
     return data
 
 
-def measure_beside_peer(subject: Subject, job: Workload, rounds: int) -> dict[str, Any] | None:
-    """Returns the "peer" figures of the bench JSON, or None if there is no peer. Scores that differ get no ratio."""
-    if not (load_peer := choose_baseline(subject, job)):
+def _measure_against_baseline(subject: Subject, job: Workload, rounds: int) -> dict[str, Any] | None:
+    """Returns the "peer" figures of the bench JSON, or None with no baseline. Scores that differ get no ratio."""
+    if not (load_baseline := choose_baseline(subject, job)):
         return None
-    reward, device, dtype = subject.reward, subject.setup.placement.device, subject.setup.placement.dtype
-    jobs = [job] if dtype == torch.float32 else _with_enough_scores(subject, job)
-    checked = [(part, reward.explain(part.prompts, part.responses, columns=part.columns)) for part in jobs]
-    explained = [explanation for _, explanations in checked for explanation in explanations]
-    ours, tolerance = [explanation.score for explanation in explained], _float32_tolerance(explained)
-    reward.release()  # The peer needs the memory.
+    reward = subject.reward
+    parts = [job] if subject.setup.placement.dtype == torch.float32 else _with_enough_scores(subject, job)
+    jobs = [(part, reward.explain(part.prompts, part.responses, columns=part.columns)) for part in parts]
+    explained = [explanation for _, explanations in jobs for explanation in explanations]
+    ours = Rounds([[explanation.score for explanation in explained]])
+    reward.release()  # The baseline needs the memory.
 
-    exact = None
-    if dtype != torch.float32:
-        exact = _score_all(
-            load_peer(float32_device(baseline_checkpoints(subject.setup), device), torch.float32), checked
-        )
-        gc.collect()
-    peer = load_peer(device, dtype)
-    strategies = peer.strategies(*checked[0])
-    fastest, results = _try_each(strategies)
-    if exact is None:
-        agreement = within(results, ours, tolerance)
-    else:
-        agreement = within_baseline_error(ours, exact, _score_all(peer, checked), tolerance)
-
+    trial, baseline = compare_with_transformers(ours, load_baseline, subject.setup, jobs, rounds=1, warm_up=True)
+    fastest = trial.fastest()
+    if trial.exact is not None:  # The exact scores cover every job, but the strategies ran only the first.
+        trial = replace(trial, baselines={"unbatched": Rounds([score_unbatched(baseline, jobs)])})
+    agreement = trial.agreement(_float32_tolerance(explained))
     figures = {"way": fastest, "difference": agreement.difference, "allowed_difference": agreement.allowed}
     if not agreement.holds:
         return figures
-    score_cold(reward, job)  # This allocates again what `release` freed.
-    times = time_rounds({"ours": partial(score_cold, reward, job), "theirs": strategies[fastest]}, rounds)
-    return figures | asdict(speed_up(times["ours"], times["theirs"]))
+
+    strategies = baseline.strategies(*jobs[0])
+    run = partial(score_cold, reward, job)
+    run()  # Allocate again what `release` freed.
+    return figures | asdict(compare(run, {fastest: strategies[fastest]}, rounds).speed_up())
 
 
 def _with_enough_scores(subject: Subject, job: Workload) -> list[Workload]:
@@ -238,15 +240,3 @@ def _float32_tolerance(explained: Sequence[Explanation]) -> float:
     """Scales the tolerance by the largest score or part, since a DPO score has its two large parts' rounding errors."""
     sizes = np.abs([value for explanation in explained for value in (explanation.score, *explanation.parts.values())])
     return FLOAT32_TOLERANCE * float(sizes[np.isfinite(sizes)].max(initial=1))
-
-
-def _score_all(peer: Baseline, checked: Sequence[_ExplainedJob]) -> Scores:
-    return np.concatenate([peer.score(job, explained) for job, explained in checked])
-
-
-def _try_each(strategies: Strategies) -> tuple[str, list[Scores]]:
-    """Runs each strategy once, and returns the fastest one's name and every strategy's scores."""
-    if len(strategies) > 1:  # The first would otherwise pay for warming up.
-        next(iter(strategies.values()))()
-    runs = {name: timed(strategy) for name, strategy in strategies.items()}
-    return min(runs, key=lambda name: runs[name][1]), [scores for scores, _ in runs.values()]

@@ -14,13 +14,13 @@ from sidebranch.runtime.paths import is_native_encoder
 
 @dataclass(frozen=True)
 class Subject:
-    """The reward that is being measured, with what a peer needs to compute the same scores."""
+    """The reward that is being measured, with what a baseline needs to compute the same scores."""
 
     reward: Reward
     kind: str
     recipe: Recipe
     setup: Setup
-    has_workload_settings: bool  # in place of a recipe's
+    has_workload_settings: bool  # whether the workload's settings apply, rather than a recipe's
 
     @property
     def max_words(self) -> int | None:
@@ -29,9 +29,9 @@ class Subject:
             return None
         checkpoint = self.setup.checkpoint
         limit = self.setup.options.max_length or getattr(checkpoint.text_config, "max_position_embeddings", None) or 0
-        words_a_token = len(WORDS) / len(checkpoint.tokenizer.backend_tokenizer.encode(" ".join(WORDS)))
+        words_per_token = len(WORDS) / len(checkpoint.tokenizer.backend_tokenizer.encode(" ".join(WORDS)))
         share = 0.4 if self.reward.traits.writes or self.kind in ("judge", "compare") else 0.75
-        return int(limit * words_a_token * share) if limit > 0 else None
+        return int(limit * words_per_token * share) if limit > 0 else None
 
 
 def detect_kind(options: dict[str, Any]) -> str:
@@ -60,7 +60,7 @@ def open_subject(options: dict[str, Any], pattern: Pattern | None) -> Subject:
         named = replace(
             named, kind=kind, settings=PATTERNS[kind].settings | (generator if kind == "structural" else {})
         )
-        if kind == "semantic":  # The peers read only the start of a long text.
+        if kind == "semantic":  # The baselines read only the start of a long text.
             named = replace(named, options={"overflow": "truncate", **named.options})
         recipe, setup = set_up(named, given)
     reward = build(named, given)

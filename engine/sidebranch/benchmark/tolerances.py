@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 FLOAT32_TOLERANCE = 1e-4
-# Without a peer, two runs in 16 bits may differ by this share of the largest score: eight steps of bfloat16.
+# With no baseline, two 16-bit runs may differ by this fraction of the largest score, which is 8 ulps of bfloat16.
 SIXTEEN_BIT_TOLERANCE = 2**-4
-# Two largest errors are only comparable over enough scores. Over one score, equally good engines differ by a factor
-# of two in three runs out of ten.
+# The 16-bit rule compares two maximum errors, which needs this many scores. Over one score, the errors of two equally
+# good engines differ by a factor of two in 30% of runs.
 ENOUGH_SCORES = 16
 
 
@@ -39,19 +39,24 @@ def within(scores: ArrayLike, expected: ArrayLike, allowed: float = FLOAT32_TOLE
 
 
 def within_baseline_error(
-    scores: ArrayLike, exact: ArrayLike, peer_scores: ArrayLike, floor: float = FLOAT32_TOLERANCE, per: ArrayLike = 1
+    scores: ArrayLike,
+    exact: ArrayLike,
+    baseline_scores: ArrayLike,
+    floor: float = FLOAT32_TOLERANCE,
+    per: ArrayLike = 1,
 ) -> Agreement:
-    """Applies the rule for 16 bits: our error against float32 is at most twice the peer's error in the same dtype.
+    """Applies the rule for 16 bits: our error against float32 is at most twice the baseline's in the same dtype.
 
     No fixed tolerance would do, since rounding moves one model's scores a hundred times as far as another's.
     """
-    peer_errors = _differences(peer_scores, exact, per)
-    peer_error = peer_errors[np.isfinite(peer_errors)].max(initial=0)  # A peer that overflows excuses nothing.
-    return within(scores, exact, max(floor, 2 * float(peer_error)), per)
+    baseline_errors = _differences(baseline_scores, exact, per)
+    baseline_error = baseline_errors[np.isfinite(baseline_errors)].max(initial=0)  # Ignore its overflows.
+    return within(scores, exact, max(floor, 2 * float(baseline_error)), per)
 
 
 def _differences(scores: ArrayLike, expected: ArrayLike, per: ArrayLike) -> NDArray[np.float64]:
-    found, wanted = np.asarray(scores, np.float64), np.asarray(expected, np.float64)
+    found = np.asarray(scores, np.float64)
+    wanted = np.asarray(expected, np.float64)
     if not found.size or not wanted.ndim or found.shape[-wanted.ndim :] != wanted.shape:
         raise ValueError(f"cannot compare scores of shape {found.shape} with those of shape {wanted.shape}")
     differences: NDArray[np.float64] = np.abs(found - wanted) / np.asarray(per)

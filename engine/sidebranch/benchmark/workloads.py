@@ -34,9 +34,11 @@ class Workload:
 
     def by_prompt(self) -> list["Workload"]:
         """Splits the job into runs of consecutive responses to one prompt."""
-        parts, stop = [], 0
+        parts = []
+        start = 0
         for _, members in groupby(self.prompts):
-            part = slice(stop, stop := stop + len(list(members)))
+            part = slice(start, start + len(list(members)))
+            start = part.stop
             columns = {name: values[part] for name, values in self.columns.items()}
             parts.append(replace(self, prompts=self.prompts[part], responses=self.responses[part], columns=columns))
         return parts
@@ -46,7 +48,8 @@ class RandomText:
     """Draws texts of common words, the same in every process."""
 
     def __init__(self) -> None:
-        self._words, self.random = [f" {word}" for word in WORDS], random.Random(0)
+        self._words = [f" {word}" for word in WORDS]
+        self.random = random.Random(0)
 
     def words(self, count: int) -> list[str]:
         return self.random.choices(self._words, k=count)
@@ -59,19 +62,20 @@ class RandomText:
 class Pattern:
     """The shape of a workload."""
 
-    kind: str  # of the reward that a plain model is made into
-    prompt_tokens: tuple[int, int]  # the least and the most
+    kind: str  # the kind of reward that a plain model is loaded as
+    prompt_tokens: tuple[int, int]  # the minimum and the maximum
     responses: int  # for each prompt
     response_tokens: tuple[int, int]
-    prompts: tuple[int, int]  # by default: on a CPU, and on a GPU
-    settings: dict[str, Any] = field(default_factory=dict)  # of that reward's recipe
+    prompts: tuple[int, int]  # the default number on a CPU, and on a GPU
+    settings: dict[str, Any] = field(default_factory=dict)  # the keys of that reward's recipe
 
     def default_prompts(self, device_type: str) -> int:
         return self.prompts[device_type == "cuda"]
 
     def make(self, prompts: int, columns: Sequence[str] = (), max_words: int | None = None) -> Workload:
-        """Draws the texts. They shrink in proportion until a prompt and its response fit in `max_words`."""
-        source, longest = RandomText(), self.prompt_tokens[1] + self.response_tokens[1]
+        """Draws the texts, scaled down if needed so that a prompt and its response fit in `max_words`."""
+        source = RandomText()
+        longest = self.prompt_tokens[1] + self.response_tokens[1]
         scale = min(1, (max_words or longest) / longest)
         prompt_span, response_span = (
             [max(int(length * scale), 1) for length in span] for span in (self.prompt_tokens, self.response_tokens)
@@ -102,7 +106,7 @@ def rubric(count: int, words: int) -> dict[str, Any]:
     return {"criteria": {f"c{number}": " ".join(WORDS[number::count][:words]) for number in range(count)}}
 
 
-_ANY_VERDICT = {"min_mass": 0}  # A workload's words are random, and so may its model's weights be.
+_ANY_VERDICT = {"min_mass": 0}  # With random words or weights, a judge may put little probability on its choices.
 PATTERNS = {
     "no-sharing": Pattern("scalar", (50, 200), 1, (100, 400), (4, 256)),
     "pairs": Pattern("scalar", (100, 400), 2, (100, 400), (2, 128)),

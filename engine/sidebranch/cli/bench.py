@@ -51,7 +51,7 @@ def run_comparison(paths: tuple[Path, Path], plot: Path | None, force: bool) -> 
 
 
 def run_bench(options: dict[str, Any], plan: Plan) -> bool:
-    """Prints the figures, and returns whether the peer's scores agreed with ours."""
+    """Prints the figures, and returns whether transformers' scores agreed with ours."""
     names = list(dict.fromkeys(name.strip().lower().replace("_", "-") for name in plan.workloads))
     for name in names:
         check_choice("--workload", name, list(PATTERNS))
@@ -59,7 +59,7 @@ def run_bench(options: dict[str, Any], plan: Plan) -> bool:
         raise InputError("bench measures a model in this process, and not a server")
     _check_outputs([plan.json, plan.trace], plan.plot, [plan.file] if plan.file else [], options, plan.force)
     tasks = _read_tasks(plan)
-    from sidebranch.benchmark.run import BenchRun  # It imports torch, which --compare and a wrong flag do not need.
+    from sidebranch.benchmark.run import BenchRun  # Imported late, so that a wrong flag does not wait for torch.
 
     save_trace = partial(write_whole, plan.trace) if plan.trace else None
     bench = BenchRun(names, plan.file, plan.reader, tasks, plan.prompts, plan.rounds, plan.peer, save_trace)

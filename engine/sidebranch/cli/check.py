@@ -24,19 +24,23 @@ def _print(model: str, result: CheckResult) -> bool:
     difference, allowed = result.agreement.difference, result.agreement.allowed
     unit = " a token" if result.is_implicit else ""
     basis = ", twice transformers' own" if allowed > FLOAT32_TOLERANCE else ""
-    at_its_best = "" if result.peer_strategy.startswith("unshared") else " at its best"
-    peer = f"{result.peer_seconds:.3f} s for transformers{at_its_best} ({result.peer_strategy})"
-    for label, text in (
-        ("model", f"{model} ({result.reward})"),
-        *(("path", path) for path in dict.fromkeys(result.paths)),
-        ("machine", describe_placement(result.placement)),
-        ("job", f"{result.responses} responses, {BEST_OF_N.responses} a prompt; {result.tokens:,} tokens"),
-        ("shared", f"{result.shared:.0%} of the tokens; your own jobs will differ"),
-        ("difference", f"{difference:.1e}{unit} at most from float32 transformers (allowed: {allowed:.1e}{basis})"),
-        *[("texts", "{} of {} equal those that transformers generates".format(*result.texts))] * bool(result.texts[1]),
-        ("time", f"{result.seconds:.3f} s, against {peer}"),
-        ("speed-up", f"{result.peer_seconds / result.seconds:.2f}x"),
-        ("result", "ok" if result.holds else "MISMATCH: do not trust these scores"),
-    ):
+    at_its_best = "" if result.baseline_strategy.startswith("unshared") else " at its best"
+    baseline = f"{result.baseline_seconds:.3f} s for transformers{at_its_best} ({result.baseline_strategy})"
+    equal_texts, texts = result.texts
+
+    def line(label: str, text: str) -> None:
         print(f"{label:<12}{printable(text)}")
+
+    line("model", f"{model} ({result.reward})")
+    for path in dict.fromkeys(result.paths):
+        line("path", path)
+    line("machine", describe_placement(result.placement))
+    line("job", f"{result.responses} responses, {BEST_OF_N.responses} a prompt; {result.tokens:,} tokens")
+    line("shared", f"{result.shared:.0%} of the tokens; your own jobs will differ")
+    line("difference", f"{difference:.1e}{unit} at most from float32 transformers (allowed: {allowed:.1e}{basis})")
+    if texts:
+        line("texts", f"{equal_texts} of {texts} equal those that transformers generates")
+    line("time", f"{result.seconds:.3f} s, against {baseline}")
+    line("speed-up", f"{result.baseline_seconds / result.seconds:.2f}x")
+    line("result", "ok" if result.holds else "MISMATCH: do not trust these scores")
     return result.holds

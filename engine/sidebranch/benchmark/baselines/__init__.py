@@ -1,1 +1,1 @@
-"""A peer is another library that computes the same scores. We check our scores and our speed against it."""
+"""Baselines compute a reward's scores on plain transformers, to check our scores and our speed against."""

@@ -1,4 +1,4 @@
-"""A judge on plain transformers. It starts from our token ids, so it is spared all rendering and tokenising."""
+"""A judge on plain transformers, which starts from our token ids and so does no rendering or tokenising."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -21,13 +21,13 @@ from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.paths import is_native_encoder
 
-Row = tuple[int, ...]
-# This gives the logits after each row, as [rows, vocabulary].
+Row = tuple[int, ...]  # token ids
+# Takes a model and rows, and returns the logits after each row's last token, as [rows, vocabulary].
 LastLogits = Callable[[Any, Sequence[Row]], Tensor]
 
 
 def is_judge(kind: str, recipe: Recipe, setup: Setup) -> bool:
-    """Says whether the reward's scores come from a language model's logits for a few choices."""
+    """Returns whether the reward's scores come from a language model's logits for a few choices."""
     if kind == "scalar":
         return (
             setup.options.label is None
@@ -40,8 +40,9 @@ def is_judge(kind: str, recipe: Recipe, setup: Setup) -> bool:
 
 @torch.inference_mode()
 def in_batches(model: Any, rows: Sequence[Row], batch_size: int = 1) -> Tensor:
-    """Sorts the rows, and pads them on the right, where no mask is needed. Only last rows pass the LM head."""
-    order, states = sorted(range(len(rows)), key=lambda index: len(rows[index])), dict[int, Tensor]()
+    """Returns the last token's logits, [rows, vocabulary]. Batches are sorted and right-padded, so need no mask."""
+    order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
+    states: dict[int, Tensor] = {}
     for first in range(0, len(rows), batch_size):
         batch = order[first : first + batch_size]
         states |= zip(batch, last_states(model, [rows[index] for index in batch]), strict=True)
@@ -64,7 +65,8 @@ def to_logits(model: Any, states: Tensor) -> Tensor:
 
 class JudgingBaseline:
     def __init__(self, kind: str, recipe: Recipe, setup: Setup, device: torch.device, dtype: torch.dtype) -> None:
-        self._kind, self._model = kind, load_model(AutoModelForCausalLM, setup.checkpoint, device, dtype)
+        self._kind = kind
+        self._model = load_model(AutoModelForCausalLM, setup.checkpoint, device, dtype)
         choices = A_OR_B if kind == "compare" else recipe.settings.get("choices", YES_OR_NO)
         encode = partial(setup.checkpoint.tokenizer.encode, add_special_tokens=False, split_special_tokens=True)
         self._spellings = [tuple(encode(str(text))) for text in choices]
@@ -84,7 +86,7 @@ class JudgingBaseline:
         return {name: partial(self.score, job, explained, run) for name, run in runs.items()}
 
     def _sequences(self, explanation: Explanation) -> dict[str, Row]:
-        """A structural reward's explanation also has its branches' tokens, which no verdict follows."""
+        """Returns the token ids that each verdict is read after, leaving out a structural reward's branches."""
         named = {name: tuple(ids) for name, ids in explanation.token_ids.items()}
         if self._kind != "structural":
             return named

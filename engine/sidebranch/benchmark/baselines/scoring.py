@@ -25,15 +25,15 @@ from sidebranch.text.tool_text import with_tools
 from sidebranch.text.variables import check_variables
 
 CPU = torch.device("cpu")
-_BYTES_A_WEIGHT = 5  # four for float32, and one to spare for activations
+_BYTES_PER_WEIGHT = 5  # four for float32, and one to spare for activations
 Scores = NDArray[np.float64]  # [responses]
-Strategies = dict[str, Callable[[], Scores]]  # each strategy of batching one job, by its name
+Strategies = dict[str, Callable[[], Scores]]  # the ways to batch one job, by name
 
 
 def load_model(
     auto_class: Any, checkpoint: Checkpoint, device: torch.device = CPU, dtype: torch.dtype = torch.float32, **more: Any
 ) -> Any:
-    """Loads the model as one of transformers' built-in classes. Nothing in its folder can choose code to run."""
+    """Loads the model as one of transformers' built-in classes, never with code from the checkpoint."""
     options = checkpoint.transformers_options | {"trust_remote_code": False, "dtype": dtype, **more}
     return auto_class.from_pretrained(**options).to(device).eval()
 
@@ -44,7 +44,7 @@ def float32_device(checkpoints: Iterable[Checkpoint], device: torch.device) -> t
         return device
     torch.cuda.empty_cache()
     weights = sum(math.prod(shape) for checkpoint in checkpoints for shape in checkpoint.shapes.values())
-    return device if torch.cuda.mem_get_info(device)[0] >= _BYTES_A_WEIGHT * weights else CPU
+    return device if torch.cuda.mem_get_info(device)[0] >= _BYTES_PER_WEIGHT * weights else CPU
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class BaselineTokenizer:
 
     tokenizer: Any
     templated: bool = False
-    options: Options = field(default_factory=Options)  # for its template, its variables and its `reasoning`
+    options: Options = field(default_factory=Options)  # the chat template, its variables, and `reasoning`
     input_format: InputFormat = field(default_factory=InputFormat)
 
     def encode(self, prompts: Sequence[Turns], responses: Sequence[Turns], find_start: bool = False) -> list[Tokens]:
@@ -80,25 +80,27 @@ class BaselineTokenizer:
         ]
 
     def _render(self, chats: Sequence[Chat], are_prompts: bool) -> list[str]:
-        """Tools that the template would leave out join the first user turn, as they do for the reward."""
+        """Renders the chats. If the template ignores tools, they go in the first user turn, as the reward puts them."""
         render = partial(Renderer(self.tokenizer, self.options.chat_template).apply, is_prompt=are_prompts)
-        variables, tools = check_variables(self.options.chat_template_kwargs), self.options.tools
+        variables = check_variables(self.options.chat_template_kwargs)
+        tools = self.options.tools
         if tools and render(chats[:1], {**variables, "tools": tools}) != render(chats[:1], variables):
             return render(chats, {**variables, "tools": tools})
         return render([with_tools(chat, tools) for chat in chats], variables)
 
     def _encode(self, chats: Sequence[Chat], are_prompts: bool) -> list[Any]:
-        template, found, eos = self.options.chat_template, self.input_format, self.tokenizer.eos_token
+        template = self.options.chat_template
+        eos = self.tokenizer.eos_token
         if is_joined := self.templated or not (template or self.tokenizer.chat_template):
             texts = ["".join(turn["content"] for turn in chat) for chat in chats]
-        else:  # This is `apply_chat_template`, with the date held fixed.
+        else:  # Render as `apply_chat_template` does, but with a fixed date.
             texts = self._render(chats, are_prompts)
-        if found.ends_in_eos and not are_prompts:
+        if self.input_format.ends_in_eos and not are_prompts:
             texts = [text.rstrip("\n") for text in texts]
             texts = [text if text.endswith(eos) else f"{text} {eos}" for text in texts]
-        if found.ends_plain_text and not are_prompts:
+        if self.input_format.ends_plain_text and not are_prompts:
             texts = [text.removesuffix(eos) + eos for text in texts]
-        return list(self.tokenizer(texts, add_special_tokens=is_joined or found.adds_bos)["input_ids"])
+        return list(self.tokenizer(texts, add_special_tokens=is_joined or self.input_format.adds_bos)["input_ids"])
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class TransformersScorer:
         )
 
     def strategies(self, encode: Callable[[], Sequence[Tokens]]) -> Strategies:
-        """Returns each strategy of batching. Every call encodes afresh, since our times include that."""
+        """Returns the batching strategies. Each run tokenises again, since our own times include tokenising."""
         batch_size = 32 if self.models[0].device.type == "cuda" else 8
         return {
             "one at a time": lambda: self.score(encode()),
@@ -161,7 +163,7 @@ def _pad(batch: Sequence[Tokens], pad_id: int, device: torch.device) -> Tensor:
 
 def _classify(model: Any, batch: Sequence[Tokens]) -> Tensor:
     configured_pad_id = model.config.pad_token_id
-    if configured_pad_id is None and len(batch) > 1:  # Any id that ends no sequence will do.
+    if configured_pad_id is None and len(batch) > 1:  # Pad with any id that is not the last token of a sequence.
         model.config.pad_token_id = min(set(range(len(batch) + 1)) - {tokens.ids[-1] for tokens in batch})
     try:
         logits: Tensor = model(_pad(batch, model.config.pad_token_id, model.device), use_cache=False).logits
@@ -176,7 +178,8 @@ def _sum_log_probs(model: Any, batch: Sequence[Tokens]) -> Tensor:
     logits = model(ids, use_cache=False, logits_to_keep=ids.shape[1] - skipped).logits
     sums = []
     for row, tokens in enumerate(batch):
-        start, stop = tokens.response_start, len(tokens.ids)
+        start = tokens.response_start
+        stop = len(tokens.ids)
         log_probs = logits[row, start - 1 - skipped : stop - 1 - skipped].float().log_softmax(-1)
         sums.append(log_probs.gather(1, ids[row, start:stop, None]).sum(dtype=torch.float64))
     return torch.stack(sums)

@@ -1,0 +1,1 @@
+"""The benchmarks' figures, and the code behind tools/measure-performance."""
