@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 
-from sidebranch.runtime import graphs, memory, placement, pools, self_check, streams
+from sidebranch.runtime import graphs, memory, placement, self_check, streams
 
 
 @pytest.fixture
@@ -25,6 +25,6 @@ def card(triton_device, monkeypatch, tmp_path):
     monkeypatch.setattr(memory, "_GPU_STEP", 24)
     monkeypatch.setattr(memory, "_GPU_ENCODER_STEP", 24)
     monkeypatch.setattr(memory, "_GPU_DECODE_ROWS", 3)
-    monkeypatch.setattr(pools, "_LEAST_TOKENS", 128)
+    monkeypatch.setattr(memory, "_SMALLEST_POOL", 128)
     with Card().installed(monkeypatch) as simulated:
         yield simulated

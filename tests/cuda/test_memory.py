@@ -9,7 +9,7 @@ import torch
 
 import sidebranch
 from sidebranch.benchmark.workloads import Pattern
-from sidebranch.runtime import graphs, memory, pools, streams
+from sidebranch.runtime import graphs, memory, streams
 from sidebranch.runtime.decoder_runner import DecoderRunner
 from testing import reference
 from tests.cuda.models import JOB, ONE_LAYER, SMALL
@@ -46,7 +46,7 @@ def planned_only(card, monkeypatch):
         return {readout: torch.zeros(len(reads.rows), 1) for readout, reads in plan.reads.items()}
 
     monkeypatch.setattr(memory, "_GPU_STEP", 8192)
-    monkeypatch.setattr(pools, "_LEAST_TOKENS", 1024)
+    monkeypatch.setattr(memory, "_SMALLEST_POOL", 1024)
     monkeypatch.setattr(DecoderRunner, "forward", forward)
 
 
@@ -84,7 +84,7 @@ def test_the_parts_of_a_sum_divide_one_budget(with_8b_kv, planned_only, card):
 
 
 def test_the_pool_and_its_limit_grow_and_the_cache_stays(scalar, card, monkeypatch):
-    monkeypatch.setattr(pools, "_LEAST_TOKENS", 1)
+    monkeypatch.setattr(memory, "_SMALLEST_POOL", 1)
     monkeypatch.setattr(memory, "_GPU_CACHE_TOKENS", 8)
     reward, check = scalar(SMALL)
     [runner], first = reward.engine.runners, (["the river runs under a stone"], ["yes"])
@@ -100,7 +100,7 @@ def test_the_pool_and_its_limit_grow_and_the_cache_stays(scalar, card, monkeypat
 
 
 def test_no_graph_outlives_the_pool_that_it_wrote(scalar, card, monkeypatch):
-    monkeypatch.setattr(pools, "_LEAST_TOKENS", 1)
+    monkeypatch.setattr(memory, "_SMALLEST_POOL", 1)
     reward, check = scalar()
     [runner] = reward.engine.runners
     for _ in range(3):
@@ -140,11 +140,11 @@ def test_a_new_stream_waits_for_the_weights_to_load(card):
 
 
 def test_a_call_after_release_allocates_once_and_captures_nothing_for_a_short_job(scalar, card, monkeypatch):
-    monkeypatch.setattr(pools, "_LEAST_TOKENS", 1)
+    monkeypatch.setattr(memory, "_SMALLEST_POOL", 1)
     monkeypatch.setattr(graphs, "_EAGER_USES", 2)
     monkeypatch.setattr(memory, "_GPU_STEP", 48)
     (reward, check), weights, grown = scalar(), card.used, []
-    monkeypatch.setattr(pools.Pools, "grow", lambda *sizes, grow=pools.Pools.grow: grown.append(grow(*sizes)))
+    monkeypatch.setattr(memory.Pools, "grow", lambda *sizes, grow=memory.Pools.grow: grown.append(grow(*sizes)))
     check()
     assert len(grown) > 1
     reward.release()

@@ -1,8 +1,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from sidebranch.planning.request import Readout, Request
-from sidebranch.planning.state import JobState, RequestState
+from sidebranch.planning.request import JobState, Readout, Request, RequestState
 
 LONGEST = 14
 # Few distinct tokens make forks, prefixes and repeats common. 256 differs from 0 in its second byte only.

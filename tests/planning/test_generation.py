@@ -14,11 +14,10 @@ from hypothesis import strategies as st
 from sidebranch.planning import decode_step, generation
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.decode_step import ON_DEVICE, cut_into_segments, find_spans, random_keys
-from sidebranch.planning.hazards import conflict
-from sidebranch.planning.request import TOKEN_BITS, Generation, Readout, Stopping
+from sidebranch.planning.request import TOKEN_BITS, Generation, JobState, Readout, Stopping
 from sidebranch.planning.scheduler import RecurrentScheduler, Scheduler
-from sidebranch.planning.state import JobState
 from sidebranch.planning.step import Phase
+from sidebranch.runtime.streams import conflict
 from testing.reference import distinct_tokens
 from tests.planning.strategies import (
     LONGEST,

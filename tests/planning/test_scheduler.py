@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sidebranch.planning.budget import Budget
-from sidebranch.planning.request import Readout, Request, next_token_request
+from sidebranch.planning.request import JobState, Readout, Request, next_token_request
 from sidebranch.planning.scheduler import RecurrentScheduler, Scheduler, UnsharedScheduler
-from sidebranch.planning.state import JobState
 from sidebranch.planning.step import pack_into_tiles
 from testing.reference import distinct_tokens
 from tests.planning.strategies import LONGEST, assert_no_state_is_lost, ints, jobs, objects, run_states, states_of

@@ -18,9 +18,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import sidebranch
 from sidebranch.data.fields import make_reader
 from sidebranch.training import fitting, scalar
-from sidebranch.training.held_out import measure
 from sidebranch.training.packing import Example
 from sidebranch.training.pairs import read_pairs
+from sidebranch.training.run import measure_accuracy
 from testing import reference
 
 FAST = {"head": ("--learning-rate", 0.02), "lora": ("--learning-rate", 0.01), "all": ("--learning-rate", 0.003)}
@@ -209,7 +209,7 @@ def test_held_out_figures_of_a_worked_case(tmp_path):
     )
     pairs, _ = read_pairs(make_reader(), str(file), 0, 0)
     scores = [{"a": 1, "cc": 1, "hh": 1}.get(exchange.response[0]["content"], 0) for exchange in pairs.exchanges]
-    figures = measure(pairs, scores)
+    figures = measure_accuracy(pairs, scores)
     assert (figures["accuracy"], figures["shorter"], figures["over_shorter"]) == (0.5, 0.625, -0.125)
     assert figures["intervals"]["accuracy"] == [0, 1]
 

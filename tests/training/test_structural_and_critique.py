@@ -222,7 +222,7 @@ def test_a_judge_gets_the_flags_that_differ_from_their_defaults(train, monkeypat
     def load(name, **options):
         raise sidebranch.InputError(f"{name} got {sorted(options)}")
 
-    monkeypatch.setattr("sidebranch.training.judging.load", load)
+    monkeypatch.setattr("sidebranch.training.branches.load", load)
     assert "it got ['device', 'dtype', 'graphs']" in train("branches", "--judge", "it", "--no-graphs", status=2).stderr
 
 

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidebranch.planning.decode_step import FAILED_DRAW, ON_DEVICE, DecodePlan, Joined, Spans, find_spans, random_keys
-from sidebranch.planning.request import Generation, Ints, Stopping, common_prefix, with_adapter
-from sidebranch.planning.state import JobState, RequestState
+from sidebranch.planning.request import Generation, Ints, JobState, RequestState, Stopping, common_prefix, with_adapter
 
 
 class Continuation:

@@ -27,8 +27,16 @@ from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import FAILED_DRAW, DecodePlan
 from sidebranch.planning.recurrent import StateCache, StatePlan
-from sidebranch.planning.request import Generated, Generation, Ints, Readout, Stopping, common_prefix
-from sidebranch.planning.state import JobState, RequestState
+from sidebranch.planning.request import (
+    Generated,
+    Generation,
+    Ints,
+    JobState,
+    Readout,
+    RequestState,
+    Stopping,
+    common_prefix,
+)
 from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
 from sidebranch.planning.tree import find_later_forks
 

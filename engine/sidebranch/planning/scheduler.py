@@ -16,8 +16,7 @@ from sidebranch.planning.generation import (
     UnsharedGenerationScheduler,
 )
 from sidebranch.planning.recurrent import StateCache
-from sidebranch.planning.request import Generation, Readout, Request, Stopping
-from sidebranch.planning.state import JobState, RequestState
+from sidebranch.planning.request import Generation, JobState, Readout, Request, RequestState, Stopping
 from sidebranch.planning.step import Outputs, Phase, Recipients, StepBuilder, StepPlan
 from sidebranch.planning.tree import Branch, build_tree, build_unshared_tree
 

@@ -15,8 +15,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from sidebranch.planning.request import Ints, Request, common_prefix, with_adapter
-from sidebranch.planning.state import RequestState
+from sidebranch.planning.request import Ints, Request, RequestState, common_prefix, with_adapter
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -19,9 +19,8 @@ from sidebranch.planning.scheduler import Plan, RecurrentScheduler, Scheduler
 from sidebranch.planning.step import Phase, Reads, StepPlan, pack_into_tiles
 from sidebranch.runtime.decoding import Decoding, NewPrompts, SamplerInputs, prepare_new_prompts, prepare_sampler
 from sidebranch.runtime.graphs import Buffer, Fixed, PerRow, table_buffer
-from sidebranch.runtime.memory import choose_decoder_budget
+from sidebranch.runtime.memory import Pools, choose_decoder_budget
 from sidebranch.runtime.model_runner import ModelRunner, Resources
-from sidebranch.runtime.pools import Pools
 from sidebranch.runtime.staging import Leaf, Table, counted
 from sidebranch_kernels import (
     DECODE_PARTS,

@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from sidebranch.errors import InputError, ModelError, Retry
-from sidebranch.planning.request import Generation, Request
+from sidebranch.planning.request import Generation, JobState, Request, RequestState
 from sidebranch.planning.scheduler import Scheduler
-from sidebranch.planning.state import JobState, RequestState
 from sidebranch.rows import as_row_error
 from sidebranch.runtime import forking
-from sidebranch.runtime.quarantine import Quarantine
 from sidebranch.runtime.readouts import ReadoutCache
 from sidebranch.runtime.stats import Stats
 from sidebranch.tracing import named
@@ -41,6 +39,42 @@ class _Submission:
         while self.pending and self.pending[-1][1].done():
             self.pending.pop()
         return not self.pending
+
+
+class Quarantine:
+    """Reruns requests with non-finite results, to tell those that produce NaN from those that only caught it.
+
+    Attention multiplies a masked key's value by zero, and zero times NaN is NaN. So one token's NaN can reach the other
+    rows of its tile, a prefix that they share and, through the cache, any later request. A finite result is unaffected.
+
+    The requests rerun in groups, each on an empty cache. The group size doubles after a finite group and returns to
+    one after a failure, so n requests take at most 4n runs, however many are at fault.
+    """
+
+    def __init__(self) -> None:
+        self.is_open = False  # Whether the cache may hold NaN, or a group is running. New submissions then wait.
+        self._waiting: deque[RequestState[Any]] = deque()
+        self._group_size = 0  # This counts the running group's requests. The first run of a request is in no group.
+        self._group_failed = False
+
+    def take(self, state: RequestState[Any]) -> bool:
+        """Queues a request whose result is not finite. Returns False if it ran alone, so that the fault is its own."""
+        self.is_open = self._group_failed = True
+        if self._group_size == 1:
+            return False
+        state.job.submitted += 1
+        self._waiting.append(RequestState[Any](state.request, state.job, state.future))
+        return True
+
+    def next_group(self) -> list[RequestState[Any]]:
+        """Returns the requests to run next, once nothing else is running. With none left, the quarantine ends."""
+        size = 1 if self._group_failed else 2 * self._group_size
+        group: list[RequestState[Any]] = []
+        while self._waiting and len(group) < size:
+            if not (state := self._waiting.popleft()).future.done():  # Its job may have been aborted.
+                group.append(state)
+        self.is_open, self._group_size, self._group_failed = bool(group), len(group), False
+        return group
 
 
 class Engine:

@@ -28,7 +28,7 @@ from sidebranch.planning.recurrent import INITIAL, RunStates
 from sidebranch.planning.request import Readout
 from sidebranch.planning.step import Phase, StepBuilder
 from sidebranch.runtime.decoder_runner import prepare_trunk, run_trunk
-from sidebranch.runtime.pools import Pools
+from sidebranch.runtime.memory import Pools
 from sidebranch.runtime.staging import upload
 
 # The probe's tree has two sequences. The second forks from the first after `_FORK` tokens.

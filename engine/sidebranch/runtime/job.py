@@ -11,8 +11,7 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from sidebranch.errors import RowError
-from sidebranch.planning.request import Generation, Request
-from sidebranch.planning.state import JobState
+from sidebranch.planning.request import Generation, JobState, Request
 from sidebranch.rows import Rows, each, first_error, good
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.readouts import Answer

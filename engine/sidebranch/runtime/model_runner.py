@@ -16,7 +16,6 @@ from torch import Tensor
 from sidebranch.errors import InputError, ModelError, Retry, RowError, one_line
 from sidebranch.models.model import Model, not_finite
 from sidebranch.planning.budget import Budget
-from sidebranch.planning.hazards import conflict
 from sidebranch.planning.request import Generation, Ints, Readout, Request, Stopping, split_keys
 from sidebranch.planning.scheduler import Plan, Scheduler, UnsharedScheduler
 from sidebranch.planning.step import Outputs, Phase, StepPlan
@@ -25,7 +24,7 @@ from sidebranch.runtime.memory import Allowance, halve
 from sidebranch.runtime.offloading import Weights
 from sidebranch.runtime.placement import gains_from_bfloat16
 from sidebranch.runtime.staging import Inputs, download, upload
-from sidebranch.runtime.streams import Launch, Streams
+from sidebranch.runtime.streams import Launch, Streams, conflict
 from sidebranch.tracing import named
 
 _Result = TypeVar("_Result")

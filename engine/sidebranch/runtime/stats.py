@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass
 
-from sidebranch.planning.state import JobState
+from sidebranch.planning.request import JobState
 
 Progress = Callable[[float], object]  # It is told the share of a call that is done, from 0 to 1.
 

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 
 from sidebranch.errors import InputError
+from sidebranch.planning.request import Ints
+from sidebranch.planning.scheduler import Plan
 from sidebranch.planning.step import Phase
 from sidebranch.runtime.graphs import Graphed
 from sidebranch.runtime.modes import engine_modes
@@ -127,3 +130,23 @@ def _take_cuda_stream(device: torch.device, urgent: bool, holder: Stream) -> tor
         if _HOLDERS.setdefault(stream.cuda_stream, holder) is holder:
             return stream
     raise InputError(f"the rewards on {device} hold all of torch's CUDA streams; delete some, or use streams=False")
+
+
+def conflict(first: Plan, second: Plan) -> bool:
+    """Says whether either step writes a KV slot or a state that the other uses. They must then run as planned."""
+    return _writes_what_is_used(first, second) or _writes_what_is_used(second, first)
+
+
+def _writes_what_is_used(writer: Plan, user: Plan) -> bool:
+    if _meet(writer.write_slots, user.paths) or _meet(writer.write_slots, user.write_slots):
+        return True
+    if writer.states is None or user.states is None:
+        return False
+    used, saved = np.concatenate([user.states.sources, user.states.targets]), writer.states.targets
+    return _meet(saved[saved > 0], used[used > 0])
+
+
+def _meet(few: Ints, many: Ints) -> bool:
+    marks = np.zeros(few.max(initial=0) + 2, bool)
+    marks[few] = True
+    return bool(marks.take(many, mode="clip").any())

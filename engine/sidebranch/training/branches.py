@@ -1,29 +1,35 @@
 """Trains each side branch's adapter by rejection sampling: on the text that a judge scores highest."""
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sidebranch.api.building import set_up
+from sidebranch.api.building import build, set_up
+from sidebranch.api.loading import load
 from sidebranch.checkpoints.folder import STORED_RECIPE
-from sidebranch.errors import InputError
+from sidebranch.config.options import Options
+from sidebranch.config.recipe import is_url
+from sidebranch.data.tasks import column_values
+from sidebranch.errors import InputError, ResponseError, located
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rewards.kinds import read_recipe
 from sidebranch.rewards.sampling import turn_length
 from sidebranch.rewards.structural.reader import BranchReader
 from sidebranch.rewards.structural.writer import BranchWriter
+from sidebranch.runtime.stats import Progress
 from sidebranch.text.chats import Exchange
 from sidebranch.text.template import SAMPLE
 from sidebranch.training.fitting import Stage, fit
-from sidebranch.training.judging import TextSelector
 from sidebranch.training.learner import branch_learner, present_head
 from sidebranch.training.packing import Example
-from sidebranch.training.run import Result, Run
+from sidebranch.training.run import Result, Run, as_arguments
 from sidebranch.training.saving import save_adapter, store_branches, store_model, write_recipe
 from sidebranch.training.settings import Tuning
 from sidebranch.training.structural import prepare_exchanges, store_generator, train_structural
@@ -175,3 +181,70 @@ def _add_head(run: Run, reader: BranchReader, adapters: dict[str, Path], finding
     tuning = Tuning("head", seed=run.tuning.seed, save_steps=run.tuning.save_steps).with_defaults()
     findings["branch_tuning"] = asdict(run.tuning)
     return train_structural(replace(run, recipe=recipe, setup=setup, tuning=tuning), findings=findings)
+
+
+class TextSelector:
+    """Chooses each branch's best text. The judge scores every text as a response to the branch's chat."""
+
+    def __init__(self, run: Run, name: str | None, has_head: bool) -> None:
+        """Loads the judge at once, so that a wrong one fails early. Without a name, it is the recipe's reward model."""
+        if name:
+            given = {key: value for key, value in run.shared_options.items() if value != getattr(Options(), key)}
+            self._reward = load(name, **({} if is_url(name) else given))
+        elif has_head:
+            self._reward = build(
+                replace(run.recipe, kind="scalar", settings={}, is_stored=True), vars(run.setup.options)
+            )
+        else:
+            raise InputError(f"{run.setup.checkpoint.name} has no reward head to judge the texts with; name a --judge")
+        self._run, self._columns = run, []
+        for side in run.pairs.sides:
+            with located(side.record.place):
+                self._columns.append(column_values(side.record, self._reward.columns))
+
+    def best(
+        self,
+        writer: BranchWriter,
+        exchanges: Sequence[Exchange],
+        candidates: Sequence[list[list[str]]],
+        threshold: float | None,
+    ) -> list[list[str | None]]:
+        """Returns the highest-scoring text for each side and branch, or None if no text reaches the threshold."""
+        run, items = self._run, list(zip(exchanges, candidates, self._columns, strict=True))
+
+        def judge(part: slice, progress: Progress) -> list[list[float]]:
+            rows = [
+                (index, Exchange(chat, [{"role": "assistant", "content": text}], exchange.variables), columns)
+                for index, (exchange, by_branch, columns) in enumerate(items[part])
+                for chat, texts in zip(writer.chats(exchange), by_branch, strict=True)
+                for text in texts
+            ]
+            count, sizes = len(rows), Counter(id(row[1].prompt) for row in rows)
+            if self._reward.traits.compares:  # A text that every sample wrote has no rival, so it draws with itself.
+                rows += [row for row in rows if sizes[id(row[1].prompt)] == 1]
+            arguments = as_arguments([row[1] for row in rows])
+            arguments["columns"] |= {name: [row[2][name] for row in rows] for name in self._reward.columns}
+            try:
+                scores = self._reward.score(**arguments, progress=progress)
+            except ResponseError as error:
+                raise ResponseError(rows[error.index][0], f"the judge cannot score its text: {error.cause}") from None
+            starts = np.searchsorted([row[0] for row in rows[:count]], range(len(items[part]) + 1))
+            return [scores[first:last].tolist() for first, last in pairwise(starts)]
+
+        depends_on = self._reward.evaluator.fingerprint(), run.fingerprint()
+        judged = run.for_each("judgements", depends_on, run.pairs.sides, items, judge)
+        del self._reward  # Training needs its memory.
+        highest = max((max(scores) for scores in judged if len(scores)), default=None)
+        if threshold is not None and highest is not None and highest < threshold:
+            raise InputError(
+                f"the judge rejected every text: its highest score is {highest:.4g}, below --threshold {threshold:g}"
+            )
+        kept: list[list[str | None]] = []
+        for by_branch, side_scores in zip(candidates, judged, strict=True):
+            split = np.split(side_scores, np.cumsum([len(texts) for texts in by_branch])[:-1])
+            kept.append([_best(texts, scores, threshold) for texts, scores in zip(by_branch, split, strict=True)])
+        return kept
+
+
+def _best(texts: list[str], scores: np.ndarray, threshold: float | None) -> str | None:
+    return texts[int(scores.argmax())] if texts and (threshold is None or scores.max() >= threshold) else None

@@ -1,4 +1,8 @@
-"""Builds the model that is trained: a transformers model, with or without a PEFT LoRA, that runs packed batches."""
+"""Builds the model that is trained: a transformers model, with or without a PEFT LoRA, that runs packed batches.
+
+A hybrid model, which has recurrent layers, trains one sequence at a time. Its layers would carry their state from one
+packed sequence into the next, and our kernels for them have no gradients.
+"""
 
 import copy
 import warnings
@@ -11,19 +15,24 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from transformers.modeling_layers import GenericForSequenceClassification
 
+from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.head_layouts import find_head, has_reward_head
 from sidebranch.checkpoints.heads import Head, Label
+from sidebranch.checkpoints.pretrained import load_language_model
 from sidebranch.checkpoints.tensors import LM_HEAD, SCORE
+from sidebranch.models.hosted.recurrent import RECURRENT_LAYER_TYPES
 from sidebranch.planning.request import Readout
 from sidebranch.runtime.paths import DecoderCheckpoint
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.weight_checks import check_decoder_tensors
-from sidebranch.training import hybrids
 from sidebranch.training.packing import ATTENTION, Example, pack
 from sidebranch.training.settings import Tuning
 
 _LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+# A hybrid model's large linear layers, without the routed experts.
+_HYBRID_LORA_TARGETS = r".*\.([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|qkvz)|w[123])"
 # These config keys describe the layout of the source checkpoint, which the trained model does not keep.
 _LAYOUT_KEYS = ("auto_map", "feedback_method", "value_head_prefix", "base_model_name_or_path", "transformers_weights")
 _STORED_NAME = "network"  # The weights that a run resumes from are saved under this prefix.
@@ -41,7 +50,7 @@ def present_head(source: DecoderCheckpoint, label: Label | None, generates: bool
         raise checkpoint.error("has no reward head for --label to pick from; leave that out, and a new head is trained")
     head = find_head(checkpoint, label, generates).score_only() if has_head or label is not None else None
     readouts = {Readout.NEXT_TOKEN} if generates else set()
-    if not hybrids.is_hybrid(checkpoint):  # transformers checks those as it loads them.
+    if not is_hybrid(checkpoint):  # transformers checks those as it loads them.
         check_decoder_tensors(checkpoint, source.native, readouts, head)
     return head
 
@@ -150,15 +159,15 @@ def _build_model(
     if head:
         config.id2label, config.label2id, config.problem_type = {0: "LABEL_0"}, {"LABEL_0": 0}, None
     dtype = torch.float32 if tuning.tune == "all" else placement.dtype  # 16 bits would lose small updates.
-    if hybrids.is_hybrid(checkpoint):
+    if is_hybrid(checkpoint):
         cause = "it has recurrent layers, so training runs one sequence at a time and shares no prefixes"
         warnings.warn(f"{checkpoint.name}: {cause}", stacklevel=1)
-        tensors, attention = hybrids.read_tensors(checkpoint, not head, dtype), "sdpa"
+        tensors, attention = _read_hybrid_tensors(checkpoint, not head, dtype), "sdpa"
     else:
         names = source.native.shapes().keys() & checkpoint.shapes.keys() - ({LM_HEAD} if head else set())
         tensors, attention = {name: checkpoint.tensor(name).to(dtype, copy=True) for name in names}, ATTENTION
     transformers.set_seed(tuning.seed)
-    model_class = classes[type(config)] if type(config) in classes else hybrids.classifier_class(config)
+    model_class = classes[type(config)] if type(config) in classes else _classifier_class(config)
     kernels = {"attn_implementation": attention, "experts_implementation": None}
     model = model_class.from_pretrained(None, config=config, state_dict=tensors | head, dtype=dtype, **kernels)
     if tuning.gradient_checkpointing:
@@ -171,6 +180,28 @@ def _build_model(
 def _with_lora(model: Any, tuning: Tuning, **options: Any) -> Any:
     if tuning.tune != "lora":
         return model
-    targets = _LORA_TARGETS if model.config._attn_implementation == ATTENTION else hybrids.LORA_TARGETS
+    targets = _LORA_TARGETS if model.config._attn_implementation == ATTENTION else _HYBRID_LORA_TARGETS
     config = peft.LoraConfig(r=tuning.lora_rank, lora_alpha=2 * tuning.lora_rank, target_modules=targets, **options)
     return peft.get_peft_model(model, config)
+
+
+def is_hybrid(checkpoint: Checkpoint) -> bool:
+    """Says whether the model has recurrent layers. A quantised one does not count, since it cannot be trained."""
+    return checkpoint.text_config.model_type in RECURRENT_LAYER_TYPES and not checkpoint.is_quantised
+
+
+def _read_hybrid_tensors(checkpoint: Checkpoint, predicts: bool, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Returns the text model's tensors, by the names that its class gives them."""
+    heads = [name for name in checkpoint.shapes if not name.startswith("model.")]
+    model = load_language_model(checkpoint, predicts, heads, torch.device("cpu"), dtype, must_merge=True)
+    tensors = model.get_decoder().state_dict(prefix="model.")
+    if predicts and not checkpoint.text_config.tie_word_embeddings:
+        tensors |= model.get_output_embeddings().state_dict(prefix="lm_head.")
+    return {name: tensor.clone() for name, tensor in tensors.items()}  # They may be mapped from the files.
+
+
+def _classifier_class(config: Any) -> Any:
+    """Returns the usual classifier for a family that transformers has none for, such as LFM2."""
+    base = transformers.MODEL_MAPPING[type(config)].__base__
+    name = base.__name__.removesuffix("PreTrainedModel") + "ForSequenceClassification"
+    return type(name, (GenericForSequenceClassification, base), {"config_class": type(config)})

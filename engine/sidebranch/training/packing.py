@@ -14,8 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from sidebranch.planning.request import Ints, Readout, Request, next_token_request
-from sidebranch.planning.state import RequestState
+from sidebranch.planning.request import Ints, Readout, Request, RequestState, next_token_request
 from sidebranch.planning.step import LENGTH, POSITION, Phase, StepBuilder, StepPlan
 from sidebranch.planning.tree import build_tree
 

@@ -10,17 +10,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sidebranch.api.loading import load
 from sidebranch.api.reward import Reward, warn_of_truncation
 from sidebranch.config.fingerprint import fingerprint
 from sidebranch.config.options import Scope, options_in
 from sidebranch.config.recipe import Recipe
+from sidebranch.evaluation.bootstrap import intervals, ratio, resampled_sums, values
 from sidebranch.rewards.results import Notice
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.stats import Progress
 from sidebranch.text.chats import Exchange
 from sidebranch.text.encoding import Encoded, find_notices
-from sidebranch.training.held_out import measure
 from sidebranch.training.pairs import Side, TrainingPairs, naming_records
 from sidebranch.training.saving import can_be_base
 from sidebranch.training.settings import Tuning
@@ -120,7 +122,7 @@ class Run:
         figures = None
         if held_out.sides:
             scores = self.for_each("held-out scores", result.folder.name, held_out.sides, held_out.exchanges, score)
-            figures = measure(held_out, scores)
+            figures = measure_accuracy(held_out, scores)
         if result.calibrate:
             result.calibrate(reward)
         report = {"kind": self.recipe.kind, "pairs": len(self.pairs.indices), **result.findings, "held_out": figures}
@@ -138,3 +140,27 @@ def as_arguments(exchanges: Sequence[Exchange]) -> dict[str, Any]:
         "responses": [exchange.response for exchange in exchanges],
         "columns": {"tools": [row.pop("tools", []) for row in rows], "chat_template_kwargs": rows},
     }
+
+
+def measure_accuracy(pairs: TrainingPairs, scores: Sequence[float]) -> dict[str, Any]:
+    """Returns the accuracy of the scores and of a baseline, with intervals from a bootstrap over prompts.
+
+    Equal scores count as wrong. The baseline chooses the shorter response, and equal lengths count as half correct.
+    """
+    chosen, rejected = np.array(pairs.indices).T
+    rewards = np.array(scores)
+    responses = [exchange.response for exchange in pairs.exchanges]
+    lengths = np.array([sum(len(turn.get("content") or "") for turn in response) for response in responses])
+    outcomes = [
+        np.ones(len(chosen)),
+        rewards[chosen] > rewards[rejected],
+        (1 + np.sign(lengths[rejected] - lengths[chosen])) / 2,
+    ]
+    rows = np.stack([np.bincount(pairs.prompts, outcome) for outcome in outcomes], axis=1, dtype=np.float64)
+    [(count, correct, shorter)] = resampled_sums(rows, np.zeros(len(rows), np.int64))
+    figures = {
+        "accuracy": ratio(correct, count),
+        "shorter": ratio(shorter, count),
+        "over_shorter": ratio(correct - shorter, count),
+    }
+    return {"pairs": len(chosen), "prompts": len(rows), **values(figures), "intervals": intervals(figures)}

@@ -17,7 +17,7 @@ from sidebranch.api.building import read_arguments, set_up
 from sidebranch.errors import InputError, UnsupportedError, one_line
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.paths import read_decoder_architecture
-from sidebranch.training.hybrids import is_hybrid
+from sidebranch.training.learner import is_hybrid
 from sidebranch.training.pairs import TrainingPairs
 from sidebranch.training.run import Run
 from sidebranch.training.saving import stored_options
