@@ -58,7 +58,7 @@ def test_a_launcher_picks_the_gpu_to_train_on_and_a_flag_cannot(model, card, tmp
 
     def start(device):
         with training.start_run(
-            "scalar", {"model": model, "device": device}, {}, Tuning(), ([], []), tmp_path / "o", None
+            "scalar", {"model": model, "device": device}, {}, Tuning(), (Mock(), Mock()), tmp_path / "o", None
         ) as started:
             return started.setup.placement.device
 

@@ -187,7 +187,7 @@ def test_weights_that_cannot_come_back_fail_clearly_and_are_not_lost(scalar, car
 
 def test_a_failed_capture_falls_back_with_one_warning_and_leaves_the_process_sound(scalar, card, monkeypatch):
     (reward, check), bind = scalar(), graphs._run_on_buffers
-    monkeypatch.setattr(graphs, "_run_on_buffers", lambda *work: bind(*work) or work[1]["tokens"].tolist())
+    monkeypatch.setattr(graphs, "_run_on_buffers", lambda *work: bind(*work) or work[1].rows.tokens.tolist())
     with pytest.warns(UserWarning, match="without CUDA graphs .* a synchronisation") as caught:
         check()
     check()

@@ -1,1 +1,1 @@
-"""Turns requests into the plans of steps, in plain Python and NumPy."""
+"""The token tree, the prefix cache and the schedulers, which turn requests into step plans without torch."""

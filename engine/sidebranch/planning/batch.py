@@ -1,4 +1,4 @@
-"""The sequences that are decoding. What changes at every step is in arrays, so a step costs no Python for each row."""
+"""The batch of decoding sequences. Per-step state is kept in arrays, so a step needs no Python loop over rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,30 +12,32 @@ from sidebranch.planning.request import Generation, Ints, JobState, RequestState
 
 
 class Continuation:
-    """A sequence that is being generated, for all the requests that equal it."""
+    """A sequence that is being generated. Identical requests share one."""
 
     def __init__(self, states: list[RequestState[Generation]], stopping: Stopping) -> None:
-        self.states, self.request, self.job = states, states[0].request, states[0].job
-        self.given = len(self.request.tokens)  # The text is generated from this position on.
-        self.known = self.given  # The host has the tokens before this. Later ones may still be on the device.
-        self.text_end = self.given + stopping.max_new_tokens  # A stop token moves this.
+        self.states = states
+        self.request = states[0].request
+        self.job = states[0].job
+        self.given = len(self.request.tokens)  # The prompt's length; generated text starts here.
+        self.known = self.given  # The host has tokens[:known]. Later tokens may still be on the device.
+        self.text_end = self.given + stopping.max_new_tokens  # Lowered when a stop token is sampled.
         self.tokens = np.full(self.text_end + 1, ON_DEVICE, np.int32)
         self.tokens[: self.given] = self.request.tokens
-        self.end = stopping.slots_for(self.given)  # It is finished once the positions before this are computed.
+        self.end = stopping.slots_for(self.given)  # The sequence is finished once `end` positions are computed.
         if stopping.closing_token is not None:
             self.tokens[self.text_end] = stopping.closing_token
 
-        # These hold while it is admitted.
+        # Valid only while the sequence is admitted.
         self.slots = np.empty(0, np.int32)  # one for each position up to the end of its reservation
-        self.sort_key = b""  # This sorts sequences that share slots next to each other.
-        self.held = 0  # The positions before this are in the prefix cache.
+        self.sort_key = b""  # Sorting by this key puts sequences that share slots next to each other.
+        self.held = 0  # The length of the prefix that is held in the prefix cache.
         self.batch_index = -1
-        self.follows: Ints | None = None  # These are the slots of the row before it, which it leaves at `fork`.
+        self.follows: Ints | None = None  # The previous row's slots, of which this sequence shares the first `fork`.
         self.fork = 0
 
-        # These are for a model with recurrent layers.
-        self.later_forks: Sequence[int] = ()  # Other sequences leave it here.
-        self.source = self.target = 0  # Its next row reads and writes these state slots.
+        # Only for a model with recurrent layers.
+        self.later_forks: Sequence[int] = ()  # The positions at which other sequences fork from this one.
+        self.source = self.target = 0  # The state slots that the sequence's next row reads and writes.
 
     def keys(self, length: int) -> Ints:
         return with_adapter(self.tokens[:length], self.request.adapter, self.request.adapter_start)
@@ -43,53 +45,66 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Rows:
-    """What stays the same from step to step, until a row joins or leaves."""
+    """The layout of a decode step's rows, which is reused until a sequence joins or leaves."""
 
-    members: bytes  # their batch indices, ascending
-    sequences: list[Continuation]  # depth first
-    indices: NDArray[np.intp]  # [rows]
+    members: bytes  # the rows' batch indices, ascending
+    sequences: list[Continuation]  # in depth-first order
+    indices: NDArray[np.intp]  # [rows]; each row's batch index
     spans: Spans
     jobs: list[JobState]
-    job_numbers: NDArray[np.intp]  # [rows]
+    job_numbers: NDArray[np.intp]  # [rows]; indexes `jobs`
 
 
 class DecodeBatch:
-    """Each array has an entry for each batch index."""
+    """The running sequences. Each keeps one batch index, which is its entry in all the arrays here."""
 
     def __init__(self, size: int, stopping: Stopping) -> None:
         self.running: dict[int, Continuation] = {}
         self.path_entries = 0
-        self._stopping, self._free = stopping, list(range(size))[::-1]
+        self._stopping = stopping
+        self._free = list(range(size))[::-1]
         self._ending_tokens = np.array([*stopping.stop_tokens, FAILED_DRAW], np.int32)
-        self._position, self._limit, self._text_end = np.zeros((3, size), np.int32)
-        self._first_position, self._first_token, self._adapter, self._given = np.zeros((4, size), np.int32)
-        self._seed, self._requests = np.zeros(size, np.uint64), np.zeros(size)
+        self._position = np.zeros(size, np.int32)  # of the next row
+        self._limit = np.zeros(size, np.int32)  # No row is planned from this position on.
+        self._text_end = np.zeros(size, np.int32)
+        self._first_position = np.zeros(size, np.int32)  # of the first row since the sequence joined
+        self._first_token = np.zeros(size, np.int32)
+        self._adapter = np.zeros(size, np.int32)
+        self._given = np.zeros(size, np.int32)
+        self._seed = np.zeros(size, np.uint64)
+        self._requests = np.zeros(size)  # how many identical requests share the sequence
         self._version = np.zeros(size, np.int64)  # Rows that were planned under an earlier version are ignored.
-        self._last_run = np.zeros(size, np.int64)  # The lowest go first, and a newcomer's is negative.
+        self._last_run = np.zeros(size, np.int64)  # Lower values run first; a new sequence's is negative.
         self._clock = 0
-        self._drawn = np.empty((size, stopping.max_new_tokens + 2), np.int32)  # since the sequence joined
+        self._drawn = np.empty((size, stopping.max_new_tokens + 2), np.int32)  # the tokens sampled since joining
         self._rows: Rows | None = None
 
     def join(self, sequence: Continuation) -> None:
         index = sequence.batch_index = self._free.pop()
-        self.running[index], self._rows = sequence, None
+        self.running[index] = sequence
+        self._rows = None
         self.path_entries += len(sequence.slots)
-        self._first_position[index], self._first_token[index] = sequence.known - 1, sequence.tokens[sequence.known - 1]
-        self._adapter[index], self._given[index] = sequence.request.adapter, sequence.given
-        self._seed[index], self._requests[index] = sequence.request.seed, len(sequence.states)
+        self._first_position[index] = sequence.known - 1
+        self._first_token[index] = sequence.tokens[sequence.known - 1]
+        self._adapter[index] = sequence.request.adapter
+        self._given[index] = sequence.given
+        self._seed[index] = sequence.request.seed
+        self._requests[index] = len(sequence.states)
         self._clock += 1
         self._last_run[index] = -self._clock
         self.go_to(sequence, sequence.known - 1)
 
     def go_to(self, sequence: Continuation, position: int) -> None:
-        """Sets the position of a sequence's next row, and takes back any rows that are planned."""
+        """Sets the position of a sequence's next row, and invalidates its rows in steps that are in flight."""
         index = sequence.batch_index
-        self._position[index], self._limit[index] = position, min(sequence.end, len(sequence.slots))
+        self._position[index] = position
+        self._limit[index] = min(sequence.end, len(sequence.slots))
         self._text_end[index] = sequence.text_end
         self._version[index] += 1
 
     def leave(self, sequence: Continuation) -> None:
-        index, sequence.batch_index = sequence.batch_index, -1
+        index = sequence.batch_index
+        sequence.batch_index = -1
         del self.running[index]
         self.path_entries -= len(sequence.slots)
         self._free.append(index)
@@ -97,11 +112,12 @@ class DecodeBatch:
         self._version[index] += 1
 
     def next_rows(self, most: int) -> Rows | None:
-        """Chooses a step's rows. If there are too many, those that have waited longest go."""
+        """Chooses a step's rows. If more than `most` sequences are ready, those that have waited longest run."""
         members = np.flatnonzero(self._position < self._limit)
         if len(members) > most:
             members = members[self._last_run[members].argsort()[:most]]
-            self._last_run[members], self._clock = self._clock + np.arange(most), self._clock + most
+            self._last_run[members] = self._clock + np.arange(most)
+            self._clock += most
             members.sort()
         if not len(members):
             return None
@@ -110,15 +126,15 @@ class DecodeBatch:
         return self._rows
 
     def plan(self, rows: Rows, joined: Sequence[Continuation]) -> tuple[DecodePlan, NDArray[np.int64]]:
-        """Moves each row on by one token. Returns the step, and the versions that `take` needs."""
-        indices, closing = rows.indices, self._stopping.closing_token
+        """Advances each row by one token. Returns the plan, and the rows' versions that `take` needs."""
+        indices = rows.indices
         positions = self._position[indices]
         self._position[indices] = positions + 1
         for job, count in zip(rows.jobs, np.bincount(rows.job_numbers).tolist(), strict=True):
             job.count(computed_tokens=count)
         tokens = np.where(positions == self._first_position[indices], self._first_token[indices], np.int32(ON_DEVICE))
         head_rows = np.flatnonzero(positions == self._text_end[indices]).astype(np.int32)
-        tokens[head_rows] = closing or 0  # Without a closing token, no row gets this far.
+        tokens[head_rows] = self._stopping.closing_token or 0  # Without a closing token, there are no head rows.
         plan = DecodePlan(
             tokens=tokens,
             positions=positions,
@@ -135,9 +151,9 @@ class DecodeBatch:
         return plan, self._version[indices]
 
     def take(self, rows: Rows, versions: NDArray[np.int64], positions: Ints, tokens: Ints) -> list[int]:
-        """Notes a step's tokens. Returns the rows where a text or a reservation ends, which are left to the caller.
+        """Records a step's sampled tokens. Returns the rows whose text or reservation ends, for the caller to handle.
 
-        Each of those sequences is brought up to date, as far as the token that its row was fed.
+        The `tokens` of those rows' sequences are filled in, up to and including this step's input token.
         """
         indices = rows.indices
         is_current = self._version[indices] == versions
@@ -152,7 +168,8 @@ class DecodeBatch:
             job.finished += share / self._stopping.max_new_tokens
         ending = np.flatnonzero(is_current & ends).tolist()
         for row in ending:
-            sequence, first = rows.sequences[row], self._first_position[indices[row]] + 1
+            sequence = rows.sequences[row]
+            first = self._first_position[indices[row]] + 1
             sequence.known = int(positions[row]) + 1
             text = sequence.tokens[first : min(sequence.known, sequence.text_end)]
             text[:] = self._drawn[indices[row], : len(text)]
@@ -160,12 +177,14 @@ class DecodeBatch:
 
     def _arrange(self, members: NDArray[np.intp]) -> Rows:
         sequences = sorted(map(self.running.__getitem__, members.tolist()), key=attrgetter("sort_key"))
-        slots, jobs = [sequence.slots for sequence in sequences], dict[JobState, int]()
+        slots = [sequence.slots for sequence in sequences]
         for before, sequence in zip(slots, sequences[1:], strict=False):
             if sequence.follows is not before:
-                sequence.follows, sequence.fork = before, common_prefix(before, sequence.slots)
+                sequence.follows = before
+                sequence.fork = common_prefix(before, sequence.slots)
         spans = find_spans(slots, [0, *map(attrgetter("fork"), sequences[1:])])
         indices = np.array([sequence.batch_index for sequence in sequences], np.intp)
+        jobs: dict[JobState, int] = {}
         numbers = np.array([jobs.setdefault(sequence.job, len(jobs)) for sequence in sequences], np.intp)
         return Rows(members.tobytes(), sequences, indices, spans, list(jobs), numbers)
 

@@ -8,14 +8,14 @@ class Budget:
     """A model's limits. The pool has a scratch slot for each token of a step, the sink slot, and then cache slots."""
 
     step_tokens: int
-    cache_tokens: int  # This is at least the length of the longest sequence.
+    cache_tokens: int  # at least the length of the longest sequence
     decode_rows: int = 0
-    states: int = 0  # These are slots for recurrent states. A model that has any needs 2, or 3 to generate.
-    retained_tokens: int | None = None  # Beyond these, earlier calls' prefixes are evicted before the pool grows.
+    states: int = 0  # Slots for recurrent states. A model with recurrent layers needs at least 2, or 3 to generate.
+    retained_tokens: int | None = None  # Above this size, the pool evicts earlier calls' prefixes before it grows.
 
     @property
     def batch_indices(self) -> int:
-        """The most sequences that may be running. Those that exceed a step's rows take turns."""
+        """The most sequences that may be running. If they outnumber a step's rows, they take turns."""
         return 2 * self.decode_rows
 
     @property
@@ -29,5 +29,5 @@ class Budget:
 
     @property
     def path_entries(self) -> int:
-        """Each run lists its whole path, so many short runs under a long prompt need a separate bound."""
+        """The most entries in a step's path table, where each run lists the slots of its whole prefix."""
         return max(256 * self.step_tokens, self.cache_tokens)

@@ -1,10 +1,10 @@
 """The KV allocator and the prefix cache: one radix tree over the slots in use.
 
-A slot holds one token's keys and values for all layers. What the current step uses is pinned, what a decoding
-sequence uses is held, and the rest is evicted, least recently used first, when room is needed. The only slots outside
-the tree are those that a hold lends, for tokens that are not yet known.
+A slot holds one token's keys and values for all layers. The current step's slots are pinned, and a decoding
+sequence's are held. The rest are evicted, least recently used first, when room is needed. The only slots in use outside
+the tree are those lent to a decoding sequence, for tokens that it has yet to sample.
 
-A token here is its id with its adapter in the high bits, which the schedulers call a key. It is no attention key.
+A token here is an id with its adapter in the high bits. The schedulers call that a key, unrelated to attention's keys.
 """
 
 import math
@@ -20,11 +20,13 @@ from sidebranch.planning.request import Ints, common_prefix
 
 
 class SlotAllocator:
-    """A stack of the free slots. Those that were never used lie at the bottom, so the pool need not hold them yet."""
+    """A stack of the free slots. Unused slots stay at the bottom, so their memory need not be allocated yet."""
 
     def __init__(self, slots: range) -> None:
         self._stack = np.arange(slots.stop - 1, slots.start - 1, -1, dtype=np.int32)
-        self.slots, self.free, self.most_used = slots, len(slots), 0
+        self.slots = slots
+        self.free = len(slots)
+        self.most_used = 0
 
     @property
     def used(self) -> int:
@@ -32,7 +34,9 @@ class SlotAllocator:
 
     def extend(self, slots: range) -> None:
         added = np.arange(slots.stop - 1, self.slots.stop - 1, -1, dtype=np.int32)
-        self._stack, self.slots, self.free = np.concatenate([added, self._stack]), slots, self.free + len(added)
+        self._stack = np.concatenate([added, self._stack])
+        self.slots = slots
+        self.free += len(added)
 
     def take(self, count: int) -> Ints:
         self.free -= count
@@ -48,7 +52,7 @@ class SlotAllocator:
 class _Node:
     tokens: Ints
     slots: Ints
-    end: int  # This many tokens lie between the root and the node's end.
+    end: int  # the number of tokens from the root to the node's end
     siblings: dict[int, "_Node"]  # the parent's children, by first token
     children: dict[int, "_Node"] = field(default_factory=dict)
     last_step: int = -1
@@ -67,21 +71,22 @@ class PrefixCache:
     """Maps prefixes of keys (see `with_adapter`) to slots, for one model."""
 
     def __init__(self, slots: range, states: StateCache | None = None, retained: int | None = None) -> None:
-        self._allocator, self.states = SlotAllocator(slots), states
+        self._allocator = SlotAllocator(slots)
+        self.states = states
         self._roots: dict[int, _Node] = {}
         self._by_age: OrderedDict[_Node, None] = OrderedDict()  # the unheld nodes, oldest and deepest first
         self._step = 0
         self._unheld = len(slots)
         self._retained = math.inf if retained is None else retained
-        self._call_starts = (0, 0)  # These are the first steps of the last call, and of this one.
+        self._call_starts = (0, 0)  # the first step of the previous call, and of the current one
         # A walk starts from the path that was pinned last, since a long rollout has a node for each of its turns.
-        # Nothing is evicted or split but while another path is pinned, so these nodes are always in the tree.
+        # Nodes are evicted or split only while a newer path is pinned, so these nodes are always in the tree.
         self._last_path: list[_Node] = []
         self._last_tokens = np.empty(0, np.int32)
 
     @property
     def most_used(self) -> int:
-        """Only this many of the first slots have ever been handed out."""
+        """The high-water mark: only the first `most_used` slots have ever been handed out."""
         return self._allocator.most_used
 
     @property
@@ -90,7 +95,7 @@ class PrefixCache:
 
     @property
     def cached_tokens(self) -> int:
-        """The tokens that could be evicted. With the free slots, they make up all that no hold has."""
+        """The number of tokens that could be evicted, which is all the cached tokens that no sequence holds."""
         return sum(len(node.slots) for node in self._by_age)
 
     def extend(self, slots: range) -> None:
@@ -100,7 +105,7 @@ class PrefixCache:
             self.states.extend(slots.stop)
 
     def begin_call(self) -> None:
-        """Notes that work has come after a pause. Nothing that was last used two calls ago makes the pool grow."""
+        """Marks the start of a call. Above the retained size, tokens last used two calls ago are evicted first."""
         self._call_starts = self._call_starts[1], self._step + 1
 
     def begin_step(self) -> None:
@@ -114,7 +119,7 @@ class PrefixCache:
         return self._walk(tokens)[1]
 
     def path(self, tokens: Ints) -> Ints:
-        """Returns the slots of that prefix."""
+        """Returns the slots of the longest cached prefix of `tokens`."""
         path, length = self._walk(tokens)
         return _slots_of(path)[:length]
 
@@ -131,7 +136,7 @@ class PrefixCache:
         return _slots_of(path)
 
     def can_hold(self, tokens: Ints, spare: int) -> bool:
-        """Says whether the other holds leave room for these tokens, cached or not, and for `spare` more."""
+        """Returns whether the slots that no sequence holds have room for `tokens`, cached or not, and `spare` more."""
         path, length = self._walk(tokens)
         shared = min(_end_of([node for node in path if node.holders]), length)
         return len(tokens) - shared + spare <= self._unheld
@@ -150,7 +155,7 @@ class PrefixCache:
         return np.concatenate([*(node.slots for node in path), self._allocator.take(spare)])
 
     def release(self, tokens: Ints, slots: Ints, held: int) -> None:
-        """Ends the hold on tokens[:held] that gave `slots`. Any further tokens have their KV there, and are cached."""
+        """Ends the hold on tokens[:held], which returned `slots`. Caches tokens[held:], and frees the other slots."""
         for node in self._walk(tokens[:held])[0]:
             node.holders -= 1
             self._unheld += 0 if node.holders else len(node.slots)
@@ -165,7 +170,8 @@ class PrefixCache:
         if length < _end_of(path):
             path[-1] = self._split(path[-1], length)
         self._pin(path)
-        self._last_path, self._last_tokens = path, tokens.copy()
+        self._last_path = path
+        self._last_tokens = tokens.copy()
         return path
 
     def _extend(self, path: list[_Node], tokens: Ints, slots: Ints) -> None:
@@ -178,7 +184,8 @@ class PrefixCache:
         """Returns the nodes along `tokens`, and how many tokens match. The last node may match only in part."""
         shared = common_prefix(self._last_tokens, tokens)
         path = self._last_path[: bisect_right(self._last_path, shared, key=attrgetter("end"))]
-        children, position = path[-1].children if path else self._roots, _end_of(path)
+        children = path[-1].children if path else self._roots
+        position = _end_of(path)
         while position < len(tokens) and (node := children.get(int(tokens[position]))):
             position += common_prefix(node.tokens, tokens[position:])
             path.append(node)
@@ -188,12 +195,14 @@ class PrefixCache:
         return path, position
 
     def _split(self, node: _Node, end: int) -> _Node:
-        """Returns the node of the tokens of `node` before position `end`. The rest is its child, and keeps its age."""
+        """Splits `node` at position `end`, and returns the new parent. `node` keeps the later tokens and its age."""
         length = len(node.tokens) - (node.end - end)
         head = _Node(node.tokens[:length].copy(), node.slots[:length].copy(), end, node.siblings)
         head.holders = node.holders
         head.siblings[int(head.tokens[0])] = head
-        node.tokens, node.slots, node.siblings = node.tokens[length:].copy(), node.slots[length:].copy(), head.children
+        node.tokens = node.tokens[length:].copy()
+        node.slots = node.slots[length:].copy()
+        node.siblings = head.children
         head.children[int(node.tokens[0])] = node
         return head
 

@@ -1,4 +1,4 @@
-"""The frozen plan of one decode step, in which each row is the newest token of its own sequence."""
+"""The plan of one decode step, in which each row is the newest token of its own sequence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from sidebranch.planning.recurrent import StatePlan
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.planning.step import Phase, ranges
 
-ON_DEVICE = -1  # This stands for the token that a sequence sampled last, which the host has not seen yet.
-FAILED_DRAW = -1  # The sampling kernels give this for logits that are not finite.
+ON_DEVICE = -1  # A placeholder for a sequence's last sampled token, which the host has not seen yet.
+FAILED_DRAW = -1  # The token that the sampling kernels return for non-finite logits.
 
 # The columns of a span: rows [ROW, ROW + ROWS) share positions [START, STOP), and position p has its KV in slot
 # paths[SPAN_PATH + p]. Each row is covered by spans of rising LEVEL, the last of which it does not share.
 ROW, ROWS, START, STOP, SPAN_PATH, LEVEL = range(6)
-_SHARED_LEVELS = 4  # These may be a system turn, a prompt, a response and retrieved passages.
-_SHORTEST_SHARED = 16  # Fewer keys are cheaper to read again than to merge.
+_SHARED_LEVELS = 4  # Enough for a system turn, a prompt, a response and retrieved passages.
+_SHORTEST_SHARED = 16  # A shorter shared span is cheaper to read once per row than to merge as a separate part.
 _KEY_TILE = 64
 
 
@@ -46,19 +46,21 @@ class DecodePlan:
     adapters: Ints  # [rows]
     batch_indices: Ints  # [rows]; where the device keeps a sequence's last token, and those that it has seen
     random_keys: Ints  # [rows]; the random bits of each row's draw
-    may_stop: Ints  # [rows]; 0 until a row has its least number of new tokens
+    may_stop: Ints  # [rows]; 0 until a row has generated min_new_tokens
     spans: Ints  # [spans, 6]
-    paths: Ints
-    head_rows: Ints  # These rows hold a closing token.
+    paths: Ints  # [entries]; the KV slots that the spans index
+    head_rows: Ints  # the rows whose input is a closing token, where the reward head is read
     joined: Joined | None
     states: StatePlan | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Spans:
+    """The KV that a decode step's rows attend to: spans that several rows share, and one private span per row."""
+
     shared: Ints  # [spans, 6]
     private: Ints  # [rows, 6]
-    paths: Ints
+    paths: Ints  # [entries]
 
     def up_to(self, positions: Ints) -> Ints:
         spans = np.concatenate([self.private, self.shared])
@@ -72,11 +74,15 @@ class Spans:
 def find_spans(slots: Sequence[Ints], forks: Sequence[int] | None = None) -> Spans:
     """Finds the spans from each row's slots. The rows come depth first, so those under a node are neighbours.
 
-    `forks` says where each row leaves the one before it, for a caller that knows.
+    `forks` is the length of each row's common prefix with the previous row. It is computed if not given.
     """
     forks = [0, *(common_prefix(*pair) for pair in pairwise(slots))] if forks is None else forks
-    private, fork_of, levels = np.zeros((len(slots), 6), np.int32), np.array(forks, np.int32), []
-    private[:, ROW], private[:, ROWS], private[:, STOP] = np.arange(len(slots)), 1, list(map(len, slots))
+    fork_of = np.array(forks, np.int32)
+    private = np.zeros((len(slots), 6), np.int32)
+    private[:, ROW] = np.arange(len(slots))
+    private[:, ROWS] = 1
+    private[:, STOP] = list(map(len, slots))
+    levels = []
     for _ in range(_SHARED_LEVELS):
         follows = fork_of >= private[:, START] + _SHORTEST_SHARED
         if not follows.any():
@@ -96,24 +102,29 @@ def find_spans(slots: Sequence[Ints], forks: Sequence[int] | None = None) -> Spa
 
 
 def cut_into_segments(spans: Ints, most_rows: int, keys: int, parts: int) -> Ints:
-    """Cuts spans to at most `most_rows` rows and about `keys` keys. A part below `parts` replaces their level."""
+    """Cuts spans into segments of at most `most_rows` rows and about `keys` keys.
+
+    In a segment, the LEVEL column is the index, below `parts`, of the partial attention result that it writes.
+    """
     keys = max(keys, -(-int(spans[:, STOP].max()) // ((parts - _SHARED_LEVELS) * _KEY_TILE)) * _KEY_TILE)
     first = spans[:, START] // keys
     counts = (spans[:, STOP] - 1) // keys + 1 - first
-    chunks, cut = ranges(first, counts), np.repeat(spans, counts, axis=0)
+    chunks = ranges(first, counts)
+    cut = np.repeat(spans, counts, axis=0)
     cut[:, START] = np.maximum(cut[:, START], chunks * keys)
     cut[:, STOP] = np.minimum(cut[:, STOP], (chunks + 1) * keys)
     cut[:, LEVEL] += chunks
 
     counts = -(-cut[:, ROWS] // most_rows)
-    skipped, segments = ranges(np.zeros_like(counts), counts) * most_rows, np.repeat(cut, counts, axis=0)
+    skipped = ranges(np.zeros_like(counts), counts) * most_rows
+    segments = np.repeat(cut, counts, axis=0)
     segments[:, ROW] += skipped
     segments[:, ROWS] = np.minimum(segments[:, ROWS] - skipped, most_rows)
     return segments
 
 
 def random_keys(seeds: Sequence[int] | NDArray[np.uint64], positions: Ints) -> Ints:
-    """Draws by SplitMix64 with the position as its counter, so that no batch mate or restart changes a draw."""
+    """Hashes each row's seed and position with SplitMix64, so sampling depends on neither the batch nor restarts."""
     state = np.array(seeds, np.uint64) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -5,11 +5,11 @@
        └── its reservation is used ───┘
 
 A sequence is admitted only with slots reserved for its next tokens, so a decode step never runs out of memory. It is
-prefilled up to its last token, which is its first decode row. Once its reservation is used, its KV joins the prefix
-cache and it queues again, at the front of its job; whatever is evicted meanwhile is recomputed.
+prefilled up to its last prompt token, which becomes its first decode row. Once its reservation is used, its KV joins
+the prefix cache and it queues again, at the front of its job; whatever is evicted meanwhile is recomputed.
 
-A step may be planned before the last one's tokens are back. Its rows then take their tokens from the device, and a
-row that turns out to follow a stop token is ignored.
+A step may be planned before the previous step's tokens are back. Its rows then take their tokens from the device,
+and a row that turns out to follow a stop token is ignored.
 """
 
 import math
@@ -40,7 +40,7 @@ from sidebranch.planning.request import (
 from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
 from sidebranch.planning.tree import find_later_forks
 
-_RESERVATION = 256  # Most texts end well before their limit, so slots for all of it would mostly lie idle.
+_RESERVATION = 256  # Slots reserved at a time. Most texts end well before max_new_tokens.
 _ADMISSIONS_PER_JOB = 16  # A job admits this many in a row, so that a response's branches mostly run together.
 
 
@@ -48,13 +48,16 @@ class GenerationScheduler:
     _takes_turns = True  # Whether more sequences may be running than a step has rows.
 
     def __init__(self, cache: PrefixCache, budget: Budget, stopping: Stopping) -> None:
-        self._cache, self.budget, self._stopping = cache, budget, stopping
+        self.budget = budget
+        self._cache = cache
+        self._stopping = stopping
         self._waiting: OrderedDict[JobState, deque[Continuation]] = OrderedDict()
         self._prefilling: deque[list[Continuation]] = deque()  # one list for each step in flight
         self._ready: deque[Continuation] = deque()
         self._batch = DecodeBatch(budget.batch_indices, stopping)
-        self._admitted = self._admissions = 0
-        self._decoding: deque[tuple[Rows, NDArray[np.int64]]] = deque()  # Each step in flight has its rows' versions.
+        self._admitted = 0  # the sequences that hold slots now
+        self._admissions = 0  # all admissions so far
+        self._decoding: deque[tuple[Rows, NDArray[np.int64]]] = deque()  # rows and versions of steps in flight
 
     @property
     def has_work(self) -> bool:
@@ -83,14 +86,16 @@ class GenerationScheduler:
         budget = self.budget
         if self._admitted >= budget.decode_rows + budget.decode_rows // 4:
             return None
-        step, admitted = StepBuilder(Phase.PREFILL), []
+        step = StepBuilder(Phase.PREFILL)
+        admitted = []
         self._cache.begin_step()
         while self._waiting and self._admitted < self._most_admitted:
             job, queue = next(iter(self._waiting.items()))
             if not self._admit(step, queue[0]):
                 break
             admitted.append(queue.popleft())
-            self._admitted, self._admissions = self._admitted + 1, self._admissions + 1
+            self._admitted += 1
+            self._admissions += 1
             if not queue:
                 del self._waiting[job]
             elif not self._admissions % _ADMISSIONS_PER_JOB:
@@ -103,7 +108,7 @@ class GenerationScheduler:
         return None
 
     def finish_prefill(self) -> None:
-        """Lets the step's sequences decode. Any earlier, the whole batch would wait for their prefill."""
+        """Marks the oldest prefill's sequences ready. If they joined earlier, the batch would wait for that prefill."""
         self._ready.extend(self._prefilling.popleft())
 
     def schedule_decode(self) -> DecodePlan | None:
@@ -116,11 +121,14 @@ class GenerationScheduler:
 
     def finish_decode(self, plan: DecodePlan, outputs: Outputs) -> list[RequestState[Generation]]:
         """Takes each row's sampled token, and any head's values. Returns the requests that this finishes."""
-        tokens, (rows, versions), finished = outputs[Readout.NEXT_TOKEN], self._decoding.popleft(), []
+        tokens = outputs[Readout.NEXT_TOKEN]
+        rows, versions = self._decoding.popleft()
+        finished = []
         values = outputs[Readout.HEAD][:, 0].tolist() if len(plan.head_rows) else []
         head_values = dict(zip(plan.head_rows.tolist(), values, strict=True))
         for row in self._batch.take(rows, versions, plan.positions, tokens):
-            sequence, position = rows.sequences[row], int(plan.positions[row])
+            sequence = rows.sequences[row]
+            position = int(plan.positions[row])
             if position + 1 < sequence.text_end:
                 if tokens[row] == FAILED_DRAW:
                     self._release(sequence, keep=sequence.held)
@@ -166,11 +174,18 @@ class GenerationScheduler:
 
     def _hold(self, sequence: Continuation, keys: Ints, spare: int) -> None:
         sequence.slots = self._cache.hold(keys, spare)
-        sequence.sort_key, sequence.held, sequence.follows = sequence.slots.tobytes(), len(keys), None
+        sequence.sort_key = sequence.slots.tobytes()
+        sequence.held = len(keys)
+        sequence.follows = None
 
     def _fill_batch(self) -> list[Continuation]:
-        """A job's last few sequences would otherwise run alone, so they join a full batch, whose rows take turns."""
-        batch, budget, joined = self._batch, self.budget, list[Continuation]()
+        """Moves ready sequences into the decode batch, and returns them.
+
+        Once nothing is waiting, the batch may outgrow a step and take turns. The last few would otherwise run alone.
+        """
+        batch = self._batch
+        budget = self.budget
+        joined: list[Continuation] = []
         most = budget.batch_indices if self._takes_turns and not self._waiting else budget.decode_rows
         while self._ready and len(batch.running) < most and len(joined) < budget.decode_rows:
             if batch.path_entries + len(self._ready[0].slots) > budget.path_entries:
@@ -210,7 +225,7 @@ class GenerationScheduler:
         return sequence.states
 
     def _release(self, sequence: Continuation, keep: int) -> None:
-        """Ends a sequence's admission. Its first `keep` tokens stay in the prefix cache."""
+        """Frees a sequence's slots and batch index. Its first `keep` tokens stay in the prefix cache."""
         self._cache.release(sequence.keys(keep), sequence.slots, sequence.held)
         self._admitted -= 1
         if sequence.batch_index >= 0:
@@ -289,7 +304,7 @@ class RecurrentGenerationScheduler(GenerationScheduler):
 
 
 class UnsharedGenerationScheduler(GenerationScheduler):
-    """For a model that keeps its KV itself. Nothing is prefilled or cached, and slots only count what is running."""
+    """Schedules a model that manages its own KV. Nothing is prefilled or cached; slots only limit what runs at once."""
 
     _takes_turns = False
 

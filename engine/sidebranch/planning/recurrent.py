@@ -2,7 +2,7 @@
 
 A state slot holds, for all such layers, the state that follows one token. A state can be as large as the KV of a
 thousand tokens, so one is kept only where something continues: at a fork, at the end of a prompt or of a step, and
-for a decoding sequence. It is found by its token's KV slot, and so is evicted with that token.
+for a decoding sequence. A state is looked up by its token's KV slot, and so is evicted with that token.
 """
 
 from collections import OrderedDict
@@ -14,7 +14,7 @@ import numpy as np
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Ints
 
-INITIAL = 0  # This slot holds the state before a sequence's first token, which is all zeros.
+INITIAL = 0  # The slot of the state before a sequence's first token, which is all zeros.
 NONE = -1
 
 
@@ -23,27 +23,29 @@ class RunStates:
     """The state that a run of tokens starts from, and those that it saves."""
 
     source: int
-    saves: Mapping[int, int]  # This has the slot for the state after each number of tokens.
+    saves: Mapping[int, int]  # maps a number of tokens to the slot that the state after them is saved in
 
 
 @dataclass(frozen=True, eq=False)
 class StatePlan:
-    """The states of one step. No slot is written twice, or after it is read, but by a decode row that reads it."""
+    """A step's state slots. Each is written at most once and before any read, except in place by a decode row."""
 
     sources: Ints  # [rows]; NONE where a row continues from the row before it
     targets: Ints  # [rows]; NONE where the state after a row is not saved
 
     def previous_rows(self) -> Ints:
         """Returns each row's predecessor: a row of this step, or else -1 minus the slot of an earlier step's state."""
-        rows, starts = np.arange(len(self.sources), dtype=np.int32), np.flatnonzero(self.sources != NONE)
+        rows = np.arange(len(self.sources), dtype=np.int32)
+        starts = np.flatnonzero(self.sources != NONE)
         writer = np.full(max(self.sources.max(), self.targets.max()) + 2, len(rows), np.int32)
         writer[self.targets] = rows
-        previous, writers = rows - 1, writer[self.sources[starts]]
+        writers = writer[self.sources[starts]]
+        previous = rows - 1
         previous[starts] = np.where(writers < starts, writers, -1 - self.sources[starts])
         return previous
 
     def cut_into_chunks(self, most_rows: int) -> tuple[Ints, Ints]:
-        """Returns the chunks and chains of a `StateLayout`. A chain ends where no later row needs a state of it."""
+        """Returns the chunks and chains of a `StateLayout`. A chain ends once no later row needs its states."""
         rows = np.arange(len(self.sources), dtype=np.int32)
         is_cut = (self.sources != NONE) | np.append(True, self.targets[:-1] != NONE)
         starts = np.flatnonzero((rows - np.maximum.accumulate(rows * is_cut)) % most_rows == 0)
@@ -58,21 +60,24 @@ class StatePlan:
 @dataclass(slots=True)
 class _State:
     kv_slot: int
-    is_lasting: bool  # Later calls may continue from it. Any other is freed once its last known user has started.
+    is_lasting: bool  # Whether the state is kept for later calls, or freed once its last queued user has started.
     holders: int = 0
 
 
 class StateCache:
-    """A position is a number of tokens, and `path` has the KV slots of as many of a sequence's tokens as are cached."""
+    """Allocates state slots, and evicts the least recently used states.
+
+    In its methods, the state at position n follows the first n tokens, and `path` is the KV slots of a cached prefix.
+    """
 
     def __init__(self, budget: Budget) -> None:
         self._free = list(range(budget.states, INITIAL, -1))
-        self._after = np.zeros(budget.cache_slots.stop, np.int32)  # This has the state that follows each KV slot.
+        self._after = np.zeros(budget.cache_slots.stop, np.int32)  # the state slot that follows each KV slot
         self._by_age: OrderedDict[int, _State] = OrderedDict()
-        self._pinned: set[int] = set()  # The current step uses these.
-        self._held: set[int] = set()
-        self._spent: set[int] = set()
-        self.most_used = 0  # No slot above this has ever been handed out.
+        self._pinned: set[int] = set()  # used by the current step
+        self._held: set[int] = set()  # used by admitted sequences that have yet to decode
+        self._spent: set[int] = set()  # to be freed after the current step
+        self.most_used = 0  # the highest slot that has ever been handed out
 
     @property
     def free_slots(self) -> int:
@@ -88,7 +93,7 @@ class StateCache:
         return 4 * len(self._pinned - {INITIAL}) <= len(self._free) + len(self._by_age)
 
     def count_forks(self, path: Ints, positions: Collection[int]) -> int:
-        """Returns how many states this step would pin that do not last, if it also took those at `positions`."""
+        """Returns how many short-lived states the step would pin if it also pinned those at `positions`."""
         slots = [self._slot_at(path, position) for position in positions]
         pinned = sum(not self._by_age[slot].is_lasting for slot in self._pinned if slot != INITIAL)
         return pinned + sum(slot == INITIAL or slot not in self._pinned for slot in slots)
@@ -116,7 +121,7 @@ class StateCache:
     ) -> set[int] | None:
         """Returns the positions whose states this step has room for, beside `lent` more slots, or else None.
 
-        Those are all of `needed` and of `wanted`. With `may_drop`, the shallowest of `wanted` are left out instead.
+        All of `needed` must fit. So must all of `wanted`, unless `may_drop`, which drops its shallowest positions.
         """
         busy = self._pinned | self._held
         room = len(self._free) + len(self._by_age) - len(busy) - lent
@@ -147,7 +152,7 @@ class StateCache:
         return RunStates(slots[start] if start else INITIAL, saves)
 
     def free_after_step(self, slot: int) -> None:
-        """Notes that nothing that is queued needs this state after the current step."""
+        """Frees a state after the current step, unless it is lasting. No queued sequence may still need it."""
         if slot != INITIAL and not self._by_age[slot].is_lasting:
             self._spent.add(slot)
 

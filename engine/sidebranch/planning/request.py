@@ -28,7 +28,7 @@ class Readout(Enum):
 
     @property
     def uses_logits(self) -> bool:
-        """Whether it reads the LM head at chosen positions. A model that is asked for one keeps that head loaded."""
+        """Whether the read-out applies the LM head at chosen positions, so that the model must keep that head."""
         return self is Readout.LOG_PROB
 
     @property
@@ -42,13 +42,13 @@ class Request:
 
     tokens: Ints  # [length]
     readout: Readout
-    positions: Sequence[int] | Ints  # These ascend. One may repeat, to read several targets there.
-    prompt_length: int = 0  # This many tokens are worth caching for later requests. It affects speed only.
+    positions: Sequence[int] | Ints  # Ascending. A position may repeat, to read several targets there.
+    prompt_length: int = 0  # The length of the prefix to cache for later requests. Only speed depends on it.
     targets: Ints | None = None  # [positions], for LOG_PROB
     model: int = 0  # This is the number that the engine gave to the model.
     adapter: int = 0  # 0 is the base model.
     adapter_start: int = 0  # The adapter acts from this position on.
-    grows_from: int = 0  # A later call may continue after this many tokens, so their KV and the results are cached.
+    grows_from: int = 0  # The length of a prefix that a later call may extend. Its KV and the results are cached.
 
     def __post_init__(self) -> None:
         positions = self.positions
@@ -71,22 +71,22 @@ class Generation:
     """Asks for the continuation of one sequence."""
 
     tokens: Ints  # [length]
-    seed: int = 0  # of 64 bits
+    seed: int = 0  # 64 bits
     adapter: int = 0  # 0 is the base model.
-    adapter_start: int = 0  # The adapter acts from this position on, which is at most the last given one.
+    adapter_start: int = 0  # The adapter acts from this position on, which is at most the prompt's last.
     model: int = 0
-    later_forks: Sequence[int] = ()  # Later requests may leave it here. This affects only a hybrid model's speed.
-    grows_from: int = 0  # As in a `Request`, any but 0 has the result cached.
+    later_forks: Sequence[int] = ()  # Where later requests may fork. Only a hybrid model's speed depends on it.
+    grows_from: int = 0  # If not 0, the result is cached, as for a `Request`.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Generated:
     """The result of a `Generation`."""
 
-    tokens: Ints  # These are the given tokens, the generated ones, and any stop or closing token.
+    tokens: Ints  # the prompt, the generated tokens, and any stop or closing token
     text_start: int
     text_end: int
-    head_value: float | None  # The head reads the closing token, if there is one.
+    head_value: float | None  # the reward head's value at the closing token, if there is one
 
     @property
     def text_tokens(self) -> Ints:
@@ -95,13 +95,13 @@ class Generated:
 
 @dataclass(frozen=True)
 class Stopping:
-    """Says when a generated text ends."""
+    """The conditions that end a generated text."""
 
     max_new_tokens: int
     min_new_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
-    closing_token: int | None = None  # If set, it ends every text in place of any stop token, and the head reads it.
-    caches_text: bool = False  # A later request continues the text, so its KV stays in the prefix cache.
+    closing_token: int | None = None  # Ends every text in place of any stop token. The reward head is read there.
+    caches_text: bool = False  # Whether to keep the text's KV in the prefix cache, for a request that continues it.
 
     def slots_for(self, given: int) -> int:
         """Returns the most KV slots that a sequence needs. Its last token is computed only if the head reads it."""
@@ -109,7 +109,7 @@ class Stopping:
 
 
 def next_token_request(tokens: Ints, start: int, prompt_length: int = 0, model: int = 0) -> Request:
-    """Asks for the log-probability of each token from `start` on. Nothing predicts a sequence's first token."""
+    """Asks for the log-probability of each token from `start` on. A sequence's first token has none."""
     start = max(start, 1)
     return Request(tokens, Readout.LOG_PROB, range(start - 1, len(tokens) - 1), prompt_length, tokens[start:], model)
 
@@ -148,15 +148,15 @@ _Request = TypeVar("_Request", Request, Generation)
 
 @dataclass(slots=True, eq=False)
 class JobState:
-    """A job is all the requests of one caller. Jobs share the steps fairly, and each is counted and aborted as one."""
+    """The counters of one call's requests. Jobs share the steps fairly, and each is aborted as a whole."""
 
-    totals: "JobState | None" = None  # The engine's own counts rise with these.
+    totals: "JobState | None" = None  # The engine's totals, to which every count is also added.
     input_tokens: int = 0
     computed_tokens: int = 0
     generated_tokens: int = 0
     submitted: int = 0  # requests
     finished: float = 0  # requests; a generation counts token by token
-    error: BaseException | None = None  # This is why the job was aborted.
+    error: BaseException | None = None  # why the job was aborted, if it was
 
     def count(self, input_tokens: int = 0, computed_tokens: int = 0, generated_tokens: int = 0) -> None:
         self.input_tokens += input_tokens
@@ -168,16 +168,18 @@ class JobState:
 
 @dataclass(slots=True, eq=False)
 class RequestState(Generic[_Request]):
+    """A request in a scheduler, with its result so far."""
+
     request: _Request
     job: JobState = field(default_factory=JobState)
-    future: Future[Any] = field(default_factory=Future)  # The engine puts the result here once it is whole.
+    future: Future[Any] = field(default_factory=Future)  # The engine sets this once the result is complete.
     result: Any = None
     unread: int = 0  # positions whose values have not come back yet
-    is_scheduled: bool = False  # All its tokens are in a step, or in the cache.
-    is_finite: bool = True  # Whether its result is free of NaN and infinity. If not, the engine runs it again apart.
+    is_scheduled: bool = False  # Whether all the request's tokens are in a step or in the cache.
+    is_finite: bool = True  # Whether the result is free of NaN and infinity. If not, the engine reruns the request.
 
     def fill(self, first: int, values: np.ndarray) -> None:
-        """Stores the values of its positions from number `first` on. A request may be read over several steps."""
+        """Stores values in the result, from index `first` on. A request may be read over several steps."""
         if self.result is None:
             self.result = np.empty((self.unread, *values.shape[1:]), values.dtype)
         self.result[first : first + len(values)] = values

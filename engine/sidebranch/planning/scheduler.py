@@ -22,10 +22,12 @@ from sidebranch.planning.tree import Branch, build_tree, build_unshared_tree
 
 Plan = StepPlan | DecodePlan
 
-# A job's prefix may be evicted while other jobs run. So before it yields, it computes this many times that prefix.
+# A job's prefix may be evicted while other jobs run. To amortise recomputing it, a job keeps its turn until it has
+# computed this many times the prefix's length.
 _WORK_PER_PREFIX = 4
-# A state's slot is reused only in a later step. So a step ends after so many forks, and the pool need not grow.
-_LEAST_FORKS, _TOKENS_PER_FORK = 9, 128
+# A recurrent state's slot is reused only in a later step. So the forks in a step are limited, to keep the pool small.
+_LEAST_FORKS = 9
+_TOKENS_PER_FORK = 128
 
 
 class Scheduler:
@@ -39,12 +41,13 @@ class Scheduler:
 
     def __init__(self, budget: Budget, stopping: Stopping | None = None) -> None:
         states = StateCache(budget) if budget.states else None
-        self.budget, self.cache = budget, PrefixCache(budget.cache_slots, states, budget.retained_tokens)
+        self.budget = budget
+        self.cache = PrefixCache(budget.cache_slots, states, budget.retained_tokens)
         self._last_job: JobState | None = None
         self._generations = self._generation_type(self.cache, budget, stopping) if stopping else None
         self._queues: OrderedDict[JobState, deque[Branch]] = OrderedDict()  # The first job is the one being served.
-        self._position = 0  # The first job's first branch is scheduled up to here.
-        self._served = 0  # That job has had this many tokens since it came first.
+        self._position = 0  # how far the first job's first branch is scheduled
+        self._served = 0  # the tokens scheduled for that job in its current turn
         self._recipients: deque[dict[Readout, Recipients]] = deque()  # one entry for each scoring step in flight
         self._finished: list[RequestState[Any]] = []
 
@@ -53,7 +56,7 @@ class Scheduler:
         return bool(self._queues or (self._generations and self._generations.has_work))
 
     def extend(self, budget: Budget) -> None:
-        """Takes a budget that differs only in having more cache slots. What is cached stays."""
+        """Switches to a budget that differs only in having more cache slots. The cache keeps its contents."""
         self.budget = budget
         self.cache.extend(budget.cache_slots)
         if self._generations:
@@ -74,7 +77,7 @@ class Scheduler:
             self._queues.setdefault(reads[0].job, deque()).extend(self._build_tree(reads))
 
     def abort(self, job: JobState) -> None:
-        """Drops all of a job that is not in a step yet."""
+        """Drops a job's work that is not yet in a step."""
         if job is next(iter(self._queues), None):
             self._position = self._served = 0
         self._queues.pop(job, None)
@@ -110,7 +113,7 @@ class Scheduler:
         return build_tree(states)
 
     def _schedule_scoring(self) -> StepPlan | None:
-        """Fills a step from the jobs in rotation. It gives None if decoding sequences hold too much of the cache."""
+        """Fills a step from the jobs in rotation. Returns None if decoding sequences hold too much of the cache."""
         step = StepBuilder(Phase.SCORE)
         while self._queues:
             job, branches = next(iter(self._queues.items()))
@@ -124,7 +127,7 @@ class Scheduler:
             for state in branches.popleft().ends:
                 state.is_scheduled = True
                 self._check_finished(state)
-            # Jobs change places only between sequences. Two long ones could otherwise evict each other for ever.
+            # Jobs rotate only between sequences. Two long sequences could otherwise evict each other for ever.
             if not branches:
                 del self._queues[job]
                 self._served = 0

@@ -1,4 +1,4 @@
-"""The frozen plan of one forward pass, and its builder.
+"""The plan of one forward pass, and its builder.
 
 A step packs tokens into rows. Row r writes its KV to a cache slot if anything later may need it, and otherwise to
 scratch slot r, which holds one layer at a time. Cache slots are therefore numbered above the largest step.
@@ -16,11 +16,13 @@ from sidebranch.planning.recurrent import NONE, RunStates, StatePlan
 from sidebranch.planning.request import Ints, Readout, common_prefix, split_keys
 from sidebranch.planning.tree import Read
 
-# A run is consecutive rows that are consecutive tokens of one sequence. These are the columns of a table of runs.
+# A run is consecutive rows that are consecutive tokens of one sequence. A table of runs has these columns.
 ROW, LENGTH, POSITION, PATH = range(4)
 
-# The runs of an attention tile read their shared keys once, and then take turns, so a tile must not hold too many.
-_MOST_RUNS_IN_A_TILE, _LEAST_SHARED_KEYS, _MOST_KEYS_READ_AGAIN = 8, 16, 128
+# An attention tile reads its runs' shared keys once, and then each run's own keys in turn. The limits keep that cheap.
+_MOST_RUNS_IN_A_TILE = 8
+_LEAST_SHARED_KEYS = 16
+_MOST_KEYS_READ_AGAIN = 128
 
 Outputs = Mapping[Readout, np.ndarray]  # A step gives, for each read-out, one value for each of its `Reads.rows`.
 
@@ -69,6 +71,8 @@ class Recipients:
 
 
 class StepBuilder:
+    """Collects the runs of one scoring or prefill step."""
+
     def __init__(self, phase: Phase) -> None:
         self.rows = 0
         self.path_entries = 0
@@ -76,10 +80,10 @@ class StepBuilder:
         self._runs: list[tuple[int, int, int, int]] = []
         self._keys: list[Ints] = []
         self._paths: list[Ints] = []
-        self._repeated_rows: list[int] = []
-        self._sources: list[int] = []  # This has the state that each run starts from.
-        self._targets: dict[int, int] = {}  # This has the slots that states are saved to, by the row that they follow.
-        self._reads: dict[Readout, list[tuple[Read, int]]] = defaultdict(list)  # Each has the row of its position 0.
+        self._repeated_rows: list[int] = []  # rows whose KV is cached, and which are recomputed only to be read
+        self._sources: list[int] = []  # the state slot that each run starts from
+        self._targets: dict[int, int] = {}  # maps a row to the slot that the state after it is saved in
+        self._reads: dict[Readout, list[tuple[Read, int]]] = defaultdict(list)  # each with its row minus position
 
     def add(
         self,
@@ -115,7 +119,7 @@ class StepBuilder:
         positions = ranges(runs[:, POSITION], runs[:, LENGTH])
         path_of_row = np.repeat(runs[:, PATH], runs[:, LENGTH])
         write_slots = paths[path_of_row + positions]
-        write_slots[self._repeated_rows] = self._repeated_rows  # Other rows may be reading their cached KV.
+        write_slots[self._repeated_rows] = self._repeated_rows  # Write to scratch: other rows may read the cached KV.
 
         wanted = {
             readout: np.concatenate([np.add(read.positions, offset) for read, offset in reads])
@@ -145,7 +149,8 @@ class StepBuilder:
 
     def _plan_states(self, first_rows: Ints) -> StatePlan:
         sources, targets = np.full((2, self.rows), NONE, np.int32)
-        sources[first_rows], targets[list(self._targets)] = self._sources, list(self._targets.values())
+        sources[first_rows] = self._sources
+        targets[list(self._targets)] = list(self._targets.values())
         return StatePlan(sources, targets)
 
     def _deduplicate(self, readout: Readout, rows: NDArray[np.int64]) -> tuple[Reads, Recipients]:
@@ -169,7 +174,7 @@ def cut_into_tiles(runs: Ints, tile_rows: int) -> Ints:
 
 
 def pack_into_tiles(runs: Ints, paths: Ints, tile_rows: int) -> tuple[Ints, Ints]:
-    """Returns the runs and tiles of a `TreeLayout`. A run fills the last tile's spare rows if it forks from close by.
+    """Returns the runs and tiles of a `TreeLayout`. A run fills the previous tile if the two share most keys.
 
     The tiles with most keys come first, which balances a GPU's load.
     """
@@ -179,11 +184,14 @@ def pack_into_tiles(runs: Ints, paths: Ints, tile_rows: int) -> tuple[Ints, Ints
     for row, length, position, path in runs.tolist():
         taken = 0
         if room and len(pieces) - tiles[-1][0] < _MOST_RUNS_IN_A_TILE:
-            (first, stop, shared), last_path = tiles[-1], pieces[-1][PATH]
+            first, stop, shared = tiles[-1]
+            last_path = pieces[-1][PATH]
             fork = common_prefix(paths[last_path : last_path + shared], paths[path : path + position])
             if fork >= _LEAST_SHARED_KEYS and max(position, shared) - fork <= _MOST_KEYS_READ_AGAIN:
-                pieces.append((row, taken := min(room, length), position, path))
-                tiles[-1], room = (first, stop + 1, fork), room - taken
+                taken = min(room, length)
+                pieces.append((row, taken, position, path))
+                tiles[-1] = (first, stop + 1, fork)
+                room -= taken
         for start in range(taken, length, tile_rows):
             tiles.append((len(pieces), len(pieces) + 1, position + start + 1))
             pieces.append((row + start, min(length - start, tile_rows), position + start, path))

@@ -20,7 +20,7 @@ from sidebranch.planning.request import Ints, Request, RequestState, common_pref
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Read:
-    """A part of one request's read-out: that at `positions[first:last]`."""
+    """The part of one request's read-out at `positions[first:last]`."""
 
     state: RequestState[Request]
     first: int
@@ -45,16 +45,18 @@ class Read:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Branch:
-    keys: Ints  # These are the whole path from the root; see `with_adapter`.
+    """The tokens that one sequence adds to the tree: keys[fork:]."""
+
+    keys: Ints  # the whole path from the root; see `with_adapter`.
     fork: int  # Earlier branches compute keys[:fork].
     keep: int  # keys[:keep] are shared, or a later call may continue them, so their KV outlives the step.
     reads: list[Read] = field(default_factory=list)
-    ends: list[RequestState[Request]] = field(default_factory=list)  # These requests' last tokens are on this branch.
+    ends: list[RequestState[Request]] = field(default_factory=list)  # requests whose last token is on this branch
 
-    # These are for a model with recurrent layers, which can continue only from where it has kept a state.
-    later_forks: Sequence[int] = ()  # Later branches leave this path here.
-    prompt_end: int = 0  # Later calls may leave it here.
-    grows_from: int = 0  # A later call may also continue from here.
+    # Only for a model with recurrent layers, which can continue only from a position whose state was saved.
+    later_forks: Sequence[int] = ()  # the positions at which later branches fork from this path
+    prompt_end: int = 0  # A later call may fork at this position.
+    grows_from: int = 0  # A later call may extend the prefix of this length.
 
     @property
     def first_read(self) -> int:
@@ -64,17 +66,19 @@ class Branch:
 def build_tree(states: Sequence[RequestState[Request]], is_recurrent: bool = False) -> list[Branch]:
     """Returns the branches, depth first. Each position that is read goes to the branch that computes it.
 
-    A recurrent model keeps a state for each fork until its last child starts. So there the largest child goes last,
-    and n sequences never have more than log2(n) forks waiting.
+    A recurrent model keeps a state for each fork until the fork's last child starts. For such a model the largest child
+    goes last, so that n sequences never have more than log2(n) forks waiting.
     """
     keys = [with_adapter(state.request.tokens, state.request.adapter, state.request.adapter_start) for state in states]
     order = _depth_first(keys, smallest_first=is_recurrent)
     forks = [0, *(common_prefix(keys[a], keys[b]) for a, b in pairwise(order)), 0]
 
     branches: list[Branch] = []
-    path: list[Branch] = []  # These branches compute the current sequence, from the root on.
+    path: list[Branch] = []  # the branches that compute the current sequence, from the root on
     for rank, index in enumerate(order):
-        state, length, fork = states[index], len(keys[index]), forks[rank]
+        state = states[index]
+        length = len(keys[index])
+        fork = forks[rank]
         while path and path[-1].fork >= fork:
             path.pop()
         if fork < length:
@@ -93,7 +97,7 @@ def build_tree(states: Sequence[RequestState[Request]], is_recurrent: bool = Fal
 
 
 def find_later_forks(forks: Sequence[int]) -> list[tuple[int, ...]]:
-    """Given where each sequence leaves the one before it, depth first, returns where later ones leave each."""
+    """Returns the positions at which later sequences fork from each one, given each one's fork from the previous."""
     later: list[tuple[int, ...]] = [()]
     for fork in reversed(forks[1:]):
         later.append((*later[-1][: bisect_left(later[-1], fork)], fork) if fork else ())
@@ -110,8 +114,9 @@ def build_unshared_tree(states: Sequence[RequestState[Request]]) -> list[Branch]
 
 
 def _prompt_end(request: Request) -> int:
-    """A DPO reward reads its prompt's last token, so the next response computes that one again."""
-    end, positions = min(request.prompt_length, len(request.tokens)), request.positions
+    """Returns where the prompt's next response would start: one token early if the last is read, as DPO's is."""
+    end = min(request.prompt_length, len(request.tokens))
+    positions = request.positions
     at = bisect_left(positions, end - 1)
     return end - bool(end < len(request.tokens) and at < len(positions) and positions[at] == end - 1)
 
@@ -124,7 +129,7 @@ def _depth_first(keys: Sequence[Ints], smallest_first: bool) -> list[int]:
     by_bytes = sorted(range(len(keys)), key=lambda index: keys[index].tobytes())
     depths = [*(common_prefix(keys[a], keys[b]) for a, b in pairwise(by_bytes)), -1]
     subtree: list[int] = []
-    open_nodes: list[tuple[int, list[list[int]]]] = []  # Each has its depth, and its finished children.
+    open_nodes: list[tuple[int, list[list[int]]]] = []  # each node's depth and finished children
     for index, depth in zip(by_bytes, depths, strict=False):
         subtree = [index]
         while open_nodes and open_nodes[-1][0] > depth:

@@ -1,4 +1,4 @@
-"""Runs an event loop's jobs. One thread steps the engine, and each job does its text work on another."""
+"""Runs jobs for asyncio callers. One thread steps the engine, and each job renders and tokenises on its own."""
 
 import asyncio
 import os
@@ -18,12 +18,12 @@ from sidebranch.runtime.stats import Progress
 
 _Result = TypeVar("_Result")
 
-MOST_JOBS = 512  # Any more wait for a thread. This many single samples fill a GPU's steps.
-_AWAITED: dict[Job, int] = {}  # This has each open job's process, since a forked child inherits its parent's.
+MOST_JOBS = 512  # Further jobs wait for a thread. This many one-response jobs fill a GPU's steps.
+_AWAITED: dict[Job, int] = {}  # maps each open job to its process id, since a forked child inherits its parent's.
 
 
 def _cancel_at_exit() -> None:
-    """Python waits at exit for a pool's work, even if the event loop that asked for it will never run again."""
+    """Cancels the open jobs. At exit, Python waits for a thread pool's work even if its event loop has stopped."""
     for job, process in _AWAITED.copy().items():
         if process == os.getpid():
             job.cancel()
@@ -33,7 +33,7 @@ threading._register_atexit(_cancel_at_exit)  # type: ignore[attr-defined]  # `at
 
 
 class _Worker:
-    """Runs tasks in order. Unlike an executor's, its queue never blocks, and a long task need not hold up the exit."""
+    """A thread that runs tasks in order. Unlike in an executor, queueing never blocks, and exit can abandon a task."""
 
     def __init__(self, name: str) -> None:
         self.tasks = SimpleQueue[Callable[[], None] | None]()
@@ -42,7 +42,7 @@ class _Worker:
         self._thread.start()
 
     def stop(self) -> None:
-        """Waits for the task under way, since torch aborts the process if Python exits during a step."""
+        """Waits for the running task, since torch aborts the process if Python exits during a step."""
         self.tasks.put(None)
         if not self.may_be_abandoned and self._thread is not threading.current_thread():
             self._thread.join()
@@ -62,23 +62,25 @@ def _fulfil(future: Future[_Result], function: Callable[[], _Result]) -> None:
 
 
 class Background:
-    """The threads of one engine, in one process. Any number of event loops may use them."""
+    """The background threads of one engine, in one process. Any number of event loops may use them."""
 
     def __init__(self, on_failure: Callable[[BaseException], None] = lambda _: None) -> None:
-        """`on_failure` is told if the stepping itself fails, which also fails every open job."""
+        """`on_failure` is called if the stepping loop itself fails, which also fails every open job."""
         self._on_failure = on_failure
         self._stepping_thread = _Worker("sidebranch")
         self._starter = _Worker("sidebranch-starter")  # Starting hundreds of threads would stall the event loop.
-        # These run when this object is dropped, or at exit.
+        # The finalizers stop the workers when this object is collected, or at exit.
         self._stops = [weakref.finalize(self, worker.stop) for worker in (self._starter, self._stepping_thread)]
         self._text_threads = ThreadPoolExecutor(MOST_JOBS, "sidebranch-request")
         self._jobs: set[Job] = set()
         self._is_stepping = False
-        self._lock, self._wakeup = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._wakeup = threading.Event()
 
     def load(self, function: Callable[[], _Result]) -> Future[_Result]:
-        """Loads on the stepping thread, since a second team of OpenMP threads would slow every step on a CPU."""
-        future, worker = Future[_Result](), self._stepping_thread
+        """Runs `function` on the stepping thread, since a second OpenMP thread pool would slow every step on a CPU."""
+        future = Future[_Result]()
+        worker = self._stepping_thread
 
         def load() -> _Result:
             worker.may_be_abandoned = True
@@ -91,7 +93,7 @@ class Background:
         return future
 
     async def run(self, engine: Engine, work: Callable[[Job], _Result], progress: Progress | None = None) -> _Result:
-        """Calls `work` with a new job, whose requests share the steps of all others. Cancelling drops those."""
+        """Calls `work` with a new job, which is batched with all other jobs. Cancelling drops its requests."""
         # The job is made on the event loop's thread, so the thread that uses it waits, and never steps the engine.
         with Job(engine, progress) as job:
             future = Future[_Result]()
@@ -115,7 +117,7 @@ class Background:
     def _start(self, future: Future[_Result], function: Callable[[], _Result]) -> None:
         try:
             self._text_threads.submit(_fulfil, future, function)
-        except RuntimeError as error:  # The system has no thread left to give, or the process is exiting.
+        except RuntimeError as error:  # The system is out of threads, or the process is exiting.
             with suppress(InvalidStateError):
                 future.set_exception(error)
 

@@ -104,15 +104,21 @@ class DecoderRunner(ModelRunner):
     def __init__(self, model: TreeDecoder, resources: Resources, decoding: Decoding | None = None) -> None:
         resources = replace(resources, new_capture=None) if model.reads_back else resources
         super().__init__(model.name, model.vocabulary, model.parts, resources, model)
-        self.path = model.path + "; it reads values back, so it uses no CUDA graphs" * model.reads_back
-        self.model, self.stopping, self._decoding = model, decoding.stopping if decoding else None, decoding
-        self.pools, self._cache = Pools(model), PrefixCache(range(0))
-        self.kv, self.states = self.pools.kv, self.pools.states
-        self._last_need = (0, 0)  # It used this many slots and states before it was released.
+        self.model = model
+        self.path = model.path
+        if model.reads_back:
+            self.path += "; it reads values back, so it uses no CUDA graphs"
+        self.stopping = decoding.stopping if decoding else None
+        self.pools = Pools(model)
+        self.kv = self.pools.kv
+        self.states = self.pools.states
+        self._decoding = decoding
+        self._cache = PrefixCache(range(0))
+        self._last_need = (0, 0)  # the KV slots and state slots that were in use before the last `release`
         if model.state_shapes:
             self.scheduler_type = RecurrentScheduler
         self._sampler: Sampler | None = None
-        # Tilings depend on the current GPU, which is the model's only on its streams.
+        # Tilings depend on the current CUDA device, which is set to the model's only inside its streams.
         self._tile_rows, self._segment_size = self._run_now(lambda: (model.tile_rows, model.segment_size))
 
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:
@@ -132,7 +138,7 @@ class DecoderRunner(ModelRunner):
         return scheduler
 
     def make_room(self, plan: Plan) -> None:
-        """After `release`, the pool starts at the size that the last job needed, since the next is mostly like it."""
+        """Grows the pools if needed. After `release` they start at their last size, since jobs are often alike."""
         assert self.budget is not None
         need = self._cache.most_used, self._cache.states.most_used if self._cache.states else 0
         if not self.pools.fit(*need):

@@ -1,4 +1,4 @@
-"""Runs an encoder's steps. It has no KV to keep, so a step holds whole sequences."""
+"""Runs an encoder's steps. An encoder keeps no KV, so a step holds whole sequences."""
 
 from collections.abc import Sequence
 from functools import partial

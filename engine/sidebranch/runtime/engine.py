@@ -23,15 +23,17 @@ from sidebranch.tracing import named
 if TYPE_CHECKING:  # A server's client has an engine with no models, and no torch.
     from sidebranch.runtime.model_runner import ModelRunner
 
-_POLL_SECONDS = 0.1  # A waiting thread looks this often whether the thread that was stepping has stalled.
-_LAST_STEP_SECONDS = 10  # A fork waits at most this long for a step that no caller needs.
+_POLL_SECONDS = 0.1  # How often a waiting thread checks whether it should take over the stepping.
+_LAST_STEP_SECONDS = 10  # How long `os.fork` waits for a step that is still running after its call returned.
 
 
 @dataclass(eq=False)
 class _Submission:
+    """The requests of one call of `Engine.submit`."""
+
     job: JobState
     pending: list[tuple[Request | Generation, Future[Any]]]
-    longest: dict[int, int]  # This has, for each model, the most slots that one of the requests needs.
+    longest: dict[int, int]  # for each model, the most KV slots that one of the requests needs
     is_admitted: bool = False
 
     @property
@@ -54,11 +56,11 @@ class Quarantine:
     def __init__(self) -> None:
         self.is_open = False  # Whether the cache may hold NaN, or a group is running. New submissions then wait.
         self._waiting: deque[RequestState[Any]] = deque()
-        self._group_size = 0  # This counts the running group's requests. The first run of a request is in no group.
+        self._group_size = 0  # the running group's size; 0 while requests are on their first run
         self._group_failed = False
 
     def take(self, state: RequestState[Any]) -> bool:
-        """Queues a request whose result is not finite. Returns False if it ran alone, so that the fault is its own."""
+        """Queues a request whose result is not finite. Returns False if it ran alone, and so is at fault itself."""
         self.is_open = self._group_failed = True
         if self._group_size == 1:
             return False
@@ -71,33 +73,35 @@ class Quarantine:
         size = 1 if self._group_failed else 2 * self._group_size
         group: list[RequestState[Any]] = []
         while self._waiting and len(group) < size:
-            if not (state := self._waiting.popleft()).future.done():  # Its job may have been aborted.
+            if not (state := self._waiting.popleft()).future.done():  # Skip the requests of aborted jobs.
                 group.append(state)
-        self.is_open, self._group_size, self._group_failed = bool(group), len(group), False
+        self.is_open = bool(group)
+        self._group_size = len(group)
+        self._group_failed = False
         return group
 
 
 class Engine:
-    """Runs requests on its models. It has no thread: whoever waits for a result calls `step`.
+    """Runs requests on its models. The engine has no thread of its own: whoever waits for a result calls `step`.
 
-    A scheduler's cache lists KV that is only planned, so a step that fails or is interrupted spoils it. The next step
-    then starts every unfinished request again, which gives the same results.
+    A scheduler's cache lists KV that is only planned, so a failed or interrupted step invalidates it. The next step
+    then restarts every unfinished request, which gives the same results.
 
     A request that fails by itself has a `RowError` as its result. Only a failure of a whole job is an exception.
     """
 
     def __init__(self) -> None:
         self.runners: list[ModelRunner] = []
-        self.schedulers: dict[int, Scheduler] = {}  # A model has one from its first request on.
+        self.schedulers: dict[int, Scheduler] = {}  # created at each model's first request
         self.readouts = ReadoutCache()
         self._totals = JobState()
-        self._submissions: dict[_Submission, None] = {}  # These are the unfinished ones, oldest first.
-        self._suspects: deque[_Submission] = deque()  # After a failure these run alone, to find whose it was.
+        self._submissions: dict[_Submission, None] = {}  # an ordered set of the unfinished ones, oldest first
+        self._isolated: deque[_Submission] = deque()  # After a failed step, each runs alone until one fails again.
         self._quarantine = Quarantine()
-        self._is_spoiled = False
+        self._needs_restart = False
         self._stepping = threading.RLock()
         self._waiters: dict[threading.Event, None] = {}
-        self.callers = WeakSet[object]()  # These jobs are open, so their threads may hold a lock of their reward.
+        self.callers = WeakSet[object]()  # The open jobs. Their threads may hold locks, which makes a fork unsafe.
         self._fork_fault: str | None = None
 
     @property
@@ -122,11 +126,13 @@ class Engine:
         return JobState(self._totals)
 
     def submit(self, requests: Sequence[Request | Generation], job: JobState | None = None) -> list[Future[Any]]:
-        """Queues requests, also while steps run. One that can never run has its error as its result at once."""
+        """Queues requests, even during a step. A request that can never run gets its error as its result at once."""
         if not requests:
             return []
-        job, longest = job or self.new_job(), dict[int, int]()
-        futures, pending = [Future[Any]() for _ in requests], []
+        job = job or self.new_job()
+        futures = [Future[Any]() for _ in requests]
+        longest: dict[int, int] = {}
+        pending = []
         for request, future in zip(requests, futures, strict=True):
             try:
                 slots = self.runners[request.model].check(request)
@@ -147,24 +153,24 @@ class Engine:
         """Launches one step of each model, and finishes those that are ready. A failure goes to its job's futures."""
         with self._stepping:
             try:
-                if self._is_spoiled:
+                if self._needs_restart:
                     self._restart(free_memory=True)
-                self._is_spoiled = True  # An interrupt could cut short any handler that set this afterwards.
+                self._needs_restart = True  # Set first, since an interrupt could skip an exception handler that set it.
                 self._admit()
                 self._launch()
                 self._finish()
-                self._is_spoiled = False
+                self._needs_restart = False
             except Retry:
                 self.schedulers.clear()
             except Exception as error:
                 if _is_interrupt(error):
                     raise
-                self._blame(error)
+                self._handle_failure(error)
 
     def step_until(
         self, is_done: Callable[[], bool], wakeup: threading.Event, between_steps: Callable[[], None] = lambda: None
     ) -> None:
-        """Steps, or waits while another thread does. Whoever makes `is_done` true sets `wakeup`."""
+        """Steps until `is_done`, or waits while another thread steps. Whoever makes `is_done` true sets `wakeup`."""
         self._waiters[wakeup] = None
         try:
             while not is_done():
@@ -180,20 +186,24 @@ class Engine:
         """Fails a job's unfinished requests, and any that it submits later. Their work stops after this step."""
         job.error = job.error or error
         for submission in list(self._submissions):
-            for _, future in list(submission.pending) if submission.job is job else ():
+            if submission.job is not job:
+                continue
+            for _, future in list(submission.pending):
                 with suppress(InvalidStateError):
                     future.set_exception(job.error)
 
     def reset(self, free_memory: bool, move_weights: bool = False) -> None:
-        """Forgets the cached prefixes. Until the next step, it may also free the pools, graphs and weights' memory."""
+        """Clears the caches. Optionally frees the pools, graphs and weights on the device, until the next step."""
         self._check_process()
         self.readouts.clear()
         with self._stepping:
-            was_spoiled, self._is_spoiled = self._is_spoiled, True
-            self._restart(free_memory or was_spoiled)
-            for runner in self.runners if free_memory else ():
-                runner.finish_release(move_weights)
-            self._is_spoiled = False
+            needed_restart = self._needs_restart
+            self._needs_restart = True
+            self._restart(free_memory or needed_restart)
+            if free_memory:
+                for runner in self.runners:
+                    runner.finish_release(move_weights)
+            self._needs_restart = False
 
     def before_fork(self) -> None:
         """Lets the last step end, since an awaited call may return while another thread is still in that step."""
@@ -201,8 +211,8 @@ class Engine:
             self._stepping.release()
 
     def after_fork(self) -> None:
-        """Decides, in a forked child, whether the engine may be used there. Only an idle one on a CPU may."""
-        self._waiters.clear()  # A lost thread would take the wake-ups that are meant for this process's.
+        """Runs in a forked child, and disables the engine there unless it was idle and on a CPU."""
+        self._waiters.clear()  # The parent's threads do not exist here, and must not take the child's wake-ups.
         if any(runner.resources.device.type != "cpu" for runner in self.runners):
             self._fork_fault = "was loaded on a GPU before this process was forked, and CUDA does not survive a fork"
         elif self.callers or not self._stepping.acquire(blocking=False):
@@ -235,14 +245,15 @@ class Engine:
             self._admit_from_quarantine()
         if self._quarantine.is_open:
             return
-        allowed = [self._suspects[0]] if self._suspects else list(self._submissions)
-        running, blocked = set[JobState](), set[JobState]()
+        allowed = [self._isolated[0]] if self._isolated else list(self._submissions)
+        running: set[JobState] = set()
+        blocked: set[JobState] = set()
         for submission in allowed:
             if submission.job in blocked:
                 continue
             if not submission.is_admitted:
                 if not all(self._has_room(model, slots) for model, slots in submission.longest.items()):
-                    # A new budget starts all work again, so the job's earlier work ends first.
+                    # Changing the budget restarts all work, so let the job's earlier submissions finish first.
                     if submission.job in running:
                         blocked.add(submission.job)
                         continue
@@ -257,13 +268,13 @@ class Engine:
         return not is_running and not any(scheduler.has_work for scheduler in self.schedulers.values())
 
     def _admit_from_quarantine(self) -> None:
-        """Empties the caches, which may hold NaN. The pools stay, since a slot is always written before it is read."""
+        """Reruns the next group on empty caches. NaN in the pools is harmless: a slot is written before it is read."""
         self.schedulers.clear()
         trees: dict[tuple[int, JobState], list[RequestState[Any]]] = defaultdict(list)
         for state in self._quarantine.next_group():
             trees[state.request.model, state.job].append(state)
         for (model, _), states in trees.items():
-            self._add(model, states, others=())  # The budget that they first ran in still stands.
+            self._add(model, states, others=())  # The runner still has the budget of their first run.
 
     def _has_room(self, model: int, slots: int) -> bool:
         runner, scheduler = self.runners[model], self.schedulers.get(model)
@@ -279,7 +290,7 @@ class Engine:
         submission.is_admitted = True
 
     def _add(self, model: int, states: Sequence[RequestState[Any]], others: Sequence[_Submission]) -> None:
-        """Gives one job's requests to a model's scheduler. A new one has room for the longest request of `others`."""
+        """Gives one job's requests to a model's scheduler. A new scheduler is sized for the longest of `others`."""
         if model not in self.schedulers:
             longest = max((other.longest.get(model, 0) for other in others), default=0)
             self.schedulers[model] = self.runners[model].start(longest)
@@ -287,7 +298,7 @@ class Engine:
             self.schedulers[model].add(states)
 
     def _launch(self) -> None:
-        """Launches a step of each model, so that their streams overlap. If none can launch, it waits for a step."""
+        """Launches a step of each model, so that their streams overlap. If none can launch, waits for a step."""
         has_launched = False
         with named("plan and launch"):
             for model, scheduler in self.schedulers.items():
@@ -305,18 +316,19 @@ class Engine:
             for state in scheduler.pop_finished():
                 if not state.is_finite and self._quarantine.take(state):
                     continue
-                with suppress(InvalidStateError):  # Its job was aborted.
+                with suppress(InvalidStateError):  # The request's job was aborted.
                     state.future.set_result(state.result if state.is_finite else self.runners[model].not_finite())
         self._retire()
 
     def _retire(self) -> None:
         """Forgets the submissions that are done, and stops the work of aborted jobs."""
         for submission in [submission for submission in list(self._submissions) if submission.is_done]:
-            for scheduler in self.schedulers.values() if submission.job.error else ():
-                scheduler.abort(submission.job)
+            if submission.job.error:
+                for scheduler in self.schedulers.values():
+                    scheduler.abort(submission.job)
             del self._submissions[submission]
-        while self._suspects and self._suspects[0].is_done:
-            self._suspects.popleft()
+        while self._isolated and self._isolated[0].is_done:
+            self._isolated.popleft()
 
     def _restart(self, free_memory: bool) -> None:
         """Drops every scheduler. All models free their memory together, since their graphs may share a stream."""
@@ -326,23 +338,24 @@ class Engine:
             submission.is_admitted = False
         for runner in self.runners:
             runner.drain()
-        for runner in self.runners if free_memory else ():
-            runner.release()
+        if free_memory:
+            for runner in self.runners:
+                runner.release()
 
-    def _blame(self, error: Exception) -> None:
-        """Fails a job only for what went wrong while it ran alone. Until then, every job is a suspect."""
+    def _handle_failure(self, error: Exception) -> None:
+        """Handles a failed step. Runs each job alone until the one that fails is found, and aborts only that one."""
         self.schedulers.clear()
         self._retire()
-        if self._suspects:
-            self.abort(self._suspects.popleft().job, error)
+        if self._isolated:
+            self.abort(self._isolated.popleft().job, error)
         else:
             oldest = {submission.job: submission for submission in reversed(list(self._submissions))}
-            self._suspects.extend(sorted(oldest.values(), key=lambda submission: len(submission.pending)))
+            self._isolated.extend(sorted(oldest.values(), key=lambda submission: len(submission.pending)))
         self._retire()
 
 
 def _is_interrupt(error: Exception) -> bool:
-    """Says whether a signal's handler raised the error, as a caller's timeout does. That is no fault of the step."""
+    """Returns whether a signal handler raised the error, as a caller's timeout does. The step is then not at fault."""
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
     frames = traceback.walk_tb(error.__traceback__)
     return isinstance(error, TimeoutError) or any(frame.f_code in handlers for frame, _ in frames)

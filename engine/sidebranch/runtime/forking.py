@@ -1,4 +1,4 @@
-"""Makes a forked child safe. It has only the thread that forked, but every lock and thread pool of its parent."""
+"""Makes `os.fork` safe. A child has only the thread that forked, but inherits every lock and thread pool."""
 
 import ctypes
 import os
@@ -22,20 +22,20 @@ _has_run_models = False
 
 
 def watch(engine: Inherited) -> None:
-    """Has each fork call the `before_fork` of an engine that has a model, and each child its `after_fork`."""
+    """Registers an engine, so that each fork calls its `before_fork` in the parent and `after_fork` in the child."""
     global _has_run_models
     _has_run_models = True
     _WATCHED.add(engine)
 
 
 def _find_openmp_pause() -> Callable[[int], int] | None:
-    """Finds the function in the OpenMP runtime that torch was linked with. It came with OpenMP 5."""
+    """Finds `omp_pause_resource_all` in torch's OpenMP runtime. Runtimes before OpenMP 5 lack it."""
     file = getattr(sys.modules.get("torch._C"), "__file__", None)
     return getattr(ctypes.CDLL(file), "omp_pause_resource_all", None) if file else None
 
 
 def _before_fork() -> None:
-    """Ends this thread's team of OpenMP threads, for which the child would wait for ever. Both then start new ones."""
+    """Shuts down this thread's OpenMP pool, on which the child would deadlock. Both processes then start new pools."""
     for engine in list(_WATCHED):
         engine.before_fork()
     if pause := _find_openmp_pause():
@@ -47,15 +47,15 @@ def _in_child() -> None:
     if not _has_run_models:
         return
     if _find_openmp_pause() is None:
-        sys.modules["torch"].set_num_threads(1)  # A team of one waits for nobody.
-    if "TOKENIZERS_PARALLELISM" in os.environ:  # Where it is not set, tokenizers gives up its lost threads itself.
+        sys.modules["torch"].set_num_threads(1)  # With one thread, OpenMP never waits for the parent's pool.
+    if "TOKENIZERS_PARALLELISM" in os.environ:  # If it is unset, tokenizers disables its thread pool by itself.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
     for engine in _WATCHED:
         engine.after_fork()
 
 
 def _renew_property_locks() -> None:
-    """In Python 3.11, all instances share a lock for each cached property, which a lost thread may have held."""
+    """Replaces the lock that Python 3.11 keeps for each `cached_property`, which a parent's thread may have held."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("sidebranch.") and module]
     classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
     for member in (member for owner in classes for member in vars(owner).values()):

@@ -1,4 +1,4 @@
-"""Replays a forward pass as a CUDA graph, one for each bucket of row counts that keeps coming.
+"""Replays a forward pass as a CUDA graph, one for each bucket of row counts that recurs.
 
 A graph reads and writes fixed buffers. The rows that pad a step to its bucket attend to nothing, and write to a slot
 and a batch index that nothing reads. Read-outs, whose size varies more, are launched eagerly while the graph runs.
@@ -27,12 +27,12 @@ Forward = Callable[[Any], Sequence[Tensor]]
 Replay = Callable[[], None]
 Capture = Callable[[Callable[[], None]], Replay]
 
-_EAGER_USES = 2  # A size that comes only this often is not worth a capture, which keeps a call after `release` cheap.
+_EAGER_USES = 2  # Eager runs of a bucket before its capture, so a short call after `release` captures nothing.
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process.
 
 
 def bucket(rows: int) -> int:
-    """Rounds up a count of rows. Coarser buckets would mean fewer graphs, but each row of padding costs in full."""
+    """Rounds up a count of rows. Coarser buckets would mean fewer graphs, but padding rows cost as much as real ones."""
     return rows + -rows % (32 if rows <= 512 else 64 if rows <= 1024 else 128)
 
 
@@ -41,13 +41,13 @@ class CaptureError(Exception):
 
 
 def check_graphs_are_safe() -> None:
-    """torch.compile's own graphs free every cuBLAS workspace, so ours would then replay on freed memory."""
+    """Raises if torch.compile's CUDA graphs are in use. They free the cuBLAS workspaces that ours replay on."""
     if "torch._inductor.cudagraph_trees" in sys.modules:
         raise CaptureError("this process also uses the CUDA graphs of torch.compile")
 
 
 def cuda_capture() -> Capture:
-    """Captures on the current stream. Its graphs share one memory pool, so they must replay on one stream."""
+    """Returns a function that captures graphs. They share one memory pool, so they must replay on one stream."""
     pool = torch.cuda.graph_pool_handle()
 
     def capture(work: Callable[[], None]) -> Replay:
@@ -72,7 +72,7 @@ def cuda_capture() -> Capture:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """A collection could destroy some other graph, which would end the capture."""
+    """Pauses the garbage collector, which could destroy another graph and so invalidate the capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -83,22 +83,23 @@ def _without_collections() -> Iterator[None]:
 
 
 def _clean_up(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
-    """After a failure, torch's allocator and its random generator may still believe that a capture is under way."""
+    """Resets torch's allocator and random generator, which a failed capture can leave in capture mode."""
     stream = torch.cuda.current_stream()
     stream.synchronize()
     graph.reset()
-    with suppress(RuntimeError):  # The first call raises if torch has seen to both.
+    with suppress(RuntimeError):  # The first call raises if torch has already cleaned up.
         torch._C._cuda_endAllocateToPool(stream.device.index, pool)
         torch._C._cuda_releasePool(stream.device.index, pool)
-    with suppress(RuntimeError):  # Only a capture that ends well resets the generator.
-        graph, value = torch.cuda.CUDAGraph(), torch.zeros(1, device=stream.device)
+    with suppress(RuntimeError):  # Only a successful capture resets the generator.
+        graph = torch.cuda.CUDAGraph()
+        value = torch.zeros(1, device=stream.device)
         graph.capture_begin(capture_error_mode="thread_local")
         value.zero_()
         graph.capture_end()
 
 
 def return_free_memory() -> None:
-    """Hands torch's unused blocks back to the driver, which another thread's capture would forbid."""
+    """Returns torch's unused blocks to the driver. CUDA forbids that during a capture, so this waits for any."""
     with _CAPTURING:
         torch.cuda.empty_cache()
 

@@ -16,25 +16,29 @@ from sidebranch_kernels.torch_ops.log_prob import VOCABULARY_TILE
 
 _SMALLEST_STEP = 8
 _SMALLEST_POOL = 1024  # in tokens
-_CPU_STEP, _CPU_CACHE_BYTES, _CPU_CACHE_TOKENS = 1024, 512 << 20, 1 << 16
-_GPU_STEP, _GPU_CACHE_TOKENS = 8192, 1 << 18
-_CPU_DECODE_ROWS, _GPU_DECODE_ROWS = 128, 256
+_CPU_STEP = 1024
+_CPU_CACHE_BYTES = 512 << 20
+_CPU_CACHE_TOKENS = 1 << 16
+_CPU_DECODE_ROWS = 128
+_GPU_STEP = 8192
+_GPU_CACHE_TOKENS = 1 << 18
+_GPU_DECODE_ROWS = 256
 _GPU_ENCODER_STEP = 16384
 _GPU_RETAINED_BYTES = 1 << 30
-_TOKENS_PER_STATE = 32  # Few prompts are shorter, so more states would have no tokens to follow.
-_USEFUL_STATES = 12  # These serve the waiting forks of about a thousand sequences, and a few prompts.
+_TOKENS_PER_STATE = 32  # At most one state for this many cached tokens, since few prompts are shorter.
+_USEFUL_STATES = 12  # Enough for the waiting forks of about a thousand sequences, and a few prompts.
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """What one of a reward's models may use."""
+    """The memory that one of a reward's models may use."""
 
-    limit: int | None = None  # These bytes are for all of the models together.
+    limit: int | None = None  # in bytes, for all of the models together
     models: int = 1
     pools: int = 1  # The KV pools of all parts of a sum share the default cache size and a GPU's free memory.
 
     def share(self, free_bytes: int | None, longest: int, needed: int) -> int | None:
-        """Returns the bytes that one model's steps and KV may take, if they are bounded. It refuses too few."""
+        """Returns the bytes that one model's steps and KV may take, or None if unbounded. Raises if too few."""
         limits = [] if self.limit is None else [self.limit]
         limits += [] if free_bytes is None else [free_bytes * 9 // 10 * self.models // max(self.models, self.pools)]
         if limits and needed > min(limits) // self.models:
@@ -52,16 +56,21 @@ def choose_decoder_budget(
     stopping: Stopping | None = None,
 ) -> Budget:
     """Chooses the largest useful steps and cache that fit, with room in the cache for `longest` tokens."""
-    slot_bytes, row_bytes = _slot_bytes(decoder), _row_bytes(decoder, longest, graphs)
+    slot_bytes = _slot_bytes(decoder)
+    row_bytes = _row_bytes(decoder, longest, graphs)
     decode_row_bytes = _decode_row_bytes(decoder, row_bytes, graphs) if stopping else 0
     if stopping and stopping.closing_token is None and decoder.head is not None:
-        row_bytes *= 2  # It scores on one stream while it prefills on another.
+        row_bytes *= 2  # The model scores on one stream while it prefills on another.
     if decoder.device.type == "cpu":
-        step, decode_rows, most_cached = _CPU_STEP, _CPU_DECODE_ROWS if stopping else 0, _CPU_CACHE_TOKENS
+        step = _CPU_STEP
+        decode_rows = _CPU_DECODE_ROWS if stopping else 0
+        most_cached = _CPU_CACHE_TOKENS
         cache_bytes = _CPU_CACHE_BYTES * (2 if stopping else 1) // allowance.pools
         retained = None
     else:
-        step, decode_rows, most_cached = _GPU_STEP, _GPU_DECODE_ROWS if stopping else 0, _GPU_CACHE_TOKENS
+        step = _GPU_STEP
+        decode_rows = _GPU_DECODE_ROWS if stopping else 0
+        most_cached = _GPU_CACHE_TOKENS
         cache_bytes = (free_bytes or 0) // (2 if stopping else 4) // allowance.pools
         retained = _GPU_RETAINED_BYTES // allowance.pools // slot_bytes
     cache = max(min(most_cached, cache_bytes // slot_bytes), longest + longest // 4 + step)
@@ -69,7 +78,8 @@ def choose_decoder_budget(
     if state_bytes := _state_bytes(decoder):
         # A run reads one state and saves one, and a decoding sequence has one more.
         affordable = cache_bytes // (2 if stopping else 1) // state_bytes
-        states, least_states = max(_USEFUL_STATES, min(affordable, cache // _TOKENS_PER_STATE)), 2
+        states = max(_USEFUL_STATES, min(affordable, cache // _TOKENS_PER_STATE))
+        least_states = 2
         decode_rows = min(decode_rows, max(_USEFUL_STATES, cache_bytes // state_bytes))
         decode_row_bytes += state_bytes if stopping else 0
     needed = longest * slot_bytes + _SMALLEST_STEP * row_bytes + decode_row_bytes + (least_states + 1) * state_bytes
@@ -96,7 +106,7 @@ def choose_encoder_budget(
     model = encoder.architecture
     activations = (2 * model.intermediate + 8 * model.hidden) * encoder.dtype.itemsize
     step = max(longest, _CPU_STEP if encoder.device.type == "cpu" else _GPU_ENCODER_STEP)
-    # The reference kernel spreads a relative bias over each sequence.
+    # The reference kernel expands a relative position bias to [heads, length, length].
     biases = 4 * model.attention.heads * longest if model.attention_bias else 0
     row_bytes = activations + (activations if graphs else biases)
     if (limit := allowance.share(free_bytes, longest, longest * row_bytes)) is not None:
@@ -105,7 +115,7 @@ def choose_encoder_budget(
 
 
 def halve(budget: Budget, longest: int, splits_sequences: bool) -> Budget:
-    """Returns the budget to try once memory has run out. It is the same one if nothing can shrink."""
+    """Returns the budget to try after running out of memory, which equals `budget` if nothing can shrink."""
     rows = min(budget.decode_rows, max(budget.decode_rows // 2, 1))
     return replace(
         budget,
@@ -120,10 +130,11 @@ class Pools:
     """A decoder's memory for KV and recurrent states. The pools grow on demand, up to the budget's limits."""
 
     def __init__(self, decoder: TreeDecoder) -> None:
-        self.kv: list[LayerKV] = []  # This has each layer's view of the pool for its shape.
+        self.kv: list[LayerKV] = []  # each layer's view of the pool for its KV shape
         self.states: list[Tensor] = []  # Slot 0 stays zero, as the state that every sequence starts from.
-        self._decoder, self._shapes = decoder, [(shape.kv_heads, shape.head_dim) for shape in decoder.kv_shapes]
-        self._tables: dict[tuple[int, int], list[Tensor]] = {}  # keys and values
+        self._decoder = decoder
+        self._shapes = [(shape.kv_heads, shape.head_dim) for shape in decoder.kv_shapes]
+        self._tables: dict[tuple[int, int], list[Tensor]] = {}  # the keys and values of each KV shape
         self._tokens = 0
 
     @property
@@ -131,14 +142,15 @@ class Pools:
         return sum(table.nbytes for tables in (*self._tables.values(), self.states) for table in tables)
 
     def fit(self, tokens: int, states: int) -> bool:
-        """Says whether there is memory for this many cache slots and states."""
+        """Returns whether the pools already hold this many cache slots and states."""
         return bool(self.kv) and tokens <= self._tokens and all(states < len(pool) for pool in self.states)
 
     def grow(self, budget: Budget, tokens: int, states: int) -> None:
         """Moves to larger tensors, one at a time, so that little is held twice. No step may be running."""
         if not self.kv or tokens > self._tokens:
             self._grow_kv(budget.cache_slots.start, _size_for(max(tokens, _SMALLEST_POOL), budget.cache_tokens))
-        slots, device = 1 + _size_for(max(states, 1), budget.states), self._decoder.device
+        slots = 1 + _size_for(max(states, 1), budget.states)
+        device = self._decoder.device
         for index, shape in enumerate(self._decoder.state_shapes):
             if index == len(self.states):
                 self.states.append(torch.zeros(slots, *shape.size, dtype=shape.dtype, device=device))
@@ -156,7 +168,8 @@ class Pools:
     def _grow_kv(self, scratch: int, tokens: int) -> None:
         self.kv.clear()
         for shape in dict.fromkeys(self._shapes):
-            layers, tables = self._shapes.count(shape), self._tables.setdefault(shape, [])
+            layers = self._shapes.count(shape)
+            tables = self._tables.setdefault(shape, [])
             for _ in range(2):
                 size = (scratch + layers * tokens, *shape)
                 table = torch.empty(size, dtype=self._decoder.kv_dtype, device=self._decoder.device)
@@ -171,7 +184,7 @@ class Pools:
 
 
 def _size_for(needed: int, most: int) -> int:
-    """Halves `most` for as long as that holds `needed`. So a pool at least doubles when it grows."""
+    """Halves `most` while the result still holds `needed`, so that a pool at least doubles when it grows."""
     while most // 2 >= needed:
         most //= 2
     return most
@@ -186,7 +199,7 @@ def _slot_bytes(decoder: TreeDecoder) -> int:
 
 
 def _row_bytes(decoder: TreeDecoder, longest: int, graphs: bool) -> int:
-    """Estimates from above what one token of a step holds at once, with its scratch slot."""
+    """Returns an upper bound on the peak bytes for one token of a step, including its scratch slot."""
     activations = decoder.row_width * decoder.dtype.itemsize
     logits = 2 * 4 * min(decoder.vocabulary, VOCABULARY_TILE) if decoder.lm_head is not None else 0
     # Graphs keep a second set of activations, and the reference kernel keeps attention masks.
@@ -194,6 +207,6 @@ def _row_bytes(decoder: TreeDecoder, longest: int, graphs: bool) -> int:
 
 
 def _decode_row_bytes(decoder: TreeDecoder, row_bytes: int, graphs: bool) -> int:
-    """Adds what a row of a decode step also holds: its logits, the tokens it has seen, and its attention's parts."""
+    """Returns a decode row's bytes, which also cover logits, a mask of seen tokens and partial attention results."""
     widest = max(shape.heads * shape.head_dim for shape in decoder.head_shapes)
     return row_bytes + (14 * decoder.vocabulary + 4 * DECODE_PARTS * widest) * (2 if graphs else 1)

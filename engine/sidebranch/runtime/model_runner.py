@@ -1,4 +1,4 @@
-"""Runs one model's step plans on its device. It holds the streams, the CUDA graphs and the memory that steps need."""
+"""The base class of the runners, which execute one model's plans and own its streams, CUDA graphs and memory."""
 
 import warnings
 import weakref
@@ -40,16 +40,16 @@ class Resources:
     dtype: torch.dtype
     streams: Streams
     allowance: Allowance
-    new_capture: Callable[[], Capture] | None = None  # Without it, there are no CUDA graphs.
+    new_capture: Callable[[], Capture] | None = None  # None disables CUDA graphs.
 
 
 @dataclass
 class Counts:
-    """What a benchmark needs to count a model's operations and bytes."""
+    """A model's work so far, from which a benchmark derives its FLOPs and memory traffic."""
 
     steps: int = 0
     computed_tokens: int = 0
-    earlier_keys: int = 0  # summed over the tokens
+    earlier_keys: int = 0  # the keys before each computed token, summed
     read_rows: int = 0
     logit_rows: int = 0
 
@@ -58,9 +58,11 @@ class Counts:
         if isinstance(plan, StepPlan):
             read_rows = len(plan.tokens if Readout.MEAN in plan.reads else plan.read_rows)
             logit_rows = sum(len(reads.rows) for readout, reads in plan.reads.items() if readout.uses_logits)
-        self.steps, self.computed_tokens = self.steps + 1, self.computed_tokens + len(plan.tokens)
+        self.steps += 1
+        self.computed_tokens += len(plan.tokens)
         self.earlier_keys += int(plan.positions.sum())
-        self.read_rows, self.logit_rows = self.read_rows + read_rows, self.logit_rows + logit_rows
+        self.read_rows += read_rows
+        self.logit_rows += logit_rows
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Step:
 
     plan: Plan
     number: int
-    inputs: Launch  # It is kept until the step has run, since its memory belongs to the copy stream.
+    inputs: Launch  # Kept alive until the step has run, since the copy stream could reuse the inputs' memory.
     launch: Launch
 
     @property
@@ -79,22 +81,25 @@ class Step:
 
 
 class ModelRunner(ABC):
-    """A subclass says how large its steps may be, which of a plan's arrays go to the device, and what runs there."""
+    """Runs one model. A subclass chooses the budget, the arrays that go to the device, and the forward pass."""
 
     scheduler_type: type[Scheduler] = Scheduler
-    stopping: Stopping | None = None  # A model that generates has one.
+    stopping: Stopping | None = None  # set only for a model that generates
     path = Model.path
 
     def __init__(self, name: str, vocabulary: int, parts: tuple[str, ...], resources: Resources, model: object) -> None:
-        self.name, self.vocabulary, self.resources = name, vocabulary, resources
-        self.parts = parts  # These name the head's outputs after the first.
+        self.name = name
+        self.vocabulary = vocabulary
+        self.resources = resources
+        self.parts = parts  # the names of the head's outputs after the first
         self.counts = Counts()
-        self.budget: Budget | None = None  # It has one while its memory is allocated.
+        self.budget: Budget | None = None  # None while the runner's memory is released
         self._longest_allowed = 0
         self._in_flight: dict[Phase, deque[Step]] = {phase: deque() for phase in Phase}
         self._weights = Weights(model)
-        self._longest = self._halvings = 0  # The budget is for this length, and was halved this often to fit.
-        # Steps may outlast their call, and must not outlast their memory.
+        self._longest = 0  # the sequence length that the budget was chosen for
+        self._halvings = 0  # how often the budget was halved after running out of memory
+        # A step may still run after its call returns, so wait for it before the runner's tensors are freed.
         weakref.finalize(self, resources.streams.drain).atexit = False
 
     @property
@@ -117,11 +122,11 @@ class ModelRunner(ABC):
         self.budget = budget
 
     def make_room(self, plan: Plan) -> None:
-        """Gets the memory for what the scheduler has handed out, if the model has a pool."""
+        """Allocates memory for the slots that the scheduler has handed out, if the model has a pool."""
         return
 
     def check(self, request: Request | Generation) -> int:
-        """Refuses a request that could never run, and returns the slots that it needs. Any thread may call it."""
+        """Refuses a request that could never run, and returns the slots that it needs. Safe from any thread."""
         check_vocabulary(self.name, self.vocabulary, request.tokens)
         slots = len(request.tokens)
         if isinstance(request, Generation):
@@ -143,7 +148,7 @@ class ModelRunner(ABC):
         return self.budget is not None and self.budget.cache_tokens < slots
 
     def start(self, longest: int) -> Scheduler:
-        """Returns a scheduler with an empty cache. It brings back whatever was released."""
+        """Returns a scheduler with an empty cache. Restores any weights and memory that were released."""
         if self.budget is None:
             self._longest = longest
             with self._recovering():
@@ -154,12 +159,14 @@ class ModelRunner(ABC):
 
     def extend(self, scheduler: Scheduler, longest: int) -> bool:
         """Raises the cache's limit for a longer sequence, unless the steps would have to shrink for that."""
-        old, new = scheduler.budget, self._fit_budget(longest)
+        old = scheduler.budget
+        new = self._fit_budget(longest)
         shrinks = new.step_tokens < old.step_tokens or new.decode_rows < old.decode_rows or new.states < old.states
         if shrinks or not self.shares_prefixes:
             return False
-        self.resources.streams.drop_graphs()  # Their tables are sized by the budget.
-        self.budget, self._longest = replace(old, cache_tokens=new.cache_tokens), longest
+        self.resources.streams.drop_graphs()  # The graphs' input buffers are sized by the budget.
+        self.budget = replace(old, cache_tokens=new.cache_tokens)
+        self._longest = longest
         scheduler.extend(self.budget)
         return True
 
@@ -212,7 +219,7 @@ class ModelRunner(ABC):
         self._return_free_memory()
 
     def finish_release(self, moves_weights: bool) -> None:
-        """Follows a `release` that the user asked for. Memory may be less tight next time."""
+        """Completes a `release` that the user asked for. The next budget is full size, as more memory may be free."""
         self._halvings = 0
         if moves_weights:
             self._run_now(self._weights.move_to_host)
@@ -232,7 +239,7 @@ class ModelRunner(ABC):
 
     @contextmanager
     def _recovering(self) -> Iterator[None]:
-        """Turns a failure that smaller steps or eager ones may cure into a `Retry`."""
+        """Turns a failed graph capture or an out-of-memory error into a `Retry`, with eager or smaller steps."""
         try:
             yield
         except CaptureError as error:
@@ -244,7 +251,8 @@ class ModelRunner(ABC):
         except torch.OutOfMemoryError as error:
             self.drain()
             if self.budget is None or halve(self.budget, self._longest, self.shares_prefixes) == self.budget:
-                self._halvings, remedy = 0, "free some of its memory, or lower max_length"
+                self._halvings = 0
+                remedy = "free some of its memory, or lower max_length"
                 cause = f"is out of memory, even in the smallest steps for {self._longest} tokens; {remedy}"
                 raise ModelError(f"{self.name}: {self.resources.device} {cause}. {one_line(error)[:200]}") from None
             if not self._halvings:
@@ -273,6 +281,6 @@ class ModelRunner(ABC):
 
 
 def check_vocabulary(name: str, size: int, tokens: Ints) -> None:
-    """Refuses an id past the embedding table, which on a GPU would end the process."""
+    """Refuses an id past the embedding table, which on a GPU would cause a fatal device-side assert."""
     if tokens.max() >= size and (token := split_keys(tokens)[1].max()) >= size:
         raise InputError(f"has token id {token}, but {name} has only {size} embeddings")

@@ -1,4 +1,4 @@
-"""Keeps the settings of a trainer in the same process away from the engine's work."""
+"""Isolates the engine from the torch settings of a trainer in the same process."""
 
 import threading
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 @contextmanager
 def engine_modes(device: torch.device) -> Iterator[None]:
-    """The caller's autocast and TF32 must not round our matmuls, nor its inference mode mark our buffers."""
+    """Disables autocast, TF32 and gradients, and inference mode, whose tensors could not be updated outside it."""
     with exact_float32, torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
@@ -22,7 +22,8 @@ class _ExactFloat32:
     """
 
     def __init__(self) -> None:
-        self._lock, self._undo = threading.Lock(), ExitStack()
+        self._lock = threading.Lock()
+        self._undo = ExitStack()
         self._holders = 0
 
     def __enter__(self) -> None:
@@ -48,7 +49,7 @@ class _ExactFloat32:
 
 
 def _restore(backend: Any, precision: str) -> None:
-    """A backend with no setting of its own follows `torch.backends`, and should go on doing so."""
+    """Restores a backend's precision. One that inherited the global setting goes on inheriting it."""
     backend.fp32_precision = "none"
     if backend.fp32_precision != precision:
         backend.fp32_precision = precision

@@ -1,4 +1,4 @@
-"""Remembers what was read from sequences that may grow, so that a longer one costs only its new tokens.
+"""Caches the read-outs of sequences that may grow, so that a longer one costs only its new tokens.
 
 The prefix cache holds only KV, and a token that is read again must be computed again. Values are kept for each run of
 neighbouring positions, such as one turn's tokens, under a digest of all the tokens up to the run's end.
@@ -55,14 +55,14 @@ def _size(value: np.ndarray | Generated) -> int:
 
 @dataclass(eq=False)
 class Answer:
-    """A request's result, put together from remembered values, an earlier request's result and the model's."""
+    """A request's result, assembled from cached values, an earlier request's result and the model's."""
 
-    request: Request | Generation | None  # This is what is left to ask the model.
-    future: Future[Any] | None = None  # of that request
-    earlier: "Answer | None" = None  # Its whole result opens this one.
-    keys: list[bytes] = field(default_factory=list)  # for each run of positions after those
+    request: Request | Generation | None  # what the model must still compute, if anything
+    future: Future[Any] | None = None  # the future of that request
+    earlier: "Answer | None" = None  # an answer whose whole result is a prefix of this one's
+    keys: list[bytes] = field(default_factory=list)  # the cache key of each run of positions after that prefix
     lengths: list[int] = field(default_factory=list)
-    values: list[Any] = field(default_factory=list)  # None is for the model to give.
+    values: list[Any] = field(default_factory=list)  # None where the model must compute the run
     cache: SharedCache[Any] | None = None
     _result: Any = None
 
@@ -94,14 +94,14 @@ class Answer:
 
 
 class _Digester:
-    """Digests the prefixes of a model's sequences. Each starts from what it shares with the one before it."""
+    """Hashes prefixes of sequences, and reuses the hash state of the prefix shared with the previous sequence."""
 
     def __init__(self, name: str) -> None:
         self._keys = _NO_TOKENS
-        self._blocks = [hashlib.sha256(name.encode())]  # Each has digested one more block than the one before it.
+        self._blocks = [hashlib.sha256(name.encode())]  # Entry n is the hash state after n blocks.
 
-    def turn_to(self, keys: Ints) -> int:
-        """Makes these the tokens to digest, and returns how many of them the last sequence had."""
+    def switch_to(self, keys: Ints) -> int:
+        """Switches to a new sequence, and returns the length of its common prefix with the previous one."""
         shared = common_prefix(self._keys, keys)
         del self._blocks[shared // _BLOCK + 1 :]
         self._keys = keys
@@ -129,9 +129,10 @@ class _Read:
     digester: _Digester
     answer: Answer
 
-    def opens(self, shared: int, positions: Ints, targets: Ints) -> bool:
-        """Says whether another request has all of this one's tokens and reads, so that it would fail with it."""
-        count, end = len(self.positions), self.positions[-1] + 1
+    def is_prefix_of(self, shared: int, positions: Ints, targets: Ints) -> bool:
+        """Returns whether another request starts with all this one's tokens and reads, so it fails if this one does."""
+        count = len(self.positions)
+        end = self.positions[-1] + 1
         return (
             shared == self.length
             and count < len(positions)
@@ -149,12 +150,13 @@ class ReadoutCache:
         self._values.clear()
 
     def look_up(self, requests: Sequence[Request | Generation], models: Container[int]) -> list[Answer]:
-        """Finds what is known of the requests that may grow, on these models.
+        """Looks up the cached values of the requests that may grow and that run on one of `models`.
 
-        A request that continues the one before it also leaves that one's positions to it. So a rollout's cuts ask for
-        each position once between them.
+        A request that extends the previous one also reuses that one's result. So the prefixes of a rollout together
+        ask for each position once.
         """
-        answers, last = [], dict[object, _Read]()
+        answers = []
+        last: dict[object, _Read] = {}
         for request in requests:
             if not request.grows_from or request.model not in models:
                 answers.append(Answer(request))
@@ -176,15 +178,17 @@ class ReadoutCache:
 
     def _look_up_reads(self, request: Request, previous: _Read | None) -> _Read:
         digester = previous.digester if previous else _Digester(f"{request.model} {request.readout.name}:")
-        shared = digester.turn_to(with_adapter(request.tokens, request.adapter, request.adapter_start))
+        shared = digester.switch_to(with_adapter(request.tokens, request.adapter, request.adapter_start))
         positions = np.asarray(request.positions, np.int32)
         targets = _NO_TOKENS if request.targets is None else request.targets
-        answer, first = Answer(None, cache=self._values), 0
-        if previous and previous.opens(shared, positions, targets):
-            answer.earlier, first = previous.answer, len(previous.positions)
-        gaps = first + 1 + np.flatnonzero(np.diff(positions[first:]) > 1) if len(positions) > first + 1 else ()
+        answer = Answer(None, cache=self._values)
+        first = 0
+        if previous and previous.is_prefix_of(shared, positions, targets):
+            answer.earlier = previous.answer
+            first = len(previous.positions)
+        breaks = first + 1 + np.flatnonzero(np.diff(positions[first:]) > 1) if len(positions) > first + 1 else ()
         unknown = []
-        for start, stop in pairwise([first, *gaps, len(positions)]):
+        for start, stop in pairwise([first, *breaks, len(positions)]):
             run = digester.digest(int(positions[stop - 1]) + 1)
             run += positions[start:stop].tobytes() + targets[start:stop].tobytes()
             answer.keys.append(hashlib.sha256(run).digest())

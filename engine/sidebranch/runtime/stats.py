@@ -1,18 +1,18 @@
-"""What the engine tells its callers besides results: counts of tokens, and progress. Nothing here imports torch."""
+"""The token counts and progress that the engine reports to its callers. This module does not import torch."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass
 
 from sidebranch.planning.request import JobState
 
-Progress = Callable[[float], object]  # It is told the share of a call that is done, from 0 to 1.
+Progress = Callable[[float], object]  # Called with the fraction of a call that is done, from 0 to 1.
 
 
 @dataclass(frozen=True)
 class Stats:
     """Counts of tokens, summed over a reward's models."""
 
-    input_tokens: int = 0  # This is what unshared, unpadded scoring would read.
+    input_tokens: int = 0  # the tokens that scoring without sharing or padding would compute
     computed_tokens: int = 0
     generated_tokens: int = 0
 

@@ -25,7 +25,7 @@ class Launch(Protocol):
 
     @property
     def result(self) -> Any:
-        """What the work returned. It may be used by work that is submitted after this, and by the host once ready."""
+        """What the work returned. Work that waits for this launch may use it, and so may the host once ready."""
 
     def ready(self) -> bool: ...
 
@@ -71,7 +71,7 @@ class CudaStream:
 
     def __init__(self, device: torch.device, urgent: bool) -> None:
         self._stream = _take_cuda_stream(device, urgent, self)
-        self._stream.wait_stream(torch.cuda.current_stream(device))  # That stream loaded the weights.
+        self._stream.wait_stream(torch.cuda.current_stream(device))  # The current stream loaded the weights.
 
     def submit(self, work: Callable[[], object], after: Sequence[Launch] = ()) -> Launch:
         device = self._stream.device
@@ -87,9 +87,9 @@ class CudaStream:
 
 @dataclass(frozen=True)
 class Streams:
-    """One model's streams. A result returns on the stream that made it, or a long step would delay a short one."""
+    """One model's streams. Each downloads its own results, so that a long step cannot delay a short one's."""
 
-    copy: Stream  # This takes plans to the device.
+    copy: Stream  # uploads each step's inputs
     compute: Mapping[Phase, Stream]
     # Every model's graphs on these streams are destroyed together, since they share a cuBLAS workspace.
     graphs: dict[Hashable, Graphed] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class Streams:
     def drop_graphs(self) -> None:
         self.drain()
         for graphed in self.graphs.values():
-            graphed.close()  # A traceback may still refer to it.
+            graphed.close()  # A traceback may still refer to the object, which would keep its graphs alive.
         self.graphs.clear()
 
     def drain(self) -> None:
@@ -122,7 +122,7 @@ def open_stream(device: torch.device, urgent: bool = False) -> Stream:
 
 
 def _take_cuda_stream(device: torch.device, urgent: bool, holder: Stream) -> torch.cuda.Stream:
-    """torch has only a few streams. Two rewards must not share one, or either's graphs would break the other's."""
+    """Takes an unused stream from torch's small pool. Two rewards on one stream would break each other's graphs."""
     for attempt in range(2 * _POOLED_STREAMS):
         if attempt == _POOLED_STREAMS:
             gc.collect()
@@ -133,20 +133,21 @@ def _take_cuda_stream(device: torch.device, urgent: bool, holder: Stream) -> tor
 
 
 def conflict(first: Plan, second: Plan) -> bool:
-    """Says whether either step writes a KV slot or a state that the other uses. They must then run as planned."""
+    """Returns whether either step writes a KV slot or state that the other uses, so that they must run in order."""
     return _writes_what_is_used(first, second) or _writes_what_is_used(second, first)
 
 
 def _writes_what_is_used(writer: Plan, user: Plan) -> bool:
-    if _meet(writer.write_slots, user.paths) or _meet(writer.write_slots, user.write_slots):
+    if _overlap(writer.write_slots, user.paths) or _overlap(writer.write_slots, user.write_slots):
         return True
     if writer.states is None or user.states is None:
         return False
-    used, saved = np.concatenate([user.states.sources, user.states.targets]), writer.states.targets
-    return _meet(saved[saved > 0], used[used > 0])
+    used = np.concatenate([user.states.sources, user.states.targets])
+    saved = writer.states.targets
+    return _overlap(saved[saved > 0], used[used > 0])
 
 
-def _meet(few: Ints, many: Ints) -> bool:
+def _overlap(few: Ints, many: Ints) -> bool:
     marks = np.zeros(few.max(initial=0) + 2, bool)
     marks[few] = True
     return bool(marks.take(many, mode="clip").any())

@@ -21,7 +21,7 @@ from sidebranch.runtime.staging import Leaf
 
 _STEP_TOKENS = 2048
 _DECODE_ROWS = 4  # Rows run one at a time, and each holds a cache, so more would only take memory.
-_LOGIT_ROWS = 64  # This many rows of logits are in float32 at once.
+_LOGIT_ROWS = 64  # The rows of logits that are converted to float32 at a time.
 
 
 class UnsharedInputs(NamedTuple, Generic[Leaf]):
@@ -46,7 +46,9 @@ class UnsharedRunner(ModelRunner):
 
     def __init__(self, model: UnsharedDecoder, resources: Resources, decoding: Decoding | None = None) -> None:
         super().__init__(model.name, model.vocabulary, model.parts, resources, model)
-        self.model, self.stopping, self.path = model, decoding.stopping if decoding else None, model.path
+        self.model = model
+        self.path = model.path
+        self.stopping = decoding.stopping if decoding else None
         self._sampler = Sampler(model, decoding.rule, decoding.stopping, _DECODE_ROWS) if decoding else None
         self._texts: dict[int, _Text] = {}  # by batch index
 
@@ -113,10 +115,11 @@ class UnsharedRunner(ModelRunner):
             text = self._texts[index]
             text.tokens = torch.cat([text.tokens[:position], tokens[row : row + 1]])
             text.adapters = torch.cat([text.adapters[:position], inputs.adapters[row : row + 1]])
-            # A row that was planned before a stop token was seen is taken back, which a cache cannot do.
+            # A row planned before a stop token was seen is redone. transformers' cache cannot roll back, so restart.
             start, cache = (position, text.cache) if text.cache is not None and text.cached == position else (0, None)
             results.append(self.model.extend(text.tokens[start:], text.adapters[start:], cache))
-            text.cache, text.cached = results[-1].cache, position + 1
+            text.cache = results[-1].cache
+            text.cached = position + 1
         logits = torch.cat([each.logits.float() for each in results if each.logits is not None])
         logits = F.pad(logits, (0, self.vocabulary - logits.shape[1]), value=-torch.inf).contiguous()
         drawn = self._sampler.sample(logits, *inputs.sampler)
