@@ -44,7 +44,7 @@ def check_memory(device: torch.device) -> Iterator[Row]:
     torch.cuda.set_per_process_memory_fraction(1.0, device)
 
     reward.release()
-    reading_back = patch.object(graphs, "_run_on_buffers", lambda _, inputs, __: inputs["tokens"].tolist())
+    reading_back = patch.object(graphs, "_run_on_buffers", lambda _, inputs, __: inputs.rows.tokens.tolist())
     with reading_back, warnings.catch_warnings(record=True, action="always") as caught:
         yield Row.check("scores after a failed capture", within(score(), expected))
     yield Row.check("one notice of eager steps", _once("without CUDA graphs", caught))

@@ -32,7 +32,7 @@ _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 
 def bucket(rows: int) -> int:
-    """Rounds up a count of rows. Coarser buckets would mean fewer graphs, but padding rows cost as much as real ones."""
+    """Rounds up a count of rows. Coarser buckets would mean fewer graphs, but padding costs as much as real rows."""
     return rows + -rows % (32 if rows <= 512 else 64 if rows <= 1024 else 128)
 
 
