@@ -1,6 +1,6 @@
 """Triton kernels for a GPU (`triton_ops`), C kernels for a CPU (`c_ops`), and their PyTorch references (`torch_ops`).
 
-Each package implements `KernelSet`. They are apart so that the references import where Triton does not exist.
+Each package implements `KernelSet`. They are separate so that the references can be imported without Triton.
 """
 
 import torch

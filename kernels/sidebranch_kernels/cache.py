@@ -1,4 +1,4 @@
-"""Where compiled kernels, and the record of their checks, are kept. It is safe to delete."""
+"""The folder that caches compiled kernels and the results of their self-checks. Deleting the folder is safe."""
 
 import os
 import stat
@@ -10,14 +10,14 @@ def cache_folder() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sidebranch")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = folder.resolve()
-    # Whoever can write a folder above could swap this one, unless that folder is sticky, as /tmp is.
+    # Anyone who can write to a parent folder could replace this one, unless the parent is sticky, as /tmp is.
     if not is_private(folder) or not all(is_private(parent, may_be_sticky=True) for parent in folder.parents):
         raise PermissionError(f"another user can write to {folder}")
     return folder
 
 
 def is_private(path: Path, may_be_sticky: bool = False) -> bool:
-    """Says whether a file or folder exists, and only this user and root can change it. A link never counts."""
+    """Returns whether a file or folder exists, and only this user and root can change it. A link never counts."""
     try:
         status = path.lstat()
     except OSError:
@@ -31,12 +31,13 @@ def is_private(path: Path, may_be_sticky: bool = False) -> bool:
 
 
 def _is_own_group(number: int) -> bool:
-    """Many systems give each user a group of the same name, and let that group write to new files."""
+    """Returns whether a group is this user's private group, which many systems let write to new files."""
     import grp  # Windows lacks these modules, and never compiles a kernel.
     import pwd
 
     try:
-        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid())
+        group = grp.getgrgid(number)
+        user = pwd.getpwuid(os.geteuid())
     except KeyError:
         return False
     return number == user.pw_gid != 0 and {group.gr_name, *group.gr_mem} == {user.pw_name}

@@ -1,6 +1,6 @@
 """Seeded inputs for every operation, and the comparison of a backend with the PyTorch references on them.
 
-The first-use self-check, the tests and the GPU check all use these.
+The first-use self-check, the tests and the GPU check all use these cases.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from sidebranch_kernels.interface import (
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 _EPS = 1e-5
-# Each branch's fork and length. It has a cached prefix, tiles that straddle forks, and one-token branches.
+# Each branch's fork and length. The tree has a cached prefix, tiles that straddle forks, and one-token branches.
 _BRANCHES = ((21, 150), (150, 151), (70, 135), (71, 73), (3, 4), (0, 37))
 # A decode step's positions, and its spans: first row, rows, start, stop and part.
 _POSITIONS = (90, 75, 140, 71, 0, 33)
@@ -91,7 +91,8 @@ def _add_rms_norm(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 
 
 def _rope_kv_write(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
-    shape, rows = sizes.attention, sizes.rows
+    shape = sizes.attention
+    rows = sizes.rows
     pool = draw.normal(2, 3 * rows, shape.kv_heads, shape.head_dim)
     kv = LayerKV(pool[0].clone(), pool[1].clone(), scratch_slots=rows, layer_offset=rows)
     cos, sin = (draw.normal(rows, shape.head_dim // 2).float() for _ in range(2))
@@ -102,21 +103,24 @@ def _rope_kv_write(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 
 def tree_inputs(ops: KernelSet, shape: HeadShape, draw: Draw) -> tuple[Tensor, LayerKV, TreeLayout]:
     """Returns the inputs for a small ragged tree on scattered slots. Every slot off the tree holds NaN."""
-    free, tile_rows = draw.permutation(400).tolist(), ops.tile_rows(shape, draw.dtype)
+    free = draw.permutation(400).tolist()
+    tile_rows = ops.tile_rows(shape, draw.dtype)
     path = [free.pop() for _ in range(_BRANCHES[0][0])]
     runs: list[list[int]] = []
     tiles: list[list[int]] = []
     paths: list[int] = []
     rows = 0
     for fork, length in _BRANCHES:
-        path, position = path[:fork] + [free.pop() for _ in range(length - fork)], fork
+        path = path[:fork] + [free.pop() for _ in range(length - fork)]
+        position = fork
         while position < length:  # Every tile is filled, whatever its runs share.
             if not rows % tile_rows:
                 tiles.append([len(runs), len(runs), position + 1])
             taken = min(tile_rows - rows % tile_rows, length - position)
             runs.append([rows, taken, position, len(paths)])
             tiles[-1][1:] = len(runs), min(tiles[-1][2], fork if position == fork else length)
-            rows, position = rows + taken, position + taken
+            rows = rows + taken
+            position = position + taken
         paths += path
     layout = TreeLayout(draw.indices(runs), draw.indices(tiles[::-1]), draw.indices([len(tiles)]), draw.indices(paths))
     kv = _pool(shape, draw, scratch_slots=200, written=paths)
@@ -125,14 +129,16 @@ def tree_inputs(ops: KernelSet, shape: HeadShape, draw: Draw) -> tuple[Tensor, L
 
 def decode_inputs(ops: KernelSet, shape: HeadShape, draw: Draw) -> tuple[Tensor, LayerKV, DecodeLayout]:
     """Returns the inputs for nested groups of siblings on scattered slots. Every slot that no row sees holds NaN."""
-    free, (most_rows, _) = draw.permutation(400).tolist(), ops.segment_size(shape, draw.dtype)
+    free = draw.permutation(400).tolist()
+    most_rows, _ = ops.segment_size(shape, draw.dtype)
     segments: list[list[int]] = []
     paths: list[int] = []
     for row, rows, start, stop, part in _SPANS:
         for first in range(row, row + rows, most_rows):
             segments.append([first, min(most_rows, row + rows - first), start, stop, len(paths) - start, part])
         paths += [free.pop() for _ in range(start, stop)]
-    count, positions = draw.indices([len(segments)]), draw.indices(list(_POSITIONS))
+    count = draw.indices([len(segments)])
+    positions = draw.indices(list(_POSITIONS))
     layout = DecodeLayout(draw.indices(segments), count, positions, draw.indices(paths))
     kv = _pool(shape, draw, scratch_slots=0, written=paths)
     return draw.normal(len(_POSITIONS), shape.heads, shape.head_dim, scale=2.0), kv, layout
@@ -176,7 +182,8 @@ def _state_layouts(draw: Draw) -> list[StateLayout]:
 
 
 def _tree_convolution(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
-    pool, weight = draw.normal(_STATE_SLOTS, sizes.taps - 1, sizes.channels), draw.normal(sizes.taps, sizes.channels)
+    pool = draw.normal(_STATE_SLOTS, sizes.taps - 1, sizes.channels)
+    weight = draw.normal(sizes.taps, sizes.channels)
     results = [
         ops.tree_convolution(draw.normal(len(layout.previous), sizes.channels), weight.float(), pool, layout, silu)
         for layout, silu in zip(_state_layouts(draw), (True, False), strict=True)
@@ -185,22 +192,28 @@ def _tree_convolution(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 
 
 def _gated_delta_rule(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
-    """The keys are alike and the decays mostly slow, which makes a chunk's tokens depend strongly on each other."""
+    """Uses similar keys and mostly slow decays, so that a chunk's tokens depend strongly on each other."""
     key_heads, heads, key_dim, value_dim = sizes.delta
-    pool, results = draw.normal(_STATE_SLOTS, heads, key_dim, value_dim).float(), []
+    pool = draw.normal(_STATE_SLOTS, heads, key_dim, value_dim).float()
+    results = []
     for layout in _state_layouts(draw):
         rows = len(layout.previous)
         qkv = torch.cat([draw.normal(rows, 2 * key_heads * key_dim).abs(), draw.normal(rows, heads * value_dim)], 1)
-        log_decay, beta = -(2 * draw.normal(rows, heads).float() - 3).exp(), draw.normal(rows, heads).float().sigmoid()
+        log_decay = -(2 * draw.normal(rows, heads).float() - 3).exp()
+        beta = draw.normal(rows, heads).float().sigmoid()
         results.append(ops.gated_delta_rule(qkv, log_decay, beta, pool, layout).flatten(1))
     return [*results, pool.flatten(2)]
 
 
 def _add_lora(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     """Runs with the adapters interleaved as in a decode step, and then in runs as in a prefill."""
-    rows, width, outputs, rank = sizes.rows + 70, sizes.hidden, sizes.attention.qkv_width, sizes.rank
+    rows = sizes.rows + 70
+    width = sizes.hidden
+    outputs = sizes.attention.qkv_width
+    rank = sizes.rank
     lora = Lora(draw.normal(3, rank, width, scale=width**-0.5), draw.normal(3, outputs, rank, scale=rank**-0.5))
-    x, results = draw.normal(rows, width), [draw.normal(rows, outputs), draw.normal(rows, outputs)]
+    x = draw.normal(rows, width)
+    results = [draw.normal(rows, outputs), draw.normal(rows, outputs)]
     for y, ids in zip(
         results, (draw.permutation(rows) % 4, draw.indices([3] * 30 + [1] * 33 + [0] * (rows - 63))), strict=True
     ):
@@ -211,8 +224,10 @@ def _add_lora(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 def _sample(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     """Returns the tokens as one-hot rows, so that any other token is a large error."""
     rows = min(sizes.rows, 16)
-    logits, seen = draw.normal(rows, sizes.vocabulary, scale=2.0), (draw.normal(rows, sizes.vocabulary) > 0).byte()
-    keys, batch_indices = (draw.permutation(rows) - 8) * 123456789, draw.permutation(rows)
+    logits = draw.normal(rows, sizes.vocabulary, scale=2.0)
+    seen = (draw.normal(rows, sizes.vocabulary) > 0).byte()
+    keys = (draw.permutation(rows) - 8) * 123456789
+    batch_indices = draw.permutation(rows)
     tokens = [
         ops.sample(logits, SamplingRule(), keys, None, batch_indices),
         ops.sample(logits, SamplingRule(0.8), keys, None, batch_indices),
@@ -229,15 +244,19 @@ def _gated_activation(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 
 def _reward_head(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     x, residual = draw.normal(sizes.rows + 3, sizes.hidden), draw.normal(sizes.rows + 3, sizes.hidden)
-    rows, norm = draw.permutation(sizes.rows + 3)[: sizes.rows], draw.normal(sizes.hidden)
+    rows = draw.permutation(sizes.rows + 3)[: sizes.rows]
+    norm = draw.normal(sizes.hidden)
     heads = [draw.normal(labels, sizes.hidden).float() for labels in (1, 3)]
     return [ops.reward_head(x, residual, rows, norm, _EPS, head).flatten() for head in heads]
 
 
 def _mlp_head(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     x, residual = draw.normal(sizes.rows + 20, sizes.hidden), draw.normal(sizes.rows + 20, sizes.hidden)
-    rows, norm, width = draw.permutation(sizes.rows + 20)[3:], draw.normal(sizes.hidden), sizes.hidden // 2 + 1
-    dense, bias = draw.normal(width, sizes.hidden, scale=sizes.hidden**-0.5).float(), draw.normal(width).float()
+    rows = draw.permutation(sizes.rows + 20)[3:]
+    norm = draw.normal(sizes.hidden)
+    width = sizes.hidden // 2 + 1
+    dense = draw.normal(width, sizes.hidden, scale=sizes.hidden**-0.5).float()
+    bias = draw.normal(width).float()
     out = draw.normal(2, width).float()
     return [ops.mlp_head(x, residual, rows, norm, _EPS, dense, bias, out, relu).flatten() for relu in (False, True)]
 
@@ -257,7 +276,9 @@ def _add_layer_norm(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 
 def _packed_attention(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     shape = replace(sizes.attention, kv_heads=sizes.attention.heads)
-    tiles, rows, size = [], 0, ops.packed_tile_rows(shape, draw.dtype)
+    tiles = []
+    rows = 0
+    size = ops.packed_tile_rows(shape, draw.dtype)
     for length in (67, 1, 5, 5):
         tiles += [[rows + start, min(size, length - start), start, length] for start in range(0, length, size)]
         rows += length
@@ -294,7 +315,7 @@ CASES: dict[str, Callable[[KernelSet, Sizes, Draw], list[Tensor]]] = {
 def error_against_reference(name: str, ops: KernelSet, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> float:
     """Returns the worst relative error of any row, with NaN counted as infinite.
 
-    The reference runs on the CPU in float32, out of reach of the GPU's TF32 setting.
+    The reference runs on the CPU in float32, where the GPU's TF32 setting cannot affect it.
     """
     draw = Draw(device, dtype, dtype, torch.Generator().manual_seed(0))
     exact = replace(draw, device=torch.device("cpu"), dtype=torch.float32, generator=torch.Generator().manual_seed(0))

@@ -1,4 +1,4 @@
-"""What a model may ask of a backend. Tensors are contiguous, and indices are int32."""
+"""The operations that a kernel backend implements, and their layouts. Tensors are contiguous, and indices are int32."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -45,7 +45,7 @@ class LayerKV:
 
 @dataclass(frozen=True)
 class TreeLayout:
-    """Says which keys each query sees. It is planned once for a step, and used by every layer.
+    """The keys that each query attends to. The layout is planned once for a step, and used by every layer.
 
     A run (row, length, position, path) says that queries [row, row + length) are positions
     [position, position + length) of a sequence whose position p has its KV in slot paths[path + p].
@@ -57,11 +57,13 @@ class TreeLayout:
     tiles: Tensor  # [at least tile_count, 3]; none has more rows than the backend's tile_rows
     tile_count: Tensor  # [1], on the device so that one CUDA graph serves any tree
     paths: Tensor  # [entries]
-    derived: dict[Any, Any] = field(default_factory=dict)  # what a backend works out once, for all layers
+    derived: dict[Any, Any] = field(default_factory=dict)  # a backend's cache of values that all layers reuse
 
     def walk(self) -> Iterator[tuple[int, int, int, int, int]]:
-        """Yields each run, with how many of its keys the run before also sees. It waits for the device."""
-        paths, previous, previous_length = self.paths.cpu(), 0, 0
+        """Yields each run, and the number of keys that it shares with the previous run. Synchronises the device."""
+        paths = self.paths.cpu()
+        previous = 0
+        previous_length = 0
         count = max(self.tiles[: int(self.tile_count), 1].tolist(), default=0)
         for row, length, position, path in self.runs[:count].tolist():
             overlap = min(position + length, previous_length)
@@ -72,10 +74,11 @@ class TreeLayout:
 
 @dataclass(frozen=True)
 class DecodeLayout:
-    """Says which keys each row sees, where every row is the newest token of its own sequence.
+    """The keys that each row attends to, where every row is the newest token of its own sequence.
 
     A segment (row, rows, start, stop, path, part) says that rows [row, row + rows) share positions [start, stop),
-    and that position p has its KV in cache slot paths[path + p]. One row's segments differ in their part.
+    and that position p has its KV in cache slot paths[path + p]. A row's segments each write a different partial
+    result, numbered `part`, and those are then merged.
     """
 
     segments: Tensor  # [at least segment_count, 6]; none has more rows than the backend's segment_size
@@ -100,8 +103,10 @@ class PackedLayout:
 
 @dataclass(frozen=True)
 class Chunks:
-    """A chunk (row, length, source, target) takes rows [row, row + length) from the state in slot `source`, or if that
-    is -1, from the last chunk's. It saves its last state to slot `target`, unless that is -1.
+    """The delta rule's work in a prefill.
+
+    A chunk (row, length, source, target) takes rows [row, row + length) from the state in slot `source`, or if that
+    is -1, from the previous chunk's. It saves its last state to slot `target`, unless that is -1.
 
     A chain (first, stop) is the chunks [first, stop), which run in order. No chain needs a state that another saves.
     """
@@ -114,7 +119,7 @@ class Chunks:
 
 @dataclass(frozen=True)
 class StateLayout:
-    """Says what each row of a recurrent layer continues from, and where the state after it is saved."""
+    """The state that each row of a recurrent layer continues from, and where the state after it is saved."""
 
     previous: Tensor  # [rows]: an earlier row, or else -1 minus the slot of a state that an earlier step saved
     targets: Tensor  # [rows]: a slot, or -1
@@ -132,7 +137,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class RowAdapters:
-    """Says which adapter each row of a step uses."""
+    """The adapter that each row of a step uses."""
 
     ids: Tensor  # [rows]; 0 is the base model, and a is the adapter at index a - 1
     derived: dict[Any, Any] = field(default_factory=dict)
@@ -151,7 +156,7 @@ class KernelSet(Protocol):
     def pack_weight(self, weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
         """Returns a weight, [outputs, inputs], for `linear` and `linear_gelu`, or if it is `gated`, for `linear_gated`.
 
-        Its products may round their inputs to `dtype`, where a backend's activations are wider than that.
+        Its matmuls may round their inputs to `dtype`, where a backend's activations are wider than that.
         """
 
     def linear_gated(self, x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
@@ -164,7 +169,7 @@ class KernelSet(Protocol):
         """
 
     def head_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Applies one layer of a reward head, whose weight is not packed. All is in float32."""
+        """Applies one layer of a reward head, whose weight is not packed. Everything is in float32."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
 
@@ -254,7 +259,7 @@ class KernelSet(Protocol):
     ) -> Tensor:
         """With `reach`, a query sees only that many keys on each side.
 
-        `bias`, [heads, 2 * n + 1] in float32, is by a key's position minus its query's, clamped to ±n.
+        `bias`, [heads, 2 * n + 1] in float32, is indexed by a key's position minus its query's, clamped to ±n.
         """
 
     def pool_embedding(self, hidden: Tensor, spans: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class StateNeeds:
 
     required: Collection[int]
     optional: Set[int]  # Other sequences may fork at these positions.
-    lasting: Set[int]  # These states stay cached for later calls.
+    lasting: Set[int]  # The states at these positions stay cached for later calls.
     may_drop: bool  # If the optional states do not all fit, drop some rather than wait for the next step.
     keeps_source: bool = False  # Whether a queued sequence will also start from the run's first state.
     decode_slots: int = 0  # The number of slots to leave free, for the sequence to decode in.

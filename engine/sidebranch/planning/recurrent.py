@@ -182,7 +182,8 @@ class StateCache:
         if follows is None or self._after[follows] != INITIAL:
             self._free.append(slot)
         else:
-            self._after[follows], self._by_age[slot] = slot, _State(follows, is_lasting=False)
+            self._after[follows] = slot
+            self._by_age[slot] = _State(follows, is_lasting=False)
 
     def _slot_at(self, path: Ints, position: int) -> int:
         """Returns the slot of the state at a position, or INITIAL if that is not cached."""

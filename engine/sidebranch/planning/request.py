@@ -45,7 +45,7 @@ class Request:
     positions: Sequence[int] | Ints  # Ascending. A position may repeat, to read several targets there.
     prompt_length: int = 0  # The length of the prefix to cache for later requests. Only speed depends on it.
     targets: Ints | None = None  # [positions], for LOG_PROB
-    model: int = 0  # This is the number that the engine gave to the model.
+    model: int = 0  # the model's number in the engine
     adapter: int = 0  # 0 is the base model.
     adapter_start: int = 0  # The adapter acts from this position on.
     grows_from: int = 0  # The length of a prefix that a later call may extend. Its KV and the results are cached.

@@ -151,7 +151,8 @@ class DecoderRunner(ModelRunner):
         self._last_need = need
 
     def release(self) -> None:
-        self.budget, self._sampler = None, None
+        self.budget = None
+        self._sampler = None
         self.pools.free()
         super().release()
 

@@ -277,7 +277,8 @@ class Engine:
             self._add(model, states, others=())  # The runner still has the budget of their first run.
 
     def _has_room(self, model: int, slots: int) -> bool:
-        runner, scheduler = self.runners[model], self.schedulers.get(model)
+        runner = self.runners[model]
+        scheduler = self.schedulers.get(model)
         return not runner.must_grow(slots) or (scheduler is not None and runner.extend(scheduler, slots))
 
     def _schedule(self, submission: _Submission, others: Sequence[_Submission]) -> None:

@@ -41,7 +41,7 @@ _INVOCATION_TOKENS = 4
 
 @dataclass(frozen=True)
 class Sampling:
-    """These are the flags of `train branches`, which say where the texts come from and which are kept."""
+    """The flags of `train branches`, which choose where the texts come from and which are kept."""
 
     judge: str | None
     teacher: str | None
@@ -54,8 +54,10 @@ class Sampling:
 def train_branches(run: Run, sampling: Sampling) -> Result:
     if run.tuning.tune != "lora":
         raise InputError(f"a branch is always a LoRA, so --tune cannot be {run.tuning.tune}")
-    reader, setup = BranchReader(run.recipe, run.setup), run.setup
-    writer, exchanges = reader.writer, prepare_exchanges(run, reader)
+    reader = BranchReader(run.recipe, run.setup)
+    setup = run.setup
+    writer = reader.writer
+    exchanges = prepare_exchanges(run, reader)
     has_head = present_head(setup.model, setup.options.label, writer.model is setup.model) is not None
     given = [[given_texts(side, name) for name in reader.names] for side in run.pairs.sides]
     most_given = max((len(texts) for by_branch in given for texts in by_branch), default=0)
@@ -102,7 +104,8 @@ def _sample(run: Run, writer: BranchWriter, sampling: Sampling, exchanges: Seque
         sampler, setup = open_teacher(run, sampling.teacher, writer.branches, sampling_params)
     else:
         encoder = replace(writer.encoder, reserved=0)
-        sampler, setup = BranchWriter(run.recipe, writer.branches, sampling_params, writer.model, encoder), run.setup
+        sampler = BranchWriter(run.recipe, writer.branches, sampling_params, writer.model, encoder)
+        setup = run.setup
     texts = generate_texts(run, sampler, setup, run.pairs.sides, exchanges, sampling.samples)
     return [[list(dict.fromkeys(filter(None, samples))) for samples in by_branch] for by_branch in texts]
 
@@ -111,7 +114,8 @@ def _fit_adapter(
     run: Run, writer: BranchWriter, index: int, kept: Sequence[tuple[Exchange, str]], activated: bool
 ) -> Path:
     """Trains the LoRA of the branch at `index` on the texts that were kept, and returns its folder."""
-    template, branch = writer.encoder.template, writer.branches[index]
+    template = writer.encoder.template
+    branch = writer.branches[index]
     rendered = [template.render(template.with_user_turn(SAMPLE, branch.instruction), is_prompt=True)]
     for exchange, _ in kept:
         rendered.append(
@@ -119,7 +123,8 @@ def _fit_adapter(
         )
     sample, *prompts = template.encode(rendered, is_prompt=True)
     count = _invocation_length([sample, *prompts], turn_length(template, branch.instruction, True)) if activated else 0
-    closing, limit = template.end_of_turn_token("assistant"), writer.sampling_params.max_new_tokens
+    closing = template.end_of_turn_token("assistant")
+    limit = writer.sampling_params.max_new_tokens
     examples = [
         Example(append_text(template, ids, text, limit, closing), None, len(ids), len(ids) - count if count else None)
         for ids, (_, text) in zip(prompts, kept, strict=True)
@@ -134,7 +139,7 @@ def _fit_adapter(
 def _invocation_length(prompts: Sequence[Ints], limit: int) -> int:
     """Counts the tokens at the end of all the prompts that will activate the LoRA.
 
-    They end the prompt so that the adapter shares all the KV cache before them with the base model.
+    The invocation comes last so that the adapter shares the KV cache of all earlier tokens with the base model.
     """
     count = min(_INVOCATION_TOKENS, limit, *(common_prefix(np.flip(prompts[0]), np.flip(ids)) for ids in prompts))
     if count < 1:
@@ -144,7 +149,8 @@ def _invocation_length(prompts: Sequence[Ints], limit: int) -> int:
 
 def _save_branches(run: Run, reader: BranchReader, adapters: dict[str, Path], findings: dict[str, Any]) -> Result:
     """Saves the new adapters with the reward model, which is unchanged."""
-    setup, options = run.setup, run.setup.options
+    setup = run.setup
+    options = run.setup.options
 
     def write(folder: Path) -> None:
         model, revision = store_model(setup.checkpoint, folder, ".", run.standalone)
@@ -155,7 +161,7 @@ def _save_branches(run: Run, reader: BranchReader, adapters: dict[str, Path], fi
         settings = {name: value for name, value in given.items() if value is not None}
         if reader.writer.model is not setup.model:
             settings |= store_generator(run, reader, folder)
-        elif "generator" in run.recipe.settings:  # A classifier writes with its tied embeddings only if it is named.
+        elif "generator" in run.recipe.settings:  # A classifier generates only if the recipe names it as generator.
             settings["generator"] = model
         write_recipe(folder, "structural", setup, settings | store_branches(reader, run.recipe, folder, adapters))
 
@@ -187,7 +193,7 @@ class TextSelector:
     """Chooses each branch's best text. The judge scores every text as a response to the branch's chat."""
 
     def __init__(self, run: Run, name: str | None, has_head: bool) -> None:
-        """Loads the judge at once, so that a wrong one fails early. Without a name, it is the recipe's reward model."""
+        """Loads the judge at once, so that a bad one fails early. The default judge is the recipe's reward model."""
         if name:
             given = {key: value for key, value in run.shared_options.items() if value != getattr(Options(), key)}
             self._reward = load(name, **({} if is_url(name) else given))
@@ -197,7 +203,8 @@ class TextSelector:
             )
         else:
             raise InputError(f"{run.setup.checkpoint.name} has no reward head to judge the texts with; name a --judge")
-        self._run, self._columns = run, []
+        self._run = run
+        self._columns = []
         for side in run.pairs.sides:
             with located(side.record.place):
                 self._columns.append(column_values(side.record, self._reward.columns))
@@ -210,7 +217,8 @@ class TextSelector:
         threshold: float | None,
     ) -> list[list[str | None]]:
         """Returns the highest-scoring text for each side and branch, or None if no text reaches the threshold."""
-        run, items = self._run, list(zip(exchanges, candidates, self._columns, strict=True))
+        run = self._run
+        items = list(zip(exchanges, candidates, self._columns, strict=True))
 
         def judge(part: slice, progress: Progress) -> list[list[float]]:
             rows = [
@@ -219,8 +227,11 @@ class TextSelector:
                 for chat, texts in zip(writer.chats(exchange), by_branch, strict=True)
                 for text in texts
             ]
-            count, sizes = len(rows), Counter(id(row[1].prompt) for row in rows)
-            if self._reward.traits.compares:  # A text that every sample wrote has no rival, so it draws with itself.
+            count = len(rows)
+            sizes = Counter(id(row[1].prompt) for row in rows)
+            if (
+                self._reward.traits.compares
+            ):  # A pairwise judge needs two texts, so a lone text is compared with itself.
                 rows += [row for row in rows if sizes[id(row[1].prompt)] == 1]
             arguments = as_arguments([row[1] for row in rows])
             arguments["columns"] |= {name: [row[2][name] for row in rows] for name in self._reward.columns}
@@ -233,7 +244,7 @@ class TextSelector:
 
         depends_on = self._reward.evaluator.fingerprint(), run.fingerprint()
         judged = run.for_each("judgements", depends_on, run.pairs.sides, items, judge)
-        del self._reward  # Training needs its memory.
+        del self._reward  # Free the judge's memory for training.
         highest = max((max(scores) for scores in judged if len(scores)), default=None)
         if threshold is not None and highest is not None and highest < threshold:
             raise InputError(

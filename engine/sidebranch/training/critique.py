@@ -36,14 +36,19 @@ _TEACHER = SideBranch(
 def train_critique(run: Run, teacher: str | None, lm_weight: float, on_policy: bool) -> Result:
     if run.tuning.tune == "head":
         raise InputError("a critique model must learn to write, so --tune must be lora or all")
-    setup, pairs, turn = run.setup, run.pairs, CritiqueTurn(run.recipe, run.setup)
-    head, sides = present_head(setup.model, setup.options.label, generates=True), [*pairs.sides, *run.held_out.sides]
+    setup = run.setup
+    pairs = run.pairs
+    turn = CritiqueTurn(run.recipe, run.setup)
+    head = present_head(setup.model, setup.options.label, generates=True)
+    sides = [*pairs.sides, *run.held_out.sides]
     with naming_records(sides):
         opened, fitted = turn.open([side.exchange for side in sides], fails_fast=True)
-        prompt_ids, encoded = all_good(opened), all_good(fitted)
+        prompt_ids = all_good(opened)
+        encoded = all_good(fitted)
     run.warn_of(encoded, turn.encoder.max_length)
     check_tokens(run, prompt_ids)
-    prompt_ids, limit = prompt_ids[: len(pairs.sides)], turn.sampling_params.max_new_tokens
+    prompt_ids = prompt_ids[: len(pairs.sides)]
+    limit = turn.sampling_params.max_new_tokens
     teacher_sequences = [
         append_text(turn.encoder.template, ids, text, limit, turn.decoding.stopping.closing_token)
         for ids, text in zip(prompt_ids, _teacher_critiques(run, turn, teacher), strict=True)
@@ -81,16 +86,17 @@ def train_critique(run: Run, teacher: str | None, lm_weight: float, on_policy: b
     if on_policy:
         is_standalone = not can_be_base(setup.checkpoint, has_score=False)
         folder = run.work.write_once(f"writer-{key}", partial(write, learner, is_standalone, 1))
-        del learner  # The engine may need its memory.
+        del learner  # Free the learner's memory for the engine.
         sequences = _on_policy_sequences(run, folder)
         key, learner = first_stage()
     key = fit_stage(learner, "the reward", key, sequences, has_reward=True)
-    standalone, findings = run.is_standalone(has_score=False), {"on_policy": on_policy, "lm_weight": lm_weight}
+    standalone = run.is_standalone(has_score=False)
+    findings = {"on_policy": on_policy, "lm_weight": lm_weight}
     return run.save(key, partial(write, learner, standalone, turn.samples), findings)
 
 
 def _teacher_critiques(run: Run, turn: CritiqueTurn, teacher: str | None) -> list[str]:
-    """Returns a critique for each side. It is the file's if there is one, and otherwise the teacher generates it."""
+    """Returns a critique for each side. The teacher generates any that the file lacks."""
     sides = run.pairs.sides
     given = {side: critiques for side in sides if (critiques := given_texts(side, "feedback"))}
     if several := [side for side, critiques in given.items() if len(critiques) > 1]:
@@ -114,7 +120,8 @@ def _teacher_critiques(run: Run, turn: CritiqueTurn, teacher: str | None) -> lis
 
 def _on_policy_sequences(run: Run, folder: Path) -> list[Ints]:
     """Has the model in `folder` critique each side, and returns exactly the tokens that its head would read."""
-    reward, exchanges = run.loader(folder), run.pairs.exchanges
+    reward = run.loader(folder)
+    exchanges = run.pairs.exchanges
 
     def generate(part: slice, progress: Progress) -> list[list[int]]:
         with run.without_repeated_warnings():

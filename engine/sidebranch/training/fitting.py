@@ -21,15 +21,17 @@ from sidebranch.runtime.placement import Placement
 from sidebranch.training.settings import Tuning
 from sidebranch.training.work import WorkFolder, digest
 
-_MEASURED_ITEMS = 64  # The loss is measured on this many items, before and after training.
+_MEASURED_ITEMS = 64  # the size of the sample whose loss is measured before and after training
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One run of the Trainer, and its data."""
+
     name: str
-    inputs: Any  # This holds all that the result depends on, besides the tuning.
-    size: int  # An epoch has this many items.
-    batch: Callable[[Sequence[int], int], Any]  # It makes the model's input from item indices and the epoch.
+    inputs: Any  # everything that the result depends on, besides the tuning
+    size: int  # the items in an epoch
+    batch: Callable[[Sequence[int], int], Any]  # builds the model's input from item indices and the epoch
 
 
 def fit(model: nn.Module, stage: Stage, tuning: Tuning, placement: Placement, work: WorkFolder) -> str:
@@ -39,7 +41,8 @@ def fit(model: nn.Module, stage: Stage, tuning: Tuning, placement: Placement, wo
         placement.dtype,
         work.processes.num_processes,
     )
-    key, wrapper = digest(stage.name, stage.inputs, settings), _TrainerModel(model, stage.name)
+    key = digest(stage.name, stage.inputs, settings)
+    wrapper = _TrainerModel(model, stage.name)
     if not (work.folder / f"weights-{key}").exists():
         work.say(f"Training {stage.name} on {stage.size:,} examples")
         before = _measure_loss(wrapper, stage, tuning.batch_size or 1)
@@ -71,7 +74,7 @@ def _measure_loss(wrapper: "_TrainerModel", stage: Stage, size: int) -> float:
     """Returns the loss on a fixed sample. The Trainer's log is of different batches, whose noise can hide a rise."""
     items = sorted({index * stage.size // _MEASURED_ITEMS for index in range(_MEASURED_ITEMS)})
     batches = [items[first : first + size] for first in range(0, len(items), size)]
-    # This bypasses the Trainer's autocast, so that both measurements are in the same precision.
+    # Calling `loss` bypasses the Trainer's autocast, so that both measurements are in the same precision.
     losses = [wrapper.loss(stage.batch(batch, 0)).item() * len(batch) for batch in batches]
     return sum(losses) / len(items)
 
@@ -129,13 +132,14 @@ class _OpaqueBatch:
 
 
 class _TrainerModel(nn.Module):
-    """Wraps a model for the Trainer. It leaves frozen weights out of checkpoints, and fails on a non-finite loss."""
+    """Wraps a model for the Trainer, to keep frozen weights out of checkpoints and to fail on a non-finite loss."""
 
     _keys_to_ignore_on_save = None
 
     def __init__(self, model: nn.Module, name: str) -> None:
         super().__init__()
-        self.model, self._name = model, name
+        self.model = model
+        self._name = name
 
     def forward(self, batch: _OpaqueBatch) -> dict[str, Tensor]:
         return {"loss": self.loss(batch.value)}
@@ -159,7 +163,10 @@ class _ProgressCallback(TrainerCallback):  # type: ignore[misc]
     """Updates the progress bar, and tracks the epoch for the data collator."""
 
     def __init__(self, bar: Progress, name: str) -> None:
-        self.epoch, self._bar, self._name, self._task = 0, bar, name, bar.add_task(name)
+        self.epoch = 0
+        self._bar = bar
+        self._name = name
+        self._task = bar.add_task(name)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.epoch = int(state.epoch or 0)

@@ -33,7 +33,7 @@ from sidebranch.training.settings import Tuning
 _LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # A hybrid model's large linear layers, without the routed experts.
 _HYBRID_LORA_TARGETS = r".*\.([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|qkvz)|w[123])"
-# These config keys describe the layout of the source checkpoint, which the trained model does not keep.
+# Config keys that describe the layout of the source checkpoint, which the trained model does not keep.
 _LAYOUT_KEYS = ("auto_map", "feedback_method", "value_head_prefix", "base_model_name_or_path", "transformers_weights")
 _STORED_NAME = "network"  # The weights that a run resumes from are saved under this prefix.
 
@@ -50,14 +50,15 @@ def present_head(source: DecoderCheckpoint, label: Label | None, generates: bool
         raise checkpoint.error("has no reward head for --label to pick from; leave that out, and a new head is trained")
     head = find_head(checkpoint, label, generates).score_only() if has_head or label is not None else None
     readouts = {Readout.NEXT_TOKEN} if generates else set()
-    if not is_hybrid(checkpoint):  # transformers checks those as it loads them.
+    if not is_hybrid(checkpoint):  # transformers checks a hybrid model's tensors as it loads them.
         check_decoder_tensors(checkpoint, source.native, readouts, head)
     return head
 
 
 def skipped_pad_id(source: DecoderCheckpoint, head: Head | None) -> int | None:
-    """Returns the trained model's pad id. A head that reads a final EOS must go on doing so where that is the pad."""
-    checkpoint, reads_last = source.checkpoint, head and head.tensors and head.pad_id is None
+    """Returns the trained model's pad id, or None if skipping it would hide the final EOS that the head reads."""
+    checkpoint = source.checkpoint
+    reads_last = head and head.tensors and head.pad_id is None
     pad_id: int | None = checkpoint.text_config.pad_token_id
     return None if reads_last and pad_id in {checkpoint.tokenizer.eos_token_id, *checkpoint.eos_tokens} else pad_id
 
@@ -71,7 +72,8 @@ class Learner(nn.Module):
     def __init__(self, model: Any, critique_head: nn.Module | None = None) -> None:
         super().__init__()
         self.add_module(_STORED_NAME, model)
-        self.critique_head, self.text_weight = critique_head, 1.0
+        self.critique_head = critique_head
+        self.text_weight = 1.0
 
     @property
     def model(self) -> Any:
@@ -79,7 +81,7 @@ class Learner(nn.Module):
 
     @property
     def unwrapped(self) -> Any:
-        """This is the model without PEFT's wrapper. Any LoRA layers are still inside it."""
+        """The model without PEFT's wrapper. Any LoRA layers are still inside it."""
         return self.model.get_base_model() if isinstance(self.model, peft.PeftModel) else self.model
 
     def forward(self, examples: Sequence[Example]) -> dict[str, Tensor]:
@@ -132,7 +134,8 @@ def branch_learner(
 
 def critique_learner(source: DecoderCheckpoint, head: Head | None, tuning: Tuning, placement: Placement) -> Learner:
     """Builds a language model with CLoud's two-layer head, which starts from the checkpoint's if it has such a head."""
-    model, hidden_size = branch_learner(source, tuning, placement, None).model, source.architecture.hidden
+    model = branch_learner(source, tuning, placement, None).model
+    hidden_size = source.architecture.hidden
     layers = head.layers if head and head.activation == "tanh" else ()
     dense = nn.Linear(hidden_size, len(layers[0][0]) if layers else hidden_size)
     last = nn.Linear(dense.out_features, 1)
@@ -153,19 +156,24 @@ def _build_model(
     classes: Any, source: DecoderCheckpoint, tuning: Tuning, placement: Placement, head: dict[str, Tensor]
 ) -> Any:
     """Builds a transformers model from the tensors that the engine reads, so any layout that loads can be trained."""
-    checkpoint, config = source.checkpoint, copy.deepcopy(source.checkpoint.text_config)
+    checkpoint = source.checkpoint
+    config = copy.deepcopy(source.checkpoint.text_config)
     for name in _LAYOUT_KEYS:
         vars(config).pop(name, None)
     if head:
-        config.id2label, config.label2id, config.problem_type = {0: "LABEL_0"}, {"LABEL_0": 0}, None
+        config.id2label = {0: "LABEL_0"}
+        config.label2id = {"LABEL_0": 0}
+        config.problem_type = None
     dtype = torch.float32 if tuning.tune == "all" else placement.dtype  # 16 bits would lose small updates.
     if is_hybrid(checkpoint):
         cause = "it has recurrent layers, so training runs one sequence at a time and shares no prefixes"
         warnings.warn(f"{checkpoint.name}: {cause}", stacklevel=1)
-        tensors, attention = _read_hybrid_tensors(checkpoint, not head, dtype), "sdpa"
+        tensors = _read_hybrid_tensors(checkpoint, not head, dtype)
+        attention = "sdpa"
     else:
         names = source.native.shapes().keys() & checkpoint.shapes.keys() - ({LM_HEAD} if head else set())
-        tensors, attention = {name: checkpoint.tensor(name).to(dtype, copy=True) for name in names}, ATTENTION
+        tensors = {name: checkpoint.tensor(name).to(dtype, copy=True) for name in names}
+        attention = ATTENTION
     transformers.set_seed(tuning.seed)
     model_class = classes[type(config)] if type(config) in classes else _classifier_class(config)
     kernels = {"attn_implementation": attention, "experts_implementation": None}
@@ -186,7 +194,7 @@ def _with_lora(model: Any, tuning: Tuning, **options: Any) -> Any:
 
 
 def is_hybrid(checkpoint: Checkpoint) -> bool:
-    """Says whether the model has recurrent layers. A quantised one does not count, since it cannot be trained."""
+    """Returns whether the model has recurrent layers. A quantised model does not count, since it cannot be trained."""
     return checkpoint.text_config.model_type in RECURRENT_LAYER_TYPES and not checkpoint.is_quantised
 
 
@@ -197,7 +205,7 @@ def _read_hybrid_tensors(checkpoint: Checkpoint, predicts: bool, dtype: torch.dt
     tensors = model.get_decoder().state_dict(prefix="model.")
     if predicts and not checkpoint.text_config.tie_word_embeddings:
         tensors |= model.get_output_embeddings().state_dict(prefix="lm_head.")
-    return {name: tensor.clone() for name, tensor in tensors.items()}  # They may be mapped from the files.
+    return {name: tensor.clone() for name, tensor in tensors.items()}  # The originals may be memory-mapped.
 
 
 def _classifier_class(config: Any) -> Any:

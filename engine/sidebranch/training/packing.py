@@ -24,26 +24,26 @@ ATTENTION = "sidebranch_tree"
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
     tokens: Ints
-    head_position: int | None = None  # The reward is read here.
-    text_start: int | None = None  # The language-model loss covers the tokens from here on.
-    adapter_start: int | None = None  # An activated LoRA acts from here on.
+    head_position: int | None = None  # the position at which the reward is read
+    text_start: int | None = None  # The language-model loss covers the tokens from this position on.
+    adapter_start: int | None = None  # An activated LoRA acts from this position on.
 
 
 @dataclass(frozen=True)
 class PackedBatch:
-    tokens: Tensor  # [1, rows]. Those that an activated LoRA acts on come last.
+    tokens: Tensor  # [1, rows]; the rows that an activated LoRA acts on come last
     positions: Tensor  # [1, rows]
-    adapted_rows: int  # An activated LoRA acts on this many rows.
+    adapted_rows: int  # the number of rows that an activated LoRA acts on
     head_rows: Tensor  # [examples with a head position]
-    target_rows: Tensor  # [targets]. Each is the row that predicts a target.
-    targets: Tensor  # [targets]. These are the tokens that the language-model loss covers.
+    target_rows: Tensor  # [targets]; the row that predicts each target
+    targets: Tensor  # [targets]; the tokens that the language-model loss covers
 
-    run_rows: Tensor  # [rows]. This sorts the rows by run.
-    inverse_run_rows: Tensor  # [rows]. This undoes that sort.
-    path_rows: Tensor  # [sum of path lengths]. It lists the rows from the root to the end of each run.
+    run_rows: Tensor  # [rows]; the permutation that sorts the rows by run
+    inverse_run_rows: Tensor  # [rows]; the inverse permutation
+    path_rows: Tensor  # [sum of path lengths]; the rows from the root to the end of each run
     run_lengths: list[int]
     path_lengths: list[int]
-    masks: dict[int | None, list[Tensor]] = field(default_factory=dict)  # The key is the sliding window.
+    masks: dict[int | None, list[Tensor]] = field(default_factory=dict)  # by sliding window
 
     def masks_for(self, window: int | None) -> list[Tensor]:
         """Returns each run's attention mask, [run length, path length]. All layers share the masks."""

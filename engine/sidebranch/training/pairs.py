@@ -17,17 +17,17 @@ from sidebranch.errors import InputError, ResponseError, located
 from sidebranch.text.chats import Exchange
 from sidebranch.text.variables import VARIABLE_COLUMNS, Variables, read_variables, with_default_tools
 
-_MOST_PAIRS = 4096  # One record's lists may make this many pairs.
+_MOST_PAIRS = 4096  # the most pairs that one record's lists of responses may make
 
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """A side is one response of a record, either chosen or rejected."""
+    """One response of a record, either chosen or rejected."""
 
     exchange: Exchange
     record: Record
-    role: str  # This is "chosen" or "rejected".
-    label: str  # This names the field, with the index if the field is a list.
+    role: str  # "chosen" or "rejected"
+    label: str  # the field's name, with the index if the field is a list
     index: int | None
 
     @property
@@ -63,7 +63,9 @@ def read_pairs(reader: Reader, file: str, held_out: float, seed: int) -> tuple[T
             variables, notice = read_variables(*map(task.variables.get, VARIABLE_COLUMNS))
         notices.add(notice)
         draws += task.is_draw
-        for chosen, rejected in () if task.is_draw else _pairs_of(task, variables):
+        if task.is_draw:
+            continue
+        for chosen, rejected in _pairs_of(task, variables):
             if chosen.exchange == rejected.exchange:
                 equal += 1
                 continue

@@ -28,14 +28,14 @@ from sidebranch.training.saving import can_be_base
 from sidebranch.training.settings import Tuning
 from sidebranch.training.work import WorkFolder, digest
 
-_BATCH = 128  # Results are saved after this many responses.
+_BATCH = 128  # the responses whose results are saved together
 
 
 @dataclass(frozen=True)
 class Result:
-    folder: Path  # It stays inside the work folder until it is published.
+    folder: Path  # inside the work folder until it is published
     findings: dict[str, Any]
-    calibrate: Callable[[Callable[[], Reward]], None] | None = None  # It adds what only the saved reward can measure.
+    calibrate: Callable[[Callable[[], Reward]], None] | None = None  # stores figures measured on the saved reward
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,17 @@ class Run:
 
     @property
     def shared_options(self) -> dict[str, Any]:
-        """These options, such as the device and dtype, apply to every model that the run loads."""
+        """The options, such as the device and dtype, that apply to every model that the run loads."""
         values = {name: getattr(self.setup.options, name) for name in options_in(Scope.PROCESS)}
         return {name: value for name, value in values.items() if value is not None}
 
     def fingerprint(self, setup: Setup | None = None) -> str:
-        """Returns a digest of the models that `setup` has opened, and of their settings. It defaults to the run's."""
+        """Returns a digest of the models that `setup`, by default the run's, has opened, and of their settings."""
         setup = setup or self.setup
         return fingerprint((self.recipe.settings, setup.placement.dtype), setup.options, setup.sources)
 
     def is_standalone(self, has_score: bool) -> bool:
-        """Says whether the trained model is saved with all its weights, rather than as an adapter."""
+        """Returns whether the trained model is saved with all its weights, rather than as an adapter."""
         checkpoint = self.setup.checkpoint
         can_be_adapter = self.tuning.tune == "lora" and can_be_base(checkpoint, has_score)
         if self.standalone is False and self.tuning.tune == "lora" and not can_be_adapter:
@@ -70,7 +70,7 @@ class Run:
         return not can_be_adapter or (checkpoint.is_local if self.standalone is None else self.standalone)
 
     def warn_of(self, encoded: Sequence[Encoded], max_length: int) -> None:
-        """Warns of what was cut from the chats, and once in a run of each thing that their template left out."""
+        """Warns of truncated chats. Also warns, once in a run, of each kind of content that the template dropped."""
         cut = [index for index, sequence in enumerate(encoded) if sequence.is_cut]
         warn_of_truncation(Notice.truncated(max_length), cut, len(encoded))
         for notice in find_notices(encoded):
@@ -80,7 +80,7 @@ class Run:
 
     @contextmanager
     def without_repeated_warnings(self) -> Iterator[None]:
-        """A trained folder that scores the run's pairs would give the warnings that training has given."""
+        """Silences the warnings that training already gave, while the trained reward scores the same pairs."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "|".join(["truncated", ".*never trained", *map(re.escape, self._warned)]))
             yield
@@ -107,13 +107,14 @@ class Run:
         return cache(lambda: load(folder, **self.shared_options, max_length=self.setup.options.max_length))
 
     def save(self, inputs: Any, write: Callable[[Path], None], findings: dict[str, Any]) -> Result:
-        """Has `write` fill the result's folder, unless an earlier run did so from the same inputs."""
+        """Calls `write` to fill the result's folder, unless an earlier run did so from the same inputs."""
         folder = self.work.write_once(f"result-{digest(inputs, self.fingerprint(), self.standalone)}", write)
         return Result(folder, {"tuning": asdict(self.tuning), **findings})
 
     def finish(self, result: Result) -> dict[str, Any]:
         """Scores the held-out pairs with the saved files, moves those to the output folder, and returns the report."""
-        reward, held_out = self.loader(result.folder), self.held_out
+        reward = self.loader(result.folder)
+        held_out = self.held_out
 
         def score(part: slice, progress: Progress) -> Sequence[float]:
             with self.without_repeated_warnings():

@@ -39,7 +39,8 @@ def write_recipe(folder: Path, kind: str, setup: Setup, settings: Mapping[str, A
 
 def stored_options(setup: Setup) -> dict[str, Any]:
     """Returns the options that decide what the model reads, so that the result scores as it trained."""
-    options, variables = setup.options, dict(check_variables(setup.options.chat_template_kwargs))
+    options = setup.options
+    variables = dict(check_variables(setup.options.chat_template_kwargs))
     try:
         tomlkit.dumps(variables)
     except (TypeError, ValueError):
@@ -54,8 +55,10 @@ def stored_options(setup: Setup) -> dict[str, Any]:
 
 
 def can_be_base(checkpoint: Checkpoint, has_score: bool) -> bool:
-    """Says whether PEFT could load the checkpoint as the base model of an adapter that is trained here."""
-    known = {LM_HEAD, *[SCORE] * (has_score and checkpoint.shapes.get(SCORE, (1,))[0] == 1)}
+    """Returns whether PEFT could load the checkpoint as the base model of an adapter that is trained here."""
+    known = {LM_HEAD}
+    if has_score and checkpoint.shapes.get(SCORE, (1,))[0] == 1:
+        known.add(SCORE)
     is_plain = all(name.startswith("model.") or name in known for name in checkpoint.shapes)
     is_wrapped = isinstance(checkpoint, MergedCheckpoint) or checkpoint.feedback_method
     is_openrlhf = hasattr(checkpoint.config, "value_head_prefix") or is_from_openrlhf(checkpoint)
@@ -79,9 +82,11 @@ def save_learner(learner: Learner, setup: Setup, folder: Path, standalone: bool)
 
 def save_adapter(model: Any, folder: Path, base: Checkpoint | None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    config, location = copy.copy(model.active_peft_config), base.location if base else {}
+    config = copy.copy(model.active_peft_config)
+    location = base.location if base else {}
     config.base_model_name_or_path = location.get("pretrained_model_name_or_path")
-    config.revision, config.inference_mode = location.get("revision"), True
+    config.revision = location.get("revision")
+    config.inference_mode = True
     config.save_pretrained(folder)
     save_file(peft.get_peft_model_state_dict(model, save_embedding_layers=False), folder / WEIGHTS)
 

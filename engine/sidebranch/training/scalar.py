@@ -27,12 +27,13 @@ from sidebranch.training.pairs import naming_records
 from sidebranch.training.run import Result, Run
 from sidebranch.training.saving import save_learner, write_recipe
 
-# Such a function takes a pair's index and the epoch, and returns the token ids of the pair's two sides.
+# Maps a pair's index and the epoch to the token ids of the pair's two sides.
 PairTokens = Callable[[int, int], Sequence[Ints]]
 
 
 def train_scalar(run: Run) -> Result:
-    encoder, sides = run.setup.chat_encoder(run.setup.model), [*run.pairs.sides, *run.held_out.sides]
+    encoder = run.setup.chat_encoder(run.setup.model)
+    sides = [*run.pairs.sides, *run.held_out.sides]
     with naming_records(sides):
         encoded = encoder.encode([side.exchange for side in sides])
     run.warn_of(encoded, encoder.max_length)
@@ -67,8 +68,11 @@ def fit_reward(run: Run, pair_tokens: PairTokens, inputs: Any, variants: int) ->
     `inputs` holds all that `pair_tokens` depends on. A head that is trained alone uses hidden states that are computed
     once, so each of its epochs sees the sequences of the first `variants` epochs.
     """
-    model, tuning, placement = run.setup.model, run.tuning, run.setup.placement
-    head, inputs = present_head(model, run.setup.options.label), (run.fingerprint(), run.pairs.indices, inputs)
+    model = run.setup.model
+    tuning = run.tuning
+    placement = run.setup.placement
+    head = present_head(model, run.setup.options.label)
+    inputs = (run.fingerprint(), run.pairs.indices, inputs)
     pad_id = skipped_pad_id(model, head)
     if tuning.tune == "head":
         key, head = _fit_head(run, pair_tokens, inputs, variants, head, pad_id)
@@ -84,11 +88,11 @@ def fit_reward(run: Run, pair_tokens: PairTokens, inputs: Any, variants: int) ->
 
 
 class _HeadLearner(nn.Module):
-    """Trains a linear head on hidden states. It rescales each feature, since a few are far larger than the rest."""
+    """Trains a linear head on hidden states. Each feature is rescaled, since a few are far larger than the rest."""
 
     def __init__(self, features: Tensor, initial: Tensor) -> None:
         super().__init__()
-        self._features = features  # [pairs, 2, hidden]. They stay on the host.
+        self._features = features  # [pairs, 2, hidden], on the host
         spread = (features[:, 0] - features[:, 1]).square().mean(0).sqrt()
         self.scale = nn.Buffer(spread.clamp(min=max(float(spread.mean()) / 10, 1e-12)))
         self.scaled_weight = nn.Parameter(initial * self.scale)
@@ -106,11 +110,13 @@ def _fit_head(
     run: Run, pair_tokens: PairTokens, inputs: Any, variants: int, head: Head | None, pad_id: int | None
 ) -> tuple[str, Head]:
     """Trains the head alone, on hidden states that the engine computes once."""
-    pairs, hidden_size = run.pairs, run.setup.model.architecture.hidden
+    pairs = run.pairs
+    hidden_size = run.setup.model.architecture.hidden
     items = [(pair, epoch) for pair in range(len(pairs.indices)) for epoch in range(variants)]
     sequences = [ids for pair, epoch in items for ids in pair_tokens(pair, epoch)]
     sides = [pairs.sides[side] for pair, _ in items for side in pairs.indices[pair]]
-    role, engine = Role(run.setup.model, {Readout.HIDDEN}, head=head), Engine()
+    role = Role(run.setup.model, {Readout.HIDDEN}, head=head)
+    engine = Engine()
     model = cache(lambda: run.setup.load_models([role], engine=engine)[0].number)
 
     def hidden_states(part: slice, progress: Progress) -> list[Floats]:

@@ -1,4 +1,4 @@
-"""Declares the flags that every `train` command takes. It does not import torch, so the CLI starts quickly."""
+"""Declares the flags that every `train` command takes. No torch is imported, so the CLI starts quickly."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -7,10 +7,10 @@ from typer import Option
 
 from sidebranch.errors import InputError, check_choice
 
-# This is the chance that a branch is dropped. Of five branches, 44% of pairs keep all, and 39% keep all but one.
+# The probability of dropping a branch. With five branches, 44% of pairs keep all, and 39% keep all but one.
 DROP = 0.15
 
-# Each value of --tune has its default epochs, pairs in a batch, and learning rate.
+# The default epochs, pairs in a batch and learning rate, for each value of --tune.
 _DEFAULTS = {"head": (10, 32, 1e-3), "lora": (1, 8, 2e-4), "all": (1, 8, 1e-5)}
 
 

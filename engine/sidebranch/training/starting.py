@@ -49,7 +49,7 @@ def start_run(
     recipe, given = read_arguments(**arguments)
     if recipe.kind not in (None, kind):
         raise recipe.error(f"is a {recipe.kind} recipe, but this command trains a {kind} reward")
-    local_rank = os.environ.get("LOCAL_RANK")  # torchrun and accelerate set it, with one process for each GPU.
+    local_rank = os.environ.get("LOCAL_RANK")  # set by torchrun and accelerate, which run one process for each GPU
     if local_rank and (recipe.options | given).get("device") == "cuda":
         given["device"] = f"cuda:{local_rank}"
     recipe, setup = set_up(replace(recipe, kind=kind, settings=recipe.settings | settings), given)
@@ -76,7 +76,7 @@ def _reporting_a_full_disk(work: WorkFolder) -> Iterator[None]:
 
 
 def _check_model(setup: Setup) -> None:
-    """Refuses a model that the engine cannot run. The slower path, which scoring would advise, cannot train it."""
+    """Raises unless the model is a native or hybrid decoder. Scoring's slower fallbacks cannot be trained."""
     if is_hybrid(setup.checkpoint):
         return
     try:
@@ -94,4 +94,4 @@ def _check_options(setup: Setup, is_launched: bool) -> None:
         raise InputError("gradients overflow in float16; train in bfloat16 or float32")
     if setup.placement.device.index and not is_launched:
         raise InputError("choose the GPU to train on with CUDA_VISIBLE_DEVICES, and not with --device cuda:N")
-    stored_options(setup)  # One that a recipe cannot hold would otherwise fail only after the training.
+    stored_options(setup)  # An option that a recipe cannot store would otherwise fail only after training.

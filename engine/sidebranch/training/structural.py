@@ -29,7 +29,8 @@ _HEAD_VARIANTS = 3  # A head that is trained alone sees each pair with this many
 
 
 def train_structural(run: Run, drop: float = DROP, findings: Mapping[str, Any] = {}) -> Result:
-    reader, pairs = BranchReader(run.recipe, run.setup), run.pairs
+    reader = BranchReader(run.recipe, run.setup)
+    pairs = run.pairs
     exchanges = prepare_exchanges(run, reader)
     samples = generate_texts(run, reader.writer, run.setup, pairs.sides, exchanges, 1)
     texts = [[text for [text] in by_branch] for by_branch in samples]

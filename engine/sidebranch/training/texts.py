@@ -28,14 +28,15 @@ from sidebranch.text.truncation import REMEDY
 from sidebranch.training.pairs import Side
 from sidebranch.training.run import Run
 
-Texts = list[list[list[str]]]  # The indices are the side, the branch and the sample.
+Texts = list[list[list[str]]]  # indexed by side, branch and sample
 
 
 def generate_texts(
     run: Run, writer: BranchWriter, setup: Setup, sides: Sequence[Side], exchanges: Sequence[Exchange], samples: int
 ) -> Texts:
     """Generates `samples` texts for each side and branch. `setup` is the one that opened the writer's model."""
-    engine, encoder = Engine(), replace(writer.encoder, drops_reasoning=False)  # Any reasoning is dropped already.
+    engine = Engine()
+    encoder = replace(writer.encoder, drops_reasoning=False)  # Any reasoning is dropped already.
     model = cache(lambda: setup.load_models([writer.role], writer.decoding, engine)[0].number)
 
     def generate(part: slice, progress: Progress) -> list[list[str]]:
@@ -61,7 +62,7 @@ def generate_texts(
 def open_teacher(
     run: Run, name: str, branches: Sequence[SideBranch], sampling_params: SamplingParams
 ) -> tuple[BranchWriter, Setup]:
-    """Opens a teacher model. It reads what the generator would, but has none of the branches' adapters."""
+    """Opens a teacher model, which gets the generator's prompts but none of the branches' adapters."""
     recipe: Recipe = replace(run.recipe, source=name, model=anchored(name))
     setup = Setup(recipe, Options(**run.shared_options, chat_template_kwargs=run.setup.options.chat_template_kwargs))
     prompted = [replace(branch, adapter=None) for branch in branches]
@@ -91,7 +92,8 @@ def check_lengths(run: Run, template: Template, given: Sequence[tuple[Side, str]
     counts = [len(template.pieces.token_starts(text)) for _, text in given]
     long = [index for index, count in enumerate(counts) if count > limit]
     if long and run.setup.options.overflow != "truncate":
-        side, count = given[long[0]][0], counts[long[0]]
+        side = given[long[0]][0]
+        count = counts[long[0]]
         raise InputError(f"{side.place}: its text has {count} tokens, over {limit}; raise --max-new-tokens, {REMEDY}")
     warn_of_truncation(Notice.truncated(limit, "given texts"), long, len(given))
 

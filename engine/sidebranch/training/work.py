@@ -1,6 +1,6 @@
 """Keeps a run's finished work in a folder beside its output, so that the same command resumes.
 
-Everything in it is named by a digest of all that it depends on, so a changed flag or file never reuses stale work.
+Each file there is named by a digest of all that it depends on, so a changed flag or file never reuses stale work.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ from sidebranch.errors import InputError
 from sidebranch.progress import progress_bar
 from sidebranch.runtime.stats import Progress
 
-Compute = Callable[[slice, Progress], Sequence[Any]]  # It returns one result for each item of the slice.
+Compute = Callable[[slice, Progress], Sequence[Any]]  # returns one result for each item of the slice.
 
 
 def digest(*values: Any) -> str:
@@ -47,7 +47,7 @@ def check_output(output: Path) -> None:
 
 
 def _apply_umask(folder: Path) -> None:
-    """safetensors saves with mode 0600. A new folder's mode shows the umask, which cannot be read without being set."""
+    """Gives the files the umask's mode, since safetensors saves with 0600. The new folder's mode shows the umask."""
     mode = folder.stat().st_mode & 0o666
     for file in folder.rglob("*"):
         if file.is_file() and file.stat().st_mode & 0o777 != mode:
@@ -57,7 +57,8 @@ def _apply_umask(folder: Path) -> None:
 
 class WorkFolder:
     def __init__(self, output: Path, processes: PartialState) -> None:
-        self.output, self.processes = output, processes
+        self.output = output
+        self.processes = processes
         self.folder = output.with_name(f".{output.name}.partial")
         self.is_main: bool = processes.is_main_process
 
@@ -93,7 +94,8 @@ class WorkFolder:
         missing = list({file: part for part, file in zip(parts, files, strict=True) if not file.exists()}.items())
         self.processes.wait_for_everyone()
         saved = sum(len(items[part]) for part in parts) - sum(len(items[part]) for _, part in missing)
-        self.say(f"{task.capitalize()} for {len(items):,} responses" + f"; {saved:,} are saved already" * bool(saved))
+        resumed = f"; {saved:,} are saved already" if saved else ""
+        self.say(f"{task.capitalize()} for {len(items):,} responses{resumed}")
         assigned = missing[self.processes.process_index :: self.processes.num_processes]
         with progress_bar(self.is_main) as bar:
             bar_task = bar.add_task(task, total=len(assigned))
@@ -106,7 +108,8 @@ class WorkFolder:
 
     def write_once(self, name: str, write: Callable[[Path], None]) -> Path:
         """Returns the folder `name`. If it is missing, the main process creates it atomically with `write`."""
-        folder, new = self.folder / name, self.folder / f"{name}.new"
+        folder = self.folder / name
+        new = self.folder / f"{name}.new"
         if self.is_main and not folder.exists():
             shutil.rmtree(new, ignore_errors=True)
             new.mkdir()

@@ -1,4 +1,4 @@
-"""The three kinds of attention, each put as the spans that `attention.c` takes.
+"""The three kinds of attention, each expressed as the spans that `attention.c` takes.
 
 A span (row, rows, start, stop, path) says that rows [row, row + rows) may see positions [start, stop), and that
 position p has its KV in slot paths[path + p].
@@ -67,8 +67,9 @@ def packed_attention(
         layout.derived[_Spans] = _Spans(spans, positions, _arange(len(qkv)))
     work: _Spans = layout.derived[_Spans]
     width = shape.heads * shape.head_dim
-    out, (_, keys, values) = qkv.new_empty(len(qkv), width), qkv[0].split(width)
-    table = keys, values, False, 0, 0  # It stands in for a pool, in float32 and with no scratch slots.
+    out = qkv.new_empty(len(qkv), width)
+    _, keys, values = qkv[0].split(width)
+    table = keys, values, False, 0, 0  # The arguments of a KV pool, in float32 and with no scratch slots.
     tensors = qkv, 3 * width, *table, 3 * width, *work.arguments
     sizes = len(qkv), shape.heads, 1, shape.head_dim, *[UNLIMITED if reach is None else reach] * 2
     call("attend", out, *tensors, *sizes, 0.0, None, bias, 0 if bias is None else bias.shape[1] // 2)
@@ -78,7 +79,9 @@ def packed_attention(
 def _attend_to_pool(
     q: Tensor, kv: LayerKV, work: _Spans, window: int | None, soft_cap: float | None, sinks: Tensor | None
 ) -> Tensor:
-    out, (rows, heads, head_dim), kv_heads = torch.empty_like(q), q.shape, kv.keys.shape[1]
+    out = torch.empty_like(q)
+    rows, heads, head_dim = q.shape
+    kv_heads = kv.keys.shape[1]
     sizes = rows, kv_heads, heads // kv_heads, head_dim, min(window or UNLIMITED, UNLIMITED) - 1, 0
     tensors = q, heads * head_dim, *pool(kv), kv_heads * head_dim, *work.arguments
     call("attend", out, *tensors, *sizes, float(soft_cap or 0), sinks, None, 0)
@@ -86,7 +89,7 @@ def _attend_to_pool(
 
 
 def _spans_of_tree(layout: TreeLayout, rows: int) -> _Spans:
-    """Rows are in depth-first order, so those that see a stretch of keys are neighbours: each stretch is one span."""
+    """Returns a span for each stretch of keys. Rows are in depth-first order, so a stretch's readers are adjacent."""
     spans: list[tuple[int, int, int, int, int]] = []
     stack: list[tuple[int, int, int, int]] = []  # the last run's keys: first row, start, stop and path
     positions = _arange(rows)

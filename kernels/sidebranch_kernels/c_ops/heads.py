@@ -1,4 +1,4 @@
-"""The calls of `heads.c`."""
+"""Python bindings for `heads.c`: the reward heads and log-probabilities."""
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +7,7 @@ from torch import Tensor
 from sidebranch_kernels.c_ops.library import address, call, load
 from sidebranch_kernels.c_ops.rowwise import add_rms_norm
 
-_PART = 768  # A task takes this much of the vocabulary.
+_PART = 768  # the vocabulary entries in one OpenMP task
 
 
 def head_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,10 +38,15 @@ def mlp_head(
 def token_log_prob(
     hidden: Tensor, lm_head: Tensor, rows: Tensor, targets: Tensor, soft_cap: float | None = None
 ) -> Tensor:
-    (vocabulary, width), block, cap = lm_head.shape, load().panel_width(), float(soft_cap or 0)
-    hidden, table, is_narrow = hidden.contiguous(), address(lm_head), lm_head.dtype == torch.bfloat16
+    vocabulary, width = lm_head.shape
+    block = load().panel_width()
+    cap = float(soft_cap or 0)
+    hidden = hidden.contiguous()
+    table = address(lm_head)
+    is_narrow = lm_head.dtype == torch.bfloat16
     lanes = F.pad(hidden, (0, 0, 0, -len(hidden) % block)).view(-1, block, width).mT.contiguous()
-    totals, out = hidden.new_empty(-(-vocabulary // _PART), len(lanes) * block), hidden.new_empty(len(rows))
+    totals = hidden.new_empty(-(-vocabulary // _PART), len(lanes) * block)
+    out = hidden.new_empty(len(rows))
     buffers = hidden.new_empty(torch.get_num_threads(), load().buffer_rows(), width)
     call("log_sum_exp", totals, lanes, table, buffers, is_narrow, len(hidden), width, vocabulary, _PART, cap)
     call("target_log_prob", out, hidden, table, is_narrow, totals, rows, targets, len(rows), width, *totals.shape, cap)

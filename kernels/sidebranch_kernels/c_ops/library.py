@@ -15,7 +15,7 @@ from torch import Tensor
 from sidebranch_kernels.cache import cache_folder, is_private
 from sidebranch_kernels.interface import LayerKV
 
-# These are chosen by torch's name for the processor's abilities, and not by -march=native: machines may share a cache.
+# Compiler flags by torch's CPU capability. -march=native is avoided, since different machines may share a cache.
 _INSTRUCTIONS = {
     "AVX2": "-mavx2 -mfma",
     "AVX512": "-mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mprefer-vector-width=512",
@@ -44,12 +44,13 @@ def has_amx() -> bool:
 
 @cache
 def load() -> ctypes.CDLL:
-    """Returns the compiled library. It shares torch's OpenMP runtime, which is loaded first, and so its threads."""
+    """Returns the compiled library. torch's OpenMP runtime is loaded first, so both share one thread pool."""
     sources = sorted(Path(__file__).parent.glob("*.[ch]"))
     flags = f"{_INSTRUCTIONS[torch.backends.cpu.get_cpu_capability()]} {_FLAGS}".split()
     flags += ["-DUSE_BF16"] * has_bfloat16_instructions() + ["-DUSE_AMX"] * has_amx()
     digest = hashlib.sha256(f"{flags} {platform.libc_ver()} {[file.read_bytes() for file in sources]}".encode())
-    command, name = ["gcc", *flags, *(str(file) for file in sources if file.suffix == ".c")], digest.hexdigest()[:32]
+    command = ["gcc", *flags, *(str(file) for file in sources if file.suffix == ".c")]
+    name = digest.hexdigest()[:32]
     try:
         with suppress(OSError, RuntimeError):  # With no cache that is writable and private, each process compiles.
             return _open(cache_folder() / f"kernels-{name}.so", command)
@@ -82,7 +83,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def address(tensor: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)) -> ctypes.c_void_p:
-    """A kernel gets a bfloat16 tensor only through this, so none that expects float32 can misread one."""
+    """Returns a tensor's address. `call` takes bfloat16 only in this form, so a float32 kernel cannot misread it."""
     if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in dtypes):
         raise TypeError(f"a C kernel got a {tensor.dtype} tensor on {tensor.device} with strides {tensor.stride()}")
     return ctypes.c_void_p(tensor.data_ptr())

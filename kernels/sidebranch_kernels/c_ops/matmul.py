@@ -1,4 +1,4 @@
-"""The calls of `matmul.c` and `matmul_amx.c`. A packed weight's dtype stands for one of the `Operands` of `lanes.h`."""
+"""Python bindings for `matmul.c` and `matmul_amx.c`. A packed weight's dtype selects its `Operands` in `lanes.h`."""
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,9 @@ _ADD, _GELU, _SILU_GATE, _GELU_GATE = 1, 2, 3, 4
 
 
 def pack_weight(weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
-    """Returns [outputs, inputs or their pairs, 1]. It is a view, whose storage runs to the last panel's end.
+    """Packs a weight into panels. Returns a view, [outputs, inputs or their pairs, 1], of the padded panels.
 
-    A weight that bfloat16 holds exactly is kept in it.
+    A weight whose values are all exact in bfloat16 is stored in bfloat16.
     """
     weight = _in_fewest_bytes(weight)
     rounds = dtype == weight.dtype == torch.bfloat16
@@ -52,24 +52,30 @@ def add_lora(y: Tensor, x: Tensor, lora: Lora, adapters: RowAdapters) -> None:
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, activation: int, y: Tensor | None = None) -> Tensor:
-    (rows, inputs), operands = x.shape, _OPERANDS.index(weight.dtype)
+    rows, inputs = x.shape
+    operands = _OPERANDS.index(weight.dtype)
     if weight.shape[1:] != (inputs / 2 if operands == _PAIRS else inputs, 1):
         raise ValueError(f"cannot multiply {tuple(x.shape)} by {tuple(weight.shape)}, or that is not a packed weight")
-    outputs, words = weight.shape[0] // (1 + (activation > _GELU)), inputs // 2 if operands else inputs
+    outputs = weight.shape[0] // (1 + (activation > _GELU))
+    words = inputs // 2 if operands else inputs
     y = x.new_empty(rows, outputs) if y is None else y
     if y.shape != (rows, outputs):
         raise ValueError(f"cannot add a product of {(rows, outputs)} to {tuple(y.shape)}")
     if band_words := load().amx_band_words(words, operands):
         kernel = "linear_on_amx"
     else:
-        kernel, band_words = "linear", min(rows, load().band_rows()) * words * (operands == _PAIRS)
+        kernel = "linear"
+        band_words = min(rows, load().band_rows()) * words * (operands == _PAIRS)
     bands = x.new_empty(torch.get_num_threads(), band_words)
     call(kernel, y, x, address(weight, _OPERANDS), bias, rows, outputs, words, operands, activation, bands)
     return y
 
 
 def _in_fewest_bytes(weight: Tensor) -> Tensor:
-    """A word holds two bfloat16 inputs, so an odd width needs float32. A hosted model's weights come widened."""
+    """Narrows a weight to bfloat16 if that is exact, as it may be when transformers has loaded it in float32.
+
+    A 32-bit word holds two bfloat16 inputs, so an odd width needs float32.
+    """
     if weight.shape[1] % 2:
         return weight.float()
     if weight.dtype == torch.float32 and all(rows.bfloat16().float().equal(rows) for rows in weight.split(256)):
@@ -85,7 +91,9 @@ def _panels(weight: Tensor) -> Tensor:
 
 def _group_rows(ids: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the rows in the order of their adapters, and the groups that `add_lora` takes of them."""
-    groups, stop, most = [], 0, load().lora_rows()
+    groups = []
+    stop = 0
+    most = load().lora_rows()
     for adapter, count in enumerate(ids.bincount().tolist()):
         start, stop = stop, stop + count
         groups += [(adapter - 1, at, min(most, stop - at)) for at in range(start, stop, most) if adapter]

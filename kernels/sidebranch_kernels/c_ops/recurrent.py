@@ -1,4 +1,4 @@
-"""The calls of `recurrent.c`."""
+"""Python bindings for `recurrent.c`: the convolution and the gated delta rule."""
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ def tree_convolution(x: Tensor, weight: Tensor, pool: Tensor, layout: StateLayou
 
 
 def gated_delta_rule(qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor, layout: StateLayout) -> Tensor:
-    (_, heads, key_dim, value_dim), chunks = pool.shape, layout.chunks
-    out, key_heads = qkv.new_empty(len(qkv), heads, value_dim), (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+    _, heads, key_dim, value_dim = pool.shape
+    chunks = layout.chunks
+    out = qkv.new_empty(len(qkv), heads, value_dim)
+    key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
     tasks = (chunks.table, chunks.chains, int(chunks.chain_count)) if chunks else (None, None, len(qkv))
     tensors = out, qkv, log_decay, beta, pool, layout.previous, layout.targets
     call("gated_delta_rule", *tensors, *tasks, key_heads, heads, key_dim, value_dim)

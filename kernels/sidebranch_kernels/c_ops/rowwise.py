@@ -1,4 +1,4 @@
-"""The calls of `rowwise.c`."""
+"""Python bindings for `rowwise.c`: norms, RoPE, activations and pooling."""
 
 import torch
 from torch import Tensor
@@ -29,7 +29,8 @@ def rope_kv_write(
     qkv: Tensor, cos: Tensor, sin: Tensor, norms: Tensor | None, eps: float, kv: LayerKV, slots: Tensor
 ) -> Tensor:
     _, kv_heads, head_dim = kv.keys.shape
-    rows, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
+    rows = len(qkv)
+    heads = qkv.shape[1] // head_dim - 2 * kv_heads
     q = qkv.new_empty(rows, heads, head_dim)
     call("rope_kv_write", q, *pool(kv), qkv, cos, sin, norms, slots, rows, heads, kv_heads, head_dim, float(eps))
     return q

@@ -1,4 +1,4 @@
-"""The call of `sampling.c`."""
+"""Python binding for `sampling.c`."""
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from sidebranch_kernels.torch_ops.sample import penalise
 def sample(logits: Tensor, rule: SamplingRule, keys: Tensor, seen: Tensor | None, batch_indices: Tensor) -> Tensor:
     logits = penalise(logits, rule, seen, batch_indices).contiguous()
     tokens = logits.new_empty(len(logits), dtype=torch.int32)
-    temperature, top_p = float(rule.temperature), float(rule.top_p)
+    temperature = float(rule.temperature)
+    top_p = float(rule.top_p)
     call("sample", tokens, logits, keys.int().contiguous(), *logits.shape, SAMPLING_BLOCK, temperature, top_p)
     return tokens

@@ -1,7 +1,7 @@
 """Causal attention over a token tree, as a few dense masked blocks.
 
 Rows are in depth-first order, so neighbouring runs see mostly the same keys. They are merged into one block, over
-the union of their keys, whenever that is cheaper: a crowd of tiny branches then costs one call, not one each.
+the union of their keys, whenever that is cheaper: many tiny branches then cost one call, not one each.
 """
 
 from dataclasses import dataclass, field
@@ -56,7 +56,8 @@ class _Group:
         slots = torch.cat(self.slots)
         if window is not None:
             seen = visible.any(0)
-            slots, visible = slots[seen], visible[:, seen]
+            slots = slots[seen]
+            visible = visible[:, seen]
         mask = like.new_full(visible.shape, -torch.inf).masked_fill_(visible.to(like.device), 0)
         return _Block(slice(self.first_row, self.first_row + self.rows), slots.to(like.device), mask)
 

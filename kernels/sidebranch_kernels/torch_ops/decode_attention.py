@@ -1,6 +1,6 @@
 """Attention for one new token of each sequence, where siblings read their common prefix once.
 
-Segments of like shape are padded into one batched matmul, and each row's parts are merged by their log-sum-exp.
+Segments of similar shape are padded into one batched matmul, and each row's parts are merged by their log-sum-exp.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from torch import Tensor
 from sidebranch_kernels.interface import UNLIMITED, DecodeLayout, HeadShape, LayerKV
 
 _SHORT = 128  # Padding segments up to this length costs less than another matmul.
-_MASKED = -1e30  # This is finite, since a window may hide a whole segment from a row.
+_MASKED = -1e30  # Not -inf, since a window may hide a whole segment from a row.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ def decode_attention(
 
 
 def _plan(layout: DecodeLayout, shape: HeadShape, window: int | None) -> tuple[int, list[_Batch]]:
-    positions, segments = layout.positions.tolist(), layout.segments[: int(layout.segment_count)].tolist()
+    positions = layout.positions.tolist()
+    segments = layout.segments[: int(layout.segment_count)].tolist()
     alike: dict[tuple[int, int], list[tuple[int, ...]]] = defaultdict(list)
     for row, rows, start, stop, path, part in segments:
         if window is not None:

@@ -7,5 +7,5 @@ from sidebranch_kernels.torch_ops.norm import rms_norm
 
 def reward_head(x: Tensor, residual: Tensor, rows: Tensor, norm: Tensor, eps: float, head: Tensor) -> Tensor:
     hidden = rms_norm(x[rows].float() + residual[rows], norm, eps)  # [reads, hidden]
-    # This avoids a matmul, since a trainer in this process may have allowed those to round to TF32.
+    # Multiply and sum without a matmul, which a trainer in this process may have allowed to round to TF32.
     return (hidden[:, None] * head).sum(-1)

@@ -23,7 +23,8 @@ def add_lora(y: Tensor, x: Tensor, lora: Lora, adapters: RowAdapters) -> None:
 
 
 def _plan(ids: Tensor, count: int) -> Callable[[Tensor, Tensor, Lora], None]:
-    runs, start = [], 0
+    runs = []
+    start = 0
     for adapter, members in groupby(ids.tolist()):
         stop = start + len(list(members))
         runs += [(adapter - 1, slice(start, stop))] if adapter else []

@@ -1,4 +1,4 @@
-"""Bidirectional attention within each of some packed sequences. Neighbours of one length share a call."""
+"""Bidirectional attention within each packed sequence. Adjacent sequences of equal length share a call."""
 
 from itertools import groupby
 
@@ -21,7 +21,9 @@ def packed_attention(
         lengths = [length for _, _, position, length in tiles if position == 0]
         layout.derived["batches"] = [(len(list(run)), length) for length, run in groupby(lengths)]
         layout.derived[key] = _mask(bias, reach, max(lengths, default=0), qkv)
-    out, mask, start = qkv.new_empty(len(qkv), shape.heads * shape.head_dim), layout.derived[key], 0
+    out = qkv.new_empty(len(qkv), shape.heads * shape.head_dim)
+    mask = layout.derived[key]
+    start = 0
     for count, length in layout.derived["batches"]:
         rows = slice(start, start := start + count * length)
         q, k, v = qkv[rows].view(count, length, 3, shape.heads, -1).permute(2, 0, 3, 1, 4)
@@ -40,5 +42,6 @@ def _mask(bias: Tensor | None, reach: int | None, length: int, like: Tensor) -> 
 
 def _spread(bias: Tensor, length: int) -> Tensor:
     """Returns the bias for every query and key of a sequence, as [1, heads, length, length]."""
-    positions, reach = torch.arange(length, device=bias.device), bias.shape[1] // 2
+    positions = torch.arange(length, device=bias.device)
+    reach = bias.shape[1] // 2
     return bias[None, :, (positions - positions[:, None]).clamp_(-reach, reach) + reach]

@@ -19,7 +19,7 @@ _WORD = 0xFFFFFFFF
 def sample(logits: Tensor, rule: SamplingRule, keys: Tensor, seen: Tensor | None, batch_indices: Tensor) -> Tensor:
     logits = penalise(logits, rule, seen, batch_indices)
     if rule.temperature:
-        peaks = logits.amax(1)  # On a CPU, this is far faster than finding where the peak is.
+        peaks = logits.amax(1)  # On a CPU, amax is far faster than argmax.
         tokens = _sample_nucleus(F.pad(logits, (0, -logits.shape[1] % SAMPLING_BLOCK), value=-torch.inf), rule, keys)
     else:
         peaks, tokens = logits.max(1)
@@ -32,14 +32,18 @@ def penalise(logits: Tensor, rule: SamplingRule, seen: Tensor | None, batch_indi
     if seen is None:
         return logits
     repeated = seen.index_select(0, batch_indices).nonzero(as_tuple=True)
-    values, penalty = logits[repeated], rule.repetition_penalty
+    values = logits[repeated]
+    penalty = rule.repetition_penalty
     return logits.index_put(repeated, torch.where(values < 0, values * penalty, values / penalty))
 
 
 def _sample_nucleus(logits: Tensor, rule: SamplingRule, keys: Tensor) -> Tensor:
-    sharpness, keys = 1 / rule.temperature, keys.long()
+    sharpness = 1 / rule.temperature
+    keys = keys.long()
     tokens, total = _draw(logits * sharpness, keys)
-    rows = torch.arange(len(logits) if rule.top_p < 1 else 0, device=logits.device)  # the rows still in doubt
+    rows = torch.arange(
+        len(logits) if rule.top_p < 1 else 0, device=logits.device
+    )  # the rows that top-p may still reject
     while len(rows):
         keys = keys + 2
         candidates = logits[rows]
@@ -53,7 +57,8 @@ def _sample_nucleus(logits: Tensor, rule: SamplingRule, keys: Tensor) -> Tensor:
 
 def _draw(logits: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Returns a token drawn from each row's softmax, and the row's log-sum-exp."""
-    blocks, device = logits.view(len(logits), -1, SAMPLING_BLOCK), logits.device
+    blocks = logits.view(len(logits), -1, SAMPLING_BLOCK)
+    device = logits.device
     log_mass = blocks.logsumexp(2)
     block = (log_mass + _gumbel(keys, torch.arange(blocks.shape[1], device=device))).argmax(1)
     token_ids = block[:, None] * SAMPLING_BLOCK + torch.arange(SAMPLING_BLOCK, device=device)

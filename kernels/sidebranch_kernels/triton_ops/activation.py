@@ -28,7 +28,8 @@ def _gated_activation(
 
 
 def gated_activation(gate_up: Tensor, gelu: bool = False) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
+    rows = len(gate_up)
+    width = gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
     _gated_activation[(rows * triton.cdiv(width, _BLOCK),)](gate_up, out, width, _BLOCK, gelu, **row_options(_BLOCK))
     return out

@@ -19,7 +19,7 @@ from sidebranch_kernels.triton_ops.tanh import tanh
 from sidebranch_kernels.triton_ops.target import Tiling, chip, dot_block, has_large_shared_memory, tuned
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-_SPARE_PROGRAMS = 32  # These serve part-filled tiles. Beyond them, programs take several tiles each.
+_SPARE_PROGRAMS = 32  # Extra programs for part-filled tiles. Beyond them, programs take several tiles each.
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def _tree_attention(
     values += kv_head * HEAD_DIM
     for tile in range(tl.program_id(0) // KV_HEADS, tl.load(tile_count), tl.num_programs(0) // KV_HEADS):
         first, stop = tl.load(tiles + 3 * tile), tl.load(tiles + 3 * tile + 1)
-        edge = tl.load(tiles + 3 * tile + 2) // KEYS * KEYS  # Every query's sequence has the keys before this.
+        edge = tl.load(tiles + 3 * tile + 2) // KEYS * KEYS  # All the tile's queries share the keys before `edge`.
         row, path = tl.load(runs + 4 * first), paths + tl.load(runs + 4 * first + 3)
         length = tl.load(runs + 4 * stop - 4) + tl.load(runs + 4 * stop - 3) - row
 
@@ -118,7 +118,7 @@ def _tree_attention(
 
         total = tl.zeros((QUERIES, DIM_BLOCK), tl.float32)
         mass = tl.zeros((QUERIES,), tl.float32)
-        peak = tl.full((QUERIES,), -1e30, tl.float32)  # It is finite, since a window may hide a whole tile from a row.
+        peak = tl.full((QUERIES,), -1e30, tl.float32)  # Not -inf, since a window may hide a whole tile from a row.
         if sinks is not None:
             mass, peak = mass + 1, tl.load(sinks + kv_head * GROUP + head) * LOG2_E
         if WINDOW is None:
@@ -149,7 +149,7 @@ def _tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
         return Tiling(rows, 16, warps=8, stages=5) if shape.head_dim > 128 else Tiling(rows, 64, warps=8, stages=3)
     if shape.head_dim > 128:
         return Tiling(rows, columns=32, warps=8, stages=3)
-    # With four warps, two programs fit on a multiprocessor, and one's softmax overlaps the other's products.
+    # With four warps, two programs fit on a multiprocessor, and one's softmax overlaps the other's matmuls.
     # Triton divides the stages between the path's loads and the keys', so it takes five to run two tiles ahead.
     return Tiling(rows, columns=64, warps=4, stages=3) if has_large_shared_memory() else Tiling(rows, 32, 4, stages=5)
 

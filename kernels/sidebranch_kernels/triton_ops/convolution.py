@@ -52,7 +52,8 @@ def _tree_convolution(
 
 
 def tree_convolution(x: Tensor, weight: Tensor, pool: Tensor, layout: StateLayout, silu: bool = False) -> Tensor:
-    (rows, channels), out = x.shape, torch.empty_like(x)
+    rows, channels = x.shape
+    out = torch.empty_like(x)
     _tree_convolution[(rows * triton.cdiv(channels, _BLOCK),)](
         x,
         weight,

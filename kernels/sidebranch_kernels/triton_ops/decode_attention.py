@@ -16,7 +16,7 @@ from sidebranch_kernels.triton_ops.attention import LOG2_E, attend
 from sidebranch_kernels.triton_ops.target import Tiling, dot_block, has_large_shared_memory, row_options
 
 _SEGMENT_KEYS = 256
-_SEGMENTS_IN_FLIGHT = 512  # Beyond these, programs take several segments each.
+_SEGMENTS_IN_FLIGHT = 512  # The most segments with their own programs; beyond that, programs take several.
 
 
 @triton.jit(do_not_specialize=["scratch_slots", "layer_offset"])
@@ -122,7 +122,8 @@ def decode_attention(
 ) -> Tensor:
     rows, heads, head_dim = q.shape
     shape = HeadShape(heads, kv.keys.shape[1], head_dim)
-    tiling, dim_block = _tiling(shape, q.dtype), dot_block(head_dim)
+    tiling = _tiling(shape, q.dtype)
+    dim_block = dot_block(head_dim)
     if heads not in layout.derived:  # Every layer writes the same parts, so the others are cleared once.
         layout.derived[heads] = q.new_full((rows, heads, DECODE_PARTS), -torch.inf, dtype=torch.float32)
     log_mass = layout.derived[heads]

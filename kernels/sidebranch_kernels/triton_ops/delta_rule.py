@@ -3,7 +3,7 @@
 qkv: [rows, 2 * key_heads * key_dim + heads * value_dim]. log_decay, beta: [rows, heads], float32.
 pool: [slots, heads, key_dim, value_dim], float32. Result: [rows, heads, value_dim].
 
-A prefill takes a chunk of tokens at a time, in matrix products (Yang et al. 2024, arXiv 2412.06464). The first kernel
+A prefill takes a chunk of tokens at a time, in matmuls (Yang et al. 2024, arXiv 2412.06464). The first kernel
 does, for all chunks at once, what needs no state. A program of the second walks one chain with some columns of one
 head's state in registers, so one launch serves a tree of any depth. A decode step has one token for each state.
 """
@@ -16,7 +16,8 @@ from sidebranch_kernels.interface import DELTA_CHUNK, StateLayout
 from sidebranch_kernels.triton_ops.target import Tiling, dot_block
 
 _TILING = Tiling(rows=DELTA_CHUNK, columns=16, warps=8, stages=1)
-_SPARE_PROGRAMS, _CHAINS_IN_FLIGHT = 32, 64  # Beyond these, programs take several chunks or chains each.
+_SPARE_PROGRAMS = 32  # Extra programs for part-filled chunks. Beyond them, programs take several chunks each.
+_CHAINS_IN_FLIGHT = 64  # With more chains, programs take several each.
 
 
 @triton.jit
@@ -27,7 +28,7 @@ def _unit(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _exact_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """`b` is float32. In 16 bits it goes as two terms, since a recurrence would compound its rounding."""
+    """Returns a @ b for a float32 `b`. In 16 bits, `b` is split into two terms, as rounding would compound."""
     high = b.to(a.dtype)
     product = tl.dot(a, high, input_precision="ieee")
     if a.dtype != tl.float32:
@@ -65,7 +66,7 @@ def _solve_chunks(
         k_scale = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1) + 1e-6)
         logs, rate = tl.load(log_decay + entries, inside, 0.0), tl.load(beta + entries, inside, 0.0)
 
-        # This is the decay from token j to token i. Summing only the terms between them loses no digits.
+        # The decay from token j to token i. Summing only the terms between them loses no digits.
         terms = tl.where(i > j, logs[:, None], 0.0)
         between = tl.where(i >= j, tl.exp(tl.cumsum(terms, 0)), 0.0) * k_scale[None, :]
         system = tl.dot(k, tl.trans(k), input_precision="ieee") * between * (rate * k_scale)[:, None]
@@ -171,14 +172,18 @@ def _step_states(
 
 def gated_delta_rule(qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor, layout: StateLayout) -> Tensor:
     """Rows outside every chunk are left unwritten."""
-    rows, (_, heads, key_dim, value_dim), tiling = len(qkv), pool.shape, _TILING
+    rows = len(qkv)
+    _, heads, key_dim, value_dim = pool.shape
+    tiling = _TILING
     sizes = (qkv.shape[1] - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim, dot_block(key_dim)
-    out, strips = qkv.new_empty(rows, heads, value_dim), triton.cdiv(value_dim, tiling.columns)
+    out = qkv.new_empty(rows, heads, value_dim)
+    strips = triton.cdiv(value_dim, tiling.columns)
     if (chunks := layout.chunks) is None:
         tensors = qkv, log_decay, beta, pool, out, layout.previous, layout.targets
         _step_states[(rows, heads, strips)](*tensors, *sizes, tiling.columns, **tiling.options)
         return out
-    solved, scales = beta.new_empty(rows, heads, 2, DELTA_CHUNK), beta.new_empty(rows, heads, 4)
+    solved = beta.new_empty(rows, heads, 2, DELTA_CHUNK)
+    scales = beta.new_empty(rows, heads, 4)
     programs = min(len(chunks.table), triton.cdiv(rows, DELTA_CHUNK) + _SPARE_PROGRAMS)
     _solve_chunks[(programs * heads,)](
         qkv, log_decay, beta, solved, scales, chunks.table, chunks.count, *sizes, DELTA_CHUNK, **tiling.options

@@ -31,7 +31,8 @@ def _add_layer_norm(
 
 
 def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    (rows, hidden), out = x.shape, torch.empty_like(x)
+    rows, hidden = x.shape
+    out = torch.empty_like(x)
     block = triton.next_power_of_2(hidden)
     _add_layer_norm[(rows,)](x, residual, weight, bias, out, eps, hidden, block, **row_options(hidden))
     return out

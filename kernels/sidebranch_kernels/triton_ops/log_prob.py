@@ -106,7 +106,8 @@ def _tiling(width: int, dtype: torch.dtype) -> Tiling:
 def token_log_prob(
     hidden: Tensor, lm_head: Tensor, rows: Tensor, targets: Tensor, soft_cap: float | None = None
 ) -> Tensor:
-    (reads, width), vocabulary = hidden.shape, len(lm_head)
+    reads, width = hidden.shape
+    vocabulary = len(lm_head)
     tiling = _tiling(width, hidden.dtype)
     tiles = triton.cdiv(vocabulary, tiling.columns)
     partial = hidden.new_empty(reads, tiles, dtype=torch.float32)

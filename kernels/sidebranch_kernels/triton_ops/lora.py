@@ -13,7 +13,8 @@ from torch import Tensor
 from sidebranch_kernels.interface import Lora, RowAdapters
 from sidebranch_kernels.triton_ops.target import Tiling, dot_block
 
-_FEW_ROWS, _SPLITS = 512, 8
+_FEW_ROWS = 512
+_SPLITS = 8
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -91,9 +92,12 @@ def _tiling(dtype: torch.dtype) -> Tiling:
 
 
 def add_lora(y: Tensor, x: Tensor, lora: Lora, adapters: RowAdapters) -> None:
-    (rows, outputs), (count, rank, inputs) = y.shape, lora.down.shape
-    tiling, splits = _tiling(x.dtype), _SPLITS if rows <= _FEW_ROWS else 1
-    row_tiles, rank_block = triton.cdiv(rows, tiling.rows), min(dot_block(rank), 64)
+    rows, outputs = y.shape
+    count, rank, inputs = lora.down.shape
+    tiling = _tiling(x.dtype)
+    splits = _SPLITS if rows <= _FEW_ROWS else 1
+    row_tiles = triton.cdiv(rows, tiling.rows)
+    rank_block = min(dot_block(rank), 64)
     low = x.new_empty(splits, rows, rank, dtype=torch.float32)
     _lora_down[(row_tiles, count * triton.cdiv(rank, rank_block), splits)](
         *(x, lora.down, adapters.ids, low, rows, inputs, rank, rank_block, tiling.rows, tiling.columns),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sidebranch_kernels.triton_ops.target import Tiling
 
-_TILING = Tiling(rows=16, columns=32, warps=4, stages=3)  # It is narrow, since a step reads few rows.
+_TILING = Tiling(rows=16, columns=32, warps=4, stages=3)  # Small tiles, since a step reads few rows.
 _DEPTH = 64
 
 
@@ -74,7 +74,8 @@ def mlp_head(
     out: Tensor,
     relu: bool = False,
 ) -> Tensor:
-    (width, hidden), reads = dense.shape, len(rows)
+    width, hidden = dense.shape
+    reads = len(rows)
     tiles = triton.cdiv(width, _TILING.columns)
     partial = x.new_empty(reads, len(out), tiles, dtype=torch.float32)
     _mlp_head[(triton.cdiv(reads, _TILING.rows), tiles)](

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sidebranch_kernels.triton_ops.target import row_options
 
-_LEAST_ELEMENTS = 512  # A program takes several rows as narrow as a head, or its threads would load under 16 bytes.
+_LEAST_ELEMENTS = 512  # A program takes several narrow rows, so that each thread loads at least 16 bytes.
 
 
 @triton.jit(do_not_specialize=["row_count"])

@@ -14,7 +14,7 @@ from sidebranch_kernels.interface import HeadShape, PackedLayout
 from sidebranch_kernels.triton_ops.attention import LOG2_E
 from sidebranch_kernels.triton_ops.target import Tiling, dot_block
 
-_SPARE_PROGRAMS = 128  # These serve part-filled tiles. Beyond them, programs take several tiles each.
+_SPARE_PROGRAMS = 128  # Extra programs for part-filled tiles. Beyond them, programs take several tiles each.
 
 
 @triton.jit
@@ -80,7 +80,8 @@ def packed_tile_rows(shape: HeadShape, dtype: torch.dtype) -> int:
 def packed_attention(
     qkv: Tensor, shape: HeadShape, layout: PackedLayout, bias: Tensor | None = None, reach: int | None = None
 ) -> Tensor:
-    tiling, out = _tiling(shape, qkv.dtype), qkv.new_empty(len(qkv), shape.heads * shape.head_dim)
+    tiling = _tiling(shape, qkv.dtype)
+    out = qkv.new_empty(len(qkv), shape.heads * shape.head_dim)
     programs = min(len(layout.tiles), triton.cdiv(len(qkv), tiling.rows) + _SPARE_PROGRAMS)
     _packed_attention[(programs * shape.heads,)](
         *(qkv, bias, out, layout.tiles, layout.tile_count),

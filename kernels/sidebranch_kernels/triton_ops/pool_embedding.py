@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sidebranch_kernels.triton_ops.target import row_options
 
-_TILE = 8192  # This many elements are summed at a time.
+_TILE = 8192  # the elements that are summed at a time
 
 
 @triton.jit
@@ -33,6 +33,7 @@ def _pool_embedding(
 
 def pool_embedding(hidden: Tensor, spans: Tensor) -> Tensor:
     width = hidden.shape[1]
-    out, block = hidden.new_empty(len(spans), width, dtype=torch.float32), triton.next_power_of_2(width)
+    out = hidden.new_empty(len(spans), width, dtype=torch.float32)
+    block = triton.next_power_of_2(width)
     _pool_embedding[(len(spans),)](hidden, spans, out, width, block, max(_TILE // block, 1), **row_options(_TILE))
     return out

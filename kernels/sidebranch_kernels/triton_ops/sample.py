@@ -65,7 +65,7 @@ def _draw(
     """Draws a token whose logit is above `floor`. Returns it, its logit, and the log mass of all such tokens."""
     best, winners = tl.full((BLOCKS,), float("-inf"), tl.float32), tl.zeros((BLOCKS,), tl.int32)
     peak, mass = tl.full((BLOCKS,), -1e30, tl.float32), tl.zeros((BLOCKS,), tl.float32)
-    faults = tl.zeros((BLOCKS,), tl.float32)  # LLVM would count integers through the stack.
+    faults = tl.zeros((BLOCKS,), tl.float32)  # Floats, since LLVM would spill an integer count to the stack.
     for first in range(0, (VOCABULARY + BLOCK - 1) // BLOCK, BLOCKS):
         blocks = first + tl.arange(0, BLOCKS)
         x = _penalised(
@@ -143,6 +143,6 @@ def sample(logits: Tensor, rule: SamplingRule, keys: Tensor, seen: Tensor | None
         BLOCK=SAMPLING_BLOCK,
         BLOCKS=min(_BLOCKS, triton.next_power_of_2(triton.cdiv(vocabulary, SAMPLING_BLOCK))),
         **row_options(min(vocabulary, _BLOCKS * SAMPLING_BLOCK)),
-        maxnreg=128,  # Left alone, ptxas spills to fit more programs than a step has rows.
+        maxnreg=128,  # By default, ptxas spills to fit more programs than a step has rows.
     )
     return out

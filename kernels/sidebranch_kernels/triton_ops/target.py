@@ -1,4 +1,4 @@
-"""What the kernels need to know about the chip, and the options that they are launched with."""
+"""The GPU's capabilities, and the kernels' launch options."""
 
 import json
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import triton
 
-TILINGS = Path(__file__).with_name("tilings.json")  # `tools/gpu-check tune` writes it.
+TILINGS = Path(__file__).with_name("tilings.json")  # written by `tools/gpu-check tune`
 
 # A100, H100 and B200 give a program at least 163 KB of shared memory; consumer GPUs give 99 KB.
 _DATA_CENTRE_CHIPS = (80, 90, 100, 103)
