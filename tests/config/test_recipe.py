@@ -56,6 +56,7 @@ def test_a_recipe_as_windows_saves_it_gives_the_same_scores(checkpoint, tmp_path
         (b"kind = 'answer'\ncolumn = ' '", "column cannot be ' '"),
         (b"kind = 'semantic'\nmodel = 'm'\nscale = true", "scale must be a number, not True"),
         (b"kind = 'semantic'\nmodel = 'm'\nbaseline = 3", "baseline must be a path in quotes, not 3"),
+        (b"model = 'http://127.0.0.1'\napi_key = 1234", "api_key must be printable ASCII, and not empty$"),
         (b"kind = scalar", "not valid TOML.*line 1"),
         ("kind = 'scalar'".encode("utf-16"), "not UTF-8"),
         (b"#" * (1 << 20) + b"\n", "too large"),

@@ -4,6 +4,7 @@ import json
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from sidebranch.config.keys import RecipeKeys
 from sidebranch.config.options import CLIENT_OPTIONS, EVERY_KINDS_OPTIONS, ClientOptions
 from sidebranch.config.recipe import Recipe
 from sidebranch.config.values import Text
-from sidebranch.errors import Fault, InputError, ModelError, ResponseError, RowError
+from sidebranch.errors import Fault, InputError, ModelError, ResponseError, RowError, located
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.connection import FIRST_RETRIES, Connection, read_api_key
@@ -53,7 +54,9 @@ class RemoteReward(Evaluator):
 
     def __init__(self, recipe: Recipe, setup: "Setup | None" = None) -> None:
         options = ClientOptions(**{name: recipe.settings[name] for name in CLIENT_OPTIONS if name in recipe.settings})
-        self._connection = Connection(recipe.settings["url"], read_api_key(options.api_key), options.timeout)
+        with located(recipe.source) if setup else nullcontext():  # A bare URL has no file to name.
+            api_key = read_api_key(options.api_key)
+        self._connection = Connection(recipe.settings["url"], api_key, options.timeout)
         listing = self._connection.ask("/v1/models", retries=FIRST_RETRIES)
         try:
             [served] = listing["data"]
