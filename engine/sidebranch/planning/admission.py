@@ -25,12 +25,9 @@ class Run:
     keys: Ints  # [length]; the whole sequence
     start: int
     stop: int
+    ends_sequence: bool
     cached: int  # The length of the prefix whose KV is cached, which may go past `start`.
     cached_slots: Ints  # [cached]; only filled in for a model with recurrent layers
-
-    @property
-    def ends_sequence(self) -> bool:
-        return self.stop == len(self.keys)
 
 
 @dataclass(slots=True)
@@ -60,10 +57,11 @@ def propose_run(step: StepBuilder, cache: PrefixCache, budget: Budget, keys: Int
         cached_slots = cache.path(keys)
         cached = len(cached_slots)
         start = cache.states.deepest(cached_slots[:latest_start])
-    stop = min(len(keys), start + budget.step_tokens - step.rows)
-    if start < len(keys) and (stop == start or step.path_entries + stop > budget.path_entries):
+    length = len(keys)
+    stop = min(length, start + budget.step_tokens - step.rows)
+    if start < length and (stop == start or step.path_entries + stop > budget.path_entries):
         return None
-    return Run(keys, start, stop, cached, cached_slots)
+    return Run(keys, start, stop, stop == length, cached, cached_slots)
 
 
 def admit_run(

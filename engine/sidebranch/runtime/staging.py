@@ -48,12 +48,12 @@ def with_leaves(inputs: Inputs, new_leaves: Iterable[object]) -> Any:
 
 
 def _rebuild(inputs: Inputs, new_leaves: Iterator[object]) -> Inputs:
-    items: list[object] = []
-    for item in inputs:
+    items = list(inputs)
+    for index, item in enumerate(inputs):
         if isinstance(item, tuple):
-            items.append(_rebuild(item, new_leaves))
-        else:
-            items.append(None if item is None else next(new_leaves))
+            items[index] = _rebuild(item, new_leaves)
+        elif item is not None:
+            items[index] = next(new_leaves)
     return tuple.__new__(type(inputs), items)  # Unlike the constructors, this call suits plain and named tuples alike.
 
 
