@@ -37,6 +37,7 @@ __all__ = [
     "TreeLayout",
 ]
 
-# MKL detects the processor at its first cos, exp or the like. A second thread that arrives meanwhile can be given a
-# kernel with only four right digits (pytorch/pytorch#188792). So the first call is made here, on one thread.
+# MKL detects the CPU type on its first call of cos, exp or a similar function. A second thread that calls during the
+# detection can get a kernel that is accurate to only four digits (pytorch/pytorch#188792). So the first call is made
+# here, on one thread.
 torch.ones(1, dtype=torch.float32, device="cpu").cos()

@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """Makes the folder. Raises `OSError` if another user could put code in it, or `RuntimeError` with no home."""
+    """Creates and returns the cache folder.
+
+    Raises `OSError` if another user could put code in it, and `RuntimeError` if the user has no home directory.
+    """
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sidebranch")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = folder.resolve()
@@ -31,7 +34,7 @@ def is_private(path: Path, may_be_sticky: bool = False) -> bool:
 
 
 def _is_own_group(number: int) -> bool:
-    """Returns whether a group is this user's private group, which many systems let write to new files."""
+    """Returns whether a group holds only this user. Many systems make new files writable by such a group."""
     import grp  # Windows lacks these modules, and never compiles a kernel.
     import pwd
 

@@ -28,15 +28,18 @@ from sidebranch_kernels.interface import (
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 _EPS = 1e-5
-# Each branch's fork and length. The tree has a cached prefix, tiles that straddle forks, and one-token branches.
+# The test tree for attention, as (position of the fork, total length) for each branch. It includes a cached prefix,
+# query tiles that straddle forks, and one-token branches.
 _BRANCHES = ((21, 150), (150, 151), (70, 135), (71, 73), (3, 4), (0, 37))
-# A decode step's positions, and its spans: first row, rows, start, stop and part.
+# The test decode step: each row's position, and the spans of keys that the rows attend to. A span is (first row, row
+# count, start position, stop position, index of the partial result).
 _POSITIONS = (90, 75, 140, 71, 0, 33)
 _SPANS = (
     *((0, 4, 0, 70, 0), (0, 2, 70, 75, 1), (0, 1, 75, 91, 2), (1, 1, 75, 76, 15), (2, 1, 70, 128, 3)),
     *((2, 1, 128, 141, 4), (3, 1, 70, 72, 1), (4, 1, 0, 1, 0), (5, 1, 0, 34, 7)),
 )
-# Chunks of the delta rule: length, source and target. They fork from the step's own states and from older ones.
+# The delta rule's test chunks, as (length, slot of the initial state, slot to save the final state to). Some start from
+# a state saved in the same step, and some from a state saved in an earlier step.
 _CHUNKS = (
     *((32, 0, -1), (19, -1, 3), (1, -1, 4), (2, -1, -1), (1, 3, 5), (17, 4, -1)),
     *((1, 1, 6), (32, -1, -1), (5, 2, -1), (1, 0, 7)),
@@ -60,13 +63,16 @@ class Sizes:
     rank: int = 24
     sinks: bool = False
     delta: tuple[int, int, int, int] = (1, 2, 24, 40)  # key heads, value heads, key_dim and value_dim
-    channels: int = 72  # of a convolution
+    channels: int = 72  # the convolution's channels
     taps: int = 4
 
 
 @dataclass(frozen=True)
 class Draw:
-    """Makes random tensors whose values are exact in `rounding`, so that every dtype can be given the same input."""
+    """Makes random tensors with values that the dtype `rounding` holds exactly.
+
+    A 16-bit kernel and its float32 reference can therefore be given identical inputs.
+    """
 
     device: torch.device
     dtype: torch.dtype
@@ -113,7 +119,7 @@ def tree_inputs(ops: KernelSet, shape: HeadShape, draw: Draw) -> tuple[Tensor, L
     for fork, length in _BRANCHES:
         path = path[:fork] + [free.pop() for _ in range(length - fork)]
         position = fork
-        while position < length:  # Every tile is filled, whatever its runs share.
+        while position < length:  # Fill every query tile completely, however few keys its runs share.
             if not rows % tile_rows:
                 tiles.append([len(runs), len(runs), position + 1])
             taken = min(tile_rows - rows % tile_rows, length - position)
@@ -128,7 +134,7 @@ def tree_inputs(ops: KernelSet, shape: HeadShape, draw: Draw) -> tuple[Tensor, L
 
 
 def decode_inputs(ops: KernelSet, shape: HeadShape, draw: Draw) -> tuple[Tensor, LayerKV, DecodeLayout]:
-    """Returns the inputs for nested groups of siblings on scattered slots. Every slot that no row sees holds NaN."""
+    """Returns decode inputs for sequences with nested shared prefixes, on scattered KV slots. Unused slots hold NaN."""
     free = draw.permutation(400).tolist()
     most_rows, _ = ops.segment_size(shape, draw.dtype)
     segments: list[list[int]] = []
@@ -166,7 +172,10 @@ def _decode_attention(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 
 
 def _state_layouts(draw: Draw) -> list[StateLayout]:
-    """Returns a prefill, and then a decode step whose rows save in place, elsewhere and nowhere."""
+    """Returns the layouts of a prefill and of a decode step.
+
+    Some decode rows overwrite the state that they read, some save to another slot, and one saves nothing.
+    """
     previous: list[int] = []
     targets: list[int] = []
     table = []
@@ -222,7 +231,7 @@ def _add_lora(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 
 
 def _sample(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
-    """Returns the tokens as one-hot rows, so that any other token is a large error."""
+    """Returns the sampled tokens as one-hot rows, so that a token that differs from the reference is a large error."""
     rows = min(sizes.rows, 16)
     logits = draw.normal(rows, sizes.vocabulary, scale=2.0)
     seen = (draw.normal(rows, sizes.vocabulary) > 0).byte()

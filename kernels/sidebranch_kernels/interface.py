@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-DECODE_PARTS = 16  # the most segments that one row's keys may come in
+DECODE_PARTS = 16  # the most segments that decode attention may split one row's keys into
 DELTA_CHUNK = 32  # the most rows in a chunk of the delta rule
-SAMPLING_BLOCK = 256  # With another size, the same seed would draw other tokens.
+# Sampling picks a block of this many tokens first. Changing the size changes which tokens a seed draws.
+SAMPLING_BLOCK = 256
 UNLIMITED = 1 << 24  # more rows or positions than any step has
 
 
@@ -31,7 +32,11 @@ class HeadShape:
 
 @dataclass(frozen=True)
 class LayerKV:
-    """One layer's view of the KV pool. All layers reuse the scratch slots, and each has its own copy of the rest."""
+    """One layer's view of the KV pool.
+
+    Slots below `scratch_slots` hold temporary KV, and all layers reuse the same memory for them. Every higher slot is
+    stored separately for each layer, at pool row `slot + layer_offset`.
+    """
 
     keys: Tensor  # [pool rows, kv_heads, head_dim]
     values: Tensor  # [pool rows, kv_heads, head_dim]
@@ -68,7 +73,8 @@ class TreeLayout:
         for row, length, position, path in self.runs[:count].tolist():
             overlap = min(position + length, previous_length)
             is_shared = paths[path : path + overlap] == paths[previous : previous + overlap]
-            yield row, length, position, path, int(is_shared.sum())  # Paths that part never meet again.
+            # Two paths share no slot after they diverge, so the count of equal slots is the common prefix's length.
+            yield row, length, position, path, int(is_shared.sum())
             previous, previous_length = path, position + length
 
 
@@ -90,7 +96,7 @@ class DecodeLayout:
 
 @dataclass(frozen=True)
 class PackedLayout:
-    """Whole sequences, one after another from row 0.
+    """The layout of whole sequences that are packed end to end from row 0, with no padding.
 
     A tile (row, rows, position, length) says that queries [row, row + rows) are positions [position, position + rows)
     of a sequence of `length` tokens.
@@ -103,10 +109,11 @@ class PackedLayout:
 
 @dataclass(frozen=True)
 class Chunks:
-    """The delta rule's work in a prefill.
+    """The chunks of tokens that the gated delta rule processes in a prefill, and their order.
 
-    A chunk (row, length, source, target) takes rows [row, row + length) from the state in slot `source`, or if that
-    is -1, from the previous chunk's. It saves its last state to slot `target`, unless that is -1.
+    A chunk (row, length, source, target) processes rows [row, row + length). It starts from the recurrent state in slot
+    `source`, or from the previous chunk's final state if `source` is -1. It saves its final state to slot `target`,
+    unless that is -1.
 
     A chain (first, stop) is the chunks [first, stop), which run in order. No chain needs a state that another saves.
     """
@@ -121,14 +128,15 @@ class Chunks:
 class StateLayout:
     """The state that each row of a recurrent layer continues from, and where the state after it is saved."""
 
-    previous: Tensor  # [rows]: an earlier row, or else -1 minus the slot of a state that an earlier step saved
-    targets: Tensor  # [rows]: a slot, or -1
-    chunks: Chunks | None = None  # A decode step has none. There, every row continues from a slot.
+    # [rows]: the row of the previous token, or `-1 - slot` to continue from a state that an earlier step saved.
+    previous: Tensor
+    targets: Tensor  # [rows]: the slot that receives the state after this row, or -1 to save nothing
+    chunks: Chunks | None = None  # None in a decode step, where every row continues from a saved state.
 
 
 @dataclass(frozen=True)
 class Lora:
-    """All adapters of one matmul, padded with zeros to one rank, with their scales folded in."""
+    """Every adapter's LoRA factors for one linear layer, zero-padded to a common rank, with the scales folded in."""
 
     down: Tensor  # [adapters, rank, inputs]
     up: Tensor  # [adapters, outputs, rank]
@@ -139,7 +147,7 @@ class Lora:
 class RowAdapters:
     """The adapter that each row of a step uses."""
 
-    ids: Tensor  # [rows]; 0 is the base model, and a is the adapter at index a - 1
+    ids: Tensor  # [rows]; 0 means no adapter, and any other id selects the adapter at index id - 1
     derived: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -154,18 +162,20 @@ class KernelSet(Protocol):
     """The operations of a backend. Each one's formula and shapes are at the top of its file in `triton_ops`."""
 
     def pack_weight(self, weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
-        """Returns a weight, [outputs, inputs], for `linear` and `linear_gelu`, or if it is `gated`, for `linear_gated`.
+        """Converts a weight, [outputs, inputs], to the backend's layout for `linear` and `linear_gelu`.
 
-        Its matmuls may round their inputs to `dtype`, where a backend's activations are wider than that.
+        With `gated`, the layout is for `linear_gated` instead. If the backend's activations are wider than `dtype`,
+        matmuls with this weight may round their inputs to `dtype`.
         """
 
     def linear_gated(self, x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
         """Returns `gated_activation(linear(x, weight))`."""
 
     def linear_into(self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        """Adds `linear`'s result in place to `residual`, which must not overlap `x`.
+        """Adds `linear(x, weight, bias)` in place to `residual`, which must not overlap `x`, and returns None.
 
-        A backend may return the result instead, for the next norm to add.
+        A backend may instead leave `residual` alone and return the matmul's output, for the next fused add-and-norm to
+        add.
         """
 
     def head_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -191,10 +201,13 @@ class KernelSet(Protocol):
         soft_cap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """`sinks`, [heads] in float32, is one more score in each head's softmax, whose value is 0."""
+        """Computes causal attention in which each query sees itself and its ancestors in the token tree.
+
+        `sinks`, [heads] in float32, adds one extra logit to each head's softmax, with a value vector of zeros.
+        """
 
     def segment_size(self, shape: HeadShape, dtype: torch.dtype) -> tuple[int, int]:
-        """Returns the most rows that a decode segment may have, and the number of keys that suits it."""
+        """Returns the most rows that a segment of a `DecodeLayout` may have, and its preferred number of keys."""
 
     def decode_attention(
         self,
@@ -257,7 +270,7 @@ class KernelSet(Protocol):
     def packed_attention(
         self, qkv: Tensor, shape: HeadShape, layout: PackedLayout, bias: Tensor | None = None, reach: int | None = None
     ) -> Tensor:
-        """With `reach`, a query sees only that many keys on each side.
+        """Computes bidirectional attention within each sequence. With `reach`, a query sees that many keys each way.
 
         `bias`, [heads, 2 * n + 1] in float32, is indexed by a key's position minus its query's, clamped to ±n.
         """

@@ -1,4 +1,4 @@
-"""LoRA adapters, ordinary and activated, read from the folders that PEFT writes."""
+"""Reads PEFT's LoRA adapters, including activated LoRAs (aLoRA), which apply only from certain tokens on."""
 
 import json
 import re
@@ -20,7 +20,7 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 
-# Any other option that is switched on would change the result in a way that we do not compute.
+# An adapter is refused if it sets an option that is not listed below, since we would not compute its effect.
 _SUPPORTED = {
     *("lora_alpha", "alpha_pattern", "use_rslora", "base_model_name_or_path"),
     # The following options are already reflected in the tensors' names and shapes.
@@ -32,7 +32,8 @@ _ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", "SEQ_CLS"),
     "bias": ("none",),
-    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # The others also change the base model.
+    # PEFT's other initialisations, such as PiSSA, also change the base model's weights.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 
 
@@ -91,10 +92,10 @@ def _wrong_shape(factors: dict[str, tuple[Tensor, Tensor]], shapes: Shapes) -> s
 
 
 def _wrong_base(named: str | None, base_name: str, is_base: Callable[[Checkpoint], bool]) -> str | None:
-    """Returns why the model that the adapter names is not the base, or None if it is.
+    """Returns why the adapter's `base_model_name_or_path` is not the model being loaded, or None if it is.
 
-    Shapes cannot tell a model from its fine-tunes. So weights are compared if the named model is on disk, and
-    names otherwise.
+    Shapes cannot tell a model from its fine-tunes. So weights are compared if the named model is on disk, and names
+    otherwise.
     """
     if not named or named == base_name:
         return None
@@ -106,7 +107,7 @@ def _wrong_base(named: str | None, base_name: str, is_base: Callable[[Checkpoint
 
 
 def check_options(config: Mapping[str, Any], also_understood: str) -> None:
-    """Refuses an adapter that has an option switched on which would change its result."""
+    """Raises if the adapter's config sets an option that affects its output and that we do not implement."""
     for name, value in config.items():
         if value and name not in (*_SUPPORTED, also_understood) and value not in _ALLOWED_VALUES.get(name, ()):
             raise ModelError(f"the adapter option {name} = {json.dumps(value)} is not supported")

@@ -38,7 +38,8 @@ _LLAMA_3 = {
     "bos_token_id": 128000,
     "eos_token_id": 128001,
 }
-# The published checkpoints are open, but their bases' repositories are gated.
+# The published CLoud checkpoints are public, but their base models' repositories are gated, so the bases' configs are
+# written out here.
 _GATED_BASES = {
     "meta-llama/Meta-Llama-3-8B": (4096, 14336, 32, 32),
     "meta-llama/Meta-Llama-3-70B": (8192, 28672, 80, 64),
@@ -84,7 +85,7 @@ class Checkpoint(ModelFolder):
 
     @property
     def text_config(self) -> Any:
-        """The config of a multimodal model's text part, or else the whole."""
+        """The config of a multimodal model's text decoder, or the model's own config if it is text-only."""
         return self.config.get_text_config() if self.config.sub_configs else self.config
 
     @cached_property
@@ -167,7 +168,8 @@ class Checkpoint(ModelFolder):
     def _contents(self) -> dict[str, tuple[Path, str, tuple[int, ...]]]:
         """Each tensor's file, stored name and shape, by its canonical name."""
         contents: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
-        prefix = _CLOUD_PREFIX if self.feedback_method else "pretrained_model."  # TRL's value-head class
+        # TRL's value-head wrapper stores the model's tensors under "pretrained_model.".
+        prefix = _CLOUD_PREFIX if self.feedback_method else "pretrained_model."
         for path in (*map(self._fetch, self._weight_files()), *self.value_head_files()):
             if not path.is_file():
                 raise self.error(f"has no {path.name}")
@@ -176,7 +178,8 @@ class Checkpoint(ModelFolder):
                     canonical = f"model.{name}" if name.startswith(_BARE_DECODER) else name.removeprefix(prefix)
                     contents[canonical] = path, name, shape
         is_tied_decoder = getattr(self.config, "tie_word_embeddings", False) and "model.norm.weight" in contents
-        if is_tied_decoder and LM_HEAD in contents:  # A file may keep either of the two tied tensors.
+        # A checkpoint with tied embeddings may store only the LM head, which then serves as the embedding too.
+        if is_tied_decoder and LM_HEAD in contents:
             contents.setdefault(EMBEDDING, contents[LM_HEAD])
         return contents
 

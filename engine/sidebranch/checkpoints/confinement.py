@@ -16,9 +16,11 @@ from sidebranch.errors import ModelError
 
 # Files that identify a model's folder. config.json is not one, since any program may have such a file.
 _MODEL_MARKERS = ("adapter_config.json", "tokenizer*.json", "*.safetensors", "pytorch_model*.bin")
-# Weights and JSON files are parsed strictly. Free text is not, so a symlink here could expose any file.
+# Files that are read as free text. A symlink among them could expose any file on the machine, whereas a symlinked
+# weight or JSON file must at least parse in its format.
 _FREE_TEXT = ("*.jinja", "*.txt", "additional_chat_templates/*")
-# The hub's cache, DVC and git-annex name a file by its hash, which nobody can guess without having the file.
+# The hub's cache, DVC and git-annex link to files named by their content hash. Such links are safe to follow, since
+# nobody can guess the name without already having the file.
 _CONTENT_HASH = re.compile(r"(\w+-s\d+--)?[0-9a-f]{30,}(\.\w+)*")
 _PATH_KEY = re.compile(r"vocab|merges|init_inputs|.*_(file|path|dir)")
 _UNREAD_KEYS = ("name_or_path", "_name_or_path", "special_tokens_map_file")  # Stale paths that nothing opens.
@@ -30,7 +32,10 @@ def is_model_folder(folder: Path) -> bool:
 
 
 def check_inside(folder: Path, path: str | Path, named_by: str) -> None:
-    """Refuses a path that leaves the folder. A link may lead to a file named by its hash, or to a model's file."""
+    """Raises if a path leads outside the folder.
+
+    A symlink may point outside only to a file named by its content hash, or into another model's folder.
+    """
     root = Path(os.path.abspath(folder))
     wanted = Path(os.path.abspath(folder / path))
     target = wanted.resolve()

@@ -13,7 +13,7 @@ _OLD_POOLING_KEYS = {
     "pooling_mode_mean_tokens": "mean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-# Any other option that is switched on would change the embedding in a way that we do not compute.
+# A model is refused if it sets an option that is not listed below, since we would not compute its effect.
 _SUPPORTED_OPTIONS = ("max_seq_length", "do_lower_case", "unpad_inputs", "modality_config")
 _ALLOWED_VALUES = {
     "transformer_task": "feature-extraction",
@@ -48,7 +48,7 @@ class Embedder:
 
 
 def read_embedder(checkpoint: Checkpoint, shares_prefixes: bool) -> Embedder:
-    """Returns how the model embeds a text. A decoder, which shares prefixes, may pool only by its last token."""
+    """Reads how the model embeds a text. A decoder (`shares_prefixes`) supports only last-token pooling."""
     modules = checkpoint.read_json("modules.json")
     general = checkpoint.read_json("config_sentence_transformers.json")
     transformer = read_transformer_options(checkpoint)
@@ -80,7 +80,10 @@ def read_embedder(checkpoint: Checkpoint, shares_prefixes: bool) -> Embedder:
 
 
 def _read_message_format(transformer: dict[str, Any]) -> str | None:
-    """Returns the format of the `message` modality, if the model has one. It then reads even plain text as a chat."""
+    """Returns the format of sentence-transformers' `message` modality, or None if the model lacks that modality.
+
+    A model that has it passes even plain text through its chat template.
+    """
     modalities = transformer.get("modality_config") or {"text": _FORWARD}
     if "message" not in modalities and modalities.get("text") == _FORWARD:
         return None
@@ -104,7 +107,7 @@ def _pooling_modes(pooling: dict[str, Any]) -> list[str]:
     if (modes := pooling.get("pooling_mode")) is None:
         modes = [_OLD_POOLING_KEYS.get(key, key) for key in pooling if key.startswith("pooling_mode_") and pooling[key]]
     modes = [modes] if isinstance(modes, str) else modes or ["mean"]
-    # Dividing by the length or by its root gives the same unit vector.
+    # Embeddings are normalised, so dividing the sum by the length or by its square root gives the same vector.
     return ["mean" if mode.endswith("mean_sqrt_len_tokens") else mode for mode in modes]
 
 
@@ -139,7 +142,7 @@ def check_is_confined(checkpoint: Checkpoint) -> None:
         for module, kind in zip(modules, module_kinds(modules), strict=True):
             if (path := Path(module["path"])).is_absolute() or ".." in path.parts:
                 raise checkpoint.error(f"its modules.json names {path}, which is outside its folder")
-            # A router holds further modules, which are not looked into.
+            # Router and Asym modules contain further modules, which are not checked here, so they count as untrusted.
             is_unknown = not module["type"].startswith("sentence_transformers.") or kind in ("Router", "Asym")
             files = [(path / name).as_posix() for name in _TRANSFORMER_FILES if kind.endswith("Transformer")]
             options: dict[str, Any] = next(filter(None, map(checkpoint.read_json, files)), {})

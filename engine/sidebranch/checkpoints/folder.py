@@ -112,7 +112,10 @@ class ModelFolder:
         return [self.folder / name for name in _VALUE_HEADS if (self.folder / name).is_file()][:1]
 
     def stored_recipe(self) -> Path | None:
-        """Returns the path of a trained folder's recipe, if it has one, and fetches every file that it may name."""
+        """Returns the path of the model's reward.toml, or None if it has none.
+
+        For a hub model with such a recipe, downloads the whole repository, since the recipe may name any file in it.
+        """
         if not (self.folder / STORED_RECIPE).is_file():
             return None
         if not self.is_local:
@@ -126,11 +129,12 @@ class ModelFolder:
                 check_name(file, "one of its files")
         if not self.is_local and not (self.folder / file).exists() and not self._is_known_to_lack(file):
             with self._downloading(file), suppress(RemoteEntryNotFoundError):
-                hf_hub_download(self.name, file, revision=self.folder.name)  # the commit of the config
+                # A snapshot's folder is named after its commit, so this file comes from the same commit as config.json.
+                hf_hub_download(self.name, file, revision=self.folder.name)
         return self.folder / file
 
     def _is_known_to_lack(self, file: str) -> bool:
-        """The hub's cache remembers which files a commit does not have, so that need not be asked again."""
+        """Returns whether the hub's cache records that this commit has no such file, which saves a request."""
         if self._listing is not None:
             return file not in self._listing
         cached = try_to_load_from_cache(self.name, file, revision=self.folder.name)
@@ -141,7 +145,10 @@ class ModelFolder:
         return None if self.is_local else _read_listing(self.name, self.folder.name)
 
     def _fetch_small_files(self, revision: str | None) -> Path:
-        """Downloads the small files from the config's commit, as transformers does. A mirror may list a newer one."""
+        """Downloads the config, tokenizer and other small files, and returns their folder.
+
+        As in transformers, all come from the commit that config.json resolved to, since a mirror may list a newer one.
+        """
         with self._downloading():
             with suppress(EntryNotFoundError):  # An adapter has no config.
                 config = hf_hub_download(self.name, "config.json", revision=revision, tqdm_class=_NoProgress)
@@ -152,13 +159,17 @@ class ModelFolder:
             except LocalEntryNotFoundError:
                 if not _read_listing(self.name, revision):
                     raise
-            # The hub is unreachable. A cache that transformers filled is partial, so require only the decisive files.
+            # The hub is unreachable. transformers caches only some of a repository's files, so require only those whose
+            # absence would silently change the scores.
             return Path(
                 snapshot_download(self.name, revision=revision, allow_patterns=_DECISIVE_FILES, local_files_only=True)
             )
 
     def _snapshot(self, revision: str | None, **options: Any) -> Path:
-        """Downloads a snapshot. Offline it uses the cache, which huggingface-hub 1 does not do for a commit."""
+        """Downloads a snapshot, or uses the cached one when offline.
+
+        huggingface-hub 1.x does not fall back to the cache by itself when the revision is a commit hash.
+        """
         try:
             return Path(snapshot_download(self.name, revision=revision, **options))
         except (OfflineModeIsEnabled, httpx.ConnectError, httpx.TimeoutException):

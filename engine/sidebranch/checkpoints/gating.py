@@ -16,7 +16,8 @@ CLASS = "LlamaForRewardModelWithGating"
 REGRESSION = "regression_layer"
 TRANSFORM = "reward_transform_matrix"
 SCALE = "gating.logit_scale"
-# The gate reads the first token of this text, where it last occurs. The newlines after it may merge with a response.
+# The gating MLP reads the hidden state at the first token of this marker's last occurrence. The marker leaves out the
+# newlines that follow it, since they may be tokenised together with the start of the response.
 MARKER = "<|eot_id|><|start_header_id|>assistant<|end_header_id|>"
 
 # The published config does not name the outputs, so these names come from the model card, in order.
@@ -38,7 +39,7 @@ def gate_modules(checkpoint: Checkpoint) -> list[str]:
 
 
 def gate_shapes(checkpoint: Checkpoint, objectives: int) -> Shapes:
-    """Returns the shapes that the config implies for all of the head but its regression layer."""
+    """Returns the expected shapes of the head's tensors, other than the regression layer's, from the config."""
     config = checkpoint.config
     modules = gate_modules(checkpoint)
     widths = [config.hidden_size, *[getattr(config, "gating_hidden_dim", 1024)] * (len(modules) - 1), objectives]
@@ -59,6 +60,9 @@ def gate_position(ids: NDArray[np.int32], marker: list[int]) -> int:
 
 
 def weigh(values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Maps a `GatedHead`'s values at the gate and at the end, [2, 2 * objectives], to the score and the objectives."""
+    """Returns the score, which is the weighted sum of the objectives' rewards, followed by those rewards.
+
+    `values`, [2, 2 * objectives], is a `GatedHead`'s output at the end of the prompt and at the end of the response.
+    """
     (_, weights), (rewards, _) = values.reshape(2, 2, -1)
     return np.concatenate([[weights @ rewards], rewards])

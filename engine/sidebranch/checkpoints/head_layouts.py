@@ -22,7 +22,8 @@ _NO_HEAD = (
     " ...ForSequenceClassification model. If its reward is the logit of token 0, as "
     "Nemotron's is, pass --label 0"
 )
-_NEMOTRON = re.compile(r"nemotron.*reward(?!.*principle)", re.IGNORECASE)  # The Principle model writes a verdict.
+# Nemotron's "Principle" reward model is excluded, since it generates its verdict as text.
+_NEMOTRON = re.compile(r"nemotron.*reward(?!.*principle)", re.IGNORECASE)
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _MLP_CLASSES = ("ForRewardModel", "INFORMForSequenceClassification")
 # Classes whose repositories ship custom code, which we implement ourselves.
@@ -39,7 +40,7 @@ _STEP_HEADS = {
 
 
 def has_reward_head(checkpoint: Checkpoint) -> bool:
-    """Returns whether a decoder has any tensor besides a language model's."""
+    """Returns whether a decoder has tensors beyond those of a plain language model, which suggests a reward head."""
     return bool(_head_tensors(checkpoint))
 
 
@@ -107,7 +108,8 @@ def find_head(checkpoint: Checkpoint, label: Label | None, also_generates: bool 
         "value": ["v_head.summary"],
         "value MLP": [f"v_head.summary.{index}" for index in range(0, value_head_tensors, 2)],
         "MLP": ["score.0", "score.2"],  # Qwen2.5-Math and INF-ORM
-        # Outside CLoud, the same names do not tell which activation the head uses.
+        # Only a Critique-out-Loud (CLoud) model is known to use tanh between these two layers. Another model with the
+        # same tensor names might use a different activation.
         "CLoud": ["reward_head.dense", "reward_head.out_proj"] if checkpoint.feedback_method or also_generates else [],
     }
     present = {name: modules for name, modules in layouts.items() if modules and f"{modules[0]}.weight" in found}
@@ -120,7 +122,7 @@ def find_head(checkpoint: Checkpoint, label: Label | None, also_generates: bool 
     is_classifier = layout == "MLP" or (layout == "linear" and not openrlhf)
     linear_classes = ("ForSequenceClassification", "ForCausalLM") if also_generates else ("ForSequenceClassification",)
     known = _MLP_CLASSES if layout == "MLP" else linear_classes
-    # Other classes store the same tensors, but use them otherwise.
+    # A custom class may store tensors with the same names but compute something else with them.
     if is_classifier and (custom := [name for name in classes if not name.endswith(known)]):
         raise checkpoint.error(f"has {modules[0]}, but its class {custom[0]} is not a ...{known[0]}")
     head = read_layers(checkpoint, {name: name for name in found}, modules, label, has_bias=layout != "linear")
@@ -165,17 +167,21 @@ def find_encoder_head(
 
 
 def logit_head(checkpoint: Checkpoint, tokens: Sequence[Any], meaning: str) -> Head:
-    """Returns a linear head for tokens[0]'s logit minus any tokens[1]'s, which avoids computing the full LM head."""
+    """Returns a linear head that computes the logit of `tokens[0]`, minus that of `tokens[1]` if there is one.
+
+    The head uses only those tokens' rows of the LM head, so the full logits are never computed.
+    """
     if not all(type(token) is int and 0 <= token < checkpoint.text_config.vocab_size for token in tokens):
         raise checkpoint.error(f"its vocabulary lacks a token for {meaning}: {tokens}")
     if (name := output_table(checkpoint)) is None or checkpoint.is_quantised:
-        return Head((), tokens=tuple(tokens))  # The hosted decoder derives the weights when it loads.
+        # The weights are filled in later, once transformers has loaded the model.
+        return Head((), tokens=tuple(tokens))
     rows = checkpoint.tensor(name)[list(tokens)].to(torch.float32)
     return Head(((rows[:1] - rows[1:].sum(0), None),), tokens=tuple(tokens))
 
 
 def _objectives(checkpoint: Checkpoint, label: Label | None) -> Head:
-    """Returns ArmoRM's rewards as the labels of a linear head, which leaves its gate unused."""
+    """Returns a linear head whose labels are ArmoRM's objectives. The gating MLP is not used."""
     head = read_layers(checkpoint, {name: name for name in checkpoint.shapes}, [gating.REGRESSION], label, False)
     gate = gating.gate_shapes(checkpoint, checkpoint.shapes[f"{gating.REGRESSION}.weight"][0])
     check_shapes(checkpoint, checkpoint.shapes, gate)
@@ -220,7 +226,10 @@ def _token_logit(checkpoint: Checkpoint, label: Label | None, also_generates: bo
 
 
 def detect_layout(checkpoint: Checkpoint) -> str | None:
-    """Returns a process reward model's layout, or None. Two layouts are plain language models, and go undetected."""
+    """Returns the name of a process reward model's layout, or None if it is not recognised.
+
+    A process reward model that is stored as a plain language model, as RLHFlow's is, cannot be detected.
+    """
     for name in checkpoint.config.architectures or ():
         if (
             name.endswith("ForTokenClassification")

@@ -18,8 +18,13 @@ Label = str | int | Mapping[str | int, float] | Sequence[float]
 
 
 def activate(x: Tensor, name: str) -> Tensor:
-    """Applies an activation. On a CPU, torch's GELU and SiLU round differently by position, so they are written out."""
-    is_spelled_out = x.is_cpu and x.dtype == torch.float32  # In 16 bits, each operation would round again.
+    """Applies an activation.
+
+    On a CPU, the rounding of torch's GELU and SiLU depends on an element's position in the tensor, so in float32 they
+    are computed from their formulas instead.
+    """
+    # In 16 bits, every step of the formula would add a rounding error.
+    is_spelled_out = x.is_cpu and x.dtype == torch.float32
     if is_spelled_out and name == "gelu":
         return x.mul(0.5**0.5).erf_().add_(1).mul_(x).mul_(0.5)
     activated: Tensor = x / (-x).exp_().add_(1) if is_spelled_out and name == "silu" else getattr(F, name)(x)
@@ -33,8 +38,8 @@ class Head:
     layers: tuple[tuple[Tensor, Tensor | None], ...]  # each a weight, [outputs, inputs], and its bias
     activation: str = "relu"
     pad_id: int | None = None  # If set, the head reads the last token that is not padding.
-    parts: tuple[str, ...] = ()  # the names of any further outputs
-    tensors: frozenset[str] = frozenset()  # the names of the checkpoint's tensors that it was made from
+    parts: tuple[str, ...] = ()  # the names of the outputs that follow the score
+    tensors: frozenset[str] = frozenset()  # the names of the checkpoint's tensors that the head was built from
     tokens: tuple[int, ...] = ()  # If set, the score is the logit of tokens[0], minus that of tokens[1] if given.
 
     def to(self, device: torch.device) -> "Head":
@@ -105,9 +110,10 @@ def label_names(checkpoint: Checkpoint, count: int) -> list[str]:
 
 
 def mix_labels(checkpoint: Checkpoint, count: int, label: Label | None) -> tuple[Tensor, tuple[str, ...]]:
-    """Returns the matrix that maps a head's `count` outputs to the score and the parts, and the parts' names.
+    """Returns the matrix that maps a head's `count` outputs to the score and its parts, and the parts' names.
 
-    The matrix is [1 + parts, count], in float64. A head with one output has no parts.
+    The score is the sum of the outputs, weighted as `label` asks. The parts are the unweighted outputs, and a head with
+    one output has none. The matrix is [1 + parts, count], in float64.
     """
     names = label_names(checkpoint, count)
     if label is None and count > 1:

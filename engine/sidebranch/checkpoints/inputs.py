@@ -1,4 +1,4 @@
-"""What a reward model's publisher adds to a rendered chat, beyond what its chat template writes."""
+"""Works out which BOS and EOS tokens a reward model was trained with, beyond those that its chat template writes."""
 
 import copy
 import json
@@ -18,7 +18,7 @@ _STORED = "input_format.json"
 # GRM and Skywork v0.1 are standard classifiers, so they can be recognised only by name.
 _GRM = re.compile(r"GRM[-_].*(rewardmodel|sftreg).*", re.IGNORECASE)
 _SKYWORK_V01 = re.compile(r"Skywork-Reward-(Llama-3\.1-8B|Gemma-2-27B)(-v0\.1)?", re.IGNORECASE)
-# The cards of these classes tokenise a chat with no special tokens added.
+# The model cards of these classes tokenise a chat without adding special tokens.
 _ADD_NO_BOS = ("Qwen2ForRewardModel", gating.CLASS)
 _CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 _BOS_IN_DOUBT = (
@@ -39,7 +39,7 @@ class InputFormat:
     ends_plain_text: bool = False  # With no chat template, EOS follows the response directly, as in TRL.
 
     def save(self, folder: Path) -> None:
-        """Stores the format in a trained folder, whose name and config no longer show it."""
+        """Saves the format with a newly trained model, whose name and config no longer reveal it."""
         if self != InputFormat():
             (folder / _STORED).write_text(json.dumps(asdict(self)) + "\n")
 
@@ -58,7 +58,10 @@ class InputFormat:
 
 
 def find_input_format(checkpoint: Checkpoint, has_given_template: bool) -> InputFormat:
-    """Returns the format that the reward head was trained on. A template that the user gives decides about BOS."""
+    """Returns the input format that the reward head was trained on.
+
+    If the user gives a chat template, no BOS is added beyond what that template writes.
+    """
     if (stored := checkpoint.read_json(_STORED)) or is_trained_here(checkpoint):
         with checkpoint.reading(_STORED):
             found = InputFormat(**stored or {})
@@ -74,7 +77,7 @@ def find_input_format(checkpoint: Checkpoint, has_given_template: bool) -> Input
 
 
 def check_format_is_known(checkpoint: Checkpoint) -> None:
-    """Refuses a model whose training may have added a token to its chats that its files do not show."""
+    """Raises if the model's files do not show whether its training added a BOS or an EOS to each chat."""
     if is_trained_here(checkpoint) or not has_reward_head(checkpoint) or not (text := _render_sample(checkpoint)):
         return
     doubts = {_BOS_IN_DOUBT: _is_bos_in_doubt(checkpoint, text), _EOS_IN_DOUBT: _is_eos_in_doubt(checkpoint, text)}
@@ -85,7 +88,8 @@ def check_format_is_known(checkpoint: Checkpoint) -> None:
 def _is_bos_in_doubt(checkpoint: Checkpoint, text: str) -> bool:
     if not (opening := _opening(checkpoint)):
         return False
-    # A fine-tune of GRM's weights inherits this key, whether or not it was trained with GRM's second BOS.
+    # The GRM reward models were trained with a second BOS. Their fine-tunes inherit the config key `vhead_layer_type`
+    # whether or not they were trained that way, so the key leaves the BOS in doubt.
     if _starts_with(checkpoint, text, opening) and not hasattr(checkpoint.config, "vhead_layer_type"):
         return False
     if any(name in _ADD_NO_BOS for name in checkpoint.config.architectures or ()):
@@ -112,7 +116,8 @@ def _card_adds_bos(checkpoint: Checkpoint) -> bool:
         return not _starts_with(checkpoint, text, opening)
     if _GRM.fullmatch(name):
         return True
-    tensors = checkpoint.shapes  # TRL's and LLaMA-Factory's value heads are always linear.
+    # TRL's and LLaMA-Factory's value heads are always linear, so a value head with several layers is GRM's.
+    tensors = checkpoint.shapes
     is_marked = hasattr(config, "vhead_layer_type") or "GRewardModel" in (config.architectures or ())
     return "v_head.summary.0.weight" in tensors or (is_marked and "v_head.summary.weight" in tensors)
 

@@ -1,4 +1,4 @@
-"""A PEFT adapter as a whole model: its base, with its LoRA merged in and its saved modules put in place."""
+"""Presents a PEFT adapter as a full checkpoint: the base model with the LoRA and `modules_to_save` applied."""
 
 import copy
 import os
@@ -123,7 +123,8 @@ class MergedCheckpoint(Checkpoint):
         is_copy = EMBEDDING in self.saved and self._options.get("modules_to_save") and not self.ties_saved_embeddings
         if not (is_tied and is_copy) or LM_HEAD in self.saved:
             return False
-        return self.saved[EMBEDDING].shape == self.base.shapes[EMBEDDING]  # New tokens have no rows in the base's.
+        # If training added tokens, the base's embeddings have no rows for them, and cannot serve as the LM head.
+        return self.saved[EMBEDDING].shape == self.base.shapes[EMBEDDING]
 
     @property
     def _trained_class(self) -> str:

@@ -1,6 +1,6 @@
 """Detects which library trained a checkpoint, from the traces that each library leaves in a folder.
 
-Libraries that store the same tensors still read them at different tokens, so the tensors alone do not give a score.
+Two libraries may save the same tensors but read the reward at different tokens, so scoring must know which it was.
 """
 
 import os
@@ -27,7 +27,7 @@ def published_name(checkpoint: ModelFolder) -> str:
 
 
 def is_trained_here(checkpoint: ModelFolder) -> bool:
-    """Returns whether `sidebranch train` wrote the folder. Only its recipes have a format version."""
+    """Returns whether `sidebranch train` wrote the folder, which the `format_version` in its reward.toml shows."""
     if not (file := checkpoint.folder / STORED_RECIPE).is_file():
         return False
     with checkpoint.reading(STORED_RECIPE):
@@ -35,12 +35,12 @@ def is_trained_here(checkpoint: ModelFolder) -> bool:
 
 
 def is_from_openrlhf(checkpoint: Checkpoint) -> bool:
-    """Returns whether OpenRLHF trained the head. Only a run's last checkpoint has `value_head_prefix`."""
+    """Returns whether OpenRLHF trained the head. It writes `value_head_prefix` only in a run's final checkpoint."""
     config = checkpoint.config
     classes = config.architectures or ()
     if not getattr(config, "value_head_prefix", None):
         return hasattr(config, "normalize_reward") and any(name in OPENRLHF_CLASSES for name in classes)
-    # A model that was trained further keeps its base's config keys.
+    # An OpenRLHF model that TRL trained further keeps `value_head_prefix`, but no longer counts as OpenRLHF's.
     return not (any(name.endswith("ForSequenceClassification") for name in classes) and is_from_trl(checkpoint))
 
 
@@ -58,8 +58,9 @@ def openrlhf_head(checkpoint: Checkpoint) -> str | None:
 def is_from_trl(checkpoint: ModelFolder) -> bool:
     """Returns whether the `RewardTrainer` of TRL 0.24 or later saved the folder.
 
-    The pickled training arguments are searched as bytes, and never loaded. They gained `eos_token` in the version that
-    began to append EOS to plain text. Can raise when offline, so call it only where the answer changes the tokens.
+    The pickled training arguments are searched as bytes, and never unpickled. TRL added the argument `eos_token` in the
+    version that began to append EOS to plain text. This function can raise when offline, so call it only where the
+    answer changes the model's input.
     """
     try:
         file = checkpoint.first_file(_TRAINING_ARGUMENTS)

@@ -48,9 +48,10 @@ def load_language_model(
     dtype: torch.dtype,
     must_merge: bool = False,
 ) -> Any:
-    """Loads the model, which needs its LM head only if it `predicts`. `head_tensors` are not refused as unused.
+    """Loads the model with transformers, and raises if a tensor is missing or unused.
 
-    A LoRA that `dtype` would lose stays unmerged, and so out of the model's `state_dict`, unless it `must_merge`.
+    The LM head is required only if `predicts` is true. The tensors named in `head_tensors` may go unused. A LoRA that
+    would be rounded away if merged in `dtype` is kept separate, outside the `state_dict`, unless `must_merge` is true.
     """
     base = checkpoint.base if isinstance(checkpoint, MergedCheckpoint) else checkpoint
     # A quantised model may not be moved once it is loaded.
@@ -81,7 +82,10 @@ def load_language_model(
 def _apply_adapter(
     checkpoint: MergedCheckpoint, model: Any, head_tensors: Collection[str], device: torch.device, must_merge: bool
 ) -> None:
-    """Gives each changed layer a new tensor. As in PEFT, a layer that was tied to it keeps the old one."""
+    """Applies the adapter's LoRA and saved modules to the model.
+
+    Each changed weight is replaced by a new tensor, so, as in PEFT, a layer that was tied to it keeps the old weight.
+    """
     layers = dict(model.named_modules())
     tables = (model.get_input_embeddings(), model.get_output_embeddings())
     were_tied = tables[0].weight is getattr(tables[1], "weight", None)

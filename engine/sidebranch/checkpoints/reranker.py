@@ -1,4 +1,7 @@
-"""Yes/no rerankers: language models whose score is one token's logit, less another's, after a query and a document."""
+"""Reads yes/no rerankers: language models that score a query and a document by logit("yes") - logit("no").
+
+Some use the logit of "yes" alone.
+"""
 
 import re
 from collections.abc import Sequence
@@ -41,7 +44,7 @@ class Reranker:
 
 
 def is_converted_reranker(checkpoint: Checkpoint) -> bool:
-    """Returns whether the checkpoint is Qwen3-Reranker converted to a classifier, and not since trained on chats."""
+    """Returns whether the checkpoint is a Qwen3-Reranker converted to a classifier and not then fine-tuned on chats."""
     if not _QWEN3.search(name := published_name(checkpoint)) or SCORE not in checkpoint.shapes:
         return False
     if is_trained_here(checkpoint) or is_from_openrlhf(checkpoint):

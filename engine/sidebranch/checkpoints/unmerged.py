@@ -1,10 +1,10 @@
-"""A LoRA that is too small to merge in 16 bits, where W + up · down would round back to W.
+"""Applies a LoRA whose update is too small to merge in 16 bits, where W + up · down would round back to W.
 
-Its factor `up` becomes further columns of the weight, and down · x further columns of the input:
+Instead, `up` is appended to the weight as extra columns, and x · downᵀ is appended to the input:
 
     [x, x · downᵀ] · [W, up]ᵀ = x · Wᵀ + x · downᵀ · upᵀ
 
-A matmul sums in float32, so the term is added before the result is rounded, on any backend.
+A matmul sums in float32, so on any backend the LoRA's update is added before the output is rounded.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from torch import Tensor
 
 _MAX_ROUNDING_ERROR = 0.02  # The largest relative error in the LoRA's term that merging may cause.
 _SAMPLED_ROWS = 64
-_RANK_ALIGNMENT = 32  # The fastest matmuls take their inputs in blocks of this many.
+_RANK_ALIGNMENT = 32  # The rank is padded to a multiple of this, the block size of the fastest matmul kernels.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def sample_rows(matrix: Tensor) -> Tensor:
 
 
 def rounding_loss(weight: Tensor, change: Tensor, dtype: torch.dtype) -> float:
-    """Returns the error that rounding to `dtype` makes in a change of a weight, as a share of that change."""
+    """Returns the relative error in `change` that comes from rounding `weight + change` to `dtype`."""
     kept = (weight + change).to(dtype).float() - weight.to(dtype).float()
     return float((kept - change).norm() / change.norm()) if change.any() else 0.0
 

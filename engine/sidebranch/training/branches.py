@@ -1,4 +1,7 @@
-"""Trains each side branch's adapter by rejection sampling: on the text that a judge scores highest."""
+"""Trains each side branch's LoRA by rejection sampling: of several candidate texts, it learns the top-scoring one.
+
+A side branch is an extra prompt that makes a language model write an analysis of a response for the reward model.
+"""
 
 import warnings
 from collections import Counter
@@ -41,7 +44,7 @@ _INVOCATION_TOKENS = 4
 
 @dataclass(frozen=True)
 class Sampling:
-    """The flags of `train branches`, which choose where the texts come from and which are kept."""
+    """The flags of `train branches`, which choose where the candidate texts come from and which are trained on."""
 
     judge: str | None
     teacher: str | None
@@ -88,7 +91,7 @@ def train_branches(run: Run, sampling: Sampling) -> Result:
 
 
 def _check_given(run: Run, writer: BranchWriter, sampling: Sampling, given: Texts) -> Texts:
-    """Returns the file's texts, after checking that the branches have room to generate them."""
+    """Returns the branch texts that the training file supplies, after checking them against `max_new_tokens`."""
     if sampling.teacher:
         raise InputError("the file has the branches' texts already, so --teacher would have nothing to write")
     by_side = zip(run.pairs.sides, given, strict=True)
@@ -98,7 +101,10 @@ def _check_given(run: Run, writer: BranchWriter, sampling: Sampling, given: Text
 
 
 def _sample(run: Run, writer: BranchWriter, sampling: Sampling, exchanges: Sequence[Exchange]) -> Texts:
-    """Samples texts from the teacher, or else from the generator, and drops those that are empty or repeated."""
+    """Samples each branch's candidate texts, and drops empty ones and duplicates.
+
+    The `--teacher` model writes them if one is given. Otherwise the model whose adapters are being trained does.
+    """
     sampling_params = replace(writer.sampling_params, temperature=sampling.temperature, seed=run.tuning.seed)
     if sampling.teacher:
         sampler, setup = open_teacher(run, sampling.teacher, writer.branches, sampling_params)
@@ -137,7 +143,7 @@ def _fit_adapter(
 
 
 def _invocation_length(prompts: Sequence[Ints], limit: int) -> int:
-    """Counts the tokens at the end of all the prompts that will activate the LoRA.
+    """Returns the length of the invocation: the tokens, at the end of every prompt, that switch an activated LoRA on.
 
     The invocation comes last so that the adapter shares the KV cache of all earlier tokens with the base model.
     """
@@ -161,7 +167,8 @@ def _save_branches(run: Run, reader: BranchReader, adapters: dict[str, Path], fi
         settings = {name: value for name, value in given.items() if value is not None}
         if reader.writer.model is not setup.model:
             settings |= store_generator(run, reader, folder)
-        elif "generator" in run.recipe.settings:  # A classifier generates only if the recipe names it as generator.
+        # A reward model writes the branches' texts itself only if the recipe names it as the generator.
+        elif "generator" in run.recipe.settings:
             settings["generator"] = model
         write_recipe(folder, "structural", setup, settings | store_branches(reader, run.recipe, folder, adapters))
 
@@ -190,7 +197,7 @@ def _add_head(run: Run, reader: BranchReader, adapters: dict[str, Path], finding
 
 
 class TextSelector:
-    """Chooses each branch's best text. The judge scores every text as a response to the branch's chat."""
+    """Chooses each branch's best candidate text. A judge scores every candidate as a reply to the branch's prompt."""
 
     def __init__(self, run: Run, name: str | None, has_head: bool) -> None:
         """Loads the judge at once, so that a bad one fails early. The default judge is the recipe's reward model."""
@@ -216,7 +223,7 @@ class TextSelector:
         candidates: Sequence[list[list[str]]],
         threshold: float | None,
     ) -> list[list[str | None]]:
-        """Returns the highest-scoring text for each side and branch, or None if no text reaches the threshold."""
+        """Returns the best candidate for each response and branch, or None where no candidate reaches `threshold`."""
         run = self._run
         items = list(zip(exchanges, candidates, self._columns, strict=True))
 
@@ -229,9 +236,8 @@ class TextSelector:
             ]
             count = len(rows)
             sizes = Counter(id(row[1].prompt) for row in rows)
-            if (
-                self._reward.traits.compares
-            ):  # A pairwise judge needs two texts, so a lone text is compared with itself.
+            # A pairwise judge needs two texts, so a lone text is compared with itself.
+            if self._reward.traits.compares:
                 rows += [row for row in rows if sizes[id(row[1].prompt)] == 1]
             arguments = as_arguments([row[1] for row in rows])
             arguments["columns"] |= {name: [row[2][name] for row in rows] for name in self._reward.columns}

@@ -1,6 +1,7 @@
 """Trains a critique model in the three stages of Critique-out-Loud (CLoud).
 
-The model learns a teacher's critiques, generates a critique of each response, and learns to score after those.
+The model is first fine-tuned on a teacher's critiques. It then generates its own critique of each response. Last, its
+reward head is trained to score each response followed by that critique.
 """
 
 from collections.abc import Sequence
@@ -71,7 +72,7 @@ def train_critique(run: Run, teacher: str | None, lm_weight: float, on_policy: b
         return fit(learner, stage, run.tuning, setup.placement, run.work)
 
     def first_stage() -> tuple[str, Learner]:
-        """Trains on the teacher's critiques. A second call only loads the weights that the first saved."""
+        """Trains on the teacher's critiques. A second call skips training, and loads the first call's saved weights."""
         learner = critique_learner(setup.model, head, run.tuning, setup.placement)
         return fit_stage(learner, "critiques", run.fingerprint(), teacher_sequences, has_reward=False), learner
 
@@ -96,7 +97,7 @@ def train_critique(run: Run, teacher: str | None, lm_weight: float, on_policy: b
 
 
 def _teacher_critiques(run: Run, turn: CritiqueTurn, teacher: str | None) -> list[str]:
-    """Returns a critique for each side. The teacher generates any that the file lacks."""
+    """Returns a critique of each training response. The teacher generates any that the training file lacks."""
     sides = run.pairs.sides
     given = {side: critiques for side in sides if (critiques := given_texts(side, "feedback"))}
     if several := [side for side, critiques in given.items() if len(critiques) > 1]:
@@ -119,7 +120,10 @@ def _teacher_critiques(run: Run, turn: CritiqueTurn, teacher: str | None) -> lis
 
 
 def _on_policy_sequences(run: Run, folder: Path) -> list[Ints]:
-    """Has the model in `folder` critique each side, and returns exactly the tokens that its head would read."""
+    """Has the model in `folder` critique each training response.
+
+    Returns each chat's token ids with its critique appended, exactly as the reward head reads them when scoring.
+    """
     reward = run.loader(folder)
     exchanges = run.pairs.exchanges
 

@@ -21,7 +21,7 @@ from sidebranch.runtime.placement import Placement
 from sidebranch.training.settings import Tuning
 from sidebranch.training.work import WorkFolder, digest
 
-_MEASURED_ITEMS = 64  # the size of the sample whose loss is measured before and after training
+_MEASURED_ITEMS = 64  # the number of training items on which the loss is measured before and after training
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,16 @@ class Stage:
     """One run of the Trainer, and its data."""
 
     name: str
-    inputs: Any  # everything that the result depends on, besides the tuning
-    size: int  # the items in an epoch
+    inputs: Any  # everything that the trained weights depend on, apart from the hyperparameters in `Tuning`
+    size: int  # the number of training items in an epoch
     batch: Callable[[Sequence[int], int], Any]  # builds the model's input from item indices and the epoch
 
 
 def fit(model: nn.Module, stage: Stage, tuning: Tuning, placement: Placement, work: WorkFolder) -> str:
-    """Trains the model, or loads the weights that an earlier run trained. Returns the digest that names them."""
+    """Trains the model, or loads its weights if an earlier run already trained them on the same inputs.
+
+    Returns the hash of the inputs and settings, under which the weights are saved in the work folder.
+    """
     settings = (
         replace(tuning, save_steps=0, gradient_checkpointing=False),
         placement.dtype,
@@ -71,7 +74,10 @@ def fit(model: nn.Module, stage: Stage, tuning: Tuning, placement: Placement, wo
 
 @torch.no_grad()
 def _measure_loss(wrapper: "_TrainerModel", stage: Stage, size: int) -> float:
-    """Returns the loss on a fixed sample. The Trainer's log is of different batches, whose noise can hide a rise."""
+    """Returns the loss on a fixed sample of the training items, to compare before and after training.
+
+    The Trainer logs each loss on a different batch, and that noise could hide a rise.
+    """
     items = sorted({index * stage.size // _MEASURED_ITEMS for index in range(_MEASURED_ITEMS)})
     batches = [items[first : first + size] for first in range(0, len(items), size)]
     # Calling `loss` bypasses the Trainer's autocast, so that both measurements are in the same precision.
@@ -110,7 +116,7 @@ def make_trainer(
         dataloader_pin_memory=False,
         ddp_find_unused_parameters=False,
     )
-    # DataParallel cannot split a token tree, so each GPU needs a separate process.
+    # DataParallel cannot split a batch packed as one prefix tree, so each GPU needs a separate process.
     arguments._n_gpu = min(arguments.n_gpu, 1)
     callback = _ProgressCallback(bar, stage.name)
     trainer = Trainer(
@@ -180,7 +186,10 @@ class _ProgressCallback(TrainerCallback):  # type: ignore[misc]
 
 
 def _last_checkpoint(folder: Path) -> Path | None:
-    """Finds the latest complete checkpoint. The Trainer writes its state last, so a readable state marks one."""
+    """Finds the latest complete checkpoint.
+
+    The Trainer writes trainer_state.json last, so a checkpoint is complete if that file can be parsed.
+    """
     steps = {}
     for file in folder.glob("checkpoint-*/trainer_state.json"):
         with suppress(ValueError):

@@ -33,7 +33,7 @@ from sidebranch.training.settings import Tuning
 _LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 # A hybrid model's large linear layers, without the routed experts.
 _HYBRID_LORA_TARGETS = r".*\.([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|qkvz)|w[123])"
-# Config keys that describe the layout of the source checkpoint, which the trained model does not keep.
+# These config keys describe how the source checkpoint was stored, so the trained model's config drops them.
 _LAYOUT_KEYS = ("auto_map", "feedback_method", "value_head_prefix", "base_model_name_or_path", "transformers_weights")
 _STORED_NAME = "network"  # The weights that a run resumes from are saved under this prefix.
 
@@ -56,7 +56,11 @@ def present_head(source: DecoderCheckpoint, label: Label | None, generates: bool
 
 
 def skipped_pad_id(source: DecoderCheckpoint, head: Head | None) -> int | None:
-    """Returns the trained model's pad id, or None if skipping it would hide the final EOS that the head reads."""
+    """Returns the pad id for the trained model, whose head reads the last token that is not padding.
+
+    Returns None if the existing head reads the very last token and the pad id is also an EOS id, because the head would
+    then skip the final EOS.
+    """
     checkpoint = source.checkpoint
     reads_last = head and head.tensors and head.pad_id is None
     pad_id: int | None = checkpoint.text_config.pad_token_id
@@ -66,7 +70,8 @@ def skipped_pad_id(source: DecoderCheckpoint, head: Head | None) -> int | None:
 class Learner(nn.Module):
     """Holds a model and computes its loss.
 
-    The loss is Bradley-Terry on the examples' rewards, plus `text_weight` times the mean cross-entropy of their texts.
+    The loss is the Bradley-Terry loss of the examples' rewards, plus `text_weight` times the language-model loss (the
+    mean cross-entropy of the tokens from each example's `text_start` on).
     """
 
     def __init__(self, model: Any, critique_head: nn.Module | None = None) -> None:
@@ -90,14 +95,17 @@ class Learner(nn.Module):
         return {"loss": torch.stack(losses if text_loss is None else [*losses, self.text_weight * text_loss]).sum()}
 
     def rewards_and_text_loss(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor | None]:
-        """Returns the rewards, [examples with a head position], and the texts' mean cross-entropy if there are any."""
+        """Returns a reward for each example with a `head_position`, and the mean language-model loss or None."""
         is_packed = self.unwrapped.config._attn_implementation == ATTENTION
         batches = [examples] if is_packed else [[example] for example in examples]
         rewards, token_losses = map(torch.cat, zip(*(self._run(batch, is_packed) for batch in batches), strict=True))
         return rewards, token_losses.mean() if len(token_losses) else None
 
     def _run(self, examples: Sequence[Example], is_packed: bool) -> tuple[Tensor, Tensor]:
-        """Returns the rewards, and each target's cross-entropy. The tree of one example is its plain sequence."""
+        """Runs one forward pass, and returns the rewards and each target token's cross-entropy.
+
+        Unless `is_packed`, there must be only one example, which `pack` lays out as an ordinary sequence.
+        """
         tree = pack(examples, self.unwrapped.device)
         inputs: dict[str, Any] = {"input_ids": tree.tokens, "position_ids": tree.positions, "use_cache": False}
         inputs |= {"tree": tree} if is_packed else {}
@@ -112,7 +120,10 @@ class Learner(nn.Module):
 
 
 def scalar_learner(source: DecoderCheckpoint, head: Head | None, tuning: Tuning, placement: Placement) -> Learner:
-    """Builds a model with a linear head. A new head starts at zero, and has no bias, which changes no preference."""
+    """Builds a model with a linear reward head.
+
+    A new head starts at zero. The head has no bias, since a bias cancels out when two rewards are compared.
+    """
     if head and len(head.layers) > 1:
         warnings.warn(f"{source.checkpoint.name}: its head is an MLP; a new, linear one replaces it", stacklevel=1)
     weight = head.layers[0][0] if head and len(head.layers) == 1 else torch.zeros(1, source.architecture.hidden)
@@ -127,13 +138,13 @@ def scalar_learner(source: DecoderCheckpoint, head: Head | None, tuning: Tuning,
 def branch_learner(
     source: DecoderCheckpoint, tuning: Tuning, placement: Placement, invocation: list[int] | None
 ) -> Learner:
-    """Builds a language model. With `invocation` tokens, its LoRA is an activated one, which acts from them on."""
+    """Builds a language model to train. Given `invocation` tokens, its LoRA applies only from those tokens on."""
     model = _build_model(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, source, tuning, placement, {})
     return Learner(_with_lora(model, tuning, task_type="CAUSAL_LM", alora_invocation_tokens=invocation))
 
 
 def critique_learner(source: DecoderCheckpoint, head: Head | None, tuning: Tuning, placement: Placement) -> Learner:
-    """Builds a language model with CLoud's two-layer head, which starts from the checkpoint's if it has such a head."""
+    """Builds a language model with Critique-out-Loud's two-layer reward head, reusing the checkpoint's if it fits."""
     model = branch_learner(source, tuning, placement, None).model
     hidden_size = source.architecture.hidden
     layers = head.layers if head and head.activation == "tanh" else ()
@@ -164,7 +175,8 @@ def _build_model(
         config.id2label = {0: "LABEL_0"}
         config.label2id = {"LABEL_0": 0}
         config.problem_type = None
-    dtype = torch.float32 if tuning.tune == "all" else placement.dtype  # 16 bits would lose small updates.
+    # Full fine-tuning keeps the weights in float32, since 16 bits would round small updates away.
+    dtype = torch.float32 if tuning.tune == "all" else placement.dtype
     if is_hybrid(checkpoint):
         cause = "it has recurrent layers, so training runs one sequence at a time and shares no prefixes"
         warnings.warn(f"{checkpoint.name}: {cause}", stacklevel=1)
@@ -179,7 +191,7 @@ def _build_model(
     kernels = {"attn_implementation": attention, "experts_implementation": None}
     model = model_class.from_pretrained(None, config=config, state_dict=tensors | head, dtype=dtype, **kernels)
     if tuning.gradient_checkpointing:
-        # transformers is renaming this method, but few of its versions have the new name yet.
+        # transformers is renaming `gradient_checkpointing_enable`, but few of its versions have the new name yet.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             model.gradient_checkpointing_enable({"use_reentrant": False})
     return model.to(placement.device)
@@ -199,7 +211,7 @@ def is_hybrid(checkpoint: Checkpoint) -> bool:
 
 
 def _read_hybrid_tensors(checkpoint: Checkpoint, predicts: bool, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Returns the text model's tensors, by the names that its class gives them."""
+    """Returns the text model's tensors, under the names that its transformers class uses."""
     heads = [name for name in checkpoint.shapes if not name.startswith("model.")]
     model = load_language_model(checkpoint, predicts, heads, torch.device("cpu"), dtype, must_merge=True)
     tensors = model.get_decoder().state_dict(prefix="model.")
@@ -209,7 +221,7 @@ def _read_hybrid_tensors(checkpoint: Checkpoint, predicts: bool, dtype: torch.dt
 
 
 def _classifier_class(config: Any) -> Any:
-    """Returns the usual classifier for a family that transformers has none for, such as LFM2."""
+    """Creates a `...ForSequenceClassification` class for a model family that has none in transformers, such as LFM2."""
     base = transformers.MODEL_MAPPING[type(config)].__base__
     name = base.__name__.removesuffix("PreTrainedModel") + "ForSequenceClassification"
     return type(name, (GenericForSequenceClassification, base), {"config_class": type(config)})

@@ -1,6 +1,6 @@
-"""Packs a training batch into the engine's token tree, so that a shared prefix is computed once here too.
+"""Packs a training batch into a prefix tree, so that training, like scoring, computes a shared prefix only once.
 
-The batch becomes one unpadded sequence for transformers, with a row for each distinct token. Only attention knows of
+The batch becomes one unpadded sequence for transformers, with a row for each token of the tree. Only attention knows of
 the tree: each run (an unbranched stretch of rows) attends to the keys on its path from the root.
 """
 
@@ -34,16 +34,16 @@ class PackedBatch:
     tokens: Tensor  # [1, rows]; the rows that an activated LoRA acts on come last
     positions: Tensor  # [1, rows]
     adapted_rows: int  # the number of rows that an activated LoRA acts on
-    head_rows: Tensor  # [examples with a head position]
+    head_rows: Tensor  # [examples with a head position]; the row at which each example's reward is read
     target_rows: Tensor  # [targets]; the row that predicts each target
     targets: Tensor  # [targets]; the tokens that the language-model loss covers
 
-    run_rows: Tensor  # [rows]; the permutation that sorts the rows by run
+    run_rows: Tensor  # [rows]; the permutation that groups the rows by run (an unbranched stretch of the prefix tree)
     inverse_run_rows: Tensor  # [rows]; the inverse permutation
     path_rows: Tensor  # [sum of path lengths]; the rows from the root to the end of each run
     run_lengths: list[int]
     path_lengths: list[int]
-    masks: dict[int | None, list[Tensor]] = field(default_factory=dict)  # by sliding window
+    masks: dict[int | None, list[Tensor]] = field(default_factory=dict)  # keyed by the size of the sliding window
 
     def masks_for(self, window: int | None) -> list[Tensor]:
         """Returns each run's attention mask, [run length, path length]. All layers share the masks."""
@@ -58,7 +58,7 @@ class PackedBatch:
 
 
 def pack(examples: Sequence[Example], device: torch.device) -> PackedBatch:
-    """Plans the examples as one of the engine's steps, and turns that plan into tensors."""
+    """Merges the examples into a prefix tree with the engine's step planner, and converts the plan to tensors."""
     heads: list[Request] = []
     texts: list[Request] = []
     for example in examples:
@@ -69,7 +69,7 @@ def pack(examples: Sequence[Example], device: torch.device) -> PackedBatch:
     plan, read_rows = _plan_one_step([*heads, *texts])
 
     order = np.argsort(plan.adapters, kind="stable")  # The rows of an activated LoRA go last.
-    packed_row = np.argsort(order)  # indexed by the plan's rows
+    packed_row = np.argsort(order)  # maps each row of the plan to its row in the packed batch
 
     def to_tensor(values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=device)
@@ -96,13 +96,14 @@ def _with_adapter(request: Request, example: Example) -> Request:
 
 
 def _plan_one_step(requests: Sequence[Request]) -> tuple[StepPlan, dict[Request, Ints]]:
-    """Returns a step with a row for each distinct token, and the rows at each request's positions.
+    """Plans one forward pass over the requests' prefix tree, with one row for each token of the tree.
 
-    Nothing is cached, so row r has scratch slot r, and the plan's `paths` list rows.
+    Also returns, for each request, the rows whose outputs it reads. Nothing is cached, so row r's KV slot is r, and the
+    slots in the plan's `paths` can be used as row indices.
     """
     step = StepBuilder(Phase.SCORE)
     read_rows: dict[Request, Ints] = {}
-    path = np.empty(0, np.int32)  # the row of each position of the current branch
+    path = np.empty(0, np.int32)  # the row of each token from the root to the end of the current branch
     for branch in build_tree([RequestState(request) for request in requests]):
         shared = path[: branch.fork]
         first_row = step.rows
@@ -132,9 +133,10 @@ def _tree_attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Attends along each run's path.
+    """Computes attention over the prefix tree: each unbranched run of tokens attends to itself and its ancestors.
 
-    Each input is gathered and split once, because the gradient of every slice would be as large as the whole input.
+    Each input is gathered and split once rather than sliced for each run, because the backward pass of every slice
+    would allocate a gradient as large as the whole input.
     """
     groups = query.shape[1] // key.shape[1]
     queries = query.index_select(2, tree.run_rows).split(tree.run_lengths, 2)

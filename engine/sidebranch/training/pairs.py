@@ -1,4 +1,4 @@
-"""Reads preference pairs, and holds some of their prompts out."""
+"""Reads preference pairs, and splits them by prompt into a training set and a held-out set."""
 
 import hashlib
 import json
@@ -17,12 +17,12 @@ from sidebranch.errors import InputError, ResponseError, located
 from sidebranch.text.chats import Exchange
 from sidebranch.text.variables import VARIABLE_COLUMNS, Variables, read_variables, with_default_tools
 
-_MOST_PAIRS = 4096  # the most pairs that one record's lists of responses may make
+_MOST_PAIRS = 4096  # The limit on one record's pairs. Each of its chosen responses is paired with each rejected one.
 
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """One response of a record, either chosen or rejected."""
+    """One side of a preference pair: a record's chosen or rejected response, with its prompt."""
 
     exchange: Exchange
     record: Record
@@ -90,7 +90,7 @@ def read_pairs(reader: Reader, file: str, held_out: float, seed: int) -> tuple[T
 
 @contextmanager
 def naming_records(sides: Sequence[Side]) -> Iterator[None]:
-    """Rewrites an error that gives a response's index, so that it names the response's record and field."""
+    """Rewrites an error that identifies a response by its index, so that it names the record and field instead."""
     try:
         yield
     except ResponseError as error:
@@ -123,7 +123,7 @@ def _pairs_of(task: Task, variables: Variables) -> Iterator[tuple[Side, Side]]:
 
 
 def _gather(groups: Sequence[Sequence[tuple[Side, Side]]]) -> TrainingPairs:
-    """Joins the pairs of several prompts, and lists each side once."""
+    """Joins the pairs of several prompts. A response that is in several pairs is stored once."""
     numbers: dict[Side, int] = {}
     indices = [
         (numbers.setdefault(chosen, len(numbers)), numbers.setdefault(rejected, len(numbers)))

@@ -28,14 +28,15 @@ from sidebranch.training.saving import can_be_base
 from sidebranch.training.settings import Tuning
 from sidebranch.training.work import WorkFolder, digest
 
-_BATCH = 128  # the responses whose results are saved together
+_BATCH = 128  # the number of responses whose results are saved in one file, for a later run to resume from
 
 
 @dataclass(frozen=True)
 class Result:
-    folder: Path  # inside the work folder until it is published
+    folder: Path  # the trained model's folder, which stays in the work folder until `Run.finish` moves it
     findings: dict[str, Any]
-    calibrate: Callable[[Callable[[], Reward]], None] | None = None  # stores figures measured on the saved reward
+    # An optional last step, which measures statistics with the saved reward and stores them in its folder.
+    calibrate: Callable[[Callable[[], Reward]], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Run:
         return {name: value for name, value in values.items() if value is not None}
 
     def fingerprint(self, setup: Setup | None = None) -> str:
-        """Returns a digest of the models that `setup`, by default the run's, has opened, and of their settings."""
+        """Returns a hash of the models that `setup` has opened and of their settings. The default is `self.setup`."""
         setup = setup or self.setup
         return fingerprint((self.recipe.settings, setup.placement.dtype), setup.options, setup.sources)
 
@@ -70,7 +71,7 @@ class Run:
         return not can_be_adapter or (checkpoint.is_local if self.standalone is None else self.standalone)
 
     def warn_of(self, encoded: Sequence[Encoded], max_length: int) -> None:
-        """Warns of truncated chats. Also warns, once in a run, of each kind of content that the template dropped."""
+        """Warns of truncated chats, and once in a run of each kind of content that the chat template dropped."""
         cut = [index for index, sequence in enumerate(encoded) if sequence.is_cut]
         warn_of_truncation(Notice.truncated(max_length), cut, len(encoded))
         for notice in find_notices(encoded):
@@ -94,7 +95,10 @@ class Run:
         compute: Callable[[slice, Progress], Sequence[Any]],
         batch: int = _BATCH,
     ) -> list[Any]:
-        """Calls `WorkFolder.cached` on one item for each side. An error names the side's record."""
+        """Runs `compute` on `items` in batches, and saves the results so that an interrupted run can resume.
+
+        `items[i]` belongs to the response `sides[i]`, so an error about an item names that response's record.
+        """
 
         def compute_part(part: slice, progress: Progress) -> Sequence[Any]:
             with naming_records(sides[part]):
@@ -107,12 +111,12 @@ class Run:
         return cache(lambda: load(folder, **self.shared_options, max_length=self.setup.options.max_length))
 
     def save(self, inputs: Any, write: Callable[[Path], None], findings: dict[str, Any]) -> Result:
-        """Calls `write` to fill the result's folder, unless an earlier run did so from the same inputs."""
+        """Calls `write` to save the trained model, unless an earlier run already saved it from the same inputs."""
         folder = self.work.write_once(f"result-{digest(inputs, self.fingerprint(), self.standalone)}", write)
         return Result(folder, {"tuning": asdict(self.tuning), **findings})
 
     def finish(self, result: Result) -> dict[str, Any]:
-        """Scores the held-out pairs with the saved files, moves those to the output folder, and returns the report."""
+        """Evaluates the saved model on the held-out pairs, moves it to the output folder, and returns the report."""
         reward = self.loader(result.folder)
         held_out = self.held_out
 
@@ -134,7 +138,7 @@ class Run:
 
 
 def as_arguments(exchanges: Sequence[Exchange]) -> dict[str, Any]:
-    """Returns the arguments of `score` and `explain` that stand for the exchanges, with their template variables."""
+    """Converts prompt-response exchanges, with their template variables, to arguments for `score` and `explain`."""
     rows = [dict(exchange.variables) for exchange in exchanges]
     return {
         "prompts": [exchange.prompt for exchange in exchanges],

@@ -1,6 +1,7 @@
-"""Writes the files of a trained folder.
+"""Writes the output folder of a training run.
 
-The folder can be moved, since it names a local base model by its path only under `standalone=False`.
+The folder is self-contained and can be moved. Only with `standalone=False` does it refer to a local base model by its
+path.
 """
 
 import copy
@@ -32,13 +33,13 @@ from sidebranch.training.learner import Learner
 
 
 def write_recipe(folder: Path, kind: str, setup: Setup, settings: Mapping[str, Any]) -> None:
-    """Writes the folder's recipe. The device and the handling of long input are left to whoever loads it."""
+    """Writes the folder's reward.toml. It omits the device and the handling of long input, which are chosen at load."""
     table = {"format_version": FORMAT_VERSION, "kind": kind, "model": ".", **stored_options(setup), **settings}
     (folder / STORED_RECIPE).write_text(tomlkit.dumps(table), encoding="utf-8")
 
 
 def stored_options(setup: Setup) -> dict[str, Any]:
-    """Returns the options that decide what the model reads, so that the result scores as it trained."""
+    """Returns the options that shape the model's input, so that scoring can format chats as training did."""
     options = setup.options
     variables = dict(check_variables(setup.options.chat_template_kwargs))
     try:
@@ -94,9 +95,9 @@ def save_adapter(model: Any, folder: Path, base: Checkpoint | None) -> None:
 def store_model(
     checkpoint: Checkpoint, folder: Path, subfolder: str, standalone: bool | None, chat_template: str | None = None
 ) -> tuple[str, str | None]:
-    """Returns the name and revision by which a recipe in `folder` refers to a model that was not trained.
+    """Returns the name and revision by which a recipe in `folder` refers to a model that training left unchanged.
 
-    If the result is standalone, the model is first copied to `subfolder`.
+    The model is first copied to `subfolder` if `standalone` is true, or if it is None and the model is a local folder.
     """
     if not (checkpoint.is_local if standalone is None else standalone):
         return checkpoint.location["pretrained_model_name_or_path"], checkpoint.location.get("revision")
@@ -108,7 +109,9 @@ def store_model(
     save_torch_state_dict({name: checkpoint.tensor(name).contiguous() for name in checkpoint.shapes}, copied)
     config = copy.deepcopy(checkpoint.config)
     vars(config).pop("transformers_weights", None)
-    if not is_from_openrlhf(checkpoint):  # The copy lacks the file which shows that TRL trained it further.
+    # If TRL trained an OpenRLHF model further, only training_args.bin shows it, and that file is not copied. So drop
+    # OpenRLHF's config key, or the copy would be mistaken for an OpenRLHF model.
+    if not is_from_openrlhf(checkpoint):
         vars(config).pop("value_head_prefix", None)
     if checkpoint.feedback_method:
         config.feedback_method = checkpoint.feedback_method
@@ -119,9 +122,9 @@ def store_model(
 
 
 def store_branches(reader: BranchReader, recipe: Recipe, folder: Path, adapters: Mapping[str, Path]) -> dict[str, Any]:
-    """Copies the branches' adapters and knowledge to `folder`, and returns the recipe's settings for the branches.
+    """Copies the branches' adapters and retrieval file (`knowledge`) to `folder`, and returns their recipe settings.
 
-    An entry of `adapters` replaces the adapter that its branch had.
+    `adapters` maps a branch's name to a newly trained adapter, which replaces the one that the branch had.
     """
     settings: dict[str, Any] = {"branches": reader.names, **asdict(reader.writer.sampling_params)}
     if knowledge := recipe.settings.get("knowledge"):
@@ -138,7 +141,7 @@ def store_branches(reader: BranchReader, recipe: Recipe, folder: Path, adapters:
 
 
 def _copy_adapter(source: Path, folder: Path) -> None:
-    """Copies an adapter without the name of its base model, which may move and which the recipe gives."""
+    """Copies an adapter and clears its base model's path, which could go stale. The recipe names the base instead."""
     folder.mkdir(parents=True)
     shutil.copyfile(source / WEIGHTS, folder / WEIGHTS)
     config = json.loads((source / CONFIG).read_bytes()) | {"base_model_name_or_path": None}

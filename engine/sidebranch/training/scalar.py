@@ -27,7 +27,7 @@ from sidebranch.training.pairs import naming_records
 from sidebranch.training.run import Result, Run
 from sidebranch.training.saving import save_learner, write_recipe
 
-# Maps a pair's index and the epoch to the token ids of the pair's two sides.
+# Maps a pair's index and the epoch to the token ids of the pair's chosen and rejected chats.
 PairTokens = Callable[[int, int], Sequence[Ints]]
 
 
@@ -49,9 +49,9 @@ def train_scalar(run: Run) -> Result:
 
 
 def check_tokens(run: Run, sequences: Sequence[Ints]) -> None:
-    """Refuses tokens outside the vocabulary, and data in which no pair's two sides differ.
+    """Raises if a token is outside the vocabulary, or if chosen and rejected have the same tokens in every pair.
 
-    `sequences` has one entry for each training side, and may go on with those of the held-out sides.
+    `sequences` holds the token ids of each training response, optionally followed by those of each held-out response.
     """
     model = run.setup.model
     with naming_records([*run.pairs.sides, *run.held_out.sides]):
@@ -63,10 +63,10 @@ def check_tokens(run: Run, sequences: Sequence[Ints]) -> None:
 
 
 def fit_reward(run: Run, pair_tokens: PairTokens, inputs: Any, variants: int) -> tuple[str, Learner]:
-    """Trains the reward model, and returns the digest of its weights and the learner.
+    """Trains the reward model. Returns the hash under which its weights are saved, and the learner that holds it.
 
-    `inputs` holds all that `pair_tokens` depends on. A head that is trained alone uses hidden states that are computed
-    once, so each of its epochs sees the sequences of the first `variants` epochs.
+    `inputs` holds everything that `pair_tokens` depends on. When only the head is trained, hidden states are computed
+    once, for the sequences that `pair_tokens` gives in epochs 0 to `variants` - 1, and every epoch uses all of them.
     """
     model = run.setup.model
     tuning = run.tuning
@@ -103,7 +103,8 @@ class _HeadLearner(nn.Module):
 
     def forward(self, indices: list[int]) -> dict[str, Tensor]:
         features = self._features[indices].flatten(0, 1).to(self.scale.device)
-        return {"loss": bradley_terry((features * self.weight).sum(1))}  # Autocast would round a matmul.
+        # Multiply and sum, because autocast would run a matmul in 16 bits.
+        return {"loss": bradley_terry((features * self.weight).sum(1))}
 
 
 def _fit_head(

@@ -7,7 +7,8 @@ from typer import Option
 
 from sidebranch.errors import InputError, check_choice
 
-# The probability of dropping a branch. With five branches, 44% of pairs keep all, and 39% keep all but one.
+# The probability that training hides a side branch's text from the reward model, as a form of dropout. With five
+# branches, 44% of pairs keep all five, and 39% keep four.
 DROP = 0.15
 
 # The default epochs, pairs in a batch and learning rate, for each value of --tune.

@@ -76,7 +76,10 @@ def _reporting_a_full_disk(work: WorkFolder) -> Iterator[None]:
 
 
 def _check_model(setup: Setup) -> None:
-    """Raises unless the model is a native or hybrid decoder. Scoring's slower fallbacks cannot be trained."""
+    """Raises unless the model is a decoder that the engine implements, or a hybrid one with recurrent layers.
+
+    Other models can be scored through slower fallbacks, but cannot be trained.
+    """
     if is_hybrid(setup.checkpoint):
         return
     try:

@@ -1,4 +1,4 @@
-"""Trains a reward model to read side branches."""
+"""Trains a reward model to score a response together with the analyses of it that the side branches generate."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +25,9 @@ from sidebranch.training.settings import DROP
 from sidebranch.training.texts import generate_texts
 
 _PAIRS_FOR_MEANS = 64
-_HEAD_VARIANTS = 3  # A head that is trained alone sees each pair with this many draws of the dropped branches.
+# When only the head is trained, each pair is encoded this many times, each with a new random choice of side branches to
+# drop.
+_HEAD_VARIANTS = 3
 
 
 def train_structural(run: Run, drop: float = DROP, findings: Mapping[str, Any] = {}) -> Result:
@@ -40,7 +42,10 @@ def train_structural(run: Run, drop: float = DROP, findings: Mapping[str, Any] =
             return reader.read(exchanges[side], texts[side], [left_out])[0][0]
 
     def pair_tokens(pair: int, epoch: int) -> list[Ints]:
-        """Drops the same branches from both sides, so that a missing branch says nothing about the preference."""
+        """Encodes a pair with some side branches dropped at random.
+
+        Chosen and rejected lose the same branches, so that a missing branch says nothing about the preference.
+        """
         draws = np.random.default_rng([run.tuning.seed, epoch, pair]).random(len(reader.names))
         left_out = [name for name, draw in zip(reader.names, draws, strict=True) if draw < drop]
         return [encode(side, left_out) for side in pairs.indices[pair]]
@@ -58,7 +63,7 @@ def train_structural(run: Run, drop: float = DROP, findings: Mapping[str, Any] =
 
 
 def _store_means(run: Run, names: Sequence[str], folder: Path, reward: Callable[[], Reward]) -> None:
-    """Stores each branch's mean contribution, over both sides of a sample of the training pairs."""
+    """Stores each branch's mean contribution to the score, over the responses of a sample of the training pairs."""
     pairs = run.pairs
     drawn = np.random.default_rng(run.tuning.seed).permutation(len(pairs.indices))[:_PAIRS_FOR_MEANS]
     sides = [pairs.sides[side] for pair in sorted(drawn.tolist()) for side in pairs.indices[pair]]
@@ -75,7 +80,10 @@ def _store_means(run: Run, names: Sequence[str], folder: Path, reward: Callable[
 
 
 def prepare_exchanges(run: Run, reader: BranchReader) -> list[Exchange]:
-    """Returns the training exchanges, cut to fit both models. A bad record, held out or not, fails here and early."""
+    """Returns the training exchanges, truncated to fit both the generator and the reward model.
+
+    The held-out records are checked too, so that any bad record fails before training starts.
+    """
     if run.recipe.settings.get("reader", "head").lower() != "head":
         raise run.recipe.error('a judge reads branches with no training, and this trains a head; set reader = "head"')
     present_head(run.setup.model, run.setup.options.label, reader.writer.model is run.setup.model)
@@ -91,7 +99,10 @@ def prepare_exchanges(run: Run, reader: BranchReader) -> list[Exchange]:
 
 
 def store_generator(run: Run, reader: BranchReader, folder: Path) -> dict[str, Any]:
-    """Copies the generator to `folder` if the result needs it there, and returns the settings that name it."""
+    """Returns the recipe settings that name the generator, the model that writes the branches' texts.
+
+    The generator is copied to `folder` if the output is standalone, or if it uses a chat template that the user gave.
+    """
     model = reader.writer.model
     template = run.setup.options.chat_template if model is run.setup.model else None
     name, revision = store_model(model.checkpoint, folder, "generator", bool(template) or run.standalone, template)

@@ -1,4 +1,4 @@
-"""Supplies the texts to train on, which the engine generates or the user's file gives."""
+"""Supplies the critiques and side-branch texts to train on, by generating them or reading the training file."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,13 +28,13 @@ from sidebranch.text.truncation import REMEDY
 from sidebranch.training.pairs import Side
 from sidebranch.training.run import Run
 
-Texts = list[list[list[str]]]  # indexed by side, branch and sample
+Texts = list[list[list[str]]]  # indexed by response, side branch and sample
 
 
 def generate_texts(
     run: Run, writer: BranchWriter, setup: Setup, sides: Sequence[Side], exchanges: Sequence[Exchange], samples: int
 ) -> Texts:
-    """Generates `samples` texts for each side and branch. `setup` is the one that opened the writer's model."""
+    """Generates `samples` texts for each response and side branch. `setup` must have opened the writer's model."""
     engine = Engine()
     encoder = replace(writer.encoder, drops_reasoning=False)  # Any reasoning is dropped already.
     model = cache(lambda: setup.load_models([writer.role], writer.decoding, engine)[0].number)
@@ -62,7 +62,7 @@ def generate_texts(
 def open_teacher(
     run: Run, name: str, branches: Sequence[SideBranch], sampling_params: SamplingParams
 ) -> tuple[BranchWriter, Setup]:
-    """Opens a teacher model, which gets the generator's prompts but none of the branches' adapters."""
+    """Opens a teacher model that writes the branches' texts, from the usual prompts but without their adapters."""
     recipe: Recipe = replace(run.recipe, source=name, model=anchored(name))
     setup = Setup(recipe, Options(**run.shared_options, chat_template_kwargs=run.setup.options.chat_template_kwargs))
     prompted = [replace(branch, adapter=None) for branch in branches]
@@ -70,7 +70,7 @@ def open_teacher(
 
 
 def given_texts(side: Side, suffix: str) -> list[str]:
-    """Returns the side's texts from the field chosen_SUFFIX or rejected_SUFFIX.
+    """Returns the texts that the record supplies for one response, in the field chosen_SUFFIX or rejected_SUFFIX.
 
     If the record has a list of responses, that field has an entry for each.
     """
@@ -88,7 +88,7 @@ def given_texts(side: Side, suffix: str) -> list[str]:
 
 
 def check_lengths(run: Run, template: Template, given: Sequence[tuple[Side, str]], limit: int) -> None:
-    """Refuses a given text that is longer than the model may generate, or warns that it will be truncated."""
+    """Raises if a text from the training file has over `limit` tokens. With `overflow="truncate"`, only warns."""
     counts = [len(template.pieces.token_starts(text)) for _, text in given]
     long = [index for index, count in enumerate(counts) if count > limit]
     if long and run.setup.options.overflow != "truncate":

@@ -47,7 +47,10 @@ def check_output(output: Path) -> None:
 
 
 def _apply_umask(folder: Path) -> None:
-    """Gives the files the umask's mode, since safetensors saves with 0600. The new folder's mode shows the umask."""
+    """Resets the files' permissions to the umask's default, since safetensors saves with mode 0600.
+
+    The umask is inferred from the mode of `folder`, which was just created.
+    """
     mode = folder.stat().st_mode & 0o666
     for file in folder.rglob("*"):
         if file.is_file() and file.stat().st_mode & 0o777 != mode:
@@ -84,9 +87,10 @@ class WorkFolder:
             print(line, file=sys.stderr, flush=True)
 
     def cached(self, task: str, depends_on: Any, items: Sequence[Any], compute: Compute, batch: int) -> list[Any]:
-        """Returns a result for each item, and computes only the batches that are not saved yet.
+        """Returns a result for each item, and computes only the batches whose results are not saved yet.
 
-        The processes share those batches, and save each as it ends. `depends_on` holds all else that affects a result.
+        Those batches are divided among the processes, and each is saved as soon as it is done. `depends_on` holds
+        everything besides the items that affects the results.
         """
         parts = [slice(first, first + batch) for first in range(0, len(items), batch)]
         prefix = task.replace(" ", "-")
@@ -120,7 +124,7 @@ class WorkFolder:
         return folder
 
     def publish(self, result: Path) -> None:
-        """Moves the result to the output folder, and deletes the work folder."""
+        """Renames the trained model's folder, `result`, to the output path, and deletes the work folder."""
         self.processes.wait_for_everyone()
         if self.is_main:
             check_output(self.output)

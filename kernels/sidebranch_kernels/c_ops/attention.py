@@ -1,4 +1,4 @@
-"""The three kinds of attention, each expressed as the spans that `attention.c` takes.
+"""Python bindings for `attention.c`. Tree, decode and packed attention are each converted to a list of spans.
 
 A span (row, rows, start, stop, path) says that rows [row, row + rows) may see positions [start, stop), and that
 position p has its KV in slot paths[path + p].
@@ -15,7 +15,7 @@ from sidebranch_kernels.interface import UNLIMITED, DecodeLayout, HeadShape, Lay
 
 @dataclass(frozen=True)
 class _Spans:
-    spans: Tensor  # [spans, 5], by their starts
+    spans: Tensor  # [spans, 5], sorted by start position
     positions: Tensor  # [rows]
     paths: Tensor
 
@@ -89,9 +89,13 @@ def _attend_to_pool(
 
 
 def _spans_of_tree(layout: TreeLayout, rows: int) -> _Spans:
-    """Returns a span for each stretch of keys. Rows are in depth-first order, so a stretch's readers are adjacent."""
+    """Returns a span for each stretch of keys in the tree, with the query rows that attend to it.
+
+    Rows are in depth-first order, so the rows that attend to one stretch are contiguous.
+    """
     spans: list[tuple[int, int, int, int, int]] = []
-    stack: list[tuple[int, int, int, int]] = []  # the last run's keys: first row, start, stop and path
+    # The stretches of keys on the previous run's path, each as (first query row, start, stop, path offset).
+    stack: list[tuple[int, int, int, int]] = []
     positions = _arange(rows)
     for row, length, position, path, shared in [*layout.walk(), (rows, 0, 0, 0, 0)]:
         while stack and stack[-1][2] > shared:

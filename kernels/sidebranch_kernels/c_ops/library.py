@@ -67,14 +67,15 @@ def _open(path: Path, command: list[str]) -> ctypes.CDLL:
                 [*command, "-o", built := Path(folder, path.name)], check=True, capture_output=True, text=True
             )
             content = built.read_bytes()
-            built.write_bytes(content + hashlib.sha256(content).digest())  # The loader ignores what follows a library.
+            # Append a checksum for `_is_whole`. The dynamic loader ignores trailing bytes.
+            built.write_bytes(content + hashlib.sha256(content).digest())
             built.chmod(0o700)
             built.replace(path)
     return ctypes.CDLL(str(path))
 
 
 def _is_whole(path: Path) -> bool:
-    """Checks the digest at a library's end. Loading one that was cut short would kill the process with SIGBUS."""
+    """Verifies the checksum appended to a library. Loading a truncated library would kill the process with SIGBUS."""
     try:
         content = path.read_bytes()
     except OSError:
@@ -83,14 +84,18 @@ def _is_whole(path: Path) -> bool:
 
 
 def address(tensor: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)) -> ctypes.c_void_p:
-    """Returns a tensor's address. `call` takes bfloat16 only in this form, so a float32 kernel cannot misread it."""
+    """Returns a pointer to a tensor's data, after checking its device, layout and dtype.
+
+    `call` rejects bfloat16 tensors unless they are passed as such pointers, so a float32 kernel never gets one by
+    accident.
+    """
     if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in dtypes):
         raise TypeError(f"a C kernel got a {tensor.dtype} tensor on {tensor.device} with strides {tensor.stride()}")
     return ctypes.c_void_p(tensor.data_ptr())
 
 
 def pool(kv: LayerKV) -> tuple[ctypes.c_void_p | int, ...]:
-    """Returns the arguments that `POOL` names in `common.h`."""
+    """Returns one layer's KV pool as the C arguments that the `POOL` macro in `common.h` declares."""
     return address(kv.keys), address(kv.values), kv.keys.dtype == torch.bfloat16, kv.scratch_slots, kv.layer_offset
 
 

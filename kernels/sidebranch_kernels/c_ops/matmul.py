@@ -1,4 +1,7 @@
-"""Python bindings for `matmul.c` and `matmul_amx.c`. A packed weight's dtype selects its `Operands` in `lanes.h`."""
+"""Python bindings for `matmul.c` and `matmul_amx.c`.
+
+A packed weight's dtype selects the kernel's arithmetic, as one value of the `Operands` enum in `lanes.h`.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -7,15 +10,18 @@ from torch import Tensor
 from sidebranch_kernels.c_ops.library import address, call, load
 from sidebranch_kernels.interface import Lora, RowAdapters
 
-_OPERANDS = (torch.float32, torch.bfloat16, torch.int32)  # FLOATS, WIDENED and PAIRS
+# The packed dtypes for FLOATS (float32), WIDENED (bfloat16 weights, widened to float32) and PAIRS (two bfloat16 values
+# in each 32-bit word, multiplied by one instruction).
+_OPERANDS = (torch.float32, torch.bfloat16, torch.int32)
 _PAIRS = _OPERANDS.index(torch.int32)
 _ADD, _GELU, _SILU_GATE, _GELU_GATE = 1, 2, 3, 4
 
 
 def pack_weight(weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
-    """Packs a weight into panels. Returns a view, [outputs, inputs or their pairs, 1], of the padded panels.
+    """Packs a weight into panels, the blocks of output columns that the C matmul computes together.
 
-    A weight whose values are all exact in bfloat16 is stored in bfloat16.
+    Returns a view of the padded panels, [outputs, inputs, 1], or [outputs, inputs / 2, 1] if each element is a pair of
+    bfloat16 values. A weight whose values are all exact in bfloat16 is stored in bfloat16.
     """
     weight = _in_fewest_bytes(weight)
     rounds = dtype == weight.dtype == torch.bfloat16
@@ -84,13 +90,13 @@ def _in_fewest_bytes(weight: Tensor) -> Tensor:
 
 
 def _panels(weight: Tensor) -> Tensor:
-    """Maps [outputs, words] to [panels, words, the width of a panel]."""
+    """Splits a weight's outputs into zero-padded panels: [outputs, 32-bit words] to [panels, words, panel width]."""
     width = load().panel_width()
     return F.pad(weight, (0, 0, 0, -len(weight) % width)).view(-1, width, weight.shape[1]).mT.contiguous()
 
 
 def _group_rows(ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the rows in the order of their adapters, and the groups that `add_lora` takes of them."""
+    """Returns the row indices sorted by adapter, and groups of those as (adapter, first index, count)."""
     groups = []
     stop = 0
     most = load().lora_rows()

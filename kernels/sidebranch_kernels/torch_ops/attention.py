@@ -1,7 +1,8 @@
-"""Causal attention over a token tree, as a few dense masked blocks.
+"""Causal attention over a token tree, computed as a few dense masked blocks.
 
-Rows are in depth-first order, so neighbouring runs see mostly the same keys. They are merged into one block, over
-the union of their keys, whenever that is cheaper: many tiny branches then cost one call, not one each.
+Rows are in depth-first order, so neighbouring runs (unbranched stretches of rows) see mostly the same keys. Such runs
+are merged into one block, over the union of their keys, whenever that is cheaper. Many tiny branches then share one
+attention call.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from sidebranch_kernels.interface import HeadShape, LayerKV, TreeLayout
 
 _TILE_ROWS = 64
 _BLOCK_ROWS = 256
-# Overheads, in units of one query-key pair.
+# The estimated overheads of one attention call and of gathering one key, relative to scoring one query-key pair.
 _CALL_COST = 3000
 _KEY_COST = 12
 
@@ -34,7 +35,8 @@ class _Group:
     rows: int = 0
     keys: int = 0
     slots: list[Tensor] = field(default_factory=list)
-    runs: list[tuple[int, Tensor]] = field(default_factory=list)  # length, and the key column of each position
+    # For each run: its length, and the block's key column for each position on its path.
+    runs: list[tuple[int, Tensor]] = field(default_factory=list)
 
     def gains_from(self, length: int, path_length: int, shared: int) -> bool:
         merged = _cost(self.rows + length, self.keys + path_length - shared)

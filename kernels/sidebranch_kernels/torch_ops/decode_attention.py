@@ -1,6 +1,7 @@
-"""Attention for one new token of each sequence, where siblings read their common prefix once.
+"""Attention for one new token of each sequence. Sequences with a common prefix read its KV once.
 
-Segments of similar shape are padded into one batched matmul, and each row's parts are merged by their log-sum-exp.
+Segments of keys with similar shapes are padded into one batched matmul. Each row's partial results are then merged,
+weighted by their log-sum-exp.
 """
 
 from collections import defaultdict
@@ -19,9 +20,9 @@ _MASKED = -1e30  # Not -inf, since a window may hide a whole segment from a row.
 class _Batch:
     """The operands of one batched matmul, which has a matrix for each segment and KV head."""
 
-    queries: Tensor  # [matrices * rows], into q as [rows * kv_heads, group * head_dim]
-    keys: Tensor  # [matrices * keys], into the layer's cache slots as [slots * kv_heads, head_dim]
-    parts: Tensor  # [matrices * rows], into [parts * rows * kv_heads]
+    queries: Tensor  # [matrices * rows]; indexes q, viewed as [rows * kv_heads, group * head_dim]
+    keys: Tensor  # [matrices * keys]; indexes the layer's KV cache, viewed as [slots * kv_heads, head_dim]
+    parts: Tensor  # [matrices * rows]; indexes the partial results, [parts * rows * kv_heads]
     mask: Tensor  # [matrices, rows * group or 1, keys]
 
 

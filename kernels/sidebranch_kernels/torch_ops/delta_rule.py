@@ -34,7 +34,8 @@ def _run_chunk(
     """Returns the outputs and the last state. The inputs are [heads, tokens, ...]."""
     since_start = log_decay.cumsum(1).exp()[:, :, None]
     length = q.shape[1]
-    # The decay from token j to token i. Summing only the terms between them loses no digits.
+    # The decay from token j to token i. Summing only the log-decays between them avoids the cancellation error of
+    # subtracting two cumulative sums.
     between = log_decay[:, :, None].expand(-1, -1, length).tril(-1).cumsum(1).exp().tril()
     system = beta[:, :, None] * between * (k @ k.mT)
     wanted = beta[:, :, None] * (v - since_start * (k @ state))

@@ -1,7 +1,7 @@
 """y += up[a] · down[a] · x, where a is each row's adapter.
 
-A prefill has long runs of rows with one adapter, which are multiplied in place. A decode step has the adapters
-interleaved, so its rows are gathered into one batched matmul.
+In a prefill, long runs of consecutive rows use the same adapter, so each run is multiplied without a gather. In a
+decode step the adapters are interleaved, so the rows are gathered into one batched matmul.
 """
 
 from collections.abc import Callable
@@ -43,7 +43,11 @@ def _add_by_runs(runs: list[tuple[int, slice]], y: Tensor, x: Tensor, lora: Lora
 
 
 def _add_gathered(padded: Tensor, real: Tensor | None, rows: Tensor, y: Tensor, x: Tensor, lora: Lora) -> None:
-    """Adds the update in one batch. `padded` lists as many rows for each adapter; its entries at `real` are `rows`."""
+    """Adds the updates of all adapters with batched matmuls.
+
+    `padded` lists each adapter's rows, padded to equal length. `real` indexes its entries that are not padding, or is
+    None if there is no padding. `rows` holds those entries.
+    """
     gathered = x.index_select(0, padded).view(len(lora.down), -1, x.shape[1])
     update = torch.bmm(torch.bmm(gathered, lora.down.mT), lora.up.mT).flatten(0, 1)
     y.index_add_(0, rows, update if real is None else update.index_select(0, real))

@@ -1,6 +1,6 @@
 """y = x Wᵀ + b, on pre-packed oneDNN weights where this build of torch has them.
 
-The project's only private torch operators are here. Arm and macOS builds use `F.linear`.
+This is the only module that calls private operators in `torch.ops`. Arm and macOS builds use `F.linear`.
 """
 
 import platform
@@ -25,7 +25,7 @@ def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def pack_weight(weight: Tensor, dtype: torch.dtype | None = None, gated: bool = False) -> Tensor:
-    """Returns [outputs, inputs] in the layout that `linear` reads fastest. No other operation can read it."""
+    """Converts a weight, [outputs, inputs], to the layout that `linear` reads fastest. Only matmuls can read it."""
     if not uses_onednn(weight.device, weight.dtype):
         return weight
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
@@ -58,7 +58,8 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, approximation: str) -> Tensor:
-    # oneDNN generates and keeps about 1 MB of code for each new row count, so it gets only a few.
+    # oneDNN generates and keeps about 1 MB of code for each new row count, so pad the rows to limit the number of
+    # distinct counts.
     rows = len(x)
     if padding := -rows % (8 if rows <= 64 else 32):
         x = F.pad(x, (0, 0, 0, padding))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Normalises the last dimension in float32, in two passes fewer than `F.rms_norm` makes on a CPU."""
+    """Applies RMSNorm to the last dimension in float32. On a CPU, `F.rms_norm` needs two more passes over memory."""
     length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     return (x * length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
 

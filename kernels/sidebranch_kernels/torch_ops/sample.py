@@ -1,8 +1,10 @@
-"""One token for each row of logits, after a repetition penalty, a temperature and top-p.
+"""Samples one token for each row of logits, after a repetition penalty, a temperature and top-p.
 
-Gumbel-max picks a block of the vocabulary, and then a token in it, which needs a few hundred random numbers for a
-row. Unlike a search of the cumulative sum, its choice hardly ever depends on a rounding error. Top-p draws again,
-among likelier tokens, for as long as those alone hold top_p of the mass.
+The Gumbel-max trick picks a block of the vocabulary and then a token in that block, so a row needs only a few hundred
+random numbers. Unlike a search of the cumulative sum, its choice hardly ever depends on a rounding error.
+
+Top-p uses rejection: if the tokens likelier than the drawn one hold at least top_p of the probability, the drawn token
+is outside the nucleus, and a new one is drawn from those likelier tokens.
 """
 
 import math
@@ -41,9 +43,8 @@ def _sample_nucleus(logits: Tensor, rule: SamplingRule, keys: Tensor) -> Tensor:
     sharpness = 1 / rule.temperature
     keys = keys.long()
     tokens, total = _draw(logits * sharpness, keys)
-    rows = torch.arange(
-        len(logits) if rule.top_p < 1 else 0, device=logits.device
-    )  # the rows that top-p may still reject
+    # The rows whose drawn token top-p may still reject.
+    rows = torch.arange(len(logits) if rule.top_p < 1 else 0, device=logits.device)
     while len(rows):
         keys = keys + 2
         candidates = logits[rows]

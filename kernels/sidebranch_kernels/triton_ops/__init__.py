@@ -1,4 +1,4 @@
-"""The Triton kernels. Lengths are run-time data, so a new batch shape compiles nothing."""
+"""The Triton kernels. Lengths are passed at run time, so a new batch shape triggers no recompilation."""
 
 from sidebranch_kernels.triton_ops.activation import gated_activation
 from sidebranch_kernels.triton_ops.attention import tile_rows, tree_attention

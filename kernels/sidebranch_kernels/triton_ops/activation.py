@@ -1,7 +1,7 @@
 """silu(gate) * up, or with GELU's tanh approximation.
 
 gate_up: [rows, 2 * width], from the merged matmul. Result: [rows, width].
-One pass, where the unfused form writes silu(gate) and reads it back.
+The kernel makes one pass over memory, whereas unfused code would write silu(gate) and read it back.
 """
 
 import triton

@@ -2,9 +2,11 @@
 
 q, result: [rows, heads, head_dim]. Rows outside every tile are left unwritten.
 One launch serves the whole tree. A program takes one tile of queries with all the heads of one GQA group, so they
-share each KV tile, and keeps an online softmax. A tile may hold several short siblings, which read the keys before
-their fork once, and then take turns. Key tiles start at multiples of their size in sequence position and are gathered
-through the path, so a fork costs nothing and the order of summation does not depend on siblings.
+share each KV tile, and keeps an online softmax. A query tile may hold several short branches of the tree. The program
+reads the keys that they share once, and then each branch's own keys in turn.
+
+Key tiles start at sequence positions that are multiples of the tile size, and are gathered through the sequence's list
+of KV slots. So a fork costs nothing, and a query's order of summation does not depend on the other branches.
 """
 
 import math
@@ -19,7 +21,9 @@ from sidebranch_kernels.triton_ops.tanh import tanh
 from sidebranch_kernels.triton_ops.target import Tiling, chip, dot_block, has_large_shared_memory, tuned
 
 LOG2_E = tl.constexpr(math.log2(math.e))
-_SPARE_PROGRAMS = 32  # Extra programs for part-filled tiles. Beyond them, programs take several tiles each.
+# Programs launched beyond the minimum, since some query tiles are only partly full. If there are still more tiles than
+# programs, each program loops over several.
+_SPARE_PROGRAMS = 32
 
 
 @triton.jit
@@ -44,7 +48,7 @@ def attend(
     DIM_BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Folds key positions [start, stop) into the running softmax, which is kept in base 2."""
+    """Accumulates key positions [start, stop) into the online softmax, which is kept in base 2."""
     dims = tl.arange(0, DIM_BLOCK)[None, :]
     for first in range(start, stop, KEYS):
         key_positions = first + tl.arange(0, KEYS)
@@ -150,7 +154,8 @@ def _tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
     if shape.head_dim > 128:
         return Tiling(rows, columns=32, warps=8, stages=3)
     # With four warps, two programs fit on a multiprocessor, and one's softmax overlaps the other's matmuls.
-    # Triton divides the stages between the path's loads and the keys', so it takes five to run two tiles ahead.
+    # Triton divides the pipeline stages between the loads of slot indices and the loads of keys, so prefetching two key
+    # tiles takes five stages.
     return Tiling(rows, columns=64, warps=4, stages=3) if has_large_shared_memory() else Tiling(rows, 32, 4, stages=5)
 
 

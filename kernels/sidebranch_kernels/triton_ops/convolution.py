@@ -1,7 +1,7 @@
 """y[r] = Σ weight[n] * x[the n-th ancestor of r], for each channel, with an optional SiLU.
 
 x, result: [rows, channels]. weight: [width, channels], float32, with the newest token's tap first.
-pool: [slots, width - 1, channels], the inputs that a state ends with, newest first.
+pool: [slots, width - 1, channels], the saved states. Each holds a sequence's last inputs, newest first.
 A row finds its ancestors by following `previous`, so a fork within a step needs no state, and all rows run at once.
 """
 
@@ -45,7 +45,7 @@ def _tree_convolution(
             age += 1
         total += older.to(tl.float32) * tl.load(weight + tap * CHANNELS + columns, inside, 0.0)
         if target >= 0:
-            tl.debug_barrier()  # A decode row overwrites the input that it has just read.
+            tl.debug_barrier()  # In a decode step, this store may overwrite the pool entry that was just loaded.
             tl.store(pool + (target * (WIDTH - 1) + tap - 1) * CHANNELS + columns, newer, inside)
         newer = older
     tl.store(out + row * CHANNELS + columns, total * tl.sigmoid(total) if SILU else total, inside)

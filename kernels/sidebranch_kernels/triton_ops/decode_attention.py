@@ -1,9 +1,9 @@
-"""Attention for one new token of each sequence, where siblings read their common prefix once.
+"""Attention for one new token of each sequence, where sequences with a common prefix read its KV once.
 
 q, result: [rows, heads, head_dim].
 A program of the first kernel takes one segment of keys, with every row that sees it as one query block, and writes
-each row's partial result and log-sum-exp. The second kernel merges a row's parts. Long spans come cut into several
-segments, which fills the chip when the batch is small.
+each row's partial result and log-sum-exp. The second kernel merges each row's partial results. The caller splits long
+ranges of keys into several segments, which keeps the GPU busy when the batch is small.
 """
 
 import torch
@@ -16,7 +16,8 @@ from sidebranch_kernels.triton_ops.attention import LOG2_E, attend
 from sidebranch_kernels.triton_ops.target import Tiling, dot_block, has_large_shared_memory, row_options
 
 _SEGMENT_KEYS = 256
-_SEGMENTS_IN_FLIGHT = 512  # The most segments with their own programs; beyond that, programs take several.
+# The most programs launched for each KV head. With more segments, each program loops over several.
+_SEGMENTS_IN_FLIGHT = 512
 
 
 @triton.jit(do_not_specialize=["scratch_slots", "layer_offset"])
@@ -65,7 +66,8 @@ def _attend_to_segments(
             total, mass, peak, q, positions, keys, values, path, start, stop, scratch_slots, layer_offset,
             True, WINDOW, SOFT_CAP, KV_HEADS * HEAD_DIM, HEAD_DIM, DIM_BLOCK, KEYS,
         )  # fmt: skip
-        seen, entries = mass != 0, heads * PARTS + part  # A NaN counts as seen, so that it reaches the result.
+        # A NaN mass counts as seen, so that the NaN propagates to the output.
+        seen, entries = mass != 0, heads * PARTS + part
         mass = tl.where(seen, mass, 1.0)
         tl.store(partial + entries[:, None] * HEAD_DIM + dims, total / mass[:, None], inside)
         tl.store(log_mass + entries, tl.where(seen, peak + tl.log2(mass), float("-inf")), sibling < rows)
@@ -93,9 +95,8 @@ def _merge_parts(
     weights = tl.exp2(logs - peak)
     written = (logs != float("-inf"))[:, None] & (dims < HEAD_DIM)[None, :]
     parts = tl.load(partial + entries[:, None] * HEAD_DIM + dims[None, :], written, 0.0)
-    merged = tl.sum(parts * weights[:, None], 0) / tl.maximum(
-        tl.sum(weights) + mass, 1.0
-    )  # A row with no part gives 0.
+    # Clamping the denominator makes a row with no partial results give 0 rather than NaN.
+    merged = tl.sum(parts * weights[:, None], 0) / tl.maximum(tl.sum(weights) + mass, 1.0)
     tl.store(out + head * HEAD_DIM + dims, merged, dims < HEAD_DIM)
 
 
@@ -124,7 +125,8 @@ def decode_attention(
     shape = HeadShape(heads, kv.keys.shape[1], head_dim)
     tiling = _tiling(shape, q.dtype)
     dim_block = dot_block(head_dim)
-    if heads not in layout.derived:  # Every layer writes the same parts, so the others are cleared once.
+    # Every layer writes the same entries of `log_mass`, so the unwritten entries are set to -inf only once per step.
+    if heads not in layout.derived:
         layout.derived[heads] = q.new_full((rows, heads, DECODE_PARTS), -torch.inf, dtype=torch.float32)
     log_mass = layout.derived[heads]
     partial = q.new_empty(rows, heads, DECODE_PARTS, head_dim, dtype=torch.float32)

@@ -3,9 +3,10 @@
 qkv: [rows, 2 * key_heads * key_dim + heads * value_dim]. log_decay, beta: [rows, heads], float32.
 pool: [slots, heads, key_dim, value_dim], float32. Result: [rows, heads, value_dim].
 
-A prefill takes a chunk of tokens at a time, in matmuls (Yang et al. 2024, arXiv 2412.06464). The first kernel
-does, for all chunks at once, what needs no state. A program of the second walks one chain with some columns of one
-head's state in registers, so one launch serves a tree of any depth. A decode step has one token for each state.
+A prefill processes a chunk of tokens at a time with matmuls (Yang et al. 2024, arXiv 2412.06464). The first kernel
+computes the terms that do not depend on the state S, for all chunks in parallel. Each program of the second kernel runs
+through one chain of dependent chunks, with some columns of one head's state in registers, so one launch serves a tree
+of any depth. A decode step uses a third kernel, which advances each state by one token.
 """
 
 import triton
@@ -16,8 +17,10 @@ from sidebranch_kernels.interface import DELTA_CHUNK, StateLayout
 from sidebranch_kernels.triton_ops.target import Tiling, dot_block
 
 _TILING = Tiling(rows=DELTA_CHUNK, columns=16, warps=8, stages=1)
-_SPARE_PROGRAMS = 32  # Extra programs for part-filled chunks. Beyond them, programs take several chunks each.
-_CHAINS_IN_FLIGHT = 64  # With more chains, programs take several each.
+# Programs launched beyond the minimum, since some chunks are only partly full. If there are still more chunks than
+# programs, each program loops over several.
+_SPARE_PROGRAMS = 32
+_CHAINS_IN_FLIGHT = 64  # The most chains of chunks that run in parallel. With more, each program loops over several.
 
 
 @triton.jit
@@ -28,7 +31,11 @@ def _unit(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _exact_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Returns a @ b for a float32 `b`. In 16 bits, `b` is split into two terms, as rounding would compound."""
+    """Returns a @ b for a float32 `b`.
+
+    If `a` is in 16 bits, `b` is split into a rounded value and its remainder, so that rounding errors do not build up
+    in the recurrent state.
+    """
     high = b.to(a.dtype)
     product = tl.dot(a, high, input_precision="ieee")
     if a.dtype != tl.float32:
@@ -52,7 +59,11 @@ def _solve_chunks(
     KEY_BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Writes, for each row and head, its rows of two [CHUNK, CHUNK] matrices, and four scales."""
+    """Computes the terms of each chunk that do not depend on the recurrent state.
+
+    For each token and head, `solved` gets one row of each of two [CHUNK, CHUNK] matrices: the inverse of the chunk's
+    triangular system, and its query-key scores. `scales` gets four decay and normalisation factors.
+    """
     head, tokens, dims = tl.program_id(0) % HEADS, tl.arange(0, CHUNK), tl.arange(0, KEY_BLOCK)[None, :]
     i, j = tokens[:, None], tokens[None, :]
     for chunk in range(tl.program_id(0) // HEADS, tl.load(chunk_count), tl.num_programs(0) // HEADS):
@@ -66,11 +77,13 @@ def _solve_chunks(
         k_scale = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1) + 1e-6)
         logs, rate = tl.load(log_decay + entries, inside, 0.0), tl.load(beta + entries, inside, 0.0)
 
-        # The decay from token j to token i. Summing only the terms between them loses no digits.
+        # The decay from token j to token i. Summing only the log-decays between them avoids the cancellation error of
+        # subtracting two cumulative sums.
         terms = tl.where(i > j, logs[:, None], 0.0)
         between = tl.where(i >= j, tl.exp(tl.cumsum(terms, 0)), 0.0) * k_scale[None, :]
         system = tl.dot(k, tl.trans(k), input_precision="ieee") * between * (rate * k_scale)[:, None]
-        # The inverse of the unit lower triangle grows from diagonal blocks of 2 to the whole, which is stable.
+        # Invert the unit lower-triangular system block by block, starting from 2 x 2 diagonal blocks and doubling their
+        # size. This method is numerically stable.
         inverse = tl.where(i == j, 1.0, tl.where((i > j) & (i // 2 == j // 2), -system, 0.0))
         size = 2
         while size < CHUNK:
@@ -171,7 +184,7 @@ def _step_states(
 
 
 def gated_delta_rule(qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor, layout: StateLayout) -> Tensor:
-    """Rows outside every chunk are left unwritten."""
+    """Applies the gated delta rule. In a prefill, output rows that belong to no chunk are left unwritten."""
     rows = len(qkv)
     _, heads, key_dim, value_dim = pool.shape
     tiling = _TILING

@@ -1,6 +1,6 @@
 """LayerNorm(x + residual) * weight + bias.
 
-x, residual, result: [rows, hidden]. weight, bias: [hidden]. The sum never reaches memory.
+x, residual, result: [rows, hidden]. weight, bias: [hidden]. The sum x + residual is never written to memory.
 """
 
 import torch

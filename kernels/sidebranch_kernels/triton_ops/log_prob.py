@@ -2,7 +2,7 @@
 
 hidden: [reads, width]. lm_head: [vocabulary, width]. rows, targets, result: [pairs].
 The logits never leave registers: the first kernel reduces each vocabulary tile to its log-sum-exp, and the second
-joins the tiles and computes the one logit that is wanted. A row may serve several targets.
+combines those and computes the target token's logit. One row of `hidden` may serve several targets.
 """
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from sidebranch_kernels.triton_ops.tanh import tanh
 from sidebranch_kernels.triton_ops.target import Tiling, has_large_shared_memory, row_options, tuned
 
-_BAND = 8  # row tiles that walk the vocabulary together, so that both operands stay in L2
+_BAND = 8  # the number of row tiles that sweep the vocabulary together, so that both matmul operands stay in L2
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def _tile_log_sum_exp(
     token_ids = tile * COLUMNS + tl.arange(0, COLUMNS)
     depth = tl.arange(0, DEPTH)
 
-    # Edge tiles repeat the last row or token, which spares the loop its masks.
+    # Tiles at the edge repeat the last row or token, so that the loop's loads need no masks for them.
     left = hidden + tl.minimum(rows, reads - 1).to(tl.int64)[:, None] * WIDTH + depth[None, :]
     right = lm_head + tl.minimum(token_ids, VOCABULARY - 1).to(tl.int64)[None, :] * WIDTH + depth[:, None]
     logits = tl.zeros((ROWS, COLUMNS), tl.float32)

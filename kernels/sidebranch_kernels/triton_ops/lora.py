@@ -2,7 +2,7 @@
 
 x: [rows, inputs]. y: [rows, outputs]. down: [adapters, rank, inputs]. up: [adapters, outputs, rank].
 One launch for each of the two matmuls serves all adapters, and the rows need no sorting: a tile of rows visits
-only the adapters that it holds. With few rows, the first matmul is split along its inputs to fill the chip.
+only the adapters that its rows use. With few rows, the first matmul uses split-K to keep the GPU busy.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""y = x Wᵀ + b. Large matmuls stay with cuBLAS; the kernels fuse around them."""
+"""y = x Wᵀ + b. Large matmuls use cuBLAS, and the Triton kernels fuse only the operations between them."""
 
 import torch
 import torch.nn.functional as F
@@ -28,5 +28,5 @@ def linear_gated(x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Applies the exact GELU. The one that cuBLAS can fuse is the tanh approximation."""
+    """Applies the exact GELU as a separate operation, since cuBLAS can fuse only the tanh approximation."""
     return F.gelu(F.linear(x, weight, bias))

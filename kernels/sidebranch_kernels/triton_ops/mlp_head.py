@@ -3,7 +3,7 @@
 x, residual: [tokens, hidden]. rows: [reads]. norm: [hidden]. dense: [width, hidden], bias: [width] and
 out: [labels, width] are float32, as is the result, [reads, labels].
 The gather, the norm and the activation are fused into the matmul, so neither the normed rows nor the hidden layer
-reach memory. The norm's scale is applied after the matmul, which lets one pass find both.
+are written to memory. The norm's 1 / RMS factor is applied after the matmul, so one pass computes the two together.
 """
 
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from sidebranch_kernels.triton_ops.target import Tiling
 
-_TILING = Tiling(rows=16, columns=32, warps=4, stages=3)  # Small tiles, since a step reads few rows.
+# The tiles are small, since the head is applied to only a few rows of each step.
+_TILING = Tiling(rows=16, columns=32, warps=4, stages=3)
 _DEPTH = 64
 
 
@@ -56,8 +57,9 @@ def _mlp_head(
 
     scale = tl.rsqrt(tl.sum(squares, 1) / HIDDEN + eps)[:, None]
     inner = dots * scale + tl.load(bias + units, units < WIDTH, 0.0)[None, :]
-    # No soft cap magnifies the rounding of this tanh, so it needs no series near 0.
-    activated = tl.where(inner < 0, 0.0, inner) if RELU else 2 * tl.sigmoid(2 * inner) - 1  # tanh; both keep a NaN
+    # Unlike `tanh.py`, this tanh needs no Taylor series near 0, because no soft cap multiplies its rounding error.
+    # The sigmoid form equals tanh. Both activations are written so that a NaN propagates.
+    activated = tl.where(inner < 0, 0.0, inner) if RELU else 2 * tl.sigmoid(2 * inner) - 1
     for label in range(LABELS):
         share = tl.sum(activated * tl.load(out + label * WIDTH + units, units < WIDTH, 0.0)[None, :], 1)
         tl.store(partial + (reads * LABELS + label) * tl.num_programs(1) + tl.program_id(1), share, reads < read_count)

@@ -1,8 +1,8 @@
 """softmax(q kᵀ / √d + bias) v, where each query sees its whole sequence, and sequences are packed with no padding.
 
 qkv: [rows, 3 * heads * head_dim], from the merged matmul. Result: [rows, heads * head_dim].
-Rows outside every tile are left unwritten. Nothing outlives a layer, so keys and values are read where the matmul left
-them, and not from a pool.
+Rows outside every tile are left unwritten. Nothing is cached, so keys and values are read directly from `qkv` rather
+than from the KV pool.
 """
 
 import torch
@@ -14,7 +14,9 @@ from sidebranch_kernels.interface import HeadShape, PackedLayout
 from sidebranch_kernels.triton_ops.attention import LOG2_E
 from sidebranch_kernels.triton_ops.target import Tiling, dot_block
 
-_SPARE_PROGRAMS = 128  # Extra programs for part-filled tiles. Beyond them, programs take several tiles each.
+# Programs launched beyond the minimum, since some query tiles are only partly full. If there are still more tiles than
+# programs, each program loops over several.
+_SPARE_PROGRAMS = 128
 
 
 @triton.jit

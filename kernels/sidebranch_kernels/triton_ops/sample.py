@@ -3,8 +3,9 @@
 logits: [rows, vocabulary]. keys, batch_indices, result: [rows].
 seen: [batch size, vocabulary], or None with no penalty.
 A draw is one pass over the row, with no sort and no softmax in memory: Gumbel-max picks a block of the vocabulary,
-and then a token in it. Top-p draws again, among likelier tokens, for as long as those alone hold top_p of the mass.
-The noise is a hash of the row's key, so nothing else in the batch affects it.
+and then a token in it. Top-p uses rejection: while the tokens likelier than the drawn one hold at least top_p of the
+probability, a new token is drawn from among them.
+The Gumbel noise is a hash of the row's random key, so nothing else in the batch affects it.
 """
 
 import math
@@ -16,7 +17,7 @@ from torch import Tensor
 from sidebranch_kernels.interface import SAMPLING_BLOCK, SamplingRule
 from sidebranch_kernels.triton_ops.target import row_options
 
-_BLOCKS = 32  # blocks of the vocabulary taken at a time
+_BLOCKS = 32  # the number of vocabulary blocks that one loop iteration reads
 
 
 @triton.jit
@@ -65,7 +66,8 @@ def _draw(
     """Draws a token whose logit is above `floor`. Returns it, its logit, and the log mass of all such tokens."""
     best, winners = tl.full((BLOCKS,), float("-inf"), tl.float32), tl.zeros((BLOCKS,), tl.int32)
     peak, mass = tl.full((BLOCKS,), -1e30, tl.float32), tl.zeros((BLOCKS,), tl.float32)
-    faults = tl.zeros((BLOCKS,), tl.float32)  # Floats, since LLVM would spill an integer count to the stack.
+    # Counts the logits that are NaN or +inf. The count is a float, since LLVM would spill an integer to the stack.
+    faults = tl.zeros((BLOCKS,), tl.float32)
     for first in range(0, (VOCABULARY + BLOCK - 1) // BLOCK, BLOCKS):
         blocks = first + tl.arange(0, BLOCKS)
         x = _penalised(
@@ -143,6 +145,6 @@ def sample(logits: Tensor, rule: SamplingRule, keys: Tensor, seen: Tensor | None
         BLOCK=SAMPLING_BLOCK,
         BLOCKS=min(_BLOCKS, triton.next_power_of_2(triton.cdiv(vocabulary, SAMPLING_BLOCK))),
         **row_options(min(vocabulary, _BLOCKS * SAMPLING_BLOCK)),
-        maxnreg=128,  # By default, ptxas spills to fit more programs than a step has rows.
+        maxnreg=128,  # Without this, ptxas spills registers to reach an occupancy that a step has too few rows to use.
     )
     return out

@@ -11,7 +11,7 @@ TILINGS = Path(__file__).with_name("tilings.json")  # written by `tools/gpu-chec
 
 # A100, H100 and B200 give a program at least 163 KB of shared memory; consumer GPUs give 99 KB.
 _DATA_CENTRE_CHIPS = (80, 90, 100, 103)
-_FUSE = {"enable_fp_fusion": True}  # multiply-adds, which Triton is ceasing to fuse by default
+_FUSE = {"enable_fp_fusion": True}  # Ask for fused multiply-adds, which Triton is ceasing to enable by default.
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Tiling:
 
 
 def row_options(elements: int) -> dict[str, int]:
-    """Returns the launch options for programs that each hold one row, where a thread has about two 16-byte loads."""
+    """Returns the launch options for a program that holds `elements` values, at about two 16-byte loads a thread."""
     return {"num_warps": min(max(int(triton.next_power_of_2(elements)) // 512, 1), 16), **_FUSE}
 
 
 def dot_block(size: int) -> int:
-    """Returns the smallest block that holds `size` and that `tl.dot` takes."""
+    """Returns the smallest block size that is at least `size` and that `tl.dot` accepts."""
     return max(16, int(triton.next_power_of_2(size)))
 
 
@@ -52,7 +52,7 @@ def has_large_shared_memory() -> bool:
 
 
 def tuned(key: str) -> Tiling | None:
-    """Returns the fastest tiling in 16 bits, if one was measured on this kind of chip."""
+    """Returns the fastest measured tiling for 16-bit inputs on this GPU architecture, or None if none was measured."""
     return read_tilings(TILINGS).get(f"sm_{chip()}, {key}")
 
 
