@@ -14,11 +14,14 @@ class ModelError(ValueError):
 
 
 class UnsupportedError(ModelError):
-    """One path cannot run a model, though a slower one may. The message is the reason, without the model's name."""
+    """One implementation cannot run a model, though a slower fallback may.
+
+    The message gives the reason, without the model's name.
+    """
 
 
 class Fault(StrEnum):
-    """Who is responsible for a row's error, which decides the value that a trainer gets for the row."""
+    """Who is to blame when a response cannot be scored, which decides the value that a trainer gets for it."""
 
     DATA = auto()  # The prompt or a column is at fault, which the policy cannot influence.
     RESPONSE = auto()  # The policy's response is at fault, so the policy must not gain from the error.
@@ -27,7 +30,10 @@ class Fault(StrEnum):
 
 
 class RowError(InputError):
-    """Why one row has no score. The error takes the row's place in a list of results, so it carries no index."""
+    """The reason that one row, a response with its prompt and columns, has no score.
+
+    The error takes the row's place in a list of results, so it carries no index.
+    """
 
     def __init__(self, cause: str, fault: Fault = Fault.RESPONSE) -> None:
         super().__init__(cause, fault)

@@ -1,7 +1,7 @@
-"""Helpers that map over a list of rows, any of which may have failed.
+"""Helpers that map over a list of rows, one for each response, any of which may have failed.
 
-A row that fails keeps its place, with a `RowError` as its value, and later stages pass that on. So every stage
-returns as many rows as it was given, and no index needs translating.
+A row that fails keeps its place, with a `RowError` as its value, and later stages pass that on. So every stage returns
+as many rows as it was given, and no index needs translating.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -24,7 +24,7 @@ __all__ = ["compute_score", "compute_score_async"]
 
 _ARGUMENTS = ("model", *ALL_OPTIONS)
 _PROMPTS = ("prompt", "question")
-_MESSAGES = "rollout_messages"  # Datasets use `messages` for a prompt or a reference, which is no rollout.
+_MESSAGES = "rollout_messages"  # Not `messages`, which datasets use for a prompt or a reference answer.
 _NO_PROMPT = "this reward reads the prompt, which verl does not pass; put it in extra_info['prompt']"
 _KNOWN: dict[Reward, set[str]] = {}  # for each reward, the columns that any sample has had so far
 _LOADING = threading.Lock()
@@ -34,10 +34,12 @@ _REWARDS: dict[str, Reward] = {}  # keyed by the arguments' repr, since they nee
 def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> dict[str, float]:
-    """Returns the reward under "score", and each of its parts under "reward/NAME". "unscored" is 1 for the floor.
+    """Returns the reward under "score", and each of its parts under "reward/NAME".
 
-    verl's `reward_kwargs` give `model`, and any other argument of `sidebranch.load`. Each process loads it once.
-    If an agent loop gives `extra_info["rollout_messages"]`, those turns are scored in place of `solution_str`.
+    "unscored" is 1 if the sample could not be scored, and so got the floor, a low fallback score.
+
+    verl's `reward_kwargs` give `model`, and any other argument of `sidebranch.load`. Each process loads it once. If an
+    agent loop gives `extra_info["rollout_messages"]`, those turns are scored in place of `solution_str`.
     """
     reward = _load_once(_read_arguments(kwargs))
     call = _sample_call(reward, data_source, solution_str, ground_truth, extra_info)
@@ -78,7 +80,8 @@ def _sample_call(
     traits = reward.traits
     known = _KNOWN.setdefault(reward, set())
     prompt: Any = next((extra[name] for name in _PROMPTS if extra.get(name) is not None), None)
-    # If no sample has had a key yet, the set-up is wrong. Once one has, its absence is only a missing value.
+    # A key that no sample has had so far is a configuration error. A key that an earlier sample had is only a missing
+    # value in this one.
     if extra.keys() & _PROMPTS:
         known.add(_PROMPTS[0])
     if prompt is None and traits.reads_prompt and (extra_info is None or _PROMPTS[0] not in known):
@@ -114,7 +117,7 @@ def _as_fields(reward: Reward, evaluation: Evaluation) -> dict[str, float]:
 
 @cache
 def _check_spelling(names: tuple[str, ...]) -> None:
-    """verl adds keywords that differ between its versions, so only those that resemble one of ours are warned of."""
+    """Warns of an unknown keyword only if it resembles one of ours, since verl adds its own, which vary by version."""
     for name in sorted(set(names).difference(_ARGUMENTS, ["memory_limit_mb"])):  # a key of verl's own sandbox
         if likely := difflib.get_close_matches(name.lower(), _ARGUMENTS, n=1, cutoff=0.8):
             warnings.warn(
@@ -124,10 +127,13 @@ def _check_spelling(names: tuple[str, ...]) -> None:
 
 @cache
 def _loader(process: int) -> ThreadPoolExecutor:
-    """Returns this process's thread for loading. Samples that wait for a load would fill the event loop's pool."""
+    """Returns this process's thread for loading rewards.
+
+    With the event loop's default executor, samples that wait for a load would occupy all its threads.
+    """
     return ThreadPoolExecutor(1, "sidebranch-verl")
 
 
 def _as_list_if_array(chat: Any) -> Any:
-    """A chat from a Parquet file or from verl's batch is an array."""
+    """Converts a chat to a list if it is an array, as it is when it comes from Parquet or from verl's batch."""
     return chat.tolist() if hasattr(chat, "tolist") else chat

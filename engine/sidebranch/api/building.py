@@ -48,11 +48,12 @@ def read_arguments(model: Model, **arguments: Any) -> tuple[Recipe, dict[str, An
 
 
 def set_up(recipe: Recipe, given: dict[str, Any], engine: Engine | None = None) -> tuple[Recipe, Setup]:
-    """Opens the recipe's model, but reads no weights. A trained folder brings its settings."""
+    """Opens the recipe's model without reading weights, and merges in any recipe saved with it by training."""
     setup = Setup(recipe, Options(**recipe.options | given), engine)
     if recipe.model and not recipe.is_stored and (file := setup.checkpoint.stored_recipe()):
         recipe = _inherit(recipe, _admit(read_recipe(file), setup.options.trust_remote_code))
-        given = {name: value for name, value in given.items() if name != "revision"}  # The folder is resolved now.
+        # The recipe now names a local folder, so a hub revision no longer applies.
+        given = {name: value for name, value in given.items() if name != "revision"}
         setup = Setup(recipe, Options(**recipe.options | given), engine)
     if recipe.model and is_template_name(name := setup.options.chat_template or ""):
         template = named_template(name, setup.checkpoint.tokenizer.chat_template)
@@ -135,7 +136,7 @@ def _checked_kind(recipe: Recipe, setup: Setup) -> str:
 
 
 def parts_of(kind: str, recipe: Recipe, given: dict[str, Any]) -> list[tuple[Recipe, dict[str, Any]]]:
-    """Returns each part, with the options that it takes from its sum, and those that override them."""
+    """Returns each part of a sum: its recipe, with the sum's options as defaults, and the caller's overrides."""
     own = options_in(Scope.WHOLE)
     options, given = ({name: each[name] for name in each if name not in own} for each in (recipe.options, given))
     parts = reward_class(kind).part_options(recipe, given)
@@ -185,7 +186,10 @@ def _confine(stored: Recipe, is_trusted: bool) -> Recipe:
 
 
 def _inherit(recipe: Recipe, stored: Recipe) -> Recipe:
-    """Overrides a trained folder's recipe with the user's. A trained scalar model can serve any other kind too."""
+    """Merges the user's recipe over the one saved with a trained model.
+
+    The two kinds of reward must match, except that a model trained as a scalar reward may be used for any kind.
+    """
     if recipe.kind not in (None, stored.kind) and stored.kind != "scalar":
         raise recipe.error(
             f"its model was trained as a {stored.kind} reward, and cannot be used as a {recipe.kind} one"

@@ -20,7 +20,7 @@ from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import Turns
 
-BytesDone = Callable[[float], object]  # Called with the number of bytes of the current batch that are scored.
+BytesDone = Callable[[float], object]  # A progress callback, given the bytes of this batch scored so far.
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,9 @@ class Scored:
     task: Task
     scores: Sequence[float]
     explanations: Sequence[dict[str, Any]]  # empty without --explain
-    rank: int | None = None  # among the rows of its group, with --group-by
-    meetings: Sequence[Sequence[float]] = ()  # [chosen, rejected]: the probability that the chosen response wins
+    rank: int | None = None  # the record's rank by score within its group, with --group-by
+    # A [chosen, rejected] matrix: for each pairwise comparison, the probability that the chosen response wins.
+    meetings: Sequence[Sequence[float]] = ()
     vote: Vote | None = None  # with --vote
     turn_scores: Sequence[Sequence[float]] = ()  # [responses, assistant turns], with --turns
 
@@ -41,7 +42,7 @@ class Outcome:
     results: list[Scored]
     stats: Stats = field(default_factory=Stats)
     warnings: Sequence[str] = ()  # about responses in these records that were truncated or left unchecked
-    notices: Sequence[str] = ()  # the other warnings, each of which a job shows only once
+    notices: Sequence[str] = ()  # warnings with no count of responses, each shown only once in a run
     truncated: int = 0
     error: InputError | ModelError | None = None  # The command writes the results, and then stops with this error.
 
@@ -58,7 +59,7 @@ class Scorer(Protocol):
 def as_one_call(
     tasks: Sequence[Task], names: Sequence[str], traits: Traits = Evaluator.traits
 ) -> tuple[list[Turns], list[Turns], dict[str, list[Any]]]:
-    """Returns prompts, responses and columns. A record's field is the column's value for each of its responses."""
+    """Flattens records into prompts, responses and columns. A record's fields repeat for each of its responses."""
     prompts = list[Turns]()
     responses = list[Turns]()
     rows = list[dict[str, Any]]()
@@ -66,7 +67,8 @@ def as_one_call(
         with blaming(len(prompts)):
             row = _column_values(task, names, traits)
         row |= {name: value for name, value in task.variables.items() if name not in map(str.lower, names)}
-        if traits.takes_given:  # Functions get raw cells, but a rule needs a cell's list of answers decoded.
+        # A user's function gets a table's cells as written, but the answer rules need a cell's list of answers decoded.
+        if traits.takes_given:
             as_text = traits.text_columns(names) if task.record.is_table else ()
             row = other_fields(task) | row | task.record.find(*(name for name in names if name not in as_text))
         prompt, given = as_given(task) if traits.takes_given else (task.prompt or "", task.responses)
@@ -93,7 +95,7 @@ class LocalScorer:
                 yield Outcome([], error=error)
 
     def _score(self, tasks: list[Task], explain: bool, skip_bad: bool, progress: BytesDone, turns: bool) -> Outcome:
-        """Without `skip_bad`, only the records before the first bad one have results."""
+        """Scores one batch. Without `skip_bad`, the results stop before the first record that cannot be scored."""
         readable = each(self._check_columns, tasks)
         usable = good(readable)
         size = sum(task.record.size for task in tasks)
@@ -118,7 +120,8 @@ class LocalScorer:
         def read(task: Task) -> Scored | RowError:
             span = next(next_span)
             if failed := [(error, row) for row in span if (error := evaluation.results[row].error)]:
-                # A pairwise comparison also fails a response whose opponents failed. Report the original error.
+                # A pairwise judge also fails a response whose rivals all failed, so prefer the error of the response
+                # that is itself at fault.
                 error, row = min(failed, key=lambda pair: pair[0].fault is not Fault.RESPONSE)
                 return RowError(f"{name_of(row)}: {error}", error.fault)
             if task.is_scored_in_pairs:
@@ -163,7 +166,11 @@ def _skip_or_stop(tasks: Sequence[Task], rows: Rows[Scored], skip_bad: bool) -> 
 
 
 def _arrange(tasks: Sequence[Task]) -> tuple[list[int], list[int], list[range]]:
-    """Returns the index of the response to score in each row, each row's scope, and each task's rows."""
+    """Lays out the tasks' responses as the rows of one call. A response has a row for each comparison it is in.
+
+    Returns each row's index among all the responses, each row's scope, and each task's range of rows. A scope is an id
+    that limits which rows may be compared with each other.
+    """
     indices = list[int]()
     scopes = list[int]()
     spans = list[range]()
@@ -172,7 +179,7 @@ def _arrange(tasks: Sequence[Task]) -> tuple[list[int], list[int], list[range]]:
         first = len(indices)
         count = len(task.responses)
         for members in _comparisons(task) or [range(count)]:
-            # Rows are compared only within a scope: above 0 for a pair, below 0 for a group, and otherwise 0.
+            # Each pair gets its own positive scope, each --group-by group a negative one, and other rows get 0.
             scope = len(indices) + 1 if task.is_scored_in_pairs else 0 if task.group is None else -1 - task.group
             indices += [start + member for member in members]
             scopes += [scope] * len(members)
@@ -190,13 +197,17 @@ def _comparisons(task: Task) -> list[Sequence[int]]:
 
 
 def _from_comparisons(task: Task, scores: Sequence[float]) -> Scored:
-    """Converts each comparison's two scores to a win probability, from their difference, and averages the scores."""
+    """Turns each pair's score difference into a win probability, and averages each response's scores over its pairs."""
     chosen, rejected = np.reshape(scores, (len(task.response_fields[0].responses), -1, 2)).transpose(2, 0, 1)
     means = [*chosen.mean(1).tolist(), *rejected.mean(0).tolist()]
     return Scored(task, means, [], meetings=((1 + chosen - rejected) / 2).tolist())
 
 
 def _as_fields(explanation: Explanation) -> dict[str, Any]:
-    """Leaves out the fields that this reward does not use. With `relative`, `weakest` is kept even if None."""
+    """Converts an explanation to a dict, without the fields `relative` and `weakest` if they are empty.
+
+    If there are relative contributions, `weakest` is kept even when None, which then means that no branch is below its
+    mean.
+    """
     unused = () if explanation.relative else ("relative",) if explanation.weakest else ("relative", "weakest")
     return {key: value for key, value in vars(explanation).items() if key not in unused}

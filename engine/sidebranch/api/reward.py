@@ -61,7 +61,7 @@ class Reward:
     def __init__(
         self, build: partial[Evaluator], files_digest: str, columns: tuple[str, ...], name: str | None = None
     ) -> None:
-        """A pickle holds only these arguments, and the evaluator is built again at its first use."""
+        """A pickle holds only these arguments, so an unpickled reward calls `build` to load its models on first use."""
         self.columns = columns
         self._build = build
         self._files_digest = files_digest
@@ -111,7 +111,7 @@ class Reward:
     def score_turns(
         self, prompts: Turns | Iterable[Turns], responses: Iterable[Turns], *, columns: Columns | None = None
     ) -> list[Floats]:
-        """Returns an array for each response, with what `score` gives it when it is cut after each assistant turn."""
+        """Returns an array for each response, with the score of the conversation up to each of its assistant turns."""
         call = make_call(self.columns, prompts, responses, columns, traits=self.traits)
         return self.evaluate_and_warn(by_turn(call, self.traits)).turn_scores
 
@@ -138,7 +138,8 @@ class Reward:
     def __call__(self, prompts: Iterable[Turns], completions: Iterable[Turns], **others: Any) -> list[float | None]:
         """Scores as TRL asks a reward function to. The other keywords hold the dataset's columns.
 
-        A row that fails does not raise. It gets None, which TRL skips, if its data is at fault, and else the floor.
+        A completion that cannot be scored does not raise. If its prompt or columns are at fault it gets None, which TRL
+        skips. Otherwise it gets the floor, a low fallback score.
         """
         traits = self.traits
         columns = {name: value for name, value in others.items() if traits.takes_given or name not in TRL_KEYWORDS}
@@ -179,7 +180,7 @@ class Reward:
             if self._name is None:
                 base = self.evaluator.name
                 if self._is_taken(base):
-                    gc.collect()  # Drop dead rewards now, so that every rank chooses the same names.
+                    gc.collect()  # Collect unreferenced rewards now, so that every rank chooses the same names.
                 names = (f"{base}-{number}" if number > 1 else base for number in count(1))
                 self.__name__ = next(name for name in names if not self._is_taken(name))
             return str(self._name)
@@ -231,7 +232,10 @@ class Reward:
         return RewardInfo(**vars(self.traits), name=name, columns=self.columns, fingerprint=evaluator.fingerprint())
 
     def evaluate(self, call: Call, job: Job) -> Evaluation:
-        """Scores a call of any size. Any warnings are in the result, which has one row for all of a rollout's cuts."""
+        """Scores a call of any size, and returns its warnings in the `Evaluation` instead of emitting them.
+
+        If the call scores each turn, the turns' results are regrouped into one row per rollout.
+        """
         with naming_turns(call):
             evaluation = evaluation_of(call, self.evaluator.evaluate(call, job), self.traits)
         return regroup(call, evaluation, self.traits) if call.cuts else evaluation
@@ -244,7 +248,7 @@ class Reward:
         return evaluation
 
     async def evaluate_async(self, make: Callable[[], Call], progress: Progress | None = None) -> Evaluation:
-        """Does what `evaluate_and_warn` does, for an event loop. `make` runs on a thread, once the reward is loaded."""
+        """The async form of `evaluate_and_warn`. `make` builds the call on a thread, once the reward is loaded."""
         process = os.getpid()
         background = self._backgrounds.get(process) or self._backgrounds.setdefault(process, Background())
         if self._evaluator is None:

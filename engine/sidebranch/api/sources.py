@@ -14,7 +14,7 @@ from sidebranch.config.recipe import Model, Recipe, is_url
 from sidebranch.errors import InputError, ModelError
 from sidebranch.rewards.kinds import read_recipe
 
-# Results often lie in a model's folder, so JSON and text count only under names that a model's files have.
+# Users often save results in a model's folder, so a .json or .txt file matches only if it is named like a model file.
 _MODEL_FILE = re.compile(
     r"\.(jinja|model|tiktoken|py|toml|safetensors|bin|pt|pth)$"
     r"|(config|token|tekken|vocab|merges|template|modules|index|input_format|mean_contributions).*\.(json|txt)$"
@@ -23,9 +23,9 @@ _MODEL_MARKS = ("config.json", "adapter_config.json", "modules.json", STORED_REC
 
 
 def files_read(model: Model, options: Mapping[str, Any]) -> set[Path]:
-    """Returns the files of `load(model, **options)`, apart from those in the hub's cache.
+    """Returns the files that `load(model, **options)` would read, apart from those in the hub's cache.
 
-    Any value that names a file counts, whatever its key, so that no kind of reward can be forgotten here.
+    Every setting whose value names a file is included, whatever its key, so a new kind of reward needs no code here.
     """
     found = set[Path]()
     if not is_url(model):
@@ -35,7 +35,7 @@ def files_read(model: Model, options: Mapping[str, Any]) -> set[Path]:
 
 
 def _add_recipe(recipe: Recipe, found: set[Path]) -> None:
-    if recipe.file.is_file():  # For a bare model, `file` is its folder, which `_add_model` must still visit.
+    if recipe.file.is_file():  # For a model with no recipe, `file` is its folder, which `_add_model` must still visit.
         found.add(recipe.file)
     _add_named([recipe.model, recipe.options, recipe.settings], recipe.file.parent, found)
     if isinstance(function := recipe.settings.get("function"), str):
@@ -62,7 +62,7 @@ def _add_model(folder: Path, found: set[Path]) -> None:
     with suppress(InputError, ModelError):  # A damaged model is reported when it loads, before anything is written.
         if (folder / STORED_RECIPE).is_file():
             _add_recipe(read_recipe(folder / STORED_RECIPE), found)
-        _add_named(open_checkpoint(folder).sources, folder, found)  # An adapter names its base.
+        _add_named(open_checkpoint(folder).sources, folder, found)  # This includes an adapter's base model.
 
 
 def _names_in(value: Any) -> Iterator[str]:

@@ -25,7 +25,7 @@ def metrics_of(evaluation: Evaluation, traits: Traits, ranks: Ranks | None) -> d
 
 
 def columns_of(evaluation: Evaluation, traits: Traits) -> dict[str, list[float | None]]:
-    """Returns the parts for the table of completions, which needs the same columns in every step and on every rank."""
+    """Returns each part's scores for TRL's completions table, which needs the same columns in every step and rank."""
     return {name: or_none(values) for name, values in _logged_parts(evaluation, traits).items()}
 
 
@@ -79,7 +79,7 @@ class _Ranks:
 
 @contextmanager
 def joining_ranks(reward: object, traits: Traits, keywords: Mapping[str, Any]) -> Iterator[_Ranks | None]:
-    """Yields the ranks if a distributed trainer makes this call on every rank, and otherwise None.
+    """Yields an object that gathers across ranks if a distributed trainer makes this call on every rank, or None.
 
     Only a synchronous trainer passes `trainer_state`. A user's function that wraps the reward may call it on only some
     ranks, so unless groups need gathering, the ranks synchronise only if the trainer holds the reward directly.

@@ -1,6 +1,6 @@
 """`Evaluator`, the base class of every kind of reward.
 
-A kind lists its recipe's keys and implements `evaluate_chunk`.
+A subclass declares its recipe's keys in `Keys`, and implements `evaluate_chunk`.
 """
 
 import math
@@ -91,7 +91,7 @@ class Evaluator(ABC):
         return [runner.path for runner in self.engine.runners]
 
     def count_clients_tools(self) -> None:
-        """Adds the option `tools` to the fingerprint that a server's client has from its server."""
+        """Adds a client's own `tools` option to the fingerprint that it got from its server."""
         self.fingerprint = partial(clients_fingerprint, self.fingerprint(), self._tools)
 
     def clear_cache(self) -> None:
@@ -102,7 +102,10 @@ class Evaluator(ABC):
         self.engine.reset(free_memory=True, move_weights=weights)
 
     def evaluate(self, call: Call, job: Job) -> Results:
-        """Scores a call of any size. A sum runs these stages itself, so that its parts' chunks run concurrently."""
+        """Scores a call of any size, by `admit`, `split`, `evaluate_piece` and `settle`.
+
+        A sum calls those methods of its parts directly, so that the parts' chunks run concurrently.
+        """
         call = self.admit(call)
         return self.settle(call, job.map(partial(self.evaluate_piece, job=job), self.split(call)), job)
 
@@ -112,8 +115,8 @@ class Evaluator(ABC):
             call = with_other_ranks(call, self.traits, self.columns)
         call = call.with_tools(self._tools, self.traits.reads_prompt, keeps_empty=self._is_client)
         found = self.find_unusable(call)
-        # A row skipped by a gate needs no data. For others, a data error replaces a response error, so that a group's
-        # rows are treated alike.
+        # A row that a sum's `only_if` gate skipped needs no prompt or columns. In any other row, an error in the prompt
+        # or columns replaces an error in the response, so that all responses to one prompt fail alike.
         call = call.failing({row: error for row, error in found.items() if not call.is_spared(row)})
         if call.errors:
             call.screen(list(map(call.errors.get, call.ids)))
@@ -153,7 +156,7 @@ class Evaluator(ABC):
         return {row: _as_result(found[row] if row in found else piece.errors[row]) for row in piece.ids}
 
     def settle(self, call: Call, pieces: Iterable[Results], job: Job) -> Results:
-        """Merges the pieces' results. In a trainer's call, also gives the floor to the rows that failed."""
+        """Merges the chunks' results. In a trainer's call, failed rows also get the floor, a low fallback score."""
         results = {row: result for piece in pieces for row, result in piece.items()}
         self.floor.observe_results(results.values())
         if call.on_error.is_training:
@@ -186,7 +189,10 @@ class Evaluator(ABC):
             self.floor.assign([result for result, _ in failed.values()], call.is_penalty, given)
 
     def _run_trial(self, row: Call, job: Job) -> None:
-        """Scores a few trivial responses, to give the floor a scale. Raises if the reward can score none of them."""
+        """Scores a few trivial responses, so that the floor can be set below real scores.
+
+        Raises if a reward with a model can score none of them.
+        """
         errors = []
         for trial in (trial_like(row), plain_trial(self.columns, self.traits, row.form)):
             with suppress(InputError):
@@ -204,7 +210,10 @@ class Evaluator(ABC):
 
 
 def _share_data_faults(call: Call, failed: dict[int, tuple[Result, RowError]]) -> None:
-    """Spreads a data error to failed rows with the same prompt and columns, so that none gets a floor beside a None."""
+    """Copies a row's data error to the other failed rows that have the same prompt and columns.
+
+    Those rows then all get None, instead of some getting None and some the floor.
+    """
 
     def data_of(index: int) -> tuple[int, int, str]:
         variables = call.exchanges.variables[index] if call.exchanges.variables else None

@@ -1,4 +1,7 @@
-"""`Call`, the batch of rows that a reward is asked to score. Each row keeps its id in every piece of the call."""
+"""`Call`, the batch that a reward is asked to score.
+
+A row is one response, with its prompt and columns. Each row keeps its id when the call is split.
+"""
 
 import re
 from collections import defaultdict
@@ -32,7 +35,7 @@ _Rows = TypeVar("_Rows", bound=Sequence[Any])
 
 
 def step_name(index: int) -> str:
-    """Returns the name of a process reward's part."""
+    """Returns the name under which a process reward reports one step's probability."""
     return f"step_{index}"
 
 
@@ -41,7 +44,7 @@ class OnError(StrEnum):
 
     RAISE = auto()  # Raise at the first such row.
     REPORT = auto()  # Store the error in the row's result.
-    FLOOR = auto()  # Give the row the floor, for a trainer.
+    FLOOR = auto()  # Give the row the floor, a low fallback score, for a trainer.
     FLOOR_OR_NONE = auto()  # As FLOOR, but give None if the data is at fault, for a trainer that accepts None.
 
     @property
@@ -76,16 +79,18 @@ class Call:
     form: TextForm = TextForm.CHAT
     on_error: OnError = OnError.RAISE
     errors: Mapping[int, RowError] = field(default_factory=dict)  # by id
-    # By id; these fail a row only if the reward reads prompts.
+    # Errors in the prompts, by row id. A reward that reads no prompt may ignore them.
     prompt_errors: Mapping[int, RowError] = field(default_factory=dict)
     warnings: Mapping[int, str] = field(default_factory=dict)  # by id; warnings about the caller's input
     records: Sequence[int] = ()  # Each row's record number, if the call holds several records.
-    scopes: Sequence[int] = ()  # Each row's scope, such as one pair in `eval`. No group spans two scopes. 0 means none.
+    # For each row, an id that limits which rows it may be grouped with, such as the number of its pair in `eval`. Rows
+    # with different ids are never in one group. 0 is the default.
+    scopes: Sequence[int] = ()
     given: Given | None = None  # The caller's original arguments, kept only for a reward that `takes_given`.
     is_penalty: bool = False  # Whether a sum subtracts these scores, so that the worst score is the highest.
-    floor: float | None = None  # A client's floor, which overrides that of the server's reward.
+    floor: float | None = None  # A score for failed rows, sent by a client, which overrides the served reward's own.
     ranks: Ranks | None = None
-    cuts: Sequence[Cut] = ()  # by id, if the rows are prefixes of rollouts
+    cuts: Sequence[Cut] = ()  # When turns are scored: the rollout and turn of each row, by row id.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -115,9 +120,9 @@ class Call:
         return replace(self, errors={**self.errors, **errors}) if errors else self
 
     def with_tools(self, tools: Sequence[Any] | None, reads_prompt: bool, keeps_empty: bool) -> "Call":
-        """Gives the option `tools` to rows that have none.
+        """Gives the reward's default `tools` to the rows that have none of their own.
 
-        With `keeps_empty`, a client passes empty lists to its server.
+        A client sets `keeps_empty`, so that a row's explicitly empty list of tools reaches the server.
         """
         given = self.given
         exchanges = self.exchanges
@@ -136,7 +141,10 @@ class Call:
         return replace(self, given=given, exchanges=exchanges)
 
     def groups(self, by: str = BY_PROMPT) -> list[list[int]]:
-        """Groups the rows' indices by a column's value, or by prompt within each record. No group spans two scopes."""
+        """Groups the rows' indices by a column's value, or by prompt within each record.
+
+        Rows with different values in `scopes` are never in one group.
+        """
         keys = map(id, self.exchanges.prompts) if by == BY_PROMPT else map(_group_key, self.columns[by], self.ids)
         groups = defaultdict(list)
         records = self.records if by == BY_PROMPT else ()
@@ -146,7 +154,7 @@ class Call:
         return list(groups.values())
 
     def screen(self, rows: _Rows) -> _Rows:
-        """Takes each row's value or error. Raises the first error that ends the call, or else returns the rows."""
+        """Returns `rows` unchanged, unless one holds an error that `on_error` treats as fatal, which is raised."""
         if self.on_error is not OnError.REPORT:
             for row, value in zip(self.ids, rows, strict=True):
                 if isinstance(value, RowError) and self.is_ended_by(value):
@@ -215,7 +223,7 @@ def _group_key(cell: Cell | RowError, row: int) -> str | int:
 
 
 def may_grow(call: Call) -> list[bool]:
-    """Says for each row whether a later call may extend its response, as it does an agent's rollout after each turn.
+    """Returns, for each row, whether a later call may extend its response, as with an agent's rollout.
 
     A plain string, a response from a file and a trainer's single reply are finished. Caching them would only evict
     prompts.
@@ -230,7 +238,10 @@ def may_grow(call: Call) -> list[bool]:
 
 
 def growing(call: Call, groups: Rows[Sequence[Request]]) -> Rows[Sequence[Request]]:
-    """Asks the prefix cache to keep the rows that may grow. For a reward whose sequences end with the response."""
+    """Marks requests for the prefix cache to keep whole, if a later call may extend their response.
+
+    This is only for rewards whose token sequences end with the response.
+    """
 
     def mark(requests: Sequence[Request], grows: bool) -> Sequence[Request]:
         return [replace(request, grows_from=len(request.tokens)) for request in requests] if grows else requests

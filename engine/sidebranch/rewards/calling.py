@@ -78,7 +78,7 @@ def _result(future: Future[_Value], job: Job) -> _Value:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """Returns this process's event loop.
 
-    As in TRL there is only one, since a function's clients are bound to their loop.
+    As in TRL, all calls share one loop, since a user's async clients are bound to the loop that they first ran on.
     """
     if (process := os.getpid()) in _LOOPS:
         return _LOOPS[process]

@@ -27,7 +27,7 @@ def is_column(values: object, count: int) -> bool:
 
 
 def as_list(values: Any) -> list[Any]:
-    """Returns an array's or a tensor's values as plain ones."""
+    """Returns the values as a list, with Python scalars in place of an array's or a tensor's."""
     return list(values.tolist() if hasattr(values, "tolist") else values)
 
 
@@ -73,7 +73,7 @@ def all_texts(cell: Cell, name: str) -> list[str]:
 
 
 def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables], dict[int, str], dict[int, RowError]]:
-    """Returns each row's template variables, if any row has some, and the warnings and errors by the rows' indices."""
+    """Returns each row's chat template variables, or [] if no row has any, then warnings and errors by row index."""
     found = [_find_column(name, columns, count) for name in VARIABLE_COLUMNS]
     if not any(found):
         return [], {}, {}
@@ -99,7 +99,7 @@ def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables]
 
 
 def with_tools_column(columns: dict[str, list[Any]], tools: Sequence[Any], count: int) -> dict[str, list[Any]]:
-    """Returns the columns as a function gets them, with `tools` in each row that has none."""
+    """Returns the columns for a user's function, with the default `tools` in each row that has none."""
     key = find_key("tools", columns) or "tools"
     cells = columns.get(key, [None] * count)
     return columns | {

@@ -1,4 +1,4 @@
-"""Sends requests to `sidebranch serve`, waits out a full queue or a restart, and turns a refusal into its error."""
+"""Sends requests to `sidebranch serve`, retries during a full queue or a restart, and raises the server's errors."""
 
 import os
 import random
@@ -20,7 +20,8 @@ from sidebranch.runtime.job import Job
 _KEY_VARIABLE = "SIDEBRANCH_API_KEY"
 _CONNECT_SECONDS = 10
 _JITTER = random.SystemRandom()  # urllib3's own jitter would consume a trainer's seeded random state.
-_JOB = ContextVar[Job | None]("job", default=None)  # urllib3 has no way to hand a connection its caller.
+# Passes the caller's job to its connection, since urllib3 has no argument for that.
+_JOB = ContextVar[Job | None]("job", default=None)
 
 
 class _Retry(urllib3.Retry):
@@ -58,7 +59,7 @@ class _Retry(urllib3.Retry):
         time.sleep(pause * _JITTER.uniform(1, 1.5))
 
 
-# Scoring changes nothing, so any request may be repeated. The pauses add up to about a minute: time for a restart.
+# Scoring is idempotent, so any request may be retried. The backoff totals about a minute, enough for a server restart.
 _RETRIES = _Retry(
     total=10,
     read=2,
@@ -74,7 +75,7 @@ FIRST_RETRIES = _RETRIES.new(total=3)  # A wrong address should fail soon.
 
 
 def read_api_key(given: str | None) -> str | None:
-    """An empty key is more likely an unset shell variable than a wish for none."""
+    """Returns the given key, or else the environment's. An empty key raises: it is likely an unset shell variable."""
     key = os.environ.get(_KEY_VARIABLE) if given is None else given
     if key is not None and not (isinstance(key, str) and key.strip() and key.isascii() and key.strip().isprintable()):
         raise InputError(f"{_KEY_VARIABLE if given is None else 'api_key'} must be printable ASCII, and not empty")
@@ -108,7 +109,8 @@ class _SecurePool(urllib3.HTTPSConnectionPool):
 
 def _hang_up(connection: socket.socket) -> None:
     with suppress(OSError):  # The server may have closed it first.
-        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # TLS's own method is not safe beside a reading thread.
+        # Shut down the raw socket, since `SSLSocket.shutdown` is not safe while another thread is reading.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 class Connection:
@@ -124,7 +126,8 @@ class Connection:
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
         self._seconds = timeout
-        self._pools: dict[int, urllib3.PoolManager] = {}  # One for each process, or a fork would mix replies.
+        # One pool per process id, since forked processes that shared a socket would read each other's replies.
+        self._pools: dict[int, urllib3.PoolManager] = {}
 
     def ask(self, route: str, body: bytes | None = None, retries: _Retry = _RETRIES, job: Job | None = None) -> Any:
         """Returns the reply's JSON. Cancelling `job` closes the connection, which makes the server drop the work."""

@@ -30,7 +30,7 @@ _PUBLISHED_PENALTY = 1.01
 
 
 class CritiqueTurn:
-    """The second user turn, which is left open for the model to write its critique. Training uses it too."""
+    """The user turn appended to a chat and left open for the model to write its critique, in scoring and training."""
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         model = setup.model

@@ -43,14 +43,18 @@ class Floor:
         self.observe(result.score for result in results if result.error is None)
 
     def assign(self, results: Collection[Result], is_penalty: bool, given: float | None = None) -> None:
-        """Sets the score of each row that `is_floor`. A floor that a server has already set can only get worse."""
+        """Gives the floor to each result that is marked `is_floor`.
+
+        If a server has already given a result its floor, the new value is never better for the policy.
+        """
         rows = [result for result in results if result.is_floor]
         given = self.chosen(given)
         sign = -1 if is_penalty else 1
         candidates = [sign * row.score for row in rows if row.limit is None and not math.isnan(row.score)]
         if self.seen or not candidates:
             low, high = self.seen or (0.0, 0.0)
-            # Leave a margin of the whole range, since the rest of the row's group may be scored later, and lower.
+            # Go below the lowest score seen by at least the range of the scores seen, since other responses in the same
+            # group may be scored later, and lower.
             candidates.append((-high if is_penalty else low) - max(high - low, 1, abs(low) / 1024))
         if given is not None:
             candidates.append(given)

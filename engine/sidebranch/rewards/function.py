@@ -64,12 +64,13 @@ class FunctionReward(Evaluator):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         absent = [name for name in self.traits.raw_columns if chunk.given and not find_key(name, chunk.given.names)]
-        if absent and chunk.on_error is OnError.REPORT:  # A part of weight 0 may lack its columns.
+        # A sum's part of weight 0 is only logged, so its columns may be absent.
+        if absent and chunk.on_error is OnError.REPORT:
             return [missing_value(absent[0])] * len(chunk)
         return self._evaluate_cuts(chunk, job) if chunk.cuts else self._evaluate_together(chunk, job)
 
     def _evaluate_cuts(self, chunk: Call, job: Job) -> Rows[Result]:
-        """Calls the function once per prefix of a rollout, so that it cannot mistake other prefixes for a group."""
+        """Calls the function separately for each prefix of a rollout, so that it cannot treat them as a group."""
 
         def evaluate(piece: Call) -> dict[int, Result | RowError]:
             job.check_cancelled()
@@ -121,7 +122,8 @@ class FunctionReward(Evaluator):
             return dict(zip(call.ids, call.screen([error] * len(call)), strict=True))
         if len(pieces := split_by_count(call, self.traits, (len(call) + 1) // 2)) > 1:
             return {row: value for piece in pieces for row, value in attempt(piece).items()}
-        # One group is left. Bisect it only to find the records that raise, and then score the others together.
+        # The call is now a single group. Bisect it only to find the records that raise, and then score its remaining
+        # records in one call.
         culprits = self._find_culprits(call, job)
         if not culprits:
             return dict(zip(call.ids, call.screen([error] * len(call)), strict=True))
@@ -157,7 +159,7 @@ class FunctionReward(Evaluator):
     def _describe(self, raised: FunctionRaisedError) -> RowError:
         """Turns the function's exception into a row error.
 
-        Control characters are escaped, as it may quote a response.
+        Control characters are escaped, since the exception's message may quote a response.
         """
         error = raised.__cause__ or raised
         frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -171,7 +173,7 @@ class FunctionReward(Evaluator):
 
 
 def _as_list(returned: Any) -> list[Any] | str:
-    """Returns a function's values, or else the name of the type that it returned."""
+    """Returns the user's function's return value as a list, or the name of its type if it is not list-like."""
     is_list = isinstance(returned, Iterable) and not isinstance(returned, str | bytes | Mapping | set)
     return list(returned) if is_list else type(returned).__name__
 

@@ -19,13 +19,13 @@ TRL_KEYWORDS = (COMPLETION_IDS, "trainer_state", "log_extra", "log_metric", "env
 _IMMUTABLE = frozenset((str, int, float, bool, bytes, type(None)))
 _DEEPEST_COPY = 100
 
-_LONGEST_RUN = 32  # A packed value covers at most this many rows, which bounds a request's unpacked size.
+_LONGEST_RUN = 32  # `pack` writes a repeated value again after this many rows, which bounds a request's unpacked size.
 Repeats = dict[str, list[int]]  # For each column, the rows whose value equals the previous row's.
 
 
 @dataclass(frozen=True)
 class Given:
-    """The caller's original arguments for the whole call. `rows` selects the responses in this piece of it."""
+    """The caller's original arguments for the whole call. `rows` indexes the responses that are now being scored."""
 
     prompts: list[Any]
     completions: list[Any]
@@ -43,7 +43,7 @@ class Given:
 
     @classmethod
     def join(cls, shares: Sequence["Given"], rank: int) -> "Given":
-        """Joins the whole calls of a trainer's ranks. A column that another rank could not send has None there."""
+        """Concatenates the arguments of all a trainer's ranks. If a rank could not send a column, its rows get None."""
         own = shares[rank]
         start = sum(len(share.rows) for share in shares[:rank])
         prompts = [prompt for share in shares for prompt in share.prompts]
@@ -75,7 +75,7 @@ class Given:
         is_text = isinstance(self.completions[first], str)
         completions = [text if is_text else [{"role": "assistant", "content": text}] for text in responses]
         columns = {name: [values[first]] * count for name, values in self.columns.items()}
-        if COMPLETION_IDS in columns:  # The row's own ids would not match the trial's texts.
+        if COMPLETION_IDS in columns:  # The first row's token ids would not match the new responses.
             columns[COMPLETION_IDS] = [list(text.encode()) for text in responses]
         keywords = self.keywords | dict.fromkeys(self.keywords.keys() & {"log_extra", "log_metric"}, lambda *_: None)
         return Given([prompt] * count, list(completions), columns, keywords, range(count), range(count))
@@ -85,7 +85,7 @@ class Given:
         return list(dict.fromkeys([*self.keywords, *self.columns, "prompts", "completions"]))
 
     def argument(self, name: str) -> Any:
-        """Returns a keyword's value. Each row has its own copy, so a function's edits reach nothing else."""
+        """Returns one keyword argument for the user's function. Rows are copied, so the function may edit them."""
         lists = self.columns | {"prompts": self.prompts, "completions": self.completions}
         if name in lists:
             return _copied(self.selected(lists[name]))
@@ -94,7 +94,7 @@ class Given:
         return self.keywords[name]
 
     def _log_every_row(self, log: Callable[[str, list[Any]], None], column: str, values: Sequence[Any]) -> None:
-        """Calls TRL's `log_extra` with a value for every row of this rank, or None where `only_if` skipped it."""
+        """Calls TRL's `log_extra` with a value for every row of this rank, using None for rows that a gate skipped."""
         found = dict(zip(self.rows, values, strict=True))
         log(column, list(map(found.get, self.logged)))
 
@@ -115,7 +115,10 @@ def is_json(values: object) -> bool:
 
 
 def _copied(value: Any, depth: int = 0) -> Any:
-    """Copies containers. `deepcopy` would also copy a trainer's live objects, and leave two rows sharing one copy."""
+    """Copies nested containers, but not other objects in them.
+
+    `deepcopy` would also copy a trainer's live objects, and two rows that shared a value would share its copy.
+    """
     if type(value) in _IMMUTABLE or depth > _DEEPEST_COPY:
         return value
     if type(value) in (list, tuple):
@@ -130,7 +133,7 @@ def _copied(value: Any, depth: int = 0) -> Any:
 
 
 def pack(columns: Mapping[str, list[Any]], kept: Collection[str]) -> tuple[dict[str, list[Any]], Repeats]:
-    """Shrinks a function's columns for a request, since a group is sent whole and TRL repeats values for each row.
+    """Compresses the columns for a request to a server, since a group must fit in one and TRL repeats values per row.
 
     Repeated values are omitted, and token ids are written as text. The columns in `kept` are left as they are.
     """

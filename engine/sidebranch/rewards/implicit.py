@@ -1,4 +1,7 @@
-"""The DPO implicit reward: Σ log π(token) - log π_ref(token) over the policy's tokens, or else their mean log π."""
+"""The DPO implicit reward: Σ log π(token) - log π_ref(token), over the tokens that the policy wrote.
+
+With no reference model, the score is the mean log π of those tokens.
+"""
 
 from dataclasses import replace
 

@@ -66,7 +66,7 @@ class ProcessReward(Evaluator):
         return each(result, encoded, job.run(each(self._requests, encoded)))
 
     def _requests(self, steps: EncodedSteps) -> list[Request]:
-        """Caches the whole chain, since a search may extend it, and then only the new steps need computing."""
+        """Requests the head's output at each step, and caches the whole sequence, since a search may append steps."""
         ids = steps.chain.ids
         positions = steps.chain.positions
         return [Request(ids, Readout.HEAD, positions, len(ids), model=self._model.number, grows_from=len(ids))]

@@ -40,7 +40,7 @@ from sidebranch.runtime.stats import Stats
 if TYPE_CHECKING:
     from sidebranch.rewards.setup import Setup
 
-_MOST_RESPONSES = 256  # in a request, unless one group or one rollout's turns are more
+_MOST_RESPONSES = 256  # The responses in one request, unless a single group or one rollout's turns need more.
 
 
 class RemoteReward(Evaluator):
@@ -50,11 +50,11 @@ class RemoteReward(Evaluator):
         options = (*EVERY_KINDS_OPTIONS, *CLIENT_OPTIONS)
         model: Text | None = None
 
-    reads_failed_rows = True  # The server's reward may be a sum or a comparison, which has a use for them.
+    reads_failed_rows = True  # Failed rows are sent too, since a served sum or pairwise judge takes them into account.
 
     def __init__(self, recipe: Recipe, setup: "Setup | None" = None) -> None:
         options = ClientOptions(**{name: recipe.settings[name] for name in CLIENT_OPTIONS if name in recipe.settings})
-        with located(recipe.source) if setup else nullcontext():  # A bare URL has no file to name.
+        with located(recipe.source) if setup else nullcontext():  # Only a recipe has a file for errors to name.
             api_key = read_api_key(options.api_key)
         self._connection = Connection(recipe.settings["url"], api_key, options.timeout)
         listing = self._connection.ask("/v1/models", retries=FIRST_RETRIES)
@@ -71,7 +71,8 @@ class RemoteReward(Evaluator):
             raise ModelError(f"{self._connection.url} is not a sidebranch server of this version") from None
         self.fingerprint = lambda: self._served
         self.files_digest = self._served
-        self._splitting = replace(self.traits, has_relative=False)  # Groups may be split: see `_compare_within_groups`.
+        # A prompt's responses may go in different requests, since `_compare_within_groups` compares them again here.
+        self._splitting = replace(self.traits, has_relative=False)
 
     def clear_cache(self) -> None:
         pass
@@ -80,7 +81,10 @@ class RemoteReward(Evaluator):
         pass
 
     def admit(self, call: Call) -> Call:
-        """Gathers a prompt's rows from all ranks, since a served sum computes its parts' floors within one request."""
+        """Gathers each prompt's rows from all ranks first, if the served reward's floor depends on the scores seen.
+
+        A served sum computes its parts' floors, the scores for failed rows, within one request.
+        """
         if call.ranks and self.traits.has_moving_floor:
             by_prompt = replace(self.traits, group_by=[*self.traits.group_by, BY_PROMPT])
             gathered = with_other_ranks(call, by_prompt, self.columns)
@@ -160,7 +164,10 @@ class RemoteReward(Evaluator):
             )
 
     def _without_largest(self, call: Call, cause: str) -> tuple[Call, bytes | RowError]:
-        """Fails the largest responses until the rest fit. If even empty ones do not, the data is at fault."""
+        """Fails the largest responses until the request fits the server's limits.
+
+        If it would not fit even with every response empty, all rows fail, and the prompt or columns are blamed.
+        """
         responses: list[Any] = call.given.selected(call.given.completions) if call.given else call.exchanges.responses
         if call.given and COMPLETION_IDS in call.given.columns:
             responses = list(zip(responses, call.given.selected(call.given.columns[COMPLETION_IDS]), strict=True))
@@ -177,9 +184,9 @@ class RemoteReward(Evaluator):
         return without(count), body
 
     def _encode(self, piece: Call, is_packed: bool = True) -> bytes | str:
-        """Returns a request's body, or else why there can be none. A failed row's response is left out.
+        """Returns a request's body, or a string that says why it cannot be sent. Failed rows get empty responses.
 
-        A rollout is sent once, and the server cuts it.
+        When turns are scored, each rollout is sent once, and the server builds its prefix for each turn.
         """
         if len(piece) > self._max_queue:
             return "it has too many responses"
@@ -233,7 +240,10 @@ class RemoteReward(Evaluator):
 
 
 def _compare_within_groups(call: Call, rows: Rows[Result]) -> None:
-    """Computes `relative` and `weakest` again, since a prompt's responses may have gone in several requests."""
+    """Recomputes each branch's contribution relative to the prompt's mean, and which branch is weakest.
+
+    The server's values may be wrong, since a prompt's responses may have gone in several requests.
+    """
     scored = {index: row for index, row in enumerate(rows) if isinstance(row, Result) and not row.error}
     parts = [row.parts or {} for row in scored.values()]
     contributions = np.array([list(each.values()) for each in parts], np.float32)  # [responses, branches]

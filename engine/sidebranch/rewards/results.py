@@ -19,7 +19,7 @@ from sidebranch.text.encoding import Encoded
 # The names under which rows are counted, in a trainer's logs and a server's metrics.
 UNSCORED, TRUNCATED, UNCHECKED, UNFINISHED, WARNED = "unscored", "truncated", "unchecked", "unfinished", "warned"
 COUNT = "{count}"
-MOST_CAUSES = 5  # The most distinct causes of unscored rows to warn about. Further ones are only counted.
+MOST_CAUSES = 5  # Warn about at most this many distinct causes of unscored rows. Later causes are only counted.
 
 
 class Notice(NamedTuple):
@@ -73,7 +73,7 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Details:
-    """The extra data for an explanation. `parts` has only the parts whose names differ from row to row."""
+    """The extra data for an explanation. `parts` has only the sub-scores that vary in name by row, such as steps."""
 
     parts: Mapping[str, float] = field(default_factory=dict)
     texts: Mapping[str, str] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class Details:
 
 @dataclass(slots=True)
 class Result:
-    """One row's result. A row with an `error` has a score only in a trainer's call, where it gets the floor."""
+    """One row's result. A row with an `error` has a score only in training, where it gets a low fallback, the floor."""
 
     score: float = math.nan
     parts: Mapping[str, float] | None = None
@@ -93,7 +93,8 @@ class Result:
     error: RowError | None = None
     is_floor: bool = False  # Whether the whole score is the floor. A sum may have a floor in only some of its parts.
     limit: float | None = None  # The floor's value if it is fixed, as opposed to derived from the scores seen.
-    inner_parts: Mapping[str, float] | None = None  # In a sum: the parts of its parts, as PART/NAME.
+    # For a sum: the sub-scores of each summed reward, such as a judge's criteria, keyed PART/NAME.
+    inner_parts: Mapping[str, float] | None = None
     turns: Sequence["Result"] = ()  # The result for each turn, if the rollout's turns were scored.
 
     @property
@@ -140,7 +141,7 @@ class Evaluation:
 
     @property
     def turn_scores(self) -> list[Floats]:
-        """For each row, [assistant turns]."""
+        """For each row, an array with one score per assistant turn."""
         return [np.array([turn.score for turn in result.turns], np.float32) for result in self.results]
 
     @cached_property
@@ -157,7 +158,7 @@ class Evaluation:
         return dict.fromkeys(self.parts, 0.0) | means_of(self.parts)
 
     def counted(self, name: str) -> list[int]:
-        """Returns the indices of the rows that count under that name."""
+        """Returns the indices of the rows that the counter `name`, such as "truncated", includes."""
         if name == UNSCORED:
             return list(self.failed)
         return sorted({index for notice, indices in self.notices.items() if notice.name == name for index in indices})
@@ -170,7 +171,7 @@ class Evaluation:
         return {notice.describe(len(rows), len(self.results)): notice for notice, rows in self.notices.items()}
 
     def with_first_turn(self, text: str, name_of: Callable[[int], str] = "response {}".format) -> str:
-        """Adds to a warning's text the first row and turn that it concerns, if turns were scored."""
+        """If turns were scored, appends to a warning's text the first response and turn that it applies to."""
         if notice := self.warnings.get(text):
             index = self.notices[notice][0]
             for turn, result in enumerate(self.results[index].turns):

@@ -37,12 +37,12 @@ class Rule(Evaluator):
         self._is_prefilled = recipe.settings.get("prefilled", False)
 
     def _last_turns(self, chunk: Call) -> Iterator[list[Part]]:
-        """Parses each response on demand. Holding a large call's parts all at once would trigger garbage collection."""
+        """Parses each response's last turn lazily, since holding them all at once would trigger garbage collection."""
         return (last_turn(each.prompt, each.response, self._is_prefilled) for each in chunk.exchanges)
 
 
 class AnswerReward(Rule):
-    """Scores 1 if the response gives one answer after its reasoning, and that equals a gold in the column."""
+    """Scores 1 if the response gives one answer after its reasoning, and it equals a correct answer in the column."""
 
     class Keys(Rule.Keys):
         column: Text | None = None

@@ -64,7 +64,10 @@ class SamplingKeys(Table):
 
 
 def merge_sampling(recipe: Recipe, stored: Recipe) -> dict[str, Any]:
-    """Merges a recipe over its trained folder's. A recipe that asks to sample overrides the folder's greedy default."""
+    """Merges a recipe's settings over those saved with its trained model.
+
+    If the recipe sets `samples` or `top_p` but no temperature, a saved temperature of 0 is dropped.
+    """
     settings = stored.settings | recipe.settings
     asks_to_sample = recipe.settings.keys() & {"samples", "top_p"} and "temperature" not in recipe.settings
     if asks_to_sample and not settings.get("temperature"):
@@ -96,7 +99,7 @@ def read_sampling_params(recipe: Recipe, setup: Setup, **defaults: Any) -> Sampl
 
 
 def read_samples(recipe: Recipe, setup: Setup, **defaults: Any) -> tuple[int, SamplingParams]:
-    """Returns the number of samples, and their parameters. By default one sample is greedy, and several are not."""
+    """Returns the number of samples, and their parameters. Decoding defaults to greedy only for a single sample."""
     if not 1 <= (samples := recipe.settings.get("samples", 1)) <= _MOST_SAMPLES:
         raise recipe.error(f"samples must be from 1 to {_MOST_SAMPLES}, not {samples}")
     params = read_sampling_params(recipe, setup, temperature=_SAMPLING_TEMPERATURE if samples > 1 else 0.0, **defaults)

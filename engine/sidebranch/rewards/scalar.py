@@ -1,4 +1,4 @@
-"""The raw value of a reward head, read where its publisher reads it."""
+"""The scalar reward: a reward head's raw output, at the token position that the model's own code uses."""
 
 from dataclasses import replace
 
@@ -83,7 +83,7 @@ class ScalarReward(Evaluator):
 
 
 def head_position(ids: Ints, pad_id: int | None) -> int:
-    """Finds the rightmost token that is not the pad id. So a final EOS is skipped where the two ids are equal."""
+    """Returns the position of the last token that is not padding. A final EOS is skipped if it is the pad token too."""
     position = len(ids) - 1
     while position > 0 and ids[position] == pad_id:
         position -= 1
@@ -116,8 +116,8 @@ def _reranking_encoder(setup: Setup, reranker: Reranker, limit: int) -> ChatEnco
 def _text_encoder(setup: Setup, limit: int) -> ChatEncoder | PairEncoder:
     """Returns a chat encoder, or a text-pair encoder for an encoder model with no chat template.
 
-    An encoder's default limit is its tokenizer's, the length that it was trained on. A decoder's comes from its config,
-    since a trainer often leaves its own max length in the tokenizer.
+    An encoder's max length defaults to its tokenizer's, which is the length that it was trained on. A decoder's comes
+    from its config, since a trainer often leaves its own max length in the tokenizer.
     """
     options = setup.options
     checkpoint = setup.checkpoint

@@ -40,7 +40,8 @@ _MAX_BASELINE_BYTES = 64 << 20
 _BASELINE_BATCH = 8192
 _NOT_LINES = (".json", ".jsonl", ".csv", ".tsv")
 _CACHED_REFERENCES = 8192
-_MOST_CHARACTERS = 1 << 20  # A longer text is not embedded in windows.
+# The longest text that is split into windows of `max_length` tokens for embedding. A longer one fails.
+_MOST_CHARACTERS = 1 << 20
 _CALLS_UNREAD = Notice(WARNED, "a semantic reward compares only the text of a response, and not its tool calls")
 
 
@@ -74,14 +75,14 @@ class SemanticReward(Evaluator):
         within_limit = (setup.options.memory_limit or 1 << 62) // 4 // (4 * width)
         self._references = SharedCache[Floats](min(_CACHED_REFERENCES, within_limit))
         self._baseline = np.zeros(width, np.float32)
-        # A response's embedding has norm 1, and a reference's minus the baseline has a norm of at most 2.
+        # These bound the score: a response's embedding has norm 1, and (reference - baseline) has norm at most 2.
         reach = abs(float(self._scale)) * (2 if lines else 1)
         self.limits = Interval(0 if self._clip else -reach, reach)
         if lines:
             self._set_baseline(settings["baseline"], lines)
 
     def _load(self, recipe: Recipe, setup: Setup) -> None:
-        """Loads the model, and sets up the tokenizer and the pooling that go with its path."""
+        """Loads the model, and sets up the tokenizer and pooling for the implementation that runs it."""
         model = setup.choose_path(Task.EMBED)
         self._tokenizer: EmbeddingTokenizer | _LibraryTexts
         self._embedder: Embedder | None = None  # None if sentence-transformers does the pooling.
@@ -114,7 +115,7 @@ class SemanticReward(Evaluator):
         windows = self._windows([*texts, *good(references)])
 
         def pair(text: str, reference: str) -> list[list[Tokenised]]:
-            """Returns the windows of the response and of its reference, or [] for an empty response, which scores 0."""
+            """Returns the token windows of the response and its reference, or [] for an empty response (score 0)."""
             with reading_data():
                 if not (of_reference := self._checked(reference, windows, "its reference")):
                     raise missing_value(name)
@@ -139,7 +140,7 @@ class SemanticReward(Evaluator):
         return each(result, exchanges, rows, self._embed(each(lambda row: list(chain(*row)), rows), job))
 
     def _set_baseline(self, file: Path, lines: dict[int, str]) -> None:
-        """Sets the baseline to the direction of the lines' mean unit embedding."""
+        """Sets the baseline to the mean of the lines' unit embeddings, normalised to unit length."""
         texts = list(map(self._reference, lines.values()))
         windows = self._windows(texts)
         total = np.zeros(len(self._baseline))
@@ -166,7 +167,7 @@ class SemanticReward(Evaluator):
         return in_windows((text for text in texts if len(text) <= _MOST_CHARACTERS), self._tokenise)
 
     def _checked(self, text: str, windows: dict[str, list[Tokenised]], subject: str) -> list[Tokenised]:
-        """Returns a text's windows, of which an empty text has none."""
+        """Returns a text's token windows, or [] for an empty text. Raises if the text is too long."""
         if len(text) > _MOST_CHARACTERS and not self._overflow:
             raise InputError(f"{subject} has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}; {REMEDY}")
         if text in windows and self._overflow == "error" and windows[text][0].is_cut:
@@ -180,7 +181,10 @@ class SemanticReward(Evaluator):
         return tagged or _reply(turn, is_open=False)
 
     def _compared(self, exchange: Exchange, is_templated: bool) -> str:
-        """Returns the policy's replies, or the tag's text in them. Only the tag `think` names the reasoning."""
+        """Returns the text to embed: the assistant's replies, or only what the recipe's `tag` encloses in them.
+
+        Reasoning is left out, unless the tag is `think`.
+        """
         response = drop_endings(exchange.response, any_special=is_templated)
         is_open = opens_reasoning(exchange.prompt)
         turns = [(turn, is_open and at == 0) for at, turn in enumerate(response) if turn["role"] == "assistant"]
@@ -194,7 +198,7 @@ class SemanticReward(Evaluator):
         return "" if self._drops_reasoning else "\n".join(blocks).strip()
 
     def _tokenise(self, given: Iterable[str]) -> dict[str, Tokenised]:
-        """Returns each text that has any tokens, with its ids."""
+        """Maps each distinct text to its token ids, leaving out texts that have no tokens."""
         return self._tokenizer.tokenise(dict.fromkeys(text for text in given if text.strip()))
 
     def _embed(self, rows: Rows[Sequence[Tokenised]], job: Job) -> Rows[list[Floats]]:
@@ -224,7 +228,7 @@ class SemanticReward(Evaluator):
         prompt_length = self._tokenizer.prompt_length
         if self._embedder is None or self._embedder.pooling == "lasttoken":
             position = last
-        else:  # The mean starts at this position, and CLS pooling reads it.
+        else:  # Mean pooling starts at this position, and CLS pooling reads only this position.
             position = 0 if self._embedder.pools_prompt else min(prompt_length, last)
         return Request(ids, self._readout, [position], prompt_length, model=self._model.number)
 
@@ -232,7 +236,7 @@ class SemanticReward(Evaluator):
 class _LibraryTexts:
     """Gives sentence-transformers' tokenizer the interface of an `EmbeddingTokenizer`."""
 
-    prompt_length = 0  # No prefix is cached on this path.
+    prompt_length = 0  # No prefix is cached when sentence-transformers runs the model.
 
     def __init__(self, tokenizer: LibraryTokenizer, prompt: str) -> None:
         tokenizer.prompt = prompt
@@ -245,7 +249,7 @@ class _LibraryTexts:
 
 
 def _average(windows: Sequence[Tokenised], embeddings: Sequence[Floats]) -> Floats:
-    """Returns the direction of the windows' mean embedding, in which each counts by its tokens."""
+    """Returns the mean of the windows' embeddings, weighted by token count and normalised to unit length."""
     if len(windows) == 1:
         return embeddings[0]
     total = np.array([len(window.ids) for window in windows], np.float32) @ np.array(embeddings)  # [width]

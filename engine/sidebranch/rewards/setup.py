@@ -47,7 +47,8 @@ class Setup:
         if self.options.reference is not None:  # A DPO reward reads no head.
             return InputFormat()
         has_given_template = bool(self.options.chat_template)
-        # The format is not in doubt if the user supplied it, or if we trained the model with the detected format.
+        # The input format needs no check if the user supplied the template or templated text, or if sidebranch trained
+        # the model, since training uses the same detected format.
         if not (has_given_template or self.options.templated or self._recipe.is_stored):
             check_format_is_known(self.checkpoint)
         return find_input_format(self.checkpoint, has_given_template)
@@ -61,7 +62,7 @@ class Setup:
         return wanted or min(limit, default or limit)
 
     def chat_encoder(self, *models: DecoderCheckpoint) -> ChatEncoder:
-        """Returns the encoder of the recipe's model, within the limit of each of `models`."""
+        """Returns the chat encoder of the recipe's model, with a `max_length` that fits every one of `models`."""
         return self.chat_encoder_within(self.max_length(min(model.architecture.max_length for model in models)))
 
     def chat_encoder_within(self, max_length: int) -> ChatEncoder:

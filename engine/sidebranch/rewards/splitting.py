@@ -1,7 +1,7 @@
-"""Divides a call's rows without ever dividing a group.
+"""Splits a call's rows, keeping together each group: the responses that a reward must score together.
 
-A call is split into pieces for the engine, a server's requests and its replicas. Where a distributed trainer has
-already divided a group among its ranks, the group is gathered again.
+A call is split into chunks for the engine, into requests to a server, and among a server's replicas. Where a
+distributed trainer has already divided a group among its ranks, the group is gathered again.
 """
 
 import pickle
@@ -31,12 +31,13 @@ def whole_groups(call: Call, traits: Traits) -> list[list[int]] | None:
     """
     if not (grouping := traits.grouping(call.explain)):
         return None
-    if call.cuts:  # A rollout's prefix has no rivals, so only whole rollouts form groups.
+    if call.cuts:  # When turns are scored, only whole rollouts form groups, and each prefix goes alone.
         whole = [index for index, row in enumerate(call.ids) if call.cuts[row].turn is None]
         groups = whole_groups(replace(call.select(whole), cuts=()), traits) or []
         alone = ([index] for index, row in enumerate(call.ids) if call.cuts[row].turn is not None)
         return sorted([*([whole[index] for index in group] for group in groups), *alone])
-    if traits.takes_given:  # A function cannot see records, so all of a prompt's rows are one group.
+    # A user's function is not told which record a row came from, so group the rows across records.
+    if traits.takes_given:
         call = replace(call, records=(), scopes=())
     if len(grouping) == 1:
         return call.groups(grouping[0])
@@ -83,8 +84,8 @@ def split_into_chunks(call: Call, traits: Traits) -> list[Call]:
     characters = 0
     root = None
     for key in sorted(groups):
-        # Keep a chat with the earlier prompt that it extends: it may contain one of that prompt's responses, which
-        # would not stay in the cache.
+        # Keep a prompt in the same chunk as an earlier prompt that it extends. The longer prompt may contain a response
+        # to the shorter one, and that response's KV would not stay cached until a later chunk.
         if root is None or key[: len(root)] != root:
             root = key
             if characters >= _CHUNK_CHARACTERS or len(chunks[-1]) >= _CHUNK_RESPONSES:
@@ -116,10 +117,10 @@ def split_by_key(call: Call, traits: Traits, key_of: Callable[[Exchange], _Key])
 
 
 def _units(call: Call, traits: Traits, most: int) -> Iterator[list[int]]:
-    """Yields the rows that go into a piece together.
+    """Yields lists of row indices that `split_by_count` must keep in one piece.
 
-    A rollout's cuts stay together wherever they fit, and so do a prompt's rows, since a floor must be below its
-    rivals' scores.
+    The prefixes of one rollout stay together if they fit in `most` rows. So do the responses to one prompt, since a
+    failed response's fallback score must be below the scores of the others.
     """
     groups = whole_groups(call, traits)
     if call.cuts:
@@ -154,7 +155,7 @@ def _by_columns(call: Call) -> _Sorted:
 
 
 def with_other_ranks(call: Call, traits: Traits, needed: Iterable[str]) -> Call:
-    """Adds other ranks' rows of this rank's groups, in single-process order. The added rows have negative ids."""
+    """Adds the rows on other ranks that belong to this rank's groups, ordered by rank. Added rows have negative ids."""
     assert call.ranks is not None
     given = call.given if traits.takes_given else None
     shares: list[Call] = call.ranks.gather(

@@ -27,7 +27,9 @@ from sidebranch.runtime.job import Job
 _SPARED = RowError("only_if spares it", Fault.GATE)
 _OVERFLOW = "its weighted sum overflows float32; use smaller weights"
 
-_OPEN, _CLOSED, _FAILED, _MISSING = range(4)  # The states of a gate for one row.
+# The states of an `only_if` gate for one row: its score is above the threshold, is not above it, failed because of the
+# response, or is absent for another reason.
+_OPEN, _CLOSED, _FAILED, _MISSING = range(4)
 
 
 class SumReward(Evaluator):
@@ -79,9 +81,9 @@ class SumReward(Evaluator):
 
     @classmethod
     def part_options(cls, recipe: Recipe, given: dict[str, Any]) -> list[tuple[Recipe, dict[str, Any]]]:
-        """Returns each part's options.
+        """Returns each part's recipe, with the options that override the recipe's own.
 
-        Arguments override them, and the parts with models share the memory limit equally.
+        The overrides are the caller's arguments and, for each part with a model, an equal share of the memory limit.
         """
         if names := given.keys() & options_in(Scope.MODEL):
             raise recipe.error(f"a sum has no one model for a {min(names)}; set it in a part")
@@ -104,7 +106,7 @@ class SumReward(Evaluator):
             part.release(weights=weights)
 
     def admit(self, call: Call) -> Call:
-        """Does nothing: each part admits the call itself, so a row that fails one part still counts for others."""
+        """Does nothing: each part checks the call itself, so a row that fails one part is still scored by others."""
         return call
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> list[Result | RowError]:
@@ -247,7 +249,7 @@ class Term:
         if not self.weight:
             return scores
         if (bound := self.bounds.worst(is_penalty)) is not None:
-            # For an unbounded kind, the recipe's bound replaces the floor.
+            # If the reward has no fixed worst score, its failed rows get the recipe's worst bound instead of the floor.
             scores[[result.is_floor and result.limit is None for result in results]] = bound
         with np.errstate(over="ignore"):
             values: Floats = np.float32(self.weight) * scores.clip(*np.array(self.bounds, np.float32))
@@ -263,9 +265,9 @@ class Gates:
         self._states = {name: np.full(rows, _OPEN) for name in terms}
 
     def open_for(self, name: str, results: Mapping[str, Sequence[Result]], is_penalty: bool) -> NDArray[np.bool_]:
-        """Returns a [rows] mask of where the part is computed.
+        """Returns a [rows] mask of the rows on which the part `name` is to be computed.
 
-        A response that makes its gate fail gets no reward from the part, but still gets its penalty.
+        If the gate cannot be scored and the response is at fault, the part is skipped, unless it is a penalty.
         """
         if (gate := self._terms[name].only_if) is not None:
             scores = np.array([result.score for result in results[gate]], np.float32)

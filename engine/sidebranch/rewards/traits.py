@@ -15,20 +15,25 @@ class Traits:
     writes: bool = False  # Whether the reward adds turns or markers to the chat, and so cannot score templated text.
     compares: bool = False  # Whether a score is a probability of beating the other responses in its group.
     group_by: Sequence[str] = ()  # Rows that are equal in one of these columns must be scored together.
-    has_relative: bool = False  # Whether an explanation compares a response with the others to its prompt.
+    has_relative: bool = False  # Whether an explanation compares a response with other responses to the same prompt.
     needs_split: bool = True  # Whether the reward must know where the response starts.
     reply_marker: str = ""  # The text that the reward's template writes just before a response.
     has_steps: bool = False  # Whether explanations have a probability for each step.
-    scores_are_weights: bool = False  # Whether a vote uses the scores as weights directly, without a sigmoid.
+    scores_are_weights: bool = False  # Whether voting weights answers by the raw scores, without a sigmoid.
     takes_given: bool = False  # Whether the reward calls a user's function, which gets the caller's original arguments.
     raw_columns: Sequence[str] = ()  # Columns that only a function reads, which may hold any type.
     gold_columns: Sequence[str] = ()  # Columns of correct answers. A cell may list several.
-    optional_columns: Sequence[str] = ()  # Columns that only parts of weight 0 read.
-    parts: Sequence[str] = ()  # The parts' names, since verl needs the same keys even for a sample with no score.
-    inner_parts: Sequence[str] = ()  # The parts of a sum's parts, such as a judge's criteria, as PART/NAME.
-    counts: Sequence[str] = ("unscored",)  # The names under which rows may be counted, listed for the same reason.
-    has_moving_floor: bool = False  # Whether the score may include a floor that depends on the scores seen so far.
-    # The default `above` when the reward is a gate. None means that the recipe must set one.
+    optional_columns: Sequence[str] = ()  # Columns that may be absent, since only a sum's parts of weight 0 read them.
+    # The names of the reward's sub-scores. They are declared in advance, since verl needs the same keys for every
+    # sample, even one with no score.
+    parts: Sequence[str] = ()
+    inner_parts: Sequence[str] = ()  # For a sum: its rewards' sub-scores, such as a judge's criteria, as PART/NAME.
+    # The names of the row counters, such as "truncated". They are declared in advance, since trainers need the same
+    # keys in every call.
+    counts: Sequence[str] = ("unscored",)
+    has_moving_floor: bool = False  # Whether a failed part's fallback score depends on the scores seen so far.
+    # The default score above which this reward opens an `only_if` gate in a sum. None means that the recipe must set
+    # `above`.
     threshold: float | None = 0.0
 
     def text_columns(self, needed: Iterable[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Scores every turn of a rollout.
 
-Each prefix, called a cut, becomes a row, and the results are regrouped by rollout.
+A cut is the prefix of a rollout that ends with one of its assistant turns. Each cut is scored as a row of its own, and
+the results are then regrouped by rollout.
 """
 
 from bisect import bisect_right
@@ -33,9 +34,10 @@ def check_scores_turns(traits: Traits) -> None:
 
 
 def every_turn(call: Call, traits: Traits, with_whole: bool = False) -> list[Cut]:
-    """Lists a cut after each assistant turn. With `with_whole`, the result of `score` for each rollout is needed too.
+    """Lists the prefixes to score: one for each assistant turn of each rollout.
 
-    The last cut gives that result, unless a tool result follows it, or the reward depends on the rollout's group.
+    With `with_whole`, each whole rollout's score is needed too. The last turn's prefix gives that score, so an extra
+    row is added only if a tool result follows that turn, or if the reward depends on the rollout's group.
     """
     check_scores_turns(traits)
     cuts: list[Cut] = []
@@ -48,7 +50,10 @@ def every_turn(call: Call, traits: Traits, with_whole: bool = False) -> list[Cut
 
 
 def expand(call: Call, cuts: Sequence[Cut]) -> Call:
-    """Makes a row of each cut. A rollout's rows share its prompt and its messages, which are then rendered once."""
+    """Returns a call with one row for each rollout prefix in `cuts`.
+
+    A rollout's rows share its prompt and message objects, so those are rendered only once.
+    """
     responses = call.exchanges.responses
     ends = list(map(_turn_ends, call.exchanges.responses))
     lengths = [_length(responses[row]) if turn is None else ends[row][turn] for row, turn in cuts]
@@ -59,7 +64,9 @@ def expand(call: Call, cuts: Sequence[Cut]) -> Call:
         return {row: by_rollout[cut.rollout] for row, cut in enumerate(cuts) if cut.rollout in by_rollout}
 
     scopes = rows.scopes
-    if call.explain:  # An explanation may compare a whole rollout with others, so put the cuts in their own scope.
+    # An explanation may compare a whole rollout with others in its group, so give the prefixes a separate scope id,
+    # which keeps them out of those groups.
+    if call.explain:
         apart = max([0, *scopes]) + 1
         scopes = [own if cut.turn is None else apart for cut, own in zip(cuts, scopes or [0] * len(cuts), strict=True)]
     return replace(
@@ -80,7 +87,7 @@ def by_turn(call: Call, traits: Traits, with_whole: bool = False) -> Call:
 
 
 def longest_cuts(call: Call) -> tuple[Call, list[Cut]]:
-    """Inverts `expand`, for a server's request: returns each rollout's longest row, and the cuts to make of it."""
+    """Inverts `expand`, for a request to a server: returns each rollout's longest row, and the prefixes to score."""
     longest: dict[int, int] = {}
     for index in sorted(range(len(call)), key=lambda index: _reach(call, index)):
         longest[call.cuts[call.ids[index]].rollout] = index
@@ -91,7 +98,7 @@ def longest_cuts(call: Call) -> tuple[Call, list[Cut]]:
 
 
 def expanded_size(call: Call, cuts: Sequence[Cut]) -> int:
-    """Estimates the characters in the cuts' responses without building them. Raises for a cut that does not exist."""
+    """Estimates the total characters of the rollout prefixes in `cuts`. Raises if one names a missing turn."""
 
     @cache
     def sizes(row: int) -> dict[int | None, int]:
@@ -107,7 +114,7 @@ def expanded_size(call: Call, cuts: Sequence[Cut]) -> int:
 
 @contextmanager
 def naming_turns(call: Call) -> Iterator[None]:
-    """Rewrites a `ResponseError` about a cut so that it names the caller's row and the turn."""
+    """Rewrites a `ResponseError` about a rollout's prefix so that it names the caller's response and the turn."""
     try:
         yield
     except ResponseError as error:
@@ -118,7 +125,10 @@ def naming_turns(call: Call) -> Iterator[None]:
 
 
 def regroup(call: Call, evaluation: Evaluation, traits: Traits) -> Evaluation:
-    """Gives each rollout the result of its last row, with its turns' results, their notices and their first error."""
+    """Merges the results of each rollout's prefixes into one result per rollout.
+
+    The merged result has the last prefix's score, every turn's result, all their notices, and the first error.
+    """
     rows: dict[int, list[Result]] = defaultdict(list)
     turns: dict[int, list[Result]] = defaultdict(list)
     for (row, turn), result in zip(call.cuts, evaluation.results, strict=True):
@@ -139,7 +149,7 @@ def regroup(call: Call, evaluation: Evaluation, traits: Traits) -> Evaluation:
 
 
 def _turn_ends(response: Turns) -> list[int]:
-    """Returns how many messages each cut keeps."""
+    """Returns, for each assistant turn, the number of messages up to and including it."""
     if isinstance(response, str):
         return [1]
     return [index + 1 for index, message in enumerate(response) if message["role"] == "assistant"]
@@ -158,14 +168,14 @@ def _reach(call: Call, index: int) -> int:
 
 
 def _cut_given(given: Given, responses: Sequence[Turns], cuts: Sequence[Turns]) -> Given:
-    """Cuts the completions in the caller's original message format, which is what a user's function expects."""
+    """Truncates the completions to `cuts`, in the caller's own message format, which a user's function expects."""
     given_lengths = cache(lambda row: _given_lengths(given.completions[row]))
 
     def cut(row: int, clean: Turns) -> Any:
         if not (left_out := _length(responses[row]) - _length(clean)):
             return given.completions[row]
         length = given_lengths(row).get(left_out)
-        # No length fits if one message holds several turns.
+        # If the cut falls inside one of the caller's messages, use the normalised messages instead.
         return clean if length is None else given.completions[row][:length]
 
     columns = {name: given.selected(values) for name, values in given.columns.items()}
@@ -175,9 +185,9 @@ def _cut_given(given: Given, responses: Sequence[Turns], cuts: Sequence[Turns]) 
 
 
 def _given_lengths(messages: Any) -> dict[int, int]:
-    """Maps a number of clean messages to leave out at the end to the number of given messages to keep.
+    """Maps a number of normalised messages dropped from the end to the number of the caller's messages to keep.
 
-    Cleaning may split one of an API's messages in several, or join several items into one turn.
+    The counts differ because `as_chat` may split one API message into several, or join several items into one turn.
     """
 
     def count(start: int, stop: int) -> int:
@@ -191,7 +201,7 @@ def _given_lengths(messages: Any) -> dict[int, int]:
         stops = range(start + 1, min(start + reach, len(messages)) + 1)
         return stops[bisect_right(stops, own, key=partial(count, start)) - 1]
 
-    kept = {0: 0}  # the number of given messages, by the number of clean ones
+    kept = {0: 0}  # maps a count of normalised messages to the count of the caller's messages that produce them
     cleaned = 0
     while not is_message(messages) and (start := kept[cleaned]) < len(messages):
         cleaned += count(start, stop := end_of_turn(start))

@@ -1,4 +1,4 @@
-"""What our client and server agree on: the limit on a body's values, and the private field `rows` of `/v1/score`."""
+"""Shared by our client and server: the limit on a body's JSON values, and the private `rows` field of `/v1/score`."""
 
 import json
 from collections.abc import Sequence
@@ -14,15 +14,17 @@ from sidebranch.text.variables import VARIABLE_COLUMNS
 
 MARKS = b"[{,"  # Counting these characters bounds a body's JSON values, and so the garbage collector's pauses.
 MOST_MARKS = 1 << 20
-_BYTES_PER_MARK = 16  # The limit grows at this rate with a larger --max-body.
-_CUT_BODIES = 16  # Each turn's prefix is rendered separately, so their total size is limited to this many bodies.
+_BYTES_PER_MARK = 16  # With a large --max-body, one bracket or comma is allowed per this many bytes.
+# When turns are scored, each turn's prefix is rendered separately, so the prefixes' total size is limited to this many
+# times --max-body.
+_CUT_BODIES = 16
 _JSON_TEXT_FIELDS = frozenset(("tool_calls", "arguments", *VARIABLE_COLUMNS))
 _Failure = tuple[int, str, Fault]  # a row's index in the request, the cause, and the fault
 
 
 @dataclass(frozen=True)
 class RowsRequest:
-    """The parts of a call that the texts and columns do not show."""
+    """The `rows` field of a request: the state of a `Call` other than its texts and columns."""
 
     on_error: OnError = OnError.RAISE
     is_penalty: bool = False
@@ -31,8 +33,10 @@ class RowsRequest:
     errors: list[_Failure] = field(default_factory=list)
     prompt_errors: list[_Failure] = field(default_factory=list)
     floor: float | None = None
-    repeats: dict[str, list[int]] = field(default_factory=dict)  # for each packed column, the rows that repeat the last
-    cuts: Sequence[tuple[int, int | None]] = ()  # if given, the rows to score: a response's index, and a turn
+    # For each column, the rows whose value was omitted because it equals the previous row's.
+    repeats: dict[str, list[int]] = field(default_factory=dict)
+    # When turns are scored, the prefixes to score, each as a response's index and its last turn.
+    cuts: Sequence[tuple[int, int | None]] = ()
 
     @classmethod
     def of(cls, call: Call, floor: float | None, repeats: dict[str, list[int]], cuts: list[Cut]) -> "RowsRequest":
@@ -50,7 +54,7 @@ def errors_of(failures: list[_Failure]) -> dict[int, RowError]:
 
 
 def write_row(result: Result) -> dict[str, Any] | None:
-    """Returns what a row has beside its score and its parts. Most rows have nothing."""
+    """Serialises a result's notices, nested sub-scores and error for a reply. Returns None if it has none of them."""
     fields: dict[str, Any] = {"notices": result.notices} if result.notices else {}
     if result.inner_parts:
         fields["inner_parts"] = result.inner_parts
@@ -71,7 +75,7 @@ def read_row(fields: dict[str, Any], result: Result) -> None:
 
 
 class TooManyValuesError(Exception):
-    """A body is over the limit on opening brackets and commas, or on the size of its cuts."""
+    """A body has too many opening brackets and commas, or its rollouts' per-turn prefixes are too large in total."""
 
 
 def check_expansion(size: int, max_body: int) -> None:
@@ -85,7 +89,10 @@ def most_marks(max_body: int) -> int:
 
 
 def parse_body(body: bytes, limit: int) -> Any:
-    """Parses JSON that has at most `limit` marks, counting those in the fields that may hold JSON as text."""
+    """Parses JSON, and raises if it has over `limit` opening brackets and commas.
+
+    The count includes string fields that may themselves hold JSON, such as a tool call's arguments.
+    """
     marks = 0
 
     def count(more: int) -> None:

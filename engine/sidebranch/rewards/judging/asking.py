@@ -44,13 +44,14 @@ class JudgedResponse:
     reference: str | None  # The reference to compare the response with, if a column gives one.
     columns: Mapping[str, Any]
     template: Template
-    has_own_prompt: bool = False  # Whether its rivals have other prompts, so that a comparison must show both.
+    # Whether this response is compared with responses to other prompts, so that the judge must see both prompts.
+    has_own_prompt: bool = False
     is_cut: bool = False
 
 
 @dataclass(frozen=True)
 class Query:
-    """One question to the judge, about responses to a row's prompt."""
+    """One question to the judge, about one response or a pair of them."""
 
     row: JudgedResponse
     responses: Sequence[str]
@@ -99,7 +100,7 @@ class QueryEncoder:
     ) -> Rows[JudgedResponse]:
         """Writes each response as text, truncated if allowed so that it fits beside its longest criterion.
 
-        The rows in `with_own_prompts` have rivals with other prompts, so room is kept for two prompts.
+        The rows in `with_own_prompts` are compared with responses to other prompts, so room is kept for two prompts.
         """
         prompts: dict[tuple[int, int], tuple[str, Template]] = {}
         cut = cache(partial(keep_tokens, self._encoder.template.pieces))
@@ -144,11 +145,14 @@ class QueryEncoder:
         return sum(keep_tokens(self._encoder.template.pieces, text, self._limit)[1] for text in texts)
 
     def encode(self, queries: Sequence[Query], blamed: JudgedResponse | None = None) -> list[EncodedQuery]:
-        """Encodes one response's questions. If they fail even with the responses left blank, the data is at fault."""
+        """Encodes the questions about one response.
+
+        If they fail even with the responses left blank, the error is attributed to the prompt or columns.
+        """
         try:
             sequences = self._tokenise(queries)
         except InputError:
-            if blamed:  # Test only this row's prompt, since the rival's may be the long one.
+            if blamed:  # Retry with only `blamed`'s prompt, since the other response's prompt may be the long one.
                 queries = [Query(blamed, ["", ""], queries[0].criterion)]
             with reading_data():
                 self._tokenise([_without_responses(query, keep=query.row.reference) for query in queries])
@@ -166,7 +170,7 @@ class QueryEncoder:
     def _read_prompt(self, exchange: Exchange, is_templated: bool) -> tuple[str, Template]:
         """Returns the prompt as text, and the judge's template.
 
-        The policy's tools go in the text, not to the template.
+        The policy's tools are written into that text, so that the chat template does not offer them to the judge.
         """
         variables = dict(exchange.variables)
         chat = exchange.prompt
@@ -193,9 +197,9 @@ class QueryEncoder:
         cut: Callable[..., tuple[str, int]],
         overhead: Callable[[Template, str], int],
     ) -> JudgedResponse:
-        """Truncates a row to fit the question.
+        """Truncates a prompt, response and reference so that the judge's question fits in `max_length`.
 
-        The prompt is cut regardless of the response, so all candidates share it.
+        Where the prompt is cut does not depend on the response, so all its responses still share one prefix.
         """
         slots = len(self._question.slots)
         (prompts, responses) = self._question.count_uses(row.columns)
@@ -211,7 +215,8 @@ class QueryEncoder:
             )
         most = prompt_room(room) if slots == 1 else room // 2
         prompt, length = cut(row.prompt, most // prompts, keep_end=True) if prompts else (row.prompt, 0)
-        length = most // prompts if row.has_own_prompt and prompts else length  # A rival's prompt may be longer.
+        # Reserve the maximum, since the other response's prompt in a comparison may be longer than this one.
+        length = most // prompts if row.has_own_prompt and prompts else length
         share = (room - length * prompts) // max(responses, 1)
 
         def shorten(text: str, chat: Chat, has_own_prompt: bool = False) -> str:

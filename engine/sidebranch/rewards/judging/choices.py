@@ -1,4 +1,4 @@
-"""The answers that a judge may give, where their probabilities are read, and the verdict that those make."""
+"""A judge's possible answers, such as Yes and No, and how their probabilities become a verdict."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
@@ -18,10 +18,13 @@ from sidebranch.text.tokenizing import PieceTokenizer
 YES_OR_NO = {"Yes": 1.0, "yes": 1.0, "No": 0.0, "no": 0.0}
 A_OR_B = {"A": 1.0, "B": 0.0}
 _MOST_CHOICES, _MOST_TOKENS = 128, 32
-_MIN_MASS = 1e-3  # A model that would write something else first puts far less probability than this on the choices.
+# The least total probability on the choices that counts as a verdict. A model that would start its reply with other
+# text gives them far less.
+_MIN_MASS = 1e-3
 _Tokens = tuple[int, ...]
 
-_TRIAL_CELL = "The response is correct."  # Valid as a rubric, as a reference, and as a template's column.
+# Fills every column in the trial at load time. It is valid as a rubric, as a reference, and as a template's variable.
+_TRIAL_CELL = "The response is correct."
 
 
 class NoVerdictError(RowError):
@@ -146,7 +149,7 @@ def is_open(text: str) -> bool:
 def closing_of(template: Template) -> str:
     """Returns the text that closes a reasoning block opened by the generation prompt, or "" if none is opened.
 
-    Without it, the verdict would be read inside the reasoning, which may start with Yes or A by chance.
+    Without that text, the verdict would be read inside the reasoning, which may start with Yes or A by chance.
     """
     if not is_open(cue := template.after_prompt()):
         return ""

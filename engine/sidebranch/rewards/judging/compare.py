@@ -1,4 +1,7 @@
-"""A pairwise judge. A response's score is its mean probability of beating its rivals, or a reference."""
+"""A pairwise judge. A response's score is its mean probability of beating its rivals, or a reference.
+
+A response's rivals are the other responses in its group, which by default are those to the same prompt.
+"""
 
 from collections import Counter
 from functools import partial
@@ -50,7 +53,8 @@ _NO_RIVAL = (
     "reference"
 )
 _Pair = tuple[int, int]  # The indices of responses A and B.
-# By rival: the rulings with this response as A and as B, or None if the rival could not be scored.
+# For each rival's name: the judge's answers with this response in position A and in position B, or None if the rival
+# could not be scored.
 _Comparisons = dict[str, tuple[Ruling, Ruling] | None]
 
 
@@ -127,7 +131,8 @@ class CompareReward(Evaluator):
         prompts = chunk.exchanges.prompts
         mixed = {index for group in groups if len({id(prompts[at]) for at in group}) > 1 for index in group}
         rows = list(encoder.read(chunk, criteria, with_own_prompts=mixed))
-        # A response with no rival is the data's fault if any group value is missing, since that row may be the rival.
+        # If any row lacks its value in the group column, that row may be a lone response's missing rival, so blame the
+        # data. Otherwise a group of one is a configuration error.
         cells = chunk.columns[self._group_by] if self._group_by else ()
         lone_fault = Fault.DATA if any(isinstance(cell, RowError) or is_blank(cell) for cell in cells) else Fault.SETUP
         rivals = {
@@ -157,7 +162,7 @@ class CompareReward(Evaluator):
     def _find_rivals(
         self, group: list[int], rows: list[JudgedResponse | RowError], encoder: QueryEncoder, lone_fault: Fault
     ) -> dict[int, dict[str, int]]:
-        """Returns the indices of each response's rivals, keyed by names that give their positions in the group."""
+        """Maps each response's index to its rivals, as {"rival_N": index}, where N is the position in the group."""
         members = [at for at in group if not (isinstance(row := rows[at], RowError) and row.fault is Fault.GATE)]
         size = len(members)
         cause = None
@@ -170,7 +175,7 @@ class CompareReward(Evaluator):
             error = RowError(cause, lone_fault if len(group) == 1 else Fault.SETUP)
             probes = each(partial(self._probe, encoder), [rows[index] for index in members])
             for index, probe in zip(members, probes, strict=True):
-                # Prefer the row's own error, since a set-up error would stop a trainer's run.
+                # If the response also fails by itself, report that, since a `Fault.SETUP` error stops training.
                 rows[index] = probe if isinstance(probe, RowError) else error
             return {}
         rivals = {}
@@ -214,8 +219,8 @@ class CompareReward(Evaluator):
     ) -> None:
         """Fails the responses that make their comparisons invalid, such as by leaving the judge with no verdict.
 
-        Each response in an invalid comparison is compared with a trivial rival. So is a response whose rivals have all
-        failed, so that it cannot win without being read.
+        To find the one at fault, each response in an invalid comparison is compared with a trivial dummy response. So
+        is a response whose rivals have all failed, so that it cannot win without the judge reading it.
         """
         invalid = {pair: ruling for pair, ruling in rulings.items() if isinstance(ruling, RowError)}
         judged = {at for pair in rulings for at in pair}
@@ -234,7 +239,8 @@ class CompareReward(Evaluator):
                     rows[index] = error
 
     def _probe(self, encoder: QueryEncoder, row: JudgedResponse) -> list[EncodedQuery]:
-        rival = _PLAIN_RIVAL if encoder.length(row) > len(_PLAIN_RIVAL) else ""  # Never the longer of the two.
+        # The dummy rival must not be longer than the response under test.
+        rival = _PLAIN_RIVAL if encoder.length(row) > len(_PLAIN_RIVAL) else ""
         return encoder.encode(
             [Query(row, order, self._instruction) for order in ([row.response, rival], [rival, row.response])]
         )
@@ -245,7 +251,9 @@ class CompareReward(Evaluator):
             for name, comparison in comparisons.items()
             for key, ruling in zip((name, f"{name}.swapped"), comparison or (), strict=False)
         }
-        walkover = 0.0 if chunk.is_penalty else 1.0  # A rival that cannot be scored must always end up worse off.
+        # The score against a rival that could not be scored: a win, or 0 if a sum subtracts this reward, so that the
+        # failed rival is always worse off.
+        walkover = 0.0 if chunk.is_penalty else 1.0
         chances = {
             name: walkover if comparison is None else _chance(comparison) for name, comparison in comparisons.items()
         }

@@ -27,7 +27,7 @@ _ID = re.compile(r"(?i:(\A|[\W_])(u{0,2}id|idx|index))\s*\Z|[a-z](Id|ID|Index)\Z
 _KEY = "|".join((*_TEXT_KEYS, *_POINTS_KEYS, *_OTHER_TEXT_KEYS, *_CHILDREN_KEYS))
 _OBJECT = re.compile(rf"""\s*+\{{(?=\s*+["']).*?["']({_KEY})["']""", re.IGNORECASE | re.DOTALL)
 _LARGEST_SHARE = 1e30  # Keeps each term, a criterion's share of the points times its verdict, within float32.
-_TIE = 1e-6  # A term within this distance of its best value is never reported as the weakest.
+_TIE = 1e-6  # A criterion that scores within this distance of its best is never reported as the weakest.
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,8 @@ def read_cell(cell: Cell) -> list[Criterion]:
     if not isinstance(items, list):
         items = [items]
     elif len(items) > 1 and isinstance(items[-1], str) and decode_if_nested(items[-1]) == items[:-1]:
-        items = items[:-1]  # The table reader appends the cell's raw text to its list, for the answer rule.
+        # Drop the last item: it is the cell's raw text, which the table reader appends for the `answer` reward.
+        items = items[:-1]
     _check_count(len(items))
     criteria = []
     for index, given in enumerate(items):
@@ -105,7 +106,7 @@ def terms(rubric: Rubric, verdicts: Sequence[float] | np.ndarray) -> np.ndarray:
 
 
 def weakest(rubric: Rubric, verdicts: Sequence[float], bounds: tuple[float, float]) -> str | None:
-    """Names the criterion whose term lies furthest below its best possible one."""
+    """Names the criterion whose contribution to the score is furthest below its best possible, if any is below."""
     best = [bounds[criterion.points > 0] for criterion in rubric]
     shortfalls = terms(rubric, best) - terms(rubric, verdicts)
     return rubric[int(shortfalls.argmax())].name if shortfalls.max() > _TIE else None

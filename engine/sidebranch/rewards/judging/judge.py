@@ -1,4 +1,4 @@
-"""The rubric judge. Each criterion is a short branch off the shared prompt and response, with one verdict."""
+"""The rubric judge. Each criterion is asked in a short suffix after the shared prompt and response."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -123,7 +123,7 @@ def _shared_length(queries: Sequence[EncodedQuery]) -> int:
 
 
 def limits(rubric: Rubric, choices: Choices) -> Interval:
-    """Returns the scores of the worst and the best verdicts on every criterion."""
+    """Returns the lowest and highest scores that the rubric can give."""
     ends = criteria.terms(rubric, np.array(choices.bounds)[:, None])  # [2, criteria]
     return Interval(float(ends.min(0).sum()), float(ends.max(0).sum()))
 

@@ -44,7 +44,7 @@ class JudgeKeys(ModelKeys, SamplingKeys):
 
 @dataclass(frozen=True)
 class Ruling:
-    """A judge's answer to one question, with a token sequence for each sample, and a text for each if it reasoned."""
+    """A judge's answer to one question: its value, each sample's tokens, and each sample's reasoning text, if any."""
 
     value: float
     sequences: Sequence[Ints]
@@ -90,7 +90,10 @@ class JudgeModel:
     def rule_rows(
         self, rows: Rows[Sequence[EncodedQuery]], job: Job, grows_from: Rows[int] = ()
     ) -> list[list[Ruling] | RowError]:
-        """Answers each row's questions. A row fails if any of them does. `grows_from` has each row's cache hint."""
+        """Asks the judge each row's questions. A row fails if any of its questions does.
+
+        `grows_from` has, for each row, the length of the prefix to cache for a later, longer rollout, or 0.
+        """
         hints = each(lambda row, hint: [hint] * len(row), rows, grows_from or [0] * len(rows))
         rulings = iter(self.rule(list(chain.from_iterable(good(rows))), job, list(chain.from_iterable(good(hints)))))
 
@@ -165,7 +168,7 @@ class JudgeModel:
 
 
 def describe(rulings: Mapping[str, Ruling], **details: Any) -> Details:
-    """Builds an explanation from the rulings' tokens and reasoning. Later samples get their number after the name."""
+    """Builds an explanation from the judge's tokens and reasoning. Samples after the first are keyed NAME.1, NAME.2."""
 
     def named(name: str, values: Sequence[Any]) -> dict[str, Any]:
         return {f"{name}.{sample}" if sample else name: value for sample, value in enumerate(values)}

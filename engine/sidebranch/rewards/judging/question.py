@@ -1,6 +1,7 @@
 """The question that a judge is asked: one user message, rendered by a Jinja template.
 
-The template's variables are a prompt, responses and a criterion. A chat among them is written as a plain transcript.
+The template's variables are a prompt, responses and a criterion. A prompt or response that is a list of messages is
+written as a plain transcript.
 """
 
 import re
@@ -65,7 +66,7 @@ class Question:
         self._tags = set(_ENCLOSING_TAG.findall(source))
 
     def quote(self, value: Any, markers: Sequence[str]) -> Any:
-        """Escapes, in user text, the tags that this template wraps texts in, and the chat template's `markers`."""
+        """Escapes the question's own tags, such as <response>, and the chat template's turn `markers` in user text."""
         if isinstance(value, tuple):
             return [self.quote(item, markers) for item in value]
         return escape_turn_markers(escape_tags(value, self._tags), markers) if isinstance(value, str) else value
@@ -112,7 +113,7 @@ def written_turns(chat: Chat, quote: Callable[[str], str] = str) -> list[tuple[s
 
 
 def joined_turns(turns: Sequence[tuple[str, str]], usual_role: str) -> str:
-    """Joins turns into a transcript, with a tag around each. A single turn of the usual role is just its text."""
+    """Joins turns into a transcript, with a tag around each. A lone turn whose role is `usual_role` gets no tag."""
     if len(turns) == 1 and turns[0][0] == usual_role:
         return turns[0][1]
     return "\n".join([f'<{_TURN} role="{role}">\n{text}\n</{_TURN}>' for role, text in turns])

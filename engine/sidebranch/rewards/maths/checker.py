@@ -26,7 +26,8 @@ _MOST_WORKERS = 16  # Each worker uses about 70 MB, and every rank of a trainer 
 _CACHED_VERDICTS = 1 << 16
 _TRIES = 3
 
-# (gold, answer), as the worker reads them. An answer of None asks for the gold's `values`.
+# A correct (gold) answer and a response's answer, as sent to the worker. If the second is None, the worker returns the
+# gold's numeric sort keys, for voting.
 Pair = tuple[str, str | None]
 
 
@@ -34,7 +35,8 @@ Pair = tuple[str, str | None]
 class MathVerdict:
     gold: str | None = None  # The gold's formula, or None if it cannot be parsed.
     is_equal: bool = False
-    values: Sequence[float] = ()  # Sort keys: equal formulas share one, up to rounding. Empty if unknown.
+    # Numeric sort keys for voting. Equal formulas have a key in common, up to rounding. Empty if none can be computed.
+    values: Sequence[float] = ()
     gave_up: bool = False  # Whether the check was abandoned, as when time or memory ran out.
     has_crashed: bool = False  # Whether the worker kept dying. Such a verdict is not cached.
 
@@ -55,7 +57,7 @@ class Checker:
     def compare(
         self, pairs: Iterable[Pair], check_cancelled: Callable[[], None] = lambda: None
     ) -> dict[Pair, MathVerdict]:
-        """Compares the pairs. Few are queued at a time, so that callers share the workers and cancel quickly."""
+        """Compares the pairs. Only a few are queued at a time, so callers share the workers and can cancel quickly."""
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool(self._size))
         found: dict[Pair, _Cached] = {}
         pending: set[Future[MathVerdict]] = set()
@@ -120,7 +122,7 @@ def _ask(local: threading.local, line: bytes) -> MathVerdict:
 class _Worker:
     def __init__(self) -> None:
         command = [sys.executable, "-BP", str(Path(__file__).with_name("worker.py")), str(SECONDS), str(MOST_BYTES)]
-        # Fix the hash seed, which orders SymPy's sets. Use one BLAS thread, since more would count against the memory.
+        # Fix the hash seed, which orders SymPy's sets. Use one BLAS thread, since each counts against the memory limit.
         settings = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1"}
         with tempfile.TemporaryFile() as errors:
             self.process = process = subprocess.Popen(

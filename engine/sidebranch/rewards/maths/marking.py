@@ -1,4 +1,4 @@
-"""Marks final answers against their golds."""
+"""Grades final answers against the correct answers, which are called golds."""
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
@@ -11,7 +11,9 @@ from sidebranch.text.maths import Form, Reading, letters, read_answer, read_gold
 
 Readings = tuple[Reading, ...]
 
-_MOST_MARKUP = 100  # An answer much longer than the gold cannot match it as words, and is not normalised.
+# The characters of markup allowed in an answer, beyond twice the gold's length. A longer answer is not compared with
+# the gold as plain words.
+_MOST_MARKUP = 100
 
 GAVE_UP = Notice(
     UNCHECKED, f"{COUNT} answers took over {SECONDS} seconds or {MOST_BYTES >> 30} GiB to check, and count as wrong"
@@ -19,7 +21,7 @@ GAVE_UP = Notice(
 
 
 class Mark(IntEnum):
-    """The outcome of checking an answer. With several golds, a row gets the earliest outcome in this list."""
+    """The outcome of checking an answer. With several correct answers, the outcome listed first here wins."""
 
     RIGHT = auto()
     CRASHED = auto()  # The worker died on every attempt, for a reason other than its limits.

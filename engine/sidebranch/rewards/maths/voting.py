@@ -32,7 +32,10 @@ def vote_weights(scores: ArrayLike, scores_are_weights: bool) -> NDArray[np.floa
 
 
 def count_votes(answers: Sequence[str | None], scores: Sequence[float], scores_are_weights: bool) -> Vote:
-    """Counts a weighted vote. A tie goes to the answer of the top-scoring response, which also wins if none has one."""
+    """Counts a weighted vote over the answers.
+
+    A tie goes to the answer with the top-scoring response. If no response has an answer, the top-scoring response wins.
+    """
     order = ranking(scores)
     weights = vote_weights(scores, scores_are_weights).tolist()
     totals: dict[str, float] = defaultdict(float)
@@ -45,10 +48,10 @@ def count_votes(answers: Sequence[str | None], scores: Sequence[float], scores_a
 
 
 def group_answers(checker: Checker, answers: Sequence[Answer]) -> tuple[list[str | None], int]:
-    """Groups equal answers, naming each by its group's first formula. Also counts the answers that were not checked.
+    """Returns a shared label for equal answers, and the number of answers that ran out of time or memory.
 
-    The name is None for those, and for a reply with no answer. Formulas are sorted by value, so that each is compared
-    only with its neighbours.
+    A label is the first formula in its group. It is None for an unchecked answer, and for a reply with no answer.
+    Formulas are sorted by value, so that each is compared only with its neighbours.
     """
     ballots = list(map(read_ballot, answers))
     texts = {each: worker_text(each) for each in ballots if each and each.form is Form.LATEX}

@@ -1,7 +1,8 @@
 """The worker process that runs Math-Verify. The operating system kills it if an answer takes too long.
 
-It reads a JSON line, [gold, answer], and writes one: [the gold as it was read, whether they are equal, the gold's
-values if the answer is null], or null if memory ran out. It imports nothing of sidebranch, so that it starts quickly.
+Each request is a JSON line, [gold, answer], where the gold is the correct answer. The reply is [the gold as parsed,
+whether the two are equal, the gold's sort keys if the answer is null], or null if memory ran out. The module imports
+nothing from sidebranch, so that it starts quickly.
 """
 
 import cmath
@@ -72,7 +73,7 @@ def compare(gold: str, answer: str | None) -> tuple[str | None, bool, list[float
 
 
 def _compare_unparsed(gold: str, answer: str | None) -> tuple[str | None, bool, list[float]]:
-    """Compares formulas that cannot be parsed, token by token. A vote sorts such a formula by its checksum."""
+    """Compares formulas that cannot be parsed, token by token. For voting, the sort key is the tokens' checksum."""
     if not (gold.startswith("\\boxed{") and _NOTATION.search(gold)):
         return None, False, []
     spelling = gold.removeprefix("\\boxed{").removesuffix("}")
@@ -126,7 +127,7 @@ def _are_small_and_apart(gold: Any, answer: Any) -> bool:
 
 
 def _values(formula: Any) -> list[float]:
-    """Returns the numbers by which a vote sorts a formula. 9% has two, since it matches both 0.09 and 9."""
+    """Returns a formula's numeric sort keys, for voting. 9% has two, since it matches both 0.09 and 9."""
     try:
         if formula.has(sympy.UnevaluatedExpr):
             values = [_value(formula.doit()), _value(100 * formula.doit())] if formula.is_number else []
@@ -151,7 +152,10 @@ def _relation_values(relation: Any) -> list[float]:
 
 
 def _value(formula: Any) -> float:
-    """Evaluates a formula at a fixed point. A collection gives its sum, since 1, 2 may equal both (1, 2) and {2, 1}."""
+    """Evaluates a formula with a fixed number for each variable.
+
+    A collection gives the sum of its items, since "1, 2" may equal both (1, 2) and {2, 1}.
+    """
     if isinstance(formula, sympy.Eq) and formula.lhs.is_Symbol and formula.rhs.is_number:
         return _value(formula.rhs)
     if isinstance(formula, sympy.Interval):
@@ -163,13 +167,14 @@ def _value(formula: Any) -> float:
     point = {symbol: math.prod(map(_letter_value, symbol.name.lower())) for symbol in formula.free_symbols}
     number = complex(formula.evalf(30, subs=point))
     value = number.real + math.e * number.imag
-    # The sine makes the sum nonlinear, so (1, 4) and (2, 3) differ. Halving it keeps the function strictly increasing.
+    # The sine term makes the value nonlinear, so that the collections (1, 4) and (2, 3) have different sums. Halving it
+    # keeps the function strictly increasing.
     return value + math.sin(value) / 2
 
 
 def _letter_value(letter: str) -> float:
-    """Returns a letter's fixed value. A name's is the product of its letters', since ab may mean a times b."""
-    # The 0.5 avoids perfect squares: y would be 1.
+    """Returns the number to substitute for a letter. A longer name gets the product, since ab may mean a times b."""
+    # Adding 0.5 avoids perfect squares. Without it, y (code 121) would be exactly 1.
     return math.e if letter == "e" else 1 + math.sqrt(ord(letter) + 0.5) % 1
 
 

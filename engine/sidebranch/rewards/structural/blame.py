@@ -1,4 +1,8 @@
-"""Finds the branch that lowered a score. Contributions have different offsets, so each is measured from its mean."""
+"""Finds the side branch that lowered a score most.
+
+A branch's contribution is the score minus the score without that branch's text. Branches differ in their typical
+contribution, so each is compared with its own mean.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,7 +18,8 @@ if TYPE_CHECKING:  # A server's client assigns blame too, and has no torch.
 
 _STORED = "mean_contributions.json"
 
-Blame = tuple[dict[str, float], str | None]  # An explanation's `relative` and `weakest`.
+# Each branch's contribution minus its mean, and the name of the branch that is furthest below its mean, if any.
+Blame = tuple[dict[str, float], str | None]
 
 
 def save_means(means: Mapping[str, float], folder: Path) -> None:
@@ -32,9 +37,10 @@ def read_means(checkpoint: "Checkpoint", names: Sequence[str]) -> list[float] | 
 def assign_blame(
     names: Sequence[str], contributions: Floats, means: Sequence[float] | None, groups: Sequence[Sequence[int]]
 ) -> list[Blame]:
-    """Returns each response's blame.
+    """Returns, for each response, every branch's contribution minus its mean, and the weakest branch's name.
 
-    `contributions` is [responses, branches], and `groups` lists each prompt's rows.
+    `contributions` is [responses, branches], and `groups` lists the indices of each prompt's responses. Without stored
+    `means`, each group's own mean is used.
     """
     blame: dict[int, Blame] = {}
     for group in groups:

@@ -37,7 +37,7 @@ class SideBranch:
 
 @dataclass(frozen=True)
 class BranchLayout:
-    """The separators and headings around branch texts and passages. A trained folder stores them."""
+    """The separators and headings around the branches' texts and retrieved passages. Training saves them."""
 
     after_name: str = ": "
     between_texts: str = "\n\n"
@@ -120,7 +120,7 @@ def adapter_folders(recipe: Recipe) -> dict[str, Path]:
 
 
 def merge_branches(recipe: Recipe, stored: Recipe, listed: list[Any] | None) -> dict[str, Any]:
-    """Merges a recipe's branch tables over those of its trained folder that are still `listed`."""
+    """Merges a recipe's [branch.NAME] tables over those saved with its trained model, dropping unlisted saved ones."""
     wanted = {str(name).strip().lower() for name in listed or stored.settings["branch"]}
     merged = {
         name: _anchored(table, stored.file)

@@ -1,4 +1,4 @@
-"""Builds a structural reward model's input, the chat followed by its branch texts, for scoring and for training."""
+"""Builds a structural reward model's input, for scoring and training: the chat, then the texts its branches wrote."""
 
 import math
 from collections import ChainMap
@@ -28,7 +28,10 @@ _NOTES = "Notes on the last response:\n\n"
 
 
 class BranchReader:
-    """Encodes a chat with its branch texts. For a judge, each of `questions` follows them, in a sequence of its own."""
+    """Encodes a chat followed by the texts that its side branches generated.
+
+    If a judge scores them, there is one sequence for each of `questions`, which comes after the texts.
+    """
 
     def __init__(self, recipe: Recipe, setup: Setup, questions: Sequence[str] = (), reply_length: int = 0) -> None:
         self._questions, self._reply_length = questions, reply_length
@@ -54,9 +57,9 @@ class BranchReader:
         self.encoder = reserving(encoder, layout + texts + reply_length, recipe, setup.model)
 
     def fit(self, exchanges: Sequence[Exchange], known: Pieces | None = None, *, fails_fast: bool) -> Rows[Encoded]:
-        """Fits each exchange to both models, and encodes it for the reward model.
+        """Fits each chat to the max lengths of both the generator and the reward model, and encodes it for the latter.
 
-        `known` caches the prompts' pieces.
+        `known` caches the tokens of the prompts' text segments, so that they are tokenised once.
         """
 
         def merge(first: Encoded, last: Encoded) -> Encoded:
@@ -69,7 +72,10 @@ class BranchReader:
         return each(merge, fitted, encoded)
 
     def generations(self, exchanges: Rows[Exchange], model: int) -> Rows[list[Generation]]:
-        """Returns each exchange's generation requests. A hybrid model is also told where later sequences will fork."""
+        """Returns each chat's generation requests.
+
+        For a model with recurrent layers, the requests also list the positions that later sequences will fork from.
+        """
         groups = self.writer.requests(exchanges, model)
         if self.writer.model.checkpoint.text_config.model_type not in RECURRENT_LAYER_TYPES:
             return groups
@@ -86,9 +92,9 @@ class BranchReader:
     def read(
         self, exchange: Exchange, texts: Sequence[str], left_out: Sequence[Collection[str]], known: Pieces | None = None
     ) -> tuple[list[Ints], bool]:
-        """Encodes the chat with its branch texts, once for each question and each set of branches in `left_out`.
+        """Encodes the chat followed by its branches' texts, once for each question and each entry of `left_out`.
 
-        Also returns whether a text had to be truncated.
+        Each entry of `left_out` names the branches to omit. Also returns whether a text had to be truncated.
         """
         given = texts
         pieces = ChainMap({}, known or {})

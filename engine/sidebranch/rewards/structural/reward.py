@@ -46,10 +46,10 @@ _UNTRAINED = (
 
 
 class StructuralScorer(Protocol):
-    """Turns the chat and its branch texts into a score, by a reward head or by a judge's verdicts."""
+    """Scores a chat followed by the texts that its side branches generated, with a reward head or a judge."""
 
-    questions: Sequence[str]  # Each question follows the branch texts in its own sequence. A head has none.
-    names: Sequence[str]  # The names of those sequences in an explanation.
+    questions: Sequence[str]  # A judge's questions, each asked in its own sequence. Empty for a reward head.
+    names: Sequence[str]  # The keys of the scored token sequences in an explanation.
     reply_length: int
     choices: Choices | None
     limits: Interval
@@ -59,7 +59,10 @@ class StructuralScorer(Protocol):
     def requests(self, ids: Ints, prompt_length: int, model: int) -> list[Request]: ...
 
     def scores(self, results: Sequence[Floats]) -> Floats:
-        """Takes one response's results, and returns a score for each set of branch texts."""
+        """Turns the model's outputs for one response into scores.
+
+        The first score is with every branch's text. With `explain`, one follows for each branch, without its text.
+        """
 
 
 class HeadScorer:
@@ -204,7 +207,9 @@ class StructuralReward(Evaluator):
             return Result(float(values[0]), parts, self._describe(branches, sequences[index], blame[index]), notices)
 
         written, outputs = job.run_then(generations, score, chunk.screen)
-        scores = each(self._scorer.scores, outputs)  # Each is [1 + branches] with `explain`, and otherwise [1].
+        # Each row has its score and, with `explain`, one more score for each branch, computed without that branch's
+        # text.
+        scores = each(self._scorer.scores, outputs)
         blame = self._assign_blame(chunk, scores) if chunk.explain else {}
         return each(result, range(len(chunk)), encoded, written, scores)
 

@@ -1,4 +1,7 @@
-"""Turns a chat into one generation request per side branch. Instructions follow the chat, so it is a shared prefix."""
+"""Turns a chat into one generation request per side branch.
+
+Each branch's instruction comes after the chat, so the chat is a prefix that all branches share.
+"""
 
 from collections.abc import Sequence
 
@@ -21,7 +24,9 @@ from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import SAMPLE
 from sidebranch.text.tokenizing import SEAM
 
-_PASSAGES, _PASSAGE_TOKENS = 3, 512  # Do not change: trained folders depend on these values.
+# The most passages to retrieve, and the most tokens that they may take. Do not change these: saved models were trained
+# with them.
+_PASSAGES, _PASSAGE_TOKENS = 3, 512
 
 
 class BranchWriter:
