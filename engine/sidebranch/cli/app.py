@@ -247,7 +247,7 @@ class _OutputError(OSError):
 
 
 class _StandardOutput(io.FileIO):
-    """Standard output that raises on its first failed write, and then drops data, so that Python's exit is quiet."""
+    """Standard output that raises on its first failed write, and then drops data, so the flush at exit cannot fail."""
 
     has_failed = False
 
@@ -265,7 +265,7 @@ class _StandardOutput(io.FileIO):
 
 @contextmanager
 def _guarding_output() -> Iterator[None]:
-    """Ends any command, `--help` included, with one line and status 1 if standard output is full or closed."""
+    """Exits with a one-line error and status 1 if standard output is full or closed, even during `--help`."""
     _fill_closed_streams()
     if (given := sys.__stdout__) is None or given is not sys.stdout or given.isatty():
         yield
@@ -289,7 +289,7 @@ def _guarding_output() -> Iterator[None]:
 def _fill_closed_streams() -> None:
     """Opens the null device for each closed standard stream, so that no other file takes its descriptor.
 
-    Standard output is opened for reading, so that a command which needs it still fails.
+    The stand-in for standard output is read-only, so that a command which prints its results still fails.
     """
     for name, mode, access in (("stdin", "r", os.O_RDONLY), ("stdout", "w", os.O_RDONLY), ("stderr", "w", os.O_WRONLY)):
         if getattr(sys, name) is None:

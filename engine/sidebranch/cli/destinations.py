@@ -15,7 +15,7 @@ _FOLDER_FILES = ("dataset_dict.json", "state.json", "*/state.json")  # the index
 
 
 def journal_path(output: Path) -> Path:
-    """Returns the file that holds an unfinished job's scores, where the output itself cannot."""
+    """Returns the path of the journal, which holds a job's scores so far if the output is written only at the end."""
     return beside(output, "journal")
 
 
@@ -30,9 +30,9 @@ def check_destinations(
     """Refuses an output that cannot be written, that the job reads, or that has content and may not be replaced.
 
     Args:
-        sources: the input files. Standard input, `-`, may be a file too.
+        sources: the input files. `-` is standard input, which may be redirected from a file.
         options: the arguments of `load`, whose files are inputs as well.
-        records: the output for scored records, which alone may be gzip or Parquet.
+        records: the output for scored records. Unlike the outputs in `paths`, it may be gzip or Parquet.
     """
     outputs = list(filter(None, [records, *paths]))
     if existing := [path for path in outputs if path.is_file()]:
@@ -58,7 +58,7 @@ def check_destinations(
 
 
 def _check_writable(path: Path) -> None:
-    """A plain file needs a writable folder too, for the temporary file that replaces it."""
+    """Raises if the path cannot be written. A plain file's folder must be writable too, for a temporary file."""
     target = Path(os.path.realpath(path))
     has_folder = not is_ordinary(path) or (target.parent.is_dir() and os.access(target.parent, os.W_OK))
     is_locked = os.path.lexists(target) and not os.access(path, os.W_OK)
@@ -67,7 +67,7 @@ def _check_writable(path: Path) -> None:
 
 
 def _check_not_read(outputs: Sequence[Path], sources: Sequence[str], options: Mapping[str, Any]) -> None:
-    """Files are compared by identity, so that no link or other spelling hides one."""
+    """Raises if an output is a file that the job reads. Inodes are compared, so that a link cannot hide a match."""
     names = [name for source in sources for name in files_of(source)]
     names += [str(file) for source in sources for pattern in _FOLDER_FILES for file in Path(source).glob(pattern)]
     for path in outputs:

@@ -100,13 +100,13 @@ def _fetch_rm_bench() -> str:
 
     try:
         return hf_hub_download("THU-KEG/RM-Bench", "total_dataset.json", repo_type="dataset")
-    except Exception as error:  # The hub's client raises many kinds.
+    except Exception as error:  # The hub's client raises many exception types.
         cause = "the hub did not supply THU-KEG/RM-Bench; download its total_dataset.json, and give that file"
         raise InputError(f"{cause}: {one_line(error)}") from error
 
 
 def _spooled(cases: Iterable[Case], spools: ExitStack) -> Spool[Case]:
-    """Puts cases on disk, for a step that reads them more than once. The file itself may be a pipe."""
+    """Stores the cases on disk so that they can be read more than once, even if the input is a pipe."""
     if isinstance(cases, Spool):
         return cases
     spool = spools.enter_context(closing(Spool[Case]()))
@@ -115,7 +115,7 @@ def _spooled(cases: Iterable[Case], spools: ExitStack) -> Spool[Case]:
 
 
 def _select_cases(files: Sequence[str], args: EvalArguments, spools: ExitStack) -> tuple[Iterable[Case], list[str]]:
-    """Returns the cases to evaluate, with the other run's scores, and a note if they are a sample."""
+    """Returns the cases to evaluate, with any scores from `--against`, and notes for the user, as on sampling."""
     cases: Iterable[Case] = read_cases(
         args.reader, files, args.model is None, args.domain, args.skip_bad, needs_labels=args.answer is None
     )
@@ -136,7 +136,7 @@ def _select_cases(files: Sequence[str], args: EvalArguments, spools: ExitStack) 
 def _score(
     cases: Spool[Case], files: Sequence[str], summariser: Summariser, args: EvalArguments, options: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
-    """Hands each case to the summariser with its scores, and returns what scoring cost, and the closing line."""
+    """Scores the cases and adds them to the summariser. Returns the time and token counts, and a summary line."""
     size = 0
     has_styles = False
     first_of_steps = None
@@ -173,7 +173,7 @@ def _in_pairs(task: Task, args: EvalArguments) -> Task:
 
 
 def _with_domain(case: Case) -> Task:
-    """Adds the domain to an RM-Bench record, so that the output can be evaluated whatever its file is called."""
+    """Adds a `domain` field to an RM-Bench record, so that a later `eval` need not infer it from the file's name."""
     record = case.task.record
     if case.kind is not CaseKind.RM_BENCH or record.find("domain").get("domain"):
         return case.task

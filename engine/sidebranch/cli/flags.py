@@ -25,9 +25,10 @@ _SPELLINGS = {
     "tools": " Write the schemas as JSON.",
     "chat_template_kwargs": """ Write them as JSON: '{"enable_thinking": false}'.""",
 }
-# A batch is one token tree. Across batches, prompts are shared through the prefix cache.
+# The number of responses in a batch. Within a batch, common prefixes are merged into one token tree; across batches,
+# they are shared through the prefix cache.
 _BATCH_RESPONSES = 512
-_WORKER_BATCH_RESPONSES = 128  # smaller, so that a small file still reaches every worker
+_WORKER_BATCH_RESPONSES = 128  # Ray workers get smaller batches, so that even a small file reaches every worker.
 
 
 def _load_flags(model_help: str, hidden: Collection[str]) -> Any:
@@ -62,9 +63,10 @@ def command(
     model_help: str = _ANY_MODEL,
     hidden: Collection[str] = (),
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Registers a function that takes `load`'s arguments as a dict, and then flags, or dataclasses of flags.
+    """Returns a decorator that registers a function as a command, and adds the options of `load` to its flags.
 
-    `hidden` names the options of `load` that the command has no use for, which its help leaves out.
+    The function's first parameter receives `load`'s arguments as a dict. Each later parameter is a flag, or a dataclass
+    of flags. `hidden` names the options of `load` that the command does not use, which its help leaves out.
     """
     load_flags = _load_flags(model_help, hidden)
 
@@ -163,7 +165,7 @@ class WorkerFlags:
 
     @contextmanager
     def start(self, options: dict[str, Any]) -> Iterator["Scorer"]:
-        """Loads the reward here or on the workers, and yields its scorer. `options` are the arguments of `load`."""
+        """Yields a scorer that runs in this process or on Ray workers. `options` are the arguments of `load`."""
         if not self.workers:
             from sidebranch.api.records import LocalScorer
 

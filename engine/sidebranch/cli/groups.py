@@ -1,4 +1,4 @@
-"""Groups of records that have an equal value in some field: those of `rerank --group-by`, and a reward's own."""
+"""Groups records by the value of a field, for `rerank --group-by` and for rewards that score a group together."""
 
 import hashlib
 import json
@@ -30,8 +30,8 @@ class Groups:
         self._tasks = Spool[Task]()
         self._results = Spool[Scored]()
         self._groups = array("q")  # each row's group, in the file's order
-        self._scores = array("d")  # in the order of scoring
-        self.size = 0  # in bytes
+        self._scores = array("d")  # each row's score, in the order in which the rows were scored
+        self.size = 0  # the total size of the rows, in bytes
 
     def read(self, tasks: Iterable[Task], skip_bad: bool) -> None:
         numbers: dict[bytes, int] = {}
@@ -46,7 +46,7 @@ class Groups:
             self.size += task.record.size
 
     def tasks(self, keep_whole: bool) -> Iterator[Task]:
-        """With `keep_whole`, a group's rows go to the reward together, however many they are."""
+        """Yields the rows group by group. With `keep_whole`, they are tagged so that no group is split over batches."""
         for index in np.argsort(self._groups, kind="stable"):
             task = self._tasks[index]
             yield replace(task, group=self._groups[index]) if keep_whole else task
@@ -57,7 +57,10 @@ class Groups:
         self._scores.extend(result.scores[0] if result.scores else -np.inf for result in results)
 
     def ranked(self) -> Iterator[Scored]:
-        """Yields the results in the file's order. Ties are ranked in that order too, and skipped rows not at all."""
+        """Yields the results in the file's order, each with its rank in its group.
+
+        Of two rows with equal scores, the earlier ranks first. Skipped rows are not ranked.
+        """
         rows = np.argsort(self._groups, kind="stable")  # [results], like `groups` and `ranks`
         groups = np.asarray(self._groups)[rows]
         ranks = np.empty_like(rows)
@@ -87,7 +90,10 @@ class Groups:
 
 
 class RewardGroups:
-    """Keeps each group within one batch, for a function or a comparison whose scores depend on the whole group."""
+    """Keeps each group of records in one batch, for a reward whose scores depend on the whole group.
+
+    Such a reward is a user's function, or a judge that compares responses with each other.
+    """
 
     def __init__(self, traits: Traits) -> None:
         self._columns = traits.group_columns

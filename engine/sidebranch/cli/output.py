@@ -22,7 +22,8 @@ from sidebranch.rewards.maths.marking import describe_unchecked
 from sidebranch.rewards.maths.voting import count_votes, final_answers, group_answers
 
 _GZIP_LEVEL = 6  # the gzip command's default; Python's is much slower, for little gain
-# A pair omits the fields that describe all candidates, or that would make a trainer misread the record's shape.
+# The fields that --as-pairs does not copy into a preference pair. They either describe all of the record's candidates,
+# or would make a trainer mistake the pair for another dataset format.
 _NOT_IN_A_PAIR = {*ADDED_FIELDS, *STANDARD_FIELDS, "messages", "conversations", "prompt"}
 _NOT_IN_A_PAIR |= {"labels", "label", "votes", "rank"}
 
@@ -43,7 +44,7 @@ def is_gzip(path: Path) -> bool:
 def whole_file(
     path: Path, options: OutputOptions, schema: Callable[[], Any], is_array: bool = False
 ) -> Iterator[Output]:
-    """Yields the writer that the file's name asks for. The file appears when the block ends without an error.
+    """Yields a writer for the format of the path's extension. The file appears only if the block succeeds.
 
     `schema` returns the Arrow types of the input's columns, or None.
     """
@@ -62,7 +63,7 @@ def whole_file(
 
 
 class JsonOutput:
-    """Writes one record a line, and hands each batch to `write` in one piece."""
+    """Encodes results as JSON, one record per line, and passes each batch to the `write` callback in one call."""
 
     def __init__(
         self,

@@ -24,7 +24,10 @@ def checked(task: Task, info: RewardInfo, skip_bad: bool) -> Task:
 
 
 def in_batches(tasks: Iterable[Task], most_responses: int, traits: Traits) -> Iterator[list[Task]]:
-    """Yields batches in which neighbours of one group stay together. Records before a bad one are still yielded."""
+    """Splits the tasks into batches, keeping consecutive records of one prompt or group in the same batch.
+
+    If a bad record raises an error, the records before it are yielded first.
+    """
     batch: list[Task] = []
     responses = size = 0
     groups = RewardGroups(traits)
@@ -51,7 +54,7 @@ def in_batches(tasks: Iterable[Task], most_responses: int, traits: Traits) -> It
 
 
 class ScoringPipeline:
-    """Scores batches and writes their results, with a progress bar and the totals for the closing line."""
+    """Scores batches, writes their results, shows a progress bar, and keeps totals for the final summary."""
 
     def __init__(
         self,
@@ -81,7 +84,8 @@ class ScoringPipeline:
     def run(self, batches: Iterable[list[Task]], overlap: int = 0) -> None:
         """Scores and writes every batch. Without `skip_bad`, it stops at the first record that cannot be scored.
 
-        The first `overlap` records were written by an earlier run, and are here only to complete their group.
+        The first `overlap` records were already written by an earlier run. They are scored only so that the reward sees
+        their whole group, and are not written again.
         """
         outcomes = self._scorer.score(batches, self._explain, self._skip_bad, self._show_progress, self._turns)
         with closing(outcomes):
@@ -111,7 +115,7 @@ class ScoringPipeline:
         marked = f", marked with {ERROR_FIELD}" if marks_skipped else ""
         skipped = f"; skipped {self._skipped:,} bad{marked}" if self._skipped else ""
         draws = f"; {self._draws:,} records are draws" if self._draws else ""
-        if not stats.input_tokens:  # Rules read no tokens.
+        if not stats.input_tokens:  # A rule-based reward has no token counts to report.
             return scored + draws + skipped
         advice = "; --dtype bfloat16 is faster on this processor" if self._scorer.gains_from_bfloat16 else ""
         return (

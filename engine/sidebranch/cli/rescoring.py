@@ -1,4 +1,7 @@
-"""Scores some of a resumed job's finished records again, since a fingerprint misses code that has changed."""
+"""Checks that a resumed job still has the same reward, by scoring some of its finished records again.
+
+The reward's fingerprint, a hash of its files and settings, is not enough, because it misses changes to code.
+"""
 
 import math
 import time
@@ -20,7 +23,8 @@ from sidebranch.rewards.kinds import read_recipe
 
 _SAMPLE_RECORDS = 16
 _FUNCTION_SECONDS = 30
-_UNVERIFIED_FACTOR = 16  # How many times more is scored again if the fingerprints cannot be compared.
+# If the stored fingerprint is in an older format and cannot be compared, this many times as much is scored again.
+_UNVERIFIED_FACTOR = 16
 _Item = TypeVar("_Item")
 
 
@@ -29,11 +33,14 @@ class Precision:
     """How much two runs of one reward may differ through rounding."""
 
     has_models: bool
-    tolerance: float  # relative to the largest score or part, or to 1 if that is larger
+    tolerance: float  # relative to the largest magnitude of any score or part of a score, or to 1 if that is larger
 
     @classmethod
     def of(cls, options: Mapping[str, Any], is_local: bool) -> "Precision":
-        """`options` are the arguments of `load`. A server or a worker may have a GPU, and so run in 16 bits."""
+        """Chooses the tolerance for the reward that `options`, the arguments of `load`, describe.
+
+        A server or a Ray worker may have a GPU, so it is assumed to run in 16 bits if its dtype is not known.
+        """
         given = {name: value for name, value in options.items() if value is not None}
         if is_url(options["model"]) or _has_server(recipe := read_recipe(options["model"])):
             return cls(True, SIXTEEN_BIT_TOLERANCE)
@@ -70,13 +77,16 @@ class CatchUp:
         self._precision = precision
         self._is_grouped = scorer.info.needs_groups(explain)
         self._effort = _UNVERIFIED_FACTOR if work.is_reward_unverified else 1
-        self._expected = deque[Sequence[float]]()  # the stored scores of each record being scored again, if any
-        self._begun: list[Task] = []  # the remainder of the batch in which the first run stopped
-        self.overlap = 0  # how many remaining records are finished, and are scored only to complete their group
+        # The stored scores of each record that is being scored again. An unfinished record has an empty entry.
+        self._expected = deque[Sequence[float]]()
+        self._begun: list[Task] = []  # the records still to score from the batch in which the first run stopped
+        # The number of finished records at the start of `_begun`. They are scored again only so that the reward sees
+        # their whole group, and are not written twice.
+        self.overlap = 0
         self.finished_bytes = 0
 
     def remaining(self, batches: Iterator[list[Task]], output: Output | None) -> Iterator[list[Task]]:
-        """Checks the finished records and writes their results to `output`, and then returns the other batches."""
+        """Verifies the finished records, writes their stored results to `output`, and returns the batches to score."""
         if self._work.records:
             self._compare(self._to_rescore(self._finished(batches, output)))
         if self._work.is_reward_unverified:
@@ -105,7 +115,8 @@ class CatchUp:
         chosen = finished
         if self._precision.has_models and self._is_grouped:
             last = list(deque(finished, maxlen=self._effort + 1))
-            chosen = last if self._begun else last[-self._effort :]  # A batch that was only begun does not count.
+            # Score the last `_effort` complete batches again, and also the final batch if it is partly finished.
+            chosen = last if self._begun else last[-self._effort :]
         elif self._precision.has_models:
             results = chain.from_iterable(results for _, results in finished)
             stride = math.ceil(self._work.records / (_SAMPLE_RECORDS * self._effort))
@@ -120,7 +131,8 @@ class CatchUp:
             yield tasks
 
     def _compare(self, batches: Iterable[list[Task]]) -> None:
-        # A DPO reward is a small difference of large parts, whose size only an explanation shows.
+        # A DPO reward is a small difference of two large log-probabilities. The tolerance must scale with those, and
+        # only an explanation reports them.
         explain = self._precision.has_models
         with closing(self._scorer.score(batches, explain, True, lambda _: None)) as outcomes:
             for outcome in outcomes:
@@ -128,7 +140,8 @@ class CatchUp:
                     raise outcome.error
                 pairs = [(result, stored) for result in outcome.results if (stored := self._expected.popleft())]
                 changes = self._changes(pairs)
-                # As in `check`, rounding may change up to half of the texts that a model generates.
+                # Rounding can change generated text, so if the reward generates any, up to half of the records may
+                # differ. `sidebranch check` allows the same.
                 if len(changes) > (len(pairs) // 2 if outcome.stats.generated_tokens else 0):
                     raise self._work.refusal(f"the reward has changed: {changes[0]}")
 
@@ -152,7 +165,7 @@ class CatchUp:
 
 
 def _for_a_while(batches: Iterable[_Item], seconds: float) -> Iterator[_Item]:
-    """Yields batches for `seconds`, and then only the last one, since a function may be slow or cost money."""
+    """Yields batches for `seconds`, and then skips to the last, since a user's function may be slow or cost money."""
     end = time.monotonic() + seconds
     left_out = deque[_Item](maxlen=1)
     for batch in batches:

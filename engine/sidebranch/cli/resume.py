@@ -29,8 +29,8 @@ _CAUSES = {
     "reward": "the reward has changed",
     **dict.fromkeys(("flags", "arrangement"), "the command or its flags differ"),
 }
-# Mapping one response field with --field hides the others. The stored flags list only these hidden fields, so that
-# adding a record shape does not stop an earlier job from resuming.
+# When --field maps one response field, the reader ignores all other response fields. A job's stored flags record which
+# are ignored, but only from this fixed list, so that supporting a new field does not stop an older job from resuming.
 _STORED_HIDDEN_FIELDS = {
     *("response", "completion", "responses", "chosen", "rejected"),
     *("response_a", "response_b", "output_1", "output_2", "messages"),
@@ -51,8 +51,10 @@ class SavedWork(ABC):
         self._stored_state: dict[str, Any] = {}
         self._file: OutputFile | None = None
         self._files = ExitStack()
-        self.records = self.bad = self._kept_bytes = 0  # of what an earlier run finished
-        # Whether the stored fingerprint is of an older form, so that only scores can show that the reward is the same.
+        # The records that an earlier run finished, how many of them it skipped as bad, and the bytes that they fill.
+        self.records = self.bad = self._kept_bytes = 0
+        # Whether the reward's stored fingerprint is in an older format. If so, it cannot be compared, and only scoring
+        # finished records again can show that the reward is unchanged.
         self.is_reward_unverified = False
 
     @abstractmethod
@@ -101,7 +103,10 @@ class SavedWork(ABC):
 
 
 class GrowingOutput(SavedWork):
-    """A JSON Lines output, whose lines record the progress. `.OUT.resume` identifies the input, flags and reward."""
+    """A JSON Lines output that is appended to as the job runs, so its own lines show which records are finished.
+
+    A hidden file beside it, `.NAME.resume`, identifies the input, flags and reward.
+    """
 
     def find_finished(self) -> None:
         if not self._has_plain_input or not is_ordinary(self._output):
@@ -135,7 +140,7 @@ class GrowingOutput(SavedWork):
             yield JsonOutput(self._append, options, is_gzip(self._output))
 
     def _append(self, data: bytes) -> None:
-        """Opens the file at the first result, so that a failed start leaves it as it was."""
+        """Appends to the output. It is opened only at the first write, so that a failed start leaves it unchanged."""
         if self._file is None:
             self._file = self._files.enter_context(OutputFile(self._output, self._output))
             if is_ordinary(self._output):
@@ -146,7 +151,8 @@ class GrowingOutput(SavedWork):
         if file.size and not self._stored_state:
             raise InputError(f"{self._output}: another job has written it since this one started")
         file.cut(self._kept_bytes)
-        if not self.records or self.is_reward_unverified:  # `CatchUp` has compared the scores by now.
+        # An old-format fingerprint can now be replaced, since rescoring has confirmed that the reward is unchanged.
+        if not self.records or self.is_reward_unverified:
             self._write_resume_file()
 
     def _read_lines(self) -> Iterator[tuple[bytes, int]]:
@@ -161,9 +167,10 @@ class GrowingOutput(SavedWork):
 
 
 class Journal(SavedWork):
-    """Keeps the scores in `.OUT.journal`, for an output that appears only when it is complete.
+    """Saves a job's scores in the hidden file `.NAME.journal`, for an output that is written only at the end.
 
-    The first line identifies the input, flags and reward. Each other line is a batch, so no group is saved in part.
+    The first line identifies the input, flags and reward. Each later line holds a whole batch, so a group of records
+    that must be scored together is never saved in part.
     """
 
     def __init__(self, output: Path, source: str, reader: Reader, options: OutputOptions) -> None:
@@ -197,7 +204,7 @@ class Journal(SavedWork):
 
     @contextmanager
     def open(self, options: OutputOptions) -> Iterator[Output]:
-        """Deletes the journal last, so that the job can be resumed until the output is in place."""
+        """Yields the output's writer. The journal is deleted only once the output is in place, so no work is lost."""
         with self._files:
             try:
                 with whole_file(self._output, options, partial(self._reader.schema, self._source)) as output:
@@ -234,14 +241,18 @@ class Journal(SavedWork):
         self._file.write(b"".join(json.dumps(line, default=str).encode() + b"\n" for line in lines))
 
     def _read_batches(self) -> Iterator[tuple[list[dict[str, Any]], int]]:
-        # A crash can leave anything at the end of a file.
+        # Stop at the first line that is not JSON, since a crash can leave garbage at the end of the journal.
         with suppress(FileNotFoundError, ValueError), self._path.open("rb") as file:
             for line, end in islice(_whole_lines(file), 1, None):
                 yield json.loads(line), end
 
 
 def saved_work(output: Path, source: str, reader: Reader, options: OutputOptions, resume: bool) -> SavedWork:
-    """Appends to the output if its format allows that and no earlier result is at risk, or else uses a journal."""
+    """Chooses where a job saves its progress.
+
+    The job appends to the output if the format allows that and no earlier results would be lost. Otherwise it uses a
+    journal.
+    """
     is_replaced = has_content(journal_path(output)) or (has_content(output) and not resume)
     kind = GrowingOutput if _can_grow(output, options) and not is_replaced else Journal
     work = kind(output, source, reader, options)
@@ -266,19 +277,22 @@ def _skipped(task: Task, error: str) -> Scored:
 
 
 def _checksum(record: Record) -> int:
-    """Identifies a record, so that a change is noticed even in standard input, which has no digest."""
+    """Returns a checksum of one record, which detects a change even in standard input, where no file can be hashed."""
     return zlib.crc32(repr(record.fields).encode())
 
 
 def _whole_lines(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
-    """Yields each line that was written to its end, and where the file can be cut so as to keep that line."""
+    """Yields each complete line, with the byte offset of its end, at which the file can be truncated."""
     end = 0
     for line in takewhile(lambda line: line.endswith(b"\n"), file):
         yield line, (end := end + len(line))
 
 
 def _compressed_lines(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
-    """Like `_whole_lines`, for gzip, which can be cut only after a member. The `gzip` module hides those offsets."""
+    """Yields each line of a gzip file, with the end offset of its gzip member, at which the file can be truncated.
+
+    This uses zlib directly, because the `gzip` module does not report where members end.
+    """
     while True:
         member = zlib.decompressobj(wbits=31)
         text = bytearray()

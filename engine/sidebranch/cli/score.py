@@ -1,4 +1,4 @@
-"""`score` and `rerank` take a file's records to the output, which an earlier run may have begun."""
+"""The `score` and `rerank` commands, which score a file's records and can resume an interrupted run."""
 
 import os
 import sys
@@ -92,7 +92,7 @@ class _Job:
         return summary + _describe_pairs(output)
 
     def rank_groups(self, field: str) -> str:
-        """Writes nothing if a row fails, since that could change the rank of any other."""
+        """Ranks the rows that have equal values in `field`. If a row fails, nothing is written, as ranks may change."""
         options = self._args.output_options
         with ExitStack() as stack:
             groups = stack.enter_context(closing(Groups(field, options.as_pairs)))
@@ -106,7 +106,7 @@ class _Job:
         return summary + _describe_pairs(output)
 
     def _skips(self, index: int) -> bool:
-        """Returns whether a bad record is skipped. One that an earlier run skipped stays so, even without the flag."""
+        """Returns whether to skip this record if it is bad. What an earlier run skipped needs no `--skip-bad` now."""
         return self._args.skip_bad or index < self._finished
 
     def _read_tasks(self) -> Iterator[Task]:

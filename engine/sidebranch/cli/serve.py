@@ -30,7 +30,8 @@ _DRAIN_SECONDS = 600  # A client that never reads its reply must not hold the se
 _LINGER_SECONDS = 5
 _BACKLOG = 4096
 _OPEN_FILES = 1 << 16
-# A step releases the GIL at every kernel launch. If another thread is busy with text, the step waits this long for it.
+# Python's thread switch interval. The engine releases the GIL at every kernel launch, and if another thread is busy
+# processing text, the engine waits this long to get the GIL back.
 _SWITCH_SECONDS = 0.0001
 
 
@@ -77,7 +78,8 @@ def run_server(
         stack.callback(gc.unfreeze)  # Otherwise Triton's bindings report leaks at exit.
         sys.setswitchinterval(_SWITCH_SECONDS)
         server.run([listener])
-    if ABANDONED.is_set():  # A reward function was left running. Python would wait at exit for its threads.
+    # If a user's reward function was left running, force an exit, since Python would wait for its threads.
+    if ABANDONED.is_set():
         timer = threading.Timer(_LINGER_SECONDS, os._exit, [0])
         timer.daemon = True
         timer.start()
@@ -90,7 +92,7 @@ def make_server(engines: Engines, limits: Limits) -> uvicorn.Server:
 
 
 def _allow_more_connections() -> None:
-    """Each awaited call holds a connection, so a trainer's workers soon pass the usual soft limit of 1,024 files."""
+    """Raises the limit on open files. Each pending request holds a socket, so a trainer soon needs over 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
     if 0 <= soft < wanted:
@@ -99,7 +101,10 @@ def _allow_more_connections() -> None:
 
 
 def _bind(host: str, port: int, may_be_public: bool) -> socket.socket:
-    """Binds before the model loads, so that a port in use fails at once. Until it listens, connections are refused."""
+    """Returns a socket that is bound but not yet listening, so it still refuses connections.
+
+    The port is bound before the model loads, so that a port in use is reported at once.
+    """
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not may_be_public and not ip_address(address[0]).is_loopback:

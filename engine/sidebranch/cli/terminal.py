@@ -71,7 +71,7 @@ def _add_turns(table: Table, response: Chat, scores: Sequence[float]) -> None:
 
 
 def _add_parts(table: Table, explanation: dict[str, Any]) -> None:
-    """Adds a row for each part of an explanation, with its whole text."""
+    """Adds a table row for each part of a score, with the full text of any critique or branch behind it."""
     for name, value in explanation["parts"].items():
         is_weakest = name == explanation.get("weakest")
         label = Text(f"  {printable(name)}" + (" (weakest)" if is_weakest else ""))

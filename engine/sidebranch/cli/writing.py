@@ -17,7 +17,7 @@ class WriteError(OSError):
 
 
 class OutputFile(io.FileIO):
-    """Appends each piece of data whole or not at all. `shown` is the name that an error gives the file."""
+    """A file to which each write is appended whole or not at all. Error messages call the file `shown`."""
 
     def __init__(self, path: Path, shown: Path) -> None:
         # Never follow a symlink at the name of a journal or a temporary file, since it could point anywhere.
@@ -37,7 +37,7 @@ class OutputFile(io.FileIO):
                 while rest:
                     rest = rest[super().write(rest) :]
             except BaseException:
-                with suppress(OSError):  # A device or a pipe cannot be cut.
+                with suppress(OSError):  # A device or a pipe cannot be truncated.
                     self.cut(size)
                 raise
         return len(data)
@@ -57,7 +57,8 @@ class OutputFile(io.FileIO):
     def _lock(self, path: Path) -> bool:
         try:
             fcntl.flock(self, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return os.path.samestat(os.fstat(self.fileno()), path.stat())  # The lock's last holder may have renamed it.
+            # The job that held the lock before may have renamed the file, so check that the path still names it.
+            return os.path.samestat(os.fstat(self.fileno()), path.stat())
         except (BlockingIOError, FileNotFoundError):
             return False
         except OSError:  # Some network file systems have no locks.
@@ -84,7 +85,7 @@ def has_content(path: Path) -> bool:
 
 
 def beside(path: Path, ending: str) -> Path:
-    """Returns the name of a hidden file that belongs to an output."""
+    """Returns the path of the hidden file `.NAME.ending`, in the same folder as the output `path`."""
     return path.with_name(f".{path.name}.{ending}")
 
 
@@ -95,8 +96,9 @@ def replacing(path: Path) -> Iterator[OutputFile]:
         with OutputFile(path, path) as file:
             yield file
         return
-    target = path.resolve()  # A link stays a link.
-    temporary = beside(target, "new")  # The name is fixed, so that the next run reuses what a kill left.
+    target = path.resolve()  # Replace a symlink's target, and not the symlink itself.
+    # The temporary name is fixed, so that a file left behind by a killed run is overwritten by the next run.
+    temporary = beside(target, "new")
     with OutputFile(temporary, path) as file:
         try:
             file.cut(0)

@@ -1,4 +1,7 @@
-"""Scores batches of records on Ray Data. A row is a whole batch, so a prompt's candidates reach one engine."""
+"""Scores batches of records on Ray Data.
+
+Each row of the Ray dataset holds a whole batch, so that all the responses to a prompt reach the same engine.
+"""
 
 import logging
 import pickle
@@ -93,7 +96,10 @@ class _Worker:
 
 
 def _pickle_row(value: object) -> pa.Table:
-    """Pickles a value into a table of one row. Arrow's types would lose the spelling of numbers, and odd characters."""
+    """Pickles a value into an Arrow table of one row.
+
+    Arrow's own types would lose how the input wrote its numbers, and characters that are not valid UTF-8.
+    """
     return pa.table({"pickled": pa.array([pickle.dumps(value)], pa.large_binary())})
 
 

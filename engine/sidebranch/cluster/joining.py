@@ -1,6 +1,7 @@
 """Joins a Ray cluster, or starts one on this machine, and divides its GPUs or cores among the engines.
 
-The reward is loaded once as a trial before any engine loads it, so that a wrong one fails early, and only once.
+The reward is loaded once as a trial before any engine starts, so that a misconfigured reward fails early, with one
+error rather than one per engine.
 """
 
 import logging
@@ -30,14 +31,14 @@ _LOCAL_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, the variable keeps Ray on loopback on Linux too.
     "RAY_worker_niceness": "0",  # At Ray's default of 15, any busy process beside the engines starves them.
 }
-# Ray's API server would ask for the cloud's metadata even with the dashboard and usage statistics off. Nothing public
-# leaves it out, so this private method is patched, and pyproject.toml pins Ray.
+# Ray's API server queries the cloud's metadata service even with the dashboard and usage statistics off. No public
+# option disables that server, so this private method is patched out, and pyproject.toml pins Ray's version.
 _START_API_SERVER = "ray._private.node.Node.start_api_server"
 
 
 @dataclass(frozen=True)
 class Cluster:
-    load: Callable[[], Reward]  # called by each engine
+    load: Callable[[], Reward]  # Each engine calls this to load its own copy of the reward.
     engines: int
     resources: dict[str, Any]  # the Ray options that reserve one engine's GPU or cores
     info: RewardInfo
@@ -63,7 +64,7 @@ def join_cluster(options: dict[str, Any], engines: int, address: str | None) -> 
         raise InputError(f"Ray gives each engine its own GPU, so --device must be auto, cpu or cuda, not {device!r}")
     address = None if address == "local" else address  # "local" is Ray's word for a new cluster.
     ray = _import_ray(address)
-    if address:  # This machine may have no room for the model, so the whole trial is left to a worker.
+    if address:  # This machine may have no room for the model, so a Ray worker does the trial load.
         from sidebranch.api.building import build, check_without_weights, read_arguments
 
         check_without_weights(*(arguments := read_arguments(**options)))
@@ -98,7 +99,7 @@ def _connected(address: str | None) -> Iterator[None]:
 
 
 def engine_resources(nodes: list[dict[str, float]], engines: int, device: str) -> dict[str, Any]:
-    """Gives each engine a GPU, or else as many cores as fit.
+    """Returns the Ray options that reserve one GPU for each engine, or without GPUs, as many cores as each can get.
 
     Too many engines are an error here, because Ray would wait for their resources for ever.
     """
@@ -165,5 +166,5 @@ def try_in_a_child(load: Callable[[], Reward]) -> Trial | Exception:
 
 
 def _send_trial(load: Callable[[], Reward], sender: Connection) -> None:
-    with suppress(KeyboardInterrupt, BrokenPipeError):  # The command itself reports an interrupt.
+    with suppress(KeyboardInterrupt, BrokenPipeError):  # The parent process reports an interrupt.
         sender.send(_try_loading(load))

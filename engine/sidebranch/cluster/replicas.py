@@ -27,10 +27,12 @@ from sidebranch.runtime.stats import Stats, total
 from sidebranch.serving.engines import Answer, LocalEngine, UnavailableError
 from sidebranch.text.chats import Exchange
 
-_TRIES = 4  # Scoring changes nothing, so a call that met a dying replica is simply sent again.
-# Enough routing keys to balance the replicas. More would be slower, since each key in a request costs a remote call.
+_TRIES = 4  # Scoring has no side effects, so a call whose replica died can safely be sent again.
+# Prompts are hashed into this many routing keys per replica, which is enough to balance the load. More would be slower,
+# since a request makes one remote call for each key among its prompts.
 _KEYS_FOR_EACH_REPLICA = 32
-_KEY_CHARACTERS = 512  # If a templated text's response cannot be found, this many characters are hashed.
+# If the prompt cannot be told from the response in a templated text, this many leading characters are hashed instead.
+_KEY_CHARACTERS = 512
 
 
 @contextmanager
@@ -41,7 +43,8 @@ def start_replicas(cluster: Cluster) -> Iterator["Replicas"]:
         _Replica,
         num_replicas=cluster.engines,
         ray_actor_options=cluster.resources,
-        max_ongoing_requests=1 << 20,  # The routes bound the queue, and a replica should see all that it can batch.
+        # In effect no limit: the HTTP routes already bound the queue, and a replica batches best if it sees every call.
+        max_ongoing_requests=1 << 20,
         request_router_config=RequestRouterConfig(request_router_class=ConsistentHashRouter),
     )
     status = serve.status()
@@ -54,7 +57,8 @@ def start_replicas(cluster: Cluster) -> Iterator["Replicas"]:
         yield Replicas(handle, name, cluster)
     finally:
         serve.delete(name)
-        if starts_serve and not serve.status().applications:  # The cluster's next user would find no proxy.
+        # Serve was started above without an HTTP proxy. Shut it down, or the cluster's next user would have no proxy.
+        if starts_serve and not serve.status().applications:
             serve.shutdown()
 
 
@@ -98,7 +102,9 @@ class Replicas:
         results = Results()
         for piece, answer in zip(pieces.values(), answers, strict=True):
             results |= zip(piece.ids, answer.evaluation.results, strict=True)
-        self._floor.observe_results(results.values())  # Each replica knows only of its own scores.
+        # A response that cannot be scored gets the floor, a score worse than all real ones. Each replica sees only its
+        # own scores, so the floor is set again here from the scores of all replicas.
+        self._floor.observe_results(results.values())
         self._floor.assign(results.values(), call.is_penalty)
         return Answer(Evaluation(results, call.ids, self.info.parts), total(answer.stats for answer in answers))
 

@@ -42,7 +42,10 @@ _QUESTION = re.compile(r"\s*(ref|tied)\s*:\s*(\d{1,18})\s*", re.IGNORECASE)
 
 
 def domain_of(file: str, first: Case) -> str | None:
-    """Returns the domain in a name such as chat_filtered.json, or chat.json if the records look like RM-Bench's."""
+    """Returns the RM-Bench domain in a file name such as chat_filtered.json.
+
+    A plainer name such as chat.json counts only if the first record has RM-Bench's 3 chosen and 3 rejected responses.
+    """
     name = Path(file).name.lower()
     for match in _DOMAIN_IN_NAME.finditer(name):
         if name.startswith("_filtered", match.end()) or (match.start() == 0 and first.sizes == (STYLES, STYLES)):

@@ -1,4 +1,7 @@
-"""The expected label of the best of N candidates, or of a vote among them, over all draws of N from a record's M."""
+"""Best-of-N curves: the expected label of the response that the reward or a vote picks from N candidates.
+
+The expectation is over all the ways to draw N of a record's candidates.
+"""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -21,7 +24,8 @@ _MOST_DRAWS = 1024  # With more ways than this to draw N candidates, a seeded sa
 class BestOfN:
     """Computes Best-of-N curves.
 
-    All labels and scores are stored, since the largest N is the smallest candidate count of any record.
+    All labels and scores are stored until the end. The curves stop at the fewest candidates that any record has, and
+    that number is not known before.
     """
 
     def __init__(self) -> None:
@@ -73,7 +77,8 @@ class BestOfN:
     def _are_weights(self, first_run: bool | None) -> list[bool]:
         """Says for each run whether a vote can use its scores directly as weights.
 
-        Where the run's reward is unknown, it can if all the scores lie between 0 and 1.
+        `first_run` is the answer for the first run, if its reward is known. Otherwise a run's scores count as weights
+        if they all lie between 0 and 1.
         """
         _, *within = np.all([((each >= 0) & (each <= 1)).all(1) for each in self._records()], axis=0).tolist()
         return within if first_run is None else [first_run, *within[1:]]

@@ -1,7 +1,7 @@
 """Bootstrap confidence intervals, from resampling records.
 
-Every figure is computed from sums over records, as an array: entry 0 is the value on the data, and the other entries
-are the resamples. `Figures` are nested dicts of such arrays.
+A figure is a metric, such as accuracy, computed from sums over records. It is stored as an array: entry 0 is its value
+on the real data, and each later entry its value on one resample. `Figures` are nested dicts of such arrays.
 """
 
 import struct
@@ -21,7 +21,10 @@ _MOST_DRAWS = 1 << 16  # Draws per batch, so that memory does not grow as rows t
 
 
 class DistinctRows:
-    """Counts each group's distinct rows. Most records have one of a few outcomes, so the counter stays small."""
+    """Stores one row of outcome counts per record, keeping each distinct row of a group once, with its frequency.
+
+    Most records have one of a few outcomes, so little memory is needed.
+    """
 
     def __init__(self) -> None:
         self._counts = Counter[bytes]()
@@ -40,10 +43,10 @@ class DistinctRows:
 def resampled_sums(rows: Array, groups: NDArray[np.int64], repeats: NDArray[np.int64] | None = None) -> Array:
     """Returns the sums of each group's rows, for the data and for each resample.
 
-    `rows` is [records, columns], `groups` is [records], and the result is [groups, columns, 1 + RESAMPLES]. A row
-    stands for as many records as `repeats` says.
+    `rows` is [records, columns], and `groups` is [records], each row's group number. `repeats` gives the number of
+    records that each row stands for. The returned array is [groups, columns, 1 + RESAMPLES].
     """
-    # Equal rows are drawn together, which is far quicker.
+    # Merge equal rows and draw their counts from a multinomial, which is far quicker than drawing each record.
     table = np.ascontiguousarray(np.column_stack([groups, rows]))
     _, first, inverse = np.unique(table.view(f"V{table.shape[1] * 8}"), return_index=True, return_inverse=True)
     counts = np.bincount(inverse.ravel(), repeats).astype(np.int64)

@@ -1,4 +1,4 @@
-"""One labelled record, the rules by which a record may be counted, and the worst mistakes, which a report shows."""
+"""Defines a labelled record (`Case`), its kinds, and the reward's mistakes, of which a report shows the worst."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ _WORST, _WORST_OF_A_BRANCH = 20, 5
 
 
 class CaseKind(Enum):
-    """The rule by which a record is counted."""
+    """The benchmark format of a record, which decides how its scores are turned into accuracy."""
 
     PAIRS = auto()
     RM_BENCH = auto()
@@ -30,15 +30,16 @@ class CaseKind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """One labelled record. Its responses and scores are the chosen and then the rejected, or else the candidates.
+    """One labelled record, with its scores.
 
-    A record of steps has a score for each step, and one label: its first wrong step, or -1.
+    A preference record lists its chosen responses and then its rejected ones, and a best-of-N record its candidates.
+    A ProcessBench record has a score for each reasoning step, and one label: its first wrong step, or -1.
     """
 
     task: Task  # Has no responses if a scored file has no texts, and has an error if the record is skipped.
-    sizes: tuple[int, ...]  # (chosen, rejected), (candidates,) or (steps,)
+    sizes: tuple[int, ...]  # the counts: (chosen, rejected), (candidates,) or (steps,)
     kind: CaseKind = CaseKind.PAIRS
-    subset: str = ""  # for RM-Bench, the domain
+    subset: str = ""  # the benchmark's subset, which for RM-Bench is the domain
     labels: Sequence[float] = ()  # one for each candidate
     scores: Sequence[float] = ()
     explanations: Sequence[Any] = ()
@@ -46,7 +47,8 @@ class Case:
     # From a pairwise judge: for each pair, the probability that the chosen response wins.
     meetings: Sequence[float] = ()
     other_meetings: Sequence[float] = ()
-    question: tuple[str, int] | None = None  # In the Ties subset: "ref" or "tied", and the question's number.
+    # The parsed id of a record in RewardBench 2's Ties subset: "ref" or "tied", and the question's number.
+    question: tuple[str, int] | None = None
     answer_ids: Sequence[int] = ()  # With --answer: an id for each candidate's final answer, or -1 for none.
 
     @property
@@ -90,7 +92,7 @@ class Mistake:
     better: int  # `better` and `preferred` are indices into the case's responses.
     preferred: int
     margin: float  # A lower margin is a worse mistake.
-    branch: str | None = None  # The side branch that most favoured the wrong response.
+    branch: str | None = None  # The part of the score, such as a side branch, that most favoured the wrong response.
 
 
 def keep_worst(kept: list[Mistake], found: Iterable[Mistake]) -> list[Mistake]:

@@ -1,4 +1,4 @@
-"""Measures pairwise accuracy a batch at a time. Only the tallies and the worst pairs' texts are kept."""
+"""Measures pairwise accuracy a batch at a time, keeping only counts of outcomes and the worst mistakes' texts."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,10 @@ _NO_BRANCH = "(none)"
 
 
 class PairAccuracy:
-    """Counts how often a chosen response wins. All runs and ablations share resamples, so differences are paired."""
+    """Counts how often the chosen response beats the rejected one.
+
+    All runs and ablations use the same bootstrap resamples, so their differences have paired confidence intervals.
+    """
 
     def __init__(self) -> None:
         self._parts = PartsReader()
@@ -33,7 +36,8 @@ class PairAccuracy:
         self._variants = list[str]()
         self._misled_by = Counter[str]()
         self._weakest = WeakestCounter()
-        # Whether parts can be blamed is known only at the end, so keep the worst pairs both overall and by branch.
+        # Only at the end is it known whether a mistake can be attributed to one part of the score, such as a side
+        # branch. So the worst mistakes are kept both overall and for each part.
         self._worst = list[Mistake]()
         self._worst_by_branch = list[Mistake]()
 
@@ -67,7 +71,7 @@ class PairAccuracy:
             self._worst_by_branch = keep_worst(self._worst_by_branch, _mistakes(cases, pairs, margins, wrong, branches))
 
     def finish(self) -> tuple[list[Figures], dict[str, Any], list[Mistake]]:
-        """Returns each run's figures, the counts, and the worst pairs."""
+        """Returns each run's metrics, the summary's counts (such as pairs and ties), and the worst mistakes."""
         for group, tally in self._questions.unpaired():
             self._tallies.add(group, tally)
         variants = self._variants if self._parts.are_meaningful else []

@@ -29,7 +29,10 @@ class PartValues:
         return _are_critiques(self.names)
 
     def variants(self, scores: Array) -> dict[str, Array]:
-        """Returns the scores without each branch, or with the first K critiques, as a run with K samples gives."""
+        """Returns the ablated scores, by name: for each part, the scores with that part subtracted.
+
+        If the parts are sampled critiques, returns for each K the mean of the first K, as a run with K samples gives.
+        """
         if not self.are_critiques:
             return {name: scores - part for name, part in zip(self.names, self.values.T, strict=True)}
         count = len(self.names)
@@ -59,7 +62,10 @@ class PartsReader:
 
     @property
     def are_meaningful(self) -> bool:
-        """Whether an ablation of the parts makes sense: true for branches, critiques and summands, not head labels."""
+        """Whether leaving out a part of the score makes sense.
+
+        It does for side branches, critiques and the terms of a sum, but not for the labels of a multi-label head.
+        """
         return self._is_structural or self.are_critiques or self._are_summands
 
     def read(self, cases: Sequence[Case]) -> PartValues | None:

@@ -1,4 +1,4 @@
-"""Finds another run's scores for the same records, in whatever order it has them."""
+"""Matches each record with its scores in the file given by `eval --against`, which may be in a different order."""
 
 import hashlib
 import json
@@ -20,7 +20,8 @@ _ID_FIELDS = ("id", "domain", "subset", "source")
 def with_other_scores(cases: Iterable[Case], reader: Reader, file: str, skip_bad: bool) -> Iterator[Case]:
     """Yields each case with the file's scores for it. `cases` is read twice.
 
-    Records match by their texts. Where a file has none, they match by id and domain, and then in order.
+    Records are matched by their texts. If either file lacks texts, they are matched by id and domain. Records with the
+    same key are paired in file order.
     """
     # An empty name makes SQLite use a temporary file, so memory does not grow with the input.
     with closing(Spool[Case]()) as others, closing(sqlite3.connect("")) as index:
@@ -47,7 +48,10 @@ def with_other_scores(cases: Iterable[Case], reader: Reader, file: str, skip_bad
 
 
 def _survey(cases: Iterable[Case], others: Iterable[Case]) -> tuple[int, list[str] | None]:
-    """Returns the number of cases, and the id fields that all records have, or None if they all have texts."""
+    """Returns the number of cases, and the id fields that every record of both runs has.
+
+    The fields are None if every record has its texts, since records are then matched by text.
+    """
     count = 0
     has_texts = True
     names = list(_ID_FIELDS)

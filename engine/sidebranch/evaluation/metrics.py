@@ -1,4 +1,4 @@
-"""Computes each benchmark's figures from the tallies of its subsets."""
+"""Computes each benchmark's metrics from its subsets' tallies, which are counts of right, wrong and tied pairs."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ _THRESHOLD = 0.5
 
 
 def measure(tallies: Tallies) -> Figures:
-    # The Ties subset has its own figure, and is left out of the pooled ones.
+    # RewardBench 2's Ties subset has its own metric, so it is left out of the overall accuracy and the length bias.
     total = np.sum([tally * (kind is not CaseKind.TIES) for (kind, _), tally in tallies.items()], axis=0)
     longer, shorter = ratio(total[LONGER_RIGHT], total[LONGER]), ratio(total[SHORTER_RIGHT], total[SHORTER])
     by_kind = {kind: {name: tally for (other, name), tally in tallies.items() if other is kind} for kind in CaseKind}
@@ -84,7 +84,7 @@ def _by_difficulty(matrix: Array) -> Figures:
 
 
 def _rewardbench(version_1: Mapping[str, Array], version_2: list[Array]) -> Figures:
-    """Returns the figures of both versions of RewardBench, and JudgeBench's one pooled category."""
+    """Returns the metrics of RewardBench 1 and 2, and the pooled accuracy of JudgeBench's MMLU-Pro subsets."""
     figures: Figures = {}
     sections: Figures = dict.fromkeys(SECTIONS)
     for section, weights in SECTIONS.items():
@@ -101,7 +101,7 @@ def _rewardbench(version_1: Mapping[str, Array], version_2: list[Array]) -> Figu
 
 
 class FirstErrors:
-    """Measures ProcessBench, which asks for a solution's first wrong step, or for none."""
+    """Measures ProcessBench, where the task is to find a solution's first wrong step, or to say that none is wrong."""
 
     def __init__(self) -> None:
         self.records = Counter[str]()  # the number of records in each subset
@@ -114,7 +114,8 @@ class FirstErrors:
             self._runs = len(case.runs)
             [label] = case.labels
             is_right = [True, *(_first_error(run) == label for run in case.runs)]
-            # [1 + runs, 2]: the record count, then each run's correct count, for solutions with and without an error.
+            # The shape is [1 + runs, 2]. The first entry counts the record, and each later one whether a run got it
+            # right. Column 0 is for solutions that have an error, and column 1 for those that have none.
             row = np.outer(is_right, [label >= 0, label < 0]).astype(np.float64)
             self._rows.add(list(self.records).index(case.subset), row)
 

@@ -8,7 +8,8 @@ from sidebranch.evaluation.benchmarks import STYLES
 from sidebranch.evaluation.bootstrap import Array
 from sidebranch.evaluation.case import Case, CaseKind
 
-# The columns of a tally. A record's accuracy is CREDIT / WEIGHT. RM-Bench's matrix follows them, row by row.
+# A tally is an array that counts the outcomes of a record's pairs, and these are its columns. The record's accuracy is
+# CREDIT / WEIGHT. The columns from MATRIX on hold RM-Bench's matrix of chosen style by rejected style, flattened.
 WEIGHT, CREDIT, PAIRS, TIES, LONGER, LONGER_RIGHT, SHORTER, SHORTER_RIGHT, MATRIX = range(9)
 COLUMNS = MATRIX + STYLES**2
 
@@ -20,7 +21,7 @@ class Pairs:
         chosen, rejected = np.array([case.sizes for case in cases]).T
         # [cases]; the index of each case's first response
         self.starts = np.cumsum(chosen + rejected) - chosen - rejected
-        self.case = np.repeat(np.arange(len(cases)), chosen * rejected)  # [pairs], like the arrays below
+        self.case = np.repeat(np.arange(len(cases)), chosen * rejected)  # [pairs]; the index of each pair's case
         # The pair's index within its case.
         self._cell = np.arange(len(self.case)) - np.searchsorted(self.case, self.case)
         rows, columns = np.divmod(self._cell, rejected[self.case])
@@ -32,7 +33,10 @@ class Pairs:
         self._extra_length = lengths[self.chosen] - lengths[self.rejected]
 
     def margins(self, scores: Array, meetings: Sequence[Sequence[float]] = ()) -> Array:
-        """Returns each pair's margin for the chosen response. A case's pairwise comparisons override its scores."""
+        """Returns each pair's chosen score minus its rejected score.
+
+        If `meetings` has a pairwise judge's win probabilities for a case, its margins are 2 * probability - 1 instead.
+        """
         margins: Array = scores[self.chosen] - scores[self.rejected]
         if any(meetings):
             was_compared = np.array(list(map(bool, meetings)))[self.case]

@@ -42,7 +42,7 @@ def read_cases(
 
 
 def _subset_names(files: Sequence[str]) -> list[str]:
-    """Returns a subset name for each file. Files of one name, as a/test.jsonl and b/test.jsonl, get their folders."""
+    """Returns a subset name for each file. If file names collide, folders are included, as in a/test.jsonl."""
     paths = [Path(os.path.abspath(file)) for file in files]
     if len({path.name for path in paths}) == len(set(paths)):
         return [path.name if len(files) > 1 else "" for path in paths]
@@ -106,7 +106,7 @@ def _check_explanations(explanations: list[Any]) -> None:
 
 
 def with_step_scores(case: Case, explanation: Any) -> Case:
-    """Takes the steps' scores from an explanation. A truncated step has none, and counts as correct."""
+    """Reads each step's score from an explanation. A step lost to truncation has no score, and counts as correct."""
     parts = explanation.get("parts") if isinstance(explanation, dict) else None
     if not isinstance(parts, dict) or step_name(0) not in parts or step_name(case.sizes[0]) in parts:
         raise InputError(
@@ -132,7 +132,8 @@ def _listed(value: Any) -> list[Any]:
 def sample(cases: Iterable[Case], limit: int, seed: int) -> Iterator[Case]:
     """Yields up to `limit` cases of each subset, in order, and any that are skipped. `cases` is read twice.
 
-    A subset's sample does not depend on the others. Ties is sampled by question, since each has two records.
+    Each subset is sampled independently. RewardBench 2's Ties subset is sampled by question, so that the two records of
+    a question stay together.
     """
     counts = Counter[str]()
     questions = defaultdict(set)

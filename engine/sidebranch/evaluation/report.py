@@ -13,7 +13,7 @@ from sidebranch.evaluation.summary import Findings
 from sidebranch.evaluation.tables import describe_counts, make_tables
 from sidebranch.text.chats import Chat
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 400, 12, 190  # the plotting area
+_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 400, 12, 190  # the edges of a chart's plotting area, in SVG coordinates
 _LONGEST_TEXT = 20_000
 
 
@@ -55,7 +55,7 @@ def render_report(findings: Findings, title: str) -> str:
 
 
 def _chart(sizes: list[str], lines: dict[str, list[float]], bounds: Any) -> _Chart:
-    """Lays out the lines over `sizes`, on a logarithmic x axis."""
+    """Lays out a line chart. `sizes` are the x values, on a logarithmic axis; `bounds` is the confidence band."""
     logs = np.log2(list(map(int, sizes)))
     everything = np.concatenate([bounds.ravel(), *lines.values()])
     xs = _LEFT + logs / max(logs[-1], 1) * (_RIGHT - _LEFT)

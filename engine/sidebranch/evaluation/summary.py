@@ -1,4 +1,4 @@
-"""Turns scored cases into every figure, as the object that `--json` writes, and finds the worst cases."""
+"""Computes the summary of metrics that `eval --json` writes, and collects the reward's worst mistakes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,8 @@ class Summariser:
         self._comparison = PairAccuracy()
         self._best_of_n = BestOfN()
         self._first_errors = FirstErrors()
-        self.scores_are_weights: bool | None = None  # None if the scores come from a file.
+        # Whether a vote uses the scores directly as weights. None means unknown, as when the scores come from a file.
+        self.scores_are_weights: bool | None = None
         self._batch: list[Case] = []
         self._batch_bytes = self._unnumbered = 0
         self._runs = 1

@@ -1,4 +1,4 @@
-"""A summary as tables of text, for the terminal and the HTML report alike."""
+"""Formats an evaluation's summary as tables of text, for both the terminal and the HTML report."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -13,7 +13,8 @@ from sidebranch.evaluation.bootstrap import Array, ratio
 from sidebranch.evaluation.case import Case
 from sidebranch.evaluation.pairs import MATRIX
 
-# The columns of a question's tally. They reuse the columns of RM-Bench's matrix.
+# The columns that count a question's outcomes. They take the place of RM-Bench's style matrix in the array of counts
+# that `Pairs.tally` returns.
 _REFS, _REFS_RIGHT, _TIED, _TIED_RIGHT, _BOTH, _PREFERRED, _PREFERRED_HARD, _MARGIN = range(MATRIX, MATRIX + 8)
 
 
@@ -31,7 +32,7 @@ class Questions:
         self._waiting: dict[tuple[int, str, int], list[_Row]] = defaultdict(list)
 
     def add(self, case: Case, group: int, scores: Array, tally: Array) -> Array | None:
-        """Returns the question's tally once it has both records. `scores` is [runs, responses]."""
+        """Returns the question's outcome counts once both records are in, or None. `scores` is [runs, responses]."""
         assert case.question is not None
         side, number = case.question
         right, wrong = np.split(scores, case.sizes[:1], axis=1)
@@ -45,7 +46,7 @@ class Questions:
         return _tally(*((row, other) if side == "ref" else (other, row)))
 
     def unpaired(self) -> Iterator[tuple[int, Array]]:
-        """Yields the group and the tally of each record whose partner never came."""
+        """Yields the subset number and the outcome counts of each record whose question lacks its other record."""
         for (group, side, _), rows in self._waiting.items():
             yield from ((group, _tally(*((row, None) if side == "ref" else (None, row)))) for row in rows)
 
@@ -67,7 +68,7 @@ def _tally(ref: _Row | None, tied: _Row | None) -> Array:
 
 
 def ties_figure(tallies: Sequence[Array]) -> Array:
-    """Returns the subset's figure, which is NaN if no question has both of its records."""
+    """Returns RewardBench 2's score for the Ties subset, which is NaN if no question has both of its records."""
     total = np.sum(tallies, axis=0)
     accuracies = ratio(total[_REFS_RIGHT], total[_REFS]) + ratio(total[_TIED_RIGHT], total[_TIED])
     margins = 0.2 * (total[_PREFERRED] + total[_PREFERRED_HARD]) + 0.01 * total[_MARGIN]

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's HTTP routes, and the queue limit that they share."""
 
 import math
 import time
@@ -47,7 +47,7 @@ _STATUSES: dict[type[Exception], int] = {
 
 
 class _Queue:
-    """Bounds the responses that wait for the engines. Long and short requests have separate quotas."""
+    """Limits how many responses may wait to be scored. Requests with few responses have a separate quota."""
 
     def __init__(self, engines: Engines, size: int, metrics: Metrics) -> None:
         self._engines = engines
@@ -67,9 +67,10 @@ class _Queue:
         route: str = "",
         by_rollout: bool = False,
     ) -> Reply:
-        """Scores a request. `texts` is counted first, so that a refusal is quick.
+        """Scores a request. Its responses, `texts`, are counted first, so that a request with too many fails quickly.
 
-        Each scored turn of a rollout counts as one response. With `by_rollout`, the reply has one row for a rollout.
+        When a multi-turn rollout is scored after each turn, every such turn counts as one response in the queue. With
+        `by_rollout`, the turns' results are merged, so that the reply has one entry for each rollout.
         """
         count = len(texts) if isinstance(texts, list) else 1
         info = self._engines.info

@@ -1,7 +1,7 @@
 """Reads requests' bodies and writes replies, without holding up the engine or other clients.
 
-Python code releases the GIL regularly, so a thread is enough for it. A single call into C does not, so each
-such call is kept short here: by a limit, by a hook that returns to Python, or by working in pieces.
+Slow Python code can simply run in a thread, because it releases the GIL regularly. A single call into C holds the GIL
+throughout, so each such call is kept short: by a size limit, by a hook that returns to Python, or by working in pieces.
 """
 
 import asyncio
@@ -23,10 +23,12 @@ from sidebranch.text.variables import Variables
 _Result = TypeVar("_Result")
 
 OUR_ROUTE = "/v1/score"
-MAX_TURNS = 10_000  # in a prompt, and in a response
-MAX_TEMPLATED = 1 << 22  # characters, or about a million tokens, all of which are searched for the response
-_MAX_FIELDS = 1000  # at the top of a body, and among a response's variables
-_THREADS = ThreadPoolExecutor(512, "sidebranch-body")  # With few, a small request would queue behind large ones.
+MAX_TURNS = 10_000  # the most chat turns in one prompt, or in one response
+# The most characters in a templated text, about a million tokens. The whole text is searched for the response's start.
+MAX_TEMPLATED = 1 << 22
+_MAX_FIELDS = 1000  # the most top-level fields in a request body, and the most template variables for a response
+# The pool has many threads, so that a small request does not queue behind large ones.
+_THREADS = ThreadPoolExecutor(512, "sidebranch-body")
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))  # Escaping to ASCII allows lone surrogates.
 
 
@@ -67,7 +69,10 @@ def check_count(count: int, max_queue: int, what: str = "responses") -> None:
 
 
 def without_long_chats(chats: Any, name: str, fault: Fault) -> tuple[Any, dict[int, RowError]]:
-    """Blanks each chat that has too many turns, and returns their errors. `chats` is one chat or a list of them."""
+    """Returns `chats` with an empty string in place of each chat that has too many turns, and their errors by index.
+
+    `chats` is one chat or a list of them.
+    """
     if not isinstance(chats, list):
         return chats, {}
     listed = [chats] if is_one(chats) else chats
@@ -82,7 +87,10 @@ def without_long_chats(chats: Any, name: str, fault: Fault) -> tuple[Any, dict[i
 
 
 def with_too_many_variables(rows: Sequence[Variables]) -> dict[int, RowError]:
-    """Returns errors for rows with too many template variables, since passing keywords holds the GIL throughout."""
+    """Returns an error, by index, for each response that has too many chat template variables.
+
+    The variables are passed to the template as keyword arguments, and that call holds the GIL while it copies them.
+    """
     return {
         index: RowError(f"it has {len(row):,} variables, but a server takes at most {_MAX_FIELDS:,}", Fault.DATA)
         for index, row in enumerate(rows)
@@ -92,7 +100,7 @@ def with_too_many_variables(rows: Sequence[Variables]) -> dict[int, RowError]:
 
 class Reply(JSONResponse):
     def render(self, content: Mapping[str, Any]) -> bytes:
-        """A field that is an iterator becomes a list, of which one item is made and written at a time."""
+        """Encodes the reply as JSON. A field that is an iterator becomes a list, encoded one item at a time."""
         pieces = [b"{"]
         for name, value in content.items():
             pieces += [b"," if len(pieces) > 1 else b"", _encode(name), b":"]

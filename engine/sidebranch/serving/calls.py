@@ -106,9 +106,10 @@ def _check_lists(value: object, most: int, depth: int = 2) -> None:
 
 
 def openrlhf_call(body: messages.OpenRlhfRequest, info: RewardInfo, has_served: bool) -> Call:
-    """Builds the call for OpenRLHF's request, where a label is the reward's one column or an object of its columns.
+    """Builds the call for an OpenRLHF request.
 
-    Before the route has served any query, a request with no usable query raises, since the set-up is probably wrong.
+    Each label holds the dataset columns that the reward reads: a bare value for one column, or an object of columns.
+    Until the route has served a query, a request with no usable query raises, since the set-up is probably wrong.
     """
     _check_takes_templated(info)
     queries = _texts(body.query, "query")
@@ -120,7 +121,7 @@ def openrlhf_call(body: messages.OpenRlhfRequest, info: RewardInfo, has_served: 
         raise InputError(f"query has {len(queries)} texts, but prompts has {len(prompts)} and labels {len(labels)}")
     columns = {name: [_cell(label, name, info) for label in labels] for name in info.columns}
     remedy = "query must start with its templated prompt, or with the end of that"
-    # An overlong query is still split, within the limit, so that it stays in its prompt's group.
+    # An overlong query fails below. Its start is still split here, so that it is grouped with its prompt's responses.
     halves = each(
         lambda query, prompt: _split(query[:MAX_TEMPLATED], prompt[:MAX_TEMPLATED], info, remedy), queries, prompts
     )
@@ -159,7 +160,7 @@ def pooling_call(body: messages.PoolingRequest, info: RewardInfo) -> Call:
     if info.needs_split:
         pairs = all_good(each(lambda text: _split(text, "", info, f"send messages, or {_INSTEAD}"), texts))
         halves = [start for start, _ in pairs], [end for _, end in pairs]
-    else:  # A prompt's KV is cached, and any part of such a text may be the prompt of the next request.
+    else:  # Treat the whole text as the prompt, whose KV is cached, since the next request may share any prefix of it.
         halves = texts, [""] * len(texts)
     return make_call((), *halves, None, traits=info, form=TextForm.TEMPLATED)
 
@@ -193,9 +194,13 @@ def list_documents(given: object) -> list[Chat]:
 
 
 def _as_turn(given: object, role: str, name: str) -> Chat:
-    """Cohere's and Jina's objects have a text, and vLLM's a content. Other fields, such as an id, are not read."""
+    """Converts a query or a document to a chat of one turn.
+
+    It may be a string, an object with `text` (Cohere and Jina), or an object with `content` (vLLM). Unrelated fields,
+    such as an id, are ignored.
+    """
     if isinstance(given, dict) and given.get("text") is None and "content" in given:
-        if "role" in given:  # A chat would be read as so many separate texts.
+        if "role" in given:  # Otherwise each message of a chat would be scored as a separate text.
             raise InputError(f"{name} is a chat's message, but this route takes texts; {_INSTEAD} with responses")
         return as_chat([{"role": role} | {key: given[key] for key in _TURN_FIELDS if key in given}], role, name)
     if not isinstance(text := given.get("text") if isinstance(given, dict) else given, str):
@@ -212,12 +217,15 @@ def _ranking_call(body: messages.RankingRequest, info: RewardInfo, queries: list
 
 
 def _variable_columns(body: messages.ChatRequest, count: int) -> dict[str, list[Any]]:
-    """A request's tools and variables hold for each of its responses."""
+    """Repeats the request's tools and chat template variables as columns, with one value for each response."""
     return {name: [value] * count for name in VARIABLE_COLUMNS if (value := getattr(body, name)) is not None}
 
 
 def _split(text: str, prompt: str, info: RewardInfo, remedy: str) -> tuple[str, str]:
-    """Returns a templated text's prompt and response. If that is not known or needed, it is all prompt."""
+    """Splits a templated text into its prompt and its response.
+
+    If the response's start is not found, the whole text is the prompt, unless the reward needs the split, which raises.
+    """
     if (start := find_response(text, prompt, info.reply_marker)) is None:
         if info.needs_split:
             marker = f", and the text has no {info.reply_marker!r}" if info.reply_marker else ""
@@ -233,7 +241,7 @@ def _cell(label: Any, name: str, info: RewardInfo) -> Any:
 
 
 def _check_labels(labels: list[Any], info: RewardInfo) -> None:
-    """Refuses labels of which none has a needed column. A null is only a missing value."""
+    """Raises if no label supplies a column that the reward needs. Null labels are missing values, and are ignored."""
     given = [label for label in labels if label is not None]
     for name in info.columns if given else ():
         has_it = (find_key(name, label) if isinstance(label, Mapping) else len(info.columns) == 1 for label in given)

@@ -19,14 +19,16 @@ from sidebranch.runtime.background import Background
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
 
-_MOST_CANDIDATES = 1024  # A prompt's candidates form one tree, and no step runs while a tree is built.
+# A call with more responses to one prompt than this is split up. Those responses form one token tree, and the engine
+# runs no forward pass while it builds a tree.
+_MOST_CANDIDATES = 1024
 _LOG = logging.getLogger("sidebranch")
 
 
 @dataclass(frozen=True)
 class Answer:
     evaluation: Evaluation
-    stats: Stats  # of this request alone
+    stats: Stats  # the token counts of this request alone
 
 
 class UnavailableError(Exception):
@@ -64,7 +66,7 @@ class LocalEngine:
             return Answer(Evaluation({}, ()), Stats())
         try:
             return await self._run(call)
-        except ResponseModelError:  # The model may fail on this row alone, or have broken down.
+        except ResponseModelError:  # The model may have failed on this one response, or the engine may be dead.
             await self._check_after_failure()
             raise
         except (InputError, UnavailableError):
@@ -97,14 +99,15 @@ class LocalEngine:
         evaluator = self._reward.evaluator
         results = Results()
         is_large = max(map(len, call.groups())) > _MOST_CANDIDATES
-        is_large &= not (
-            call.on_error.is_training and self.info.has_moving_floor
-        )  # A part's floor needs the whole group.
+        # In training, what cannot be scored gets the floor, a score worse than all real ones. If a part of the score
+        # can get a floor, that floor depends on the whole group's scores, so the call is not split.
+        is_large &= not (call.on_error.is_training and self.info.has_moving_floor)
         try:
-            # Pieces run in turn, since tokenising in parallel would contend for the GIL. The cache shares their prompt.
+            # The pieces of a split call run one after another, since tokenising them in parallel would contend for the
+            # GIL. They still share their prompt through the prefix cache.
             for piece in split_by_count(call, self.info, _MOST_CANDIDATES) if is_large else [call]:
                 results |= evaluator.evaluate(piece, job)
-            if is_large:  # A later piece may have had a lower score than an earlier one's floor.
+            if is_large:  # Set the floor again, since a later piece may have scored below an earlier piece's floor.
                 evaluator.floor.assign(results.values(), call.is_penalty, call.floor)
             return Answer(evaluation_of(call, results, self.info), job.stats)
         except CancelledError:

@@ -1,4 +1,4 @@
-"""ASGI middleware that checks the key, bounds the bodies, and cancels a request whose client has gone."""
+"""ASGI middleware that checks the API key, limits body sizes, and cancels a request whose client disconnects."""
 
 import asyncio
 import gc
@@ -15,11 +15,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from sidebranch.serving.bodies import busy, refusal
 from sidebranch.serving.metrics import Metrics
 
-_BODIES_HELD = 32  # the most bodies of the largest size that are held at once
-_SILENT_SECONDS = 60  # A stalled upload would otherwise hold its memory, and a drain, for ever.
+_BODIES_HELD = 32  # The request bodies in memory may total at most this many times --max-body.
+_SILENT_SECONDS = 60  # Without a timeout, a stalled upload would hold its memory and block a shutdown for ever.
 _ABANDONED = 499
-_LARGE_BODIES = 1 << 20  # in bytes
-_RARE_COLLECTIONS = 2000  # young collections for each full one, while large bodies are held
+_LARGE_BODIES = 1 << 20  # While request bodies hold more bytes than this, full garbage collections are deferred.
+_RARE_COLLECTIONS = 2000  # the garbage collector's threshold for the oldest generation during that time
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,10 @@ class Gate:
             self._metrics.seconds.labels(route).observe(time.perf_counter() - started)
 
     def _hold(self, size: int) -> None:
-        """Counts held bytes, and defers full garbage collections while bodies are large, since those pause threads."""
+        """Adds `size` to the count of request bytes in memory.
+
+        While that count is large, full garbage collections are deferred, since they pause every thread.
+        """
         self._bytes_held += size
         young, middle, full = self._gc_thresholds
         gc.set_threshold(young, middle, _RARE_COLLECTIONS if self._bytes_held > _LARGE_BODIES else full)
@@ -120,7 +123,7 @@ class Gate:
         gone = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            if work.done() or is_sent:  # A finished reply counts as a disconnection too.
+            if work.done() or is_sent:  # ASGI also reports a disconnect once the reply has been sent.
                 await work
         finally:
             work.cancel()

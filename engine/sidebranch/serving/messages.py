@@ -1,7 +1,7 @@
 """The bodies of requests and replies, as the OpenAPI document shows them.
 
-Texts and chats skip pydantic, and are checked where the library's are, whose messages name the response at fault.
-pydantic would also list every fault of a large body, and stall the server meanwhile.
+Texts and chats skip pydantic's validation. They go through the same checks as in the Python API, whose errors name the
+response at fault. pydantic would also list every error in a large body, and stall the server meanwhile.
 """
 
 from dataclasses import dataclass, field

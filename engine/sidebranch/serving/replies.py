@@ -1,4 +1,4 @@
-"""Puts an engine's answer in each protocol's reply."""
+"""Builds the HTTP reply of each API (sidebranch's, OpenRLHF's and vLLM's) from an engine's scores."""
 
 import math
 import time
@@ -63,7 +63,7 @@ def pairs_reply(body: messages.PairsRequest, info: RewardInfo, answer: Answer) -
 
 
 def rerank_reply(body: messages.RerankRequest, info: RewardInfo, answer: Answer) -> Reply:
-    """The raw scores give the order, since the sigmoid can round different ones to 1."""
+    """Orders the documents by raw score, since the sigmoid can round different scores to 1."""
     scores = _scores(answer, body.wants_sigmoid(default=False))
     documents = list_documents(body.documents)
     results = (

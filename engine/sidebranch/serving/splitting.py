@@ -1,8 +1,10 @@
 """Finds where the response starts in a templated text.
 
-OpenRLHF sends the prompt as it was given, and a query that was decoded from tokens. So the query's copy of the prompt
-may have lost its start, and may have been through the tokenizer's normaliser. The policy wrote the rest of the query,
-so the given prompt decides wherever it can, and the template's reply marker only where it cannot.
+OpenRLHF sends the original prompt, and a query, which is the prompt and response decoded from tokens. The query's copy
+of the prompt may be truncated at the start, and may have been changed by the tokenizer's normaliser.
+
+The split is found by matching the prompt wherever possible. The fallback is the marker, the text that the chat template
+writes just before a response. It is less reliable, because the policy can write the marker in its response.
 """
 
 import re
@@ -10,8 +12,9 @@ import unicodedata
 from array import array
 from functools import lru_cache
 
-_BOS = re.compile(r"(?:(<[^<>]{1,40}>) ?(?:\1 ?)?)?")  # A template and a tokenizer may each have added one.
-_SHORTEST_OVERLAP = 8  # Fewer characters could agree by chance.
+# Matches up to two leading BOS tokens, since the chat template and the tokenizer may each have added one.
+_BOS = re.compile(r"(?:(<[^<>]{1,40}>) ?(?:\1 ?)?)?")
+_SHORTEST_OVERLAP = 8  # A shorter match between the prompt's end and the query's start could be chance.
 _ENDING = 64  # If the query's copy of the prompt is altered, only this many of its last characters are matched.
 
 
@@ -42,14 +45,14 @@ def find_response(query: str, prompt: str, marker: str) -> int | None:
 
 
 def _after_marker(query: str, marker: str, number: int = -1) -> int | None:
-    """Returns the end of the marker with that number, counted from 1, or else of the last one."""
+    """Returns the index just after the `number`th marker in the query, counted from 1, or else after the last one."""
     *before, response = query.split(marker, number) if marker else [query]
     return len(query) - len(response) if before else None
 
 
 @lru_cache(1 << 16)
 def _fold_character(character: str) -> str:
-    """Drops what tokenizers change: case, accents, white space, and the broken character that a cut may leave."""
+    """Drops what a tokenizer may change: case, accents, white space, and the U+FFFD that truncation may leave."""
     parts = unicodedata.normalize("NFKD", character).casefold()
     return "".join(part for part in parts if unicodedata.category(part)[0] not in "CMZ" and part != "\ufffd")
 
@@ -59,7 +62,7 @@ def _fold(text: str) -> str:
 
 
 def _unfold(text: str, start: int, length: int) -> int:
-    """Returns the index at which `text[start:]` has given `length` folded characters."""
+    """Converts a length in `_fold(text[start:])` to the matching index in the original text."""
     while length > 0:
         length -= len(_fold_character(text[start]))
         start += 1
@@ -67,7 +70,10 @@ def _unfold(text: str, start: int, length: int) -> int:
 
 
 def _end_of_prompt(query: str, start: int, length: int, prompt: str) -> int:
-    """Adds the white space that ends the prompt. SentencePiece may have put a space before it."""
+    """Returns the index in the query at which the prompt ends, given the length of the match after `_fold`.
+
+    The prompt's trailing white space is included, along with any space that SentencePiece has put before it.
+    """
     end = _unfold(query, start, length)
     spacing = prompt[_unfold(prompt, 0, len(_fold(prompt))) :]
     candidates = (spacing, f" {spacing}") if spacing else ()
@@ -75,7 +81,7 @@ def _end_of_prompt(query: str, start: int, length: int, prompt: str) -> int:
 
 
 def _overlap(first: str, second: str) -> int:
-    """Returns the length of the longest end of `first` that starts `second`, by Knuth, Morris and Pratt's method."""
+    """Returns the length of the longest suffix of `first` that is a prefix of `second`, using Knuth-Morris-Pratt."""
     text = f"{second[: len(first)]}\0{first}"
     borders = array("i", [0]) * len(text)
     length = 0
