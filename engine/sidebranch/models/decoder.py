@@ -1,8 +1,8 @@
 """A decoder's forward pass over one packed step, written once for every family and backend.
 
-The trunk runs on every row, and ends once the last layer has written its keys and values. That layer is then finished
-only for the rows that are read; a decode step reads every row. Nothing here syncs with the host, so a CUDA graph can
-capture the pass.
+`trunk` runs the layers on every token, and stops once the last layer has written its keys and values. That layer's
+attention and MLP then run only for the tokens whose output is requested, which in a decode step is all of them. Nothing
+here syncs with the host, so a CUDA graph can capture the pass.
 """
 
 from collections.abc import Collection, Sequence
@@ -72,7 +72,8 @@ class Decoder(TreeDecoder):
         self.kv_shapes = [shape] * len(architecture.layers)
         self.head_shapes = {shape}
         self.row_width = 3 * architecture.intermediate + 3 * shape.qkv_width + 6 * architecture.hidden
-        # The two largest tensors come first, so that their temporary copies do not add to the peak of memory.
+        # Load the embedding and the LM head first. They are the largest tensors, and their temporary copies would
+        # otherwise add to the peak memory.
         self._embedding = architecture.embedding.load(loader)
         uses_logits = any(readout.uses_logits for readout in readouts)
         predicts = any(readout.needs_lm_head for readout in readouts)
@@ -85,7 +86,10 @@ class Decoder(TreeDecoder):
         super().__init__(name, self._embedding.weight, loader.ops, head, loader.activation_dtype)
 
     def trunk(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor]:
-        """Returns the last layer's queries, [rows, heads, head_dim], and the residual before it, [rows, hidden]."""
+        """Runs the layers up to the last one's KV write.
+
+        Returns that layer's queries, [rows, heads, head_dim], and the residual before it, [rows, hidden].
+        """
         cos, sin = self._rotary(inputs.positions)
         residual = self._embedding(inputs.tokens)
         update = None

@@ -1,7 +1,7 @@
 """A BERT-like encoder's forward pass over one packed step, written once for every family and backend.
 
-As in the decoder, the trunk runs on every row. It ends with the last layer's attention, so that the rest can run on
-only the rows that are read.
+`trunk` runs the layers on every token, and stops after the last layer's attention. That layer's output projection and
+MLP can then run only for the tokens whose output is requested.
 """
 
 from dataclasses import dataclass
@@ -79,10 +79,10 @@ class Encoder(Model):
         return attended, hidden
 
     def finish_layer(self, attended: Tensor, hidden: Tensor) -> Tensor:
-        """Returns the last hidden states, [rows, hidden], for any rows of the trunk's two results."""
+        """Finishes the last layer for any subset of the rows that `trunk` returned. Returns [rows, hidden]."""
         return self._layers[-1].finish(attended, hidden)
 
     def classify(self, hidden: Tensor) -> Tensor:
-        """Returns the reward head's values in float32: [rows], or [rows, outputs] for a head with parts."""
+        """Returns the reward head's values in float32: [rows], or [rows, outputs] if it has several outputs."""
         assert self.head is not None
         return self.head.apply(hidden.float(), self.ops.head_linear).squeeze(1)

@@ -1,4 +1,4 @@
-"""The interfaces that the runtime uses: any model, and a decoder that shares prefixes, whether native or hosted."""
+"""The interfaces that the runtime uses: `Model` for any model, and `TreeDecoder` for one that shares prefixes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence, Set
@@ -31,7 +31,7 @@ class Model:
 
 
 def not_finite(name: str, dtype: torch.dtype) -> NotFiniteError:
-    """Returns the error for a row on which a model gave NaN or infinity."""
+    """Returns the error for an input on which a model gave NaN or infinity."""
     if dtype == torch.float16:
         return NotFiniteError(f"{name}: float16 overflowed; use --dtype bfloat16 or float32")
     return NotFiniteError(f"{name}: gave a value that is not finite; its weights may hold NaN or infinity")
@@ -39,7 +39,7 @@ def not_finite(name: str, dtype: torch.dtype) -> NotFiniteError:
 
 @dataclass(frozen=True)
 class StateShape:
-    """One slot of a pool of recurrent states."""
+    """The shape and dtype of one recurrent state, which fills one slot of a pool."""
 
     size: tuple[int, ...]
     dtype: torch.dtype
@@ -80,7 +80,7 @@ class TreeDecoder(Model, ABC):
 
     @abstractmethod
     def trunk(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor]:
-        """Writes every layer's KV, and returns what `finish_rows` takes: two tensors with a row for each token."""
+        """Runs the layers far enough to write all their KV. Returns the two per-token tensors for `finish_rows`."""
 
     @abstractmethod
     def finish_rows(
@@ -94,7 +94,8 @@ class TreeDecoder(Model, ABC):
     ) -> tuple[Tensor, Tensor]:
         """Finishes the last layer for `rows` alone. Returns its output and the residual, each [rows, hidden].
 
-        `q` and `residual` are `trunk`'s results. A hosted model has finished that layer already, and only selects rows.
+        `q` and `residual` come from `trunk`. A model on transformers' layers has finished the last layer already, and
+        only selects the rows.
         """
 
     @abstractmethod
@@ -107,8 +108,8 @@ class TreeDecoder(Model, ABC):
 
     @abstractmethod
     def decode(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the logits, [rows, vocabulary], and the update and residual that `read_head` takes."""
+        """Runs a decode step. Returns the logits, [rows, vocabulary], and the last layer's output and residual."""
 
     @abstractmethod
     def read_head(self, update: Tensor, residual: Tensor, rows: Tensor) -> Tensor:
-        """Returns the reward head's values in float32: [len(rows)], or [len(rows), outputs] for a head with parts."""
+        """Returns the reward head's values in float32: [len(rows)], or [len(rows), outputs] if it has several."""

@@ -24,13 +24,13 @@ class Sampler:
         self._withheld = torch.tensor(withheld, dtype=torch.int64, device=device)
 
     def admit(self, batch_indices: Tensor, seen_by: Tensor, tokens: Tensor) -> None:
-        """Starts new sequences at `batch_indices`. The one at batch index seen_by[i] has tokens[i] in its prompt."""
+        """Resets the repetition penalty at `batch_indices`, and marks each tokens[i] as seen by sequence seen_by[i]."""
         if self._seen is not None:
             self._seen.index_fill_(0, batch_indices.long(), 0)
         self._mark_seen(seen_by, tokens)
 
     def feed(self, tokens: Tensor, batch_indices: Tensor) -> Tensor:
-        """Returns the step's input tokens, [rows], with the last token drawn wherever `tokens` is ON_DEVICE."""
+        """Returns the input tokens, [rows], with each ON_DEVICE replaced by its sequence's last sampled token."""
         # A failed sample is -1. Clamp it, so that it cannot index the embeddings before the host sees the failure.
         is_on_device = tokens == ON_DEVICE
         tokens = torch.where(is_on_device, self._last_tokens.index_select(0, batch_indices).clamp(min=0), tokens)

@@ -20,7 +20,7 @@ _NO_SLOTS = np.empty(0, np.int32)
 
 @dataclass(slots=True, eq=False)
 class Run:
-    """Positions [start, stop) of a sequence, proposed for a step. The run is empty if the cache has them all."""
+    """A run of tokens proposed for a step: positions [start, stop) of one sequence. Empty if all are cached."""
 
     keys: Ints  # [length]; the whole sequence
     start: int
@@ -36,11 +36,12 @@ class StateNeeds:
 
     required: Collection[int]
     optional: Set[int]  # Other sequences may fork at these positions.
-    lasting: Set[int]  # The states at these positions stay cached for later calls.
+    lasting: Set[int]  # The states at these positions stay cached for later calls to the reward.
     may_drop: bool  # If the optional states do not all fit, drop some rather than wait for the next step.
-    keeps_source: bool = False  # Whether a queued sequence will also start from the run's first state.
-    decode_slots: int = 0  # The number of slots to leave free, for the sequence to decode in.
-    most_forks: int | None = None  # A limit on the step's states that are not lasting.
+    keeps_source: bool = False  # Whether a queued sequence also needs the state that the run starts from.
+    decode_slots: int = 0  # The number of state slots to leave free for the sequence's decode steps.
+    # The most states that the step may pin, not counting those that are kept for later calls.
+    most_forks: int | None = None
 
 
 def propose_run(step: StepBuilder, cache: PrefixCache, budget: Budget, keys: Ints, latest_start: int) -> Run | None:
@@ -69,7 +70,7 @@ def admit_run(
 ) -> bool:
     """Adds a run to the step, and caches the KV of its sequence's first `keep` tokens. Returns whether it fitted.
 
-    `needs` is given exactly if the model has recurrent layers.
+    `needs` is None unless the model has recurrent layers, in which case it is required.
     """
     state_positions = _fit_states(cache, run, needs) if needs else set()
     if state_positions is None:
@@ -88,7 +89,7 @@ def admit_run(
 
 
 def _fit_states(cache: PrefixCache, run: Run, needs: StateNeeds) -> set[int] | None:
-    """Returns the positions whose states the step has room for, or None if the run must wait."""
+    """Returns the positions whose recurrent states fit in this step, or None if the run must wait for a later step."""
     assert cache.states is not None
     forks = needs.optional - needs.lasting
     if needs.most_forks is not None and cache.states.count_forks(run.cached_slots, forks) > needs.most_forks:

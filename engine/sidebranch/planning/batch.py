@@ -27,17 +27,19 @@ class Continuation:
         if stopping.closing_token is not None:
             self.tokens[self.text_end] = stopping.closing_token
 
-        # Valid only while the sequence is admitted.
-        self.slots = np.empty(0, np.int32)  # one for each position up to the end of its reservation
+        # These fields are valid only from the sequence's admission until its KV slots are released.
+        # The KV slot of each position, including the slots reserved for tokens that are not sampled yet.
+        self.slots = np.empty(0, np.int32)
         self.sort_key = b""  # Sorting by this key puts sequences that share slots next to each other.
         self.held = 0  # The length of the prefix that is held in the prefix cache.
         self.batch_index = -1
-        self.follows: Ints | None = None  # The previous row's slots, of which this sequence shares the first `fork`.
+        # The KV slots of the sequence before this one in the batch. The two share their first `fork` slots.
+        self.follows: Ints | None = None
         self.fork = 0
 
         # Only for a model with recurrent layers.
         self.later_forks: Sequence[int] = ()  # The positions at which other sequences fork from this one.
-        self.source = self.target = 0  # The state slots that the sequence's next row reads and writes.
+        self.source = self.target = 0  # The recurrent state slots that the next decode step reads and writes.
 
     def keys(self, length: int) -> Ints:
         return with_adapter(self.tokens[:length], self.request.adapter, self.request.adapter_start)
@@ -45,7 +47,7 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Rows:
-    """The layout of a decode step's rows, which is reused until a sequence joins or leaves."""
+    """The layout of a decode step, with one row per sequence. It is reused until the set of sequences changes."""
 
     members: bytes  # the rows' batch indices, ascending
     sequences: list[Continuation]  # in depth-first order
@@ -64,16 +66,17 @@ class DecodeBatch:
         self._stopping = stopping
         self._free = list(range(size))[::-1]
         self._ending_tokens = np.array([*stopping.stop_tokens, FAILED_DRAW], np.int32)
-        self._position = np.zeros(size, np.int32)  # of the next row
-        self._limit = np.zeros(size, np.int32)  # No row is planned from this position on.
+        self._position = np.zeros(size, np.int32)  # the position that the sequence's next step computes
+        self._limit = np.zeros(size, np.int32)  # The sequence stops being scheduled at this position.
         self._text_end = np.zeros(size, np.int32)
-        self._first_position = np.zeros(size, np.int32)  # of the first row since the sequence joined
+        self._first_position = np.zeros(size, np.int32)  # the first position decoded since joining the batch
         self._first_token = np.zeros(size, np.int32)
         self._adapter = np.zeros(size, np.int32)
         self._given = np.zeros(size, np.int32)
         self._seed = np.zeros(size, np.uint64)
         self._requests = np.zeros(size)  # how many identical requests share the sequence
-        self._version = np.zeros(size, np.int64)  # Rows that were planned under an earlier version are ignored.
+        # Incremented when a sequence is rewound or leaves, so that the results of its steps in flight are ignored.
+        self._version = np.zeros(size, np.int64)
         self._last_run = np.zeros(size, np.int64)  # Lower values run first; a new sequence's is negative.
         self._clock = 0
         self._drawn = np.empty((size, stopping.max_new_tokens + 2), np.int32)  # the tokens sampled since joining
@@ -95,7 +98,7 @@ class DecodeBatch:
         self.go_to(sequence, sequence.known - 1)
 
     def go_to(self, sequence: Continuation, position: int) -> None:
-        """Sets the position of a sequence's next row, and invalidates its rows in steps that are in flight."""
+        """Sets the next position that a sequence computes, and discards its results from steps still in flight."""
         index = sequence.batch_index
         self._position[index] = position
         self._limit[index] = min(sequence.end, len(sequence.slots))
@@ -112,7 +115,7 @@ class DecodeBatch:
         self._version[index] += 1
 
     def next_rows(self, most: int) -> Rows | None:
-        """Chooses a step's rows. If more than `most` sequences are ready, those that have waited longest run."""
+        """Chooses the sequences of the next step. If more than `most` are ready, those that waited longest run."""
         members = np.flatnonzero(self._position < self._limit)
         if len(members) > most:
             members = members[self._last_run[members].argsort()[:most]]
@@ -126,7 +129,7 @@ class DecodeBatch:
         return self._rows
 
     def plan(self, rows: Rows, joined: Sequence[Continuation]) -> tuple[DecodePlan, NDArray[np.int64]]:
-        """Advances each row by one token. Returns the plan, and the rows' versions that `take` needs."""
+        """Plans one more token for each sequence. Also returns their versions, by which `take` spots stale results."""
         indices = rows.indices
         positions = self._position[indices]
         self._position[indices] = positions + 1
@@ -134,7 +137,8 @@ class DecodeBatch:
             job.count(computed_tokens=count)
         tokens = np.where(positions == self._first_position[indices], self._first_token[indices], np.int32(ON_DEVICE))
         head_rows = np.flatnonzero(positions == self._text_end[indices]).astype(np.int32)
-        tokens[head_rows] = self._stopping.closing_token or 0  # Without a closing token, there are no head rows.
+        # The reward head is read only at a closing token, so `head_rows` is empty if there is no such token.
+        tokens[head_rows] = self._stopping.closing_token or 0
         plan = DecodePlan(
             tokens=tokens,
             positions=positions,
@@ -151,9 +155,10 @@ class DecodeBatch:
         return plan, self._version[indices]
 
     def take(self, rows: Rows, versions: NDArray[np.int64], positions: Ints, tokens: Ints) -> list[int]:
-        """Records a step's sampled tokens. Returns the rows whose text or reservation ends, for the caller to handle.
+        """Records a step's sampled tokens, and returns the rows that the caller must finish or queue again.
 
-        The `tokens` of those rows' sequences are filled in, up to and including this step's input token.
+        A row is returned if its text has ended or its reserved KV slots are used up. Its sequence's `tokens` are then
+        filled in, up to and including this step's input token.
         """
         indices = rows.indices
         is_current = self._version[indices] == versions

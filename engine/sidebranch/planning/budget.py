@@ -5,17 +5,22 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Budget:
-    """A model's limits. The pool has a scratch slot for each token of a step, the sink slot, and then cache slots."""
+    """The size limits of one model's steps and KV pool.
+
+    The pool starts with one scratch slot per token of a step, for KV that is not cached. The sink slot for padding
+    comes next, and then the slots of the prefix cache.
+    """
 
     step_tokens: int
     cache_tokens: int  # at least the length of the longest sequence
     decode_rows: int = 0
     states: int = 0  # Slots for recurrent states. A model with recurrent layers needs at least 2, or 3 to generate.
-    retained_tokens: int | None = None  # Above this size, the pool evicts earlier calls' prefixes before it grows.
+    # Once the pool has this many tokens, it evicts the prefixes of earlier calls rather than grow.
+    retained_tokens: int | None = None
 
     @property
     def batch_indices(self) -> int:
-        """The most sequences that may be running. If they outnumber a step's rows, they take turns."""
+        """The most sequences that may be decoding at once. If there are more than `decode_rows`, they take turns."""
         return 2 * self.decode_rows
 
     @property
@@ -29,5 +34,5 @@ class Budget:
 
     @property
     def path_entries(self) -> int:
-        """The most entries in a step's path table, where each run lists the slots of its whole prefix."""
+        """The size limit of a step's `paths`: its block table, with one KV slot per token of each sequence's prefix."""
         return max(256 * self.step_tokens, self.cache_tokens)

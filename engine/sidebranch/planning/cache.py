@@ -1,8 +1,9 @@
 """The KV allocator and the prefix cache: one radix tree over the slots in use.
 
-A slot holds one token's keys and values for all layers. The current step's slots are pinned, and a decoding
-sequence's are held. The rest are evicted, least recently used first, when room is needed. The only slots in use outside
-the tree are those lent to a decoding sequence, for tokens that it has yet to sample.
+A slot holds one token's keys and values for all layers. The current step's slots are pinned until the next step, and a
+decoding sequence's are held until it releases them. All other slots are evicted, least recently used first, when room
+is needed. The only slots in use outside the tree are those lent to a decoding sequence, for tokens that it has yet to
+sample.
 
 A token here is an id with its adapter in the high bits. The schedulers call that a key, unrelated to attention's keys.
 """
@@ -68,19 +69,21 @@ def _slots_of(path: list[_Node]) -> Ints:
 
 
 class PrefixCache:
-    """Maps prefixes of keys (see `with_adapter`) to slots, for one model."""
+    """One model's prefix cache, which maps token prefixes to KV slots. Tokens are tagged as in `with_adapter`."""
 
     def __init__(self, slots: range, states: StateCache | None = None, retained: int | None = None) -> None:
         self._allocator = SlotAllocator(slots)
         self.states = states
         self._roots: dict[int, _Node] = {}
-        self._by_age: OrderedDict[_Node, None] = OrderedDict()  # the unheld nodes, oldest and deepest first
+        # The nodes that no decoding sequence holds, in eviction order: least recently used first, and then deepest.
+        self._by_age: OrderedDict[_Node, None] = OrderedDict()
         self._step = 0
         self._unheld = len(slots)
         self._retained = math.inf if retained is None else retained
         self._call_starts = (0, 0)  # the first step of the previous call, and of the current one
-        # A walk starts from the path that was pinned last, since a long rollout has a node for each of its turns.
-        # Nodes are evicted or split only while a newer path is pinned, so these nodes are always in the tree.
+        # A lookup resumes from the most recently pinned path and not from the root, since a long rollout has a node for
+        # each of its turns. Nodes are evicted or split only while a newer path is pinned, so the nodes of `_last_path`
+        # are always in the tree.
         self._last_path: list[_Node] = []
         self._last_tokens = np.empty(0, np.int32)
 
@@ -105,11 +108,15 @@ class PrefixCache:
             self.states.extend(slots.stop)
 
     def begin_call(self) -> None:
-        """Marks the start of a call. Above the retained size, tokens last used two calls ago are evicted first."""
+        """Marks the start of a call to the reward.
+
+        Once the pool exceeds its retained size, tokens that neither this call nor the previous one has used are evicted
+        before the pool grows.
+        """
         self._call_starts = self._call_starts[1], self._step + 1
 
     def begin_step(self) -> None:
-        """Unpins everything. Steps run in the order in which they are planned, so earlier ones stay valid."""
+        """Unpins all slots. Reusing an earlier step's slots is safe, since steps run in the order they were planned."""
         self._step += 1
         if self.states:
             self.states.begin_step()
@@ -124,7 +131,7 @@ class PrefixCache:
         return _slots_of(path)[:length]
 
     def reserve(self, tokens: Ints) -> Ints | None:
-        """Pins a slot for each token, or returns None if this step has pinned too many.
+        """Returns a pinned KV slot for each token, or None if too few slots are free or can be evicted.
 
         The step must compute every token that was not cached before.
         """
@@ -136,13 +143,13 @@ class PrefixCache:
         return _slots_of(path)
 
     def can_hold(self, tokens: Ints, spare: int) -> bool:
-        """Returns whether the slots that no sequence holds have room for `tokens`, cached or not, and `spare` more."""
+        """Returns whether `hold(tokens, spare)` would fit beside the slots that decoding sequences already hold."""
         path, length = self._walk(tokens)
         shared = min(_end_of([node for node in path if node.holders]), length)
         return len(tokens) - shared + spare <= self._unheld
 
     def hold(self, tokens: Ints, spare: int) -> Ints:
-        """Keeps these cached tokens until `release`. Returns their slots, followed by `spare` lent ones."""
+        """Protects cached tokens from eviction until `release`. Returns their slots, then `spare` new ones."""
         path = self._pinned_path(tokens)
         for node in path:
             if not node.holders:
@@ -155,7 +162,7 @@ class PrefixCache:
         return np.concatenate([*(node.slots for node in path), self._allocator.take(spare)])
 
     def release(self, tokens: Ints, slots: Ints, held: int) -> None:
-        """Ends the hold on tokens[:held], which returned `slots`. Caches tokens[held:], and frees the other slots."""
+        """Undoes the `hold` of tokens[:held] that returned `slots`. Caches tokens[held:], and frees unused slots."""
         for node in self._walk(tokens[:held])[0]:
             node.holders -= 1
             self._unheld += 0 if node.holders else len(node.slots)

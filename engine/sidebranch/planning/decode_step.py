@@ -15,11 +15,13 @@ from sidebranch.planning.step import Phase, ranges
 ON_DEVICE = -1  # A placeholder for a sequence's last sampled token, which the host has not seen yet.
 FAILED_DRAW = -1  # The token that the sampling kernels return for non-finite logits.
 
-# The columns of a span: rows [ROW, ROW + ROWS) share positions [START, STOP), and position p has its KV in slot
-# paths[SPAN_PATH + p]. Each row is covered by spans of rising LEVEL, the last of which it does not share.
+# A span is a range of KV that a group of rows attends to, and these are the columns of a table of spans.
+# Rows [ROW, ROW + ROWS) share positions [START, STOP), and position p has its KV in slot paths[SPAN_PATH + p].
+# LEVEL numbers a row's spans from the start of its sequence. The row's last span is private to it.
 ROW, ROWS, START, STOP, SPAN_PATH, LEVEL = range(6)
 _SHARED_LEVELS = 4  # Enough for a system turn, a prompt, a response and retrieved passages.
-_SHORTEST_SHARED = 16  # A shorter shared span is cheaper to read once per row than to merge as a separate part.
+# A shared prefix below this many tokens is cheaper to read once per row than to attend to separately and merge.
+_SHORTEST_SHARED = 16
 _KEY_TILE = 64
 
 
@@ -44,12 +46,14 @@ class DecodePlan:
     positions: Ints  # [rows]
     write_slots: Ints  # [rows]
     adapters: Ints  # [rows]
-    batch_indices: Ints  # [rows]; where the device keeps a sequence's last token, and those that it has seen
-    random_keys: Ints  # [rows]; the random bits of each row's draw
+    # Each sequence's index in the sampler's buffers of last tokens and of tokens seen so far.
+    batch_indices: Ints  # [rows]
+    random_keys: Ints  # [rows]; the random bits with which each row's token is sampled
     may_stop: Ints  # [rows]; 0 until a row has generated min_new_tokens
     spans: Ints  # [spans, 6]
     paths: Ints  # [entries]; the KV slots that the spans index
-    head_rows: Ints  # the rows whose input is a closing token, where the reward head is read
+    # The rows whose input is the closing token that is appended to a finished text. The reward head is read there.
+    head_rows: Ints
     joined: Joined | None
     states: StatePlan | None = None
 
@@ -72,7 +76,7 @@ class Spans:
 
 
 def find_spans(slots: Sequence[Ints], forks: Sequence[int] | None = None) -> Spans:
-    """Finds the spans from each row's slots. The rows come depth first, so those under a node are neighbours.
+    """Splits the rows' KV slots into shared and private spans. Rows with a common prefix must be adjacent.
 
     `forks` is the length of each row's common prefix with the previous row. It is computed if not given.
     """
@@ -102,9 +106,9 @@ def find_spans(slots: Sequence[Ints], forks: Sequence[int] | None = None) -> Spa
 
 
 def cut_into_segments(spans: Ints, most_rows: int, keys: int, parts: int) -> Ints:
-    """Cuts spans into segments of at most `most_rows` rows and about `keys` keys.
+    """Cuts spans into segments, the attention kernel's units of work: at most `most_rows` rows by about `keys` keys.
 
-    In a segment, the LEVEL column is the index, below `parts`, of the partial attention result that it writes.
+    Each segment writes one of a row's `parts` partial attention results, and its LEVEL column says which.
     """
     keys = max(keys, -(-int(spans[:, STOP].max()) // ((parts - _SHARED_LEVELS) * _KEY_TILE)) * _KEY_TILE)
     first = spans[:, START] // keys

@@ -41,11 +41,12 @@ from sidebranch.planning.step import Outputs, Phase, StepBuilder, StepPlan
 from sidebranch.planning.tree import find_later_forks
 
 _RESERVATION = 256  # Slots reserved at a time. Most texts end well before max_new_tokens.
-_ADMISSIONS_PER_JOB = 16  # A job admits this many in a row, so that a response's branches mostly run together.
+# A job admits this many sequences before the next job's turn, so that sequences with a common prefix run together.
+_ADMISSIONS_PER_JOB = 16
 
 
 class GenerationScheduler:
-    _takes_turns = True  # Whether more sequences may be running than a step has rows.
+    _takes_turns = True  # Whether the decode batch may hold more sequences than fit in one step.
 
     def __init__(self, cache: PrefixCache, budget: Budget, stopping: Stopping) -> None:
         self.budget = budget
@@ -64,7 +65,7 @@ class GenerationScheduler:
         return bool(self._waiting or self._admitted)
 
     def add(self, requests: Sequence[RequestState[Generation]]) -> None:
-        """Queues one job's requests depth first, so that a response's branches run together. Equal ones run once."""
+        """Queues one job's requests, sorted so that common prefixes are adjacent. Identical requests run once."""
         equal: dict[tuple[bytes, int, int, int], list[RequestState[Generation]]] = {}
         for state in requests:
             request = state.request
@@ -82,7 +83,7 @@ class GenerationScheduler:
                 self._release(sequence, keep=sequence.held)
 
     def schedule_prefill(self) -> StepPlan | None:
-        """Prefills ahead of the decode batch, in few large steps, so that a finished row is replaced at once."""
+        """Plans a large prefill before the decode batch needs it, so that a finished sequence is replaced at once."""
         budget = self.budget
         if self._admitted >= budget.decode_rows + budget.decode_rows // 4:
             return None
@@ -108,7 +109,10 @@ class GenerationScheduler:
         return None
 
     def finish_prefill(self) -> None:
-        """Marks the oldest prefill's sequences ready. If they joined earlier, the batch would wait for that prefill."""
+        """Marks the sequences of the oldest prefill in flight as ready to decode.
+
+        If they joined the decode batch before their prefill ended, the whole batch would wait for it.
+        """
         self._ready.extend(self._prefilling.popleft())
 
     def schedule_decode(self) -> DecodePlan | None:
@@ -120,7 +124,7 @@ class GenerationScheduler:
         return plan
 
     def finish_decode(self, plan: DecodePlan, outputs: Outputs) -> list[RequestState[Generation]]:
-        """Takes each row's sampled token, and any head's values. Returns the requests that this finishes."""
+        """Records a decode step's sampled tokens and reward head values. Returns the requests that are now finished."""
         tokens = outputs[Readout.NEXT_TOKEN]
         rows, versions = self._decoding.popleft()
         finished = []
@@ -181,7 +185,8 @@ class GenerationScheduler:
     def _fill_batch(self) -> list[Continuation]:
         """Moves ready sequences into the decode batch, and returns them.
 
-        Once nothing is waiting, the batch may outgrow a step and take turns. The last few would otherwise run alone.
+        Once no sequence is waiting, the batch may hold more sequences than fit in a step, and they take turns.
+        Otherwise the last few sequences would start late and decode in a nearly empty batch.
         """
         batch = self._batch
         budget = self.budget
@@ -217,7 +222,7 @@ class GenerationScheduler:
         return sequence.states
 
     def _fail(self, sequence: Continuation) -> list[RequestState[Generation]]:
-        """Ends a sequence whose logits or head's value are not finite."""
+        """Ends a sequence whose logits or reward head value are NaN or infinite."""
         written = min(sequence.known, sequence.text_end) - sequence.given
         for state in sequence.states:
             state.is_finite = False
@@ -233,10 +238,11 @@ class GenerationScheduler:
 
 
 class RecurrentGenerationScheduler(GenerationScheduler):
-    """Schedules a model with recurrent layers. A sequence's first row reads a cached state; the rest update one slot.
+    """Schedules generation for a model with recurrent layers.
 
-    A state update cannot be undone. So no step is planned before the previous step's tokens are back, and a sequence
-    reserves KV slots up to its end, since resuming it would need a saved state.
+    A sequence's first decode step reads a cached state, and its later steps update one state slot in place. Such an
+    update cannot be undone. So no step is planned before the previous step's tokens are back, and a sequence reserves
+    KV slots up to its end, since resuming it would need a saved state.
     """
 
     def schedule_decode(self) -> DecodePlan | None:
@@ -271,7 +277,8 @@ class RecurrentGenerationScheduler(GenerationScheduler):
         return remaining
 
     def _state_needs(self, step: StepBuilder, sequence: Continuation, run: Run) -> StateNeeds:
-        # Scoring requests and later calls may fork where this sequence's siblings do, or where the cached tokens end.
+        # Save the recurrent state where other sequences fork from this one, and where the cache hit ends. Scoring
+        # requests and later calls may fork at the same positions.
         forks = set(sequence.later_forks)
         if run.cached != run.start:
             forks.add(run.cached)
@@ -291,7 +298,7 @@ class RecurrentGenerationScheduler(GenerationScheduler):
         super()._hold(sequence, keys, spare)
 
     def _leave_source(self, sequence: Continuation) -> None:
-        """Releases the cached state that a sequence started from. Its later rows read the slot that they write."""
+        """Releases the cached state that a sequence started from. Later steps update its own state slot in place."""
         if sequence.source != sequence.target:
             self._states.release(sequence.source)
             sequence.source = sequence.target

@@ -20,7 +20,7 @@ NONE = -1
 
 @dataclass(frozen=True, slots=True)
 class RunStates:
-    """The state that a run of tokens starts from, and those that it saves."""
+    """The slot of the recurrent state that a run of tokens starts from, and the slots of the states that it saves."""
 
     source: int
     saves: Mapping[int, int]  # maps a number of tokens to the slot that the state after them is saved in
@@ -28,13 +28,17 @@ class RunStates:
 
 @dataclass(frozen=True, eq=False)
 class StatePlan:
-    """A step's state slots. Each is written at most once and before any read, except in place by a decode row."""
+    """The recurrent state slots that a step reads and writes.
+
+    A step writes each slot at most once, and before any row reads it. The exception is a decode row, which updates its
+    own slot in place.
+    """
 
     sources: Ints  # [rows]; NONE where a row continues from the row before it
     targets: Ints  # [rows]; NONE where the state after a row is not saved
 
     def previous_rows(self) -> Ints:
-        """Returns each row's predecessor: a row of this step, or else -1 minus the slot of an earlier step's state."""
+        """Returns where each row's input state comes from: an earlier row's index, or -1 - slot for a saved state."""
         rows = np.arange(len(self.sources), dtype=np.int32)
         starts = np.flatnonzero(self.sources != NONE)
         writer = np.full(max(self.sources.max(), self.targets.max()) + 2, len(rows), np.int32)
@@ -45,7 +49,11 @@ class StatePlan:
         return previous
 
     def cut_into_chunks(self, most_rows: int) -> tuple[Ints, Ints]:
-        """Returns the chunks and chains of a `StateLayout`. A chain ends once no later row needs its states."""
+        """Splits the rows into chunks for the delta rule kernel, and groups the chunks into chains; see `Chunks`.
+
+        A chunk has at most `most_rows` consecutive rows. A chain's chunks run in order, and the chain ends once no
+        later row needs its states.
+        """
         rows = np.arange(len(self.sources), dtype=np.int32)
         is_cut = (self.sources != NONE) | np.append(True, self.targets[:-1] != NONE)
         starts = np.flatnonzero((rows - np.maximum.accumulate(rows * is_cut)) % most_rows == 0)
@@ -60,7 +68,8 @@ class StatePlan:
 @dataclass(slots=True)
 class _State:
     kv_slot: int
-    is_lasting: bool  # Whether the state is kept for later calls, or freed once its last queued user has started.
+    # If True, the state is kept for later calls. Otherwise it is freed once no queued sequence needs it.
+    is_lasting: bool
     holders: int = 0
 
 
@@ -72,7 +81,8 @@ class StateCache:
 
     def __init__(self, budget: Budget) -> None:
         self._free = list(range(budget.states, INITIAL, -1))
-        self._after = np.zeros(budget.cache_slots.stop, np.int32)  # the state slot that follows each KV slot
+        # Maps a KV slot to the slot of the state after its token.
+        self._after = np.zeros(budget.cache_slots.stop, np.int32)
         self._by_age: OrderedDict[int, _State] = OrderedDict()
         self._pinned: set[int] = set()  # used by the current step
         self._held: set[int] = set()  # used by admitted sequences that have yet to decode
@@ -93,7 +103,7 @@ class StateCache:
         return 4 * len(self._pinned - {INITIAL}) <= len(self._free) + len(self._by_age)
 
     def count_forks(self, path: Ints, positions: Collection[int]) -> int:
-        """Returns how many short-lived states the step would pin if it also pinned those at `positions`."""
+        """Returns how many states the step would pin with those at `positions`, except those kept for later calls."""
         slots = [self._slot_at(path, position) for position in positions]
         pinned = sum(not self._by_age[slot].is_lasting for slot in self._pinned if slot != INITIAL)
         return pinned + sum(slot == INITIAL or slot not in self._pinned for slot in slots)
@@ -119,9 +129,10 @@ class StateCache:
     def fit(
         self, path: Ints, needed: Collection[int], wanted: Collection[int], may_drop: bool, lent: int = 0
     ) -> set[int] | None:
-        """Returns the positions whose states this step has room for, beside `lent` more slots, or else None.
+        """Returns the positions whose states fit in this step with `lent` slots left over, or None on failure.
 
-        All of `needed` must fit. So must all of `wanted`, unless `may_drop`, which drops its shallowest positions.
+        All of `needed` must fit. So must all of `wanted`, unless `may_drop` allows its earliest positions to be
+        dropped.
         """
         busy = self._pinned | self._held
         room = len(self._free) + len(self._by_age) - len(busy) - lent
@@ -137,7 +148,10 @@ class StateCache:
         return chosen if room >= 0 else None
 
     def reserve(self, path: Ints, start: int, positions: Collection[int], lasting: Collection[int]) -> RunStates:
-        """Pins the states that `fit` gave, for a run from `start`. The run must save those that were not cached."""
+        """Pins a state slot for each of the `positions` that `fit` chose, for a run of tokens that begins at `start`.
+
+        The run must compute and save the states that were not already cached.
+        """
         slots = {position: self._slot_at(path, position) for position in sorted(positions)}
         self._pinned.update(slot for slot in slots.values() if slot != INITIAL)
         saves = {position: self.lend() for position, slot in slots.items() if slot == INITIAL and position > start}
@@ -152,7 +166,7 @@ class StateCache:
         return RunStates(slots[start] if start else INITIAL, saves)
 
     def free_after_step(self, slot: int) -> None:
-        """Frees a state after the current step, unless it is lasting. No queued sequence may still need it."""
+        """Frees a state after this step, unless it is kept for later calls. No queued sequence may still need it."""
         if slot != INITIAL and not self._by_age[slot].is_lasting:
             self._spent.add(slot)
 
@@ -171,7 +185,7 @@ class StateCache:
                 self._held.remove(slot)
 
     def lend(self) -> int:
-        """Returns a slot that is outside the cache until `give_back`. `fit` must have found room for it."""
+        """Allocates a state slot that cannot be evicted until `give_back`. `fit` must have found room for it."""
         if not self._free:
             self._evict(next(slot for slot in self._by_age if slot not in self._pinned and slot not in self._held))
         self.most_used = max(self.most_used, self._free[-1])

@@ -1,4 +1,7 @@
-"""Requests to a model, and their state while they run. A request asks for a read-out or for a continuation."""
+"""Requests to a model, and their state while they run.
+
+A request asks either for a read-out (a value at chosen positions, such as a log-probability) or for generated text.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -17,12 +20,12 @@ TOKEN_BITS = 22
 
 
 class Readout(Enum):
-    """What is read at a position. Each comment gives the shape of a request's result."""
+    """The kinds of value that a model can return at a position. Each comment gives the shape of a request's result."""
 
     HEAD = auto()  # [positions, outputs]: the reward head's values
     LOG_PROB = auto()  # [positions]: the log-probability that each position gives to its target token
     HIDDEN = auto()  # [positions, hidden]: the last hidden state
-    EMBEDDING = auto()  # [positions, hidden]: that state, scaled to unit length
+    EMBEDDING = auto()  # [positions, hidden]: the last hidden state, scaled to unit length
     MEAN = auto()  # [positions, hidden]: an encoder's mean state from the position to the end, of unit length
     NEXT_TOKEN = auto()  # a sampled token, which a `Generation` asks for
 
@@ -38,7 +41,7 @@ class Readout(Enum):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Request:
-    """Asks for a read-out at some positions of one sequence."""
+    """Asks for one kind of value, such as the reward head's output, at some positions of one sequence."""
 
     tokens: Ints  # [length]
     readout: Readout
@@ -48,7 +51,9 @@ class Request:
     model: int = 0  # the model's number in the engine
     adapter: int = 0  # 0 is the base model.
     adapter_start: int = 0  # The adapter acts from this position on.
-    grows_from: int = 0  # The length of a prefix that a later call may extend. Its KV and the results are cached.
+    # The length of a prefix that a later call may extend, as when a rollout gains a turn. If it is not 0, that prefix's
+    # KV and the request's results are cached.
+    grows_from: int = 0
 
     def __post_init__(self) -> None:
         positions = self.positions
@@ -75,8 +80,10 @@ class Generation:
     adapter: int = 0  # 0 is the base model.
     adapter_start: int = 0  # The adapter acts from this position on, which is at most the prompt's last.
     model: int = 0
-    later_forks: Sequence[int] = ()  # Where later requests may fork. Only a hybrid model's speed depends on it.
-    grows_from: int = 0  # If not 0, the result is cached, as for a `Request`.
+    # The positions at which later requests may fork from this sequence. They affect only the speed of a model with
+    # recurrent layers.
+    later_forks: Sequence[int] = ()
+    grows_from: int = 0  # If not 0, the generated text is cached for later calls; see `Request.grows_from`.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -100,11 +107,15 @@ class Stopping:
     max_new_tokens: int
     min_new_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
-    closing_token: int | None = None  # Ends every text in place of any stop token. The reward head is read there.
+    # A token that is appended to every generated text, in place of any stop token. The reward head is read there.
+    closing_token: int | None = None
     caches_text: bool = False  # Whether to keep the text's KV in the prefix cache, for a request that continues it.
 
     def slots_for(self, given: int) -> int:
-        """Returns the most KV slots that a sequence needs. Its last token is computed only if the head reads it."""
+        """Returns the most KV slots that a sequence with a prompt of `given` tokens needs.
+
+        The last token goes through the model only if it is a closing token, at which the reward head is read.
+        """
         return given + self.max_new_tokens + (-1 if self.closing_token is None else 1)
 
 
@@ -115,16 +126,16 @@ def next_token_request(tokens: Ints, start: int, prompt_length: int = 0, model: 
 
 
 def split_keys(keys: Ints) -> tuple[Ints, Ints]:
-    """Returns the adapters, or an encoder's token types, and the tokens."""
+    """Undoes `with_adapter`: returns each key's adapter (for an encoder, its token type) and its token id."""
     return keys >> TOKEN_BITS, keys & (1 << TOKEN_BITS) - 1
 
 
 def with_adapter(tokens: Ints, adapter: int, start: int) -> Ints:
     """Returns the keys that the tree and the cache match on: each token, with its adapter in the high bits.
 
-    KV depends on every earlier token and on the weights that computed it. So two sequences may share KV exactly as
-    far as their keys agree: an ordinary LoRA shares nothing with the base model, and an activated one its prefix.
-    An encoder's keys have the token type in those bits.
+    KV depends on every earlier token and on the weights that computed it. So two sequences may share KV exactly as far
+    as their keys agree. An ordinary LoRA shares nothing with the base model, while an activated LoRA (aLoRA) shares the
+    tokens before `start`. An encoder's keys have the token type in the high bits.
     """
     if not adapter:
         return tokens
@@ -154,8 +165,8 @@ class JobState:
     input_tokens: int = 0
     computed_tokens: int = 0
     generated_tokens: int = 0
-    submitted: int = 0  # requests
-    finished: float = 0  # requests; a generation counts token by token
+    submitted: int = 0  # the number of requests submitted
+    finished: float = 0  # The number of requests finished. Each generated token adds a fraction of a request.
     error: BaseException | None = None  # why the job was aborted, if it was
 
     def count(self, input_tokens: int = 0, computed_tokens: int = 0, generated_tokens: int = 0) -> None:

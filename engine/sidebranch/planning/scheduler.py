@@ -25,16 +25,18 @@ Plan = StepPlan | DecodePlan
 # A job's prefix may be evicted while other jobs run. To amortise recomputing it, a job keeps its turn until it has
 # computed this many times the prefix's length.
 _WORK_PER_PREFIX = 4
-# A recurrent state's slot is reused only in a later step. So the forks in a step are limited, to keep the pool small.
+# Each fork saves a recurrent state, whose slot cannot be reused until a later step. To keep the state pool small, a
+# step gets one fork per `_TOKENS_PER_FORK` tokens of its budget, and at least `_LEAST_FORKS`.
 _LEAST_FORKS = 9
 _TOKENS_PER_FORK = 128
 
 
 class Scheduler:
-    """A decoder's scheduler. Its cache lists KV as soon as that is planned, so every plan must be run, in order.
+    """A decoder's scheduler. KV counts as cached once its step is planned, so every plan must be run, in order.
 
-    Each job's branches are scheduled depth first. A branch then needs only tokens of the branch before it, so a job
-    that runs alone computes no token twice, as long as the cache can hold one whole sequence.
+    A branch is the tokens that one sequence adds to the prefix tree, and each job's branches are scheduled depth first.
+    A branch's prefix then lies within the sequence before it. So a job that runs alone computes no token twice, as long
+    as the cache can hold one whole sequence.
     """
 
     _generation_type = GenerationScheduler
@@ -46,7 +48,7 @@ class Scheduler:
         self._last_job: JobState | None = None
         self._generations = self._generation_type(self.cache, budget, stopping) if stopping else None
         self._queues: OrderedDict[JobState, deque[Branch]] = OrderedDict()  # The first job is the one being served.
-        self._position = 0  # how far the first job's first branch is scheduled
+        self._position = 0  # the position up to which the current job's first branch has been scheduled
         self._served = 0  # the tokens scheduled for that job in its current turn
         self._recipients: deque[dict[Readout, Recipients]] = deque()  # one entry for each scoring step in flight
         self._finished: list[RequestState[Any]] = []
@@ -63,7 +65,7 @@ class Scheduler:
             self._generations.budget = budget
 
     def add(self, states: Sequence[RequestState[Any]]) -> None:
-        """Queues requests of one job. They form one tree, and share with all others through the prefix cache."""
+        """Queues one job's requests as one prefix tree. They share KV with other requests through the prefix cache."""
         if states and states[0].job is not self._last_job and not self.has_work:
             self._last_job = states[0].job
             self.cache.begin_call()
@@ -85,7 +87,7 @@ class Scheduler:
             self._generations.abort(job)
 
     def schedule(self, phases: Container[Phase] = tuple(Phase)) -> Plan | None:
-        """Plans the next step, of one of `phases`. Scoring comes first, before its prefix can be evicted."""
+        """Plans the next step, of one of `phases`. Scoring has priority, so it runs while its prefixes are cached."""
         plan: Plan | None = self._schedule_scoring() if Phase.SCORE in phases else None
         if self._generations and not plan and not self._queues and Phase.PREFILL in phases:
             plan = self._generations.schedule_prefill()
@@ -94,7 +96,7 @@ class Scheduler:
         return plan
 
     def finish(self, plan: Plan, outputs: Outputs) -> None:
-        """Takes a step's values. The steps of each phase must finish in the order in which they were planned."""
+        """Records a step's outputs. The steps of each phase must finish in the order in which they were planned."""
         if isinstance(plan, DecodePlan):
             assert self._generations is not None
             self._finished += self._generations.finish_decode(plan, outputs)
@@ -145,7 +147,7 @@ class Scheduler:
     def _add_branch(self, step: StepBuilder, branch: Branch) -> bool:
         """Adds as much of a branch as the step has room for. Returns whether the whole branch is now scheduled."""
         position = max(self._position, branch.fork)
-        # The cache holds KV but no read-outs, so a cache hit ends at the next position that is read.
+        # The cache holds only KV, so a position whose output is requested must be computed even if it is cached.
         run = propose_run(step, self.cache, self.budget, branch.keys, latest_start=max(branch.first_read, position))
         if run is None:
             return False
@@ -192,9 +194,10 @@ class RecurrentScheduler(Scheduler):
 
     def _state_needs(self, step: StepBuilder, branch: Branch, run: Run) -> StateNeeds:
         assert self.cache.states is not None
-        # This prompt forks from an earlier call's where the cached tokens end, and the next call's may too.
+        # Keep the prompt's states for later calls. That includes the state where the cache hit ends: this prompt forks
+        # from an earlier call's there, and the next call's may too.
         lasting = {at for at in (*branch.later_forks, run.cached, branch.prompt_end) if at <= branch.prompt_end}
-        # Only a rollout's longest prefix may be continued later. Its state is saved only if slots are spare.
+        # Of a rollout's prefixes, a later call can extend only the longest. Save its state if there are spare slots.
         if branch.grows_from > max(branch.later_forks, default=0) and self.cache.states.has_spare_room:
             lasting.add(branch.grows_from)
         return StateNeeds(

@@ -1,7 +1,8 @@
 """The plan of one forward pass, and its builder.
 
-A step packs tokens into rows. Row r writes its KV to a cache slot if anything later may need it, and otherwise to
-scratch slot r, which holds one layer at a time. Cache slots are therefore numbered above the largest step.
+A step packs the tokens of many sequences into one flat batch, with one row per token. Row r writes its KV to a cache
+slot if anything later may need it, and otherwise to scratch slot r, which every layer overwrites. Cache slots are
+therefore numbered after the scratch slots of the largest step.
 """
 
 from collections import defaultdict
@@ -16,15 +17,18 @@ from sidebranch.planning.recurrent import NONE, RunStates, StatePlan
 from sidebranch.planning.request import Ints, Readout, common_prefix, split_keys
 from sidebranch.planning.tree import Read
 
-# A run is consecutive rows that are consecutive tokens of one sequence. A table of runs has these columns.
+# A run is a range of a step's rows that holds consecutive tokens of one sequence. The columns of a table of runs are
+# the first row, the number of rows, the first token's position, and the offset of the sequence's KV slots in `paths`.
 ROW, LENGTH, POSITION, PATH = range(4)
 
-# An attention tile reads its runs' shared keys once, and then each run's own keys in turn. The limits keep that cheap.
+# Short runs may share one attention tile, which loads their common keys once and then each run's own keys in turn.
+# These limits keep a shared tile cheap.
 _MOST_RUNS_IN_A_TILE = 8
 _LEAST_SHARED_KEYS = 16
 _MOST_KEYS_READ_AGAIN = 128
 
-Outputs = Mapping[Readout, np.ndarray]  # A step gives, for each read-out, one value for each of its `Reads.rows`.
+# For each kind of read-out, the step's values: one for each entry of `Reads.rows`.
+Outputs = Mapping[Readout, np.ndarray]
 
 
 class Phase(IntEnum):
@@ -37,7 +41,7 @@ class Phase(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Reads:
-    """The values that a step computes with one read-out. Each distinct pair of row and target appears once."""
+    """The rows at which a step computes one kind of output. Each distinct pair of row and target token appears once."""
 
     rows: Ints  # [values]; indexes the plan's read_rows
     targets: Ints  # [values]; 0 for a read-out that takes no target
@@ -55,7 +59,7 @@ class StepPlan:
     runs: Ints  # [runs, 4]
     paths: Ints  # [entries]; position p of a run's sequence has its KV in slot paths[run[PATH] + p]
 
-    # Only the rows that are read go through the last layer's attention and MLP.
+    # The read rows are those whose output a request asks for. Only they go through the last layer's attention and MLP.
     read_rows: Ints  # [read rows], ascending
     read_runs: Ints  # [read runs, 4]; ROW indexes read_rows
     reads: Mapping[Readout, Reads]
@@ -80,10 +84,11 @@ class StepBuilder:
         self._runs: list[tuple[int, int, int, int]] = []
         self._keys: list[Ints] = []
         self._paths: list[Ints] = []
-        self._repeated_rows: list[int] = []  # rows whose KV is cached, and which are recomputed only to be read
+        self._repeated_rows: list[int] = []  # rows whose KV is cached, but whose output a request needs
         self._sources: list[int] = []  # the state slot that each run starts from
         self._targets: dict[int, int] = {}  # maps a row to the slot that the state after it is saved in
-        self._reads: dict[Readout, list[tuple[Read, int]]] = defaultdict(list)  # each with its row minus position
+        # Each read is paired with the offset that turns a position in its sequence into a row of the step.
+        self._reads: dict[Readout, list[tuple[Read, int]]] = defaultdict(list)
 
     def add(
         self,
@@ -95,9 +100,9 @@ class StepBuilder:
         cached: int = 0,
         states: RunStates | None = None,
     ) -> None:
-        """Computes positions [start, stop) of a sequence, whose first tokens have `cache_slots`.
+        """Adds positions [start, stop) of a sequence to the step. `cache_slots` are the KV slots of its first tokens.
 
-        A position below `cached` has its KV already, and is computed again only to be read.
+        A position below `cached` has its KV already, and is computed again only because its output is needed.
         """
         offset = self.rows - start
         self._runs.append((self.rows, stop - start, start, self.path_entries))
@@ -119,7 +124,8 @@ class StepBuilder:
         positions = ranges(runs[:, POSITION], runs[:, LENGTH])
         path_of_row = np.repeat(runs[:, PATH], runs[:, LENGTH])
         write_slots = paths[path_of_row + positions]
-        write_slots[self._repeated_rows] = self._repeated_rows  # Write to scratch: other rows may read the cached KV.
+        # Recomputed rows write their KV to scratch slots, since other rows may be reading the cached copy.
+        write_slots[self._repeated_rows] = self._repeated_rows
 
         wanted = {
             readout: np.concatenate([np.add(read.positions, offset) for read, offset in reads])
@@ -163,7 +169,7 @@ class StepBuilder:
 
 
 def cut_into_tiles(runs: Ints, tile_rows: int) -> Ints:
-    """Cuts runs to at most `tile_rows` rows. Those with most keys come first, which balances a GPU's load."""
+    """Cuts runs into attention tiles of at most `tile_rows` rows, with the longest contexts first to balance a GPU."""
     counts = -(-runs[:, LENGTH] // tile_rows)
     skipped = (ranges(np.zeros_like(counts), counts) * tile_rows).astype(np.int32)
     tiles = np.repeat(runs, counts, axis=0)
@@ -174,9 +180,10 @@ def cut_into_tiles(runs: Ints, tile_rows: int) -> Ints:
 
 
 def pack_into_tiles(runs: Ints, paths: Ints, tile_rows: int) -> tuple[Ints, Ints]:
-    """Returns the runs and tiles of a `TreeLayout`. A run fills the previous tile if the two share most keys.
+    """Packs runs of tokens into attention tiles of at most `tile_rows` rows, and returns both for a `TreeLayout`.
 
-    The tiles with most keys come first, which balances a GPU's load.
+    A run fills the rest of the previous tile if the two attend to mostly the same keys. The tiles with the most keys
+    come first, which balances a GPU's load.
     """
     pieces: list[tuple[int, int, int, int]] = []
     tiles: list[tuple[int, int, int]] = []

@@ -20,7 +20,7 @@ from sidebranch.planning.request import Ints, Request, RequestState, common_pref
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Read:
-    """The part of one request's read-out at `positions[first:last]`."""
+    """A slice, `positions[first:last]`, of the positions at which one request asks for the model's output."""
 
     state: RequestState[Request]
     first: int
@@ -47,7 +47,7 @@ class Read:
 class Branch:
     """The tokens that one sequence adds to the tree: keys[fork:]."""
 
-    keys: Ints  # the whole path from the root; see `with_adapter`.
+    keys: Ints  # The whole sequence's tokens, each tagged with its adapter by `with_adapter`.
     fork: int  # Earlier branches compute keys[:fork].
     keep: int  # keys[:keep] are shared, or a later call may continue them, so their KV outlives the step.
     reads: list[Read] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Branch:
 
     # Only for a model with recurrent layers, which can continue only from a position whose state was saved.
     later_forks: Sequence[int] = ()  # the positions at which later branches fork from this path
-    prompt_end: int = 0  # A later call may fork at this position.
+    prompt_end: int = 0  # The end of the prompt, where a later call's response may fork.
     grows_from: int = 0  # A later call may extend the prefix of this length.
 
     @property
@@ -64,10 +64,10 @@ class Branch:
 
 
 def build_tree(states: Sequence[RequestState[Request]], is_recurrent: bool = False) -> list[Branch]:
-    """Returns the branches, depth first. Each position that is read goes to the branch that computes it.
+    """Returns the prefix tree's branches, depth first. Each requested position goes to the branch that computes it.
 
     A recurrent model keeps a state for each fork until the fork's last child starts. For such a model the largest child
-    goes last, so that n sequences never have more than log2(n) forks waiting.
+    goes last, so that n sequences never need more than log2(n) such states at once.
     """
     keys = [with_adapter(state.request.tokens, state.request.adapter, state.request.adapter_start) for state in states]
     order = _depth_first(keys, smallest_first=is_recurrent)
@@ -97,7 +97,10 @@ def build_tree(states: Sequence[RequestState[Request]], is_recurrent: bool = Fal
 
 
 def find_later_forks(forks: Sequence[int]) -> list[tuple[int, ...]]:
-    """Returns the positions at which later sequences fork from each one, given each one's fork from the previous."""
+    """Returns, for each sequence in depth-first order, the positions at which later sequences fork from it.
+
+    `forks[i]` is the length of sequence i's common prefix with sequence i - 1.
+    """
     later: list[tuple[int, ...]] = [()]
     for fork in reversed(forks[1:]):
         later.append((*later[-1][: bisect_left(later[-1], fork)], fork) if fork else ())
@@ -105,7 +108,10 @@ def find_later_forks(forks: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 def build_unshared_tree(states: Sequence[RequestState[Request]]) -> list[Branch]:
-    """Returns whole sequences, longest first. A token may depend on all that follow it, so only equal ones merge."""
+    """Returns one branch for each distinct sequence, longest first.
+
+    Prefixes are not shared, because in a model such as an encoder a token's output may depend on the tokens after it.
+    """
     branches: dict[bytes, Branch] = {}
     for state in states:
         tokens = with_adapter(state.request.tokens, state.request.adapter, state.request.adapter_start)
@@ -114,7 +120,11 @@ def build_unshared_tree(states: Sequence[RequestState[Request]]) -> list[Branch]
 
 
 def _prompt_end(request: Request) -> int:
-    """Returns where the prompt's next response would start: one token early if the last is read, as DPO's is."""
+    """Returns the position from which another response to the same prompt would be computed.
+
+    That is the prompt's end, or one token earlier if the request needs the output at the prompt's last token, as DPO
+    does for the first response token's log-probability.
+    """
     end = min(request.prompt_length, len(request.tokens))
     positions = request.positions
     at = bisect_left(positions, end - 1)
@@ -124,7 +134,8 @@ def _prompt_end(request: Request) -> int:
 def _depth_first(keys: Sequence[Ints], smallest_first: bool) -> list[int]:
     """Orders the sequences depth first, with each node's children in the order in which they were given.
 
-    A caller that sorts its texts thus ends one tree where it begins the next, while their prefix is still cached.
+    If a caller submits sorted texts in several batches, one batch's last sequence then runs just before the next
+    batch's first, while their common prefix is still cached.
     """
     by_bytes = sorted(range(len(keys)), key=lambda index: keys[index].tobytes())
     depths = [*(common_prefix(keys[a], keys[b]) for a, b in pairwise(by_bytes)), -1]

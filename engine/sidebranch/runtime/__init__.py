@@ -1,1 +1,1 @@
-"""The engine, and a runner for each model: streams, CUDA graphs and KV memory. It knows no text and no reward."""
+"""The engine, and each model's runner with its streams, CUDA graphs and KV memory. Both see only token ids."""

@@ -1,4 +1,4 @@
-"""Runs jobs for asyncio callers. One thread steps the engine, and each job renders and tokenises on its own."""
+"""Runs jobs for asyncio callers. One thread steps the engine; each job renders and tokenises on its own thread."""
 
 import asyncio
 import os
@@ -18,8 +18,10 @@ from sidebranch.runtime.stats import Progress
 
 _Result = TypeVar("_Result")
 
-MOST_JOBS = 512  # Further jobs wait for a thread. This many one-response jobs fill a GPU's steps.
-_AWAITED: dict[Job, int] = {}  # maps each open job to its process id, since a forked child inherits its parent's.
+# The most jobs that run at once; further jobs wait for a thread. This many jobs of one response each fill a GPU.
+MOST_JOBS = 512
+# Maps each open job to the id of the process that started it, since a forked child inherits its parent's jobs.
+_AWAITED: dict[Job, int] = {}
 
 
 def _cancel_at_exit() -> None:
@@ -33,7 +35,10 @@ threading._register_atexit(_cancel_at_exit)  # type: ignore[attr-defined]  # `at
 
 
 class _Worker:
-    """A thread that runs tasks in order. Unlike in an executor, queueing never blocks, and exit can abandon a task."""
+    """A thread that runs tasks in order.
+
+    Unlike with a `ThreadPoolExecutor`, queueing a task never blocks, and Python can exit without waiting for a task.
+    """
 
     def __init__(self, name: str) -> None:
         self.tasks = SimpleQueue[Callable[[], None] | None]()
@@ -78,7 +83,10 @@ class Background:
         self._wakeup = threading.Event()
 
     def load(self, function: Callable[[], _Result]) -> Future[_Result]:
-        """Runs `function` on the stepping thread, since a second OpenMP thread pool would slow every step on a CPU."""
+        """Loads a model by calling `function` on the thread that steps the engine.
+
+        Loading on another thread would start a second OpenMP thread pool, which slows every step on a CPU.
+        """
         future = Future[_Result]()
         worker = self._stepping_thread
 
@@ -94,7 +102,8 @@ class Background:
 
     async def run(self, engine: Engine, work: Callable[[Job], _Result], progress: Progress | None = None) -> _Result:
         """Calls `work` with a new job, which is batched with all other jobs. Cancelling drops its requests."""
-        # The job is made on the event loop's thread, so the thread that uses it waits, and never steps the engine.
+        # Only the thread that creates a job steps the engine for it. Creating the job on the event loop's thread
+        # makes the thread that runs `work` wait for its results, and never step the engine.
         with Job(engine, progress) as job:
             future = Future[_Result]()
             _AWAITED[job] = os.getpid()

@@ -63,12 +63,12 @@ class TreeInputs(NamedTuple, Generic[Leaf]):
 
 
 class ReadoutInputs(NamedTuple, Generic[Leaf]):
-    rows: Leaf  # [values], or [values, 2] spans for EMBEDDING; indexes the read rows
+    rows: Leaf  # [values], or [values, 2] row ranges for EMBEDDING; indexes `ReadInputs.rows`
     targets: Leaf | None = None  # [values], for LOG_PROB
 
 
 class ReadInputs(NamedTuple, Generic[Leaf]):
-    """The inputs of the last layer, which runs only for the rows that are read, and of the read-outs."""
+    """The inputs of the last layer and the output heads, which run only for the rows whose output is requested."""
 
     rows: Leaf  # [read rows]
     adapters: Leaf  # [read rows]
@@ -96,7 +96,7 @@ class DecodeInputs(NamedTuple, Generic[Leaf]):
     """All the inputs of a decode step. Only `batch` goes into a CUDA graph."""
 
     batch: BatchInputs[Leaf]
-    head_rows: Leaf  # [rows that hold a closing token]
+    head_rows: Leaf  # the indices of the rows at which the reward head is read
     new_prompts: NewPrompts[Leaf] | None
 
 
@@ -118,7 +118,7 @@ class DecoderRunner(ModelRunner):
         if model.state_shapes:
             self.scheduler_type = RecurrentScheduler
         self._sampler: Sampler | None = None
-        # Tilings depend on the current CUDA device, which is set to the model's only inside its streams.
+        # Tile sizes depend on the current CUDA device, which is the model's device only in work run on its streams.
         self._tile_rows, self._segment_size = self._run_now(lambda: (model.tile_rows, model.segment_size))
 
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:
@@ -138,7 +138,10 @@ class DecoderRunner(ModelRunner):
         return scheduler
 
     def make_room(self, plan: Plan) -> None:
-        """Grows the pools if needed. After `release` they start at their last size, since jobs are often alike."""
+        """Grows the KV and state pools if needed.
+
+        After `release`, they go straight to the size that they last needed, since successive jobs are often alike.
+        """
         assert self.budget is not None
         need = self._cache.most_used, self._cache.states.most_used if self._cache.states else 0
         if not self.pools.fit(*need):
@@ -173,7 +176,7 @@ class DecoderRunner(ModelRunner):
         return self._score(plan, inputs)
 
     def _score(self, plan: StepPlan, inputs: ScoreInputs[Tensor]) -> dict[Readout, Tensor]:
-        """Runs the layers, finishes the last one for the rows that are read, and applies each read-out to its rows."""
+        """Runs a scoring or prefill step. Only the rows whose output is requested go through the whole last layer."""
         assert self.budget is not None
         run = partial(run_trunk, self.model, self.kv, self.states, plan.phase is Phase.SCORE)
         trunk_outputs = self._graphed(plan.phase, run, self.budget.step_tokens, self._tree_buffers)(inputs.tree)
@@ -222,7 +225,11 @@ class DecoderRunner(ModelRunner):
         return outputs
 
     def _row_buffers(self, budget: Budget) -> RowInputs[Buffer]:
-        """A padding row writes its KV to the sink slot, starts from the initial state, and saves no state."""
+        """Describes a CUDA graph's per-row input buffers.
+
+        A padding row writes its KV to a slot that nothing reads, starts from the initial recurrent state, and saves no
+        state.
+        """
         return RowInputs(
             tokens=PerRow(),
             positions=PerRow(),
@@ -254,7 +261,7 @@ class DecoderRunner(ModelRunner):
 
 
 def prepare_trunk(plan: StepPlan, tile_rows: int) -> TreeInputs[Ints]:
-    """Returns the arrays that `run_trunk` needs."""
+    """Returns the host arrays that the model's layers need for a scoring or prefill step."""
     runs, tiles = pack_into_tiles(plan.runs, plan.paths, tile_rows)
     if plan.states is None:
         return TreeInputs(_prepare_rows(plan), runs, counted(tiles))
@@ -285,7 +292,10 @@ def _prepare_readout(readout: Readout, reads: Reads) -> ReadoutInputs[Ints]:
 def run_trunk(
     model: TreeDecoder, kv: Sequence[LayerKV], states: Sequence[Tensor], is_read: bool, inputs: TreeInputs[Tensor]
 ) -> Sequence[Tensor]:
-    """Runs the layers on a tree. A prefill only writes KV, so it returns nothing and its graphs keep no outputs."""
+    """Runs the model's layers on a scoring or prefill step, and returns what `finish_rows` needs.
+
+    A prefill (`is_read` is False) only writes KV, so it returns nothing and its CUDA graphs keep no outputs.
+    """
     layout = TreeLayout(inputs.runs, *inputs.tiles, inputs.rows.paths)
     chunks = Chunks(*inputs.chunks, *inputs.chains) if inputs.chunks and inputs.chains else None
     outputs = model.trunk(_trunk_inputs(inputs.rows, layout, states, chunks), kv)

@@ -50,7 +50,7 @@ class LibraryTokenizer:
         self._in_use = WeakValueDictionary[bytes, _IdsWithText]()
 
     def encode(self, text: str) -> tuple[Ints, bool]:
-        """Returns the text's ids, and whether it was truncated. A request must be given this very array."""
+        """Returns the text's ids, and whether it was truncated. The text is remembered only while this array lives."""
         with self.lock:
             ids = self._ids(text).view(_IdsWithText)
             ids.text = text

@@ -34,7 +34,7 @@ class EncoderInputs(NamedTuple, Generic[Leaf]):
 
     packed: PackedInputs[Leaf]
     read_rows: Leaf  # [read rows]
-    lengths: Leaf | None  # [sequences]; only if the head reads each sequence's mean state
+    lengths: Leaf | None  # [sequences]; only if the classifier head uses mean pooling
     readouts: tuple[Leaf, ...]  # the rows or spans of each read-out, in the order of the plan's `reads`
 
 
@@ -88,11 +88,11 @@ class EncoderRunner(ModelRunner):
         return Readout.HEAD in plan.reads and self.model.architecture.head_reads_mean
 
     def _takes_means(self, plan: StepPlan) -> bool:
-        """A mean needs every row to finish the last layer. Without one, only the rows that are read do."""
+        """Returns whether the step uses mean pooling, for which all rows must finish the last layer."""
         return Readout.MEAN in plan.reads or self._head_reads_mean(plan)
 
     def _prepare_readout(self, plan: StepPlan, readout: Readout) -> Ints:
-        """Returns the rows, [values], or the spans of rows, [values, 2], that `_read_out` takes."""
+        """Returns the row indices, [values], or the row ranges to pool, [values, 2], at which an output is computed."""
         rows = plan.reads[readout].rows
         if self._takes_means(plan):
             rows = plan.read_rows[rows]
@@ -117,7 +117,7 @@ class EncoderRunner(ModelRunner):
         raise ValueError(f"an encoder has no {readout.name} read-out")
 
     def _positions(self, plan: StepPlan) -> Ints:
-        """RoBERTa and its relatives count positions from after their pad id, and skip that token."""
+        """Returns the position ids. RoBERTa and its relatives start at pad_id + 1, and do not count pad tokens."""
         if (pad_id := self.model.architecture.pad_id) is None:
             return plan.positions
         is_counted = plan.tokens != pad_id

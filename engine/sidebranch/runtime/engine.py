@@ -44,13 +44,14 @@ class _Submission:
 
 
 class Quarantine:
-    """Reruns requests with non-finite results, to tell those that produce NaN from those that only caught it.
+    """Reruns requests whose results are not finite, to tell those that cause NaN from those that it only spread to.
 
     Attention multiplies a masked key's value by zero, and zero times NaN is NaN. So one token's NaN can reach the other
-    rows of its tile, a prefix that they share and, through the cache, any later request. A finite result is unaffected.
+    rows of its attention tile, a prefix that they share and, through the cache, any later request. A finite result is
+    unaffected.
 
-    The requests rerun in groups, each on an empty cache. The group size doubles after a finite group and returns to
-    one after a failure, so n requests take at most 4n runs, however many are at fault.
+    The requests rerun in groups, each on an empty cache. The group size doubles after a group whose results are all
+    finite, and returns to one after a failure. So n requests take at most 4n runs, however many are at fault.
     """
 
     def __init__(self) -> None:
@@ -60,7 +61,7 @@ class Quarantine:
         self._group_failed = False
 
     def take(self, state: RequestState[Any]) -> bool:
-        """Queues a request whose result is not finite. Returns False if it ran alone, and so is at fault itself."""
+        """Queues a request with a non-finite result for a rerun. Returns False if it ran alone, and so is the cause."""
         self.is_open = self._group_failed = True
         if self._group_size == 1:
             return False
@@ -84,8 +85,8 @@ class Quarantine:
 class Engine:
     """Runs requests on its models. The engine has no thread of its own: whoever waits for a result calls `step`.
 
-    A scheduler's cache lists KV that is only planned, so a failed or interrupted step invalidates it. The next step
-    then restarts every unfinished request, which gives the same results.
+    A scheduler counts KV as cached once its step is planned, so a failed or interrupted step invalidates the cache. The
+    next step then restarts every unfinished request, which gives the same results.
 
     A request that fails by itself has a `RowError` as its result. Only a failure of a whole job is an exception.
     """
@@ -95,8 +96,9 @@ class Engine:
         self.schedulers: dict[int, Scheduler] = {}  # created at each model's first request
         self.readouts = ReadoutCache()
         self._totals = JobState()
-        self._submissions: dict[_Submission, None] = {}  # an ordered set of the unfinished ones, oldest first
-        self._isolated: deque[_Submission] = deque()  # After a failed step, each runs alone until one fails again.
+        self._submissions: dict[_Submission, None] = {}  # an ordered set of the unfinished submissions, oldest first
+        # After a failed step, these submissions run one at a time, to find the one that caused the failure.
+        self._isolated: deque[_Submission] = deque()
         self._quarantine = Quarantine()
         self._needs_restart = False
         self._stepping = threading.RLock()
@@ -150,7 +152,7 @@ class Engine:
         return futures
 
     def step(self) -> None:
-        """Launches one step of each model, and finishes those that are ready. A failure goes to its job's futures."""
+        """Launches one step of each model, and collects the steps that have ended. Errors go to the job's futures."""
         with self._stepping:
             try:
                 if self._needs_restart:
@@ -193,7 +195,7 @@ class Engine:
                     future.set_exception(job.error)
 
     def reset(self, free_memory: bool, move_weights: bool = False) -> None:
-        """Clears the caches. Optionally frees the pools, graphs and weights on the device, until the next step."""
+        """Clears the caches. Optionally frees the device's KV pools, CUDA graphs and weights, until the next step."""
         self._check_process()
         self.readouts.clear()
         with self._stepping:
@@ -230,7 +232,8 @@ class Engine:
             if is_stepping := self.has_work and self._stepping.acquire(blocking=False):
                 self.step()
         finally:
-            with suppress(RuntimeError):  # Only the lock itself knows if an interrupt came just after it was taken.
+            # Always try to release: an interrupt may have come after `acquire` but before `is_stepping` was set.
+            with suppress(RuntimeError):
                 self._stepping.release()
         return is_stepping
 
@@ -268,7 +271,10 @@ class Engine:
         return not is_running and not any(scheduler.has_work for scheduler in self.schedulers.values())
 
     def _admit_from_quarantine(self) -> None:
-        """Reruns the next group on empty caches. NaN in the pools is harmless: a slot is written before it is read."""
+        """Reruns the next group of requests that gave NaN or infinity, with empty prefix caches.
+
+        NaN left in the KV pools is harmless, since a slot is always written before it is read.
+        """
         self.schedulers.clear()
         trees: dict[tuple[int, JobState], list[RequestState[Any]]] = defaultdict(list)
         for state in self._quarantine.next_group():
@@ -291,7 +297,7 @@ class Engine:
         submission.is_admitted = True
 
     def _add(self, model: int, states: Sequence[RequestState[Any]], others: Sequence[_Submission]) -> None:
-        """Gives one job's requests to a model's scheduler. A new scheduler is sized for the longest of `others`."""
+        """Gives one job's requests to a model's scheduler. A new one is sized for the longest sequence in `others`."""
         if model not in self.schedulers:
             longest = max((other.longest.get(model, 0) for other in others), default=0)
             self.schedulers[model] = self.runners[model].start(longest)

@@ -1,10 +1,11 @@
-"""Replays a forward pass as a CUDA graph, one for each bucket of row counts that recurs.
+"""Replays a forward pass as a CUDA graph, with one graph for each padded batch size (bucket) that recurs.
 
-A graph reads and writes fixed buffers. The rows that pad a step to its bucket attend to nothing, and write to a slot
-and a batch index that nothing reads. Read-outs, whose size varies more, are launched eagerly while the graph runs.
+A graph reads and writes fixed buffers. The rows that pad a step to its bucket attend to nothing, and write to a KV slot
+and a sampler entry that nothing reads. The output heads, whose input sizes vary more, are launched eagerly while the
+graph runs.
 
 Destroying a graph frees its stream's cuBLAS workspace, which every other graph of that stream uses. So a stream's
-graphs all go together, and never at a time that the garbage collector picks.
+graphs are all destroyed together, and never by the garbage collector.
 """
 
 import gc
@@ -27,17 +28,19 @@ Forward = Callable[[Any], Sequence[Tensor]]
 Replay = Callable[[], None]
 Capture = Callable[[Callable[[], None]], Replay]
 
-_EAGER_USES = 2  # Eager runs of a bucket before its capture, so a short call after `release` captures nothing.
+# A batch size runs eagerly this many times before its graph is captured, so that a short call captures nothing after
+# the memory was released.
+_EAGER_USES = 2
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process.
 
 
 def bucket(rows: int) -> int:
-    """Rounds up a count of rows. Coarser buckets would mean fewer graphs, but padding costs as much as real rows."""
+    """Rounds a batch size up to a graph's size. Coarser steps would mean fewer graphs, but more compute on padding."""
     return rows + -rows % (32 if rows <= 512 else 64 if rows <= 1024 else 128)
 
 
 class CaptureError(Exception):
-    """A step that runs eagerly could not be captured. Every graph of its stream must then be dropped."""
+    """A step could not be captured as a CUDA graph. Every graph of its stream must then be dropped."""
 
 
 def check_graphs_are_safe() -> None:
@@ -99,7 +102,7 @@ def _clean_up(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
 
 
 def return_free_memory() -> None:
-    """Returns torch's unused blocks to the driver. CUDA forbids that during a capture, so this waits for any."""
+    """Returns torch's unused blocks to the driver. CUDA forbids that during a graph capture, so wait for one to end."""
     with _CAPTURING:
         torch.cuda.empty_cache()
 
@@ -108,7 +111,7 @@ def return_free_memory() -> None:
 class PerRow:
     """A graph's input buffer that has one value for each row of the step."""
 
-    padding: int = 0  # The value in a padding row. 0 means that any earlier step's value is also safe there.
+    padding: int = 0  # The value for padding rows. If it is 0, they are not reset, because a stale value is also safe.
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ class Graphed:
     """Runs a forward pass eagerly or as a CUDA graph. Its first input and all its outputs have one entry per row."""
 
     def __init__(self, forward: Forward, most_rows: int, buffers: Inputs, capture: Capture) -> None:
-        """`buffers` has the nested tuples of the forward pass's inputs, with a `Buffer` in place of each tensor."""
+        """`buffers` mirrors the nested tuples of the forward pass's inputs, with a `Buffer` in place of each tensor."""
         self._forward = forward
         self._most_rows = most_rows
         self._structure = buffers

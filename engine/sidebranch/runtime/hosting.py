@@ -31,14 +31,14 @@ from sidebranch.runtime.decoder_runner import prepare_trunk, run_trunk
 from sidebranch.runtime.memory import Pools
 from sidebranch.runtime.staging import upload
 
-# The probe's tree has two sequences. The second forks from the first after `_FORK` tokens.
+# The probe is a test step with two sequences, which share their first `_FORK` tokens.
 _FIRST_LENGTH = 24
 _FORK = 9
 
 
 @dataclass(frozen=True)
 class HostedLoader:
-    """Loads one checkpoint with transformers, either for the tree or for one sequence at a time."""
+    """Loads one checkpoint with transformers, to run either with prefix sharing or one sequence at a time."""
 
     checkpoint: Checkpoint
     architecture: HostedArchitecture
@@ -63,7 +63,7 @@ class HostedLoader:
                 reason = "it computes with a dense attention mask"
             else:
                 reason = f"its layers fail on a packed step ({type(error).__name__}: {one_line(error)[:100]})"
-        del model  # The probe has patched the model, so the next path loads a fresh one.
+        del model  # The failed attempt has patched the model, so the fallback must load a fresh one.
         gc.collect()
         return reason
 
@@ -81,7 +81,7 @@ class HostedLoader:
         checkpoint, device = self.checkpoint, self.weights.device
         head_tensors = set(self.head.tensors if self.head else ())
         if Readout.NEXT_TOKEN in self.readouts:
-            head_tensors.add(SCORE)  # A generator may have a reward head that nothing reads.
+            head_tensors.add(SCORE)  # A generating model's checkpoint may also hold an unused reward head.
         model = load_language_model(checkpoint, self._needs_logits, head_tensors, device, self.weights.dtype)
         # One forward pass shows that transformers can run the model, and makes compressed-tensors unpack its weights.
         with checkpoint.reading("a first sequence with transformers"), torch.no_grad():
@@ -94,7 +94,7 @@ class HostedLoader:
 
     @torch.no_grad()
     def _host(self, model: Any) -> HostedDecoder:
-        """Patches the model to run on the tree, and checks it against its own unpatched forward pass."""
+        """Patches the model to use our attention and share prefixes, and checks it against its unpatched outputs."""
         if not (backbones := find_backbones(model)):
             raise UnsupportedError("its layers cannot be run apart from its LM head")
         vocabulary = len(model.get_input_embeddings().weight)
@@ -125,7 +125,7 @@ class HostedLoader:
 
 
 def _probe_step(decoder: HostedDecoder, sequences: list[Tensor]) -> Callable[[], Tensor]:
-    """Returns a function that runs the two sequences as one tree, and gives the last hidden states, [rows, hidden]."""
+    """Returns a function that runs both sequences in one step and gives the last hidden states, [rows, hidden]."""
     budget, step = Budget(ROWS, ROWS, states=1 if decoder.state_shapes else 0), StepBuilder(Phase.SCORE)
     first, second = (ids.int().cpu().numpy() for ids in sequences)
     shared = np.array(budget.cache_slots[: min(_FORK, len(first))], np.int32)

@@ -1,4 +1,4 @@
-"""One caller's use of the engine: it submits requests, waits for their results, and overlaps text work with steps."""
+"""One caller's use of the engine: it submits requests and waits for results, and tokenises while the model runs."""
 
 import threading
 import time
@@ -20,14 +20,15 @@ from sidebranch.runtime.stats import Progress, Stats
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
-# Each row has a group of requests, or else an error. A request that fails gets an error as its result.
+# Each row of the caller's input has a group of requests, or else an error. A failed request's result is an error.
 Groups = Rows[Sequence[Request | Generation]]
-Screen = Callable[[Rows[Any]], object]  # Called with the rows' errors before any step runs; may raise to end the call.
+# A callback that is given the input rows, with their errors, before any step runs. It may raise to end the call.
+Screen = Callable[[Rows[Any]], object]
 _Submitted = list[Future[Any]] | RowError
 _Answers = Sequence[Future[Any] | Answer] | RowError
 
-# Text work runs this many items ahead of the model. The limit bounds the threads and tokens held, yet a bad response
-# is still found long before its chunk's step would run.
+# Rendering and tokenising run at most this many `Job.map` items ahead of the model. The limit bounds the threads and
+# tokens held, yet an invalid response is still found long before the model would reach it.
 _MOST_ITEMS_IN_FLIGHT = 64
 _ITEMS_PREPARED_AT_ONCE = 4  # A tokenizer releases the GIL, so other items can be rendered meanwhile.
 # An interrupt in the stepping thread can come between a future's result and its callbacks, so waiting threads also
@@ -121,7 +122,7 @@ class Job:
 
     @contextmanager
     def interrupting(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """Wraps a wait outside the engine. If the job is cancelled, `interrupt` is called to end that wait."""
+        """Wraps a blocking wait on something other than the engine. Cancelling the job calls `interrupt` to end it."""
         self._interrupts.append(interrupt)
         try:
             self.check_cancelled()
@@ -135,7 +136,7 @@ class Job:
             raise CancelledError
 
     def run(self, groups: Groups, screen: Screen | None = None) -> list[list[Any] | RowError]:
-        """Submits requests, and returns each row's results, or the first of its errors."""
+        """Runs a group of requests for each input row. Returns each group's results, or the first of its errors."""
         submitted, answers = self._submit_uncached(groups, screen)
         return self._results(submitted, answers)
 
@@ -145,9 +146,10 @@ class Job:
         follow_up: Callable[[int, list[Any]], Sequence[Request]],
         screen: Screen | None = None,
     ) -> tuple[list[list[Any] | RowError], list[list[Any] | RowError]]:
-        """Runs each group, and then the requests that `follow_up` makes of its index and results. Returns both results.
+        """Runs each group of generations, and then the requests that `follow_up(index, results)` returns for it.
 
-        A follow-up is submitted as soon as its group ends, while its KV is still cached and other groups still run.
+        Returns the generations' results and the follow-ups' results. A follow-up is submitted as soon as its group
+        ends, while its KV is still cached and other groups still run.
         """
         submitted, first = self._submit_uncached(groups, screen)
         second = dict[int, _Answers]()
@@ -159,7 +161,7 @@ class Job:
         return each(_results_of, first), self._results(submitted, [second[index] for index in range(len(groups))])
 
     def submit(self, groups: Groups, screen: Screen | None = None) -> list[_Submitted]:
-        """Submits requests as one tree."""
+        """Submits all the groups' requests together, so that they share prefixes. Returns each group's futures."""
         if screen:
             screen(groups)
         if self._local.turn:
@@ -173,12 +175,15 @@ class Job:
     def _submit_uncached(
         self, groups: Groups, screen: Screen | None = None
     ) -> tuple[list[_Submitted], Sequence[_Answers]]:
-        """Submits what is not in the read-out cache. Returns the futures to wait for, and the holders of results."""
+        """Submits the requests whose results are not cached from earlier calls.
+
+        Returns the futures to wait for, and for each request an object whose `result()` combines cached and new values.
+        """
         requests = [request for group in good(groups) for request in group]
         if not any(request.grows_from for request in requests):
             submitted = self.submit(groups, screen)
             return submitted, submitted.copy()
-        # Without prefix sharing, a value may depend on the tokens after it, so it is not cached.
+        # In a model that cannot share prefixes, a value may depend on later tokens, so its results are not cached.
         models = [model for model, runner in enumerate(self._engine.runners) if runner.shares_prefixes]
         found = self._engine.readouts.look_up(requests, models)
         spared = (request for request, answer in zip(requests, found, strict=True) if not answer.request)
@@ -302,7 +307,8 @@ class _Pipeline(Generic[_Result]):
     def join(self) -> None:
         for thread in self._threads:
             thread.join()
-        self._last_turn = None  # The turns refer back to this object, which would keep the results until a collection.
+        # Break the reference cycle through the turns, which would keep the results alive until a garbage collection.
+        self._last_turn = None
 
     def results(self) -> list[_Result]:
         """Returns every result, or raises the error that caused the cancellations."""

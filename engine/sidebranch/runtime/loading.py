@@ -54,7 +54,7 @@ class Role:
     model: ChosenCheckpoint
     readouts: Set[Readout]
     adapters: Sequence[Adapter] = ()
-    head: Head | None = None  # A decoder's reward head. The other paths find their own.
+    head: Head | None = None  # A decoder's reward head. Encoders and library models find their own heads.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ModelHandle:
     number: int  # The value of `Request.model` that names it.
     checkpoint: Checkpoint
     path: ModelPath
-    reason: str  # Why it is not on a faster path; empty for a native model.
+    reason: str  # Why the model cannot run in a faster way; empty if it runs on our own layers.
     limit: int  # The longest sequence that it can read, in tokens.
     labels: tuple[str, ...]  # The names of the head's outputs after the score.
     width: int  # The size of a hidden state or an embedding; 0 for transformers' classifier, which gives neither.
@@ -122,7 +122,7 @@ def load_models(
 
 
 def _merge_shared_backbone(roles: Sequence[Role]) -> Sequence[Role]:
-    """Makes one role of a generator and a reward model that differ only in their heads."""
+    """Merges the roles of a generator and a reward model that differ only in their heads, so the weights load once."""
     if [role.readouts for role in roles] != [{Readout.NEXT_TOKEN}, {Readout.HEAD}]:
         return roles
     generator, scorer = roles
@@ -133,7 +133,7 @@ def _merge_shared_backbone(roles: Sequence[Role]) -> Sequence[Role]:
 
 
 def _load_weights(role: Role, placement: Placement, options: Options) -> _Loaded | LibraryCheckpoint:
-    """Loads a role's model, unless a library must run it, whose runner does its own loading."""
+    """Loads a role's model. A checkpoint that another library runs is returned as it is, for its runner to load."""
     chosen, checkpoint = role.model, role.model.checkpoint
     if isinstance(chosen, LibraryCheckpoint):
         return chosen
@@ -157,7 +157,7 @@ def _load_weights(role: Role, placement: Placement, options: Options) -> _Loaded
 
 
 def _load_hosted(loader: HostedLoader, fallback: ModelPath, placement: Placement) -> _Loaded | LibraryCheckpoint:
-    """Puts a decoder on the tree if it passes the probe, and otherwise takes the fallback path."""
+    """Loads a decoder on transformers' layers with prefix sharing, or takes the `fallback` path if that fails."""
     outcome = loader.try_tree()
     if isinstance(outcome, HostedDecoder):
         reason = loader.architecture.reason
@@ -203,7 +203,7 @@ def _add_library_model(model: LibraryCheckpoint, resources: Resources, options: 
 
 
 def _warn_of_slower_path(name: str, library: str, reason: str) -> str:
-    """Warns that the model shares no prefixes, and returns the text for `Reward.paths`."""
+    """Warns that the model shares no prefixes, and returns a description of how it runs, for `Reward.paths`."""
     slower = "which is the slower path: it shares no prefixes, and uses none of our kernels"
     warnings.warn(f"{name}: runs on {library} itself, {slower}. That is because {reason}", stacklevel=1)
     return f"unshared, on {library}, since {reason}"

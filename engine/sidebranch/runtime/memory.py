@@ -25,8 +25,10 @@ _GPU_CACHE_TOKENS = 1 << 18
 _GPU_DECODE_ROWS = 256
 _GPU_ENCODER_STEP = 16384
 _GPU_RETAINED_BYTES = 1 << 30
-_TOKENS_PER_STATE = 32  # At most one state for this many cached tokens, since few prompts are shorter.
-_USEFUL_STATES = 12  # Enough for the waiting forks of about a thousand sequences, and a few prompts.
+# The pool has at most one recurrent state per this many cached tokens, since few prompts are shorter.
+_TOKENS_PER_STATE = 32
+# Enough recurrent states for the pending forks in a tree of about a thousand sequences, and for a few prompts.
+_USEFUL_STATES = 12
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,12 @@ class Allowance:
 
     limit: int | None = None  # in bytes, for all of the models together
     models: int = 1
-    pools: int = 1  # The KV pools of all parts of a sum share the default cache size and a GPU's free memory.
+    # The number of KV pools in the engine, across all the rewards of a weighted sum. They divide the default cache size
+    # and a GPU's free memory between them.
+    pools: int = 1
 
     def share(self, free_bytes: int | None, longest: int, needed: int) -> int | None:
-        """Returns the bytes that one model's steps and KV may take, or None if unbounded. Raises if too few."""
+        """Returns the bytes that one model's steps and KV may take, or None if unbounded. Raises if below `needed`."""
         limits = [] if self.limit is None else [self.limit]
         limits += [] if free_bytes is None else [free_bytes * 9 // 10 * self.models // max(self.models, self.pools)]
         if limits and needed > min(limits) // self.models:
@@ -76,7 +80,7 @@ def choose_decoder_budget(
     cache = max(min(most_cached, cache_bytes // slot_bytes), longest + longest // 4 + step)
     states = least_states = 0
     if state_bytes := _state_bytes(decoder):
-        # A run reads one state and saves one, and a decoding sequence has one more.
+        # Prefilling needs two recurrent states, one to read and one to save. A decoding sequence needs a third.
         affordable = cache_bytes // (2 if stopping else 1) // state_bytes
         states = max(_USEFUL_STATES, min(affordable, cache // _TOKENS_PER_STATE))
         least_states = 2
@@ -146,7 +150,7 @@ class Pools:
         return bool(self.kv) and tokens <= self._tokens and all(states < len(pool) for pool in self.states)
 
     def grow(self, budget: Budget, tokens: int, states: int) -> None:
-        """Moves to larger tensors, one at a time, so that little is held twice. No step may be running."""
+        """Enlarges the pools one tensor at a time, to keep the peak memory low. No step may be running."""
         if not self.kv or tokens > self._tokens:
             self._grow_kv(budget.cache_slots.start, _size_for(max(tokens, _SMALLEST_POOL), budget.cache_tokens))
         slots = 1 + _size_for(max(states, 1), budget.states)
@@ -184,7 +188,7 @@ class Pools:
 
 
 def _size_for(needed: int, most: int) -> int:
-    """Halves `most` while the result still holds `needed`, so that a pool at least doubles when it grows."""
+    """Returns the smallest of most, most / 2, most / 4, … that holds `needed`, so a growing pool at least doubles."""
     while most // 2 >= needed:
         most //= 2
     return most

@@ -49,7 +49,7 @@ class Counts:
 
     steps: int = 0
     computed_tokens: int = 0
-    earlier_keys: int = 0  # the keys before each computed token, summed
+    earlier_keys: int = 0  # the number of keys before each computed token, summed over the tokens
     read_rows: int = 0
     logit_rows: int = 0
 
@@ -91,7 +91,7 @@ class ModelRunner(ABC):
         self.name = name
         self.vocabulary = vocabulary
         self.resources = resources
-        self.parts = parts  # the names of the head's outputs after the first
+        self.parts = parts  # the names of the reward head's extra outputs, which follow the score
         self.counts = Counts()
         self.budget: Budget | None = None  # None while the runner's memory is released
         self._longest_allowed = 0
@@ -116,7 +116,7 @@ class ModelRunner(ABC):
 
     @abstractmethod
     def forward(self, plan: Plan, inputs: Any) -> dict[Readout, Tensor]:
-        """Runs a step without reading anything back. `inputs` is `prepare`'s result, with tensors for its arrays."""
+        """Runs a step without a host sync. `inputs` is what `prepare` returned, with its arrays on the device."""
 
     def allocate(self, budget: Budget) -> None:
         self.budget = budget
@@ -158,7 +158,7 @@ class ModelRunner(ABC):
         return self.scheduler_type(self.budget, self.stopping)
 
     def extend(self, scheduler: Scheduler, longest: int) -> bool:
-        """Raises the cache's limit for a longer sequence, unless the steps would have to shrink for that."""
+        """Enlarges the cache for a longer sequence. Returns False if the runner must restart with a new budget."""
         old = scheduler.budget
         new = self._fit_budget(longest)
         shrinks = new.step_tokens < old.step_tokens or new.decode_rows < old.decode_rows or new.states < old.states
@@ -219,7 +219,10 @@ class ModelRunner(ABC):
         self._return_free_memory()
 
     def finish_release(self, moves_weights: bool) -> None:
-        """Completes a `release` that the user asked for. The next budget is full size, as more memory may be free."""
+        """Completes a `release` that the user asked for, and optionally moves the weights to the host.
+
+        Earlier out-of-memory errors are forgotten, since more memory may be free when the next budget is chosen.
+        """
         self._halvings = 0
         if moves_weights:
             self._run_now(self._weights.move_to_host)
@@ -261,7 +264,7 @@ class ModelRunner(ABC):
             raise Retry from None
 
     def _graphed(self, phase: Phase, forward: Forward, rows: int, buffers: Callable[[], Inputs]) -> Forward:
-        """Wraps `forward` in CUDA graphs, if they are on. Each is captured during a step, and so on its own stream."""
+        """Wraps `forward` in CUDA graphs, if enabled. A graph is captured inside a step, on that step's stream."""
         if self.resources.new_capture is None:
             return forward
         graphs = self.resources.streams.graphs
@@ -270,7 +273,7 @@ class ModelRunner(ABC):
         return graphs[key]
 
     def _conflicts(self, plan: Plan) -> list[Launch]:
-        """Finds the unfinished steps of other streams that write what this one reads, or use a slot that it writes."""
+        """Returns the steps on other streams that `plan` must wait for, since one writes a slot that the other uses."""
         others = (step for phase, steps in self._in_flight.items() if phase is not plan.phase for step in steps)
         return [step.launch for step in others if conflict(step.plan, plan)]
 

@@ -10,7 +10,7 @@ import torch
 
 @contextmanager
 def engine_modes(device: torch.device) -> Iterator[None]:
-    """Disables autocast, TF32 and gradients, and inference mode, whose tensors could not be updated outside it."""
+    """Disables autocast, TF32, gradients and inference mode. Inference tensors could not be updated in place later."""
     with exact_float32, torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
@@ -34,7 +34,7 @@ class _ExactFloat32:
                 return
             for backend in backends:
                 self._undo.callback(_restore, backend, backend.fp32_precision)
-            # torch has an older setting too, and refuses to read that one while the two disagree.
+            # torch also has a legacy precision setting, whose getter raises if it disagrees with the backends'.
             with suppress(RuntimeError):
                 self._undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
                 torch.set_float32_matmul_precision("highest")

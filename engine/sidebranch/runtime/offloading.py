@@ -34,7 +34,7 @@ class Weights:
             whole.untyped_storage().resize_(0)
 
     def bring_back(self) -> None:
-        """Starts the copies on the current stream."""
+        """Restores the weights to the device, with asynchronous copies on the current stream."""
         for whole, copy in self._copies if self.are_away else ():
             whole.untyped_storage().resize_(len(copy))
             whole.copy_(copy, non_blocking=True)
@@ -42,7 +42,7 @@ class Weights:
 
 
 def tensors_of(value: object, seen: set[int]) -> Iterator[Tensor]:
-    """Yields the tensors reachable through modules, containers and our own objects. Any other stays on the device."""
+    """Yields the tensors reachable through modules, containers and our own objects. Only these are offloaded."""
     if id(value) in seen:
         return
     seen.add(id(value))

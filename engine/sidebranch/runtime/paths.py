@@ -1,7 +1,8 @@
 """Chooses how a checkpoint runs: on our layers, on transformers' layers, or entirely in another library.
 
-The choice comes from the checkpoint's config and tensor shapes, so a reward can check its settings before any weight
-is loaded. Only a hosted decoder can still change path, when `loading.py` probes it.
+The choice comes from the checkpoint's config and tensor shapes, so a reward can check its settings before any weight is
+loaded. Only a decoder on transformers' layers (a hosted one) can still fall back to a slower path, when `loading.py`
+tests whether it can share prefixes.
 """
 
 from collections.abc import Callable
@@ -48,15 +49,15 @@ class ModelPath(Enum):
 
 @dataclass(frozen=True)
 class DecoderCheckpoint:
-    """A checkpoint that will run as a decoder, native or hosted."""
+    """A checkpoint that will run as a decoder, on our layers (native) or on transformers' (hosted)."""
 
     checkpoint: Checkpoint
     architecture: DecoderArchitecture | HostedArchitecture
-    fallback: ModelPath = ModelPath.UNSHARED  # The path to take if a hosted decoder cannot share prefixes.
+    fallback: ModelPath = ModelPath.UNSHARED  # The path to take if transformers' layers cannot share prefixes.
 
     @property
     def native(self) -> DecoderArchitecture:
-        """The architecture, for a use that needs our own layers."""
+        """The architecture on our own layers. Raises if the model can run only on transformers' layers."""
         if isinstance(self.architecture, HostedArchitecture):
             raise self.checkpoint.error(self.architecture.reason)
         return self.architecture
@@ -166,7 +167,8 @@ def _try_hosted(checkpoint: Checkpoint, task: Task, backend: str, reason: str) -
         architecture = HostedArchitecture(checkpoint.text_config, reason, may_share=backend != "transformers")
     if not _library_can_run(checkpoint, task):
         return DecoderCheckpoint(checkpoint, architecture)
-    # The libraries batch their sequences and know every head and pooling, so they beat the unshared decoder.
+    # transformers' classifier and sentence-transformers batch their sequences and support every head and pooling. So
+    # they are a better fallback than running the decoder on one sequence at a time.
     if task is Task.EMBED:
         read_embedder(checkpoint, shares_prefixes=True)
     elif checkpoint.shapes.get(SCORE, (0, 0))[1] != architecture.hidden:
@@ -181,7 +183,7 @@ def _try_library(checkpoint: Checkpoint, task: Task, reason: str) -> ChosenCheck
 
 
 def _runs_as_encoder(checkpoint: Checkpoint, task: Task) -> bool:
-    """A BERT whose config sets `is_decoder` can also serve as a causal language model."""
+    """Returns whether the model runs as a native encoder. A BERT with `is_decoder` set can also be a causal LM."""
     is_causal = task is Task.CAUSAL_LM and getattr(checkpoint.config, "is_decoder", False)
     return is_native_encoder(checkpoint) and not is_causal
 

@@ -47,7 +47,7 @@ class Placement:
 
 
 def gains_from_bfloat16(device: torch.device, dtype: torch.dtype) -> bool:
-    """Returns whether a native model that runs in this way would be faster in bfloat16."""
+    """Returns whether a model that runs on our own layers, on this device and dtype, would be faster in bfloat16."""
     return dtype == torch.float32 and library.suits(device, dtype) and library.has_bfloat16_instructions()
 
 

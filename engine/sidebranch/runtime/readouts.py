@@ -1,7 +1,8 @@
-"""Caches the read-outs of sequences that may grow, so that a longer one costs only its new tokens.
+"""Caches the outputs of sequences that may grow, such as rollouts, so that a longer one costs only its new tokens.
 
-The prefix cache holds only KV, and a token that is read again must be computed again. Values are kept for each run of
-neighbouring positions, such as one turn's tokens, under a digest of all the tokens up to the run's end.
+The prefix cache holds only KV, so without this cache a token whose output is requested again would be recomputed.
+Values are kept for each run of neighbouring positions, such as one turn's tokens, under a hash of all the tokens up to
+the run's end.
 """
 
 import hashlib
@@ -22,7 +23,7 @@ _Value = TypeVar("_Value")
 
 _CAPACITY = 32 << 20  # in bytes
 _ENTRY_BYTES = 300  # Python's objects for an entry take about this much.
-_BLOCK = 256  # A digest's state is kept after each block of this many tokens.
+_BLOCK = 256  # The hash state is saved after each block of this many tokens.
 _NO_TOKENS = np.empty(0, np.int32)
 
 
@@ -55,14 +56,14 @@ def _size(value: np.ndarray | Generated) -> int:
 
 @dataclass(eq=False)
 class Answer:
-    """A request's result, assembled from cached values, an earlier request's result and the model's."""
+    """A request's result, assembled from cached values, an earlier request's result and newly computed values."""
 
     request: Request | Generation | None  # what the model must still compute, if anything
     future: Future[Any] | None = None  # the future of that request
     earlier: "Answer | None" = None  # an answer whose whole result is a prefix of this one's
     keys: list[bytes] = field(default_factory=list)  # the cache key of each run of positions after that prefix
     lengths: list[int] = field(default_factory=list)
-    values: list[Any] = field(default_factory=list)  # None where the model must compute the run
+    values: list[Any] = field(default_factory=list)  # each run's cached values, or None if they must be computed
     cache: SharedCache[Any] | None = None
     _result: Any = None
 
@@ -121,7 +122,7 @@ class _Digester:
 
 @dataclass(frozen=True)
 class _Read:
-    """A request that has been looked up, and from which the next may continue."""
+    """A request that was looked up in the cache. The next request reuses its result if it extends this one."""
 
     length: int
     positions: Ints
@@ -130,7 +131,10 @@ class _Read:
     answer: Answer
 
     def is_prefix_of(self, shared: int, positions: Ints, targets: Ints) -> bool:
-        """Returns whether another request starts with all this one's tokens and reads, so it fails if this one does."""
+        """Returns whether another request starts with all of this one's tokens, requested positions and targets.
+
+        If so, that request would fail whenever this one does. `shared` is the length of their common token prefix.
+        """
         count = len(self.positions)
         end = self.positions[-1] + 1
         return (
@@ -150,10 +154,10 @@ class ReadoutCache:
         self._values.clear()
 
     def look_up(self, requests: Sequence[Request | Generation], models: Container[int]) -> list[Answer]:
-        """Looks up the cached values of the requests that may grow and that run on one of `models`.
+        """Looks up the cached values of the requests that set `grows_from` and that run on one of `models`.
 
-        A request that extends the previous one also reuses that one's result. So the prefixes of a rollout together
-        ask for each position once.
+        A request that extends the previous one also reuses that one's result. So when every prefix of a rollout is
+        scored, each position is computed only once.
         """
         answers = []
         last: dict[object, _Read] = {}

@@ -21,7 +21,7 @@ _ALIGNMENT = 4  # In int32s, so 16 bytes. Triton recompiles a kernel for a point
 
 
 class Table(NamedTuple, Generic[Leaf]):
-    """A table and its length. Kernels read the length from the device, so one CUDA graph serves any tree."""
+    """A table and its length. Kernels read the length from the device, so one CUDA graph serves every length."""
 
     entries: Leaf  # [at least length, columns]
     length: Leaf  # [1]
@@ -75,7 +75,7 @@ def upload(inputs: Inputs, device: torch.device) -> Any:
 
 
 def download(values: Tensor) -> Tensor:
-    """Starts a copy to the host, which is complete once the step's launch is ready."""
+    """Starts a copy to the host. The returned tensor is valid once the step has finished on the device."""
     if values.device.type != "cuda":
         return values
     return torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True).copy_(values, non_blocking=True)

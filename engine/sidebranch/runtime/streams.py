@@ -17,7 +17,8 @@ from sidebranch.runtime.graphs import Graphed
 from sidebranch.runtime.modes import engine_modes
 
 _POOLED_STREAMS = 32
-_HOLDERS: "WeakValueDictionary[int, Stream]" = WeakValueDictionary()  # by the handle of their CUDA stream
+# Maps each CUDA stream's handle to the `Stream` that uses it.
+_HOLDERS: "WeakValueDictionary[int, Stream]" = WeakValueDictionary()
 
 
 class Launch(Protocol):
@@ -25,7 +26,7 @@ class Launch(Protocol):
 
     @property
     def result(self) -> Any:
-        """What the work returned. Work that waits for this launch may use it, and so may the host once ready."""
+        """What the work returned. The host may use it once `ready()`, and so may work that waits for this launch."""
 
     def ready(self) -> bool: ...
 
@@ -87,7 +88,7 @@ class CudaStream:
 
 @dataclass(frozen=True)
 class Streams:
-    """One model's streams. Each downloads its own results, so that a long step cannot delay a short one's."""
+    """One model's streams. Each compute stream copies its own results back, so a long step cannot delay a short one."""
 
     copy: Stream  # uploads each step's inputs
     compute: Mapping[Phase, Stream]
@@ -110,7 +111,7 @@ def open_streams(device: torch.device, models: int, overlap: bool) -> list[Strea
     if not overlap:
         only = open_stream(device)
         return [Streams(only, dict.fromkeys(Phase, only))] * models
-    # Decode steps are short, and each waits for the last, so their kernels go ahead of a prefill's.
+    # Decode steps are short and each depends on the previous one, so their stream has priority over prefill.
     return [
         Streams(open_stream(device), {phase: open_stream(device, phase is Phase.DECODE) for phase in Phase})
         for _ in range(models)

@@ -26,7 +26,8 @@ _CPU_BATCH = 2048
 _GPU_BATCH = 16384
 _BATCHES_IN_A_STEP = 4  # Several batches in a step let sequences of similar length be grouped.
 _ROW_WIDTHS = 32  # An upper estimate of one token's peak activations, in multiples of the hidden size.
-# Families whose scores padding cannot change. Others may read the last position, or mix positions without the mask.
+# Model types whose scores padding cannot change. Other types may read the last position even if it is padding, or mix
+# positions without applying the mask.
 _IGNORE_PADDING = {
     *DECODERS,
     *ENCODERS,
@@ -37,7 +38,7 @@ _UNUSED = re.compile(r"(.*\.)?(pooler|lm_head)\.|.*position_ids$")  # Left over 
 
 
 class TransformersRunner(ModelRunner):
-    """Reads the head once for each sequence, wherever transformers does. Only identical sequences share work."""
+    """Scores each sequence with transformers' classifier and its own pooling. Only identical sequences share work."""
 
     scheduler_type = UnsharedScheduler
 
@@ -89,7 +90,7 @@ class TransformersRunner(ModelRunner):
         """Returns [sequences, labels], on the host."""
         config = self._model.config.get_text_config()
         pad_id = configured_pad_id = getattr(config, "pad_token_id", None)
-        if pad_id is None:  # Any id that ends no sequence will do.
+        if pad_id is None:  # transformers finds a sequence's end by the pad id, so choose an id that ends no sequence.
             pad_id = min(set(range(len(sequences) + 1)) - {int(ids[-1]) for ids in sequences})
 
         def padded(rows: list[Ints], value: int) -> Tensor:

@@ -20,7 +20,8 @@ from sidebranch.runtime.model_runner import ModelRunner, Resources
 from sidebranch.runtime.staging import Leaf
 
 _STEP_TOKENS = 2048
-_DECODE_ROWS = 4  # Rows run one at a time, and each holds a cache, so more would only take memory.
+# Sequences decode one at a time and each holds its own KV cache, so a larger batch would only take more memory.
+_DECODE_ROWS = 4
 _LOGIT_ROWS = 64  # The rows of logits that are converted to float32 at a time.
 
 
@@ -115,7 +116,8 @@ class UnsharedRunner(ModelRunner):
             text = self._texts[index]
             text.tokens = torch.cat([text.tokens[:position], tokens[row : row + 1]])
             text.adapters = torch.cat([text.adapters[:position], inputs.adapters[row : row + 1]])
-            # A row planned before a stop token was seen is redone. transformers' cache cannot roll back, so restart.
+            # A step planned before a stop token reached the host is redone at the same position. transformers' KV cache
+            # cannot roll back, so the sequence is then recomputed from its start.
             start, cache = (position, text.cache) if text.cache is not None and text.cached == position else (0, None)
             results.append(self.model.extend(text.tokens[start:], text.adapters[start:], cache))
             text.cache = results[-1].cache

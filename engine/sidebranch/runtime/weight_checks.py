@@ -41,7 +41,7 @@ def check_decoder_tensors(
         del expected[LM_HEAD]
     known = {*expected, *(head.tensors if head else ())}
     if Readout.NEXT_TOKEN in readouts and not (head and head.tensors):
-        known.add(SCORE)  # A generator may have a reward head that nothing reads.
+        known.add(SCORE)  # A generating model's checkpoint may also hold an unused reward head.
     # Old checkpoints store the RoPE frequencies, which follow from the config.
     if unknown := [name for name in found if name not in known and not name.endswith("rotary_emb.inv_freq")]:
         raise checkpoint.error(f"has tensors that sidebranch does not know: {list_names(unknown)}")
@@ -115,6 +115,7 @@ def are_too_near(policy: Checkpoint, reference: Checkpoint, dtype: torch.dtype) 
 
 def read_adapter_for(folder: Path, base: Checkpoint, architecture: DecoderArchitecture | HostedArchitecture) -> Adapter:
     """Reads a LoRA adapter, and refuses one that was trained on another model than `base`."""
-    # transformers may rename a hosted model's tensors as it loads them, so those are checked then.
+    # transformers may rename tensors as it loads them, so a model on its layers has its shapes checked only after
+    # loading.
     shapes = None if isinstance(architecture, HostedArchitecture) else architecture.shapes()
     return read_adapter(folder, base.name, shapes, lambda other: same_backbone(other, base, architecture))

@@ -36,7 +36,8 @@ class Gemma2Layer(DecoderLayer):
         update = self.attention_output_norm(self.attention.output(self.attention.attend(q, kv, layout), adapters))
         return self.mlp_output_norm(self.mlp(self.mlp_norm(residual, update), adapters))
 
-    finish_in_place = finish  # A norm stands between each matmul and the residual.
+    # Each matmul's output is normalised before it joins the residual, so the addition cannot be fused into the matmul.
+    finish_in_place = finish
 
 
 def describe(config: Any) -> DecoderArchitecture:

@@ -50,7 +50,7 @@ class Embeddings(InputLayer):
 @dataclass
 class Layer(PackedLayer):
     shape: HeadShape
-    attention_norm: Norm | None  # The first layer follows the embeddings' norm.
+    attention_norm: Norm | None  # None in the first layer, whose input the embeddings have already normalised.
     qkv: Linear
     rotary: Rotary
     reach: int | None  # A query sees this many keys on each side.

@@ -42,7 +42,7 @@ class HostedArchitecture:
         return stated_limit(self.config)
 
     def obstacle(self, longest: int) -> str | None:
-        """Returns why the config rules out sharing prefixes, or None. Covers what a short probe would miss."""
+        """Returns why the config rules out sharing prefixes, or None. A short test run would miss these causes."""
         if not self.may_share:
             return self.reason
         known = {*_LAYER_TYPES, RECURRENT_LAYER_TYPES.get(self.config.model_type)}
@@ -51,7 +51,7 @@ class HostedArchitecture:
         return self.rope_obstacle(longest)
 
     def rope_obstacle(self, longest: int) -> str | None:
-        """Returns why a token's keys could depend on its sequence's length, up to `longest` tokens, or None."""
+        """Returns why RoPE could make cached keys depend on the sequence's length, up to `longest` tokens, or None."""
         for rope in self._ropes():
             if (kind := rope.get("rope_type", "default")) not in _ROPE_TYPES:
                 return f"its RoPE is of the unknown type {kind!r}"

@@ -97,7 +97,11 @@ class HostedDecoder(TreeDecoder):
         return self.head.apply(update.index_select(0, rows).float()).squeeze(1)
 
     def _attend(self, call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, kv: LayerKV, inputs: TrunkInputs) -> Tensor:
-        """Writes KV and attends. A layer that shares KV rewrites it, since other layers reuse the scratch slots."""
+        """Writes one layer's KV and computes its attention.
+
+        A layer that shares an earlier layer's KV writes it again, because the layers in between have overwritten the
+        scratch slots, which hold the KV that is not cached.
+        """
         dtype = q.dtype
         rows = kv.rows(inputs.write_slots).long()
         width = call.shape.head_dim

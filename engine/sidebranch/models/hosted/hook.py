@@ -16,12 +16,12 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True, eq=False)
 class MaskRule:
-    """A placeholder for the dense attention mask. A model that does arithmetic on it fails, and is not hosted."""
+    """A placeholder for the dense attention mask. A model that computes with it fails, and takes a slower path."""
 
     sees: Callable[..., Tensor]  # transformers' mask function: (batch, head, query position, key position) -> bool.
 
     def __getitem__(self, index: tuple[object, ...]) -> "MaskRule":
-        """Gemma-4 slices its masks, even where it keeps every row."""
+        """Allows a slice that keeps the whole mask, which Gemma-4 takes. Any other slice raises."""
         if not all(each in (slice(None), slice(0, None)) for each in index):
             raise TypeError(f"a {MaskRule.__name__} cannot be cut")
         return self
@@ -44,7 +44,7 @@ def install(backbone: Any) -> None:
 def run_packed(backbone: Any, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
     """Runs all rows as one sequence, and returns the last hidden states, [rows, hidden]."""
     ids = tokens.long()[None]
-    # With no mask, transformers would look for sequences in the positions, and read them back from the device.
+    # Without a mask, transformers would look for packed sequences in the position ids, which syncs with the host.
     inputs = {"input_ids": ids, "position_ids": positions.long()[None], "attention_mask": torch.ones_like(ids)}
     with setting(_ATTEND, attend), torch.no_grad():
         hidden: Tensor = backbone(**inputs, use_cache=False)[0][0]
@@ -53,7 +53,7 @@ def run_packed(backbone: Any, tokens: Tensor, positions: Tensor, attend: Attend)
 
 @contextmanager
 def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
-    """Sets a context variable for a block. Step state travels this way, since not all models forward their kwargs."""
+    """Sets a context variable for a block. A step's inputs reach the layers this way, since some models drop kwargs."""
     token = variable.set(value)
     try:
         yield

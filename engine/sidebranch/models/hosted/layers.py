@@ -1,4 +1,4 @@
-"""Changes the layers of a transformers model in place: faster matmuls and norms, and a LoRA for each row."""
+"""Patches a transformers model's layers in place, with faster matmuls and norms, and a LoRA chosen per token."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -50,9 +50,10 @@ def _add_lora(ops: KernelSet, lora: Lora | None, name: str, layer: Any, inputs: 
 
 
 def use_our_kernels(backbone: Any, ops: KernelSet, run: Callable[[], object]) -> None:
-    """Replaces the gated MLPs, RMS norms and linear layers that `run`, a step of `ROWS` rows, calls for every row.
+    """Replaces gated MLPs, RMS norms and linear layers with our kernels, if they are applied to every token.
 
-    A layer is replaced only where ours gives the same values, whatever its family calls it.
+    `run` is a test step of `ROWS` tokens, which shows which layers those are. A layer is replaced only where ours gives
+    the same values, whatever its family calls it.
     """
     like = backbone.get_input_embeddings().weight
     widths = dict[Any, int]()
@@ -142,7 +143,7 @@ def _are_close(found: Tensor, wanted: object, roundings: int) -> bool:
 
 
 def _free_weight(layer: Any) -> None:
-    """Frees a replaced weight, leaving NaN in its place, so that a model which still uses it fails the probe."""
+    """Frees a replaced weight and leaves NaN in its place, so a model that still uses it fails the check at load."""
     layer.weight = nn.Parameter(layer.weight.new_full((), torch.nan).expand_as(layer.weight), requires_grad=False)
 
 

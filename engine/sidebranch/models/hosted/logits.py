@@ -1,4 +1,4 @@
-"""Finds how a model turns its last hidden states into logits, so that only the rows that are read need that."""
+"""Finds how a model turns its last hidden states into logits, so that we can compute them for chosen tokens only."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,10 @@ _HUGE = 1e9
 
 @dataclass(frozen=True)
 class LogitRule:
-    """logits = cap · tanh(scale · (hidden · tableᵀ) ÷ cap). A bias is an extra column, times a constant feature."""
+    """How a model computes its logits: logits = cap · tanh(scale · (hidden · tableᵀ) ÷ cap).
+
+    `table` is the LM head's weight. Any bias is an extra column of `table`, which `features` pairs with a constant.
+    """
 
     table: Tensor  # [vocabulary, width]
     scale: float
@@ -26,7 +29,7 @@ class LogitRule:
     cap: float | None
 
     def features(self, hidden: Tensor) -> Tensor:
-        """Maps [rows, hidden] to the [rows, width] that the table multiplies."""
+        """Scales the hidden states and pads them for the bias column: [rows, hidden] to [rows, width]."""
         scaled = hidden if self.scale == 1 else hidden * self.scale
         return F.pad(scaled, (0, self.table.shape[1] - hidden.shape[1]), value=self.bias_scale)
 
@@ -80,7 +83,7 @@ def _snap_to_one(scale: float) -> float:
 
 
 def _read_table(layer: Any, hidden: Tensor) -> Tensor:
-    """Returns the LM head's weight, with any bias appended. A quantised one is recovered from the identity matrix."""
+    """Returns the LM head's weight, with any bias appended. A quantised head is read by applying it to the identity."""
     width = hidden.shape[1]
     bias = layer(hidden.new_zeros(1, width))
     if type(layer) is torch.nn.Linear and type(layer.weight) is torch.nn.Parameter and "forward" not in vars(layer):

@@ -1,4 +1,4 @@
-"""The recurrent layers of hybrid models, on the tree. They keep transformers' projections, and use our kernels."""
+"""Runs the recurrent layers of hybrid models with prefix sharing, using transformers' projections and our kernels."""
 
 from abc import ABC, abstractmethod
 from contextvars import ContextVar
@@ -17,12 +17,13 @@ RECURRENT_LAYER_TYPES = {
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), "linear_attention"),
     **dict.fromkeys(("lfm2", "lfm2_moe"), "conv"),
 }
-# The current step's recurrent states. With None, as during the survey, a layer mixes nothing between tokens.
+# The current step's recurrent states. While it is None, as during the checks in `survey.py`, a recurrent layer treats
+# each token on its own.
 STATES = ContextVar[States | None]("states", default=None)
 
 
 def replace_recurrent_layers(backbone: Any, ops: KernelSet) -> list[StateShape]:
-    """Changes the layers in place, and returns the shapes of the pools that they need."""
+    """Patches the recurrent layers to use our kernels, and returns the shapes of the states that they keep."""
     if backbone.config.model_type not in RECURRENT_LAYER_TYPES:
         return []
     shapes: list[StateShape] = []
@@ -31,7 +32,8 @@ def replace_recurrent_layers(backbone: Any, ops: KernelSet) -> list[StateShape]:
             if type(layer).__name__.endswith(suffix):
                 layer.forward = replacement = kind(layer, ops, len(shapes))
                 shapes += replacement.state_shapes
-    if hasattr(backbone, "_update_linear_attn_mask"):  # Older versions of transformers read the mask back there.
+    # In older versions of transformers, this method syncs with the host to read the mask.
+    if hasattr(backbone, "_update_linear_attn_mask"):
         backbone._update_linear_attn_mask = lambda *_: None
     backbone.register_forward_pre_hook(_hide_padding_mask, with_kwargs=True)
     return shapes

@@ -17,7 +17,7 @@ from sidebranch.errors import UnsupportedError
 from sidebranch.models.hosted.hook import MaskRule, run_packed
 from sidebranch_kernels import HeadShape
 
-ROWS = 37  # The probe's token count, chosen to differ from any dimension of a model.
+ROWS = 37  # The number of tokens in a test step, chosen to differ from any dimension of a model.
 _MAX_POSITION = 1 << 21
 _MAX_HEAD_DIM = 512
 _SUPPORTED = ("scaling", "softcap", "s_aux")
@@ -31,7 +31,7 @@ _LOOKUPS = ("index", "gather", "scatter", "embedding")
 
 @dataclass(frozen=True, eq=False)
 class AttentionCall:
-    """One layer's call. Queries, keys and values are all padded to the larger of their sizes."""
+    """The settings of one layer's attention. Queries, keys and values are padded to the largest of their head sizes."""
 
     shape: HeadShape
     value_dim: int

@@ -21,7 +21,7 @@ _CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 
 @dataclass(frozen=True)
 class Pass:
-    """What a forward pass gives for its last positions."""
+    """The outputs of a forward pass at the last positions of a sequence."""
 
     hidden: Tensor | None  # [positions, hidden]
     logits: Tensor | None  # [positions, vocabulary]
@@ -47,7 +47,7 @@ class UnsharedDecoder(Model):
 
     @torch.no_grad()
     def run(self, tokens: Tensor, last: int, adapters: Tensor | None = None, **cache: Any) -> Pass:
-        """Runs one sequence, [length], and keeps its `last` positions."""
+        """Runs one sequence, [length], and returns the outputs at its last `last` positions."""
         states = list[Tensor]()
         with ExitStack() as hooks, setting(ROW_ADAPTERS, None if adapters is None else RowAdapters(adapters)):
             if not self._predicts:
@@ -85,7 +85,7 @@ class UnsharedDecoder(Model):
         self.cache_keyword = None
 
     def read_head(self, result: Pass) -> Tensor:
-        """Returns [positions, outputs], in float32."""
+        """Returns the reward head's values, [positions, outputs], in float32."""
         assert self.head is not None
         if self.head.tokens:
             assert result.logits is not None

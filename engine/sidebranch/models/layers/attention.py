@@ -83,7 +83,7 @@ class Attention(Module):
         return q
 
     def attend(self, q: Tensor, kv: LayerKV, layout: TreeLayout | DecodeLayout) -> Tensor:
-        """Returns the result for the queries `q`, as [rows, heads * head_dim]. The caller applies `output`."""
+        """Returns the attention output for `q`, [rows, heads * head_dim], before the output projection."""
         if isinstance(layout, DecodeLayout):
             attended = self.ops.decode_attention(q, kv, layout, self.window, self.soft_cap)
         else:
@@ -93,7 +93,7 @@ class Attention(Module):
 
 @dataclass
 class EncoderAttention(Module):
-    """Attention in both directions. The caller applies `output`, which the last layer needs only for some rows."""
+    """Bidirectional attention. The caller applies the output projection, which the last layer skips for most rows."""
 
     qkv_names: tuple[str, str, str]
     output_name: str
@@ -106,11 +106,11 @@ class EncoderAttention(Module):
         self.output = Linear({self.output_name: self.hidden}, self.hidden, has_bias=True)
 
     def attend(self, x: Tensor, layout: PackedLayout, bias: Tensor | None) -> Tensor:
-        """Maps [rows, hidden] to [rows, hidden]. `bias` is a `DistanceBias` table."""
+        """Attends within each sequence: [rows, hidden] to [rows, hidden]. `bias` is any relative position bias."""
         return self.ops.packed_attention(self.qkv(x), self.shape, layout, bias)
 
 
 class DistanceBias(Module):
     """A bias on the attention scores that depends on a key's position minus its query's. A family fills in `table`."""
 
-    table: Tensor  # [heads, 2 * reach + 1], float32
+    table: Tensor  # [heads, 2 * reach + 1], float32, for the distances from -reach to reach

@@ -45,19 +45,19 @@ class ScaledEmbedding(Embedding):
 
 
 class InputLayer(Module, ABC):
-    """What an encoder needs of its embeddings."""
+    """The interface of an encoder's embedding layer."""
 
     words: Embedding
     max_positions: int
 
     @abstractmethod
     def __call__(self, tokens: Tensor, positions: Tensor, types: Tensor) -> Tensor:
-        """Maps three tensors of [rows] to [rows, width]."""
+        """Embeds token ids, positions and token types, each [rows], as [rows, width]."""
 
 
 @dataclass
 class EncoderEmbeddings(InputLayer):
-    """The norm of the sum of a token's, its position's and its token type's embeddings."""
+    """Sums the token, position and token type embeddings, and applies a layer norm."""
 
     words: Embedding
     positions: Embedding

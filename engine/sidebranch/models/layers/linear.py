@@ -37,17 +37,17 @@ class Linear(Module):
         self.weight = loader.ops.pack_weight(weight, loader.dtype, self._fuses_gate)
 
     def gated(self, x: Tensor, gelu: bool, adapters: RowAdapters | None = None) -> Tensor:
-        """Maps [rows, inputs] to activation(gate) * values, which is half as wide as the matmul's output."""
+        """Maps [rows, inputs] to activation(gate) * up, which is half as wide as the matmul's output."""
         if self._fuses_gate:
             return self.ops.linear_gated(self._widen(x), self.weight, gelu)
         return self.ops.gated_activation(self(x, adapters), gelu)
 
     def gelu(self, x: Tensor) -> Tensor:
-        """Maps [rows, inputs] to the exact GELU of the result."""
+        """Applies the linear layer to [rows, inputs], and then the exact GELU."""
         return self.ops.linear_gelu(self._widen(x), self.weight, self.bias)
 
     def add_to(self, residual: Tensor, x: Tensor, adapters: RowAdapters | None) -> Tensor | None:
-        """Adds the result to `residual` in place, or else returns it for the next norm to add."""
+        """Adds the layer's output to `residual` in place and returns None, or returns it for the next norm to add."""
         if adapters and self.lora:
             return self(x, adapters)
         return self.ops.linear_into(residual, self._widen(x), self.weight, self.bias)
@@ -64,12 +64,15 @@ class Linear(Module):
 
 
 def widen_input(ops: KernelSet, x: Tensor, down: Tensor | None) -> Tensor:
-    """Maps [rows, inputs] to the [rows, inputs + rank] that a weight with an unmerged LoRA multiplies."""
+    """Appends an unmerged LoRA's down projection of `x` to `x`, which gives [rows, inputs + rank].
+
+    The layer's weight has the LoRA's up projection appended, so one matmul then applies both the weight and the LoRA.
+    """
     return x if down is None else torch.cat([x, ops.linear(x, down)], 1)
 
 
 def stack_adapters(outputs: Mapping[str, int], inputs: int, loader: WeightLoader) -> Lora | None:
-    """Returns every adapter's factors for the merged matmul, in which the ranks of its modules add up."""
+    """Stacks every adapter's LoRA factors for a merged matmul. An adapter's rank is the sum over the merged modules."""
     if not any(module in adapter.factors for adapter in loader.adapters for module in outputs):
         return None
     rank_zero = {module: (torch.empty(0, inputs), torch.empty(width, 0)) for module, width in outputs.items()}

@@ -31,7 +31,7 @@ class WeightLoader:
         return torch.float32 if self.widens else self.dtype
 
     def read_linear(self, *names: str) -> tuple[Tensor, Tensor | None]:
-        """Returns the layers' concatenated weights, and for an unmerged LoRA, the packed factor for `widen_input`."""
+        """Returns the layers' concatenated weights, and the down projection of any LoRA that could not be merged."""
         found = [self.unmerged(name, self.dtype) for name in names]
         if not any(found):
             return self.read_matrix(*names), None

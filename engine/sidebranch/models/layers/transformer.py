@@ -14,7 +14,7 @@ from sidebranch_kernels import DecodeLayout, HeadShape, LayerKV, PackedLayout, R
 
 @dataclass
 class DecoderLayer(Module):
-    """A pre-norm layer. The decoder runs `attention_norm` and `attention.write_kv`, and `finish` runs the rest."""
+    """A pre-norm decoder layer. The decoder calls `attention_norm` and `attention.write_kv`, and then `finish`."""
 
     attention_norm: RMSNorm
     attention: Attention
@@ -24,9 +24,10 @@ class DecoderLayer(Module):
     def finish(
         self, q: Tensor, residual: Tensor, kv: LayerKV, layout: TreeLayout | DecodeLayout, adapters: RowAdapters | None
     ) -> Tensor:
-        """Adds the attention's output to `residual` in place, and returns the MLP's for the next norm to add.
+        """Runs attention and the MLP. Adds the attention's output to `residual` in place, and returns the MLP's output.
 
-        `q` is [rows, heads, head_dim]. The residual and the result are [rows, hidden].
+        The next norm adds that output to the residual. `q` is [rows, heads, head_dim], and the residual and the output
+        are [rows, hidden].
         """
         return self.mlp(self._mlp_input(q, residual, kv, layout, adapters), adapters)
 
@@ -35,7 +36,7 @@ class DecoderLayer(Module):
     ) -> Tensor | None:
         """Like `finish`, but returns None if the MLP's last matmul has already added its output to `residual`.
 
-        A layer that overrides one of the two must override both.
+        A subclass must override both `finish` and `finish_in_place`, or neither.
         """
         activations = self.mlp.activations(self._mlp_input(q, residual, kv, layout, adapters), adapters)
         return self.mlp.down.add_to(residual, activations, adapters)
@@ -48,7 +49,7 @@ class DecoderLayer(Module):
 
 
 class PackedLayer(Module, ABC):
-    """An encoder's layer, in two halves, because the last layer is finished only for the rows that are read."""
+    """An encoder layer, in two halves, so that the last layer can run `finish` only for the rows that are needed."""
 
     shape: HeadShape
     intermediate: int
