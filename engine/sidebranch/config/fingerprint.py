@@ -1,7 +1,7 @@
 """A digest of all that a reward's scores depend on, so that a job is never resumed with another reward.
 
-Resume files store the fingerprint. A change to what it digests must raise `_FORM`, so that `--resume` knows to compare
-scores instead.
+Resume files store the fingerprint. Any change to what is hashed must increase the version in `_FORM`, so that
+`--resume` compares scores instead of fingerprints.
 """
 
 import hashlib
@@ -14,17 +14,19 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from sidebranch.config.options import LOCAL_OPTIONS, Options
 
-_FORM = "v2-"  # The first form had no prefix.
+_FORM = "v2-"  # The fingerprint format's version prefix. Version 1 had none.
 _MODEL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".safetensors", ".bin")
 # The third pattern matches sentence-transformers' modules, such as 2_Dense.
 _MODEL_PATTERNS = ("*", "*_Pooling/*", "*[0-9]_[A-Z]*/**/*", "additional_chat_templates/*")
 _SAMPLED_BLOCKS = 1024
 _BLOCK_BYTES = 1 << 14
-_LARGEST_READ = 64 << 20  # Reading every weight again would take longer than many jobs do.
+# A larger file is identified by its size and modification time, since reading all the weights would take longer than
+# many jobs do.
+_LARGEST_READ = 64 << 20
 
 
 def fingerprint(settings: object, options: Options, sources: Sequence[Path], parts: Sequence[str] = ()) -> str:
-    """Digests the settings, the options that affect scores, the files, and the fingerprints of a sum's parts."""
+    """Hashes the settings, the options that affect scores, the files, and the fingerprints of any summed rewards."""
     digest = hashlib.sha256(repr((settings, _scoring_options(options), list(parts))).encode(errors="replace"))
     for source in sources:
         if source.is_relative_to(HF_HUB_CACHE):  # The path names a commit, and more files may be downloaded later.
@@ -36,7 +38,7 @@ def fingerprint(settings: object, options: Options, sources: Sequence[Path], par
 
 
 def clients_fingerprint(served: str, tools: object) -> str:
-    """A client's scores depend on its server's reward, and on the tools that the client adds to each row."""
+    """Returns a client's fingerprint: the server's, `served`, combined with any tools that the client adds to rows."""
     return fingerprint(tools, Options(), [], [served]) if tools else served
 
 
@@ -46,7 +48,10 @@ def has_older_form(stored: str) -> bool:
 
 
 def files_digest(sources: Sequence[Path], parts: Sequence[str] = ()) -> str:
-    """Digests the files' content, alike on any machine, so that a pickle can tell whether they have changed."""
+    """Hashes the files' content, so that an unpickled reward can tell whether they have changed.
+
+    The hash is the same on any machine.
+    """
     digest = hashlib.sha256("".join(parts).encode())
     for source in sources:
         if source.is_relative_to(HF_HUB_CACHE):
@@ -58,7 +63,10 @@ def files_digest(sources: Sequence[Path], parts: Sequence[str] = ()) -> str:
 
 
 def _scoring_options(options: Options) -> dict[str, object]:
-    """Leaves out the options that have their default, so that adding an option changes no stored fingerprint."""
+    """Returns the options that affect scores and differ from their defaults.
+
+    Defaults are left out so that adding a new option changes no stored fingerprint.
+    """
     return {
         name: getattr(options, name)
         for name in sorted(LOCAL_OPTIONS)
@@ -67,7 +75,7 @@ def _scoring_options(options: Options) -> dict[str, object]:
 
 
 def _files_in(source: Path) -> set[Path]:
-    """Returns the files of a model's folder that can affect its scores, or else the one file that `source` is."""
+    """Returns the files in a model's folder that can affect its scores. If `source` is a file, returns just that."""
     if not source.is_dir():
         return {source}
     files = {file for pattern in _MODEL_PATTERNS for file in source.glob(pattern)}

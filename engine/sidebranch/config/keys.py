@@ -17,26 +17,30 @@ _SWITCHES = ("streams", "graphs", "templated")  # As arguments, these may also b
 
 
 class RecipeKeys(Table):
-    """The keys of every kind. Each key defaults to None, so that a trained folder or the kind can supply its value."""
+    """The recipe keys that every kind of reward accepts.
 
-    options: ClassVar[Collection[str]] = EVERY_KINDS_OPTIONS  # The options of `load` that are also keys of this kind.
+    Each key defaults to None, so that a trained model's saved recipe or the kind's own default can supply its value.
+    """
+
+    # The options of `load` that a recipe of this kind may also set.
+    options: ClassVar[Collection[str]] = EVERY_KINDS_OPTIONS
     kind: Text | None = None
 
     @classmethod
     def naming_models(cls) -> list[str]:
-        """Returns the keys whose values are models."""
+        """Returns the recipe keys that name a model, by hub id or folder."""
         return [key for key, field in cls.model_fields.items() if field.annotation == ModelName | None]
 
 
 class ModelKeys(RecipeKeys):
-    """The keys of every kind that runs a model. A kind that reads `reference` declares that itself."""
+    """The recipe keys of every kind of reward that runs a model. A kind that takes `reference` adds that key itself."""
 
     options = [name for name in LOCAL_OPTIONS if name != "reference"]
     model: ModelName | None = None
 
 
 class _PartKeys(Table):
-    """The further keys of a sum's part."""
+    """The extra keys that a reward accepts when it is one part of a weighted sum of rewards."""
 
     weight: Number | None = None
     bounds: list[Any] | None = None
@@ -46,7 +50,10 @@ class _PartKeys(Table):
 
 @cache
 def recipe_schema(keys: type[RecipeKeys], is_part: bool) -> type[Table]:
-    """Returns the model of a whole table: the kind's own keys, its options, and a part's keys if it is in a sum."""
+    """Returns the pydantic model that validates a recipe's TOML table.
+
+    It accepts the reward's own `keys`, its options of `load`, and with `is_part` the extra keys of a part of a sum.
+    """
     bases = (_PartKeys, keys) if is_part else (keys,)
     schema: type[Table] = create_model("Recipe", __base__=bases, **_option_fields(keys.options))
     return schema

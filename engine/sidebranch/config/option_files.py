@@ -17,12 +17,18 @@ _NAME = re.compile(r"\w*")
 
 
 def with_files_read(options: dict[str, Any]) -> dict[str, Any]:
-    """Replaces each path by its file's content, which the fingerprint, a pickle and a trained folder then hold."""
+    """Replaces a path in `chat_template` or `tools` by the file's content.
+
+    The fingerprint, a pickled reward and a saved model then hold the content, and do not depend on the file.
+    """
     return _with_tool_schemas(_with_template_text(options))
 
 
 def locate_template(value: object, folder: Path) -> str | Path:
-    """Returns Jinja text unchanged, or else a file's path. A bare word that is no file is a template's name."""
+    """Resolves a `chat_template` value: Jinja text is returned unchanged, and a file's name becomes a `Path`.
+
+    A single word that names no file is also returned unchanged, as the name of one of the tokenizer's templates.
+    """
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"chat_template must be Jinja text or a file's path, not {value!r}")
     if isinstance(value, str) and (

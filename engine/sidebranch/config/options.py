@@ -23,9 +23,9 @@ class Scope(Enum):
     """What an option applies to."""
 
     PROCESS = auto()  # every model that a command loads, such as a teacher or a judge in training
-    REWARD = auto()  # a reward, and all parts of a sum
-    MODEL = auto()  # one model, so a sum cannot take the option
-    WHOLE = auto()  # the reward that is loaded, but not a sum's parts
+    REWARD = auto()  # a reward, including every part if it is a weighted sum of rewards
+    MODEL = auto()  # one model, so a weighted sum of rewards cannot take the option
+    WHOLE = auto()  # the top-level reward only, and not the parts of a sum
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Options:
         "auto",
         str,
         "float32, bfloat16 or float16; by default, bfloat16 on a GPU and float32 on a CPU.",
-        affects_scores=False,  # The fingerprint has the dtype that was chosen instead.
+        affects_scores=False,  # The fingerprint holds the resolved dtype instead, since this may be "auto".
     )
     backend: BackendName = _option(
         "auto",
@@ -132,7 +132,7 @@ def _declarations(options: Any) -> dict[str, Declaration]:
 LOCAL_OPTIONS = _declarations(Options)
 CLIENT_OPTIONS = _declarations(ClientOptions)
 ALL_OPTIONS = LOCAL_OPTIONS | CLIENT_OPTIONS
-EVERY_KINDS_OPTIONS = ("name", "floor", "tools")  # A rule and a server's URL take these too.
+EVERY_KINDS_OPTIONS = ("name", "floor", "tools")  # Rule-based rewards and clients of a server take these options too.
 
 
 def options_in(*scopes: Scope) -> list[str]:

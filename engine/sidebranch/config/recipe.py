@@ -15,28 +15,31 @@ from sidebranch.data.files import read_text
 from sidebranch.errors import InputError, located
 from sidebranch.text.messages import as_json_value
 
-FORMAT_VERSION = 1  # of a trained folder
+FORMAT_VERSION = 1  # The format version of the recipe that training saves in a model's folder.
 
-SERVER = "server"  # the kind of a table whose model is a URL
+SERVER = "server"  # The `kind` of a recipe whose model is a server's URL.
 _MOST_BYTES = 1 << 20
 _MOST_PARTS = 64
 _DEEPEST_SUM = 8
 
 Model = str | os.PathLike[str] | Mapping[str, Any]  # a model's name, a recipe's path, or a recipe's keys
-KeysOf = Callable[[object], tuple[str, type[RecipeKeys]]]  # Maps a `kind` as written to its name and its keys.
+# Maps a recipe's `kind` value to the kind's standard name and the pydantic model of its keys.
+KeysOf = Callable[[object], tuple[str, type[RecipeKeys]]]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    source: str  # For messages: the file and the part, or the model if that is given without a recipe.
+    source: str  # Names the recipe in error messages: its file and part, or the model if there is no recipe.
     file: Path  # An absolute path. For a dict, it is a placeholder in the working directory.
     name: str
     model: str = ""
     kind: str | None = None  # None for a model that is given without a recipe
-    options: dict[str, Any] = field(default_factory=dict)  # of `load`
-    settings: dict[str, Any] = field(default_factory=dict)  # the kind's other keys
+    options: dict[str, Any] = field(default_factory=dict)  # the options of `load` that the recipe sets
+    # the recipe's remaining keys, which are specific to its kind
+    settings: dict[str, Any] = field(default_factory=dict)
     parts: tuple["Recipe", ...] = ()
-    is_stored: bool = False  # Whether the recipe comes from a trained folder, or has inherited that folder's settings.
+    # Whether training saved this recipe in a model's folder, or it has inherited such a recipe's settings.
+    is_stored: bool = False
 
     @property
     def has_models(self) -> bool:
@@ -71,14 +74,17 @@ def is_url(model: object) -> bool:
 
 
 def read_option_files(recipe: Recipe) -> Recipe:
-    """Reads the chat templates and tools that a recipe names by path. Confine a model's own recipe before this."""
+    """Reads the chat templates and tools that a recipe names by path.
+
+    If the recipe came with a model, the caller must first check that its paths stay within the model's folder.
+    """
     with located(recipe.source):
         options = with_files_read(recipe.options)
     return replace(recipe, options=options, parts=tuple(map(read_option_files, recipe.parts)))
 
 
 def anchored(model: str | os.PathLike[str]) -> str:
-    """Returns a folder's name that stays right if the working directory changes, or else the hub id."""
+    """Returns the absolute path of a local model, which survives a change of directory, or else the hub id as given."""
     return os.path.abspath(model) if os.path.exists(model) else os.fspath(model)
 
 
@@ -99,7 +105,7 @@ def _pop_version(table: dict[str, Any], source: str) -> bool:
 
 
 def _read_table(table: Any, recipe: Recipe, keys_of: KeysOf, depth: int) -> Recipe:
-    """Fills in `recipe`, which so far says only where the table is."""
+    """Validates a recipe's TOML table, and returns `recipe`, which holds only its location and name, filled in."""
     with located(recipe.source):
         if not isinstance(table, dict):
             raise InputError("must be a table, with a kind")

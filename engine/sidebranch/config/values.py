@@ -32,7 +32,7 @@ from sidebranch.text.variables import check_variables
 _LARGEST_NUMBER = 1e30
 # ByteSize ignores trailing text, and would read "4,5GB" as 4 bytes, so only these forms reach it.
 _SIZE = re.compile(r"\d[\d_]{0,30}((\.\d+)? *[kmgt]i?b| *b?)", re.IGNORECASE | re.ASCII)
-# What a message says that a value must be, for each of pydantic's type errors.
+# The wording after "must be" in an error message, for each of pydantic's type errors.
 _EXPECTED = {
     "string_type": "text in quotes",
     "int_type": "a whole number",
@@ -45,7 +45,7 @@ _Value = TypeVar("_Value")
 
 
 class Table(BaseModel):
-    """The keys that a table may have. Validation is strict: "3" is not a number, and 1 is not a boolean."""
+    """The base model for a recipe's TOML table. Validation is strict: "3" is not a number, and 1 is not a boolean."""
 
     model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
 
@@ -105,7 +105,10 @@ def _locate_path(name: Any, info: ValidationInfo) -> Path:
 
 
 def _locate_model(name: str, info: ValidationInfo) -> str:
-    """Returns a folder beside the recipe, or else a hub id; never a folder that depends on the working directory."""
+    """Resolves a model's name to a path relative to the recipe's folder, or else leaves it as a hub id.
+
+    The name is never resolved against the working directory.
+    """
     if info.field_name == "reference" and name.lower() == "none":
         return "none"
     beside = _folder(info) / os.path.expanduser(name)
@@ -146,14 +149,14 @@ def _sorted_variables(value: Any) -> dict[str, Any]:
     return dict(sorted(check_variables(value).items()))
 
 
-# The types of recipe keys. `str` itself also allows blank text.
+# The types of recipe keys. `Text` rejects blank text, which a plain `str` allows.
 Text = Annotated[str, AfterValidator(_not_blank)]
 Number = Annotated[float, Field(allow_inf_nan=False, ge=-_LARGEST_NUMBER, le=_LARGEST_NUMBER)]
 RelativePath = Annotated[Path, PlainValidator(_locate_path)]
 ModelName = Annotated[Text, AfterValidator(_locate_model)]
 
 # The types of `load`'s options.
-CheckedLater = SkipValidation[_Value]  # by the code that uses the value
+CheckedLater = SkipValidation[_Value]  # Not validated here; the code that uses the value checks it.
 Reference = Annotated[Text, BeforeValidator(_path_as_text)]
 Device = Annotated[Text, BeforeValidator(_torch_name)]
 Dtype = Annotated[DtypeName, BeforeValidator(_torch_name)]

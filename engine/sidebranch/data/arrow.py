@@ -32,7 +32,7 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, format_name: str)
                 if is_large and _has_too_many_values(row):
                     raise InputError(f"{place}: {TOO_MANY_VALUES}")
                 values = row.to_pylist()[0]
-                # A slice would be pickled with all of its batch, so it is copied.
+                # Copy each cell, since pickling a slice of an Arrow array would store its whole batch.
                 arrays = {key: pa.concat_arrays([row[key]]) for key in inexact if row[key][0].is_valid}
                 yield _as_record(values, values | arrays, cleaners, type_names, place, row.nbytes)
                 number += 1
@@ -97,7 +97,10 @@ def _as_record(
 
 
 def _cleaner(field: pa.Field, drops_nulls: bool) -> Cleaner:
-    """Decodes the JSON type at any depth, and removes the nulls that pad a struct if a template reads that struct."""
+    """Returns a function that cleans the field's values: it parses Arrow's JSON type, and drops padding nulls.
+
+    Nulls are dropped only within messages, tools and template variables, which a chat template reads.
+    """
     kind = field.type
     drops_nulls = drops_nulls or field.name.strip().lower() in VARIABLE_COLUMNS
     if isinstance(kind, pa.JsonType):

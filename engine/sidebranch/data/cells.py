@@ -1,7 +1,7 @@
-"""Reads the list or the object that a text spells: as JSON, or as Python and NumPy print one.
+"""Parses a table cell that holds a list or an object, written as JSON or as Python or NumPy prints one.
 
-pandas and `datasets` write the printed forms to CSV. `ast.literal_eval` cannot read NumPy's, which has no commas, and
-it would take `['a' 'b']` for one text. So a printed value is respelled as JSON, and then read by the same rules.
+pandas and `datasets` write the printed forms to CSV. `ast.literal_eval` cannot read NumPy's, which has no commas: it
+would take `['a' 'b']` for one string. So a printed value is converted to JSON, and then parsed as JSON is.
 """
 
 import ast
@@ -28,7 +28,7 @@ _TEXTS = re.compile(r"\s*\['.*['\"]\]\s*", re.DOTALL)
 
 
 def decode_cell(name: str, cell: Any) -> Any:
-    """Decodes a cell whose field is never plain text. An empty cell gives None, and a non-string is unchanged."""
+    """Parses a cell that must hold JSON or a printed Python value. An empty cell gives None; a non-string is kept."""
     if not isinstance(cell, str):
         return cell
     try:
@@ -40,7 +40,7 @@ def decode_cell(name: str, cell: Any) -> Any:
 
 
 def decode_if_nested(cell: Any) -> Any:
-    """Returns the list or the object that the cell spells, or else the cell."""
+    """Parses a cell that holds a list or an object as text. Any other cell is returned unchanged."""
     if isinstance(cell, str) and _OPENING.match(cell):
         with suppress(InputError):
             return decode_cell("", cell)
@@ -48,7 +48,7 @@ def decode_if_nested(cell: Any) -> Any:
 
 
 def decode_if_chat(name: str, cell: Any) -> Any:
-    """Returns the chat or the assistant's turn that the cell spells, or else the cell."""
+    """Parses a cell that holds a chat or an assistant turn as text. Any other cell is returned unchanged."""
     if not isinstance(cell, str):
         return cell
     if _CHAT.match(cell) or _ITEMS.match(cell) or _SHAREGPT_REPLY.match(cell):
@@ -61,7 +61,7 @@ def decode_if_chat(name: str, cell: Any) -> Any:
 
 
 def lists_responses(cell: str) -> bool:
-    """Returns whether the cell lists strings or chats, or was meant to. Such a cell must not pass for a text."""
+    """Returns whether the cell is a list of strings or chats, even a malformed one, and so is not one response."""
     if _TEXTS.fullmatch(cell):
         return True
     value = decode_if_nested(cell)
@@ -69,7 +69,10 @@ def lists_responses(cell: str) -> bool:
 
 
 def _is_chat(value: Any) -> bool:
-    """A list with an item of an unknown type still counts as a chat, so that a later error can name that type."""
+    """Returns whether the value is a list of chat turns.
+
+    A list that also has an item of an unknown `type` counts, so that a later error can name that type.
+    """
     if not isinstance(value, list) or not any(map(_is_turn, value)):
         return False
     return all(_is_turn(turn) or (isinstance(turn, dict) and "type" in turn) for turn in value)
@@ -98,7 +101,8 @@ def _parse(cell: str) -> Any:
         return parse_json(cell)
     except InputError as error:
         if _OPENING.match(cell):
-            if len(cell) > MAX_VALUES and len(_TEXT.sub("", cell)) > MAX_VALUES:  # NumPy prints no commas to count.
+            # NumPy prints no commas, so the number of values is bounded by the characters outside strings.
+            if len(cell) > MAX_VALUES and len(_TEXT.sub("", cell)) > MAX_VALUES:
                 raise InputError(f"it {TOO_MANY_VALUES}") from None
             with suppress(ValueError, SyntaxError):
                 return parse_json("".join(_as_json_tokens(cell)))

@@ -11,7 +11,10 @@ _LONGEST_PIECE = 1 << 16
 
 
 class InvalidText(str):
-    """The rest of a line from its first invalid byte on. Such bytes are surrogates, so `--skip-bad` can write them."""
+    """The part of a line from its first invalid UTF-8 byte or NUL onwards.
+
+    Invalid bytes are kept as surrogate escapes, so that `--skip-bad` can write them out.
+    """
 
 
 def decode_lines(stream: BinaryIO) -> Generator[str, None, None]:

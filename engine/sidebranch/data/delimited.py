@@ -21,11 +21,11 @@ _LONGEST_HEADER = 1 << 20
 
 @dataclass(frozen=True)
 class _Header:
-    line: int  # from 1
+    line: int  # The header's line number, counted from 1.
     separator: str
-    has_spaces: bool  # after each separator
+    has_spaces: bool  # Whether a space follows each separator.
     titles: list[str]
-    keys: list[str]  # the titles, with a name for each empty one
+    keys: list[str]  # The titles, with "column N" in place of each empty one.
 
 
 def read_delimited(pieces: Iterator[str], name: str, usual_separator: str, known: Collection[str]) -> Iterator[Record]:
@@ -46,7 +46,7 @@ def read_delimited(pieces: Iterator[str], name: str, usual_separator: str, known
         place = f"{name}, record {number} (line {first_line})"
         try:
             cells = next(rows, None)
-        except csv.Error as error:  # The error ends the file, since it hides where the next row starts.
+        except csv.Error as error:  # Stop reading the file, since a quoting error hides where the next row starts.
             raise InputError(
                 f"{place}: {error}; a cell that starts with a quote must end with one, and double any inside"
             ) from None
@@ -105,14 +105,18 @@ def _read_header(
 
 
 def _find_header(lines: list[str], usual_separator: str, known: Collection[str]) -> tuple[int, str, list[str]] | None:
-    """Returns the index, separator and cells of the first line that names two known fields, or else one."""
+    """Returns the header's line index, separator and cells, or None if no line names a known field.
+
+    The header is the first line that names at least two known fields, or failing that the first that names one.
+    """
     most_known = 0
     found: tuple[int, str, list[str]] | None = None
     for index, line in enumerate(lines):
         if most_known > 1 or (most_known and line.count('"') % 2):  # What follows an open quote is a cell's text.
             break
         separators = f"{usual_separator},;\t|" if len(line) <= _LONGEST_HEADER else ""
-        # A line that fits the header so far is not split at bars, since a cell may hold a table in Markdown.
+        # Do not try | as the separator of a line with as many cells as the best header so far. Such a line is probably
+        # a data row, and one of its cells may hold a Markdown table.
         if found and separators and 1 < len(found[2]) == len(_split_line(line, found[1])):
             separators = found[1] + separators.replace("|", "")
         for separator in dict.fromkeys(separators):
@@ -131,7 +135,7 @@ def _split_line(line: str, separator: str) -> list[str]:
 
 
 class _BoundedLines(Iterator[str]):
-    """Joins pieces of text into lines, and raises before a record that is over the limit is held whole."""
+    """Joins pieces of text into lines. Raises once a record exceeds the size limit, before it is all in memory."""
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:
         self.invalid: set[int] = set()  # the numbers of the lines that are not UTF-8

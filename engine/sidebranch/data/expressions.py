@@ -15,9 +15,9 @@ _OPERATOR = re.compile(r"""[.\[({|"'`]""")
 
 
 class _Interpreter(TreeInterpreter):  # type: ignore[misc]
-    """Keeps the nulls of a projection.
+    """A JMESPath interpreter that keeps the nulls in a projection such as `samples[].text`.
 
-    JMESPath drops a sample that lacks its text, which would put every later score beside the wrong sample.
+    Standard JMESPath drops a sample that has no `text`, which would put every later score beside the wrong sample.
     """
 
     def visit_projection(self, node: dict[str, Any], value: Any) -> Any:
@@ -45,7 +45,7 @@ def names_in(expression: str) -> list[str]:
 
 
 def search(expression: str, record: Record) -> Any:
-    """Returns what the expression finds in the record, or None. It also looks into a table's nested cells."""
+    """Returns what the expression finds in the record, or None. CSV cells that hold JSON are searched too."""
     fields = record.fields
     if record.is_table:
         # Only a cell that the expression reaches into is decoded, so that any other text stays text.
@@ -65,7 +65,7 @@ def required_value(field: str, flag: str, record: Record) -> Any:
 
 
 def _find_value(field: str, record: Record) -> Any:
-    """Finds what a flag names: a field, a name that `--field` maps, or an expression."""
+    """Returns the record's value for `field`, which is a field's name, a name that `--field` maps, or an expression."""
     if field.lower() not in (record.nested or ()) and (key := find_key(field, record.fields)) is not None:
         return record.fields[key]
     return search(field, record) if is_expression(field) else record.find(field).get(field)

@@ -1,4 +1,8 @@
-"""The commands' reader: the known fields, the user's names for them, a table's nested cells, and warnings of misuse."""
+"""Builds the `Reader` with which the command line reads records.
+
+The reader applies the user's `--field` mappings, parses CSV cells that hold lists or chats, and warns of likely
+mistakes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,8 +33,9 @@ def make_reader(file_format: str | None = None, mappings: Sequence[str] = ()) ->
         aliases[name.lower()] = name_in_file
     expressions = [alias for alias in aliases.values() if alias and is_expression(alias)]
     known = (*(name.lower() for expression in expressions for name in names_in(expression)), *_KNOWN)
-    # A mapped response field hides those of the other shapes, so that the record's shape is clear. `conversations`
-    # takes no part in that, since it is also the prompt of a pair.
+    # If the user maps a response field, hide the response fields of all other record formats, so that only one format
+    # can match. `conversations` is never hidden and hides nothing, since it can also be the prompt of a preference
+    # pair.
     exclusive = [name for name in RESPONSE_FIELDS if name != "conversations"]
     if mapped := aliases.keys() & set(exclusive):
         partners = {name for pair in PAIRED_FIELDS if pair & mapped for name in pair}
@@ -70,7 +75,10 @@ def _with_nested_values(record: Record) -> Record:
 
 
 def _decode_cells(record: Record) -> Record:
-    """Decodes a cell if its field is never text, if it is a chat, or if chosen and rejected are both lists."""
+    """Parses the cells of a CSV row that hold structured values.
+
+    Those are the fields that are never plain text, any chat, and chosen and rejected if both are lists.
+    """
     fields = dict(record.fields)
     keys = dict(record.keys(*_ALWAYS_JSON, "prompt", "response", "completion", "chosen", "rejected"))
     has_lists = all(name in keys and lists_responses(fields[keys[name]]) for name in ("chosen", "rejected"))
@@ -122,7 +130,8 @@ def _find_null_argument(value: Any) -> str | None:
                 return str(next(name for name, argument in arguments.items() if argument is None))
         items = value.values()
     elif value and isinstance(value[0], dict | list) and not any(map(shows_padding, value)):
-        items = value  # Visibly padded chats are skipped, since cleaning removes their nulls.
+        # A chat with clear signs of Arrow's padding is skipped, since its nulls are removed later anyway.
+        items = value
     else:
         return None
     found = (_find_null_argument(item) for item in items if isinstance(item, dict | list))

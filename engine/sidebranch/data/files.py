@@ -1,4 +1,4 @@
-"""The one way in which a user's file or `datasets` folder is opened. The name tells the format, unless a flag does."""
+"""Opens every input file and `datasets` folder. The file's extension gives its format, unless `--format` does."""
 
 import gzip
 import json
@@ -24,11 +24,13 @@ _FORMATS = ["json", "jsonl", "csv", "tsv", "parquet"]
 class Reader:
     """Reads the records of a file in any format."""
 
-    known: Sequence[str]  # the fields that mark a table's header
-    format: str | None = None  # a name's ending, such as csv or jsonl.gz
+    known: Sequence[str]  # The field names by which a CSV or TSV file's header line is recognised.
+    format: str | None = None  # A file extension, such as csv or jsonl.gz, that overrides the path's own.
     aliases: Aliases = ()
-    prepare: Callable[[Record], Record] | None = None  # finds nested values, and decodes a table's cells
-    notices: Sequence[Callable[[Record], str | None]] = ()  # Each returns a warning, which is shown once for a file.
+    # Applied to each record, to evaluate `--field` expressions and parse CSV cells.
+    prepare: Callable[[Record], Record] | None = None
+    # Checks that return a warning for a record, or None. Each warns at most once per file.
+    notices: Sequence[Callable[[Record], str | None]] = ()
 
     def __post_init__(self) -> None:
         if self.format is not None:
@@ -37,7 +39,8 @@ class Reader:
     def read(self, path: str, keep_bad: bool = False) -> Iterator[Record]:
         """Yields the records of a file or a `datasets` folder, or of standard input if the path is `-`.
 
-        With `keep_bad`, an unreadable record is yielded with its fault, as long as the next one can be found.
+        With `keep_bad`, an unreadable record is yielded with its `fault` set, provided that the next record can be
+        found.
         """
         name = "standard input" if path == "-" else path
         count = 0
@@ -118,7 +121,7 @@ def files_of(path: str) -> list[str]:
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    """Returns the whole text of a small file. An error leaves it to the caller to name the file."""
+    """Returns the whole text of a small file. Error messages omit the file's name, which the caller adds."""
     try:
         if path.stat().st_size > most_bytes:
             raise InputError(f"is too large; the limit is {most_bytes:,} bytes")
@@ -146,7 +149,7 @@ def _read_folder(folder: Path) -> Iterator[Record]:
 
 
 def _list_shards(folder: Path) -> list[Path]:
-    """Returns the files that hold the rows, in order. A folder of splits stands for its split if it has only one."""
+    """Returns a `datasets` folder's shard files, in order. A `DatasetDict` folder must have exactly one split."""
     if (folder / "dataset_dict.json").is_file():
         splits = _listed_paths(folder / "dataset_dict.json", "splits")
         if len(splits) != 1:
@@ -166,6 +169,7 @@ def _listed_paths(file: Path, key: str) -> list[Path]:
         is_plain = False
     if not is_plain:
         raise InputError(f"{file}: is damaged; its {key} must list names within that folder")
-    if state.get("_indices_data_files"):  # Early versions stored a selection of rows apart from the rows.
+    # Early versions of `datasets` stored a selection of rows as a separate index file.
+    if state.get("_indices_data_files"):
         raise InputError(f"{file}: selects rows by an index; load the data set, and save it again")
     return [file.parent / name for name in names]

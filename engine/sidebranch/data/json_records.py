@@ -1,8 +1,9 @@
 """Streams the objects of a JSON Lines file or a JSON array.
 
-The `json` module decodes each record from a window of the text, and this file only moves the window. A streaming
-parser cannot take its place: ijson refuses NaN, respells `1e5`, reads a lone surrogate as `?`, tells no line, and
-cannot go on after a bad one. Nor can a loop over lines, since a record may span many, and an array may be just one.
+The `json` module decodes each record from a window of the text, and this file only moves the window. A streaming parser
+would not do: ijson rejects NaN, loses the spelling of `1e5`, reads a lone surrogate as `?`, reports no line numbers,
+and cannot continue after a bad line. A loop over lines would not do either, since a record may span many lines, and a
+whole array may be on one.
 """
 
 import json
@@ -24,7 +25,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 class _BadRecordError(Exception):
-    """A record cannot be read, but the next line may."""
+    """A record cannot be read, but reading may resume at the next line."""
 
 
 def read_json(pieces: Iterator[str], name: str) -> Iterator[Record]:
@@ -33,7 +34,7 @@ def read_json(pieces: Iterator[str], name: str) -> Iterator[Record]:
 
 
 def _read_sequence(window: "_Window") -> Iterator[Record]:
-    """Reads objects that follow one another, usually one a line. A bad one costs only its first line."""
+    """Reads consecutive objects, usually one per line. After a bad object, reading resumes at its second line."""
     while window.peek():
         try:
             yield window.take_record()
@@ -42,7 +43,7 @@ def _read_sequence(window: "_Window") -> Iterator[Record]:
 
 
 def _read_array(window: "_Window") -> Iterator[Record]:
-    """Reads an array's objects. A bad one ends the file, since it hides where the next one starts."""
+    """Reads an array's objects. A bad object raises an error, since it hides where the next one starts."""
     while not window.take("]"):
         if window.records and not window.take(",") and window.peek():
             raise window.error("expected a comma before this record")
@@ -57,7 +58,7 @@ def _read_array(window: "_Window") -> Iterator[Record]:
 
 
 class _Window:
-    """The text that has been read from a stream and not yet taken, with its record and line number."""
+    """A buffer of the text that has been read from a stream but not yet consumed, with its record and line number."""
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:
         self.records = 0
@@ -121,7 +122,8 @@ class _Window:
                 return (fields, end) if decoder is DECODER else DECODER.raw_decode(self._text, self._start)
             except json.JSONDecodeError as error:
                 line = self._line + self._text.count("\n", self._start, error.pos)
-                # No JSON token spans lines, so only a fault in the window's last line can be for want of more text.
+                # No JSON token spans lines, so only an error in the buffer's last line can mean that the record is
+                # incomplete.
                 may_go_on = self._text.find("\n", error.pos) < 0
                 if may_go_on:
                     decoder = _PLAIN_DECODER
@@ -175,7 +177,10 @@ class _Window:
             raise self.error(TOO_MANY_VALUES)
 
     def _check_utf_8(self, end: int) -> None:
-        """Raises if the text before `end` is invalid. In the first record, that shows a file in another encoding."""
+        """Raises if the text before `end` is not UTF-8.
+
+        In the first record the error is fatal, since it shows that the whole file has another encoding.
+        """
         if self._invalid and self._invalid[0] < end:
             raise _BadRecordError(NOT_UTF_8_DATA) if self.records else self.error(NOT_UTF_8_DATA)
 

@@ -29,7 +29,7 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _as_text(value: Any) -> str:
-    """Spells the values that Parquet has and JSON lacks: bytes, dates and decimals."""
+    """Converts to text the types that Parquet has and JSON lacks: bytes, dates and decimals."""
     return b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
@@ -38,7 +38,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_as_text)
 
 
 def parse_json(text: str) -> Any:
-    """Returns the one value in the text, read by the same rules as a record."""
+    """Parses one JSON value, with the same limits and number handling as a record of a file."""
     check_value_count(text)
     try:
         value = DECODER.decode(text)
@@ -72,13 +72,19 @@ def finite_or_null(value: Any) -> Any:
 
 
 def encode_line(value: Any) -> bytes:
-    """Returns one line of JSON Lines. `--resume` compares these bytes with an earlier run's, so they never change."""
+    """Encodes one line of JSON Lines.
+
+    The format must stay the same across releases, since `--resume` compares these bytes with an earlier run's.
+    """
     line = _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", _encode(value))
     return line.encode(errors="backslashreplace") + b"\n"  # A lone surrogate becomes its JSON escape.
 
 
 def _encode(value: Any) -> str:
-    """Walks the containers here, because neither `json` nor simplejson lets a float choose its spelling."""
+    """Encodes a value as JSON, writing each number exactly as it was read.
+
+    Lists and dicts are walked here because neither `json` nor simplejson lets a float subclass supply its own text.
+    """
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_ENCODER.encode(key)}: {_encode(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list) and not set(map(type, value)) <= {int, float, str}:

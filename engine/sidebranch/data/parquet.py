@@ -31,7 +31,10 @@ def read_parquet(stream: IO[Any], name: str) -> Iterator[Record]:
 
 
 def _batch_rows(metadata: pq.FileMetaData) -> int:
-    """Rows of very many values are read one at a time, so that the first over the limit is refused alone."""
+    """Returns how many rows to read at once.
+
+    If rows average very many values, they are read singly, so that an oversized one is rejected before more are loaded.
+    """
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         if sum(group.column(index).num_values for index in range(group.num_columns)) > MAX_CONTAINERS * group.num_rows:
             return 1
@@ -41,8 +44,8 @@ def _batch_rows(metadata: pq.FileMetaData) -> int:
 def write_parquet(stream: Any, batches: Iterable[Rows], given: pa.Schema | None = None) -> None:
     """Writes a row group for each batch. `batches` is read several times, since a column's type depends on all rows.
 
-    A column of the input's schema, `given`, keeps its type if all its cells are `Stored`. Any other has Arrow's type
-    for its values if they read back unchanged from that, and otherwise the JSON type.
+    A column of the input's schema, `given`, keeps its type if all its cells are unchanged (`Stored`). Any other column
+    gets the type that Arrow infers, if its values read back unchanged from that type, and otherwise the JSON type.
     """
     names, kept = _kept_columns(batches, given or pa.schema([]))
     types = _infer_types((_values(rows) for rows in batches), [name for name in names if name not in kept])
@@ -81,7 +84,7 @@ def _metadata_of(given: pa.Schema, kept: Collection[str]) -> dict[bytes, Any]:
     metadata = dict(given.metadata or {})
     replaced = [name for name in given.names if name not in kept]
     for library in metadata.keys() & {b"pandas", b"huggingface"} if replaced else ():
-        with suppress(AttributeError, LookupError, TypeError, ValueError):  # A damaged description is left out.
+        with suppress(AttributeError, LookupError, TypeError, ValueError):  # Malformed metadata is dropped.
             described = json.loads(metadata.pop(library))
             if library == b"pandas":
                 described["columns"] = [each for each in described["columns"] if each["field_name"] not in replaced]

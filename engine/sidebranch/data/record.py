@@ -9,7 +9,7 @@ from sidebranch.errors import InputError
 
 MAX_RECORD_CHARACTERS = 64 << 20
 
-# Each alias is a field's standard name and its name in the file. A name in the file of None hides the field.
+# Each alias pairs a field's standard name with its name in the file. If the second is None, the field is ignored.
 Aliases = tuple[tuple[str, str | None], ...]
 
 
@@ -29,9 +29,12 @@ Decimal.__name__ = "float"  # JMESPath's functions, and our messages, tell a val
 
 
 class Stored(NamedTuple):
-    """A cell of an Arrow table. Reading drops padding and NaN, so Parquet output writes the original back."""
+    """A cell of an Arrow table, both as read and as stored.
 
-    value: Any  # as the record has it
+    Reading drops padding nulls and NaN, so the original is kept for writing the cell back to Parquet unchanged.
+    """
+
+    value: Any  # the cleaned value, as it appears in `Record.fields`
     original: Any  # the value before cleaning, or a one-cell Arrow array if Python cannot hold its type
     type_name: str
 
@@ -41,17 +44,18 @@ class Record:
     fields: dict[str, Any]
     place: str  # the file, record number and line, for messages
     size: int  # in bytes
-    fault: str | None = None  # why it cannot be read; its fields then hold its text
+    fault: str | None = None  # why the record cannot be read; `fields` then holds its raw content
     aliases: Aliases = ()
-    nested: dict[str, Any] | None = None  # what the aliases that are expressions found, by their standard names
-    is_table: bool = False  # Whether the record is a CSV or TSV row, whose text cells may spell lists or objects.
+    # the values found by the `--field` mappings that are JMESPath expressions, by standard field name
+    nested: dict[str, Any] | None = None
+    is_table: bool = False  # Whether the record is a CSV or TSV row, whose cells may hold lists or objects as text.
     stored: dict[str, Stored] | None = None  # for a row from Arrow: its cells before padding nulls were removed
 
     def maps(self, name: str) -> bool:
         return any(name == mapped for mapped, _ in self.aliases)
 
     def keys(self, *names: str) -> list[tuple[str, str]]:
-        """Returns each of the names that the record has, paired with the key that spells it in the file."""
+        """Returns (name, key in the file) for each of `names` that the record has, after applying `--field`."""
         if self.nested:
             names = tuple(name for name in names if name.lower() not in self.nested)
         return _find_keys(tuple(self.fields), names, self.aliases)
@@ -93,7 +97,7 @@ def list_fields(keys: Collection[str]) -> str:
 
 
 def find_key(name: str, keys: Collection[str]) -> str | None:
-    """Returns the key that spells the name, whatever its letter case and outer spaces."""
+    """Returns the key that matches `name`, ignoring letter case and surrounding spaces, or None."""
     spellings = [name] if name in keys else [key for key in keys if str(key).strip().lower() == name.lower()]
     if len(spellings) > 1:
         raise InputError(f"has both {spellings[0]!r} and {spellings[1]!r}")

@@ -1,4 +1,4 @@
-"""Recognises a record's shape by its fields, and finds its prompt and responses.
+"""Recognises a record's shape (its data set format) by its fields, and finds its prompt and responses.
 
 A new shape is one function that turns a `Match` into `Texts`, and one line in `SHAPES` at the end of this file.
 `--field`, the search for a table's header, and `eval` all take their field names from there.
@@ -33,8 +33,8 @@ class ResponseField:
     """The responses in one field of a record."""
 
     role: str  # response, responses, chosen or rejected; it names the field that gets the scores
-    name: str  # of the field
-    given: Any  # as the record has it
+    name: str  # the field's standard name, such as completion or response_a
+    given: Any  # the field's value before it was converted to chats
     responses: list[Chat]
     is_list: bool = False
 
@@ -50,7 +50,7 @@ class Texts:
 
     prompt: Chat  # empty if the record has none, and none is needed
     response_fields: list[ResponseField]
-    is_draw: bool = False  # Neither response is the better, so the first is called chosen.
+    is_draw: bool = False  # Whether the pair is labelled a tie. The first response is then called chosen.
     tools: Any = None  # if not None, used in place of the record's field `tools`
 
 
@@ -60,7 +60,7 @@ class Match:
 
     record: Record
     names: tuple[str, ...]  # the shape's response fields
-    values: dict[str, Any]  # of the response fields and the prompt, by their standard names
+    values: dict[str, Any]  # the values of the prompt and the response fields, by standard name
     needs_prompt: bool
 
 
@@ -72,7 +72,10 @@ class Shape:
 
 
 def find_texts(record: Record, needs_prompt: bool = True) -> Texts:
-    """Reads a record by the first shape that fits it. A record with a standard field must fit a shape exactly."""
+    """Returns a record's prompt and responses, read by the first of `SHAPES` whose response fields it has.
+
+    If the record has any of `STANDARD_FIELDS`, those that it has must be exactly one shape's response fields.
+    """
     _check_not_by_column(record)
     values = _without_missing(record.find("prompt", *RESPONSE_FIELDS), record.is_table)
     standard = tuple(name for name in STANDARD_FIELDS if name in values)
@@ -98,17 +101,17 @@ def _with_system(texts: Texts, record: Record) -> Texts:
 
 
 def _holds_system(text: str, system: str) -> bool:
-    """Returns whether the system text starts a line or follows a marker, and is not just quoted in a sentence."""
+    """Returns whether `text` has the system message at a line's start or after a role header, not just quoted."""
     pieces = pairwise(text.split(system.strip()) if system.strip() else ())
     return any(before.rstrip(" ")[-1:] in "\n>]:" and not after[:1].isalnum() for before, after in pieces)
 
 
 def _without_missing(values: dict[str, Any], is_table: bool) -> dict[str, Any]:
-    """Drops missing values, which a record has in the other shapes' fields if its file mixes shapes.
+    """Drops missing values. In a file that mixes formats, each record has them in the other formats' fields.
 
-    In a table, an empty cell may be a missing value or an empty text. It counts as missing if it is `conversations`, if
-    both sides of a pair are empty, or if it is a response beside a filled standard response. An empty prompt counts as
-    missing beside an empty response, or beside transcripts.
+    In CSV, an empty cell may be a missing value or an empty text. It counts as missing if it is `conversations`, if
+    both sides of a pair are empty, or if it is `response` or `completion` and another of `STANDARD_FIELDS` is filled.
+    An empty prompt counts as missing if the response is empty too, or if chosen and rejected are hh-rlhf transcripts.
     """
     if all(is_missing_value(values.get(name)) for name in RESPONSE_FIELDS):
         return values
@@ -187,7 +190,7 @@ def _as_response(value: Any, prompt: Chat, name: str) -> Chat:
 
 
 def _read_pair(match: Match) -> Texts:
-    """Reads chosen and rejected, which either follow a prompt that is given apart, or each hold the prompt too."""
+    """Reads chosen and rejected. The prompt is either in a separate field, or repeated at the start of both."""
     chosen, rejected = (match.values[name] for name in _ROLES)
     if chats := _whole_chats(match.values):
         fork = _find_fork(*chats)
@@ -209,7 +212,7 @@ def _read_pair(match: Match) -> Texts:
 
 
 def _read_message_pair(match: Match) -> Texts:
-    """Reads LLaMA-Factory's two whole chats."""
+    """Reads LLaMA-Factory's `chosen_messages` and `rejected_messages`, which each hold a prompt and a response."""
     chosen, rejected = (_as_prompt(decode_cell(name, match.values[name]), name) for name in match.names)
     fork = _find_fork(chosen, rejected)
     fields = [
@@ -246,7 +249,7 @@ def _ordered_pair(prompt: Chat, values: dict[str, Any], best_first: tuple[str, .
 
 
 def _find_labelled(match: Match, prompt_name: str, label_name: str | None = None) -> tuple[Any, Any]:
-    """Returns the prompt and the label of a shape that has its own names for them. `prompt` serves for any shape."""
+    """Returns the values of the fields `prompt_name` and `label_name`. A field named `prompt` is accepted too."""
     values = match.record.find(prompt_name, "prompt", *filter(None, [label_name]))
     has_prompt = bool(values.keys() & {prompt_name, "prompt"})
     if (match.needs_prompt and not has_prompt) or (label_name and label_name not in values):
@@ -261,7 +264,7 @@ def _optional_prompt(value: Any, name: str, match: Match) -> Chat:
 
 
 def _read_labelled_pair(prompt_name: str, labels: tuple[str, str], match: Match) -> Texts:
-    """Reads two responses and a label. `labels` are those that prefer the first response and the second."""
+    """Reads two responses and a label. `labels[0]` means that the first is better, and `labels[1]` the second."""
     prompt, given = _find_labelled(match, prompt_name, "label")
     label = "".join(str(as_written(given)).upper().split()).replace(",", ".").removesuffix(".0")
     if label not in labels:
@@ -317,7 +320,7 @@ def _split_messages(chat: Any) -> Texts:
 
 
 def _read_sharegpt(match: Match) -> Texts:
-    """Reads `conversations`, which is the prompt of a pair, or else ends in the response."""
+    """Reads ShareGPT's `conversations`: the prompt if the record has chosen and rejected, else prompt and response."""
     chat = _as_prompt(decode_cell("conversations", match.values["conversations"]), "conversations")
     if match.names != _ROLES:
         if len(chat) < 2 or chat[-1]["role"] != "assistant":
@@ -347,7 +350,7 @@ _read_helpsteer2 = partial(_read_helpsteer, "prompt", "preference_strength")
 _read_helpsteer3 = partial(_read_helpsteer, "context", "overall_preference")
 
 STANDARD_FIELDS = ("response", "completion", "responses", "chosen", "rejected")
-# A new shape goes last, so that no record that was read before changes its meaning.
+# The first matching shape wins. Add new shapes at the end, so that existing records keep their meaning.
 SHAPES = (
     Shape(("response",), _read_prompted),
     Shape(("completion",), _read_prompted),
@@ -381,7 +384,10 @@ def _find_fork(chosen: Chat, rejected: Chat) -> int:
 
 
 def _find_common_start(chosen: str, rejected: str) -> int:
-    """Returns the length of the texts' common start, up to white space. As in TRL, a last space opens the response."""
+    """Returns the length of the prompt that both texts start with: their common prefix, up to its last white space.
+
+    As in TRL, a final space belongs to the response.
+    """
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
     end = len(common) - next((count for count, letter in enumerate(reversed(common)) if letter.isspace()), len(common))
     if not common[:end].strip():

@@ -38,5 +38,5 @@ class Spool(Generic[Item]):
         return map(self.__getitem__, range(len(self)))
 
     def close(self) -> None:
-        with suppress(OSError):  # What a full disk left in the buffer is not needed.
+        with suppress(OSError):  # If the disk is full, flushing the buffer fails, but its data is no longer needed.
             self._file.close()

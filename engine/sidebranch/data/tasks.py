@@ -1,4 +1,4 @@
-"""What a record asks to have scored, and which fields it gains."""
+"""Turns an input record into a scoring task, and builds its output record with the scores added."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -47,7 +47,7 @@ class OutputOptions:
 
 @dataclass(frozen=True)
 class Vote:
-    weights: Mapping[str, float]  # of each final answer, from the most to the least
+    weights: Mapping[str, float]  # each final answer's total weight in the vote, largest first
     best: int  # the index of the winning answer's top response
 
 
@@ -58,10 +58,10 @@ class Task:
     record: Record
     prompt: Chat  # empty if the record has none, and none is needed
     response_fields: list[ResponseField]
-    error: str | None = None  # why it is skipped
+    error: str | None = None  # why the record is skipped
     variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its tools and chat_template_kwargs
     is_draw: bool = False
-    group: int | None = None  # Neighbouring records of one group are scored as if they were one.
+    group: int | None = None  # Consecutive records with the same group number are scored together, like one record.
     is_scored_in_pairs: bool = False  # Each chosen response is scored with each rejected one, and with no other.
 
     @property
@@ -74,7 +74,7 @@ class Task:
 
 
 def read_task(record: Record, needs_prompt: bool = True) -> Task:
-    """Finds a record's texts and template variables. An error leaves it to the caller to name the record."""
+    """Finds a record's texts and template variables. Errors omit the record's location, which the caller adds."""
     if record.fault:
         raise InputError(record.fault)
     texts = find_texts(record, needs_prompt)
@@ -97,7 +97,10 @@ def parse_task(record: Record, options: OutputOptions, skip_bad: bool, needs_pro
 def for_reward(
     task: Task, reads_prompt: bool, columns: Collection[str], golds: Collection[str], skip_bad: bool
 ) -> Task:
-    """Applies the checks that depend on the reward, once that is loaded. A missing prompt is looked for again."""
+    """Applies the checks that depend on the reward, once the reward is loaded.
+
+    If the reward reads prompts and the task has none, the record is parsed again with a prompt required.
+    """
     if task.error:
         return task
     try:
@@ -129,7 +132,7 @@ def check_no_media(record: Record, columns: Collection[str] = ()) -> None:
 
 
 def check_gold(record: Record, name: str) -> None:
-    """Refuses a table's cell such as `[4, 5]`, which may be two answers or one interval."""
+    """Rejects a reference answer such as `[4, 5]` in a CSV cell, since it may be two answers or one interval."""
     if not record.is_table:
         return
     for _, key in record.keys(name):
@@ -142,7 +145,7 @@ def check_gold(record: Record, name: str) -> None:
 
 
 def bad_task(record: Record, message: str, skip_bad: bool) -> Task:
-    """Returns a task that only carries the message. Without `skip_bad`, it raises the message instead."""
+    """Returns a skipped task with `message` as its error. Without `skip_bad`, raises the error instead."""
     if not skip_bad:
         raise InputError(message) from None
     return Task(record, [], [], message)
@@ -157,9 +160,10 @@ def column_values(record: Record, names: Sequence[str]) -> dict[str, Any]:
 
 
 def column_value(value: Any, is_table: bool) -> Any:
-    """In a table, a list of strings holds several right answers. `[1, 2]` stays text, as it may well be one answer.
+    """Converts a field's value into the column value that a reward receives, such as a reference answer.
 
-    The cell's text stays among them, since the one right answer may be that list, as a program prints it.
+    A CSV cell that lists strings gives several right answers. The cell's own text is added to them, since the right
+    answer may be that list as a program prints it. `[1, 2]` stays text, since it may well be one answer.
     """
     listed = decode_if_nested(value) if is_table and isinstance(value, str) else None
     if isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed):
@@ -168,7 +172,7 @@ def column_value(value: Any, is_table: bool) -> Any:
 
 
 def as_given(task: Task) -> tuple[Turns, list[Turns]]:
-    """Returns the prompt and the responses. Each is a text where the record has one, and otherwise a chat."""
+    """Returns the prompt and the responses in the record's own form: strings where it has strings, otherwise chats."""
     given = (item for field in task.response_fields for item in (field.given if field.is_list else [field.given]))
     responses = [
         text if isinstance(text := as_written(item), str) else chat
@@ -176,7 +180,8 @@ def as_given(task: Task) -> tuple[Turns, list[Turns]]:
     ]
     written = task.record.find("prompt").get("prompt")
     if isinstance(written, str) and task.prompt[1:] == [{"role": "user", "content": written}]:
-        return task.prompt, responses  # The record's `system` has made a chat of its prompt alone.
+        # The prompt is a chat only because `system` was added, so the responses stay strings.
+        return task.prompt, responses
     is_text = len(task.prompt) == 1 and not isinstance(written, list)
     is_text = is_text and (all(isinstance(each, str) for each in responses) or bool(task.record.find("prompt")))
     if task.prompt and not is_text:  # As in TRL, a chat's responses are chats.
@@ -192,7 +197,7 @@ def other_fields(task: Task) -> dict[str, Any]:
 
 
 def check_overwrite(task: Task, options: OutputOptions) -> None:
-    """Refuses a record that already has a field that it would gain, unless the options allow that."""
+    """Rejects a record that already has a field that scoring would add, unless the options allow overwriting."""
     placeholders = [0.0] * len(task.responses)
     added = _added_fields(task, placeholders, placeholders, options, 0, Vote({}, 0), placeholders)
     taken = task.record.fields.keys() & added.keys()
@@ -211,7 +216,7 @@ def output_record(
     vote: Vote | None = None,
     turn_scores: Sequence[Any] = (),
 ) -> dict[str, Any]:
-    """Returns the input record with its new fields, and without any from an earlier run that those contradict."""
+    """Returns the input record with the new score fields added, and with an earlier run's stale fields removed."""
     fields = task.record.fields
     if task.error:
         added: dict[str, Any] = {ERROR_FIELD: task.error}
@@ -225,7 +230,8 @@ def output_record(
 def _made_from(replaced: Collection[str], fields: Mapping[str, Any]) -> set[str]:
     """Returns the fields that an earlier run derived from the scores that are replaced.
 
-    A field with such a name is kept as the user's own if the old scores are absent, or if we never write its type.
+    A field such as `rank` or `votes` is taken to be the user's own, and kept, if the record has no old scores or if the
+    field's type is not the one that sidebranch writes.
     """
     old = [name for name in _SCORE_FIELDS.values() if name in replaced and name in fields]
     derived = [name for scores in old for name in (f"{scores}_explanation", *_DERIVED_FIELDS.get(scores, ()))]
@@ -271,7 +277,7 @@ def scores_in(output: Mapping[str, Any], task: Task) -> list[float] | None:
 
 
 def _spans(task: Task) -> Iterator[tuple[ResponseField, slice]]:
-    """Yields each response field, with where its responses lie among the task's."""
+    """Yields each response field, with the slice of `task.responses` that holds its responses."""
     start = 0
     for field in task.response_fields:
         yield field, slice(start, start := start + len(field.responses))

@@ -1,4 +1,4 @@
-"""Turns the ways in which data sets spell a conversation into role/content messages."""
+"""Converts data sets' conversation formats, such as ShareGPT's and Alpaca's, into role/content messages."""
 
 import json
 import re
@@ -26,7 +26,10 @@ _SHAREGPT_ROLES = {
 
 
 def from_transcript(transcript: str) -> Chat:
-    """Reads hh-rlhf's form. A speaker's consecutive turns are joined, since many templates need roles to alternate."""
+    """Parses an hh-rlhf transcript, whose turns start with "Human:" or "Assistant:".
+
+    A speaker's consecutive turns are joined, since many templates need roles to alternate.
+    """
     _, *parts = SPEAKER.split(transcript)
     chat = []
     for speaker, turns in groupby(zip(parts[::2], parts[1::2], strict=True), key=lambda turn: turn[0]):
@@ -75,7 +78,10 @@ def from_sharegpt(value: Any, name: str) -> Any:
 
 
 def wrapped_tools(tools: Any) -> Any:
-    """Gives LLaMA-Factory's bare functions the wrapper that it gives them, and that chat templates expect."""
+    """Wraps each bare function schema as {"type": "function", "function": ...}, which chat templates expect.
+
+    LLaMA-Factory stores its schemas bare, and wraps them in the same way.
+    """
     schemas = decode_if_nested(tools)
     if not isinstance(schemas, list) or not all(isinstance(tool, dict) for tool in schemas):
         return tools

@@ -1,4 +1,4 @@
-"""Finds the final answer in a reply, for the answer rules and for votes, and normalises it for comparison.
+"""Finds a reply's final answer, for rule-based rewards and for voting, and normalises it for comparison.
 
 Every search is linear in the text's length.
 """
@@ -24,9 +24,9 @@ class Marker(IntEnum):
 
 
 class Answer(NamedTuple):
-    text: str  # Empty if there is no answer. Several answers are joined, so that the text matches none of them.
+    text: str  # Empty if there is no answer. A reply that gives several has them joined, so it matches no single one.
     marker: Marker
-    context: str = ""  # The whole text that was searched, for a caller that accepts prose.
+    context: str = ""  # The whole text that was searched, for a caller that falls back to finding a formula in prose.
 
 
 _NO_ANSWER = Answer("", Marker.NONE)
@@ -71,8 +71,8 @@ _CUE = re.compile(
     )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-# A cheap pre-check for _CUE: every cue contains one of these texts. The single letter is tested first, as it is
-# fastest.
+# A cheap pre-check for _CUE. Every cue phrase contains the second string of one of these pairs. The first string is one
+# of its characters, and is searched for first because that is faster.
 _CUE_HINTS = (
     ("w", "nswer"),
     ("W", "NSWER"),
@@ -137,7 +137,8 @@ _DESCRIPTION = re.compile(
 _ENDS_IN_VALUE = re.compile(r"(?:\d|\b[A-J])[\s$*)}\]\\]{0,8}\Z|\b(?:more|less) than\b")
 _PLAIN_WORDS = re.compile(r"\b[A-Za-z]{2,30} [A-Za-z]{2,30}\b")
 _REASON = re.compile(rf"{_MARKUP},? ?\(?(?:because|since|as|which(?! {_IS_WRONG}))\b")
-# Matches wording that alters a value. The caller first replaces the value in the sentence by #.
+# Matches wording that changes a number's meaning, such as "half" or "more than". The caller first replaces the number
+# in the sentence by #.
 _CHANGES_VALUE = re.compile(
     r"\\(?![()$%]|text)|[\d+^/!<>\u2212√π]|[-.a-z]#|#[a-z]|"
     r"\b(?:than|least|most|minus|negative|half|twice|squared|root|hundred|thousand|[mb]illion)\b"
@@ -147,8 +148,9 @@ _LONGEST_REMARK = 400
 Canonical = str | int | Fraction
 
 _SHORT = 100  # Answers up to this length are cached, since a group's responses often repeat them.
-_SPARE_WORDS = 16  # How many extra words spaced-out wrappers may add to an answer, as in `** $ 42 $ **`.
-# Longer text is not parsed as a number. With the exponent's limit, this keeps the arithmetic fast.
+_SPARE_WORDS = 16  # The most extra words that markup with spaces may add to an answer, as in `** $ 42 $ **`.
+# Longer text is not parsed as a number. This limit, and the three-digit exponent in _EXACT_NUMBER, keep the arithmetic
+# fast.
 _LONGEST_NUMBER = 1000
 _WRAPPERS = [
     *((mark, mark) for mark in ("**", "$", "`", '"', "'")),
@@ -165,7 +167,10 @@ _EXACT_NUMBER = re.compile(
 
 
 def find_answer(reply: str, tag: str = TAG, needs_tag: bool = False) -> Answer:
-    """Returns the answer at the last marker, or else the whole reply. With `needs_tag`, only the tag is read."""
+    """Returns the answer at the reply's last answer tag, box or cue phrase, or else the whole reply.
+
+    With `needs_tag`, only the text inside the tag is searched.
+    """
     if not needs_tag and f"<{tag}>" not in reply:
         return _last_marked(reply) or Answer(reply.strip(), Marker.NONE, reply)
     if not (span := find_tag(reply, tag)):
@@ -176,13 +181,13 @@ def find_answer(reply: str, tag: str = TAG, needs_tag: bool = False) -> Answer:
 
 
 def find_gold(text: str, tag: str = TAG) -> Answer:
-    """Finds the answer in a gold, which may be a bare value or a worked solution with a reply's markers."""
+    """Finds the final answer in a reference, which may be a bare value or a worked solution marked like a reply."""
     found = find_answer(text, tag)
     return found if found.text or found.marker is Marker.TAG else Answer(text.strip(), Marker.NONE, text)
 
 
 def _last_marked(text: str, found: Answer | None = None) -> Answer | None:
-    """Returns the answer at the text's last marker, or else `found`, the answer from any earlier text."""
+    """Returns the answer at the text's last box or cue phrase, or else `found`, the answer from any earlier text."""
     start = 0
     if "\\" in text and (boxed := _last_boxes(text)):
         found, start = boxed
@@ -198,7 +203,10 @@ def _last_marked(text: str, found: Answer | None = None) -> Answer | None:
 
 
 def _last_boxes(text: str) -> tuple[Answer, int] | None:
-    """Returns the last box, with any others that form one list with it, and where it ends."""
+    """Returns the answer in the text's last LaTeX box, and the index at which that box ends.
+
+    Boxes that are listed together, as in "A or B", are joined into one answer.
+    """
     items: list[str] = []
     first = end = 0
     position = text.find("\\")
@@ -230,7 +238,10 @@ def _last_boxes(text: str) -> tuple[Answer, int] | None:
 
 
 def _rivals(guesses: str, boxed: str) -> list[str]:
-    """Returns the alternatives offered beside a box. An option's letter is none, since "36, or (B)" is one answer."""
+    """Returns the alternative answers that `guesses` offers beside a boxed answer.
+
+    An option's letter beside a boxed number is not an alternative, since "36, or (B)" is one answer.
+    """
     has_value = any(map(str.isdigit, boxed))
     return [guess for guess in re.findall(_GUESS, guesses) if not (has_value and guess.isupper())]
 
@@ -256,7 +267,10 @@ def _box_content(box: re.Match[str]) -> tuple[str | None, int]:
 
 
 def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer | None:
-    """Returns the current answer after reading this cue. The next cue starts at `limit`."""
+    """Returns the answer stated after a cue such as "the answer is", or `earlier` if the cue states no new one.
+
+    `limit` is the index at which the next cue starts.
+    """
     text = cue.string
     rest = cue.string[cue.end() : limit]
     if cue["hashes"]:
@@ -293,7 +307,7 @@ def _sentence(text: str) -> str:
 
 
 def _is_remark(stated: str, earlier: str) -> bool:
-    """Whether a cue only comments on the earlier answer, as in "the answer is correct", or repeats it in a sentence."""
+    """Whether `stated` only comments on the earlier answer, as in "the answer is correct", or merely repeats it."""
     if not earlier:
         return False
     bare = stated.lstrip("$*").removeprefix("\\(").lstrip()
@@ -335,7 +349,7 @@ _cached_canonical = lru_cache(maxsize=4096)(canonical)
 
 
 def is_among(answer: str, golds: Sequence[Canonical]) -> bool:
-    """Whether the answer equals any gold. An answer with far more words than every gold is rejected early."""
+    """Whether the answer equals any reference answer. One with far more words than all of them is rejected early."""
     if len(answer) <= _SHORT:
         return _cached_canonical(answer) in golds
     most = _SPARE_WORDS + max(gold.count(" ") if isinstance(gold, str) else 0 for gold in golds)

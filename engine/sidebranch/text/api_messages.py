@@ -1,4 +1,4 @@
-"""Converts the message formats of OpenAI's and Anthropic's APIs and of LLaMA-Factory into clean turns.
+"""Converts the message formats of OpenAI's and Anthropic's APIs and of LLaMA-Factory into normalised chat turns.
 
 Messages and turns do not map one to one. The Responses API gives a turn's reasoning, text and calls as separate items,
 which are joined here. Anthropic's API puts tool results among the parts of a user's message, which is split here.
@@ -40,13 +40,13 @@ _ENCRYPTED = "redacted_thinking"
 
 
 def clean_chat(given: Iterable[Any], is_padded: bool, name: str) -> list[Message]:
-    """Converts messages or Responses API items into clean turns. `name` identifies the chat in errors.
+    """Converts messages or Responses API items into normalised chat turns. `name` identifies the chat in errors.
 
     `is_padded` means that the chat came through Arrow, so a null in a tool's arguments is padding.
     """
-    chat: list[list[Message]] = []  # Each turn is a list of its pieces.
-    shape: Message = {}  # The merged fields of the last turn's pieces.
-    is_open = False  # Whether the last turn came from an item, and so may have more pieces.
+    chat: list[list[Message]] = []  # Each turn is held as a list of partial messages, which are joined at the end.
+    shape: Message = {}  # The fields of the last turn so far, merged over its partial messages.
+    is_open = False  # Whether the last turn came from a Responses API item, so that the next message may continue it.
     for index, message in enumerate(given):
         try:
             turns, is_piece = ([message], False) if is_plain(message) else _read(as_json_value(message), is_padded)
@@ -69,7 +69,7 @@ def is_item(value: object) -> bool:
 
 
 def _read(message: Any, is_padded: bool) -> tuple[list[Message], bool]:
-    """Returns the clean turns, and whether they are only a piece of an assistant's turn."""
+    """Returns one message's or item's turns, and whether it is an item that holds only part of an assistant turn."""
     if is_item(message):
         turn = ITEM_READERS[message["type"]](message, is_padded)
         return [turn], turn["role"] == "assistant"
@@ -85,10 +85,10 @@ def _read(message: Any, is_padded: bool) -> tuple[list[Message], bool]:
 
 
 def _continues(turn: Message, piece: Message) -> bool:
-    """Whether `piece` belongs to the assistant's `turn`.
+    """Whether the message `piece` continues the assistant's `turn`, and so should be merged into it.
 
-    A turn with text and no calls can only be continued by a call. A turn with calls stays open, so that the calls
-    remain next to their results.
+    A turn with text and no tool calls can only be continued by a call. A turn with calls absorbs any assistant message
+    that follows, so that the calls remain next to their results.
     """
     if not turn["role"] == piece["role"] == "assistant":
         return False
@@ -137,7 +137,7 @@ ITEM_READERS: dict[str, Callable[[Mapping[str, Any], bool], Message]] = {
 
 
 def split_message(message: Mapping[str, Any], is_padded: bool) -> list[Message]:
-    """Returns a message's clean turns. Each tool result is a turn of its own, wherever it stands."""
+    """Converts one message into turns. Each tool result among its content parts becomes a turn of its own."""
     role = message["role"]
     content = message.get("content")
     if content is None or isinstance(content, str):
@@ -179,7 +179,10 @@ def _as_parts(content: object) -> list[dict[str, Any]]:
 
 
 def _result_parts(content: object) -> list[dict[str, Any]]:
-    """Returns a tool's result as parts. TRL passes on any value, so anything else is serialised as JSON."""
+    """Returns a tool's result as content parts.
+
+    TRL lets a tool return any value, so a result that is neither text nor content parts is serialised as JSON.
+    """
     if content is None or isinstance(content, str) or (isinstance(content, list) and all(map(_is_part, content))):
         return _as_parts(content)
     return [{"text": json.dumps(content, ensure_ascii=False, default=str)}]

@@ -1,4 +1,7 @@
-"""A call's prompts and responses as clean chats, and what its rows share. Every front end converts its input here."""
+"""Converts a call's prompts and responses into normalised chats, and finds the prompts and turns that rows share.
+
+Every front end converts its input here.
+"""
 
 import json
 import os
@@ -33,7 +36,10 @@ class TextForm(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    """One response with its prompt. Exchanges with equal prompts share one `prompt` object, and so with `variables`."""
+    """One response with its prompt.
+
+    Exchanges with equal prompts share one `prompt` object, and those with equal variables share one `variables` object.
+    """
 
     prompt: Chat
     response: Chat
@@ -42,7 +48,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Exchanges(Sequence[Exchange]):
-    """A call's exchanges, each created on access.
+    """The (prompt, response) pairs of one scoring call. Each `Exchange` object is created only when it is accessed.
 
     Creating them all up front would trigger a full garbage collection, which takes longer than the first engine step.
     """
@@ -103,7 +109,7 @@ def as_chat(value: Any, role: str, name: str) -> Chat:
 
 
 def as_response(value: object, prompt: Chat, name: str) -> Chat:
-    """Returns the turns that follow the prompt. Preference sets often repeat the prompt before them."""
+    """Returns a response as a chat, without the copy of the prompt that preference data sets often put before it."""
     chat = as_chat(value, "assistant", name)
     if len(chat) > len(prompt) and list(chat[: len(prompt)]) == list(prompt):
         chat = chat[len(prompt) :]
@@ -124,8 +130,8 @@ def pair_up(
 ) -> tuple[Exchanges, dict[int, RowError], dict[int, RowError]]:
     """Validates a call's prompts and responses, and pairs them. Each distinct prompt is cleaned once.
 
-    Also returns the prompts' errors and the responses' errors, by index. A text that has an error is left blank. Keep
-    this cheap: it runs on every response before the engine's first step.
+    Also returns the prompts' errors and the responses' errors, by row index. An invalid prompt or response is replaced
+    by an empty one. Keep this function cheap: it runs on every response before the engine's first step.
     """
     if is_one_response(responses):
         raise InputError("responses must be a list of responses; put a single string or chat in a list")
@@ -176,7 +182,7 @@ def chat_key(chat: Chat) -> tuple[str, ...]:
 
 
 def count_characters(chat: Chat) -> int:
-    """Estimates a chat's size, with its reasoning and its tool calls."""
+    """Estimates the number of characters in a chat, including its reasoning and its tool calls."""
     return sum(len(turn["content"]) if len(turn) == 2 else sum(map(len, map(str, turn.values()))) for turn in chat)
 
 
@@ -216,7 +222,9 @@ def _is_list(value: Any) -> bool:
 
 
 def longest_rows(exchanges: Rows[Exchange]) -> Sequence[int]:
-    """Returns, for each row, the index of the longest row of which it is a prefix, or else its own index.
+    """Returns, for each row, the index of the longest row whose response starts with this row's turns.
+
+    A row that no other row extends gets its own index.
 
     `score_turns` makes a row of each prefix of a rollout, and those rows share their prompt and message objects.
     """
@@ -236,7 +244,9 @@ def longest_rows(exchanges: Rows[Exchange]) -> Sequence[int]:
 def map_turns(
     function: Callable[[Exchange], Sequence[_Item]], exchanges: Rows[Exchange]
 ) -> list[Sequence[_Item] | RowError]:
-    """Applies a function that returns one item per turn, calling it once for all the prefixes of a rollout.
+    """Maps each exchange to one item per response turn, calling `function` only once for each rollout.
+
+    A row that is a prefix of a longer rollout gets the first items of that rollout's list.
 
     The item for a turn must not depend on later turns.
     """
@@ -248,7 +258,10 @@ def map_turns(
 
 
 def once_for_turns(function: Callable[..., _Item]) -> Callable[..., _Item]:
-    """Memoises a function by the identity of the turns in its first argument, and keeps those turns alive."""
+    """Memoises a function by the ids of the messages in its first argument.
+
+    The cache holds a reference to those messages, so that their ids cannot be reused.
+    """
     results: dict[tuple[object, ...], tuple[Chat, _Item]] = {}
 
     def remembered(turns: Chat, *others: object) -> _Item:

@@ -23,7 +23,7 @@ _WORD_START = re.compile(r"(?<=\s)\S")
 @dataclass(frozen=True, slots=True, eq=False)
 class Tokenised:
     ids: Ints
-    windows: int  # The whole text needs at least this many sequences.
+    windows: int  # The fewest sequences of `max_length` tokens that the untruncated text would need.
 
     @property
     def is_cut(self) -> bool:
@@ -78,7 +78,10 @@ class EmbeddingTokenizer:
         return found
 
     def _measure(self) -> tuple[int, int]:
-        """Returns the number of tokens that the embedder's prompt puts before a text, and the total added to a text."""
+        """Returns the number of tokens before a text if the embedder has a prompt (else 0), and the total added.
+
+        Both counts include the prompt's tokens and special tokens.
+        """
         prompt_tokens = len(self._encode([""])[0])
         return len(self._frame.pieces[0]) + prompt_tokens if self._prompt else 0, prompt_tokens + self._frame.length
 

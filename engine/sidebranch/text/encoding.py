@@ -1,4 +1,7 @@
-"""Turns exchanges into token ids that fit the model. Each prompt is rendered, truncated and tokenised only once."""
+"""Turns (prompt, response) pairs into token ids that fit the model.
+
+Each distinct prompt is rendered, truncated and tokenised only once.
+"""
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,12 +25,14 @@ from sidebranch.text.templated import ReplyFinder, TemplatedCutter
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
 from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, fit_prompt, fit_response, prompt_room
 
-# The size of a tokenising batch, which bounds the text held in memory and the work done before a first error.
+# The most rows and characters that are tokenised in one batch. These limits bound the text held in memory, and the work
+# done before the first error is reported.
 _BATCH = 256
 _BATCH_CHARACTERS = 1 << 19
-# A repeated text counts this many times less in a batch, since it is rendered but not tokenised again.
+# A repeated text's length is divided by this when sizing a batch, since it is rendered again but not tokenised again.
 _REPEAT_DISCOUNT = 8
-# An error is the prompt's fault if it occurs with both of these responses. Some templates reject an empty one.
+# Trivial responses for testing a prompt: an error is blamed on the prompt if it occurs with both. There are two because
+# some templates reject an empty response.
 TRIAL_RESPONSES = [[{"role": "assistant", "content": text}] for text in ("", "a")]
 
 
@@ -38,9 +43,10 @@ class Encoded:
     exchange: Exchange  # The exchange as the model reads it, which may be truncated or lack its reasoning.
     ids: Ints  # [tokens] of the whole chat
     is_cut: bool = False
-    prompt_length: int = 0  # The index of the response's first token. Only an estimate without `needs_split`.
+    # The index of the response's first token. It is exact only if the encoder's `needs_split` is set.
+    prompt_length: int = 0
     notices: tuple[str, ...] = ()  # Warnings about this row's rendering.
-    # [tokens]; marks tool and user turns. Set only with `finds_authors`.
+    # [tokens]; true within the response's tool and user turns. Set only if the encoder's `finds_authors` is.
     is_environment: NDArray[np.bool_] | None = None
 
 
@@ -85,7 +91,7 @@ class ChatEncoder:
     finds_authors: bool = False
 
     def reading(self, form: TextForm) -> "ChatEncoder":
-        """Returns the encoder for a call whose texts have that form."""
+        """Returns the encoder to use for input in `form`: chats, already templated text, or raw rollouts."""
         if form is TextForm.CHAT:
             return self
         return replace(self, template=self._for_templated, reads_rollouts=form is TextForm.ROLLOUT)
@@ -96,7 +102,7 @@ class ChatEncoder:
     def encode_rows(
         self, exchanges: Rows[Exchange], known: Pieces | None = None, *, fails_fast: bool = False
     ) -> list[Encoded | RowError]:
-        """Encodes each exchange. The prompts' tokenised pieces are added to `known`, for reuse by the caller."""
+        """Encodes each exchange. The token ids of the prompts' text are cached in `known`, for the caller to reuse."""
         known = {} if known is None else known
         given = list(exchanges)
         if self.template.is_templated:
@@ -110,7 +116,7 @@ class ChatEncoder:
         finder = ReplyFinder(self.template, self.reads_rollouts, self.drops_reasoning, self.needs_split)
         found = each(finder.read, given)
         exchanges = each(lambda pair: pair[0], found)
-        # Truncation below may fix an error.
+        # When truncating, do not stop at the first error: a row that is too long here may fit once it is cut.
         encoded = self._encode_chats(exchanges, known, fails_fast and not self.truncate)
         if self.truncate:
             encoded = self._cut_templated(given, exchanges, encoded, known)
@@ -128,11 +134,12 @@ class ChatEncoder:
     ) -> list[Encoded | RowError]:
         """Truncates the exchanges that are too long, and encodes them again.
 
-        `whole` has their untruncated encodings.
+        `whole` holds each exchange's encoding before truncation.
         """
         limit = self.max_length - self.reserved
         cutter = TemplatedCutter(self.template, limit, known)
-        # A text given as one string has no known prompt boundary, so it is truncated only if it does not fit.
+        # A row with a separate response may need its prompt cut once it exceeds the prompt's share of the limit. A row
+        # given as one string has no known prompt boundary, so it is cut only if it does not fit.
         is_long = each(
             lambda exchange, row: _has_response(exchange) and len(row.ids) > prompt_room(limit), given, whole
         )
@@ -161,7 +168,10 @@ class ChatEncoder:
 
     @cached_property
     def guard(self) -> Guard:
-        """The guard is kept across calls, so that its extra rendering of plain responses stops once one has passed."""
+        """The check that the chat template drops no text.
+
+        It is kept across calls, because it stops rendering plain responses a second time once one of them has passed.
+        """
         return _make_guard(self.template)
 
     @cached_property
@@ -216,9 +226,9 @@ class _Encoding:
                 characters = 0
 
     def _encode_whole(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
-        """Encodes each chat in one rendering.
+        """Renders and tokenises each prompt together with its response, without rendering the prompt alone.
 
-        A chat that fails is retried by `_encode_apart`, to find who is at fault.
+        A chat that fails is retried by `_encode_apart`, which finds whether the prompt or the response is at fault.
         """
 
         def check(exchange: Exchange, chat: tuple[Chat, Chat], text: str, ids: Ints | None) -> Encoded:
@@ -277,7 +287,7 @@ class _Encoding:
             escaped = each(template.escape, chats)
             texts = together(partial(template.render_rows, is_prompt=True), escaped)
             if not (self._encoder.needs_split or self._truncate):
-                # Nothing needs the prompt's own rendering, so ignore errors.
+                # The prompt's rendering alone is only a hint for the prefix cache here, so a failure is not an error.
                 texts = ["" if isinstance(text, RowError) else text for text in texts]
             return each(_Prompt, chats, escaped, texts, self._tokenise(texts, True, known))
 
@@ -293,7 +303,7 @@ class _Encoding:
         return each(fit, encode(each(lambda chat: cut(chat) if count_characters(chat) > most else chat, given)))
 
     def _prompt_error(self, prompt: _Prompt) -> RowError | None:
-        """Returns the error that the prompt gives even with trivial responses, which no policy could avoid."""
+        """Returns the prompt's error if it fails even with trivial responses, so that no response is to blame."""
         if prompt not in self._prompt_errors:
             trials = [Exchange(prompt.chat, response) for response in TRIAL_RESPONSES]
             rows = self._encode_responses([prompt] * len(trials), trials)
@@ -315,8 +325,9 @@ class _Encoding:
     ) -> Encoded:
         """Truncates one response if needed, checks that the template kept all of it, and finds where it starts.
 
-        `escaped`, `text` and `ids` describe the untruncated response. `is_checked` means that a longer prefix of the
-        same rollout has passed the guard, so only the last turn needs checking.
+        `escaped` is the untruncated response, and `text` and `ids` are the whole chat's. `is_checked` means that a
+        longer prefix of the same rollout is known to lose no text in the template, so only the last turn needs
+        checking.
         """
         response = given.response
         if self._truncate and not _fits(ids, self._limit):
@@ -373,12 +384,18 @@ def _with_notices(row: Encoded, notices: tuple[str, ...]) -> Encoded:
 
 
 def _has_response(given: Exchange) -> bool:
-    """Whether the response is separate. A templated text may be given whole, as a prompt with an empty response."""
+    """Whether the response was given apart from its prompt.
+
+    Templated text may instead be given as one string, which arrives as a prompt with an empty response.
+    """
     return bool(joined_text(given.response))
 
 
 def _may_hold_response(prompt: Chat, given: Exchange) -> bool:
-    """Whether `prompt` may contain the policy's text, because it was given whole or the boundary was moved."""
+    """Whether `prompt` may contain text that the policy wrote.
+
+    That happens if the prompt and response were given as one string, or if the boundary between them was moved later.
+    """
     return not _has_response(given) or count_characters(prompt) > count_characters(given.prompt)
 
 

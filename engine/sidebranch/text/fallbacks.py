@@ -86,7 +86,7 @@ class Fallbacks:
     def _round_forms(
         self, rounds: list[list[Message]], is_prompt: bool, outline_of: Callable[[Chat], str]
     ) -> Iterable[AsText]:
-        """Yields, for each round, which parts must be written as text.
+        """Yields, for each round (a turn and its tool results), whether its calls or results must become plain text.
 
         The context matters: a template may treat a round differently after another round, before a reply, or before a
         later user turn.
@@ -115,7 +115,10 @@ class Fallbacks:
 
     @cached_property
     def _needs_markers(self) -> bool:
-        """Whether a typical tool round is written as text. If not, our tags are never used, and need no escaping."""
+        """Whether typical tool calls or results must be written as plain text for this template.
+
+        If not, this module never writes call or result tags, so such tags in a message need no escaping.
+        """
         call = {"type": "function", "function": _CALL["function"]}
         turns: list[Message] = [{**_REPLY, "tool_calls": [call, call]}, *[{"role": "tool", "content": "c"}] * 2]
         return any(self._round_forms([turns, turns, [_REPLY]], False, _tools_outline))
@@ -175,9 +178,9 @@ def _move_system(kept: int, chat: Chat) -> Chat:
 
 
 def _tools_outline(turns: Chat) -> str:
-    """Returns the shape of a round with tools, as a cache key, or "" for a round without.
+    """Returns a cache key for the structure of a turn and its tool results, or "" if the turn uses no tools.
 
-    Empty results are filled in. Otherwise a template that drops every result would appear to keep them.
+    Empty results are given sample text. Otherwise a template that drops every result would appear to keep them.
     """
     if not uses_tools(turns):
         return ""

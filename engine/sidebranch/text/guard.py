@@ -18,7 +18,7 @@ from sidebranch.text.rollout import Kind, read_turn
 
 _SECRET = str(secrets.randbits(64))  # Made of digits, which no template filter alters.
 _MARK = re.compile(rf"{_SECRET}(\d{{9}})")
-# Text that a template may remove from a prompt: white space, and the switches of SmolLM3 and Nemotron.
+# Text that a template may remove from a prompt: white space, and SmolLM3's and Nemotron's commands such as /no_think.
 _NOT_PROMPT_TEXT = re.compile(r"\s+|/(?:no_?think|think|system_override)")
 _LONGEST_ENDING = 256  # The most characters that a template is expected to write after a response.
 _ITS_REASONING, _ITS_CALLS = "reasoning", "tool calls"
@@ -40,8 +40,8 @@ class Guard:
 
     def __init__(self, render: Callable[[Chat], str], reader: str = "the chat template") -> None:
         self._render, self._reader = render, reader
-        # Whether a plain response has passed the check with marks. Until then a substring search is not trusted, since
-        # a short response may match by chance.
+        # Whether a text-only response has been rendered between sentinel marks and found intact. Until then, finding a
+        # response by substring search proves nothing, since a short one may match the template's own text.
         self._writes_text = False
 
     def check_response(self, prompt: Chat, response: Chat, rendered: str = "") -> tuple[str, ...]:
@@ -104,7 +104,7 @@ class Guard:
 
 
 class _Marks:
-    """A copy of a chat, with each of its parts between two numbered marks."""
+    """A copy of a chat in which each text, reasoning block and tool argument lies between two numbered sentinels."""
 
     def __init__(self, chat: Chat) -> None:
         self.parts: list[_Part] = []

@@ -46,7 +46,8 @@ ENDS_IN_OPENING = re.compile(rf"(?:{'|'.join(opening for opening, _ in _BLOCKS)}
 ANY_CLOSING = re.compile("|".join(closing for _, closing in _BLOCKS))
 STARTS_SENTENCE = re.compile(r"[A-Z][a-z']*+[:,]? [\w\"']")
 
-# The opening and closing patterns of a tool call. Prose may mention the first two tags, so those need a call's body.
+# The opening and closing patterns of a tool call, for each model family. Prose may mention <tool_call> or
+# <function_calls>, so those two match only if something like a call follows.
 _CALLS = [
     (rf"<{CALL_TAG}>(?=\s{{0,4}}(?:[{{\[<]|[\w.-]{{1,64}}\s?<(?:arg_|/{CALL_TAG})))", f"</{CALL_TAG}>"),
     (r"<function_calls>(?=\s{0,4}(?:<|[\w.]{1,64}\())", "</function_calls>"),
@@ -84,12 +85,13 @@ _ENVIRONMENT_HEADER = (
     + r"|<\|start\|>(?:user|tool)\b|(?:<\|start\|>)?functions\.[\w.-]{1,64} to=assistant"
 )
 _POLICY_HEADER = _header("assistant|model") + f"|{_HARMONY_TURN}"
-# Decoding without special tokens leaves only the role names. Prose may contain those, so only a pair counts.
+# Decoding without special tokens leaves only the role names. Prose may contain those too, so an environment's role name
+# starts a turn only if the policy's role name follows later.
 _ENVIRONMENT_NAME = r"\n(?:user|tool|environment)\n(?!assistant\n)|(?<=[}\])])ipython\n\n"
 _POLICY_NAME = r"\n(?:assistant|model)\n|(?<![ _-])assistant(?:\n\n|final|(?=analysis))"
 _THEN_RESULT = rf"\s{{0,4}}(?:{_RESULT_OPENING})"
 
-# The environment's text lies between the headers of two turns, or within a turn between two tags.
+# Text from a tool or a user lies either between two turn headers, or between two result tags within one turn.
 BETWEEN_TURNS = re.compile(
     rf"(?P<opening>(?:{_ENVIRONMENT_HEADER}|{_ENVIRONMENT_NAME})(?:{_THEN_RESULT})?)"
     rf"|(?:(?:{_RESULT_CLOSING})\s{{0,4}}?)?(?:{_POLICY_HEADER}|{_POLICY_NAME})"
@@ -97,7 +99,7 @@ BETWEEN_TURNS = re.compile(
 BETWEEN_TAGS = re.compile(
     rf"(?P<opening>{_RESULT_OPENING})|(?:{_RESULT_CLOSING})(?:\s{{0,4}}?(?:{_POLICY_HEADER}|{_POLICY_NAME}))?"
 )
-# Markers that open the environment's text even without a closing marker, as in a truncated rollout.
+# Markers that start a tool's or a user's text even if no closing marker follows, as in a truncated rollout.
 OPENS_RESULT = re.compile(
     rf"{_ENVIRONMENT_HEADER}|(?:{_ENVIRONMENT_NAME}){_THEN_RESULT}|(?<=</{CALL_TAG}>){_THEN_RESULT}"
 )

@@ -14,7 +14,7 @@ from sidebranch.text.units import CURRENCIES, NOT_A_NAME, TEXT, Unit, are_compat
 
 class Form(IntEnum):
     LATEX = auto()
-    WORDS = auto()  # Compared letter by letter. Parsed as products of variables, "east" would equal "seat".
+    WORDS = auto()  # Compared as text, since parsing words as products of variables would make "east" equal "seat".
     PROSE = auto()  # Math-Verify searches the text for its last formula.
 
 
@@ -104,7 +104,10 @@ _COMMAND = re.compile(rf"{TEXT}|\\[a-zA-Z]+")
 
 
 def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Reading, ...]:
-    """Returns the answer's interpretations, likeliest first. Equal answers give equal results, whatever the working."""
+    """Returns the answer's interpretations, likeliest first.
+
+    Equal final answers give equal interpretations, whatever steps led to them.
+    """
     readings = _read(answer)
     if accepts_prose and answer.context.strip() and (not readings or readings[0].form is Form.WORDS):
         return (*readings, Reading(Form.PROSE, answer.context))
@@ -112,7 +115,10 @@ def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Reading, .
 
 
 def read_gold(gold: Answer) -> tuple[Reading, ...]:
-    """Reads a gold answer. Only a sentence is searched as prose, since "5 hours 30 minutes" would give 30."""
+    """Returns a reference answer's interpretations.
+
+    A reference in words is searched for a formula only if it is a sentence: "5 hours 30 minutes" would give 30.
+    """
     readings = _read(gold)
     if readings and readings[0].form is not Form.WORDS:
         return readings
@@ -120,7 +126,10 @@ def read_gold(gold: Answer) -> tuple[Reading, ...]:
 
 
 def read_ballot(answer: Answer) -> Reading | None:
-    """Returns the value that an answer votes for. Words count only if boxed, or if a short phrase after a marker."""
+    """Returns the value that an answer counts as in a vote among responses, or None if it casts no vote.
+
+    An answer in words counts only if it is boxed, or is a short phrase in an answer tag or after a cue phrase.
+    """
     if not (readings := _read(answer)):
         return None
     if readings[0].form is Form.WORDS and answer.marker is not Marker.BOX:
@@ -208,7 +217,10 @@ def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Readin
 
 
 def _closes_box_early(formula: str) -> bool:
-    """Whether a stray brace would close the box that the worker gets, so that "5} + 1" would be read as 5."""
+    """Whether a stray } would close the LaTeX box in which the formula is passed to Math-Verify.
+
+    Math-Verify would then read "5} + 1" as 5.
+    """
     depth = 0
     for brace in re.findall(r"\\.|[{}]", formula.rstrip("} ")):
         depth += (brace == "{") - (brace == "}")

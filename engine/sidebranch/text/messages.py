@@ -52,7 +52,10 @@ def is_plain(message: Any) -> bool:
 
 
 def clean_message(message: Message, content: Content, is_padded: bool = False) -> Message:
-    """Cleans a message whose content is already parsed. With `is_padded`, null arguments are Arrow's, and dropped."""
+    """Normalises a message, given its already parsed `content`.
+
+    `is_padded` means that null tool arguments are padding that Arrow added, so they are dropped.
+    """
     fields = _filled_fields(message)
     fields.pop("content", None)
     if "audio" in fields:
@@ -81,7 +84,10 @@ def tool_call(name: object, arguments: object, call_id: object, namespace: objec
 
 
 def shows_padding(message: Any) -> bool:
-    """Whether a message shows signs of Arrow, which pads structs with null fields, or of pandas' arrays for lists."""
+    """Whether a message seems to have come through Arrow or pandas, and so may be padded with null fields.
+
+    The signs are a null where APIs never put one, and a NumPy array in place of a list.
+    """
     if not isinstance(message, Mapping):
         return False
     calls = message.get("tool_calls", ())
@@ -174,7 +180,7 @@ def _clean_call(call: dict[str, Any], is_padded: bool) -> Mapping[str, Any]:
 
 
 def parsed_json(value: object) -> Any:
-    """Parses JSON text. Anything else is returned unchanged, since a policy may write invalid arguments."""
+    """Parses JSON text. Invalid JSON, which a policy may write, and any value that is not text are returned as is."""
     if isinstance(value, str):
         check_value_count(value, "has a tool call that")
         with suppress(ValueError, RecursionError):

@@ -40,7 +40,7 @@ class PairEncoder:
             raise InputError(f"a max_length of {max_length} leaves no room for a prompt and a response")
 
     def reading(self, form: TextForm) -> "PairEncoder | ChatEncoder":
-        """Returns the encoder for a call whose texts have that form."""
+        """Returns the encoder to use for input in `form`: chats, already templated text, or raw rollouts."""
         return self if form is TextForm.CHAT else self._for_templated.reading(form)
 
     def encode_rows(self, exchanges: Rows[Exchange], *, fails_fast: bool = False) -> list[Encoded | RowError]:
@@ -93,7 +93,7 @@ class PairEncoder:
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def _fit(self, prompt: Ints, response: Ints) -> tuple[Ints, bool]:
-        """Returns the pair within its special tokens, and whether it had to be truncated."""
+        """Returns the prompt's and response's ids joined with special tokens, and whether they had to be truncated."""
         room = self.max_length - self._frame.length
         return self._frame.around(*fit_pair(prompt, response, room)), len(prompt) + len(response) > room
 

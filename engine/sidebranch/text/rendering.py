@@ -44,7 +44,8 @@ class Renderer:
 
     def apply(self, chats: Sequence[Chat], variables: Variables = NO_VARIABLES, is_prompt: bool = False) -> list[str]:
         if names := variables.keys() & self._arguments:
-            # A newer transformers may have arguments that are not yet reserved.
+            # `variables.py` rejects the known arguments of `apply_chat_template`, but a newer transformers may add
+            # more.
             raise InputError(f"chat_template_kwargs: cannot set {min(names)}, which is not a variable of the template")
         adapted = [[turn if len(turn) == 2 else self._adapt(turn) for turn in chat] for chat in chats]
         return self._apply(list(map(_in_parts, adapted)) if self._wants_parts else adapted, variables, is_prompt)
@@ -96,7 +97,7 @@ class Renderer:
 
     @cached_property
     def _arguments_form(self) -> type | None:
-        """The type that the template expects for a call's arguments: dict or str. None if it writes neither."""
+        """The type that the template expects for a tool call's arguments: dict or str. None if it drops both forms."""
         render = partial(self._render_call, None if self._wants_null_beside_calls else "")
         sample = {"d": MARK}
         from_dict = render(sample)

@@ -40,9 +40,9 @@ _NOT_FOUND = "the chat template hides where its tools' results lie, so their tok
 
 
 class Splitter:
-    """Finds where responses to one escaped prompt start.
+    """Finds the token at which each response to one prompt starts.
 
-    `text` and `ids` are the prompt's, with a generation prompt.
+    `prompt` has its special tokens escaped. `text` and `ids` are its rendering and tokens, with the generation prompt.
     """
 
     def __init__(self, template: Template, prompt: Chat, text: str, ids: Ints) -> None:
@@ -54,7 +54,7 @@ class Splitter:
     def find_start(self, response: Chat, text: str, ids: Ints, known: Pieces) -> int:
         """Returns the index of the first token with any of the response's text.
 
-        `text` and `ids` are the whole chat's.
+        `text` and `ids` are the rendering and the tokens of the prompt and response together.
         """
         opening, opening_ids = self._text, self._ids
         if (start := common_prefix(opening_ids, ids)) == len(opening_ids):
@@ -74,13 +74,16 @@ class Splitter:
 
     @cached_property
     def _marked(self) -> Chat:
-        """The prompt with a mark after its last text. White space stays outside, since a template may trim it."""
+        """The prompt with a sentinel at the end of its last message.
+
+        The sentinel goes before any trailing white space, which a template may trim.
+        """
         *earlier, last = self._prompt
         text = last["content"].rstrip()
         return [*earlier, {**last, "content": text + _MARK + last["content"][len(text) :]}]
 
     def _around_end(self, chat: Chat, is_prompt: bool, text: str) -> tuple[str, str]:
-        """Splits `text` where the prompt's last message ends, found by rendering the marked `chat`."""
+        """Splits `text` where the prompt's last message ends. `chat` is the same chat with a sentinel at that point."""
         _, found, after = self._template.render_escaped([chat], is_prompt)[0].rpartition(_MARK)
         if not (found and text.endswith(after)):
             raise InputError(
@@ -90,9 +93,10 @@ class Splitter:
         return text.removesuffix(after), after
 
     def _after_seam(self, opening: Ints, ids: Ints, shared: int) -> int:
-        """Returns the response's start where tokens merge across the boundary.
+        """Returns the index of the response's first token, when tokens merge across the end of the prompt.
 
-        Tokens of only prompt text are skipped.
+        `opening` is the prompt tokenised alone, and its first `shared` ids match `ids`. Later tokens of `ids` that hold
+        only prompt text are skipped.
         """
         first = max(shared - 1, 0)
 
@@ -104,7 +108,10 @@ class Splitter:
 
 
 class _Span(NamedTuple):
-    """A span of the environment's text in a rendering. It extends past `end` as far as the text matches `footer`."""
+    """A character span of a rendered chat that holds tool or user turns.
+
+    The span continues past `end` for as long as the text there matches `footer`.
+    """
 
     last_turn: int
     start: int
@@ -119,7 +126,7 @@ class _Rendering(NamedTuple):
 
 
 class AuthorFinder:
-    """Finds the tokens that the policy did not write, in one call's escaped chats."""
+    """Finds the tokens of a response that a tool or a user wrote. The chats must have their special tokens escaped."""
 
     def __init__(self, template: Template) -> None:
         self._template = template
@@ -144,7 +151,10 @@ class AuthorFinder:
         return is_environment
 
     def _rendered_spans(self, position: int, text: str) -> Iterator[tuple[int, int]]:
-        """Yields the environment's spans in templated text, each from a turn's header to the next reply marker."""
+        """Yields the character spans of tool and user turns in already templated text, after `position`.
+
+        Each span runs from the turn's header to the end of the next assistant header.
+        """
         template = self._template
         ending = template.reply_ending
         marker = template.reply_marker
@@ -174,7 +184,8 @@ class AuthorFinder:
         # A system message that the template cannot place has been moved into the prompt.
         systems = [index for index, turn in enumerate(response) if turn["role"] in SYSTEM_ROLES]
         moved = set(systems[: before.count(_EDGE) // 2])
-        pieces = (before.replace(_EDGE, "") + rest).split(_EDGE)  # The environment's texts are at the odd indices.
+        # The texts of the tool and user turns are at the odd indices.
+        pieces = (before.replace(_EDGE, "") + rest).split(_EDGE)
         others = [index for index, turn in enumerate(response) if turn["role"] != "assistant" and index not in moved]
         if len(pieces) != 2 * len(others) + 1 or "".join(pieces) != text:
             raise InputError(_NOT_FOUND)
@@ -200,7 +211,9 @@ class AuthorFinder:
             yield _Span(index, start, len(text)) if is_last else _Span(index, start, starts[last + 1], footer)
 
     def _find_frame(self, outline: str) -> tuple[str, str, bool]:
-        """Returns the header that the template writes before a run of results, and the footer up to the next reply.
+        """Returns what the template writes before consecutive tool results, and after them up to the next reply.
+
+        `outline` is the JSON of an assistant turn and its results, with sample texts.
 
         The third value is whether a turn's text is written after its calls' results, as in Gemma-4's template.
         """
@@ -231,7 +244,10 @@ def _marked(turn: Message, first: str, last: str) -> Message:
 
 
 def _inner(text: str) -> tuple[int, int]:
-    """Returns where marks go: inside any white space or result tags, which a template may trim or look for."""
+    """Returns the span of a message's text to put between sentinels.
+
+    The span excludes outer white space and tool result tags, which a template may trim or look for.
+    """
     inner = text.strip()
     start = len(text) - len(text.lstrip())
     if inner.startswith(_OPENING) and inner.endswith(_CLOSING):

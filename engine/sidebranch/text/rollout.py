@@ -5,9 +5,9 @@
 
 Only a block that opens a turn is reasoning. Any later tag is text, since a user would see it.
 
-A flat rollout has all its turns in one text, as verl decodes them, and so cannot prove who wrote what. A model reads
-it with `read_turn`, as one turn of the policy's. A rule reads it with `read_flat`, and gives no credit for text that
-is marked as a tool's. Every search here is linear in the text's length.
+A "flat" rollout has all its turns in one string, as verl decodes them, so nothing proves who wrote each part. For a
+reward model, `read_turn` treats the string as one turn of the policy's. For a rule-based reward, `read_flat` splits it
+at its markers, so that text marked as a tool's earns no credit. Every search here is linear in the text's length.
 """
 
 import operator
@@ -34,7 +34,10 @@ class Kind(Enum):
 
 
 class Part(NamedTuple):
-    """A span of a turn's text, with the markers around it. Joining a turn's `written` parts restores its text."""
+    """A span of a turn's text, with its opening and closing markers.
+
+    Concatenating `written` over all of a turn's parts restores the turn's text.
+    """
 
     kind: Kind
     text: str
@@ -50,7 +53,8 @@ def read_turn(turn: Message, is_open: bool = False, may_be_flat: bool = True) ->
     """Splits a turn into its reasoning and its reply, as a model sees it.
 
     `is_open` means that the turn starts inside a reasoning block. If the reasoning is already in its own field, the
-    content is all reply. With `may_be_flat`, a block in which a tool was run is not treated as reasoning.
+    content is all reply. `may_be_flat` means that the text may hold a whole rollout, so a reasoning block in which a
+    tool was run is treated as reply.
     """
     text: str = turn["content"]
     if turn["role"] != "assistant":
@@ -70,7 +74,9 @@ def read_flat(turn: Message, is_open: bool = False) -> list[Part]:
 
 
 def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[Part]:
-    """Returns the parts that a rule scores: the policy's last turn, with its reasoning and without end tokens.
+    """Returns the parts of the policy's last turn, which rule-based rewards score, without end-of-turn tokens.
+
+    The parts include the turn's reasoning.
 
     `is_prefilled` means that the policy's template opens a reasoning block in each turn.
     """
@@ -143,7 +149,10 @@ def drop_reasoning(response: Chat, is_open: bool = False) -> Chat:
 
 
 def past_reasoning(turn: Message) -> Message:
-    """Returns a turn whose text all counts as reply. An empty reasoning field stops its tags from being parsed."""
+    """Returns a copy of the turn, without its reasoning field's text, whose whole content is read as reply.
+
+    If the content looks like reasoning, the copy gets an empty reasoning field, which stops its tags from being parsed.
+    """
     bare = {key: value for key, value in turn.items() if key != REASONING}
     return bare | {REASONING: ""} if has_reasoning(bare) else bare
 
@@ -162,8 +171,8 @@ def drop_endings(response: Chat, tokens: tuple[str, ...] = END_TOKENS, any_speci
 def _strip_end_tokens(text: str, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> str:
     """Removes any family's end-of-turn and padding tokens from the end of a text, with the white space after each.
 
-    With `any_special`, anything shaped like a special token is removed too. That is only for rules: a policy could use
-    it to hide words from a model.
+    With `any_special`, anything shaped like a special token is removed too. Only rule-based rewards may use that
+    option, since a policy could hide words from a reward model by writing them in that shape.
     """
     end = stop = len(text)
     while True:
@@ -187,7 +196,7 @@ def _same_if_unchanged(given: Chat, turns: Chat) -> Chat:
 
 
 def _opening_block(text: str, is_open: bool) -> Part | None:
-    """Finds the reasoning that opens a turn. A block that never closes takes the rest of the turn."""
+    """Finds the reasoning block that opens a turn. A block that never closes extends to the end of the turn."""
     opened = markers.OPENS_BLOCK.match(text)
     form = opened.lastindex if opened else None
     if is_open and form in (None, markers.DECODED_HARMONY):
@@ -212,9 +221,9 @@ def _closing_of_unopened(text: str) -> re.Match[str] | None:
 
 
 def _holds_action(text: str, block: Part, is_answered: bool = False) -> bool:
-    """Whether a tool result, or a call that got one, starts inside the block. verl runs calls within reasoning too.
+    """Whether a tool result, or a tool call that got a result, starts inside the reasoning `block` of `text`.
 
-    `is_answered` means that the environment's text follows `text`.
+    verl also runs calls that are written within reasoning. `is_answered` means that a tool or user turn follows `text`.
     """
     if not markers.may_have_markers(text):
         return False
@@ -231,7 +240,7 @@ def _holds_action(text: str, block: Part, is_answered: bool = False) -> bool:
 
 
 def _results(text: str, boundary: re.Pattern[str], starts_open: bool = False) -> Iterator[tuple[int, Part]]:
-    """Yields each closed span of the environment's text, with its start.
+    """Yields the start index and the `Part` of each span of tool or user text that has a closing marker.
 
     A tool's output may itself contain a closing marker, so a span runs to the last one before the next span opens.
     """
@@ -257,8 +266,8 @@ def _read_turns(
 ) -> list[Part]:
     """Splits a reply at the first pattern in `boundaries`, and then each piece at the remaining patterns.
 
-    `is_later` marks a turn after the first. A tool may have forged its start, so a closing tag counts there even
-    without an opening tag.
+    `is_later` means that `reply` follows a tool's or a user's text. A tool's output may have forged the start of this
+    turn, so the text up to a closing result tag counts as the tool's even without an opening tag.
     """
     if not boundaries:
         return _read_calls(reply)
@@ -279,7 +288,7 @@ def _read_turns(
 
 
 def _read_calls(reply: str) -> list[Part]:
-    """Splits a reply at its tool calls. An unclosed call or result, as in a truncated rollout, takes the rest."""
+    """Splits a reply at its tool calls. A call or result that never closes extends to the end of the reply."""
     result = markers.OPENS_RESULT.search(reply)
     text = reply[: result.start() if result else None]
     parts = []

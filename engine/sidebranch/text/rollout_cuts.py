@@ -1,7 +1,7 @@
 """Truncates a rollout so that long filler text cannot push out a tool call or the last reply.
 
-The environment's texts are shortened first, from their middles; then the reasoning; then the policy's longest texts.
-Each kind of text gets a "width", the most characters that any one text of that kind keeps.
+Tool and user texts are shortened first, from their middles; then the reasoning; then the policy's longest texts. Each
+kind of text gets a "width", the most characters that any one text of that kind keeps.
 """
 
 import math
@@ -24,18 +24,20 @@ from sidebranch.text.tool_text import call_texts
 
 _ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"
 _MIN_TEXT = 32  # Drop whole turns before shortening the policy's texts below this many characters.
-_MIN_NAME = 64  # Characters always kept of a tool's or an argument's name. An inline call gets this many extra.
-_CHARACTERS_PER_FIELD = 8  # A nested object keeps one field per this many characters of width.
-_INTERPOLATIONS = 5  # The search for a width interpolates this many times, and then bisects.
+# The fewest characters kept of a tool's or an argument's name. A call that is written in the text, and not in
+# `tool_calls`, keeps this many more characters than a reply.
+_MIN_NAME = 64
+_CHARACTERS_PER_FIELD = 8  # An object that is cut to N characters keeps one field for every this many of them.
+_INTERPOLATIONS = 5  # `_widest` makes its first guesses by interpolation, up to this many, and then bisects.
 
-_Widths = Mapping[Kind, int]  # The width for each kind of text. REPLY's also applies to CALL.
+_Widths = Mapping[Kind, int]  # The most characters that each kind of text keeps. CALL uses REPLY's entry.
 _Span = Callable[[str, int], tuple[int, int]]
 _Action = tuple[int, int]  # (the turn's index, the index of one of its calls)
 
 
 @dataclass(frozen=True)
 class _Turn:
-    """A message, or one of the turns inside a flat rollout's single message."""
+    """A message, or one of the turns of a rollout that was given as a single string."""
 
     source: int  # the message's index in the response
     message: Message
@@ -61,7 +63,7 @@ def fit_rollout(
     The search grows the rollout from its shortest form, so little more text than fits is ever tokenised. Given a text
     and a position, `unbroken` returns the span there that must not be split, such as a special token.
     """
-    # Start at 1, since some templates reject an empty turn.
+    # Each kind of text keeps at least one character, since some templates reject an empty turn.
     widths = dict.fromkeys((Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT), 1)
     cut = partial(_cut, unbroken=unbroken)
     turns = _within_actions(
@@ -88,7 +90,7 @@ def most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
 
 
 def _turns_in(source: int, message: Message) -> list[_Turn]:
-    """Splits a flat rollout into turns: after each tool result, and between consecutive calls."""
+    """Splits a message that may hold a whole rollout into turns: after each tool result, and between two calls."""
     runs: list[list[Part]] = [[]]
     for part in read_flat(message):
         kinds = [each.kind for each in runs[-1]]
@@ -103,7 +105,7 @@ def _turns_in(source: int, message: Message) -> list[_Turn]:
 
 
 def _within_actions(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> list[_Turn]:
-    """Drops whole turns and calls, but only if there are too many to fit even at the minimum width."""
+    """Drops whole turns and tool calls, but only if they do not all fit even with every text cut to its minimum."""
     actions = _by_importance(turns)
     most_answers = max(0 if is_policy else len(list(run)) for is_policy, run in groupby(turns, attrgetter("is_policy")))
 
@@ -116,9 +118,10 @@ def _within_actions(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> 
 
 
 def _by_importance(turns: Sequence[_Turn]) -> list[_Action]:
-    """Orders the actions to keep: the last turn, then distinct calls, then the rest.
+    """Returns the policy's actions (tool calls and replies), from the most to the least important to keep.
 
-    Within each, the middle is last.
+    The last action comes first, then one copy of each distinct call, then repeated calls and earlier replies. Within
+    each class, the actions nearest the middle of the rollout come last.
     """
     calls = {
         (index, number): call
@@ -133,7 +136,10 @@ def _by_importance(turns: Sequence[_Turn]) -> list[_Action]:
 
 
 def _with_actions(turns: Sequence[_Turn], actions: Sequence[_Action], more_answers: int) -> list[_Turn]:
-    """Keeps these actions, each with the environment's answer to it."""
+    """Returns the turns that hold these calls and replies, each followed by the tool or user turn that answers it.
+
+    Up to `more_answers` further tool or user turns are kept after each of the policy's turns.
+    """
     kept = []
     for index, own in groupby(sorted(actions), itemgetter(0)):
         turn = turns[index]
@@ -160,7 +166,10 @@ def _lengths(turns: Sequence[_Turn]) -> dict[Kind, np.ndarray]:
 
 
 def _widest(lengths: np.ndarray, count: Callable[[int], int], limit: int) -> int:
-    """Finds a width that fits and wastes under 1% of the limit, assuming that tokens grow about as characters do."""
+    """Finds how many characters each text may keep, so that the token `count` is within about 1% below `limit`.
+
+    `lengths` holds the texts' full lengths. The search assumes that tokens grow roughly in proportion to characters.
+    """
     if (longest := min(int(lengths.max()), limit * CHARACTERS_PER_TOKEN)) == 1:
         return 1
 
@@ -217,7 +226,7 @@ def _cut_part(part: Part, widths: _Widths, unbroken: _Span) -> str:
 
 
 def _argument_lengths(call: Mapping[str, Any]) -> list[int]:
-    """Returns the width at which each piece of a call is kept whole."""
+    """Returns the `width` that `_cut_call` needs to keep a call's every argument, and each name and value whole."""
     function = dict(function_of(call))
     arguments = function.pop("arguments") if isinstance(function.get("arguments"), dict) else {}
     return [len(arguments), *map(_size, (*function.values(), *arguments, *arguments.values()))]
@@ -226,8 +235,8 @@ def _argument_lengths(call: Mapping[str, Any]) -> list[int]:
 def _cut_call(call: Mapping[str, Any], width: int) -> Mapping[str, Any]:
     """Truncates a call to `width` arguments of about `width` characters each, however they are nested.
 
-    Every argument keeps its start, so a long one cannot hide another. A prompt's calls instead lose their oldest values
-    whole, in `truncation.py`.
+    Every argument keeps its start, so a long one cannot push out another. Calls in a prompt are truncated differently:
+    `truncation.py` drops their earliest values first.
     """
     name_width = max(width, _MIN_NAME)
     function = {}
@@ -241,7 +250,7 @@ def _cut_call(call: Mapping[str, Any], width: int) -> Mapping[str, Any]:
 
 
 def _cut_value(value: Any, width: int) -> Any:
-    """Keeps about `width` characters. A list keeps its start, and an object's fields have equal shares."""
+    """Cuts a JSON value to about `width` characters. A list keeps its start, and an object's fields share equally."""
     if isinstance(value, str):
         return value[:width]
     if not isinstance(value, list | dict) or _size(value, width) <= width:

@@ -101,7 +101,8 @@ class Shepherd(StepLayout):
         return [int(ids[-1]) for ids in self._tokenise(["a +", "a -"])]
 
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
-        # Tokenise each later line after a dummy tag, since SentencePiece adds a space at the start of a text.
+        # Tokenise each step after the first behind a dummy prefix, whose ids are then dropped, since SentencePiece adds
+        # a space at the start of a text.
         lines = [f"{_as_text(template, prompt)} {steps[0]}", *(f"a{self._TAG}\n{step}" for step in steps[1:])]
         word, tagged, first, *later = self._tokenise(["a", f"a{self._TAG}", *lines], known)
         return _spliced([self._bos], [first, *(ids[len(tagged) :] for ids in later)], tagged[len(word) :])

@@ -56,7 +56,7 @@ class StepEncoder:
         known: Pieces = {}
         templates: dict[int, Template] = {}
         prompts: dict[tuple[int, int], Chat | RowError] = {}
-        # Prompts already tried with a trivial response, to see whether they cause an error.
+        # The prompts that have already been tried with trivial responses, to see whether the prompt is at fault.
         cleared: set[tuple[int, int]] = set()
 
         def encode(exchange: Exchange) -> EncodedSteps | RowError:

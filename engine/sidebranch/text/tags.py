@@ -39,7 +39,7 @@ def tag_text(text: str, tag: str) -> str:
 
 
 def escape_tags(text: str, tags: Collection[str]) -> str:
-    """Escapes the < of each of these tags, in any letter case and with any invisible characters inside."""
+    """Escapes the < wherever `text` has one of `tags`, in any letter case and even with invisible characters inside."""
     if not tags or "<" not in text:
         return text
     return _tag_pattern(frozenset(tags)).sub(_BRACKETS["<"], text)

@@ -75,7 +75,8 @@ class Template:
         if not self._joins:
             self._check_template()
 
-        # Concatenated text gets the tokenizer's own BOS and EOS, unless the model has a template that omits them.
+        # When messages are concatenated without rendering, the text gets the tokenizer's own BOS and EOS. A model with
+        # a chat template gets no EOS, and gets a BOS only if its template or its training code adds one.
         sample = tokenizer.backend_tokenizer.encode("a")
         inner = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
         self._opening = np.array(sample.ids[: inner[0]], np.int32)
@@ -134,7 +135,7 @@ class Template:
     def apply_bare(self, chat: Chat, is_prompt: bool = False) -> str:
         """Applies the chat template with no escaping or rewriting, even in templated mode.
 
-        Returns "" if there is none.
+        Returns "" if the model has no chat template.
         """
         return self._apply([chat], is_prompt)[0] if self.has_chat_template else ""
 
@@ -149,23 +150,28 @@ class Template:
 
     @cached_property
     def marker_tokens(self) -> tuple[bytes, int] | None:
-        """The reply marker's ids from its first to its last special token, as bytes, and its length from the first.
+        """A byte pattern for finding the assistant's header among token ids, and the header's length in tokens.
 
-        Ids after the last special token are left out of the bytes, since they may merge with the reply's text.
+        The pattern holds the ids of `reply_marker` from its first special token to its last, since later ids may merge
+        with the reply's text. The length counts from the first special token to the header's end. The value is None if
+        the header has no special token.
         """
         [ids] = self.pieces.encode(["" if self._joins else self.reply_marker])
         specials = [index for index, token in enumerate(ids.tolist()) if self.pieces.is_special(token)]
         return (ids[specials[0] : specials[-1] + 1].tobytes(), len(ids) - specials[0]) if specials else None
 
     def escape(self, chat: Chat) -> Chat:
-        """Escapes special tokens and stray tags in the messages, so they are read as text.
+        """Escapes special tokens and misplaced reasoning tags in the messages, so that they are read as plain text.
 
         Templated text is unchanged.
         """
         return chat if self.is_templated else [self.pieces.escape(self.hide_stray_tags(turn)) for turn in chat]
 
     def hide_stray_tags(self, turn: Message) -> Message:
-        """Hides all reasoning tags but those around the turn's reasoning, since templates drop text at them."""
+        """Replaces tags such as </think> by placeholders, except the pair around the turn's real reasoning.
+
+        Some chat templates split a turn at these tags and drop part of its text.
+        """
         if turn["role"] != "assistant" or (len(turn) == 2 and "<" not in turn["content"]):
             return turn
         hide = self.pieces.hide_markers
@@ -243,7 +249,7 @@ class Template:
             self._unwritten_tools = None if is_written else self._variables.pop("tools")
 
     def _try(self, chat: Chat, tools: object) -> str:
-        """Applies the chat template with these tools in place of its own."""
+        """Probes the chat template by applying it with `tools` in place of the configured tools."""
         template = copy(self)
         template._variables = {
             name: value for name, value in {**self._variables, "tools": tools}.items() if value is not None
@@ -282,7 +288,8 @@ class Template:
         except InputError:
             if not any(map(uses_tools, chats)):
                 raise
-        # The template rejected a specific value, such as a tool's name, which probing could not predict.
+        # The template rejected a specific value, such as a tool's name, which probing with samples could not predict.
+        # Retry each chat alone, and write the failing chat's calls and results as plain text.
         if len(chats) > 1:
             return [text for chat in chats for text in self._write([chat], is_prompt)]
         return self._apply([plain_turns(fallbacks.with_system_kept(with_tools(chats[0], tools)))], is_prompt)
@@ -356,7 +363,8 @@ class RerankingTemplate(Template):
     def _as_pair(self, chat: Chat, is_prompt: bool) -> Chat:
         """Builds the reranker's messages.
 
-        The instruction is the system message, else the variable, else the model's.
+        The instruction is the chat's system message if it has one, else the template variable `instruction`, else the
+        model's default.
         """
         *turns, last = [*chat, {"role": "assistant", "content": ""}] if is_prompt else chat
         system = [turn["content"] for turn in turns if turn["role"] == "system"]

@@ -71,9 +71,9 @@ class ReplyFinder:
         return text[:start] + turn[:cue], turn[cue:]
 
     def _find_marker(self, prompt: str, response: str) -> int | None:
-        """Finds the reply marker.
+        """Returns the index in `prompt + response` of the assistant header that opens the reply, or None.
 
-        The prompt is searched first, so that a policy cannot move the split by writing one.
+        The prompt is searched first, so that a policy cannot move the start of its response by writing a header.
         """
         if not (marker := self._marker):
             return None
@@ -87,7 +87,7 @@ class ReplyFinder:
         return first + start if start >= 0 else None
 
     def _render_turn(self, reply: str) -> str:
-        """Returns the marker and the reply, as the template writes a finished turn."""
+        """Returns the assistant header and the reply, rendered as the chat template writes a finished turn."""
         template = self._template
         pieces = self._template.pieces
         ending = template.reply_ending
@@ -117,7 +117,10 @@ def _as_reply(text: str) -> Chat:
 
 
 class TemplatedCutter:
-    """Truncates one call's templated texts to `limit` tokens, keeping their opening, reply marker and ending."""
+    """Truncates already templated texts to `limit` tokens.
+
+    Each text keeps its leading special tokens and first header, the assistant header, and the end-of-turn text.
+    """
 
     def __init__(self, template: Template, limit: int, known: Pieces) -> None:
         self._template = template
@@ -143,7 +146,7 @@ class TemplatedCutter:
         return Exchange([{"role": "user", "content": kept[0]}], [{"role": "assistant", "content": kept[1]}])
 
     def _split(self, text: str) -> tuple[str, str]:
-        """Splits a text that was given whole into a prompt and a response, after its last reply marker."""
+        """Splits a chat that was given as one string into a prompt and a response, after its last assistant header."""
         marker = self._template.reply_marker
         start = text.removesuffix(self._ending_of(text)).rfind(marker) if marker else -1
         return (text, "") if start < 0 else (text[: start + len(marker)], text[start + len(marker) :])
@@ -186,7 +189,7 @@ class TemplatedCutter:
         return self._template.count([{"role": "user", "content": text}], is_prompt, ChainMap({}, self._known))
 
     def _opening_of(self, prompt: str) -> str:
-        """Returns the start to keep: leading special tokens, such as BOS, and the template's first header."""
+        """Returns the prefix that truncation keeps: leading special tokens, such as BOS, and the first header."""
         strip_leading_specials = self._template.pieces.strip_leading_specials
         rest = strip_leading_specials(prompt)
         openings = (strip_leading_specials(texts[0]) for texts in self._frames)

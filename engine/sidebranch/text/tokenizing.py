@@ -1,7 +1,7 @@
 """Tokenises rendered chats piece by piece, so that shared text is tokenised once, and escapes special tokens.
 
-A piece is the text between two special tokens. A tokenizer splits its input at special tokens before anything else, so
-no merge crosses one. Splitting there ourselves gives the same ids, and lets N candidates share their prompt's.
+A "piece" is the text between two special tokens. A tokenizer splits its input at special tokens before anything else,
+so no merge crosses one. Splitting there ourselves gives the same ids, and lets N responses reuse their prompt's tokens.
 """
 
 import re
@@ -16,11 +16,12 @@ from tokenizers import AddedToken, Tokenizer
 
 from sidebranch.planning.request import TOKEN_BITS, Ints
 
-Pieces = MutableMapping[str, Ints]  # A cache of each piece's token ids.
+Pieces = MutableMapping[str, Ints]  # A cache from a piece (the text between two special tokens) to its token ids.
 
 # Text with more characters than this per allowed token is never tokenised, which bounds the cost of a huge input.
 CHARACTERS_PER_TOKEN = 256
-LIKELY_CHARACTERS_PER_TOKEN = 6  # Prose has fewer per token, so truncation first looks within this many.
+# Prose has fewer characters per token, so truncation first examines only this many characters per allowed token.
+LIKELY_CHARACTERS_PER_TOKEN = 6
 _LONGEST_TOKEN = 128
 _FIRST = np.zeros(1, np.int32)
 SEAM = 4  # The most tokens that are expected to change where two texts are concatenated.
@@ -37,7 +38,10 @@ class Seam(NamedTuple):
 
 @dataclass
 class SharedStart:
-    """A cached text prefix that ends at a seam, with its ids. The next text, such as a longer rollout, may reuse it."""
+    """A text prefix and its token ids, cached so that the next text, such as a longer rollout, can reuse them.
+
+    The prefix ends between `seam.left` and `seam.right`, where the text can be split for tokenising.
+    """
 
     seam: Seam
     text: str = ""
@@ -67,8 +71,8 @@ class PieceTokenizer:
         self._secret = secret = str(secrets.randbits(128))
         self._escape = f"{secret}1{{:06}}"
         self._escaped = re.compile(rf"{secret}1(\d{{6}})")
-        # Some tokenizers add a space before the first piece only. Later pieces get this dummy token in front to avoid
-        # it.
+        # Some tokenizers add a space at the start of their input. Text that follows a special token must not get that
+        # space, so it is tokenised behind this dummy token, whose id is then dropped.
         self._not_first = f"{secret}0"
         self._literal = Tokenizer.from_str(backend.to_str())
         self._literal.add_tokens([AddedToken(self._not_first, normalized=False)])
@@ -90,9 +94,9 @@ class PieceTokenizer:
         return self._escaped.sub(self._reveal, text) if self._secret in text else text
 
     def encode(self, texts: Sequence[str], known: Pieces | None = None, start: SharedStart | None = None) -> list[Ints]:
-        """Tokenises the texts, reusing the pieces that `known` has and adding the others to it.
+        """Tokenises the texts. `known` caches the ids of the text between special tokens, and is read and updated.
 
-        A long message that begins with `start` reuses its ids, if this tokenizer allows a cut there.
+        A text that begins with `start.text` reuses `start.ids`, if splitting there does not change the tokens.
         """
         known = {} if known is None else known
         if start and self._can_cut and self._can_cut_at(start.seam):
@@ -132,14 +136,14 @@ class PieceTokenizer:
         return text
 
     def special_around(self, text: str, position: int) -> tuple[int, int]:
-        """Returns the span of the special token that a cut at `position` would break, or else an empty one there."""
+        """Returns the span of the special token that a cut at `position` would break, or an empty span if none."""
         longest = len(self._names[0]) if self._names else 0
         spans = (found.span() for found in self._special.finditer(text, max(position - longest, 0), position + longest))
         return next(((start, end) for start, end in spans if start < position < end), (position, position))
 
     def token_starts(self, text: str) -> list[int]:
         """Returns the character at which each token of a message starts."""
-        # Unlike `encode`, this releases the GIL.
+        # `Tokenizer.encode_batch` releases the GIL, which `Tokenizer.encode` does not.
         [encoding] = self._literal.encode_batch([text], add_special_tokens=False)
         return [start for start, _ in encoding.offsets]
 
@@ -201,7 +205,7 @@ class PieceTokenizer:
         return sequences
 
     def _cut(self, text: str) -> list[str]:
-        """Returns the text's pieces at the even indices, and its special tokens between them."""
+        """Splits the text at its special tokens, which are at the odd indices of the returned list."""
         parts = self._special.split(text)
         if not (self._strips or self._not_first):
             return parts
@@ -226,7 +230,10 @@ class PieceTokenizer:
         return np.concatenate([start.ids, *self._encode_in_pieces([self._not_first + text[end:]], known)])
 
     def _can_cut_at(self, seam: Seam) -> bool:
-        """Whether splitting at the seam leaves the ids unchanged: a word starts there, or no token could span it."""
+        """Whether tokenising `seam.left` and `seam.right` separately gives the same ids as tokenising them joined.
+
+        That holds if a word starts between them, or if no token of the vocabulary could span the boundary.
+        """
         if seam not in self._seams:
             text = seam.left + seam.right
             words = self._whole.pre_tokenizer
@@ -260,7 +267,7 @@ def plain_tokenizer(backend: Tokenizer) -> Tokenizer:
 class Frame:
     """The special tokens that a tokenizer adds around one text or a pair, such as [CLS] and [SEP].
 
-    They are learnt from a sample, so that texts can be tokenised separately and truncated by our own rules.
+    The special tokens are found by tokenising a sample, so that texts can be tokenised and truncated separately.
     """
 
     def __init__(self, tokenizer: Tokenizer, texts: int, has_types: bool = False) -> None:

@@ -28,7 +28,7 @@ class AsText(Flag):
 
 
 class Escaped(str):
-    """A turn's text in which every tag is genuine, and so must not be escaped again."""
+    """A turn's text whose untrusted parts are already escaped, so that its remaining tags must be left as they are."""
 
 
 def as_json(value: Any) -> str:
@@ -77,7 +77,9 @@ def write_round(turns: Chat, as_text: AsText) -> list[tuple[Message, bool]]:
 def write_rounds(
     rounds: Iterable[tuple[Chat, AsText]], write: Callable[[Chat, AsText], list[tuple[Message, bool]]] = write_round
 ) -> Chat:
-    """Writes the rounds: calls are appended to their turn's text, and a result becomes a user turn.
+    """Joins rounds (a turn and its tool results) into a chat, writing calls or results as text where asked.
+
+    A call is then appended to its turn's text, and a result becomes a user turn.
 
     A rewritten turn is merged with a neighbour of the same role, since many templates require alternating roles.
     """
@@ -105,7 +107,7 @@ def with_tools(chat: Chat, tools: object) -> Chat:
 
 
 def before_first_user(chat: Chat, texts: Sequence[str]) -> Chat:
-    """Puts texts at the start of the first user turn. A chat that has none gets one, before its first reply."""
+    """Prepends texts to the first user turn. A chat with no user turn gets a new one, before its first reply."""
     if not (text := "\n\n".join(filter(str.strip, texts))):
         return chat
     roles = [turn["role"] for turn in chat]

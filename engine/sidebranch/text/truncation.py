@@ -63,7 +63,7 @@ def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> C
 
 
 def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, known: Pieces) -> Chat:
-    """Truncates a response so that prompt and response fit in `limit` tokens. `known` has the prompt's pieces."""
+    """Truncates a response so that prompt and response fit in `limit` tokens. `known` caches the prompt's tokens."""
 
     def count(chat: Chat) -> int:
         return template.count([*prompt, *chat], known=known)
@@ -90,7 +90,10 @@ def _agent_turns_from(chat: Chat, start: int) -> Chat:
 
 
 def keep_tokens(pieces: PieceTokenizer, text: str, limit: int, keep_end: bool = False) -> tuple[str, int]:
-    """Cuts a plain text to `limit` tokens, and returns it with their count. Little more than fits is tokenised."""
+    """Cuts a plain text to `limit` tokens, and returns it with its token count.
+
+    Only a little more of the text than can fit is tokenised, so a huge text is cheap.
+    """
     for characters in (limit * LIKELY_CHARACTERS_PER_TOKEN, limit * CHARACTERS_PER_TOKEN):
         part = well_formed(text[-characters:] if keep_end else text[:characters])
         if len(starts := pieces.token_starts(part)) > limit:
@@ -134,7 +137,10 @@ def _map_values(turn: Message, change: Callable[[Any], Any]) -> Message:
 
 
 def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end: bool) -> Chat:
-    """Truncates a chat's start or end to fit, or returns the same chat. Little more text than fits is tokenised."""
+    """Truncates a chat to `limit` tokens, keeping its start or, with `keep_end`, its end.
+
+    A chat that fits is returned as the same object. Only a little more text than can fit is tokenised.
+    """
     order = -1 if keep_end else 1
     values: list[Any] = []
     for turn in chat:
@@ -179,9 +185,9 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
             left -= len(offsets)
         return rebuild(kept)
 
-    # Dropping exactly the excess nearly always fits. More is needed if tokens merge at the cut or the template hides
-    # text.
-    # Less may do among a call's arguments, where dropping a value also drops its key and punctuation.
+    # Dropping as many tokens as the chat is over the limit nearly always makes it fit. More must go if tokens merge at
+    # the cut, or if the template omits some text. Fewer may be enough in a tool call's arguments, where dropping a
+    # value also drops its key and punctuation.
     cut = min(length - limit, total)
     after = count(without(cut))
     if after > limit or any("tool_calls" in turn for turn in chat):

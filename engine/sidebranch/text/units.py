@@ -47,7 +47,7 @@ _KNOWN: dict[str, Unit] = {each: (name,) for name, others in _NAMES.items() for 
 _KNOWN |= {"mph": ("mi", "/", "h"), "kph": ("km", "/", "h"), "kmph": ("km", "/", "h"), "cc": ("cm^3",)}
 _POWERS = {"square": "^2", "sq": "^2", "squared": "^2", "cubic": "^3", "cu": "^3", "cubed": "^3"}
 CURRENCIES = {"$": "dollar", "€": "euro", "£": "lb", "¥": "yen", "₹": "rupee"}
-# Units that match with any suffix: $5 matches 5 dollars a day.
+# Units that also match any longer unit that starts with them: $5 matches 5 dollars a day.
 _OPEN_ENDED = {("degree",), *((name,) for name in CURRENCIES.values())}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALES |= {"lakh": 10**5, "crore": 10**7, "万": 10**4, "亿": 10**8}
@@ -77,7 +77,7 @@ _TOKEN = re.compile(rf"([^\W\d_]+|/)({_POWER})?")
 _BASE = re.compile(r"(?:(?<=\d)|(?<=\d[A-F])) ?(?:_ ?\{? ?\(?(\d+)\)? ?\}?|\(?(?:in )?base (\d+)\)?)\Z")
 _NUMERAL = re.compile(r"(?:[a-z] ?= ?)?-?[\dA-F.]+")
 _PLAIN_NUMBER = re.compile(r"(?:\w ?= ?)?-?[\d.,:]+(?:e[+-]?\d+| ?\\(?:times|cdot) ?10\^\{?-?\d+\}?| \d+/\d+)?")
-# Always units. Other pairs of letters may be variables, as in \frac{1}{2} mg.
+# These two-letter names are always read as units. Others may be products of variables, as in \frac{1}{2} mg.
 _NEVER_PRODUCTS = ("mm", "cm", "km", "kg", "ft", "lb", "sq", "cu")
 _LETTERS_THAT_ARE_UNITS = frozenset("mgshLNJWVK")
 
@@ -161,7 +161,7 @@ def _known(name: str) -> Unit:
 
 
 def _spelling(tokens: list[tuple[str, str]]) -> Unit:
-    """Normalises the units of measure, or else returns the noun that is counted, as in "red apples in all"."""
+    """Returns the normalised unit of measure, or else the stem of the counted noun: "apples" in "red apples in all"."""
     parts: list[str] = []
     nouns: list[str] = []
     power = ""

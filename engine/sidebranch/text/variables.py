@@ -32,7 +32,7 @@ _NOT_TOOLS = "a value of the column 'tools' holds no tool schemas, so it is left
 def read_variables(tools: object, chat_template_kwargs: object) -> tuple[Variables, str | None]:
     """Returns one row's variables, and a warning if `tools` holds no schemas. Either cell may be JSON text or None.
 
-    An empty list of tools is kept for `with_default_tools`, since it says that the row has none.
+    An empty list of tools is kept, since it tells `with_default_tools` not to give this row the default tools.
     """
     variables = check_variables(chat_template_kwargs)
     # A dataset's `tools` column may mean something else. Ignore it only if it looks nothing like schemas.
@@ -54,9 +54,9 @@ def read_variables(tools: object, chat_template_kwargs: object) -> tuple[Variabl
 
 
 def with_default_tools(variables: Variables, tools: Sequence[Any] | None) -> Variables:
-    """Sets the default `tools` for a row that has none.
+    """Adds the default `tools` to a row's template variables, unless the row sets its own.
 
-    An empty list is removed, since some templates would print it.
+    If the row's own list is empty, the variable is removed, since some templates would print an empty list.
     """
     if "tools" not in variables:
         return {**variables, "tools": tools} if tools else variables
@@ -85,7 +85,7 @@ def clean_schema(tool: Any) -> Any:
 def check_variables(given: object) -> Variables:
     """Validates `chat_template_kwargs`, and drops its nulls.
 
-    Names that control how the template is applied are errors.
+    A reserved name, such as an argument of `apply_chat_template`, raises an error.
     """
     with located("chat_template_kwargs"):
         if (variables := _read_cell(given)) is None:
