@@ -108,6 +108,22 @@ def test_the_readme_links_to_every_page():
     assert set(PAGES[1:]) - linked == set()
 
 
+def test_the_readmes_speed_ups_are_those_of_the_performance_page():
+    def ratios(text):
+        table = rows(text, "speed-up over vLLM")
+        return [[cell.partition("×")[0] for cell in cells] for _, *cells in table]  # noqa: RUF001
+
+    measured = ratios(section("performance.md", "Beside vLLM"))
+    assert measured
+    assert ratios(PAGES[0].read_text()) == measured
+
+
+def test_the_source_files_that_the_design_page_names_exist():
+    names = set(re.findall(r"`(\w+/[\w/]+\.py)`", prose(ROOT / "docs/design.md")))
+    folders = ROOT, ROOT / "engine/sidebranch", ROOT / "kernels/sidebranch_kernels"
+    assert {name for name in names if not any((folder / name).exists() for folder in folders)} == set()
+
+
 def test_the_table_of_options_has_exactly_the_options_of_load():
     documented = first_column(section("python.md", "Options of `load`"), "option")
     assert sorted(["model", *documented]) == sorted(inspect.signature(sidebranch.load).parameters)
