@@ -65,7 +65,7 @@ def test_a_huge_prompt_is_held_once(overflow, folder, report):
     with suppress(sidebranch.InputError if overflow == "error" else ()):
         score(reward, huge, RESPONSES)
     growth = megabytes("VmHWM") - before
-    report.add("large_input", f"memory_{overflow}", measured=Figure(growth, "MB", at_most=200))
+    report.add("large_input", f"memory_{overflow}", measured=Figure(round(growth), "MB", at_most=200))
 
 
 def test_forty_responses_that_are_too_long_are_refused_as_soon_as_two(folder, report):
