@@ -19,7 +19,7 @@ from sidebranch_kernels import torch_ops
 
 @dataclass(frozen=True)
 class Work:
-    """An amount of work, or for a ceiling, the amount in one second."""
+    """A count of FLOPs and bytes. The device's peak rates use the same fields, as counts per second."""
 
     operations: float = 0  # floating-point, in matmuls and attention
     bytes: float = 0

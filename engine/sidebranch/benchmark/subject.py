@@ -1,4 +1,4 @@
-"""Loads the reward that a workload is measured on: a recipe's, or a plain model made into the workload's kind."""
+"""Loads the reward to benchmark. A model with no recipe is loaded as the type of reward that the workload needs."""
 
 from dataclasses import dataclass, replace
 from typing import Any

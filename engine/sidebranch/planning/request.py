@@ -93,7 +93,7 @@ class Generated:
     tokens: Ints  # the prompt, the generated tokens, and any stop or closing token
     text_start: int
     text_end: int
-    head_value: float | None  # the reward head's value at the closing token, if there is one
+    head_value: float | None  # the reward head's value at the end-of-turn token; None if the head is not read
 
     @property
     def text_tokens(self) -> Ints:

@@ -14,7 +14,8 @@ from sidebranch.rows import Rows, each, good
 from sidebranch.runtime.decoding import Decoding, SamplingRule
 from sidebranch.runtime.paths import DecoderCheckpoint
 from sidebranch.text.encoding import ChatEncoder
-from sidebranch.text.template import SAMPLE, Template
+from sidebranch.text.rendering import SAMPLE
+from sidebranch.text.template import Template
 
 _COLDEST = 1e-6
 _SAMPLING_TEMPERATURE = 0.5

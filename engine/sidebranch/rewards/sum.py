@@ -285,7 +285,7 @@ class Gates:
 
 
 def read_term(part: Recipe, traits: Mapping[str, Traits]) -> Term:
-    """Reads a part's weight, bounds and gate. `traits` has the traits of every part of the sum."""
+    """Reads a part's weight, bounds and `only_if` condition. `traits` describes each part that `only_if` may name."""
     settings = part.settings
     bounds = settings.get("bounds", list(Interval()))
     only_if = settings.get("only_if")

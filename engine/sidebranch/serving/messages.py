@@ -34,7 +34,7 @@ class ToolCall(BaseModel):
 
 
 class Typed(BaseModel):
-    """Another API's part of a content, such as tool_use or tool_result, or its item, such as function_call."""
+    """A block of Anthropic's API, such as tool_use, or an item of the Responses API, such as function_call."""
 
     model_config = ConfigDict(extra="allow")
     type: str

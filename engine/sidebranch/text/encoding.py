@@ -180,7 +180,7 @@ class ChatEncoder:
 
 
 class _Encoding:
-    """Encodes those exchanges of one call that have the same template variables."""
+    """Encodes a group of prompts with their responses, all of which have the same chat template variables."""
 
     def __init__(self, encoder: ChatEncoder, template: Template, known: Pieces) -> None:
         self._encoder = encoder
@@ -305,8 +305,8 @@ class _Encoding:
     def _prompt_error(self, prompt: _Prompt) -> RowError | None:
         """Returns the prompt's error if it fails even with trivial responses, so that no response is to blame."""
         if prompt not in self._prompt_errors:
-            trials = [Exchange(prompt.chat, response) for response in TRIAL_RESPONSES]
-            rows = self._encode_responses([prompt] * len(trials), trials)
+            # The trials go one at a time, since each rendering holds a copy of a prompt that may be enormous.
+            rows = [self._encode_responses([prompt], [Exchange(prompt.chat, trial)])[0] for trial in TRIAL_RESPONSES]
             error = None if good(rows) else first_error(rows)
             if error and not _fits(prompt.ids, self._limit):
                 error = as_row_error(self._too_long(prompt.ids, is_prompt_alone=True))

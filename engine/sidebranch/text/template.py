@@ -26,8 +26,6 @@ from sidebranch.text.tool_text import AsText, Escaped, plain_turns, uses_tools, 
 from sidebranch.text.variables import NO_VARIABLES, Variables
 from sidebranch.tracing import named
 
-__all__ = ["SAMPLE", "Conventions", "Template"]
-
 _MARKED_PROMPT = [{"role": "user", "content": MARK}]
 
 

@@ -28,7 +28,7 @@ from sidebranch.rewards.structural.reader import BranchReader
 from sidebranch.rewards.structural.writer import BranchWriter
 from sidebranch.runtime.stats import Progress
 from sidebranch.text.chats import Exchange
-from sidebranch.text.template import SAMPLE
+from sidebranch.text.rendering import SAMPLE
 from sidebranch.training.fitting import Stage, fit
 from sidebranch.training.learner import branch_learner, present_head
 from sidebranch.training.packing import Example

@@ -17,6 +17,6 @@ def mlp_head(
     out: Tensor,
     relu: bool = False,
 ) -> Tensor:
-    hidden = rms_norm(x[rows].float() + residual[rows], norm, eps)  # [reads, hidden]
+    hidden = rms_norm(x[rows].float() + residual[rows], norm, eps)  # [len(rows), hidden]
     inner = linear(hidden, dense, bias)
     return ((inner.relu_() if relu else inner.tanh_())[:, None] * out).sum(-1)

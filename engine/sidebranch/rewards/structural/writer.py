@@ -21,7 +21,7 @@ from sidebranch.runtime.paths import DecoderCheckpoint
 from sidebranch.runtime.weight_checks import read_adapter_for
 from sidebranch.text.chats import Chat, Exchange
 from sidebranch.text.encoding import ChatEncoder
-from sidebranch.text.template import SAMPLE
+from sidebranch.text.rendering import SAMPLE
 from sidebranch.text.tokenizing import SEAM
 
 # The most passages to retrieve, and the most tokens that they may take. Do not change these: saved models were trained
