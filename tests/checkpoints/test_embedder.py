@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -55,6 +56,14 @@ def test_the_chat_template_of_an_embedder_that_an_older_version_saved_is_not_use
     reward = sidebranch.load(semantic(model=folder, baseline="baseline.txt", overflow="truncate"))
     expected = reference.adjusted_cosines(folder, TEXTS, REFERENCES, ["because"])
     np.testing.assert_allclose(reward.score("?", TEXTS, columns={"explanation": REFERENCES}), expected, atol=1e-5)
+
+
+def test_each_window_of_a_long_text_has_the_template(semantic, tmp_path):
+    reward, text = sidebranch.load(semantic(model=save(tmp_path, tiny.CHAT_TEMPLATE))), "river stone " * 300
+    [found] = reward.explain("?", [text], columns={"explanation": ["stone"]})
+    windows = re.findall(r"user\n(.*?)<\|im_end\|>", tiny.make_tokenizer().decode(found.token_ids["reward"]))
+    assert len(windows) > 1
+    assert "".join(windows) == text
 
 
 def test_a_template_or_a_modality_that_would_lose_the_text_is_refused(semantic, tmp_path):

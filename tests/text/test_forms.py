@@ -259,8 +259,10 @@ def test_a_custom_tools_schema_is_a_function_of_one_text():
 
 def test_message_objects_are_responses_but_a_rollout_is_not_a_list_of_them(reward):
     messages = [Sdk(**says("Yes.", refusal=None, annotations=[], tool_calls=None)), PLAIN[0]]
-    scores = reward.score(ASK, ["Yes.", PLAIN[:1]]).tolist()
-    assert reward.score(ASK[0], messages).tolist() == reward([ASK] * 2, messages) == scores
+    # The reference kernels do not give the same bits on a warm cache.
+    scores = pytest.approx(reward.score(ASK, ["Yes.", PLAIN[:1]]).tolist(), abs=1e-5)
+    assert reward.score(ASK[0], messages).tolist() == scores
+    assert reward([ASK] * 2, messages) == scores
     assert reward.score(ASK, [messages[0], PLAIN[:1]]).tolist() == scores
     for one in PLAIN, ANTHROPIC, RESPONSES[:2], messages[0]:
         with pytest.raises(InputError, match="put a single string or chat in a list"):
