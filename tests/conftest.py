@@ -153,3 +153,12 @@ def held(scalar, serve):
     runner.launch, scalar.engine.submit = held_launch, watched_submit
     yield scalar
     scalar.let.release(10_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the GPU rehearsals and the Ray clusters as slow, before `-m` selects among the tests."""
+    slow = [Path(__file__).parent / name for name in ("cuda", "tools/test_gpu_check.py", "cluster/test_ray.py")]
+    for item in items:
+        if any(map(item.path.is_relative_to, slow)):
+            item.add_marker(pytest.mark.slow)

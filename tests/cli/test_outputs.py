@@ -213,6 +213,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
         ("rerank lists.jsonl --as-pairs", "out.jsonl", False),
     ],
 )
+@pytest.mark.slow
 def test_a_job_that_stops_anywhere_leaves_the_earlier_output_or_resumes(command, name, has_earlier, fault, tmp_path):
     folder, line = tmp_path / "results", [*command.split(), "--model", "rule.toml"]
     expected, output = list(map(json.loads, invoke(*line).stdout.splitlines())), folder / name
@@ -241,6 +242,7 @@ def test_a_job_that_stops_anywhere_leaves_the_earlier_output_or_resumes(command,
 
 @FAULTS
 @pytest.mark.parametrize("name", ["out.json", "out.parquet"])
+@pytest.mark.slow
 def test_an_evaluation_that_stops_anywhere_leaves_each_output_as_it_was_or_complete(name, fault, tmp_path):
     outputs = {"--output": tmp_path / name, "--json": tmp_path / "figures.json", "--report": tmp_path / "out.html"}
     line = ["eval", "lists.jsonl", "--model", "rule.toml", "--force", *itertools.chain(*outputs.items())]

@@ -99,7 +99,7 @@ def test_a_column_of_the_wrong_length_is_named(reward):
     ("options", "cause"),
     [
         ({"max_length": 1025}, "own limit is 1024"),
-        ({"max_length": 0}, "positive"),
+        ({"max_length": 0}, "max_length must be a whole number above 0"),
         ({"memory_limit": "lots"}, "memory_limit"),
         ({"overflow": "drop"}, "error, truncate"),
         ({"chat_template": "template.jinja"}, "Jinja text"),
