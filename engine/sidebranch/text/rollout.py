@@ -171,8 +171,8 @@ def drop_endings(response: Chat, tokens: tuple[str, ...] = END_TOKENS, any_speci
 def _strip_end_tokens(text: str, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> str:
     """Removes any family's end-of-turn and padding tokens from the end of a text, with the white space after each.
 
-    With `any_special`, anything shaped like a special token is removed too. Only rule-based rewards may use that
-    option, since a policy could hide words from a reward model by writing them in that shape.
+    With `any_special`, anything shaped like a special token is removed too. A policy could hide words in that shape,
+    so only rule-based rewards use that option, and the semantic reward on templated text.
     """
     end = stop = len(text)
     while True:
