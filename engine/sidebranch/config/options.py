@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     from sidebranch.config import values
 
-DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+DtypeName = Literal["auto", "float32", "bfloat16", "float16", "float8"]
 BackendName = Literal["auto", "triton", "torch", "transformers"]
 
 
@@ -53,7 +53,7 @@ class Options:
     dtype: values.Dtype = _option(
         "auto",
         str,
-        "float32, bfloat16 or float16; by default, bfloat16 on a GPU and float32 on a CPU.",
+        "float32, bfloat16, float16 or float8; by default, bfloat16 on a GPU and float32 on a CPU.",
         affects_scores=False,  # The fingerprint holds the resolved dtype instead, since this may be "auto".
     )
     backend: BackendName = _option(

@@ -244,4 +244,5 @@ def _native_loader(
         adapters,
         placement.widens,
         lambda name, dtype: checkpoint.unmerged(stored_name(name), dtype),
+        placement.is_float8,
     )

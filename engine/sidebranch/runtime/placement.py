@@ -21,6 +21,7 @@ class Placement:
     dtype: torch.dtype
     backend: str
     is_default_dtype: bool = field(default=False, compare=False)  # Whether dtype was "auto".
+    is_float8: bool = False  # Whether a decoder's layers multiply in FP8. `dtype` is then that of everything else.
 
     @property
     def ops(self) -> KernelSet:

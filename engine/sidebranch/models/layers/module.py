@@ -25,6 +25,7 @@ class WeightLoader:
     adapters: Sequence[Adapter] = ()
     widens: bool = False  # The kernels keep activations in float32, and take matrices in bfloat16 too.
     unmerged: Callable[[str, torch.dtype], Unmerged | None] = lambda name, dtype: None  # as `Checkpoint.unmerged`
+    is_float8: bool = False  # Whether a decoder's layers multiply in FP8.
 
     @property
     def activation_dtype(self) -> torch.dtype:
