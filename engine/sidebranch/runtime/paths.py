@@ -5,6 +5,7 @@ loaded. Only a decoder on transformers' layers (a hosted one) can still fall bac
 tests whether it can share prefixes.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -84,14 +85,20 @@ ChosenCheckpoint = DecoderCheckpoint | EncoderCheckpoint | LibraryCheckpoint
 
 
 @overload
-def choose_path(checkpoint: Checkpoint, task: Literal[Task.CAUSAL_LM], backend: str = ...) -> DecoderCheckpoint: ...
+def choose_path(
+    checkpoint: Checkpoint, task: Literal[Task.CAUSAL_LM], backend: str = ..., is_float8: bool = ...
+) -> DecoderCheckpoint: ...
 @overload
-def choose_path(checkpoint: Checkpoint, task: Task, backend: str = ...) -> ChosenCheckpoint: ...
-def choose_path(checkpoint: Checkpoint, task: Task, backend: str = "auto") -> ChosenCheckpoint:
+def choose_path(checkpoint: Checkpoint, task: Task, backend: str = ..., is_float8: bool = ...) -> ChosenCheckpoint: ...
+def choose_path(checkpoint: Checkpoint, task: Task, backend: str = "auto", is_float8: bool = False) -> ChosenCheckpoint:
     """Returns the checkpoint on the fastest path that can do the task, or raises `ModelError` if none can.
 
     A path that cannot run the checkpoint raises `UnsupportedError`, and the next path is given that reason.
     """
+    if is_float8:
+        if not (is_native_encoder(checkpoint) or is_any_encoder(checkpoint)):
+            return _choose_for_float8(checkpoint, task, backend)
+        warnings.warn(f"{checkpoint.name}: runs in bfloat16, since float8 is only for decoders", stacklevel=1)
     if reason := _why_library_only(checkpoint, task, backend):
         return LibraryCheckpoint(checkpoint, _library_path(task), reason)
     attempts: tuple[Callable[[str], ChosenCheckpoint], ...] = (
@@ -121,6 +128,18 @@ def is_any_encoder(checkpoint: Checkpoint) -> bool:
 def read_decoder_architecture(checkpoint: Checkpoint) -> DecoderArchitecture:
     """Describes a native decoder. Any other model raises `UnsupportedError`, whose message is only the reason."""
     return _describe(checkpoint, describe_decoder)
+
+
+def _choose_for_float8(checkpoint: Checkpoint, task: Task, backend: str) -> ChosenCheckpoint:
+    """Returns a native decoder, or raises. Any other path would silently take twice the memory that was asked for."""
+    try:
+        if reason := _why_library_only(checkpoint, task, backend):
+            raise UnsupportedError(reason)
+        return _try_native(checkpoint, task, backend)
+    except UnsupportedError as error:
+        raise checkpoint.error(
+            f"float8 needs a native decoder, and this model cannot run as one: {error}. Choose another dtype"
+        ) from None
 
 
 def _why_library_only(checkpoint: Checkpoint, task: Task, backend: str) -> str | None:

@@ -24,6 +24,11 @@ class Placement:
     is_float8: bool = False  # Whether a decoder's layers multiply in FP8. `dtype` is then that of everything else.
 
     @property
+    def dtype_name(self) -> str:
+        """The name that reports show. Unlike `dtype`, it tells float8 from bfloat16."""
+        return "float8" if self.is_float8 else str(self.dtype).removeprefix("torch.")
+
+    @property
     def ops(self) -> KernelSet:
         if self.backend != "triton":
             return c_ops if library.suits(self.device, self.dtype) and _builds_c_kernels() else torch_ops

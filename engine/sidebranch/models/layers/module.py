@@ -26,6 +26,7 @@ class WeightLoader:
     widens: bool = False  # The kernels keep activations in float32, and take matrices in bfloat16 too.
     unmerged: Callable[[str, torch.dtype], Unmerged | None] = lambda name, dtype: None  # as `Checkpoint.unmerged`
     is_float8: bool = False  # Whether a decoder's layers multiply in FP8.
+    is_quantised: bool = False  # Whether the checkpoint is stored in FP8. Any layer that it keeps wider stays so.
 
     @property
     def activation_dtype(self) -> torch.dtype:
