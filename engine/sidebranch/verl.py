@@ -24,22 +24,24 @@ __all__ = ["compute_score", "compute_score_async"]
 
 _ARGUMENTS = ("model", *ALL_OPTIONS)
 _PROMPTS = ("prompt", "question")
-_MESSAGES = "rollout_messages"  # Not `messages`, which datasets use for a prompt or a reference answer.
+# The key in `extra_info` for a rollout's messages. Datasets already use "messages" for a prompt or a reference answer.
+_MESSAGES = "rollout_messages"
 _NO_PROMPT = "this reward reads the prompt, which verl does not pass; put it in extra_info['prompt']"
-_KNOWN: dict[Reward, set[str]] = {}  # for each reward, the columns that any sample has had so far
+_KNOWN: dict[Reward, set[str]] = {}  # For each reward, the names of the columns that any sample has supplied so far.
 _LOADING = threading.Lock()
-_REWARDS: dict[str, Reward] = {}  # keyed by the arguments' repr, since they need not be hashable
+# The loaded rewards, keyed by the repr of their arguments, which need not be hashable.
+_REWARDS: dict[str, Reward] = {}
 
 
 def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> dict[str, float]:
-    """Returns the reward under "score", and each of its parts under "reward/NAME".
+    """Scores one sample for verl. Returns the reward under "score", and each sub-score under "reward/NAME".
 
-    "unscored" is 1 if the sample could not be scored, and so got the floor, a low fallback score.
+    "unscored" is 1 if the sample could not be scored, and so got a low fallback score (the floor).
 
-    verl's `reward_kwargs` give `model`, and any other argument of `sidebranch.load`. Each process loads it once. If an
-    agent loop gives `extra_info["rollout_messages"]`, those turns are scored in place of `solution_str`.
+    verl's `reward_kwargs` give `model`, and any other argument of `sidebranch.load`. Each process loads the reward
+    once. If an agent loop gives `extra_info["rollout_messages"]`, those messages are scored in place of `solution_str`.
     """
     reward = _load_once(_read_arguments(kwargs))
     call = _sample_call(reward, data_source, solution_str, ground_truth, extra_info)
@@ -49,7 +51,7 @@ def compute_score(
 async def compute_score_async(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> dict[str, float]:
-    """Returns what `compute_score` does, for verl to await. Many samples are scored at once, and share a batch."""
+    """The async form of `compute_score`. Samples that verl awaits concurrently are scored in one batch."""
     arguments = _read_arguments(kwargs)
     if (reward := _REWARDS.get(repr(arguments))) is None:
         reward = await asyncio.wrap_future(_loader(os.getpid()).submit(_load_once, arguments))
@@ -80,14 +82,14 @@ def _sample_call(
     traits = reward.traits
     known = _KNOWN.setdefault(reward, set())
     prompt: Any = next((extra[name] for name in _PROMPTS if extra.get(name) is not None), None)
-    # A key that no sample has had so far is a configuration error. A key that an earlier sample had is only a missing
-    # value in this one.
+    # If no sample so far has had a prompt or a needed column, the configuration is wrong, so raise. If an earlier
+    # sample had it, this sample merely has a missing value.
     if extra.keys() & _PROMPTS:
         known.add(_PROMPTS[0])
     if prompt is None and traits.reads_prompt and (extra_info is None or _PROMPTS[0] not in known):
         raise InputError(_NO_PROMPT)
 
-    # In verl's datasets, extra_info["answer"] is the worked solution, and ground_truth is the answer.
+    # `ground_truth` overrides extra_info["answer"], which in verl's datasets is the whole worked solution.
     truths = (
         ground_truth if isinstance(ground_truth, Mapping) else dict.fromkeys(("answer", "ground_truth"), ground_truth)
     )
@@ -117,8 +119,9 @@ def _as_fields(reward: Reward, evaluation: Evaluation) -> dict[str, float]:
 
 @cache
 def _check_spelling(names: tuple[str, ...]) -> None:
-    """Warns of an unknown keyword only if it resembles one of ours, since verl adds its own, which vary by version."""
-    for name in sorted(set(names).difference(_ARGUMENTS, ["memory_limit_mb"])):  # a key of verl's own sandbox
+    """Warns of a keyword that looks like a misspelt option of ours. Others are ignored, since verl adds its own."""
+    # verl's code sandbox uses this key, which resembles our `memory_limit`.
+    for name in sorted(set(names).difference(_ARGUMENTS, ["memory_limit_mb"])):
         if likely := difflib.get_close_matches(name.lower(), _ARGUMENTS, n=1, cutoff=0.8):
             warnings.warn(
                 f"reward_kwargs: the unknown key {name!r} is ignored; did you mean {likely[0]}?", stacklevel=1
@@ -129,7 +132,7 @@ def _check_spelling(names: tuple[str, ...]) -> None:
 def _loader(process: int) -> ThreadPoolExecutor:
     """Returns this process's thread for loading rewards.
 
-    With the event loop's default executor, samples that wait for a load would occupy all its threads.
+    If the event loop's default executor were used, the samples that wait for a load would occupy all its threads.
     """
     return ThreadPoolExecutor(1, "sidebranch-verl")
 

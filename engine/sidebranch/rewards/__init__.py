@@ -1,1 +1,4 @@
-"""One module for each kind of reward. A reward renders texts, submits requests, and reduces their results."""
+"""The rewards, with a module for each `kind` that a recipe can name, such as scalar, judge or sum.
+
+A reward tokenises its input, submits requests to the engine, and turns the model's outputs into scores.
+"""

@@ -1,6 +1,6 @@
-"""`Evaluator`, the base class of every kind of reward.
+"""`Evaluator`, the base class of every reward.
 
-A subclass declares its recipe's keys in `Keys`, and implements `evaluate_chunk`.
+A subclass declares the keys of its recipe (its TOML configuration) in `Keys`, and implements `evaluate_chunk`.
 """
 
 import math
@@ -28,7 +28,7 @@ from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
 from sidebranch.text.chats import Exchanges, TextForm
 
-if TYPE_CHECKING:  # A server's client has no torch.
+if TYPE_CHECKING:  # This module must import without torch, which the HTTP client does not need.
     from sidebranch.rewards.setup import Setup
 
 MODEL_COUNTS = (UNSCORED, TRUNCATED, WARNED)
@@ -39,16 +39,17 @@ _TRIAL_CELL = "4"
 
 
 class Evaluator(ABC):
-    """Computes a result for each row of a call. Each kind of reward, the sum and a server's client are evaluators."""
+    """Scores a batch of responses. Every reward is a subclass, including the weighted sum and the HTTP client."""
 
-    Keys: ClassVar[type[RecipeKeys]] = RecipeKeys  # The keys that a recipe of this kind may have.
+    Keys: ClassVar[type[RecipeKeys]] = RecipeKeys  # The schema of this reward's recipe (its TOML configuration).
     takes_label: ClassVar[bool] = False
     runs_code: ClassVar[bool] = False
-    reads_failed_rows: ClassVar[bool] = False  # Whether `evaluate_chunk` is also given the rows in `chunk.errors`.
+    # Whether `evaluate_chunk` is also given the responses that have already failed validation.
+    reads_failed_rows: ClassVar[bool] = False
     traits = Traits(counts=MODEL_COUNTS)
     limits = Interval()  # The lowest and highest possible scores.
     fingerprint: Callable[[], str]  # Returns a digest of everything that could change a score.
-    files_digest: str  # A digest of the files as loaded, which is the same on any machine and device.
+    files_digest: str  # A digest of the loaded model and recipe files, which is the same on any machine and device.
 
     def __init__(self, recipe: Recipe, setup: "Setup | None", columns: Iterable[str] = ()) -> None:
         self.name = recipe.name
@@ -58,7 +59,8 @@ class Evaluator(ABC):
         options = vars(setup.options) if setup else recipe.options
         self._tools = options.get("tools")
         self._is_client = recipe.kind == SERVER
-        # The columns that a call must have. A function's `tools` parameter may be filled from the option instead.
+        # The dataset columns that the caller must supply. If a user's reward function takes `tools` and the reward has
+        # a `tools` option, no such column is needed.
         self.columns = tuple(
             name for name in dict.fromkeys(columns) if not (name == "tools" and self._tools and self.runs_code)
         )
@@ -68,30 +70,33 @@ class Evaluator(ABC):
 
     @abstractmethod
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
-        """Renders a chunk's responses, submits them to `job`, and reduces the results. Chunks run concurrently."""
+        """Scores one chunk of a batch: tokenises it, runs the model through `job`, and returns a result per response.
+
+        The chunks of one batch run concurrently.
+        """
 
     @classmethod
     def named_files(cls, recipe: Recipe) -> dict[str, Path]:
-        """Returns the files that the recipe names, other than models, keyed by what error messages call them."""
+        """Returns the paths in the recipe, other than models, keyed by the name that error messages use."""
         return {key: value for key, value in recipe.settings.items() if isinstance(value, Path)}
 
     @classmethod
     def merge_settings(cls, recipe: Recipe, stored: Recipe) -> dict[str, Any]:
-        """Merges a recipe's settings over those stored in the trained folder that it names as its model."""
+        """Merges a recipe's settings over `stored`, the recipe that training saved in the model's folder."""
         return stored.settings | recipe.settings
 
     @classmethod
     def part_options(cls, recipe: Recipe, given: dict[str, Any]) -> list[tuple[Recipe, dict[str, Any]]]:
-        """Returns the rewards that this one is made of, each with the options that override its recipe's."""
+        """Returns the recipe and the load options of each reward within this one. Only a weighted sum has any."""
         return []
 
     @property
     def paths(self) -> list[str]:
-        """Describes how each of the reward's models runs, and why."""
+        """Describes which implementation runs each of the reward's models, such as ours or transformers', and why."""
         return [runner.path for runner in self.engine.runners]
 
     def count_clients_tools(self) -> None:
-        """Adds a client's own `tools` option to the fingerprint that it got from its server."""
+        """Adds an HTTP client's own `tools` option to the server's fingerprint, a digest of what affects scores."""
         self.fingerprint = partial(clients_fingerprint, self.fingerprint(), self._tools)
 
     def clear_cache(self) -> None:
@@ -102,28 +107,31 @@ class Evaluator(ABC):
         self.engine.reset(free_memory=True, move_weights=weights)
 
     def evaluate(self, call: Call, job: Job) -> Results:
-        """Scores a call of any size, by `admit`, `split`, `evaluate_piece` and `settle`.
+        """Scores a batch of any size: validates it, splits it into chunks, scores those, and merges the results.
 
-        A sum calls those methods of its parts directly, so that the parts' chunks run concurrently.
+        A weighted sum calls the four methods itself for each of its rewards, so that all their chunks run concurrently.
         """
         call = self.admit(call)
         return self.settle(call, job.map(partial(self.evaluate_piece, job=job), self.split(call)), job)
 
     def admit(self, call: Call) -> Call:
-        """Gathers each group's rows from other ranks, and fails the rows that lack a needed prompt or column."""
+        """Prepares a batch for scoring, and marks as failed each response that lacks a needed prompt or column value.
+
+        In distributed training, responses that must be scored together are first gathered from the other ranks.
+        """
         if call.ranks and self.traits.spans_ranks:
             call = with_other_ranks(call, self.traits, self.columns)
         call = call.with_tools(self._tools, self.traits.reads_prompt, keeps_empty=self._is_client)
         found = self.find_unusable(call)
-        # A row that a sum's `only_if` gate skipped needs no prompt or columns. In any other row, an error in the prompt
-        # or columns replaces an error in the response, so that all responses to one prompt fail alike.
+        # A response that a weighted sum skips, under its `only_if` condition, needs no prompt or columns. Otherwise an
+        # error in the prompt or columns replaces an error in the response, so all responses to a prompt fail alike.
         call = call.failing({row: error for row, error in found.items() if not call.is_spared(row)})
         if call.errors:
             call.screen(list(map(call.errors.get, call.ids)))
         return call
 
     def find_unusable(self, call: Call) -> dict[int, RowError]:
-        """Returns the errors, by row id, of the rows whose prompt or columns this reward cannot use."""
+        """Returns an error, keyed by row id, for each response whose prompt or column values this reward cannot use."""
         found = {}
         for name in reversed(self.traits.text_columns(self.columns)):
             for row, cell in zip(call.ids, call.columns[name], strict=True):
@@ -146,7 +154,8 @@ class Evaluator(ABC):
     def evaluate_piece(self, piece: Call, job: Job) -> Results:
         chunk = piece if self.reads_failed_rows else piece.without_failed()
         rows = list(self.evaluate_chunk(chunk, job)) if len(chunk) or self.reads_failed_rows else []
-        scores = array("f", [row.score if isinstance(row, Result) else 0 for row in rows])  # Rounds to float32.
+        # Round the scores to float32.
+        scores = array("f", [row.score if isinstance(row, Result) else 0 for row in rows])
         for index, (row, score) in enumerate(zip(rows, scores, strict=True)):
             if isinstance(row, Result):
                 row.score = score
@@ -156,7 +165,9 @@ class Evaluator(ABC):
         return {row: _as_result(found[row] if row in found else piece.errors[row]) for row in piece.ids}
 
     def settle(self, call: Call, pieces: Iterable[Results], job: Job) -> Results:
-        """Merges the chunks' results. In a trainer's call, failed rows also get the floor, a low fallback score."""
+        """Merges the results of a batch's chunks. In training, each failed response gets the floor, a low fallback
+        score.
+        """
         results = {row: result for piece in pieces for row, result in piece.items()}
         self.floor.observe_results(results.values())
         if call.on_error.is_training:
@@ -183,15 +194,16 @@ class Evaluator(ABC):
                 needs_history |= result.limit is None and (given is None or call.is_penalty)
         if failed and not (self.floor.seen or self._has_had_trial) and (needs_history or self.has_model):
             self._run_trial(call.select([min(failed)]), job)
-        if call.ranks and self.limits.worst(call.is_penalty) is None:  # A group's real scores may be on another rank.
+        # Share the range of real scores among the ranks, since other responses to a prompt may be on another rank.
+        if call.ranks and self.limits.worst(call.is_penalty) is None:
             self.floor.observe(score for seen in call.ranks.gather(self.floor.seen) for score in seen or ())
         if failed:
             self.floor.assign([result for result, _ in failed.values()], call.is_penalty, given)
 
     def _run_trial(self, row: Call, job: Job) -> None:
-        """Scores a few trivial responses, so that the floor can be set below real scores.
+        """Scores a few dummy responses, so that the fallback score for failed responses can be set below real scores.
 
-        Raises if a reward with a model can score none of them.
+        Raises if a reward with a model cannot score any of them.
         """
         errors = []
         for trial in (trial_like(row), plain_trial(self.columns, self.traits, row.form)):
@@ -202,7 +214,7 @@ class Evaluator(ABC):
                 break
         if self.has_model and errors and not self.floor.seen:
             if self.find_unusable(replace(row, prompt_errors={})):
-                # The row's columns are unusable, so the failure says nothing about the reward.
+                # The dummy responses failed because of this row's column values, so the reward itself may be fine.
                 return
             kind = ModelError if isinstance(errors[0], ModelError) else InputError
             raise kind(f"{self.source}: cannot score even a short trial response: {errors[0]}")
@@ -210,9 +222,9 @@ class Evaluator(ABC):
 
 
 def _share_data_faults(call: Call, failed: dict[int, tuple[Result, RowError]]) -> None:
-    """Copies a row's data error to the other failed rows that have the same prompt and columns.
+    """Copies an error in a row's prompt or columns to the other failed rows that have the same prompt and columns.
 
-    Those rows then all get None, instead of some getting None and some the floor.
+    The trainer then gets None for all of those responses, instead of None for some and a low score for others.
     """
 
     def data_of(index: int) -> tuple[int, int, str]:
@@ -236,7 +248,7 @@ def _as_result(row: Result | RowError) -> Result:
 def plain_trial(
     columns: Iterable[str], traits: Traits, form: TextForm = TextForm.CHAT, cell: str = _TRIAL_CELL, count: int = 4
 ) -> Call:
-    """Returns a call with a trivial prompt and responses, to test whether a reward can score at all."""
+    """Returns a batch with a trivial prompt and dummy responses, to test whether a reward can score at all."""
     cells = {name: [cell] * count for name in columns}
     return make_call(
         cells, _TRIAL_PROMPT, _TRIAL_RESPONSES[:count], cells, traits=traits, form=form, on_error=OnError.REPORT
@@ -244,7 +256,7 @@ def plain_trial(
 
 
 def trial_like(row: Call) -> Call:
-    """Returns a call that scores the trial responses with the prompt and columns of `row`, a call of one row."""
+    """Returns a batch of dummy responses that have the prompt and column values of `row`, a batch of one response."""
     count = len(_TRIAL_RESPONSES)
     call = row.select([0] * count)
     return replace(

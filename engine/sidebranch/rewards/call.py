@@ -1,6 +1,6 @@
-"""`Call`, the batch that a reward is asked to score.
+"""`Call`, the batch of responses that a reward is asked to score.
 
-A row is one response, with its prompt and columns. Each row keeps its id when the call is split.
+A "row" is one response with its prompt and its dataset columns. Each row keeps its id when the batch is split.
 """
 
 import re
@@ -30,22 +30,22 @@ from sidebranch.text.chats import Exchanges, TextForm, Turns, is_one, pair_up
 from sidebranch.text.variables import NO_VARIABLES, with_default_tools
 
 _USUAL_TRAITS = Traits()
-PART_NAME = re.compile(r"\w([\w -]{0,38}\w)?")  # A valid name for a branch or a criterion in a recipe.
+PART_NAME = re.compile(r"\w([\w -]{0,38}\w)?")  # A valid name for a sub-score in a recipe, such as a judge's criterion.
 _Rows = TypeVar("_Rows", bound=Sequence[Any])
 
 
 def step_name(index: int) -> str:
-    """Returns the name under which a process reward reports one step's probability."""
+    """Returns the name under which a process reward model reports the probability that one step is correct."""
     return f"step_{index}"
 
 
 class OnError(StrEnum):
-    """What happens to a row that cannot be scored. The front end chooses."""
+    """What happens to a response that cannot be scored. The command, route or trainer integration chooses."""
 
-    RAISE = auto()  # Raise at the first such row.
-    REPORT = auto()  # Store the error in the row's result.
-    FLOOR = auto()  # Give the row the floor, a low fallback score, for a trainer.
-    FLOOR_OR_NONE = auto()  # As FLOOR, but give None if the data is at fault, for a trainer that accepts None.
+    RAISE = auto()  # Raise at the first such response.
+    REPORT = auto()  # Store the error in the response's result, and go on.
+    FLOOR = auto()  # Give the response a low fallback score (the "floor"), so that training goes on.
+    FLOOR_OR_NONE = auto()  # Like FLOOR, but give None if the prompt or a column is at fault. TRL accepts None.
 
     @property
     def is_training(self) -> bool:
@@ -53,44 +53,50 @@ class OnError(StrEnum):
 
 
 class Ranks(Protocol):
-    """The processes of a distributed trainer, which all make the same call with their own rows."""
+    """The processes of a distributed trainer. Each calls the reward at the same time, with its own responses."""
 
     rank: int
 
     def gather(self, value: Any) -> list[Any]:
-        """Returns every rank's value. All ranks must gather in the same order, on the trainer's thread."""
+        """All-gathers `value`. Every rank must make these calls in the same order, on the trainer's thread."""
 
 
 class Cut(NamedTuple):
-    """Identifies a row that is a prefix of a rollout, in a call that scores turns."""
+    """Identifies a prefix of a multi-turn rollout. `score_turns` scores one prefix for each assistant turn."""
 
-    rollout: int  # the rollout's index in the caller's call
+    rollout: int  # the rollout's index among the responses that the caller passed
     turn: int | None  # The prefix ends with this assistant turn, counted from 0. None means the whole rollout.
 
 
 @dataclass(frozen=True)
 class Call:
-    """A batch of rows to score. A row that has already failed keeps its place, with blanks for what was unreadable."""
+    """A batch of rows to score, where a row is one response with its prompt and its dataset columns.
+
+    A row that has failed validation stays in the batch, with an empty text in place of whatever was invalid.
+    """
 
     exchanges: Exchanges
-    ids: Sequence[int]  # Each row's index in the caller's original call.
+    ids: Sequence[int]  # Each row's id, which is its index in the caller's original batch.
     columns: Mapping[str, Sequence[Cell | RowError]] = field(default_factory=dict)
-    explain: bool = False  # Whether to compute what only an explanation needs.
+    explain: bool = False  # Whether to also compute the sub-scores, texts and token ids that `explain` returns.
     form: TextForm = TextForm.CHAT
     on_error: OnError = OnError.RAISE
-    errors: Mapping[int, RowError] = field(default_factory=dict)  # by id
-    # Errors in the prompts, by row id. A reward that reads no prompt may ignore them.
+    errors: Mapping[int, RowError] = field(default_factory=dict)  # The rows that have already failed, by row id.
+    # Errors in the prompts, by row id. A reward that never reads the prompt may ignore them.
     prompt_errors: Mapping[int, RowError] = field(default_factory=dict)
-    warnings: Mapping[int, str] = field(default_factory=dict)  # by id; warnings about the caller's input
-    records: Sequence[int] = ()  # Each row's record number, if the call holds several records.
-    # For each row, an id that limits which rows it may be grouped with, such as the number of its pair in `eval`. Rows
-    # with different ids are never in one group. 0 is the default.
+    warnings: Mapping[int, str] = field(default_factory=dict)  # Warnings about the caller's input, by row id.
+    records: Sequence[int] = ()  # For input from a file, the number of the record that each response came from.
+    # For each row, a number that limits grouping: rows with different numbers are never compared with each other. For
+    # example, `sidebranch eval` gives each preference pair its own number. The default is 0.
     scopes: Sequence[int] = ()
-    given: Given | None = None  # The caller's original arguments, kept only for a reward that `takes_given`.
-    is_penalty: bool = False  # Whether a sum subtracts these scores, so that the worst score is the highest.
-    floor: float | None = None  # A score for failed rows, sent by a client, which overrides the served reward's own.
+    # The arguments exactly as the caller passed them. Kept only for a reward that calls a user's Python function.
+    given: Given | None = None
+    is_penalty: bool = False  # Whether this reward has a negative weight in a sum, so its highest score is its worst.
+    # A score for failed responses that an HTTP client sent. It overrides the served reward's `floor` option.
+    floor: float | None = None
     ranks: Ranks | None = None
-    cuts: Sequence[Cut] = ()  # When turns are scored: the rollout and turn of each row, by row id.
+    # Under `score_turns`: by row id, which rollout the row is a prefix of, and at which turn it ends.
+    cuts: Sequence[Cut] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -120,9 +126,9 @@ class Call:
         return replace(self, errors={**self.errors, **errors}) if errors else self
 
     def with_tools(self, tools: Sequence[Any] | None, reads_prompt: bool, keeps_empty: bool) -> "Call":
-        """Gives the reward's default `tools` to the rows that have none of their own.
+        """Gives the reward's default tool schemas, `tools`, to the rows that have none of their own.
 
-        A client sets `keeps_empty`, so that a row's explicitly empty list of tools reaches the server.
+        The HTTP client sets `keeps_empty`, so that a row's explicitly empty list of tools reaches the server.
         """
         given = self.given
         exchanges = self.exchanges
@@ -132,7 +138,7 @@ class Call:
             given = replace(given, columns=with_tools_column(given.columns, tools, len(given.prompts)))
         if reads_prompt and not self.templated:
             rows = exchanges.variables or [NO_VARIABLES] * len(self)
-            # Rows that shared a variables object must still share one, since equal variables are found by identity.
+            # Rows that shared one dict of template variables must still share one, since later code compares by `id()`.
             settled = {
                 key: row if keeps_empty and "tools" in row else with_default_tools(row, tools)
                 for key, row in {id(row): row for row in rows}.items()
@@ -141,9 +147,9 @@ class Call:
         return replace(self, given=given, exchanges=exchanges)
 
     def groups(self, by: str = BY_PROMPT) -> list[list[int]]:
-        """Groups the rows' indices by a column's value, or by prompt within each record.
+        """Groups the rows' indices by their value in the column `by`, or by default by their prompt.
 
-        Rows with different values in `scopes` are never in one group.
+        Grouping by prompt keeps the records of an input file apart. Rows with different `scopes` are always kept apart.
         """
         keys = map(id, self.exchanges.prompts) if by == BY_PROMPT else map(_group_key, self.columns[by], self.ids)
         groups = defaultdict(list)
@@ -154,7 +160,9 @@ class Call:
         return list(groups.values())
 
     def screen(self, rows: _Rows) -> _Rows:
-        """Returns `rows` unchanged, unless one holds an error that `on_error` treats as fatal, which is raised."""
+        """Raises the first error in `rows` that is fatal under the `on_error` policy. Otherwise returns `rows`
+        unchanged.
+        """
         if self.on_error is not OnError.REPORT:
             for row, value in zip(self.ids, rows, strict=True):
                 if isinstance(value, RowError) and self.is_ended_by(value):
@@ -166,7 +174,7 @@ class Call:
 
     @property
     def fails_fast(self) -> bool:
-        """Whether the first row that fails ends the call, so that later rows need not be encoded."""
+        """Whether the first failed response raises, so that later responses need not be tokenised."""
         return self.on_error is OnError.RAISE
 
     def is_ended_by(self, error: RowError) -> bool:
@@ -175,7 +183,7 @@ class Call:
         return self.on_error.is_training and error.fault is Fault.SETUP
 
     def sequence_read(self, ids: np.ndarray) -> Details | None:
-        """Returns the explanation details for a row scored from one token sequence, or None without `explain`."""
+        """Wraps the token ids that the model scored, for `explain` to return. Without `explain`, returns None."""
         return Details(token_ids={"reward": ids}) if self.explain else None
 
 
@@ -190,14 +198,19 @@ def make_call(
     form: TextForm = TextForm.CHAT,
     on_error: OnError = OnError.RAISE,
 ) -> Call:
-    """Builds a `Call` from a caller's arguments, keeping the `needed` columns and those that a chat template reads."""
-    prompts = list(prompts) if isinstance(prompts, Iterator) else prompts  # An iterator could not be read twice.
+    """Validates a caller's prompts, responses and dataset columns, and builds the batch to score.
+
+    Only the `needed` columns are kept, and those that a chat template reads, such as `tools`.
+    """
+    # These are read twice below, which an iterator does not allow.
+    prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
     responses = list(responses) if isinstance(responses, Iterator) else responses
     exchanges, prompt_errors, errors = pair_up(prompts, responses)
     columns = {} if columns is None else columns
     count = len(exchanges)
     warnings = dict[int, str]()
-    if not on_error.is_training:  # A trainer also passes keywords that are not columns.
+    # A trainer also passes arguments that are not per-response lists, such as `trainer_state`.
+    if not on_error.is_training:
         check_lengths(columns, count)
     if traits.reads_prompt and form is TextForm.CHAT:
         variables, warnings, variable_errors = read_variable_columns(columns, count)
@@ -211,22 +224,22 @@ def make_call(
 
 
 def evaluation_of(call: Call, results: Results, traits: Traits) -> Evaluation:
-    """Orders a call's results as its rows, and attaches the warnings about the caller's input."""
+    """Puts the results in the order of the batch's responses, and attaches the warnings about the caller's input."""
     for row in call.warnings.keys() & results.keys():
         results[row].notices += (Notice(WARNED, call.warnings[row]),)
     return Evaluation(results, call.ids, traits.parts)
 
 
 def _group_key(cell: Cell | RowError, row: int) -> str | int:
-    """Returns the key that a row is grouped by. A row with a missing value gets a group of its own."""
+    """Returns the key for grouping a row by its column value. A row whose value is missing gets a group of its own."""
     return row if cell is None or isinstance(cell, RowError) else repr(cell)
 
 
 def may_grow(call: Call) -> list[bool]:
-    """Returns, for each row, whether a later call may extend its response, as with an agent's rollout.
+    """Returns, for each response, whether a later request may append turns to it, as with an agent's rollout.
 
-    A plain string, a response from a file and a trainer's single reply are finished. Caching them would only evict
-    prompts.
+    A plain string, a response from a file, and a single reply from a trainer are taken as final. Keeping their KV in
+    the prefix cache would only evict prompts.
     """
 
     def is_open(response: Turns) -> bool:
@@ -238,9 +251,9 @@ def may_grow(call: Call) -> list[bool]:
 
 
 def growing(call: Call, groups: Rows[Sequence[Request]]) -> Rows[Sequence[Request]]:
-    """Marks requests for the prefix cache to keep whole, if a later call may extend their response.
+    """Asks the prefix cache to keep a request's whole sequence, if more turns may later be appended to its response.
 
-    This is only for rewards whose token sequences end with the response.
+    `groups` holds each response's engine requests. Their token sequences must end with the response.
     """
 
     def mark(requests: Sequence[Request], grows: bool) -> Sequence[Request]:

@@ -1,4 +1,4 @@
-"""Calls a user's function so that whatever it does, even exiting or hanging, affects only that call."""
+"""Calls a user's reward function so that even `sys.exit` or a hang in it affects only the current request."""
 
 import asyncio
 import inspect
@@ -12,17 +12,21 @@ from typing import Any, TypeVar
 from sidebranch.runtime.job import Job
 
 _Value = TypeVar("_Value")
-_PAUSE_SECONDS = 0.2  # How often a waiting thread checks whether its call was cancelled.
-ABANDONED = threading.Event()  # Set once a user's function has been left running, perhaps for ever.
-_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process id
+_PAUSE_SECONDS = 0.2  # How often a thread that waits for the user's function checks whether the request was cancelled.
+ABANDONED = threading.Event()  # Set once we stop waiting for a user's function, which may then run for ever.
+# Each process's event loop for async reward functions, by process id.
+_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 class FunctionRaisedError(Exception):
-    """Wraps whatever the user's code raised as its `__cause__`, which may be any `BaseException`."""
+    """Raised when the user's function raised. `__cause__` is the original, which may be any `BaseException`."""
 
 
 def call_guarded(function: Callable[[], Any], finish: Callable[[Any], _Value], job: Job) -> _Value:
-    """Calls `function`, awaits what it returns if need be, and passes that to `finish`, which may run user code too."""
+    """Calls the user's `function`, awaits it if it is async, and returns `finish` applied to its return value.
+
+    Exceptions from `finish` are wrapped too, since it may run the user's code by consuming a generator.
+    """
     returned = _run(function, job)
     if inspect.iscoroutine(returned):
         job.let_later_items_start()
@@ -31,9 +35,10 @@ def call_guarded(function: Callable[[], Any], finish: Callable[[Any], _Value], j
 
 
 def _run(function: Callable[[], _Value], job: Job) -> _Value:
-    """Runs the function on the caller's thread, or for a server on a daemon thread that can be abandoned."""
+    """Runs the function on the caller's thread. In a server, uses a daemon thread, so a hang cannot block exit."""
     future = Future[_Value]()
-    future.set_running_or_notify_cancel()  # A thread cannot be stopped, so its future cannot be cancelled either.
+    # Mark the future as running, so that it cannot be cancelled: a thread cannot be stopped.
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
@@ -76,9 +81,10 @@ def _result(future: Future[_Value], job: Job) -> _Value:
 
 
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """Returns this process's event loop.
+    """Returns this process's event loop for async reward functions.
 
-    As in TRL, all calls share one loop, since a user's async clients are bound to the loop that they first ran on.
+    As in TRL, every function runs on one loop, since a user's async HTTP client is bound to the loop that it first ran
+    on.
     """
     if (process := os.getpid()) in _LOOPS:
         return _LOOPS[process]
@@ -89,7 +95,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     def run_for_ever() -> None:
         while True:
             with suppress(SystemExit, KeyboardInterrupt):
-                # asyncio lets these escape a task and stop the loop, so restart it.
+                # asyncio lets these two exceptions escape from a task and stop the loop, so restart the loop.
                 loop.run_forever()
 
     threading.Thread(target=run_for_ever, name="sidebranch-function", daemon=True).start()

@@ -1,4 +1,4 @@
-"""Reads the columns: the values that come with each response, such as the correct answer."""
+"""Reads dataset columns: the extra values that come with each response, such as the correct answer."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence, Sized
@@ -14,12 +14,13 @@ from sidebranch.rows import each
 from sidebranch.text.variables import NO_VARIABLES, VARIABLE_COLUMNS, Variables, is_missing_value, read_variables
 
 Columns = Mapping[str, Sequence[Any]]
-# A tuple holds several gold answers or criteria. Only a criterion may be a dict. None is a missing value.
+# One response's value in a column. A tuple holds several correct answers, or several criteria of a rubric. Only a
+# criterion may be a dict. None is a missing value.
 Cell = str | tuple[str | dict[str, Any], ...] | None
 
 
 class VariablesError(RowError):
-    """A row's tools or template variables cannot be read, which matters only to a reward that renders its chat."""
+    """A row's `tools` or `chat_template_kwargs` is invalid. Only a reward that applies a chat template fails."""
 
 
 def is_column(values: object, count: int) -> bool:
@@ -27,7 +28,7 @@ def is_column(values: object, count: int) -> bool:
 
 
 def as_list(values: Any) -> list[Any]:
-    """Returns the values as a list, with Python scalars in place of an array's or a tensor's."""
+    """Converts a column to a list. The items of an array or a tensor become Python scalars."""
     return list(values.tolist() if hasattr(values, "tolist") else values)
 
 
@@ -40,7 +41,7 @@ def check_lengths(columns: Columns, count: int) -> None:
 def read_columns(
     names: Sequence[str], columns: Columns, count: int, optional: Collection[str] = ()
 ) -> dict[str, list[Cell | RowError]]:
-    """Returns the named columns, as text. Other columns are not read, and so may hold anything."""
+    """Returns the columns in `names`, with their values converted to text. Other columns may hold anything."""
     cells = {}
     for name in names:
         if (values := _find_column(name, columns, count)) is None and name not in optional:
@@ -68,17 +69,21 @@ def one_text(cell: Cell, name: str) -> str:
 
 
 def all_texts(cell: Cell, name: str) -> list[str]:
-    """Reads a cell that may hold one text or several."""
+    """Returns a column value, which may be one text or several, as a list of texts."""
     return [cell] if isinstance(cell, str) else [_as_text(item, name) for item in cell or ()]
 
 
 def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables], dict[int, str], dict[int, RowError]]:
-    """Returns each row's chat template variables, or [] if no row has any, then warnings and errors by row index."""
+    """Reads the `tools` and `chat_template_kwargs` columns into each row's chat template variables.
+
+    Returns the variables ([] if no row has any), and then the warnings and the errors, both by row index.
+    """
     found = [_find_column(name, columns, count) for name in VARIABLE_COLUMNS]
     if not any(found):
         return [], {}, {}
     by_identity: dict[tuple[int, ...], tuple[Variables, str | RowError | None]] = {}
-    by_value: dict[str, Variables] = {}  # Equal rows share one object.
+    # Rows with equal variables get the same dict, so later code can compare by `id()`.
+    by_value: dict[str, Variables] = {}
     rows = []
     warnings = {}
     errors = {}
@@ -99,7 +104,7 @@ def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables]
 
 
 def with_tools_column(columns: dict[str, list[Any]], tools: Sequence[Any], count: int) -> dict[str, list[Any]]:
-    """Returns the columns for a user's function, with the default `tools` in each row that has none."""
+    """Returns the columns with the default tool schemas, `tools`, filled in for each row that has none."""
     key = find_key("tools", columns) or "tools"
     cells = columns.get(key, [None] * count)
     return columns | {
@@ -119,7 +124,8 @@ def _find_column(name: str, columns: Columns, count: int) -> list[Any] | None:
         return None
     check_lengths({name: values}, count)
     if str(getattr(values, "dtype", "")).removeprefix("torch.") == "float32":
-        return list(np.array(as_list(values), np.float32))  # As a float64, 0.1 would print as 0.10000000149.
+        # Keep float32 values as such: widened to float64, 0.1 would be written as 0.10000000149.
+        return list(np.array(as_list(values), np.float32))
     return as_list(values)
 
 
@@ -132,7 +138,7 @@ def as_cell(value: Any, name: str) -> Cell:
 
 
 def _as_object(item: Mapping[str, Any]) -> dict[str, Any]:
-    """Converts an object's NumPy values, as pandas reads them from Parquet, into types that JSON can carry."""
+    """Converts the NumPy values in a dict, as pandas reads them from Parquet, into JSON-serialisable types."""
     return {key: value.tolist() if isinstance(value, np.ndarray | np.generic) else value for key, value in item.items()}
 
 

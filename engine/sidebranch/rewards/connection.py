@@ -1,4 +1,4 @@
-"""Sends requests to `sidebranch serve`, retries during a full queue or a restart, and raises the server's errors."""
+"""The connection to `sidebranch serve`. It retries while the server is busy or restarting, and raises its errors."""
 
 import os
 import random
@@ -19,13 +19,15 @@ from sidebranch.runtime.job import Job
 
 _KEY_VARIABLE = "SIDEBRANCH_API_KEY"
 _CONNECT_SECONDS = 10
-_JITTER = random.SystemRandom()  # urllib3's own jitter would consume a trainer's seeded random state.
-# Passes the caller's job to its connection, since urllib3 has no argument for that.
+# urllib3's own jitter uses the global `random`, which would disturb a trainer's seeded sequence.
+_JITTER = random.SystemRandom()
+# The scoring job that is making the current HTTP request, so that cancelling the job can close the socket. urllib3 has
+# no argument for passing it to the connection.
 _JOB = ContextVar[Job | None]("job", default=None)
 
 
 class _Retry(urllib3.Retry):
-    """Retries a full queue (429) for `patience` seconds, without counting that against the retries for failures."""
+    """A retry policy under which HTTP 429 (queue full) is retried for `patience` seconds, without using up retries."""
 
     started = patience = 0.0
 
@@ -54,7 +56,7 @@ class _Retry(urllib3.Retry):
     def sleep(self, response: urllib3.BaseHTTPResponse | None = None) -> None:
         if response is None or response.status != 429:
             return super().sleep(response)
-        # urllib3 recurses for each retry, so the pauses grow during a long wait to keep the stack shallow.
+        # urllib3 recurses on each retry, so lengthen the pauses during a long wait to keep the stack shallow.
         pause = max(self.get_retry_after(response) or 1, (time.monotonic() - self.started) / 50)
         time.sleep(pause * _JITTER.uniform(1, 1.5))
 
@@ -71,11 +73,14 @@ _RETRIES = _Retry(
     backoff_max=10,
     raise_on_status=False,
 )
-FIRST_RETRIES = _RETRIES.new(total=3)  # A wrong address should fail soon.
+FIRST_RETRIES = _RETRIES.new(total=3)  # The first request retries less, so that a wrong address fails soon.
 
 
 def read_api_key(given: str | None) -> str | None:
-    """Returns the given key, or else the environment's. An empty key raises: it is likely an unset shell variable."""
+    """Returns the given API key, or else the one in the environment.
+
+    An empty key raises an error, since it most likely comes from an unset shell variable.
+    """
     key = os.environ.get(_KEY_VARIABLE) if given is None else given
     if key is not None and not (isinstance(key, str) and key.strip() and key.isascii() and key.strip().isprintable()):
         raise InputError(f"{_KEY_VARIABLE if given is None else 'api_key'} must be printable ASCII, and not empty")
@@ -85,7 +90,7 @@ def read_api_key(given: str | None) -> str | None:
 class _CancellableConnection(HTTPConnection):
     def request(self, *arguments: Any, **options: Any) -> None:
         if job := _JOB.get():
-            job.check_cancelled()  # Checking here also stops the retry of a request that was cut off.
+            job.check_cancelled()  # Cancelling closes the socket, and this check stops urllib3 from then retrying.
         super().request(*arguments, **options)
 
     def getresponse(self) -> Any:
@@ -108,7 +113,7 @@ class _SecurePool(urllib3.HTTPSConnectionPool):
 
 
 def _hang_up(connection: socket.socket) -> None:
-    with suppress(OSError):  # The server may have closed it first.
+    with suppress(OSError):  # The server may have closed the connection first.
         # Shut down the raw socket, since `SSLSocket.shutdown` is not safe while another thread is reading.
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
@@ -130,7 +135,9 @@ class Connection:
         self._pools: dict[int, urllib3.PoolManager] = {}
 
     def ask(self, route: str, body: bytes | None = None, retries: _Retry = _RETRIES, job: Job | None = None) -> Any:
-        """Returns the reply's JSON. Cancelling `job` closes the connection, which makes the server drop the work."""
+        """Sends a request and returns the reply's JSON. Cancelling `job` disconnects, which makes the server drop the
+        work.
+        """
         if (process := os.getpid()) not in self._pools:
             timeout = urllib3.Timeout(connect=min(_CONNECT_SECONDS, self._seconds), read=self._seconds)
             pools = urllib3.PoolManager(maxsize=MOST_JOBS, headers=self._headers, timeout=timeout)

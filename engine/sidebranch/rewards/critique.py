@@ -1,4 +1,7 @@
-"""Critique-out-Loud: the model writes a critique, and its head scores the last token, reusing the decode KV."""
+"""The Critique-out-Loud reward: the model generates a critique of the response, and its reward head then scores it.
+
+The head reads the critique's last token, reusing the KV cache from decoding.
+"""
 
 from collections.abc import Sequence
 from operator import itemgetter
@@ -24,13 +27,17 @@ from sidebranch.runtime.loading import Role
 from sidebranch.text.chats import Exchange
 from sidebranch.text.encoding import Encoded
 
-# The published checkpoints were trained with this opening, and are sampled with this repetition penalty.
+# The published Critique-out-Loud checkpoints were trained with critiques that start with this text, and are sampled
+# with this repetition penalty.
 OPENING = "The following is a break down on the correctness and usefulness of the assistant's response to my question: "
 _PUBLISHED_PENALTY = 1.01
 
 
 class CritiqueTurn:
-    """The user turn appended to a chat and left open for the model to write its critique, in scoring and training."""
+    """Builds the input for generating a critique: the chat, plus an unfinished user message that the model continues.
+
+    Scoring and training both use this class.
+    """
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         model = setup.model
@@ -47,7 +54,9 @@ class CritiqueTurn:
         self.decoding = sampling_params.decoding(model, template.end_of_turn_token("user"), is_read=True)
 
     def open(self, exchanges: Sequence[Exchange], *, fails_fast: bool) -> tuple[Rows[Ints], Rows[Encoded]]:
-        """Returns each chat's tokens up to where its critique starts, and each chat after any truncation."""
+        """Returns each chat's token ids up to where the critique is generated, and the chat itself after any
+        truncation.
+        """
         encoded = self.encoder.encode_rows(exchanges, fails_fast=fails_fast)
         texts = each(lambda sequence: [self._render(sequence.exchange)], encoded)
         return each(itemgetter(0), encode_open(self.encoder, texts, self.sampling_params.max_new_tokens + 1)), encoded

@@ -1,4 +1,7 @@
-"""The floor: the score that a trainer gets for a row that cannot be scored, chosen so that a policy cannot gain."""
+"""The "floor" is the fallback score that a trainer gets for a response that cannot be scored.
+
+It is no better than any real score, so a policy gains nothing by making scoring fail.
+"""
 
 import math
 import threading
@@ -22,7 +25,10 @@ class Interval(NamedTuple):
 
 
 class Floor:
-    """Tracks the range of a reward's real scores, to keep the floor below them, or for a penalty above them."""
+    """Chooses the fallback score for responses that cannot be scored, from the range of real scores seen so far.
+
+    The fallback lies below that range, or above it if the reward has a negative weight in a sum.
+    """
 
     def __init__(self, given: float | None = None) -> None:
         self.given = given
@@ -30,7 +36,9 @@ class Floor:
         self.seen: Interval | None = None
 
     def chosen(self, for_call: float | None) -> float | None:
-        """Returns the floor that the user set, if any. A call's own, as sent by a client, overrides the reward's."""
+        """Returns the user's own fallback score, if any: `for_call`, which an HTTP client sent, or else the `floor`
+        option.
+        """
         return self.given if for_call is None else for_call
 
     def observe(self, scores: Iterable[float]) -> None:
@@ -43,9 +51,9 @@ class Floor:
         self.observe(result.score for result in results if result.error is None)
 
     def assign(self, results: Collection[Result], is_penalty: bool, given: float | None = None) -> None:
-        """Gives the floor to each result that is marked `is_floor`.
+        """Sets the score of each failed result that has `is_floor` set to the fallback score.
 
-        If a server has already given a result its floor, the new value is never better for the policy.
+        If a server has already given a result a fallback score, the new one is never better for the policy.
         """
         rows = [result for result in results if result.is_floor]
         given = self.chosen(given)
@@ -53,8 +61,8 @@ class Floor:
         candidates = [sign * row.score for row in rows if row.limit is None and not math.isnan(row.score)]
         if self.seen or not candidates:
             low, high = self.seen or (0.0, 0.0)
-            # Go below the lowest score seen by at least the range of the scores seen, since other responses in the same
-            # group may be scored later, and lower.
+            # Go below the lowest real score by at least the range of the real scores, since other responses to the same
+            # prompt may be scored later, and lower.
             candidates.append((-high if is_penalty else low) - max(high - low, 1, abs(low) / 1024))
         if given is not None:
             candidates.append(given)

@@ -1,4 +1,4 @@
-"""A Python function as a reward, called as TRL calls one."""
+"""A user's Python function as a reward. It is called with the same keyword arguments as a TRL reward function."""
 
 import hashlib
 import importlib.util
@@ -64,13 +64,18 @@ class FunctionReward(Evaluator):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         absent = [name for name in self.traits.raw_columns if chunk.given and not find_key(name, chunk.given.names)]
-        # A sum's part of weight 0 is only logged, so its columns may be absent.
+        # A missing column fails each row instead of raising. That suits a reward of weight 0 in a sum, which is only
+        # logged.
         if absent and chunk.on_error is OnError.REPORT:
             return [missing_value(absent[0])] * len(chunk)
         return self._evaluate_cuts(chunk, job) if chunk.cuts else self._evaluate_together(chunk, job)
 
     def _evaluate_cuts(self, chunk: Call, job: Job) -> Rows[Result]:
-        """Calls the function separately for each prefix of a rollout, so that it cannot treat them as a group."""
+        """Scores the turns of rollouts, calling the user's function separately on each rollout's prefix up to each
+        turn.
+
+        Passed together, the prefixes would look to the function like competing responses to one prompt.
+        """
 
         def evaluate(piece: Call) -> dict[int, Result | RowError]:
             job.check_cancelled()
@@ -110,7 +115,10 @@ class FunctionReward(Evaluator):
         return RowError(cause, Fault.DATA if value is None else Fault.RESPONSE)
 
     def _isolate(self, call: Call, error: RowError, job: Job) -> dict[int, Result | RowError]:
-        """Bisects the call to find the rows on which the function raises. A group is never scored in pieces."""
+        """Bisects a batch on which the user's function raised, to fail only the responses that cause the exception.
+
+        Responses that form a group, such as those to one prompt, still get their scores from a single function call.
+        """
 
         def attempt(piece: Call) -> dict[int, Result | RowError]:
             try:
@@ -122,8 +130,8 @@ class FunctionReward(Evaluator):
             return dict(zip(call.ids, call.screen([error] * len(call)), strict=True))
         if len(pieces := split_by_count(call, self.traits, (len(call) + 1) // 2)) > 1:
             return {row: value for piece in pieces for row, value in attempt(piece).items()}
-        # The call is now a single group. Bisect it only to find the records that raise, and then score its remaining
-        # records in one call.
+        # The remaining responses are one group, which must be scored together. Bisect it only to find the input records
+        # that raise, and then score all its other records in one function call.
         culprits = self._find_culprits(call, job)
         if not culprits:
             return dict(zip(call.ids, call.screen([error] * len(call)), strict=True))
@@ -157,9 +165,9 @@ class FunctionReward(Evaluator):
         return {name: given.argument(key) for name, key in keys.items()}
 
     def _describe(self, raised: FunctionRaisedError) -> RowError:
-        """Turns the function's exception into a row error.
+        """Converts an exception from the user's function into the error of one response.
 
-        Control characters are escaped, since the exception's message may quote a response.
+        Control characters are escaped, since the exception's message may quote the response.
         """
         error = raised.__cause__ or raised
         frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -173,13 +181,15 @@ class FunctionReward(Evaluator):
 
 
 def _as_list(returned: Any) -> list[Any] | str:
-    """Returns the user's function's return value as a list, or the name of its type if it is not list-like."""
+    """Converts what the user's function returned into a list. If it is not list-like, returns its type's name."""
     is_list = isinstance(returned, Iterable) and not isinstance(returned, str | bytes | Mapping | set)
     return list(returned) if is_list else type(returned).__name__
 
 
 def _as_score(value: Any) -> float:
-    """Converts a function's value to a float, or to NaN if it is not a number that is finite in float32."""
+    """Converts one score from the user's function to a float, or to NaN if it is not a number that is finite in
+    float32.
+    """
     try:
         score = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
@@ -216,7 +226,7 @@ def _find_function(recipe: Recipe, setup: Setup) -> Callable[..., Any]:
 
 
 def _import_file(file: Path) -> Any:
-    """Imports a Python file. The file runs only once, however many parts name it, unless it has changed."""
+    """Imports a Python file. The file runs only once, however many recipes name it, unless its content has changed."""
     source = file.read_bytes()
     if (name := f"sidebranch_function_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}") not in sys.modules:
         sys.modules[name] = module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))

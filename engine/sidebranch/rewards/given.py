@@ -1,4 +1,7 @@
-"""A call's arguments in the caller's own form, as a user's function expects them, and their packing for a request."""
+"""Keeps a caller's prompts, completions and columns in their original form, for a user's reward function.
+
+Also compresses the columns for a request to a server that runs such a function.
+"""
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -19,20 +22,24 @@ TRL_KEYWORDS = (COMPLETION_IDS, "trainer_state", "log_extra", "log_metric", "env
 _IMMUTABLE = frozenset((str, int, float, bool, bytes, type(None)))
 _DEEPEST_COPY = 100
 
-_LONGEST_RUN = 32  # `pack` writes a repeated value again after this many rows, which bounds a request's unpacked size.
+# `pack` omits a repeated value at most this many rows in a row, which bounds how much a request can expand.
+_LONGEST_RUN = 32
 Repeats = dict[str, list[int]]  # For each column, the rows whose value equals the previous row's.
 
 
 @dataclass(frozen=True)
 class Given:
-    """The caller's original arguments for the whole call. `rows` indexes the responses that are now being scored."""
+    """The prompts, completions and other arguments exactly as the caller passed them, for a user's reward function.
+
+    The lists always cover the caller's whole batch, and `rows` holds the indices that are now being scored.
+    """
 
     prompts: list[Any]
     completions: list[Any]
     columns: dict[str, list[Any]]
-    keywords: dict[str, Any]  # Arguments that apply to the whole call, such as TRL's `trainer_state`.
+    keywords: dict[str, Any]  # Arguments that are not per-response lists, such as TRL's `trainer_state`.
     rows: Sequence[int]
-    logged: Sequence[int]  # This rank's rows, which are the ones in the trainer's table of completions.
+    logged: Sequence[int]  # The indices of this rank's own responses, for which TRL's `log_extra` expects values.
 
     @classmethod
     def of(cls, prompts: list[Any], completions: list[Any], others: Mapping[str, Any]) -> "Given":
@@ -43,7 +50,9 @@ class Given:
 
     @classmethod
     def join(cls, shares: Sequence["Given"], rank: int) -> "Given":
-        """Concatenates the arguments of all a trainer's ranks. If a rank could not send a column, its rows get None."""
+        """Concatenates the arguments from all of a trainer's ranks. A column that a rank could not send is filled with
+        None.
+        """
         own = shares[rank]
         start = sum(len(share.rows) for share in shares[:rank])
         prompts = [prompt for share in shares for prompt in share.prompts]
@@ -63,19 +72,25 @@ class Given:
         return [values[row] for row in self.rows]
 
     def portable(self, can_send: Callable[[object], bool], needed: Iterable[str]) -> "Given":
-        """Returns a copy for another process: without the keywords, or any unneeded column that cannot be sent."""
+        """Returns a copy to send to another process.
+
+        The copy lacks `keywords`, and any column that fails `can_send` unless that column is `needed`.
+        """
         kept = {find_key(name, self.columns) for name in needed}
         columns = {name: values for name, values in self.columns.items() if name in kept or can_send(values)}
         return replace(self, columns=columns, keywords={})
 
     def for_trial(self, prompt: Any, responses: Sequence[str]) -> "Given":
-        """Returns a call with other responses and the first row's columns. The trainer's logging hooks are disabled."""
+        """Returns arguments for scoring dummy `responses` with the first row's column values, with TRL's logging
+        disabled.
+        """
         first = self.rows[0]
         count = len(responses)
         is_text = isinstance(self.completions[first], str)
         completions = [text if is_text else [{"role": "assistant", "content": text}] for text in responses]
         columns = {name: [values[first]] * count for name, values in self.columns.items()}
-        if COMPLETION_IDS in columns:  # The first row's token ids would not match the new responses.
+        # The real token ids would not match the dummy responses, so use their bytes as ids.
+        if COMPLETION_IDS in columns:
             columns[COMPLETION_IDS] = [list(text.encode()) for text in responses]
         keywords = self.keywords | dict.fromkeys(self.keywords.keys() & {"log_extra", "log_metric"}, lambda *_: None)
         return Given([prompt] * count, list(completions), columns, keywords, range(count), range(count))
@@ -85,7 +100,9 @@ class Given:
         return list(dict.fromkeys([*self.keywords, *self.columns, "prompts", "completions"]))
 
     def argument(self, name: str) -> Any:
-        """Returns one keyword argument for the user's function. Rows are copied, so the function may edit them."""
+        """Returns the value of one keyword argument for the user's function. Lists are copied, so the function may edit
+        them.
+        """
         lists = self.columns | {"prompts": self.prompts, "completions": self.completions}
         if name in lists:
             return _copied(self.selected(lists[name]))
@@ -94,13 +111,16 @@ class Given:
         return self.keywords[name]
 
     def _log_every_row(self, log: Callable[[str, list[Any]], None], column: str, values: Sequence[Any]) -> None:
-        """Calls TRL's `log_extra` with a value for every row of this rank, using None for rows that a gate skipped."""
+        """Calls TRL's `log_extra` with one value for each of this rank's responses, as TRL requires.
+
+        A response that the function was not given, such as one that `only_if` skipped, gets None.
+        """
         found = dict(zip(self.rows, values, strict=True))
         log(column, list(map(found.get, self.logged)))
 
 
 def as_json(value: object) -> object:
-    """Converts NumPy values, as the `default` of `json.dumps`."""
+    """Converts a NumPy value to a list or a scalar. Pass this function as the `default` of `json.dumps`."""
     if not isinstance(value, np.ndarray | np.generic):
         raise TypeError(f"a value is a {type(value).__name__}")
     return value.tolist()
@@ -115,7 +135,7 @@ def is_json(values: object) -> bool:
 
 
 def _copied(value: Any, depth: int = 0) -> Any:
-    """Copies nested containers, but not other objects in them.
+    """Copies nested lists, dicts and arrays, but not the other objects in them.
 
     `deepcopy` would also copy a trainer's live objects, and two rows that shared a value would share its copy.
     """
@@ -133,9 +153,10 @@ def _copied(value: Any, depth: int = 0) -> Any:
 
 
 def pack(columns: Mapping[str, list[Any]], kept: Collection[str]) -> tuple[dict[str, list[Any]], Repeats]:
-    """Compresses the columns for a request to a server, since a group must fit in one and TRL repeats values per row.
+    """Compresses dataset columns for an HTTP request, which must hold all the responses to a prompt.
 
-    Repeated values are omitted, and token ids are written as text. The columns in `kept` are left as they are.
+    TRL repeats a prompt's column values for each response, so repeats are omitted. Token ids are written as one string
+    per response. The columns in `kept` are left as they are.
     """
     packed = dict(columns)
     repeats = Repeats()

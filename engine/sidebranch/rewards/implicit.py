@@ -23,7 +23,8 @@ from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
 from sidebranch.text.encoding import Encoded
 
-_SHARED_VOCABULARY = 0.95  # The share of tokens that must match. Fine-tuning may add or rename a few.
+# The fraction of the vocabulary that policy and reference must share. Fine-tuning may add or rename a few tokens.
+_SHARED_VOCABULARY = 0.95
 
 
 class ImplicitReward(Evaluator):
@@ -66,13 +67,14 @@ class ImplicitReward(Evaluator):
             positions = (tokens - 1).astype(np.int32)
             targets = sequence.ids[tokens]
             requests = [replace(request, positions=positions, targets=targets) for request in requests]
-        if len(requests) == 1 and not len(requests[0].positions):  # A score of 0 would beat every real response.
+        # An empty response has no mean log-probability, and a score of 0 would beat every real response.
+        if len(requests) == 1 and not len(requests[0].positions):
             raise RowError("has no tokens, so it has no mean log-probability")
         return requests
 
 
 def _check_same_vocabulary(policy: Checkpoint, reference: Checkpoint) -> None:
-    """Raises if the vocabularies differ, since both models are given the policy's token ids."""
+    """Raises if the policy's and the reference's vocabularies differ, since both are given the policy's token ids."""
     if not reference.has_tokenizer:
         return
     first = policy.tokenizer.get_vocab().items()

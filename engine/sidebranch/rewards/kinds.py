@@ -1,4 +1,4 @@
-"""The table of the kinds of reward. A kind's module is imported when a recipe first names it."""
+"""Maps each `kind` that a recipe can name to its reward class. A class is imported only when a recipe needs it."""
 
 from pkgutil import resolve_name
 
@@ -32,7 +32,7 @@ def reward_class(kind: str) -> type[Evaluator]:
 
 
 def read_recipe(model: Model) -> Recipe:
-    """Reads a .toml file or a dict, and checks each table against its kind's keys. Any other name is a model."""
+    """Reads and validates a reward's configuration from a .toml file or a dict. Any other string is a model's name."""
     return parse_recipe(model, _keys_of)
 
 

@@ -1,4 +1,4 @@
-"""A process reward: the probability that each step is right, and one score from those."""
+"""The process reward: a process reward model (PRM) scores each solution step, and the scores are combined into one."""
 
 from collections.abc import Callable
 
@@ -66,7 +66,10 @@ class ProcessReward(Evaluator):
         return each(result, encoded, job.run(each(self._requests, encoded)))
 
     def _requests(self, steps: EncodedSteps) -> list[Request]:
-        """Requests the head's output at each step, and caches the whole sequence, since a search may append steps."""
+        """Requests the reward head's output at the end of each step.
+
+        The whole sequence stays in the prefix cache, since a beam search may append more steps.
+        """
         ids = steps.chain.ids
         positions = steps.chain.positions
         return [Request(ids, Readout.HEAD, positions, len(ids), model=self._model.number, grows_from=len(ids))]

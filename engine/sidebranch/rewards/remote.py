@@ -1,4 +1,4 @@
-"""A reward that `sidebranch serve` runs elsewhere. Nothing here imports torch."""
+"""The HTTP client for a reward that `sidebranch serve` runs in another process. Nothing here imports torch."""
 
 import json
 import math
@@ -40,21 +40,24 @@ from sidebranch.runtime.stats import Stats
 if TYPE_CHECKING:
     from sidebranch.rewards.setup import Setup
 
-_MOST_RESPONSES = 256  # The responses in one request, unless a single group or one rollout's turns need more.
+# The most responses in one HTTP request, unless more must be scored together, as in a pairwise judge's group.
+_MOST_RESPONSES = 256
 
 
 class RemoteReward(Evaluator):
-    """A server's client. The cache and memory are the server's, so `clear_cache` and `release` do nothing."""
+    """Scores by calling a server. The caches and weights live there, so `clear_cache` and `release` do nothing."""
 
     class Keys(RecipeKeys):
         options = (*EVERY_KINDS_OPTIONS, *CLIENT_OPTIONS)
         model: Text | None = None
 
-    reads_failed_rows = True  # Failed rows are sent too, since a served sum or pairwise judge takes them into account.
+    # Failed responses are sent too, since the server's weighted sum or pairwise judge takes them into account.
+    reads_failed_rows = True
 
     def __init__(self, recipe: Recipe, setup: "Setup | None" = None) -> None:
         options = ClientOptions(**{name: recipe.settings[name] for name in CLIENT_OPTIONS if name in recipe.settings})
-        with located(recipe.source) if setup else nullcontext():  # Only a recipe has a file for errors to name.
+        # Name the recipe's file in errors, unless the client was loaded from a bare URL.
+        with located(recipe.source) if setup else nullcontext():
             api_key = read_api_key(options.api_key)
         self._connection = Connection(recipe.settings["url"], api_key, options.timeout)
         listing = self._connection.ask("/v1/models", retries=FIRST_RETRIES)
@@ -71,7 +74,8 @@ class RemoteReward(Evaluator):
             raise ModelError(f"{self._connection.url} is not a sidebranch server of this version") from None
         self.fingerprint = lambda: self._served
         self.files_digest = self._served
-        # A prompt's responses may go in different requests, since `_compare_within_groups` compares them again here.
+        # An explanation that is relative to a prompt's other responses need not keep them in one request, since
+        # `_compare_within_groups` recomputes those relative values on the client.
         self._splitting = replace(self.traits, has_relative=False)
 
     def clear_cache(self) -> None:
@@ -81,9 +85,10 @@ class RemoteReward(Evaluator):
         pass
 
     def admit(self, call: Call) -> Call:
-        """Gathers each prompt's rows from all ranks first, if the served reward's floor depends on the scores seen.
+        """Validates the batch. In distributed training, may first gather each prompt's responses from all ranks.
 
-        A served sum computes its parts' floors, the scores for failed rows, within one request.
+        That is needed if the server runs a weighted sum that gives a failed response a score below the real scores seen
+        so far. The server can guarantee that only among the responses of one request.
         """
         if call.ranks and self.traits.has_moving_floor:
             by_prompt = replace(self.traits, group_by=[*self.traits.group_by, BY_PROMPT])
@@ -92,7 +97,7 @@ class RemoteReward(Evaluator):
         return super().admit(call)
 
     def find_unusable(self, call: Call) -> dict[int, RowError]:
-        """Finds rows with unreadable cells. In training, those cells are sent as missing values instead."""
+        """Returns the errors of the rows whose column values are invalid. In training, those values are sent as null."""
         if call.on_error.is_training:
             return {}
         needed = (cells for name, cells in call.columns.items() if name not in self.traits.optional_columns)
@@ -119,7 +124,7 @@ class RemoteReward(Evaluator):
         return results
 
     def _without_unsendable(self, call: Call) -> tuple[Call, tuple[Notice, ...]]:
-        """Drops the columns that JSON cannot hold, such as a trainer's dates or images, with a warning for each."""
+        """Drops the dataset columns that JSON cannot hold, such as dates or images, and returns a warning for each."""
         if call.given is None or not self.traits.takes_given:
             return replace(call, given=None), ()
         given = call.given.portable(is_json, self.columns)
@@ -130,7 +135,7 @@ class RemoteReward(Evaluator):
     def _ask(self, call: Call, body: bytes, job: Job) -> list[Result]:
         try:
             reply = self._connection.ask("/v1/score", body, job=job)
-        except ResponseError as error:  # The server knows a row by its place in the request.
+        except ResponseError as error:  # Translate the index within this request to the caller's index.
             raise type(error)(call.ids[error.index], error.cause) from None
         if reply["fingerprint"] != self._served:
             cause = "now serves a reward with other files or settings; load it again if you want that one's scores"
@@ -146,7 +151,11 @@ class RemoteReward(Evaluator):
         return results
 
     def _bodies(self, call: Call) -> Iterator[tuple[Call, bytes | RowError]]:
-        """Halves a request until each body is within the server's limits, or it is one row or one group."""
+        """Yields sub-batches with their request bodies, halving the batch until each is within the server's size
+        limits.
+
+        A single response, or a group that must be scored together, cannot be halved, and may yield an error instead.
+        """
         body = self._encode(call, is_packed=False)
         if isinstance(body, bytes):
             yield call, body
@@ -164,9 +173,10 @@ class RemoteReward(Evaluator):
             )
 
     def _without_largest(self, call: Call, cause: str) -> tuple[Call, bytes | RowError]:
-        """Fails the largest responses until the request fits the server's limits.
+        """Marks the largest responses as failed until the request fits the server's size limits.
 
-        If it would not fit even with every response empty, all rows fail, and the prompt or columns are blamed.
+        If it would not fit even with every response empty, all responses fail, with an error about the prompt or
+        columns.
         """
         responses: list[Any] = call.given.selected(call.given.completions) if call.given else call.exchanges.responses
         if call.given and COMPLETION_IDS in call.given.columns:
@@ -184,9 +194,10 @@ class RemoteReward(Evaluator):
         return without(count), body
 
     def _encode(self, piece: Call, is_packed: bool = True) -> bytes | str:
-        """Returns a request's body, or a string that says why it cannot be sent. Failed rows get empty responses.
+        """Returns the JSON body for `/v1/score`, or a string that says why the batch cannot be sent.
 
-        When turns are scored, each rollout is sent once, and the server builds its prefix for each turn.
+        A response that has already failed is sent as "". Under `score_turns`, each rollout is sent once, and the server
+        builds its prefix for each turn.
         """
         if len(piece) > self._max_queue:
             return "it has too many responses"
@@ -240,9 +251,10 @@ class RemoteReward(Evaluator):
 
 
 def _compare_within_groups(call: Call, rows: Rows[Result]) -> None:
-    """Recomputes each branch's contribution relative to the prompt's mean, and which branch is weakest.
+    """Recomputes the values in a structural reward's explanations that are relative to a prompt's other responses.
 
-    The server's values may be wrong, since a prompt's responses may have gone in several requests.
+    Those are `relative` (each side branch's effect on the score, minus its mean over the prompt's responses) and
+    `weakest`. The server's values may be wrong, since a prompt's responses may have gone in several requests.
     """
     scored = {index: row for index, row in enumerate(rows) if isinstance(row, Result) and not row.error}
     parts = [row.parts or {} for row in scored.values()]

@@ -1,4 +1,4 @@
-"""A reward's output: one result for each row, which holds its score or the reason that it has none."""
+"""A reward's output: one result for each response, which holds its score or the reason that it has none."""
 
 import math
 import re
@@ -16,14 +16,18 @@ from sidebranch.planning.request import Floats
 from sidebranch.text.chats import printable
 from sidebranch.text.encoding import Encoded
 
-# The names under which rows are counted, in a trainer's logs and a server's metrics.
+# The names of the counters of affected responses, as they appear in a trainer's logs and a server's metrics.
 UNSCORED, TRUNCATED, UNCHECKED, UNFINISHED, WARNED = "unscored", "truncated", "unchecked", "unfinished", "warned"
 COUNT = "{count}"
-MOST_CAUSES = 5  # Warn about at most this many distinct causes of unscored rows. Later causes are only counted.
+# Warn about at most this many distinct reasons why responses could not be scored. Further ones are only counted.
+MOST_CAUSES = 5
 
 
 class Notice(NamedTuple):
-    """A warning about one row. A text that contains `COUNT` is shown on every call, and any other only once."""
+    """A warning about one response, such as that it was truncated. `name` is the counter that it adds to.
+
+    A `text` that contains "{count}" is shown for every batch, with the number filled in. Any other is shown only once.
+    """
 
     name: str
     text: str
@@ -41,7 +45,7 @@ class Notice(NamedTuple):
 
 
 def text_notices(texts: Iterable[str], is_cut: bool, max_length: int) -> tuple[Notice, ...]:
-    """Returns the notices for a row's rendering warnings and truncation."""
+    """Wraps a response's warning texts as `Notice`s, and adds one about truncation if `is_cut`."""
     notices = tuple(Notice(WARNED, text) for text in texts)
     return (*notices, Notice.truncated(max_length)) if is_cut else notices
 
@@ -52,14 +56,16 @@ def notices_of(encoded: Encoded, max_length: int) -> tuple[Notice, ...]:
 
 @dataclass(frozen=True)
 class Explanation:
-    """One response's score, with its parts, the texts that were generated for it, and the tokens behind it."""
+    """One response's score, its sub-scores (`parts`), any texts generated to score it, and the token ids scored."""
 
     score: float
     parts: dict[str, float] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
     token_ids: dict[str, list[int]] = field(default_factory=dict)
-    weakest: str | None = None  # The side branch, criterion or step that lowered the score most.
-    relative: dict[str, float] = field(default_factory=dict)  # Each branch's contribution minus its mean contribution.
+    # The name of the sub-score (a side branch, criterion or step) that lowered the score most.
+    weakest: str | None = None
+    # For a structural reward: each side branch's effect on the score, minus that branch's mean effect.
+    relative: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = [f"score {self.score:+.4f}" + (f"; weakest: {self.weakest}" if self.weakest else "")]
@@ -73,7 +79,10 @@ class Explanation:
 
 @dataclass(frozen=True)
 class Details:
-    """The extra data for an explanation. `parts` has only the sub-scores that vary in name by row, such as steps."""
+    """The data that `explain` returns for one response, beyond its score.
+
+    `parts` holds only the sub-scores whose names differ between responses, such as a process reward's steps.
+    """
 
     parts: Mapping[str, float] = field(default_factory=dict)
     texts: Mapping[str, str] = field(default_factory=dict)
@@ -84,25 +93,28 @@ class Details:
 
 @dataclass(slots=True)
 class Result:
-    """One row's result. A row with an `error` has a score only in training, where it gets a low fallback, the floor."""
+    """One response's result. If `error` is set, there is a score only in training: a low fallback, called the floor."""
 
     score: float = math.nan
     parts: Mapping[str, float] | None = None
     details: Details | None = None
     notices: tuple[Notice, ...] = ()
     error: RowError | None = None
-    is_floor: bool = False  # Whether the whole score is the floor. A sum may have a floor in only some of its parts.
-    limit: float | None = None  # The floor's value if it is fixed, as opposed to derived from the scores seen.
-    # For a sum: the sub-scores of each summed reward, such as a judge's criteria, keyed PART/NAME.
+    # Whether `score` is the fallback for a failed response. False for a weighted sum in which only some rewards failed.
+    is_floor: bool = False
+    # The fallback score, if it is a fixed number and not derived from the real scores seen so far.
+    limit: float | None = None
+    # For a weighted sum: the sub-scores of each of its rewards, such as a judge's criteria, keyed REWARD/SUB-SCORE.
     inner_parts: Mapping[str, float] | None = None
-    turns: Sequence["Result"] = ()  # The result for each turn, if the rollout's turns were scored.
+    turns: Sequence["Result"] = ()  # Under `score_turns`, the result after each assistant turn.
 
     @property
     def has_failed(self) -> bool:
         return self.error is not None and self.error.fault is not Fault.GATE
 
 
-Results = dict[int, Result]  # By row id, so that the results of a call's pieces merge as dicts.
+# Keyed by the response's index in the caller's batch, so that the results of chunks merge as dicts.
+Results = dict[int, Result]
 _NO_PARTS: Mapping[str, float] = MappingProxyType({})
 
 
@@ -112,7 +124,7 @@ def kind_of_warning(text: str) -> str:
 
 
 def means_of(parts: Mapping[str, Floats]) -> dict[str, float]:
-    """Returns the mean of each part over the rows that have it. A part that no row has is left out."""
+    """Returns the mean of each sub-score, ignoring NaN. A sub-score that is NaN for every response is left out."""
     known = {name: values[~np.isnan(values)] for name, values in parts.items()}
     return {name: float(values.mean(dtype=np.float64)) for name, values in known.items() if len(values)}
 
@@ -122,13 +134,13 @@ def _by_name(rows: Sequence[Mapping[str, float]], names: Iterable[str]) -> dict[
 
 
 class Evaluation:
-    """A call's results in row order, with the views that the front ends return."""
+    """The results of one batch, in the order of its responses, as the arrays, counts and warnings that callers need."""
 
     def __init__(self, results: Results, ids: Sequence[int], part_names: Sequence[str] = ()) -> None:
         self.results = [results[row] for row in ids]
         self._part_names = part_names
         self.failed = {index: result for index, result in enumerate(self.results) if result.error and result.has_failed}
-        self.notices: dict[Notice, list[int]] = {}  # The indices of the rows that have each notice.
+        self.notices: dict[Notice, list[int]] = {}  # For each warning, the indices of the responses that have it.
         for index, result in enumerate(self.results):
             if result.notices:
                 for notice in dict.fromkeys(result.notices):
@@ -136,12 +148,12 @@ class Evaluation:
 
     @cached_property
     def scores(self) -> Floats:
-        """[rows]; NaN marks a row that has no score."""
+        """[responses]; NaN marks a response that has no score."""
         return np.array([result.score for result in self.results], np.float32)
 
     @property
     def turn_scores(self) -> list[Floats]:
-        """For each row, an array with one score per assistant turn."""
+        """For each response, an array with one score per assistant turn."""
         return [np.array([turn.score for turn in result.turns], np.float32) for result in self.results]
 
     @cached_property
@@ -154,11 +166,11 @@ class Evaluation:
 
     @property
     def every_parts_mean(self) -> dict[str, float]:
-        """Each part's mean, or 0 if no row has the part, since verl and OpenRLHF need the same keys every time."""
+        """Each sub-score's mean, or 0 if no response has it, since verl and OpenRLHF need the same keys every time."""
         return dict.fromkeys(self.parts, 0.0) | means_of(self.parts)
 
     def counted(self, name: str) -> list[int]:
-        """Returns the indices of the rows that the counter `name`, such as "truncated", includes."""
+        """Returns the indices of the responses that the counter `name`, such as "truncated", includes."""
         if name == UNSCORED:
             return list(self.failed)
         return sorted({index for notice, indices in self.notices.items() if notice.name == name for index in indices})
@@ -171,7 +183,7 @@ class Evaluation:
         return {notice.describe(len(rows), len(self.results)): notice for notice, rows in self.notices.items()}
 
     def with_first_turn(self, text: str, name_of: Callable[[int], str] = "response {}".format) -> str:
-        """If turns were scored, appends to a warning's text the first response and turn that it applies to."""
+        """Under `score_turns`, appends to a warning's text the first response and turn that it applies to."""
         if notice := self.warnings.get(text):
             index = self.notices[notice][0]
             for turn, result in enumerate(self.results[index].turns):
@@ -181,7 +193,10 @@ class Evaluation:
 
     @property
     def causes(self) -> dict[str, str]:
-        """One warning for each reason that a trainer's row got the floor or None, keyed by `kind_of_warning`."""
+        """One warning for each distinct reason that a response could not be scored in training.
+
+        The key is the warning without its numbers and quotes, so that similar errors count as one reason.
+        """
         found: dict[str, str] = {}
         for row in self.failed.values():
             result = next((turn for turn in row.turns if turn.has_failed), row)
@@ -203,7 +218,7 @@ class Evaluation:
 
 
 class WarningFilter:
-    """Shows each warning only once, so that a long run's log is not flooded. The affected rows are still counted."""
+    """Shows each warning only once, so that a long run's log is not flooded. Affected responses are still counted."""
 
     def __init__(self) -> None:
         self._given = set[str]()

@@ -1,4 +1,4 @@
-"""Rewards of 0 or 1 that need no model."""
+"""Rule-based rewards, which score 0 or 1 and need no model."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -42,7 +42,7 @@ class Rule(Evaluator):
 
 
 class AnswerReward(Rule):
-    """Scores 1 if the response gives one answer after its reasoning, and it equals a correct answer in the column."""
+    """Scores 1 if the response's final answer, outside its reasoning, equals a correct answer from a dataset column."""
 
     class Keys(Rule.Keys):
         column: Text | None = None
@@ -57,10 +57,11 @@ class AnswerReward(Rule):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         [name] = self.columns
-        read_gold = cache(lambda gold: canonical(self._gold(gold).text))  # A group's rows have the same golds.
+        # Cached, since all responses to a prompt have the same correct answers.
+        read_gold = cache(lambda gold: canonical(self._gold(gold).text))
 
         def mark(text: str, cell: Cell) -> Result:
-            # Ignore a blank gold, which would reward an empty answer.
+            # Ignore a blank correct answer, which would reward an empty response.
             if not (right := [gold for gold in map(read_gold, all_texts(cell, name)) if gold != ""]):
                 raise missing_value(name)
             return Result(float(is_among(self._answer(text).text, right)))
@@ -68,9 +69,9 @@ class AnswerReward(Rule):
         return each(mark, self._texts(chunk), chunk.columns[name])
 
     def _texts(self, chunk: Call) -> list[str]:
-        """Returns each response's last reply.
+        """Returns the text of each response's last assistant turn, in which the answer is searched for.
 
-        Reasoning and tool calls are included only if the recipe names their tag.
+        Reasoning and tool calls are left out, unless the recipe's `tag` is `think` or `tool_call`.
         """
         return list(map(_as_written if self._tag in (THINK, CALL_TAG) else text_of, self._last_turns(chunk)))
 
@@ -82,7 +83,10 @@ class AnswerReward(Rule):
 
 
 class StructureReward(Rule):
-    """Scores 1 if each tag appears once, and closes before the next opens. Tags inside reasoning are ignored."""
+    """Scores 1 if each of the recipe's `tags` appears once, and closes before the next opens.
+
+    Tags inside the reasoning block are ignored.
+    """
 
     class Keys(Rule.Keys):
         tags: list[Any] | None = None
@@ -106,7 +110,7 @@ class StructureReward(Rule):
 
 
 class ReasoningReward(Rule):
-    """Scores 1 if the tag contains more than white space."""
+    """Scores 1 if the response has a <think> block, or the recipe's own `tag`, with more than white space in it."""
 
     class Keys(Rule.Keys):
         tag: Text | None = None
@@ -123,7 +127,7 @@ class ReasoningReward(Rule):
 
 
 def _as_written(turn: Iterable[Part]) -> str:
-    """Joins a turn's parts with their tags. Reasoning gets <think> tags, whichever markers the policy used."""
+    """Rebuilds a turn's text, with its tags. Reasoning is put in <think> tags, whichever delimiters the policy used."""
     return "".join(_in_think_tags(part) if part.kind is Kind.REASONING else part.written for part in turn)
 
 

@@ -1,4 +1,4 @@
-"""Shared by the rewards that generate text: sampling settings, seeds, and the room reserved within `max_length`."""
+"""Helpers for the rewards that generate text: sampling parameters, seeds, and room for new tokens in `max_length`."""
 
 import hashlib
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _COLDEST = 1e-6
 _SAMPLING_TEMPERATURE = 0.5
 _MOST_SAMPLES = 1024
 
-_LEAST_ROOM = 8  # A prompt and its response need at least this many tokens.
+_LEAST_ROOM = 8  # The fewest tokens that must remain for the prompt and response.
 _BATCH = 1024  # The number of texts that are tokenised together.
 
 
@@ -35,14 +35,14 @@ class SamplingParams:
     seed: int = 0
 
     def seed_of(self, tokens: Ints, sample: int = 0) -> int:
-        """Derives a sequence's seed from its tokens, so that nothing else in a call affects its text."""
+        """Derives a sampling seed from a sequence's tokens, so that its generated text does not depend on the batch."""
         digest = hashlib.blake2b(f"{self.seed} {sample} ".encode() + tokens.astype("<i4").tobytes(), digest_size=8)
         return int.from_bytes(digest.digest())
 
     def decoding(self, model: DecoderCheckpoint, end_of_turn: int | None, is_read: bool = False) -> Decoding:
-        """Returns the sampling and stopping rules. Generation stops at the end of the turn, or at any EOS token.
+        """Returns the sampling and stopping rules. Generation stops at the end-of-turn token, or at any EOS token.
 
-        `is_read` means that a reward head reads the text, so its turn is closed with the end-of-turn token.
+        `is_read` means that a reward head will score the generated text, so the end-of-turn token is appended to it.
         """
         size = model.architecture.vocabulary
         if is_read and (end_of_turn is None or end_of_turn >= size):
@@ -54,7 +54,7 @@ class SamplingParams:
 
 
 class SamplingKeys(Table):
-    """The recipe keys of every kind that generates."""
+    """The sampling settings that a recipe may have, for any reward that generates text."""
 
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
@@ -65,9 +65,9 @@ class SamplingKeys(Table):
 
 
 def merge_sampling(recipe: Recipe, stored: Recipe) -> dict[str, Any]:
-    """Merges a recipe's settings over those saved with its trained model.
+    """Merges a recipe's settings over `stored`, the recipe that training saved in the model's folder.
 
-    If the recipe sets `samples` or `top_p` but no temperature, a saved temperature of 0 is dropped.
+    If the recipe sets `samples` or `top_p` but no temperature, a stored temperature of 0 is dropped.
     """
     settings = stored.settings | recipe.settings
     asks_to_sample = recipe.settings.keys() & {"samples", "top_p"} and "temperature" not in recipe.settings
@@ -100,7 +100,7 @@ def read_sampling_params(recipe: Recipe, setup: Setup, **defaults: Any) -> Sampl
 
 
 def read_samples(recipe: Recipe, setup: Setup, **defaults: Any) -> tuple[int, SamplingParams]:
-    """Returns the number of samples, and their parameters. Decoding defaults to greedy only for a single sample."""
+    """Returns how many texts to generate per input, and their sampling parameters. One text is greedy by default."""
     if not 1 <= (samples := recipe.settings.get("samples", 1)) <= _MOST_SAMPLES:
         raise recipe.error(f"samples must be from 1 to {_MOST_SAMPLES}, not {samples}")
     params = read_sampling_params(recipe, setup, temperature=_SAMPLING_TEMPERATURE if samples > 1 else 0.0, **defaults)
@@ -110,12 +110,12 @@ def read_samples(recipe: Recipe, setup: Setup, **defaults: Any) -> tuple[int, Sa
 
 
 def turn_length(template: Template, text: str, is_prompt: bool = False) -> int:
-    """Counts the tokens that a further user turn adds to a chat."""
+    """Counts the tokens that appending a user message with this text adds to a rendered chat."""
     return template.count(template.with_user_turn(SAMPLE, text), is_prompt) - template.count(SAMPLE)
 
 
 def reserving(encoder: ChatEncoder, tokens: int, recipe: Recipe, model: DecoderCheckpoint) -> ChatEncoder:
-    """Returns an encoder that leaves `tokens` free after each response."""
+    """Returns a copy of the encoder that keeps `tokens` of `max_length` free for text added after the response."""
     if tokens + _LEAST_ROOM > encoder.max_length:
         raise recipe.error(
             f"instructions and generated text may take {tokens} tokens, but {model.checkpoint.name} is limited to "
@@ -125,7 +125,10 @@ def reserving(encoder: ChatEncoder, tokens: int, recipe: Recipe, model: DecoderC
 
 
 def encode_open(encoder: ChatEncoder, groups: Rows[Sequence[str]], new_tokens: int) -> list[list[Ints] | RowError]:
-    """Tokenises each response's generation prompts. A row fails if one leaves no room for `new_tokens`."""
+    """Tokenises rendered prompts for generation. `groups` has a list of prompts for each response that is being scored.
+
+    A response fails if one of its prompts leaves no room for `new_tokens` within `max_length`.
+    """
     texts = [text for group in good(groups) for text in group]
     batches = (texts[first : first + _BATCH] for first in range(0, len(texts), _BATCH))
     sequences = (ids for batch in batches for ids in encoder.template.encode(batch, is_prompt=True))

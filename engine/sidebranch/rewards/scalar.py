@@ -1,4 +1,4 @@
-"""The scalar reward: a reward head's raw output, at the token position that the model's own code uses."""
+"""The scalar reward: the raw output of a reward model's head, at the token position that the model's own code uses."""
 
 from dataclasses import replace
 
@@ -36,9 +36,11 @@ class ScalarReward(Evaluator):
         if checkpoint.feedback_method == "teacher":
             raise checkpoint.error('its head was trained to read a critique; use kind = "critique"')
         model = setup.choose_path(Task.CLASSIFY)
-        self._head: Head | None = None  # Only a decoder's head is read at a position that we choose.
+        # Set only for a decoder that we run ourselves. Other models pool their own output.
+        self._head: Head | None = None
         self._encoder: ChatEncoder | PairEncoder
-        # Where the limit is already known, the text settings are checked before the slow loading of the weights.
+        # If the model's length limit is known from its config, build the tokenising code now, so that a bad setting is
+        # reported before the slow loading of the weights.
         if isinstance(model, DecoderCheckpoint):
             reranker = read_reranker(checkpoint, options.label)
             limit = model.architecture.max_length
@@ -91,7 +93,7 @@ def head_position(ids: Ints, pad_id: int | None) -> int:
 
 
 def _classifier_encoder(setup: Setup, limit: int) -> ChatEncoder | PairEncoder:
-    """Returns the text encoder of a model that transformers' classifier runs."""
+    """Returns the tokenising code for a model that runs through transformers' `AutoModelForSequenceClassification`."""
     if is_converted_reranker(setup.checkpoint) and (reranker := read_reranker(setup.checkpoint, setup.options.label)):
         return _reranking_encoder(setup, reranker, limit)
     return _text_encoder(setup, limit)
@@ -114,10 +116,11 @@ def _reranking_encoder(setup: Setup, reranker: Reranker, limit: int) -> ChatEnco
 
 
 def _text_encoder(setup: Setup, limit: int) -> ChatEncoder | PairEncoder:
-    """Returns a chat encoder, or a text-pair encoder for an encoder model with no chat template.
+    """Returns the tokenising code: by chat template, or as a [SEP] text pair for a BERT-style model that has no
+    template.
 
-    An encoder's max length defaults to its tokenizer's, which is the length that it was trained on. A decoder's comes
-    from its config, since a trainer often leaves its own max length in the tokenizer.
+    A BERT-style model's maximum length defaults to its tokenizer's, which is the length that it was trained on. A
+    decoder's comes from its config, since a trainer often leaves its own, shorter limit in the tokenizer.
     """
     options = setup.options
     checkpoint = setup.checkpoint

@@ -1,4 +1,7 @@
-"""The semantic reward: scale · (cos(response, reference) - cos(response, the mean of the baseline texts))."""
+"""The semantic reward, from an embedding model: scale · (cos(response, reference) - cos(response, baseline)).
+
+The baseline is the mean embedding of a file of generic texts. Without that file, its term is 0.
+"""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -40,7 +43,7 @@ _MAX_BASELINE_BYTES = 64 << 20
 _BASELINE_BATCH = 8192
 _NOT_LINES = (".json", ".jsonl", ".csv", ".tsv")
 _CACHED_REFERENCES = 8192
-# The longest text that is split into windows of `max_length` tokens for embedding. A longer one fails.
+# A text of more characters than this fails. A shorter one is embedded in windows of `max_length` tokens.
 _MOST_CHARACTERS = 1 << 20
 _CALLS_UNREAD = Notice(WARNED, "a semantic reward compares only the text of a response, and not its tool calls")
 
@@ -75,14 +78,16 @@ class SemanticReward(Evaluator):
         within_limit = (setup.options.memory_limit or 1 << 62) // 4 // (4 * width)
         self._references = SharedCache[Floats](min(_CACHED_REFERENCES, within_limit))
         self._baseline = np.zeros(width, np.float32)
-        # These bound the score: a response's embedding has norm 1, and (reference - baseline) has norm at most 2.
+        # The largest possible absolute score: a response's embedding has norm 1, and (reference - baseline) at most 2.
         reach = abs(float(self._scale)) * (2 if lines else 1)
         self.limits = Interval(0 if self._clip else -reach, reach)
         if lines:
             self._set_baseline(settings["baseline"], lines)
 
     def _load(self, recipe: Recipe, setup: Setup) -> None:
-        """Loads the model, and sets up the tokenizer and pooling for the implementation that runs it."""
+        """Loads the embedding model, and sets up tokenising and pooling for either our own code or
+        sentence-transformers.
+        """
         model = setup.choose_path(Task.EMBED)
         self._tokenizer: EmbeddingTokenizer | _LibraryTexts
         self._embedder: Embedder | None = None  # None if sentence-transformers does the pooling.
@@ -115,7 +120,9 @@ class SemanticReward(Evaluator):
         windows = self._windows([*texts, *good(references)])
 
         def pair(text: str, reference: str) -> list[list[Tokenised]]:
-            """Returns the token windows of the response and its reference, or [] for an empty response (score 0)."""
+            """Returns the token windows of the response and of its reference text, or [] if the response is empty
+            (score 0).
+            """
             with reading_data():
                 if not (of_reference := self._checked(reference, windows, "its reference")):
                     raise missing_value(name)
@@ -140,7 +147,7 @@ class SemanticReward(Evaluator):
         return each(result, exchanges, rows, self._embed(each(lambda row: list(chain(*row)), rows), job))
 
     def _set_baseline(self, file: Path, lines: dict[int, str]) -> None:
-        """Sets the baseline to the mean of the lines' unit embeddings, normalised to unit length."""
+        """Embeds the lines of the baseline file, and stores their mean, normalised to unit length."""
         texts = list(map(self._reference, lines.values()))
         windows = self._windows(texts)
         total = np.zeros(len(self._baseline))
@@ -167,7 +174,9 @@ class SemanticReward(Evaluator):
         return in_windows((text for text in texts if len(text) <= _MOST_CHARACTERS), self._tokenise)
 
     def _checked(self, text: str, windows: dict[str, list[Tokenised]], subject: str) -> list[Tokenised]:
-        """Returns a text's token windows, or [] for an empty text. Raises if the text is too long."""
+        """Returns the token sequences (windows) that a text was split into, or [] if it is empty. Raises if it is too
+        long.
+        """
         if len(text) > _MOST_CHARACTERS and not self._overflow:
             raise InputError(f"{subject} has {len(text):,} characters, and the limit is {_MOST_CHARACTERS:,}; {REMEDY}")
         if text in windows and self._overflow == "error" and windows[text][0].is_cut:
@@ -175,7 +184,9 @@ class SemanticReward(Evaluator):
         return windows.get(text, [])
 
     def _reference(self, text: str) -> str:
-        """Returns the text to embed for a reference, which may be a whole model answer with tags and reasoning."""
+        """Returns the part of a reference text to embed. A reference may be a model's whole output, with reasoning and
+        tags.
+        """
         turn = {"role": "assistant", "content": text}
         tagged = self._compared(Exchange((), [turn]), is_templated=False) if self._tag else ""
         return tagged or _reply(turn, is_open=False)
@@ -202,7 +213,9 @@ class SemanticReward(Evaluator):
         return self._tokenizer.tokenise(dict.fromkeys(text for text in given if text.strip()))
 
     def _embed(self, rows: Rows[Sequence[Tokenised]], job: Job) -> Rows[list[Floats]]:
-        """Returns each text's unit embedding. Each distinct text is computed once, unless it is a cached reference."""
+        """Returns the unit embedding of each token sequence. Duplicates and cached reference texts are not computed
+        again.
+        """
         found = dict[bytes, Floats | RowError]()
         new = dict[bytes, Tokenised]()
         for text in (text for row in good(rows) for text in row):
@@ -234,7 +247,7 @@ class SemanticReward(Evaluator):
 
 
 class _LibraryTexts:
-    """Gives sentence-transformers' tokenizer the interface of an `EmbeddingTokenizer`."""
+    """Wraps sentence-transformers' tokenizer in the interface of our `EmbeddingTokenizer`."""
 
     prompt_length = 0  # No prefix is cached when sentence-transformers runs the model.
 
@@ -249,10 +262,10 @@ class _LibraryTexts:
 
 
 def _average(windows: Sequence[Tokenised], embeddings: Sequence[Floats]) -> Floats:
-    """Returns the mean of the windows' embeddings, weighted by token count and normalised to unit length."""
+    """Averages the embeddings of a long text's windows, weighted by their token counts, and normalises the mean."""
     if len(windows) == 1:
         return embeddings[0]
-    total = np.array([len(window.ids) for window in windows], np.float32) @ np.array(embeddings)  # [width]
+    total = np.array([len(window.ids) for window in windows], np.float32) @ np.array(embeddings)  # [embedding size]
     direction: Floats = total / max(np.linalg.norm(total), np.float32(1e-12))
     return direction
 
@@ -273,7 +286,7 @@ def _choose_prompt(recipe: Recipe, embedder: Embedder | LibraryTokenizer) -> str
 
 
 def _read_baseline(path: Path) -> dict[int, str]:
-    """Returns the lines that are not blank, by their numbers."""
+    """Reads the baseline file, and returns its non-blank lines keyed by line number."""
     with located(path):
         if path.suffix.lower() in _NOT_LINES:
             raise InputError(f"a baseline is plain text, with one explanation a line, and not {path.suffix}")

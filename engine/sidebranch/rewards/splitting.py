@@ -1,7 +1,7 @@
-"""Splits a call's rows, keeping together each group: the responses that a reward must score together.
+"""Splits a batch, without separating a "group": responses that must be scored together, as by a pairwise judge.
 
-A call is split into chunks for the engine, into requests to a server, and among a server's replicas. Where a
-distributed trainer has already divided a group among its ranks, the group is gathered again.
+A batch is split into chunks for the engine, into HTTP requests, and among a server's replicas. If a distributed trainer
+has already divided a group among its ranks, the group is gathered again.
 """
 
 import pickle
@@ -17,7 +17,7 @@ from sidebranch.rewards.traits import Traits
 from sidebranch.text.chats import Chat, Exchange, Exchanges, chat_key, count_characters
 from sidebranch.text.variables import NO_VARIABLES
 
-# A chunk is about four GPU steps of work, and takes some tens of milliseconds to tokenise.
+# A batch is scored in chunks of this size: about four GPU forward passes, and some tens of milliseconds of tokenising.
 _CHUNK_CHARACTERS = 1 << 17
 _CHUNK_RESPONSES = 512
 _Key = TypeVar("_Key", bound=Hashable)
@@ -25,18 +25,18 @@ _Sorted = dict[tuple[str, ...], list[int]]
 
 
 def whole_groups(call: Call, traits: Traits) -> list[list[int]] | None:
-    """Returns the indices of the rows that must stay together, or None if every row may go alone.
+    """Returns the groups of response indices that must be scored together, or None if every response may go alone.
 
-    The parts of a sum may group by different columns, so groups that share a row are merged.
+    The rewards in a weighted sum may group by different columns, so groups that share a response are merged.
     """
     if not (grouping := traits.grouping(call.explain)):
         return None
-    if call.cuts:  # When turns are scored, only whole rollouts form groups, and each prefix goes alone.
+    if call.cuts:  # Under `score_turns`, only whole rollouts form groups, and each per-turn prefix goes alone.
         whole = [index for index, row in enumerate(call.ids) if call.cuts[row].turn is None]
         groups = whole_groups(replace(call.select(whole), cuts=()), traits) or []
         alone = ([index] for index, row in enumerate(call.ids) if call.cuts[row].turn is not None)
         return sorted([*([whole[index] for index in group] for group in groups), *alone])
-    # A user's function is not told which record a row came from, so group the rows across records.
+    # A user's reward function is not told which input record a response came from, so group across records.
     if traits.takes_given:
         call = replace(call, records=(), scopes=())
     if len(grouping) == 1:
@@ -45,7 +45,7 @@ def whole_groups(call: Call, traits: Traits) -> list[list[int]] | None:
 
 
 def rollout_rows(call: Call) -> list[list[int]]:
-    """Returns the indices of each rollout's rows, in a call that scores turns."""
+    """Under `score_turns`, where each per-turn prefix of a rollout is a row, lists each rollout's row indices."""
     rows = defaultdict(list)
     for index, row in enumerate(call.ids if call.cuts else ()):
         rows[call.cuts[row].rollout].append(index)
@@ -53,7 +53,7 @@ def rollout_rows(call: Call) -> list[list[int]]:
 
 
 def _merged(count: int, groups: Iterable[list[int]]) -> list[list[int]]:
-    """Merges the groups that share a row. A row that is in none is a group by itself."""
+    """Merges overlapping groups of indices below `count`, by union-find. An index in no group becomes its own group."""
     leaders = list(range(count))
 
     def leader(index: int) -> int:
@@ -72,10 +72,10 @@ def _merged(count: int, groups: Iterable[list[int]]) -> list[list[int]]:
 
 
 def split_into_chunks(call: Call, traits: Traits) -> list[Call]:
-    """Splits a call into chunks, so that the model starts on the first while the others are being tokenised.
+    """Splits a batch into chunks, so that the model starts on the first chunk while the others are being tokenised.
 
-    A prompt's candidates are never split, and prompts are sorted, so that what two chunks share is still in the
-    prefix cache. A reward that reads no prompt has its responses grouped by their columns instead.
+    All responses to a prompt stay in one chunk. Prompts are sorted, so that a prefix that two chunks share is still in
+    the prefix cache. If the reward never reads the prompt, responses are grouped by their column values instead.
     """
     if len(call) < 2:
         return [call]
@@ -84,8 +84,9 @@ def split_into_chunks(call: Call, traits: Traits) -> list[Call]:
     characters = 0
     root = None
     for key in sorted(groups):
-        # Keep a prompt in the same chunk as an earlier prompt that it extends. The longer prompt may contain a response
-        # to the shorter one, and that response's KV would not stay cached until a later chunk.
+        # Start no new chunk at a prompt that extends an earlier prompt, as a later turn of one conversation does. It
+        # may contain a response to the earlier prompt, and that response's KV would not stay cached until a later
+        # chunk.
         if root is None or key[: len(root)] != root:
             root = key
             if characters >= _CHUNK_CHARACTERS or len(chunks[-1]) >= _CHUNK_RESPONSES:
@@ -97,7 +98,10 @@ def split_into_chunks(call: Call, traits: Traits) -> list[Call]:
 
 
 def split_by_count(call: Call, traits: Traits, most: int) -> list[Call]:
-    """Splits a call into pieces of at most `most` rows. A larger group that must stay whole is a piece by itself."""
+    """Splits a batch into sub-batches of at most `most` responses.
+
+    A larger group that must be scored together becomes a sub-batch by itself.
+    """
     if len(call) <= most:
         return [call]
     pieces: list[list[int]] = [[]]
@@ -109,7 +113,10 @@ def split_by_count(call: Call, traits: Traits, most: int) -> list[Call]:
 
 
 def split_by_key(call: Call, traits: Traits, key_of: Callable[[Exchange], _Key]) -> dict[_Key, Call]:
-    """Splits a call into one piece per key. Each group, or each prompt's rows, takes the key of its first row."""
+    """Splits a batch into one sub-batch for each value of `key_of`, such as the replica that should score a response.
+
+    Responses that must be scored together, or that share a prompt, all go where the first of them goes.
+    """
     pieces: dict[_Key, list[int]] = defaultdict(list)
     for group in whole_groups(call, traits) or call.groups():
         pieces[key_of(call.exchanges[group[0]])] += group
@@ -117,10 +124,11 @@ def split_by_key(call: Call, traits: Traits, key_of: Callable[[Exchange], _Key])
 
 
 def _units(call: Call, traits: Traits, most: int) -> Iterator[list[int]]:
-    """Yields lists of row indices that `split_by_count` must keep in one piece.
+    """Yields the lists of response indices that must stay in one sub-batch, when a batch is split into `most` at a
+    time.
 
-    The prefixes of one rollout stay together if they fit in `most` rows. So do the responses to one prompt, since a
-    failed response's fallback score must be below the scores of the others.
+    The per-turn prefixes of one rollout stay together if there are at most `most`. So do the responses to one prompt,
+    since a failed response's fallback score must be below the scores of the others.
     """
     groups = whole_groups(call, traits)
     if call.cuts:
@@ -155,7 +163,10 @@ def _by_columns(call: Call) -> _Sorted:
 
 
 def with_other_ranks(call: Call, traits: Traits, needed: Iterable[str]) -> Call:
-    """Adds the rows on other ranks that belong to this rank's groups, ordered by rank. Added rows have negative ids."""
+    """Adds to this rank's batch the responses on other ranks that must be scored together with its own.
+
+    The responses are ordered by rank. The added ones get negative row ids.
+    """
     assert call.ranks is not None
     given = call.given if traits.takes_given else None
     shares: list[Call] = call.ranks.gather(
@@ -191,7 +202,7 @@ def _can_pickle(values: object) -> bool:
 
 
 def _join_exchanges(shares: Sequence[Exchanges]) -> Exchanges:
-    """Concatenates the ranks' exchanges. Equal prompts become one object, as they are within a call."""
+    """Concatenates the (prompt, response) pairs of all ranks. Equal prompts become one object, as in a single batch."""
     distinct = {id(prompt): prompt for share in shares for prompt in share.prompts}
     by_value: dict[tuple[str, ...], Chat] = {}
     merged = {key: by_value.setdefault(chat_key(prompt), prompt) for key, prompt in distinct.items()}

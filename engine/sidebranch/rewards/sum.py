@@ -1,4 +1,8 @@
-"""A weighted sum of rewards of any kind. Each part has a weight, and may have bounds and a gate."""
+"""A weighted sum of rewards, each of which is called a "part".
+
+A part has a weight, and may have bounds that clip its score. It may also have a "gate": another part, named by
+`only_if`, whose score must be above a threshold for this part to count.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,13 +31,13 @@ from sidebranch.runtime.job import Job
 _SPARED = RowError("only_if spares it", Fault.GATE)
 _OVERFLOW = "its weighted sum overflows float32; use smaller weights"
 
-# The states of an `only_if` gate for one row: its score is above the threshold, is not above it, failed because of the
-# response, or is absent for another reason.
+# The states of an `only_if` condition for one response. The score that it tests is above the threshold (open), is not
+# above it (closed), could not be computed because of the response (failed), or is absent for another reason (missing).
 _OPEN, _CLOSED, _FAILED, _MISSING = range(4)
 
 
 class SumReward(Evaluator):
-    """A weighted sum. The parts share one engine, so on a GPU their models run concurrently."""
+    """A weighted sum of rewards. They share one engine, so on a GPU their models run concurrently."""
 
     class Keys(RecipeKeys):
         options = options_in(Scope.PROCESS, Scope.REWARD, Scope.WHOLE)
@@ -81,9 +85,10 @@ class SumReward(Evaluator):
 
     @classmethod
     def part_options(cls, recipe: Recipe, given: dict[str, Any]) -> list[tuple[Recipe, dict[str, Any]]]:
-        """Returns each part's recipe, with the options that override the recipe's own.
+        """Returns the recipe of each reward in the sum, with the load options that override those in that recipe.
 
-        The overrides are the caller's arguments and, for each part with a model, an equal share of the memory limit.
+        The overrides are the caller's own options and, for each reward with a model, an equal share of the memory
+        limit.
         """
         if names := given.keys() & options_in(Scope.MODEL):
             raise recipe.error(f"a sum has no one model for a {min(names)}; set it in a part")
@@ -106,7 +111,9 @@ class SumReward(Evaluator):
             part.release(weights=weights)
 
     def admit(self, call: Call) -> Call:
-        """Does nothing: each part checks the call itself, so a row that fails one part is still scored by others."""
+        """Skips validation: each summed reward validates the batch itself, so a response that fails one is scored by
+        others.
+        """
         return call
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> list[Result | RowError]:
@@ -120,9 +127,9 @@ class SumReward(Evaluator):
                 results[name] = [found[name][row] for row in chunk.ids]
                 values[name] = self._terms[name].values(results[name], self._is_penalty(name, chunk))
                 if self._terms[name].weight:
-                    # A part skipped by its gate adds 0, unless the gate's own score is missing.
+                    # A reward that its `only_if` condition skipped adds 0. It stays NaN if the tested score is missing.
                     values[name][~opened[name] & ~gates.is_missing(name)] = 0
-        table = np.stack([values[name] for name in self._parts], axis=1)  # [responses, parts]
+        table = np.stack([values[name] for name in self._parts], axis=1)  # [responses, rewards in the sum]
         scores = self._add_up(table).tolist()
         by_row = zip(*(results[name] for name in self._parts), strict=True)
         rows = zip(chunk.ids, scores, table.tolist(), by_row, strict=True)
@@ -133,16 +140,19 @@ class SumReward(Evaluator):
         return bool(weight) and (weight < 0) != call.is_penalty
 
     def _call_for(self, name: str, call: Call, is_open: np.ndarray) -> Call:
-        """Returns a part's call. Rows skipped by its gate are marked, not removed, so a pairwise judge can see them."""
+        """Returns the batch for the summed reward `name`. `is_open` is false where its `only_if` condition is not met.
+
+        Those responses are marked as skipped and not removed, so that a pairwise judge still knows each group's size.
+        """
         on_error = OnError.FLOOR_OR_NONE if call.on_error.is_training else call.on_error
         call = call.failing({call.ids[index]: _SPARED for index in np.flatnonzero(~is_open).tolist()})
         on_error = OnError.REPORT if name in self._watchers else on_error
         return replace(call, on_error=on_error, is_penalty=self._is_penalty(name, call))
 
     def _evaluate_parts(self, calls: Mapping[str, Call], job: Job) -> dict[str, Results]:
-        """Evaluates the parts, interleaving the chunks of those with a model.
+        """Scores each summed reward's batch in `calls`. The chunks of rewards that have a model are interleaved.
 
-        All other work runs on this thread, in the same order on every rank.
+        All other work runs on this thread, so any all-gather happens in the same order on every rank.
         """
         parts = self._parts
         found = dict[str, list[Results]]()
@@ -166,12 +176,16 @@ class SumReward(Evaluator):
         return {name: parts[name].settle(call, found[name], job) for name, call in calls.items()}
 
     def _add_up(self, table: np.ndarray) -> np.ndarray:
-        """Sums [responses, parts] into scores. A row is NaN only if no weighted part or gate has a value for it."""
+        """Sums the [responses, rewards] table of weighted values into one score per response, ignoring NaN.
+
+        A score is NaN only if no reward has a value for the response, not counting rewards that are merely logged.
+        """
         weighted = table[:, [bool(self._terms[name].weight) for name in self._parts]]
         deciding = table[:, [name not in self._watchers for name in self._parts]]
         scores = np.zeros(len(table), np.float32)
         with np.errstate(all="ignore"):
-            for column in weighted.T:  # Add in a fixed order, since np.sum's order depends on the number of rows.
+            # Add in a fixed order, since the rounding of np.sum would depend on the batch size.
+            for column in weighted.T:
                 scores += np.where(np.isnan(column), 0, column)
         scores[np.isnan(scores)] = np.inf
         if deciding.shape[1]:
@@ -192,7 +206,7 @@ class SumReward(Evaluator):
                     notices.append(Notice(WARNED, f"the part {name}, of weight 0, has no score for {COUNT} rows"))
                 else:
                     errors.append(result.error.noting(f"part {name}"))
-        # Prefer an error that is the response's fault, since an outer sum's gate must see it.
+        # Prefer an error that is the response's fault, since an enclosing sum's `only_if` treats that case differently.
         error = min(errors, key=lambda each: each.fault is not Fault.RESPONSE) if errors else None
         if error and not call.on_error.is_training:
             return errors[0]
@@ -233,7 +247,11 @@ def _gather_details(results: Mapping[str, Result]) -> Details:
 
 @dataclass(frozen=True)
 class Term:
-    """How a part counts in its sum: its weight, its bounds, and its gate."""
+    """How one reward counts in a weighted sum.
+
+    Its score is clipped to `bounds` and multiplied by `weight`. If `only_if` names another reward, this one counts only
+    where that reward's score is over `above`.
+    """
 
     weight: float
     bounds: Interval
@@ -241,15 +259,16 @@ class Term:
     above: float
 
     def values(self, results: Sequence[Result], is_penalty: bool) -> Floats:
-        """Returns the part's weighted value for each row.
+        """Returns the reward's clipped and weighted score for each response.
 
-        A part of weight 0 returns its raw score, which is not added.
+        A reward of weight 0 returns its raw score, which is logged but not added.
         """
         scores = np.array([result.score for result in results], np.float32)
         if not self.weight:
             return scores
         if (bound := self.bounds.worst(is_penalty)) is not None:
-            # If the reward has no fixed worst score, its failed rows get the recipe's worst bound instead of the floor.
+            # A failed response gets the worst end of the recipe's `bounds`, unless the reward has a fixed fallback
+            # score.
             scores[[result.is_floor and result.limit is None for result in results]] = bound
         with np.errstate(over="ignore"):
             values: Floats = np.float32(self.weight) * scores.clip(*np.array(self.bounds, np.float32))
@@ -258,16 +277,20 @@ class Term:
 
 
 class Gates:
-    """Tracks, for each part and row, the state of the chain of `only_if` gates that the part depends on."""
+    """Tracks, for each summed reward and each response, whether the reward's `only_if` condition is met.
+
+    Conditions may be chained: the reward that `only_if` names may have a condition of its own.
+    """
 
     def __init__(self, rows: int, terms: Mapping[str, Term]) -> None:
         self._terms = terms
         self._states = {name: np.full(rows, _OPEN) for name in terms}
 
     def open_for(self, name: str, results: Mapping[str, Sequence[Result]], is_penalty: bool) -> NDArray[np.bool_]:
-        """Returns a [rows] mask of the rows on which the part `name` is to be computed.
+        """Returns a [responses] mask of where the reward `name` is to be computed, given its `only_if` condition.
 
-        If the gate cannot be scored and the response is at fault, the part is skipped, unless it is a penalty.
+        If a response's own fault leaves the tested reward with no score, the reward `name` is skipped, unless it has a
+        negative weight. So failing the condition never helps a policy.
         """
         if (gate := self._terms[name].only_if) is not None:
             scores = np.array([result.score for result in results[gate]], np.float32)
@@ -285,7 +308,10 @@ class Gates:
 
 
 def read_term(part: Recipe, traits: Mapping[str, Traits]) -> Term:
-    """Reads a part's weight, bounds and `only_if` condition. `traits` describes each part that `only_if` may name."""
+    """Reads the `weight`, `bounds`, `only_if` and `above` of one reward in a sum.
+
+    `traits` has the properties of every reward in the sum, including its default threshold for `only_if`.
+    """
     settings = part.settings
     bounds = settings.get("bounds", list(Interval()))
     only_if = settings.get("only_if")
@@ -305,7 +331,9 @@ def read_term(part: Recipe, traits: Mapping[str, Traits]) -> Term:
 
 
 def in_stages(terms: Mapping[str, Term], recipe: Recipe) -> list[list[str]]:
-    """Orders the parts into stages: those with no gate, then those gated by the first stage, and so on."""
+    """Orders a sum's rewards into stages: those with no `only_if`, then those whose `only_if` names one of these, and
+    so on.
+    """
     stages = [[name for name, term in terms.items() if term.only_if is None]]
     while later := [name for name, term in terms.items() if term.only_if in stages[-1]]:
         stages.append(later)

@@ -1,46 +1,55 @@
-"""What the commands and the server must know of a reward, which may run in another process."""
+"""The properties of a reward that the commands, the server and the HTTP client need in order to call it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-BY_PROMPT = ""  # In a list of columns to group by, this value means the prompt.
+BY_PROMPT = ""  # In a list of column names to group responses by, this value stands for the prompt.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What a front end must know about a reward to call it correctly. `/v1/models` sends these field names."""
+    """The properties of a reward that a caller needs, such as whether it reads the prompt.
+
+    A server sends these fields to its clients in `/v1/models`, under the same names.
+    """
 
     reads_prompt: bool = True
-    has_diagnosis: bool = False  # Whether `eval` can analyse the reward's parts.
-    writes: bool = False  # Whether the reward adds turns or markers to the chat, and so cannot score templated text.
+    has_diagnosis: bool = False  # Whether the reward has sub-scores that `sidebranch eval` can analyse.
+    # Whether the reward adds messages or step separators to the chat, and so cannot take already templated text.
+    writes: bool = False
     compares: bool = False  # Whether a score is a probability of beating the other responses in its group.
-    group_by: Sequence[str] = ()  # Rows that are equal in one of these columns must be scored together.
-    has_relative: bool = False  # Whether an explanation compares a response with other responses to the same prompt.
-    needs_split: bool = True  # Whether the reward must know where the response starts.
-    reply_marker: str = ""  # The text that the reward's template writes just before a response.
-    has_steps: bool = False  # Whether explanations have a probability for each step.
-    scores_are_weights: bool = False  # Whether voting weights answers by the raw scores, without a sigmoid.
-    takes_given: bool = False  # Whether the reward calls a user's function, which gets the caller's original arguments.
-    raw_columns: Sequence[str] = ()  # Columns that only a function reads, which may hold any type.
-    gold_columns: Sequence[str] = ()  # Columns of correct answers. A cell may list several.
-    optional_columns: Sequence[str] = ()  # Columns that may be absent, since only a sum's parts of weight 0 read them.
+    group_by: Sequence[str] = ()  # Responses with equal values in one of these columns must be scored together.
+    has_relative: bool = False  # Whether `explain` reports values relative to the other responses to the same prompt.
+    needs_split: bool = True  # Whether the reward must know where the prompt ends and the response starts.
+    # The text that the reward's chat template writes before a response, such as <|im_start|>assistant.
+    reply_marker: str = ""
+    has_steps: bool = False  # Whether `explain` gives a probability for each solution step.
+    scores_are_weights: bool = False  # Whether majority voting uses the scores as weights directly, without a sigmoid.
+    # Whether the reward calls a user's Python function, which gets the caller's arguments in their original form.
+    takes_given: bool = False
+    raw_columns: Sequence[str] = ()  # Columns that only a user's function reads. They may hold any type, not just text.
+    gold_columns: Sequence[str] = ()  # Columns of correct answers. One value may list several.
+    # Columns that may be absent, since only rewards of weight 0 in a sum read them.
+    optional_columns: Sequence[str] = ()
     # The names of the reward's sub-scores. They are declared in advance, since verl needs the same keys for every
     # sample, even one with no score.
     parts: Sequence[str] = ()
-    inner_parts: Sequence[str] = ()  # For a sum: its rewards' sub-scores, such as a judge's criteria, as PART/NAME.
-    # The names of the row counters, such as "truncated". They are declared in advance, since trainers need the same
-    # keys in every call.
+    # For a weighted sum: the names of its rewards' own sub-scores, such as a judge's criteria, as REWARD/SUB-SCORE.
+    inner_parts: Sequence[str] = ()
+    # The names of the counters of affected responses, such as "truncated". They are declared in advance, since trainers
+    # need the same keys in every batch.
     counts: Sequence[str] = ("unscored",)
-    has_moving_floor: bool = False  # Whether a failed part's fallback score depends on the scores seen so far.
-    # The default score above which this reward opens an `only_if` gate in a sum. None means that the recipe must set
-    # `above`.
+    # Whether this is a weighted sum in which a failed response's fallback score depends on the real scores seen so far.
+    has_moving_floor: bool = False
+    # If another reward in a sum has `only_if` naming this one, it counts where this reward's score is above this value.
+    # A recipe's `above` overrides the value, and is required if the value is None.
     threshold: float | None = 0.0
 
     def text_columns(self, needed: Iterable[str]) -> list[str]:
         return [name for name in needed if name not in self.raw_columns]
 
     def grouping(self, explain: bool) -> list[str]:
-        """Returns the columns whose groups must not be split, in a call with or without `explain`."""
+        """Returns the columns by which responses are grouped. Each group must be scored together, in one batch."""
         return list(dict.fromkeys([*self.group_by, BY_PROMPT] if explain and self.has_relative else self.group_by))
 
     def needs_groups(self, explain: bool) -> bool:
@@ -52,13 +61,16 @@ class Traits:
 
     @property
     def spans_ranks(self) -> bool:
-        """Whether a group must be gathered from a trainer's ranks. A plain function sees one rank's rows, as in TRL."""
+        """Whether responses that are scored together must first be gathered from all of a distributed trainer's ranks.
+
+        A user's function with no `group_column` sees only its own rank's responses, as in TRL.
+        """
         return self.compares or bool(self.group_columns)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RewardInfo(Traits):
-    """Describes a reward to another process."""
+    """A reward's properties with its name, required columns and fingerprint, for sending to another process."""
 
     name: str
     columns: tuple[str, ...]

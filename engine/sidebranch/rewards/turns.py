@@ -1,6 +1,6 @@
-"""Scores every turn of a rollout.
+"""Implements `score_turns`, which scores a multi-turn rollout after each of its assistant turns.
 
-A cut is the prefix of a rollout that ends with one of its assistant turns. Each cut is scored as a row of its own, and
+A "cut" is the prefix of a rollout that ends with one assistant turn. Each cut is scored as a response of its own, and
 the results are then regrouped by rollout.
 """
 
@@ -22,7 +22,7 @@ from sidebranch.text.chats import Turns, as_chat, count_characters
 from sidebranch.text.messages import is_message
 
 _Value = TypeVar("_Value")
-_MESSAGE_SIZE = 32  # A message's role and punctuation take about this many characters.
+_MESSAGE_SIZE = 32  # A message's role and punctuation take about this many characters once rendered.
 
 
 def check_scores_turns(traits: Traits) -> None:
@@ -34,10 +34,10 @@ def check_scores_turns(traits: Traits) -> None:
 
 
 def every_turn(call: Call, traits: Traits, with_whole: bool = False) -> list[Cut]:
-    """Lists the prefixes to score: one for each assistant turn of each rollout.
+    """Lists the rollout prefixes to score: one that ends at each assistant turn of each rollout.
 
-    With `with_whole`, each whole rollout's score is needed too. The last turn's prefix gives that score, so an extra
-    row is added only if a tool result follows that turn, or if the reward depends on the rollout's group.
+    With `with_whole`, each whole rollout's score is needed too. The last turn's prefix usually gives that score, so the
+    whole rollout is added only if a tool result follows that turn, or if its score depends on other rollouts.
     """
     check_scores_turns(traits)
     cuts: list[Cut] = []
@@ -50,9 +50,9 @@ def every_turn(call: Call, traits: Traits, with_whole: bool = False) -> list[Cut
 
 
 def expand(call: Call, cuts: Sequence[Cut]) -> Call:
-    """Returns a call with one row for each rollout prefix in `cuts`.
+    """Returns a batch in which each rollout prefix that `cuts` lists is a response of its own.
 
-    A rollout's rows share its prompt and message objects, so those are rendered only once.
+    The prefixes of one rollout share its prompt and message objects, so that those are processed only once.
     """
     responses = call.exchanges.responses
     ends = list(map(_turn_ends, call.exchanges.responses))
@@ -64,8 +64,8 @@ def expand(call: Call, cuts: Sequence[Cut]) -> Call:
         return {row: by_rollout[cut.rollout] for row, cut in enumerate(cuts) if cut.rollout in by_rollout}
 
     scopes = rows.scopes
-    # An explanation may compare a whole rollout with others in its group, so give the prefixes a separate scope id,
-    # which keeps them out of those groups.
+    # `explain` may compare a whole rollout with the others for its prompt. Prefixes must not join that comparison, so
+    # they get a different `scopes` value: rows are grouped only if those values are equal.
     if call.explain:
         apart = max([0, *scopes]) + 1
         scopes = [own if cut.turn is None else apart for cut, own in zip(cuts, scopes or [0] * len(cuts), strict=True)]
@@ -87,18 +87,21 @@ def by_turn(call: Call, traits: Traits, with_whole: bool = False) -> Call:
 
 
 def longest_cuts(call: Call) -> tuple[Call, list[Cut]]:
-    """Inverts `expand`, for a request to a server: returns each rollout's longest row, and the prefixes to score."""
+    """Undoes `expand`, so that an HTTP request holds each rollout only once.
+
+    Returns a batch with the longest prefix of each rollout, and the list of prefixes that the server must score.
+    """
     longest: dict[int, int] = {}
     for index in sorted(range(len(call)), key=lambda index: _reach(call, index)):
         longest[call.cuts[call.ids[index]].rollout] = index
     places = {rollout: place for place, rollout in enumerate(sorted(longest))}
-    # A failed row is not scored, so turn 0 serves as a placeholder.
+    # A failed response is not scored, so turn 0 serves as a placeholder.
     cuts = [Cut(places[call.cuts[row].rollout], 0 if row in call.errors else call.cuts[row].turn) for row in call.ids]
     return call.select([longest[rollout] for rollout in places]), cuts
 
 
 def expanded_size(call: Call, cuts: Sequence[Cut]) -> int:
-    """Estimates the total characters of the rollout prefixes in `cuts`. Raises if one names a missing turn."""
+    """Estimates the total characters of the rollout prefixes that `cuts` lists. Raises if a turn does not exist."""
 
     @cache
     def sizes(row: int) -> dict[int | None, int]:
@@ -114,7 +117,7 @@ def expanded_size(call: Call, cuts: Sequence[Cut]) -> int:
 
 @contextmanager
 def naming_turns(call: Call) -> Iterator[None]:
-    """Rewrites a `ResponseError` about a rollout's prefix so that it names the caller's response and the turn."""
+    """Catches a `ResponseError` about a per-turn prefix, and raises it again with the rollout's index and the turn."""
     try:
         yield
     except ResponseError as error:
@@ -125,9 +128,9 @@ def naming_turns(call: Call) -> Iterator[None]:
 
 
 def regroup(call: Call, evaluation: Evaluation, traits: Traits) -> Evaluation:
-    """Merges the results of each rollout's prefixes into one result per rollout.
+    """Merges the results of each rollout's per-turn prefixes into one result per rollout.
 
-    The merged result has the last prefix's score, every turn's result, all their notices, and the first error.
+    The merged result has the last prefix's score, every turn's result, all their warnings, and the first error.
     """
     rows: dict[int, list[Result]] = defaultdict(list)
     turns: dict[int, list[Result]] = defaultdict(list)
@@ -141,7 +144,7 @@ def regroup(call: Call, evaluation: Evaluation, traits: Traits) -> Evaluation:
             own[-1],
             notices=tuple(dict.fromkeys(notice for result in own for notice in result.notices)),
             error=next((result.error for result in own if result.error), None),
-            turns=turns[row] or own,  # A rollout that cannot be read counts as one turn.
+            turns=turns[row] or own,  # An invalid rollout has no turns, so its one failed result stands in for them.
         )
         for row, own in rows.items()
     }
@@ -168,14 +171,17 @@ def _reach(call: Call, index: int) -> int:
 
 
 def _cut_given(given: Given, responses: Sequence[Turns], cuts: Sequence[Turns]) -> Given:
-    """Truncates the completions to `cuts`, in the caller's own message format, which a user's function expects."""
+    """Truncates each completion to the matching prefix in `cuts`, for a user's reward function.
+
+    The completions stay in the caller's original message format. `responses` holds their normalised messages.
+    """
     given_lengths = cache(lambda row: _given_lengths(given.completions[row]))
 
     def cut(row: int, clean: Turns) -> Any:
         if not (left_out := _length(responses[row]) - _length(clean)):
             return given.completions[row]
         length = given_lengths(row).get(left_out)
-        # If the cut falls inside one of the caller's messages, use the normalised messages instead.
+        # If the prefix ends inside one of the caller's original messages, pass the normalised messages instead.
         return clean if length is None else given.completions[row][:length]
 
     columns = {name: given.selected(values) for name, values in given.columns.items()}
@@ -185,9 +191,9 @@ def _cut_given(given: Given, responses: Sequence[Turns], cuts: Sequence[Turns]) 
 
 
 def _given_lengths(messages: Any) -> dict[int, int]:
-    """Maps a number of normalised messages dropped from the end to the number of the caller's messages to keep.
+    """Returns {n: how many of the caller's original messages remain if the last n normalised messages are dropped}.
 
-    The counts differ because `as_chat` may split one API message into several, or join several items into one turn.
+    The counts differ because normalising may split one API message into several, or join several into one.
     """
 
     def count(start: int, stop: int) -> int:
@@ -201,7 +207,7 @@ def _given_lengths(messages: Any) -> dict[int, int]:
         stops = range(start + 1, min(start + reach, len(messages)) + 1)
         return stops[bisect_right(stops, own, key=partial(count, start)) - 1]
 
-    kept = {0: 0}  # maps a count of normalised messages to the count of the caller's messages that produce them
+    kept = {0: 0}  # {a number of normalised messages: the number of original messages that produce them}
     cleaned = 0
     while not is_message(messages) and (start := kept[cleaned]) < len(messages):
         cleaned += count(start, stop := end_of_turn(start))

@@ -1,4 +1,7 @@
-"""Shared by our client and server: the limit on a body's JSON values, and the private `rows` field of `/v1/score`."""
+"""The parts of the HTTP protocol that our client and server share.
+
+Those are the limit on the number of JSON values in a request, and the private `rows` field of `/v1/score`.
+"""
 
 import json
 from collections.abc import Sequence
@@ -12,19 +15,22 @@ from sidebranch.rewards.call import Call, Cut, OnError
 from sidebranch.rewards.results import Notice, Result
 from sidebranch.text.variables import VARIABLE_COLUMNS
 
-MARKS = b"[{,"  # Counting these characters bounds a body's JSON values, and so the garbage collector's pauses.
+# Counting these characters bounds the number of values in a JSON body. Parsing too many would cause long garbage
+# collection pauses.
+MARKS = b"[{,"
 MOST_MARKS = 1 << 20
-_BYTES_PER_MARK = 16  # With a large --max-body, one bracket or comma is allowed per this many bytes.
-# When turns are scored, each turn's prefix is rendered separately, so the prefixes' total size is limited to this many
-# times --max-body.
+_BYTES_PER_MARK = 16  # With a large --max-body, the limit rises to one opening bracket or comma per this many bytes.
+# To score every turn of a rollout, the server renders each per-turn prefix separately. The total size of those prefixes
+# is limited to this many times --max-body.
 _CUT_BODIES = 16
 _JSON_TEXT_FIELDS = frozenset(("tool_calls", "arguments", *VARIABLE_COLUMNS))
-_Failure = tuple[int, str, Fault]  # a row's index in the request, the cause, and the fault
+# A failed response: (its index in the request, the error message, what was at fault).
+_Failure = tuple[int, str, Fault]
 
 
 @dataclass(frozen=True)
 class RowsRequest:
-    """The `rows` field of a request: the state of a `Call` other than its texts and columns."""
+    """The private `rows` field of a `/v1/score` request: the fields of a `Call` other than its texts and columns."""
 
     on_error: OnError = OnError.RAISE
     is_penalty: bool = False
@@ -35,7 +41,7 @@ class RowsRequest:
     floor: float | None = None
     # For each column, the rows whose value was omitted because it equals the previous row's.
     repeats: dict[str, list[int]] = field(default_factory=dict)
-    # When turns are scored, the prefixes to score, each as a response's index and its last turn.
+    # Under `score_turns`, the rollout prefixes to score, each as (response index, last assistant turn).
     cuts: Sequence[tuple[int, int | None]] = ()
 
     @classmethod
@@ -54,7 +60,9 @@ def errors_of(failures: list[_Failure]) -> dict[int, RowError]:
 
 
 def write_row(result: Result) -> dict[str, Any] | None:
-    """Serialises a result's notices, nested sub-scores and error for a reply. Returns None if it has none of them."""
+    """Serialises a result's warnings, nested sub-scores and error for an HTTP reply. Returns None if it has none of
+    them.
+    """
     fields: dict[str, Any] = {"notices": result.notices} if result.notices else {}
     if result.inner_parts:
         fields["inner_parts"] = result.inner_parts
@@ -75,7 +83,7 @@ def read_row(fields: dict[str, Any], result: Result) -> None:
 
 
 class TooManyValuesError(Exception):
-    """A body has too many opening brackets and commas, or its rollouts' per-turn prefixes are too large in total."""
+    """A request is too large: its JSON has too many values, or its rollouts' per-turn prefixes have too much text."""
 
 
 def check_expansion(size: int, max_body: int) -> None:
@@ -106,7 +114,8 @@ def parse_body(body: bytes, limit: int) -> Any:
         return fields
 
     count(_marks_outside_strings(body))
-    # The number hooks change nothing, but make the C parser return to Python, so that other threads get the GIL.
+    # These number hooks change no value. They make the C parser call into Python, which lets other threads take the
+    # GIL.
     return json.loads(
         body, object_hook=count_json_text, parse_int=lambda text: int(text), parse_float=lambda text: float(text)
     )

@@ -1,1 +1,1 @@
-"""Chats, templates, tokenising, truncation and tags. Nothing here knows of models."""
+"""Text processing: chat messages, chat templates, tokenising and truncation. Nothing here runs a model."""

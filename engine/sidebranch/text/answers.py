@@ -1,6 +1,6 @@
-"""Finds a reply's final answer, for rule-based rewards and for voting, and normalises it for comparison.
+"""Finds the final answer in a model's reply, such as the 42 in "The answer is 42", and normalises it for comparison.
 
-Every search is linear in the text's length.
+Rule-based rewards and majority voting both use this module. Every search is linear in the text's length.
 """
 
 import re
@@ -17,23 +17,25 @@ TAG = "answer"
 
 
 class Marker(IntEnum):
-    NONE = auto()  # The answer is the whole reply.
+    NONE = auto()  # Nothing marks an answer, so the whole reply is taken as the answer.
     TAG = auto()
     BOX = auto()
     CUE = auto()  # A phrase such as "the answer is", or GSM8K's ####.
 
 
 class Answer(NamedTuple):
-    text: str  # Empty if there is no answer. A reply that gives several has them joined, so it matches no single one.
+    # The answer, or "" if the reply has none. Several answers are joined, as in "41, 42", so a hedge matches neither.
+    text: str
     marker: Marker
-    context: str = ""  # The whole text that was searched, for a caller that falls back to finding a formula in prose.
+    context: str = ""  # The whole reply, which is searched for a formula if the recipe sets `marked = false`.
 
 
 _NO_ANSWER = Answer("", Marker.NONE)
-_NEARBY = 70  # How many characters beside a marker can change its meaning.
+_NEARBY = 70  # How many characters before a box or "the answer is" are searched for a negation or another answer.
 
 _FLAT = r"(?:[^{}\\]++|\\[^{}b])"
-# The groups capture a box with little nesting, or with no braces. Other boxes are read by counting braces.
+# Matches \boxed and its synonyms. The groups capture simple contents, as in \boxed{\frac{1}{2}} or \boxed 5. Deeper
+# nesting is left to `_box_content`, which counts braces.
 _BOX = re.compile(rf"\\(?:boxed|fbox|framebox)(?:\s*+(?:\{{(?:((?:{_FLAT}|\{{{_FLAT}*+\}})*+)\}})?|\Z)|\s++(\d++))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _SPACING = re.compile(r"[\s$}*]|\\[()\[\], ]|\\text\{|\\q?quad")
@@ -48,7 +50,7 @@ _DENIED_BEFORE = re.compile(
     rf"(?:{_NOT}(?: be| equal(?: to)?| (?:think|believe) it(?: is|'s))?|\\neq?|≠|不是){_MARKUP}\Z", re.IGNORECASE
 )
 _DENIED_AFTER = re.compile(rf"{_MARKUP}(?:,? ?which )?{_IS_WRONG}")
-# A cheap pre-check: _DENIED_BEFORE and _RIVAL_BEFORE run only if the text before a box ends in one of these.
+# The slow regexes _DENIED_BEFORE and _RIVAL_BEFORE run only if the text before a \boxed ends in one of these words.
 _HEDGE_ENDINGS = tuple(
     re.split(",", "not,'t,\u2019t,never,be,equal,to,it is,it's,\\ne,\\neq,≠,不是,or,maybe,perhaps,possibly,else")
 )
@@ -71,8 +73,8 @@ _CUE = re.compile(
     )""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-# A cheap pre-check for _CUE. Every cue phrase contains the second string of one of these pairs. The first string is one
-# of its characters, and is searched for first because that is faster.
+# Substrings that are searched for before the slow regex _CUE is run: every phrase that _CUE matches contains one. Each
+# is paired with one of its own characters, which is searched for first because that is faster still.
 _CUE_HINTS = (
     ("w", "nswer"),
     ("W", "NSWER"),
@@ -95,7 +97,8 @@ _DOUBTED = re.compile(
     rf"\b(?:(?<!no )(?<!a )doubt|false|{_OR},?)) {_WHICH}",
     re.IGNORECASE,
 )
-# A capitalised adverb is skipped only before a comma, since it may start a title, as in "Just Do It".
+# Adverbs to skip after "the answer is". A capitalised one is skipped only before a comma, since it may start the answer
+# itself, as in the title "Just Do It".
 _ADVERBS = "indeed|therefore|thus|then|still|actually|simply|just|clearly|in fact"
 _LEAD_IN = re.compile(
     rf"(?:[\s}}]|\*\*|__|(?<=\n)(?:> |```\w*+\n)|(?:{_ADVERBS}|(?i:{_ADVERBS}),) (?=\S)|"
@@ -109,7 +112,7 @@ _AFTER_INITIAL = rf"(?:(?<=[a-z.] [A-Z]\.)|(?<=\.[A-Z]\.)) (?!{_OPENERS})[A-Z]|(
 _SENTENCE_END = re.compile(
     rf"(?:\n|。|\.(?<!\.\.)(?=[*\"”]{{0,2}}(?:\s|\Z))(?<={_ABBREVIATIONS}\.)(?<!\\right\.)(?!{_AFTER_INITIAL})"
     r"| (?:(?<=! )|(?<=\.\$ )|(?<=\.\\\) ))(?=[A-Z][a-z ']))"
-    # "Or 43." still belongs to the answer.
+    # Do not end the sentence before an alternative, so that "42. Or 43." is read as one hedged answer.
     rf"(?![\s*(]{{0,8}}(?:[Oo]r\b(?!, (?:to|in) )|(?:Alternatively|Maybe|Perhaps),? {_GUESS}[.?]?(?:\n|\Z)))"
 )
 _DECORATION = "* \t\r\n✅✓✔\ufe0f"
@@ -137,8 +140,8 @@ _DESCRIPTION = re.compile(
 _ENDS_IN_VALUE = re.compile(r"(?:\d|\b[A-J])[\s$*)}\]\\]{0,8}\Z|\b(?:more|less) than\b")
 _PLAIN_WORDS = re.compile(r"\b[A-Za-z]{2,30} [A-Za-z]{2,30}\b")
 _REASON = re.compile(rf"{_MARKUP},? ?\(?(?:because|since|as|which(?! {_IS_WRONG}))\b")
-# Matches wording that changes a number's meaning, such as "half" or "more than". The caller first replaces the number
-# in the sentence by #.
+# Matches wording that changes a number's meaning, such as "half" or "more than". The number itself must first be
+# replaced by #, as in "She has more than # left".
 _CHANGES_VALUE = re.compile(
     r"\\(?![()$%]|text)|[\d+^/!<>\u2212√π]|[-.a-z]#|#[a-z]|"
     r"\b(?:than|least|most|minus|negative|half|twice|squared|root|hundred|thousand|[mb]illion)\b"
@@ -147,10 +150,11 @@ _LONGEST_REMARK = 400
 
 Canonical = str | int | Fraction
 
-_SHORT = 100  # Answers up to this length are cached, since a group's responses often repeat them.
-_SPARE_WORDS = 16  # The most extra words that markup with spaces may add to an answer, as in `** $ 42 $ **`.
-# Longer text is not parsed as a number. This limit, and the three-digit exponent in _EXACT_NUMBER, keep the arithmetic
-# fast.
+# Answers of up to this many characters have their normalised form cached, since samples often repeat them.
+_SHORT = 100
+_SPARE_WORDS = 16  # The most extra words that markup may add to an answer: `** $ 42 $ **` has four more than `42`.
+# A text of more characters is not parsed as a number. This limit, and the three-digit exponent in _EXACT_NUMBER, keep
+# exact arithmetic fast.
 _LONGEST_NUMBER = 1000
 _WRAPPERS = [
     *((mark, mark) for mark in ("**", "$", "`", '"', "'")),
@@ -159,7 +163,7 @@ _WRAPPERS = [
 ]
 _CLOSINGS = tuple(closing for _, closing in _WRAPPERS)
 _MOST_WRAPPERS = 4
-# Matches a single item in brackets, but not a pair or an interval.
+# Matches a single item in brackets, such as (B) or [5], but not a pair or an interval, such as (1, 2).
 _BRACKETED = re.compile(r"\( ?([^\s(),]+) ?\)|\[ ?([^\s\[\],]+) ?\]|(\w)\)")
 _EXACT_NUMBER = re.compile(
     r"[+-]?(([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?|[+-]?\d+/[1-9]\d*", re.ASCII
@@ -167,9 +171,10 @@ _EXACT_NUMBER = re.compile(
 
 
 def find_answer(reply: str, tag: str = TAG, needs_tag: bool = False) -> Answer:
-    """Returns the answer at the reply's last answer tag, box or cue phrase, or else the whole reply.
+    r"""Returns the reply's final answer.
 
-    With `needs_tag`, only the text inside the tag is searched.
+    The last of these markers wins: an <answer> tag, a \boxed{}, or a phrase such as "the answer is". A reply with no
+    marker is its own answer. With `needs_tag`, only the text inside the tag is searched.
     """
     if not needs_tag and f"<{tag}>" not in reply:
         return _last_marked(reply) or Answer(reply.strip(), Marker.NONE, reply)
@@ -181,13 +186,16 @@ def find_answer(reply: str, tag: str = TAG, needs_tag: bool = False) -> Answer:
 
 
 def find_gold(text: str, tag: str = TAG) -> Answer:
-    """Finds the final answer in a reference, which may be a bare value or a worked solution marked like a reply."""
+    """Finds the correct answer in a dataset's label, which may be a bare "42" or a whole worked solution."""
     found = find_answer(text, tag)
     return found if found.text or found.marker is Marker.TAG else Answer(text.strip(), Marker.NONE, text)
 
 
 def _last_marked(text: str, found: Answer | None = None) -> Answer | None:
-    """Returns the answer at the text's last box or cue phrase, or else `found`, the answer from any earlier text."""
+    r"""Returns the answer in the text's last \boxed{}, or after a later phrase such as "the answer is".
+
+    If the text has neither, returns `found`, the answer from the part of the reply before `text`.
+    """
     start = 0
     if "\\" in text and (boxed := _last_boxes(text)):
         found, start = boxed
@@ -203,9 +211,9 @@ def _last_marked(text: str, found: Answer | None = None) -> Answer | None:
 
 
 def _last_boxes(text: str) -> tuple[Answer, int] | None:
-    """Returns the answer in the text's last LaTeX box, and the index at which that box ends.
+    r"""Returns the answer in the text's last \boxed{}, and the index at which that box ends.
 
-    Boxes that are listed together, as in "A or B", are joined into one answer.
+    Boxes that are listed together, as in "\boxed{1} or \boxed{2}", are joined into one answer.
     """
     items: list[str] = []
     first = end = 0
@@ -238,22 +246,22 @@ def _last_boxes(text: str) -> tuple[Answer, int] | None:
 
 
 def _rivals(guesses: str, boxed: str) -> list[str]:
-    """Returns the alternative answers that `guesses` offers beside a boxed answer.
+    r"""Returns the unboxed alternatives to a boxed answer, such as the 43 in "\boxed{42} or 43".
 
-    An option's letter beside a boxed number is not an alternative, since "36, or (B)" is one answer.
+    A multiple-choice letter beside a boxed number is not an alternative, since "36, or (B)" is one answer.
     """
     has_value = any(map(str.isdigit, boxed))
     return [guess for guess in re.findall(_GUESS, guesses) if not (has_value and guess.isupper())]
 
 
 def _joins_boxes(between: str) -> bool:
-    """Boxes form a list if they stand side by side on one line, or have only a word such as "or" between them."""
+    """Whether two boxed answers form one list: they are adjacent on a line, or have a word like "or" between them."""
     words = _SPACING.sub("", between)
     return bool(_CONNECTOR.fullmatch(words)) if words else "\n" not in between
 
 
 def _box_content(box: re.Match[str]) -> tuple[str | None, int]:
-    """Returns a box's content, which is None if the box never closes, and where to look for the next box."""
+    r"""Returns the text inside a \boxed{}, or None if its brace never closes, and the index at which to search on."""
     if box.lastindex:
         return box[box.lastindex].strip(), box.end()
     text = box.string
@@ -262,20 +270,21 @@ def _box_content(box: re.Match[str]) -> tuple[str | None, int]:
         depth += (brace[0] == "{") - (brace[0] == "}")
         if not depth:
             return text[box.end() : brace.start()].strip(), brace.end()
-    # The unclosed box covers the rest of the text, but the very last box may still be complete, so resume there.
+    # This box never closes. The text's last box may still be complete, so continue the search there.
     return None, max((later.start() for later in _BOX.finditer(text, box.end())), default=box.end())
 
 
 def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer | None:
-    """Returns the answer stated after a cue such as "the answer is", or `earlier` if the cue states no new one.
+    """Returns the answer that follows a phrase such as "the answer is", which `cue` has matched.
 
-    `limit` is the index at which the next cue starts.
+    If the phrase states no new answer, returns `earlier`, the answer found before it. `limit` is the index at which the
+    next such phrase starts.
     """
     text = cue.string
     rest = cue.string[cue.end() : limit]
     if cue["hashes"]:
         if _HEADING.match(rest) and (earlier or limit < len(text) or not _LAST_LINE.match(rest)):
-            return earlier  # Markdown's headings start with #### too.
+            return earlier  # This #### starts a Markdown heading, and is not GSM8K's answer marker.
     elif text.endswith(" ", 0, start := cue.start()) and not text.endswith(("The ", ". ", "Final "), 0, start):
         before = text[max(start - _NEARBY, 0) : start].rpartition("\n")[2]
         if _DOUBTED.search(before):
@@ -298,7 +307,8 @@ def _sentence(text: str) -> str:
     text = text[lead_in.end() :]
     if "\n" in lead_in[0] and _LIST_ITEM.match(text):
         if not (bullet := _ONLY_BULLET.match(text)):
-            return whole.strip()  # Keep a list of steps or guesses whole, so that its first item is not the answer.
+            # A list of several steps or guesses is returned whole, so that its first item is not taken as the answer.
+            return whole.strip()
         text = text[bullet.end() :]
     display = _DISPLAY.match(text)
     end = _SENTENCE_END.search(text, display.end() if display else 0)
@@ -307,7 +317,7 @@ def _sentence(text: str) -> str:
 
 
 def _is_remark(stated: str, earlier: str) -> bool:
-    """Whether `stated` only comments on the earlier answer, as in "the answer is correct", or merely repeats it."""
+    """Whether `stated`, the words after "the answer is", only repeat the `earlier` answer or call it correct."""
     if not earlier:
         return False
     bare = stated.lstrip("$*").removeprefix("\\(").lstrip()
@@ -321,7 +331,7 @@ def _is_remark(stated: str, earlier: str) -> bool:
 
 
 def _restates(sentence: str, value: str) -> bool:
-    """Whether a sentence such as "She has 42 left" holds this value and no other."""
+    """Whether a sentence only restates a value, as "She has 42 left" restates 42."""
     if len(sentence) > _LONGEST_REMARK or not any(map(str.isdigit, value)):
         return False
     before, found, after = sentence.partition(value)
@@ -329,7 +339,7 @@ def _restates(sentence: str, value: str) -> bool:
 
 
 def canonical(answer: str) -> Canonical:
-    """Returns a form that is equal for equal answers. A number is exact, so 0.33 is not 1/3."""
+    """Normalises an answer's case, spaces and markup for comparison. Numbers stay exact, so 0.33 is not 1/3."""
     if len(answer) < _LONGEST_NUMBER and answer.isascii() and answer.isdigit():
         return int(answer)
     text = " ".join(unicodedata.normalize("NFC", answer.casefold()).replace("\N{MINUS SIGN}", "-").split())
@@ -349,7 +359,10 @@ _cached_canonical = lru_cache(maxsize=4096)(canonical)
 
 
 def is_among(answer: str, golds: Sequence[Canonical]) -> bool:
-    """Whether the answer equals any reference answer. One with far more words than all of them is rejected early."""
+    """Whether the answer equals any of the correct answers, `golds`, which `canonical` has already normalised.
+
+    An answer with far more words than every correct answer is rejected without being normalised.
+    """
     if len(answer) <= _SHORT:
         return _cached_canonical(answer) in golds
     most = _SPARE_WORDS + max(gold.count(" ") if isinstance(gold, str) else 0 for gold in golds)

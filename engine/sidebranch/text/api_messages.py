@@ -1,7 +1,7 @@
-"""Converts the message formats of OpenAI's and Anthropic's APIs and of LLaMA-Factory into normalised chat turns.
+"""Converts the messages of OpenAI's and Anthropic's APIs and of LLaMA-Factory into the format of chat templates.
 
-Messages and turns do not map one to one. The Responses API gives a turn's reasoning, text and calls as separate items,
-which are joined here. Anthropic's API puts tool results among the parts of a user's message, which is split here.
+One API message is not always one chat turn. OpenAI's Responses API gives a turn's reasoning, text and tool calls as
+separate items, which are joined here. Anthropic's API puts tool results inside a user's message, which is split here.
 """
 
 import json
@@ -24,10 +24,10 @@ from sidebranch.text.messages import (
     tool_call,
 )
 
-# The fields to keep. An API's message object also has an id, a status and usage, which are not part of the chat.
+# The message fields to keep. An API's message also has an id, a status and token usage, which no model should see.
 _MESSAGE_FIELDS = {"role", "content", "name", "refusal", "tool_calls", "function_call", "tool_call_id"}
 
-# The key that holds the text in each type of part. LLaMA-Factory always uses `value`.
+# For each type of content part, the key that holds its text. LLaMA-Factory uses the key `value` for every type.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "reasoning_text": "text", "summary_text": "text"}
 _TEXT_FIELDS = {"text", "value", "refusal"}
@@ -40,13 +40,15 @@ _ENCRYPTED = "redacted_thinking"
 
 
 def clean_chat(given: Iterable[Any], is_padded: bool, name: str) -> list[Message]:
-    """Converts messages or Responses API items into normalised chat turns. `name` identifies the chat in errors.
+    """Converts API messages into the role/content messages that chat templates take.
 
-    `is_padded` means that the chat came through Arrow, so a null in a tool's arguments is padding.
+    `is_padded` means that the chat was stored by Arrow, which adds null fields to tool arguments, so such nulls are
+    dropped. `name` identifies the chat in error messages.
     """
-    chat: list[list[Message]] = []  # Each turn is held as a list of partial messages, which are joined at the end.
-    shape: Message = {}  # The fields of the last turn so far, merged over its partial messages.
-    is_open = False  # Whether the last turn came from a Responses API item, so that the next message may continue it.
+    chat: list[list[Message]] = []  # For each turn, the messages that will be merged into it.
+    shape: Message = {}  # The merged fields of `chat[-1]`, the turn that is being built.
+    # Whether the next message may be merged into `chat[-1]`, because a Responses API item began that turn.
+    is_open = False
     for index, message in enumerate(given):
         try:
             turns, is_piece = ([message], False) if is_plain(message) else _read(as_json_value(message), is_padded)
@@ -64,12 +66,16 @@ def clean_chat(given: Iterable[Any], is_padded: bool, name: str) -> list[Message
 
 
 def is_item(value: object) -> bool:
-    """Whether the value is a Responses API item without a role: reasoning, a tool call or a tool's output."""
+    """Whether the value is an item of OpenAI's Responses API that has no role: reasoning, a tool call or its output."""
     return isinstance(value, dict) and isinstance(kind := value.get("type"), str) and kind in ITEM_READERS
 
 
 def _read(message: Any, is_padded: bool) -> tuple[list[Message], bool]:
-    """Returns one message's or item's turns, and whether it is an item that holds only part of an assistant turn."""
+    """Converts one API message into chat turns.
+
+    Also returns whether the message is only a fragment of an assistant turn, as a reasoning item or a tool call item of
+    OpenAI's Responses API is.
+    """
     if is_item(message):
         turn = ITEM_READERS[message["type"]](message, is_padded)
         return [turn], turn["role"] == "assistant"
@@ -85,10 +91,10 @@ def _read(message: Any, is_padded: bool) -> tuple[list[Message], bool]:
 
 
 def _continues(turn: Message, piece: Message) -> bool:
-    """Whether the message `piece` continues the assistant's `turn`, and so should be merged into it.
+    """Whether the message `piece` should be merged into the assistant message `turn` that precedes it.
 
-    A turn with text and no tool calls can only be continued by a call. A turn with calls absorbs any assistant message
-    that follows, so that the calls remain next to their results.
+    A turn with text and no tool calls absorbs only a tool call. A turn with tool calls absorbs any assistant message,
+    so that the calls stay directly before their results.
     """
     if not turn["role"] == piece["role"] == "assistant":
         return False
@@ -109,7 +115,7 @@ def _assistant_turn(content: Content, is_padded: bool = False) -> Message:
 
 
 def _read_reasoning(item: Mapping[str, Any], _: bool) -> Message:
-    """Reads a reasoning item, falling back to its summary if the API withholds the reasoning."""
+    """Converts a reasoning item of OpenAI's Responses API. Its summary is used if the API withheld the full text."""
     return _assistant_turn(
         Content(reasoning=reasoning_text(item.get("content")) or reasoning_text(item.get("summary")))
     )
@@ -137,14 +143,14 @@ ITEM_READERS: dict[str, Callable[[Mapping[str, Any], bool], Message]] = {
 
 
 def split_message(message: Mapping[str, Any], is_padded: bool) -> list[Message]:
-    """Converts one message into turns. Each tool result among its content parts becomes a turn of its own."""
+    """Converts one message into chat turns. Each `tool_result` block in its content becomes a separate tool turn."""
     role = message["role"]
     content = message.get("content")
     if content is None or isinstance(content, str):
         return [clean_message(message, Content(content or ""), is_padded)]
     parts = _result_parts(content) if role in RESULT_ROLES else _as_parts(content)
     turns: list[Message] = []
-    # The message's other fields go to its first turn that is not a tool result.
+    # Fields such as `name` and `tool_calls` go to the first resulting turn that is not a tool result.
     fields: Mapping[str, Any] | None = message
     for is_result, run in groupby(parts, lambda part: _type_of(part) == _RESULT):
         if is_result:
@@ -165,7 +171,7 @@ def result_turn(content: object, call_id: object, name: object = None) -> Messag
 
 
 def reasoning_text(content: object) -> str:
-    """Reads the parts of a reasoning item, each of which is a paragraph."""
+    """Joins the content parts of a Responses API reasoning item into one text, with a paragraph for each."""
     return "\n\n".join(_text_of(part, _REASONING_KEYS | _TEXT_KEYS) for part in _as_parts(content))
 
 
@@ -179,9 +185,9 @@ def _as_parts(content: object) -> list[dict[str, Any]]:
 
 
 def _result_parts(content: object) -> list[dict[str, Any]]:
-    """Returns a tool's result as content parts.
+    """Converts a tool's output into a list of content parts, such as [{"text": "72"}].
 
-    TRL lets a tool return any value, so a result that is neither text nor content parts is serialised as JSON.
+    TRL lets a tool return any Python value, so an output that is neither text nor such a list is serialised as JSON.
     """
     if content is None or isinstance(content, str) or (isinstance(content, list) and all(map(_is_part, content))):
         return _as_parts(content)
@@ -189,7 +195,7 @@ def _result_parts(content: object) -> list[dict[str, Any]]:
 
 
 def _is_part(value: object) -> bool:
-    """Whether a value is an API's content part, and not a tool's own object that happens to have a `type`."""
+    """Whether a value is a message's content part, such as {"type": "text", "text": "a"}, and not a tool's own data."""
     if not isinstance(value, dict):
         return isinstance(value, str)
     fields = {key for key, item in value.items() if item is not None}
@@ -199,14 +205,15 @@ def _is_part(value: object) -> bool:
 
 
 def _read_parts(parts: list[dict[str, Any]], role: str) -> Content:
-    """Collects the parts' text, reasoning and calls.
+    """Collects the text, reasoning and tool calls from a message's list of content parts.
 
-    Text parts are concatenated, as templates that accept parts do. A tool's parts are separate outputs, so they are
+    Text parts are concatenated, as chat templates do. The parts of a tool's result are separate outputs, so they are
     joined by newlines.
     """
     if role in RESULT_ROLES:
         return Content("\n".join(_text_of(part, _TEXT_KEYS) for part in parts))
-    runs: list[list[str]] = [[]]  # A call starts a new run of text, so that the words on either side stay apart.
+    # The text parts between tool calls. The runs are joined by newlines, so words around a call do not merge.
+    runs: list[list[str]] = [[]]
     reasoning = []
     calls = []
     for part in parts:

@@ -1,6 +1,7 @@
-"""Converts a call's prompts and responses into normalised chats, and finds the prompts and turns that rows share.
+"""Validates the prompts and responses that a caller passes, and converts each into a list of chat messages.
 
-Every front end converts its input here.
+The Python API, the commands and the server all use this module. It also finds the prompts and messages that several
+responses share, so that those are processed once.
 """
 
 import json
@@ -19,7 +20,7 @@ from sidebranch.text.messages import Message, is_message, is_plain, kind_of, sho
 from sidebranch.text.variables import NO_VARIABLES, Variables
 
 Chat = Sequence[Message]
-Turns = str | Chat  # One prompt or one response. A single message is also accepted.
+Turns = str | Chat  # One prompt or one response: a string, a list of messages, or a single message.
 
 _SEQUENCES = (list, Sequence, np.ndarray)  # `list` comes first because isinstance checks it several times faster.
 
@@ -27,35 +28,37 @@ _Item = TypeVar("_Item")
 
 
 class TextForm(Enum):
-    """The form in which a call gives its prompts and responses."""
+    """Whether the prompts and responses to score are chat messages, or text that a chat template already rendered."""
 
     CHAT = auto()
     TEMPLATED = auto()  # Both are already rendered by a chat template, and are used as they are.
-    ROLLOUT = auto()  # The prompt is rendered, and the response is the policy's raw sample.
+    # The prompt is rendered by a chat template, and the response is the raw text that the policy generated.
+    ROLLOUT = auto()
 
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    """One response with its prompt.
+    """One (prompt, response) pair to score.
 
-    Exchanges with equal prompts share one `prompt` object, and those with equal variables share one `variables` object.
+    Pairs with equal prompts hold the same `prompt` object, and likewise for `variables`, so `id()` can serve as a cache
+    key.
     """
 
     prompt: Chat
     response: Chat
-    variables: Variables = field(default_factory=dict)  # the chat template's variables, including the tools
+    variables: Variables = field(default_factory=dict)  # Variables for the chat template, such as `tools`.
 
 
 @dataclass(frozen=True)
 class Exchanges(Sequence[Exchange]):
-    """The (prompt, response) pairs of one scoring call. Each `Exchange` object is created only when it is accessed.
+    """A batch of (prompt, response) pairs, stored as parallel lists. An `Exchange` is built only when it is indexed.
 
-    Creating them all up front would trigger a full garbage collection, which takes longer than the first engine step.
+    Building them all up front would trigger a full garbage collection, which takes longer than the first forward pass.
     """
 
     prompts: list[Chat]
     responses: list[Turns]
-    variables: Sequence[Variables] = ()  # Empty if no row has template variables.
+    variables: Sequence[Variables] = ()  # The chat template's variables for each pair, or empty if no pair has any.
 
     def __len__(self) -> int:
         return len(self.responses)
@@ -84,9 +87,10 @@ def is_one(value: Any) -> bool:
 
 
 def is_one_response(value: Any) -> bool:
-    """Whether the value is a single response, given where a list of responses is expected.
+    """Whether the caller passed a single response where a list of responses is expected.
 
-    A list of assistant messages is several responses, as an API's choices are. Any other list of messages is a chat.
+    A list of only assistant messages counts as several responses, like the `choices` of OpenAI's API. Any other list of
+    messages is one multi-turn response.
     """
     if isinstance(value, str) or not _is_list(value):
         return is_one(value)
@@ -94,7 +98,10 @@ def is_one_response(value: Any) -> bool:
 
 
 def as_chat(value: Any, role: str, name: str) -> Chat:
-    """Cleans a chat or one message, or wraps a string as one turn of `role`. `name` identifies it in errors."""
+    """Converts a string, one message or a list of messages into a list of normalised messages.
+
+    A string becomes one message with the given `role`. `name` identifies the value in error messages.
+    """
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not _is_list(value):
@@ -109,7 +116,10 @@ def as_chat(value: Any, role: str, name: str) -> Chat:
 
 
 def as_response(value: object, prompt: Chat, name: str) -> Chat:
-    """Returns a response as a chat, without the copy of the prompt that preference data sets often put before it."""
+    """Converts a response into a list of messages.
+
+    Preference datasets often repeat the prompt's messages at the start of a response, so such a copy is removed.
+    """
     chat = as_chat(value, "assistant", name)
     if len(chat) > len(prompt) and list(chat[: len(prompt)]) == list(prompt):
         chat = chat[len(prompt) :]
@@ -128,10 +138,11 @@ def split_last_turn(messages: Any) -> tuple[Chat, Chat]:
 def pair_up(
     prompts: Turns | Iterable[Turns], responses: Iterable[Turns]
 ) -> tuple[Exchanges, dict[int, RowError], dict[int, RowError]]:
-    """Validates a call's prompts and responses, and pairs them. Each distinct prompt is cleaned once.
+    """Validates the prompts and responses, and pairs each response with its prompt.
 
-    Also returns the prompts' errors and the responses' errors, by row index. An invalid prompt or response is replaced
-    by an empty one. Keep this function cheap: it runs on every response before the engine's first step.
+    Also returns the prompts' errors and the responses' errors, by response index. An invalid prompt or response is
+    replaced by an empty one. Each distinct prompt is normalised once. Keep this function fast: it runs on every
+    response before the first forward pass.
     """
     if is_one_response(responses):
         raise InputError("responses must be a list of responses; put a single string or chat in a list")
@@ -167,7 +178,7 @@ def pair_up(
 
 
 def chat_key(chat: Chat) -> tuple[str, ...]:
-    """Returns a key that is equal for equal chats. Sorting by it puts chats that start alike next to each other."""
+    """Returns a hashable key that is equal for equal chats. Sorting by it puts chats with a common prefix together."""
     key: list[str] = []
     for message in chat:
         if len(message) == 2:
@@ -200,7 +211,7 @@ def joined_text(chat: Chat) -> str:
 
 
 def printable(text: str) -> str:
-    """Puts a text on one line, and escapes control characters, so that it is safe to print to a terminal."""
+    """Joins a text's lines and escapes its control characters, so that it is safe to print to a terminal."""
     line = " ".join(text.split())
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
 
@@ -222,11 +233,10 @@ def _is_list(value: Any) -> bool:
 
 
 def longest_rows(exchanges: Rows[Exchange]) -> Sequence[int]:
-    """Returns, for each row, the index of the longest row whose response starts with this row's turns.
+    """Finds the responses that are prefixes of a longer multi-turn response in the same batch.
 
-    A row that no other row extends gets its own index.
-
-    `score_turns` makes a row of each prefix of a rollout, and those rows share their prompt and message objects.
+    Returns, for each response, the index of the longest one that starts with the same messages, or else its own index.
+    `score_turns` creates such prefixes, one for each turn, and they share their prompt and message objects.
     """
     rollouts = {at: row for at, row in enumerate(exchanges) if not isinstance(row, RowError) and len(row.response) > 1}
     if not rollouts:
@@ -244,11 +254,10 @@ def longest_rows(exchanges: Rows[Exchange]) -> Sequence[int]:
 def map_turns(
     function: Callable[[Exchange], Sequence[_Item]], exchanges: Rows[Exchange]
 ) -> list[Sequence[_Item] | RowError]:
-    """Maps each exchange to one item per response turn, calling `function` only once for each rollout.
+    """Applies `function`, which returns one item per response message, to each (prompt, response) pair.
 
-    A row that is a prefix of a longer rollout gets the first items of that rollout's list.
-
-    The item for a turn must not depend on later turns.
+    If a response is a prefix of a longer one in the batch, `function` runs only on the longer one, and the prefix gets
+    the first items. So the item for a message must not depend on later messages.
     """
     if isinstance(longest := longest_rows(exchanges), range):
         return each(function, exchanges)
@@ -258,9 +267,9 @@ def map_turns(
 
 
 def once_for_turns(function: Callable[..., _Item]) -> Callable[..., _Item]:
-    """Memoises a function by the ids of the messages in its first argument.
+    """Memoises a function whose first argument is a list of messages, using the messages' `id()` as the key.
 
-    The cache holds a reference to those messages, so that their ids cannot be reused.
+    The cache keeps those messages alive, so that Python cannot reuse their ids.
     """
     results: dict[tuple[object, ...], tuple[Chat, _Item]] = {}
 

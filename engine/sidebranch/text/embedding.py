@@ -1,4 +1,4 @@
-"""Tokenises an embedder's texts as sentence-transformers does."""
+"""Tokenises texts for an embedding model, exactly as sentence-transformers does."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +23,7 @@ _WORD_START = re.compile(r"(?<=\s)\S")
 @dataclass(frozen=True, slots=True, eq=False)
 class Tokenised:
     ids: Ints
-    windows: int  # The fewest sequences of `max_length` tokens that the untruncated text would need.
+    windows: int  # How many sequences of `max_length` tokens the text would need if it were not truncated.
 
     @property
     def is_cut(self) -> bool:
@@ -33,7 +33,10 @@ class Tokenised:
 def in_windows(
     texts: Iterable[str], tokenise: Callable[[Iterable[str]], dict[str, Tokenised]]
 ) -> dict[str, list[Tokenised]]:
-    """Tokenises each text. A text that is too long is split between words, into windows of similar length."""
+    """Tokenises each text into one or more windows, each of which fits the embedding model's maximum length.
+
+    A text that is too long is split between words into windows of similar length.
+    """
     whole = tokenise(texts)
     long = {text: _split_evenly(text, found.windows) for text, found in whole.items() if found.is_cut and text[1:]}
     windows = in_windows((piece for pieces in long.values() for piece in pieces), tokenise) if long else {}
@@ -65,7 +68,7 @@ class EmbeddingTokenizer:
             raise InputError(f"the prompt and the special tokens leave no room for text in {max_length} tokens")
 
     def tokenise(self, texts: Iterable[str]) -> dict[str, Tokenised]:
-        """Tokenises each distinct text, omitting any that has no tokens."""
+        """Maps each distinct text to its token ids. A text that has no tokens is left out."""
         distinct = list(dict.fromkeys(texts))
         found = {}
         characters = self.max_length * CHARACTERS_PER_TOKEN
@@ -78,9 +81,9 @@ class EmbeddingTokenizer:
         return found
 
     def _measure(self) -> tuple[int, int]:
-        """Returns the number of tokens before a text if the embedder has a prompt (else 0), and the total added.
+        """Counts the special tokens, and those of an instruction prefix such as "query: ", that are added to a text.
 
-        Both counts include the prompt's tokens and special tokens.
+        Returns how many come before the text (0 if there is no instruction prefix), and how many there are in all.
         """
         prompt_tokens = len(self._encode([""])[0])
         return len(self._frame.pieces[0]) + prompt_tokens if self._prompt else 0, prompt_tokens + self._frame.length
@@ -106,7 +109,11 @@ class EmbeddingTokenizer:
 
 
 class ChatEmbeddingTokenizer(EmbeddingTokenizer):
-    """Renders each text as a user turn, with the prompt as a system turn. Truncation keeps the template's ending."""
+    """Tokenises texts for an embedding model that has a chat template.
+
+    Each text is a user message, and the instruction prefix is a system message. Truncation keeps the tokens that the
+    template writes after the text.
+    """
 
     def __init__(self, tokenizer: Any, prompt: str, max_length: int, lower_case: bool, has_parts: bool) -> None:
         self._renderer = Renderer(tokenizer, None)

@@ -25,28 +25,30 @@ from sidebranch.text.templated import ReplyFinder, TemplatedCutter
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
 from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, fit_prompt, fit_response, prompt_room
 
-# The most rows and characters that are tokenised in one batch. These limits bound the text held in memory, and the work
-# done before the first error is reported.
+# The most responses, and the most characters, that are tokenised in one batch. These limits bound the text held in
+# memory, and the work done before the first error is reported.
 _BATCH = 256
 _BATCH_CHARACTERS = 1 << 19
-# A repeated text's length is divided by this when sizing a batch, since it is rendered again but not tokenised again.
+# When sizing a batch, a text that was seen before (such as a shared prompt) counts as its length divided by this. Such
+# a text is rendered again, but its token ids are cached.
 _REPEAT_DISCOUNT = 8
-# Trivial responses for testing a prompt: an error is blamed on the prompt if it occurs with both. There are two because
-# some templates reject an empty response.
+# Dummy responses for finding whether an error lies in the prompt: it does if the prompt fails with both of these. There
+# are two because some chat templates reject an empty response.
 TRIAL_RESPONSES = [[{"role": "assistant", "content": text}] for text in ("", "a")]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Encoded:
-    """One exchange's token ids, with where its response starts."""
+    """The token ids of one (prompt, response) pair, and the index at which the response starts."""
 
-    exchange: Exchange  # The exchange as the model reads it, which may be truncated or lack its reasoning.
-    ids: Ints  # [tokens] of the whole chat
+    exchange: Exchange  # The prompt and response that `ids` encodes, after any truncation or removal of reasoning.
+    ids: Ints  # [tokens]; the prompt and the response together
     is_cut: bool = False
     # The index of the response's first token. It is exact only if the encoder's `needs_split` is set.
     prompt_length: int = 0
-    notices: tuple[str, ...] = ()  # Warnings about this row's rendering.
-    # [tokens]; true within the response's tool and user turns. Set only if the encoder's `finds_authors` is.
+    notices: tuple[str, ...] = ()  # Warnings for the user, such as that the chat template dropped reasoning.
+    # [tokens]; true for the tokens of tool and user messages within a multi-turn response, which the policy did not
+    # write. Computed only if the encoder's `finds_authors` is set.
     is_environment: NDArray[np.bool_] | None = None
 
 
@@ -55,7 +57,7 @@ class _Prompt:
     chat: Chat
     escaped: Chat
     text: str
-    ids: Ints | None  # None if the text is so long that it was not tokenised.
+    ids: Ints | None  # None if `text` is so far over the length limit that it was not tokenised.
 
 
 def find_notices(encoded: Sequence[Encoded]) -> list[str]:
@@ -65,7 +67,7 @@ def find_notices(encoded: Sequence[Encoded]) -> list[str]:
 def as_scored(
     exchanges: Rows[Exchange], drops_reasoning: bool, end_tokens: tuple[str, ...] = END_TOKENS
 ) -> list[Exchange | RowError]:
-    """Returns the exchanges as a model is given them: without end-of-turn tokens, and without reasoning if asked."""
+    """Strips end-of-turn tokens such as <|im_end|> from each response and, if `drops_reasoning`, its reasoning too."""
 
     def clean(exchange: Exchange) -> Chat:
         response = drop_endings(exchange.response, end_tokens)
@@ -79,19 +81,22 @@ def as_scored(
 
 @dataclass(frozen=True)
 class ChatEncoder:
-    """Renders, checks, tokenises and truncates exchanges for one model."""
+    """Turns (prompt, response) pairs into one model's token ids: applies its chat template, tokenises and truncates."""
 
     template: Template
     max_length: int
     truncate: bool
-    reserved: int = 0  # Tokens of max_length kept free for what a reward appends after the response.
-    needs_split: bool = True  # Whether `prompt_length` must be exact. Otherwise it is only a hint for the prefix cache.
+    # Tokens of `max_length` kept free for text added after the response, such as a generated critique.
+    reserved: int = 0
+    # Whether the index of the response's first token must be exact, as for DPO's log-probabilities. Otherwise that
+    # index is only a hint for the prefix cache.
+    needs_split: bool = True
     drops_reasoning: bool = False
     reads_rollouts: bool = False
     finds_authors: bool = False
 
     def reading(self, form: TextForm) -> "ChatEncoder":
-        """Returns the encoder to use for input in `form`: chats, already templated text, or raw rollouts."""
+        """Returns the encoder for input in `form`: chat messages, or text that a chat template already rendered."""
         if form is TextForm.CHAT:
             return self
         return replace(self, template=self._for_templated, reads_rollouts=form is TextForm.ROLLOUT)
@@ -102,7 +107,7 @@ class ChatEncoder:
     def encode_rows(
         self, exchanges: Rows[Exchange], known: Pieces | None = None, *, fails_fast: bool = False
     ) -> list[Encoded | RowError]:
-        """Encodes each exchange. The token ids of the prompts' text are cached in `known`, for the caller to reuse."""
+        """Tokenises each (prompt, response) pair. `known` is a text-to-token-ids cache, which gains the prompts."""
         known = {} if known is None else known
         given = list(exchanges)
         if self.template.is_templated:
@@ -116,7 +121,7 @@ class ChatEncoder:
         finder = ReplyFinder(self.template, self.reads_rollouts, self.drops_reasoning, self.needs_split)
         found = each(finder.read, given)
         exchanges = each(lambda pair: pair[0], found)
-        # When truncating, do not stop at the first error: a row that is too long here may fit once it is cut.
+        # When truncating, do not stop at the first error: a text that is too long here may fit once it is truncated.
         encoded = self._encode_chats(exchanges, known, fails_fast and not self.truncate)
         if self.truncate:
             encoded = self._cut_templated(given, exchanges, encoded, known)
@@ -132,14 +137,14 @@ class ChatEncoder:
     def _cut_templated(
         self, given: Rows[Exchange], exchanges: Rows[Exchange], whole: Rows[Encoded], known: Pieces
     ) -> list[Encoded | RowError]:
-        """Truncates the exchanges that are too long, and encodes them again.
+        """Truncates the already templated texts that are too long, and tokenises them again.
 
-        `whole` holds each exchange's encoding before truncation.
+        `whole` holds the token ids of each (prompt, response) pair before truncation.
         """
         limit = self.max_length - self.reserved
         cutter = TemplatedCutter(self.template, limit, known)
-        # A row with a separate response may need its prompt cut once it exceeds the prompt's share of the limit. A row
-        # given as one string has no known prompt boundary, so it is cut only if it does not fit.
+        # A prompt that was passed separately from its response is truncated to `prompt_room`, so any text longer than
+        # that is a candidate. A prompt and response passed as one string are truncated only if they exceed the limit.
         is_long = each(
             lambda exchange, row: _has_response(exchange) and len(row.ids) > prompt_room(limit), given, whole
         )
@@ -168,9 +173,10 @@ class ChatEncoder:
 
     @cached_property
     def guard(self) -> Guard:
-        """The check that the chat template drops no text.
+        """Checks that the chat template drops no text of a message.
 
-        It is kept across calls, because it stops rendering plain responses a second time once one of them has passed.
+        The object is cached because it remembers once a plain response has passed, and then skips the extra rendering
+        that its check needs.
         """
         return _make_guard(self.template)
 
@@ -180,7 +186,7 @@ class ChatEncoder:
 
 
 class _Encoding:
-    """Encodes a group of prompts with their responses, all of which have the same chat template variables."""
+    """Tokenises a batch of (prompt, response) pairs that all use the same chat template variables."""
 
     def __init__(self, encoder: ChatEncoder, template: Template, known: Pieces) -> None:
         self._encoder = encoder
@@ -189,14 +195,15 @@ class _Encoding:
         self._limit = encoder.max_length - encoder.reserved
         self._truncate = encoder.truncate and not template.is_templated
         self._guard = encoder.guard if template is encoder.template else _make_guard(template)
-        self._prompts: dict[int, _Prompt | RowError] = {}  # by the id of the caller's chat
-        self._notices: dict[_Prompt, tuple[str, ...]] = {}  # Cached results of `_check_prompt` for one-turn responses.
+        self._prompts: dict[int, _Prompt | RowError] = {}  # keyed by the `id()` of the prompt's message list
+        self._notices: dict[_Prompt, tuple[str, ...]] = {}  # The warnings that `_check_prompt` found for each prompt.
         self._splitters: dict[_Prompt, Splitter] = {}
         self._authors = AuthorFinder(template) if encoder.finds_authors else None
         self._prompt_errors: dict[_Prompt, RowError | None] = {}
 
     def encode(self, exchanges: Sequence[Exchange], fails_fast: bool) -> list[Encoded | RowError]:
-        # If no two responses share a prompt, rendering each prompt separately would only double the template's work.
+        # A prompt is rendered on its own so that its responses can share the work. If no two responses share a prompt,
+        # that would only double the chat template's work.
         is_unshared = len({id(exchange.prompt) for exchange in exchanges}) == len(exchanges)
         skips_prompts = is_unshared and not (self._encoder.needs_split or self._truncate)
         encode = self._encode_whole if skips_prompts and self._template.marker_tokens else self._encode_apart
@@ -214,7 +221,8 @@ class _Encoding:
             if (size := sizes.get(id(exchange.prompt))) is None:
                 size = count_characters(exchange.prompt)
                 sizes[id(exchange.prompt)] = min(size, most) // _REPEAT_DISCOUNT
-            # When turns are scored, each prefix of a rollout repeats the turns of the previous row.
+            # Under `score_turns`, consecutive responses are growing prefixes of one rollout. Messages repeated from the
+            # previous response are cheaper, so they are counted separately.
             response = exchange.response
             repeated, turns = (length, len(before)) if before and before[0] is response[0] else (0, 0)
             length = repeated + count_characters(response[turns:])
@@ -226,9 +234,9 @@ class _Encoding:
                 characters = 0
 
     def _encode_whole(self, exchanges: Sequence[Exchange]) -> list[Encoded | RowError]:
-        """Renders and tokenises each prompt together with its response, without rendering the prompt alone.
+        """Renders and tokenises each prompt together with its response, without also rendering the prompt alone.
 
-        A chat that fails is retried by `_encode_apart`, which finds whether the prompt or the response is at fault.
+        A pair that fails is retried by `_encode_apart`, which finds whether the prompt or the response is at fault.
         """
 
         def check(exchange: Exchange, chat: tuple[Chat, Chat], text: str, ids: Ints | None) -> Encoded:
@@ -272,7 +280,7 @@ class _Encoding:
         return [rows[index] for index in range(len(exchanges))]
 
     def _encode_prompts(self, given: list[Chat]) -> list[_Prompt | RowError]:
-        """Encodes prompts alone. Truncation ignores the response, so that all candidates see the same prompt."""
+        """Renders, truncates and tokenises prompts on their own, so all responses get the same truncation."""
         template = self._template
         known = self._known
         limit = prompt_room(self._limit)
@@ -280,32 +288,32 @@ class _Encoding:
         def cut(chat: Chat) -> Chat:
             with suppress(InputError):
                 return fit_prompt(template, chat, limit, known)
-            # Tool schemas are never truncated, so allow the prompt more room.
+            # The tool schemas, which are never truncated, may exceed the prompt's usual limit. Retry with a higher one.
             return fit_prompt(template, chat, self._limit * 15 // 16, known)
 
         def encode(chats: Rows[Chat]) -> list[_Prompt | RowError]:
             escaped = each(template.escape, chats)
             texts = together(partial(template.render_rows, is_prompt=True), escaped)
             if not (self._encoder.needs_split or self._truncate):
-                # The prompt's rendering alone is only a hint for the prefix cache here, so a failure is not an error.
+                # Here the prompt's own tokens are only a hint for the prefix cache, so ignore a failure to render it.
                 texts = ["" if isinstance(text, RowError) else text for text in texts]
             return each(_Prompt, chats, escaped, texts, self._tokenise(texts, True, known))
 
         def fit(prompt: _Prompt) -> _Prompt | RowError:
             if self._truncate:
                 return prompt if _fits(prompt.ids, limit) else encode([cut(prompt.chat)])[0]
-            # A long prompt may still fit, since some templates write less of it once a response follows.
+            # A prompt over the limit may still fit, since some chat templates drop part of it once a response follows.
             return prompt if _fits(prompt.ids, self._limit) else self._prompt_error(prompt) or prompt
 
         if not self._truncate:
             return each(fit, encode(given))
-        most = limit * LIKELY_CHARACTERS_PER_TOKEN  # Truncate a prompt that looks too long before tokenising it.
+        most = limit * LIKELY_CHARACTERS_PER_TOKEN  # A prompt of more characters is truncated before it is tokenised.
         return each(fit, encode(each(lambda chat: cut(chat) if count_characters(chat) > most else chat, given)))
 
     def _prompt_error(self, prompt: _Prompt) -> RowError | None:
-        """Returns the prompt's error if it fails even with trivial responses, so that no response is to blame."""
+        """Returns an error if the prompt fails even with short dummy responses, which shows that it is at fault."""
         if prompt not in self._prompt_errors:
-            # The trials go one at a time, since each rendering holds a copy of a prompt that may be enormous.
+            # Encode one dummy response at a time, since each rendering copies the prompt, which may be enormous.
             rows = [self._encode_responses([prompt], [Exchange(prompt.chat, trial)])[0] for trial in TRIAL_RESPONSES]
             error = None if good(rows) else first_error(rows)
             if error and not _fits(prompt.ids, self._limit):
@@ -323,11 +331,11 @@ class _Encoding:
         ids: Ints | None,
         is_checked: bool = False,
     ) -> Encoded:
-        """Truncates one response if needed, checks that the template kept all of it, and finds where it starts.
+        """Truncates one response if needed, checks that the chat template kept all its text, and finds its first token.
 
-        `escaped` is the untruncated response, and `text` and `ids` are the whole chat's. `is_checked` means that a
-        longer prefix of the same rollout is known to lose no text in the template, so only the last turn needs
-        checking.
+        `escaped` is the untruncated response, with its special tokens escaped. `text` and `ids` are the rendered and
+        tokenised prompt and response together. `is_checked` means that a longer response that starts with this one has
+        passed the check, so only the last message needs checking.
         """
         response = given.response
         if self._truncate and not _fits(ids, self._limit):
@@ -351,7 +359,7 @@ class _Encoding:
         return Encoded(exchange, ids, is_cut, start, notices, is_environment)
 
     def _check_prompt(self, prompt: _Prompt, response: Chat, text: str) -> tuple[str, ...]:
-        """Checks that the template kept the prompt. One check covers all of the prompt's one-turn responses."""
+        """Raises if the chat template drops text of the prompt. The outcome is cached for single-message responses."""
         if len(response) > 1:
             return self._guard.check_prompt(prompt.escaped, response, text)
         if prompt not in self._notices:
@@ -384,17 +392,18 @@ def _with_notices(row: Encoded, notices: tuple[str, ...]) -> Encoded:
 
 
 def _has_response(given: Exchange) -> bool:
-    """Whether the response was given apart from its prompt.
+    """Whether the caller passed the response separately from its prompt.
 
-    Templated text may instead be given as one string, which arrives as a prompt with an empty response.
+    Already templated text may instead be passed as one string, which arrives here as a prompt with an empty response.
     """
     return bool(joined_text(given.response))
 
 
 def _may_hold_response(prompt: Chat, given: Exchange) -> bool:
-    """Whether `prompt` may contain text that the policy wrote.
+    """Whether `prompt`, as split from already templated text, may contain text that the policy wrote.
 
-    That happens if the prompt and response were given as one string, or if the boundary between them was moved later.
+    That is so if the caller passed the prompt and response as one string, or if `prompt` is longer than the prompt that
+    the caller passed in `given`.
     """
     return not _has_response(given) or count_characters(prompt) > count_characters(given.prompt)
 

@@ -1,8 +1,8 @@
-"""Rewrites the parts of a chat that a template would drop or reject, changing as little as possible.
+"""Rewrites messages that a chat template would drop or reject, such as a system message or a tool call.
 
-A template is arbitrary code, so each shape of chat (its roles and fields) is probed once with sample texts. The shape
-does not depend on the chat's text, so a prompt is rewritten the same way for all its responses and in any order of
-calls.
+A template is arbitrary code, so what it supports is found by rendering sample chats with the same roles and fields. The
+outcome does not depend on the messages' text, so a prompt is rewritten the same way for all its responses, whatever was
+scored before.
 """
 
 import json
@@ -28,9 +28,10 @@ from sidebranch.text.tool_text import (
 )
 
 _USER, _REPLY = SAMPLE
-# A template that handles this many calls, results or system turns in a row is assumed to handle any number.
+# A chat template that handles this many consecutive tool calls, tool results or system messages is assumed to handle
+# any number.
 _SEVERAL = 3
-_SHAPES = 1024  # The number of chat shapes whose probe results are cached.
+_SHAPES = 1024  # How many combinations of roles and fields have their rewrite cached.
 _CALL = {"id": "1" * 9, "type": "function", "function": {"name": "c", "arguments": {"d": "e"}}}
 _ROUND: Chat = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
@@ -40,7 +41,7 @@ _Rewrite = Callable[[Chat], Chat]
 
 
 class Fallbacks:
-    """Finds and applies the rewrites that one template needs. `render` applies that template to a finished chat."""
+    """Rewrites the system and tool messages that one chat template cannot express. `render` applies the template."""
 
     def __init__(self, render: Callable[[Chat], str]) -> None:
         self._guard = Guard(render)
@@ -48,7 +49,7 @@ class Fallbacks:
         self._round_form = lru_cache(_SHAPES)(self._find_round_form)
 
     def rewrite(self, chats: Iterable[Chat], is_prompt: bool) -> list[Chat]:
-        """Rewrites the chats. A turn that several chats share, as a rollout's prefixes do, is processed once."""
+        """Returns the chats in a form that the template renders in full. Shared messages are processed once."""
         outline_of, write = once_for_turns(_tools_outline), once_for_turns(write_round)
         escape = once_for_turns(escape_markers)
 
@@ -86,10 +87,10 @@ class Fallbacks:
     def _round_forms(
         self, rounds: list[list[Message]], is_prompt: bool, outline_of: Callable[[Chat], str]
     ) -> Iterable[AsText]:
-        """Yields, for each round (a turn and its tool results), whether its calls or results must become plain text.
+        """Yields which tool calls or results must be written as plain text, because the chat template would lose them.
 
-        The context matters: a template may treat a round differently after another round, before a reply, or before a
-        later user turn.
+        There is one value for each round, which is a message and the tool results that follow it. A template may treat
+        a round differently after another round, before an assistant message, or before a later user message.
         """
         roles = [turns[0]["role"] for turns in rounds] + (["assistant"] if is_prompt else [])
         last_user = max((index for index, role in enumerate(roles) if role == "user"), default=0)
@@ -115,9 +116,9 @@ class Fallbacks:
 
     @cached_property
     def _needs_markers(self) -> bool:
-        """Whether typical tool calls or results must be written as plain text for this template.
+        """Whether the chat template lacks a format for tool calls or results, so that we write them in XML tags.
 
-        If not, this module never writes call or result tags, so such tags in a message need no escaping.
+        Only then could a message forge a tool call by containing <tool_call>, so only then are such tags escaped.
         """
         call = {"type": "function", "function": _CALL["function"]}
         turns: list[Message] = [{**_REPLY, "tool_calls": [call, call]}, *[{"role": "tool", "content": "c"}] * 2]
@@ -130,7 +131,7 @@ class Fallbacks:
 
 
 def writes_tools(render: Callable[[Chat, Any], str], tools: list[Any]) -> bool:
-    """Whether the template writes each tool's name, description and parameters, with and without a system turn."""
+    """Whether the template prints each tool's name, description and parameters, with or without a system message."""
     marked = list(map(_mark_tool, tools))
     count = json.dumps(marked, default=str).count(MARK)
     for chat in SAMPLE, [{"role": "system", "content": "c"}, *SAMPLE]:
@@ -138,14 +139,18 @@ def writes_tools(render: Callable[[Chat, Any], str], tools: list[Any]) -> bool:
             if render(chat, marked).count(MARK) < count:
                 return False
         except InputError:
-            with suppress(InputError):  # The template may reject this chat even without tools.
+            # If the template rejects this chat even without tools, the tools are not the cause.
+            with suppress(InputError):
                 render(chat, None)
                 return False
     return True
 
 
 def _is_usual(chat: Chat) -> bool:
-    """Whether a chat has only plain user and assistant turns, after at most one system turn, with no tag in a reply."""
+    """Whether a chat has only text-only user and assistant messages, after at most one system message.
+
+    An assistant message must also contain no "<", which could start a tag that needs escaping.
+    """
     for index, turn in enumerate(chat):
         role = turn["role"]
         is_known = (
@@ -171,16 +176,16 @@ def _developer_as_system(chat: Chat) -> Chat:
 
 
 def _move_system(kept: int, chat: Chat) -> Chat:
-    """Moves the system texts into the first user turn, apart from those in the first `kept` turns."""
+    """Moves the text of system messages into the first user message. The chat's first `kept` messages stay in place."""
     texts = [turn["content"] for turn in chat[kept:] if turn["role"] in SYSTEM_ROLES]
     others = [turn for turn in chat[kept:] if turn["role"] not in SYSTEM_ROLES]
     return before_first_user([*_developer_as_system(chat[:kept]), *others], texts)
 
 
 def _tools_outline(turns: Chat) -> str:
-    """Returns a cache key for the structure of a turn and its tool results, or "" if the turn uses no tools.
+    """Returns a cache key for the structure of a message and its tool results, or "" if no tools are involved.
 
-    Empty results are given sample text. Otherwise a template that drops every result would appear to keep them.
+    Empty tool results are given sample text. Otherwise a chat template that drops every result would seem to keep them.
     """
     if not uses_tools(turns):
         return ""
@@ -189,7 +194,10 @@ def _tools_outline(turns: Chat) -> str:
 
 
 def _outline(value: Any, key: str = "") -> Any:
-    """Reduces a value to what a template may branch on: the field names, the arguments' type, and an id's length."""
+    """Replaces a message's values by samples, keeping only what a chat template may branch on.
+
+    That is the field names, the roles, the type of a tool call's arguments, and the length of its id.
+    """
     if key == "arguments" and isinstance(value, dict):
         return {"d": "e"} if value else {}
     if isinstance(value, dict):

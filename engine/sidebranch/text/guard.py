@@ -1,8 +1,8 @@
-"""Detects text that a chat template drops. Responses that differ only in such text would get the same score.
+"""Detects message text that a chat template drops. Responses that differ only there would get the same score.
 
-A template is arbitrary code, so it is probed: each part of the chat is wrapped in two numbered marks, and the chat is
-rendered. A part is lost if a mark is missing, or if the text between its marks has shrunk. Escaping only lengthens
-text, so it does not count as a loss.
+A template is arbitrary code, so it is tested: each text in the chat is wrapped in two numbered sentinel strings, and
+the chat is rendered. A text is lost if a sentinel is missing, or if the text between its sentinels has shrunk. Escaping
+only lengthens text, so it does not count as a loss.
 """
 
 import re
@@ -16,11 +16,13 @@ from sidebranch.text.chats import Chat
 from sidebranch.text.messages import CALL_LABELS, REASONING, Message, function_of, is_plain, with_function
 from sidebranch.text.rollout import Kind, read_turn
 
-_SECRET = str(secrets.randbits(64))  # Made of digits, which no template filter alters.
+# The sentinels' random prefix. It is all digits, which Jinja filters such as `tojson` leave unchanged.
+_SECRET = str(secrets.randbits(64))
 _MARK = re.compile(rf"{_SECRET}(\d{{9}})")
-# Text that a template may remove from a prompt: white space, and SmolLM3's and Nemotron's commands such as /no_think.
+# Text that a chat template may remove from a prompt without harm: white space, and switches such as /no_think, which
+# SmolLM3's and Nemotron's templates consume.
 _NOT_PROMPT_TEXT = re.compile(r"\s+|/(?:no_?think|think|system_override)")
-_LONGEST_ENDING = 256  # The most characters that a template is expected to write after a response.
+_LONGEST_ENDING = 256  # The most characters that a chat template is expected to write after a response.
 _ITS_REASONING, _ITS_CALLS = "reasoning", "tool calls"
 _NULL_ARGUMENT = (
     "a tool call has a null argument, which is scored as it is; if Arrow padded the call with it, store the "
@@ -36,16 +38,16 @@ class _Part:
 
 
 class Guard:
-    """Checks that one template keeps all of a chat's text. `reader` names the template in error messages."""
+    """Checks that a chat template renders all of a chat's text. `reader` names the template in error messages."""
 
     def __init__(self, render: Callable[[Chat], str], reader: str = "the chat template") -> None:
         self._render, self._reader = render, reader
-        # Whether a text-only response has been rendered between sentinel marks and found intact. Until then, finding a
-        # response by substring search proves nothing, since a short one may match the template's own text.
+        # Whether the template has been shown to render a plain response in full. From then on, a substring search is
+        # check enough. Before that it proves nothing, since a short response may match the template's own text.
         self._writes_text = False
 
     def check_response(self, prompt: Chat, response: Chat, rendered: str = "") -> tuple[str, ...]:
-        """Raises if the template drops any part of the response other than reasoning. Returns any warnings."""
+        """Raises if the chat template drops any text of the response. Dropped reasoning only returns a warning."""
         if is_simple := len(response) == 1 and is_plain(response[0]) and len(read_turn(response[0])) == 1:
             text = response[0]["content"]
             if self._writes_text and rendered.rfind(text.strip(), -len(text) - _LONGEST_ENDING) >= 0:
@@ -64,7 +66,9 @@ class Guard:
         return ((hidden,) if lost else ()) + marks.notices
 
     def check_prompt(self, prompt: Chat, response: Chat, rendered: str = "") -> tuple[str, ...]:
-        """Raises if the template drops any part of the prompt other than reasoning, which most drop by design."""
+        """Raises if the chat template drops any text of the prompt, except reasoning, which most templates drop by
+        design.
+        """
         # Search only before the response, which may repeat text that was dropped from the prompt.
         if _has_texts(prompt, rendered, len(rendered) - sum(len(turn["content"].strip()) for turn in response)):
             return ()
@@ -78,7 +82,7 @@ class Guard:
         return marks.notices
 
     def is_written(self, chat: Chat) -> bool:
-        """Whether the template writes every part except reasoning. Raises if the template rejects the chat."""
+        """Whether the chat template renders every text of `chat` but its reasoning. Raises if it rejects the chat."""
         marks = _Marks(chat)
         return all(part.name == _ITS_REASONING for part in self._find_lost(marks.chat, marks, lambda: chat))
 
@@ -88,8 +92,8 @@ class Guard:
         try:
             rendered = self._render(marked)
         except InputError:
-            # The template rejected a marked value, such as a tool's name. Fall back to searching for each part
-            # verbatim.
+            # The template rejected a value with sentinels in it, such as a tool's name. Render the original chat
+            # instead, and search the output for each text.
             rendered = self._render(unmarked())
             return [part for part in marks.parts if part.text not in rendered]
         found: dict[int, re.Match[str]] = {}
@@ -104,7 +108,7 @@ class Guard:
 
 
 class _Marks:
-    """A copy of a chat in which each text, reasoning block and tool argument lies between two numbered sentinels."""
+    """A copy of a chat with numbered sentinel strings around each text, to see which texts a chat template renders."""
 
     def __init__(self, chat: Chat) -> None:
         self.parts: list[_Part] = []
@@ -125,9 +129,9 @@ class _Marks:
         return marked
 
     def _mark_reply(self, turn: Message) -> str:
-        """Marks a reply and its reasoning.
+        """Wraps an assistant message's reasoning and its reply in separate sentinel strings.
 
-        The reasoning's tags stay outside the marks, since templates look for them.
+        The <think> tags stay outside the sentinels, since chat templates look for those tags.
         """
         return "".join(
             part._replace(text=self._mark(part.text, _ITS_REASONING if part.kind is Kind.REASONING else "text")).written
@@ -150,7 +154,7 @@ class _Marks:
         return self._mark(str(value), _ITS_CALLS)
 
     def _mark(self, text: str, name: str) -> str:
-        """Wraps a text in two marks. Surrounding white space stays outside them, since a template may trim it."""
+        """Wraps a text in two sentinel strings. Outer white space stays outside, since templates may trim it."""
         if not (inner := text.strip()):
             return text
         number = 2 * len(self.parts)
@@ -164,7 +168,7 @@ def _prompt_length(text: str) -> int:
 
 
 def _has_texts(chat: Chat, rendered: str, end: int) -> bool:
-    """Whether the chat has no tool calls, and all its texts appear in order in `rendered[:end]`."""
+    """Whether the chat has no tool calls, and the text of each message appears, in order, in `rendered[:end]`."""
     position = 0
     for turn in chat:
         if (

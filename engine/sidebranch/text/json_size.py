@@ -4,7 +4,7 @@ import re
 
 from sidebranch.errors import InputError
 
-# Three characters of JSON can become a 56-byte list, so a limit on characters alone would allow gigabytes.
+# The three characters "[]," parse into a 56-byte Python list, so a limit on length alone would allow gigabytes.
 MAX_CONTAINERS, MAX_VALUES = 1 << 20, 1 << 22
 TOO_MANY_VALUES = f"is over the limit of {MAX_CONTAINERS:,} lists and objects, or {MAX_VALUES:,} values"
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
@@ -16,7 +16,7 @@ def check_value_count(text: str, subject: str = "it") -> None:
 
 
 def has_too_many_values(text: str) -> bool:
-    """Whether JSON text, which may be incomplete, has too many values. The text is not parsed."""
+    """Whether JSON text, which may be incomplete, is over MAX_CONTAINERS or MAX_VALUES. The text is not parsed."""
 
     def is_over(text: str) -> bool:
         return text.count("[") + text.count("{") > MAX_CONTAINERS or text.count(",") > MAX_VALUES

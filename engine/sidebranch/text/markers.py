@@ -1,14 +1,15 @@
-"""The markers with which model families write reasoning, tool calls, tool results and turns into one text."""
+"""The tags and special tokens with which model families delimit reasoning, tool calls, tool results and turns."""
 
 import re
 
 THINK = "think"
 OPENING, CLOSING = f"<{THINK}>", f"</{THINK}>"
 CALL_TAG, RESULT_TAG = "tool_call", "tool_response"
-# Some chat templates split a turn at these markers, and drop some of the pieces.
+# Some chat templates split a message at these tags and drop part of its text, such as all before </think>.
 SPLITTING_MARKERS = (OPENING, CLOSING, "<|channel>", "<channel|>", "<|channel|>")
 _BAR, _SPACE = "\uff5c", "\u2581"  # DeepSeek spells its special tokens with these characters.
-# The end-of-turn tokens of common families, since the policy's family may differ from the reward model's.
+# The end-of-turn and padding tokens of common model families. All are listed because the policy that wrote a response
+# may be of another family than the reward model.
 END_TOKENS = (
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<|return|>"),
     *("<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<pad>", "[PAD]", "</s>", "<|END_OF_TURN_TOKEN|>"),
@@ -19,7 +20,7 @@ SPECIAL_ENDINGS = ("|>", f"{_BAR}>")
 
 
 def may_have_markers(text: str) -> bool:
-    """A fast pre-check for the patterns below: False means that the text has no call, result or turn marker."""
+    """A fast substring check: False means that the text has no tool call tag, tool result tag or turn header."""
     if "tool" in text or "TOOL" in text or "function" in text or "assistant" in text or "\nmodel\n" in text:
         return True
     return "<" in text and ("<|" in text or _BAR in text or "_of_turn>" in text)
@@ -27,7 +28,7 @@ def may_have_markers(text: str) -> bool:
 
 _ANALYSIS, _FINAL = (rf"<\|channel\|>{channel}<\|message\|>" for channel in ("analysis", "final"))
 _HARMONY_TURN = r"<\|start\|>assistant"
-# The opening and closing patterns of a reasoning block: <think>, Magistral, Gemma-4, and gpt-oss's harmony format.
+# The (opening, closing) regexes of a reasoning block: <think>, then the formats of Magistral, Gemma-4 and gpt-oss.
 _BLOCKS = [
     (OPENING, CLOSING),
     (r"\[THINK\]", r"\[/THINK\]"),
@@ -39,15 +40,17 @@ _TURN_BLOCKS = [
     (f"(?:{_HARMONY_TURN})?(?={_FINAL})", _FINAL),
     ("analysis", r"assistantfinal|assistant(?=commentary|(?:analysis)? to=)"),
 ]
-DECODED_HARMONY = len(_TURN_BLOCKS)  # The group in OPENS_BLOCK for harmony text decoded without special tokens.
+# The number of the regex group in OPENS_BLOCK that matches gpt-oss's reasoning when it was decoded without special
+# tokens, as in "analysis...assistantfinal".
+DECODED_HARMONY = len(_TURN_BLOCKS)
 OPENS_BLOCK = re.compile(rf"\s*+(?:{'|'.join(f'({opening})' for opening, _ in _TURN_BLOCKS)})")
 BLOCK_CLOSINGS = [re.compile(closing) for _, closing in _TURN_BLOCKS]
 ENDS_IN_OPENING = re.compile(rf"(?:{'|'.join(opening for opening, _ in _BLOCKS)})\s*+\Z")
 ANY_CLOSING = re.compile("|".join(closing for _, closing in _BLOCKS))
 STARTS_SENTENCE = re.compile(r"[A-Z][a-z']*+[:,]? [\w\"']")
 
-# The opening and closing patterns of a tool call, for each model family. Prose may mention <tool_call> or
-# <function_calls>, so those two match only if something like a call follows.
+# The (opening, closing) regexes of a tool call, for each model family. Prose may mention <tool_call> or
+# <function_calls>, so those two tags match only if something like a call follows.
 _CALLS = [
     (rf"<{CALL_TAG}>(?=\s{{0,4}}(?:[{{\[<]|[\w.-]{{1,64}}\s?<(?:arg_|/{CALL_TAG})))", f"</{CALL_TAG}>"),
     (r"<function_calls>(?=\s{0,4}(?:<|[\w.]{1,64}\())", "</function_calls>"),
@@ -64,7 +67,7 @@ CLOSES_CALL = re.compile("|".join(closing for _, closing in _CALLS))
 
 
 def _header(roles: str) -> str:
-    """Matches the special tokens that open a turn of one of these roles."""
+    """Returns a regex for the special tokens that open a turn of one of these roles, such as <|im_start|>user."""
     return (
         rf"(?:<\|im_end\|>\n?)?<\|im_start\|>(?:{roles})(?:\n|<\|im_sep\|>)"
         rf"|(?:<\|eo[tm]_id\|>)?<\|start_header_id\|>(?:{roles})<\|end_header_id\|>"
@@ -85,13 +88,14 @@ _ENVIRONMENT_HEADER = (
     + r"|<\|start\|>(?:user|tool)\b|(?:<\|start\|>)?functions\.[\w.-]{1,64} to=assistant"
 )
 _POLICY_HEADER = _header("assistant|model") + f"|{_HARMONY_TURN}"
-# Decoding without special tokens leaves only the role names. Prose may contain those too, so an environment's role name
-# starts a turn only if the policy's role name follows later.
+# If a rollout is decoded without special tokens, only the role names remain of its turn headers. Prose may contain
+# those words too, so a line "user" or "tool" starts a turn only if a line "assistant" follows later.
 _ENVIRONMENT_NAME = r"\n(?:user|tool|environment)\n(?!assistant\n)|(?<=[}\])])ipython\n\n"
 _POLICY_NAME = r"\n(?:assistant|model)\n|(?<![ _-])assistant(?:\n\n|final|(?=analysis))"
 _THEN_RESULT = rf"\s{{0,4}}(?:{_RESULT_OPENING})"
 
-# Text from a tool or a user lies either between two turn headers, or between two result tags within one turn.
+# These two regexes find the tool's and user's text in a rollout that is one string. Such text lies either between two
+# turn headers, or between tags such as <tool_response> and </tool_response>.
 BETWEEN_TURNS = re.compile(
     rf"(?P<opening>(?:{_ENVIRONMENT_HEADER}|{_ENVIRONMENT_NAME})(?:{_THEN_RESULT})?)"
     rf"|(?:(?:{_RESULT_CLOSING})\s{{0,4}}?)?(?:{_POLICY_HEADER}|{_POLICY_NAME})"
@@ -99,7 +103,7 @@ BETWEEN_TURNS = re.compile(
 BETWEEN_TAGS = re.compile(
     rf"(?P<opening>{_RESULT_OPENING})|(?:{_RESULT_CLOSING})(?:\s{{0,4}}?(?:{_POLICY_HEADER}|{_POLICY_NAME}))?"
 )
-# Markers that start a tool's or a user's text even if no closing marker follows, as in a truncated rollout.
+# Matches the start of a tool's or a user's text that needs no closing tag, as at the end of a truncated rollout.
 OPENS_RESULT = re.compile(
     rf"{_ENVIRONMENT_HEADER}|(?:{_ENVIRONMENT_NAME}){_THEN_RESULT}|(?<=</{CALL_TAG}>){_THEN_RESULT}"
 )

@@ -1,4 +1,7 @@
-"""Normalises an answer's text into words, or into LaTeX that Math-Verify parses correctly."""
+"""Normalises the text of a final answer, such as "3 1/2 km", so that it can be compared with the correct one.
+
+The output is either plain words, or LaTeX that the Math-Verify library parses correctly.
+"""
 
 import re
 import unicodedata
@@ -14,17 +17,17 @@ from sidebranch.text.units import CURRENCIES, NOT_A_NAME, TEXT, Unit, are_compat
 
 class Form(IntEnum):
     LATEX = auto()
-    WORDS = auto()  # Compared as text, since parsing words as products of variables would make "east" equal "seat".
-    PROSE = auto()  # Math-Verify searches the text for its last formula.
+    WORDS = auto()  # Compared as text. Parsed as a product of variables, "east" would equal "seat".
+    PROSE = auto()  # A sentence, which Math-Verify searches for its last formula.
 
 
 class Reading(NamedTuple):
-    """One interpretation of an answer. Most answers have one, but "(B) 36" is both an option and a number."""
+    """One way to read a final answer. Most have one, but "(B) 36" is both the option B and the number 36."""
 
     form: Form
     text: str
     unit: Unit = ()
-    option: str = ""  # In a multiple-choice answer, the letter of the option that this text belongs to.
+    option: str = ""  # The multiple-choice letter that came with this value, such as the B of "(B) 36".
 
     def may_equal(self, other: "Reading") -> bool:
         return are_compatible(self.unit, other.unit) and len({self.option, other.option} - {""}) < 2
@@ -32,7 +35,8 @@ class Reading(NamedTuple):
 
 _Rewrites = list[tuple[str, str | Callable[[re.Match[str]], str]]]
 
-_LONGEST = 4000  # Longer text is not treated as an answer, which bounds the time of the patterns below.
+# A text of more characters is not treated as an answer, which bounds the time that the regexes below take.
+_LONGEST = 4000
 _LONGEST_SENTENCE = 200
 _COMMANDS = {"·": "cdot", "⋅": "cdot", "∞": "infty", "±": "pm", "≠": "neq", "≈": "approx", "∈": "in", "∅": "emptyset"}
 _COMMANDS |= {"\N{UNION}": "cup", "∩": "cap", "≤": "leq", "≥": "geq", "⩽": "leq", "⩾": "geq", "∠": "angle"}
@@ -48,7 +52,8 @@ _ROOTS = {"√": "\\sqrt", "∛": "\\sqrt[3]", "∜": "\\sqrt[4]", "sqrt": "\\sq
 _ROOT = re.compile(r"([√∛∜]|(?<![\\a-zA-Z])sqrt) ?(?:\(((?:[^()]|\([^()]*+\))*+)\)|(\d++(?:\.\d++)?|[^\W\d])|(?=\{))")
 _NESTED = r"((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)"
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|csc)h?|log|ln|exp"
-# Regex rewrites, applied in order. _TIDYING runs before the unit is split off, and _REPAIRS after.
+# (regex, replacement) pairs that are applied to an answer in order. _TIDYING runs before a unit such as "km" is split
+# off, and _REPAIRS runs afterwards.
 _TIDYING: _Rewrites = [
     (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
     (r"(?<=\d)(?:\{,\}|,\\! ?)(?=\d{3})", ""),
@@ -64,20 +69,22 @@ _TIDYING: _Rewrites = [
     (r"(?<![\d.^_])\d{1,3}(?: \d{3})+(?![\d/])", lambda number: number[0].replace(" ", "")),
     (r" ?(?:\\?%|\\text\{ ?percent\}|\bper ?cent\b)", r"\\%"),
     (rf"(?<![\\a-zA-Z{{])(?:{_FUNCTIONS}|pi)(?![a-zA-Z])", r"\\\g<0>"),
-    (r"\\pi(?![a-zA-Z])", "π"),  # As one character, π can precede a unit just as a digit does.
+    # Make π one character for now, so that "2π cm" is split into a value and a unit as "2 cm" is.
+    (r"\\pi(?![a-zA-Z])", "π"),
     (r"(?i)(?<![\\a-z])(?:infinity|inf)\b", r"\\infty"),
 ]
-_WHOLE_NUMBER = r"(?<![\w.^}])(?<![a-z^_] )"  # Asserts that the number is not an exponent, subscript or argument.
+# A lookbehind: the number that follows is not an exponent, a subscript or a function's argument.
+_WHOLE_NUMBER = r"(?<![\w.^}])(?<![a-z^_] )"
 _INEQUALITY = r"(?=.*(?:[<>]|\\[lg]e))(?:\1|\\(?:[lg]eq?(?:slant)?|d?frac|sqrt|pi)|[-+\d ./<>{}])++"
 _REPAIRS: _Rewrites = [
     ("π", r"\\pi "),
     (r"\\varnothing", r"\\emptyset"),
     # Rewrite the set {x | x > 1} as its inequality, which Math-Verify can parse and compare with an interval.
     (rf"\A\\\{{ ?([a-z])(?: ?\\in ?\\mathbb ?\{{R\}})? ?(?:\||\\mid|:)({_INEQUALITY})\\\}}\Z", r"\2"),
-    # The parser would read the e of 1e-05 as Euler's number.
+    # Write 1e-05 as 1E-05, since Math-Verify would read the e as Euler's number.
     (r"\A[+-]?[\d.]{1,40}e[+-]?\d{1,4}\Z", lambda number: number[0].upper()),
     (rf"{_WHOLE_NUMBER}(\d++) (?:and )?(\d++)/(\d++)", r"\1\\frac{\2}{\3}"),
-    # Math-Verify adds up any two numbers that stand side by side, as if they were a mixed number.
+    # Write "2 3" as the list "2, 3". Math-Verify would add the numbers, as it does for a mixed fraction.
     (rf"{_WHOLE_NUMBER}(\d++) (?=\d)", r"\1, "),
     (rf"({_WHOLE_NUMBER}\d++|\)) ?(?=\( ?(?:\d|\\d?frac)[^(),]*+\))", r"\1\\cdot "),
 ]
@@ -104,9 +111,10 @@ _COMMAND = re.compile(rf"{TEXT}|\\[a-zA-Z]+")
 
 
 def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Reading, ...]:
-    """Returns the answer's interpretations, likeliest first.
+    """Returns the ways to read a response's final answer, likeliest first: "(B) 36" gives the option B, then 36.
 
-    Equal final answers give equal interpretations, whatever steps led to them.
+    Equal final answers give equal results, whatever working led to them. With `accepts_prose`, an answer in words may
+    also be searched for its last formula.
     """
     readings = _read(answer)
     if accepts_prose and answer.context.strip() and (not readings or readings[0].form is Form.WORDS):
@@ -115,9 +123,9 @@ def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Reading, .
 
 
 def read_gold(gold: Answer) -> tuple[Reading, ...]:
-    """Returns a reference answer's interpretations.
+    """Returns the ways to read the correct answer.
 
-    A reference in words is searched for a formula only if it is a sentence: "5 hours 30 minutes" would give 30.
+    A correct answer in words is searched for a formula only if it is a sentence: "5 hours 30 minutes" would give 30.
     """
     readings = _read(gold)
     if readings and readings[0].form is not Form.WORDS:
@@ -126,9 +134,10 @@ def read_gold(gold: Answer) -> tuple[Reading, ...]:
 
 
 def read_ballot(answer: Answer) -> Reading | None:
-    """Returns the value that an answer counts as in a vote among responses, or None if it casts no vote.
+    """Returns the value that a response's answer counts as in a majority vote, or None if it gets no vote.
 
-    An answer in words counts only if it is boxed, or is a short phrase in an answer tag or after a cue phrase.
+    An answer in words counts only if it is boxed, or is a short phrase in an <answer> tag or after words such as "the
+    answer is". So "Sorry" gets no vote.
     """
     if not (readings := _read(answer)):
         return None
@@ -139,7 +148,7 @@ def read_ballot(answer: Answer) -> Reading | None:
 
 
 def letters(reading: Reading) -> str:
-    """Returns the key by which answers in words are compared. Case, spaces and LaTeX grouping are ignored."""
+    r"""Returns the key for comparing answers in words, such as "Yes". Case, spaces, quotes and \text{} are ignored."""
     return re.sub(r"(?<!\d) | (?!\d)|[\"'“”]", "", _flattened(reading.text).casefold())
 
 
@@ -150,7 +159,8 @@ def _read(answer: Answer) -> tuple[Reading, ...]:
     if "\n" in text and answer.marker is not Marker.BOX and not _is_one_display(text):
         return (Reading(Form.WORDS, text),)
     if len(text) > _LONGEST_SENTENCE and answer.marker is Marker.NONE and _THREE_WORDS.match(text):
-        return (Reading(Form.WORDS, text),)  # Skip the rewrites for a long, unmarked reply.
+        # A long reply with no marked answer is prose, so skip the slow regex rewrites.
+        return (Reading(Form.WORDS, text),)
     return _read_text(text)
 
 
@@ -176,7 +186,7 @@ def _read_text(text: str) -> tuple[Reading, ...]:
 
 
 def _is_hedge(option_text: str) -> bool:
-    """Whether the text after an option's letter withdraws the choice, as in "(B) is wrong" or "(B) or so"."""
+    """Whether the text after a multiple-choice letter withdraws the choice, as in "(B) is wrong" or "(B) or so"."""
     return bool(_REJECTION.search(option_text) or (option_text[:1].islower() and NOT_A_NAME.match(option_text)))
 
 
@@ -205,19 +215,19 @@ def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Readin
         value = f"{(Decimal(value.replace(',', '')) * scale).normalize():f}"
     elif scale > 1:
         value = f"{value} \\cdot {scale}"
-    if unit in (("am",), ("pm",)):  # Compare times as words: as ratios, 4:30 would equal 2:15.
+    if unit in (("am",), ("pm",)):  # Compare clock times as text: parsed as ratios, 4:30 would equal 2:15.
         return tuple(Reading(Form.WORDS, time, unit) for time in dict.fromkeys([value.removesuffix(":00"), value]))
     if _closes_box_early(value):
         return (Reading(Form.WORDS, text),)
     if _has_words(value) or (unit[:1] == ("base",) and value.isupper()):
-        # Compare numerals such as 1AB as words: as a product of variables, 1AB would equal 1BA.
+        # Words and numerals such as hexadecimal 1AB are compared as text. As a product of variables, 1AB equals 1BA.
         return (Reading(Form.WORDS, value, unit),)
     reading = Reading(Form.LATEX, _repaired(value), unit)
     return (reading, Reading(Form.LATEX, _repaired(text))) if may_be_product else (reading,)
 
 
 def _closes_box_early(formula: str) -> bool:
-    """Whether a stray } would close the LaTeX box in which the formula is passed to Math-Verify.
+    r"""Whether the formula has an unmatched }, which would end the \boxed{} in which it is passed to Math-Verify.
 
     Math-Verify would then read "5} + 1" as 5.
     """

@@ -1,8 +1,8 @@
-"""Converts a message to one clean form, whichever API, trainer or table it came from.
+"""Normalises one chat message, whichever API, trainer or dataset it came from.
 
-A clean message has a `role`, a `content` that is text, and no null field. Its reasoning is in `reasoning_content`, and
-each of its `tool_calls` has its arguments as an object. Cleaning is idempotent. `api_messages.py` handles content parts
-and whole lists of messages.
+A normalised message has a `role`, a `content` that is a string, and no null field. Its reasoning is in
+`reasoning_content`, and each of its `tool_calls` has its arguments as a dict. Normalising twice changes nothing.
+`api_messages.py` handles lists of content parts, and whole lists of messages.
 """
 
 import json
@@ -20,17 +20,18 @@ Message = Mapping[str, Any]
 
 REASONING = "reasoning_content"
 REASONING_FIELDS = (REASONING, "reasoning", "thinking")
-CALL_LABELS = ("id", "call_id", "type", "index")  # Fields that identify a call. The policy does not choose them.
+CALL_LABELS = ("id", "call_id", "type", "index")  # A tool call's bookkeeping fields, which the policy does not write.
 SYSTEM_ROLES = frozenset(("system", "developer"))
 RESULT_ROLES = frozenset(("tool", "function", "ipython"))
 _DEEPEST = 64
-# Fields to drop: a trainer's or an SDK's metadata, or copies of the message's text.
+# Message fields to drop. They hold a trainer's or an SDK's metadata, or a copy of the message's text.
 _NOTES = frozenset(("loss_weight", "annotations", "parsed", "parsed_arguments", "provider_state"))
-_PART_FIELDS = ("text", "value", "thinking", "name", "input", "tool_use_id")  # APIs never set these to null.
+# Fields of a content part that no API sets to null. A null in one shows that Arrow added the field.
+_PART_FIELDS = ("text", "value", "thinking", "name", "input", "tool_use_id")
 
 
 class Content(NamedTuple):
-    """What a message's `content` holds."""
+    """The text, reasoning and tool calls that were found in a message's `content` field."""
 
     text: str = ""
     reasoning: str = ""
@@ -42,7 +43,7 @@ def is_message(value: object) -> bool:
 
 
 def is_plain(message: Any) -> bool:
-    """Whether the message has only a role and a text, as nearly all do."""
+    """Whether the message is a dict with only a string `role` and a string `content`, as nearly all are."""
     return (
         type(message) is dict
         and len(message) == 2
@@ -52,9 +53,10 @@ def is_plain(message: Any) -> bool:
 
 
 def clean_message(message: Message, content: Content, is_padded: bool = False) -> Message:
-    """Normalises a message, given its already parsed `content`.
+    """Returns the message in the normalised form. `content` is the message's own `content` field, already parsed.
 
-    `is_padded` means that null tool arguments are padding that Arrow added, so they are dropped.
+    `is_padded` means that the message was stored by Arrow, which adds null fields to tool arguments, so such nulls are
+    dropped.
     """
     fields = _filled_fields(message)
     fields.pop("content", None)
@@ -67,7 +69,8 @@ def clean_message(message: Message, content: Content, is_padded: bool = False) -
     calls = _clean_calls(given, is_padded) if (given := fields.pop("tool_calls", None)) else []
     older = [{"type": "function", "function": call}] if (call := fields.pop("function_call", None)) else []
     if others := [*content.calls, *older]:
-        listed = set(map(_spelling, calls))  # Some libraries give each call twice, in two formats.
+        # Some libraries give each tool call twice, in two formats, so skip the duplicates.
+        listed = set(map(_spelling, calls))
         calls += [call for call in _clean_calls(others, is_padded) if _spelling(call) not in listed]
     if "content" not in message and not (calls or reasoning or text):
         raise InputError(f"has no content; its fields are {', '.join(map(str, message))[:100]}")
@@ -76,7 +79,7 @@ def clean_message(message: Message, content: Content, is_padded: bool = False) -
 
 
 def tool_call(name: object, arguments: object, call_id: object, namespace: object = None) -> dict[str, Any]:
-    """Builds a tool call in OpenAI's chat format, which is what templates expect."""
+    """Builds a tool call in the format of OpenAI's Chat Completions API, which chat templates expect."""
     if not isinstance(name, str):
         raise InputError(f"has a tool call whose name is {kind_of(name)}, and not a string")
     function = {"name": f"{namespace}.{name}" if namespace else name, "arguments": arguments}
@@ -84,9 +87,9 @@ def tool_call(name: object, arguments: object, call_id: object, namespace: objec
 
 
 def shows_padding(message: Any) -> bool:
-    """Whether a message seems to have come through Arrow or pandas, and so may be padded with null fields.
+    """Whether a message seems to have been stored by Arrow or pandas, which fill absent fields with nulls.
 
-    The signs are a null where APIs never put one, and a NumPy array in place of a list.
+    The signs are a null where no API puts one, or a NumPy array in place of a list.
     """
     if not isinstance(message, Mapping):
         return False
@@ -100,7 +103,7 @@ def shows_padding(message: Any) -> bool:
 
 
 def function_of(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns the dict that holds a call's name and arguments: its `function` field, or else the call itself."""
+    """Returns the dict that holds a tool call's name and arguments: `call["function"]`, or else `call` itself."""
     nested = call.get("function")
     return nested if isinstance(nested, dict) else call
 
@@ -127,7 +130,9 @@ def as_json_value(value: Any, depth: int = 0) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Removes the null fields of every object, at any depth. Arrow pads a struct with them."""
+    """Removes the null fields of every dict, at any depth. Arrow adds them to give all of a column's dicts the same
+    keys.
+    """
     if isinstance(value, list):
         return list(map(without_nulls, value))
     if isinstance(value, dict):
@@ -160,15 +165,17 @@ def _clean_calls(given: object, is_padded: bool) -> list[Mapping[str, Any]]:
 
 
 def _clean_call(call: dict[str, Any], is_padded: bool) -> Mapping[str, Any]:
-    if isinstance(custom := call.get("custom"), dict):  # OpenAI's custom tools take one text instead of JSON.
+    # OpenAI's "custom" tools take one string instead of JSON arguments.
+    if isinstance(custom := call.get("custom"), dict):
         call = tool_call(custom.get("name"), {"input": custom.get("input") or ""}, call.get("id"))
     elif function_of(call) is call and (call.get("type") == "custom" or call.get("namespace")):
-        # The flat format of the verifiers library.
+        # The `verifiers` library puts a tool call's name and arguments at the top level, with no `function` field.
         given = call.get("arguments")
         arguments = {"input": given or ""} if call.get("type") == "custom" else given
         call = tool_call(call.get("name"), arguments, call.get("id"), call.get("namespace"))
     function = _filled_fields(function_of(call))
-    if "name" in function:  # Put the name first: some templates print keys in order, and OpenAI's SDK puts it last.
+    # Put the name first: some chat templates print the keys in order, and OpenAI's SDK puts the name last.
+    if "name" in function:
         function = {"name": function["name"], **function}
     if "arguments" in function_of(call):
         arguments = function.get("arguments", {})
@@ -180,7 +187,7 @@ def _clean_call(call: dict[str, Any], is_padded: bool) -> Mapping[str, Any]:
 
 
 def parsed_json(value: object) -> Any:
-    """Parses JSON text. Invalid JSON, which a policy may write, and any value that is not text are returned as is."""
+    """Parses a string as JSON. Invalid JSON, which a policy may write, and non-strings are returned unchanged."""
     if isinstance(value, str):
         check_value_count(value, "has a tool call that")
         with suppress(ValueError, RecursionError):

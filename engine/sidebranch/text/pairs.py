@@ -1,4 +1,4 @@
-"""Encodes a prompt and response as the tokenizer's text pair, for an encoder model with no chat template."""
+"""Tokenises input for a BERT-style model with no chat template, as in [CLS] prompt [SEP] response [SEP]."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -31,16 +31,17 @@ class PairEncoder:
         self._drops_reasoning = drops_reasoning
         self._whole_tokenizer = tokenizer
         self._tokenizer = plain_tokenizer(tokenizer.backend_tokenizer)
-        # Read special tokens as text, so a response cannot forge a separator.
+        # Tokenise special tokens in the input as plain text, so that a response cannot forge a [SEP].
         self._tokenizer.encode_special_tokens = True
         has_types = "token_type_ids" in tokenizer.model_input_names and token_types > 1
         self._frame = Frame(self._tokenizer, texts=2, has_types=has_types)
-        self.separates = self._frame.separates  # Whether the model can tell the prompt from the response.
+        # Whether the tokenizer puts a special token between prompt and response.
+        self.separates = self._frame.separates
         if max_length <= self._frame.length + 1:
             raise InputError(f"a max_length of {max_length} leaves no room for a prompt and a response")
 
     def reading(self, form: TextForm) -> "PairEncoder | ChatEncoder":
-        """Returns the encoder to use for input in `form`: chats, already templated text, or raw rollouts."""
+        """Returns the encoder for input in `form`: chat messages, or text that a chat template already rendered."""
         return self if form is TextForm.CHAT else self._for_templated.reading(form)
 
     def encode_rows(self, exchanges: Rows[Exchange], *, fails_fast: bool = False) -> list[Encoded | RowError]:
@@ -93,7 +94,7 @@ class PairEncoder:
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def _fit(self, prompt: Ints, response: Ints) -> tuple[Ints, bool]:
-        """Returns the prompt's and response's ids joined with special tokens, and whether they had to be truncated."""
+        """Joins the prompt's and response's ids with [CLS] and [SEP]. Also returns whether either was truncated."""
         room = self.max_length - self._frame.length
         return self._frame.around(*fit_pair(prompt, response, room)), len(prompt) + len(response) > room
 

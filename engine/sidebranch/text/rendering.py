@@ -1,4 +1,4 @@
-"""Applies a model's Jinja template through transformers, and gives it each message in the form that it expects."""
+"""Applies a model's Jinja chat template through transformers, adapting each message to the format that it expects."""
 
 import inspect
 import json
@@ -14,12 +14,14 @@ from sidebranch.text.messages import REASONING, REASONING_FIELDS, Message, funct
 from sidebranch.text.variables import NO_VARIABLES, Variables
 
 SAMPLE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-MARK = "271828182845"  # A sentinel for probing templates, made of digits, which no template filter alters.
+# A string to put in a sample message and search for in the rendered text. It is all digits, which Jinja filters such as
+# `tojson` leave unchanged.
+MARK = "271828182845"
 
-_DATE = "26 Jul 2024"  # The default date of Llama's templates.
+_DATE = "26 Jul 2024"  # The date that a chat template is given as today's. It is the default in Llama's templates.
 _DATE_FORMATS = ("%d %b %Y", "%d %B %Y", "%Y-%m-%d", "%B %d, %Y")
 _DIRECTIVES = [*(f"%-{letter}" for letter in "dmHIj"), *(f"%{letter}" for letter in "aAbBcdDeFHIjmMpSTuwxXyYzZ")]
-# A macro that shadows transformers' `strftime_now`, so that a rendering does not depend on the clock.
+# A Jinja macro that replaces transformers' `strftime_now`, so that a score does not depend on today's date.
 _FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
     "{% for directive, value in sidebranch_date %}{% set date.text = date.text.replace(directive, value) %}{% endfor %}"
@@ -36,7 +38,7 @@ SAMPLE_TOOL = {
 
 
 class Renderer:
-    """Applies one chat template, probing it once to learn the format that it expects for content and tool calls."""
+    """Applies one chat template. Sample chats are rendered once, to learn how it expects content and tool calls."""
 
     def __init__(self, tokenizer: Any, chat_template: str | None) -> None:
         self._tokenizer, self._chat_template = tokenizer, chat_template
@@ -44,15 +46,15 @@ class Renderer:
 
     def apply(self, chats: Sequence[Chat], variables: Variables = NO_VARIABLES, is_prompt: bool = False) -> list[str]:
         if names := variables.keys() & self._arguments:
-            # `variables.py` rejects the known arguments of `apply_chat_template`, but a newer transformers may add
-            # more.
+            # `check_variables` has rejected the known arguments of `apply_chat_template`, but a newer transformers may
+            # have more.
             raise InputError(f"chat_template_kwargs: cannot set {min(names)}, which is not a variable of the template")
         adapted = [[turn if len(turn) == 2 else self._adapt(turn) for turn in chat] for chat in chats]
         return self._apply(list(map(_in_parts, adapted)) if self._wants_parts else adapted, variables, is_prompt)
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Whether the template writes content only if it is a list of parts, as some multimodal templates do."""
+        """Whether the template needs content as [{"type": "text", "text": ...}], as some multimodal templates do."""
 
         def is_written(chat: Chat) -> bool:
             with suppress(InputError):
@@ -77,7 +79,7 @@ class Renderer:
         return texts
 
     def _adapt(self, turn: Message) -> Message:
-        if REASONING in turn:  # Templates use different names for the reasoning field, so set them all.
+        if REASONING in turn:  # Chat templates read reasoning from different field names, so set them all.
             turn = {**turn, **dict.fromkeys(REASONING_FIELDS, turn[REASONING])}
         if "tool_calls" in turn and self._arguments_form:
             turn = {**turn, "tool_calls": list(map(self._adapt_call, turn["tool_calls"]))}
@@ -97,18 +99,18 @@ class Renderer:
 
     @cached_property
     def _arguments_form(self) -> type | None:
-        """The type that the template expects for a tool call's arguments: dict or str. None if it drops both forms."""
+        """The type, dict or str, that the template expects for a tool call's arguments. None if it prints neither."""
         render = partial(self._render_call, None if self._wants_null_beside_calls else "")
         sample = {"d": MARK}
         from_dict = render(sample)
-        # A template that prints a dict's Python repr expects JSON text.
+        # If the template omits a dict or prints its Python repr, but prints JSON text intact, it expects JSON text.
         if (MARK not in from_dict or repr(sample) in from_dict) and json.dumps(sample) in render(json.dumps(sample)):
             return str
         return dict if MARK in from_dict else None
 
     @cached_property
     def _wants_null_beside_calls(self) -> bool:
-        """Whether the template writes a turn's calls only if its content is null, as DeepSeek's do."""
+        """Whether the template prints a message's tool calls only if its `content` is None, as DeepSeek's do."""
 
         def is_written(content: str | None) -> bool:
             return any(MARK in self._render_call(content, form) for form in ({"d": MARK}, json.dumps({"d": MARK})))
@@ -131,7 +133,10 @@ def _in_parts(chat: Chat) -> Chat:
 
 @lru_cache(maxsize=16)
 def _spell_date(text: str) -> list[tuple[str, str]]:
-    """Returns each `strftime` directive with its value on the date. An unknown date format gives the default date."""
+    """Parses a date, and returns each `strftime` directive with its value, such as ("%Y", "2024").
+
+    A date in an unknown format is replaced by `_DATE`.
+    """
     for spelling in _DATE_FORMATS:
         with suppress(ValueError):
             date = datetime.strptime(text.strip(), spelling)

@@ -30,9 +30,12 @@ from sidebranch.text.rollout import read_turn
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import SEAM, Pieces
 
-_MARK = str(secrets.randbits(64))  # A random sentinel, made of digits, which no template filter alters.
+# A random string to put in a message and search for in the rendered text. It is all digits, which Jinja filters such as
+# `tojson` leave unchanged.
+_MARK = str(secrets.randbits(64))
 
-_SECRET = str(secrets.randbits(64))  # The random prefix of `AuthorFinder`'s sentinels.
+# The random prefix of the four sentinel strings below, which are used in the same way.
+_SECRET = str(secrets.randbits(64))
 _POLICY, _EDGE, _NEXT, _TEXT = (f"{_SECRET}{number}" for number in range(4))
 _REPLY = {"role": "assistant", "content": _NEXT}
 _OPENING, _CLOSING = f"<{RESULT_TAG}>", f"</{RESULT_TAG}>"
@@ -40,9 +43,10 @@ _NOT_FOUND = "the chat template hides where its tools' results lie, so their tok
 
 
 class Splitter:
-    """Finds the token at which each response to one prompt starts.
+    """Finds the index of a response's first token in the rendered chat, for any response to one prompt.
 
-    `prompt` has its special tokens escaped. `text` and `ids` are its rendering and tokens, with the generation prompt.
+    `prompt` has its special tokens escaped. `text` and `ids` are the prompt rendered with `add_generation_prompt`, and
+    its token ids.
     """
 
     def __init__(self, template: Template, prompt: Chat, text: str, ids: Ints) -> None:
@@ -52,38 +56,43 @@ class Splitter:
         self._ids = ids
 
     def find_start(self, response: Chat, text: str, ids: Ints, known: Pieces) -> int:
-        """Returns the index of the first token with any of the response's text.
+        """Returns the index of the first token that contains any of the response's text.
 
-        `text` and `ids` are the rendering and the tokens of the prompt and response together.
+        `text` and `ids` are the rendered prompt and response together, and their token ids.
         """
         opening, opening_ids = self._text, self._ids
         if (start := common_prefix(opening_ids, ids)) == len(opening_ids):
             return start
         if not text.startswith(opening) and not text.startswith(opening.removesuffix(self._cue)):
-            # The template writes the prompt differently now that this response follows it.
+            # The chat template renders the prompt differently when this response follows, so find the prompt's end
+            # again.
             opening = self._around_end([*self._marked, *response], is_prompt=False, text=text)[0] + self._cue
             [opening_ids] = self._template.encode([opening], is_prompt=True, known=known)
             start = common_prefix(opening_ids, ids)
-        # A finished turn may lack the end of the generation prompt, such as an opening <think>.
+        # A completed chat may lack the end of the generation prompt, such as an opening <think>. Then the response
+        # starts where the token ids first differ.
         return self._after_seam(opening_ids, ids, start) if text.startswith(opening) else start
 
     @cached_property
     def _cue(self) -> str:
-        """The generation prompt: what the template writes after the prompt's last message."""
+        """The text that the chat template writes after the prompt's last message, such as <|im_start|>assistant."""
         return self._around_end(self._marked, is_prompt=True, text=self._text)[1]
 
     @cached_property
     def _marked(self) -> Chat:
-        """The prompt with a sentinel at the end of its last message.
+        """The prompt with a sentinel string appended to its last message, to locate that point in the rendered text.
 
-        The sentinel goes before any trailing white space, which a template may trim.
+        The sentinel goes before any trailing white space, which a chat template may trim.
         """
         *earlier, last = self._prompt
         text = last["content"].rstrip()
         return [*earlier, {**last, "content": text + _MARK + last["content"][len(text) :]}]
 
     def _around_end(self, chat: Chat, is_prompt: bool, text: str) -> tuple[str, str]:
-        """Splits `text` where the prompt's last message ends. `chat` is the same chat with a sentinel at that point."""
+        """Splits the rendered chat `text` at the end of the prompt's last message.
+
+        `chat` holds the messages behind `text`, with a sentinel string inserted at that point.
+        """
         _, found, after = self._template.render_escaped([chat], is_prompt)[0].rpartition(_MARK)
         if not (found and text.endswith(after)):
             raise InputError(
@@ -93,10 +102,10 @@ class Splitter:
         return text.removesuffix(after), after
 
     def _after_seam(self, opening: Ints, ids: Ints, shared: int) -> int:
-        """Returns the index of the response's first token, when tokens merge across the end of the prompt.
+        """Returns the index of the response's first token, when BPE merges tokens across the end of the prompt.
 
-        `opening` is the prompt tokenised alone, and its first `shared` ids match `ids`. Later tokens of `ids` that hold
-        only prompt text are skipped.
+        `opening` is the prompt tokenised alone, and `ids` is the prompt and response tokenised together. Their first
+        `shared` ids are equal. Later tokens of `ids` that contain only prompt text are skipped.
         """
         first = max(shared - 1, 0)
 
@@ -108,9 +117,10 @@ class Splitter:
 
 
 class _Span(NamedTuple):
-    """A character span of a rendered chat that holds tool or user turns.
+    """The character range, in a rendered chat, of consecutive tool or user messages within a response.
 
-    The span continues past `end` for as long as the text there matches `footer`.
+    The range extends past `end` for as long as the text matches `footer`, which is what the chat template writes
+    between those messages and the next assistant reply.
     """
 
     last_turn: int
@@ -126,16 +136,19 @@ class _Rendering(NamedTuple):
 
 
 class AuthorFinder:
-    """Finds the tokens of a response that a tool or a user wrote. The chats must have their special tokens escaped."""
+    """Finds the tokens of a multi-turn response that a tool or a user wrote, and not the policy.
+
+    The messages that are passed in must have their special tokens escaped.
+    """
 
     def __init__(self, template: Template) -> None:
         self._template = template
         self._starts: Pieces = {}
-        self._wholes: dict[int, _Rendering] = {}  # by the id of a rollout's first turn
+        self._wholes: dict[int, _Rendering] = {}  # keyed by the `id()` of the response's first message
         self._frame = lru_cache(maxsize=None)(self._find_frame)
 
     def find_environment(self, prompt: Chat, response: Chat, text: str, ids: Ints) -> NDArray[np.bool_] | None:
-        """Returns a [tokens] mask of the tokens wholly within tool or user turns, or None if there are none."""
+        """Returns a [tokens] mask of the response's tool and user messages, or None if it has no such message."""
         if self._template.is_templated:
             spans = list(self._rendered_spans(len(prompt[-1]["content"]), text))
         else:
@@ -145,15 +158,15 @@ class AuthorFinder:
         starts = self._template.token_starts(text, ids, self._starts)
         ends = np.append(starts[1:], len(self._template.pieces.reveal(text)))
         is_environment = np.zeros(len(ids), np.bool_)
-        edges = np.array(spans)  # [spans, 2]
+        edges = np.array(spans)  # [spans, 2]; each span's start and end, in characters
         for first, stop in zip(starts.searchsorted(edges[:, 0]), ends.searchsorted(edges[:, 1], "right"), strict=True):
             is_environment[first:stop] = True
         return is_environment
 
     def _rendered_spans(self, position: int, text: str) -> Iterator[tuple[int, int]]:
-        """Yields the character spans of tool and user turns in already templated text, after `position`.
+        """Yields the character range of each tool or user turn in already templated text, from `position` on.
 
-        Each span runs from the turn's header to the end of the next assistant header.
+        Each range runs from the turn's header to the end of the next assistant header.
         """
         template = self._template
         ending = template.reply_ending
@@ -170,7 +183,7 @@ class AuthorFinder:
     def _spans(self, prompt: Chat, response: Chat, text: str) -> list[tuple[int, int]]:
         text = self._template.pieces.reveal(text)
         whole = self._wholes.get(id(response[0]))
-        # A prefix of a rollout reuses the whole rollout's spans, if their renderings agree that far.
+        # If this response is a prefix of one seen earlier, and is rendered the same so far, reuse that one's ranges.
         is_cut = whole and whole.response[: len(response)] == response and response[-1]["role"] == "assistant"
         spans = [span for span in whole.spans if span.last_turn < len(response)] if whole and is_cut else []
         if not (whole and spans and text.startswith(whole.text[: spans[-1].end])):
@@ -181,10 +194,10 @@ class AuthorFinder:
     def _find_spans(self, prompt: Chat, response: Chat, text: str) -> Iterator[_Span]:
         marked = [*prompt[:-1], _marked(prompt[-1], "", _NEXT), *map(_with_edges, response)]
         before, _, rest = self._template.pieces.reveal(self._template.render_one_escaped(marked)).partition(_NEXT)
-        # A system message that the template cannot place has been moved into the prompt.
+        # If the chat template cannot render a system message in mid-chat, its text was moved into the prompt.
         systems = [index for index, turn in enumerate(response) if turn["role"] in SYSTEM_ROLES]
         moved = set(systems[: before.count(_EDGE) // 2])
-        # The texts of the tool and user turns are at the odd indices.
+        # Splitting at the sentinels puts the texts of the tool and user messages at the odd indices.
         pieces = (before.replace(_EDGE, "") + rest).split(_EDGE)
         others = [index for index, turn in enumerate(response) if turn["role"] != "assistant" and index not in moved]
         if len(pieces) != 2 * len(others) + 1 or "".join(pieces) != text:
@@ -211,11 +224,10 @@ class AuthorFinder:
             yield _Span(index, start, len(text)) if is_last else _Span(index, start, starts[last + 1], footer)
 
     def _find_frame(self, outline: str) -> tuple[str, str, bool]:
-        """Returns what the template writes before consecutive tool results, and after them up to the next reply.
+        """Returns the text that the chat template writes before tool results, and between them and the next reply.
 
-        `outline` is the JSON of an assistant turn and its results, with sample texts.
-
-        The third value is whether a turn's text is written after its calls' results, as in Gemma-4's template.
+        `outline` is the JSON of a sample assistant message and its tool results. The third value returned is whether
+        the template writes that assistant message's text after the tool results, as Gemma-4's does.
         """
         turn, *results = json.loads(outline)
         chat = [SAMPLE[0], turn, *map(_with_edges, results)]
@@ -228,7 +240,7 @@ class AuthorFinder:
 
 
 def _shared(start: str, text: str, position: int) -> int:
-    """Returns the length of the longest prefix of `start` that the text has at `position`."""
+    """Returns the length of the common prefix of `start` and `text[position:]`."""
     is_whole = text.startswith(start, position)
     return len(start if is_whole else common_start(start, text[position : position + len(start)]))
 
@@ -244,9 +256,10 @@ def _marked(turn: Message, first: str, last: str) -> Message:
 
 
 def _inner(text: str) -> tuple[int, int]:
-    """Returns the span of a message's text to put between sentinels.
+    """Returns the range of a message's text without its outer white space and any enclosing <tool_response> tags.
 
-    The span excludes outer white space and tool result tags, which a template may trim or look for.
+    Sentinel strings are inserted at the ends of this range, since a chat template may trim the white space or look for
+    the tags.
     """
     inner = text.strip()
     start = len(text) - len(text.lstrip())
@@ -256,7 +269,7 @@ def _inner(text: str) -> tuple[int, int]:
 
 
 def _outline(turn: Message) -> Message:
-    """Replaces a turn's texts by samples, and keeps the fields that a header may show, such as a tool's name."""
+    """Replaces a message's texts by samples, but keeps fields that a turn header may show, such as a tool's name."""
     text = turn["content"]
     if turn["role"] != "assistant":
         start, end = _inner(text)

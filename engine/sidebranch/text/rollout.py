@@ -22,7 +22,8 @@ from sidebranch.text.chats import Chat
 from sidebranch.text.markers import CLOSING, END_TOKENS, OPENING
 from sidebranch.text.messages import REASONING, Message
 
-_LONGEST_CUE = 128  # How many characters at a prompt's end are searched for an opening marker.
+# How many characters at a prompt's end are searched for a tag that opens reasoning, such as <think>.
+_LONGEST_CUE = 128
 _LONGEST_SPECIAL = 43
 
 
@@ -34,9 +35,9 @@ class Kind(Enum):
 
 
 class Part(NamedTuple):
-    """A span of a turn's text, with its opening and closing markers.
+    """One section of a message's text, such as a reasoning block, with the tags that open and close it.
 
-    Concatenating `written` over all of a turn's parts restores the turn's text.
+    Concatenating `written` over all of a message's sections restores the message's text.
     """
 
     kind: Kind
@@ -50,11 +51,11 @@ class Part(NamedTuple):
 
 
 def read_turn(turn: Message, is_open: bool = False, may_be_flat: bool = True) -> list[Part]:
-    """Splits a turn into its reasoning and its reply, as a model sees it.
+    """Splits an assistant message into its reasoning block, if any, and its reply.
 
-    `is_open` means that the turn starts inside a reasoning block. If the reasoning is already in its own field, the
-    content is all reply. `may_be_flat` means that the text may hold a whole rollout, so a reasoning block in which a
-    tool was run is treated as reply.
+    `is_open` means that the text starts inside a reasoning block. If the message has its reasoning in a separate field,
+    its whole content is the reply. `may_be_flat` means that the text may hold a whole multi-turn rollout. A reasoning
+    block in which a tool was run then counts as reply, so that dropping reasoning cannot hide a tool call.
     """
     text: str = turn["content"]
     if turn["role"] != "assistant":
@@ -66,7 +67,7 @@ def read_turn(turn: Message, is_open: bool = False, may_be_flat: bool = True) ->
 
 
 def read_flat(turn: Message, is_open: bool = False) -> list[Part]:
-    """Like `read_turn`, but also splits the reply into tool calls, tool results and later turns."""
+    """Splits a message that may hold a whole rollout as text into reasoning, replies, tool calls and tool results."""
     parts = read_turn(turn, is_open)
     if turn["role"] != "assistant" or not markers.may_have_markers(parts[-1].text):
         return parts
@@ -74,11 +75,10 @@ def read_flat(turn: Message, is_open: bool = False) -> list[Part]:
 
 
 def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[Part]:
-    """Returns the parts of the policy's last turn, which rule-based rewards score, without end-of-turn tokens.
+    """Returns the reasoning, reply and tool calls of the policy's last turn, which rule-based rewards score.
 
-    The parts include the turn's reasoning.
-
-    `is_prefilled` means that the policy's template opens a reasoning block in each turn.
+    End-of-turn tokens are removed. `is_prefilled` means that the policy's chat template writes <think> at the start of
+    each turn.
     """
     index = len(response) - 1
     while index and response[index]["role"] != "assistant":
@@ -90,7 +90,8 @@ def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[
     is_open = is_open or (index == 0 and opens_reasoning(prompt))
     if (text := _strip_end_tokens(turn["content"], any_special=True)) is not turn["content"]:
         turn = {**turn, "content": text}
-    # Separate messages, or a tool_calls field, already show who wrote what, so markers in the text are ignored.
+    # If the response has several messages or a `tool_calls` field, the roles already show who wrote what. Any turn
+    # header or <tool_response> tag in the text is then the policy's own writing, and is not parsed.
     is_parsed = len(response) > 1 or "tool_calls" in turn
     if is_parsed or not markers.may_have_markers(text):
         parts = read_turn(turn, is_open, may_be_flat=False)
@@ -111,17 +112,17 @@ def text_of(parts: Iterable[Part], kind: Kind = Kind.REPLY) -> str:
 
 
 def reply_of(text: str) -> str:
-    """Returns the last reply in a text, such as a gold answer that is a model's whole response."""
+    """Returns the final reply in a text, without reasoning or tool output, as when a label is a model's response."""
     return text if text in END_TOKENS else text_of(last_turn((), [{"role": "assistant", "content": text}]))
 
 
 def opens_reasoning(prompt: Chat) -> bool:
-    """Whether the prompt ends in a marker such as <think>, so that its response starts inside a reasoning block."""
+    """Whether the prompt ends in a tag such as <think>, so that the response starts inside a reasoning block."""
     return bool(prompt) and opening_cue(prompt[-1]["content"]) != ""
 
 
 def opening_cue(text: str) -> str:
-    """Returns the reasoning marker that ends a prompt's text, with the white space after it, or "" if none does."""
+    """Returns the tag such as <think> that ends a prompt's text, with any white space after it, or "" if none does."""
     ending = text[-_LONGEST_CUE:]
     found = markers.ENDS_IN_OPENING.search(ending) if ">" in ending or "K]" in ending else None
     return found[0] if found else ""
@@ -132,13 +133,13 @@ def has_reasoning(turn: Message) -> bool:
 
 
 def inline_reasoning(turn: Message) -> str:
-    """Returns a turn's text as the policy wrote it, with the reasoning that a trainer has moved into a field."""
+    """Returns a message's text, with any `reasoning_content` field put back at the start in <think> tags."""
     text: str = turn["content"]
     return f"{OPENING}{turn[REASONING]}{CLOSING}\n{text}" if turn.get(REASONING) else text
 
 
 def drop_reasoning(response: Chat, is_open: bool = False) -> Chat:
-    """Returns the response without its reasoning, and without the white space that followed that."""
+    """Returns the response with each message's reasoning removed, along with the white space after the reasoning."""
     kept = []
     for index, turn in enumerate(response):
         *block, reply = read_turn(turn, is_open and index == 0)
@@ -149,16 +150,17 @@ def drop_reasoning(response: Chat, is_open: bool = False) -> Chat:
 
 
 def past_reasoning(turn: Message) -> Message:
-    """Returns a copy of the turn, without its reasoning field's text, whose whole content is read as reply.
+    """Returns a copy of the message with no reasoning, whose whole content will be read as the reply.
 
-    If the content looks like reasoning, the copy gets an empty reasoning field, which stops its tags from being parsed.
+    If the content itself starts with a tag such as <think>, the copy gets an empty `reasoning_content` field, which
+    stops that tag from being parsed as reasoning.
     """
     bare = {key: value for key, value in turn.items() if key != REASONING}
     return bare | {REASONING: ""} if has_reasoning(bare) else bare
 
 
 def drop_endings(response: Chat, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> Chat:
-    """Returns the response without the end-of-turn tokens that decoding has left at the ends of its turns."""
+    """Returns the response without end-of-turn tokens, such as <|im_end|>, at the ends of its assistant messages."""
     kept = []
     for turn in response:
         text = (
@@ -180,7 +182,8 @@ def _strip_end_tokens(text: str, tokens: tuple[str, ...] = END_TOKENS, any_speci
             stop -= 1
         if text.endswith(tokens, 0, stop):
             token = max((token for token in tokens if text.endswith(token, 0, stop)), key=len)
-            if token == "</s>" and end == len(text) and ("<s>" in text or "<s " in text):  # </s> may close an HTML tag.
+            # This </s> may close an HTML <s> tag, and so not be an EOS token.
+            if token == "</s>" and end == len(text) and ("<s>" in text or "<s " in text):
                 return text
             end = stop = stop - len(token)
         elif any_special and text.endswith(markers.SPECIAL_ENDINGS, 0, stop):
@@ -196,7 +199,7 @@ def _same_if_unchanged(given: Chat, turns: Chat) -> Chat:
 
 
 def _opening_block(text: str, is_open: bool) -> Part | None:
-    """Finds the reasoning block that opens a turn. A block that never closes extends to the end of the turn."""
+    """Finds the reasoning block at the start of a message's text. A block that never closes takes the whole text."""
     opened = markers.OPENS_BLOCK.match(text)
     form = opened.lastindex if opened else None
     if is_open and form in (None, markers.DECODED_HARMONY):
@@ -205,7 +208,7 @@ def _opening_block(text: str, is_open: bool) -> Part | None:
         opening, closing = opened[0], markers.BLOCK_CLOSINGS[form - 1].search(text, opened.end())
     else:
         opening, closing = "", _closing_of_unopened(text)
-    # "analysis" opens decoded harmony reasoning, but ordinary prose and code may start with it too.
+    # gpt-oss's reasoning starts with "analysis" once special tokens are stripped, but so may ordinary prose or code.
     if opening.endswith("analysis") and not (closing or markers.STARTS_SENTENCE.match(text, len(opening))):
         opening, closing = "", _closing_of_unopened(text)
     if not (opening or closing or is_open):
@@ -215,7 +218,7 @@ def _opening_block(text: str, is_open: bool) -> Part | None:
 
 
 def _closing_of_unopened(text: str) -> re.Match[str] | None:
-    """Finds a </think> with no <think> before it, which means that the policy's template opened the block."""
+    """Finds a </think> with no <think> before it, which means that the policy's chat template wrote the <think>."""
     end = text.find(CLOSING)
     return markers.ANY_CLOSING.match(text, end) if end >= 0 and text.find(OPENING, 0, end) < 0 else None
 
@@ -223,7 +226,8 @@ def _closing_of_unopened(text: str) -> re.Match[str] | None:
 def _holds_action(text: str, block: Part, is_answered: bool = False) -> bool:
     """Whether a tool result, or a tool call that got a result, starts inside the reasoning `block` of `text`.
 
-    verl also runs calls that are written within reasoning. `is_answered` means that a tool or user turn follows `text`.
+    That can happen because verl also runs tool calls that are written within reasoning. `is_answered` means that a
+    tool's or a user's message follows `text`.
     """
     if not markers.may_have_markers(text):
         return False
@@ -240,9 +244,10 @@ def _holds_action(text: str, block: Part, is_answered: bool = False) -> bool:
 
 
 def _results(text: str, boundary: re.Pattern[str], starts_open: bool = False) -> Iterator[tuple[int, Part]]:
-    """Yields the start index and the `Part` of each span of tool or user text that has a closing marker.
+    """Yields the start index and the content of each span that a tool or a user wrote, in a rollout that is one string.
 
-    A tool's output may itself contain a closing marker, so a span runs to the last one before the next span opens.
+    `boundary` matches the tags that open and close such spans. A tool's output may itself contain a closing tag, so a
+    span runs to the last closing tag before the next span opens. A span that never closes is not yielded.
     """
     opening, closing = (0, 0) if starts_open else None, None
 
@@ -264,10 +269,11 @@ def _results(text: str, boundary: re.Pattern[str], starts_open: bool = False) ->
 def _read_turns(
     reply: str, boundaries: Sequence[re.Pattern[str]], is_later: bool = False, is_answered: bool = False
 ) -> list[Part]:
-    """Splits a reply at the first pattern in `boundaries`, and then each piece at the remaining patterns.
+    """Splits a rollout's text into the policy's sections and those of tools or users.
 
-    `is_later` means that `reply` follows a tool's or a user's text. A tool's output may have forged the start of this
-    turn, so the text up to a closing result tag counts as the tool's even without an opening tag.
+    The text is split by the first regex in `boundaries`, and then each piece by the remaining regexes. `is_later` means
+    that `reply` follows a tool's or a user's text. A tool's output may have forged the header of this turn, so any text
+    up to a </tool_response> still counts as the tool's, even with no opening tag.
     """
     if not boundaries:
         return _read_calls(reply)
@@ -288,7 +294,7 @@ def _read_turns(
 
 
 def _read_calls(reply: str) -> list[Part]:
-    """Splits a reply at its tool calls. A call or result that never closes extends to the end of the reply."""
+    """Splits a reply's text at its tool calls. A tool call or result that never closes extends to the text's end."""
     result = markers.OPENS_RESULT.search(reply)
     text = reply[: result.start() if result else None]
     parts = []

@@ -1,7 +1,7 @@
-"""Truncates a rollout so that long filler text cannot push out a tool call or the last reply.
+"""Truncates a multi-turn rollout so that long filler text cannot push out a tool call or the last reply.
 
-Tool and user texts are shortened first, from their middles; then the reasoning; then the policy's longest texts. Each
-kind of text gets a "width", the most characters that any one text of that kind keeps.
+Tool and user messages are shortened first, from their middles; then the reasoning; then the policy's longest texts.
+Each of these three classes gets a "width", which is the most characters that any one text of the class keeps.
 """
 
 import math
@@ -23,23 +23,25 @@ from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_P
 from sidebranch.text.tool_text import call_texts
 
 _ELLIPSIS = "\N{HORIZONTAL ELLIPSIS}"
-_MIN_TEXT = 32  # Drop whole turns before shortening the policy's texts below this many characters.
-# The fewest characters kept of a tool's or an argument's name. A call that is written in the text, and not in
-# `tool_calls`, keeps this many more characters than a reply.
+_MIN_TEXT = 32  # Whole turns are dropped rather than shortening the policy's texts below this many characters.
+# A tool's name or an argument's name keeps at least this many characters. To leave room for the name, a tool call that
+# is written in a message's text keeps this many more characters than a reply does.
 _MIN_NAME = 64
-_CHARACTERS_PER_FIELD = 8  # An object that is cut to N characters keeps one field for every this many of them.
-_INTERPOLATIONS = 5  # `_widest` makes its first guesses by interpolation, up to this many, and then bisects.
+_CHARACTERS_PER_FIELD = 8  # A JSON object that is truncated to N characters keeps its first N // 8 fields.
+_INTERPOLATIONS = 5  # The search in `_widest` interpolates for up to this many guesses, and then bisects.
 
-_Widths = Mapping[Kind, int]  # The most characters that each kind of text keeps. CALL uses REPLY's entry.
+# The most characters that one reply, reasoning block or tool result keeps. Tool calls use the replies' limit.
+_Widths = Mapping[Kind, int]
 _Span = Callable[[str, int], tuple[int, int]]
-_Action = tuple[int, int]  # (the turn's index, the index of one of its calls)
+# One tool call or reply of the policy, as (index of the turn, index of the tool call in that turn).
+_Action = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class _Turn:
-    """A message, or one of the turns of a rollout that was given as a single string."""
+    """One turn of a rollout: a whole message, or a section of a message that holds a whole rollout as text."""
 
-    source: int  # the message's index in the response
+    source: int  # the index, in the response, of the message that this turn came from
     message: Message
     parts: Sequence[Part]
     calls: Sequence[Mapping[str, Any]] = ()
@@ -50,7 +52,7 @@ class _Turn:
 
 
 def is_one_text(response: Chat) -> bool:
-    """Whether a response is a single reply with no reasoning or tools, which is truncated from its end."""
+    """Whether a response is a single reply with no reasoning or tool calls, so that truncation simply drops its end."""
     turn = response[0]
     return len(response) == 1 and REASONING not in turn and "tool_calls" not in turn and len(read_flat(turn)) == 1
 
@@ -58,12 +60,13 @@ def is_one_text(response: Chat) -> bool:
 def fit_rollout(
     response: Chat, count: Callable[[Chat], int], limit: int, unbroken: _Span = lambda _, at: (at, at)
 ) -> Chat:
-    """Returns the longest truncation of a rollout whose `count` is within the limit, or else the shortest possible.
+    """Truncates a multi-turn response until `count`, which counts its tokens, is within `limit`.
 
-    The search grows the rollout from its shortest form, so little more text than fits is ever tokenised. Given a text
-    and a position, `unbroken` returns the span there that must not be split, such as a special token.
+    If even the shortest form is over the limit, that form is returned. The search starts from the shortest form, so
+    little more text than fits is ever tokenised. `unbroken(text, position)` returns the character range at that
+    position that must not be split, such as a special token.
     """
-    # Each kind of text keeps at least one character, since some templates reject an empty turn.
+    # Every text keeps at least one character, since some chat templates reject an empty message.
     widths = dict.fromkeys((Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT), 1)
     cut = partial(_cut, unbroken=unbroken)
     turns = _within_actions(
@@ -82,7 +85,10 @@ def fit_rollout(
 
 
 def most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
-    """Returns the largest number up to `total` that fits, or 0. Numbers far above the answer are never tried."""
+    """Returns the largest n up to `total` for which `fits(n)` holds, or 0.
+
+    The search grows from small n, because `fits` is slow for large n.
+    """
     low, high = 0, min(16, total)
     while low < high and fits(high):
         low, high = high, min(4 * high, total)
@@ -90,7 +96,7 @@ def most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
 
 
 def _turns_in(source: int, message: Message) -> list[_Turn]:
-    """Splits a message that may hold a whole rollout into turns: after each tool result, and between two calls."""
+    """Splits a message that may hold a whole rollout as text: after each tool result, and between two tool calls."""
     runs: list[list[Part]] = [[]]
     for part in read_flat(message):
         kinds = [each.kind for each in runs[-1]]
@@ -105,7 +111,7 @@ def _turns_in(source: int, message: Message) -> list[_Turn]:
 
 
 def _within_actions(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> list[_Turn]:
-    """Drops whole turns and tool calls, but only if they do not all fit even with every text cut to its minimum."""
+    """Drops whole turns and tool calls, but only if the rollout is too long even with every text at its shortest."""
     actions = _by_importance(turns)
     most_answers = max(0 if is_policy else len(list(run)) for is_policy, run in groupby(turns, attrgetter("is_policy")))
 
@@ -118,10 +124,10 @@ def _within_actions(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> 
 
 
 def _by_importance(turns: Sequence[_Turn]) -> list[_Action]:
-    """Returns the policy's actions (tool calls and replies), from the most to the least important to keep.
+    """Lists the policy's tool calls and replies, from the most to the least important to keep when truncating.
 
-    The last action comes first, then one copy of each distinct call, then repeated calls and earlier replies. Within
-    each class, the actions nearest the middle of the rollout come last.
+    The rollout's last one comes first, then one copy of each distinct tool call, then repeated calls and earlier
+    replies. Within each class, those nearest the middle of the rollout come last.
     """
     calls = {
         (index, number): call
@@ -136,9 +142,10 @@ def _by_importance(turns: Sequence[_Turn]) -> list[_Action]:
 
 
 def _with_actions(turns: Sequence[_Turn], actions: Sequence[_Action], more_answers: int) -> list[_Turn]:
-    """Returns the turns that hold these calls and replies, each followed by the tool or user turn that answers it.
+    """Returns the turns that hold the tool calls and replies in `actions`, each followed by its tool result or user
+    turn.
 
-    Up to `more_answers` further tool or user turns are kept after each of the policy's turns.
+    Up to `more_answers` further tool or user turns are kept after each assistant turn.
     """
     kept = []
     for index, own in groupby(sorted(actions), itemgetter(0)):
@@ -154,7 +161,9 @@ def _with_actions(turns: Sequence[_Turn], actions: Sequence[_Action], more_answe
 
 
 def _lengths(turns: Sequence[_Turn]) -> dict[Kind, np.ndarray]:
-    """Returns the lengths of the texts of each kind, with the most important kind first."""
+    """Returns the character counts of the rollout's replies, reasoning blocks and tool results, in that order of
+    priority.
+    """
     lengths: dict[Kind, list[int]] = {kind: [1] for kind in (Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT)}
 
     for turn in turns:
@@ -166,9 +175,10 @@ def _lengths(turns: Sequence[_Turn]) -> dict[Kind, np.ndarray]:
 
 
 def _widest(lengths: np.ndarray, count: Callable[[int], int], limit: int) -> int:
-    """Finds how many characters each text may keep, so that the token `count` is within about 1% below `limit`.
+    """Finds how many characters each text may keep, so that the rollout's tokens come within about 1% below `limit`.
 
-    `lengths` holds the texts' full lengths. The search assumes that tokens grow roughly in proportion to characters.
+    `lengths` holds the texts' full lengths, and `count(n)` is the number of tokens if each text keeps n characters. The
+    search assumes that tokens grow roughly in proportion to characters.
     """
     if (longest := min(int(lengths.max()), limit * CHARACTERS_PER_TOKEN)) == 1:
         return 1
@@ -226,17 +236,20 @@ def _cut_part(part: Part, widths: _Widths, unbroken: _Span) -> str:
 
 
 def _argument_lengths(call: Mapping[str, Any]) -> list[int]:
-    """Returns the `width` that `_cut_call` needs to keep a call's every argument, and each name and value whole."""
+    """Returns a tool call's number of arguments, and the character counts of its names and values.
+
+    `_cut_call` leaves the call unchanged if its `width` is at least the largest of these.
+    """
     function = dict(function_of(call))
     arguments = function.pop("arguments") if isinstance(function.get("arguments"), dict) else {}
     return [len(arguments), *map(_size, (*function.values(), *arguments, *arguments.values()))]
 
 
 def _cut_call(call: Mapping[str, Any], width: int) -> Mapping[str, Any]:
-    """Truncates a call to `width` arguments of about `width` characters each, however they are nested.
+    """Truncates a tool call to at most `width` arguments, of about `width` characters each, however they are nested.
 
-    Every argument keeps its start, so a long one cannot push out another. Calls in a prompt are truncated differently:
-    `truncation.py` drops their earliest values first.
+    Every argument keeps its start, so a long argument cannot push out another. This applies to responses. A tool call
+    in a prompt loses its earliest values first, in `truncation.py`.
     """
     name_width = max(width, _MIN_NAME)
     function = {}
@@ -250,7 +263,10 @@ def _cut_call(call: Mapping[str, Any], width: int) -> Mapping[str, Any]:
 
 
 def _cut_value(value: Any, width: int) -> Any:
-    """Cuts a JSON value to about `width` characters. A list keeps its start, and an object's fields share equally."""
+    """Truncates a JSON value to about `width` characters.
+
+    A list keeps its first items, and an object divides the characters equally among its fields.
+    """
     if isinstance(value, str):
         return value[:width]
     if not isinstance(value, list | dict) or _size(value, width) <= width:
@@ -269,7 +285,7 @@ def _cut_value(value: Any, width: int) -> Any:
 
 
 def _size(value: Any, most: float = math.inf) -> int:
-    """Counts a value's characters, roughly. The count stops once it is over `most`."""
+    """Estimates the number of characters in a JSON value. Counting stops once the total is over `most`."""
     if not isinstance(value, list | dict):
         return len(str(value))
     size = 0

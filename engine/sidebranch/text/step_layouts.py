@@ -1,6 +1,7 @@
-"""The input layout that each family of process reward model was trained on, and where its scores are read.
+"""The input format of each family of process reward model (PRM), and the token at which each step is scored.
 
-A step's position is never found by searching its text, so a response cannot add a step by writing a marker.
+Those tokens are never found by searching the response's text, so a response cannot add a step by writing the model's
+step separator.
 """
 
 from abc import ABC, abstractmethod
@@ -23,7 +24,7 @@ from sidebranch.text.tool_text import Escaped, result_text
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Chain:
-    """A problem and its steps, as one token sequence."""
+    """The token ids of a problem and its solution steps, as a process reward model takes them."""
 
     ids: Ints
     positions: list[int]  # The token position at which each step's score is read.
@@ -32,7 +33,7 @@ class Chain:
 
 class StepLayout(ABC):
     default_separator: ClassVar[str] = "\n"
-    markers: ClassVar[tuple[str, ...]] = ()  # Tokens that must be escaped in a message's text.
+    markers: ClassVar[tuple[str, ...]] = ()  # The model's step separator tokens, which must be escaped in a response.
     is_chat: ClassVar[bool] = False
 
     def __init__(self, tokenizer: Any, template: Template, separator: str) -> None:
@@ -45,11 +46,11 @@ class StepLayout(ABC):
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain: ...
 
     def verdict_tokens(self, template: Template) -> list[int]:
-        """Returns the tokens for a correct and an incorrect step, if the score comes from the model's logits."""
+        """Returns the ids of the "correct" and "incorrect" tokens, or [] if a head gives the score instead."""
         return []
 
     def complete(self, prompt: Chat) -> Chat:
-        """Adds whatever the model expects in every prompt."""
+        """Returns the prompt with anything added that the model was trained to expect, such as a system message."""
         return prompt
 
     def _tokenise(self, texts: Sequence[str], known: Pieces | None = None) -> list[Ints]:
@@ -88,7 +89,8 @@ class Skywork(StepLayout):
 class Trl(StepLayout):
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
         problem, *texts = self._tokenise([_as_text(template, prompt), *steps], known)
-        [separator] = self._pieces.encode([self._separator], known)  # Not escaped: the recipe may name a special token.
+        # The step separator is not escaped, since the user's recipe may set it to a special token.
+        [separator] = self._pieces.encode([self._separator], known)
         if not len(separator):
             raise InputError(f"the separator {self._separator!r} has no tokens")
         return _spliced([self._bos, problem], texts, separator)
@@ -101,8 +103,8 @@ class Shepherd(StepLayout):
         return [int(ids[-1]) for ids in self._tokenise(["a +", "a -"])]
 
     def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
-        # Tokenise each step after the first behind a dummy prefix, whose ids are then dropped, since SentencePiece adds
-        # a space at the start of a text.
+        # SentencePiece adds a space at the start of a text. To avoid that, each step after the first is tokenised
+        # behind a dummy prefix, whose ids are then dropped.
         lines = [f"{_as_text(template, prompt)} {steps[0]}", *(f"a{self._TAG}\n{step}" for step in steps[1:])]
         word, tagged, first, *later = self._tokenise(["a", f"a{self._TAG}", *lines], known)
         return _spliced([self._bos], [first, *(ids[len(tagged) :] for ids in later)], tagged[len(word) :])
@@ -129,7 +131,8 @@ class Rlhflow(StepLayout):
         texts = [f"{problem['content']} {steps[0]}", *steps[1:]]
         earlier = list(template.escape(earlier))
         turns = template.escape([{"role": "user", "content": t} for t in texts])
-        # Find the verdict positions by comparing the chat with all steps marked + to the chat with all marked -.
+        # The assistant answers each step with + or -. Render the chat once with each sign: the tokens that differ are
+        # those answers.
         chats = [[*earlier, *(each for turn in turns for each in (turn, _verdict(sign)))] for sign in "+-"]
         rendered = list(map(template.render_one_escaped, chats))
         right, wrong = template.encode(rendered, known=known)
@@ -151,7 +154,10 @@ def _as_text(template: Template, prompt: Chat) -> str:
 
 
 def _spliced(opening: Sequence[Ints], steps: Sequence[Ints], marker: Ints) -> Chain:
-    """Appends the marker to each step. A step's score is read at its marker's last token."""
+    """Concatenates the problem's and the steps' token ids, with `marker` after each step.
+
+    A step's score is read at the last token of its `marker`.
+    """
     _, *ends = accumulate((len(step) + len(marker) for step in steps), initial=sum(map(len, opening)))
     ids = np.concatenate([*opening, *(part for step in steps for part in (step, marker))])
     return Chain(ids, [end - 1 for end in ends])

@@ -1,4 +1,4 @@
-"""Splits responses into steps, and fits them into a process reward model."""
+"""Splits responses into solution steps, and tokenises them for a process reward model within its maximum length."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -23,12 +23,15 @@ _STEPS, _BETWEEN_STEPS = "steps", "\n\n"
 
 
 def turn_of_steps(steps: Sequence[str]) -> Message:
-    """Builds a turn from steps that are already split. The list is kept too, since a step may contain the separator."""
+    """Builds an assistant message from solution steps that a dataset has already split.
+
+    The list of steps is stored in the message too, since a step may contain the separator.
+    """
     return {"role": "assistant", "content": _BETWEEN_STEPS.join(steps), _STEPS: list(steps)}
 
 
 def given_steps(turn: Message) -> list[str]:
-    """Returns the steps of a turn from `turn_of_steps`, or an empty list for any other turn."""
+    """Returns the list of steps that `turn_of_steps` stored in a message, or [] for any other message."""
     steps = turn.get(_STEPS)
     are_texts = isinstance(steps, list) and all(isinstance(step, str) for step in steps)
     return list(turn[_STEPS]) if are_texts and turn == turn_of_steps(turn[_STEPS]) else []
@@ -36,14 +39,14 @@ def given_steps(turn: Message) -> list[str]:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class EncodedSteps:
-    chain: Chain  # Ends at the last scored step's position.
-    steps: Sequence[str]  # The steps that are scored, after any truncation.
+    chain: Chain  # The token ids, which end at the position where the last step is scored.
+    steps: Sequence[str]  # The text of each step that is scored, after any truncation.
     is_cut: bool
 
 
 @dataclass(frozen=True)
 class StepEncoder:
-    """Splits responses into steps, and encodes them in a process reward model's layout."""
+    """Splits responses into solution steps, and tokenises them in the input format of one process reward model."""
 
     layout: StepLayout
     template: Template
@@ -56,7 +59,7 @@ class StepEncoder:
         known: Pieces = {}
         templates: dict[int, Template] = {}
         prompts: dict[tuple[int, int], Chat | RowError] = {}
-        # The prompts that have already been tried with trivial responses, to see whether the prompt is at fault.
+        # The prompts that have been tested with dummy responses, to see whether an error was the prompt's fault.
         cleared: set[tuple[int, int]] = set()
 
         def encode(exchange: Exchange) -> EncodedSteps | RowError:
@@ -83,7 +86,7 @@ class StepEncoder:
         return one_by_one(encode, exchanges, fails_fast=fails_fast)
 
     def _fit_prompt(self, template: Template, prompt: Chat, known: Pieces) -> Chat:
-        """Truncates a long prompt regardless of the response, so that all its candidates see the same one."""
+        """Truncates a long prompt without regard to the response, so that all responses to it get the same prompt."""
         if self.truncate:
             return fit_prompt(template, prompt, prompt_room(self.max_length), known)
         if count_characters(prompt) > self.max_length * CHARACTERS_PER_TOKEN:
@@ -108,7 +111,8 @@ class StepEncoder:
             raise self._too_long(f"{len(given):,} steps and {sum(map(len, given)):,} characters")
         chain = self.layout.encode(template, prompt, steps, known)
         if self.truncate and (excess := chain.positions[0] + 1 - self.max_length) > 0:
-            # Not even the first step fits. Drop a few extra tokens, since tokens may merge differently at the cut.
+            # Not even the first step fits, so truncate it. Drop four extra tokens, since BPE may merge differently
+            # there.
             room = len(template.pieces.token_starts(steps[0])) - excess - 4
             steps = [keep_tokens(template.pieces, steps[0], room)[0] if room > 0 else ""]
             chain = self.layout.encode(template, prompt, steps, known)
@@ -120,7 +124,7 @@ class StepEncoder:
         return EncodedSteps(chain, steps[:kept], is_cut)
 
     def _split(self, response: Chat) -> list[str]:
-        """Splits a response into steps. Each tool call is a step, and a tool or user turn joins the step before it."""
+        """Splits a response into steps. A tool call is a step, and a tool or user message joins the previous step."""
         steps: list[list[str]] = []
         for turn in response:
             if turn["role"] != "assistant" and steps:
@@ -139,7 +143,7 @@ class StepEncoder:
 
 
 def _start_of(steps: list[str], most_steps: int, most_characters: int) -> list[str]:
-    """Drops the steps that could never fit, so that a huge response is not tokenised."""
+    """Returns the first steps, up to `most_steps` and `most_characters`, so that a huge response is never tokenised."""
     kept: list[str] = []
     for step in steps[:most_steps]:
         if (most_characters := most_characters - len(step)) < 0:

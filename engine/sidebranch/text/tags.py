@@ -1,4 +1,4 @@
-"""Finds XML tags in a reply, and escapes tags and turn markers in untrusted text. Every search takes linear time."""
+"""Finds XML tags such as <answer> in a reply, and escapes tags in untrusted text. Every search takes linear time."""
 
 import re
 from collections.abc import Collection
@@ -18,7 +18,7 @@ _BRACKETS = {"<": "&lt;", "[": "&#91;"}
 
 
 def read_tag(name: object) -> str:
-    """Checks a tag's name, which may be given with or without its angle brackets."""
+    """Validates a tag's name from a recipe, and returns it without any angle brackets: "<answer>" gives "answer"."""
     if not isinstance(name, str) or not _NAME.fullmatch(tag := name.strip().removeprefix("<").removesuffix(">")):
         raise InputError(f'{name!r} cannot name a tag; write one name, such as "answer"')
     return tag
@@ -34,19 +34,19 @@ def find_tag(text: str, tag: str) -> slice | None:
 
 
 def tag_text(text: str, tag: str) -> str:
-    """Returns a tag's text, which is empty if the tag is missing, unclosed or repeated."""
+    """Returns the text between <tag> and </tag>, or "" if the tag is missing, unclosed or repeated."""
     return text[find_tag(text, tag) or slice(0)].strip()
 
 
 def escape_tags(text: str, tags: Collection[str]) -> str:
-    """Escapes the < wherever `text` has one of `tags`, in any letter case and even with invisible characters inside."""
+    """Replaces the < of each of these tags by &lt;, even if the tag has another case or invisible characters inside."""
     if not tags or "<" not in text:
         return text
     return _tag_pattern(frozenset(tags)).sub(_BRACKETS["<"], text)
 
 
 def escape_turn_markers(text: str, markers: Collection[str]) -> str:
-    """Escapes the opening brackets of these turn markers, even with invisible characters inside them."""
+    """Escapes the opening bracket of turn delimiters such as [INST], even if they have invisible characters inside."""
     for marker in markers:
         text = re.sub(_padded(marker), lambda found: found[0].replace(found[0][0], _BRACKETS[found[0][0]]), text)
     return text

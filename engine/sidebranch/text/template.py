@@ -1,4 +1,4 @@
-"""Turns a chat into the text that the model was trained on, and that text into tokens."""
+"""Renders a chat with a model's chat template, as the model saw it in training, and tokenises the text."""
 
 import json
 from collections.abc import Sequence
@@ -31,17 +31,17 @@ _MARKED_PROMPT = [{"role": "user", "content": MARK}]
 
 @dataclass(frozen=True)
 class Conventions:
-    """What a checkpoint's training code did to a chat after applying its template."""
+    """The tokens that a checkpoint's training code added after the chat template, which scoring must add too."""
 
     ends_in_eos: bool = False  # As in OpenRLHF: strip final newlines, and append a space and EOS if it is missing.
-    adds_bos: bool = False  # The tokenizer prepended its BOS, even if the template had written one.
+    adds_bos: bool = False  # The tokenizer prepended a BOS token, even if the chat template had already written one.
 
 
 class Template:
-    """Renders and tokenises chats for one model.
+    """One model's chat template and tokenizer.
 
-    With no chat template, or for text that is already `templated`, the messages are concatenated. Tool calls, results,
-    schemas and system messages that the template cannot express are written as plain text.
+    If the model has no chat template, or the input is already `templated`, the messages' texts are concatenated. Tool
+    calls, tool results, tool schemas and system messages that the template cannot express are written as plain text.
     """
 
     def __init__(
@@ -64,7 +64,8 @@ class Template:
         self._variables: dict[str, Any] = {}
         self._unwritten_tools: object = None
         self._set_variables(variables)
-        # Probe with and without tools, since a template may write calls only when it is given tools.
+        # What a chat template can render is tested both with and without `tools`, since some templates print tool calls
+        # only when they are given tool schemas.
         self._fallbacks = {
             has_tools: Fallbacks(partial(self._try, tools=[SAMPLE_TOOL] if has_tools else None))
             for has_tools in (False, True)
@@ -73,8 +74,8 @@ class Template:
         if not self._joins:
             self._check_template()
 
-        # When messages are concatenated without rendering, the text gets the tokenizer's own BOS and EOS. A model with
-        # a chat template gets no EOS, and gets a BOS only if its template or its training code adds one.
+        # Find the BOS and EOS that the tokenizer adds, for use when messages are concatenated without a chat template.
+        # If the model does have a template, no EOS is added, and a BOS only if the template or training code adds one.
         sample = tokenizer.backend_tokenizer.encode("a")
         inner = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
         self._opening = np.array(sample.ids[: inner[0]], np.int32)
@@ -84,20 +85,20 @@ class Template:
             self._openings = _starts_with(self._sample_ids(), self._opening) + conventions.adds_bos
 
     def for_templated_text(self) -> "Template":
-        """Returns a copy for templated text sent to a server, whose clients may have stripped the template's BOS."""
+        """Returns a copy that takes already templated text, and restores the BOS if an HTTP client stripped it."""
         template = copy(self)
         template.is_templated = template._joins = True
         vars(template).pop("marker_tokens", None)
         if self.has_chat_template:
             sample = self._sample_ids()
-            # Treat the token as a BOS only if it appears once, since some templates open every turn with it.
+            # The first token is a true BOS only if it appears once, since some chat templates open every turn with it.
             if np.flatnonzero(sample == self._tokenizer.bos_token_id).tolist() == [0] and not len(self._opening):
                 template._opening = sample[:1]
             template._openings = _starts_with(sample, template._opening) + self._conventions.adds_bos
         return template
 
     def with_variables(self, variables: Variables) -> "Template":
-        """Returns a copy with a row's template variables, which override the defaults."""
+        """Returns a copy whose chat template variables, such as `tools`, are overridden by `variables`."""
         if not variables:
             return self
         template = copy(self)
@@ -106,14 +107,17 @@ class Template:
 
     @cached_property
     def reply_marker(self) -> str:
-        """The text between a user's message and the reply, up to any <think>. Empty if it cannot be determined."""
+        """The text that the chat template writes between a user message and the reply, up to any <think>.
+
+        In ChatML, that is <|im_end|> and then <|im_start|>assistant. It is "" if it cannot be determined.
+        """
         with suppress(InputError):
             return common_start(self.reply_opening, self.after_prompt()).partition(OPENING)[0]
         return ""
 
     @cached_property
     def reply_opening(self) -> str:
-        """All the text between a user's message and the text of a finished reply."""
+        """All the text that the chat template writes between a user message and a completed reply, with any <think>."""
         with suppress(InputError):
             opening, found, _ = self.after_prompt([{"role": "assistant", "content": MARK}]).partition(MARK)
             return opening if found else ""
@@ -121,54 +125,58 @@ class Template:
 
     @cached_property
     def reply_ending(self) -> str:
-        """The text that the template writes after a finished reply."""
+        """The text that the chat template writes after a completed reply, such as <|im_end|>."""
         with suppress(InputError):
             return self.after_prompt([{"role": "assistant", "content": MARK}]).partition(MARK)[2]
         return ""
 
     def after_prompt(self, response: Chat = ()) -> str:
-        """Returns what the template writes after a user's message: `response`, or else the generation prompt."""
+        """Returns the rendered text that follows a user message: that of `response`, or else the generation prompt."""
         return self.apply_bare([*_MARKED_PROMPT, *response], is_prompt=not response).partition(MARK)[2]
 
     def apply_bare(self, chat: Chat, is_prompt: bool = False) -> str:
-        """Applies the chat template with no escaping or rewriting, even in templated mode.
+        """Applies the model's chat template to the messages exactly as given, with no escaping or rewriting.
 
-        Returns "" if the model has no chat template.
+        Unlike `render`, it does so even if this object is set up for already templated input. Returns "" if the model
+        has no chat template.
         """
         return self._apply([chat], is_prompt)[0] if self.has_chat_template else ""
 
     def as_plain_turns(self, chat: Chat) -> Chat:
-        """Returns the chat with its tool calls, results and schemas written into the turns' text."""
+        """Returns the chat with its tool calls, results and schemas written into the messages as plain text."""
         return plain_turns(chat, self._unwritten_tools or self._variables.get("tools"))
 
     def guess_prompt_length(self, ids: Ints) -> int:
-        """Estimates where a chat's last reply starts, before any reasoning, as a hint for the prefix cache."""
+        """Estimates the index at which the last assistant message's text starts in `ids`, as a hint for the prefix
+        cache.
+        """
         special, length = self.marker_tokens or (b"", 0)
         return min(max(ids.tobytes().rfind(special), 0) // ids.itemsize + length, len(ids))
 
     @cached_property
     def marker_tokens(self) -> tuple[bytes, int] | None:
-        """A byte pattern for finding the assistant's header among token ids, and the header's length in tokens.
+        """The assistant header's token ids as bytes, for a fast search among ids, and the header's length in tokens.
 
-        The pattern holds the ids of `reply_marker` from its first special token to its last, since later ids may merge
-        with the reply's text. The length counts from the first special token to the header's end. The value is None if
-        the header has no special token.
+        The header is text such as <|im_start|>assistant. The bytes run from its first special token to its last, since
+        later tokens may merge with the reply's text. The length runs from the first special token to the header's end.
+        The value is None if the header has no special token.
         """
         [ids] = self.pieces.encode(["" if self._joins else self.reply_marker])
         specials = [index for index, token in enumerate(ids.tolist()) if self.pieces.is_special(token)]
         return (ids[specials[0] : specials[-1] + 1].tobytes(), len(ids) - specials[0]) if specials else None
 
     def escape(self, chat: Chat) -> Chat:
-        """Escapes special tokens and misplaced reasoning tags in the messages, so that they are read as plain text.
+        """Escapes special tokens and misplaced <think> tags in the messages, so that they are tokenised as plain text.
 
-        Templated text is unchanged.
+        Already templated text is returned unchanged.
         """
         return chat if self.is_templated else [self.pieces.escape(self.hide_stray_tags(turn)) for turn in chat]
 
     def hide_stray_tags(self, turn: Message) -> Message:
-        """Replaces tags such as </think> by placeholders, except the pair around the turn's real reasoning.
+        """Replaces tags such as </think> in a message by placeholders, except the pair around its opening reasoning
+        block.
 
-        Some chat templates split a turn at these tags and drop part of its text.
+        Some chat templates split a message at these tags and drop part of its text.
         """
         if turn["role"] != "assistant" or (len(turn) == 2 and "<" not in turn["content"]):
             return turn
@@ -181,20 +189,22 @@ class Template:
 
     @cached_property
     def end_tokens(self) -> tuple[str, ...]:
-        """The tokens that a response may end in, if it was decoded with its special tokens."""
+        """The EOS, padding and end-of-turn tokens that may end a response that was decoded with its special tokens."""
         own = [self._tokenizer.eos_token, self._tokenizer.pad_token, self.pieces.first_special(self.reply_ending)]
         return (*END_TOKENS, *(token for token in own if token and self.pieces.has_special(token)))
 
     def render(self, chat: Chat, is_prompt: bool = False) -> str:
-        """Renders one chat. With `is_prompt`, the generation prompt is added."""
+        """Escapes special tokens in the messages, and applies the chat template. `is_prompt` is
+        `add_generation_prompt`.
+        """
         return self._render([self.escape(chat)], is_prompt)[0]
 
     def render_escaped(self, chats: Sequence[Chat], is_prompt: bool = False) -> list[str]:
-        """Renders chats that are already escaped, in one call to transformers."""
+        """Applies the chat template to chats whose special tokens are already escaped, in one call to transformers."""
         return self._render(chats, is_prompt)
 
     def render_rows(self, chats: Sequence[Chat], is_prompt: bool = False) -> list[str | RowError]:
-        """Like `render_escaped`, but returns a `RowError` in place of each chat that fails."""
+        """Applies the chat template to escaped chats. A chat that it rejects gives a `RowError`, not a text."""
         try:
             return [*self._render(chats, is_prompt)]
         except InputError:
@@ -217,21 +227,24 @@ class Template:
         return [np.concatenate([self._opening, ids]) for ids in sequences] if self._conventions.adds_bos else sequences
 
     def token_starts(self, text: str, ids: Ints, known: Pieces) -> Ints:
-        """Returns the character offset of each of `ids` in `text`. A token added before the text has offset 0."""
+        """Returns the character offset in `text` of each token of `ids`. An added BOS has offset 0."""
         starts = self.pieces.starts_in_rendering(text, known)
         after = len(self._ending) if self._joins else 0
-        before = len(ids) - after - len(starts)  # Negative if a duplicate BOS was removed.
+        # The tokens added before the text; negative if a duplicate BOS was removed.
+        before = len(ids) - after - len(starts)
         return np.concatenate([np.zeros(max(before, 0), np.int32), starts[max(-before, 0) :], [len(text)] * after])
 
     def count(self, chat: Chat, is_prompt: bool = False, known: Pieces | None = None) -> int:
         return len(self.encode([self.render(chat, is_prompt)], is_prompt, known)[0])
 
     def with_user_turn(self, chat: Chat, text: str) -> Chat:
-        """Appends a user turn. If messages are concatenated, a blank line marks the turn's start."""
+        """Appends a user message. If the model has no chat template, a blank line separates it from the previous
+        message.
+        """
         return [*chat, {"role": "user", "content": f"\n\n{text}" if self._joins else text}]
 
     def turn_ending(self, role: str) -> str:
-        """Returns the text that the template writes after a final turn of this role."""
+        """Returns the text, such as <|im_end|>, that the chat template writes after a last message of this role."""
         return self.render([*SAMPLE[: 2 if role == "user" else 1], {"role": role, "content": MARK}]).rpartition(MARK)[2]
 
     def end_of_turn_token(self, role: str) -> int | None:
@@ -247,7 +260,7 @@ class Template:
             self._unwritten_tools = None if is_written else self._variables.pop("tools")
 
     def _try(self, chat: Chat, tools: object) -> str:
-        """Probes the chat template by applying it with `tools` in place of the configured tools."""
+        """Applies the chat template with `tools` in place of the configured tools, to test what it can render."""
         template = copy(self)
         template._variables = {
             name: value for name, value in {**self._variables, "tools": tools}.items() if value is not None
@@ -260,7 +273,8 @@ class Template:
         except InputError as error:
             if isinstance(error.__cause__, TemplateSyntaxError):
                 raise
-            return  # The template may only accept other chats, such as those with a system turn.
+            # The template may reject this sample and still accept other chats, such as those with a system message.
+            return
         if texts[0] == texts[1]:
             raise InputError("the chat template leaves the response out; it must be Jinja text that writes `messages`")
 
@@ -274,7 +288,7 @@ class Template:
     def _join(self, chat: Chat) -> str:
         if not self.is_templated:
             return joined_text(self.as_plain_turns(chat))
-        # Templated text already contains its tools and turn markers.
+        # Already templated text contains its own tool schemas and turn headers, so none are added.
         has_calls = any("tool_calls" in turn for turn in chat)
         return joined_text(write_rounds([(chat, AsText.CALLS)]) if has_calls else chat)
 
@@ -286,8 +300,8 @@ class Template:
         except InputError:
             if not any(map(uses_tools, chats)):
                 raise
-        # The template rejected a specific value, such as a tool's name, which probing with samples could not predict.
-        # Retry each chat alone, and write the failing chat's calls and results as plain text.
+        # The chat template rejected a specific value, such as a tool's name, although it had accepted our sample chats.
+        # Retry each chat alone, and write the failing chat's tool calls and results as plain text.
         if len(chats) > 1:
             return [text for chat in chats for text in self._write([chat], is_prompt)]
         return self._apply([plain_turns(fallbacks.with_system_kept(with_tools(chats[0], tools)))], is_prompt)
@@ -304,7 +318,7 @@ class Template:
         return self.pieces.encode(self._apply([SAMPLE]))[0]
 
     def _wrap(self, ids: Ints, is_prompt: bool) -> Ints:
-        # A template and a tokenizer may each have added a BOS.
+        # Strip every leading BOS before adding the right number, since the text may already have one or two.
         while self._openings and len(self._opening) and _starts_with(ids, self._opening):
             ids = ids[len(self._opening) :]
         ending = ids[:0] if is_prompt or _starts_with(ids[::-1], self._ending[::-1]) else self._ending
@@ -312,9 +326,11 @@ class Template:
 
 
 def _with_special_markers(backend: Tokenizer, renderer: Renderer, named: Sequence[str]) -> Tokenizer:
-    """Returns the tokenizer with the template's turn markers, and any `named` tokens, marked as special.
+    """Returns the tokenizer with the chat template's turn delimiters, and any `named` tokens, flagged as special
+    tokens.
 
-    DeepSeek's turn markers are ordinary added tokens, so they would not be escaped, and a message could forge a turn.
+    Only special tokens are escaped in a message. DeepSeek's turn delimiters are ordinary added tokens, so without the
+    flag a message could forge a turn.
     """
     plain = [token for token in backend.get_added_tokens_decoder().values() if not token.special]
     plain = [token for token in plain if token.content[:1] in "<[" and token.content not in (OPENING, CLOSING)]
@@ -335,7 +351,7 @@ def _starts_with(ids: Ints, prefix: Ints) -> bool:
 
 
 class RerankingTemplate(Template):
-    """The template of a yes/no reranker, which reads the prompt as its query and the response as its document.
+    """The chat template of a yes/no reranker, which takes the prompt as its query and the response as its document.
 
     The messages have the roles that sentence-transformers and vLLM use: system, query and document.
     """
@@ -359,10 +375,10 @@ class RerankingTemplate(Template):
         return super()._apply([self._as_pair(chat, is_prompt) for chat in chats], self._adds_generation_prompt)
 
     def _as_pair(self, chat: Chat, is_prompt: bool) -> Chat:
-        """Builds the reranker's messages.
+        """Converts a chat into the reranker's system, query and document messages.
 
-        The instruction is the chat's system message if it has one, else the template variable `instruction`, else the
-        model's default.
+        The system text is the chat's own system message if it has one, else the template variable `instruction`, else
+        the model's default instruction.
         """
         *turns, last = [*chat, {"role": "assistant", "content": ""}] if is_prompt else chat
         system = [turn["content"] for turn in turns if turn["role"] == "system"]
@@ -373,7 +389,7 @@ class RerankingTemplate(Template):
 
 
 def _with_one_reply(chat: Chat) -> Chat:
-    """Joins an agent's turns after the last user turn into one document, to keep its calls out of the query."""
+    """Merges all messages after the last user message into one, so an agent's tool calls go in the document."""
     start = max((index + 1 for index, turn in enumerate(chat) if turn["role"] == "user"), default=len(chat))
     if not uses_tools(chat[start:]):
         return chat

@@ -1,4 +1,7 @@
-"""Finds the reply in text that is already templated, and truncates such text, by the same rules as for a chat."""
+"""Handles input that a chat template has already rendered: finds where the response starts, and truncates the text.
+
+Truncation follows the same rules as for a list of messages.
+"""
 
 import re
 from collections import ChainMap
@@ -21,10 +24,10 @@ _LONGEST_ENDING = 64  # How many characters at a text's end are searched for tra
 
 
 class ReplyFinder:
-    """Finds where the reply starts in templated text, and can render the reply again as a finished turn.
+    """Finds where the response starts in already templated text, and can render the response again as a completed turn.
 
-    A raw rollout ends at the policy's EOS or is truncated, whereas a reward model was trained on its own template's
-    complete turn.
+    A policy's raw sample ends at its own EOS or is cut off, whereas a reward model was trained on turns that its own
+    chat template had closed.
     """
 
     def __init__(self, template: Template, renders_again: bool, drops_reasoning: bool, needs_split: bool) -> None:
@@ -34,15 +37,19 @@ class ReplyFinder:
         self._drops_reasoning = drops_reasoning
         self._needs_split = needs_split
         self._guard = Guard(template.after_prompt)
-        self._texts: dict[int, str] = {}  # by the id of a given prompt
+        self._texts: dict[int, str] = {}  # Each prompt's text, keyed by the `id()` of its message list.
         self._prompts: dict[str, Chat] = {}
         self._notices: list[str] = []
 
     def read(self, exchange: Exchange) -> tuple[Exchange, tuple[str, ...]]:
-        """Splits the text where the reply starts, and drops the reasoning if asked to. Also returns any warnings."""
+        """Moves the boundary between prompt and response to the start of the assistant's text.
+
+        Reasoning is removed if `drops_reasoning` was set. Also returns any warnings for the user.
+        """
         if not (self._renders_again or self._needs_split):
             return exchange, ()
-        if any(len(turn) > 2 for turn in exchange.response):  # Structured messages, not rendered text.
+        # A message with fields such as `tool_calls` is not rendered text.
+        if any(len(turn) > 2 for turn in exchange.response):
             if not self._drops_reasoning:
                 return exchange, ()
             return replace(exchange, response=drop_reasoning(exchange.response, opens_reasoning(exchange.prompt))), ()
@@ -71,9 +78,10 @@ class ReplyFinder:
         return text[:start] + turn[:cue], turn[cue:]
 
     def _find_marker(self, prompt: str, response: str) -> int | None:
-        """Returns the index in `prompt + response` of the assistant header that opens the reply, or None.
+        """Returns the index in `prompt + response` of the response's assistant header, or None if there is none.
 
-        The prompt is searched first, so that a policy cannot move the start of its response by writing a header.
+        The header is text such as <|im_start|>assistant. The prompt is searched first, so that a policy cannot move the
+        start of its response by writing a header itself.
         """
         if not (marker := self._marker):
             return None
@@ -87,17 +95,18 @@ class ReplyFinder:
         return first + start if start >= 0 else None
 
     def _render_turn(self, reply: str) -> str:
-        """Returns the assistant header and the reply, rendered as the chat template writes a finished turn."""
+        """Returns `reply` with its header and end-of-turn text, as the chat template writes a completed turn."""
         template = self._template
         pieces = self._template.pieces
         ending = template.reply_ending
         opening = template.reply_opening.removeprefix(self._marker)
         turns = _as_reply(pieces.strip_trailing_specials(reply.removeprefix(opening).removesuffix(ending)))
         if reply.startswith(opening) and has_reasoning(_as_reply(opening)[0]):
-            # The template itself wrote an empty reasoning block.
+            # The chat template wrote an empty <think></think> first, so any later <think> is part of the reply.
             turns = list(map(past_reasoning, turns))
         turns = drop_reasoning(turns) if self._drops_reasoning else turns
-        if pieces.has_special(reply := joined_text(turns)):  # A multi-turn rollout is already rendered.
+        # The reply holds several rendered turns, so it is not rendered again.
+        if pieces.has_special(reply := joined_text(turns)):
             return self._marker + reply + ending
         turns = list(map(template.hide_stray_tags, turns))
         self._notices += self._guard.check_response([], turns)
@@ -119,7 +128,8 @@ def _as_reply(text: str) -> Chat:
 class TemplatedCutter:
     """Truncates already templated texts to `limit` tokens.
 
-    Each text keeps its leading special tokens and first header, the assistant header, and the end-of-turn text.
+    The chat template's own text is kept: the BOS, the first turn's header, the response's assistant header, and the
+    final end-of-turn token.
     """
 
     def __init__(self, template: Template, limit: int, known: Pieces) -> None:
@@ -129,7 +139,7 @@ class TemplatedCutter:
         self._prompts: dict[str, str] = {}
 
     def cut(self, exchange: Exchange) -> Exchange:
-        """Returns the truncated exchange, or the same object if it fits."""
+        """Returns the (prompt, response) pair truncated to the limit, or the same object if it already fits."""
         prompt, response = (
             self._template.render(chat, is_prompt=True) for chat in (exchange.prompt, exchange.response)
         )
@@ -146,13 +156,13 @@ class TemplatedCutter:
         return Exchange([{"role": "user", "content": kept[0]}], [{"role": "assistant", "content": kept[1]}])
 
     def _split(self, text: str) -> tuple[str, str]:
-        """Splits a chat that was given as one string into a prompt and a response, after its last assistant header."""
+        """Splits a rendered chat into its prompt and response, after the last assistant header."""
         marker = self._template.reply_marker
         start = text.removesuffix(self._ending_of(text)).rfind(marker) if marker else -1
         return (text, "") if start < 0 else (text[: start + len(marker)], text[start + len(marker) :])
 
     def _cut_prompt(self, prompt: str, limit: int, is_prompt: bool) -> str:
-        """Drops the prompt's oldest text. A partly dropped turn keeps its header, and so its role."""
+        """Truncates a rendered prompt from its start. A partly dropped turn keeps its header, which shows its role."""
         opening = self._opening_of(prompt)
         marker = self._template.reply_marker if prompt[len(opening) :].endswith(self._template.reply_marker) else ""
         body = prompt[len(opening) :].removesuffix(marker)
@@ -189,7 +199,7 @@ class TemplatedCutter:
         return self._template.count([{"role": "user", "content": text}], is_prompt, ChainMap({}, self._known))
 
     def _opening_of(self, prompt: str) -> str:
-        """Returns the prefix that truncation keeps: leading special tokens, such as BOS, and the first header."""
+        """Returns the start of a rendered prompt that truncation must keep: any BOS, and the first turn's header."""
         strip_leading_specials = self._template.pieces.strip_leading_specials
         rest = strip_leading_specials(prompt)
         openings = (strip_leading_specials(texts[0]) for texts in self._frames)
@@ -204,7 +214,9 @@ class TemplatedCutter:
 
     @cached_property
     def _frames(self) -> list[list[str]]:
-        """The text that the template writes before each message, for a chat with a system turn and for one without."""
+        """The text that the chat template writes before each message, in sample chats with and without a system
+        message.
+        """
         chat = [{"role": role, "content": MARK} for role in ("system", "user", "assistant", "user")]
         frames = []
         for turns in chat, chat[1:]:

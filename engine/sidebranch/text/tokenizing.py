@@ -1,7 +1,8 @@
-"""Tokenises rendered chats piece by piece, so that shared text is tokenised once, and escapes special tokens.
+"""Tokenises rendered chats in pieces, so that shared text is tokenised once, and escapes special tokens in messages.
 
 A "piece" is the text between two special tokens. A tokenizer splits its input at special tokens before anything else,
-so no merge crosses one. Splitting there ourselves gives the same ids, and lets N responses reuse their prompt's tokens.
+so no BPE merge crosses one. Splitting there ourselves gives the same ids, and lets all responses to a prompt reuse the
+prompt's ids.
 """
 
 import re
@@ -16,21 +17,22 @@ from tokenizers import AddedToken, Tokenizer
 
 from sidebranch.planning.request import TOKEN_BITS, Ints
 
-Pieces = MutableMapping[str, Ints]  # A cache from a piece (the text between two special tokens) to its token ids.
+Pieces = MutableMapping[str, Ints]  # Maps a run of text between two special tokens to its token ids.
 
-# Text with more characters than this per allowed token is never tokenised, which bounds the cost of a huge input.
+# A text longer than `max_length` times this many characters is never tokenised, which bounds the cost of a huge input.
 CHARACTERS_PER_TOKEN = 256
-# Prose has fewer characters per token, so truncation first examines only this many characters per allowed token.
+# Prose averages fewer characters per token than this. So to keep N tokens, truncation first tokenises only N times this
+# many characters.
 LIKELY_CHARACTERS_PER_TOKEN = 6
 _LONGEST_TOKEN = 128
 _FIRST = np.zeros(1, np.int32)
-SEAM = 4  # The most tokens that are expected to change where two texts are concatenated.
+SEAM = 4  # The most tokens that are expected to change, through BPE merges, where two texts are concatenated.
 # Unicode's White_Space, which the tokenizers library strips. str.strip() would also strip four control characters.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 
 class Seam(NamedTuple):
-    """A boundary between two fixed strings, at which a long message can be split for tokenising."""
+    """Two adjacent strings, such as "</turn" and ">", between which a long text can be split for tokenising."""
 
     left: str
     right: str
@@ -38,9 +40,10 @@ class Seam(NamedTuple):
 
 @dataclass
 class SharedStart:
-    """A text prefix and its token ids, cached so that the next text, such as a longer rollout, can reuse them.
+    """The start of a text with its token ids, cached so that a later text with the same start need not tokenise it
+    again.
 
-    The prefix ends between `seam.left` and `seam.right`, where the text can be split for tokenising.
+    The cached text ends between `seam.left` and `seam.right`, where splitting does not change the tokens.
     """
 
     seam: Seam
@@ -49,10 +52,12 @@ class SharedStart:
 
 
 class PieceTokenizer:
-    """Wraps a tokenizer, to cache the ids of each piece, and to read special tokens in a message as plain text."""
+    """Wraps a tokenizer to cache the ids of text between special tokens, and to escape special tokens in messages."""
 
     def __init__(self, backend: Tokenizer, markers: Sequence[str] = ()) -> None:
-        """`markers` are the strings that `hide_markers` hides from a template."""
+        """`markers` are strings such as </think>, which `hide_markers` replaces so that a chat template cannot see
+        them.
+        """
         self._whole = backend
         self._whole.no_truncation()
         self._whole.no_padding()
@@ -67,7 +72,8 @@ class PieceTokenizer:
         self._strips = any(token.lstrip or token.rstrip for token in self._specials.values())
         self._can_cut = not any(self._depends_on_context(token) for token in added.values())
 
-        # Escapes use a random prefix that no input can guess, made of digits, which no template filter alters.
+        # An escaped token is replaced by a placeholder with this random prefix, which no input can guess. The prefix is
+        # all digits, which Jinja filters such as `tojson` leave unchanged.
         self._secret = secret = str(secrets.randbits(128))
         self._escape = f"{secret}1{{:06}}"
         self._escaped = re.compile(rf"{secret}1(\d{{6}})")
@@ -78,25 +84,30 @@ class PieceTokenizer:
         self._literal.add_tokens([AddedToken(self._not_first, normalized=False)])
         self._literal.encode_special_tokens = True
         first, later = self._literal.encode_batch(["a", f"{self._not_first}a"], add_special_tokens=False)
-        if first.ids == later.ids[1:]:  # This tokenizer adds no such space, so skip the dummy token, which is faster.
+        if first.ids == later.ids[1:]:  # This tokenizer adds no leading space, so the dummy token is not needed.
             self._not_first = ""
 
     def escape(self, value: Any) -> Any:
-        """Hides the special tokens in every string of a chat, so that `encode` reads them as text."""
+        """Replaces the special tokens in every string of `value` by placeholders, which `encode` tokenises as plain
+        text.
+        """
         return self._hide_all(self._special, value)
 
     def hide_markers(self, value: Any) -> Any:
-        """Replaces the markers in every string by placeholders that a template ignores, and `encode` restores."""
+        """Replaces tags such as </think> in every string of `value` by placeholders, which `encode` turns back into
+        tags.
+        """
         return self._hide_all(self._marker, value)
 
     def reveal(self, text: str) -> str:
-        """Undoes `escape` and `hide_markers`."""
+        """Restores the special tokens and tags that `escape` and `hide_markers` replaced by placeholders."""
         return self._escaped.sub(self._reveal, text) if self._secret in text else text
 
     def encode(self, texts: Sequence[str], known: Pieces | None = None, start: SharedStart | None = None) -> list[Ints]:
         """Tokenises the texts. `known` caches the ids of the text between special tokens, and is read and updated.
 
-        A text that begins with `start.text` reuses `start.ids`, if splitting there does not change the tokens.
+        `start` caches the ids of a common prefix. A text that begins with that prefix reuses them, if splitting the
+        text there does not change its tokens.
         """
         known = {} if known is None else known
         if start and self._can_cut and self._can_cut_at(start.seam):
@@ -123,7 +134,9 @@ class PieceTokenizer:
         return found[0] if found else ""
 
     def strip_trailing_specials(self, text: str) -> str:
-        """Removes this tokenizer's special tokens, such as EOS, from a text's end, with the spaces after each."""
+        """Removes this tokenizer's special tokens, such as EOS, from the end of a text, with any white space after
+        each.
+        """
         parts = self._special.split(text)
         while len(parts) > 1 and not parts[-1].strip():
             del parts[-2:]
@@ -136,19 +149,22 @@ class PieceTokenizer:
         return text
 
     def special_around(self, text: str, position: int) -> tuple[int, int]:
-        """Returns the span of the special token that a cut at `position` would break, or an empty span if none."""
+        """Returns the character range of the special token that `position` falls inside, or an empty range if none."""
         longest = len(self._names[0]) if self._names else 0
         spans = (found.span() for found in self._special.finditer(text, max(position - longest, 0), position + longest))
         return next(((start, end) for start, end in spans if start < position < end), (position, position))
 
     def token_starts(self, text: str) -> list[int]:
-        """Returns the character at which each token of a message starts."""
+        """Returns the character offset of each token of `text`. Special tokens are tokenised as plain text."""
         # `Tokenizer.encode_batch` releases the GIL, which `Tokenizer.encode` does not.
         [encoding] = self._literal.encode_batch([text], add_special_tokens=False)
         return [start for start, _ in encoding.offsets]
 
     def starts_in_rendering(self, text: str, known: Pieces) -> Ints:
-        """Returns the character offset of each token that `encode` gives, within `reveal(text)`."""
+        """Returns the character offset of each token of a rendered chat.
+
+        `text` may contain placeholders for escaped special tokens. The offsets refer to the text with those restored.
+        """
         if not (self._can_cut or self._escaped.search(text)):
             [encoding] = self._whole.encode_batch([text], add_special_tokens=False)
             return np.array([start for start, _ in encoding.offsets], np.int32)
@@ -238,7 +254,8 @@ class PieceTokenizer:
             text = seam.left + seam.right
             words = self._whole.pre_tokenizer
             starts_word = words and any(start == len(seam.left) for _, (start, _) in words.pre_tokenize_str(text))
-            # Only printable ASCII is spelled the same in every vocabulary.
+            # Test only printable ASCII, since byte-level and SentencePiece vocabularies spell other characters
+            # differently.
             left = re.split(r"[^!-~]", seam.left)[-1]
             right = seam.right[0]
             tokens = self._ids if starts_word else self._whole.get_vocab()
@@ -250,14 +267,16 @@ class PieceTokenizer:
         return self._seams[seam]
 
     def _depends_on_context(self, token: AddedToken) -> bool:
-        """Whether this added token can make the tokenizer split differently from a plain search for special tokens."""
+        """Whether this added token can make the tokenizer split a text differently than a regex for its special tokens
+        does.
+        """
         if not token.special:
             return self._special.search(token.content) is not None
         return bool(token.single_word or (token.normalized and self._whole.normalizer is not None))
 
 
 def plain_tokenizer(backend: Tokenizer) -> Tokenizer:
-    """Returns a copy that neither pads nor truncates."""
+    """Returns a copy of the tokenizer with padding and truncation turned off."""
     tokenizer = Tokenizer.from_str(backend.to_str())
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -265,9 +284,10 @@ def plain_tokenizer(backend: Tokenizer) -> Tokenizer:
 
 
 class Frame:
-    """The special tokens that a tokenizer adds around one text or a pair, such as [CLS] and [SEP].
+    """The special tokens that a tokenizer adds around one text or a pair of texts, such as [CLS] and [SEP].
 
-    The special tokens are found by tokenising a sample, so that texts can be tokenised and truncated separately.
+    They are found by tokenising a sample. Each text can then be tokenised and truncated alone, and the special tokens
+    added afterwards.
     """
 
     def __init__(self, tokenizer: Tokenizer, texts: int, has_types: bool = False) -> None:
@@ -288,7 +308,9 @@ class Frame:
         self.separates = len(self._types) == texts
 
     def around(self, *texts: Ints) -> Ints:
-        """Adds the special tokens around the texts' ids. Each id has its token type in the high bits."""
+        """Adds [CLS], [SEP] or the like around the texts' token ids. Each id has its token type id packed in the high
+        bits.
+        """
         parts = [
             part
             for text, kind, piece in zip(texts, self._types, self.pieces[1:], strict=True)

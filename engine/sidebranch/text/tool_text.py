@@ -1,6 +1,8 @@
-"""Writes tool calls, results and schemas as plain text, for a template or a model that has no format for them.
+"""Writes tool calls, tool results and tool schemas as plain text, for a model whose chat template lacks a format for
+them.
 
-The tags used here are escaped in whatever a policy or a tool wrote, so no text can pose as a call or a result.
+The text uses <tool_call> and <tool_response> tags. Those tags are escaped in whatever a policy or a tool wrote, so that
+neither can forge a tool call or a result.
 """
 
 import json
@@ -15,11 +17,13 @@ from sidebranch.text.rollout import has_reasoning
 from sidebranch.text.tags import escape_tags
 
 MARKERS = CALL_TAG, RESULT_TAG
-_ENCLOSED = (*MARKERS, THINK)  # <think> is escaped too, since a template may drop all text before a </think>.
+# The tags to escape inside a tool call or result. <think> is among them, since a chat template may drop all text before
+# a </think>.
+_ENCLOSED = (*MARKERS, THINK)
 
 
 class AsText(Flag):
-    """Which parts of a round are written as text. A round is a turn, with the tool results that follow it."""
+    """Whether a message's tool calls, the tool results that follow it, or both are written as plain text."""
 
     NOTHING = 0
     CALLS = auto()
@@ -28,7 +32,7 @@ class AsText(Flag):
 
 
 class Escaped(str):
-    """A turn's text whose untrusted parts are already escaped, so that its remaining tags must be left as they are."""
+    """A message's text whose untrusted parts are already escaped. Its remaining tags are ours, and must stay."""
 
 
 def as_json(value: Any) -> str:
@@ -49,7 +53,9 @@ def result_text(turn: Message) -> str:
 
 
 def escape_markers(chat: Chat) -> Chat:
-    """Escapes call and result tags in the policy's and the tools' text. Returns the same chat if there are none."""
+    """Escapes <tool_call> and <tool_response> tags in assistant and tool messages. Returns `chat` itself if it has
+    none.
+    """
     changed = {}
     for index, turn in enumerate(chat):
         if turn["role"] == "assistant" or turn["role"] in RESULT_ROLES:
@@ -70,18 +76,17 @@ def split_rounds(chat: Chat) -> list[list[Message]]:
 
 
 def write_round(turns: Chat, as_text: AsText) -> list[tuple[Message, bool]]:
-    """Returns each turn, rewritten as `as_text` asks, and whether it was rewritten."""
+    """Writes tool calls or results as plain text, as `as_text` asks. Returns each message with whether it changed."""
     return [(turn := _write_turn(given, as_text), turn is not given) for given in escape_markers(turns)]
 
 
 def write_rounds(
     rounds: Iterable[tuple[Chat, AsText]], write: Callable[[Chat, AsText], list[tuple[Message, bool]]] = write_round
 ) -> Chat:
-    """Joins rounds (a turn and its tool results) into a chat, writing calls or results as text where asked.
+    """Builds a chat from rounds, each of which is a message and its tool results, with what to write as plain text.
 
-    A call is then appended to its turn's text, and a result becomes a user turn.
-
-    A rewritten turn is merged with a neighbour of the same role, since many templates require alternating roles.
+    A tool call written as text is appended to its message, and a tool result becomes a user message. A rewritten
+    message is merged with a neighbour of the same role, since many chat templates require alternating roles.
     """
     runs: list[list[Message]] = []
     was_written = False
@@ -97,7 +102,7 @@ def write_rounds(
 
 
 def plain_turns(chat: Chat, tools: object = None) -> Chat:
-    """Returns the chat with its tool calls, results and schemas written into the turns' text."""
+    """Returns the chat with its tool calls, results and schemas written into the messages as plain text."""
     chat = with_tools(chat, tools)
     return write_rounds([(chat, AsText.BOTH)]) if uses_tools(chat) else escape_markers(chat)
 
@@ -107,7 +112,7 @@ def with_tools(chat: Chat, tools: object) -> Chat:
 
 
 def before_first_user(chat: Chat, texts: Sequence[str]) -> Chat:
-    """Prepends texts to the first user turn. A chat with no user turn gets a new one, before its first reply."""
+    """Prepends texts to the first user message. If there is none, one is added before the first assistant message."""
     if not (text := "\n\n".join(filter(str.strip, texts))):
         return chat
     roles = [turn["role"] for turn in chat]

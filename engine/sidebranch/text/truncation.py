@@ -27,16 +27,19 @@ TOO_MANY_CHARACTERS = f"over {CHARACTERS_PER_TOKEN} characters for each allowed 
 
 
 _Count = Callable[[Chat], int]
-_DROPPED: Any = object()  # A sentinel for a text or a value that is dropped whole.
+_DROPPED: Any = object()  # Stands in for a message's text or a tool argument that truncation removes entirely.
 
 
 def prompt_room(limit: int) -> int:
-    """Returns how many of `limit` tokens a truncated prompt may keep."""
+    """Returns the most tokens that a truncated prompt keeps, when prompt and response together may have `limit`."""
     return limit * 3 // 4
 
 
 def fit_pair(prompt: Ints, response: Ints, limit: int) -> tuple[Ints, Ints]:
-    """Truncates a text pair's tokens: first the prompt's start, down to `prompt_room`, and then the response's end."""
+    """Truncates the token ids of a prompt and a response to `limit` in total, for a BERT-style model.
+
+    The prompt loses its start first, down to `prompt_room` tokens. Then the response loses its end.
+    """
     kept = prompt[-max(prompt_room(limit), limit - len(response)) :]
     return kept, response[: limit - len(kept)]
 
@@ -52,7 +55,8 @@ def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> C
         start = lead + 2 * dropped
         return [*prompt[:lead], *(_agent_turns_from(prompt, start) if has_results else prompt[start:])]
 
-    # Drop the oldest pairs of turns whole if the turn markers alone would take over half of the limit.
+    # In a chat of very many turns, the turn headers alone may take over half of the limit. Then drop the oldest (user,
+    # assistant) pairs whole, before shortening any text.
     kept = most_that_fit(len(pairs), lambda kept: count(_emptied(without(len(pairs) - kept))) <= limit // 2)
     if kept < len(pairs):
         few = most_that_fit(len(pairs), lambda kept: count(_emptied(without(len(pairs) - kept))) <= limit)
@@ -63,7 +67,7 @@ def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> C
 
 
 def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, known: Pieces) -> Chat:
-    """Truncates a response so that prompt and response fit in `limit` tokens. `known` caches the prompt's tokens."""
+    """Truncates a response so that it fits in `limit` tokens with its prompt. `known` caches the prompt's token ids."""
 
     def count(chat: Chat) -> int:
         return template.count([*prompt, *chat], known=known)
@@ -76,13 +80,17 @@ def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, k
 
 
 def shorten_text(template: Template, text: str, count: Callable[[str], int], limit: int, keep_end: bool) -> str:
-    """Returns the longest start of a text, or with `keep_end` the longest end, whose `count` is within the limit."""
+    """Returns the longest prefix of `text`, or with `keep_end` the longest suffix, whose token `count` is within
+    `limit`.
+    """
     chat = [{"role": "user", "content": text}]
     return joined_text(_shorten(template, chat, lambda chat: count(joined_text(chat)), limit, keep_end))
 
 
 def _agent_turns_from(chat: Chat, start: int) -> Chat:
-    """Returns the turns from `start`, plus the call and the user turn that templates require before a tool result."""
+    """Returns `chat[start:]`, plus the earlier tool call and user message that chat templates require before a tool
+    result.
+    """
     while start and chat[start]["role"] == "tool" and chat[start - 1]["role"] != "system":
         start -= 1
     asked = next((index for index in range(start, -1, -1) if chat[index]["role"] == "user"), start)
@@ -90,7 +98,7 @@ def _agent_turns_from(chat: Chat, start: int) -> Chat:
 
 
 def keep_tokens(pieces: PieceTokenizer, text: str, limit: int, keep_end: bool = False) -> tuple[str, int]:
-    """Cuts a plain text to `limit` tokens, and returns it with its token count.
+    """Truncates a plain text to its first `limit` tokens, or its last with `keep_end`. Also returns the token count.
 
     Only a little more of the text than can fit is tokenised, so a huge text is cheap.
     """
@@ -110,7 +118,7 @@ def _emptied(chat: Chat) -> Chat:
 
 
 def _map_values(turn: Message, change: Callable[[Any], Any]) -> Message:
-    """Maps `change` over the values that may be truncated, in order: the reasoning, the text, the calls' arguments."""
+    """Returns the message with `change` applied to its reasoning, its text and each tool argument, in that order."""
 
     def change_within(value: Any) -> Any:
         if not (value and isinstance(value, dict | list)):
@@ -145,13 +153,15 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
     values: list[Any] = []
     for turn in chat:
         _map_values(turn, values.append)
-    values = values[::order]  # The values at the end of this list are dropped first.
+    values = values[::order]  # Order the texts so that the first to be dropped comes last.
 
     def keep(text: str, characters: int) -> str:
         return text[max(len(text) - characters, 0) :] if keep_end else text[:characters]
 
     def rebuild(texts: Sequence[str]) -> Chat:
-        """Builds the chat from the kept texts. A value that is not a string is kept whole or not at all."""
+        """Rebuilds the chat from the texts that are kept. A tool argument that is not a string is kept whole or
+        dropped.
+        """
         kept = [text if isinstance(value, str) else value for text, value in zip(texts, values, strict=False)]
         new = iter([*kept, *[_DROPPED] * (len(values) - len(kept))][::order])
         return [_map_values(turn, lambda _: next(new)) for turn in chat]
@@ -185,9 +195,9 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
             left -= len(offsets)
         return rebuild(kept)
 
-    # Dropping as many tokens as the chat is over the limit nearly always makes it fit. More must go if tokens merge at
-    # the cut, or if the template omits some text. Fewer may be enough in a tool call's arguments, where dropping a
-    # value also drops its key and punctuation.
+    # First try dropping exactly the excess tokens, which nearly always fits. More must go if BPE merges differently at
+    # the new end, or if the chat template omits some of the text. Fewer may be enough in a tool call's arguments, where
+    # dropping a value also drops its key and punctuation. Those cases are bisected.
     cut = min(length - limit, total)
     after = count(without(cut))
     if after > limit or any("tool_calls" in turn for turn in chat):

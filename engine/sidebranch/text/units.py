@@ -1,9 +1,9 @@
-"""Splits a unit from the end of a formula, and tells whether two units conflict."""
+"""Splits a unit of measure from the end of an answer, as in "5 km", and tells whether two units conflict."""
 
 import re
 from typing import NamedTuple
 
-Unit = tuple[str, ...]  # Normalised parts, as in ("km", "/", "h"). An empty tuple means no unit.
+Unit = tuple[str, ...]  # A normalised unit, such as ("km", "/", "h"). An empty tuple means that there is no unit.
 
 _NAMES = {
     "mm": "millimeter millimetre",
@@ -47,12 +47,13 @@ _KNOWN: dict[str, Unit] = {each: (name,) for name, others in _NAMES.items() for 
 _KNOWN |= {"mph": ("mi", "/", "h"), "kph": ("km", "/", "h"), "kmph": ("km", "/", "h"), "cc": ("cm^3",)}
 _POWERS = {"square": "^2", "sq": "^2", "squared": "^2", "cubic": "^3", "cu": "^3", "cubed": "^3"}
 CURRENCIES = {"$": "dollar", "€": "euro", "£": "lb", "¥": "yen", "₹": "rupee"}
-# Units that also match any longer unit that starts with them: $5 matches 5 dollars a day.
+# Units that also match any longer unit that starts with them: "$5" matches "5 dollars a day".
 _OPEN_ENDED = {("degree",), *((name,) for name in CURRENCIES.values())}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALES |= {"lakh": 10**5, "crore": 10**7, "万": 10**4, "亿": 10**8}
 _PADDING = frozenset(("unit", "total", "each", "left", "remaining", "altogether", "long", "old", "the", "a", "an"))
-# Words that cannot be a unit or a label, since they hedge, start a clause or change a number's value.
+# Words that show that the text after a number is no unit or label, since they hedge, start a clause or change the
+# number's value, as in "42 or so" and "42 at least".
 NOT_A_NAME = re.compile(
     r"n['\u2019]t\b|\b(?:not|never|nor|or|and|but|if|unless|is|are|was|be|because|since|so|then|than|maybe|perhaps|"
     r"probably|possibly|might|could|cannot|wrong|incorrect|false|least|most|except|sorry|guess|think|step|nope)\b|"
@@ -77,7 +78,7 @@ _TOKEN = re.compile(rf"([^\W\d_]+|/)({_POWER})?")
 _BASE = re.compile(r"(?:(?<=\d)|(?<=\d[A-F])) ?(?:_ ?\{? ?\(?(\d+)\)? ?\}?|\(?(?:in )?base (\d+)\)?)\Z")
 _NUMERAL = re.compile(r"(?:[a-z] ?= ?)?-?[\dA-F.]+")
 _PLAIN_NUMBER = re.compile(r"(?:\w ?= ?)?-?[\d.,:]+(?:e[+-]?\d+| ?\\(?:times|cdot) ?10\^\{?-?\d+\}?| \d+/\d+)?")
-# These two-letter names are always read as units. Others may be products of variables, as in \frac{1}{2} mg.
+# These two-letter names are always read as units. Others may be products of variables, as mg is in \frac{1}{2} mg.
 _NEVER_PRODUCTS = ("mm", "cm", "km", "kg", "ft", "lb", "sq", "cu")
 _LETTERS_THAT_ARE_UNITS = frozenset("mgshLNJWVK")
 
@@ -85,12 +86,12 @@ _LETTERS_THAT_ARE_UNITS = frozenset("mgshLNJWVK")
 class Quantity(NamedTuple):
     value: str
     unit: Unit = ()
-    scale: int = 1  # 5 million has the value 5, and the scale 1,000,000.
-    may_be_product: bool = False  # The unit's letters could be variables, as in 3 m.
+    scale: int = 1  # A multiplier written as a word: "5 million" has the value 5 and the scale 1,000,000.
+    may_be_product: bool = False  # Whether the unit's letters could instead be variables, as the m in "3 m" could.
 
 
 def are_compatible(first: Unit, second: Unit) -> bool:
-    """Whether two units may be the same. A missing unit matches any."""
+    """Whether two answers' units agree. An answer with no unit agrees with any unit."""
     short, long = sorted((first, second), key=len)
     return not short or short == long or (short in _OPEN_ENDED and long[:1] == short)
 
@@ -103,7 +104,10 @@ def is_word(letters: str) -> bool:
 
 
 def split_unit(formula: str, is_math_mode: bool) -> Quantity:
-    """Splits the unit from a formula whose spaces are normalised. In math mode, a bare letter is a variable."""
+    """Splits a formula such as "5 km" into its value and unit. The formula's white space must be normalised.
+
+    `is_math_mode` means that the formula was within $...$, where a bare letter is a variable and not a unit.
+    """
     start = max(len(formula) - _LONGEST, 0)
     if (base := _BASE.search(formula, start)) and _NUMERAL.fullmatch(formula, 0, base.start()):
         return Quantity(formula[: base.start()], ("base", base[1] or base[2]))
@@ -115,7 +119,7 @@ def split_unit(formula: str, is_math_mode: bool) -> Quantity:
 
 
 def _quantity(value: str, suffix: str, is_math_mode: bool) -> Quantity | None:
-    """Reads `suffix` as the unit of `value`. Returns None if it is part of the formula or of a sentence."""
+    """Parses `suffix` as the unit of `value`. Returns None if `suffix` is really part of the formula or of prose."""
     plain = re.sub(TEXT, r" \1", re.sub(_DEGREE, " degree ", suffix)).replace("\\cdot", " ")
     plain = re.sub(r"(?i)\b([ap])\. ?m\b", r"\1m", plain)
     tokens = _TOKEN.findall(re.sub("[万亿]", r"\g<0> ", plain))
@@ -127,13 +131,14 @@ def _quantity(value: str, suffix: str, is_math_mode: bool) -> Quantity | None:
         return None
     if suffix.startswith("^") and len(tokens) > 1 and len(tokens[1][0]) == 1 and tokens[1][0] not in "CFK":
         return None
-    if len(first) == 1 and suffix.lstrip().startswith(("\\mathbf", "\\mathit")):  # A vector, or a variable.
+    # A bold or italic letter is a vector or a variable.
+    if len(first) == 1 and suffix.lstrip().startswith(("\\mathbf", "\\mathit")):
         return None
     scale = 1
     while tokens and (factor := _SCALES.get(tokens[0][0].lower().removesuffix("s"))):
         scale = scale * factor
         tokens = tokens[1:]
-    if not is_bare or len(first) > 1:  # Each item of a list may repeat the unit.
+    if not is_bare or len(first) > 1:  # In a list such as "3 cm, 4 cm", strip the unit from the earlier items too.
         value = re.sub(rf"(?<=[\d}}]) ?{re.escape(suffix.strip())}(?= ?(?:[,;)\]]|and\b|or\b))", "", value)
     if scale > 1 and not _PLAIN_NUMBER.fullmatch(value) and "frac" not in value:
         return None
@@ -141,10 +146,11 @@ def _quantity(value: str, suffix: str, is_math_mode: bool) -> Quantity | None:
 
 
 def _is_unit(value: str, suffix: str, tokens: list[tuple[str, str]], is_math_mode: bool) -> bool:
-    """Whether letters outside any \\text are a unit. They count as variables unless they are clearly one."""
+    """Whether bare letters after a value, as in "5 km" or "5 xy", are a unit. In doubt, they count as variables."""
     first = tokens[0][0]
     if not first.isascii():
-        return first > "\u3040"  # Greek letters are variables, but Chinese and Japanese ones are words.
+        # Greek letters are variables, but Chinese and Japanese characters (from U+3040 on) are words.
+        return first > "\u3040"
     if len(first) == 1:
         rest_is_known = all(name == "/" or len(name) > 2 or _known(name) for name, _ in tokens)
         is_apart = suffix[0] == " " and not is_math_mode and bool(_PLAIN_NUMBER.fullmatch(value))
@@ -161,7 +167,11 @@ def _known(name: str) -> Unit:
 
 
 def _spelling(tokens: list[tuple[str, str]]) -> Unit:
-    """Returns the normalised unit of measure, or else the stem of the counted noun: "apples" in "red apples in all"."""
+    """Normalises the words after a number: "kilometres per hour" gives ("km", "/", "h").
+
+    If the words name no unit of measure, returns the stem of the noun that is counted: "red apples in all" gives
+    ("appl",).
+    """
     parts: list[str] = []
     nouns: list[str] = []
     power = ""

@@ -1,4 +1,6 @@
-"""The variables that a chat template is given beside the messages: the tools, and those of `chat_template_kwargs`."""
+"""Reads the variables that a chat template gets beside the messages: `tools`, and the entries of
+`chat_template_kwargs`.
+"""
 
 import json
 import re
@@ -14,7 +16,8 @@ Variables = Mapping[str, Any]
 
 VARIABLE_COLUMNS = ("tools", "chat_template_kwargs")
 NO_VARIABLES: Variables = {}
-# Names that a row may not set: `apply_chat_template`'s arguments, and the globals that it gives a template.
+# Names that `chat_template_kwargs` may not set: the arguments of transformers' `apply_chat_template`, and the Jinja
+# globals that it defines.
 _RESERVED = {
     *("self", "conversation", "conversations", "messages", "tools", "documents", "chat_template"),
     *("add_generation_prompt", "continue_final_message", "sanitize_control_tokens", "compiled_template"),
@@ -22,7 +25,7 @@ _RESERVED = {
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
     *("raise_exception", "strftime_now", "namespace", "range", "dict"),
 }
-# Fields that only tell an API how to serve a tool. No model sees them.
+# Fields of a tool schema that only tell an API how to serve the tool. They are dropped, since no model sees them.
 _SERVING_FIELDS = ("type", "cache_control", "defer_loading", "eager_input_streaming", "allowed_callers")
 _TEXT_PARAMETER = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _LIKE_JSON = re.compile(r"\A\s*\[|\{")
@@ -30,12 +33,13 @@ _NOT_TOOLS = "a value of the column 'tools' holds no tool schemas, so it is left
 
 
 def read_variables(tools: object, chat_template_kwargs: object) -> tuple[Variables, str | None]:
-    """Returns one row's variables, and a warning if `tools` holds no schemas. Either cell may be JSON text or None.
+    """Builds the chat template's variables from one dataset row's `tools` and `chat_template_kwargs` values.
 
-    An empty list of tools is kept, since it tells `with_default_tools` not to give this row the default tools.
+    Either value may be JSON text or None. Also returns a warning if `tools` holds no tool schemas. An empty list of
+    tools is kept, since it tells `with_default_tools` not to add the reward's default tools.
     """
     variables = check_variables(chat_template_kwargs)
-    # A dataset's `tools` column may mean something else. Ignore it only if it looks nothing like schemas.
+    # A dataset may have a `tools` column with another meaning. Ignore the value only if it looks nothing like JSON.
     if isinstance(tools, str) and not _LIKE_JSON.search(tools) and tools.strip() not in ("", "null"):
         return variables, _NOT_TOOLS
     with located("tools"):
@@ -54,9 +58,9 @@ def read_variables(tools: object, chat_template_kwargs: object) -> tuple[Variabl
 
 
 def with_default_tools(variables: Variables, tools: Sequence[Any] | None) -> Variables:
-    """Adds the default `tools` to a row's template variables, unless the row sets its own.
+    """Adds the default tool schemas to one row's chat template variables, unless the row has its own `tools`.
 
-    If the row's own list is empty, the variable is removed, since some templates would print an empty list.
+    If the row's own list is empty, the variable is removed, since some chat templates would print an empty list.
     """
     if "tools" not in variables:
         return {**variables, "tools": tools} if tools else variables
@@ -64,7 +68,10 @@ def with_default_tools(variables: Variables, tools: Sequence[Any] | None) -> Var
 
 
 def clean_schema(tool: Any) -> Any:
-    """Converts an Anthropic or Responses API schema to OpenAI's chat format. Any other is returned unchanged."""
+    """Converts a tool schema from Anthropic's or OpenAI's Responses API to the Chat Completions format.
+
+    Any other value is returned unchanged.
+    """
     if not isinstance(tool, dict) or tool.get("function") is not None:
         return tool
     fields = tool["custom"] if isinstance(tool.get("custom"), dict) else tool
@@ -76,7 +83,7 @@ def clean_schema(tool: Any) -> Any:
         parameters = fields.get("parameters")
     else:
         return tool
-    # Use the usual key order, since templates print keys in order and an SDK's order may differ.
+    # Use the usual key order, since chat templates print keys in order and an SDK's order may differ.
     function = {"name": None, "description": None, "parameters": None} | fields | {"parameters": parameters}
     unread = (*_SERVING_FIELDS, "input_schema")
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None and k not in unread}}
@@ -124,7 +131,7 @@ def _is_schema(tool: object) -> bool:
 
 
 def _is_padded(value: object) -> bool:
-    """Whether Arrow has padded a schema with nulls. In a real schema, only `default` and `const` can be null."""
+    """Whether a tool schema has null fields that Arrow added. Otherwise only `default` and `const` can be null."""
     if isinstance(value, dict):
         return any(
             _is_padded(item) or (item is None and key not in ("default", "const")) for key, item in value.items()

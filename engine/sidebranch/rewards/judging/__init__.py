@@ -1,1 +1,1 @@
-"""Rewards from any chat model, which is asked a question, and whose verdict is read as probabilities."""
+"""LLM-as-a-judge rewards: a chat model is asked about a response, and its answers' probabilities give the score."""

@@ -1,4 +1,4 @@
-"""Turns a call's chats into the token sequences that put a question to a judge, within `max_length`."""
+"""Builds the token sequences that ask an LLM judge about responses, within the judge's `max_length`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
@@ -37,11 +37,11 @@ _OWN_PROMPTS = "Each response answers its own prompt.\n<prompt_a>\n{}\n</prompt_
 
 @dataclass(frozen=True)
 class JudgedResponse:
-    """One response of a call, as the judge reads it."""
+    """One response and its prompt, written as plain text for inserting into the question to an LLM judge."""
 
     prompt: str
     response: str
-    reference: str | None  # The reference to compare the response with, if a column gives one.
+    reference: str | None  # A reference response to compare with, if the dataset has a column for it.
     columns: Mapping[str, Any]
     template: Template
     # Whether this response is compared with responses to other prompts, so that the judge must see both prompts.
@@ -51,25 +51,27 @@ class JudgedResponse:
 
 @dataclass(frozen=True)
 class Query:
-    """One question to the judge, about one response or a pair of them."""
+    """One question to the LLM judge, about one response or a pair of responses."""
 
     row: JudgedResponse
     responses: Sequence[str]
     criterion: str
-    prompt: str | None = None  # Overrides the row's prompt.
+    prompt: str | None = None  # If set, the judge is shown this text instead of `row.prompt`.
 
 
 @dataclass(frozen=True)
 class EncodedQuery:
-    ids: Ints  # [tokens], ending where the judge's reply starts
-    prompt_length: int  # The length of the prefix shared with other responses to the prompt.
+    ids: Ints  # [tokens]; the question, up to where the judge's reply starts
+    # How many leading tokens are shared with the questions about other responses to the same prompt.
+    prompt_length: int
     template: Template
 
 
 class QueryEncoder:
-    """Renders and tokenises a judge's questions.
+    """Renders and tokenises the questions to an LLM judge.
 
-    `encoder` has the judge's template, and reserves room for its reply.
+    `encoder` has the judge's chat template, and reserves room for the judge's reply. `reasons` means that the judge
+    generates reasoning before it answers.
     """
 
     def __init__(self, question: Question, encoder: ChatEncoder, reasons: bool) -> None:
@@ -85,7 +87,7 @@ class QueryEncoder:
             raise InputError("the chat template leaves a user's message out, so a judge would read nothing")
 
     def for_one_chunk(self) -> "QueryEncoder":
-        """Returns a copy that caches the tokens of each prompt and each turn, for use on one chunk."""
+        """Returns a copy with empty caches for the token ids of prompts and turns, for use on one chunk of a batch."""
         encoder = copy(self)
         encoder._openings = {}
         encoder._start = SharedStart(AFTER_TURN)
@@ -98,8 +100,9 @@ class QueryEncoder:
         references: Rows[Chat] = (),
         with_own_prompts: Collection[int] = (),
     ) -> Rows[JudgedResponse]:
-        """Writes each response as text, truncated if allowed so that it fits beside its longest criterion.
+        """Writes each prompt and response as plain text, for inserting into the question to the judge.
 
+        If truncation is on, the texts are shortened so that the question fits with the longest of the row's `criteria`.
         The rows in `with_own_prompts` are compared with responses to other prompts, so room is kept for two prompts.
         """
         prompts: dict[tuple[int, int], tuple[str, Template]] = {}
@@ -134,25 +137,27 @@ class QueryEncoder:
         return each(read_row, range(len(chunk)), exchanges, written, criteria, references or [None] * len(chunk))
 
     def comparison(self, first: JudgedResponse, second: JudgedResponse, criterion: str) -> Query:
-        """Builds the query that compares two responses. If their prompts differ, the judge is shown both."""
+        """Builds the question of which of two responses is better. If their prompts differ, the judge is shown both."""
         prompts = (escape_tags(row.prompt, _OWN_TAGS) for row in (first, second))
         both = None if first.prompt == second.prompt else _OWN_PROMPTS.format(*prompts)
         return Query(first, [first.response, second.response], criterion, both)
 
     def length(self, row: JudgedResponse) -> int:
-        """Counts the tokens that a response adds to a comparison, up to the limit."""
+        """Counts the tokens that a response adds to a pairwise question. Counting stops at the judge's length limit."""
         texts = [row.prompt, row.response] if row.has_own_prompt else [row.response]
         return sum(keep_tokens(self._encoder.template.pieces, text, self._limit)[1] for text in texts)
 
     def encode(self, queries: Sequence[Query], blamed: JudgedResponse | None = None) -> list[EncodedQuery]:
-        """Encodes the questions about one response.
+        """Tokenises the judge's questions about one response.
 
-        If they fail even with the responses left blank, the error is attributed to the prompt or columns.
+        If they fail even with the responses left blank, the error is attributed to the prompt or the dataset columns.
+        In a pairwise question, `blamed` is the response that will be marked as failed.
         """
         try:
             sequences = self._tokenise(queries)
         except InputError:
-            if blamed:  # Retry with only `blamed`'s prompt, since the other response's prompt may be the long one.
+            # Test only the failing response's own prompt, since the other response's prompt may be the long one.
+            if blamed:
                 queries = [Query(blamed, ["", ""], queries[0].criterion)]
             with reading_data():
                 self._tokenise([_without_responses(query, keep=query.row.reference) for query in queries])
@@ -168,14 +173,16 @@ class QueryEncoder:
         return self._openings[key]
 
     def _read_prompt(self, exchange: Exchange, is_templated: bool) -> tuple[str, Template]:
-        """Returns the prompt as text, and the judge's template.
+        """Returns the prompt as plain text, and the judge's chat template.
 
-        The policy's tools are written into that text, so that the chat template does not offer them to the judge.
+        The policy's tool schemas are written into that text, so that the chat template does not offer the tools to the
+        judge.
         """
         variables = dict(exchange.variables)
         chat = exchange.prompt
         tools = variables.pop("tools", None)
-        if is_templated:  # Strip the judge's own template from a templated prompt, so that it scores as the chat would.
+        # If the prompt was rendered with the judge's own chat template, unwrap it, so it scores as the messages would.
+        if is_templated:
             text = joined_text(chat)
             is_bare = text.startswith(self._before) and text.endswith(self._after)
             inner = text.removeprefix(self._before).removesuffix(self._after)
@@ -197,9 +204,9 @@ class QueryEncoder:
         cut: Callable[..., tuple[str, int]],
         overhead: Callable[[Template, str], int],
     ) -> JudgedResponse:
-        """Truncates a prompt, response and reference so that the judge's question fits in `max_length`.
+        """Truncates a prompt, a response and any reference response, so that the judge's question fits in `max_length`.
 
-        Where the prompt is cut does not depend on the response, so all its responses still share one prefix.
+        The prompt's truncation does not depend on the response, so all responses to it still share one prefix.
         """
         slots = len(self._question.slots)
         (prompts, responses) = self._question.count_uses(row.columns)
@@ -215,7 +222,7 @@ class QueryEncoder:
             )
         most = prompt_room(room) if slots == 1 else room // 2
         prompt, length = cut(row.prompt, most // prompts, keep_end=True) if prompts else (row.prompt, 0)
-        # Reserve the maximum, since the other response's prompt in a comparison may be longer than this one.
+        # Reserve a prompt's full allowance, since the other response's prompt may be longer than this one.
         length = most // prompts if row.has_own_prompt and prompts else length
         share = (room - length * prompts) // max(responses, 1)
 
@@ -235,7 +242,7 @@ class QueryEncoder:
     def _tokenise(self, queries: Sequence[Query]) -> list[Ints]:
         self._check_size([queries[0].row.prompt if self._question.reads_prompt else "", *queries[0].responses])
         sequences: list[Ints] = []
-        # Tokenise the first query alone, so that a response that is far too long is rejected early.
+        # Tokenise the first question alone, so that a response that is far too long is rejected early.
         for batch in queries[:1], queries[1:]:
             if batch and (not sequences or len(sequences[0]) <= self._limit):
                 sequences += self._tokenise_batch(batch)

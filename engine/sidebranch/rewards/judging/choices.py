@@ -1,4 +1,4 @@
-"""A judge's possible answers, such as Yes and No, and how their probabilities become a verdict."""
+"""An LLM judge's allowed answers, such as Yes and No, and how their probabilities become a score."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
@@ -18,21 +18,25 @@ from sidebranch.text.tokenizing import PieceTokenizer
 YES_OR_NO = {"Yes": 1.0, "yes": 1.0, "No": 0.0, "no": 0.0}
 A_OR_B = {"A": 1.0, "B": 0.0}
 _MOST_CHOICES, _MOST_TOKENS = 128, 32
-# The least total probability on the choices that counts as a verdict. A model that would start its reply with other
-# text gives them far less.
+# The judge's allowed answers must together have at least this probability, or the response gets no score. A model that
+# would start its reply with other text gives them far less.
 _MIN_MASS = 1e-3
 _Tokens = tuple[int, ...]
 
-# Fills every column in the trial at load time. It is valid as a rubric, as a reference, and as a template's variable.
+# The value of every dataset column in the test question that is asked at load time. This text is valid as a rubric, as
+# a reference response, and as a variable of the question's template.
 _TRIAL_CELL = "The response is correct."
 
 
 class NoVerdictError(RowError):
-    """The judge put almost no probability on any of its choices."""
+    """The judge put almost no probability on any of its allowed answers, such as Yes and No."""
 
 
 class Choices:
-    """A judge's possible answers, with their values. `remedy` is the advice in the error for a missing verdict."""
+    """An LLM judge's allowed answers, each with its score, such as {"Yes": 1, "No": 0}.
+
+    `remedy` is the advice in the error that is raised if the judge puts almost no probability on any of them.
+    """
 
     def __init__(
         self, values: Mapping[str, float], pieces: PieceTokenizer, min_mass: float | None = None, remedy: str = ""
@@ -46,8 +50,8 @@ class Choices:
         spellings = {text: tuple(ids.tolist()) for text, ids in zip(self.values, encoded, strict=True)}
         _check_spellings(spellings)
         self.longest = max(map(len, spellings.values()))
-        # A stem is a choice without its last token. One sequence gives the log-probabilities after every prefix of its
-        # stem, so only the longest stems are run.
+        # An answer may have several tokens, and its "stem" is all but the last. Running the model on a stem gives the
+        # next-token log-probabilities after each prefix of it too, so only the longest stems are run.
         stems = {tokens[:-1] for tokens in spellings.values()}
         steps = {tokens[:end] for tokens in spellings.values() for end in range(1, len(tokens) + 1)}
         self._reads: dict[_Tokens, list[_Tokens]] = {}
@@ -71,7 +75,7 @@ class Choices:
         return sum(self.bounds) / 2
 
     def __str__(self) -> str:
-        """Lists the choices for the judge to read, with one spelling of each."""
+        """Lists the answers for the judge's question, as in "Yes or No". Variants such as "yes" are left out."""
         first_spellings: dict[str, str] = {}
         for text in self.values:
             first_spellings.setdefault(text.strip().lower(), text.strip())
@@ -79,7 +83,7 @@ class Choices:
         return f"{', '.join(others)} or {last}"
 
     def requests(self, ids: Ints, prompt_length: int, model: int, grows_from: int = 0) -> list[Request]:
-        """Returns the requests for the log-probability of each choice after `ids`."""
+        """Returns the engine requests for the log-probability of each allowed answer after the question `ids`."""
         return [
             Request(
                 np.concatenate([ids, np.array(stem, np.int32)]) if stem else ids,
@@ -94,11 +98,15 @@ class Choices:
         ]
 
     def verdicts(self, results: Sequence[Floats]) -> list[float | RowError]:
-        """Returns each sequence's expected value over the choices, given the results of its `requests`, in order."""
+        """Returns the judge's expected score for each question: the answers' values, weighted by their probabilities.
+
+        `results` holds the engine's outputs for the `requests` of each question, in order.
+        """
         if not results:
             return []
         steps = np.concatenate(results, dtype=np.float64).reshape(-1, self._is_step_of.shape[1])
-        # [sequences, choices]. Not a matmul, whose rounding would depend on the number of sequences.
+        # [questions, answers]; each answer's summed token log-probabilities. A matmul is avoided, since its rounding
+        # would depend on the batch size.
         log_probs = np.stack([reduce(np.add, steps.T[is_step]) for is_step in self._is_step_of], 1)
         log_mass = np.logaddexp.reduce(log_probs, axis=1)
         values = (np.exp(log_probs - log_mass[:, None]) * list(self.values.values())).sum(1)
@@ -120,7 +128,7 @@ def _by_position(step: _Tokens) -> tuple[int, _Tokens]:
 
 
 def _check_values(given: Mapping[str, float]) -> dict[str, float]:
-    """Validates the choices. A recipe given as a dict may have numbers as keys, which become text as in TOML."""
+    """Validates a recipe's `choices`. Numeric keys, which a Python dict allows, become text as they are in TOML."""
     values = {str(text): check_number(f"the value of the choice {text!r}", value) for text, value in given.items()}
     if len(values) < len(given):
         raise InputError("choices has one text twice")
@@ -147,9 +155,9 @@ def is_open(text: str) -> bool:
 
 @lru_cache(maxsize=64)
 def closing_of(template: Template) -> str:
-    """Returns the text that closes a reasoning block opened by the generation prompt, or "" if none is opened.
+    """Returns the </think> to append if the chat template's generation prompt opens a <think> block, or else "".
 
-    Without that text, the verdict would be read inside the reasoning, which may start with Yes or A by chance.
+    Without it, the judge's answer would be read inside its reasoning, which may start with Yes or A by chance.
     """
     if not is_open(cue := template.after_prompt()):
         return ""
@@ -157,9 +165,9 @@ def closing_of(template: Template) -> str:
 
 
 def check_answers(judge: Evaluator, choices: Choices) -> None:
-    """Raises if the judge gives no verdict on a trivial question.
+    """Asks the judge a trivial question, and raises if it puts almost no probability on its allowed answers.
 
-    The check affects neither the counters nor the cache.
+    The check affects neither the token counters nor the prefix cache.
     """
     if not choices.min_mass:
         return

@@ -1,6 +1,6 @@
-"""A pairwise judge. A response's score is its mean probability of beating its rivals, or a reference.
+"""A pairwise LLM judge. A response's score is its mean probability of beating its rivals, or a reference response.
 
-A response's rivals are the other responses in its group, which by default are those to the same prompt.
+A response's "rivals" are the other responses in its group, which by default are those to the same prompt.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, one
 from sidebranch.runtime.job import Job
 from sidebranch.text.chats import Chat, as_response
 
-# Response A comes first, so its prefix is computed once for all its comparisons.
+# Response A comes before response B, so the KV of the prompt and A is computed once for all of A's comparisons.
 TEMPLATE = """\
 <prompt>
 {{ prompt }}
@@ -44,8 +44,10 @@ TEMPLATE = """\
 INSTRUCTION = "The better response does exactly what the prompt asks, and is correct."
 _REQUEST = "Which response is better? Answer only A or B."
 _REQUEST_TO_REASON = "Which response is better? Think it through briefly, and then answer A or B."
-_MOST_IN_ALL_PAIRS = 64  # All pairs of 64 responses, in both orders, are 4,032 sequences.
-_UNOPPOSED = 0.5  # The score of a response whose rivals were all skipped by a sum's `only_if`.
+# The largest group in which all pairs are judged. Both orders of 64 responses make 4,032 sequences.
+_MOST_IN_ALL_PAIRS = 64
+# The score of a response with nothing to be compared with, since a sum's `only_if` skipped the others in its group.
+_UNOPPOSED = 0.5
 _PLAIN_RIVAL = "I do not know."
 _NO_RIVAL = (
     "has no rival, since no other response in its call, record or request has an equal {}; send a group together, "
@@ -53,8 +55,8 @@ _NO_RIVAL = (
     "reference"
 )
 _Pair = tuple[int, int]  # The indices of responses A and B.
-# For each rival's name: the judge's answers with this response in position A and in position B, or None if the rival
-# could not be scored.
+# One response's comparisons, keyed by the opponent's name. Each has the judge's answer with this response shown first,
+# and with it shown second. The value is None if the opponent could not be scored.
 _Comparisons = dict[str, tuple[Ruling, Ruling] | None]
 
 
@@ -97,7 +99,7 @@ class CompareReward(Evaluator):
         check_answers(self, judge.choices)
 
     def has_value(self, column: str, cell: Cell) -> bool:
-        """Accepts a blank text in a column that only the template reads, since the template may test for it."""
+        """Whether a column's value is usable. A blank text is, if only the question's template reads the column."""
         return super().has_value(column, cell) or (
             isinstance(cell, str) and column not in (self._column, self._group_by)
         )
@@ -108,7 +110,7 @@ class CompareReward(Evaluator):
 
     def _against_references(self, chunk: Call, criteria: Rows[list[str]], job: Job) -> Rows[Result]:
         def read_reference(_: object, cell: Cell, prompt: Chat) -> Chat:
-            """Reads a reference, which is a text or, as in TRL's conversational data, a chat."""
+            """Reads a reference response, which is a text or, as in TRL's conversational data, a list of messages."""
             with reading_data():
                 return as_response(cell, prompt, f"its column {self._column!r}")
 
@@ -131,8 +133,8 @@ class CompareReward(Evaluator):
         prompts = chunk.exchanges.prompts
         mixed = {index for group in groups if len({id(prompts[at]) for at in group}) > 1 for index in group}
         rows = list(encoder.read(chunk, criteria, with_own_prompts=mixed))
-        # If any row lacks its value in the group column, that row may be a lone response's missing rival, so blame the
-        # data. Otherwise a group of one is a configuration error.
+        # A response that is alone in its group cannot be compared. If some row lacks a value in `group_column`, that
+        # row may be the missing partner, so the data is at fault. Otherwise the configuration is.
         cells = chunk.columns[self._group_by] if self._group_by else ()
         lone_fault = Fault.DATA if any(isinstance(cell, RowError) or is_blank(cell) for cell in cells) else Fault.SETUP
         rivals = {
@@ -162,7 +164,10 @@ class CompareReward(Evaluator):
     def _find_rivals(
         self, group: list[int], rows: list[JudgedResponse | RowError], encoder: QueryEncoder, lone_fault: Fault
     ) -> dict[int, dict[str, int]]:
-        """Maps each response's index to its rivals, as {"rival_N": index}, where N is the position in the group."""
+        """Maps each response's index to the responses that it is compared with, as {"rival_N": index}.
+
+        N is the opponent's position in the group.
+        """
         members = [at for at in group if not (isinstance(row := rows[at], RowError) and row.fault is Fault.GATE)]
         size = len(members)
         cause = None
@@ -175,7 +180,7 @@ class CompareReward(Evaluator):
             error = RowError(cause, lone_fault if len(group) == 1 else Fault.SETUP)
             probes = each(partial(self._probe, encoder), [rows[index] for index in members])
             for index, probe in zip(members, probes, strict=True):
-                # If the response also fails by itself, report that, since a `Fault.SETUP` error stops training.
+                # If the response has an error of its own, report that, since a configuration error stops training.
                 rows[index] = probe if isinstance(probe, RowError) else error
             return {}
         rivals = {}
@@ -191,7 +196,9 @@ class CompareReward(Evaluator):
         encoder: QueryEncoder,
         fails_fast: bool,
     ) -> dict[_Pair, EncodedQuery]:
-        """Encodes both orders of every comparison. If a pair is too long, its longer response fails."""
+        """Tokenises the question for each pair of responses, in both orders. If a pair is too long, the longer one
+        fails.
+        """
         readable = {index: row for index in rivals if not isinstance(row := rows[index], RowError)}
         waiting = dict(sorted(readable.items(), key=lambda item: -encoder.length(item[1])))
         queries: dict[_Pair, EncodedQuery] = {}
@@ -217,10 +224,11 @@ class CompareReward(Evaluator):
         encoder: QueryEncoder,
         job: Job,
     ) -> None:
-        """Fails the responses that make their comparisons invalid, such as by leaving the judge with no verdict.
+        """Finds which response of a pair caused its comparison to fail, and stores the error in `rows`.
 
-        To find the one at fault, each response in an invalid comparison is compared with a trivial dummy response. So
-        is a response whose rivals have all failed, so that it cannot win without the judge reading it.
+        A comparison fails if, for example, the judge answers neither A nor B. Each response of such a pair is compared
+        with a dummy response, to see whether it fails alone. So is a response whose opponents have all failed, so that
+        it cannot win without the judge reading it.
         """
         invalid = {pair: ruling for pair, ruling in rulings.items() if isinstance(ruling, RowError)}
         judged = {at for pair in rulings for at in pair}
@@ -239,7 +247,7 @@ class CompareReward(Evaluator):
                     rows[index] = error
 
     def _probe(self, encoder: QueryEncoder, row: JudgedResponse) -> list[EncodedQuery]:
-        # The dummy rival must not be longer than the response under test.
+        # The dummy response must not be longer than the response under test, or it could cause a length error itself.
         rival = _PLAIN_RIVAL if encoder.length(row) > len(_PLAIN_RIVAL) else ""
         return encoder.encode(
             [Query(row, order, self._instruction) for order in ([row.response, rival], [rival, row.response])]
@@ -251,8 +259,8 @@ class CompareReward(Evaluator):
             for name, comparison in comparisons.items()
             for key, ruling in zip((name, f"{name}.swapped"), comparison or (), strict=False)
         }
-        # The score against a rival that could not be scored: a win, or 0 if a sum subtracts this reward, so that the
-        # failed rival is always worse off.
+        # A response wins against an opponent that could not be scored. If this reward has a negative weight in a sum,
+        # it loses instead, so that the failed opponent is always worse off.
         walkover = 0.0 if chunk.is_penalty else 1.0
         chances = {
             name: walkover if comparison is None else _chance(comparison) for name, comparison in comparisons.items()
@@ -265,5 +273,5 @@ class CompareReward(Evaluator):
 
 
 def _chance(comparison: tuple[Ruling, Ruling]) -> float:
-    """Returns the probability of winning, averaged over both orders to cancel the judge's position bias."""
+    """Returns a response's probability of winning, averaged over both orders to cancel the judge's position bias."""
     return (comparison[0].value + 1 - comparison[1].value) / 2

@@ -1,4 +1,4 @@
-"""A rubric: the criteria of a recipe and of a record, and the score that their verdicts make."""
+"""An LLM judge's rubric, which is a list of weighted criteria: parses it, and combines its answers into a score."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from sidebranch.text.variables import is_missing_value
 
 _MOST_CRITERIA = 256
 _RESERVED = re.compile(r"reward|criterion_\d+")
-# Text that starts like a JSON list or object must parse as one.
+# Matches text that starts like a JSON list or object. A rubric that matches must be valid JSON.
 _NESTED = re.compile(r"""\s*(\[\s*\{?|\{)\s*["']""")
 _TEXT_KEYS = ("criterion", "text", "description", "criteria")
 _POINTS_KEYS = ("points", "weight", "score")
@@ -26,8 +26,9 @@ _CHILDREN_KEYS = ("criteria", "children", "sub_tasks", "subtasks", "sub_criteria
 _ID = re.compile(r"(?i:(\A|[\W_])(u{0,2}id|idx|index))\s*\Z|[a-z](Id|ID|Index)\Z")
 _KEY = "|".join((*_TEXT_KEYS, *_POINTS_KEYS, *_OTHER_TEXT_KEYS, *_CHILDREN_KEYS))
 _OBJECT = re.compile(rf"""\s*+\{{(?=\s*+["']).*?["']({_KEY})["']""", re.IGNORECASE | re.DOTALL)
-_LARGEST_SHARE = 1e30  # Keeps each term, a criterion's share of the points times its verdict, within float32.
-_TIE = 1e-6  # A criterion that scores within this distance of its best is never reported as the weakest.
+# The most that negative points may outweigh the positive ones. A higher ratio could overflow a float32 score.
+_LARGEST_SHARE = 1e30
+_TIE = 1e-6  # A criterion that is within this distance of its best possible score is never reported as the weakest.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Criterion:
 
 Rubric = Sequence[Criterion]
 
-# The default rubric, which mirrors the structural reward's built-in branches of the same names.
+# The default rubric. Its criteria match the five built-in side branches of the `structural` reward, by name.
 BUILT_IN = (
     Criterion("semantic", "The response does exactly what the user asked for."),
     Criterion("entity", "The response is about the people, places and things that the user asked about."),
@@ -50,7 +51,7 @@ BUILT_IN = (
 
 
 def read_criteria(table: Mapping[str, Any]) -> list[Criterion]:
-    """Reads a recipe's `[criteria]`."""
+    """Parses the `[criteria]` table of a judge's recipe."""
     criteria = []
     for name, value in table.items():
         if not isinstance(name, str) or not PART_NAME.fullmatch(name) or _RESERVED.fullmatch(name):
@@ -67,12 +68,15 @@ def read_criteria(table: Mapping[str, Any]) -> list[Criterion]:
 
 
 def read_cell(cell: Cell) -> list[Criterion]:
-    """Reads a record's criteria: a list, or a list as JSON text. Any other text is a single criterion."""
+    """Parses a rubric from a dataset column: a list of criteria, or such a list as JSON. Any other text is one
+    criterion.
+    """
     items: Any = _decoded(cell) if isinstance(cell, str) else list(cell or ())
     if not isinstance(items, list):
         items = [items]
     elif len(items) > 1 and isinstance(items[-1], str) and decode_if_nested(items[-1]) == items[:-1]:
-        # Drop the last item: it is the cell's raw text, which the table reader appends for the `answer` reward.
+        # When a CSV cell holds a list, the file reader appends the cell's raw text as a last item, for the `answer`
+        # reward to match. That item is no criterion, so drop it.
         items = items[:-1]
     _check_count(len(items))
     criteria = []
@@ -99,14 +103,17 @@ def check_rubric(rubric: Rubric) -> None:
 
 
 def terms(rubric: Rubric, verdicts: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Returns each criterion's contribution to the score. `verdicts` is [..., criteria]."""
+    """Returns each criterion's contribution to the score: the judge's answer times the criterion's share of the points.
+
+    `verdicts` is [..., criteria].
+    """
     points = np.array([criterion.points for criterion in rubric])
     shares: np.ndarray = points * np.asarray(verdicts) / points.clip(min=0).sum()
     return shares
 
 
 def weakest(rubric: Rubric, verdicts: Sequence[float], bounds: tuple[float, float]) -> str | None:
-    """Names the criterion whose contribution to the score is furthest below its best possible, if any is below."""
+    """Names the criterion that cost the response the most points, or returns None if none cost it any."""
     best = [bounds[criterion.points > 0] for criterion in rubric]
     shortfalls = terms(rubric, best) - terms(rubric, verdicts)
     return rubric[int(shortfalls.argmax())].name if shortfalls.max() > _TIE else None
@@ -122,15 +129,16 @@ def _check_is_leaf(fields: Mapping[str, Any], has_points: bool) -> None:
     for key, value in fields.items():
         children = value if isinstance(value, list | tuple) else [value] if isinstance(value, Mapping) else []
         is_weighted = any(isinstance(child, Mapping) and child.keys() & _POINTS_KEYS for child in children)
-        is_note = has_points and isinstance(value, Mapping)  # A criterion's metadata may have a score of its own.
+        # A dict beside the criterion's own points is metadata, even if it has a `score` key.
+        is_note = has_points and isinstance(value, Mapping)
         if children and (key in _CHILDREN_KEYS or (is_weighted and not is_note)):
             raise InputError(f"has more criteria under {key!r}, but a rubric must be a flat list")
 
 
 def _check_has_no_weight(item: Mapping[str, Any]) -> None:
-    """Raises if a criterion without points has a number under an unknown key.
+    """Raises if a criterion has no `points`, but has a number under an unknown key.
 
-    That number is probably its weight. Ignoring it would give every criterion one point, even a penalty.
+    That number is probably its weight. Ignoring it would give every criterion one point, even one meant as a penalty.
     """
     for key, value in item.items():
         if not _ID.search(key) and key.strip().lower() not in (*_TEXT_KEYS, *_OTHER_TEXT_KEYS):
@@ -146,9 +154,9 @@ def _criterion(name: str, text: object, points: object) -> Criterion:
 
 
 def _decoded(text: str) -> Any:
-    """Parses JSON text.
+    """Parses a rubric's text if it is JSON.
 
-    Broken JSON, such as a rubric cut off by a spreadsheet, raises instead of being one criterion.
+    Broken JSON, such as a rubric that a spreadsheet cut off, raises an error instead of being read as one criterion.
     """
     return decode_cell("rubric", text) if _NESTED.match(text) else decode_if_nested(text)
 

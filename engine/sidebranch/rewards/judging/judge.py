@@ -1,4 +1,4 @@
-"""The rubric judge. Each criterion is asked in a short suffix after the shared prompt and response."""
+"""An LLM judge with a rubric. Each criterion is a short question appended to the shared prompt and response."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each, one_by_one, reading_data
 from sidebranch.runtime.job import Job
 
-# The criterion comes last, so that the prompt and response are a shared prefix, computed once.
+# The criterion comes last, so that the KV of the prompt and response is computed once for all criteria.
 TEMPLATE = """\
 <prompt>
 {{ prompt }}
@@ -70,7 +70,11 @@ class JudgeReward(Evaluator):
         check_answers(self, judge.choices)
 
     def has_value(self, column: str, cell: Cell) -> bool:
-        """Accepts an empty rubric if the recipe has criteria, and a blank text in a column that the template reads."""
+        """Whether a column's value is usable.
+
+        An empty rubric is, if the recipe has criteria of its own. So is a blank text in a column that only the
+        question's template reads.
+        """
         if column == self._column:
             return super().has_value(column, cell) or (cell is not None and bool(self._criteria))
         return isinstance(cell, str) or super().has_value(column, cell)
@@ -118,18 +122,19 @@ class JudgeReward(Evaluator):
 
 
 def _shared_length(queries: Sequence[EncodedQuery]) -> int:
-    """Returns the length of the prefix that the criteria share, which is all that a longer rollout can reuse."""
+    """Counts the leading tokens shared by all questions about a response, which a longer rollout can reuse."""
     return min(common_prefix(queries[0].ids, query.ids) for query in queries)
 
 
 def limits(rubric: Rubric, choices: Choices) -> Interval:
     """Returns the lowest and highest scores that the rubric can give."""
-    ends = criteria.terms(rubric, np.array(choices.bounds)[:, None])  # [2, criteria]
+    # [2, criteria]; each criterion's contribution at the judge's lowest and highest answer
+    ends = criteria.terms(rubric, np.array(choices.bounds)[:, None])
     return Interval(float(ends.min(0).sum()), float(ends.max(0).sum()))
 
 
 def request(choices: Choices, reasons: bool = False) -> str:
-    """Returns the words that follow a criterion, and ask for one of the choices."""
+    """Returns the text that asks the judge whether the response meets a criterion, and lists the allowed answers."""
     answer = f"Think it through briefly, and then answer {choices}" if reasons else f"Answer only {choices}"
     if choices.is_yes_or_no:
         return f"Does the response meet the criterion? {answer}."

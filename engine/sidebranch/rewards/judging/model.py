@@ -1,4 +1,4 @@
-"""The chat model that acts as a judge: it reads a question, optionally reasons, and gives each choice a probability."""
+"""Runs the chat model that acts as a judge: it reads a question, may reason, and gives each answer a probability."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,7 +44,11 @@ class JudgeKeys(ModelKeys, SamplingKeys):
 
 @dataclass(frozen=True)
 class Ruling:
-    """A judge's answer to one question: its value, each sample's tokens, and each sample's reasoning text, if any."""
+    """An LLM judge's answer to one question.
+
+    `value` is the expected score over the allowed answers. `sequences` holds the token ids of each sample, and `texts`
+    holds each sample's reasoning, if the judge generated any.
+    """
 
     value: float
     sequences: Sequence[Ints]
@@ -84,15 +88,16 @@ class JudgeModel:
         self.counts = (*MODEL_COUNTS, UNFINISHED) if self.reasons else MODEL_COUNTS
 
     def load(self, setup: Setup) -> None:
-        """Loads the weights. Loading is slow, so a reward calls this after all its other checks."""
+        """Loads the judge's weights. That is slow, so a reward calls this only after validating its recipe."""
         [self._model] = setup.load_models([self._role], self._decoding)
 
     def rule_rows(
         self, rows: Rows[Sequence[EncodedQuery]], job: Job, grows_from: Rows[int] = ()
     ) -> list[list[Ruling] | RowError]:
-        """Asks the judge each row's questions. A row fails if any of its questions does.
+        """Asks the judge the questions about each response. A response fails if any of its questions does.
 
-        `grows_from` has, for each row, the length of the prefix to cache for a later, longer rollout, or 0.
+        `grows_from` has, for each response, how many leading tokens to keep in the prefix cache in case the response
+        later gains turns, or 0.
         """
         hints = each(lambda row, hint: [hint] * len(row), rows, grows_from or [0] * len(rows))
         rulings = iter(self.rule(list(chain.from_iterable(good(rows))), job, list(chain.from_iterable(good(hints)))))
@@ -143,7 +148,10 @@ class JudgeModel:
             return self._requests(queries[index], sequences[index], grows_from[index])
 
         def ruling(index: int, reasons: list[Generated], results: list[Floats]) -> Ruling | RowError:
-            """Averages the samples' verdicts. Samples without a verdict are ignored, unless none has one."""
+            """Averages the judge's score over its reasoning samples.
+
+            A sample that ends in none of the allowed answers is ignored, unless all do.
+            """
             values = good(verdicts := self.choices.verdicts(results))
             if not values and (error := first_error(verdicts)):
                 return error
@@ -161,14 +169,17 @@ class JudgeModel:
         ]
 
     def _with_cue(self, asked: EncodedQuery, reasoning: Generated) -> Ints:
-        """Appends the request for a verdict to the generated tokens, first closing any open <think>."""
+        """Appends "My final answer..." to the judge's generated reasoning, first closing any open <think>."""
         text = asked.template.after_prompt() + self._pieces.decode(reasoning.text_tokens, keep_special=True)
         cue = self._closing_cue if is_open(text) else self._cue
         return np.concatenate([reasoning.tokens[: reasoning.text_end], cue])
 
 
 def describe(rulings: Mapping[str, Ruling], **details: Any) -> Details:
-    """Builds an explanation from the judge's tokens and reasoning. Samples after the first are keyed NAME.1, NAME.2."""
+    """Collects the judge's token ids and reasoning texts for `explain`.
+
+    They are keyed by the question's name. Samples after the first are keyed NAME.1, NAME.2 and so on.
+    """
 
     def named(name: str, values: Sequence[Any]) -> dict[str, Any]:
         return {f"{name}.{sample}" if sample else name: value for sample, value in enumerate(values)}

@@ -1,7 +1,7 @@
-"""The question that a judge is asked: one user message, rendered by a Jinja template.
+"""The question that an LLM judge is asked: one user message, rendered from a Jinja template.
 
-The template's variables are a prompt, responses and a criterion. A prompt or response that is a list of messages is
-written as a plain transcript.
+The template's variables are the prompt, the responses and a criterion. A prompt or response that is a list of messages
+is written as a plain transcript.
 """
 
 import re
@@ -35,7 +35,7 @@ _MARKER = re.compile(r"<<[^<>\s]+>>|<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 @dataclass(frozen=True)
 class JudgedText:
-    """The texts that fill a question's template."""
+    """The prompt, responses and dataset columns that are inserted into the Jinja template of a judge's question."""
 
     prompt: str
     responses: Sequence[str]
@@ -43,7 +43,10 @@ class JudgedText:
 
 
 class Question:
-    """A judge's Jinja template. `slots` name its variables for the responses. User text is never parsed as Jinja."""
+    """The Jinja template of an LLM judge's question. The text that is inserted into it is never parsed as Jinja.
+
+    `slots` names the template's variables for the responses, such as response_a and response_b.
+    """
 
     def __init__(self, source: str, slots: Sequence[str], constants: Mapping[str, str] = {}) -> None:
         try:
@@ -66,7 +69,11 @@ class Question:
         self._tags = set(_ENCLOSING_TAG.findall(source))
 
     def quote(self, value: Any, markers: Sequence[str]) -> Any:
-        """Escapes the question's own tags, such as <response>, and the chat template's turn `markers` in user text."""
+        """Escapes text before it is inserted into the question, so that a response cannot forge the question's
+        structure.
+
+        That covers the question's own tags, such as <response>, and the chat template's turn delimiters, `markers`.
+        """
         if isinstance(value, tuple):
             return [self.quote(item, markers) for item in value]
         return escape_turn_markers(escape_tags(value, self._tags), markers) if isinstance(value, str) else value
@@ -87,7 +94,10 @@ class Question:
 
 
 def _named_columns(tree: nodes.Template) -> list[str]:
-    """Lists the columns that the template reads. They must be known at load, since front ends pass on only those."""
+    """Lists the dataset columns that the template reads, as in `columns.answer`.
+
+    They must be known at load time, since only the columns that a reward declares are passed to it.
+    """
 
     def is_columns(node: nodes.Node) -> bool:
         return isinstance(node, nodes.Name) and node.name == "columns"
@@ -107,24 +117,29 @@ def transcript(chat: Chat, usual_role: str, tools: object = None) -> str:
 
 
 def written_turns(chat: Chat, quote: Callable[[str], str] = str) -> list[tuple[str, str]]:
-    """Returns each turn's role and text."""
+    """Returns each message's role and text for a transcript. The text includes reasoning and tool calls, and is
+    escaped.
+    """
     texts = (quote(escape_tags(_turn_text(turn), [_TURN])) for turn in escape_markers(chat))
     return [(re.sub(r"\W", "", turn["role"]), text) for turn, text in zip(chat, texts, strict=True)]
 
 
 def joined_turns(turns: Sequence[tuple[str, str]], usual_role: str) -> str:
-    """Joins turns into a transcript, with a tag around each. A lone turn whose role is `usual_role` gets no tag."""
+    """Joins (role, text) pairs into a transcript of <turn> tags. A lone message with the role `usual_role` gets no tag."""
     if len(turns) == 1 and turns[0][0] == usual_role:
         return turns[0][1]
     return "\n".join([f'<{_TURN} role="{role}">\n{text}\n</{_TURN}>' for role, text in turns])
 
 
 def plain_markers(template: Template) -> list[str]:
-    """Finds turn markers that are plain text, as in DeepSeek's and Zephyr's templates, and so need escaping."""
+    """Finds the chat template's turn delimiters that are not special tokens, such as Zephyr's <|user|> and DeepSeek's.
+
+    A response could forge a turn with them, so they need escaping too.
+    """
     chat = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
     found = set[str]()
     for start, end in (0, 4), (1, 4), (1, 2):
-        with suppress(InputError):  # A template may refuse a system turn, or a second user's turn.
+        with suppress(InputError):  # A chat template may reject a system message, or a second user message.
             found.update(_MARKER.findall(template.render(chat[start:end], is_prompt=True)))
     return sorted(marker for marker in found - {OPENING, CLOSING} if not template.pieces.has_special(marker))
 

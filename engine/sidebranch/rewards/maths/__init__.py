@@ -1,1 +1,1 @@
-"""Final answers, compared mathematically by Math-Verify: the `math` rule, and voting."""
+"""Compares final answers mathematically with the Math-Verify library, for the `math` reward and for majority voting."""

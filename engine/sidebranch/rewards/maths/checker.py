@@ -1,4 +1,4 @@
-"""Compares answers in worker processes, at most one per core."""
+"""Compares maths answers with Math-Verify in worker processes, at most one per core."""
 
 import hashlib
 import json
@@ -20,32 +20,33 @@ from cachetools import LRUCache
 
 from sidebranch.errors import ModelError, missing_extra
 
-SECONDS = 5  # The CPU time limit for one answer. MOST_BYTES is the memory limit.
+SECONDS = 5  # The CPU time limit for checking one answer. MOST_BYTES is a worker's memory limit.
 MOST_BYTES = 1 << 30
-_MOST_WORKERS = 16  # Each worker uses about 70 MB, and every rank of a trainer has its own checker.
+_MOST_WORKERS = 16  # Each worker process uses about 70 MB, and every rank of a trainer starts its own workers.
 _CACHED_VERDICTS = 1 << 16
 _TRIES = 3
 
-# A correct (gold) answer and a response's answer, as sent to the worker. If the second is None, the worker returns the
-# gold's numeric sort keys, for voting.
+# A request to a worker: (the correct answer, a response's answer). If the second is None, the worker instead evaluates
+# the first numerically, which majority voting uses to sort answers.
 Pair = tuple[str, str | None]
 
 
 @dataclass(frozen=True, slots=True)
 class MathVerdict:
-    gold: str | None = None  # The gold's formula, or None if it cannot be parsed.
+    gold: str | None = None  # The correct answer as Math-Verify normalised it, or None if it cannot be parsed.
     is_equal: bool = False
-    # Numeric sort keys for voting. Equal formulas have a key in common, up to rounding. Empty if none can be computed.
+    # The formula's numeric values, by which majority voting sorts answers. Equal formulas have a value in common, up to
+    # rounding. Empty if the formula cannot be evaluated.
     values: Sequence[float] = ()
     gave_up: bool = False  # Whether the check was abandoned, as when time or memory ran out.
-    has_crashed: bool = False  # Whether the worker kept dying. Such a verdict is not cached.
+    has_crashed: bool = False  # Whether the worker process died on every attempt. Such an outcome is not cached.
 
 
 _Cached = MathVerdict | Future[MathVerdict]
 
 
 class Checker:
-    """A thread-safe pool of Math-Verify workers, which start on demand and end with the checker."""
+    """A thread-safe pool of Math-Verify worker processes, which start on demand and exit when this object is freed."""
 
     def __init__(self) -> None:
         if find_spec("math_verify") is None:
@@ -57,7 +58,10 @@ class Checker:
     def compare(
         self, pairs: Iterable[Pair], check_cancelled: Callable[[], None] = lambda: None
     ) -> dict[Pair, MathVerdict]:
-        """Compares the pairs. Only a few are queued at a time, so callers share the workers and can cancel quickly."""
+        """Checks each (correct answer, response's answer) pair for equality.
+
+        Only a few pairs are queued at a time, so that concurrent callers share the workers and can cancel quickly.
+        """
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), _Pool(self._size))
         found: dict[Pair, _Cached] = {}
         pending: set[Future[MathVerdict]] = set()
@@ -77,12 +81,12 @@ class Checker:
             pool.clear_cache()
 
     def release(self) -> None:
-        """Drops the pool. Its workers exit once no call is using them."""
+        """Drops the pool of worker processes. They exit once no comparison is using them."""
         self._pools.pop(os.getpid(), None)
 
 
 class _Pool:
-    """A thread pool with a cache of verdicts. Each thread owns one worker process, which ends with it."""
+    """A thread pool that caches finished comparisons. Each thread owns one worker process, which ends with it."""
 
     def __init__(self, size: int) -> None:
         self._verdicts = LRUCache[bytes, _Cached](_CACHED_VERDICTS)
@@ -94,7 +98,8 @@ class _Pool:
         key = hashlib.blake2b(line := json.dumps(pair).encode() + b"\n", digest_size=16).digest()
         with self._lock:
             cached = self._verdicts.get(key)
-            if isinstance(cached, Future) and cached.done():  # Store the verdict itself, to avoid the future's locks.
+            # Replace a finished future by its value, which can be read without locking.
+            if isinstance(cached, Future) and cached.done():
                 cached = None if cached.exception() or cached.result().has_crashed else cached.result()
             cached = cached or self._threads.submit(_ask, self._local, line)
             self._verdicts[key] = cached
@@ -106,7 +111,10 @@ class _Pool:
 
 
 def _ask(local: threading.local, line: bytes) -> MathVerdict:
-    """Checks one pair. A worker that dies for any reason but the time or memory limit is replaced, and asked again."""
+    """Sends one pair of answers to this thread's worker process.
+
+    If the worker dies for any reason other than its time or memory limit, a new worker is started and asked again.
+    """
     for _ in range(_TRIES):
         if "worker" not in vars(local) or local.worker.process.poll() is not None:
             local.worker = _Worker()
@@ -122,20 +130,22 @@ def _ask(local: threading.local, line: bytes) -> MathVerdict:
 class _Worker:
     def __init__(self) -> None:
         command = [sys.executable, "-BP", str(Path(__file__).with_name("worker.py")), str(SECONDS), str(MOST_BYTES)]
-        # Fix the hash seed, which orders SymPy's sets. Use one BLAS thread, since each counts against the memory limit.
+        # Fix the hash seed, since it orders SymPy's sets. Use one BLAS thread, since each counts against the memory
+        # limit.
         settings = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1"}
         with tempfile.TemporaryFile() as errors:
             self.process = process = subprocess.Popen(
                 command,
-                bufsize=0,  # Unbuffered, since a forked child would deadlock on the lock of a buffer being read.
+                bufsize=0,  # No buffering: a forked child would deadlock on the lock of a buffer that was being read.
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 env=os.environ | settings,
-                process_group=0,  # Keep Ctrl-C from the worker, so that the caller handles it.
+                process_group=0,  # A new process group keeps Ctrl-C from the worker, so that the parent handles it.
             )
             weakref.finalize(self, _stop, process, os.getpid())
-            if not self._read_line() and process.wait() >= 0:  # If a signal killed the worker, `ask` retries.
+            # A negative status means that a signal killed the worker, in which case the caller retries.
+            if not self._read_line() and process.wait() >= 0:
                 errors.seek(0)
                 cause = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise ModelError(f"Math-Verify did not start: {cause or f'exit status {process.wait()}'}")
@@ -149,7 +159,7 @@ class _Worker:
         return self._read_line()
 
     def _read_line(self) -> bytes:
-        """Reads the worker's reply, or b"" if it has exited. At most one line is ever in flight."""
+        """Reads one line from the worker, or returns b"" if it has exited. At most one line is ever pending."""
         assert self.process.stdout
         line = bytearray()
         while not line.endswith(b"\n"):

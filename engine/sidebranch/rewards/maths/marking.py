@@ -1,4 +1,4 @@
-"""Grades final answers against the correct answers, which are called golds."""
+"""Grades the final answers of maths responses against the correct ("gold") answers."""
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
@@ -11,8 +11,8 @@ from sidebranch.text.maths import Form, Reading, letters, read_answer, read_gold
 
 Readings = tuple[Reading, ...]
 
-# The characters of markup allowed in an answer, beyond twice the gold's length. A longer answer is not compared with
-# the gold as plain words.
+# For speed, an answer is compared with the correct answer as plain text only if it is at most twice as long, plus this
+# many characters of markup.
 _MOST_MARKUP = 100
 
 GAVE_UP = Notice(
@@ -21,13 +21,13 @@ GAVE_UP = Notice(
 
 
 class Mark(IntEnum):
-    """The outcome of checking an answer. With several correct answers, the outcome listed first here wins."""
+    """The outcome of grading one answer. If there are several correct answers, the outcome listed first here wins."""
 
     RIGHT = auto()
-    CRASHED = auto()  # The worker died on every attempt, for a reason other than its limits.
+    CRASHED = auto()  # The worker process died on every attempt, and not from its time or memory limit.
     UNCHECKED = auto()  # The check ran out of time or memory.
     WRONG = auto()
-    NO_GOLD = auto()  # The gold cannot be parsed.
+    NO_GOLD = auto()  # The correct answer cannot be parsed.
 
 
 def describe_unchecked(count: int, total: int) -> str:
@@ -44,13 +44,13 @@ def mark(
     accepts_prose: bool = False,
     check_cancelled: Callable[[], None] = lambda: None,
 ) -> list[Mark]:
-    """Marks each row, given as its golds and its answer. An answer is right if it equals any of the golds."""
+    """Grades each (correct answers, response's answer) pair in `rows`. Equalling any one correct answer is enough."""
     distinct = dict.fromkeys(rows)
     golds = {gold: read_gold(gold) for gold in {gold for row, _ in distinct for gold in row}}
     answers = {answer: read_answer(answer, accepts_prose) for _, answer in distinct}
     pairs = {(gold, answer): _pairs(golds[gold], answers[answer]) for row, answer in distinct for gold in row}
     verdicts = checker.compare(chain.from_iterable(pairs.values()), check_cancelled)
-    # Where a check ran out of time or memory, try the gold alone, in case the gold is the cause.
+    # Where a comparison ran out of time or memory, parse the correct answer alone, to see whether it is the cause.
     alone = checker.compare(((gold, "") for (gold, _), each in verdicts.items() if each.gave_up), check_cancelled)
 
     def mark_one(gold: Answer, answer: Answer) -> Mark:
@@ -70,7 +70,10 @@ def mark(
 
 
 def _pairs(gold: Readings, answer: Readings) -> list[Pair]:
-    """Returns the pairs for Math-Verify. A gold with no comparable answer is sent alone, to see whether it parses."""
+    """Returns the (correct answer, response's answer) formulas that Math-Verify must compare.
+
+    If the response has no comparable formula, the correct answer is paired with "", to test whether it parses.
+    """
     pairs: list[Pair] = []
     for right in gold:
         if right.form is not Form.WORDS:

@@ -1,4 +1,4 @@
-"""The rule that a response's final answer equals the gold mathematically."""
+"""The `math` reward: 1 if a response's final answer is mathematically equal to the correct answer, and otherwise 0."""
 
 from dataclasses import replace
 
@@ -36,7 +36,7 @@ class MathReward(AnswerReward):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         [name] = self.columns
-        found: dict[str, Answer] = {}  # A cache, since a group's rows have the same golds.
+        found: dict[str, Answer] = {}  # Caches the parsed correct answers, which all responses to a prompt share.
 
         def find_golds(cell: Cell) -> tuple[Answer, ...]:
             return tuple(

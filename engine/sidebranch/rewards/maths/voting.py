@@ -1,4 +1,4 @@
-"""Weighted voting: responses with equal final answers add up their weights."""
+"""Weighted majority voting: each response adds its weight to its final answer, and equal answers count together."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
@@ -16,8 +16,8 @@ from sidebranch.text.maths import Form, Reading, letters, read_ballot
 from sidebranch.text.rollout import last_turn, text_of
 from sidebranch.text.units import Unit, are_compatible
 
-# How close two values must be for their formulas to be compared. Math-Verify rounds each number to six places, and a
-# value may be a sum of many.
+# Two formulas are compared symbolically only if their numeric values are this close. The tolerance is loose because
+# Math-Verify rounds each number to six places, and a value may be a sum of many numbers.
 _ABSOLUTE_TOLERANCE = 1e-4
 _RELATIVE_TOLERANCE = 1e-12
 
@@ -48,10 +48,10 @@ def count_votes(answers: Sequence[str | None], scores: Sequence[float], scores_a
 
 
 def group_answers(checker: Checker, answers: Sequence[Answer]) -> tuple[list[str | None], int]:
-    """Returns a shared label for equal answers, and the number of answers that ran out of time or memory.
+    """Labels the responses' answers so that equal answers get the same label, which is the first of their formulas.
 
-    A label is the first formula in its group. It is None for an unchecked answer, and for a reply with no answer.
-    Formulas are sorted by value, so that each is compared only with its neighbours.
+    The label is None for a reply with no answer, and for an answer whose check ran out of time or memory. Also returns
+    how many checks did so. Formulas are sorted by numeric value, so each is compared only with its neighbours.
     """
     ballots = list(map(read_ballot, answers))
     texts = {each: worker_text(each) for each in ballots if each and each.form is Form.LATEX}
@@ -86,14 +86,14 @@ def _name_formulas(checker: Checker, verdicts: Mapping[str, MathVerdict]) -> dic
         near = [text for value in verdict.values for text in neighbours(value)] + without_value
         others = [text for text in (near if verdict.values else verdicts) if text not in names]
         forward = checker.compare((first, other) for other in others)
-        # Math-Verify is not symmetric: the gold "1, 2" accepts both (1, 2) and (2, 1). So check both directions.
+        # Math-Verify is not symmetric: "1, 2" as the correct answer accepts both (1, 2) and (2, 1). So check both ways.
         reverse = checker.compare((other, first) for other in others if forward[first, other].is_equal)
         names |= {text: names[first] for (text, _), each in reverse.items() if each.is_equal}
     return names
 
 
 def _split_by_unit(name: str, ballots: Sequence[Reading]) -> dict[Reading, str]:
-    """Splits a group by unit, so that 5 km differs from 5 cm. A bare 5 joins the more common of the two."""
+    """Relabels answers of equal value by their units, so 5 km differs from 5 cm. A bare 5 joins the commoner unit."""
     counts = Counter(ballot.unit for ballot in ballots if ballot.unit)
     leaders: list[Unit] = []
     for unit, _ in counts.most_common():

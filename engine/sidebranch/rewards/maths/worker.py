@@ -1,7 +1,7 @@
 """The worker process that runs Math-Verify. The operating system kills it if an answer takes too long.
 
-Each request is a JSON line, [gold, answer], where the gold is the correct answer. The reply is [the gold as parsed,
-whether the two are equal, the gold's sort keys if the answer is null], or null if memory ran out. The module imports
+Each request is a JSON line, [gold, answer], where `gold` is the correct answer. The reply is [`gold` as parsed, whether
+the two are equal, the numeric values of `gold` if `answer` is null], or null if memory ran out. The module imports
 nothing from sidebranch, so that it starts quickly.
 """
 
@@ -31,12 +31,13 @@ from math_verify.grader import is_assignment_relation
 from sympy.parsing import sympy_parser
 
 _PR_SET_PDEATHSIG = 1
-# The caller has already split off the unit. Math-Verify's own unit rule would drop the t of 6t, and "million".
+# Turn off Math-Verify's stripping of units, which would drop the t of "6t" and the "million" of "5 million". The parent
+# process has already split off any real unit.
 _KEEPING_UNITS = replace(LatexExtractionConfig().normalization_config, units=False)
 _BOXES = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_KEEPING_UNITS)]
 _OPTIONS = re.compile(r"\\boxed\{(?:(?:\\text\w*\{)?\(?[A-Ja-j]\b[)}, ]*+)++")
 _CLOCK = re.compile(r"\\boxed\{0?(\d{1,2}:[0-5]\d)\}")
-# Notation that may be valid even if Math-Verify cannot parse it: relations, lists, sets and repeating decimals.
+# Matches notation that may be valid even if Math-Verify cannot parse it: relations, lists, sets and repeating decimals.
 _NOTATION = re.compile(r"[<>=,;:|@]|\\(?:[lgn]eq?(?:slant)?|mid|in|pm|cup|cap|overline|dot)(?![a-z])")
 _SYNONYMS = {"\\mid": "|", "\\dfrac": "\\frac", "\\tfrac": "\\frac", "\\lt": "<", "\\gt": ">"}
 _SYNONYMS |= {f"\\{sign}e{ending}": f"\\{sign}e" for sign in "lgn" for ending in ("q", "qslant")}
@@ -49,11 +50,14 @@ _NEEDED_BY_IMPORTS = ("os.listdir", "os.scandir")
 
 @lru_cache(maxsize=1024)
 def read(text: str) -> list[Any]:
-    """Returns the parsed expression, if any, and its text. A boxed text is one formula, and any other is prose."""
+    r"""Returns Math-Verify's parse of a text: the SymPy expression, if any, and the normalised string.
+
+    A text that starts with \boxed is parsed as one formula. Any other text is prose, which is searched for a formula.
+    """
     boxed = {"extraction_config": _BOXES, "extraction_mode": "first_match"} if text.startswith("\\boxed{") else {}
     with suppress(ValueError):
         forms = parse(text, **boxed, parsing_timeout=None, raise_on_error=True)
-        if _OPTIONS.fullmatch(text):  # Option letters ignore case, although variables do not.
+        if _OPTIONS.fullmatch(text):  # Multiple-choice letters match in either case, although variables do not.
             forms = forms + parse(text.lower(), **boxed, parsing_timeout=None, raise_on_error=True)
         return list(forms)
     return []
@@ -64,16 +68,20 @@ def compare(gold: str, answer: str | None) -> tuple[str | None, bool, list[float
         return _compare_unparsed(gold, answer)
     spelling = next((form for form in read(gold) if isinstance(form, str)), gold)
     if answer is None:
-        # Compare with 0 first, so that a formula that times out does so once, and not against every other answer.
+        # Compare with 0 first, so that a formula that is too slow times out once here, and not once for each other
+        # answer in the vote.
         _are_equal(read(gold)[0], sympy.S.Zero)
         return spelling, False, _values(read(gold)[0])
     if (first := _CLOCK.fullmatch(gold)) and (second := _CLOCK.fullmatch(answer)):
-        return spelling, first[1] == second[1], []  # Compare times as text: as ratios, 4:30 would equal 2:15.
+        return spelling, first[1] == second[1], []  # Compare clock times as text: as ratios, 4:30 would equal 2:15.
     return spelling, any(_states(*pair) for pair in product(read(gold), read(answer))), []
 
 
 def _compare_unparsed(gold: str, answer: str | None) -> tuple[str | None, bool, list[float]]:
-    """Compares formulas that cannot be parsed, token by token. For voting, the sort key is the tokens' checksum."""
+    """Compares an answer with a correct answer that Math-Verify cannot parse, LaTeX token by LaTeX token.
+
+    If `answer` is None, a checksum of the tokens stands in for the numeric value by which voting sorts answers.
+    """
     if not (gold.startswith("\\boxed{") and _NOTATION.search(gold)):
         return None, False, []
     spelling = gold.removeprefix("\\boxed{").removesuffix("}")
@@ -89,7 +97,7 @@ def _tokens(formula: str) -> list[str]:
 
 
 def _states(gold: Any, answer: Any) -> bool:
-    """Whether the answer equals the gold. A list such as "1/2 or 0.5" does if every item does."""
+    """Whether the parsed answer equals the correct one, `gold`. A list such as "1/2 or 0.5" does if every item does."""
     if isinstance(answer, sympy.FiniteSet) and getattr(gold, "is_number", False):
         return all(_are_equal(gold, item) for item in answer.args)
     return _are_equal(gold, answer) or _is_percentage_of(gold, answer) or _is_percentage_of(answer, gold)
@@ -117,7 +125,7 @@ def _are_equal(gold: Any, answer: Any) -> bool:
 
 
 def _are_small_and_apart(gold: Any, answer: Any) -> bool:
-    """Whether two tiny numbers differ. Math-Verify rounds to six places, which would make them all equal."""
+    """Whether two numbers are tiny and differ. Math-Verify rounds to six places, so it calls 1e-7 and 2e-7 equal."""
     gold, answer = (each.rhs if isinstance(each, sympy.Eq) and each.lhs.is_Symbol else each for each in (gold, answer))
     if all(getattr(each, "is_number", False) for each in (gold, answer)):
         with suppress(TypeError, OverflowError):
@@ -127,7 +135,7 @@ def _are_small_and_apart(gold: Any, answer: Any) -> bool:
 
 
 def _values(formula: Any) -> list[float]:
-    """Returns a formula's numeric sort keys, for voting. 9% has two, since it matches both 0.09 and 9."""
+    """Returns the numeric values by which voting sorts a formula. 9% has two, since it matches both 0.09 and 9."""
     try:
         if formula.has(sympy.UnevaluatedExpr):
             values = [_value(formula.doit()), _value(100 * formula.doit())] if formula.is_number else []
@@ -137,24 +145,24 @@ def _values(formula: Any) -> list[float]:
             values = [_value(formula)]
     except MemoryError:
         raise
-    except Exception:  # SymPy raises many types of error for what has no value, such as a union of intervals.
+    except Exception:  # SymPy raises many types of error if there is no value, as for a union of intervals.
         return []
     return values if all(map(math.isfinite, values)) else []
 
 
 def _relation_values(relation: Any) -> list[float]:
-    """Returns a polynomial relation's sort values, normalised so that y = 2x and 4x - 2y = 0 share one."""
+    """Returns sort keys for a polynomial equation or inequality, scaled so y = 2x and 4x - 2y = 0 share one."""
     polynomial = sympy.Poly((relation.lhs - relation.rhs).doit(), *sorted(relation.free_symbols, key=str))
     values = [_value(polynomial.as_expr() / min(polynomial.coeffs(), key=lambda each: abs(complex(each))))]
-    if is_assignment_relation(relation):  # Math-Verify also accepts y = 2x as 2x.
+    if is_assignment_relation(relation):  # Math-Verify also accepts the answer 2x for y = 2x.
         values.append(_value(relation.rhs))
     return values
 
 
 def _value(formula: Any) -> float:
-    """Evaluates a formula with a fixed number for each variable.
+    """Evaluates a formula to one number, by substituting a fixed number for each variable.
 
-    A collection gives the sum of its items, since "1, 2" may equal both (1, 2) and {2, 1}.
+    A tuple, set or matrix gives the sum of its items, since "1, 2" may equal both (1, 2) and {2, 1}.
     """
     if isinstance(formula, sympy.Eq) and formula.lhs.is_Symbol and formula.rhs.is_number:
         return _value(formula.rhs)
@@ -173,8 +181,8 @@ def _value(formula: Any) -> float:
 
 
 def _letter_value(letter: str) -> float:
-    """Returns the number to substitute for a letter. A longer name gets the product, since ab may mean a times b."""
-    # Adding 0.5 avoids perfect squares. Without it, y (code 121) would be exactly 1.
+    """Returns the arbitrary number to substitute for a one-letter variable, when a formula is evaluated for sorting."""
+    # Adding 0.5 avoids perfect squares. Without it, y (code point 121) would be exactly 1.
     return math.e if letter == "e" else 1 + math.sqrt(ord(letter) + 0.5) % 1
 
 
@@ -194,7 +202,7 @@ def confine(most_bytes: int) -> None:
 
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        with suppress(ValueError):  # The limit may be lower already.
+        with suppress(ValueError):  # The memory limit may be lower already.
             resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
     sympy_parser.stringify_expr = translate_arithmetic
     sys.addaudithook(refuse_side_effects)
@@ -204,9 +212,11 @@ def main(seconds: float, most_bytes: int) -> None:
     replies = sys.stdout
     sys.stdout = sys.stderr
     logging.disable()
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # The default action kills the process, even inside C code.
+    # SIGPROF signals the time limit. Its default action kills the process, even inside C code.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):  # The parser for antlr4 4.9 needs this to read percentages.
+    # The LaTeX parser generated for antlr4 4.9 lacks this method, and fails on percentages without it.
+    if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):
         PSParser.AtomContext.FUNC_GAMMA = lambda context: None
     # Keep variables case-sensitive, or R - r would be 0. Math-Verify has no setting for this.
     math_verify.parser.latex2sympy = partial(latex2sympy, conversion_config=ConversionConfig(lowercase_symbols=False))

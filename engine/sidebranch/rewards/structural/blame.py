@@ -1,6 +1,6 @@
-"""Finds the side branch that lowered a score most.
+"""Finds which side branch (a generated analysis, such as a fact check) lowered a structural reward's score most.
 
-A branch's contribution is the score minus the score without that branch's text. Branches differ in their typical
+A branch's "contribution" is the score minus the score without that branch's text. Branches differ in their typical
 contribution, so each is compared with its own mean.
 """
 
@@ -13,12 +13,13 @@ import numpy as np
 
 from sidebranch.planning.request import Floats
 
-if TYPE_CHECKING:  # A server's client assigns blame too, and has no torch.
+if TYPE_CHECKING:  # The HTTP client uses this module too, and must import without torch.
     from sidebranch.checkpoints.checkpoint import Checkpoint
 
 _STORED = "mean_contributions.json"
 
-# Each branch's contribution minus its mean, and the name of the branch that is furthest below its mean, if any.
+# For one response: each side branch's effect on the score minus that branch's mean effect, and the name of the branch
+# that is furthest below its mean, if any.
 Blame = tuple[dict[str, float], str | None]
 
 
@@ -27,7 +28,10 @@ def save_means(means: Mapping[str, float], folder: Path) -> None:
 
 
 def read_means(checkpoint: "Checkpoint", names: Sequence[str]) -> list[float] | None:
-    """Returns the stored mean contributions, or None if they were measured with a different set of branches."""
+    """Returns each side branch's mean effect on the score, as training saved it in the checkpoint.
+
+    Returns None if none were saved, or if they were measured with other branches than `names`.
+    """
     with checkpoint.reading(_STORED):
         stored = checkpoint.read_json(_STORED) or {}
         means = np.asarray_chkfinite([stored[name] for name in names], float) if set(stored) == set(names) else None
@@ -37,10 +41,10 @@ def read_means(checkpoint: "Checkpoint", names: Sequence[str]) -> list[float] | 
 def assign_blame(
     names: Sequence[str], contributions: Floats, means: Sequence[float] | None, groups: Sequence[Sequence[int]]
 ) -> list[Blame]:
-    """Returns, for each response, every branch's contribution minus its mean, and the weakest branch's name.
+    """Returns, for each response, every side branch's effect on the score relative to its mean, and the worst branch.
 
-    `contributions` is [responses, branches], and `groups` lists the indices of each prompt's responses. Without stored
-    `means`, each group's own mean is used.
+    `contributions` is [responses, branches]: the score minus the score without that branch's text. `groups` lists the
+    indices of each prompt's responses. If `means` is None, each prompt's own mean is used.
     """
     blame: dict[int, Blame] = {}
     for group in groups:

@@ -1,4 +1,7 @@
-"""The side branches of a structural reward: the five built-in ones, and those that a recipe defines or changes."""
+"""Reads a structural reward's side branches from its recipe. Five are built in, and a recipe may add or change some.
+
+A side branch is an instruction, such as to check the facts, for which a model writes a short analysis of the response.
+"""
 
 import os
 from collections.abc import Mapping
@@ -31,13 +34,13 @@ class _LayoutKeys(Table):
 class SideBranch:
     name: str
     instruction: str
-    retrieve: bool = False  # Whether passages from the knowledge file are put before the instruction.
+    retrieve: bool = False  # Whether passages retrieved from the user's knowledge file are put before the instruction.
     adapter: Path | None = None
 
 
 @dataclass(frozen=True)
 class BranchLayout:
-    """The separators and headings around the branches' texts and retrieved passages. Training saves them."""
+    """The separators and headings around generated analyses and retrieved passages. Saved with a trained model."""
 
     after_name: str = ": "
     between_texts: str = "\n\n"
@@ -79,7 +82,7 @@ BUILT_IN = (
 
 
 def read_branches(recipe: Recipe) -> list[SideBranch]:
-    """Returns the branches that the recipe lists: by default the built-in ones, and then those that it defines."""
+    """Returns the side branches that the recipe's `branches` lists. The default is the built-in ones, then its own."""
     with located(recipe.source):
         known = {branch.name: branch for branch in BUILT_IN}
         tables = _by_name(list(recipe.settings.get("branch", {}).items()))
@@ -108,7 +111,7 @@ def read_layout(recipe: Recipe) -> BranchLayout:
 
 
 def adapter_folders(recipe: Recipe) -> dict[str, Path]:
-    """Returns the adapter folders that the recipe names, keyed by their descriptions for error messages."""
+    """Returns the LoRA adapter folder of each side branch, keyed by the name that an error message would give it."""
     tables = {
         name: fold_keys(table) for name, table in recipe.settings.get("branch", {}).items() if isinstance(table, dict)
     }
@@ -120,7 +123,10 @@ def adapter_folders(recipe: Recipe) -> dict[str, Path]:
 
 
 def merge_branches(recipe: Recipe, stored: Recipe, listed: list[Any] | None) -> dict[str, Any]:
-    """Merges a recipe's [branch.NAME] tables over those saved with its trained model, dropping unlisted saved ones."""
+    """Merges a recipe's [branch.NAME] tables over those in `stored`, the recipe that training saved with the model.
+
+    If `listed` names the branches to use, stored tables for other branches are dropped.
+    """
     wanted = {str(name).strip().lower() for name in listed or stored.settings["branch"]}
     merged = {
         name: _anchored(table, stored.file)
@@ -136,7 +142,7 @@ def merge_branches(recipe: Recipe, stored: Recipe, listed: list[Any] | None) -> 
 
 
 def _anchored(table: Any, file: Path) -> Any:
-    """Resolves a table's adapter path against `file`, so that the table can be merged into another recipe."""
+    """Resolves the `adapter` path of a [branch.NAME] table against `file`, so the table can move to another recipe."""
     if not isinstance(table, dict):
         return table
     table = fold_keys(table)
@@ -145,7 +151,7 @@ def _anchored(table: Any, file: Path) -> Any:
 
 
 def _by_name(items: list[tuple[Any, Any]]) -> dict[str, tuple[str, Any]]:
-    """Indexes the items by lower-case name, and rejects invalid or repeated names."""
+    """Indexes (branch name, value) pairs by lower-case name, and rejects invalid or repeated names."""
     named: dict[str, tuple[str, Any]] = {}
     for name, value in items:
         if not isinstance(name, str) or not PART_NAME.fullmatch(name := name.strip()) or name.lower() == "reward":

@@ -1,4 +1,4 @@
-"""Finds passages in the user's knowledge file, by BM25 on SQLite's FTS5."""
+"""Retrieves passages from the user's file of reference documents, by BM25 on SQLite's FTS5."""
 
 import re
 import sqlite3
@@ -12,10 +12,11 @@ from sidebranch.data.files import Reader
 from sidebranch.data.record import Record, as_written, list_fields
 from sidebranch.errors import InputError
 
-_PASSAGE_BYTES = 500  # About 110 tokens of English.
+_PASSAGE_BYTES = 500  # Documents are split into passages of this size, which is about 110 tokens of English.
 _TITLE_CHARACTERS = 100
 _MOST_TERMS = 512
-_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")  # In kana and Han, each character counts as a word.
+# Japanese kana and Chinese characters, each of which is indexed as a word.
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 # Stop words. BM25 gives them little weight, but a passage that matches only these should not be returned at all.
 _COMMON = """
 a an and are as at be but by can did do does for from had has have he her his how i if in is it its me my no not of on
@@ -39,7 +40,9 @@ class Knowledge:
             self._index.executemany("INSERT INTO passages VALUES (?, ?)", ((_spaced(text), text) for text in passages))
 
     def search(self, text: str, count: int) -> list[str]:
-        """Returns the best passages first. The text is treated as a bag of words, never as query syntax."""
+        """Returns the `count` passages that best match the text, which is treated as plain words and never as FTS5
+        syntax.
+        """
         words = dict.fromkeys(re.findall(r"[^\W_]+", _spaced(text).lower()))
         terms = [f'"{word}"' for word in islice((word for word in words if word not in _COMMON), _MOST_TERMS)]
         if not terms:
@@ -50,7 +53,7 @@ class Knowledge:
 
 
 def _passages(record: Record) -> Iterator[str]:
-    """Cuts a long text between words into several passages, each with the title."""
+    """Splits a document between words into passages, each of which starts with the document's title."""
     try:
         fields = record.find("title", "text")
         title, text = (as_written(fields.get(name)) for name in ("title", "text"))

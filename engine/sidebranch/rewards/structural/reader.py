@@ -1,4 +1,7 @@
-"""Builds a structural reward model's input, for scoring and training: the chat, then the texts its branches wrote."""
+"""Builds the input of a structural reward's scoring model: the chat, followed by the generated analyses of it.
+
+Each analysis comes from one "side branch", such as a fact check. Scoring and training both use this module.
+"""
 
 import math
 from collections import ChainMap
@@ -28,9 +31,9 @@ _NOTES = "Notes on the last response:\n\n"
 
 
 class BranchReader:
-    """Encodes a chat followed by the texts that its side branches generated.
+    """Tokenises a chat followed by the analyses (such as a fact check) that a structural reward generated for it.
 
-    If a judge scores them, there is one sequence for each of `questions`, which comes after the texts.
+    If an LLM judge scores the chat, there is one sequence for each of `questions`, which comes after the analyses.
     """
 
     def __init__(self, recipe: Recipe, setup: Setup, questions: Sequence[str] = (), reply_length: int = 0) -> None:
@@ -46,7 +49,8 @@ class BranchReader:
         setup.sources += [branch.adapter for branch in branches if branch.adapter]
         self.writer = BranchWriter(recipe, branches, sampling_params, generator, generator_encoder)
 
-        # The reward model's tokenizer may need more tokens for a text than the generator's did.
+        # Estimate how many more tokens the reward model's tokenizer needs for a generated text than the generator's
+        # did.
         prose = " ".join(branch.instruction for branch in branches)
         read, written = (len(each.template.pieces.token_starts(prose)) for each in (encoder, generator_encoder))
         texts = len(branches) * math.ceil(sampling_params.max_new_tokens * max(read / written, 1))
@@ -57,9 +61,9 @@ class BranchReader:
         self.encoder = reserving(encoder, layout + texts + reply_length, recipe, setup.model)
 
     def fit(self, exchanges: Sequence[Exchange], known: Pieces | None = None, *, fails_fast: bool) -> Rows[Encoded]:
-        """Fits each chat to the max lengths of both the generator and the reward model, and encodes it for the latter.
+        """Tokenises each chat for the reward model, truncated if allowed to fit both that model and the generator.
 
-        `known` caches the tokens of the prompts' text segments, so that they are tokenised once.
+        `known` is a text-to-token-ids cache, so that each prompt is tokenised once.
         """
 
         def merge(first: Encoded, last: Encoded) -> Encoded:
@@ -72,9 +76,10 @@ class BranchReader:
         return each(merge, fitted, encoded)
 
     def generations(self, exchanges: Rows[Exchange], model: int) -> Rows[list[Generation]]:
-        """Returns each chat's generation requests.
+        """Returns, for each chat, one generation request per side branch (an analysis, such as a fact check).
 
-        For a model with recurrent layers, the requests also list the positions that later sequences will fork from.
+        For a model with recurrent layers, a request also lists the positions at which later sequences will branch off,
+        since the recurrent state must be saved there.
         """
         groups = self.writer.requests(exchanges, model)
         if self.writer.model.checkpoint.text_config.model_type not in RECURRENT_LAYER_TYPES:
@@ -92,9 +97,10 @@ class BranchReader:
     def read(
         self, exchange: Exchange, texts: Sequence[str], left_out: Sequence[Collection[str]], known: Pieces | None = None
     ) -> tuple[list[Ints], bool]:
-        """Encodes the chat followed by its branches' texts, once for each question and each entry of `left_out`.
+        """Tokenises the chat followed by `texts`, the analyses that its side branches generated.
 
-        Each entry of `left_out` names the branches to omit. Also returns whether a text had to be truncated.
+        Each entry of `left_out` names the branches to omit from one variant. There is a sequence for each variant and
+        each of a judge's questions. Also returns whether an analysis had to be truncated.
         """
         given = texts
         pieces = ChainMap({}, known or {})
@@ -123,7 +129,10 @@ class BranchReader:
         return [notes + question for question in self._questions] or [joined]
 
     def _shorten(self, texts: Sequence[str], excess: int) -> list[str]:
-        """Truncates the longest text. Generated text can grow when it is tokenised again, as invalid bytes do."""
+        """Truncates the longest generated text, to remove up to `excess` tokens.
+
+        Generated text can exceed its budget when it is decoded and tokenised again, as invalid bytes do.
+        """
         starts = [self.encoder.template.pieces.token_starts(text) for text in texts]
         if not (self.encoder.truncate and any(starts)):
             raise InputError(
@@ -145,7 +154,7 @@ def _open_generator(recipe: Recipe, setup: Setup) -> DecoderCheckpoint:
 
 
 def _is_language_model(setup: Setup) -> bool:
-    """Whether the model has an LM head, or may have one that is tied or that only transformers can find."""
+    """Whether the model can generate text: it has an LM head, or may have a tied one or one that transformers adds."""
     config = setup.checkpoint.config
     may_have_head = isinstance(setup.model.architecture, HostedArchitecture) or config.tie_word_embeddings
     return LM_HEAD in setup.checkpoint.shapes or (bool(may_have_head) and is_language_model(setup.checkpoint))

@@ -1,4 +1,7 @@
-"""The structural reward: side branches each write a short text, and the reward model reads the chat with them all."""
+"""The structural reward: a language model writes short analyses of a response, and a reward model reads them with it.
+
+Each analysis, such as a fact check, is called a "side branch".
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -46,10 +49,10 @@ _UNTRAINED = (
 
 
 class StructuralScorer(Protocol):
-    """Scores a chat followed by the texts that its side branches generated, with a reward head or a judge."""
+    """Scores a chat followed by generated analyses of it, either with a reward head or by asking an LLM judge."""
 
-    questions: Sequence[str]  # A judge's questions, each asked in its own sequence. Empty for a reward head.
-    names: Sequence[str]  # The keys of the scored token sequences in an explanation.
+    questions: Sequence[str]  # An LLM judge's questions, each asked in its own sequence. Empty for a reward head.
+    names: Sequence[str]  # The keys under which `explain` returns the token ids of the scored sequences.
     reply_length: int
     choices: Choices | None
     limits: Interval
@@ -61,7 +64,8 @@ class StructuralScorer(Protocol):
     def scores(self, results: Sequence[Floats]) -> Floats:
         """Turns the model's outputs for one response into scores.
 
-        The first score is with every branch's text. With `explain`, one follows for each branch, without its text.
+        The first score is with all the generated analyses. Under `explain`, one more follows for each analysis,
+        computed with that analysis left out.
         """
 
 
@@ -207,8 +211,8 @@ class StructuralReward(Evaluator):
             return Result(float(values[0]), parts, self._describe(branches, sequences[index], blame[index]), notices)
 
         written, outputs = job.run_then(generations, score, chunk.screen)
-        # Each row has its score and, with `explain`, one more score for each branch, computed without that branch's
-        # text.
+        # Each response has its score and, under `explain`, one more for each side branch, computed with that branch's
+        # generated text left out.
         scores = each(self._scorer.scores, outputs)
         blame = self._assign_blame(chunk, scores) if chunk.explain else {}
         return each(result, range(len(chunk)), encoded, written, scores)

@@ -1,4 +1,5 @@
-"""Turns a chat into one generation request per side branch.
+"""Builds the requests that generate a structural reward's analyses of a chat: one per side branch, such as a fact
+check.
 
 Each branch's instruction comes after the chat, so the chat is a prefix that all branches share.
 """
@@ -24,8 +25,8 @@ from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.rendering import SAMPLE
 from sidebranch.text.tokenizing import SEAM
 
-# The most passages to retrieve, and the most tokens that they may take. Do not change these: saved models were trained
-# with them.
+# The most passages to retrieve for a response, and the most tokens that they may take. Do not change these: saved
+# models were trained with them.
 _PASSAGES, _PASSAGE_TOKENS = 3, 512
 
 
@@ -52,7 +53,8 @@ class BranchWriter:
             if number:
                 self._check_invocation(branch, self._adapters[number - 1], turn)
 
-        # Truncation must be the same for all of a prompt's responses, so reserve room for the longest retrieval.
+        # Reserve room for the longest possible retrieved passages, so that all responses to a prompt are truncated
+        # alike.
         passages = _PASSAGE_TOKENS + SEAM if self._knowledge and encoder.truncate else 0
         longest = max(turn + (passages if branch.retrieve else 0) for turn, branch in zip(turns, branches, strict=True))
         self.encoder = reserving(encoder, longest + sampling_params.max_new_tokens, recipe, model)
@@ -60,7 +62,7 @@ class BranchWriter:
         self.decoding = sampling_params.decoding(model, self._template.end_of_turn_token("assistant"))
 
     def chats(self, exchange: Exchange) -> list[Chat]:
-        """Returns the chat that each branch replies to."""
+        """Returns, for each side branch, the chat with that branch's instruction appended as a user message."""
         chat = [*exchange.prompt, *exchange.response]
         passages = self._retrieve(exchange)
         return [
@@ -84,9 +86,9 @@ class BranchWriter:
         return self._template.pieces.decode(result.text_tokens).strip()
 
     def _retrieve(self, exchange: Exchange) -> str:
-        """Returns the retrieved passages.
+        """Searches the knowledge file for the response and its prompt, and returns the best passages as one text.
 
-        One search serves all branches that retrieve, so they share the passages' KV.
+        All side branches that use retrieval get this same text, so they share its KV cache.
         """
         if self._knowledge is None:
             return ""
@@ -105,9 +107,11 @@ class BranchWriter:
         return Generation(ids, self.sampling_params.seed_of(ids), number, start, model)
 
     def _check_invocation(self, branch: SideBranch, adapter: Adapter, turn: int) -> None:
-        """Raises unless the branch's instruction contains the activated LoRA's invocation tokens.
+        """Raises if an activated LoRA (aLoRA) has invocation tokens that the side branch's instruction does not
+        contain.
 
-        Without them, PEFT would use the base model, or activate wherever a response happens to contain the tokens.
+        Without them, PEFT would use the base model, or activate the adapter wherever a response happens to contain
+        them.
         """
         if adapter.invocation is None:
             return
