@@ -97,7 +97,7 @@ class RemoteReward(Evaluator):
         return super().admit(call)
 
     def find_unusable(self, call: Call) -> dict[int, RowError]:
-        """Returns the errors of the rows whose column values are invalid. In training, those values are sent as null."""
+        """Returns the errors of rows with invalid column values. In training, those values are sent as null."""
         if call.on_error.is_training:
             return {}
         needed = (cells for name, cells in call.columns.items() if name not in self.traits.optional_columns)

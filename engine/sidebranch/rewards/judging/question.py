@@ -125,7 +125,7 @@ def written_turns(chat: Chat, quote: Callable[[str], str] = str) -> list[tuple[s
 
 
 def joined_turns(turns: Sequence[tuple[str, str]], usual_role: str) -> str:
-    """Joins (role, text) pairs into a transcript of <turn> tags. A lone message with the role `usual_role` gets no tag."""
+    """Joins (role, text) pairs into a transcript of <turn> tags. A lone message of `usual_role` gets no tag."""
     if len(turns) == 1 and turns[0][0] == usual_role:
         return turns[0][1]
     return "\n".join([f'<{_TURN} role="{role}">\n{text}\n</{_TURN}>' for role, text in turns])
