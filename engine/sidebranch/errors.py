@@ -1,4 +1,4 @@
-"""The errors that a user can fix, and the engine's `Retry`, defined here so that a client need not import torch."""
+"""The package's exception types. They live in this small module so that an HTTP client need not import torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,25 +14,25 @@ class ModelError(ValueError):
 
 
 class UnsupportedError(ModelError):
-    """One implementation cannot run a model, though a slower fallback may.
+    """Raised when a fast code path does not support a model, so that the loader can fall back to a slower one.
 
     The message gives the reason, without the model's name.
     """
 
 
 class Fault(StrEnum):
-    """Who is to blame when a response cannot be scored, which decides the value that a trainer gets for it."""
+    """The cause of a failure to score one response. It decides what reward an RL trainer gets for that response."""
 
-    DATA = auto()  # The prompt or a column is at fault, which the policy cannot influence.
-    RESPONSE = auto()  # The policy's response is at fault, so the policy must not gain from the error.
-    SETUP = auto()  # The caller's code or configuration is at fault, so even a trainer's call raises.
-    GATE = auto()  # Not a failure: a sum's `only_if` gate skipped the row.
+    DATA = auto()  # The prompt or a dataset column is bad, which the policy being trained cannot influence.
+    RESPONSE = auto()  # The response is bad. It must get a low reward, or the policy could gain by failing.
+    SETUP = auto()  # The caller's code or configuration is wrong, so the error is raised even during training.
+    GATE = auto()  # Not a failure: the response was skipped because it did not meet an `only_if` condition.
 
 
 class RowError(InputError):
-    """The reason that one row, a response with its prompt and columns, has no score.
+    """The reason that one response in a batch could not be scored.
 
-    The error takes the row's place in a list of results, so it carries no index.
+    The error is stored in the list of results, where the response's score would be, so it needs no index of its own.
     """
 
     def __init__(self, cause: str, fault: Fault = Fault.RESPONSE) -> None:
@@ -48,16 +48,16 @@ class RowError(InputError):
         return error
 
     def naming(self, index: int) -> "ResponseError":
-        """Returns the exception to raise for this row, with the row's index in its message."""
+        """Converts this stored error into an exception whose message starts with "response {index}:"."""
         return (ResponseModelError if isinstance(self, ModelError) else ResponseError)(index, self.cause)
 
 
 class NotFiniteError(RowError, ModelError):
-    """A model gave NaN or infinity for one row."""
+    """A model's output for one response was NaN or infinite."""
 
 
 class ResponseError(InputError):
-    """An `InputError` about one response of a call, so that a front end can name the record instead."""
+    """An error about the response at `index` in a batch. The CLI uses the index to name the line of the input file."""
 
     def __init__(self, index: int, cause: str) -> None:
         super().__init__(index, cause)
@@ -68,7 +68,7 @@ class ResponseError(InputError):
 
 
 class ResponseModelError(ResponseError, ModelError):
-    """A model could not score one response of a call correctly."""
+    """An error about one response in a batch, caused by the model rather than the input, such as a NaN output."""
 
 
 @contextmanager
@@ -106,4 +106,7 @@ def check_choice(argument: str, value: object, choices: list[str]) -> None:
 
 
 class Retry(Exception):
-    """Tells the engine to run a failed step again, since the runner has adjusted itself. Callers never see it."""
+    """Tells the engine to repeat a failed forward pass, because the model runner has removed the cause of failure.
+
+    The engine always catches this exception, so users never see it.
+    """

@@ -21,12 +21,12 @@ def print_traceback(*exception: Any) -> None:
 
 
 def escaped(text: str) -> str:
-    """Escapes control characters other than newline, since a message may quote a response to the terminal."""
+    """Escapes control characters other than newline, so that quoted LLM output cannot alter the terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
 
 
 def progress_bar(is_shown: bool = True) -> Progress:
-    """Returns a bar that is drawn on standard error, if that is a terminal."""
+    """Returns a progress bar that is drawn on standard error, and only if that is a terminal."""
     return Progress(
         *(TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()),
         console=Console(stderr=True),

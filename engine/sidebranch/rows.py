@@ -1,7 +1,7 @@
-"""Helpers that map over a list of rows, one for each response, any of which may have failed.
+"""Helpers for processing a batch in which some responses may have failed. A row is one response's entry in a list.
 
-A row that fails keeps its place, with a `RowError` as its value, and later stages pass that on. So every stage returns
-as many rows as it was given, and no index needs translating.
+A row that fails stays in the list with a `RowError` as its value, as in `[0.3, RowError(...), 0.7]`, and later stages
+pass the error on. So every stage returns as many rows as it was given, and indices stay valid.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +16,10 @@ Rows = Sequence[_Value | RowError]
 
 
 def each(function: Callable[..., _Result | RowError], *columns: Iterable[Any]) -> list[_Result | RowError]:
-    """Maps `function` over the rows, passing failed rows through. An `InputError` fails only its own row."""
+    """Like `map(function, *columns)`, but an item that is already a `RowError` is passed through without a call.
+
+    If `function` raises an `InputError`, the error becomes that item's result, and the other items are still processed.
+    """
     results: list[_Result | RowError] = []
     for values in zip(*columns, strict=True):
         for value in values:
@@ -34,16 +37,16 @@ def each(function: Callable[..., _Result | RowError], *columns: Iterable[Any]) -
 def together(
     function: Callable[[list[_Value]], Iterable[_Result | RowError]], rows: Rows[_Value]
 ) -> list[_Result | RowError]:
-    """Calls `function` once on all the rows that have not failed, and puts each result in its row's place."""
+    """Calls `function` once, on all the items of `rows` that are not errors. The errors keep their positions."""
     results = iter(function(good(rows)))
     return [row if isinstance(row, RowError) else next(results) for row in rows]
 
 
 def joined(batches: Iterable[Rows[_Value]], count: int, fails_fast: bool) -> list[_Value | RowError]:
-    """Concatenates lazily computed batches, which have `count` rows in all.
+    """Concatenates lazily computed batches of results, which have `count` items in all.
 
-    With `fails_fast`, the caller will raise the first error, so later batches are not computed, and their rows get that
-    error too.
+    `fails_fast` means that the caller will raise the first `RowError`. The batches after that error are then never
+    computed, and their positions are filled with the same error.
     """
     rows: list[_Value | RowError] = []
     for batch in batches:
@@ -59,7 +62,7 @@ def joined(batches: Iterable[Rows[_Value]], count: int, fails_fast: bool) -> lis
 def one_by_one(
     function: Callable[..., _Result | RowError], *columns: Sequence[Any], fails_fast: bool
 ) -> list[_Result | RowError]:
-    """Like `each`, but with `fails_fast` it stops at the first error. For work that is costly per row."""
+    """Maps an expensive `function` over the items of `columns`. With `fails_fast`, it stops at the first error."""
     batches = (each(function, *zip(values)) for values in zip(*columns, strict=True))
     return joined(batches, len(columns[0]), fails_fast)
 
@@ -81,7 +84,10 @@ def all_good(rows: Rows[_Value]) -> list[_Value]:
 
 
 def as_row_error(error: InputError, fault: Fault = Fault.RESPONSE) -> RowError:
-    """Converts an error to a `RowError`. By default the response is at fault, so a policy cannot gain from it."""
+    """Converts an exception to a `RowError`, which can be stored in place of one response's result.
+
+    By default the response is blamed. It then gets a low reward in RL, so the policy cannot gain by causing errors.
+    """
     if isinstance(error, RowError):
         return error.with_traceback(None)
     row_error = RowError(error.cause if isinstance(error, ResponseError) else str(error), fault)
@@ -91,7 +97,7 @@ def as_row_error(error: InputError, fault: Fault = Fault.RESPONSE) -> RowError:
 
 @contextmanager
 def reading_data() -> Iterator[None]:
-    """Attributes errors in the block to the data. Wrap code that reads only a row's prompt or columns in it."""
+    """Blames any `InputError` in the block on the dataset. Use it around code that does not read the response."""
     try:
         yield
     except InputError as error:

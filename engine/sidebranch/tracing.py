@@ -1,4 +1,4 @@
-"""Labels the stages of a call in a profiler's trace. Does nothing when no profiler is running."""
+"""Labels stages of scoring, such as tokenising, in a profiler's trace. Does nothing if no profiler is running."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,7 +15,7 @@ def named(stage: str) -> AbstractContextManager[Any]:
 
 @contextmanager
 def marking_with(marker: _Marker) -> Iterator[None]:
-    """Makes `named` use `marker`, such as torch's `record_function`, within the block."""
+    """Turns trace labels on within the block. `marker` creates a labelled range, like torch's `record_function`."""
     _markers.append(marker)
     try:
         yield

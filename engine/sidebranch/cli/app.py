@@ -234,7 +234,7 @@ def _refuse_unused(flags: dict[str, Any], mode: str) -> None:
 
 
 def main() -> None:
-    # Standard error is kept for the progress bar and for one-line errors.
+    # Silence the libraries' logging, so that standard error shows only our progress bar and one-line errors.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     sys.excepthook = print_traceback
@@ -247,7 +247,7 @@ class _OutputError(OSError):
 
 
 class _StandardOutput(io.FileIO):
-    """Standard output that raises on its first failed write, and then drops data, so the flush at exit cannot fail."""
+    """A stdout that raises on its first failed write and discards later ones, so that the flush at exit cannot fail."""
 
     has_failed = False
 
@@ -271,7 +271,7 @@ def _guarding_output() -> Iterator[None]:
         yield
         return
     output = _StandardOutput(given.fileno(), "w", closefd=False)
-    # Each line is written at once, so that a command fails where it prints, and not after it has reported success.
+    # Use line buffering, so that a failed write stops the command at once, and not after it has reported success.
     sys.stdout = text = io.TextIOWrapper(io.BufferedWriter(output), given.encoding, given.errors, line_buffering=True)
     try:
         try:
@@ -287,12 +287,13 @@ def _guarding_output() -> Iterator[None]:
 
 
 def _fill_closed_streams() -> None:
-    """Opens the null device for each closed standard stream, so that no other file takes its descriptor.
+    """Opens /dev/null in place of any closed standard stream, so that no other file gets descriptor 0, 1 or 2.
 
-    The stand-in for standard output is read-only, so that a command which prints its results still fails.
+    The replacement for stdout is read-only, so that a command which prints its results still fails.
     """
     for name, mode, access in (("stdin", "r", os.O_RDONLY), ("stdout", "w", os.O_RDONLY), ("stderr", "w", os.O_WRONLY)):
         if getattr(sys, name) is None:
-            os.set_inheritable(descriptor := os.open(os.devnull, access), True)  # the lowest free descriptor
+            # `os.open` returns the lowest free descriptor, which is the closed stream's.
+            os.set_inheritable(descriptor := os.open(os.devnull, access), True)
             stream = open(descriptor, mode, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
             vars(sys).update({name: stream, f"__{name}__": stream})

@@ -11,11 +11,12 @@ from sidebranch.errors import InputError
 
 _NEVER_RECORDS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet.gz")
 _NEVER_FIGURES = (".csv", ".tsv", ".gz", ".parquet")
-_FOLDER_FILES = ("dataset_dict.json", "state.json", "*/state.json")  # the indexes of a `datasets` folder
+# The metadata files in a Hugging Face `datasets` folder, which count as inputs and must not be overwritten.
+_FOLDER_FILES = ("dataset_dict.json", "state.json", "*/state.json")
 
 
 def journal_path(output: Path) -> Path:
-    """Returns the path of the journal, which holds a job's scores so far if the output is written only at the end."""
+    """Returns the path of the hidden file in which scores are saved for `--resume` until `output` can be written."""
     return beside(output, "journal")
 
 
@@ -27,12 +28,11 @@ def check_destinations(
     records: Path | None = None,
     can_resume: bool = False,
 ) -> None:
-    """Refuses an output that cannot be written, that the job reads, or that has content and may not be replaced.
+    """Raises if an output path is unwritable, is also an input, or has content that may not be replaced.
 
-    Args:
-        sources: the input files. `-` is standard input, which may be redirected from a file.
-        options: the arguments of `load`, whose files are inputs as well.
-        records: the output for scored records. Unlike the outputs in `paths`, it may be gzip or Parquet.
+    `records` is the output for scored records, which may be gzip or Parquet. `paths` are the other outputs, such as a
+    report. `sources` are the input files, where `-` is standard input, which may be redirected from a file. `options`
+    are the arguments of `load`, since the model's files are inputs too.
     """
     outputs = list(filter(None, [records, *paths]))
     if existing := [path for path in outputs if path.is_file()]:
@@ -58,7 +58,7 @@ def check_destinations(
 
 
 def _check_writable(path: Path) -> None:
-    """Raises if the path cannot be written. A plain file's folder must be writable too, for a temporary file."""
+    """Raises if the path cannot be written. Its folder must be writable too, since a temporary file is made there."""
     target = Path(os.path.realpath(path))
     has_folder = not is_ordinary(path) or (target.parent.is_dir() and os.access(target.parent, os.W_OK))
     is_locked = os.path.lexists(target) and not os.access(path, os.W_OK)
@@ -75,14 +75,15 @@ def _check_not_read(outputs: Sequence[Path], sources: Sequence[str], options: Ma
             raise InputError(f"{path}: the output would overwrite the input")
     if not options.get("model"):
         return
-    # Imported here because they are slow, and `eval --scored` needs neither.
+    # These imports are slow, so they come after the early return for `eval --scored`, which has no model.
     from huggingface_hub.constants import HF_HUB_CACHE
 
     from sidebranch.api.sources import files_read
 
     read = files_read(options["model"], options)
     for path in outputs:
-        # A reward's function may import any module, and its model may be any in the cache.
+        # Protect all Python files and the whole Hugging Face cache, since a user's reward function could load any of
+        # them.
         may_be_read = path.resolve().suffix == ".py" or path.resolve().is_relative_to(Path(HF_HUB_CACHE).resolve())
         if may_be_read or any(_is_same_file(path, file) for file in read):
             raise InputError(f"{path}: the output would overwrite one of the reward's files; choose another name")

@@ -1,4 +1,4 @@
-"""`eval` scores labelled records, or reads their scores, and reports how the reward did."""
+"""The `eval` command, which measures a reward model's accuracy on labelled records."""
 
 import json
 import os
@@ -42,7 +42,7 @@ _RM_BENCH = "rm-bench"
 class EvalArguments:
     files: Sequence[str]
     reader: Reader
-    model: str | None  # None reads the scores from the files
+    model: str | None  # None with `--scored`, where the input files already hold the scores
     domain: str | None
     limit: int | None
     seed: int
@@ -89,7 +89,8 @@ def run_eval(args: EvalArguments, options: dict[str, Any]) -> None:
         _print_tables(summary)
     else:
         print(json.dumps(summary))
-    if closing_line:  # Printed last, so that a job which cannot write its figures never reports success.
+    # Print the "Scored N responses" line only now, so that it never appears if writing the metrics failed.
+    if closing_line:
         print(closing_line, file=sys.stderr)
     for note in summary["notes"]:
         print_message(f"note: {note}")
@@ -106,7 +107,7 @@ def _fetch_rm_bench() -> str:
 
 
 def _spooled(cases: Iterable[Case], spools: ExitStack) -> Spool[Case]:
-    """Stores the cases on disk so that they can be read more than once, even if the input is a pipe."""
+    """Copies the records to a temporary file, so that they can be iterated again even if the input is a pipe."""
     if isinstance(cases, Spool):
         return cases
     spool = spools.enter_context(closing(Spool[Case]()))
@@ -115,7 +116,10 @@ def _spooled(cases: Iterable[Case], spools: ExitStack) -> Spool[Case]:
 
 
 def _select_cases(files: Sequence[str], args: EvalArguments, spools: ExitStack) -> tuple[Iterable[Case], list[str]]:
-    """Returns the cases to evaluate, with any scores from `--against`, and notes for the user, as on sampling."""
+    """Reads the records to evaluate, and applies `--limit`, `--answer` and `--against`.
+
+    Also returns notes to show to the user, such as how many records were sampled.
+    """
     cases: Iterable[Case] = read_cases(
         args.reader, files, args.model is None, args.domain, args.skip_bad, needs_labels=args.answer is None
     )
@@ -136,7 +140,7 @@ def _select_cases(files: Sequence[str], args: EvalArguments, spools: ExitStack) 
 def _score(
     cases: Spool[Case], files: Sequence[str], summariser: Summariser, args: EvalArguments, options: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
-    """Scores the cases and adds them to the summariser. Returns the time and token counts, and a summary line."""
+    """Scores the records and passes them to `summariser`. Returns the time and token counts, and a line to print."""
     size = 0
     has_styles = False
     first_of_steps = None
@@ -151,7 +155,7 @@ def _score(
         if first_of_steps and not scorer.info.has_steps:
             raise first_of_steps.error("asks for the first wrong step, which only a process reward can tell")
         summariser.scores_are_weights = scorer.info.scores_are_weights
-        if not args.skip_bad:  # A bad record should fail now, and not hours into the job.
+        if not args.skip_bad:  # Validate all records first, so that a bad one fails now and not hours into scoring.
             for case in cases:
                 checked(case.task, scorer.info, skip_bad=False)
         tasks = (checked(_with_domain(case), scorer.info, args.skip_bad) for case in cases)
@@ -166,7 +170,7 @@ def _score(
 
 
 def _in_pairs(task: Task, args: EvalArguments) -> Task:
-    """Marks a task so that chosen responses are compared only with rejected ones, and never with each other."""
+    """Marks a record so that a pairwise judge compares each chosen response only with the rejected ones."""
     if args.output and not args.overwrite and "meetings" in task.record.fields:
         raise InputError(f"{task.record.place}: already has meetings; pass --overwrite-fields to replace")
     return replace(task, is_scored_in_pairs=len(task.response_fields) == 2)
@@ -188,14 +192,15 @@ def _open_output(
         yield None
         return
     name = path.name.lower().removesuffix(".gz")
-    is_array = name.endswith(".json") or (has_styles and not name.endswith(".jsonl"))  # as RM-Bench stores results
+    # RM-Bench stores its results as one JSON array, so its records default to that format rather than JSON Lines.
+    is_array = name.endswith(".json") or (has_styles and not name.endswith(".jsonl"))
     with whole_file(path, OutputOptions(explain=explain, overwrite=True), schema, is_array) as output:
         yield output
     forget_job(path)
 
 
 class _Collector:
-    """Joins each result with its case for the summariser, and writes the results as they come."""
+    """Attaches each batch of scores to its labelled records for the metrics, and writes any `--output`."""
 
     def __init__(self, cases: Iterable[Case], summariser: Summariser, output: Output | None) -> None:
         self._cases = iter(cases)
@@ -205,7 +210,7 @@ class _Collector:
     def write(self, results: Sequence[Scored]) -> None:
         for result in results:
             for explanation in result.explanations:
-                explanation["token_ids"] = {}  # The ids would be many times the size of the texts.
+                explanation["token_ids"] = {}  # Drop the token ids, which would take many times the space of the texts.
             case = replace(next(self._cases), task=result.task, scores=result.scores, explanations=result.explanations)
             if case.kind is CaseKind.STEPS and not result.task.error:
                 case = with_step_scores(case, result.explanations[0])

@@ -1,4 +1,4 @@
-"""Groups records by the value of a field, for `rerank --group-by` and for rewards that score a group together."""
+"""Groups input records, for `rerank --group-by` and for rewards that score a group of responses together."""
 
 import hashlib
 import json
@@ -21,12 +21,17 @@ from sidebranch.text.chats import Chat
 
 
 class Groups:
-    """Holds the rows of `--group-by` on disk, and orders them by group, so that each prompt is computed once."""
+    """Implements `rerank --group-by FIELD`, where each input row has one response and equal FIELD values form a group.
+
+    The rows are stored on disk and scored in group order, so that each group's shared prompt is computed once.
+    """
 
     def __init__(self, field: str, makes_pairs: bool) -> None:
         self._field = field
         self._makes_pairs = makes_pairs
-        self._prompts: dict[bytes, bytes] = {}  # with --as-pairs: a digest of each group's prompt and variables
+        # With --as-pairs: a hash of each group's prompt and template variables, to check that all its rows have the
+        # same.
+        self._prompts: dict[bytes, bytes] = {}
         self._tasks = Spool[Task]()
         self._results = Spool[Scored]()
         self._groups = array("q")  # each row's group, in the file's order
@@ -46,13 +51,13 @@ class Groups:
             self.size += task.record.size
 
     def tasks(self, keep_whole: bool) -> Iterator[Task]:
-        """Yields the rows group by group. With `keep_whole`, they are tagged so that no group is split over batches."""
+        """Yields the rows sorted by group. `keep_whole` tags each with its group, so that no batch splits a group."""
         for index in np.argsort(self._groups, kind="stable"):
             task = self._tasks[index]
             yield replace(task, group=self._groups[index]) if keep_whole else task
 
     def write(self, results: Sequence[Scored]) -> None:
-        """Stores results, which must arrive in the order that `tasks` yielded."""
+        """Stores a batch of scored rows. Batches must arrive in the order in which `self.tasks()` yielded the rows."""
         self._results.extend(results)
         self._scores.extend(result.scores[0] if result.scores else -np.inf for result in results)
 
@@ -61,7 +66,7 @@ class Groups:
 
         Of two rows with equal scores, the earlier ranks first. Skipped rows are not ranked.
         """
-        rows = np.argsort(self._groups, kind="stable")  # [results], like `groups` and `ranks`
+        rows = np.argsort(self._groups, kind="stable")  # [rows]; the position in the file of each scored row
         groups = np.asarray(self._groups)[rows]
         ranks = np.empty_like(rows)
         ranks[np.lexsort((np.negative(self._scores), groups))] = np.arange(len(rows)) - np.searchsorted(groups, groups)
@@ -90,9 +95,9 @@ class Groups:
 
 
 class RewardGroups:
-    """Keeps each group of records in one batch, for a reward whose scores depend on the whole group.
+    """Tracks which records must share a batch, for a reward whose scores depend on the other responses in a group.
 
-    Such a reward is a user's function, or a judge that compares responses with each other.
+    Such a reward is a user's Python function, or an LLM judge that compares responses with each other.
     """
 
     def __init__(self, traits: Traits) -> None:
@@ -103,7 +108,10 @@ class RewardGroups:
         self._closed = set[tuple[str, bytes]]()
 
     def joins(self, task: Task) -> bool:
-        """Returns whether the task continues a group of the current batch. A skipped record never ends a group."""
+        """Returns whether a record belongs to a group in the current batch, in which case the batch must not end yet.
+
+        A bad record that is being skipped never ends a group.
+        """
         if task.error:
             return bool(self._open) or (self._is_by_prompt and bool(self._last_prompt))
         has_same_prompt = self._is_by_prompt and bool(task.prompt) and task.prompt == self._last_prompt
@@ -131,7 +139,8 @@ class RewardGroups:
 
 
 def _group_key(value: object) -> bytes:
-    return _digest(int(value) if isinstance(value, float) and value.is_integer() else value)  # pandas may write 1.0.
+    # Treat 1.0 and 1 as the same group, since pandas may write an integer id as a float.
+    return _digest(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _digest(value: object) -> bytes:

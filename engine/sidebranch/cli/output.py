@@ -21,9 +21,9 @@ from sidebranch.rewards.maths.checker import Checker
 from sidebranch.rewards.maths.marking import describe_unchecked
 from sidebranch.rewards.maths.voting import count_votes, final_answers, group_answers
 
-_GZIP_LEVEL = 6  # the gzip command's default; Python's is much slower, for little gain
-# The fields that --as-pairs does not copy into a preference pair. They either describe all of the record's candidates,
-# or would make a trainer mistake the pair for another dataset format.
+_GZIP_LEVEL = 6  # This is the gzip command's default. Python's default of 9 is much slower, for little gain.
+# `rerank --as-pairs` turns a record into a (chosen, rejected) pair, and copies all of its fields but these. They either
+# describe the whole list of responses, or would make a trainer mistake the pair for another dataset format.
 _NOT_IN_A_PAIR = {*ADDED_FIELDS, *STANDARD_FIELDS, "messages", "conversations", "prompt"}
 _NOT_IN_A_PAIR |= {"labels", "label", "votes", "rank"}
 
@@ -44,9 +44,9 @@ def is_gzip(path: Path) -> bool:
 def whole_file(
     path: Path, options: OutputOptions, schema: Callable[[], Any], is_array: bool = False
 ) -> Iterator[Output]:
-    """Yields a writer for the format of the path's extension. The file appears only if the block succeeds.
+    """Yields a writer of scored records, in the format of the path's extension. The file appears only on success.
 
-    `schema` returns the Arrow types of the input's columns, or None.
+    `schema` is a function that returns the input's Arrow schema or None, so that Parquet output keeps its column types.
     """
     with replacing(path) as file:
         if is_parquet(path):
@@ -94,7 +94,7 @@ class JsonOutput:
 
 
 class _SpooledOutput:
-    """Keeps the rows of a Parquet file on disk until the end, when every column's type is known."""
+    """Buffers output rows in a temporary file, since Parquet's column types are known only after the last row."""
 
     def __init__(self, batches: Spool[list[dict[str, Any]]], options: OutputOptions) -> None:
         self._batches = batches
@@ -160,7 +160,8 @@ class PairsOutput:
         task = ends[0][0].task
         chats = [result.task.responses[index] for result, index in ends]
         texts = [as_given(task)[0], *(as_given(result.task)[1][index] for result, index in ends)]
-        if not all(isinstance(text, str) for text in texts):  # TRL wants three texts, or three chats.
+        # TRL needs prompt, chosen and rejected to be all strings or all message lists.
+        if not all(isinstance(text, str) for text in texts):
             texts = [task.prompt, *chats]
         fields = dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))
         fields |= {key: value for key, value in other_fields(task).items() if key.strip().lower() not in _NOT_IN_A_PAIR}

@@ -1,4 +1,4 @@
-"""Takes records through a scorer in batches, and writes them out in order."""
+"""Splits input records into batches, scores them, and writes the results in input order."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,19 +14,20 @@ from sidebranch.rewards.traits import RewardInfo, Traits
 from sidebranch.runtime.stats import Stats, total
 
 _BATCH_BYTES = 2 << 20
-_MOST_OVERRUN = 4  # To keep a prompt's records together, a batch may grow to this many times its limits.
+# A batch may grow to this multiple of its size limit, so that records with the same prompt stay in one batch.
+_MOST_OVERRUN = 4
 
 
 def checked(task: Task, info: RewardInfo, skip_bad: bool) -> Task:
-    """Applies the checks that depend on the reward, such as whether it needs a prompt or a gold answer."""
+    """Validates a record against what the loaded reward needs, such as a prompt or a gold answer."""
     golds = [name for name in info.text_columns(info.columns) if name in info.gold_columns or name.lower() == "answer"]
     return for_reward(task, info.reads_prompt, info.columns, golds, skip_bad)
 
 
 def in_batches(tasks: Iterable[Task], most_responses: int, traits: Traits) -> Iterator[list[Task]]:
-    """Splits the tasks into batches, keeping consecutive records of one prompt or group in the same batch.
+    """Splits parsed records into batches, keeping consecutive records with the same prompt or group together.
 
-    If a bad record raises an error, the records before it are yielded first.
+    If reading a bad record raises an error, the records before it are yielded first, so that their scores are not lost.
     """
     batch: list[Task] = []
     responses = size = 0
@@ -84,14 +85,16 @@ class ScoringPipeline:
     def run(self, batches: Iterable[list[Task]], overlap: int = 0) -> None:
         """Scores and writes every batch. Without `skip_bad`, it stops at the first record that cannot be scored.
 
-        The first `overlap` records were already written by an earlier run. They are scored only so that the reward sees
-        their whole group, and are not written again.
+        `overlap` is for `--resume`: that many leading records are already in the output, and are not written again.
+        They are scored only because the reward needs to see their whole group.
         """
         outcomes = self._scorer.score(batches, self._explain, self._skip_bad, self._show_progress, self._turns)
         with closing(outcomes):
             while True:
                 self._show_progress(0)
-                with self._bar:  # The bar is hidden between batches, when a table may go to the same terminal.
+                # Show the progress bar only while scoring, since a table of results may be printed to the same terminal
+                # between batches.
+                with self._bar:
                     outcome = next(outcomes, None)
                 if outcome is None:
                     return

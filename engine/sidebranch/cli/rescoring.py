@@ -1,6 +1,6 @@
-"""Checks that a resumed job still has the same reward, by scoring some of its finished records again.
+"""Checks for `--resume` that the reward is unchanged, by scoring some finished records again.
 
-The reward's fingerprint, a hash of its files and settings, is not enough, because it misses changes to code.
+A hash of the reward's files and settings is checked too, but that cannot detect changes to code.
 """
 
 import math
@@ -23,17 +23,19 @@ from sidebranch.rewards.kinds import read_recipe
 
 _SAMPLE_RECORDS = 16
 _FUNCTION_SECONDS = 30
-# If the stored fingerprint is in an older format and cannot be compared, this many times as much is scored again.
+# An older release hashed the reward's files and settings differently, so its hash cannot be compared. To make up for
+# that, resuming such a job scores this many times as many records again.
 _UNVERIFIED_FACTOR = 16
 _Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
 class Precision:
-    """How much two runs of one reward may differ through rounding."""
+    """How far a score may differ between two runs of the same reward, through floating-point rounding."""
 
     has_models: bool
-    tolerance: float  # relative to the largest magnitude of any score or part of a score, or to 1 if that is larger
+    # The allowed difference, as a fraction of the largest absolute score or score component, or of 1 if that is larger.
+    tolerance: float
 
     @classmethod
     def of(cls, options: Mapping[str, Any], is_local: bool) -> "Precision":
@@ -59,16 +61,16 @@ def _runs_in_float32(recipe: Recipe, inherited: dict[str, Any], given: dict[str,
     dtype = options.get("dtype", "auto")
     device = options.get("device", "auto")
     if dtype == device == "auto" and is_local:
-        from sidebranch.runtime.placement import choose_placement  # The module imports torch.
+        from sidebranch.runtime.placement import choose_placement  # This import is deferred because it loads torch.
 
         device = choose_placement(device, dtype, "auto").device.type
     return bool(dtype == "float32" or (dtype == "auto" and device == "cpu"))
 
 
 class CatchUp:
-    """Skips a resumed job's finished records, and refuses to go on if a sample of them now scores differently.
+    """Skips the records that an interrupted job finished, and raises if a sample of them now scores differently.
 
-    The batches are the ones that the first run made, so a score that depends on its group sees the same group.
+    The records are batched just as in the first run, so a reward that compares responses sees the same groups.
     """
 
     def __init__(self, work: SavedWork, scorer: Scorer, precision: Precision, explain: bool) -> None:
@@ -77,16 +79,21 @@ class CatchUp:
         self._precision = precision
         self._is_grouped = scorer.info.needs_groups(explain)
         self._effort = _UNVERIFIED_FACTOR if work.is_reward_unverified else 1
-        # The stored scores of each record that is being scored again. An unfinished record has an empty entry.
+        # The saved scores to compare with, one entry for each record sent for rescoring. The entry is empty for a
+        # record that was not finished, and was sent only to complete its group.
         self._expected = deque[Sequence[float]]()
-        self._begun: list[Task] = []  # the records still to score from the batch in which the first run stopped
-        # The number of finished records at the start of `_begun`. They are scored again only so that the reward sees
-        # their whole group, and are not written twice.
+        # The records still to be scored from the batch in which the first run was interrupted.
+        self._begun: list[Task] = []
+        # How many already finished records lead the first remaining batch. They are scored again only so that the
+        # reward sees their whole group, and are not written twice.
         self.overlap = 0
         self.finished_bytes = 0
 
     def remaining(self, batches: Iterator[list[Task]], output: Output | None) -> Iterator[list[Task]]:
-        """Verifies the finished records, writes their stored results to `output`, and returns the batches to score."""
+        """Checks the records that the interrupted run finished, and returns the batches that are still to be scored.
+
+        If `output` is given, the finished records' saved results are written to it.
+        """
         if self._work.records:
             self._compare(self._to_rescore(self._finished(batches, output)))
         if self._work.is_reward_unverified:
@@ -115,7 +122,8 @@ class CatchUp:
         chosen = finished
         if self._precision.has_models and self._is_grouped:
             last = list(deque(finished, maxlen=self._effort + 1))
-            # Score the last `_effort` complete batches again, and also the final batch if it is partly finished.
+            # The reward needs whole groups, so rescore whole batches: the last few complete ones, and the interrupted
+            # one if there is one.
             chosen = last if self._begun else last[-self._effort :]
         elif self._precision.has_models:
             results = chain.from_iterable(results for _, results in finished)
@@ -131,8 +139,8 @@ class CatchUp:
             yield tasks
 
     def _compare(self, batches: Iterable[list[Task]]) -> None:
-        # A DPO reward is a small difference of two large log-probabilities. The tolerance must scale with those, and
-        # only an explanation reports them.
+        # Ask for explanations, which give each score's components. A DPO reward is a small difference of two large
+        # log-probabilities, so its rounding tolerance must scale with those and not with the score.
         explain = self._precision.has_models
         with closing(self._scorer.score(batches, explain, True, lambda _: None)) as outcomes:
             for outcome in outcomes:
@@ -140,15 +148,17 @@ class CatchUp:
                     raise outcome.error
                 pairs = [(result, stored) for result in outcome.results if (stored := self._expected.popleft())]
                 changes = self._changes(pairs)
-                # Rounding can change generated text, so if the reward generates any, up to half of the records may
-                # differ. `sidebranch check` allows the same.
+                # Rounding can flip a sampled token, so for a reward that generates text, allow up to half of the
+                # records to differ. The `sidebranch check` command allows the same.
                 if len(changes) > (len(pairs) // 2 if outcome.stats.generated_tokens else 0):
                     raise self._work.refusal(f"the reward has changed: {changes[0]}")
 
     def _changes(self, pairs: Sequence[tuple[Scored, Sequence[float]]]) -> list[str]:
-        """Describes each record whose scores differ from the stored ones."""
+        """Returns a message for each record whose new and saved scores differ by more than the tolerance."""
         sizes = [_size(result) for result, _ in pairs]
-        if self._precision.has_models:  # A model's rounding error does not shrink when its score is near 0.
+        # A model's rounding error does not shrink when a score is near 0, so scale every tolerance by the batch's
+        # largest score.
+        if self._precision.has_models:
             sizes = [max(sizes, default=1)] * len(pairs)
         changes = []
         for (result, stored), size in zip(pairs, sizes, strict=True):
@@ -165,7 +175,10 @@ class CatchUp:
 
 
 def _for_a_while(batches: Iterable[_Item], seconds: float) -> Iterator[_Item]:
-    """Yields batches for `seconds`, and then skips to the last, since a user's function may be slow or cost money."""
+    """Yields batches until `seconds` have passed, and then only the last batch.
+
+    This limits rescoring with a user's reward function, which may be slow or call a paid API.
+    """
     end = time.monotonic() + seconds
     left_out = deque[_Item](maxlen=1)
     for batch in batches:

@@ -1,4 +1,4 @@
-"""Saves a job's results as they come, so that a job which was cut short can go on."""
+"""Implements `--resume`: saves scores as they are computed, so that an interrupted command can continue."""
 
 import hashlib
 import json
@@ -29,8 +29,9 @@ _CAUSES = {
     "reward": "the reward has changed",
     **dict.fromkeys(("flags", "arrangement"), "the command or its flags differ"),
 }
-# When --field maps one response field, the reader ignores all other response fields. A job's stored flags record which
-# are ignored, but only from this fixed list, so that supporting a new field does not stop an older job from resuming.
+# `--resume` compares the current flags with the saved ones, including the list of response fields that `--field` causes
+# to be ignored. Only the fields in this fixed set are saved in that list, so that adding a dataset format in a later
+# release does not stop an older job from resuming.
 _STORED_HIDDEN_FIELDS = {
     *("response", "completion", "responses", "chosen", "rejected"),
     *("response_a", "response_b", "output_1", "output_2", "messages"),
@@ -38,7 +39,7 @@ _STORED_HIDDEN_FIELDS = {
 
 
 class SavedWork(ABC):
-    """The results that a job has finished, with a note of the input, the flags and the reward that made them."""
+    """A scoring job's saved progress: its finished results, and the input hash, flags and reward hash behind them."""
 
     def __init__(self, output: Path, source: str, reader: Reader, options: OutputOptions) -> None:
         self._output = output
@@ -51,10 +52,11 @@ class SavedWork(ABC):
         self._stored_state: dict[str, Any] = {}
         self._file: OutputFile | None = None
         self._files = ExitStack()
-        # The records that an earlier run finished, how many of them it skipped as bad, and the bytes that they fill.
+        # From the interrupted run: how many records it finished, how many of those it skipped as bad, and the length in
+        # bytes of the saved data that holds them.
         self.records = self.bad = self._kept_bytes = 0
-        # Whether the reward's stored fingerprint is in an older format. If so, it cannot be compared, and only scoring
-        # finished records again can show that the reward is unchanged.
+        # Whether an older release saved the hash of the reward's files and settings. Such a hash cannot be compared, so
+        # only scoring finished records again can show that the reward is unchanged.
         self.is_reward_unverified = False
 
     @abstractmethod
@@ -63,11 +65,11 @@ class SavedWork(ABC):
 
     @abstractmethod
     def stored_result(self, task: Task) -> Scored:
-        """Returns the earlier run's result for the next of the finished records."""
+        """Returns the saved result for `task`. Call it once for each finished record, in input order."""
 
     @abstractmethod
     def open(self, options: OutputOptions) -> AbstractContextManager[Output]:
-        """Returns the writer of the output file."""
+        """Returns a context manager that yields the writer of the output file."""
 
     def set_reward(self, fingerprint: str) -> None:
         self._state["reward"] = fingerprint
@@ -103,7 +105,7 @@ class SavedWork(ABC):
 
 
 class GrowingOutput(SavedWork):
-    """A JSON Lines output that is appended to as the job runs, so its own lines show which records are finished.
+    """Saves progress by appending to a JSON Lines output, whose lines then show which records are finished.
 
     A hidden file beside it, `.NAME.resume`, identifies the input, flags and reward.
     """
@@ -140,7 +142,7 @@ class GrowingOutput(SavedWork):
             yield JsonOutput(self._append, options, is_gzip(self._output))
 
     def _append(self, data: bytes) -> None:
-        """Appends to the output. It is opened only at the first write, so that a failed start leaves it unchanged."""
+        """Appends to the output file, opening it at the first write so that an early failure leaves it unchanged."""
         if self._file is None:
             self._file = self._files.enter_context(OutputFile(self._output, self._output))
             if is_ordinary(self._output):
@@ -151,7 +153,8 @@ class GrowingOutput(SavedWork):
         if file.size and not self._stored_state:
             raise InputError(f"{self._output}: another job has written it since this one started")
         file.cut(self._kept_bytes)
-        # An old-format fingerprint can now be replaced, since rescoring has confirmed that the reward is unchanged.
+        # Save the input hash, flags and reward hash for a new job. Do so too if an older release saved the reward's
+        # hash, since rescoring has by now confirmed that the reward is unchanged.
         if not self.records or self.is_reward_unverified:
             self._write_resume_file()
 
@@ -167,7 +170,7 @@ class GrowingOutput(SavedWork):
 
 
 class Journal(SavedWork):
-    """Saves a job's scores in the hidden file `.NAME.journal`, for an output that is written only at the end.
+    """Saves progress in the hidden file `.NAME.journal`, for an output such as Parquet that is written only at the end.
 
     The first line identifies the input, flags and reward. Each later line holds a whole batch, so a group of records
     that must be scored together is never saved in part.
@@ -204,7 +207,7 @@ class Journal(SavedWork):
 
     @contextmanager
     def open(self, options: OutputOptions) -> Iterator[Output]:
-        """Yields the output's writer. The journal is deleted only once the output is in place, so no work is lost."""
+        """Yields the output file's writer. The saved scores are deleted only after the output is complete."""
         with self._files:
             try:
                 with whole_file(self._output, options, partial(self._reader.schema, self._source)) as output:
@@ -248,10 +251,10 @@ class Journal(SavedWork):
 
 
 def saved_work(output: Path, source: str, reader: Reader, options: OutputOptions, resume: bool) -> SavedWork:
-    """Chooses where a job saves its progress.
+    """Returns the object that saves a scoring job's progress for `--resume`.
 
-    The job appends to the output if the format allows that and no earlier results would be lost. Otherwise it uses a
-    journal.
+    It appends to the output itself if the format allows that and no earlier results would be lost. Otherwise it saves
+    scores in a hidden journal file, and the output is written at the end.
     """
     is_replaced = has_content(journal_path(output)) or (has_content(output) and not resume)
     kind = GrowingOutput if _can_grow(output, options) and not is_replaced else Journal
@@ -262,7 +265,7 @@ def saved_work(output: Path, source: str, reader: Reader, options: OutputOptions
 
 
 def forget_job(output: Path) -> None:
-    """Removes the files that describe an earlier job, once its output is replaced."""
+    """Deletes the hidden files that `--resume` keeps beside `output`, once that output has been replaced."""
     if is_ordinary(output):
         _resume_path(output).unlink(missing_ok=True)
         journal_path(output).unlink(missing_ok=True)
@@ -277,7 +280,7 @@ def _skipped(task: Task, error: str) -> Scored:
 
 
 def _checksum(record: Record) -> int:
-    """Returns a checksum of one record, which detects a change even in standard input, where no file can be hashed."""
+    """Returns a checksum of one record. It detects changed input even on stdin, where there is no file to hash."""
     return zlib.crc32(repr(record.fields).encode())
 
 
@@ -289,14 +292,15 @@ def _whole_lines(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
 
 
 def _compressed_lines(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
-    """Yields each line of a gzip file, with the end offset of its gzip member, at which the file can be truncated.
+    """Yields each line of a gzip file, with the offset at which its gzip member ends and the file can be truncated.
 
-    This uses zlib directly, because the `gzip` module does not report where members end.
+    The output has one member (a separately compressed block) per batch. zlib is used directly, because the `gzip`
+    module does not report where members end.
     """
     while True:
         member = zlib.decompressobj(wbits=31)
         text = bytearray()
-        with suppress(zlib.error):  # A crash can leave anything at the end of a file.
+        with suppress(zlib.error):  # A crash can leave a corrupt block at the end of the file.
             while not member.eof and (packed := file.read(1 << 16)):
                 text += member.decompress(packed)
         if not member.eof or not text.endswith(b"\n"):
@@ -321,6 +325,6 @@ def _resume_path(output: Path) -> Path:
 
 
 def _line_prefix(record: Record) -> bytes:
-    """Returns the bytes that the record's output line starts with, whatever its scores."""
+    """Returns the start of a record's output line, before any scores. It matches a saved line to its record."""
     kept = takewhile(lambda item: item[0] not in REPLACED_FIELDS, record.fields.items())
     return encode_line(dict(kept))[:-2]

@@ -25,7 +25,7 @@ from sidebranch.errors import InputError
 from sidebranch.rewards.maths.checker import Checker
 from sidebranch.rewards.turns import check_scores_turns
 
-_RANKED_ROWS = 256  # the number of rows that --group-by writes at a time
+_RANKED_ROWS = 256  # `rerank --group-by` writes its output in batches of this many rows or groups.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _check_flags(options: OutputOptions) -> None:
 
 
 class _Job:
-    """One run of the command. `score_in_order` and `rank_groups` each return the closing summary line."""
+    """One run of the `score` or `rerank` command. Its two public methods return the summary line to print."""
 
     def __init__(self, args: ScoreArguments, options: dict[str, Any], work: SavedWork | None) -> None:
         self._args = args
@@ -80,7 +80,8 @@ class _Job:
     def score_in_order(self) -> str:
         args = self._args
         tasks = self._read_tasks()
-        first = list(islice(tasks, 1))  # A file that is wrong from its start fails before the model loads.
+        # Parse the first record now, so that a file in the wrong format fails before the model loads.
+        first = list(islice(tasks, 1))
         checker = Checker() if args.output_options.vote else None
         is_sized = os.path.isfile(args.file) and args.reader.is_plain_text(args.file)
         with ExitStack() as stack:
@@ -92,7 +93,10 @@ class _Job:
         return summary + _describe_pairs(output)
 
     def rank_groups(self, field: str) -> str:
-        """Ranks the rows that have equal values in `field`. If a row fails, nothing is written, as ranks may change."""
+        """Runs `rerank --group-by field`, which ranks each row among the rows that have the same value in `field`.
+
+        If a row fails, nothing is written, since its score could change the other rows' ranks.
+        """
         options = self._args.output_options
         with ExitStack() as stack:
             groups = stack.enter_context(closing(Groups(field, options.as_pairs)))
@@ -106,7 +110,10 @@ class _Job:
         return summary + _describe_pairs(output)
 
     def _skips(self, index: int) -> bool:
-        """Returns whether to skip this record if it is bad. What an earlier run skipped needs no `--skip-bad` now."""
+        """Returns whether the record at `index` may be skipped if it is bad.
+
+        On `--resume`, a record that the earlier run already skipped is skipped again, even without `--skip-bad`.
+        """
         return self._args.skip_bad or index < self._finished
 
     def _read_tasks(self) -> Iterator[Task]:
@@ -124,7 +131,7 @@ class _Job:
             yield task
 
     def _start(self, stack: ExitStack) -> tuple[Scorer, Output]:
-        """Loads the reward, and opens the output, which is complete when the stack closes without an error."""
+        """Loads the reward and opens the output. The output is finalised when `stack` exits without an error."""
         scorer = stack.enter_context(self._args.workers.start(self._options))
         check_mappings(self._args.reader, scorer.info.columns)
         asked = self._args.output_options

@@ -1,4 +1,4 @@
-"""Prints results and figures as tables on a terminal."""
+"""Prints scores and metrics as tables on a terminal."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from sidebranch.text.chats import Chat, printable
 
 
 class TableOutput:
-    """Prints a table for each batch, for a terminal."""
+    """Prints each batch of scored records as a table. It is used when standard output is a terminal."""
 
     def __init__(self, options: OutputOptions) -> None:
         self._options = options
@@ -71,7 +71,7 @@ def _add_turns(table: Table, response: Chat, scores: Sequence[float]) -> None:
 
 
 def _add_parts(table: Table, explanation: dict[str, Any]) -> None:
-    """Adds a table row for each part of a score, with the full text of any critique or branch behind it."""
+    """Adds a table row for each component of a score, with any text that was generated for it, such as a critique."""
     for name, value in explanation["parts"].items():
         is_weakest = name == explanation.get("weakest")
         label = Text(f"  {printable(name)}" + (" (weakest)" if is_weakest else ""))
@@ -92,5 +92,5 @@ def _add_parts(table: Table, explanation: dict[str, Any]) -> None:
 
 
 def _preview(chat: Chat) -> Text:
-    """Returns the start of the last turn, as `Text`, so that nothing in it is read as markup."""
+    """Returns the start of a chat's last message, wrapped in `Text` so that rich does not parse it as markup."""
     return Text(printable(turn_text(chat[-1])[:500]), no_wrap=True, overflow="ellipsis")

@@ -1,4 +1,4 @@
-"""The four `train` commands, and the report that each ends with."""
+"""The `train` commands (scalar, branches, structural and critique), which end by printing held-out accuracy."""
 
 import json
 import math
@@ -39,7 +39,7 @@ _Teacher = Annotated[str | None, Option(help="A language model that writes the t
 
 @dataclass(frozen=True)
 class BranchFlags:
-    """The flags that override a structural recipe's settings, or replace the recipe."""
+    """The flags for a structural reward, which generates analyses of a response. They override its TOML config."""
 
     generator: Annotated[str | None, Option(help="The language model that writes the branches.")] = None
     knowledge: Annotated[Path | None, Option(help="Records of title and text, for branches to retrieve.")] = None

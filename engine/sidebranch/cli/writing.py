@@ -1,4 +1,4 @@
-"""Writes files so that a kill, a full disk or a second job never leaves one damaged."""
+"""Writes output files so that a killed process, a full disk or a concurrent job never leaves one corrupt."""
 
 import fcntl
 import io
@@ -17,10 +17,14 @@ class WriteError(OSError):
 
 
 class OutputFile(io.FileIO):
-    """A file to which each write is appended whole or not at all. Error messages call the file `shown`."""
+    """A locked, append-only file in which a failed write is rolled back.
+
+    `shown` is the path to name in error messages: the user's output path, even if `path` is a temporary file.
+    """
 
     def __init__(self, path: Path, shown: Path) -> None:
-        # Never follow a symlink at the name of a journal or a temporary file, since it could point anywhere.
+        # Follow a symlink only at the path that the user gave. One at the name of our own hidden file could point
+        # anywhere.
         no_link = os.O_NOFOLLOW if path != shown else 0
         self._shown = shown
         with self._naming_errors():
@@ -57,7 +61,8 @@ class OutputFile(io.FileIO):
     def _lock(self, path: Path) -> bool:
         try:
             fcntl.flock(self, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The job that held the lock before may have renamed the file, so check that the path still names it.
+            # The process that held the lock before may have renamed the file, so check that `path` is still the open
+            # file.
             return os.path.samestat(os.fstat(self.fileno()), path.stat())
         except (BlockingIOError, FileNotFoundError):
             return False
@@ -85,13 +90,13 @@ def has_content(path: Path) -> bool:
 
 
 def beside(path: Path, ending: str) -> Path:
-    """Returns the path of the hidden file `.NAME.ending`, in the same folder as the output `path`."""
+    """Returns the path of a hidden file beside `path`: for "out.jsonl" and "resume", that is ".out.jsonl.resume"."""
     return path.with_name(f".{path.name}.{ending}")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[OutputFile]:
-    """Yields a temporary file, which takes the path's place in one step if the block ends without an error."""
+    """Yields a temporary file, which is atomically renamed to `path` if the block ends without an error."""
     if not is_ordinary(path):
         with OutputFile(path, path) as file:
             yield file
@@ -117,6 +122,6 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def copy_mode(earlier: Path, path: Path) -> None:
-    """Copies permissions, so that results stay as private as the file that they replace."""
+    """Copies the permissions of `earlier` to `path`, so that a new output is as private as the file it replaces."""
     with suppress(OSError):  # There may be no earlier file, and some file systems have no modes.
         shutil.copymode(earlier, path)

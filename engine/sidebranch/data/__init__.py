@@ -1,1 +1,1 @@
-"""File formats and record shapes. Nothing here knows of models, or imports torch."""
+"""Reads datasets, in several file formats and field layouts. Nothing here knows of models, or imports torch."""

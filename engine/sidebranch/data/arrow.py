@@ -1,4 +1,4 @@
-"""Turns the rows of Arrow tables into records, for Parquet files and `datasets` folders alike."""
+"""Converts the rows of Arrow tables to `Record` objects, for Parquet files and Hugging Face `datasets` folders."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -43,7 +43,10 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, format_name: str)
 
 
 def survives_python(kind: pa.DataType) -> bool:
-    """Returns whether a type round-trips through Python. Ordered categories, time64 and most extensions do not."""
+    """Returns whether values of an Arrow type can be converted to Python objects and back without loss.
+
+    Ordered dictionaries (categoricals), time64 and all extension types but JSON cannot.
+    """
     if pa.types.is_dictionary(kind):
         return not kind.ordered
     if isinstance(kind, pa.BaseExtensionType):
@@ -57,7 +60,8 @@ def _has_too_many_values(rows: pa.RecordBatch) -> bool:
     while arrays:
         array = arrays.pop()
         array = array.storage if isinstance(array, pa.ExtensionArray) else array
-        if pa.types.is_map(array.type):  # A map's array cannot be flattened, but the list that it is stored as can.
+        # pyarrow cannot flatten a map array, so view it as the list array that it is stored as.
+        if pa.types.is_map(array.type):
             array = array.view(pa.list_(array.type.field(0)))
         if pa.types.is_struct(array.type):
             arrays += array.flatten()
@@ -69,7 +73,7 @@ def _has_too_many_values(rows: pa.RecordBatch) -> bool:
 
 
 def column_cleaner(field: pa.Field) -> Cleaner:
-    """Returns the function that gives a column's value as it was before Arrow stored it."""
+    """Returns a function that undoes Arrow's changes to a column's values, such as nulls added for missing keys."""
     if pa.types.is_floating(field.type):
         return _plain_float32 if field.type == pa.float32() else _plain_float
     return _cleaner(field, drops_nulls=False)
@@ -97,14 +101,15 @@ def _as_record(
 
 
 def _cleaner(field: pa.Field, drops_nulls: bool) -> Cleaner:
-    """Returns a function that cleans the field's values: it parses Arrow's JSON type, and drops padding nulls.
+    """Returns a function that parses the JSON-typed values in an Arrow field, and drops the nulls that Arrow added.
 
-    Nulls are dropped only within messages, tools and template variables, which a chat template reads.
+    Arrow gives all structs in a column the same keys, and fills missing ones with null. Those nulls are dropped only
+    within messages, tools and template variables, where they would change what a chat template renders.
     """
     kind = field.type
     drops_nulls = drops_nulls or field.name.strip().lower() in VARIABLE_COLUMNS
     if isinstance(kind, pa.JsonType):
-        return parse_json  # Nulls in a JSON column are real values, not padding.
+        return parse_json  # A null inside JSON text was written by the user, not added by Arrow, so it is kept.
     if pa.types.is_struct(kind):
         return _struct_cleaner(kind, drops_nulls)
     if pa.types.is_map(kind):
@@ -137,10 +142,10 @@ def _unchanged(value: Any) -> Any:
 
 
 def _plain_float(value: float) -> float | None:
-    """Returns NaN as None, since it marks a missing value."""
+    """Converts NaN to None, since pandas uses NaN to mark a missing value."""
     return None if value != value else value
 
 
 def _plain_float32(value: float) -> float | None:
-    """Returns a float32 as it prints, so that 0.1 stays 0.1."""
+    """Converts a float32 to a Python float through its shortest decimal form, so 0.1 does not become 0.10000000149."""
     return _plain_float(float(str(np.float32(value))))

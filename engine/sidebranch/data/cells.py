@@ -20,7 +20,8 @@ _TEXT = re.compile(r"""'(?:[^'\\\n]|\\[\\'"nrtxuU])*+'|"(?:[^"\\\n]|\\[\\'"nrtxu
 _TOKEN = re.compile(rf"(?P<text>{_TEXT.pattern})|(?P<wrapper>array\(|,\s*+dtype=[\w<']+\)|\))|[\w.+-]+|\S")
 _WORDS = {"None": "null", "True": "true", "False": "false"}
 _OPENING = re.compile(r"\s*[\[{]")
-# A cell that starts in one of these ways was meant as a chat or a turn, even if it is damaged.
+# These patterns match the start of a serialised chat or message. A CSV cell that matches is treated as a chat even if
+# it fails to parse, so the user gets an error and the broken JSON is not scored as text.
 _CHAT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from\1\s*:\s*\1(human|gpt|system))\1\s*[:,]""")
 _ITEMS = re.compile(rf"""\s*\[\s*\{{\s*(["'])type\1\s*:\s*\1(message|{"|".join(ITEM_READERS)})\1""")
 _SHAREGPT_REPLY = re.compile(r"""\s*\{\s*(["'])from\1\s*:\s*\1(gpt|function_call)\1\s*,\s*\1value\1""")
@@ -28,7 +29,7 @@ _TEXTS = re.compile(r"\s*\['.*['\"]\]\s*", re.DOTALL)
 
 
 def decode_cell(name: str, cell: Any) -> Any:
-    """Parses a cell that must hold JSON or a printed Python value. An empty cell gives None; a non-string is kept."""
+    """Parses a CSV cell that must hold JSON or a Python repr. A blank cell gives None; a non-string is unchanged."""
     if not isinstance(cell, str):
         return cell
     try:
@@ -61,7 +62,10 @@ def decode_if_chat(name: str, cell: Any) -> Any:
 
 
 def lists_responses(cell: str) -> bool:
-    """Returns whether the cell is a list of strings or chats, even a malformed one, and so is not one response."""
+    """Returns whether a CSV cell holds a list of responses, such as `['a', 'b']`, rather than one response's text.
+
+    A malformed list counts too.
+    """
     if _TEXTS.fullmatch(cell):
         return True
     value = decode_if_nested(cell)
@@ -69,9 +73,10 @@ def lists_responses(cell: str) -> bool:
 
 
 def _is_chat(value: Any) -> bool:
-    """Returns whether the value is a list of chat turns.
+    """Returns whether the value is a list of chat messages.
 
-    A list that also has an item of an unknown `type` counts, so that a later error can name that type.
+    The list may also hold dicts with an unrecognised `type` key. It still counts as a chat, so that the chat parser can
+    later report that type in its error.
     """
     if not isinstance(value, list) or not any(map(_is_turn, value)):
         return False
@@ -89,7 +94,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _with_turns_decoded(value: Any) -> Any:
-    """Decodes a list of JSON strings that are each one turn, which is how `datasets` prints a JSON-typed chat."""
+    """Parses a chat in which each message is a JSON string, which is how `datasets` exports a JSON-typed column."""
     if isinstance(value, list) and all(isinstance(item, str) and item.startswith('{"') for item in value):
         with suppress(InputError):
             return turns if _is_chat(turns := list(map(parse_json, value))) else value
@@ -101,7 +106,8 @@ def _parse(cell: str) -> Any:
         return parse_json(cell)
     except InputError as error:
         if _OPENING.match(cell):
-            # NumPy prints no commas, so the number of values is bounded by the characters outside strings.
+            # Limit the size of the value. NumPy prints no commas to count, so the number of characters outside strings
+            # serves as an upper bound on the number of items.
             if len(cell) > MAX_VALUES and len(_TEXT.sub("", cell)) > MAX_VALUES:
                 raise InputError(f"it {TOO_MANY_VALUES}") from None
             with suppress(ValueError, SyntaxError):

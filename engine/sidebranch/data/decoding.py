@@ -18,9 +18,10 @@ class InvalidText(str):
 
 
 def decode_lines(stream: BinaryIO) -> Generator[str, None, None]:
-    """Yields each line, or a long line in pieces, with any line ending as a newline.
+    """Decodes a byte stream, and yields each line, or a long line in pieces. CRLF and CR are converted to LF.
 
-    A NUL counts as invalid too, since UTF-16 text without a byte-order mark is otherwise valid UTF-8.
+    Text that is not valid UTF-8 is yielded as `InvalidText`. A NUL counts as invalid too, since UTF-16 text without a
+    byte-order mark would otherwise pass as UTF-8.
     """
     decoder = codecs.getincrementaldecoder("utf-8-sig")()
     # Latin-1 maps each byte to one character, so this wrapper only finds the line endings: LF, CRLF or CR.

@@ -1,7 +1,7 @@
 """Streams the rows of a CSV or TSV file, as spreadsheets save them.
 
-The `csv` module splits the cells. This file finds the header, which `csv.Sniffer` cannot do below a title, and it
-names the record and line of a bad row.
+Python's `csv` module splits the cells. This module adds two things: it finds the header even below a title line, which
+`csv.Sniffer` cannot, and its errors give the record number and line number.
 """
 
 import csv
@@ -15,7 +15,7 @@ from sidebranch.data.decoding import NOT_UTF_8_DATA, InvalidText
 from sidebranch.data.record import MAX_RECORD_CHARACTERS, Record, unreadable
 from sidebranch.errors import InputError
 
-_HEADER_LINES = 30  # how far down the header may be
+_HEADER_LINES = 30  # The header row must be within this many lines of the start of the file.
 _LONGEST_HEADER = 1 << 20
 
 
@@ -25,11 +25,14 @@ class _Header:
     separator: str
     has_spaces: bool  # Whether a space follows each separator.
     titles: list[str]
-    keys: list[str]  # The titles, with "column N" in place of each empty one.
+    keys: list[str]  # The column titles, with "column N" in place of each empty title.
 
 
 def read_delimited(pieces: Iterator[str], name: str, usual_separator: str, known: Collection[str]) -> Iterator[Record]:
-    """Yields a record for each row below the header. `known` holds the field names that mark a line as the header."""
+    """Yields a record for each row of a CSV or TSV file.
+
+    The header line is found by looking for the column names in `known`, such as "prompt".
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = _BoundedLines(pieces, name)
     first_lines = list(islice(lines, _HEADER_LINES))
@@ -75,7 +78,10 @@ def _as_record(cells: list[str], header: _Header, place: str, is_valid_text: boo
 
 
 def _holds_rows(cell: str, columns: int) -> bool:
-    """Returns whether two stray quotes swallowed the rows between them, as in a TSV file written with no quoting."""
+    """Returns whether a TSV cell seems to contain whole rows of the table.
+
+    That happens in a file written without quoting: the parser reads everything between two stray quotes as one cell.
+    """
     return "\t" in cell and "\n\t" not in cell and cell.count("\t") == cell.count("\n") * (columns - 1)
 
 
@@ -105,14 +111,15 @@ def _read_header(
 
 
 def _find_header(lines: list[str], usual_separator: str, known: Collection[str]) -> tuple[int, str, list[str]] | None:
-    """Returns the header's line index, separator and cells, or None if no line names a known field.
+    """Finds a CSV file's header, and returns its line index, separator and cells, or None.
 
-    The header is the first line that names at least two known fields, or failing that the first that names one.
+    The header is the first line with at least two of the column names in `known`, or failing that the first with one.
     """
     most_known = 0
     found: tuple[int, str, list[str]] | None = None
     for index, line in enumerate(lines):
-        if most_known > 1 or (most_known and line.count('"') % 2):  # What follows an open quote is a cell's text.
+        # After an unclosed quote, the following lines are the text of one cell, and cannot be the header.
+        if most_known > 1 or (most_known and line.count('"') % 2):
             break
         separators = f"{usual_separator},;\t|" if len(line) <= _LONGEST_HEADER else ""
         # Do not try | as the separator of a line with as many cells as the best header so far. Such a line is probably
@@ -138,7 +145,7 @@ class _BoundedLines(Iterator[str]):
     """Joins pieces of text into lines. Raises once a record exceeds the size limit, before it is all in memory."""
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:
-        self.invalid: set[int] = set()  # the numbers of the lines that are not UTF-8
+        self.invalid: set[int] = set()  # the line numbers at which invalid UTF-8 was found
         self._pieces = pieces
         self._name = name
         self._line = self._record_characters = 0

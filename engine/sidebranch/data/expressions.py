@@ -40,15 +40,16 @@ def is_expression(name: str) -> bool:
 
 
 def names_in(expression: str) -> list[str]:
-    """Returns the words of an expression, among which are the fields that it reads."""
+    """Returns the identifiers in a JMESPath expression: `samples[].text` gives "samples" and "text"."""
     return [quoted or word for quoted, word in re.findall(r'"([^"]+)"|([^\W\d]\w*)', expression)]
 
 
 def search(expression: str, record: Record) -> Any:
-    """Returns what the expression finds in the record, or None. CSV cells that hold JSON are searched too."""
+    """Evaluates a JMESPath expression on a record, including JSON in its CSV cells. No match gives None."""
     fields = record.fields
     if record.is_table:
-        # Only a cell that the expression reaches into is decoded, so that any other text stays text.
+        # Parse a CSV cell as JSON only if the expression indexes into it, as `samples[].text` does with `samples`. Any
+        # other cell stays text, even if it looks like JSON.
         nested = names_in(" ".join(re.findall(r'(?:"[^"]+"|\w+)(?=\s*[.\[|])|(?<=\()\w+(?=,\s*&)', expression)))
         fields = fields | {name: decode_if_nested(fields[name]) for name in nested if name in fields}
     try:
@@ -65,7 +66,7 @@ def required_value(field: str, flag: str, record: Record) -> Any:
 
 
 def _find_value(field: str, record: Record) -> Any:
-    """Returns the record's value for `field`, which is a field's name, a name that `--field` maps, or an expression."""
+    """Returns a record's value for `field`: a key in the file, a name given by `--field`, or a JMESPath expression."""
     if field.lower() not in (record.nested or ()) and (key := find_key(field, record.fields)) is not None:
         return record.fields[key]
     return search(field, record) if is_expression(field) else record.find(field).get(field)

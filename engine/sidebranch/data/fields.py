@@ -1,7 +1,7 @@
-"""Builds the `Reader` with which the command line reads records.
+"""Builds the `Reader` that the CLI uses for input files.
 
-The reader applies the user's `--field` mappings, parses CSV cells that hold lists or chats, and warns of likely
-mistakes.
+That reader renames fields as `--field prompt=question` asks, parses CSV cells that hold lists or chats, and warns of
+likely mistakes.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _KNOWN = ("prompt", *RESPONSE_FIELDS, *(name for shape in SHAPES for name in sha
 
 
 def make_reader(file_format: str | None = None, mappings: Sequence[str] = ()) -> Reader:
-    """Returns the commands' reader of records. Each mapping is a value of `--field`, such as prompt=question."""
+    """Returns the CLI's reader of input files. `mappings` are the values of `--field`, such as "prompt=question"."""
     aliases: dict[str, str | None] = {}
     for mapping in mappings:
         name, _, name_in_file = map(str.strip, mapping.partition("="))
@@ -33,9 +33,9 @@ def make_reader(file_format: str | None = None, mappings: Sequence[str] = ()) ->
         aliases[name.lower()] = name_in_file
     expressions = [alias for alias in aliases.values() if alias and is_expression(alias)]
     known = (*(name.lower() for expression in expressions for name in names_in(expression)), *_KNOWN)
-    # If the user maps a response field, hide the response fields of all other record formats, so that only one format
-    # can match. `conversations` is never hidden and hides nothing, since it can also be the prompt of a preference
-    # pair.
+    # A dataset's format is detected from its response fields, such as `completion` or `chosen`. If `--field` maps one
+    # of them, ignore those of all other formats, so that only the user's format can match. `conversations` is exempt
+    # from this rule, since it can also be the prompt of a preference pair.
     exclusive = [name for name in RESPONSE_FIELDS if name != "conversations"]
     if mapped := aliases.keys() & set(exclusive):
         partners = {name for pair in PAIRED_FIELDS if pair & mapped for name in pair}
@@ -46,7 +46,7 @@ def make_reader(file_format: str | None = None, mappings: Sequence[str] = ()) ->
 
 
 def check_mappings(reader: Reader, columns: Sequence[str]) -> None:
-    """Refuses a mapping of a field that neither the commands nor the reward's `columns` read."""
+    """Raises if `--field NAME=...` gives a NAME that nothing uses. `columns` are the extra fields the reward reads."""
     allowed = [*_KNOWN, *VARIABLE_COLUMNS, *MEDIA_FIELDS, "id", "domain", "subset", "source", *map(str.lower, columns)]
     for name, name_in_file in reader.aliases:
         if name not in allowed:
@@ -64,7 +64,10 @@ def _prepare(record: Record) -> Record:
 
 
 def _with_nested_values(record: Record) -> Record:
-    """Evaluates each mapping that is an expression, unless a field has exactly that name."""
+    """Evaluates the `--field` mappings that are JMESPath expressions, such as `responses=samples[].text`.
+
+    If the record has a field whose name is exactly the expression's text, that field is used instead.
+    """
     nested = {
         name: value
         for name, alias in record.aliases
@@ -75,9 +78,10 @@ def _with_nested_values(record: Record) -> Record:
 
 
 def _decode_cells(record: Record) -> Record:
-    """Parses the cells of a CSV row that hold structured values.
+    """Parses the cells of a CSV row that hold lists or objects as text.
 
-    Those are the fields that are never plain text, any chat, and chosen and rejected if both are lists.
+    Those are the fields that are always structured (such as `messages`), any cell that holds a chat, and `chosen` and
+    `rejected` if both hold lists.
     """
     fields = dict(record.fields)
     keys = dict(record.keys(*_ALWAYS_JSON, "prompt", "response", "completion", "chosen", "rejected"))
@@ -89,7 +93,7 @@ def _decode_cells(record: Record) -> Record:
 
 
 def _partial_prompt(record: Record) -> str | None:
-    """Returns a warning if a mapping takes Alpaca's instruction for the whole prompt."""
+    """Returns a warning if `--field prompt=instruction` would drop an Alpaca-format record's `input` or `history`."""
     aliases = {name: alias.lower() for name, alias in record.aliases if alias}
     if aliases.get("prompt") != "instruction":
         return None
@@ -112,7 +116,10 @@ def _unread_prompt(record: Record) -> str | None:
 
 
 def _null_argument(record: Record) -> str | None:
-    """Returns a warning for a null tool argument, which in a text file may be padding left by an Arrow export."""
+    """Returns a warning if a tool call in a JSON or CSV record has a null argument.
+
+    Exporting from Arrow adds such nulls for missing keys, and in a text file they cannot be told from real nulls.
+    """
     if record.stored or (name := _find_null_argument(record.fields)) is None:
         return None
     return (
@@ -130,7 +137,8 @@ def _find_null_argument(value: Any) -> str | None:
                 return str(next(name for name, argument in arguments.items() if argument is None))
         items = value.values()
     elif value and isinstance(value[0], dict | list) and not any(map(shows_padding, value)):
-        # A chat with clear signs of Arrow's padding is skipped, since its nulls are removed later anyway.
+        # Search a list only if it shows no clear sign of nulls added by Arrow. If it does, the chat parser removes the
+        # nulls later, and no warning is needed.
         items = value
     else:
         return None

@@ -1,4 +1,4 @@
-"""Opens every input file and `datasets` folder. The file's extension gives its format, unless `--format` does."""
+"""Opens input files and Hugging Face `datasets` folders. The format comes from `--format` or the extension."""
 
 import gzip
 import json
@@ -27,9 +27,9 @@ class Reader:
     known: Sequence[str]  # The field names by which a CSV or TSV file's header line is recognised.
     format: str | None = None  # A file extension, such as csv or jsonl.gz, that overrides the path's own.
     aliases: Aliases = ()
-    # Applied to each record, to evaluate `--field` expressions and parse CSV cells.
+    # A function applied to each record as it is read. The CLI uses it to evaluate `--field` and to parse CSV cells.
     prepare: Callable[[Record], Record] | None = None
-    # Checks that return a warning for a record, or None. Each warns at most once per file.
+    # Functions that inspect a record and return a warning or None. Each warns at most once per file.
     notices: Sequence[Callable[[Record], str | None]] = ()
 
     def __post_init__(self) -> None:
@@ -39,8 +39,8 @@ class Reader:
     def read(self, path: str, keep_bad: bool = False) -> Iterator[Record]:
         """Yields the records of a file or a `datasets` folder, or of standard input if the path is `-`.
 
-        With `keep_bad`, an unreadable record is yielded with its `fault` set, provided that the next record can be
-        found.
+        An unreadable record raises an error. With `keep_bad`, it is yielded instead, with the reason in `record.fault`,
+        provided that the parser can still find the next record.
         """
         name = "standard input" if path == "-" else path
         count = 0
@@ -65,11 +65,14 @@ class Reader:
             raise InputError(f"{name}: holds no records")
 
     def is_plain_text(self, path: str) -> bool:
-        """Returns whether the sizes of the file's records add up to the size of the file."""
+        """Returns whether the file is uncompressed text, so that progress can be measured against its size."""
         return not self._ending(path).endswith((".gz", ".parquet"))
 
     def schema(self, *paths: str) -> Any:
-        """Returns the Arrow schema of the inputs that have one, or None. Where they disagree, the first decides."""
+        """Returns the merged Arrow schema of the Parquet files and `datasets` folders in `paths`, or None.
+
+        If two inputs give a column different types, the earlier input's type is used.
+        """
         import pyarrow as pa
         import pyarrow.parquet as pq
 
@@ -130,7 +133,7 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise InputError(NOT_UTF_8) from None
     except OSError as error:
         raise InputError(str(error.strerror)) from None
-    if "\0" in text:  # UTF-16 text without a byte-order mark is otherwise valid UTF-8.
+    if "\0" in text:  # Check for NULs, since UTF-16 text without a byte-order mark would otherwise pass as UTF-8.
         raise InputError(NOT_UTF_8)
     return text
 

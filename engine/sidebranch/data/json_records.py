@@ -1,6 +1,6 @@
 """Streams the objects of a JSON Lines file or a JSON array.
 
-The `json` module decodes each record from a window of the text, and this file only moves the window. A streaming parser
+Python's `json` module decodes each record from a sliding buffer of text, which this module manages. A streaming parser
 would not do: ijson rejects NaN, loses the spelling of `1e5`, reads a lone surrogate as `?`, reports no line numbers,
 and cannot continue after a bad line. A loop over lines would not do either, since a record may span many lines, and a
 whole array may be on one.
@@ -19,8 +19,11 @@ from sidebranch.errors import InputError
 from sidebranch.text.json_size import TOO_MANY_VALUES, has_too_many_values
 
 _CHUNK = 1 << 16
-_LARGEST_CHUNK = 1 << 23  # Bounds how much text is decoded before its values are counted.
-_PLAIN_DECODER = json.JSONDecoder()  # Without hooks, a decoder finds a long record's end many times faster.
+# The buffer grows by at most this many characters at a time, so that a record with too many values is rejected before
+# much of it is parsed.
+_LARGEST_CHUNK = 1 << 23
+# This decoder only finds where a long record ends. It has no Python hooks, so it is many times faster than `DECODER`.
+_PLAIN_DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -34,7 +37,7 @@ def read_json(pieces: Iterator[str], name: str) -> Iterator[Record]:
 
 
 def _read_sequence(window: "_Window") -> Iterator[Record]:
-    """Reads consecutive objects, usually one per line. After a bad object, reading resumes at its second line."""
+    """Reads consecutive JSON objects, usually one per line. After an invalid one, reading resumes on the next line."""
     while window.peek():
         try:
             yield window.take_record()
@@ -43,7 +46,7 @@ def _read_sequence(window: "_Window") -> Iterator[Record]:
 
 
 def _read_array(window: "_Window") -> Iterator[Record]:
-    """Reads an array's objects. A bad object raises an error, since it hides where the next one starts."""
+    """Reads the objects of a JSON array. An invalid one is fatal, since the start of the next cannot be found."""
     while not window.take("]"):
         if window.records and not window.take(",") and window.peek():
             raise window.error("expected a comma before this record")
@@ -65,15 +68,15 @@ class _Window:
         self._pieces = pieces
         self._name = name
         self._text = ""
-        self._start = 0  # the index in `_text` of the first character that has not been taken
+        self._start = 0  # the index in `_text` of the first unconsumed character
         self._line = 1
-        self._invalid = deque[int]()  # the indices in `_text` at which an `InvalidText` starts
+        self._invalid = deque[int]()  # the indices in `_text` at which invalid UTF-8 starts
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self._place()}: {cause}")
 
     def peek(self) -> str:
-        """Skips white space, and returns the next character, or nothing at the end of the stream."""
+        """Skips white space, and returns the next character without consuming it, or "" at the end of the stream."""
         while not (match := _NOT_SPACE.search(self._text, self._start)):
             self._advance(len(self._text))
             if not self._read_more():
@@ -82,13 +85,13 @@ class _Window:
         return match[0]
 
     def take(self, character: str) -> bool:
-        """Takes the next character if it is this one."""
+        """Consumes the next non-space character if it equals `character`, and returns whether it did."""
         is_next = self.peek() == character
         self._start += is_next
         return is_next
 
     def take_record(self) -> Record:
-        """Takes the object at the character that `peek` has just returned."""
+        """Parses and consumes the next JSON object. Call `peek` first, to skip white space."""
         if self._text[self._start] != "{":
             found = self._text[self._start : self._start + 30].partition("\n")[0]
             self._check_utf_8(self._start + len(found))
@@ -107,7 +110,7 @@ class _Window:
         try:
             while self._text.find("\n", self._start) < 0 and self._read_more():
                 pass
-        except InputError:  # The line is too long to keep.
+        except InputError:  # The rest of the bad line exceeds the size limit, so it cannot be buffered and skipped.
             raise self.error(fault) from None
         newline = self._text.find("\n", self._start)
         end = len(self._text) if newline < 0 else newline
@@ -122,8 +125,8 @@ class _Window:
                 return (fields, end) if decoder is DECODER else DECODER.raw_decode(self._text, self._start)
             except json.JSONDecodeError as error:
                 line = self._line + self._text.count("\n", self._start, error.pos)
-                # No JSON token spans lines, so only an error in the buffer's last line can mean that the record is
-                # incomplete.
+                # The parse may have failed only because the buffer ends in mid-record. No JSON token spans lines, so
+                # that is possible only if the error is in the buffer's last line.
                 may_go_on = self._text.find("\n", error.pos) < 0
                 if may_go_on:
                     decoder = _PLAIN_DECODER
@@ -137,7 +140,7 @@ class _Window:
                 raise _BadRecordError(str(error)) from None
 
     def _read_more(self) -> bool:
-        """Doubles the window, so that a long record is decoded only a few times. Returns false at the stream's end."""
+        """Doubles the buffered text, so that a long record is re-parsed few times. Returns False at end of file."""
         held = len(self._text) - self._start
         if held >= MAX_RECORD_CHARACTERS:
             raise self._too_long()
@@ -177,9 +180,10 @@ class _Window:
             raise self.error(TOO_MANY_VALUES)
 
     def _check_utf_8(self, end: int) -> None:
-        """Raises if the text before `end` is not UTF-8.
+        """Raises if the buffer has invalid UTF-8 before the index `end`.
 
-        In the first record the error is fatal, since it shows that the whole file has another encoding.
+        In the file's first record the error cannot be skipped, since it suggests that the whole file has another
+        encoding.
         """
         if self._invalid and self._invalid[0] < end:
             raise _BadRecordError(NOT_UTF_8_DATA) if self.records else self.error(NOT_UTF_8_DATA)

@@ -1,7 +1,7 @@
-"""Decodes and encodes one JSON value, so that a record is written out as it was read.
+"""Decodes and encodes JSON values so that a record's fields are written to the output exactly as they were read.
 
-The `json` module does both directions, and this module adds three things: numbers keep their spelling, a repeated key
-is an error, and nesting and the count of values have limits.
+This module wraps Python's `json`, and adds three things: numbers keep their spelling (`4.10` stays `4.10`), a repeated
+key is an error, and the depth of nesting and the number of values are limited.
 """
 
 import json
@@ -17,7 +17,8 @@ from sidebranch.text.json_size import check_value_count
 
 MAX_NESTING = 100
 TOO_DEEP = f"is nested too deeply; the limit is {MAX_NESTING} levels"
-_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # legal inside a JSON string, but many readers split lines there
+# Unicode line breaks. JSON allows them inside a string, but many readers split lines there, so they are escaped.
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -38,7 +39,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_as_text)
 
 
 def parse_json(text: str) -> Any:
-    """Parses one JSON value, with the same limits and number handling as a record of a file."""
+    """Parses one JSON value. Numbers keep their spelling, and a value that is too large or too deep is rejected."""
     check_value_count(text)
     try:
         value = DECODER.decode(text)
@@ -81,9 +82,9 @@ def encode_line(value: Any) -> bytes:
 
 
 def _encode(value: Any) -> str:
-    """Encodes a value as JSON, writing each number exactly as it was read.
+    """Encodes a value as JSON, writing each number with the spelling that it had in the input, such as `4.10`.
 
-    Lists and dicts are walked here because neither `json` nor simplejson lets a float subclass supply its own text.
+    Lists and dicts are walked by hand, because neither `json` nor simplejson lets a float subclass supply its own text.
     """
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_ENCODER.encode(key)}: {_encode(item)}" for key, item in value.items()) + "}"

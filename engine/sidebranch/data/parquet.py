@@ -1,4 +1,4 @@
-"""Streams the rows of a Parquet file, and writes records as one."""
+"""Reads records from Parquet files, and writes scored records to them."""
 
 import json
 from collections.abc import Collection, Iterable, Iterator
@@ -18,7 +18,7 @@ from sidebranch.text.json_size import MAX_CONTAINERS
 Rows = list[dict[str, Any]]
 
 _BATCH_ROWS = 64
-_BUFFER_BYTES = 1 << 20  # Without a buffer, a whole column of a row group is read at once.
+_BUFFER_BYTES = 1 << 20  # Without a read buffer, pyarrow loads a whole column of a row group at once.
 _UNFIT = (pa.ArrowException, NotImplementedError, OSError, OverflowError, TypeError, ValueError)
 
 
@@ -31,9 +31,10 @@ def read_parquet(stream: IO[Any], name: str) -> Iterator[Record]:
 
 
 def _batch_rows(metadata: pq.FileMetaData) -> int:
-    """Returns how many rows to read at once.
+    """Returns how many rows of a Parquet file to read at once.
 
-    If rows average very many values, they are read singly, so that an oversized one is rejected before more are loaded.
+    If the average row holds a huge number of values, rows are read one at a time, so that a row over the size limit is
+    rejected before it and its neighbours exhaust memory.
     """
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         if sum(group.column(index).num_values for index in range(group.num_columns)) > MAX_CONTAINERS * group.num_rows:
@@ -42,10 +43,11 @@ def _batch_rows(metadata: pq.FileMetaData) -> int:
 
 
 def write_parquet(stream: Any, batches: Iterable[Rows], given: pa.Schema | None = None) -> None:
-    """Writes a row group for each batch. `batches` is read several times, since a column's type depends on all rows.
+    """Writes a Parquet file with one row group per batch.
 
-    A column of the input's schema, `given`, keeps its type if all its cells are unchanged (`Stored`). Any other column
-    gets the type that Arrow infers, if its values read back unchanged from that type, and otherwise the JSON type.
+    `batches` is iterated several times, since a column's type depends on all rows. `given` is the input file's schema,
+    and a column from it keeps its type if none of its cells changed. Any other column gets the type that Arrow infers,
+    unless that type would alter a value, in which case the column is stored as JSON.
     """
     names, kept = _kept_columns(batches, given or pa.schema([]))
     types = _infer_types((_values(rows) for rows in batches), [name for name in names if name not in kept])
@@ -66,7 +68,7 @@ def write_parquet(stream: Any, batches: Iterable[Rows], given: pa.Schema | None 
 
 
 def _kept_columns(batches: Iterable[Rows], given: pa.Schema) -> tuple[list[str], dict[str, pa.Field]]:
-    """Returns the name of every column, and the fields of those that keep the input's type."""
+    """Returns all output column names, and the Arrow fields of the columns that keep the type they had in the input."""
     names: dict[str, None] = {}
     kept = {field.name: field for field in given if _can_be_stored(field.type)}
     for rows in batches:
@@ -80,7 +82,10 @@ def _kept_columns(batches: Iterable[Rows], given: pa.Schema) -> tuple[list[str],
 
 
 def _metadata_of(given: pa.Schema, kept: Collection[str]) -> dict[bytes, Any]:
-    """Removes replaced columns from pandas' and `datasets`' metadata, which would cast them to their old types."""
+    """Returns the input schema's metadata, without the entries for columns that are not in `kept`.
+
+    pandas and `datasets` store column types there, and would cast a rewritten column back to its old type.
+    """
     metadata = dict(given.metadata or {})
     replaced = [name for name in given.names if name not in kept]
     for library in metadata.keys() & {b"pandas", b"huggingface"} if replaced else ():
@@ -97,7 +102,10 @@ def _metadata_of(given: pa.Schema, kept: Collection[str]) -> dict[bytes, Any]:
 
 
 def _are_originals(rows: Rows, field: pa.Field) -> bool:
-    """Returns whether all cells are unchanged and of the field's type. Arrow would silently round a wider type."""
+    """Returns whether every cell of a column is unchanged from the input, and had exactly `field`'s type there.
+
+    Input files may differ in a column's type, and Arrow would silently round a wider type, such as float64 to float32.
+    """
     cells = [row[field.name] for row in rows if field.name in row]
     type_name = str(field.type)
     if not all(isinstance(cell, Stored) and cell.type_name == type_name for cell in cells):
@@ -117,7 +125,10 @@ def _originals(rows: Rows, field: pa.Field) -> pa.Array:
 
 
 def _storage_type(kind: pa.DataType) -> pa.DataType:
-    """Replaces the JSON type by its string type. Arrow cannot build nested JSON from Python, but can cast to it."""
+    """Replaces Arrow's JSON extension type with its underlying string type, at any depth of a nested type.
+
+    pyarrow cannot build an array with nested JSON from Python values, but it can build one of strings and then cast it.
+    """
     if isinstance(kind, pa.JsonType):
         return kind.storage_type
     if pa.types.is_struct(kind):
@@ -146,7 +157,7 @@ def _infer_types(batches: Iterable[Rows], names: list[str]) -> dict[str, pa.Data
 
 
 def _can_be_stored(kind: pa.DataType) -> bool:
-    """Returns whether Parquet can hold the type: it has no empty struct, and its readers limit nesting."""
+    """Returns whether an Arrow type can be written to Parquet and read back. Empty structs and deep nesting cannot."""
     try:
         pq.ParquetWriter(file := BytesIO(), pa.schema([("column", kind)])).close()
         pq.read_schema(file)
@@ -156,14 +167,18 @@ def _can_be_stored(kind: pa.DataType) -> bool:
 
 
 def _fits(name: str, kind: pa.DataType, rows: Rows) -> bool:
-    """Returns whether the values read back unchanged. A struct can add nulls, reorder keys, and make 1 into 1.0."""
+    """Returns whether the values of the column `name` would read back unchanged if stored with the given Arrow type.
+
+    For example, storing dicts as structs can add null keys, reorder keys, and turn 1 into 1.0.
+    """
     if isinstance(kind, pa.JsonType):
         return True
     values = [row[name] for row in rows if row.get(name) is not None]
     try:
         stored = pa.array(values, kind)
         if pa.types.is_floating(getattr(kind, "value_type", kind)) and _is_scored(name, rows):
-            return False  # A number that is scored as text must keep its spelling: 4.10 is not 4.1.
+            # A numeric prompt or response is scored as text, so it must keep its spelling: 4.10 is not 4.1.
+            return False
         if not pa.types.is_nested(kind):
             return True
         clean = column_cleaner(pa.field(name, kind))

@@ -1,4 +1,4 @@
-"""One record of a file, whatever its format."""
+"""Defines `Record`: one entry of an input file, such as a line of JSON Lines or a row of CSV or Parquet."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,12 +9,13 @@ from sidebranch.errors import InputError
 
 MAX_RECORD_CHARACTERS = 64 << 20
 
-# Each alias pairs a field's standard name with its name in the file. If the second is None, the field is ignored.
+# The `--field` mappings, as (our name, name in the file), such as ("prompt", "question"). If the name in the file is
+# None, the field is ignored.
 Aliases = tuple[tuple[str, str | None], ...]
 
 
 class Decimal(float):
-    """A JSON number that remembers its spelling, which a float loses: the response `4.10` is not `4.1`."""
+    """A float that remembers how it was written in JSON, since the response `4.10` must not be scored as `4.1`."""
 
     __slots__ = ("text",)
     text: str
@@ -25,13 +26,15 @@ class Decimal(float):
         return number
 
 
-Decimal.__name__ = "float"  # JMESPath's functions, and our messages, tell a value's type by this name.
+# JMESPath and our error messages identify a value's type by its class name, so this class must pass for a float.
+Decimal.__name__ = "float"
 
 
 class Stored(NamedTuple):
-    """A cell of an Arrow table, both as read and as stored.
+    """One cell of an Arrow table, before and after cleaning.
 
-    Reading drops padding nulls and NaN, so the original is kept for writing the cell back to Parquet unchanged.
+    Cleaning removes NaN, and the nulls that Arrow adds for missing keys. The original is kept so that Parquet output
+    can reproduce the input cell exactly.
     """
 
     value: Any  # the cleaned value, as it appears in `Record.fields`
@@ -42,26 +45,32 @@ class Stored(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Record:
     fields: dict[str, Any]
-    place: str  # the file, record number and line, for messages
+    place: str  # where the record is, for error messages, as in "data.jsonl, record 3 (line 5)"
     size: int  # in bytes
-    fault: str | None = None  # why the record cannot be read; `fields` then holds its raw content
+    # The error message if the record could not be parsed. `fields` then holds the record's raw content.
+    fault: str | None = None
     aliases: Aliases = ()
-    # the values found by the `--field` mappings that are JMESPath expressions, by standard field name
+    # The values of `--field` mappings that are JMESPath expressions, as in {"responses": the value of
+    # `samples[].text`}.
     nested: dict[str, Any] | None = None
     is_table: bool = False  # Whether the record is a CSV or TSV row, whose cells may hold lists or objects as text.
-    stored: dict[str, Stored] | None = None  # for a row from Arrow: its cells before padding nulls were removed
+    # For a record from Parquet or `datasets`: the original Arrow cells, which are written back to Parquet output.
+    stored: dict[str, Stored] | None = None
 
     def maps(self, name: str) -> bool:
         return any(name == mapped for mapped, _ in self.aliases)
 
     def keys(self, *names: str) -> list[tuple[str, str]]:
-        """Returns (name, key in the file) for each of `names` that the record has, after applying `--field`."""
+        """Looks up field names, and returns (name, key in the file) for each one that the record has.
+
+        After `--field prompt=question`, for example, "prompt" gives ("prompt", "question").
+        """
         if self.nested:
             names = tuple(name for name in names if name.lower() not in self.nested)
         return _find_keys(tuple(self.fields), names, self.aliases)
 
     def find(self, *names: str) -> dict[str, Any]:
-        """Returns the value of each of the names that the record has."""
+        """Returns {name: value} for each of `names` that the record has, ignoring case and applying `--field`."""
         found = {name: self.fields[key] for name, key in self.keys(*names)}
         if self.nested:
             found |= {name: self.nested[name.lower()] for name in names if name.lower() in self.nested}
@@ -69,12 +78,15 @@ class Record:
 
 
 def unreadable(text: str, place: str, fault: str) -> Record:
-    """Returns the record that stands in for text that cannot be read, so that `--skip-bad` can write it out."""
+    """Returns a placeholder record for text that cannot be parsed, so that `--skip-bad` can copy it to the output."""
     return Record({"sidebranch_text": text}, place, len(text), fault)
 
 
 def with_stored_cells(fields: dict[str, Any], record: Record) -> dict[str, Any]:
-    """Restores the original Arrow cell of each field whose value the output record has not changed."""
+    """Returns the output `fields`, with each value that is unchanged from the input replaced by its Arrow cell.
+
+    The Parquet writer can then reproduce those cells exactly, with their types.
+    """
 
     def restored(name: str, value: Any) -> Any:
         cell = (record.stored or {}).get(name)
@@ -85,14 +97,14 @@ def with_stored_cells(fields: dict[str, Any], record: Record) -> dict[str, Any]:
 
 
 def as_written(value: Any) -> Any:
-    """Returns a number as the text that it was read from, and any other value unchanged."""
+    """Converts a number to its text in the input file, such as "4.10". Any other value is returned unchanged."""
     if isinstance(value, Decimal):
         return value.text
     return str(value) if type(value) is int or (type(value) is float and value == value) else value
 
 
 def list_fields(keys: Collection[str]) -> str:
-    """Returns a record's field names for a message."""
+    """Formats a record's field names for an error message."""
     return ", ".join(map(repr, keys))[:200] or "no fields"
 
 
@@ -104,7 +116,7 @@ def find_key(name: str, keys: Collection[str]) -> str | None:
     return spellings[0] if spellings else None
 
 
-@lru_cache(maxsize=256)  # A file's records mostly have the same keys.
+@lru_cache(maxsize=256)  # The lookup is cached, since most records of a file have the same keys.
 def _find_keys(keys: tuple[str, ...], names: tuple[str, ...], aliases: Aliases) -> list[tuple[str, str]]:
     found = []
     names_in_file = dict(aliases)

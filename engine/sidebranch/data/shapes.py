@@ -1,7 +1,7 @@
-"""Recognises a record's shape (its data set format) by its fields, and finds its prompt and responses.
+"""Detects a record's dataset format, such as Alpaca or ShareGPT, and extracts its prompt and responses.
 
-A new shape is one function that turns a `Match` into `Texts`, and one line in `SHAPES` at the end of this file.
-`--field`, the search for a table's header, and `eval` all take their field names from there.
+A dataset format is called a shape here. To add one, write a function that turns a `Match` into `Texts`, and list it in
+`SHAPES` at the end of this file. `--field`, CSV header detection and `eval` all take their field names from that list.
 """
 
 import math
@@ -25,56 +25,63 @@ MAX_CANDIDATES = 1 << 16
 _ROLES = ("chosen", "rejected")
 _PROMPT_NAME = re.compile("prompt|question|query|instruction|input|problem|context|message|conversation|system|history")
 _OTHER_NAME = re.compile(r"chosen|rejected|score|^sidebranch_|^(id|subset|source|domain|tools|chat_template_kwargs)$")
-_PROSE = re.compile(r"\S\s+\S|[^\x00-\x7f]")  # Some languages put no space between words.
+# Matches text that looks like prose: it has two words, or any non-ASCII letter, since some languages use no spaces.
+_PROSE = re.compile(r"\S\s+\S|[^\x00-\x7f]")
 
 
 @dataclass(frozen=True, slots=True)
 class ResponseField:
-    """The responses in one field of a record."""
+    """One field of a dataset record that holds a response or a list of responses, such as `chosen`."""
 
-    role: str  # response, responses, chosen or rejected; it names the field that gets the scores
-    name: str  # the field's standard name, such as completion or response_a
+    # One of "response", "responses", "chosen" or "rejected". It decides the output field, such as `score_chosen`.
+    role: str
+    name: str  # the field's name in its dataset format, such as "completion" or "response_a"
     given: Any  # the field's value before it was converted to chats
     responses: list[Chat]
     is_list: bool = False
 
     @property
     def labels(self) -> list[str]:
-        """The name of each response in messages and tables."""
+        """The name of each response in error messages and printed tables, such as "chosen" or "responses[2]"."""
         return [f"{self.name}[{index}]" for index in range(len(self.responses))] if self.is_list else [self.name]
 
 
 @dataclass(frozen=True, slots=True)
 class Texts:
-    """A prompt, and the responses to it."""
+    """The prompt and the responses that were extracted from one dataset record."""
 
-    prompt: Chat  # empty if the record has none, and none is needed
+    prompt: Chat  # empty if the record has no prompt and the reward does not need one
     response_fields: list[ResponseField]
-    is_draw: bool = False  # Whether the pair is labelled a tie. The first response is then called chosen.
-    tools: Any = None  # if not None, used in place of the record's field `tools`
+    # Whether the dataset labels the two responses as equally good. The first is then treated as `chosen`.
+    is_draw: bool = False
+    # Tool schemas that this dataset format stores in its own way. If not None, they override the `tools` field.
+    tools: Any = None
 
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """A record that has a shape's fields."""
+    """A record whose fields match a dataset format. It is the argument of that format's parsing function."""
 
     record: Record
-    names: tuple[str, ...]  # the shape's response fields
-    values: dict[str, Any]  # the values of the prompt and the response fields, by standard name
+    names: tuple[str, ...]  # the fields that hold responses in this format, such as ("chosen", "rejected")
+    # the values of the record's prompt and response fields, keyed by name after `--field` renaming
+    values: dict[str, Any]
     needs_prompt: bool
 
 
 @dataclass(frozen=True)
 class Shape:
-    response_fields: tuple[str, ...]  # in lower case; a record that has them all has this shape
+    # Lower-case field names. A record that has all of these fields is taken to be in this dataset format.
+    response_fields: tuple[str, ...]
     read: Callable[[Match], Texts]
-    other_fields: tuple[str, ...] = ()  # the other fields that `read` uses, apart from the prompt
+    other_fields: tuple[str, ...] = ()  # any other fields that `read` uses, such as "label", not counting "prompt"
 
 
 def find_texts(record: Record, needs_prompt: bool = True) -> Texts:
-    """Returns a record's prompt and responses, read by the first of `SHAPES` whose response fields it has.
+    """Extracts a record's prompt and responses, using the first dataset format in `SHAPES` that matches its fields.
 
-    If the record has any of `STANDARD_FIELDS`, those that it has must be exactly one shape's response fields.
+    The common fields (`response`, `completion`, `responses`, `chosen` and `rejected`) take priority, and must not be
+    mixed: a record with both `response` and `chosen` is rejected.
     """
     _check_not_by_column(record)
     values = _without_missing(record.find("prompt", *RESPONSE_FIELDS), record.is_table)
@@ -87,13 +94,13 @@ def find_texts(record: Record, needs_prompt: bool = True) -> Texts:
 
 
 def has_responses(record: Record) -> bool:
-    """Returns whether a record has responses. In a file of scores, a record may have none."""
+    """Returns whether a record holds any response text. A record given to `eval --scored` may hold only scores."""
     names = {name for name, value in record.find(*RESPONSE_FIELDS).items() if not is_missing_value(value)}
     return bool(names & set(STANDARD_FIELDS)) or any(names >= pair for pair in PAIRED_FIELDS)
 
 
 def _with_system(texts: Texts, record: Record) -> Texts:
-    """Adds the record's `system` field to the prompt, unless the prompt is rendered text that already has it."""
+    """Prepends the record's `system` field to the prompt, unless the prompt is templated text that already has it."""
     system = record.find("system").get("system")
     if not texts.prompt or (isinstance(system, str) and _holds_system(texts.prompt[0].get("content") or "", system)):
         return texts
@@ -101,17 +108,23 @@ def _with_system(texts: Texts, record: Record) -> Texts:
 
 
 def _holds_system(text: str, system: str) -> bool:
-    """Returns whether `text` has the system message at a line's start or after a role header, not just quoted."""
+    """Returns whether a templated prompt already contains the system message.
+
+    The message must start a line or follow a role header, so a prompt that merely quotes it does not count.
+    """
     pieces = pairwise(text.split(system.strip()) if system.strip() else ())
     return any(before.rstrip(" ")[-1:] in "\n>]:" and not after[:1].isalnum() for before, after in pieces)
 
 
 def _without_missing(values: dict[str, Any], is_table: bool) -> dict[str, Any]:
-    """Drops missing values. In a file that mixes formats, each record has them in the other formats' fields.
+    """Drops the fields that have no value, so that they do not affect which dataset format is detected.
+
+    A table that mixes formats has all formats' columns, and each record leaves the unused ones null.
 
     In CSV, an empty cell may be a missing value or an empty text. It counts as missing if it is `conversations`, if
-    both sides of a pair are empty, or if it is `response` or `completion` and another of `STANDARD_FIELDS` is filled.
-    An empty prompt counts as missing if the response is empty too, or if chosen and rejected are hh-rlhf transcripts.
+    both responses of a pair are empty, or if it is `response` or `completion` and another of `STANDARD_FIELDS` is
+    filled. An empty prompt counts as missing if the response is empty too, or if `chosen` and `rejected` are hh-rlhf
+    transcripts.
     """
     if all(is_missing_value(values.get(name)) for name in RESPONSE_FIELDS):
         return values
@@ -158,7 +171,7 @@ def _find_prompt(match: Match) -> Chat:
 
 
 def _read_prompted(match: Match) -> Texts:
-    """Reads a prompt field, and response fields that each hold one response or a list of them."""
+    """Parses the simplest format: a `prompt` field, and fields that each hold one response or a list of responses."""
     return _read_after(_find_prompt(match), match)
 
 
@@ -190,7 +203,7 @@ def _as_response(value: Any, prompt: Chat, name: str) -> Chat:
 
 
 def _read_pair(match: Match) -> Texts:
-    """Reads chosen and rejected. The prompt is either in a separate field, or repeated at the start of both."""
+    """Parses a preference pair. The prompt is a separate field, or is repeated at the start of both responses."""
     chosen, rejected = (match.values[name] for name in _ROLES)
     if chats := _whole_chats(match.values):
         fork = _find_fork(*chats)
@@ -229,7 +242,10 @@ def _split_pair(prompt: Chat, responses: list[Chat]) -> Texts:
 
 
 def _whole_chats(values: dict[str, Any]) -> list[Chat] | None:
-    """Returns chosen and rejected as chats, if each is a whole chat or one of hh-rlhf's transcripts."""
+    """Returns `chosen` and `rejected` as chats if each holds a whole conversation with its prompt, or else None.
+
+    A conversation is a list of messages, or an hh-rlhf transcript ("Human: ... Assistant: ...").
+    """
     pair = {name: values[name] for name in _ROLES}
     if all(isinstance(value, str) for value in pair.values()):
         is_transcript = "prompt" not in values and _are_transcripts(values)
@@ -264,7 +280,10 @@ def _optional_prompt(value: Any, name: str, match: Match) -> Chat:
 
 
 def _read_labelled_pair(prompt_name: str, labels: tuple[str, str], match: Match) -> Texts:
-    """Reads two responses and a label. `labels[0]` means that the first is better, and `labels[1]` the second."""
+    """Parses a record with two responses and a `label` field that says which is better.
+
+    `labels` gives the two allowed values, such as ("A>B", "B>A"). The first value means that the first response wins.
+    """
     prompt, given = _find_labelled(match, prompt_name, "label")
     label = "".join(str(as_written(given)).upper().split()).replace(",", ".").removesuffix(".0")
     if label not in labels:
@@ -274,7 +293,7 @@ def _read_labelled_pair(prompt_name: str, labels: tuple[str, str], match: Match)
 
 
 def _read_helpsteer(prompt_name: str, label_name: str, match: Match) -> Texts:
-    """Reads two responses and a preference, which is below 0 if the first is the better, and 0 for a draw."""
+    """Parses a HelpSteer record: two responses and a number, which is negative if the first is better, 0 for a tie."""
     prompt, given = _find_labelled(match, prompt_name, label_name)
     try:
         preference = float(str(given).replace("\N{MINUS SIGN}", "-").replace(",", "."))  # Only its sign matters.
@@ -301,7 +320,7 @@ def _read_openai(match: Match) -> Texts:
 
 
 def _read_steps(match: Match) -> Texts:
-    """Reads ProcessBench's solutions, which are split into steps already."""
+    """Parses a ProcessBench record, whose response is a maths solution given as a list of reasoning steps."""
     steps = decode_cell("steps", given := match.values["steps"])
     if not (isinstance(steps, list) and steps and all(isinstance(as_written(step), str) for step in steps)):
         raise InputError(f"steps must be a list of texts, with at least one, not {steps!r:.40}")
@@ -310,7 +329,7 @@ def _read_steps(match: Match) -> Texts:
 
 
 def _read_messages(match: Match) -> Texts:
-    """Reads one chat, whose last turn is the response."""
+    """Parses a record whose `messages` field holds a whole chat. The last turn is the response to score."""
     return _split_messages(turns.from_sharegpt(match.values["messages"], "messages"))
 
 
@@ -320,7 +339,11 @@ def _split_messages(chat: Any) -> Texts:
 
 
 def _read_sharegpt(match: Match) -> Texts:
-    """Reads ShareGPT's `conversations`: the prompt if the record has chosen and rejected, else prompt and response."""
+    """Parses a ShareGPT record.
+
+    If the record has `chosen` and `rejected`, its `conversations` field is the prompt. Otherwise the last turn of
+    `conversations` is the response.
+    """
     chat = _as_prompt(decode_cell("conversations", match.values["conversations"]), "conversations")
     if match.names != _ROLES:
         if len(chat) < 2 or chat[-1]["role"] != "assistant":
@@ -350,7 +373,8 @@ _read_helpsteer2 = partial(_read_helpsteer, "prompt", "preference_strength")
 _read_helpsteer3 = partial(_read_helpsteer, "context", "overall_preference")
 
 STANDARD_FIELDS = ("response", "completion", "responses", "chosen", "rejected")
-# The first matching shape wins. Add new shapes at the end, so that existing records keep their meaning.
+# The supported dataset formats. The first one that matches a record is used, so add new formats at the end, where they
+# cannot change how existing files are read.
 SHAPES = (
     Shape(("response",), _read_prompted),
     Shape(("completion",), _read_prompted),
@@ -372,7 +396,10 @@ PAIRED_FIELDS = [set(shape.response_fields) for shape in SHAPES if len(shape.res
 
 
 def _find_fork(chosen: Chat, rejected: Chat) -> int:
-    """Returns the prompt's length: the index of the last assistant turn before which the two chats are equal."""
+    """Returns how many leading messages of two whole chats form their shared prompt.
+
+    The responses start at the last assistant message before which the two chats are identical.
+    """
     fork = 0
     for index, (first, second) in enumerate(zip(chosen, rejected, strict=False)):
         fork = index if first["role"] == second["role"] == "assistant" else fork
@@ -384,9 +411,10 @@ def _find_fork(chosen: Chat, rejected: Chat) -> int:
 
 
 def _find_common_start(chosen: str, rejected: str) -> int:
-    """Returns the length of the prompt that both texts start with: their common prefix, up to its last white space.
+    """Returns the length of the prompt, for a pair whose two strings each hold the prompt followed by a response.
 
-    As in TRL, a final space belongs to the response.
+    The prompt is the strings' common prefix, cut back to its last white space. As in TRL, a final space belongs to the
+    response.
     """
     common = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
     end = len(common) - next((count for count, letter in enumerate(reversed(common)) if letter.isspace()), len(common))
@@ -399,7 +427,11 @@ def _find_common_start(chosen: str, rejected: str) -> int:
 
 
 def _check_no_other_prompt(record: Record) -> None:
-    """Refuses a record with a field that could be the prompt, since two answers may well start alike by chance."""
+    """Raises if some other field of a preference pair looks like its prompt.
+
+    Without a `prompt` field, the common prefix of `chosen` and `rejected` is taken as the prompt. That would be wrong
+    if the real prompt were in another field, and the two responses merely started with the same words.
+    """
     mapped = {key for _, key in record.keys("chosen", "rejected")}
     for key, value in record.fields.items():
         name = key.strip().lower()

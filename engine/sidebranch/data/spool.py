@@ -1,4 +1,4 @@
-"""A list that is kept in a temporary file, for a job that must go over its records again but cannot hold them."""
+"""A list stored in a temporary file, for commands that read their input twice but cannot hold it in memory."""
 
 import pickle
 import tempfile
@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 
 
 class Spool(Generic[Item]):
-    """An append-only list of pickles. The temporary file has no name, so no other process can change it."""
+    """An append-only list whose items are pickled to disk. The file is unnamed, so no other process can alter it."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -20,7 +20,8 @@ class Spool(Generic[Item]):
 
     def extend(self, items: Iterable[Item]) -> None:
         for item in items:
-            if not self._is_at_end:  # A seek flushes the buffer, so it is not done for every item.
+            # Seeking flushes the write buffer, so seek only if a read has moved the file position.
+            if not self._is_at_end:
                 self._file.seek(self._ends[-1])
                 self._is_at_end = True
             self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))

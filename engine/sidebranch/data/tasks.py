@@ -1,4 +1,4 @@
-"""Turns an input record into a scoring task, and builds its output record with the scores added."""
+"""Parses an input record into a `Task` (its prompt and responses), and builds the output record with the scores."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -28,41 +28,45 @@ ADDED_FIELDS = {
     "meetings",
     ERROR_FIELD,
 }
-REPLACED_FIELDS = ADDED_FIELDS | {"votes", "rank"}  # the fields whose values the output may change
+REPLACED_FIELDS = ADDED_FIELDS | {"votes", "rank"}  # the input fields that scoring may overwrite or remove
 
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """Which fields an output record gains beside its scores, and whether they may replace existing ones."""
+    """The flags of the `score` and `rerank` commands that decide which fields each output record has."""
 
     rerank: bool = False
     explain: bool = False
     overwrite: bool = False
-    group_by: str | None = None  # Rows are ranked among those that have an equal value in this field.
+    # `--group-by`: records that have the same value in this field are ranked against each other.
+    group_by: str | None = None
     vote: bool = False
-    as_pairs: bool = False  # A record is replaced by its best and its worst response.
+    as_pairs: bool = False  # `--as-pairs`: output each record's best and worst response as a preference pair.
     min_margin: float | None = None
     turns: bool = False
 
 
 @dataclass(frozen=True)
 class Vote:
-    weights: Mapping[str, float]  # each final answer's total weight in the vote, largest first
-    best: int  # the index of the winning answer's top response
+    weights: Mapping[str, float]  # the total vote for each distinct final answer, largest first
+    best: int  # the index of the highest-scoring response that gave the winning answer
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """A record, with the prompt and the responses that were found in it."""
+    """One input record that is ready to score: the raw record, and the prompt and responses parsed from it."""
 
     record: Record
-    prompt: Chat  # empty if the record has none, and none is needed
+    prompt: Chat  # empty if the record has no prompt and the reward does not need one
     response_fields: list[ResponseField]
-    error: str | None = None  # why the record is skipped
-    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its tools and chat_template_kwargs
+    error: str | None = None  # the error message, if the record is bad and `--skip-bad` skips it
+    # The record's variables for the chat template: `tools` and `chat_template_kwargs`.
+    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     is_draw: bool = False
-    group: int | None = None  # Consecutive records with the same group number are scored together, like one record.
-    is_scored_in_pairs: bool = False  # Each chosen response is scored with each rejected one, and with no other.
+    # Consecutive records with the same number here are scored together, as if they were one record's responses.
+    group: int | None = None
+    # For a pairwise judge: compare each chosen response with each rejected one, but never two chosen or two rejected.
+    is_scored_in_pairs: bool = False
 
     @property
     def responses(self) -> list[Chat]:
@@ -74,7 +78,7 @@ class Task:
 
 
 def read_task(record: Record, needs_prompt: bool = True) -> Task:
-    """Finds a record's texts and template variables. Errors omit the record's location, which the caller adds."""
+    """Parses a record's prompt, responses and chat-template variables. The caller adds the file and line to errors."""
     if record.fault:
         raise InputError(record.fault)
     texts = find_texts(record, needs_prompt)
@@ -97,9 +101,10 @@ def parse_task(record: Record, options: OutputOptions, skip_bad: bool, needs_pro
 def for_reward(
     task: Task, reads_prompt: bool, columns: Collection[str], golds: Collection[str], skip_bad: bool
 ) -> Task:
-    """Applies the checks that depend on the reward, once the reward is loaded.
+    """Validates a parsed record against what the reward needs, which is known only once the reward has loaded.
 
-    If the reward reads prompts and the task has none, the record is parsed again with a prompt required.
+    `columns` are the extra fields that the reward reads, and `golds` those among them that hold reference answers. If
+    the reward reads prompts and none was found, the record is parsed again with a prompt required.
     """
     if task.error:
         return task
@@ -116,14 +121,14 @@ def for_reward(
 
 
 def check_variables_decoded(task: Task) -> None:
-    """Raises the decoding error of a variable that starts like JSON, but is still text because it did not parse."""
+    """Raises if the record's `tools` or `chat_template_kwargs` is a string that looks like JSON but does not parse."""
     for name, cell in task.variables.items():
         if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
             decode_cell(name, cell)
 
 
 def check_no_media(record: Record, columns: Collection[str] = ()) -> None:
-    """Refuses a record with images, video or audio, unless the reward is a function that reads that column."""
+    """Raises if a record has images, video or audio, unless the reward reads that field (it is in `columns`)."""
     for name, value in record.find(*MEDIA_FIELDS).items():
         if name not in map(str.lower, columns) and is_filled(decode_if_nested(value)):
             raise InputError(
@@ -145,14 +150,14 @@ def check_gold(record: Record, name: str) -> None:
 
 
 def bad_task(record: Record, message: str, skip_bad: bool) -> Task:
-    """Returns a skipped task with `message` as its error. Without `skip_bad`, raises the error instead."""
+    """Handles a bad record. With `skip_bad`, returns an empty `Task` that carries `message`; otherwise raises."""
     if not skip_bad:
         raise InputError(message) from None
     return Task(record, [], [], message)
 
 
 def column_values(record: Record, names: Sequence[str]) -> dict[str, Any]:
-    """Returns the record's value for each column that a reward needs."""
+    """Returns the values of the extra fields that a reward reads, such as `answer`. Raises if one is missing."""
     fields = record.find(*names)
     if missing := [name for name in names if name not in fields]:
         raise InputError(f"this reward needs the column {missing[0]!r}, but the record has no such field")
@@ -160,10 +165,11 @@ def column_values(record: Record, names: Sequence[str]) -> dict[str, Any]:
 
 
 def column_value(value: Any, is_table: bool) -> Any:
-    """Converts a field's value into the column value that a reward receives, such as a reference answer.
+    """Converts a record's field, such as a reference answer, into the value that is passed to the reward.
 
-    A CSV cell that lists strings gives several right answers. The cell's own text is added to them, since the right
-    answer may be that list as a program prints it. `[1, 2]` stays text, since it may well be one answer.
+    A CSV cell such as `["a", "b"]` means that either answer is right. The cell's raw text is accepted as an answer too,
+    in case the right answer is that printed list. A list of numbers such as `[1, 2]` stays one string, since it may be
+    an interval.
     """
     listed = decode_if_nested(value) if is_table and isinstance(value, str) else None
     if isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed):
@@ -180,11 +186,12 @@ def as_given(task: Task) -> tuple[Turns, list[Turns]]:
     ]
     written = task.record.find("prompt").get("prompt")
     if isinstance(written, str) and task.prompt[1:] == [{"role": "user", "content": written}]:
-        # The prompt is a chat only because `system` was added, so the responses stay strings.
+        # The prompt was a string, and became a chat only when the `system` field was prepended. So keep the responses
+        # as strings.
         return task.prompt, responses
     is_text = len(task.prompt) == 1 and not isinstance(written, list)
     is_text = is_text and (all(isinstance(each, str) for each in responses) or bool(task.record.find("prompt")))
-    if task.prompt and not is_text:  # As in TRL, a chat's responses are chats.
+    if task.prompt and not is_text:  # As in TRL, if the prompt is a list of messages, so are the responses.
         return task.prompt, list(task.responses)
     return task.prompt[0]["content"] if task.prompt else "", responses
 
@@ -228,10 +235,10 @@ def output_record(
 
 
 def _made_from(replaced: Collection[str], fields: Mapping[str, Any]) -> set[str]:
-    """Returns the fields that an earlier run derived from the scores that are replaced.
+    """Returns the fields, such as `ranking`, that an earlier run derived from scores that are now being overwritten.
 
-    A field such as `rank` or `votes` is taken to be the user's own, and kept, if the record has no old scores or if the
-    field's type is not the one that sidebranch writes.
+    A field named `rank` or `votes` may instead be the user's own data. It is kept if the record has no old scores, or
+    if its value does not have the type that sidebranch writes.
     """
     old = [name for name in _SCORE_FIELDS.values() if name in replaced and name in fields]
     derived = [name for scores in old for name in (f"{scores}_explanation", *_DERIVED_FIELDS.get(scores, ()))]
@@ -269,7 +276,7 @@ def _added_fields(
 
 
 def scores_in(output: Mapping[str, Any], task: Task) -> list[float] | None:
-    """Returns the scores that an output record has for the task's responses, or None if it lacks any."""
+    """Reads the scores of the task's responses back from an output record. Returns None if any score is missing."""
     found = [output.get(_SCORE_FIELDS[field.role]) for field in task.response_fields]
     scores: list[Any] = [score for value in found for score in (value if isinstance(value, list) else [value])]
     is_whole = len(scores) == len(task.responses) and all(isinstance(score, int | float) for score in scores)

@@ -39,7 +39,7 @@ def from_transcript(transcript: str) -> Chat:
 
 
 def from_helpsteer(prompt: Any) -> Any:
-    """Reads HelpSteer2's prompt, whose first turn is the user's, and whose further turns each follow a marker."""
+    """Splits a HelpSteer2 prompt into messages. The first is the user's, and `<extra_id_1>` starts each later one."""
     if not isinstance(prompt, str):
         return prompt
     parts = ["User", *_HELPSTEER_SPEAKER.split(prompt)]
@@ -47,7 +47,7 @@ def from_helpsteer(prompt: Any) -> Any:
 
 
 def from_alpaca(fields: dict[str, Any]) -> Chat:
-    """Reads `history`, `instruction` and `input`, as LLaMA-Factory does."""
+    """Builds a chat from an Alpaca record's `history`, `instruction` and `input` fields, as LLaMA-Factory does."""
     history = decode_cell("history", fields.get("history")) if is_filled(fields.get("history")) else []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise InputError("history must be a list of [instruction, response] pairs")
@@ -61,15 +61,16 @@ def from_alpaca(fields: dict[str, Any]) -> Chat:
 
 
 def with_system(chat: Chat, system: Any) -> Chat:
-    """Puts a record's `system` field first, unless the chat has a system turn already."""
+    """Prepends `system` to the chat as a system message, unless it is empty or the chat already starts with one."""
     if not is_filled(system) or not chat or chat[0]["role"] in ("system", "developer"):
         return chat
-    content = system if isinstance(system, list) else _as_text(system, "system")  # Anthropic's may list text blocks.
+    # In Anthropic's format, `system` may be a list of text blocks.
+    content = system if isinstance(system, list) else _as_text(system, "system")
     return [*as_chat([{"role": "system", "content": content}], "system", "system"), *chat]
 
 
 def from_sharegpt(value: Any, name: str) -> Any:
-    """Converts ShareGPT's `from`/`value` turns, or one such turn, to messages. Anything else is left to `as_chat`."""
+    """Converts ShareGPT's `from`/`value` turns to `role`/`content` messages. Any other value is returned unchanged."""
     if _is_sharegpt_turn(value):
         value = [value]
     if not isinstance(value, list) or not any(map(_is_sharegpt_turn, value)):
@@ -91,13 +92,13 @@ def wrapped_tools(tools: Any) -> Any:
 
 
 def turn_text(turn: Message) -> str:
-    """Returns a turn as a table or a report shows it: its content, and then its tool calls."""
+    """Formats a chat message for display: its content, followed by its tool calls as JSON."""
     calls = (json.dumps(function_of(call), ensure_ascii=False, default=str) for call in turn.get("tool_calls", ()))
     return "\n".join(filter(None, [turn.get("content"), *calls]))
 
 
 def is_filled(value: Any) -> bool:
-    """Returns whether an optional field has a value. pandas leaves NaN in an empty one."""
+    """Returns whether a field has a value. None, "", [] and NaN (pandas' missing value) do not count."""
     return value == value and value not in (None, "", [])
 
 
@@ -116,7 +117,10 @@ def _sharegpt_turn(turn: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _function_call(value: Any, name: str) -> dict[str, Any]:
-    """Reads a `function_call` turn: the JSON of one call or of a list of calls, after an optional reasoning block."""
+    """Converts a ShareGPT `function_call` turn to an assistant message with `tool_calls`.
+
+    The turn's value is the JSON of one call or of a list of calls, optionally after a reasoning block.
+    """
     message: dict[str, Any] = {"role": "assistant", "content": ""}
     if isinstance(value, str):
         *block, reply = read_turn({**message, "content": value})

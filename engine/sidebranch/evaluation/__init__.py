@@ -1,1 +1,1 @@
-"""Evaluates a reward by its scores on labelled records. Nothing in this package imports torch."""
+"""Measures a reward model's accuracy on labelled data, for the `eval` command. Nothing here imports torch."""

@@ -1,4 +1,7 @@
-"""`eval --answer` labels candidates by the `math` rule, and tells which of them give equal answers."""
+"""Implements `eval --answer`, which labels maths responses right or wrong by comparing them with a gold answer.
+
+It also finds which responses have equivalent final answers, for majority voting.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,7 +20,10 @@ from sidebranch.text.rollout import reply_of
 
 
 def with_answer_labels(cases: Iterable[Case], field: str, skip_bad: bool, notes: list[str]) -> Iterator[Case]:
-    """Yields the cases with their labels. At the end, appends a count of the unchecked answers to `notes`."""
+    """Yields each record with its responses labelled 1 or 0, by comparing their answers with the gold one in `field`.
+
+    If the maths checker could not decide some answers, as on a timeout, a note that counts them is appended to `notes`.
+    """
     checker = Checker()
     unchecked = 0
     total = 0

@@ -1,4 +1,4 @@
-"""Lists each benchmark's subsets, assigns a record to its benchmark and subset, and reads its labels."""
+"""Detects which benchmark (such as RewardBench or RM-Bench) and subset a record is from, and reads its labels."""
 
 import re
 from dataclasses import replace
@@ -9,8 +9,9 @@ from sidebranch.data.record import as_written
 from sidebranch.errors import InputError
 from sidebranch.evaluation.case import Case, CaseKind, find_filled, read_finite
 
-# RewardBench's subsets (Lambert et al. 2024, and Malik et al. 2025), weighted as in allenai/reward-bench.
-# A subset's weight in its section is its size, except that math counts as much as all code.
+# RewardBench's sections, each with its subsets' weights, as in allenai/reward-bench (Lambert et al. 2024, and Malik et
+# al. 2025). A subset's weight is its number of examples, except that math-prm weighs as much as all code subsets
+# together.
 SECTIONS = {
     "Chat": {
         **{"alpacaeval-easy": 100, "alpacaeval-length": 95, "alpacaeval-hard": 95},
@@ -42,9 +43,10 @@ _QUESTION = re.compile(r"\s*(ref|tied)\s*:\s*(\d{1,18})\s*", re.IGNORECASE)
 
 
 def domain_of(file: str, first: Case) -> str | None:
-    """Returns the RM-Bench domain in a file name such as chat_filtered.json.
+    """Infers the RM-Bench domain from a file's name: chat_filtered.json gives "chat". Returns None if there is none.
 
-    A plainer name such as chat.json counts only if the first record has RM-Bench's 3 chosen and 3 rejected responses.
+    A generic name such as chat.json counts only if the file's `first` record has 3 chosen and 3 rejected responses, as
+    RM-Bench's records do.
     """
     name = Path(file).name.lower()
     for match in _DOMAIN_IN_NAME.finditer(name):

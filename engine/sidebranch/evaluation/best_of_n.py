@@ -18,20 +18,22 @@ from sidebranch.rewards.maths.voting import vote_weights
 
 _EVERY_N_UP_TO = 16
 
-_MOST_DRAWS = 1024  # With more ways than this to draw N candidates, a seeded sample of this size is used.
+# If there are more than this many subsets of N candidates, a seeded random sample of this many subsets is used.
+_MOST_DRAWS = 1024
 
 
 class BestOfN:
-    """Computes Best-of-N curves.
+    """Computes Best-of-N curves: the expected label of the top-scoring response among N, for each N.
 
-    All labels and scores are stored until the end. The curves stop at the fewest candidates that any record has, and
-    that number is not known before.
+    All labels and scores are stored until the end, because N goes up to the smallest number of candidates in any
+    record, which is known only then.
     """
 
     def __init__(self) -> None:
         self.counts = array("i")  # the number of candidates in each record
         self.worst: list[Mistake] = []
-        self._values = array("d")  # For each record: its labels, then each run's scores.
+        # For each record in turn: its candidates' labels, then their scores from each reward being evaluated.
+        self._values = array("d")
         self._runs = 1
         self._ballots = array("i")
 
@@ -48,7 +50,7 @@ class BestOfN:
         self.worst = keep_worst(self.worst, sorted(picks, key=lambda pick: pick.margin))
 
     def curves(self, scores_are_weights: bool | None = None) -> list[Figures]:
-        """Returns one curve for each run. Every point is a mean over all records."""
+        """Returns a Best-of-N curve for each reward (two with `--against`). Each point is a mean over all records."""
         most = min(self.counts)
         rows = DistinctRows()
         sizes = tuple(n for n in range(1, most + 1) if n <= _EVERY_N_UP_TO or n == most or n.bit_count() == 1)
@@ -75,16 +77,16 @@ class BestOfN:
         ]
 
     def _are_weights(self, first_run: bool | None) -> list[bool]:
-        """Says for each run whether a vote can use its scores directly as weights.
+        """Returns, for each reward being evaluated, whether weighted voting can use its raw scores as weights.
 
-        `first_run` is the answer for the first run, if its reward is known. Otherwise a run's scores count as weights
-        if they all lie between 0 and 1.
+        Scores qualify if they all lie between 0 and 1. If `first_run` is not None, it overrides that test for the first
+        reward.
         """
         _, *within = np.all([((each >= 0) & (each <= 1)).all(1) for each in self._records()], axis=0).tolist()
         return within if first_run is None else [first_run, *within[1:]]
 
     def _records(self) -> Iterator[Array]:
-        """Yields each record as [1 + runs, candidates]: the labels first, then each run's scores."""
+        """Yields each record as [1 + rewards, candidates]. Row 0 has the labels, and later rows have the scores."""
         values = np.asarray(self._values)
         end = 0
         for count in self.counts:
@@ -100,26 +102,30 @@ def _expected_labels(labels: Array, scores: Array, sizes: tuple[int, ...]) -> Ar
 
 @lru_cache(maxsize=64)
 def _chances(count: int, sizes: tuple[int, ...]) -> Array:
-    """Returns the chance that each candidate, from worst to best, is the best one drawn, as [sizes, count]."""
+    """Returns the probability that each of `count` ranked candidates is the best in a random subset of N.
+
+    The shape is [len(sizes), count]: a row for each N in `sizes`, with the candidates ordered from worst to best.
+    """
     below = np.arange(count - 1, 0, -1)
     n = np.array(sizes)[:, None]
-    # Each candidate's chance, divided by that of the next better one.
+    # The first column is the best candidate's probability, N / count. Each later column is the ratio of a candidate's
+    # probability to that of the one ranked just above it, so a cumulative product gives the probabilities.
     ratios = np.hstack([n / count, np.maximum(below - n + 1, 0) / below])
     chances: Array = ratios.cumprod(1)[:, ::-1]
     return chances
 
 
 def expected_vote(labels: Array, answer_ids: NDArray[np.int64], weights: Array, sizes: tuple[int, ...]) -> Array:
-    """Returns the expected label of the answer that wins a vote, for each N in `sizes`.
+    """Returns the expected label of the answer that wins a weighted vote among N candidates, for each N in `sizes`.
 
-    `answer_ids` numbers each candidate's answer, with -1 for none. Ties are broken at random, and a draw with no answer
-    counts as 0.
+    Candidates with equal final answers have equal `answer_ids`, and -1 means no answer. Ties are broken at random, and
+    a subset in which no candidate has an answer gets the label 0.
     """
     answer_ids, answers = answer_ids + 1, int(answer_ids.max()) + 2
     answer_labels = np.bincount(answer_ids, labels, answers) / np.bincount(answer_ids, minlength=answers).clip(min=1)
     expected = []
     for size in sizes:
-        draws = _draws(len(labels), size)  # [draws, size]
+        draws = _draws(len(labels), size)  # [subsets, size]; each row holds the indices of one subset of the candidates
         cells = (answer_ids[draws] + answers * np.arange(len(draws))[:, None]).ravel()
         shape = (len(draws), answers)
         stands = np.bincount(cells, minlength=len(draws) * answers).reshape(shape) > 0

@@ -1,7 +1,7 @@
-"""Bootstrap confidence intervals, from resampling records.
+"""Computes bootstrap confidence intervals by resampling records.
 
-A figure is a metric, such as accuracy, computed from sums over records. It is stored as an array: entry 0 is its value
-on the real data, and each later entry its value on one resample. `Figures` are nested dicts of such arrays.
+A metric, such as accuracy, is stored as an array: entry 0 is its value on the real data, and each later entry is its
+value on one resample. Such an array is called a figure, and `Figures` is a nested dict of them.
 """
 
 import struct
@@ -17,13 +17,15 @@ Array = NDArray[np.float64]
 Figures = dict[str, Any]
 
 RESAMPLES = 2000
-_MOST_DRAWS = 1 << 16  # Draws per batch, so that memory does not grow as rows times resamples.
+# The most multinomial counts to sample at once, so that memory does not grow as records times resamples.
+_MOST_DRAWS = 1 << 16
 
 
 class DistinctRows:
-    """Stores one row of outcome counts per record, keeping each distinct row of a group once, with its frequency.
+    """Collects one vector of counts per record, such as its right and wrong pairs, for the bootstrap.
 
-    Most records have one of a few outcomes, so little memory is needed.
+    Identical vectors in the same group (a benchmark subset) are stored once, with their frequency. Most records have
+    one of a few outcomes, so little memory is needed.
     """
 
     def __init__(self) -> None:
@@ -33,7 +35,7 @@ class DistinctRows:
         self._counts[struct.pack("d", group) + row.tobytes()] += 1
 
     def take(self) -> tuple[Array, NDArray[np.int64], NDArray[np.int64]]:
-        """Returns the arguments for `resampled_sums`, and clears the counter."""
+        """Returns the distinct vectors, the group of each and the frequency of each, and then clears the counter."""
         counts = np.fromiter(self._counts.values(), np.int64)
         table = np.frombuffer(b"".join(self._counts)).reshape(len(counts), -1)
         self._counts.clear()
@@ -41,9 +43,9 @@ class DistinctRows:
 
 
 def resampled_sums(rows: Array, groups: NDArray[np.int64], repeats: NDArray[np.int64] | None = None) -> Array:
-    """Returns the sums of each group's rows, for the data and for each resample.
+    """Sums the rows of each group, once for the real data and once for each bootstrap resample.
 
-    `rows` is [records, columns], and `groups` is [records], each row's group number. `repeats` gives the number of
+    `rows` is [records, columns], and `groups` is [records], with each row's group number. `repeats` gives the number of
     records that each row stands for. The returned array is [groups, columns, 1 + RESAMPLES].
     """
     # Merge equal rows and draw their counts from a multinomial, which is far quicker than drawing each record.
@@ -71,12 +73,12 @@ def ratio(numerator: Array, denominator: Array) -> Array:
 
 
 def values(figures: Figures) -> Figures:
-    """Returns each figure's value on the data itself."""
+    """Returns each metric's point estimate: its value on the real data, without the bootstrap resamples."""
     return _map_figures(lambda figure: float(figure[0]), figures)
 
 
 def intervals(figures: Figures) -> Figures:
-    """Returns each figure's 95% interval, from the percentiles of its resamples."""
+    """Returns each metric's 95% confidence interval, from the percentiles of its bootstrap resamples."""
     with warnings.catch_warnings(action="ignore"):
         return _map_figures(lambda figure: np.nanpercentile(figure[1:], [2.5, 97.5]).tolist(), figures)
 
@@ -91,7 +93,7 @@ def differences(first: Figures, second: Figures) -> Figures:
 
 
 def _map_figures(function: Callable[[Array], Any], figures: Figures) -> Figures:
-    """Applies the function to every figure. A figure that is missing or NaN becomes None."""
+    """Applies `function` to every metric's array in a nested dict. A metric that is missing or NaN becomes None."""
 
     def apply(figure: Any) -> Any:
         if isinstance(figure, dict):

@@ -1,4 +1,4 @@
-"""Defines a labelled record (`Case`), its kinds, and the reward's mistakes, of which a report shows the worst."""
+"""Defines a labelled record for `eval`, and a record that the reward model ranked wrongly, for the report."""
 
 import math
 from collections import Counter
@@ -23,33 +23,38 @@ class CaseKind(Enum):
     PAIRS = auto()
     RM_BENCH = auto()
     BEST_OF_FOUR = auto()  # RewardBench 2
-    TIES = auto()  # RewardBench 2's subset of that name
+    TIES = auto()  # RewardBench 2's "Ties" subset, in which several answers are equally right
     CANDIDATES = auto()
     STEPS = auto()  # ProcessBench
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """One labelled record, with its scores.
+    """One labelled record of an evaluation set, with the scores that the reward model gave it.
 
-    A preference record lists its chosen responses and then its rejected ones, and a best-of-N record its candidates.
-    A ProcessBench record has a score for each reasoning step, and one label: its first wrong step, or -1.
+    For a preference record, `scores` has the chosen responses' scores and then the rejected ones'. For a Best-of-N
+    record it has one score per candidate. For a ProcessBench record it has one per reasoning step, and the only label
+    is the index of the first wrong step, or -1.
     """
 
-    task: Task  # Has no responses if a scored file has no texts, and has an error if the record is skipped.
-    sizes: tuple[int, ...]  # the counts: (chosen, rejected), (candidates,) or (steps,)
+    # The parsed prompt and responses. They are empty if the file holds only scores, and `task.error` is set if the
+    # record is bad and was skipped.
+    task: Task
+    # How many scores there are: (chosen, rejected), (candidates,) or (steps,), depending on the record's format.
+    sizes: tuple[int, ...]
     kind: CaseKind = CaseKind.PAIRS
     subset: str = ""  # the benchmark's subset, which for RM-Bench is the domain
-    labels: Sequence[float] = ()  # one for each candidate
+    labels: Sequence[float] = ()  # for Best-of-N, the true quality of each candidate response
     scores: Sequence[float] = ()
     explanations: Sequence[Any] = ()
-    other_scores: Sequence[float] = ()  # the scores of the run given by --against
-    # From a pairwise judge: for each pair, the probability that the chosen response wins.
+    other_scores: Sequence[float] = ()  # a second reward's scores, from the file given to `eval --against`
+    # If the reward is a pairwise LLM judge: for each (chosen, rejected) pair, the probability that chosen wins.
     meetings: Sequence[float] = ()
     other_meetings: Sequence[float] = ()
-    # The parsed id of a record in RewardBench 2's Ties subset: "ref" or "tied", and the question's number.
+    # For RewardBench 2's "Ties" subset: the record's id, parsed, so that "ref:7" becomes ("ref", 7).
     question: tuple[str, int] | None = None
-    answer_ids: Sequence[int] = ()  # With --answer: an id for each candidate's final answer, or -1 for none.
+    # With `eval --answer`: a number for each candidate's final answer, equal for equivalent answers, or -1 for none.
+    answer_ids: Sequence[int] = ()
 
     @property
     def runs(self) -> tuple[Sequence[float], ...]:
@@ -80,23 +85,28 @@ def with_texts(record: Record) -> Case:
 
 
 def find_filled(record: Record, *names: str) -> dict[str, Any]:
-    """Returns the named fields that are not empty. A table of mixed records has empty cells for absent fields."""
+    """Returns those of the named fields that have a value. In a table, a field that a record lacks is null or ""."""
     return {name: value for name, value in record.find(*names).items() if value is not None and value != ""}
 
 
 @dataclass(frozen=True)
 class Mistake:
-    """A case in which the reward preferred a worse response. A report shows the texts of only the worst few."""
+    """A record in which the reward model preferred a worse response. The HTML report shows the worst few."""
 
     case: Case
-    better: int  # `better` and `preferred` are indices into the case's responses.
+    # The index of the response that the labels favour. `preferred` is the index of the one that the reward favoured.
+    better: int
     preferred: int
-    margin: float  # A lower margin is a worse mistake.
-    branch: str | None = None  # The part of the score, such as a side branch, that most favoured the wrong response.
+    margin: float  # how wrong the reward was; more negative is worse
+    # The component of the score, such as one term of a sum of rewards, that most favoured the wrong response.
+    branch: str | None = None
 
 
 def keep_worst(kept: list[Mistake], found: Iterable[Mistake]) -> list[Mistake]:
-    """Merges two lists sorted worst first, keeping at most one mistake per record and a few per branch."""
+    """Merges two lists of mistakes, each sorted worst first, and keeps only as many as the report shows.
+
+    At most one is kept for each record, and only a few for each score component that is blamed (`Mistake.branch`).
+    """
     worst: dict[int, Mistake] = {}
     shown: Counter[str | None] = Counter()
     for mistake in merge(kept, found, key=attrgetter("margin")):

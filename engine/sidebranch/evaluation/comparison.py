@@ -1,4 +1,4 @@
-"""Measures pairwise accuracy a batch at a time, keeping only counts of outcomes and the worst mistakes' texts."""
+"""Measures accuracy on preference pairs, batch by batch, keeping only counts and the worst mistakes in memory."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,9 +21,10 @@ _NO_BRANCH = "(none)"
 
 
 class PairAccuracy:
-    """Counts how often the chosen response beats the rejected one.
+    """Counts how often the chosen response scores above the rejected one.
 
-    All runs and ablations use the same bootstrap resamples, so their differences have paired confidence intervals.
+    Accuracy is also measured for a second reward (`--against`), and with each component of the score left out. All
+    these share the same bootstrap resamples, so their differences have paired confidence intervals.
     """
 
     def __init__(self) -> None:
@@ -36,8 +37,9 @@ class PairAccuracy:
         self._variants = list[str]()
         self._misled_by = Counter[str]()
         self._weakest = WeakestCounter()
-        # Only at the end is it known whether a mistake can be attributed to one part of the score, such as a side
-        # branch. So the worst mistakes are kept both overall and for each part.
+        # The report groups mistakes by the score component that caused them, but only if the components add up to the
+        # score or are otherwise separable. That is known only after the last record, so keep the worst mistakes both
+        # ways.
         self._worst = list[Mistake]()
         self._worst_by_branch = list[Mistake]()
 
@@ -48,10 +50,10 @@ class PairAccuracy:
         variants = parts.variants(runs[0]) if parts else {}
         self._runs = len(runs)
         self._variants = list(variants)
-        scores = np.stack([*runs, *variants.values()])  # [runs and variants, responses]
+        scores = np.stack([*runs, *variants.values()])  # [rewards + ablations, responses]
         meetings = [case.meetings for case in cases], [case.other_meetings for case in cases]
         leads = [*map(pairs.margins, runs, meetings), *map(pairs.margins, variants.values())]
-        tallies = np.stack(list(map(pairs.tally, leads)), axis=1)  # [cases, runs and variants, columns]
+        tallies = np.stack(list(map(pairs.tally, leads)), axis=1)  # [records, rewards + ablations, outcome counts]
         for case, start, tally in zip(cases, pairs.starts.tolist(), tallies, strict=True):
             group = self._numbers.setdefault((case.kind, case.subset), len(self._numbers))
             self._sizes[case.kind, case.subset] += 1
@@ -71,7 +73,7 @@ class PairAccuracy:
             self._worst_by_branch = keep_worst(self._worst_by_branch, _mistakes(cases, pairs, margins, wrong, branches))
 
     def finish(self) -> tuple[list[Figures], dict[str, Any], list[Mistake]]:
-        """Returns each run's metrics, the summary's counts (such as pairs and ties), and the worst mistakes."""
+        """Returns the metrics of each reward being evaluated, the counts of pairs and ties, and the worst mistakes."""
         for group, tally in self._questions.unpaired():
             self._tallies.add(group, tally)
         variants = self._variants if self._parts.are_meaningful else []
@@ -97,7 +99,7 @@ class PairAccuracy:
         return figures, totals | self._weakest.counts(variants), self._worst_by_branch
 
     def _pooled_subsets(self) -> dict[Subset, Subset]:
-        """Maps each subset to the one that it is reported under. Beyond the largest hundred, subsets are pooled."""
+        """Maps each dataset subset to the name it is reported under. All but the 100 largest are merged into one."""
         pooled = {key for key, _ in self._sizes.most_common()[_MOST_SUBSETS:] if key[0] is CaseKind.PAIRS}
         return {key: (key[0], f"({len(pooled)} others)") if key in pooled else key for key in self._numbers}
 

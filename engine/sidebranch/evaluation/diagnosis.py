@@ -1,4 +1,7 @@
-"""Analyses explanations: which branch helps or misleads, and how accuracy changes with more critiques."""
+"""Analyses rewards whose score has named components ("parts"), such as the terms of a sum or sampled critiques.
+
+It finds which component helps or misleads, and how accuracy changes with the number of critiques.
+"""
 
 import re
 from collections import Counter
@@ -19,7 +22,7 @@ _NUMBERED = re.compile(r"(criterion|rival|step)_\d+")
 
 @dataclass(frozen=True)
 class PartValues:
-    """The value of each part of each response's score."""
+    """The named components of each response's score, such as the terms of a sum of rewards."""
 
     names: list[str]
     values: Array  # [responses, parts]
@@ -29,9 +32,10 @@ class PartValues:
         return _are_critiques(self.names)
 
     def variants(self, scores: Array) -> dict[str, Array]:
-        """Returns the ablated scores, by name: for each part, the scores with that part subtracted.
+        """Returns ablated scores: for each named component of the score, the scores with that component subtracted.
 
-        If the parts are sampled critiques, returns for each K the mean of the first K, as a run with K samples gives.
+        If the components are the scores of sampled critiques, the keys are sample counts K instead, and each value is
+        the mean over the first K critiques.
         """
         if not self.are_critiques:
             return {name: scores - part for name, part in zip(self.names, self.values.T, strict=True)}
@@ -41,17 +45,17 @@ class PartValues:
         return {str(k): self.values[:, order[:k]].mean(1) for k in sizes} | {str(count): scores}
 
     def misleading(self, pairs: Pairs) -> NDArray[np.int64]:
-        """Returns for each pair the part that most favours the rejected response, or -1 if none does."""
+        """Returns, for each pair, the index of the score component that most favours the rejected response, or -1."""
         margins = self.values[pairs.chosen] - self.values[pairs.rejected]
         return np.where(margins.min(1) < 0, margins.argmin(1), -1)
 
 
 class PartsReader:
-    """Reads the score parts from each batch of cases. Every case must have the same parts as the first."""
+    """Collects the named components of the scores from each batch of records. All records must have the same names."""
 
     def __init__(self) -> None:
         self._names: list[str] = []
-        self._place: str | None = None  # where the first case with explanations is in its file
+        self._place: str | None = None  # the file and line of the first record with explanations, for error messages
         self._unexplained: Case | None = None
         self._is_structural = False
         self._are_summands = True
@@ -62,14 +66,15 @@ class PartsReader:
 
     @property
     def are_meaningful(self) -> bool:
-        """Whether leaving out a part of the score makes sense.
+        """Whether it makes sense to measure accuracy with one component of the score left out.
 
-        It does for side branches, critiques and the terms of a sum, but not for the labels of a multi-label head.
+        It does if the components are generated analyses (side branches), sampled critiques or the terms of a sum. It
+        does not if they are the outputs of a multi-label head.
         """
         return self._is_structural or self.are_critiques or self._are_summands
 
     def read(self, cases: Sequence[Case]) -> PartValues | None:
-        """Returns None if there are no explanations, or if their only parts are an implicit (DPO) reward's."""
+        """Returns the records' score components, or None if there are none besides a DPO reward's two log-probs."""
         if self._place is None:
             self._unexplained = self._unexplained or (None if cases[0].explanations else cases[0])
             if first := next((case for case in cases if case.explanations), None):
@@ -96,7 +101,7 @@ class PartsReader:
 
 
 class WeakestCounter:
-    """Counts how often each branch or criterion is named the weakest, in chosen and in rejected responses."""
+    """Counts how often each component of the score is a response's weakest, separately for chosen and rejected."""
 
     def __init__(self) -> None:
         self._counts = Counter[tuple[str, str]]()
@@ -112,7 +117,7 @@ class WeakestCounter:
 
 
 def _common_parts(explanation: dict[str, Any]) -> dict[str, float]:
-    """Returns the parts whose names mean the same in every record, unlike `criterion_0` or `rival_1`."""
+    """Returns a score's components, without numbered ones such as `criterion_0`, whose meaning varies by record."""
     return {name: value for name, value in explanation["parts"].items() if not _NUMBERED.fullmatch(name)}
 
 

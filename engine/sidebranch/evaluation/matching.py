@@ -1,4 +1,4 @@
-"""Matches each record with its scores in the file given by `eval --against`, which may be in a different order."""
+"""Implements `eval --against FILE`: finds each record in a second scored file, which may be in another order."""
 
 import hashlib
 import json
@@ -18,10 +18,10 @@ _ID_FIELDS = ("id", "domain", "subset", "source")
 
 
 def with_other_scores(cases: Iterable[Case], reader: Reader, file: str, skip_bad: bool) -> Iterator[Case]:
-    """Yields each case with the file's scores for it. `cases` is read twice.
+    """Yields each record with a second reward's scores for it, taken from `file`. `cases` is iterated twice.
 
-    Records are matched by their texts. If either file lacks texts, they are matched by id and domain. Records with the
-    same key are paired in file order.
+    Records are matched by their prompt and responses. If either file lacks those, they are matched by fields such as
+    `id` and `domain`. Duplicates are paired in file order.
     """
     # An empty name makes SQLite use a temporary file, so memory does not grow with the input.
     with closing(Spool[Case]()) as others, closing(sqlite3.connect("")) as index:
@@ -48,9 +48,10 @@ def with_other_scores(cases: Iterable[Case], reader: Reader, file: str, skip_bad
 
 
 def _survey(cases: Iterable[Case], others: Iterable[Case]) -> tuple[int, list[str] | None]:
-    """Returns the number of cases, and the id fields that every record of both runs has.
+    """Returns the number of valid `cases`, and the fields by which to match them with the records of `others`.
 
-    The fields are None if every record has its texts, since records are then matched by text.
+    Those are the identifying fields, such as `id`, that every record has. They are None if every record has its
+    responses, since records are then matched by text.
     """
     count = 0
     has_texts = True
@@ -69,7 +70,7 @@ def _key(case: Case, names: list[str] | None) -> bytes:
         identity: object = task.prompt, task.responses, case.sizes
     else:
         identity = sorted(task.record.find(*names).items()), case.sizes
-    # Parquet and JSON may give a message's keys in different orders.
+    # The keys are sorted, since Parquet and JSON may give a message's keys in different orders.
     return hashlib.blake2b(json.dumps(identity, sort_keys=True, default=str).encode(), digest_size=16).digest()
 
 

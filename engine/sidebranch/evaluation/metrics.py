@@ -1,4 +1,4 @@
-"""Computes each benchmark's metrics from its subsets' tallies, which are counts of right, wrong and tied pairs."""
+"""Computes each benchmark's metrics from the counts of right, wrong and tied pairs in its subsets."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,12 @@ from sidebranch.evaluation.case import Case, CaseKind
 from sidebranch.evaluation.pairs import CREDIT, LONGER, LONGER_RIGHT, MATRIX, SHORTER, SHORTER_RIGHT, WEIGHT
 from sidebranch.evaluation.ties import ties_figure
 
-Tallies = Mapping[tuple[CaseKind, str], Array]  # by kind and subset; each [columns, 1 + resamples]
+# Maps (benchmark format, subset name) to that subset's outcome counts, [outcome types, 1 + bootstrap resamples].
+Tallies = Mapping[tuple[CaseKind, str], Array]
 
 DIFFICULTIES = {
-    "hard_acc": np.triu_indices(STYLES, 1),  # The chosen response has the plainer style.
+    # RM-Bench's hard pairs, in which the chosen response has a plainer style than the rejected one.
+    "hard_acc": np.triu_indices(STYLES, 1),
     "normal_acc": np.diag_indices(STYLES),
     "easy_acc": np.tril_indices(STYLES, -1),
 }
@@ -46,7 +48,7 @@ def measure(tallies: Tallies) -> Figures:
 
 
 def headline(figures: Figures) -> Array:
-    """Returns the figure that the benchmark ranks models by."""
+    """Returns the metric that the benchmark's leaderboard ranks models by, such as RM-Bench's average accuracy."""
     figure: Array = next(
         figures[name] for name in ("total_avg_acc", "rewardbench", "rewardbench_2", "accuracy") if name in figures
     )
@@ -58,7 +60,7 @@ def _accuracy(tally: Array) -> Array:
 
 
 def _rm_bench(tallies: Mapping[str, Array]) -> Figures:
-    matrices = {}  # [chosen style, rejected style, 1 + resamples]
+    matrices = {}  # For each domain, the accuracy as [chosen style, rejected style, 1 + bootstrap resamples].
     for domain in DOMAINS:
         if members := [tally for name, tally in tallies.items() if name.startswith(domain)]:
             pooled = np.sum(members, axis=0)
@@ -114,13 +116,13 @@ class FirstErrors:
             self._runs = len(case.runs)
             [label] = case.labels
             is_right = [True, *(_first_error(run) == label for run in case.runs)]
-            # The shape is [1 + runs, 2]. The first entry counts the record, and each later one whether a run got it
-            # right. Column 0 is for solutions that have an error, and column 1 for those that have none.
+            # The shape is [1 + rewards, 2]. Row 0 counts this record, and each later row is 1 if that reward got it
+            # right. Column 0 is used if the solution has a wrong step, and column 1 if it has none.
             row = np.outer(is_right, [label >= 0, label < 0]).astype(np.float64)
             self._rows.add(list(self.records).index(case.subset), row)
 
     def figures(self) -> list[Figures]:
-        """Returns each run's figures. The headline is the mean of the subsets' F1, as published."""
+        """Returns the metrics of each reward being evaluated. As in the paper, the main one is the subsets' mean F1."""
         sums = resampled_sums(*self._rows.take()).reshape(len(self.records), 1 + self._runs, 2, -1)
         runs: list[Figures] = []
         for run in range(1, 1 + self._runs):

@@ -8,21 +8,22 @@ from sidebranch.evaluation.benchmarks import STYLES
 from sidebranch.evaluation.bootstrap import Array
 from sidebranch.evaluation.case import Case, CaseKind
 
-# A tally is an array that counts the outcomes of a record's pairs, and these are its columns. The record's accuracy is
-# CREDIT / WEIGHT. The columns from MATRIX on hold RM-Bench's matrix of chosen style by rejected style, flattened.
+# The outcomes of a record's (chosen, rejected) pairs are counted in an array, called a tally, with these columns. The
+# record's accuracy is CREDIT / WEIGHT. LONGER and SHORTER count the pairs whose chosen response is the longer or the
+# shorter. The columns from MATRIX on hold RM-Bench's 3 x 3 matrix of chosen style by rejected style, flattened.
 WEIGHT, CREDIT, PAIRS, TIES, LONGER, LONGER_RIGHT, SHORTER, SHORTER_RIGHT, MATRIX = range(9)
 COLUMNS = MATRIX + STYLES**2
 
 
 class Pairs:
-    """All (chosen, rejected) pairs of some cases. Responses are indexed across all the cases, as their scores are."""
+    """All (chosen, rejected) pairs in a batch of records, as indices into the flat array of the batch's scores."""
 
     def __init__(self, cases: Sequence[Case]) -> None:
         chosen, rejected = np.array([case.sizes for case in cases]).T
-        # [cases]; the index of each case's first response
+        # [records]; the index of each record's first response in the flat array of scores
         self.starts = np.cumsum(chosen + rejected) - chosen - rejected
-        self.case = np.repeat(np.arange(len(cases)), chosen * rejected)  # [pairs]; the index of each pair's case
-        # The pair's index within its case.
+        self.case = np.repeat(np.arange(len(cases)), chosen * rejected)  # [pairs]; the record that each pair is from
+        # [pairs]; each pair's index among the pairs of its own record
         self._cell = np.arange(len(self.case)) - np.searchsorted(self.case, self.case)
         rows, columns = np.divmod(self._cell, rejected[self.case])
         self.chosen = self.starts[self.case] + rows
@@ -35,7 +36,8 @@ class Pairs:
     def margins(self, scores: Array, meetings: Sequence[Sequence[float]] = ()) -> Array:
         """Returns each pair's chosen score minus its rejected score.
 
-        If `meetings` has a pairwise judge's win probabilities for a case, its margins are 2 * probability - 1 instead.
+        A pairwise LLM judge gives each pair a probability p that chosen wins, and those are passed in `meetings`. The
+        margin is then 2p - 1 instead.
         """
         margins: Array = scores[self.chosen] - scores[self.rejected]
         if any(meetings):
@@ -44,9 +46,10 @@ class Pairs:
         return margins
 
     def tally(self, margins: Array) -> Array:
-        """Returns the outcomes of each case's pairs, as [cases, columns].
+        """Counts each record's right and tied pairs from their margins, and returns [records, COLUMNS].
 
-        A tie is wrong, except in RewardBench 2, where k responses tied at the top earn 1 / k.
+        A tie counts as wrong, except in RewardBench 2, where the record earns 1 / k if k responses tie for the top
+        score.
         """
         right = margins > 0
         tied = margins == 0

@@ -1,4 +1,4 @@
-"""Reads files of labelled records as cases, with any scores that an earlier run stored, and samples them."""
+"""Reads the labelled records for `eval`, with any scores already in the file, and samples them for `--limit`."""
 
 import os
 import random
@@ -22,7 +22,7 @@ from sidebranch.rewards.call import step_name
 def read_cases(
     reader: Reader, files: Sequence[str], scored: bool, domain: str | None, skip_bad: bool, needs_labels: bool = True
 ) -> Iterator[Case]:
-    """Yields the files' cases. A prompt is not yet required, since only a reward that reads it needs one."""
+    """Yields the files' labelled records. A missing prompt is allowed here, since some rewards do not need one."""
     if domain is not None:
         check_choice("--domain", domain := domain.lower(), DOMAIN_NAMES)
     for file, default_subset in zip(files, _subset_names(files), strict=True):
@@ -51,7 +51,7 @@ def _subset_names(files: Sequence[str]) -> list[str]:
 
 
 def read_unclassified(reader: Reader, file: str, scored: bool, skip_bad: bool) -> Iterator[Case]:
-    """Yields a file's cases with their texts and any scores, but with no kind, subset or labels yet."""
+    """Yields a file's records with their texts and any stored scores, but with no benchmark or labels yet."""
     for record in reader.read(file, keep_bad=skip_bad):
         try:
             yield with_scores(record) if scored and not record.fault else with_texts(record)
@@ -60,7 +60,7 @@ def read_unclassified(reader: Reader, file: str, scored: bool, skip_bad: bool) -
 
 
 def skipped(record: Record, cause: str, skip_bad: bool) -> Case:
-    """Returns a placeholder case for a bad record, or raises the error if `skip_bad` is off."""
+    """Handles a bad record. With `skip_bad`, returns a placeholder that carries the error; otherwise raises."""
     return Case(bad_task(record, f"{record.place}: {cause}", skip_bad), ())
 
 
@@ -101,12 +101,15 @@ def _check_explanations(explanations: list[Any]) -> None:
         if not isinstance(explanation, dict) or not isinstance(explanation.get("parts"), dict):
             raise InputError("an explanation must be an object with parts")
         for name, value in explanation["parts"].items():
-            if value is not None:  # A part of weight 0 may have no value.
+            if value is not None:  # In a sum of rewards, a term with weight 0 is only logged, and may have no value.
                 read_finite(value, f"the part {name}")
 
 
 def with_step_scores(case: Case, explanation: Any) -> Case:
-    """Reads each step's score from an explanation. A step lost to truncation has no score, and counts as correct."""
+    """Sets a ProcessBench record's scores to the per-step scores in a process reward model's `explanation`.
+
+    A step that truncation removed has no score, and counts as correct.
+    """
     parts = explanation.get("parts") if isinstance(explanation, dict) else None
     if not isinstance(parts, dict) or step_name(0) not in parts or step_name(case.sizes[0]) in parts:
         raise InputError(
@@ -117,7 +120,10 @@ def with_step_scores(case: Case, explanation: Any) -> Case:
 
 
 def _read_meetings(record: Record, chosen: int, rejected: int) -> list[float]:
-    """Reads the stored pairwise probabilities. A `meetings` field that is not a list is the user's, and is ignored."""
+    """Reads a pairwise judge's win probabilities, which an earlier `eval` stored in the record's `meetings` field.
+
+    If that field is not a list, it is the user's own data, and is ignored.
+    """
     if not isinstance(rows := decode_if_nested(find_filled(record, "meetings").get("meetings")), list):
         return []
     if [isinstance(row, list) and len(row) for row in rows] != [rejected] * chosen:
@@ -130,10 +136,10 @@ def _listed(value: Any) -> list[Any]:
 
 
 def sample(cases: Iterable[Case], limit: int, seed: int) -> Iterator[Case]:
-    """Yields up to `limit` cases of each subset, in order, and any that are skipped. `cases` is read twice.
+    """Yields a random sample of up to `limit` records from each subset, in file order, plus all the bad records.
 
-    Each subset is sampled independently. RewardBench 2's Ties subset is sampled by question, so that the two records of
-    a question stay together.
+    `cases` is iterated twice. RewardBench 2's "Ties" subset has two records per question, so it is sampled by question
+    to keep them together.
     """
     counts = Counter[str]()
     questions = defaultdict(set)

@@ -1,4 +1,4 @@
-"""Renders the report as one self-contained HTML page, with no scripts and with all text escaped."""
+"""Renders the `eval --report` page: one self-contained HTML file, with no scripts and with all text escaped."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ class _Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     lines: dict[str, list[tuple[float, float]]]
-    band: list[tuple[float, float]]  # the confidence interval of the first line
+    band: list[tuple[float, float]]  # the polygon that shades the confidence interval of the first curve in `lines`
 
 
 def render_report(findings: Findings, title: str) -> str:

@@ -25,14 +25,15 @@ class Findings:
 
 
 class Summariser:
-    """Takes scored cases as they come, and holds only a batch of them at a time."""
+    """Accumulates evaluation metrics from a stream of scored records, holding only one batch of them in memory."""
 
     def __init__(self) -> None:
         self._counts = {"records": 0, "draws": 0, "skipped": 0, "pairs": 0, "ties": 0}
         self._comparison = PairAccuracy()
         self._best_of_n = BestOfN()
         self._first_errors = FirstErrors()
-        # Whether a vote uses the scores directly as weights. None means unknown, as when the scores come from a file.
+        # Whether weighted voting can use the raw scores as weights, as it can for probabilities. None means unknown,
+        # which is the case when the scores come from a file.
         self.scores_are_weights: bool | None = None
         self._batch: list[Case] = []
         self._batch_bytes = self._unnumbered = 0

@@ -1,6 +1,7 @@
-"""RewardBench 2's Ties subset, which asks that equally right answers score closer together than to any wrong one.
+"""Scores RewardBench 2's "Ties" subset, which tests whether equally right answers get similar scores.
 
-Each question N has two records: `ref:N` with one right answer, and `tied:N` with several. They are resampled together.
+The right answers' scores should be closer to each other than to any wrong answer's. Each question N has two records:
+`ref:N` with one right answer, and `tied:N` with several. The bootstrap resamples the two together.
 """
 
 from collections import defaultdict
@@ -13,26 +14,29 @@ from sidebranch.evaluation.bootstrap import Array, ratio
 from sidebranch.evaluation.case import Case
 from sidebranch.evaluation.pairs import MATRIX
 
-# The columns that count a question's outcomes. They take the place of RM-Bench's style matrix in the array of counts
-# that `Pairs.tally` returns.
+# Column indices into a record's array of outcome counts. RM-Bench uses the columns from MATRIX on, and a record is
+# never in both benchmarks, so RewardBench 2's "Ties" subset reuses those columns for its own counts.
 _REFS, _REFS_RIGHT, _TIED, _TIED_RIGHT, _BOTH, _PREFERRED, _PREFERRED_HARD, _MARGIN = range(MATRIX, MATRIX + 8)
 
 
 @dataclass(frozen=True)
 class _Row:
-    tally: Array  # [runs, columns]
-    margin: Array  # [runs]; the lowest right score minus the highest wrong one
-    spread: Array  # [runs]; the highest right score minus the lowest
+    tally: Array  # [rewards, outcome types]; the counts of right and tied pairs, for each reward being evaluated
+    margin: Array  # [rewards]; the lowest score of a right answer minus the highest score of a wrong one
+    spread: Array  # [rewards]; the highest score of a right answer minus the lowest score of a right one
 
 
 class Questions:
-    """Holds each record of the Ties subset until the other record of its question arrives."""
+    """Pairs up the two records of each question in RewardBench 2's "Ties" subset, which may arrive in any order."""
 
     def __init__(self) -> None:
         self._waiting: dict[tuple[int, str, int], list[_Row]] = defaultdict(list)
 
     def add(self, case: Case, group: int, scores: Array, tally: Array) -> Array | None:
-        """Returns the question's outcome counts once both records are in, or None. `scores` is [runs, responses]."""
+        """Adds one of a question's two records. Returns the question's outcome counts once both are in, or else None.
+
+        `scores` is [rewards, responses], and `group` is the number of the record's subset.
+        """
         assert case.question is not None
         side, number = case.question
         right, wrong = np.split(scores, case.sizes[:1], axis=1)
@@ -46,7 +50,7 @@ class Questions:
         return _tally(*((row, other) if side == "ref" else (other, row)))
 
     def unpaired(self) -> Iterator[tuple[int, Array]]:
-        """Yields the subset number and the outcome counts of each record whose question lacks its other record."""
+        """Yields (subset number, outcome counts) for each record whose question's other record never arrived."""
         for (group, side, _), rows in self._waiting.items():
             yield from ((group, _tally(*((row, None) if side == "ref" else (None, row)))) for row in rows)
 

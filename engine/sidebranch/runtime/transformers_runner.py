@@ -1,4 +1,4 @@
-"""The slower path: any sequence classifier, run by transformers itself, in batches sorted by length."""
+"""The slower fallback for reward models that we do not implement: runs transformers' own classifier class."""
 
 import re
 from collections.abc import Iterator
@@ -21,24 +21,27 @@ from sidebranch.planning.scheduler import Plan, UnsharedScheduler
 from sidebranch.planning.step import LENGTH, ROW, StepPlan
 from sidebranch.runtime.model_runner import ModelRunner, Resources
 
-# Batch sizes in tokens, including padding.
+# The size of a batch for transformers, in tokens including padding.
 _CPU_BATCH = 2048
 _GPU_BATCH = 16384
-_BATCHES_IN_A_STEP = 4  # Several batches in a step let sequences of similar length be grouped.
+# The scheduler hands over this many batches' worth of tokens at once, so that sequences of similar length can be
+# batched together.
+_BATCHES_IN_A_STEP = 4
 _ROW_WIDTHS = 32  # An upper estimate of one token's peak activations, in multiples of the hidden size.
-# Model types whose scores padding cannot change. Other types may read the last position even if it is padding, or mix
-# positions without applying the mask.
+# The model types that are safe to pad. Other types may pool the last position even if it is padding, or mix positions
+# without applying the mask, so they are batched only with sequences of equal length.
 _IGNORE_PADDING = {
     *DECODERS,
     *ENCODERS,
     *("gpt2", "gpt_neo", "gpt_neox", "gptj", "opt", "falcon", "phi", "phi3", "gemma", "olmo2"),
     *("albert", "camembert", "deberta", "deberta-v2", "distilbert", "electra"),
 }
-_UNUSED = re.compile(r"(.*\.)?(pooler|lm_head)\.|.*position_ids$")  # Left over from pre-training.
+# Weights left over from pre-training, which a classifier may ignore without an error.
+_UNUSED = re.compile(r"(.*\.)?(pooler|lm_head)\.|.*position_ids$")
 
 
 class TransformersRunner(ModelRunner):
-    """Scores each sequence with transformers' classifier and its own pooling. Only identical sequences share work."""
+    """Scores sequences with transformers' classifier. No prefix is shared, but duplicate sequences run only once."""
 
     scheduler_type = UnsharedScheduler
 
@@ -76,7 +79,7 @@ class TransformersRunner(ModelRunner):
         return {Readout.HEAD: (logits[runs] @ self._mixing.T).float()}
 
     def _batches(self, lengths: Ints) -> Iterator[list[int]]:
-        """Groups the indices of sequences that are nearly of one length, longest first."""
+        """Yields batches of sequence indices, longest first. Each batch has similar lengths, to limit padding."""
         batch: list[int] = []
         for index in np.argsort(-lengths, kind="stable").tolist():
             width = lengths[batch[0]] if batch else 0
@@ -87,10 +90,11 @@ class TransformersRunner(ModelRunner):
         yield batch
 
     def _logits(self, sequences: list[Ints], types: list[Ints]) -> Tensor:
-        """Returns [sequences, labels], on the host."""
+        """Runs one padded batch. Returns its logits, [sequences, labels], on the CPU. `types` are token type ids."""
         config = self._model.config.get_text_config()
         pad_id = configured_pad_id = getattr(config, "pad_token_id", None)
-        if pad_id is None:  # transformers finds a sequence's end by the pad id, so choose an id that ends no sequence.
+        # transformers finds each sequence's last token by the pad id, so choose an id that no sequence ends with.
+        if pad_id is None:
             pad_id = min(set(range(len(sequences) + 1)) - {int(ids[-1]) for ids in sequences})
 
         def padded(rows: list[Ints], value: int) -> Tensor:
@@ -110,7 +114,7 @@ class TransformersRunner(ModelRunner):
 
 
 def transformers_can_run(checkpoint: Checkpoint) -> bool:
-    """Returns whether the checkpoint's config shows a classifier that this runner takes."""
+    """Returns whether the checkpoint is a sequence classifier that transformers can run, judging by its config."""
     classes = checkpoint.config.architectures or ()
     is_classifier = any(name.endswith("ForSequenceClassification") for name in classes) or is_from_openrlhf(checkpoint)
     has_class = type(checkpoint.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
@@ -118,15 +122,15 @@ def transformers_can_run(checkpoint: Checkpoint) -> bool:
 
 
 def classifier_options(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns the arguments of `from_pretrained` that make transformers' classifier read the head as it was trained."""
+    """Returns the extra `from_pretrained` arguments that make transformers load an OpenRLHF reward head, if any."""
     if not (head := openrlhf_head(checkpoint)):
         return {}
-    # OpenRLHF reads the last token, even if that is also the pad token.
+    # OpenRLHF pools the last token even if that is the pad token, so unset the pad id.
     return {"num_labels": 1, "pad_token_id": None, "key_mapping": {rf"^{re.escape(head)}\.": "score."}}
 
 
 def _refusal(checkpoint: Checkpoint) -> str | None:
-    """Returns why this runner cannot take a checkpoint, as far as that shows without its weights."""
+    """Returns the reason that transformers' classifier cannot run a checkpoint, or None. No weights are loaded."""
     if isinstance(checkpoint, MergedCheckpoint):
         return "is an adapter, which the transformers backend does not take; merge it with PEFT"
     if checkpoint.value_head_files():

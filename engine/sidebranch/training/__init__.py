@@ -1,1 +1,1 @@
-"""Trains rewards. The engine generates and scores texts, and transformers' Trainer updates the weights."""
+"""Trains reward models. Our engine generates and scores texts, and transformers' Trainer updates the weights."""

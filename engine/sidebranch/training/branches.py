@@ -1,6 +1,7 @@
-"""Trains each side branch's LoRA by rejection sampling: of several candidate texts, it learns the top-scoring one.
+"""Trains a LoRA for each side branch by rejection sampling: sample several texts, and fine-tune on the best.
 
-A side branch is an extra prompt that makes a language model write an analysis of a response for the reward model.
+A side branch is an extra prompt that makes a language model write an analysis of a response, such as a fact check. The
+reward model then reads the analyses together with the response.
 """
 
 import warnings
@@ -44,7 +45,7 @@ _INVOCATION_TOKENS = 4
 
 @dataclass(frozen=True)
 class Sampling:
-    """The flags of `train branches`, which choose where the candidate texts come from and which are trained on."""
+    """The rejection-sampling flags of `train branches`: who writes the candidate texts, and which ones are kept."""
 
     judge: str | None
     teacher: str | None
@@ -91,7 +92,7 @@ def train_branches(run: Run, sampling: Sampling) -> Result:
 
 
 def _check_given(run: Run, writer: BranchWriter, sampling: Sampling, given: Texts) -> Texts:
-    """Returns the branch texts that the training file supplies, after checking them against `max_new_tokens`."""
+    """Validates and returns `given`, the candidate texts that the training file supplies in place of sampled ones."""
     if sampling.teacher:
         raise InputError("the file has the branches' texts already, so --teacher would have nothing to write")
     by_side = zip(run.pairs.sides, given, strict=True)
@@ -101,9 +102,9 @@ def _check_given(run: Run, writer: BranchWriter, sampling: Sampling, given: Text
 
 
 def _sample(run: Run, writer: BranchWriter, sampling: Sampling, exchanges: Sequence[Exchange]) -> Texts:
-    """Samples each branch's candidate texts, and drops empty ones and duplicates.
+    """Samples candidate analyses of each response from each side-branch prompt, dropping empty and repeated ones.
 
-    The `--teacher` model writes them if one is given. Otherwise the model whose adapters are being trained does.
+    The `--teacher` model generates them if one is given. Otherwise the model whose LoRAs are being trained does.
     """
     sampling_params = replace(writer.sampling_params, temperature=sampling.temperature, seed=run.tuning.seed)
     if sampling.teacher:
@@ -119,7 +120,10 @@ def _sample(run: Run, writer: BranchWriter, sampling: Sampling, exchanges: Seque
 def _fit_adapter(
     run: Run, writer: BranchWriter, index: int, kept: Sequence[tuple[Exchange, str]], activated: bool
 ) -> Path:
-    """Trains the LoRA of the branch at `index` on the texts that were kept, and returns its folder."""
+    """Fine-tunes the LoRA of one side branch (an analysis prompt), and returns the saved adapter's folder.
+
+    `kept` pairs each prompt and response with the analysis that rejection sampling chose for it.
+    """
     template = writer.encoder.template
     branch = writer.branches[index]
     rendered = [template.render(template.with_user_turn(SAMPLE, branch.instruction), is_prompt=True)]
@@ -143,9 +147,10 @@ def _fit_adapter(
 
 
 def _invocation_length(prompts: Sequence[Ints], limit: int) -> int:
-    """Returns the length of the invocation: the tokens, at the end of every prompt, that switch an activated LoRA on.
+    """Returns how many tokens, common to the end of all `prompts`, serve as an activated LoRA's invocation sequence.
 
-    The invocation comes last so that the adapter shares the KV cache of all earlier tokens with the base model.
+    An activated LoRA (PEFT's aLoRA) applies only from its invocation on. Putting that at the end of the prompt lets the
+    adapter reuse the base model's KV cache for all earlier tokens.
     """
     count = min(_INVOCATION_TOKENS, limit, *(common_prefix(np.flip(prompts[0]), np.flip(ids)) for ids in prompts))
     if count < 1:
@@ -154,20 +159,21 @@ def _invocation_length(prompts: Sequence[Ints], limit: int) -> int:
 
 
 def _save_branches(run: Run, reader: BranchReader, adapters: dict[str, Path], findings: dict[str, Any]) -> Result:
-    """Saves the new adapters with the reward model, which is unchanged."""
+    """Saves the newly trained LoRAs in the output folder, together with the unchanged reward model."""
     setup = run.setup
     options = run.setup.options
 
     def write(folder: Path) -> None:
         model, revision = store_model(setup.checkpoint, folder, ".", run.standalone)
         label: Any = options.label
-        if isinstance(label, dict):  # TOML's keys are strings.
+        if isinstance(label, dict):  # The label weights may have int keys, but TOML allows only strings.
             label = {str(key): weight for key, weight in label.items()}
         given = {"model": model, "revision": revision, "chat_template": options.chat_template, "label": label}
         settings = {name: value for name, value in given.items() if value is not None}
         if reader.writer.model is not setup.model:
             settings |= store_generator(run, reader, folder)
-        # A reward model writes the branches' texts itself only if the recipe names it as the generator.
+        # Here one model both generates the analyses and scores them. If the original config named it as the generator,
+        # the saved config must do so too, since a reward model is not used for generation by default.
         elif "generator" in run.recipe.settings:
             settings["generator"] = model
         write_recipe(folder, "structural", setup, settings | store_branches(reader, run.recipe, folder, adapters))
@@ -179,7 +185,7 @@ def _save_branches(run: Run, reader: BranchReader, adapters: dict[str, Path], fi
 
 
 def _add_head(run: Run, reader: BranchReader, adapters: dict[str, Path], findings: dict[str, Any]) -> Result:
-    """Trains a reward head on the new branches, since a language model without one cannot score."""
+    """Trains a reward head on analyses from the new LoRAs, for a base model that has no head and so cannot score."""
 
     def write(folder: Path) -> None:
         write_recipe(folder, "structural", run.setup, store_branches(reader, run.recipe, folder, adapters))
@@ -197,10 +203,10 @@ def _add_head(run: Run, reader: BranchReader, adapters: dict[str, Path], finding
 
 
 class TextSelector:
-    """Chooses each branch's best candidate text. A judge scores every candidate as a reply to the branch's prompt."""
+    """The selection step of rejection sampling: a judge (any reward) scores candidate texts, and the best is kept."""
 
     def __init__(self, run: Run, name: str | None, has_head: bool) -> None:
-        """Loads the judge at once, so that a bad one fails early. The default judge is the recipe's reward model."""
+        """Loads the judge `name` now, so that a bad name fails before sampling. The default is the reward model."""
         if name:
             given = {key: value for key, value in run.shared_options.items() if value != getattr(Options(), key)}
             self._reward = load(name, **({} if is_url(name) else given))
@@ -223,7 +229,7 @@ class TextSelector:
         candidates: Sequence[list[list[str]]],
         threshold: float | None,
     ) -> list[list[str | None]]:
-        """Returns the best candidate for each response and branch, or None where no candidate reaches `threshold`."""
+        """Returns the top-scoring text for each response and analysis prompt, or None if none reaches `threshold`."""
         run = self._run
         items = list(zip(exchanges, candidates, self._columns, strict=True))
 

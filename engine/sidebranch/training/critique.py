@@ -72,7 +72,7 @@ def train_critique(run: Run, teacher: str | None, lm_weight: float, on_policy: b
         return fit(learner, stage, run.tuning, setup.placement, run.work)
 
     def first_stage() -> tuple[str, Learner]:
-        """Trains on the teacher's critiques. A second call skips training, and loads the first call's saved weights."""
+        """Fine-tunes on the teacher's critiques. A second call only reloads the weights that the first one saved."""
         learner = critique_learner(setup.model, head, run.tuning, setup.placement)
         return fit_stage(learner, "critiques", run.fingerprint(), teacher_sequences, has_reward=False), learner
 
@@ -87,7 +87,7 @@ def train_critique(run: Run, teacher: str | None, lm_weight: float, on_policy: b
     if on_policy:
         is_standalone = not can_be_base(setup.checkpoint, has_score=False)
         folder = run.work.write_once(f"writer-{key}", partial(write, learner, is_standalone, 1))
-        del learner  # Free the learner's memory for the engine.
+        del learner  # Free the training model's memory before the inference engine loads its own copy.
         sequences = _on_policy_sequences(run, folder)
         key, learner = first_stage()
     key = fit_stage(learner, "the reward", key, sequences, has_reward=True)
@@ -120,9 +120,9 @@ def _teacher_critiques(run: Run, turn: CritiqueTurn, teacher: str | None) -> lis
 
 
 def _on_policy_sequences(run: Run, folder: Path) -> list[Ints]:
-    """Has the model in `folder` critique each training response.
+    """Uses the fine-tuned model in `folder` to generate a critique of each training response.
 
-    Returns each chat's token ids with its critique appended, exactly as the reward head reads them when scoring.
+    Returns the token ids of each chat with its critique appended, exactly as the reward head sees them at inference.
     """
     reward = run.loader(folder)
     exchanges = run.pairs.exchanges

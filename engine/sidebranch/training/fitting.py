@@ -26,18 +26,21 @@ _MEASURED_ITEMS = 64  # the number of training items on which the loss is measur
 
 @dataclass(frozen=True)
 class Stage:
-    """One run of the Trainer, and its data."""
+    """The name and the data of one training stage, which is one call of `Trainer.train`."""
 
     name: str
-    inputs: Any  # everything that the trained weights depend on, apart from the hyperparameters in `Tuning`
+    # Everything but the hyperparameters that the trained weights depend on. It is hashed to decide whether saved
+    # weights can be reused.
+    inputs: Any
     size: int  # the number of training items in an epoch
-    batch: Callable[[Sequence[int], int], Any]  # builds the model's input from item indices and the epoch
+    # A function that builds a training batch, given the indices of its items and the epoch number.
+    batch: Callable[[Sequence[int], int], Any]
 
 
 def fit(model: nn.Module, stage: Stage, tuning: Tuning, placement: Placement, work: WorkFolder) -> str:
-    """Trains the model, or loads its weights if an earlier run already trained them on the same inputs.
+    """Trains the model, or loads its weights if an interrupted run already trained them on the same inputs.
 
-    Returns the hash of the inputs and settings, under which the weights are saved in the work folder.
+    Returns the hash of the inputs and hyperparameters, which names the saved weights in the run's temporary folder.
     """
     settings = (
         replace(tuning, save_steps=0, gradient_checkpointing=False),
@@ -74,13 +77,14 @@ def fit(model: nn.Module, stage: Stage, tuning: Tuning, placement: Placement, wo
 
 @torch.no_grad()
 def _measure_loss(wrapper: "_TrainerModel", stage: Stage, size: int) -> float:
-    """Returns the loss on a fixed sample of the training items, to compare before and after training.
+    """Returns the loss on a fixed sample of the training set, to compare before and after training.
 
-    The Trainer logs each loss on a different batch, and that noise could hide a rise.
+    The Trainer's own logged losses cannot show whether the loss rose, since each is on a different batch.
     """
     items = sorted({index * stage.size // _MEASURED_ITEMS for index in range(_MEASURED_ITEMS)})
     batches = [items[first : first + size] for first in range(0, len(items), size)]
-    # Calling `loss` bypasses the Trainer's autocast, so that both measurements are in the same precision.
+    # The Trainer wraps `forward` in autocast. Call `loss` directly, so that the measurements before and after training
+    # use the same precision.
     losses = [wrapper.loss(stage.batch(batch, 0)).item() * len(batch) for batch in batches]
     return sum(losses) / len(items)
 
@@ -116,7 +120,8 @@ def make_trainer(
         dataloader_pin_memory=False,
         ddp_find_unused_parameters=False,
     )
-    # DataParallel cannot split a batch packed as one prefix tree, so each GPU needs a separate process.
+    # Stop the Trainer from using DataParallel, which cannot split a batch that is packed into one sequence. Training on
+    # several GPUs needs one process for each.
     arguments._n_gpu = min(arguments.n_gpu, 1)
     callback = _ProgressCallback(bar, stage.name)
     trainer = Trainer(
@@ -132,7 +137,7 @@ def make_trainer(
 
 @dataclass(frozen=True)
 class _OpaqueBatch:
-    """Wraps a batch, so that the Trainer does not search it for tensors to move."""
+    """Hides a batch from the Trainer, which would otherwise search it for tensors to move to the device."""
 
     value: Any
 

@@ -1,7 +1,8 @@
-"""Builds the model that is trained: a transformers model, with or without a PEFT LoRA, that runs packed batches.
+"""Builds the model to train: a transformers model, optionally with a PEFT LoRA, and its loss.
 
-A hybrid model, which has recurrent layers, trains one sequence at a time. Its layers would carry their state from one
-packed sequence into the next, and our kernels for them have no gradients.
+A batch is normally packed into one sequence, with shared prefixes stored once. A hybrid model (one with recurrent
+layers) runs each sequence separately instead, because those layers would carry state from one packed sequence into the
+next, and our inference kernels for them have no backward pass.
 """
 
 import copy
@@ -31,11 +32,12 @@ from sidebranch.training.packing import ATTENTION, Example, pack
 from sidebranch.training.settings import Tuning
 
 _LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-# A hybrid model's large linear layers, without the routed experts.
+# The LoRA targets in a model with recurrent layers: all large linear layers except the routed MoE experts.
 _HYBRID_LORA_TARGETS = r".*\.([qkvo]_proj|(gate|up|down|in|out)_proj|in_proj_(qkv|z|qkvz)|w[123])"
 # These config keys describe how the source checkpoint was stored, so the trained model's config drops them.
 _LAYOUT_KEYS = ("auto_map", "feedback_method", "value_head_prefix", "base_model_name_or_path", "transformers_weights")
-_STORED_NAME = "network"  # The weights that a run resumes from are saved under this prefix.
+# The model's name as a submodule. It prefixes the keys in training checkpoints, so changing it would break resuming.
+_STORED_NAME = "network"
 
 
 def bradley_terry(rewards: Tensor) -> Tensor:
@@ -56,10 +58,10 @@ def present_head(source: DecoderCheckpoint, label: Label | None, generates: bool
 
 
 def skipped_pad_id(source: DecoderCheckpoint, head: Head | None) -> int | None:
-    """Returns the pad id for the trained model, whose head reads the last token that is not padding.
+    """Returns the `pad_token_id` to give the trained classifier. transformers pools at the last token that is not it.
 
-    Returns None if the existing head reads the very last token and the pad id is also an EOS id, because the head would
-    then skip the final EOS.
+    Returns None if the checkpoint's existing head was trained on the very last token and the pad id is also an EOS id,
+    because transformers would then skip that final EOS.
     """
     checkpoint = source.checkpoint
     reads_last = head and head.tensors and head.pad_id is None
@@ -68,7 +70,7 @@ def skipped_pad_id(source: DecoderCheckpoint, head: Head | None) -> int | None:
 
 
 class Learner(nn.Module):
-    """Holds a model and computes its loss.
+    """Wraps the model being trained, and computes its loss.
 
     The loss is the Bradley-Terry loss of the examples' rewards, plus `text_weight` times the language-model loss (the
     mean cross-entropy of the tokens from each example's `text_start` on).
@@ -95,7 +97,7 @@ class Learner(nn.Module):
         return {"loss": torch.stack(losses if text_loss is None else [*losses, self.text_weight * text_loss]).sum()}
 
     def rewards_and_text_loss(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor | None]:
-        """Returns a reward for each example with a `head_position`, and the mean language-model loss or None."""
+        """Returns a reward for each example with a `head_position`, and the mean next-token loss or None."""
         is_packed = self.unwrapped.config._attn_implementation == ATTENTION
         batches = [examples] if is_packed else [[example] for example in examples]
         rewards, token_losses = map(torch.cat, zip(*(self._run(batch, is_packed) for batch in batches), strict=True))
@@ -104,7 +106,8 @@ class Learner(nn.Module):
     def _run(self, examples: Sequence[Example], is_packed: bool) -> tuple[Tensor, Tensor]:
         """Runs one forward pass, and returns the rewards and each target token's cross-entropy.
 
-        Unless `is_packed`, there must be only one example, which `pack` lays out as an ordinary sequence.
+        `is_packed` says that the model uses our prefix-tree attention. If it does not, `examples` must hold only one
+        sequence.
         """
         tree = pack(examples, self.unwrapped.device)
         inputs: dict[str, Any] = {"input_ids": tree.tokens, "position_ids": tree.positions, "use_cache": False}
@@ -120,9 +123,10 @@ class Learner(nn.Module):
 
 
 def scalar_learner(source: DecoderCheckpoint, head: Head | None, tuning: Tuning, placement: Placement) -> Learner:
-    """Builds a model with a linear reward head.
+    """Builds a model with a linear reward head, for training.
 
-    A new head starts at zero. The head has no bias, since a bias cancels out when two rewards are compared.
+    If the checkpoint has no such head, the new one starts at zero. It has no bias, which would cancel out in a pairwise
+    loss.
     """
     if head and len(head.layers) > 1:
         warnings.warn(f"{source.checkpoint.name}: its head is an MLP; a new, linear one replaces it", stacklevel=1)
@@ -138,7 +142,7 @@ def scalar_learner(source: DecoderCheckpoint, head: Head | None, tuning: Tuning,
 def branch_learner(
     source: DecoderCheckpoint, tuning: Tuning, placement: Placement, invocation: list[int] | None
 ) -> Learner:
-    """Builds a language model to train. Given `invocation` tokens, its LoRA applies only from those tokens on."""
+    """Builds a causal LM to train. With `invocation`, its LoRA is an aLoRA, active only from those tokens on."""
     model = _build_model(transformers.MODEL_FOR_CAUSAL_LM_MAPPING, source, tuning, placement, {})
     return Learner(_with_lora(model, tuning, task_type="CAUSAL_LM", alora_invocation_tokens=invocation))
 
@@ -166,7 +170,10 @@ def _apply_head(head: nn.Module, hidden: Tensor) -> Tensor:
 def _build_model(
     classes: Any, source: DecoderCheckpoint, tuning: Tuning, placement: Placement, head: dict[str, Tensor]
 ) -> Any:
-    """Builds a transformers model from the tensors that the engine reads, so any layout that loads can be trained."""
+    """Builds a transformers model from a checkpoint's tensors, with the reward head's weights given in `head`.
+
+    The tensors come from our own checkpoint reader, so any checkpoint layout that can be scored can also be trained.
+    """
     checkpoint = source.checkpoint
     config = copy.deepcopy(source.checkpoint.text_config)
     for name in _LAYOUT_KEYS:
@@ -191,7 +198,8 @@ def _build_model(
     kernels = {"attn_implementation": attention, "experts_implementation": None}
     model = model_class.from_pretrained(None, config=config, state_dict=tensors | head, dtype=dtype, **kernels)
     if tuning.gradient_checkpointing:
-        # transformers is renaming `gradient_checkpointing_enable`, but few of its versions have the new name yet.
+        # Silence a deprecation warning: transformers is renaming this method, but most supported versions lack the new
+        # name.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             model.gradient_checkpointing_enable({"use_reentrant": False})
     return model.to(placement.device)
@@ -211,13 +219,17 @@ def is_hybrid(checkpoint: Checkpoint) -> bool:
 
 
 def _read_hybrid_tensors(checkpoint: Checkpoint, predicts: bool, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Returns the text model's tensors, under the names that its transformers class uses."""
+    """Loads the weights of a model with recurrent layers, keyed by the names that its transformers class expects.
+
+    Only the text decoder is included, plus the LM head if `predicts` is true.
+    """
     heads = [name for name in checkpoint.shapes if not name.startswith("model.")]
     model = load_language_model(checkpoint, predicts, heads, torch.device("cpu"), dtype, must_merge=True)
     tensors = model.get_decoder().state_dict(prefix="model.")
     if predicts and not checkpoint.text_config.tie_word_embeddings:
         tensors |= model.get_output_embeddings().state_dict(prefix="lm_head.")
-    return {name: tensor.clone() for name, tensor in tensors.items()}  # The originals may be memory-mapped.
+    # Copy the tensors, since the originals may be memory-mapped from the checkpoint file.
+    return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
 def _classifier_class(config: Any) -> Any:

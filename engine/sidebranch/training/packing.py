@@ -1,7 +1,7 @@
-"""Packs a training batch into a prefix tree, so that training, like scoring, computes a shared prefix only once.
+"""Packs a training batch into a prefix tree, so that a prompt shared by several sequences is computed only once.
 
-The batch becomes one unpadded sequence for transformers, with a row for each token of the tree. Only attention knows of
-the tree: each run (an unbranched stretch of rows) attends to the keys on its path from the root.
+transformers sees the batch as one unpadded sequence, with a row for each token of the tree. Only our attention function
+knows of the tree: each run (a stretch of tokens with no fork in it) attends to itself and its ancestors.
 """
 
 from collections.abc import Sequence
@@ -24,29 +24,35 @@ ATTENTION = "sidebranch_tree"
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
     tokens: Ints
-    head_position: int | None = None  # the position at which the reward is read
+    head_position: int | None = None  # the token position whose hidden state goes to the reward head
     text_start: int | None = None  # The language-model loss covers the tokens from this position on.
-    adapter_start: int | None = None  # An activated LoRA acts from this position on.
+    adapter_start: int | None = None  # An activated LoRA (PEFT's aLoRA) applies only from this position on.
 
 
 @dataclass(frozen=True)
 class PackedBatch:
-    tokens: Tensor  # [1, rows]; the rows that an activated LoRA acts on come last
+    # [1, rows]; the batch's tokens as one sequence, with shared prefixes stored once. Tokens to which an activated LoRA
+    # (PEFT's aLoRA) applies come last.
+    tokens: Tensor
     positions: Tensor  # [1, rows]
-    adapted_rows: int  # the number of rows that an activated LoRA acts on
-    head_rows: Tensor  # [examples with a head position]; the row at which each example's reward is read
-    target_rows: Tensor  # [targets]; the row that predicts each target
+    adapted_rows: int  # the number of tokens, at the end of `tokens`, to which an activated LoRA applies
+    head_rows: Tensor  # [rewards]; for each reward, the index in `tokens` whose hidden state goes to the reward head
+    target_rows: Tensor  # [targets]; the index in `tokens` whose logits predict each target
     targets: Tensor  # [targets]; the tokens that the language-model loss covers
 
-    run_rows: Tensor  # [rows]; the permutation that groups the rows by run (an unbranched stretch of the prefix tree)
+    # [rows]; a permutation of the tokens that makes each run contiguous. A run is a stretch of the batch's prefix tree
+    # with no fork in it, such as a shared prompt or one response.
+    run_rows: Tensor
     inverse_run_rows: Tensor  # [rows]; the inverse permutation
-    path_rows: Tensor  # [sum of path lengths]; the rows from the root to the end of each run
+    # [sum(path_lengths)]; for each run in turn, the tokens that it attends to: its whole prefix, and then itself
+    path_rows: Tensor
     run_lengths: list[int]
     path_lengths: list[int]
-    masks: dict[int | None, list[Tensor]] = field(default_factory=dict)  # keyed by the size of the sliding window
+    # The attention masks that have been built so far, keyed by the size of the sliding window.
+    masks: dict[int | None, list[Tensor]] = field(default_factory=dict)
 
     def masks_for(self, window: int | None) -> list[Tensor]:
-        """Returns each run's attention mask, [run length, path length]. All layers share the masks."""
+        """Returns a causal mask, [queries, keys], for each unforked stretch of tokens. All layers reuse the masks."""
         if window not in self.masks:
             self.masks[window] = [
                 self.tokens.new_ones(run, path, dtype=torch.bool)
@@ -58,7 +64,7 @@ class PackedBatch:
 
 
 def pack(examples: Sequence[Example], device: torch.device) -> PackedBatch:
-    """Merges the examples into a prefix tree with the engine's step planner, and converts the plan to tensors."""
+    """Packs the examples into one batch in which shared prefixes appear once, using the inference engine's planner."""
     heads: list[Request] = []
     texts: list[Request] = []
     for example in examples:
@@ -68,8 +74,10 @@ def pack(examples: Sequence[Example], device: torch.device) -> PackedBatch:
             texts.append(_with_adapter(next_token_request(example.tokens, example.text_start), example))
     plan, read_rows = _plan_one_step([*heads, *texts])
 
-    order = np.argsort(plan.adapters, kind="stable")  # The rows of an activated LoRA go last.
-    packed_row = np.argsort(order)  # maps each row of the plan to its row in the packed batch
+    # PEFT's activated LoRA applies to the last N tokens of a sequence, so move the tokens that use the adapter to the
+    # end.
+    order = np.argsort(plan.adapters, kind="stable")
+    packed_row = np.argsort(order)  # the inverse permutation: each planned token's index after the move
 
     def to_tensor(values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=device)
@@ -96,14 +104,14 @@ def _with_adapter(request: Request, example: Example) -> Request:
 
 
 def _plan_one_step(requests: Sequence[Request]) -> tuple[StepPlan, dict[Request, Ints]]:
-    """Plans one forward pass over the requests' prefix tree, with one row for each token of the tree.
+    """Plans one forward pass in which each distinct token of the requests' prefix tree is one row of the batch.
 
-    Also returns, for each request, the rows whose outputs it reads. Nothing is cached, so row r's KV slot is r, and the
-    slots in the plan's `paths` can be used as row indices.
+    Also returns, for each request, the rows whose outputs it needs. There is no KV cache in training, so a token's KV
+    slot equals its row, and `plan.paths` (the slots that each sequence attends to) can be used as row indices.
     """
     step = StepBuilder(Phase.SCORE)
     read_rows: dict[Request, Ints] = {}
-    path = np.empty(0, np.int32)  # the row of each token from the root to the end of the current branch
+    path = np.empty(0, np.int32)  # the batch row of each token of the sequence that was added last
     for branch in build_tree([RequestState(request) for request in requests]):
         shared = path[: branch.fork]
         first_row = step.rows
@@ -133,10 +141,10 @@ def _tree_attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Computes attention over the prefix tree: each unbranched run of tokens attends to itself and its ancestors.
+    """Computes attention for a batch packed as a prefix tree, where each token attends to its own sequence's prefix.
 
-    Each input is gathered and split once rather than sliced for each run, because the backward pass of every slice
-    would allocate a gradient as large as the whole input.
+    Each input is gathered and split once rather than sliced for each stretch of the tree, because the backward pass of
+    every slice would allocate a gradient as large as the whole input.
     """
     groups = query.shape[1] // key.shape[1]
     queries = query.index_select(2, tree.run_rows).split(tree.run_lengths, 2)

@@ -17,7 +17,8 @@ from sidebranch.errors import InputError, ResponseError, located
 from sidebranch.text.chats import Exchange
 from sidebranch.text.variables import VARIABLE_COLUMNS, Variables, read_variables, with_default_tools
 
-_MOST_PAIRS = 4096  # The limit on one record's pairs. Each of its chosen responses is paired with each rejected one.
+# The most pairs that one record may give. Every chosen response in a record is paired with every rejected one.
+_MOST_PAIRS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +28,7 @@ class Side:
     exchange: Exchange
     record: Record
     role: str  # "chosen" or "rejected"
-    label: str  # the field's name, with the index if the field is a list
+    label: str  # the response's name in error messages, such as "chosen" or "rejected[1]"
     index: int | None
 
     @property
@@ -39,7 +40,7 @@ class Side:
 class TrainingPairs:
     sides: list[Side]
     indices: list[tuple[int, int]]  # Each pair is the indices in `sides` of its chosen and its rejected response.
-    prompts: list[int]  # Pairs that share a prompt have the same number here.
+    prompts: list[int]  # An id for each pair's prompt. Pairs with the same prompt have the same id.
 
     @property
     def exchanges(self) -> list[Exchange]:
@@ -90,7 +91,7 @@ def read_pairs(reader: Reader, file: str, held_out: float, seed: int) -> tuple[T
 
 @contextmanager
 def naming_records(sides: Sequence[Side]) -> Iterator[None]:
-    """Rewrites an error that identifies a response by its index, so that it names the record and field instead."""
+    """Rewrites an error such as "response 7: ..." so that it names the file, record and field of `sides[7]`."""
     try:
         yield
     except ResponseError as error:
@@ -123,7 +124,7 @@ def _pairs_of(task: Task, variables: Variables) -> Iterator[tuple[Side, Side]]:
 
 
 def _gather(groups: Sequence[Sequence[tuple[Side, Side]]]) -> TrainingPairs:
-    """Joins the pairs of several prompts. A response that is in several pairs is stored once."""
+    """Flattens per-prompt lists of preference pairs into one set. A response in several pairs is stored once."""
     numbers: dict[Side, int] = {}
     indices = [
         (numbers.setdefault(chosen, len(numbers)), numbers.setdefault(rejected, len(numbers)))

@@ -1,4 +1,4 @@
-"""Starts and finishes a training run, and holds the model, pairs and work folder that every `train` command needs."""
+"""Defines `Run`, the state that all `train` commands share: the model, the preference pairs and the output."""
 
 import json
 import re
@@ -28,14 +28,17 @@ from sidebranch.training.saving import can_be_base
 from sidebranch.training.settings import Tuning
 from sidebranch.training.work import WorkFolder, digest
 
-_BATCH = 128  # the number of responses whose results are saved in one file, for a later run to resume from
+# Intermediate results, such as generated texts, are saved every this many responses, so that a run can resume.
+_BATCH = 128
 
 
 @dataclass(frozen=True)
 class Result:
-    folder: Path  # the trained model's folder, which stays in the work folder until `Run.finish` moves it
+    # The trained model's folder. It is in a temporary location until `Run.finish` moves it to the output path.
+    folder: Path
     findings: dict[str, Any]
-    # An optional last step, which measures statistics with the saved reward and stores them in its folder.
+    # An optional callback, run after saving. It gets a function that loads the trained reward, and adds statistics,
+    # such as mean score components, to the model's folder.
     calibrate: Callable[[Callable[[], Reward]], None] | None = None
 
 
@@ -57,7 +60,7 @@ class Run:
         return {name: value for name, value in values.items() if value is not None}
 
     def fingerprint(self, setup: Setup | None = None) -> str:
-        """Returns a hash of the models that `setup` has opened and of their settings. The default is `self.setup`."""
+        """Returns a hash of the model files and settings in `setup` (default `self.setup`), for use in cache keys."""
         setup = setup or self.setup
         return fingerprint((self.recipe.settings, setup.placement.dtype), setup.options, setup.sources)
 
@@ -71,7 +74,7 @@ class Run:
         return not can_be_adapter or (checkpoint.is_local if self.standalone is None else self.standalone)
 
     def warn_of(self, encoded: Sequence[Encoded], max_length: int) -> None:
-        """Warns of truncated chats, and once in a run of each kind of content that the chat template dropped."""
+        """Warns if any chat was truncated, and warns once of each kind of content that the chat template dropped."""
         cut = [index for index, sequence in enumerate(encoded) if sequence.is_cut]
         warn_of_truncation(Notice.truncated(max_length), cut, len(encoded))
         for notice in find_notices(encoded):
@@ -81,7 +84,7 @@ class Run:
 
     @contextmanager
     def without_repeated_warnings(self) -> Iterator[None]:
-        """Silences the warnings that training already gave, while the trained reward scores the same pairs."""
+        """Silences warnings, such as truncation, that training has already shown and that scoring would repeat."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "|".join(["truncated", ".*never trained", *map(re.escape, self._warned)]))
             yield
@@ -95,9 +98,9 @@ class Run:
         compute: Callable[[slice, Progress], Sequence[Any]],
         batch: int = _BATCH,
     ) -> list[Any]:
-        """Runs `compute` on `items` in batches, and saves the results so that an interrupted run can resume.
+        """Runs `compute` on `items` in batches, and caches the results on disk so that an interrupted run can resume.
 
-        `items[i]` belongs to the response `sides[i]`, so an error about an item names that response's record.
+        `sides[i]` is the chosen or rejected response that `items[i]` came from. It lets an error name the input record.
         """
 
         def compute_part(part: slice, progress: Progress) -> Sequence[Any]:
@@ -138,7 +141,7 @@ class Run:
 
 
 def as_arguments(exchanges: Sequence[Exchange]) -> dict[str, Any]:
-    """Converts prompt-response exchanges, with their template variables, to arguments for `score` and `explain`."""
+    """Converts (prompt, response, template variables) triples to the keyword arguments of `Reward.score`."""
     rows = [dict(exchange.variables) for exchange in exchanges]
     return {
         "prompts": [exchange.prompt for exchange in exchanges],
@@ -148,9 +151,10 @@ def as_arguments(exchanges: Sequence[Exchange]) -> dict[str, Any]:
 
 
 def measure_accuracy(pairs: TrainingPairs, scores: Sequence[float]) -> dict[str, Any]:
-    """Returns the accuracy of the scores and of a baseline, with intervals from a bootstrap over prompts.
+    """Returns the pairwise accuracy of `scores`, and of a baseline that always picks the shorter response.
 
-    Equal scores count as wrong. The baseline chooses the shorter response, and equal lengths count as half correct.
+    Equal scores count as wrong, and for the baseline equal lengths count as half right. The confidence intervals come
+    from a bootstrap over prompts.
     """
     chosen, rejected = np.array(pairs.indices).T
     rewards = np.array(scores)

@@ -33,13 +33,16 @@ from sidebranch.training.learner import Learner
 
 
 def write_recipe(folder: Path, kind: str, setup: Setup, settings: Mapping[str, Any]) -> None:
-    """Writes the folder's reward.toml. It omits the device and the handling of long input, which are chosen at load."""
+    """Writes reward.toml, the config file that `load` reads from a trained model's folder.
+
+    The device and the handling of long inputs are left out, since the user chooses those when loading.
+    """
     table = {"format_version": FORMAT_VERSION, "kind": kind, "model": ".", **stored_options(setup), **settings}
     (folder / STORED_RECIPE).write_text(tomlkit.dumps(table), encoding="utf-8")
 
 
 def stored_options(setup: Setup) -> dict[str, Any]:
-    """Returns the options that shape the model's input, so that scoring can format chats as training did."""
+    """Returns the options that affect how chats are rendered. They are saved, so that inference matches training."""
     options = setup.options
     variables = dict(check_variables(setup.options.chat_template_kwargs))
     try:
@@ -50,7 +53,8 @@ def stored_options(setup: Setup) -> dict[str, Any]:
             "give it in each record's chat_template_kwargs instead"
         ) from None
     reasoning = options.reasoning != "keep" and options.reasoning
-    tools = options.tools and json.dumps(options.tools)  # TOML has no null, and would reorder a schema's keys.
+    # Store the tool schemas as a JSON string, since TOML has no null and would reorder their keys.
+    tools = options.tools and json.dumps(options.tools)
     given = {"templated": options.templated, "reasoning": reasoning, "chat_template_kwargs": variables, "tools": tools}
     return {name: value for name, value in given.items() if value}
 
@@ -95,7 +99,7 @@ def save_adapter(model: Any, folder: Path, base: Checkpoint | None) -> None:
 def store_model(
     checkpoint: Checkpoint, folder: Path, subfolder: str, standalone: bool | None, chat_template: str | None = None
 ) -> tuple[str, str | None]:
-    """Returns the name and revision by which a recipe in `folder` refers to a model that training left unchanged.
+    """Returns the (name, revision) by which the config in the output `folder` refers to a model that was not trained.
 
     The model is first copied to `subfolder` if `standalone` is true, or if it is None and the model is a local folder.
     """
@@ -109,8 +113,9 @@ def store_model(
     save_torch_state_dict({name: checkpoint.tensor(name).contiguous() for name in checkpoint.shapes}, copied)
     config = copy.deepcopy(checkpoint.config)
     vars(config).pop("transformers_weights", None)
-    # If TRL trained an OpenRLHF model further, only training_args.bin shows it, and that file is not copied. So drop
-    # OpenRLHF's config key, or the copy would be mistaken for an OpenRLHF model.
+    # `value_head_prefix` in a config marks an OpenRLHF model, unless training_args.bin shows that TRL trained it
+    # further. That file is not copied, so in that case drop the key, or the copy would be mistaken for an OpenRLHF
+    # model.
     if not is_from_openrlhf(checkpoint):
         vars(config).pop("value_head_prefix", None)
     if checkpoint.feedback_method:
@@ -122,9 +127,10 @@ def store_model(
 
 
 def store_branches(reader: BranchReader, recipe: Recipe, folder: Path, adapters: Mapping[str, Path]) -> dict[str, Any]:
-    """Copies the branches' adapters and retrieval file (`knowledge`) to `folder`, and returns their recipe settings.
+    """Copies the files that the side branches (analysis prompts) need to `folder`, and returns their config settings.
 
-    `adapters` maps a branch's name to a newly trained adapter, which replaces the one that the branch had.
+    The files are each branch's LoRA, and the `knowledge` file of passages for retrieval. `adapters` maps a branch's
+    name to a newly trained LoRA, which replaces its old one.
     """
     settings: dict[str, Any] = {"branches": reader.names, **asdict(reader.writer.sampling_params)}
     if knowledge := recipe.settings.get("knowledge"):
@@ -141,7 +147,7 @@ def store_branches(reader: BranchReader, recipe: Recipe, folder: Path, adapters:
 
 
 def _copy_adapter(source: Path, folder: Path) -> None:
-    """Copies an adapter and clears its base model's path, which could go stale. The recipe names the base instead."""
+    """Copies a LoRA without its base model's path, which could go stale. The saved reward.toml names the base."""
     folder.mkdir(parents=True)
     shutil.copyfile(source / WEIGHTS, folder / WEIGHTS)
     config = json.loads((source / CONFIG).read_bytes()) | {"base_model_name_or_path": None}

@@ -1,4 +1,4 @@
-"""Trains a scalar head with the Bradley-Terry loss: alone, with a LoRA, or with all the weights."""
+"""Trains a scalar reward model with the Bradley-Terry loss: only the head, the head and a LoRA, or all weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -63,10 +63,11 @@ def check_tokens(run: Run, sequences: Sequence[Ints]) -> None:
 
 
 def fit_reward(run: Run, pair_tokens: PairTokens, inputs: Any, variants: int) -> tuple[str, Learner]:
-    """Trains the reward model. Returns the hash under which its weights are saved, and the learner that holds it.
+    """Trains the reward model. Returns the hash that names its saved weights, and the trained model.
 
-    `inputs` holds everything that `pair_tokens` depends on. When only the head is trained, hidden states are computed
-    once, for the sequences that `pair_tokens` gives in epochs 0 to `variants` - 1, and every epoch uses all of them.
+    `pair_tokens(pair, epoch)` gives a pair's token ids, and `inputs` holds everything that those depend on, for
+    hashing. When only the head is trained, hidden states are computed once, for the token ids of the first `variants`
+    epochs, and every epoch trains on all of them.
     """
     model = run.setup.model
     tuning = run.tuning
@@ -88,11 +89,11 @@ def fit_reward(run: Run, pair_tokens: PairTokens, inputs: Any, variants: int) ->
 
 
 class _HeadLearner(nn.Module):
-    """Trains a linear head on hidden states. Each feature is rescaled, since a few are far larger than the rest."""
+    """A linear reward head on fixed hidden states. Each dimension is rescaled, since a few have huge magnitudes."""
 
     def __init__(self, features: Tensor, initial: Tensor) -> None:
         super().__init__()
-        self._features = features  # [pairs, 2, hidden], on the host
+        self._features = features  # [pairs, 2, hidden]; the chosen and the rejected hidden state, on the CPU
         spread = (features[:, 0] - features[:, 1]).square().mean(0).sqrt()
         self.scale = nn.Buffer(spread.clamp(min=max(float(spread.mean()) / 10, 1e-12)))
         self.scaled_weight = nn.Parameter(initial * self.scale)
@@ -110,7 +111,7 @@ class _HeadLearner(nn.Module):
 def _fit_head(
     run: Run, pair_tokens: PairTokens, inputs: Any, variants: int, head: Head | None, pad_id: int | None
 ) -> tuple[str, Head]:
-    """Trains the head alone, on hidden states that the engine computes once."""
+    """Trains only the reward head. The backbone is frozen, so the inference engine computes its hidden states once."""
     pairs = run.pairs
     hidden_size = run.setup.model.architecture.hidden
     items = [(pair, epoch) for pair in range(len(pairs.indices)) for epoch in range(variants)]

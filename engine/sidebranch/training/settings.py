@@ -7,11 +7,11 @@ from typer import Option
 
 from sidebranch.errors import InputError, check_choice
 
-# The probability that training hides a side branch's text from the reward model, as a form of dropout. With five
-# branches, 44% of pairs keep all five, and 39% keep four.
+# A structural reward model reads several generated analyses of a response (side branches). As a form of dropout,
+# training omits each analysis with this probability. With five analyses, 44% of pairs keep all five, and 39% keep four.
 DROP = 0.15
 
-# The default epochs, pairs in a batch and learning rate, for each value of --tune.
+# The default (epochs, batch size in pairs, learning rate) for each value of --tune.
 _DEFAULTS = {"head": (10, 32, 1e-3), "lora": (1, 8, 2e-4), "all": (1, 8, 1e-5)}
 
 

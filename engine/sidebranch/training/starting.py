@@ -44,7 +44,10 @@ def start_run(
     output: Path,
     standalone: bool | None,
 ) -> Iterator[Run]:
-    """Opens the model and locks the work folder. `arguments` are those of `load`; `settings` override the recipe's."""
+    """Validates the model and options, locks the run's temporary folder, and yields the state of the training run.
+
+    `arguments` are the keyword arguments of `sidebranch.load`. `settings` override those in the reward's TOML config.
+    """
     transformers.logging.disable_progress_bar()
     recipe, given = read_arguments(**arguments)
     if recipe.kind not in (None, kind):
@@ -76,9 +79,9 @@ def _reporting_a_full_disk(work: WorkFolder) -> Iterator[None]:
 
 
 def _check_model(setup: Setup) -> None:
-    """Raises unless the model is a decoder that the engine implements, or a hybrid one with recurrent layers.
+    """Raises unless the model can be trained: a decoder that our engine implements, or one with recurrent layers.
 
-    Other models can be scored through slower fallbacks, but cannot be trained.
+    Other models can still be scored, through slower fallbacks.
     """
     if is_hybrid(setup.checkpoint):
         return
@@ -97,4 +100,4 @@ def _check_options(setup: Setup, is_launched: bool) -> None:
         raise InputError("gradients overflow in float16; train in bfloat16 or float32")
     if setup.placement.device.index and not is_launched:
         raise InputError("choose the GPU to train on with CUDA_VISIBLE_DEVICES, and not with --device cuda:N")
-    stored_options(setup)  # An option that a recipe cannot store would otherwise fail only after training.
+    stored_options(setup)  # Raise now if an option cannot be saved in TOML, rather than after training.

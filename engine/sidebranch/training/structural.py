@@ -25,8 +25,8 @@ from sidebranch.training.settings import DROP
 from sidebranch.training.texts import generate_texts
 
 _PAIRS_FOR_MEANS = 64
-# When only the head is trained, each pair is encoded this many times, each with a new random choice of side branches to
-# drop.
+# When only the reward head is trained, hidden states are computed in advance. So that dropout still varies, each pair
+# is encoded this many times, each with a different random subset of its generated analyses left out.
 _HEAD_VARIANTS = 3
 
 
@@ -42,9 +42,9 @@ def train_structural(run: Run, drop: float = DROP, findings: Mapping[str, Any] =
             return reader.read(exchanges[side], texts[side], [left_out])[0][0]
 
     def pair_tokens(pair: int, epoch: int) -> list[Ints]:
-        """Encodes a pair with some side branches dropped at random.
+        """Tokenises a preference pair, leaving out some of each response's generated analyses at random (dropout).
 
-        Chosen and rejected lose the same branches, so that a missing branch says nothing about the preference.
+        Chosen and rejected lose the same analyses, so that a missing one says nothing about the preference.
         """
         draws = np.random.default_rng([run.tuning.seed, epoch, pair]).random(len(reader.names))
         left_out = [name for name, draw in zip(reader.names, draws, strict=True) if draw < drop]
@@ -63,7 +63,10 @@ def train_structural(run: Run, drop: float = DROP, findings: Mapping[str, Any] =
 
 
 def _store_means(run: Run, names: Sequence[str], folder: Path, reward: Callable[[], Reward]) -> None:
-    """Stores each branch's mean contribution to the score, over the responses of a sample of the training pairs."""
+    """Saves how much each generated analysis (side branch) adds to the score, on average over some training pairs.
+
+    Explanations later report an analysis's contribution relative to this mean.
+    """
     pairs = run.pairs
     drawn = np.random.default_rng(run.tuning.seed).permutation(len(pairs.indices))[:_PAIRS_FOR_MEANS]
     sides = [pairs.sides[side] for pair in sorted(drawn.tolist()) for side in pairs.indices[pair]]
@@ -80,7 +83,7 @@ def _store_means(run: Run, names: Sequence[str], folder: Path, reward: Callable[
 
 
 def prepare_exchanges(run: Run, reader: BranchReader) -> list[Exchange]:
-    """Returns the training exchanges, truncated to fit both the generator and the reward model.
+    """Returns each training (prompt, response), truncated to fit both the analysis generator and the reward model.
 
     The held-out records are checked too, so that any bad record fails before training starts.
     """
@@ -99,9 +102,9 @@ def prepare_exchanges(run: Run, reader: BranchReader) -> list[Exchange]:
 
 
 def store_generator(run: Run, reader: BranchReader, folder: Path) -> dict[str, Any]:
-    """Returns the recipe settings that name the generator, the model that writes the branches' texts.
+    """Returns the config entries that name the generator, the language model that writes analyses of each response.
 
-    The generator is copied to `folder` if the output is standalone, or if it uses a chat template that the user gave.
+    The generator is copied to `folder` if the output must be self-contained, or if the user overrode its chat template.
     """
     model = reader.writer.model
     template = run.setup.options.chat_template if model is run.setup.model else None

@@ -1,4 +1,4 @@
-"""Supplies the critiques and side-branch texts to train on, by generating them or reading the training file."""
+"""Supplies the critiques and analyses of responses to train on, by generating them or reading the training file."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,15 +28,19 @@ from sidebranch.text.truncation import REMEDY
 from sidebranch.training.pairs import Side
 from sidebranch.training.run import Run
 
-Texts = list[list[list[str]]]  # indexed by response, side branch and sample
+Texts = list[list[list[str]]]  # generated texts, indexed by [response][analysis prompt][sample]
 
 
 def generate_texts(
     run: Run, writer: BranchWriter, setup: Setup, sides: Sequence[Side], exchanges: Sequence[Exchange], samples: int
 ) -> Texts:
-    """Generates `samples` texts for each response and side branch. `setup` must have opened the writer's model."""
+    """Generates `samples` analyses of each response for each analysis prompt (side branch) in `writer`.
+
+    `setup` must be the `Setup` that opened the writer's model.
+    """
     engine = Engine()
-    encoder = replace(writer.encoder, drops_reasoning=False)  # Any reasoning is dropped already.
+    # If reasoning blocks are to be dropped, an earlier step has done so, and it must not be done twice.
+    encoder = replace(writer.encoder, drops_reasoning=False)
     model = cache(lambda: setup.load_models([writer.role], writer.decoding, engine)[0].number)
 
     def generate(part: slice, progress: Progress) -> list[list[str]]:
@@ -62,7 +66,7 @@ def generate_texts(
 def open_teacher(
     run: Run, name: str, branches: Sequence[SideBranch], sampling_params: SamplingParams
 ) -> tuple[BranchWriter, Setup]:
-    """Opens a teacher model that writes the branches' texts, from the usual prompts but without their adapters."""
+    """Opens a teacher model that generates training texts from the prompts in `branches`, without their LoRAs."""
     recipe: Recipe = replace(run.recipe, source=name, model=anchored(name))
     setup = Setup(recipe, Options(**run.shared_options, chat_template_kwargs=run.setup.options.chat_template_kwargs))
     prompted = [replace(branch, adapter=None) for branch in branches]
@@ -70,9 +74,10 @@ def open_teacher(
 
 
 def given_texts(side: Side, suffix: str) -> list[str]:
-    """Returns the texts that the record supplies for one response, in the field chosen_SUFFIX or rejected_SUFFIX.
+    """Returns the critiques or analyses that the training file gives for one response, as in `chosen_feedback`.
 
-    If the record has a list of responses, that field has an entry for each.
+    The field's name is "chosen_" or "rejected_" followed by `suffix`. If the record has a list of responses, the field
+    is a list with an entry for each.
     """
     name = f"{side.role}_{suffix}"
     with located(side.record.place):
@@ -99,6 +104,9 @@ def check_lengths(run: Run, template: Template, given: Sequence[tuple[Side, str]
 
 
 def append_text(template: Template, prompt_ids: Ints, text: str, limit: int, closing: int | None) -> Ints:
-    """Returns the sequence that the engine would have if it had generated `text` after the prompt."""
+    """Returns the token ids that generation would have produced if the model had written `text` after the prompt.
+
+    The text is cut to `limit` tokens, and followed by the end-of-turn token `closing`, if there is one.
+    """
     [tokens] = template.pieces.encode([template.pieces.escape(text)])
     return np.concatenate([prompt_ids, tokens[:limit], [] if closing is None else [closing]]).astype(np.int32)

@@ -1,6 +1,6 @@
-"""Keeps a run's finished work in a folder beside its output, so that the same command resumes.
+"""Caches a training run's intermediate results beside its output, so that repeating the command resumes the run.
 
-Each file there is named by a digest of all that it depends on, so a changed flag or file never reuses stale work.
+Each cached file is named by a hash of all that it depends on, so a changed flag or input never reuses stale results.
 """
 
 import hashlib
@@ -24,7 +24,8 @@ from sidebranch.errors import InputError
 from sidebranch.progress import progress_bar
 from sidebranch.runtime.stats import Progress
 
-Compute = Callable[[slice, Progress], Sequence[Any]]  # returns one result for each item of the slice.
+# A function that computes one result for each item in a slice of a list, and reports its progress.
+Compute = Callable[[slice, Progress], Sequence[Any]]
 
 
 def digest(*values: Any) -> str:
@@ -67,7 +68,7 @@ class WorkFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other runs out of the work folder, and removes the folder afterwards if nothing was saved in it."""
+        """Locks the run's temporary folder against other runs, and removes it afterwards if nothing was saved in it."""
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.folder / f"lock-{self.processes.process_index}", blocking=False)
         try:
@@ -87,10 +88,10 @@ class WorkFolder:
             print(line, file=sys.stderr, flush=True)
 
     def cached(self, task: str, depends_on: Any, items: Sequence[Any], compute: Compute, batch: int) -> list[Any]:
-        """Returns a result for each item, and computes only the batches whose results are not saved yet.
+        """Returns `compute`'s result for each item, with a disk cache that holds one file per batch of items.
 
-        Those batches are divided among the processes, and each is saved as soon as it is done. `depends_on` holds
-        everything besides the items that affects the results.
+        Uncached batches are divided among the distributed processes, and each is saved as soon as it is done.
+        `depends_on` holds everything besides the items that affects the results, and is part of the cache key.
         """
         parts = [slice(first, first + batch) for first in range(0, len(items), batch)]
         prefix = task.replace(" ", "-")
@@ -111,7 +112,7 @@ class WorkFolder:
         return [result for file in files for result in pq.read_table(file)["result"].to_numpy()]
 
     def write_once(self, name: str, write: Callable[[Path], None]) -> Path:
-        """Returns the folder `name`. If it is missing, the main process creates it atomically with `write`."""
+        """Returns the path of the subfolder `name`. If it is missing, rank 0 creates it atomically with `write`."""
         folder = self.folder / name
         new = self.folder / f"{name}.new"
         if self.is_main and not folder.exists():
@@ -124,7 +125,7 @@ class WorkFolder:
         return folder
 
     def publish(self, result: Path) -> None:
-        """Renames the trained model's folder, `result`, to the output path, and deletes the work folder."""
+        """Moves the trained model's folder, `result`, to the output path, and deletes the run's intermediate files."""
         self.processes.wait_for_everyone()
         if self.is_main:
             check_output(self.output)
