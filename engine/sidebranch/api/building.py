@@ -96,7 +96,9 @@ def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None 
     if kind == SERVER:
         evaluator.count_clients_tools()
     else:
-        settings = recipe.settings, [part.settings for part in recipe.parts], kind, setup.placement.dtype
+        # Stored fingerprints hash the torch dtype, which is bfloat16 under float8 too.
+        dtype = "float8" if setup.placement.is_float8 else setup.placement.dtype
+        settings = recipe.settings, [part.settings for part in recipe.parts], kind, dtype
         options = setup.options
         sources = setup.sources
         parts = list(setup.parts.values())

@@ -76,7 +76,7 @@ class Setup:
 
     def choose_path(self, task: Task) -> ChosenCheckpoint:
         """Decides how the recipe's model will run, without loading its weights."""
-        return choose_path(self.checkpoint, task, self.options.backend)
+        return choose_path(self.checkpoint, task, self.options.backend, self.placement.is_float8)
 
     def load_models(
         self, roles: Sequence[Role], decoding: Decoding | None = None, engine: Engine | None = None
@@ -102,7 +102,7 @@ class Setup:
         return ChatEncoder(template, max_length, truncate, drops_reasoning=drops_reasoning)
 
     def _as_decoder(self, checkpoint: Checkpoint) -> DecoderCheckpoint:
-        return choose_path(checkpoint, Task.CAUSAL_LM, self.options.backend)
+        return choose_path(checkpoint, Task.CAUSAL_LM, self.options.backend, self.placement.is_float8)
 
     def _open(self, name: str | os.PathLike[str], revision: str | None) -> Checkpoint:
         checkpoint = open_checkpoint(name, revision, self.options.trust_remote_code)

@@ -214,6 +214,11 @@ def _place_dpo_pair(policy: Checkpoint, reference: Checkpoint, placement: Placem
 
     float32 may not fit on a GPU, so a dtype that the user chose is kept there.
     """
+    if placement.is_float8:
+        raise policy.error(
+            "float8 is too coarse for a DPO reward, which is a small difference between two models' "
+            "log-probabilities. Choose another dtype"
+        )
     may_widen = placement.is_default_dtype or placement.device.type == "cpu"
     if not may_widen or not are_too_near(policy, reference, placement.dtype):
         return placement
@@ -245,4 +250,5 @@ def _native_loader(
         placement.widens,
         lambda name, dtype: checkpoint.unmerged(stored_name(name), dtype),
         placement.is_float8,
+        checkpoint.is_quantised,
     )
