@@ -91,9 +91,12 @@ class Draw:
 
 
 def _add_rms_norm(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
-    x, residual = draw.normal(sizes.rows, sizes.hidden), draw.normal(sizes.rows, sizes.hidden)
+    """Runs the norm alone as a hosted model does, and then with a native model's float32 residual."""
+    x, residual = draw.normal(sizes.rows, sizes.hidden), draw.normal(sizes.rows, sizes.hidden).float()
     weight = draw.normal(sizes.hidden)
-    return [ops.add_rms_norm(None, x, weight, _EPS), ops.add_rms_norm(x, residual, weight, _EPS), residual, x]
+    alone = ops.add_rms_norm(None, x, weight, _EPS)
+    added = [ops.add_rms_norm(x, residual, weight.float(), _EPS, dtype) for dtype in (draw.dtype, torch.float32)]
+    return [alone, *added, residual, x]
 
 
 def _rope_kv_write(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
@@ -252,17 +255,17 @@ def _gated_activation(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 
 
 def _reward_head(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
-    x, residual = draw.normal(sizes.rows + 3, sizes.hidden), draw.normal(sizes.rows + 3, sizes.hidden)
+    x, residual = draw.normal(sizes.rows + 3, sizes.hidden), draw.normal(sizes.rows + 3, sizes.hidden).float()
     rows = draw.permutation(sizes.rows + 3)[: sizes.rows]
-    norm = draw.normal(sizes.hidden)
+    norm = draw.normal(sizes.hidden).float()
     heads = [draw.normal(labels, sizes.hidden).float() for labels in (1, 3)]
     return [ops.reward_head(x, residual, rows, norm, _EPS, head).flatten() for head in heads]
 
 
 def _mlp_head(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
-    x, residual = draw.normal(sizes.rows + 20, sizes.hidden), draw.normal(sizes.rows + 20, sizes.hidden)
+    x, residual = draw.normal(sizes.rows + 20, sizes.hidden), draw.normal(sizes.rows + 20, sizes.hidden).float()
     rows = draw.permutation(sizes.rows + 20)[3:]
-    norm = draw.normal(sizes.hidden)
+    norm = draw.normal(sizes.hidden).float()
     width = sizes.hidden // 2 + 1
     dense = draw.normal(width, sizes.hidden, scale=sizes.hidden**-0.5).float()
     bias = draw.normal(width).float()
@@ -279,8 +282,9 @@ def _token_log_prob(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 
 
 def _add_layer_norm(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
-    x, residual = draw.normal(sizes.rows, sizes.hidden), draw.normal(sizes.rows, sizes.hidden).abs()
-    return [ops.add_layer_norm(x, residual, draw.normal(sizes.hidden), draw.normal(sizes.hidden), _EPS)]
+    x, residual = draw.normal(sizes.rows, sizes.hidden), draw.normal(sizes.rows, sizes.hidden).abs().float()
+    weight, bias = (draw.normal(sizes.hidden).float() for _ in range(2))
+    return list(ops.add_layer_norm(x, residual, weight, bias, _EPS))
 
 
 def _packed_attention(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
@@ -299,7 +303,7 @@ def _packed_attention(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
 
 def _pool_embedding(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     spans = draw.indices([[3, 140], [149, 150], [0, 1], [1, 7], [1, 7]])
-    return [ops.pool_embedding(draw.normal(150, sizes.hidden).abs(), spans)]
+    return [ops.pool_embedding(draw.normal(150, sizes.hidden).abs().float(), spans)]
 
 
 CASES: dict[str, Callable[[KernelSet, Sizes, Draw], list[Tensor]]] = {

@@ -183,7 +183,10 @@ class KernelSet(Protocol):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
 
-    def add_rms_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def add_rms_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Adds any `x` to `residual` in place, and returns the norm of the sum in `dtype`, by default `residual`'s."""
 
     def rope_kv_write(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, norms: Tensor | None, eps: float, kv: LayerKV, slots: Tensor
@@ -262,7 +265,10 @@ class KernelSet(Protocol):
 
     def linear_gelu(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
-    def add_layer_norm(self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+    def add_layer_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the norm of `x + residual` twice: in float32 as the next residual, and in `x`'s dtype."""
 
     def packed_tile_rows(self, shape: HeadShape, dtype: torch.dtype) -> int:
         """Returns the most queries that a tile of a `PackedLayout` may have."""

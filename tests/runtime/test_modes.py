@@ -17,6 +17,8 @@ def precisions():
 @pytest.fixture(autouse=True)
 def default_precision():
     yield
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
     torch.set_float32_matmul_precision("highest")
     for backend in (torch.backends, *BACKENDS):
         backend.fp32_precision = "none"
@@ -51,3 +53,28 @@ def test_scores_are_exact_and_the_setting_returns(setting, backend, family):
         assert precisions() == ["ieee", "ieee"]
     else:
         assert torch.backends.cuda.matmul.allow_tf32
+
+
+def narrow_sums():
+    names = [f"allow_{kind}_reduced_precision_reduction{end}" for kind in ("bf16", "fp16") for end in ("", "_split_k")]
+    return [getattr(torch.backends.cuda.matmul, name) for name in (*names, "allow_fp16_accumulation")]
+
+
+@pytest.mark.parametrize("allows_split_k", [True, False])
+def test_matmuls_sum_in_float32_and_the_settings_return(allows_split_k, checkpoint):
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    if not allows_split_k:
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False, False
+    before, seen = narrow_sums(), []
+    assert before == [True, True, allows_split_k, allows_split_k, True]
+    [runner] = (reward := sidebranch.load(checkpoint(), dtype="bfloat16")).engine.runners
+
+    def watched(*arguments, forward=runner.forward):
+        seen.append(narrow_sums())
+        return forward(*arguments)
+
+    runner.forward = watched
+    reward.score(*JOB)
+    assert seen
+    assert all(each == [False, True, False, allows_split_k, False] for each in seen)
+    assert narrow_sums() == before

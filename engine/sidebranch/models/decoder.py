@@ -8,6 +8,7 @@ here syncs with the host, so a CUDA graph can capture the pass.
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from sidebranch.checkpoints.heads import GatedHead, Head
@@ -71,7 +72,10 @@ class Decoder(TreeDecoder):
         self.kv_dtype = loader.dtype
         self.kv_shapes = [shape] * len(architecture.layers)
         self.head_shapes = {shape}
-        self.row_width = 3 * architecture.intermediate + 3 * shape.qkv_width + 6 * architecture.hidden
+        residual_width = architecture.hidden * torch.float32.itemsize // loader.activation_dtype.itemsize
+        self.row_width = (
+            3 * (architecture.intermediate + shape.qkv_width) + 4 * architecture.hidden + 2 * residual_width
+        )
         # Load the embedding and the LM head first. They are the largest tensors, and their temporary copies would
         # otherwise add to the peak memory.
         self._embedding = architecture.embedding.load(loader)
@@ -88,10 +92,10 @@ class Decoder(TreeDecoder):
     def trunk(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor]:
         """Runs the layers up to the last one's KV write.
 
-        Returns that layer's queries, [rows, heads, head_dim], and the residual before it, [rows, hidden].
+        Returns that layer's queries, [rows, heads, head_dim], and the float32 residual before it, [rows, hidden].
         """
         cos, sin = self._rotary(inputs.positions)
-        residual = self._embedding(inputs.tokens)
+        residual = self._embedding(inputs.tokens).float()
         update = None
         for layer, layer_kv in zip(self._layers, kv, strict=True):
             normed = layer.attention_norm(residual, update)
@@ -114,18 +118,19 @@ class Decoder(TreeDecoder):
         return self._layers[-1].finish(q, residual, kv[-1], layout, adapters), residual
 
     def final_hidden(self, update: Tensor, residual: Tensor) -> Tensor:
-        return self._final_norm(residual, update)
+        return self._final_norm(residual, update, torch.float32)
 
     def log_probs(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         assert self.lm_head is not None
-        hidden = widen_input(self.ops, hidden, self._down)
+        # The LM head is a large matmul, so its input has the activations' dtype, as every layer's does.
+        hidden = widen_input(self.ops, hidden.to(self.dtype), self._down)
         return self.ops.token_log_prob(hidden, self.lm_head, rows, targets, self.architecture.logit_cap)
 
     def decode(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor, Tensor]:
         assert self._packed_lm_head is not None
         q, residual = self.trunk(inputs, kv)
         update = self._layers[-1].finish(q, residual, kv[-1], inputs.layout, inputs.adapters)
-        hidden = widen_input(self.ops, self.final_hidden(update, residual.clone()), self._down)
+        hidden = widen_input(self.ops, self._final_norm(residual.clone(), update), self._down)
         logits = self.ops.linear(hidden, self._packed_lm_head)
         if cap := self.architecture.logit_cap:
             logits = logits.div_(cap).tanh_().mul_(cap)
@@ -145,6 +150,6 @@ class Decoder(TreeDecoder):
                 update, residual, rows, norm, eps, first, first_bias, last, head.activation == "relu"
             )
         else:
-            hidden = update.index_select(0, rows).float() + residual.index_select(0, rows)
-            return head.apply(self.ops.add_rms_norm(None, hidden, norm, eps), self.ops.head_linear).squeeze(1)
+            hidden = self.final_hidden(update.index_select(0, rows), residual.index_select(0, rows))
+            return head.apply(hidden, self.ops.head_linear).squeeze(1)
         return (values if bias is None else values + bias).squeeze(1)

@@ -70,19 +70,19 @@ class Encoder(Model):
         super().__init__(name, self._embeddings.words.weight, loader.ops, head, loader.activation_dtype)
 
     def trunk(self, tokens: Tensor, positions: Tensor, types: Tensor, layout: PackedLayout) -> tuple[Tensor, Tensor]:
-        """Returns the result of the last layer's attention, and that layer's input. Each is [rows, hidden]."""
-        hidden = self._embeddings(tokens, positions, types)
+        """Returns the result of the last layer's attention, and that layer's float32 input. Each is [rows, hidden]."""
+        residual, hidden = self._embeddings(tokens, positions, types)
         for layer in self._layers:
             attended = layer.attend(hidden, positions, layout, self._bias)
             if layer is not self._layers[-1]:
-                hidden = layer.finish(attended, hidden)
-        return attended, hidden
+                residual, hidden = layer.finish(attended, residual)
+        return attended, residual
 
-    def finish_layer(self, attended: Tensor, hidden: Tensor) -> Tensor:
-        """Finishes the last layer for any subset of the rows that `trunk` returned. Returns [rows, hidden]."""
-        return self._layers[-1].finish(attended, hidden)
+    def finish_layer(self, attended: Tensor, residual: Tensor) -> Tensor:
+        """Finishes the last layer for any of the rows that `trunk` returned. Returns [rows, hidden] in float32."""
+        return self._layers[-1].finish(attended, residual)[0]
 
     def classify(self, hidden: Tensor) -> Tensor:
         """Returns the reward head's values in float32: [rows], or [rows, outputs] if it has several outputs."""
         assert self.head is not None
-        return self.head.apply(hidden.float(), self.ops.head_linear).squeeze(1)
+        return self.head.apply(hidden, self.ops.head_linear).squeeze(1)

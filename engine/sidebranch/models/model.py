@@ -100,7 +100,10 @@ class TreeDecoder(Model, ABC):
 
     @abstractmethod
     def final_hidden(self, update: Tensor, residual: Tensor) -> Tensor:
-        """Applies the final norm, which adds `update` to `residual` in place. Returns [rows, hidden]."""
+        """Applies the final norm, which adds `update` to `residual` in place.
+
+        Returns [rows, hidden], in float32 from our own layers, and in the model's dtype from transformers' layers.
+        """
 
     @abstractmethod
     def log_probs(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:

@@ -76,7 +76,7 @@ class EncoderRunner(ModelRunner):
         for readout, rows in zip(plan.reads, inputs.readouts, strict=True):
             states = hidden
             if readout is Readout.HEAD and inputs.lengths is not None:
-                states = torch.segment_reduce(hidden.float(), "mean", lengths=inputs.lengths, unsafe=True)
+                states = torch.segment_reduce(hidden, "mean", lengths=inputs.lengths, unsafe=True)
             outputs[readout] = self._read_out(readout, states, rows)
         return outputs
 
@@ -111,7 +111,7 @@ class EncoderRunner(ModelRunner):
             case Readout.HEAD:
                 return self.model.classify(hidden.index_select(0, rows)).reshape(len(rows), -1)
             case Readout.HIDDEN:
-                return hidden.index_select(0, rows).float()
+                return hidden.index_select(0, rows)
             case Readout.EMBEDDING | Readout.MEAN:
                 return self.model.ops.pool_embedding(hidden, rows)
         raise ValueError(f"an encoder has no {readout.name} read-out")

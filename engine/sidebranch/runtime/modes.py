@@ -7,18 +7,29 @@ from typing import Any
 
 import torch
 
+# These let cuBLAS keep a 16-bit matmul's partial sums in 16 bits. The first two are on by default.
+_NARROW_SUMS = (
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
+
 
 @contextmanager
 def engine_modes(device: torch.device) -> Iterator[None]:
-    """Disables autocast, TF32, gradients and inference mode. Inference tensors could not be updated in place later."""
+    """Makes matmuls exact, and disables autocast, gradients and inference mode.
+
+    A tensor that was made in inference mode could not be updated in place later.
+    """
     with exact_float32, torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
 
 class _ExactFloat32:
-    """Stops float32 matmuls from rounding to TF32 or bfloat16.
+    """Makes every matmul sum in float32, and stops float32 matmuls from rounding their inputs to TF32 or bfloat16.
 
-    torch has one setting for the whole process. So the first thread to enter changes it, and the last restores it.
+    torch's settings apply to the whole process. So the first thread to enter changes them, and the last to leave
+    restores them.
     """
 
     def __init__(self) -> None:
@@ -29,6 +40,10 @@ class _ExactFloat32:
     def __enter__(self) -> None:
         with self._lock:
             self._holders += 1
+            for name in _NARROW_SUMS:
+                if getattr(torch.backends.cuda.matmul, name):
+                    self._undo.callback(setattr, torch.backends.cuda.matmul, name, True)
+                    setattr(torch.backends.cuda.matmul, name, False)
             backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
             if all(backend.fp32_precision in ("none", "ieee") for backend in backends):
                 return

@@ -7,16 +7,18 @@ from sidebranch_kernels.c_ops.library import call, pool
 from sidebranch_kernels.interface import LayerKV
 
 
-def add_rms_norm(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = torch.empty_like(residual)
+def add_rms_norm(
+    x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype | None = None
+) -> Tensor:
+    out = torch.empty_like(residual, dtype=dtype)
     call("add_rms_norm", out, x, residual, weight, *residual.shape, float(eps))
     return out
 
 
-def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     out = torch.empty_like(x)
     call("add_layer_norm", out, x, residual, weight, bias, *x.shape, float(eps))
-    return out
+    return out, out
 
 
 def gated_activation(gate_up: Tensor, gelu: bool = False) -> Tensor:

@@ -4,5 +4,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return F.layer_norm(x.float() + residual, weight.shape, weight.float(), bias.float(), eps).to(x.dtype)
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    normed = F.layer_norm(x.float() + residual, weight.shape, weight.float(), bias.float(), eps)
+    return normed, normed.to(x.dtype)

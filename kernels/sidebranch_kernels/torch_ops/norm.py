@@ -10,7 +10,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (x * length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()).mul_(weight)
 
 
-def add_rms_norm(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(
+    x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype | None = None
+) -> Tensor:
     if x is not None:
         residual += x
-    return rms_norm(residual, weight, eps).to(residual.dtype)
+    return rms_norm(residual, weight, eps).to(dtype or residual.dtype)

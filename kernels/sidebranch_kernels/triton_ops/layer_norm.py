@@ -1,6 +1,7 @@
 """LayerNorm(x + residual) * weight + bias.
 
-x, residual, result: [rows, hidden]. weight, bias: [hidden]. The sum x + residual is never written to memory.
+x, residual, results: [rows, hidden]. weight, bias: [hidden]. The sum x + residual is never written to memory.
+The norm is written in float32, as the next residual. If x has 16 bits, a rounded copy is written for the next matmul.
 """
 
 import torch
@@ -18,6 +19,7 @@ def _add_layer_norm(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    rounded: tl.tensor,
     eps: float,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -27,12 +29,16 @@ def _add_layer_norm(
     total = tl.load(x + offsets, inside, 0.0).to(tl.float32) + tl.load(residual + offsets, inside, 0.0).to(tl.float32)
     centred = tl.where(inside, total - tl.sum(total) / HIDDEN, 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred) / HIDDEN + eps)
-    tl.store(out + offsets, normed * tl.load(weight + columns, inside) + tl.load(bias + columns, inside), inside)
+    normed = normed * tl.load(weight + columns, inside) + tl.load(bias + columns, inside)
+    tl.store(out + offsets, normed, inside)
+    if rounded is not None:
+        tl.store(rounded + offsets, normed, inside)
 
 
-def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     rows, hidden = x.shape
-    out = torch.empty_like(x)
+    out = torch.empty_like(x, dtype=torch.float32)
+    rounded = None if x.dtype == torch.float32 else torch.empty_like(x)
     block = triton.next_power_of_2(hidden)
-    _add_layer_norm[(rows,)](x, residual, weight, bias, out, eps, hidden, block, **row_options(hidden))
-    return out
+    _add_layer_norm[(rows,)](x, residual, weight, bias, out, rounded, eps, hidden, block, **row_options(hidden))
+    return out, out if rounded is None else rounded

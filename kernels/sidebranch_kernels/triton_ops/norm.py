@@ -1,6 +1,7 @@
 """residual += x; return RMSNorm(residual) * weight.
 
-x, residual, result: [rows, hidden]. weight: [hidden]. With no x, it is the norm alone.
+x, residual, result: [rows, hidden]. weight: [hidden]. With no x, only the norm is computed.
+A native model keeps the residual in float32, while x and the result have the matmuls' dtype.
 The sum stays in registers, so the residual is read once and not twice.
 """
 
@@ -37,9 +38,11 @@ def _add_rms_norm(
     tl.store(out + offsets, total * scale * tl.load(weight + columns, columns < HIDDEN).to(tl.float32), inside)
 
 
-def add_rms_norm(x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def add_rms_norm(
+    x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype | None = None
+) -> Tensor:
     rows, hidden = residual.shape
-    out = torch.empty_like(residual)
+    out = torch.empty_like(residual, dtype=dtype)
     block = triton.next_power_of_2(hidden)
     together = max(_LEAST_ELEMENTS // block, 1)
     _add_rms_norm[(triton.cdiv(rows, together),)](

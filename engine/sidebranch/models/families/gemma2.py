@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sidebranch.models.decoder import DecoderArchitecture
@@ -21,8 +20,8 @@ class GemmaNorm(RMSNorm):
     """An RMS norm that scales by 1 + weight."""
 
     def read_weights(self, loader: WeightLoader) -> None:
-        # In 16 bits, the sum would lose most of the weight's digits.
-        self.weight = 1 + loader.read(*self.shapes(), dtype=torch.float32)
+        super().read_weights(loader)
+        self.weight += 1
 
 
 @dataclass

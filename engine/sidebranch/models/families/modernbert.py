@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from sidebranch_kernels import HeadShape, PackedLayout
 
 @dataclass
 class Norm(Module):
-    """A layer norm with no residual before it, and maybe no bias."""
+    """A float32 layer norm, with no residual addition before it, and maybe no bias."""
 
     name: str
     width: int
@@ -31,7 +32,7 @@ class Norm(Module):
         return {f"{self.name}.{kind}": (self.width,) for kind in (("weight", "bias") if self.has_bias else ("weight",))}
 
     def read_weights(self, loader: WeightLoader) -> None:
-        self._weights = list(map(loader.read, self.shapes()))
+        self._weights = [loader.read(name, dtype=torch.float32) for name in self.shapes()]
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, (self.width,), self._weights[0], self._weights[1] if self.has_bias else None, self.eps)
@@ -43,8 +44,9 @@ class Embeddings(InputLayer):
     norm: Norm
     max_positions: int
 
-    def __call__(self, tokens: Tensor, positions: Tensor, types: Tensor) -> Tensor:
-        return self.norm(self.words(tokens))
+    def __call__(self, tokens: Tensor, positions: Tensor, types: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.norm(self.words(tokens).float())
+        return hidden, hidden
 
 
 @dataclass
@@ -64,18 +66,22 @@ class Layer(PackedLayer):
     def __post_init__(self) -> None:
         self.intermediate = self.down.inputs
 
+    def read_weights(self, loader: WeightLoader) -> None:
+        self._dtype = loader.activation_dtype
+
     def attend(self, hidden: Tensor, positions: Tensor, layout: PackedLayout, bias: Tensor | None) -> Tensor:
-        qkv = self.qkv(self.attention_norm(hidden) if self.attention_norm else hidden)
+        qkv = self.qkv((self.attention_norm(hidden) if self.attention_norm else hidden).to(self._dtype))
         cos, sin = (each[:, None] for each in self.rotary(positions))  # [rows, 1, head_dim / 2]
         low, high = qkv.view(len(qkv), -1, 2, self.shape.head_dim // 2)[:, : 2 * self.shape.heads].unbind(2)
         low[:], high[:] = (low * cos).sub_(high * sin), (high * cos).add_(low * sin)
         return self.ops.packed_attention(qkv, self.shape, layout, bias, self.reach)
 
-    def finish(self, attended: Tensor, hidden: Tensor) -> Tensor:
-        hidden = self.output(attended).add_(hidden)
-        gate, up = self.gate_up(self.mlp_norm(hidden)).chunk(2, 1)
-        hidden = self.down(activate(gate, self.activation).mul_(up).contiguous()).add_(hidden)
-        return self.final_norm(hidden) if self.final_norm else hidden
+    def finish(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        residual = residual + self.output(attended)
+        gate, up = self.gate_up(self.mlp_norm(residual).to(self._dtype)).chunk(2, 1)
+        residual += self.down(activate(gate, self.activation).mul_(up).contiguous())
+        hidden = self.final_norm(residual) if self.final_norm else residual
+        return hidden, hidden  # `attend` takes float32 here, and rounds after its own norm.
 
 
 def describe(config: Any) -> EncoderArchitecture:

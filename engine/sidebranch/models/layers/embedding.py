@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from sidebranch.checkpoints.tensors import Shapes
@@ -31,17 +30,12 @@ class Embedding(Module):
 
 @dataclass
 class ScaledEmbedding(Embedding):
-    """Scales the rows that it looks up. The table itself stays as it is, since a tied LM head reads it too."""
+    """Scales the looked-up rows, in float32. The table itself stays unscaled, since a tied LM head reads it too."""
 
     scale: float
 
-    def read_weights(self, loader: WeightLoader) -> None:
-        super().read_weights(loader)
-        # transformers rounds the scale to the model's dtype.
-        self._rounded_scale = torch.tensor(self.scale, dtype=loader.activation_dtype, device="cpu").item()
-
     def __call__(self, ids: Tensor) -> Tensor:
-        return super().__call__(ids).mul_(self._rounded_scale)
+        return super().__call__(ids).float().mul_(self.scale)
 
 
 class InputLayer(Module, ABC):
@@ -51,8 +45,8 @@ class InputLayer(Module, ABC):
     max_positions: int
 
     @abstractmethod
-    def __call__(self, tokens: Tensor, positions: Tensor, types: Tensor) -> Tensor:
-        """Embeds token ids, positions and token types, each [rows], as [rows, width]."""
+    def __call__(self, tokens: Tensor, positions: Tensor, types: Tensor) -> tuple[Tensor, Tensor]:
+        """Embeds token ids, positions and token types, each [rows]. Returns two tensors, as a layer's `finish` does."""
 
 
 @dataclass
@@ -67,8 +61,8 @@ class EncoderEmbeddings(InputLayer):
     def __post_init__(self) -> None:
         self.max_positions = self.positions.entries
 
-    def __call__(self, tokens: Tensor, positions: Tensor, types: Tensor) -> Tensor:
-        words = self.words(tokens)
+    def __call__(self, tokens: Tensor, positions: Tensor, types: Tensor) -> tuple[Tensor, Tensor]:
+        words = self.words(tokens).float()
         if self.token_types:
             words += self.token_types(types)
-        return self.norm(self.positions(positions), words)
+        return self.norm(words, self.positions(positions))

@@ -1,7 +1,11 @@
-"""Normalisation layers. Each is fused with the residual addition before it."""
+"""Normalisation layers, each fused with the residual addition before it.
+
+The residual is float32 in any dtype. Rounding it at each addition would cause about half of bfloat16's error.
+"""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from sidebranch.checkpoints.tensors import Shapes
@@ -18,11 +22,15 @@ class RMSNorm(Module):
         return {f"{self.name}.weight": (self.width,)}
 
     def read_weights(self, loader: WeightLoader) -> None:
-        self.weight = loader.read(*self.shapes())
+        self.weight = loader.read(*self.shapes(), dtype=torch.float32)
+        self._dtype = loader.activation_dtype
 
-    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
-        """Adds any `update` to `residual` in place, and returns the norm of that. All are [rows, width]."""
-        return self.ops.add_rms_norm(update, residual, self.weight, self.eps)
+    def __call__(self, residual: Tensor, update: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """Adds any `update` to `residual` in place, and returns the norm of the sum. All are [rows, width].
+
+        The norm has the activations' dtype, unless `dtype` is given.
+        """
+        return self.ops.add_rms_norm(update, residual, self.weight, self.eps, dtype or self._dtype)
 
 
 @dataclass
@@ -35,8 +43,8 @@ class LayerNorm(Module):
         return {f"{self.name}.weight": (self.width,), f"{self.name}.bias": (self.width,)}
 
     def read_weights(self, loader: WeightLoader) -> None:
-        self.weight, self.bias = map(loader.read, self.shapes())
+        self.weight, self.bias = (loader.read(name, dtype=torch.float32) for name in self.shapes())
 
-    def __call__(self, residual: Tensor, update: Tensor) -> Tensor:
-        """Returns the norm of `residual + update`. All are [rows, width]."""
+    def __call__(self, residual: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the norm of `residual + update` in float32, and again in `update`'s dtype. All are [rows, width]."""
         return self.ops.add_layer_norm(update, residual, self.weight, self.bias, self.eps)

@@ -60,8 +60,11 @@ class PackedLayer(Module, ABC):
         """Maps [rows, hidden] to the attention's result, before its output projection."""
 
     @abstractmethod
-    def finish(self, attended: Tensor, hidden: Tensor) -> Tensor:
-        """Returns the layer's output, given its attention's result and its input. All are [rows, hidden]."""
+    def finish(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Computes the layer's output from the attention's result and the layer's float32 input, each [rows, hidden].
+
+        Returns the output twice: in float32 as the next residual, and in the dtype that the next `attend` takes.
+        """
 
 
 @dataclass
@@ -81,6 +84,6 @@ class EncoderLayer(PackedLayer):
     def attend(self, hidden: Tensor, positions: Tensor, layout: PackedLayout, bias: Tensor | None) -> Tensor:
         return self.attention.attend(hidden, layout, bias)
 
-    def finish(self, attended: Tensor, hidden: Tensor) -> Tensor:
-        hidden = self.attention_norm(hidden, self.attention.output(attended))
-        return self.mlp_norm(hidden, self.mlp(hidden))
+    def finish(self, attended: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        residual, hidden = self.attention_norm(residual, self.attention.output(attended))
+        return self.mlp_norm(residual, self.mlp(hidden))
