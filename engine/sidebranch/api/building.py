@@ -90,9 +90,13 @@ def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None 
     """Builds a recipe's evaluator, and those of its parts, which all share one `engine`."""
     recipe, setup = set_up(named, given, engine)
     kind = _checked_kind(recipe, setup)
-    for part, overrides in parts_of(kind, recipe, given):
-        setup.parts[part.name] = build_evaluator(part, overrides, setup.engine)
-    evaluator = reward_class(kind)(recipe, setup)
+    try:
+        for part, overrides in parts_of(kind, recipe, given):
+            setup.parts[part.name] = build_evaluator(part, overrides, setup.engine)
+        evaluator = reward_class(kind)(recipe, setup)
+    except BaseException:
+        setup.engine.close()  # The error's traceback would keep any tensor-parallel ranks running.
+        raise
     if kind == SERVER:
         evaluator.count_clients_tools()
     else:
@@ -107,8 +111,11 @@ def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None 
     return evaluator
 
 
-def check_without_weights(named: Recipe, given: dict[str, Any]) -> None:
-    """Checks the recipe, the options, and each model's folder and config, without weights or a GPU."""
+def check_without_weights(named: Recipe, given: dict[str, Any]) -> int:
+    """Checks the recipe, the options, and each model's folder and config, without weights or a GPU.
+
+    Returns the number of devices that the reward needs, which is its largest `tensor_parallel`.
+    """
     options = Options(**named.options | given)
     here = {
         "device": "cpu",
@@ -117,17 +124,17 @@ def check_without_weights(named: Recipe, given: dict[str, Any]) -> None:
     }
     if not named.has_models:
         build(named, given | here)
-        return
+        return 1
     recipe, setup = set_up(named, given | here)
     kind = _checked_kind(recipe, setup)
-    for part, overrides in parts_of(kind, recipe, given):
-        check_without_weights(part, overrides)
+    devices = [check_without_weights(part, overrides) for part, overrides in parts_of(kind, recipe, given)]
     models = [(recipe.model, setup.options.revision), (setup.options.reference, None)]
     others = reward_class(kind).Keys.naming_models()
     models += [(recipe.settings.get(key), recipe.settings.get(f"{key}_revision")) for key in others]
     for name, revision in models:
         if name and name != "none":
             _ = open_checkpoint(name, revision, setup.options.trust_remote_code).config
+    return max(devices, default=setup.options.tensor_parallel)
 
 
 def _checked_kind(recipe: Recipe, setup: Setup) -> str:

@@ -120,8 +120,8 @@ class LocalScorer:
         def read(task: Task) -> Scored | RowError:
             span = next(next_span)
             if failed := [(error, row) for row in span if (error := evaluation.results[row].error)]:
-                # A pairwise judge also fails a response whose rivals all failed, so prefer the error of the response
-                # that is itself at fault.
+                # A pairwise judge also fails a response if all those that it is compared with failed, so prefer the
+                # error of the response that is itself at fault.
                 error, row = min(failed, key=lambda pair: pair[0].fault is not Fault.RESPONSE)
                 return RowError(f"{name_of(row)}: {error}", error.fault)
             if task.is_scored_in_pairs:
@@ -179,7 +179,7 @@ def _arrange(tasks: Sequence[Task]) -> tuple[list[int], list[int], list[range]]:
         first = len(indices)
         count = len(task.responses)
         for members in _comparisons(task) or [range(count)]:
-            # Each pair gets its own positive scope, each --group-by group a negative one, and other rows get 0.
+            # Rows are compared only within a scope: positive for a pair, negative for a --group-by group, or else 0.
             scope = len(indices) + 1 if task.is_scored_in_pairs else 0 if task.group is None else -1 - task.group
             indices += [start + member for member in members]
             scopes += [scope] * len(members)

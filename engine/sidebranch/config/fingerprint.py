@@ -62,6 +62,20 @@ def files_digest(sources: Sequence[Path], parts: Sequence[str] = ()) -> str:
     return digest.hexdigest()
 
 
+def weights_stamp(sources: Sequence[Path]) -> list[tuple[Path, int, int, int]]:
+    """Returns a value that changes if a model's weights or config are written or replaced. No weight is read."""
+    stamp = []
+    for source in sources:
+        if source.is_relative_to(HF_HUB_CACHE):  # A commit's files never change, though more may be downloaded.
+            continue
+        for file in sorted(_files_in(source)):
+            if file.name.endswith((".safetensors", ".bin", ".index.json", "config.json")):
+                with suppress(FileNotFoundError):  # A file that is being replaced is left out, which is a change too.
+                    status = file.stat()
+                    stamp.append((file, status.st_ino, status.st_size, status.st_mtime_ns))
+    return stamp
+
+
 def _scoring_options(options: Options) -> dict[str, object]:
     """Returns the options that affect scores and differ from their defaults.
 

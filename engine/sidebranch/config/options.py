@@ -56,6 +56,12 @@ class Options:
         "float32, bfloat16, float16 or float8; by default, bfloat16 on a GPU and float32 on a CPU.",
         affects_scores=False,  # The fingerprint holds the resolved dtype instead, since this may be "auto".
     )
+    tensor_parallel: values.Count = _option(
+        1,
+        int,
+        "How many GPUs share each decoder, counting up from the device. On a CPU they are processes.",
+        affects_scores=False,
+    )
     backend: BackendName = _option(
         "auto",
         str,

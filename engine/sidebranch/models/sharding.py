@@ -33,7 +33,9 @@ class Shard:
 
     def slice(self, whole: Tensor, dim: int) -> Tensor:
         """Returns a view of this rank's slice of a tensor."""
-        size = whole.shape[dim] // self.ranks
+        size, remainder = divmod(whole.shape[dim], self.ranks)
+        if remainder:
+            raise ModelError(f"a tensor of shape {tuple(whole.shape)} cannot be split over {self.ranks} ranks")
         return whole.narrow(dim, self.rank * size, size)
 
     def slice_lora(self, down: Tensor, up: Tensor, dim: int | None) -> tuple[Tensor, Tensor]:

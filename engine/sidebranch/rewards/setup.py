@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +16,14 @@ from sidebranch.rewards.base import Evaluator
 from sidebranch.runtime.decoding import Decoding
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.loading import ModelHandle, Role, load_models
-from sidebranch.runtime.paths import ChosenCheckpoint, DecoderCheckpoint, Task, choose_path
+from sidebranch.runtime.paths import (
+    ChosenCheckpoint,
+    DecoderCheckpoint,
+    EncoderCheckpoint,
+    Task,
+    choose_path,
+    is_any_encoder,
+)
 from sidebranch.runtime.placement import choose_placement
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.template import Conventions, Template
@@ -27,6 +35,7 @@ class Setup:
         self.options = options
         self.engine = engine or Engine()
         self._recipe = recipe
+        self._is_part = engine is not None  # The parts of a sum share its engine.
         self.placement = choose_placement(options.device, options.dtype, options.backend)
         # The files that scores depend on.
         self.sources = [value for value in recipe.settings.values() if isinstance(value, Path)]
@@ -82,7 +91,11 @@ class Setup:
         self, roles: Sequence[Role], decoding: Decoding | None = None, engine: Engine | None = None
     ) -> list[ModelHandle]:
         """Loads the models, and returns a handle for each role. With `decoding`, the first model generates."""
-        return load_models(roles, self.placement, self.options, engine or self.engine, decoding)
+        options = self.options
+        if options.tensor_parallel > 1 and self._is_part and all(_is_encoder(role.model) for role in roles):
+            # A sum passes the option to all of its parts, and an encoder is small enough to stay whole beside them.
+            options = replace(options, tensor_parallel=1)
+        return load_models(roles, self.placement, options, engine or self.engine, decoding)
 
     def _encoder(
         self,
@@ -108,3 +121,10 @@ class Setup:
         checkpoint = open_checkpoint(name, revision, self.options.trust_remote_code)
         self.sources += checkpoint.sources
         return checkpoint
+
+
+def _is_encoder(model: ChosenCheckpoint) -> bool:
+    """Returns whether the model is an encoder, or an embedder with no transformers config, such as a static one."""
+    if isinstance(model, DecoderCheckpoint | EncoderCheckpoint):
+        return isinstance(model, EncoderCheckpoint)
+    return not model.checkpoint.first_file("config.json", "adapter_config.json") or is_any_encoder(model.checkpoint)

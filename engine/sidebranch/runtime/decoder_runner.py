@@ -101,6 +101,8 @@ class DecodeInputs(NamedTuple, Generic[Leaf]):
 
 
 class DecoderRunner(ModelRunner):
+    sampler_type = Sampler
+
     def __init__(self, model: TreeDecoder, resources: Resources, decoding: Decoding | None = None) -> None:
         resources = replace(resources, new_capture=None) if model.reads_back else resources
         super().__init__(model.name, model.vocabulary, model.parts, resources, model)
@@ -118,8 +120,12 @@ class DecoderRunner(ModelRunner):
         if model.state_shapes:
             self.scheduler_type = RecurrentScheduler
         self._sampler: Sampler | None = None
-        # Tile sizes depend on the current CUDA device, which is the model's device only in work run on its streams.
-        self._tile_rows, self._segment_size = self._run_now(lambda: (model.tile_rows, model.segment_size))
+        self._run_now(self.read_tilings)
+
+    def read_tilings(self) -> None:
+        """Notes the kernels' tile sizes. They depend on the current CUDA device, so this runs on the model's stream."""
+        self._tile_rows = self.model.tile_rows
+        self._segment_size = self.model.segment_size
 
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:
         has_graphs = self.resources.new_capture is not None
@@ -130,7 +136,8 @@ class DecoderRunner(ModelRunner):
     def allocate(self, budget: Budget) -> None:
         super().allocate(budget)
         if self._decoding:  # The sampler's last batch index is for padding.
-            self._sampler = Sampler(self.model, self._decoding.rule, self._decoding.stopping, budget.batch_indices + 1)
+            batch_size = budget.batch_indices + 1
+            self._sampler = self.sampler_type(self.model, self._decoding.rule, self._decoding.stopping, batch_size)
 
     def start(self, longest: int) -> Scheduler:
         scheduler = super().start(longest)
@@ -138,12 +145,15 @@ class DecoderRunner(ModelRunner):
         return scheduler
 
     def make_room(self, plan: Plan) -> None:
-        """Grows the KV and state pools if needed.
+        self.fit_pools(self._cache.most_used, self._cache.states.most_used if self._cache.states else 0)
+
+    def fit_pools(self, tokens: int, states: int) -> None:
+        """Grows the pools, if needed, to hold this many KV slots and recurrent states.
 
         After `release`, they go straight to the size that they last needed, since successive jobs are often alike.
         """
         assert self.budget is not None
-        need = self._cache.most_used, self._cache.states.most_used if self._cache.states else 0
+        need = tokens, states
         if not self.pools.fit(*need):
             grows = bool(self.kv)
             tokens, states = need if grows else map(max, need, self._last_need)

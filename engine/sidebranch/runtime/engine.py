@@ -114,6 +114,11 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._submissions)
 
+    @property
+    def fault(self) -> str | None:
+        """Why one of the models can never run again, as when a tensor-parallel rank has died, or None."""
+        return next((fault for runner in self.runners if (fault := runner.fault)), None)
+
     def add_model(self, runner: "ModelRunner") -> int:
         """Returns the number by which requests name the model."""
         forking.watch(self)
@@ -157,7 +162,7 @@ class Engine:
             try:
                 if self._needs_restart:
                     self._restart(free_memory=True)
-                self._needs_restart = True  # Set first, since an interrupt could skip an exception handler that set it.
+                self._needs_restart = True  # Set before the step, since an interrupt could skip an except block.
                 self._admit()
                 self._launch()
                 self._finish()
@@ -207,16 +212,23 @@ class Engine:
                     runner.finish_release(move_weights)
             self._needs_restart = False
 
+    def close(self) -> None:
+        """Ends the processes of any split models now. Otherwise they end when the engine is garbage-collected."""
+        for runner in self.runners:
+            runner.close()
+
     def before_fork(self) -> None:
         """Lets the last step end, since an awaited call may return while another thread is still in that step."""
         if not self.callers and self._stepping.acquire(timeout=_LAST_STEP_SECONDS):
             self._stepping.release()
 
     def after_fork(self) -> None:
-        """Runs in a forked child, and disables the engine there unless it was idle and on a CPU."""
+        """Runs in a forked child, and disables the engine there unless it was idle, on a CPU and not split."""
         self._waiters.clear()  # The parent's threads do not exist here, and must not take the child's wake-ups.
         if any(runner.resources.device.type != "cpu" for runner in self.runners):
             self._fork_fault = "was loaded on a GPU before this process was forked, and CUDA does not survive a fork"
+        elif any(runner.ranks > 1 for runner in self.runners):
+            self._fork_fault = "has tensor-parallel ranks, which serve only the process that this one was forked from"
         elif self.callers or not self._stepping.acquire(blocking=False):
             self._fork_fault = "was in use when this process was forked, and that call cannot end here"
         else:
@@ -280,7 +292,7 @@ class Engine:
         for state in self._quarantine.next_group():
             trees[state.request.model, state.job].append(state)
         for (model, _), states in trees.items():
-            self._add(model, states, others=())  # The runner still has the budget of their first run.
+            self._add(model, states, others=())  # The runner's budget already fits these requests.
 
     def _has_room(self, model: int, slots: int) -> bool:
         runner = self.runners[model]

@@ -51,7 +51,7 @@ class HostedLoader:
         """Returns the decoder with our attention in its layers, or the reason why it cannot share prefixes."""
         if reason := self.architecture.obstacle(self.longest):
             return reason
-        model = self._load()
+        model = self.load_model()
         try:
             return self._host(model)
         except UnsupportedError as error:
@@ -68,7 +68,9 @@ class HostedLoader:
         return reason
 
     def load_unshared(self) -> UnsharedDecoder:
-        decoder = UnsharedDecoder(self.checkpoint.name, self._load(), self.weights.ops, self.head, self._needs_logits)
+        decoder = UnsharedDecoder(
+            self.checkpoint.name, self.load_model(), self.weights.ops, self.head, self._needs_logits
+        )
         if Readout.NEXT_TOKEN in self.readouts and not self.architecture.rope_obstacle(self.longest):
             decoder.enable_cache()
         return decoder
@@ -77,7 +79,8 @@ class HostedLoader:
     def _needs_logits(self) -> bool:
         return any(readout.needs_lm_head for readout in self.readouts) or bool(self.head and self.head.tokens)
 
-    def _load(self) -> Any:
+    def load_model(self) -> Any:
+        """Returns transformers' own model, with a hook on each layer that an adapter changes."""
         checkpoint, device = self.checkpoint, self.weights.device
         head_tensors = set(self.head.tensors if self.head else ())
         if Readout.NEXT_TOKEN in self.readouts:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence, Set
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from sidebranch.models.hosted.architecture import stated_limit
 from sidebranch.models.hosted.decoder import HostedDecoder
 from sidebranch.models.hosted.unshared import UnsharedDecoder
 from sidebranch.models.layers.module import WeightLoader
+from sidebranch.models.model import TreeDecoder
+from sidebranch.models.sharding import Shard, shard_architecture, shard_decoder
 from sidebranch.planning.request import Readout
 from sidebranch.runtime.decoder_runner import DecoderRunner
 from sidebranch.runtime.decoding import Decoding
@@ -30,6 +33,14 @@ from sidebranch.runtime.hosting import HostedLoader
 from sidebranch.runtime.memory import Allowance
 from sidebranch.runtime.model_runner import ModelRunner, Resources
 from sidebranch.runtime.modes import exact_float32
+from sidebranch.runtime.parallel.loading import (
+    ShardedHostedLoader,
+    cannot_split,
+    check_can_split,
+    check_devices,
+    for_ranks,
+)
+from sidebranch.runtime.parallel.runner import ParallelRunner, find_group
 from sidebranch.runtime.paths import (
     ChosenCheckpoint,
     DecoderCheckpoint,
@@ -39,7 +50,7 @@ from sidebranch.runtime.paths import (
 )
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.self_check import check_hosted_kernels_once, check_kernels_once
-from sidebranch.runtime.streams import open_streams
+from sidebranch.runtime.streams import Streams, open_streams
 from sidebranch.runtime.transformers_runner import TransformersRunner
 from sidebranch.runtime.unshared_runner import UnsharedRunner
 from sidebranch.runtime.weight_checks import are_too_near, check_decoder_tensors, find_encoder_tensors, same_backbone
@@ -96,19 +107,30 @@ def load_models(
     for role in roles:
         if isinstance(role.model, DecoderCheckpoint) and isinstance(role.model.architecture, DecoderArchitecture):
             check_decoder_tensors(role.model.checkpoint, role.model.architecture, role.readouts, role.head)
-            _check_kernels(weight_placement, role.model.architecture, role.readouts)
     distinct = _merge_shared_backbone(roles)
-    models = [_load_weights(role, weight_placement, options) for role in distinct]
+    load = _load_on_ranks if options.tensor_parallel > 1 else _load_here
+    handles = load(distinct, placement, weight_placement, options, engine, decoding)
+    return handles if len(handles) == len(roles) else handles * 2
 
-    allowance = Allowance(options.memory_limit, len(models))
-    new_capture = cuda_capture if options.graphs and placement.is_compiled else None
+
+def _load_here(
+    roles: Sequence[Role],
+    placement: Placement,
+    weight_placement: Placement,
+    options: Options,
+    engine: Engine,
+    decoding: Decoding | None,
+) -> list[ModelHandle]:
+    """Loads each model whole, in this process."""
+    for role in roles:
+        if isinstance(role.model, DecoderCheckpoint) and isinstance(role.model.architecture, DecoderArchitecture):
+            _check_kernels(weight_placement, role.model.architecture, role.readouts)
+    models = [_load_weights(role, weight_placement, options) for role in roles]
     # A library reads each batch back to the host, so it gains nothing from several streams.
     overlap = options.streams and not any(isinstance(model, LibraryCheckpoint) for model in models)
     handles: list[ModelHandle] = []
-    for role, loaded, streams in zip(
-        distinct, models, open_streams(placement.device, len(models), overlap), strict=True
-    ):
-        resources = Resources(placement.device, placement.dtype, streams, allowance, new_capture)
+    for role, loaded, streams in zip(roles, models, open_streams(placement.device, len(models), overlap), strict=True):
+        resources = _resources(placement, options, streams, len(roles))
         if isinstance(loaded, LibraryCheckpoint):
             handles.append(_add_library_model(loaded, replace(resources, new_capture=None), options, engine))
             continue
@@ -118,7 +140,57 @@ def load_models(
         handles.append(
             ModelHandle(number, role.model.checkpoint, loaded.path, loaded.reason, limit, model.parts, model.hidden)
         )
-    return handles if len(handles) == len(roles) else handles * 2
+    return handles
+
+
+def _load_on_ranks(
+    roles: Sequence[Role],
+    placement: Placement,
+    weight_placement: Placement,
+    options: Options,
+    engine: Engine,
+    decoding: Decoding | None,
+) -> list[ModelHandle]:
+    """Splits each model over `tensor_parallel` child processes, which start once every model has been checked."""
+    for role in roles:
+        check_can_split(role.model, options.tensor_parallel, options.max_length)
+    check_devices(placement.device, options.tensor_parallel)
+    group = find_group(engine.runners, placement.device, options.tensor_parallel)
+    # The ranks have the device's streams. This process only waits for them.
+    [streams] = open_streams(torch.device("cpu"), models=1, overlap=False)
+    resources = _resources(placement, options, streams, len(roles))
+    handles: list[ModelHandle] = []
+    for role in roles:
+        assert isinstance(role.model, DecoderCheckpoint)
+        checkpoint = role.model.checkpoint
+        architecture = role.model.architecture
+        sent = replace(role, model=replace(role.model, checkpoint=for_ranks(checkpoint)))
+        load_shard = partial(_load_shard, sent, Options(max_length=options.max_length))
+        own_decoding = None if handles else decoding
+        index, outline = group.add_model(checkpoint, load_shard, weight_placement, own_decoding)
+        number = engine.add_model(ParallelRunner(group, index, outline, resources, own_decoding))
+        reason = "" if isinstance(architecture, DecoderArchitecture) else architecture.reason
+        path = ModelPath.HOSTED if reason else ModelPath.NATIVE
+        handles.append(
+            ModelHandle(number, checkpoint, path, reason, architecture.max_length, outline.parts, outline.hidden)
+        )
+    return handles
+
+
+def _load_shard(role: Role, options: Options, placement: Placement, shard: Shard) -> TreeDecoder:
+    """Runs on a rank, and loads its shard of a decoder."""
+    assert isinstance(role.model, DecoderCheckpoint)
+    if isinstance(role.model.architecture, DecoderArchitecture):
+        _check_kernels(placement, shard_architecture(role.model.architecture, shard), role.readouts)
+    loaded = _load_weights(role, placement, options, shard)
+    assert isinstance(loaded, _Loaded)
+    assert isinstance(loaded.model, TreeDecoder)
+    return loaded.model
+
+
+def _resources(placement: Placement, options: Options, streams: Streams, models: int) -> Resources:
+    new_capture = cuda_capture if options.graphs and placement.is_compiled else None
+    return Resources(placement.device, placement.dtype, streams, Allowance(options.memory_limit, models), new_capture)
 
 
 def _merge_shared_backbone(roles: Sequence[Role]) -> Sequence[Role]:
@@ -132,8 +204,10 @@ def _merge_shared_backbone(roles: Sequence[Role]) -> Sequence[Role]:
     return [Role(generator.model, {Readout.NEXT_TOKEN, Readout.HEAD}, generator.adapters, scorer.head)]
 
 
-def _load_weights(role: Role, placement: Placement, options: Options) -> _Loaded | LibraryCheckpoint:
-    """Loads a role's model. A checkpoint that another library runs is returned as it is, for its runner to load."""
+def _load_weights(
+    role: Role, placement: Placement, options: Options, shard: Shard | None = None
+) -> _Loaded | LibraryCheckpoint:
+    """Loads a role's model, or one shard of it. A checkpoint that another library runs is left for its runner."""
     chosen, checkpoint = role.model, role.model.checkpoint
     if isinstance(chosen, LibraryCheckpoint):
         return chosen
@@ -146,12 +220,16 @@ def _load_weights(role: Role, placement: Placement, options: Options) -> _Loaded
         return _Loaded(Encoder(checkpoint.name, chosen.architecture, weights, head))
     if isinstance(chosen.architecture, DecoderArchitecture):
         weights = _native_loader(checkpoint, placement, role.adapters)
+        architecture = chosen.architecture
+        if shard:
+            architecture, weights = shard_decoder(architecture, weights, shard)
         is_tied = LM_HEAD not in checkpoint.shapes
-        return _Loaded(Decoder(checkpoint.name, chosen.architecture, weights, role.readouts, role.head, is_tied))
+        return _Loaded(Decoder(checkpoint.name, architecture, weights, role.readouts, role.head, is_tied))
     weights = WeightLoader(checkpoint.tensor, placement.hosted_ops, placement.device, placement.dtype, role.adapters)
     limit = chosen.architecture.max_length
     longest = min(limit, options.max_length or limit)
-    loader = HostedLoader(checkpoint, chosen.architecture, weights, role.readouts, role.head, longest)
+    arguments = checkpoint, chosen.architecture, weights, role.readouts, role.head, longest
+    loader = ShardedHostedLoader(*arguments, shard) if shard else HostedLoader(*arguments)
     with exact_float32, torch.cuda.device(placement.device) if placement.device.type == "cuda" else nullcontext():
         return _load_hosted(loader, chosen.fallback, placement)
 
@@ -166,6 +244,8 @@ def _load_hosted(loader: HostedLoader, fallback: ModelPath, placement: Placement
         if placement.is_compiled:
             check_hosted_kernels_once(placement, outcome, torch.cuda.get_device_name(placement.device), loader.readouts)
         return _Loaded(outcome, ModelPath.HOSTED, reason)
+    if isinstance(loader, ShardedHostedLoader):
+        raise cannot_split(loader.checkpoint, f"transformers runs it whole, since {outcome}")
     if fallback is not ModelPath.UNSHARED:
         return LibraryCheckpoint(loader.checkpoint, fallback, reason=outcome)
     decoder = loader.load_unshared()

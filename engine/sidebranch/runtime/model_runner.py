@@ -71,7 +71,7 @@ class Step:
 
     plan: Plan
     number: int
-    inputs: Launch  # Kept alive until the step has run, since the copy stream could reuse the inputs' memory.
+    inputs: Launch  # The upload. Holding it keeps the copy stream from reusing the inputs' memory before the step runs.
     launch: Launch
 
     @property
@@ -86,6 +86,7 @@ class ModelRunner(ABC):
     scheduler_type: type[Scheduler] = Scheduler
     stopping: Stopping | None = None  # set only for a model that generates
     path = Model.path
+    ranks = 1  # The number of devices that the model is split over. If several, child processes hold its weights.
 
     def __init__(self, name: str, vocabulary: int, parts: tuple[str, ...], resources: Resources, model: object) -> None:
         self.name = name
@@ -105,6 +106,11 @@ class ModelRunner(ABC):
     @property
     def gains_from_bfloat16(self) -> bool:
         return self.path == Model.path and gains_from_bfloat16(self.resources.device, self.resources.dtype)
+
+    @property
+    def fault(self) -> str | None:
+        """Why the runner can never run another step, or None if it can."""
+        return None
 
     @abstractmethod
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:
@@ -126,7 +132,7 @@ class ModelRunner(ABC):
         return
 
     def check(self, request: Request | Generation) -> int:
-        """Refuses a request that could never run, and returns the slots that it needs. Safe from any thread."""
+        """Refuses a request that could never run, and returns the slots that it needs. Any thread may call it."""
         check_vocabulary(self.name, self.vocabulary, request.tokens)
         slots = len(request.tokens)
         if isinstance(request, Generation):
@@ -164,11 +170,16 @@ class ModelRunner(ABC):
         shrinks = new.step_tokens < old.step_tokens or new.decode_rows < old.decode_rows or new.states < old.states
         if shrinks or not self.shares_prefixes:
             return False
-        self.resources.streams.drop_graphs()  # The graphs' input buffers are sized by the budget.
-        self.budget = replace(old, cache_tokens=new.cache_tokens)
+        budget = replace(old, cache_tokens=new.cache_tokens)
+        self.enlarge(budget)
         self._longest = longest
-        scheduler.extend(self.budget)
+        scheduler.extend(budget)
         return True
+
+    def enlarge(self, budget: Budget) -> None:
+        """Takes a budget that differs from the current one only in its larger cache."""
+        self.resources.streams.drop_graphs()  # The graphs' input buffers are sized by the budget.
+        self.budget = budget
 
     @property
     def free_phases(self) -> list[Phase]:
@@ -179,21 +190,26 @@ class ModelRunner(ABC):
         return [steps[0] for steps in self._in_flight.values() if steps]
 
     def launch(self, plan: Plan) -> None:
-        """Starts a step. On a GPU this returns at once, so that the next is planned while this one runs."""
+        """Starts a step. On a GPU the call returns at once, so that the next step is planned while this one runs."""
         self.counts.add(plan)
+        with self._recovering():
+            self.make_room(plan)
+            step = self.submit(plan)
+        self._in_flight[plan.phase].append(step)
+
+    def submit(self, plan: Plan) -> Step:
+        """Queues a step's inputs and its forward pass on the streams. The pools must have room for it."""
         streams = self.resources.streams
 
         def run() -> dict[Readout, Tensor]:
             return {readout: download(values) for readout, values in self.forward(plan, inputs.result).items()}
 
-        with self._recovering():
-            if self.resources.new_capture:
-                check_graphs_are_safe()
-            self.make_room(plan)
-            inputs = streams.copy.submit(partial(upload, self.prepare(plan), self.resources.device))
-            with named(f"{plan.phase.name.lower()} step"):
-                launch = streams.compute[plan.phase].submit(run, [inputs, *self._conflicts(plan)])
-        self._in_flight[plan.phase].append(Step(plan, self.counts.steps, inputs, launch))
+        if self.resources.new_capture:
+            check_graphs_are_safe()
+        inputs = streams.copy.submit(partial(upload, self.prepare(plan), self.resources.device))
+        with named(f"{plan.phase.name.lower()} step"):
+            launch = streams.compute[plan.phase].submit(run, [inputs, *self._conflicts(plan)])
+        return Step(plan, self.counts.steps, inputs, launch)
 
     def collect(self) -> Iterator[tuple[Plan, Outputs]]:
         """Yields the steps that have ended, each with its values."""
@@ -228,14 +244,22 @@ class ModelRunner(ABC):
             self._run_now(self._weights.move_to_host)
             self._return_free_memory()
 
+    def close(self) -> None:
+        """Ends any processes that the runner started, without waiting for the garbage collector."""
+        return
+
+    def free_bytes(self) -> int | None:
+        """Returns the free memory of the runner's GPU, or None on a CPU."""
+        device = self.resources.device
+        self._return_free_memory()  # After a trainer's step, torch has cached most of the GPU's memory.
+        return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+
     def _return_free_memory(self) -> None:
         if self.resources.device.type == "cuda":
             return_free_memory()  # Other libraries, and our next budget, go by the driver's count of free memory.
 
     def _fit_budget(self, longest: int) -> Budget:
-        device = self.resources.device
-        self._return_free_memory()  # After a trainer's step, torch has cached most of the GPU's memory.
-        budget = self.choose_budget(longest, torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None)
+        budget = self.choose_budget(longest, self.free_bytes())
         for _ in range(self._halvings):
             budget = halve(budget, longest, self.shares_prefixes)
         return budget

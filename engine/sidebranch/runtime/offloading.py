@@ -42,7 +42,7 @@ class Weights:
 
 
 def tensors_of(value: object, seen: set[int]) -> Iterator[Tensor]:
-    """Yields the tensors reachable through modules, containers and our own objects. Only these are offloaded."""
+    """Yields the tensors reachable through modules, containers and our own objects. No other tensor is offloaded."""
     if id(value) in seen:
         return
     seen.add(id(value))

@@ -79,12 +79,15 @@ class LocalEngine:
             raise ModelError(one_line(error)) from None
 
     async def check(self) -> None:
+        if not self._fault and (fault := self._reward.engine.fault):  # A rank may die while no request is running.
+            self._die(ModelError(fault))
         if self._fault:
             raise UnavailableError(self._fault)
 
     def close(self) -> None:
         self._stop("the server is stopping")
         self._background.close()
+        self._reward.engine.close()
         del self._reward  # FastAPI caches the routes, which would keep the weights in memory.
 
     async def _run(self, call: Call) -> Answer:

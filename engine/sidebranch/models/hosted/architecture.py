@@ -14,7 +14,7 @@ _ROPE_TYPES = ("default", "llama3", "linear", "yarn", "dynamic", "proportional",
 
 
 def stated_limit(config: Any) -> int:
-    """Returns the most positions that a config allows. XLNet's says -1 for no limit."""
+    """Returns the most positions that a config allows. XLNet's config says -1 for no limit."""
     names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
     return next((limit for name in names if (limit := getattr(config, name, None) or 0) > 0), LONGEST)
 
