@@ -309,3 +309,25 @@ def test_replicas_at_a_ray_address_keep_a_prompt_on_one_replica_and_survive_a_ki
     # The command leaves the cluster running, and as it found it.
     wait_until(lambda: not descendants("ServeReplica") and not descendants("ServeController"))
     wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+
+
+@two_cores
+def test_a_tensor_parallel_engine_runs_in_a_placement_group(cluster, checkpoint, tmp_path):
+    import ray
+
+    from sidebranch.cluster.replicas import start_replicas
+
+    def load():
+        assert ray.util.get_current_placement_group().bundle_specs == [{"CPU": 2}]
+        return sidebranch.load(folder, tensor_parallel=2)
+
+    folder = checkpoint()
+    split = joining.Cluster(load, 1, {"num_gpus": 0, "num_cpus": 2}, sidebranch.load(folder).describe(), ranks=2)
+    expected = pytest.approx(reference.scalar_scores(folder, ["river?"], ["yes"]), abs=1e-4)
+    (file := tmp_path / "in.json").write_text(json.dumps([{"prompt": "river?", "response": "yes"}]))
+    assert [json.loads(invoke_on(split, "score", file).stdout)["score"]] == expected
+    with start_replicas(split) as replicas:
+        assert asyncio.run(replicas.score(make_call([], "river?", ["yes"], None))).evaluation.scores == expected
+        assert len(descendants("runtime.parallel.processes")) == 2
+    wait_until(lambda: not descendants("runtime.parallel.processes"))
+    wait_until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"})

@@ -4,14 +4,17 @@ Each row of the Ray dataset holds a whole batch, so that all the responses to a 
 """
 
 import logging
+import os
 import pickle
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 import ray
 import ray.data
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from sidebranch.api.records import BytesDone, LocalScorer, Outcome
 from sidebranch.api.reward import Reward
@@ -50,18 +53,34 @@ class RayScorer:
             unreadable = error
         if blocks:
             tries = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_TryCounter).remote()
-            scored = ray.data.from_arrow_refs(blocks).map_batches(
-                _Worker,
-                fn_constructor_args=(cluster.load, explain, skip_bad, tries, turns),
-                batch_size=None,
-                batch_format="pyarrow",
-                compute=ray.data.ActorPoolStrategy(size=min(cluster.engines, len(blocks))),
-                **cluster.resources,
-            )
-            for table in scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                yield from (outcome for outcomes in _unpickle_rows(table) for outcome in outcomes)
+            workers = min(cluster.engines, len(blocks))
+            with _placing(cluster, workers) as placement:
+                scored = ray.data.from_arrow_refs(blocks).map_batches(
+                    _Worker,
+                    fn_constructor_args=(cluster.load, explain, skip_bad, tries, turns),
+                    batch_size=None,
+                    batch_format="pyarrow",
+                    compute=ray.data.ActorPoolStrategy(size=workers),
+                    **cluster.resources,
+                    **placement,
+                )
+                for table in scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+                    yield from (outcome for outcomes in _unpickle_rows(table) for outcome in outcomes)
         if unreadable:
             yield Outcome([], error=unreadable)
+
+
+@contextmanager
+def _placing(cluster: Cluster, workers: int) -> Iterator[dict[str, Any]]:
+    """Yields the Ray options that put tensor-parallel workers in a placement group, with one bundle for each."""
+    if cluster.ranks == 1:
+        yield {}
+        return
+    group = ray.util.placement_group([cluster.bundle] * workers)
+    try:
+        yield {"scheduling_strategy": PlacementGroupSchedulingStrategy(group)}
+    finally:
+        ray.util.remove_placement_group(group)
 
 
 class _TryCounter:
@@ -81,7 +100,9 @@ class _Worker:
     ) -> None:
         self._turns = turns
         self._tries = tries
-        self._scorer = LocalScorer(load())
+        reward = load()
+        self._engine = reward.engine
+        self._scorer = LocalScorer(reward)
         self._explain = explain
         self._skip_bad = skip_bad
 
@@ -90,9 +111,13 @@ class _Worker:
         if ray.get(self._tries.count.remote(place := batch[0].record.place)) > _MOST_TRIES:
             cause = f"{_MOST_TRIES} workers died on the batch that starts here, as they do when memory runs out"
             return _pickle_row([Outcome([], error=ModelError(f"{place}: {cause}"))])
-        return _pickle_row(
-            list(self._scorer.score([batch], self._explain, self._skip_bad, lambda _: None, self._turns))
-        )
+        try:
+            return _pickle_row(
+                list(self._scorer.score([batch], self._explain, self._skip_bad, lambda _: None, self._turns))
+            )
+        finally:
+            if self._engine.fault:  # A rank has died. Once the worker dies too, Ray restarts it on the same batch.
+                os._exit(1)
 
 
 def _pickle_row(value: object) -> pa.Table:

@@ -40,8 +40,15 @@ _START_API_SERVER = "ray._private.node.Node.start_api_server"
 class Cluster:
     load: Callable[[], Reward]  # Each engine calls this to load its own copy of the reward.
     engines: int
-    resources: dict[str, Any]  # the Ray options that reserve one engine's GPU or cores
+    resources: dict[str, Any]  # the Ray options that reserve one engine's GPUs or cores
     info: RewardInfo
+    ranks: int = 1  # The number of devices that each engine's models are split over.
+
+    @property
+    def bundle(self) -> dict[str, int]:
+        """One engine's resources as a placement group's bundle, which Ray reserves together on one node."""
+        amounts = {"CPU": self.resources["num_cpus"], "GPU": self.resources["num_gpus"]}
+        return {kind: amount for kind, amount in amounts.items() if amount}
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Trial:
     info: RewardInfo
     pickled: bytes  # the reward with its settings, so that an engine which restarts does not read the recipe again
     warnings: list[str]
+    ranks: int
 
     def load(self) -> Reward:
         reward: Reward = pickle.loads(self.pickled)
@@ -67,18 +75,20 @@ def join_cluster(options: dict[str, Any], engines: int, address: str | None) -> 
     if address:  # This machine may have no room for the model, so a Ray worker does the trial load.
         from sidebranch.api.building import build, check_without_weights, read_arguments
 
-        check_without_weights(*(arguments := read_arguments(**options)))
+        ranks = check_without_weights(*(arguments := read_arguments(**options)))
     else:
         trial = _accept(try_in_a_child(partial(load, **options)))
+        ranks = trial.ranks
     with _connected(address):
-        resources = engine_resources([node["Resources"] for node in ray.nodes() if node["Alive"]], engines, device)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        resources = engine_resources(nodes, engines, device, ranks)
         if address:
-            kind, per_engine = ("GPU", 1) if resources["num_gpus"] else ("CPU", resources["num_cpus"])
+            kind, per_engine = ("GPU", ranks) if resources["num_gpus"] else ("CPU", resources["num_cpus"])
             if (free := ray.available_resources().get(kind, 0)) < (needed := engines * per_engine):
                 print(f"Waiting for {needed} {kind}s of the Ray cluster; {free:g} are free", file=sys.stderr)
             task = ray.remote(max_calls=1, **resources)(_try_loading)  # The worker then exits, freeing the device.
             trial = _accept(ray.get(task.remote(partial(build, *arguments))))
-        yield Cluster(trial.load, engines, resources, trial.info)
+        yield Cluster(trial.load, engines, resources, trial.info, ranks)
 
 
 @contextmanager
@@ -98,17 +108,20 @@ def _connected(address: str | None) -> Iterator[None]:
         ray.shutdown()
 
 
-def engine_resources(nodes: list[dict[str, float]], engines: int, device: str) -> dict[str, Any]:
-    """Returns the Ray options that reserve one GPU for each engine, or without GPUs, as many cores as each can get.
+def engine_resources(nodes: list[dict[str, float]], engines: int, device: str, ranks: int = 1) -> dict[str, Any]:
+    """Returns the Ray options that reserve an engine's GPUs, one for each rank, or else as many cores as it can get.
 
     Too many engines are an error here, because Ray would wait for their resources for ever.
     """
     kind = "GPU" if device == "cuda" or (device == "auto" and any(node.get("GPU") for node in nodes)) else "CPU"
     counts = [int(node.get(kind, 0)) for node in nodes]
+    if kind == "GPU" and ranks > 1 and engines > (room := sum(count // ranks for count in counts)):
+        needed = f"{engines} engines need {ranks} GPUs of one node each"
+        raise InputError(f"with tensor_parallel = {ranks}, {needed}, but the Ray cluster has room for {room}")
     if engines > sum(counts):
         raise InputError(f"{engines} engines need a {kind} each, but the Ray cluster has {sum(counts)}")
     if kind == "GPU":
-        return {"num_gpus": 1, "num_cpus": 1}
+        return {"num_gpus": ranks, "num_cpus": 1}
     fitting = (cores for cores in range(max(counts), 0, -1) if sum(count // cores for count in counts) >= engines)
     return {"num_gpus": 0, "num_cpus": next(fitting)}
 
@@ -142,7 +155,9 @@ def _try_loading(load: Callable[[], Reward]) -> Trial | Exception:
     try:
         with warnings.catch_warnings(record=True) as caught:
             reward = load()
-            return Trial(reward.describe(), pickle.dumps(reward), [str(warning.message) for warning in caught])
+            ranks = max((runner.ranks for runner in reward.engine.runners), default=1)
+            reward.engine.close()
+            return Trial(reward.describe(), pickle.dumps(reward), [str(warning.message) for warning in caught], ranks)
     except (InputError, ModelError, OSError, MemoryError) as error:
         return error
 

@@ -39,6 +39,8 @@ _KEY_CHARACTERS = 512
 def start_replicas(cluster: Cluster) -> Iterator["Replicas"]:
     """Deploys the replicas, and removes them on exit. The HTTP routes stay in this process, so Serve needs no proxy."""
     name = f"sidebranch-{uuid4().hex[:8]}"
+    # An engine's ranks are child processes of its replica, so one bundle holds all of their devices.
+    placement = {"placement_group_bundles": [cluster.bundle]} if cluster.ranks > 1 else {}
     deployment = serve.deployment(
         _Replica,
         num_replicas=cluster.engines,
@@ -46,6 +48,7 @@ def start_replicas(cluster: Cluster) -> Iterator["Replicas"]:
         # In effect no limit: the HTTP routes already bound the queue, and a replica batches best if it sees every call.
         max_ongoing_requests=1 << 20,
         request_router_config=RequestRouterConfig(request_router_class=ConsistentHashRouter),
+        **placement,
     )
     status = serve.status()
     quiet = {"enable_access_log": False, "log_level": "ERROR"}
