@@ -119,6 +119,18 @@ def test_memory_that_a_trainer_has_cached_counts_as_free(checkpoint, planned_onl
     assert reward.engine.runners[0].budget.step_tokens == 8192
 
 
+@pytest.mark.parametrize("is_short", [False, True])
+def test_a_capture_empties_torchs_cache_only_if_memory_is_short(card, monkeypatch, is_short):
+    """A trainer's cached blocks can fill the card, and the allocator cannot free them during a capture."""
+    emptied, total = [], torch.zeros(1, device="cuda")
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 20 if is_short else 10 << 30, card.capacity))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(card.capture))
+    stream = streams.open_stream(total.device)
+    replay = stream.submit(lambda: graphs.cuda_capture()(lambda: total.add_(1))).result
+    stream.submit(replay).wait()
+    assert (total.item(), emptied) == (1, [None] if is_short else [])
+
+
 def test_a_capture_that_runs_out_of_memory_ends(scalar, card, monkeypatch):
     def make_room(size):
         if card.capture:

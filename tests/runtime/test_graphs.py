@@ -8,7 +8,6 @@ import torch
 
 import sidebranch
 from sidebranch.runtime import graphs, memory
-from sidebranch.runtime.graphs import bucket
 from testing import reference, tiny
 from tests.runtime.test_streams import SAMPLED, SHORT, assert_same_results
 
@@ -51,10 +50,32 @@ def test_a_thread_runs_the_model_once_before_it_captures():
     assert events == ["run", "run", "run", "capture", "run", "run"]
 
 
-def test_buckets_are_few_and_waste_little():
-    sizes = range(1, 8193)
-    assert all(rows <= bucket(rows) <= min(max(rows + 31, rows * 1.125), rows + 127) for rows in sizes)
-    assert len(set(map(bucket, sizes))) <= 80
+def test_only_small_steps_are_captured_in_few_buckets_that_waste_little():
+    computed, captured = [], []
+
+    def forward(inputs):
+        computed.append(len(inputs[0]))
+        return [inputs[0] * 2]
+
+    graphed = graphs.Graphed(forward, 8192, (graphs.PerRow(),), lambda work: captured.append(work) or work)
+    for rows in [*range(1, 600), 8192] * 3:
+        [doubled] = graphed((torch.arange(rows),))
+        assert torch.equal(doubled, torch.arange(0, 2 * rows, 2))
+        assert rows <= computed[-1] <= (rows + 31 if rows <= 512 else rows)
+    assert len(captured) == 16
+
+
+def test_large_eager_steps_between_replays_match_transformers(checkpoint, monkeypatch):
+    monkeypatch.setattr(graphs, "_MOST_ROWS", 32)
+    folder, replayed = checkpoint("qwen3", num_hidden_layers=2), []
+    reward = sidebranch.load(folder, device="cpu")
+    use_graphs(reward, lambda work: lambda: replayed.append(work) or work())
+    for responses in [["yes"], ["no " * 60, "blue"], ["maybe", "no"]] * 3:
+        before = len(replayed)
+        expected = reference.scalar_scores(folder, ["a stone"] * len(responses), responses)
+        np.testing.assert_allclose(reward.score("a stone", responses), expected, atol=1e-4)
+        assert len(replayed) == before or len(responses[0]) < 60
+    assert len(replayed) >= 3
 
 
 def test_padded_decode_replays_match_eager_steps(structural, checkpoint, tmp_path, monkeypatch):

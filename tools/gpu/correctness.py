@@ -68,11 +68,16 @@ def check_reward(device: torch.device, family: str, kind: str) -> Iterator[Row]:
         yield from _check_reward(f"{family} {kind}", folders, kind != "scalar", device)
 
 
+def score_singly(reward: Any, job: Any) -> list[float]:
+    """Scores each response in a call of its own, since only small steps are captured as CUDA graphs."""
+    return [reward.score(prompt, [response])[0] for prompt, response in zip(*job, strict=True)]
+
+
 def _score_on_graphs(reward: Any, job: Any, device: torch.device) -> Any:
     """Scores until a CUDA graph is replayed. Capture waits for the pool to stop growing and for a size to repeat."""
     for _ in range(6):
         reward.clear_cache()
-        scores = reward.score(*job)
+        scores = score_singly(reward, job)
         graphs = [graphed for runner in reward.engine.runners for graphed in runner.resources.streams.graphs.values()]
         if device.type != "cuda" or any(graphed.has_replayed for graphed in graphs):
             return scores

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 
 import sidebranch
-from gpu.correctness import REAL_HEADS
+from gpu.correctness import REAL_HEADS, score_singly
 from gpu.results import Row
 from sidebranch.benchmark.timing import seconds
 from sidebranch.benchmark.tolerances import Agreement, within
@@ -46,7 +46,7 @@ def check_memory(device: torch.device) -> Iterator[Row]:
     reward.release()
     reading_back = patch.object(graphs, "_run_on_buffers", lambda _, inputs, __: inputs.rows.tokens.tolist())
     with reading_back, warnings.catch_warnings(record=True, action="always") as caught:
-        yield Row.check("scores after a failed capture", within(score(), expected))
+        yield Row.check("scores after a failed capture", within(score_singly(reward, job), expected))
     yield Row.check("one notice of eager steps", _once("without CUDA graphs", caught))
     yield Row.check("random numbers after it", within([torch.rand(4096, device=device).mean().item()], [0.5], 0.05))
 

@@ -1,4 +1,4 @@
-"""Replays a forward pass as a CUDA graph, with one graph for each padded batch size (bucket) that recurs.
+"""Replays a small step's forward pass as a CUDA graph, with one graph for each padded batch size (bucket) that recurs.
 
 A graph reads and writes fixed buffers. The rows that pad a step to its bucket attend to nothing, and write to a KV slot
 and a sampler entry that nothing reads. The output heads, whose input sizes vary more, are launched eagerly while the
@@ -31,12 +31,18 @@ Capture = Callable[[Callable[[], None]], Replay]
 # A batch size runs eagerly this many times before its graph is captured, so that a short call captures nothing after
 # the memory was released.
 _EAGER_USES = 2
+# A graph saves only the host's time to launch kernels, which a larger step mostly hides behind the GPU's work. vLLM has
+# the same limit.
+_MOST_ROWS = 512
+_ROWS_PER_BUCKET = 32
+# A capture may take this much new memory from the driver, mostly for the logits of a decode step.
+_CAPTURE_BYTES = 2 << 30
 _CAPTURING = threading.Lock()  # torch allows one capture at a time in a process.
 
 
 def bucket(rows: int) -> int:
     """Rounds a batch size up to a graph's size. Coarser steps would mean fewer graphs, but more compute on padding."""
-    return rows + -rows % (32 if rows <= 512 else 64 if rows <= 1024 else 128)
+    return rows + -rows % _ROWS_PER_BUCKET
 
 
 class CaptureError(Exception):
@@ -56,7 +62,10 @@ def cuda_capture() -> Capture:
     def capture(work: Callable[[], None]) -> Replay:
         graph = torch.cuda.CUDAGraph()
         with _CAPTURING, _without_collections():
-            torch.cuda.empty_cache()  # The allocator cannot reclaim its unused blocks during a capture.
+            # torch cannot free its cached blocks during a capture. Freeing them first synchronises the device and makes
+            # a trainer allocate them all again, so do that only if the capture might run out of memory.
+            if torch.cuda.mem_get_info()[0] < _CAPTURE_BYTES:
+                torch.cuda.empty_cache()
             try:
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # Other threads may allocate.
                 try:
@@ -130,7 +139,7 @@ class Graphed:
     def __init__(self, forward: Forward, most_rows: int, buffers: Inputs, capture: Capture) -> None:
         """`buffers` mirrors the nested tuples of the forward pass's inputs, with a `Buffer` in place of each tensor."""
         self._forward = forward
-        self._most_rows = most_rows
+        self._most_rows = min(most_rows, _MOST_ROWS)
         self._structure = buffers
         self._buffers: list[Buffer] = leaves(buffers)
         self._capture = capture
@@ -148,15 +157,14 @@ class Graphed:
         """Runs the forward pass. The next call may overwrite the results."""
         tensors: list[Tensor] = leaves(inputs)
         rows = len(tensors[0])
+        if rows > self._most_rows:
+            return self._run_eagerly(inputs)
         padded = min(bucket(rows), self._most_rows)
         self._uses[padded] += 1
         # A capture can neither compile a kernel nor create its thread's cuBLAS handle, so an eager run comes first.
         may_capture = self._uses[padded] > _EAGER_USES and hasattr(self._thread, "has_run")
         if padded not in self._graphs and not may_capture:
-            outputs = self._forward(inputs)
-            self._thread.has_run = True
-            self._outputs = self._outputs or [output.new_empty(0, *output.shape[1:]) for output in outputs]
-            return outputs
+            return self._run_eagerly(inputs)
         if not self._inputs:
             self._allocate(tensors[0])
         for buffer, static, tensor in zip(self._buffers, self._inputs, tensors, strict=True):
@@ -171,6 +179,12 @@ class Graphed:
 
     def close(self) -> None:
         self._graphs.clear()
+
+    def _run_eagerly(self, inputs: Inputs) -> Sequence[Tensor]:
+        outputs = self._forward(inputs)
+        self._thread.has_run = True
+        self._outputs = self._outputs or [output.new_empty(0, *output.shape[1:]) for output in outputs]
+        return outputs
 
     def _allocate(self, like: Tensor) -> None:
         self._inputs = [

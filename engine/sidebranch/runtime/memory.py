@@ -206,7 +206,7 @@ def _row_bytes(decoder: TreeDecoder, longest: int, graphs: bool) -> int:
     """Returns an upper bound on the peak bytes of activations and logits for one token of a step."""
     activations = decoder.row_width * decoder.dtype.itemsize
     logits = 2 * 4 * min(decoder.vocabulary, VOCABULARY_TILE) if decoder.lm_head is not None else 0
-    # Graphs keep a second set of activations, and the reference kernel keeps attention masks.
+    # CUDA graphs keep a second set of activations for small steps, and the reference kernel keeps attention masks.
     return activations + logits + (activations if graphs else longest * decoder.dtype.itemsize)
 
 
