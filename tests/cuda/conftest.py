@@ -2,8 +2,10 @@ import importlib
 import weakref
 
 import pytest
+import torch
 
 from sidebranch.runtime import graphs, memory, placement, self_check, streams
+from sidebranch.runtime.decoder_runner import DecoderRunner
 
 
 @pytest.fixture
@@ -28,3 +30,22 @@ def card(triton_device, monkeypatch, tmp_path):
     monkeypatch.setattr(memory, "_SMALLEST_POOL", 128)
     with Card().installed(monkeypatch) as simulated:
         yield simulated
+
+
+@pytest.fixture
+def planned_only(card, monkeypatch):
+    """Gives the card its real step size, and leaves out the model's forward pass."""
+
+    def forward(runner, plan, inputs):
+        return {readout: torch.zeros(len(reads.rows), 1) for readout, reads in plan.reads.items()}
+
+    monkeypatch.setattr(memory, "_GPU_STEP", 8192)
+    monkeypatch.setattr(memory, "_SMALLEST_POOL", 1024)
+    monkeypatch.setattr(DecoderRunner, "forward", forward)
+
+
+@pytest.fixture
+def with_8b_kv(checkpoint, card):
+    sizes = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
+    with card.outside():
+        return checkpoint(hidden_size=8, intermediate_size=8, max_position_embeddings=8192, **sizes)

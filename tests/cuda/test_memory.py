@@ -10,7 +10,6 @@ import torch
 import sidebranch
 from sidebranch.benchmark.workloads import Pattern
 from sidebranch.runtime import graphs, memory, streams
-from sidebranch.runtime.decoder_runner import DecoderRunner
 from testing import reference
 from tests.cuda.models import JOB, ONE_LAYER, SMALL
 
@@ -36,25 +35,6 @@ def scalar(checkpoint, card):
         return reward, check
 
     return load
-
-
-@pytest.fixture
-def planned_only(card, monkeypatch):
-    """Gives the card its real step size, and leaves out the model's forward pass."""
-
-    def forward(runner, plan, inputs):
-        return {readout: torch.zeros(len(reads.rows), 1) for readout, reads in plan.reads.items()}
-
-    monkeypatch.setattr(memory, "_GPU_STEP", 8192)
-    monkeypatch.setattr(memory, "_SMALLEST_POOL", 1024)
-    monkeypatch.setattr(DecoderRunner, "forward", forward)
-
-
-@pytest.fixture
-def with_8b_kv(checkpoint, card):
-    sizes = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
-    with card.outside():
-        return checkpoint(hidden_size=8, intermediate_size=8, max_position_embeddings=8192, **sizes)
 
 
 def test_the_pool_has_the_size_of_its_job(with_8b_kv, planned_only, card):

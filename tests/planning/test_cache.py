@@ -1,3 +1,6 @@
+import random
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -55,3 +58,32 @@ def test_held_tokens_outlive_any_pressure_until_they_are_let_go():
     cache.release(ints([1, 2, 3, 6]), slots, held=3)
     assert cache.reserve(ints([1, 2, 3, 6])).tolist() == slots[:4].tolist()
     assert cache.free_slots + cache.cached_tokens == 8
+
+
+def send_singly(cache, prompts, length=100, opening=()):
+    """Sends each prompt in a call of its own, and returns the number of tokens that were not cached."""
+    missed = 0
+    for prompt in prompts:
+        tokens = ints([*opening, *[prompt] * length])
+        cache.begin_call()
+        missed += len(tokens) - cache.match(tokens)
+        fill(cache, tokens)
+    return missed
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_pool_grows_for_shuffled_batches_and_then_stops(seed):
+    cache, chance, missed, sizes = PrefixCache(range(1 << 20), retained=2400), random.Random(seed), 0, []
+    for first in range(0, 640, 64):
+        missed += send_singly(cache, chance.sample(list(range(first, first + 64)) * 8, 512))
+        sizes.append(cache.most_used)
+    assert missed <= 1.02 * 640 * 100
+    assert sizes[4] == sizes[-1] <= 4 * 64 * 100
+
+
+def test_rare_repeats_and_short_common_openings_do_not_grow_a_pool():
+    cache, chance = PrefixCache(range(1 << 20), retained=2400), random.Random(0)
+    for _ in range(3000):
+        prompt = chance.randrange(5000)
+        send_singly(cache, [prompt] * 2, opening=[1, 1, 1, prompt % 40])
+    assert cache.most_used <= 3 * 2400

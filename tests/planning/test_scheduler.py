@@ -240,3 +240,14 @@ def test_many_short_branches_under_a_long_prompt_keep_the_path_table_bounded():
 def test_a_sequence_that_cannot_fit_the_cache_is_an_error_and_not_a_hang():
     with pytest.raises(ValueError, match="cannot fit"):
         Machine(Budget(4, 6)).run([read_last(range(20))])
+
+
+def test_a_pool_that_is_never_idle_still_evicts_old_prompts():
+    machine = Machine(Budget(step_tokens=4, cache_tokens=1000, retained_tokens=16))
+    for prompt in range(100):
+        machine.add([Request(ints([prompt] * 4), Readout.HEAD, [3], prompt_length=4)], JobState(submitted=1))
+        if prompt > 2:
+            machine.step()
+            assert machine.scheduler.has_work
+    assert len(machine.finished) == 97
+    assert machine.cache.most_used <= 40

@@ -15,7 +15,7 @@ class Budget:
     cache_tokens: int  # at least the length of the longest sequence
     decode_rows: int = 0
     states: int = 0  # Slots for recurrent states. A model with recurrent layers needs at least 2, or 3 to generate.
-    # Once the pool has this many tokens, it evicts the prefixes of earlier calls rather than grow.
+    # Once the pool has this many tokens, it evicts old calls' prefixes rather than grow; see `PrefixCache`.
     retained_tokens: int | None = None
 
     @property

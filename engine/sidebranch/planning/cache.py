@@ -19,6 +19,10 @@ import numpy as np
 from sidebranch.planning.recurrent import StateCache
 from sidebranch.planning.request import Ints, common_prefix
 
+# `PrefixCache._retained` rises by this many tokens for each token that is reused shortly before its eviction, and falls
+# by half a token for each new one. So a pool grows only while such late hits save over 3% of the prefixes' compute.
+_RETAINED_PER_LATE_HIT = 16
+
 
 class SlotAllocator:
     """A stack of the free slots. Unused slots stay at the bottom, so their memory need not be allocated yet."""
@@ -69,7 +73,12 @@ def _slots_of(path: list[_Node]) -> Ints:
 
 
 class PrefixCache:
-    """One model's prefix cache, which maps token prefixes to KV slots. Tokens are tagged as in `with_adapter`."""
+    """One model's prefix cache, which maps token prefixes to KV slots. Tokens are tagged as in `with_adapter`.
+
+    A slot's memory is allocated on its first use, and a trainer on the same GPU may need that memory. So once
+    `retained` slots are in use, the cache evicts the prefixes of old calls before it touches a new slot. That threshold
+    rises while old prefixes are still being reused, as when a trainer sends a batch's samples one at a time.
+    """
 
     def __init__(self, slots: range, states: StateCache | None = None, retained: int | None = None) -> None:
         self._allocator = SlotAllocator(slots)
@@ -79,7 +88,8 @@ class PrefixCache:
         self._by_age: OrderedDict[_Node, None] = OrderedDict()
         self._step = 0
         self._unheld = len(slots)
-        self._retained = math.inf if retained is None else retained
+        self._least_retained = math.inf if retained is None else retained
+        self._retained = self._least_retained
         self._call_starts = (0, 0)  # the first step of the previous call, and of the current one
         # A lookup resumes from the most recently pinned path and not from the root, since a long rollout has a node for
         # each of its turns. Nodes are evicted or split only while a newer path is pinned, so the nodes of `_last_path`
@@ -108,11 +118,7 @@ class PrefixCache:
             self.states.extend(slots.stop)
 
     def begin_call(self) -> None:
-        """Marks the start of a call to the reward.
-
-        Once the pool exceeds its retained size, tokens that neither this call nor the previous one has used are evicted
-        before the pool grows.
-        """
+        """Marks the start of a call to the reward. Tokens are old once neither it nor the previous call used them."""
         self._call_starts = self._call_starts[1], self._step + 1
 
     def begin_step(self) -> None:
@@ -176,6 +182,7 @@ class PrefixCache:
         path, length = self._walk(tokens)
         if length < _end_of(path):
             path[-1] = self._split(path[-1], length)
+        self._retain_more_for_late_hits(path)
         self._pin(path)
         self._last_path = path
         self._last_tokens = tokens.copy()
@@ -186,6 +193,20 @@ class PrefixCache:
         siblings[int(tokens[0])] = leaf = _Node(tokens.copy(), slots, _end_of(path) + len(tokens), siblings)
         path.append(leaf)
         self._pin(path)
+        self._retained = max(self._least_retained, self._retained - len(tokens) / 2)
+
+    def _retain_more_for_late_hits(self, path: list[_Node]) -> None:
+        """Raises the eviction threshold for each old node in `path` that was over halfway to its eviction.
+
+        A hit that late suggests that other prefixes are evicted just before their reuse.
+        """
+        most = 2 * self._allocator.used
+        if self._retained >= most or not self._by_age:
+            return
+        halfway = (next(iter(self._by_age)).last_step + self._step) / 2
+        late_before = min(halfway, self._call_starts[0])
+        hits = sum(len(node.slots) for node in path if node.last_step < late_before and not node.holders)
+        self._retained = min(most, self._retained + _RETAINED_PER_LATE_HIT * hits)
 
     def _walk(self, tokens: Ints) -> tuple[list[_Node], int]:
         """Returns the nodes along `tokens`, and how many tokens match. The last node may match only in part."""
@@ -206,6 +227,7 @@ class PrefixCache:
         length = len(node.tokens) - (node.end - end)
         head = _Node(node.tokens[:length].copy(), node.slots[:length].copy(), end, node.siblings)
         head.holders = node.holders
+        head.last_step = node.last_step
         head.siblings[int(head.tokens[0])] = head
         node.tokens = node.tokens[length:].copy()
         node.slots = node.slots[length:].copy()

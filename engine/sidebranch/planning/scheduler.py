@@ -45,7 +45,7 @@ class Scheduler:
         states = StateCache(budget) if budget.states else None
         self.budget = budget
         self.cache = PrefixCache(budget.cache_slots, states, budget.retained_tokens)
-        self._last_job: JobState | None = None
+        self._call_opener = JobState()  # the job at which the cache last began a call
         self._generations = self._generation_type(self.cache, budget, stopping) if stopping else None
         self._queues: OrderedDict[JobState, deque[Branch]] = OrderedDict()  # The first job is the one being served.
         self._position = 0  # the position up to which the current job's first branch has been scheduled
@@ -66,8 +66,8 @@ class Scheduler:
 
     def add(self, states: Sequence[RequestState[Any]]) -> None:
         """Queues one job's requests as one prefix tree. They share KV with other requests through the prefix cache."""
-        if states and states[0].job is not self._last_job and not self.has_work:
-            self._last_job = states[0].job
+        if states and self._begins_call(states[0].job):
+            self._call_opener = states[0].job
             self.cache.begin_call()
         if generations := [state for state in states if isinstance(state.request, Generation)]:
             if self._generations is None:
@@ -110,6 +110,16 @@ class Scheduler:
     def pop_finished(self) -> list[RequestState[Any]]:
         finished, self._finished = self._finished, []
         return finished
+
+    def _begins_call(self, job: JobState) -> bool:
+        """Returns whether the prefix cache should count a job as a new call, which ages the earlier calls' prefixes.
+
+        Concurrent jobs count as one call, but only until the first of them ends. Otherwise no prefix would ever be old
+        in an engine that is always busy.
+        """
+        opener = self._call_opener
+        has_ended = opener.error is not None or opener.finished >= opener.submitted
+        return job is not opener and (has_ended or not self.has_work)
 
     def _build_tree(self, states: Sequence[RequestState[Request]]) -> list[Branch]:
         return build_tree(states)

@@ -123,10 +123,14 @@ class Engine:
         """Returns the number by which requests name the model."""
         forking.watch(self)
         self.runners.append(runner)
-        pools = max(sum(each.shares_prefixes for each in self.runners), 1)
-        for each in self.runners:
-            each.resources = replace(each.resources, allowance=replace(each.resources.allowance, pools=pools))
+        self._change_allowances(pools=max(sum(each.shares_prefixes for each in self.runners), 1))
         return len(self.runners) - 1
+
+    def keep_whole_pools(self) -> None:
+        """Lets old prompts fill each model's KV pool before any is evicted, as suits a server."""
+        self._change_allowances(keeps_whole_pool=True)
+        if any(runner.budget and runner.budget.retained_tokens is not None for runner in self.runners):
+            self.reset(free_memory=True)  # The next step chooses new budgets.
 
     def new_job(self) -> JobState:
         self._check_process()
@@ -233,6 +237,10 @@ class Engine:
             self._fork_fault = "was in use when this process was forked, and that call cannot end here"
         else:
             self._stepping.release()
+
+    def _change_allowances(self, **changes: Any) -> None:
+        for runner in self.runners:
+            runner.resources = replace(runner.resources, allowance=replace(runner.resources.allowance, **changes))
 
     def _check_process(self) -> None:
         if self._fork_fault:

@@ -24,7 +24,7 @@ _GPU_STEP = 8192
 _GPU_CACHE_TOKENS = 1 << 18
 _GPU_DECODE_ROWS = 256
 _GPU_ENCODER_STEP = 16384
-_GPU_RETAINED_BYTES = 1 << 30
+_GPU_RETAINED_BYTES = 1 << 30  # A GPU's pool grows this far for old calls' prompts, even if none is ever reused.
 # The pool has at most one recurrent state per this many cached tokens, since few prompts are shorter.
 _TOKENS_PER_STATE = 32
 # Enough recurrent states for the pending forks in a tree of about a thousand sequences, and for a few prompts.
@@ -40,6 +40,7 @@ class Allowance:
     # The number of KV pools in the engine, across all the rewards of a weighted sum. They divide the default cache size
     # and a GPU's free memory between them.
     pools: int = 1
+    keeps_whole_pool: bool = False  # Whether old prompts may fill the pool, since no trainer needs that memory.
 
     def share(self, free_bytes: int | None, longest: int, needed: int) -> int | None:
         """Returns the bytes that one model's steps and KV may take, or None if unbounded. Raises if below `needed`."""
@@ -76,7 +77,7 @@ def choose_decoder_budget(
         decode_rows = _GPU_DECODE_ROWS if stopping else 0
         most_cached = _GPU_CACHE_TOKENS
         cache_bytes = (free_bytes or 0) // (2 if stopping else 4) // allowance.pools
-        retained = _GPU_RETAINED_BYTES // allowance.pools // slot_bytes
+        retained = None if allowance.keeps_whole_pool else _GPU_RETAINED_BYTES // allowance.pools // slot_bytes
     cache = max(min(most_cached, cache_bytes // slot_bytes), longest + longest // 4 + step)
     states = least_states = 0
     if state_bytes := _state_bytes(decoder):

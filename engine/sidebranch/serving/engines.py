@@ -54,6 +54,7 @@ class LocalEngine:
         self._warnings = WarningFilter()
         self._background = Background(self._die)
         self._reward = self._background.load(load).result()
+        self._reward.engine.keep_whole_pools()
         self.info = self._reward.describe()
 
     @property
