@@ -1,6 +1,7 @@
-"""What bfloat16 costs in error, and what keeping a checkpoint's weights in it gains under float32."""
+"""What bfloat16 and float8 cost in error, and what keeping a checkpoint's weights in bfloat16 gains under float32."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +20,9 @@ from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.models.layers.module import WeightLoader
 from sidebranch.runtime.offloading import tensors_of
 from sidebranch_kernels.c_ops import library, matmul
+from testing.workloads import rm_bench_sample
+
+_FLOAT8_RECORDS = 10  # from each RM-Bench file. A share of reversed pairs needs a few hundred pairs to be steady.
 
 
 def test_the_error_of_bfloat16(scalar_model, report, pytestconfig):
@@ -37,6 +41,23 @@ def test_the_error_of_bfloat16(scalar_model, report, pytestconfig):
         report.add("precision", name, reversed=Figure(np.mean(signs < 0), "%"), tied=Figure(np.mean(signs == 0), "%"))
     for column, error in errors["sidebranch"].items():
         report.add("precision", "ratio", **{column: Figure(error / errors["transformers"][column], TIMES, at_most=0.7)})
+
+
+def test_the_error_of_float8(scalar_model, report, pytestconfig):
+    if not (folder := pytestconfig.getoption("--rm-bench")):
+        pytest.skip("needs --rm-bench")
+    job = rm_bench_sample(Path(folder), _FLOAT8_RECORDS)
+    exact, *narrow = (
+        sidebranch.load(scalar_model, device="cpu", dtype=dtype).score(job.prompts, job.responses)
+        for dtype in ("float32", "bfloat16", "float8")
+    )
+    for name, scores in zip(("bfloat16", "float8"), narrow, strict=True):
+        assert np.isfinite(scores).all()
+        errors = np.abs(scores - exact)
+        signs = _signs_of_pairs(scores) * _signs_of_pairs(exact)
+        report.add("float8", name, mean=Figure(errors.mean()), largest=Figure(errors.max()))
+        report.add("float8", name, reversed=Figure(np.mean(signs < 0), "%"), pairs=Figure(signs.size))
+    report.add("float8", "float32", spread=Figure(exact.reshape(-1, 6).std(1).mean()))
 
 
 def _signs_of_pairs(scores):

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from sidebranch_kernels import torch_ops
 from sidebranch_kernels.interface import (
+    FLOAT8_ALIGNMENT,
     Chunks,
     DecodeLayout,
+    Float8,
     HeadShape,
     KernelSet,
     LayerKV,
@@ -306,7 +308,56 @@ def _pool_embedding(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     return [ops.pool_embedding(draw.normal(150, sizes.hidden).abs().float(), spans)]
 
 
-CASES: dict[str, Callable[[KernelSet, Sizes, Draw], list[Tensor]]] = {
+def _rounded_away(found: Float8, exact: Tensor) -> Tensor:
+    """Returns |exact| plus the size of each value's rounding error.
+
+    Near a tie, two correct kernels may round in opposite directions. Their values then differ by a whole FP8 step, but
+    their errors have the same size.
+    """
+    return exact.abs() + (found.dequantised() - exact).abs()
+
+
+def _quantise(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
+    """Quantises rows of very different sizes. Then checks which of four rows stay finite: NaN, infinity, 0 and 1."""
+    x = draw.normal(sizes.rows, sizes.attention.heads * sizes.attention.head_dim)
+    x[::2] *= 1024
+    special = draw.normal(4, x.shape[1]).mul_(0)
+    special[:, 1] = special.new_tensor([torch.nan, torch.inf, 0, 1])
+    is_finite = ops.quantise(special).dequantised().isfinite().all(1)
+    return [_rounded_away(ops.quantise(x), x.float()), is_finite.float()]
+
+
+def _add_rms_norm_float8(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
+    update, residual = draw.normal(sizes.rows, sizes.hidden), draw.normal(sizes.rows, sizes.hidden).float()
+    weight = draw.normal(sizes.hidden).float()
+    results = []
+    for x in (None, update):
+        exact = torch_ops.add_rms_norm(x, residual.clone(), weight, _EPS)
+        results.append(_rounded_away(ops.add_rms_norm_float8(x, residual, weight, _EPS), exact))
+    return [*results, residual]
+
+
+def _gated_activation_float8(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
+    gate_up = draw.normal(sizes.rows, 2 * sizes.intermediate, scale=3.0)
+    return [
+        _rounded_away(ops.gated_activation_float8(gate_up, gelu), torch_ops.gated_activation(gate_up.float(), gelu))
+        for gelu in (False, True)
+    ]
+
+
+def _linear_float8(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
+    """Runs with few rows and with many, since torch has different kernels for them."""
+    inputs = sizes.hidden + -sizes.hidden % FLOAT8_ALIGNMENT
+    outputs = 17 * FLOAT8_ALIGNMENT
+    weight = ops.pack_float8(torch_ops.quantise(draw.normal(outputs, inputs, scale=inputs**-0.5)))
+    return [
+        ops.linear_float8(torch_ops.quantise(draw.normal(rows, inputs)), weight, bias, draw.dtype)
+        for rows, bias in ((sizes.rows, None), (sizes.rows + 300, draw.normal(outputs)))
+    ]
+
+
+Case = Callable[[KernelSet, Sizes, Draw], list[Tensor]]
+CASES: dict[str, Case] = {
     "add_rms_norm": _add_rms_norm,
     "rope_kv_write": _rope_kv_write,
     "tree_attention": _tree_attention,
@@ -323,6 +374,13 @@ CASES: dict[str, Callable[[KernelSet, Sizes, Draw], list[Tensor]]] = {
     "packed_attention": _packed_attention,
     "pool_embedding": _pool_embedding,
 }
+# On a GPU, these need FP8 hardware, and run only in bfloat16.
+FLOAT8_CASES: dict[str, Case] = {
+    "quantise": _quantise,
+    "add_rms_norm_float8": _add_rms_norm_float8,
+    "gated_activation_float8": _gated_activation_float8,
+    "linear_float8": _linear_float8,
+}
 
 
 def error_against_reference(name: str, ops: KernelSet, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> float:
@@ -332,8 +390,9 @@ def error_against_reference(name: str, ops: KernelSet, sizes: Sizes, device: tor
     """
     draw = Draw(device, dtype, dtype, torch.Generator().manual_seed(0))
     exact = replace(draw, device=torch.device("cpu"), dtype=torch.float32, generator=torch.Generator().manual_seed(0))
+    case = (CASES | FLOAT8_CASES)[name]
     errors = []
-    for actual, expected in zip(CASES[name](ops, sizes, draw), CASES[name](torch_ops, sizes, exact), strict=True):
+    for actual, expected in zip(case(ops, sizes, draw), case(torch_ops, sizes, exact), strict=True):
         relative = (actual.cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
         errors.append(float(relative.nan_to_num(torch.inf, torch.inf).max()))
     return max(errors)

@@ -12,6 +12,10 @@ DELTA_CHUNK = 32  # the most rows in a chunk of the delta rule
 # Sampling picks a block of this many tokens first. Changing the size changes which tokens a seed draws.
 SAMPLING_BLOCK = 256
 UNLIMITED = 1 << 24  # more rows or positions than any step has
+FLOAT8 = torch.float8_e4m3fn
+FLOAT8_MAX = 448.0
+FLOAT8_LEAST_PEAK = 1e-20  # A row's largest magnitude is raised to this, so that a row of zeros has a scale above 0.
+FLOAT8_ALIGNMENT = 16  # Both sizes of a weight must be multiples of this for torch's FP8 matmul.
 
 
 @dataclass(frozen=True)
@@ -152,6 +156,24 @@ class RowAdapters:
 
 
 @dataclass(frozen=True)
+class Float8:
+    """A matrix in FP8, with a scale for each row: a token of the activations, or an output channel of a weight.
+
+    A row that held NaN or infinity has a scale that is not finite, so a matmul passes the fault on.
+    """
+
+    values: Tensor  # [rows, width]
+    scales: Tensor  # [rows, 1], float32
+
+    def __len__(self) -> int:
+        return len(self.scales)
+
+    def dequantised(self) -> Tensor:
+        """Returns the matrix in float32. A weight must not have been packed."""
+        return self.values.float() * self.scales
+
+
+@dataclass(frozen=True)
 class SamplingRule:
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
@@ -187,6 +209,23 @@ class KernelSet(Protocol):
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype | None = None
     ) -> Tensor:
         """Adds any `x` to `residual` in place, and returns the norm of the sum in `dtype`, by default `residual`'s."""
+
+    def quantise(self, x: Tensor) -> Float8:
+        """Scales each row of `x` so that its largest magnitude is FP8's largest, and rounds it to FP8."""
+
+    def add_rms_norm_float8(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Float8:
+        """Computes `add_rms_norm` in float32, and quantises the norm."""
+
+    def gated_activation_float8(self, gate_up: Tensor, gelu: bool = False) -> Float8:
+        """Computes `gated_activation` in float32, and quantises the result."""
+
+    def pack_float8(self, weight: Float8) -> Float8:
+        """Converts a weight, [outputs, inputs], to the backend's layout for `linear_float8`."""
+
+    def linear_float8(
+        self, x: Float8, weight: Float8, bias: Tensor | None = None, dtype: torch.dtype = torch.bfloat16
+    ) -> Tensor:
+        """Returns x · weightᵀ + bias in `dtype`, as [rows, outputs]. On a GPU, `dtype` and `bias` must be bfloat16."""
 
     def rope_kv_write(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, norms: Tensor | None, eps: float, kv: LayerKV, slots: Tensor

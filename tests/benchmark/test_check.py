@@ -4,6 +4,7 @@ import pytest
 
 from sidebranch.benchmark import check
 from sidebranch.benchmark.check import check_model
+from sidebranch.cli.check import run_check
 from sidebranch.rewards.judging.choices import Choices
 from testing import tiny
 
@@ -37,3 +38,15 @@ def test_a_judge_is_checked_and_verdicts_that_are_off_are_a_mismatch(name, check
     verdicts = Choices.verdicts
     monkeypatch.setattr(Choices, "verdicts", lambda self, results: verdicts(self, [1.05 * each for each in results]))
     assert not next(check_model(arguments)).holds
+
+
+def test_float8_is_checked_against_transformers_with_the_same_rounding(checkpoint, scale_scores, capsys):
+    arguments = {"model": checkpoint(num_hidden_layers=1), "device": "cpu", "dtype": "float8", "max_length": 100}
+    result = next(check_model(arguments))
+    assert result.holds
+    assert result.agreement.difference > 2 * result.bfloat16_difference > 0
+    scale_scores(1.5)
+    assert not run_check(arguments)
+    printed = capsys.readouterr().out
+    assert "twice transformers' own with FP8's rounding" in printed
+    assert f"{result.bfloat16_difference:.1e} at most for transformers in bfloat16" in printed

@@ -20,24 +20,28 @@ from sidebranch.benchmark.baselines.choosing import (
     has_judge,
     has_scorer,
 )
+from sidebranch.benchmark.baselines.float8 import float8_rounding
 from sidebranch.benchmark.baselines.judging import JudgingBaseline
 from sidebranch.benchmark.baselines.replay import ReplayBaseline, record
 from sidebranch.benchmark.baselines.scoring import (
     BaselineTokenizer,
 )
-from sidebranch.benchmark.comparison import compare_with_transformers, repeat
+from sidebranch.benchmark.comparison import compare_with_transformers, repeat, score_unbatched
 from sidebranch.benchmark.subject import Subject
 from sidebranch.benchmark.timing import score_cold
-from sidebranch.benchmark.tolerances import Agreement
+from sidebranch.benchmark.tolerances import Agreement, within, within_baseline_error
 from sidebranch.benchmark.workloads import Pattern, Workload
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
 from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.setup import Setup
+from sidebranch.runtime.paths import is_decoder_only
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.stats import Stats, since
 
 BEST_OF_N = Pattern("scalar", (200, 200), 8, (20, 60), (1, 8))
+# One prompt's responses share most of its FP8 error, so the largest error is compared over at least this many prompts.
+_FLOAT8_PROMPTS = 4
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class CheckResult:
     baseline_seconds: float
     baseline_strategy: str  # the fastest batching strategy
     texts: tuple[int, int]  # how many of the texts that transformers generated again equal ours, and how many in all
+    bfloat16_difference: float | None = None  # under float8: how far transformers in bfloat16 is from float32
 
     @property
     def holds(self) -> bool:
@@ -122,6 +127,15 @@ def _check_reward(named: Recipe, given: dict[str, Any], kind: str, recipe: Recip
         agreement = replace(comparison, exact=unbatched.scores[-1]).agreement(per=method.summed_tokens)
     else:
         agreement = comparison.agreement(per=method.summed_tokens, names=method.error_strategies)
+    texts = baseline.count_equal_texts() if isinstance(baseline, ReplayBaseline) else (0, 0)
+    bfloat16_difference = None
+    if setup.placement.is_float8 and is_decoder_only(setup.checkpoint):
+        assert comparison.exact is not None
+        unrounded = next(iter(comparison.baselines.values())).scores
+        bfloat16_difference = within(unrounded, comparison.exact, per=method.summed_tokens).difference
+        with float8_rounding():
+            rounded = score_unbatched(baseline, jobs)
+        agreement = within_baseline_error(ours.scores, comparison.exact, rounded, per=method.summed_tokens)
     # Neither side is warmed up separately, so each side's time is that of its best round.
     best_times = {name: min(rounds.seconds) for name, rounds in comparison.baselines.items()}
     fastest = min(best_times, key=best_times.__getitem__)
@@ -137,7 +151,8 @@ def _check_reward(named: Recipe, given: dict[str, Any], kind: str, recipe: Recip
         seconds=min(ours.seconds),
         baseline_seconds=best_times[fastest],
         baseline_strategy=f"{fastest}, and given the generated texts" if method.stats.generated_tokens else fastest,
-        texts=baseline.count_equal_texts() if isinstance(baseline, ReplayBaseline) else (0, 0),
+        texts=texts,
+        bfloat16_difference=bfloat16_difference,
     )
 
 
@@ -148,7 +163,7 @@ def _scoring_method(subject: Subject) -> _Method:
     checkpoints = baseline_checkpoints(setup)
     tokenizer = baseline_tokenizer(setup)
     limit = setup.options.max_length or min(checkpoint.config.max_position_embeddings for checkpoint in checkpoints)
-    job = _job_that_fits(tokenizer, BEST_OF_N.default_prompts(setup.placement.device.type), limit)
+    job = _job_that_fits(tokenizer, _count_prompts(setup.placement), limit)
     sequences = tokenizer.encode(job.prompts, job.responses, is_implicit)
     score_cold(subject.reward, job)
     return _Method(
@@ -200,8 +215,12 @@ def _replay_method(subject: Subject, named: Recipe, given: dict[str, Any]) -> _M
 
 
 def _job_for(subject: Subject) -> Workload:
-    prompts = BEST_OF_N.default_prompts(subject.setup.placement.device.type)
-    return BEST_OF_N.make(prompts, subject.reward.columns, subject.max_words)
+    return BEST_OF_N.make(_count_prompts(subject.setup.placement), subject.reward.columns, subject.max_words)
+
+
+def _count_prompts(placement: Placement) -> int:
+    prompts = BEST_OF_N.default_prompts(placement.device.type)
+    return max(prompts, _FLOAT8_PROMPTS) if placement.is_float8 else prompts
 
 
 def _job_that_fits(tokenizer: BaselineTokenizer, prompts: int, limit: int) -> Workload:

@@ -48,6 +48,7 @@ def within_baseline_error(
     """Applies the rule for 16 bits: our error against float32 is at most twice the baseline's in the same dtype.
 
     No fixed tolerance would do, since rounding moves one model's scores a hundred times as far as another's.
+    The rule serves float8 too, with a baseline that rounds its matmuls' inputs and weights to FP8.
     """
     baseline_errors = _differences(baseline_scores, exact, per)
     baseline_error = baseline_errors[np.isfinite(baseline_errors)].max(initial=0)  # Ignore its overflows.

@@ -13,6 +13,7 @@ from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
+from sidebranch.checkpoints.float8 import scale_name
 from sidebranch.checkpoints.folder import ModelFolder
 from sidebranch.checkpoints.tensors import EMBEDDING, LM_HEAD, Shapes, can_be_mapped, load_tensors, stored_shapes
 from sidebranch.checkpoints.unmerged import Unmerged
@@ -144,14 +145,20 @@ class Checkpoint(ModelFolder):
         """Raises if an adapter changes a tensor that its base lacks. Does nothing for a full model."""
 
     def tensor(self, name: str) -> Tensor:
-        """Returns a tensor by canonical name. Each call maps the file again, so its pages are freed with the tensor."""
+        """Returns a tensor by canonical name. Each call maps the file again, so its pages are freed with the tensor.
+
+        Only a weight in a decoder layer may be quantised. It is returned in FP8, and the caller must apply its scale.
+        """
         file, stored_name, _ = self._contents[name]
         with self.reading(file.name):
             if can_be_mapped(file):
                 tensor = load_tensors(file, stored_name)[stored_name]
             else:
                 tensor = self._load_whole(file)[stored_name].clone()
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
+        if name.startswith("model.layers.") and scale_name(name) in self._contents:
+            if tensor.dtype != torch.float8_e4m3fn:
+                raise self.error(f"{name} has a scale, so it must be float8_e4m3fn, but it is {tensor.dtype}")
+        elif not tensor.is_floating_point() or tensor.element_size() < 2:
             raise self.error(f"{name} is {tensor.dtype}; this tensor must not be quantised")
         return tensor
 

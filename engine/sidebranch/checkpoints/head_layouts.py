@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sidebranch.checkpoints import gating
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from sidebranch.checkpoints.float8 import scale_name, why_not_float8
 from sidebranch.checkpoints.heads import GatedHead, Head, Label, NormedHead, label_names, mix_labels
 from sidebranch.checkpoints.origins import openrlhf_head, published_name
 from sidebranch.checkpoints.tensors import EMBEDDING, LM_HEAD, SCORE, Shapes, check_shapes, list_names
@@ -173,11 +174,18 @@ def logit_head(checkpoint: Checkpoint, tokens: Sequence[Any], meaning: str) -> H
     """
     if not all(type(token) is int and 0 <= token < checkpoint.text_config.vocab_size for token in tokens):
         raise checkpoint.error(f"its vocabulary lacks a token for {meaning}: {tokens}")
-    if (name := output_table(checkpoint)) is None or checkpoint.is_quantised:
+    if (name := output_table(checkpoint)) is None or _may_be_quantised(checkpoint, name):
         # The weights are filled in later, once transformers has loaded the model.
         return Head((), tokens=tuple(tokens))
     rows = checkpoint.tensor(name)[list(tokens)].to(torch.float32)
     return Head(((rows[:1] - rows[1:].sum(0), None),), tokens=tuple(tokens))
+
+
+def _may_be_quantised(checkpoint: Checkpoint, name: str) -> bool:
+    """Returns False only if the checkpoint's layout shows that this weight is stored as it is."""
+    if not checkpoint.is_quantised:
+        return False
+    return bool(why_not_float8(checkpoint.config.quantization_config)) or scale_name(name) in checkpoint.shapes
 
 
 def _objectives(checkpoint: Checkpoint, label: Label | None) -> Head:

@@ -87,6 +87,8 @@ class MergedCheckpoint(Checkpoint):
         if name not in self.factors:
             return tensor
         self._check_fit(name)
+        if tensor.dtype == torch.float8_e4m3fn:
+            raise self.error(f"cannot be merged into {name}, which its base stores in FP8")
         down, up = self._factors_as_stored(name)
         return tensor.float().addmm(up, down)
 

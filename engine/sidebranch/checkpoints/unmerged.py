@@ -1,4 +1,4 @@
-"""Applies a LoRA whose update is too small to merge in 16 bits, where W + up · down would round back to W.
+"""Applies a LoRA whose update is too small to merge in 16 bits or FP8, where W + up · down would round back to W.
 
 Instead, `up` is appended to the weight as extra columns, and x · downᵀ is appended to the input:
 
@@ -33,6 +33,8 @@ class Unmerged:
 
     def can_merge_in(self, dtype: torch.dtype) -> bool:
         """Returns whether the LoRA's term survives when the merged weight is rounded to `dtype`."""
+        if torch.float8_e4m3fn in (dtype, self.weight.dtype):
+            return False
         if dtype == torch.float32:
             return True
         return rounding_loss(sample_rows(self.weight), sample_rows(self.up) @ self.down, dtype) <= _MAX_ROUNDING_ERROR
@@ -48,14 +50,18 @@ def rounding_loss(weight: Tensor, change: Tensor, dtype: torch.dtype) -> float:
     return float((kept - change).norm() / change.norm()) if change.any() else 0.0
 
 
-def widen(parts: Sequence[Unmerged], device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Fuses layers with the same input. Returns [W, up], as [outputs, inputs + rank], and down, [rank, inputs]."""
+def join_factors(parts: Sequence[Unmerged]) -> tuple[Tensor, Tensor]:
+    """Joins the LoRAs of layers that have the same input. Returns down, [rank, inputs], and up, [outputs, rank]."""
     down = torch.cat([part.down for part in parts])
     up = torch.block_diag(*(part.up for part in parts))
     # Rescale both factors to the same magnitude, or a small `up` would underflow in float16.
-    scale = (down.abs().max() / up.abs().max()).sqrt()
+    scale = (down.abs().max() / up.abs().max()).sqrt() if down.any() and up.any() else 1
     padding = -len(down) % _RANK_ALIGNMENT
-    down = F.pad(down / scale, (0, 0, 0, padding))
-    up = F.pad(up * scale, (0, padding))
+    return F.pad(down / scale, (0, 0, 0, padding)), F.pad(up * scale, (0, padding))
+
+
+def widen(parts: Sequence[Unmerged], device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Fuses layers with the same input. Returns [W, up], as [outputs, inputs + rank], and down, [rank, inputs]."""
+    down, up = join_factors(parts)
     weight = torch.cat([part.weight.to(device, dtype) for part in parts])
     return torch.cat([weight, up.to(device, dtype)], 1), down.to(device, dtype)

@@ -22,8 +22,10 @@ def run_check(arguments: dict[str, Any]) -> bool:
 
 def _print(model: str, result: CheckResult) -> bool:
     difference, allowed = result.agreement.difference, result.agreement.allowed
+    is_float8 = result.bfloat16_difference is not None
     unit = " a token" if result.is_implicit else ""
-    basis = ", twice transformers' own" if allowed > FLOAT32_TOLERANCE else ""
+    rounding = " with FP8's rounding" if is_float8 else ""
+    basis = f", twice transformers' own{rounding}" if allowed > FLOAT32_TOLERANCE else ""
     at_its_best = "" if result.baseline_strategy.startswith("unshared") else " at its best"
     baseline = f"{result.baseline_seconds:.3f} s for transformers{at_its_best} ({result.baseline_strategy})"
     equal_texts, texts = result.texts
@@ -38,6 +40,8 @@ def _print(model: str, result: CheckResult) -> bool:
     line("job", f"{result.responses} responses, {BEST_OF_N.responses} a prompt; {result.tokens:,} tokens")
     line("shared", f"{result.shared:.0%} of the tokens; your own jobs will differ")
     line("difference", f"{difference:.1e}{unit} at most from float32 transformers (allowed: {allowed:.1e}{basis})")
+    if is_float8:
+        line("bfloat16", f"{result.bfloat16_difference:.1e}{unit} at most for transformers in bfloat16, to compare")
     if texts:
         line("texts", f"{equal_texts} of {texts} equal those that transformers generates")
     line("time", f"{result.seconds:.3f} s, against {baseline}")

@@ -88,6 +88,9 @@ class Decoder(TreeDecoder):
         self.lm_head = lm_head if uses_logits else None  # [vocabulary, hidden]
         self._packed_lm_head = loader.ops.pack_weight(lm_head) if Readout.NEXT_TOKEN in readouts else None
         super().__init__(name, self._embedding.weight, loader.ops, head, loader.activation_dtype)
+        self.is_float8 = loader.is_float8
+        if self.is_float8:
+            self.path += ", with FP8 matmuls"
 
     def trunk(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor]:
         """Runs the layers up to the last one's KV write.
@@ -98,7 +101,7 @@ class Decoder(TreeDecoder):
         residual = self._embedding(inputs.tokens).float()
         update = None
         for layer, layer_kv in zip(self._layers, kv, strict=True):
-            normed = layer.attention_norm(residual, update)
+            normed = layer.attention_norm.input_for(layer.attention.qkv, residual, update)
             q = layer.attention.write_kv(normed, cos, sin, layer_kv, inputs.write_slots, inputs.adapters)
             if layer is not self._layers[-1]:
                 update = layer.finish_in_place(q, residual, layer_kv, inputs.layout, inputs.adapters)

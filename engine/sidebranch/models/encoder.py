@@ -4,7 +4,7 @@
 MLP can then run only for the tokens whose output is requested.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -64,6 +64,7 @@ class Encoder(Model):
         head: Head | None = None,
     ) -> None:
         self.architecture = architecture
+        loader = replace(loader, is_float8=False)  # Encoders are too small to gain from FP8.
         self._embeddings = architecture.embeddings.load(loader)
         self._bias = architecture.attention_bias.load(loader).table if architecture.attention_bias else None
         self._layers = [layer.load(loader) for layer in architecture.layers]

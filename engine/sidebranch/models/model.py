@@ -16,6 +16,7 @@ class Model:
     """A model whose weights are on their device."""
 
     path = "native, on our own layers"  # How the model runs and why, as `Reward.paths` shows it.
+    is_float8 = False  # Whether the layers multiply in FP8.
 
     def __init__(
         self, name: str, embedding: Tensor, ops: KernelSet, head: Head | None, dtype: torch.dtype | None = None

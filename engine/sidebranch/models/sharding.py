@@ -18,7 +18,7 @@ from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.models.layers.linear import Linear
 from sidebranch.models.layers.module import WeightLoader
 from sidebranch.models.layers.transformer import DecoderLayer
-from sidebranch_kernels import RowAdapters
+from sidebranch_kernels import Float8, RowAdapters
 
 OUTPUTS, INPUTS = 0, 1  # The dimensions of a linear layer's weight.
 
@@ -69,10 +69,10 @@ class RowParallelLinear(Linear):
         # Only rank 0 has the bias, so that the sum includes it once.
         return cls(linear.outputs, linear.inputs, linear.has_bias and shard.rank == 0, shard=shard)
 
-    def __call__(self, x: Tensor, adapters: RowAdapters | None = None) -> Tensor:
+    def __call__(self, x: Tensor | Float8, adapters: RowAdapters | None = None) -> Tensor:
         return self.shard.sum(super().__call__(x, adapters))
 
-    def add_to(self, residual: Tensor, x: Tensor, adapters: RowAdapters | None) -> Tensor:
+    def add_to(self, residual: Tensor, x: Tensor | Float8, adapters: RowAdapters | None) -> Tensor:
         """Returns the output for the next norm to add, since the residual may be added only after the all-reduce."""
         return self(x, adapters)
 
@@ -123,8 +123,6 @@ def shard_decoder(
         if whole is None or name not in dims:
             return whole
         down, up = shard.slice_lora(whole.down, whole.up, dims[name])
-        if not (down.any() and up.any()):  # The LoRA leaves this slice unchanged, so merging loses nothing.
-            return None
         return replace(whole, weight=shard.slice(whole.weight, dims[name]).contiguous(), down=down, up=up)
 
     adapters = shard.slice_adapters(loader.adapters, lambda module: dims.get(f"{module}.weight"))

@@ -15,6 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.embedder import read_embedder
+from sidebranch.checkpoints.float8 import why_not_float8
 from sidebranch.checkpoints.head_layouts import is_ported
 from sidebranch.checkpoints.pretrained import language_model_class
 from sidebranch.checkpoints.tensors import SCORE
@@ -96,7 +97,7 @@ def choose_path(checkpoint: Checkpoint, task: Task, backend: str = "auto", is_fl
     A path that cannot run the checkpoint raises `UnsupportedError`, and the next path is given that reason.
     """
     if is_float8:
-        if not (is_native_encoder(checkpoint) or is_any_encoder(checkpoint)):
+        if is_decoder_only(checkpoint):
             return _choose_for_float8(checkpoint, task, backend)
         warnings.warn(f"{checkpoint.name}: runs in bfloat16, since float8 is only for decoders", stacklevel=1)
     if reason := _why_library_only(checkpoint, task, backend):
@@ -125,9 +126,22 @@ def is_any_encoder(checkpoint: Checkpoint) -> bool:
     return checkpoint.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or checkpoint.config.is_encoder_decoder
 
 
-def read_decoder_architecture(checkpoint: Checkpoint) -> DecoderArchitecture:
+def is_decoder_only(checkpoint: Checkpoint) -> bool:
+    """Returns False for an encoder, and for an embedder that is no transformers model. Neither ever runs in FP8."""
+    return bool(checkpoint.first_file("config.json", "adapter_config.json")) and not is_any_encoder(checkpoint)
+
+
+def read_decoder_architecture(checkpoint: Checkpoint, is_float8: bool = False) -> DecoderArchitecture:
     """Describes a native decoder. Any other model raises `UnsupportedError`, whose message is only the reason."""
-    return _describe(checkpoint, describe_decoder)
+    architecture = _describe(checkpoint, describe_decoder)
+    if checkpoint.is_quantised:
+        with checkpoint.reading("the quantization_config in config.json"):
+            reason = why_not_float8(checkpoint.config.quantization_config)
+        if reason:
+            raise UnsupportedError(reason if is_float8 else "quantised checkpoints are not supported")
+        if not is_float8:
+            raise UnsupportedError('our own layers run an FP8 checkpoint only with dtype="float8"')
+    return architecture
 
 
 def _choose_for_float8(checkpoint: Checkpoint, task: Task, backend: str) -> ChosenCheckpoint:
@@ -135,7 +149,7 @@ def _choose_for_float8(checkpoint: Checkpoint, task: Task, backend: str) -> Chos
     try:
         if reason := _why_library_only(checkpoint, task, backend):
             raise UnsupportedError(reason)
-        return _try_native(checkpoint, task, backend)
+        return _try_native(checkpoint, task, backend, is_float8=True)
     except UnsupportedError as error:
         raise checkpoint.error(
             f"float8 needs a native decoder, and this model cannot run as one: {error}. Choose another dtype"
@@ -163,7 +177,7 @@ def _why_library_only(checkpoint: Checkpoint, task: Task, backend: str) -> str |
     return None
 
 
-def _try_native(checkpoint: Checkpoint, task: Task, backend: str) -> ChosenCheckpoint:
+def _try_native(checkpoint: Checkpoint, task: Task, backend: str, is_float8: bool = False) -> ChosenCheckpoint:
     is_encoder = _runs_as_encoder(checkpoint, task)
     if backend == "transformers" and not is_encoder:
         raise UnsupportedError(_BY_REQUEST)
@@ -171,7 +185,7 @@ def _try_native(checkpoint: Checkpoint, task: Task, backend: str) -> ChosenCheck
     if is_encoder and task is not Task.CAUSAL_LM:
         model = EncoderCheckpoint(checkpoint, _describe(checkpoint, describe_encoder))
     else:
-        model = DecoderCheckpoint(checkpoint, read_decoder_architecture(checkpoint))  # Refuses an encoder.
+        model = DecoderCheckpoint(checkpoint, read_decoder_architecture(checkpoint, is_float8))  # Refuses an encoder.
     if task is Task.EMBED:
         read_embedder(checkpoint, shares_prefixes=not is_encoder)
     return model

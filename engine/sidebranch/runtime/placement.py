@@ -8,6 +8,7 @@ from functools import cache
 from typing import get_args
 
 import torch
+from torch.torch_version import TorchVersion
 
 from sidebranch.config.options import BackendName, DtypeName
 from sidebranch.errors import InputError, check_choice, one_line
@@ -69,6 +70,10 @@ def choose_placement(device: str | torch.device, dtype: str | torch.dtype, backe
         backend = "triton" if on_gpu else "torch"
     if backend == "triton":
         _check_triton(chosen, dtype)
+    if dtype == "float8":
+        if on_gpu:
+            _check_float8(chosen)
+        return Placement(chosen, torch.bfloat16, backend, is_float8=True)
     return Placement(chosen, getattr(torch, dtype), backend, is_default_dtype)
 
 
@@ -116,12 +121,27 @@ def _check_triton(device: torch.device, dtype: str) -> None:
     if importlib.util.find_spec("triton") is None:
         raise InputError("the triton backend needs Triton, which exists for Linux only; use --backend torch")
     if _is_interpreted():
-        if dtype == "bfloat16":
-            raise InputError("Triton's interpreter computes bfloat16 wrongly; use float32 or float16")
+        if dtype in ("bfloat16", "float8"):
+            raise InputError(f"Triton's interpreter computes {dtype} wrongly; use float32 or float16")
     elif device.type == "cpu":
         raise InputError("the triton backend needs a GPU, or TRITON_INTERPRET=1; on a CPU use --backend torch")
     elif torch.cuda.get_device_capability(device) < (8, 0):
         raise InputError("the Triton kernels need an Ampere or later GPU; use --backend torch --dtype float16")
+
+
+def _check_float8(device: torch.device) -> None:
+    major, minor = capability = torch.cuda.get_device_capability(device)
+    if capability < (8, 9):
+        raise InputError(
+            "float8 needs a GPU of compute capability 8.9 or above, such as an H100, L40S or RTX 4090, and this "
+            f"one has {major}.{minor}; use --dtype bfloat16"
+        )
+    # There, the FP8 matmul clears its workspace on the default stream, and can hang on ours (pytorch/pytorch#177651).
+    if capability == (8, 9) and TorchVersion(torch.__version__) < "2.12":
+        raise InputError(
+            f"float8 needs torch 2.12 or later on a GPU of compute capability 8.9, and this is {torch.__version__}; "
+            "upgrade it, or use --dtype bfloat16"
+        )
 
 
 def _is_interpreted() -> bool:

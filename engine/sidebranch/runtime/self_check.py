@@ -17,7 +17,7 @@ from sidebranch.models.hosted.decoder import HostedDecoder
 from sidebranch.planning.request import Readout
 from sidebranch.runtime.placement import Placement
 from sidebranch_kernels.cache import cache_folder, is_private
-from sidebranch_kernels.cases import TOLERANCE, Sizes, error_against_reference
+from sidebranch_kernels.cases import FLOAT8_CASES, TOLERANCE, Sizes, error_against_reference
 
 _VOCABULARY = 1000
 _WINDOW = 40  # A sliding window short enough to take effect in the check's small tree.
@@ -43,7 +43,7 @@ def check_kernels_once(
         names = _FOR_ENCODERS
         variants = {replace(plain, window=layer.reach and _WINDOW) for layer in architecture.layers}
     else:
-        names = _FOR_DECODERS + _for_readouts(readouts)
+        names = _FOR_DECODERS + _for_readouts(readouts) + (list(FLOAT8_CASES) if placement.is_float8 else [])
         variants = {
             replace(
                 plain, window=attention.window and _WINDOW, soft_cap=attention.soft_cap, qk_norm=bool(attention.qk_norm)
@@ -84,7 +84,8 @@ def _check(placement: Placement, device_name: str, names: list[str], variants: s
                 continue
         for name in names:
             if fault := _find_fault(name, placement, sizes):
-                raise ModelError(f"the Triton kernel {name} {fault} on {device_name}; use --backend torch")
+                remedy = "--dtype bfloat16" if name in FLOAT8_CASES else "--backend torch"
+                raise ModelError(f"the Triton kernel {name} {fault} on {device_name}; use {remedy}")
         with suppress(OSError, RuntimeError):
             passed = _marker(subject)
             passed.unlink(missing_ok=True)

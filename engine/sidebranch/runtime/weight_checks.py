@@ -9,6 +9,7 @@ import torch
 
 from sidebranch.checkpoints.adapters import Adapter, read_adapter
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from sidebranch.checkpoints.float8 import check_scales
 from sidebranch.checkpoints.head_layouts import find_encoder_head
 from sidebranch.checkpoints.heads import Head, Label
 from sidebranch.checkpoints.merged import MergedCheckpoint
@@ -40,6 +41,8 @@ def check_decoder_tensors(
         _check_tied_head(checkpoint, readouts)
         del expected[LM_HEAD]
     known = {*expected, *(head.tensors if head else ())}
+    if checkpoint.is_quantised:
+        known |= check_scales(checkpoint, found, expected)
     if Readout.NEXT_TOKEN in readouts and not (head and head.tensors):
         known.add(SCORE)  # A generating model's checkpoint may also hold an unused reward head.
     # Old checkpoints store the RoPE frequencies, which follow from the config.
@@ -88,7 +91,7 @@ def same_backbone(
         return True
     if isinstance(architecture, HostedArchitecture) or other.config.model_type != checkpoint.config.model_type:
         return False
-    if choose_path(other, Task.CAUSAL_LM).architecture != architecture:
+    if checkpoint.is_quantised or choose_path(other, Task.CAUSAL_LM).architecture != architecture:
         return False
     shapes = architecture.shapes()
     # The comparison stops at the first difference, so the small tensors go first.

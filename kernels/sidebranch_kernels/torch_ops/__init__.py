@@ -5,6 +5,13 @@ from sidebranch_kernels.torch_ops.attention import tile_rows, tree_attention
 from sidebranch_kernels.torch_ops.convolution import tree_convolution
 from sidebranch_kernels.torch_ops.decode_attention import decode_attention, segment_size
 from sidebranch_kernels.torch_ops.delta_rule import gated_delta_rule
+from sidebranch_kernels.torch_ops.float8 import (
+    add_rms_norm_float8,
+    gated_activation_float8,
+    linear_float8,
+    pack_float8,
+    quantise,
+)
 from sidebranch_kernels.torch_ops.head import reward_head
 from sidebranch_kernels.torch_ops.layer_norm import add_layer_norm
 from sidebranch_kernels.torch_ops.log_prob import token_log_prob
@@ -21,19 +28,24 @@ __all__ = [
     "add_layer_norm",
     "add_lora",
     "add_rms_norm",
+    "add_rms_norm_float8",
     "decode_attention",
     "gated_activation",
+    "gated_activation_float8",
     "gated_delta_rule",
     "head_linear",
     "linear",
+    "linear_float8",
     "linear_gated",
     "linear_gelu",
     "linear_into",
     "mlp_head",
+    "pack_float8",
     "pack_weight",
     "packed_attention",
     "packed_tile_rows",
     "pool_embedding",
+    "quantise",
     "reward_head",
     "rope_kv_write",
     "sample",

@@ -5,6 +5,7 @@ from sidebranch_kernels.triton_ops.attention import tile_rows, tree_attention
 from sidebranch_kernels.triton_ops.convolution import tree_convolution
 from sidebranch_kernels.triton_ops.decode_attention import decode_attention, segment_size
 from sidebranch_kernels.triton_ops.delta_rule import gated_delta_rule
+from sidebranch_kernels.triton_ops.float8 import gated_activation_float8, linear_float8, pack_float8, quantise
 from sidebranch_kernels.triton_ops.head import reward_head
 from sidebranch_kernels.triton_ops.layer_norm import add_layer_norm
 from sidebranch_kernels.triton_ops.log_prob import token_log_prob
@@ -18,7 +19,7 @@ from sidebranch_kernels.triton_ops.matmul import (
     pack_weight,
 )
 from sidebranch_kernels.triton_ops.mlp_head import mlp_head
-from sidebranch_kernels.triton_ops.norm import add_rms_norm
+from sidebranch_kernels.triton_ops.norm import add_rms_norm, add_rms_norm_float8
 from sidebranch_kernels.triton_ops.packed_attention import packed_attention, packed_tile_rows
 from sidebranch_kernels.triton_ops.pool_embedding import pool_embedding
 from sidebranch_kernels.triton_ops.rope import rope_kv_write
@@ -28,19 +29,24 @@ __all__ = [
     "add_layer_norm",
     "add_lora",
     "add_rms_norm",
+    "add_rms_norm_float8",
     "decode_attention",
     "gated_activation",
+    "gated_activation_float8",
     "gated_delta_rule",
     "head_linear",
     "linear",
+    "linear_float8",
     "linear_gated",
     "linear_gelu",
     "linear_into",
     "mlp_head",
+    "pack_float8",
     "pack_weight",
     "packed_attention",
     "packed_tile_rows",
     "pool_embedding",
+    "quantise",
     "reward_head",
     "rope_kv_write",
     "sample",

@@ -57,8 +57,6 @@ def _check_decoder_options(config: Any) -> None:
         raise UnsupportedError("bidirectional attention (is_causal = false) is not supported")
     if config.vocab_size > 1 << TOKEN_BITS:
         raise UnsupportedError(f"a vocabulary of over {1 << TOKEN_BITS:,} tokens is not supported")
-    if getattr(config, "quantization_config", None):
-        raise UnsupportedError("quantised checkpoints are not supported")
 
 
 def _check_encoder_options(config: Any) -> None:

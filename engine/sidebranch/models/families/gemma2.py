@@ -33,7 +33,7 @@ class Gemma2Layer(DecoderLayer):
         self, q: Tensor, residual: Tensor, kv: LayerKV, layout: TreeLayout | DecodeLayout, adapters: RowAdapters | None
     ) -> Tensor:
         update = self.attention_output_norm(self.attention.output(self.attention.attend(q, kv, layout), adapters))
-        return self.mlp_output_norm(self.mlp(self.mlp_norm(residual, update), adapters))
+        return self.mlp_output_norm(self.mlp(self.mlp_norm.input_for(self.mlp.gate_up, residual, update), adapters))
 
     # Each matmul's output is normalised before it joins the residual, so the addition cannot be fused into the matmul.
     finish_in_place = finish

@@ -9,7 +9,7 @@ from sidebranch.checkpoints.tensors import Shapes
 from sidebranch.errors import ModelError
 from sidebranch.models.layers.linear import Linear
 from sidebranch.models.layers.module import Module, WeightLoader
-from sidebranch_kernels import DecodeLayout, HeadShape, LayerKV, PackedLayout, RowAdapters, TreeLayout
+from sidebranch_kernels import DecodeLayout, Float8, HeadShape, LayerKV, PackedLayout, RowAdapters, TreeLayout
 
 
 def read_head_shape(config: Any) -> HeadShape:
@@ -73,7 +73,7 @@ class Attention(Module):
         self.output = Linear({f"{name}.o_proj": self.hidden}, q_width, self.output_bias)
 
     def write_kv(
-        self, x: Tensor, cos: Tensor, sin: Tensor, kv: LayerKV, slots: Tensor, adapters: RowAdapters | None
+        self, x: Tensor | Float8, cos: Tensor, sin: Tensor, kv: LayerKV, slots: Tensor, adapters: RowAdapters | None
     ) -> Tensor:
         """Writes the KV of `x`, [rows, hidden], to `slots`. Returns its queries, [rows, heads, head_dim]."""
         norms, eps = (self.qk_norm.weight, self.qk_norm.eps) if self.qk_norm else (None, 0.0)

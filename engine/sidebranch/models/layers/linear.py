@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidebranch.checkpoints.tensors import Shapes
+from sidebranch.errors import ModelError
 from sidebranch.models.layers.module import Module, WeightLoader
-from sidebranch_kernels import KernelSet, Lora, RowAdapters
+from sidebranch_kernels import Float8, KernelSet, Lora, RowAdapters
+from sidebranch_kernels.interface import FLOAT8_ALIGNMENT
 
 _RANK_ALIGNMENT = 8  # The LoRA kernel loads 16 bytes at a time.
 
@@ -30,37 +32,65 @@ class Linear(Module):
         return shapes
 
     def read_weights(self, loader: WeightLoader) -> None:
+        names = [f"{module}.weight" for module in self.outputs]
         self.bias = loader.read(*(f"{module}.bias" for module in self.outputs)) if self.has_bias else None
         self.lora = stack_adapters(self.outputs, self.inputs, loader)
-        self._fuses_gate = self.is_gated and self.bias is None and self.lora is None
-        weight, self._down = loader.read_linear(*(f"{module}.weight" for module in self.outputs))
-        self.weight = loader.ops.pack_weight(weight, loader.dtype, self._fuses_gate)
+        self._dtype = loader.activation_dtype
+        self._fuses_gate = False
+        self.weight: Tensor | Float8
+        if loader.is_float8 and (found := loader.read_float8(*names)):
+            self._check_float8_sizes()
+            quantised, self._down = found
+            self.weight = loader.ops.pack_float8(quantised)
+        else:
+            self._fuses_gate = self.is_gated and self.bias is None and self.lora is None
+            weight, self._down = loader.read_linear(*names)
+            self.weight = loader.ops.pack_weight(weight, loader.dtype, self._fuses_gate)
+        # Whether the input may arrive already quantised. A LoRA needs the input unrounded.
+        self.takes_float8 = isinstance(self.weight, Float8) and self.lora is None and self._down is None
 
-    def gated(self, x: Tensor, gelu: bool, adapters: RowAdapters | None = None) -> Tensor:
+    def gated(self, x: Tensor | Float8, gelu: bool, adapters: RowAdapters | None = None) -> Tensor:
         """Maps [rows, inputs] to activation(gate) * up, which is half as wide as the matmul's output."""
         if self._fuses_gate:
+            assert isinstance(self.weight, Tensor)
             return self.ops.linear_gated(self._widen(x), self.weight, gelu)
         return self.ops.gated_activation(self(x, adapters), gelu)
 
     def gelu(self, x: Tensor) -> Tensor:
         """Applies the linear layer to [rows, inputs], and then the exact GELU."""
+        assert isinstance(self.weight, Tensor)
         return self.ops.linear_gelu(self._widen(x), self.weight, self.bias)
 
-    def add_to(self, residual: Tensor, x: Tensor, adapters: RowAdapters | None) -> Tensor | None:
+    def add_to(self, residual: Tensor, x: Tensor | Float8, adapters: RowAdapters | None) -> Tensor | None:
         """Adds the layer's output to `residual` in place and returns None, or returns it for the next norm to add."""
-        if adapters and self.lora:
+        if isinstance(self.weight, Float8) or (adapters and self.lora):
             return self(x, adapters)
         return self.ops.linear_into(residual, self._widen(x), self.weight, self.bias)
 
-    def __call__(self, x: Tensor, adapters: RowAdapters | None = None) -> Tensor:
-        """Maps [rows, inputs] to [rows, the sum of the outputs]."""
-        y = self.ops.linear(self._widen(x), self.weight, self.bias)
+    def __call__(self, x: Tensor | Float8, adapters: RowAdapters | None = None) -> Tensor:
+        """Maps [rows, inputs] to [rows, the sum of the outputs]. `x` may be quantised only if `takes_float8`."""
+        if isinstance(self.weight, Float8):
+            quantised = x if isinstance(x, Float8) else self.ops.quantise(self._widen(x))
+            y = self.ops.linear_float8(quantised, self.weight, self.bias, self._dtype)
+        else:
+            y = self.ops.linear(self._widen(x), self.weight, self.bias)
         if adapters and self.lora:
+            assert isinstance(x, Tensor)
             self.ops.add_lora(y, x, self.lora, adapters)
         return y
 
-    def _widen(self, x: Tensor) -> Tensor:
+    def _widen(self, x: Tensor | Float8) -> Tensor:
+        assert isinstance(x, Tensor)
         return widen_input(self.ops, x, self._down)
+
+    def _check_float8_sizes(self) -> None:
+        """Refuses on any device what a GPU would refuse, so that a trial on a CPU predicts it."""
+        outputs = sum(self.outputs.values())
+        if outputs % FLOAT8_ALIGNMENT or self.inputs % FLOAT8_ALIGNMENT:
+            raise ModelError(
+                f"float8 needs layers whose sizes are multiples of {FLOAT8_ALIGNMENT}, but {' + '.join(self.outputs)} "
+                f"has {self.inputs} inputs and {outputs} outputs. Choose another dtype"
+            )
 
 
 def widen_input(ops: KernelSet, x: Tensor, down: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from sidebranch.errors import UnsupportedError
 from sidebranch.models.layers.linear import Linear
 from sidebranch.models.layers.module import Module
-from sidebranch_kernels import RowAdapters
+from sidebranch_kernels import Float8, RowAdapters
 
 _SILUS = ("silu", "swish")
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new")
@@ -35,10 +35,13 @@ class GatedMLP(Module):
         self.gate_up = Linear(widths, self.hidden, self.has_bias, is_gated=True)
         self.down = Linear({f"{self.name}.down_proj": self.hidden}, self.intermediate, self.has_bias)
 
-    def __call__(self, x: Tensor, adapters: RowAdapters | None) -> Tensor:
+    def __call__(self, x: Tensor | Float8, adapters: RowAdapters | None) -> Tensor:
         return self.down(self.activations(x, adapters), adapters)
 
-    def activations(self, x: Tensor, adapters: RowAdapters | None) -> Tensor:
+    def activations(self, x: Tensor | Float8, adapters: RowAdapters | None) -> Tensor | Float8:
+        """Returns the down projection's input, [rows, intermediate]."""
+        if self.down.takes_float8 and isinstance(self.gate_up.weight, Float8):
+            return self.ops.gated_activation_float8(self.gate_up(x, adapters), self.gelu)
         return self.gate_up.gated(x, self.gelu, adapters)
 
 

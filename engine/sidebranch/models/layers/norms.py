@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from sidebranch.checkpoints.tensors import Shapes
+from sidebranch.models.layers.linear import Linear
 from sidebranch.models.layers.module import Module, WeightLoader
+from sidebranch_kernels import Float8
 
 
 @dataclass
@@ -31,6 +33,12 @@ class RMSNorm(Module):
         The norm has the activations' dtype, unless `dtype` is given.
         """
         return self.ops.add_rms_norm(update, residual, self.weight, self.eps, dtype or self._dtype)
+
+    def input_for(self, layer: Linear, residual: Tensor, update: Tensor | None) -> Tensor | Float8:
+        """Like calling the norm, but also quantises the result, in the same kernel, if `layer` takes it in FP8."""
+        if layer.takes_float8:
+            return self.ops.add_rms_norm_float8(update, residual, self.weight, self.eps)
+        return self(residual, update)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from sidebranch.models.layers.attention import Attention, EncoderAttention
 from sidebranch.models.layers.mlp import GatedMLP, GeluMLP
 from sidebranch.models.layers.module import Module
 from sidebranch.models.layers.norms import LayerNorm, RMSNorm
-from sidebranch_kernels import DecodeLayout, HeadShape, LayerKV, PackedLayout, RowAdapters, TreeLayout
+from sidebranch_kernels import DecodeLayout, Float8, HeadShape, LayerKV, PackedLayout, RowAdapters, TreeLayout
 
 
 @dataclass
@@ -43,9 +43,9 @@ class DecoderLayer(Module):
 
     def _mlp_input(
         self, q: Tensor, residual: Tensor, kv: LayerKV, layout: TreeLayout | DecodeLayout, adapters: RowAdapters | None
-    ) -> Tensor:
+    ) -> Tensor | Float8:
         update = self.attention.output.add_to(residual, self.attention.attend(q, kv, layout), adapters)
-        return self.mlp_norm(residual, update)
+        return self.mlp_norm.input_for(self.mlp.gate_up, residual, update)
 
 
 class PackedLayer(Module, ABC):
