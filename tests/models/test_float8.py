@@ -143,7 +143,8 @@ def test_nan_fails_only_its_own_response(tmp_path):
 
 def test_the_fingerprint_tells_float8_from_bfloat16(checkpoint):
     rewards = [sidebranch.load(checkpoint(), dtype=dtype, device="cpu") for dtype in ("bfloat16", "float8", "float8")]
-    assert rewards[0].fingerprint != rewards[1].fingerprint == rewards[2].fingerprint
+    in_bfloat16, in_float8, again = (reward.describe().fingerprint for reward in rewards)
+    assert in_bfloat16 != in_float8 == again
 
 
 def test_the_encoder_in_a_sum_runs_in_bfloat16(checkpoint, tmp_path):

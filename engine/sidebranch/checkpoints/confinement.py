@@ -49,7 +49,7 @@ def check_inside(folder: Path, path: str | Path, named_by: str) -> None:
 
 
 def check_name(name: object, named_by: str) -> None:
-    """Refuses a file's name that is absolute, or that climbs out of its folder."""
+    """Refuses a file name that is absolute, or that climbs out of its folder."""
     if isinstance(name, str) and (PurePath(name).is_absolute() or ".." in PurePath(name).parts):
         raise _refusal(named_by, name)
 

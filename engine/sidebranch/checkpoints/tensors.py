@@ -25,7 +25,7 @@ def load_tensors(file: Path, *names: str) -> dict[str, Tensor]:
 
 
 def can_be_mapped(file: Path) -> bool:
-    """Returns whether one tensor can be read without the rest. Before version 1.6, torch did not save zip archives."""
+    """Returns whether one tensor can be read by itself. Before version 1.6, torch did not save zip archives."""
     return file.suffix == ".safetensors" or zipfile.is_zipfile(file)
 
 
@@ -46,6 +46,6 @@ def check_shapes(folder: ModelFolder, found: Shapes, expected: Shapes) -> None:
 
 
 def list_names(names: list[str]) -> str:
-    """Returns the first few names and a count of the rest, for a message."""
+    """Returns the first few names and a count of the others, for an error message."""
     shown = sorted(names)[:8]
     return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "")

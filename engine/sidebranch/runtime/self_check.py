@@ -79,7 +79,7 @@ def _for_readouts(readouts: Collection[Readout]) -> list[str]:
 def _check(placement: Placement, device_name: str, names: list[str], variants: set[Sizes]) -> None:
     for sizes in variants:
         subject = f"{device_name} {placement.dtype} {sizes} {names}"
-        with suppress(OSError, RuntimeError):  # With no cache that is writable and private, the check runs each time.
+        with suppress(OSError, RuntimeError):  # Without a writable, private cache folder, the check always runs.
             if is_private(_marker(subject)):
                 continue
         for name in names:

@@ -86,7 +86,7 @@ def find_encoder_tensors(
 def same_backbone(
     other: Checkpoint, checkpoint: Checkpoint, architecture: DecoderArchitecture | HostedArchitecture
 ) -> bool:
-    """Returns whether two decoders are equal but for their heads, whatever their names and file formats."""
+    """Returns whether two decoders are equal apart from their heads, whatever their names and file formats."""
     if other.folder.samefile(checkpoint.folder):
         return True
     if isinstance(architecture, HostedArchitecture) or other.config.model_type != checkpoint.config.model_type:

@@ -16,7 +16,7 @@ from sidebranch_kernels.triton_ops.target import row_options
 
 _INVERSE_MAX = tl.constexpr(1 / FLOAT8_MAX)
 _LEAST_PEAK = tl.constexpr(FLOAT8_LEAST_PEAK)
-_LARGEST_BLOCK = 16384  # A program keeps this many values in registers. The rest of a wider row is computed twice.
+_LARGEST_BLOCK = 16384  # A program keeps this many values in registers. Any later columns are computed twice.
 
 
 @triton.jit

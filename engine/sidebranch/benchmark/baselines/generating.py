@@ -36,7 +36,7 @@ def generate(model: Any, rows: Rows, cached: int = 0, **options: Any) -> list[li
 
 
 class GeneratingBaseline:
-    """Generates as many tokens as we did, from our token ids. It then scores our texts, so the scores compare."""
+    """Generates as many tokens as we did, from our token ids, but scores our texts, so the scores compare."""
 
     def __init__(self, kind: str, recipe: Recipe, setup: Setup, device: torch.device, dtype: torch.dtype) -> None:
         self._checkpoint = setup.checkpoint

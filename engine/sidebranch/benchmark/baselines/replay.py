@@ -20,14 +20,14 @@ from sidebranch.rewards.results import Explanation
 from sidebranch.rows import all_good
 from sidebranch.runtime.job import Job
 
-_TEXTS = 4  # how many texts are generated again; that is slow with nothing shared
+_TEXTS = 4  # Only this many texts are generated again, since generating without shared prefixes is slow.
 
 
 @dataclass(frozen=True)
 class Recording:
     """A reward's requests for one job, with their results. The head's value after a generation counts as a read."""
 
-    models: int  # how many the engine has
+    models: int  # the number of models on the recorded engine
     reads: list[tuple[Request, np.ndarray]]
     texts: list[tuple[Generation, np.ndarray]]
 

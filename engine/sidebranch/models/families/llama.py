@@ -1,4 +1,4 @@
-"""Llama, and the models that are saved as it, such as SmolLM2. Other families reuse all of it but its attention."""
+"""Llama, and the models that are saved as it, such as SmolLM2. Other families change only its attention."""
 
 from collections.abc import Callable
 from typing import Any

@@ -26,7 +26,7 @@ def read_window(config: Any, index: int) -> int | None:
 class QKNorm(Module):
     """The weights of an RMS norm on each query and key head. The RoPE kernel applies them."""
 
-    name: str  # of the attention layer
+    name: str  # The name of the attention layer.
     head_dim: int
     eps: float
 
@@ -41,7 +41,8 @@ class QKNorm(Module):
 class Attention(Module):
     """Grouped-query attention with RoPE.
 
-    Runs in two halves, because the last layer writes KV for every row, but attends only for the rows that are read.
+    `write_kv` and `attend` are separate, because the last layer writes KV for every row, but attends only for the rows
+    whose output is requested.
     """
 
     name: str

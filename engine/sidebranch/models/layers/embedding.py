@@ -46,7 +46,10 @@ class InputLayer(Module, ABC):
 
     @abstractmethod
     def __call__(self, tokens: Tensor, positions: Tensor, types: Tensor) -> tuple[Tensor, Tensor]:
-        """Embeds token ids, positions and token types, each [rows]. Returns two tensors, as a layer's `finish` does."""
+        """Embeds token ids, positions and token types, each [rows].
+
+        Returns [rows, width] twice: in float32 as the residual, and in the dtype that the first layer takes.
+        """
 
 
 @dataclass

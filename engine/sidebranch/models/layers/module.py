@@ -20,13 +20,13 @@ from sidebranch_kernels.interface import FLOAT8, FLOAT8_MAX
 class WeightLoader:
     """Where a model's tensors come from, and the kernels, device and dtype that it will run on."""
 
-    tensor: Callable[[str], Tensor]  # by its name in the checkpoint
+    tensor: Callable[[str], Tensor]  # Reads a tensor by its name in the checkpoint.
     ops: KernelSet
     device: torch.device
     dtype: torch.dtype
     adapters: Sequence[Adapter] = ()
-    widens: bool = False  # The kernels keep activations in float32, and take matrices in bfloat16 too.
-    unmerged: Callable[[str, torch.dtype], Unmerged | None] = lambda name, dtype: None  # as `Checkpoint.unmerged`
+    widens: bool = False  # Whether the kernels keep activations in float32, and upcast bfloat16 weights themselves.
+    unmerged: Callable[[str, torch.dtype], Unmerged | None] = lambda name, dtype: None  # A weight and its separate LoRA
     is_float8: bool = False  # Whether a decoder's layers multiply in FP8.
     is_quantised: bool = False  # Whether the checkpoint is stored in FP8. Any layer that it keeps wider stays so.
 
@@ -69,7 +69,7 @@ class WeightLoader:
     def read(self, *names: str, dtype: torch.dtype | None = None) -> Tensor:
         """Returns a copy of the named tensors on the device, joined along their first dimension.
 
-        They are read one at a time, so that loading needs little more memory than the loaded model.
+        The tensors are read one at a time, so that loading needs little more memory than the loaded model.
         """
         return torch.cat([self.tensor(name).to(self.device, dtype or self.activation_dtype) for name in names])
 
@@ -99,9 +99,9 @@ class Module:
     """A layer, or a group of layers.
 
     As a family builds it, a module holds only names, sizes and options. So it costs nothing to build, and a checkpoint
-    can be checked against its `shapes` before any weight is read. `load` returns the copy that can be called.
+    can be checked against its `shapes` before any weight is read. `load` returns a copy that has weights and can run.
 
-    A module with tensors overrides `shapes` and `read_weights`. One that only holds other modules needs neither.
+    A module with tensors overrides `shapes` and `read_weights`. A module that only holds others needs neither.
     """
 
     ops: KernelSet

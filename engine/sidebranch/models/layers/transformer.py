@@ -49,7 +49,7 @@ class DecoderLayer(Module):
 
 
 class PackedLayer(Module, ABC):
-    """An encoder layer, in two halves, so that the last layer can run `finish` only for the rows that are needed."""
+    """An encoder layer. `finish` is apart from `attend`, so the last layer can finish only the requested rows."""
 
     shape: HeadShape
     intermediate: int
