@@ -6,26 +6,21 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidebranch.benchmark.timing import best_seconds, seconds
+from sidebranch.benchmark.kernel_jobs import decode_layout, packed_layout, sibling_layout
+from sidebranch.benchmark.timing import kernel_seconds, seconds
 from sidebranch.benchmark.tolerances import Agreement, within_baseline_error
 from sidebranch.benchmark.workloads import RandomText, Workload
 from sidebranch.models.decoder import DecoderArchitecture
-from sidebranch.planning.decode_step import cut_into_segments, find_spans
-from sidebranch.planning.step import pack_into_tiles
 from sidebranch.runtime.placement import Placement
 from sidebranch_kernels import (
-    DECODE_PARTS,
-    DecodeLayout,
     HeadShape,
     KernelSet,
     LayerKV,
     Lora,
-    PackedLayout,
     RowAdapters,
     SamplingRule,
     TreeLayout,
@@ -54,15 +49,6 @@ def rm_bench_sample(path: Path, records: int) -> Workload:
     pairs = [(record["prompt"], response) for record in sample for response in record["chosen"] + record["rejected"]]
     prompts, responses = map(list, zip(*pairs, strict=True))
     return Workload(f"{len(sample)} records of RM-Bench", prompts, responses)
-
-
-def kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """Times one kernel. On a GPU, Triton's timer leaves out the launch and clears the L2 cache before each run."""
-    if device.type != "cuda":
-        return best_seconds(work, device)
-    import triton
-
-    return float(triton.testing.do_bench(work, return_mode="median")) / 1000
 
 
 class KernelWorkloads:
@@ -98,15 +84,9 @@ class KernelWorkloads:
         keys, values = (self.random(self.rows, shape.kv_heads, shape.head_dim) for _ in range(2))
         return LayerKV(keys, values, self.rows, 0)
 
-    def as_indices(self, values: object) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
-
     def unshared(self, shape: HeadShape, length: int) -> TreeLayout:
         """Lays the rows out as sequences of `length` tokens that share nothing."""
-        as_indices = self.as_indices
-        runs = np.array([[first, length, 0, first] for first in range(0, self.rows, length)], np.int32)
-        runs, tiles = pack_into_tiles(runs, np.arange(self.rows, dtype=np.int32), self.ops.tile_rows(shape, self.dtype))
-        return TreeLayout(as_indices(runs), as_indices(tiles), as_indices([len(tiles)]), self.indices(self.rows))
+        return sibling_layout(0, self.rows // length, length, self.ops.tile_rows(shape, self.dtype), self.device)
 
     def attention_against_sdpa(self, shape: HeadShape, length: int) -> tuple[float, Agreement]:
         """Returns our speed as a percentage of SDPA's on unshared sequences, and whether the results agree."""
@@ -133,13 +113,7 @@ class KernelWorkloads:
         yield "tree_attention", per_pair * rows * (length + 1) / 2, attend
 
         square = HeadShape(shape.heads, shape.heads, shape.head_dim)
-        size = self.ops.packed_tile_rows(square, self.dtype)
-        tiles = [
-            [first + position, min(size, length - position), position, length]
-            for first in range(0, rows, length)
-            for position in range(0, length, size)
-        ]
-        packing = PackedLayout(self.as_indices(tiles), self.as_indices([len(tiles)]))
+        packing = packed_layout(rows // length, length, self.ops.packed_tile_rows(square, self.dtype), self.device)
         attend = partial(self.ops.packed_attention, self.random(rows, square.qkv_width), square, packing)
         yield "packed_attention", per_pair * rows * length, attend
 
@@ -197,17 +171,8 @@ class KernelWorkloads:
         ops = self.ops
         hidden = architecture.hidden
         eps = architecture.final_norm.eps
-        as_indices = self.as_indices
-        # Each row reads three blocks of keys: the prompt's, its response's and its branch's.
-        blocks = [(0, 1 + row // branches, 1 + responses + row) for row in range(rows)]
-        slots = [np.concatenate([block * keys + np.arange(keys, dtype=np.int32) for block in row]) for row in blocks]
-        spans = find_spans(slots)
-        positions = np.full(rows, 3 * keys - 1, np.int32)
-        segments = cut_into_segments(spans.up_to(positions), *ops.segment_size(shape, self.dtype), DECODE_PARTS)
-        layout = DecodeLayout(
-            as_indices(segments), as_indices([len(segments)]), as_indices(positions), as_indices(spans.paths)
-        )
-        pool = self.random(2, 1 + int(slots[-1][-1]), shape.kv_heads, shape.head_dim)
+        layout = decode_layout(responses, branches, keys, ops.segment_size(shape, self.dtype), self.device)
+        pool = self.random(2, keys * (1 + responses + rows), shape.kv_heads, shape.head_dim)
         kv = LayerKV(pool[0], pool[1], 0, 0)
         q = self.random(rows, shape.heads, shape.head_dim)
         yield "decode_attention", 2 * kv.keys.nbytes, partial(ops.decode_attention, q, kv, layout)

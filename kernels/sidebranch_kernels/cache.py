@@ -1,8 +1,12 @@
-"""The folder that caches compiled kernels and the results of their self-checks. Deleting the folder is safe."""
+"""The folder that caches compiled kernels, passed self-checks and tuned tilings. Deleting the folder is safe."""
 
+import hashlib
 import os
 import stat
+from functools import cache
 from pathlib import Path
+
+import torch
 
 
 def cache_folder() -> Path:
@@ -17,6 +21,17 @@ def cache_folder() -> Path:
     if not is_private(folder) or not all(is_private(parent, may_be_sticky=True) for parent in folder.parents):
         raise PermissionError(f"another user can write to {folder}")
     return folder
+
+
+@cache
+def software_version() -> str:
+    """Names the versions of torch, Triton and our kernels. A cached result about a kernel holds only for these."""
+    import triton
+
+    digest = hashlib.sha256()
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return f"torch {torch.__version__}, Triton {triton.__version__}, kernels {digest.hexdigest()[:16]}"
 
 
 def is_private(path: Path, may_be_sticky: bool = False) -> bool:

@@ -149,3 +149,10 @@ def test_energy_is_given_for_a_thousand_scores(bench, monkeypatch):
     monkeypatch.setattr(machine, "_FIGURES", {"joules": (lambda _: next(readings), machine._FIGURES["joules"][1])})
     result = bench("decoder", "--workload", "grpo", "--no-peer", rounds=2)
     assert result.run["workloads"]["grpo"]["gpu"] == {"joules_per_1000_scores": 1000}  # 16 J for 2 rounds of 8
+
+
+def test_tuning_without_a_gpu_says_so_before_it_loads_anything(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = CliRunner().invoke(app, ["bench", "--tune", "--model", "Llama-3.1-8B"], catch_exceptions=False)
+    assert result.exit_code == 2
+    assert "--tune needs a CUDA GPU" in result.stderr

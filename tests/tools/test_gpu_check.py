@@ -62,17 +62,6 @@ def test_bfloat16_scores_that_are_a_tenth_off_fail(name, checks, rehearse, scale
     assert failed == ["bfloat16"] * checks
 
 
-def test_the_kernels_read_the_tilings_that_tuning_wrote(rehearse, tmp_path, monkeypatch):
-    from sidebranch_kernels.triton_ops import attention, log_prob, target
-
-    monkeypatch.setattr(KernelWorkloads, "log_prob_rate", lambda *_: log_prob._tiling(0, None).stages)
-    assert {row.verdict for row in rehearse("tune")} == {"ok", ""}
-    monkeypatch.setattr(target, "TILINGS", tmp_path / "tilings.json")
-    assert log_prob._tiling(336, torch.bfloat16) == target.Tiling(128, 256, 8, 4)
-    assert attention._tiling(HeadShape(7, 1, 48), torch.bfloat16).columns == 64
-    assert attention._tiling(HeadShape(8, 1, 48), torch.bfloat16).columns == 32
-
-
 def test_the_timed_jobs_reject_bfloat16_scores_that_are_a_tenth_off(checkpoint):
     baseline = TransformersScorer.load([Checkpoint(checkpoint())], dtype=torch.bfloat16)
     sequences = list(map(Tokens, np.random.default_rng(0).integers(4, 300, (16, 20)).tolist()))

@@ -96,7 +96,7 @@ def describe_setting(rehearse: bool, wheels: Sequence[Path]) -> dict[str, str]:
     """Returns everything that the results depend on. Stored results are reused only if all of it is unchanged."""
     root = Path(__file__).parents[2]
     digest = hashlib.sha256(" ".join(wheel.name for wheel in wheels).encode())
-    for pattern in ("engine/**/*.py", "kernels/**/*.py", "kernels/**/*.json", "tools/gpu/*.py", "testing/*.py"):
+    for pattern in ("engine/**/*.py", "kernels/**/*.py", "tools/gpu/*.py", "testing/*.py"):
         digest.update(b"".join(file.read_bytes() for file in sorted(root.glob(pattern))))
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     return {
@@ -108,7 +108,7 @@ def describe_setting(rehearse: bool, wheels: Sequence[Path]) -> dict[str, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/gpu-check", description="Checks and measures sidebranch on a GPU.")
-    parser.add_argument("stages", nargs="*", help=f"any of {', '.join(STAGES)}; by default, all but tune")
+    parser.add_argument("stages", nargs="*", help=f"any of {', '.join(STAGES)}; by default, all")
     parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), help="the results, which a run resumes")
     parser.add_argument("--table", action="store_true", help="run nothing, and print those results for docs/gpu.md")
     parser.add_argument("--rehearse", action="store_true", help="test this script on a CPU, at tiny sizes")
@@ -142,7 +142,7 @@ def run_stages(options: argparse.Namespace, report: dict[str, Any], current: dic
     if report.get("setting") != current:
         report = {"setting": current, "jobs": {}}
     done = {name for name, rows in rows_of(report).items() if not {"FAIL", NOT_RUN} & {row.verdict for row in rows}}
-    chosen = [job for job in JOBS if job.stage in (options.stages or set(STAGES) - {"tune"})]
+    chosen = [job for job in JOBS if job.stage in (options.stages or STAGES)]
     for job, rows in run_jobs([job for job in chosen if job.name not in done], options.rehearse):
         report["jobs"][job.name] = list(map(asdict, rows))
         options.json.write_text(json.dumps(report, indent=1))

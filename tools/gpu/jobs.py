@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-TIMED_STAGES = ("speed", "roofline", "branches", "tune")  # stages that need the GPU to themselves
+TIMED_STAGES = ("speed", "roofline", "branches")  # stages that need the GPU to themselves
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,5 @@ JOBS = [
     Job("roofline", "roofline.measure_kernels"),
     *_each("branches", "speed.measure_streams", "Qwen3-0.6B"),
     *_each("branches", "speed.measure_branches", "Llama-3.1-8B"),
-    Job("tune", "roofline.tune"),
 ]
 STAGES = list(dict.fromkeys(job.stage for job in JOBS))

@@ -61,7 +61,7 @@ def print_summary(setting: dict[str, str], results: dict[str, list[Row]]) -> Non
 
 def print_markdown(report: dict[str, Any]) -> None:
     results = rows_of(report)
-    rows = [row for job in JOBS if job.stage != "tune" for row in results.get(job.name, [Row.not_run("")])]
+    rows = [row for job in JOBS for row in results.get(job.name, [Row.not_run("")])]
     counts = Counter(row.verdict for row in rows if row.is_check or row.value is None)
     print(f"Measured on: {_describe(report['setting'])}.")
     print(f"Checks passed: {counts['ok']}. Failed: {counts['FAIL']}. Jobs not run to their end: {counts[NOT_RUN]}.\n")

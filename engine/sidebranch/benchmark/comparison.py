@@ -128,7 +128,7 @@ def compare_with_transformers(
     gc.collect()
     baseline = load_baseline(device, dtype)
     strategies = baseline.strategies(*jobs[0])
-    if warm_up and len(strategies) > 1:  # The first strategy would otherwise look slower than the rest.
+    if warm_up and len(strategies) > 1:  # The first strategy would otherwise pay for the warm-up.
         next(iter(strategies.values()))()
     return Comparison(ours, alternate(strategies, rounds), exact), baseline
 

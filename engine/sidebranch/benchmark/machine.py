@@ -66,7 +66,7 @@ def describe_machine(placement: Placement) -> dict[str, Any]:
 def describe_placement(placement: Placement) -> str:
     on_gpu = placement.device.type == "cuda"
     where = torch.cuda.get_device_name(placement.device) if on_gpu else f"CPU, {torch.get_num_threads()} threads"
-    return f"{where}, {str(placement.dtype).removeprefix('torch.')}, {placement.backend} backend"
+    return f"{where}, {placement.dtype_name}, {placement.backend} backend"
 
 
 def find_gpu(device: torch.device) -> Any:

@@ -40,6 +40,7 @@ from sidebranch.runtime.stats import since
 from sidebranch.text.chats import well_formed
 from sidebranch.tracing import marking_with
 
+JUDGING = ("judge", "compare")  # the workloads whose model has no reward head
 _FILE = "file"  # the name of the workload that holds the user's records
 _LEAST_GPU_SECONDS = 2  # NVML updates its counters slowly.
 _CALLS_FOR_PERCENTILE = {50: 1, 90: 10, 99: 100}
@@ -64,11 +65,11 @@ class BenchRun:
         results: dict[str, Any] = {}
         ceilings = None
         with ExitStack() as folders:
-            opened = cache(lambda has_head: folders.enter_context(_opened(options, self.tasks, has_head)))
+            opened = cache(lambda has_head: folders.enter_context(opened_model(options, self.tasks, has_head)))
             names = [*self.workloads, _FILE] if self.tasks else self.workloads
             for name in names or default_workloads(detect_kind(opened(True)[0])):
                 say(f"Measuring {name}")
-                arguments, title = opened(name not in ("judge", "compare"))  # A judge has no reward head.
+                arguments, title = opened(name not in JUDGING)
                 subject = open_subject(arguments, PATTERNS.get(name))
                 check_mappings(self.reader, subject.reward.columns)
                 placement = subject.setup.placement
@@ -116,7 +117,7 @@ def _settings(subject: Subject) -> dict[str, Any]:
     placement = subject.setup.placement
     return {
         "device": str(placement.device),
-        "dtype": str(placement.dtype).removeprefix("torch."),
+        "dtype": placement.dtype_name,
         "backend": placement.backend,
         "kernels": placement.ops.__name__.rpartition(".")[2],  # type: ignore[attr-defined]
         **{key: getattr(subject.setup.options, key) for key in ("streams", "graphs", "memory_limit")},
@@ -124,7 +125,9 @@ def _settings(subject: Subject) -> dict[str, Any]:
 
 
 @contextmanager
-def _opened(options: dict[str, Any], tasks: Sequence[Task], has_head: bool) -> Iterator[tuple[dict[str, Any], str]]:
+def opened_model(
+    options: dict[str, Any], tasks: Sequence[Task], has_head: bool
+) -> Iterator[tuple[dict[str, Any], str]]:
     """Yields the arguments of `load` and the model's title. A named shape is saved in a temporary folder."""
     disable_progress_bar()
     shape = next((name for name in SHAPES if name.lower() == options["model"].lower()), None)

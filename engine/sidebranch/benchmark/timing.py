@@ -37,6 +37,15 @@ def best_seconds(work: Callable[[], object], device: torch.device, budget: float
     return min(times)
 
 
+def kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Times one kernel. On a GPU, Triton's timer leaves out the launch and clears the L2 cache before each run."""
+    if device.type != "cuda":
+        return best_seconds(work, device)
+    import triton
+
+    return float(triton.testing.do_bench(work, return_mode="median")) / 1000
+
+
 def score_cold(reward: Reward, job: Workload) -> Floats:
     """Scores the job with empty caches."""
     reward.clear_cache()

@@ -194,6 +194,7 @@ def _bench(
     plot: Annotated[Path | None, Option(help="Draw the figures in this .png, .svg or .pdf.")] = None,
     trace: Annotated[Path | None, Option(help="Write a profiler trace of the first workload here.")] = None,
     compare: Annotated[tuple[Path, Path] | None, Option(help="Two --json files to compare, with no model.")] = None,
+    tune: Annotated[bool, Option("--tune", help="Find this GPU's fastest kernels, and keep them.")] = False,
     force: Force = False,
     field: Fields = None,
     file_format: Format = None,
@@ -203,14 +204,19 @@ def _bench(
 
     if bool(compare) == bool(options["model"]):
         raise InputError("give either --model, to measure it, or --compare, with two files of figures")
+    for_measuring: dict[str, Any] = {"file": file, "json": json, "trace": trace, "prompts": prompts}
+    for_measuring |= {"field": field or None, "format": file_format}
     if compare:
-        for_a_model: dict[str, Any] = {"workload": workload or None, "file": file, "json": json, "trace": trace}
-        for_a_model |= {"prompts": prompts, "field": field or None, "format": file_format}
-        _refuse_unused(options | for_a_model, "--compare")
+        _refuse_unused(options | {"workload": workload or None, "tune": tune or None} | for_measuring, "--compare")
         return bench.run_comparison(compare, plot, force)
-    reader = make_reader(file_format, field or ())
-    plan = bench.Plan(workload or [], file, reader, prompts, rounds, peer, json, plot, trace, force)
-    if not bench.run_bench(options, plan):
+    if tune:
+        _refuse_unused(for_measuring | {"plot": plot}, "--tune")
+        is_right = bench.run_tuning(options, workload or [])
+    else:
+        reader = make_reader(file_format, field or ())
+        plan = bench.Plan(workload or [], file, reader, prompts, rounds, peer, json, plot, trace, force)
+        is_right = bench.run_bench(options, plan)
+    if not is_right:
         raise typer.Exit(1)
 
 

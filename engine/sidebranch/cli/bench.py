@@ -1,4 +1,4 @@
-"""`bench`: measures each workload and reports, or compares two reports."""
+"""`bench`: measures each workload and reports, compares two reports, or tunes the GPU's kernels."""
 
 import json
 import sys
@@ -52,11 +52,8 @@ def run_comparison(paths: tuple[Path, Path], plot: Path | None, force: bool) -> 
 
 def run_bench(options: dict[str, Any], plan: Plan) -> bool:
     """Prints the figures, and returns whether transformers' scores agreed with ours."""
-    names = list(dict.fromkeys(name.strip().lower().replace("_", "-") for name in plan.workloads))
-    for name in names:
-        check_choice("--workload", name, list(PATTERNS))
-    if is_url(options["model"]):
-        raise InputError("bench measures a model in this process, and not a server")
+    names = _read_workloads(plan.workloads)
+    _refuse_server(options)
     _check_outputs([plan.json, plan.trace], plan.plot, [plan.file] if plan.file else [], options, plan.force)
     tasks = _read_tasks(plan)
     from sidebranch.benchmark.run import BenchRun  # Imported late, so that a wrong flag does not wait for torch.
@@ -73,6 +70,43 @@ def run_bench(options: dict[str, Any], plan: Plan) -> bool:
     for name in wrong:
         print(f"sidebranch: {name}: the scores differ from transformers', so there is no ratio", file=sys.stderr)
     return not wrong
+
+
+def run_tuning(options: dict[str, Any], workloads: Sequence[str]) -> bool:
+    """Prints each candidate's speed, and returns whether every kernel had a candidate that was right."""
+    names = _read_workloads(workloads)
+    _refuse_server(options)
+    _require_gpu(options)
+    from sidebranch.benchmark.tuning import table_of, tune_model  # Triton is installed only on Linux.
+    from sidebranch_kernels.cache import cache_folder
+
+    results = tune_model(options, names, say=partial(print, file=sys.stderr))
+    print_table(table_of(results))
+    print(printable(f"Later runs on this GPU will use what was kept. It is stored in {cache_folder()}"))
+    return all(tuned.kept for tuned in results)
+
+
+def _require_gpu(options: dict[str, Any]) -> None:
+    from sidebranch.runtime.placement import choose_placement  # Imported late, since it imports torch.
+
+    try:
+        choose_placement("cuda", "auto", "torch")
+    except InputError as error:
+        raise InputError(f"--tune needs a CUDA GPU, since the CPU kernels have nothing to tune; {error}") from None
+    if not choose_placement(*(options.get(key) or "auto" for key in ("device", "dtype", "backend"))).is_compiled:
+        raise InputError("--tune times the Triton kernels on a GPU, so it needs a cuda device and the triton backend")
+
+
+def _read_workloads(given: Sequence[str]) -> list[str]:
+    names = list(dict.fromkeys(name.strip().lower().replace("_", "-") for name in given))
+    for name in names:
+        check_choice("--workload", name, list(PATTERNS))
+    return names
+
+
+def _refuse_server(options: dict[str, Any]) -> None:
+    if is_url(options["model"]):
+        raise InputError("bench measures a model in this process, and not a server")
 
 
 def _read_tasks(plan: Plan) -> list[Task]:

@@ -190,7 +190,9 @@ def pack_into_tiles(runs: Ints, paths: Ints, tile_rows: int) -> tuple[Ints, Ints
     room = 0
     for row, length, position, path in runs.tolist():
         taken = 0
-        if room and len(pieces) - tiles[-1][0] < _MOST_RUNS_IN_A_TILE:
+        # A tile's rows are consecutive, and `runs` may leave out some of a step's rows.
+        is_next = room > 0 and row == pieces[-1][ROW] + pieces[-1][LENGTH]
+        if is_next and len(pieces) - tiles[-1][0] < _MOST_RUNS_IN_A_TILE:
             first, stop, shared = tiles[-1]
             last_path = pieces[-1][PATH]
             fork = common_prefix(paths[last_path : last_path + shared], paths[path : path + position])

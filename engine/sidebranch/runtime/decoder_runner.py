@@ -19,6 +19,7 @@ from sidebranch.planning.scheduler import Plan, RecurrentScheduler, Scheduler
 from sidebranch.planning.step import Phase, Reads, StepPlan, pack_into_tiles
 from sidebranch.runtime.decoding import Decoding, NewPrompts, SamplerInputs, prepare_new_prompts, prepare_sampler
 from sidebranch.runtime.graphs import Buffer, Fixed, PerRow, table_buffer
+from sidebranch.runtime.long_runs import SplitInputs, long_run_threshold, split_runs, tree_layout
 from sidebranch.runtime.memory import Pools, choose_decoder_budget
 from sidebranch.runtime.model_runner import ModelRunner, Resources
 from sidebranch.runtime.staging import Leaf, Table, counted
@@ -60,6 +61,7 @@ class TreeInputs(NamedTuple, Generic[Leaf]):
     tiles: Table[Leaf]  # [tiles, 3]
     chunks: Table[Leaf] | None = None  # [chunks, 4]; only with recurrent layers
     chains: Table[Leaf] | None = None  # [chains, 2]; only with recurrent layers
+    split: SplitInputs[Leaf] | None = None  # only if the step has long runs for torch's attention
 
 
 class ReadoutInputs(NamedTuple, Generic[Leaf]):
@@ -126,6 +128,7 @@ class DecoderRunner(ModelRunner):
         """Notes the kernels' tile sizes. They depend on the current CUDA device, so this runs on the model's stream."""
         self._tile_rows = self.model.tile_rows
         self._segment_size = self.model.segment_size
+        self._long_run_threshold = long_run_threshold(self.model)
 
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:
         has_graphs = self.resources.new_capture is not None
@@ -172,7 +175,7 @@ class DecoderRunner(ModelRunner):
     def prepare(self, plan: Plan) -> ScoreInputs[Ints] | DecodeInputs[Ints]:
         if isinstance(plan, StepPlan):
             reads = _prepare_reads(plan, self._tile_rows) if plan.reads else None
-            return ScoreInputs(prepare_trunk(plan, self._tile_rows), reads)
+            return ScoreInputs(prepare_trunk(plan, self._tile_rows, self._long_run_threshold), reads)
         assert self._decoding is not None
         segments = cut_into_segments(plan.spans, *self._segment_size, DECODE_PARTS)
         batch = BatchInputs(_prepare_rows(plan), counted(segments), prepare_sampler(plan))
@@ -189,7 +192,10 @@ class DecoderRunner(ModelRunner):
         """Runs a scoring or prefill step. Only the rows whose output is requested go through the whole last layer."""
         assert self.budget is not None
         run = partial(run_trunk, self.model, self.kv, self.states, plan.phase is Phase.SCORE)
-        trunk_outputs = self._graphed(plan.phase, run, self.budget.step_tokens, self._tree_buffers)(inputs.tree)
+        if inputs.tree.split:  # The sizes of the long runs' copies vary, so no CUDA graph could replay this step.
+            trunk_outputs = run(inputs.tree)
+        else:
+            trunk_outputs = self._graphed(plan.phase, run, self.budget.step_tokens, self._tree_buffers)(inputs.tree)
         if (reads := inputs.reads) is None:
             return {}
         q, residual = trunk_outputs
@@ -270,13 +276,14 @@ class DecoderRunner(ModelRunner):
         )
 
 
-def prepare_trunk(plan: StepPlan, tile_rows: int) -> TreeInputs[Ints]:
+def prepare_trunk(plan: StepPlan, tile_rows: int, long_from: int | None = None) -> TreeInputs[Ints]:
     """Returns the host arrays that the model's layers need for a scoring or prefill step."""
     runs, tiles = pack_into_tiles(plan.runs, plan.paths, tile_rows)
+    split = split_runs(plan.runs, plan.paths, tile_rows, long_from)
     if plan.states is None:
-        return TreeInputs(_prepare_rows(plan), runs, counted(tiles))
+        return TreeInputs(_prepare_rows(plan), runs, counted(tiles), split=split)
     chunks, chains = plan.states.cut_into_chunks(DELTA_CHUNK)
-    return TreeInputs(_prepare_rows(plan), runs, counted(tiles), counted(chunks), counted(chains))
+    return TreeInputs(_prepare_rows(plan), runs, counted(tiles), counted(chunks), counted(chains), split)
 
 
 def _prepare_rows(plan: Plan) -> RowInputs[Ints]:
@@ -306,7 +313,7 @@ def run_trunk(
 
     A prefill (`is_read` is False) only writes KV, so it returns nothing and its CUDA graphs keep no outputs.
     """
-    layout = TreeLayout(inputs.runs, *inputs.tiles, inputs.rows.paths)
+    layout = tree_layout(inputs.runs, inputs.tiles, inputs.rows.paths, inputs.split)
     chunks = Chunks(*inputs.chunks, *inputs.chains) if inputs.chunks and inputs.chains else None
     outputs = model.trunk(_trunk_inputs(inputs.rows, layout, states, chunks), kv)
     return outputs if is_read else []

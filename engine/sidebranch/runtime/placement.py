@@ -127,6 +127,16 @@ def _check_triton(device: torch.device, dtype: str) -> None:
         raise InputError("the triton backend needs a GPU, or TRITON_INTERPRET=1; on a CPU use --backend torch")
     elif torch.cuda.get_device_capability(device) < (8, 0):
         raise InputError("the Triton kernels need an Ampere or later GPU; use --backend torch --dtype float16")
+    else:
+        _check_triton_can_launch()
+
+
+@cache
+def _check_triton_can_launch() -> None:
+    from sidebranch_kernels.triton_ops.target import missing_build_tool
+
+    if tool := missing_build_tool():
+        raise InputError(f"Triton needs {tool}, or use --backend torch")
 
 
 def _check_float8(device: torch.device) -> None:

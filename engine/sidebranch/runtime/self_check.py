@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
-import sidebranch_kernels
 from sidebranch.errors import ModelError, one_line
 from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.models.encoder import EncoderArchitecture
 from sidebranch.models.hosted.decoder import HostedDecoder
 from sidebranch.planning.request import Readout
+from sidebranch.runtime.long_runs import long_run_error
 from sidebranch.runtime.placement import Placement
-from sidebranch_kernels.cache import cache_folder, is_private
+from sidebranch_kernels.cache import cache_folder, is_private, software_version
 from sidebranch_kernels.cases import FLOAT8_CASES, TOLERANCE, Sizes, error_against_reference
+from sidebranch_kernels.long_runs import shortest_long_run
+from sidebranch_kernels.tuning import LONG_RUNS, stored_choices
 
 _VOCABULARY = 1000
 _WINDOW = 40  # A sliding window short enough to take effect in the check's small tree.
@@ -78,14 +78,18 @@ def _for_readouts(readouts: Collection[Readout]) -> list[str]:
 
 def _check(placement: Placement, device_name: str, names: list[str], variants: set[Sizes]) -> None:
     for sizes in variants:
-        subject = f"{device_name} {placement.dtype} {sizes} {names}"
+        choices = stored_choices(sizes.attention, sizes.hidden, placement.dtype)
+        subject = f"{device_name} {placement.dtype} {sizes} {names} {choices}"
         with suppress(OSError, RuntimeError):  # Without a writable, private cache folder, the check always runs.
             if is_private(_marker(subject)):
                 continue
-        for name in names:
+        has_long_runs = "tree_attention" in names and shortest_long_run(sizes.attention, placement.dtype)
+        for name in [*names, LONG_RUNS] if has_long_runs else names:
             if fault := _find_fault(name, placement, sizes):
-                remedy = "--dtype bfloat16" if name in FLOAT8_CASES else "--backend torch"
-                raise ModelError(f"the Triton kernel {name} {fault} on {device_name}; use {remedy}")
+                remedy = "use --dtype bfloat16" if name in FLOAT8_CASES else "use --backend torch"
+                if choices and name not in FLOAT8_CASES:
+                    remedy += f", or undo the tuning by deleting {' and '.join(map(str, choices))}"
+                raise ModelError(f"the Triton kernel {name} {fault} on {device_name}; {remedy}")
         with suppress(OSError, RuntimeError):
             passed = _marker(subject)
             passed.unlink(missing_ok=True)
@@ -94,7 +98,10 @@ def _check(placement: Placement, device_name: str, names: list[str], variants: s
 
 def _find_fault(name: str, placement: Placement, sizes: Sizes) -> str | None:
     try:
-        error = error_against_reference(name, placement.ops, sizes, placement.device, placement.dtype)
+        if name == LONG_RUNS:
+            error = long_run_error(placement.ops, sizes.attention, placement.device, placement.dtype)
+        else:
+            error = error_against_reference(name, placement.ops, sizes, placement.device, placement.dtype)
     except Exception as failure:
         return f"failed ({one_line(failure)[:300]})"
     return f"differs from its PyTorch reference by {error:.1e}" if error > TOLERANCE[placement.dtype] else None
@@ -102,10 +109,4 @@ def _find_fault(name: str, placement: Placement, sizes: Sizes) -> str | None:
 
 def _marker(subject: str) -> Path:
     """Returns the file that records a pass. Its name changes with the kernels' source and the libraries' versions."""
-    import triton
-
-    digest = hashlib.sha256(f"{subject} {torch.__version__} {triton.__version__}".encode())
-    folder = Path(sidebranch_kernels.__file__).parent
-    for source in sorted([*folder.rglob("*.py"), *folder.rglob("*.json")]):
-        digest.update(source.read_bytes())
-    return cache_folder() / f"self-check-{digest.hexdigest()}"
+    return cache_folder() / f"self-check-{hashlib.sha256(f'{subject} {software_version()}'.encode()).hexdigest()}"

@@ -17,13 +17,28 @@ import triton.language as tl
 from torch import Tensor
 
 from sidebranch_kernels.interface import HeadShape, LayerKV, TreeLayout
+from sidebranch_kernels.long_runs import SplitLayout, attend_to_long_runs, shortest_long_run
 from sidebranch_kernels.triton_ops.tanh import tanh
-from sidebranch_kernels.triton_ops.target import Tiling, chip, dot_block, has_large_shared_memory, tuned
+from sidebranch_kernels.triton_ops.target import (
+    Tiling,
+    attention_tilings,
+    chip,
+    dot_block,
+    has_large_shared_memory,
+    tuned,
+)
+from sidebranch_kernels.tuning import Key
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Programs launched beyond the minimum, since some query tiles are only partly full. If there are still more tiles than
 # programs, each program loops over several.
 _SPARE_PROGRAMS = 32
+# The tilings that tuning tries, as (queries, keys, warps, pipeline stages).
+_TILINGS = (
+    *((64, 32, 4, 5), (64, 32, 8, 3), (64, 64, 4, 3), (64, 64, 4, 5), (64, 64, 8, 3)),
+    *((128, 32, 8, 5), (128, 64, 8, 3), (128, 64, 8, 5), (128, 128, 8, 3)),
+)
+FLOAT32_TILINGS = ((16, 32, 4, 1), (32, 16, 4, 3), (32, 32, 4, 1), (32, 32, 8, 3), (64, 32, 8, 1))
 
 
 @triton.jit
@@ -144,11 +159,30 @@ def _tree_attention(
 
 
 def _tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
+    return tuned(Key("tree_attention", shape, dtype), tree_tilings) or _default_tiling(shape, dtype)
+
+
+def tree_tilings(shape: HeadShape, dtype: torch.dtype) -> list[Tiling]:
+    others = FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS
+    return attention_tilings(_default_tiling(shape, dtype), others, shape.group, shape.head_dim)
+
+
+def wide_head_tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling | None:
+    """Returns a small tiling for heads of over 256, whose usual tiles exceed the registers and the shared memory."""
+    if shape.head_dim <= 256:
+        return None
+    group = triton.next_power_of_2(shape.group)
+    if dtype == torch.float32:
+        return Tiling(max(16, group), columns=16, warps=8, stages=1)
+    return Tiling(max(32, group), columns=32 if has_large_shared_memory() else 16, warps=8, stages=3)
+
+
+def _default_tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
+    if tiling := wide_head_tiling(shape, dtype):
+        return tiling
     rows = max(32 if dtype == torch.float32 else 64, triton.next_power_of_2(shape.group))
     if dtype == torch.float32:
         return Tiling(rows, columns=32, warps=8, stages=1)
-    if (measured := tuned(tuning_key(shape))) and measured.rows >= shape.group:
-        return measured
     if chip() in (100, 103):  # On a B200, the tilings below spill registers.
         return Tiling(rows, 16, warps=8, stages=5) if shape.head_dim > 128 else Tiling(rows, 64, warps=8, stages=3)
     if shape.head_dim > 128:
@@ -157,10 +191,6 @@ def _tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
     # Triton divides the pipeline stages between the loads of slot indices and the loads of keys, so prefetching two key
     # tiles takes five stages.
     return Tiling(rows, columns=64, warps=4, stages=3) if has_large_shared_memory() else Tiling(rows, 32, 4, stages=5)
-
-
-def tuning_key(shape: HeadShape) -> str:
-    return f"tree_attention, groups of {shape.group} heads of {shape.head_dim}"
 
 
 def tile_rows(shape: HeadShape, dtype: torch.dtype) -> int:
@@ -177,6 +207,10 @@ def tree_attention(
 ) -> Tensor:
     rows, heads, head_dim = q.shape
     shape = HeadShape(heads, kv.keys.shape[1], head_dim)
+    is_plain = window is None and soft_cap is None and sinks is None
+    if isinstance(layout, SplitLayout) and is_plain and shortest_long_run(shape, q.dtype):
+        short_rows = tree_attention(q, kv, layout.short_runs) if layout.short_runs else None
+        return attend_to_long_runs(q, kv, layout.long_runs, short_rows)
     tiling = _tiling(shape, q.dtype)
     programs = min(len(layout.tiles), triton.cdiv(rows, tiling.rows // shape.group) + _SPARE_PROGRAMS)
     out = torch.empty_like(q)

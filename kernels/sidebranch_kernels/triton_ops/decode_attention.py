@@ -12,12 +12,22 @@ import triton.language as tl
 from torch import Tensor
 
 from sidebranch_kernels.interface import DECODE_PARTS, DecodeLayout, HeadShape, LayerKV
-from sidebranch_kernels.triton_ops.attention import LOG2_E, attend
-from sidebranch_kernels.triton_ops.target import Tiling, dot_block, has_large_shared_memory, row_options
+from sidebranch_kernels.triton_ops.attention import FLOAT32_TILINGS, LOG2_E, attend, wide_head_tiling
+from sidebranch_kernels.triton_ops.target import (
+    Tiling,
+    attention_tilings,
+    dot_block,
+    has_large_shared_memory,
+    row_options,
+    tuned,
+)
+from sidebranch_kernels.tuning import Key
 
 _SEGMENT_KEYS = 256
 # The most programs launched for each KV head. With more segments, each program loops over several.
 _SEGMENTS_IN_FLIGHT = 512
+# The tilings that tuning tries, as (queries, keys, warps, pipeline stages).
+_TILINGS = ((16, 64, 4, 3), (32, 32, 4, 5), (32, 64, 4, 3), (64, 32, 4, 5), (64, 64, 4, 3), (64, 64, 8, 3))
 
 
 @triton.jit(do_not_specialize=["scratch_slots", "layer_offset"])
@@ -101,6 +111,17 @@ def _merge_parts(
 
 
 def _tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
+    return tuned(Key("decode_attention", shape, dtype), decode_tilings) or _default_tiling(shape, dtype)
+
+
+def decode_tilings(shape: HeadShape, dtype: torch.dtype) -> list[Tiling]:
+    others = FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS
+    return attention_tilings(_default_tiling(shape, dtype), others, shape.group, shape.head_dim)
+
+
+def _default_tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
+    if tiling := wide_head_tiling(shape, dtype):
+        return tiling
     group = triton.next_power_of_2(shape.group)
     if dtype == torch.float32:
         return Tiling(rows=max(16, group), columns=32, warps=8, stages=1)

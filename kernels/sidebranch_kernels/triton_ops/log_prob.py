@@ -12,8 +12,12 @@ from torch import Tensor
 
 from sidebranch_kernels.triton_ops.tanh import tanh
 from sidebranch_kernels.triton_ops.target import Tiling, has_large_shared_memory, row_options, tuned
+from sidebranch_kernels.tuning import Key
 
 _BAND = 8  # the number of row tiles that sweep the vocabulary together, so that both matmul operands stay in L2
+# The tilings that tuning tries, as (rows, tokens of the vocabulary, warps, pipeline stages).
+_TILINGS = ((128, 128, 4, 3), (128, 128, 8, 3), (128, 128, 8, 4), (128, 256, 8, 3), (128, 256, 8, 4), (256, 128, 8, 3))
+_FLOAT32_TILINGS = ((64, 64, 4, 3), (64, 128, 8, 2), (128, 128, 8, 2))
 
 
 @triton.jit
@@ -89,15 +93,18 @@ def _target_log_prob(
     tl.store(out + pair, _capped(tl.sum(state * head_row), SOFT_CAP) - peak - tl.log(tl.sum(tl.exp(totals - peak))))
 
 
-def tuning_key(width: int) -> str:
-    return f"token_log_prob, width {width}"
-
-
 def _tiling(width: int, dtype: torch.dtype) -> Tiling:
+    return tuned(Key("token_log_prob", width, dtype), log_prob_tilings) or _default_tiling(dtype)
+
+
+def log_prob_tilings(width: int, dtype: torch.dtype) -> list[Tiling]:
+    others = _FLOAT32_TILINGS if dtype == torch.float32 else _TILINGS
+    return list(dict.fromkeys([_default_tiling(dtype), *(Tiling(*sizes) for sizes in others)]))
+
+
+def _default_tiling(dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(rows=64, columns=64, warps=8, stages=2)
-    if measured := tuned(tuning_key(width)):
-        return measured
     if has_large_shared_memory():
         return Tiling(rows=128, columns=256, warps=8, stages=3)
     return Tiling(rows=128, columns=128, warps=8, stages=3)

@@ -12,11 +12,15 @@ from torch import Tensor
 
 from sidebranch_kernels.interface import HeadShape, PackedLayout
 from sidebranch_kernels.triton_ops.attention import LOG2_E
-from sidebranch_kernels.triton_ops.target import Tiling, dot_block
+from sidebranch_kernels.triton_ops.target import Tiling, attention_tilings, dot_block, tuned
+from sidebranch_kernels.tuning import Key
 
 # Programs launched beyond the minimum, since some query tiles are only partly full. If there are still more tiles than
 # programs, each program loops over several.
 _SPARE_PROGRAMS = 128
+# The tilings that tuning tries, as (keys, warps, pipeline stages). All have the default's number of queries, so that a
+# step's tiles do not depend on which GPU is current when the step is planned.
+_TILINGS = ((32, 4, 2), (32, 4, 3), (64, 4, 2), (64, 4, 3), (128, 4, 2), (64, 8, 3))
 
 
 @triton.jit
@@ -70,13 +74,22 @@ def _packed_attention(
 
 
 def _tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
+    return tuned(Key("packed_attention", shape, dtype), packed_tilings) or _default_tiling(shape, dtype)
+
+
+def packed_tilings(shape: HeadShape, dtype: torch.dtype) -> list[Tiling]:
+    default = _default_tiling(shape, dtype)
+    return attention_tilings(default, [(default.rows, *sizes) for sizes in _TILINGS], 1, shape.head_dim)
+
+
+def _default_tiling(shape: HeadShape, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32 or shape.head_dim > 128:
         return Tiling(rows=32, columns=32, warps=8, stages=1)
     return Tiling(rows=64, columns=32, warps=4, stages=3)
 
 
 def packed_tile_rows(shape: HeadShape, dtype: torch.dtype) -> int:
-    return _tiling(shape, dtype).rows
+    return _default_tiling(shape, dtype).rows
 
 
 def packed_attention(
