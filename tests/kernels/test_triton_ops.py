@@ -55,6 +55,13 @@ def test_the_tilings_for_wide_heads_match_the_reference(name, ops, triton_device
     assert error_against_reference(name, ops, sizes, torch.device(triton_device), dtype) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["tree_attention", "decode_attention"])
+def test_heads_of_512_match_the_reference(name, dtype, ops, triton_device):
+    sizes = Sizes(HeadShape(2, 1, 512), 0, 0, 0)
+    assert error_against_reference(name, ops, sizes, torch.device(triton_device), dtype) < TOLERANCE[dtype]
+
+
 @pytest.mark.parametrize("head_dim", [24, 160])
 def test_a_b200s_tilings_match_the_reference(head_dim, ops, triton_device, monkeypatch):
     monkeypatch.setattr("sidebranch_kernels.triton_ops.attention.chip", lambda: 100)

@@ -20,10 +20,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from gpu.meta_steps import HOSTED, HYBRID, Batch, run_steps
+from gpu.meta_steps import ENCODER_BESIDE, HOSTED, HYBRID, WIDE_HEADS, Batch, run_steps
 from sidebranch.planning.budget import Budget
 
-SHARED_KB = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # each chip's shared memory for one program
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # each chip's shared memory for one program
 MATMUL_KERNELS = {
     "_tree_attention",
     "_tile_log_sum_exp",
@@ -44,9 +44,11 @@ ALL_KERNELS = MATMUL_KERNELS | {
     "_add_layer_norm",
     "_pool_embedding",
 }
+ENCODER_KERNELS = {"_packed_attention", "_add_layer_norm"}
 HOSTED_KERNELS = {"_tree_attention", "_attend_to_segments", "_merge_parts", "_tile_log_sum_exp", "_packed_attention"}
 EXPECTED_KERNELS = {
     HOSTED: HOSTED_KERNELS,
+    WIDE_HEADS: HOSTED_KERNELS,
     HYBRID: HOSTED_KERNELS | {"_tree_convolution", "_solve_chunks", "_walk_chains", "_step_states"},
 }
 EVERY_LAYER = {"_add_rms_norm", "_rope_kv_write", "_tree_attention", "_gated_activation", "_packed_attention"}
@@ -61,11 +63,12 @@ ODD_BATCHES = [
     Batch(Budget(64, 128, 16), 16, 16, 1),
 ]
 BUILDS = [
-    *((chip, "Llama-3.1-8B", torch.bfloat16) for chip in SHARED_KB),
+    *((chip, "Llama-3.1-8B", torch.bfloat16) for chip in (80, 86, 90, 100, 120)),
     *((chip, "Qwen3-0.6B", torch.bfloat16) for chip in (86, 90)),
     (86, "Gemma-2-9B", torch.bfloat16),
     (90, HOSTED, torch.bfloat16),
     *((chip, HYBRID, torch.bfloat16) for chip in (80, 90, 100)),
+    *((chip, WIDE_HEADS, torch.bfloat16) for chip in (89, 90, 120)),
     (90, "ragged", torch.float16),
     (86, "Qwen3-0.6B", torch.float32),
 ]
@@ -104,7 +107,7 @@ def compile_build(chip: int, shape: str, dtype: torch.dtype) -> tuple[list[Any],
         programs.clear()
         run_steps(shape, dtype, [SMALL_BATCH])
         faults = [f"new lengths compiled {kernels[key].name} again" for key in kernels.keys() - first]
-        expected = EXPECTED_KERNELS.get(shape, ALL_KERNELS)
+        expected = EXPECTED_KERNELS.get(shape, ALL_KERNELS) - (set() if shape in ENCODER_BESIDE else ENCODER_KERNELS)
         faults += [f"{name} was never launched" for name in expected - {kernel.name for kernel in kernels.values()}]
     return list(kernels.values()), programs, faults
 
@@ -119,7 +122,7 @@ def resources(kernel: Any) -> tuple[int, int]:
     return int(registers), int(stack)
 
 
-def find_faults(kernel: Any, chip: int, dtype: torch.dtype, spilled: int, aligned: bool) -> Iterator[str]:
+def find_faults(kernel: Any, chip: int, dtype: torch.dtype, spilled: int, shape: str) -> Iterator[str]:
     ptx = kernel.asm["ptx"]
     if kernel.metadata.shared > SHARED_KB[chip] * 1024:
         yield f"needs more than {SHARED_KB[chip]} KB of shared memory"
@@ -129,10 +132,13 @@ def find_faults(kernel: Any, chip: int, dtype: torch.dtype, spilled: int, aligne
         return
     if spilled:
         yield "spills registers"
-    if aligned and not re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", ptx):
+    if shape != "ragged" and not re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", ptx):
         yield "has no 16-byte loads"
     if kernel.name in MATMUL_KERNELS:
-        if (instruction := {90: "wgmma", 100: "tcgen05.mma"}.get(chip, "mma.sync")) not in ptx:
+        # The newer instructions need 64 rows, and that many heads of 512 do not fit in the registers.
+        is_narrow_tile = shape == WIDE_HEADS and kernel.name in ("_tree_attention", "_attend_to_segments")
+        instruction = "mma.sync" if is_narrow_tile else {90: "wgmma", 100: "tcgen05.mma"}.get(chip, "mma.sync")
+        if instruction not in ptx:
             yield f"has no {instruction}"
         if "cp.async" not in ptx:
             yield "has no pipelined loads"
@@ -160,7 +166,7 @@ def main() -> int:
             shared = kernel.metadata.shared / 1024
             count = programs[kernel.hash]
             print(f"{build}{kernel.name:<20}{registers:>10}{spilled:>10}{shared:>10.1f}{count or '':>10}")
-            found = find_faults(kernel, chip, dtype, spilled, aligned=shape != "ragged")
+            found = find_faults(kernel, chip, dtype, spilled, shape)
             faults += [f"{build}{kernel.name} {fault}" for fault in found]
             is_attention = kernel.name == "_tree_attention" and chip == 90 and shape in ("Llama-3.1-8B", "Qwen3-0.6B")
             if is_attention and resident_programs(kernel, registers) < 2:

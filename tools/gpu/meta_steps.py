@@ -41,8 +41,8 @@ from sidebranch.runtime.streams import InlineStream, Launch, Streams
 from sidebranch_kernels import SamplingRule, torch_ops, triton_ops
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
-HOSTED, HYBRID = "hosted", "Qwen3.5-0.8B"
-_ENCODER_BESIDE = {
+HOSTED, HYBRID, WIDE_HEADS = "hosted", "Qwen3.5-0.8B", "Gemma-4"
+ENCODER_BESIDE = {
     HOSTED: "ModernBERT-base",
     HYBRID: "MiniLM-L6",
     "Llama-3.1-8B": "mpnet-base",
@@ -81,10 +81,10 @@ def run_steps(shape: str, dtype: torch.dtype, batches: Sequence[Batch]) -> None:
     """Scores, continues and embeds each batch. Every second one is padded, as CUDA graphs pad it."""
     scorer, critic = (
         [_meta_hosted(shape, dtype)] * 2
-        if shape in (HOSTED, HYBRID)
+        if shape in (HOSTED, HYBRID, WIDE_HEADS)
         else [_meta_decoder(shape, dtype, is_critic) for is_critic in (False, True)]
     )
-    encoder = _meta_encoder(_ENCODER_BESIDE[shape], dtype)
+    encoder = _meta_encoder(ENCODER_BESIDE[shape], dtype) if shape in ENCODER_BESIDE else None
     streams = Streams(InlineStream(_CPU), dict.fromkeys(Phase, _MetaStream(_CPU)))
     for number, batch in enumerate(batches):
         resources = Resources(_META, dtype, streams, Allowance(), _eager_capture if number % 2 else None)
@@ -101,9 +101,10 @@ def run_steps(shape: str, dtype: torch.dtype, batches: Sequence[Batch]) -> None:
         for rule in _RULES:
             generations = [Generation(tokens, adapter=index % 3) for index, tokens in enumerate(sequences)]
             _run(DecoderRunner(critic, resources, Decoding(rule, _STOPPING)), budget, [generations])
-        whole_sequences = replace(budget, step_tokens=max(budget.step_tokens, length))
-        means = [Request(tokens, Readout.MEAN, [0]) for tokens in sequences]
-        _run(EncoderRunner(encoder, resources), whole_sequences, [means])
+        if encoder:
+            whole_sequences = replace(budget, step_tokens=max(budget.step_tokens, length))
+            means = [Request(tokens, Readout.MEAN, [0]) for tokens in sequences]
+            _run(EncoderRunner(encoder, resources), whole_sequences, [means])
 
 
 def _run(runner: ModelRunner, budget: Budget, requests: Groups) -> None:

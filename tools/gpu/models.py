@@ -36,6 +36,17 @@ ALL_SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    # Only Gemma-4's full-attention layers, whose heads of 512 are the widest that we run.
+    "Gemma-4": {
+        "model_type": "gemma4_text",
+        "hidden_size": 512,
+        "hidden_size_per_layer_input": 0,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "global_head_dim": 512,
+        "layer_types": ["full_attention"] * 2,
+    },
     "mpnet-base": {"model_type": "mpnet"},
     "ModernBERT-base": {"model_type": "modernbert"},
     "ragged encoder": {
