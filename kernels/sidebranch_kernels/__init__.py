@@ -8,6 +8,7 @@ import torch
 from sidebranch_kernels.interface import (
     DECODE_PARTS,
     DELTA_CHUNK,
+    DELTA_LEVELS,
     Chunks,
     DecodeLayout,
     Float8,
@@ -25,6 +26,7 @@ from sidebranch_kernels.interface import (
 __all__ = [
     "DECODE_PARTS",
     "DELTA_CHUNK",
+    "DELTA_LEVELS",
     "Chunks",
     "DecodeLayout",
     "Float8",

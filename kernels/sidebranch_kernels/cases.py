@@ -43,11 +43,13 @@ _SPANS = (
 # The delta rule's test chunks, as (length, slot of the initial state, slot to save the final state to). Some start from
 # a state saved in the same step, and some from a state saved in an earlier step.
 _CHUNKS = (
-    *((32, 0, -1), (19, -1, 3), (1, -1, 4), (2, -1, -1), (1, 3, 5), (17, 4, -1)),
+    *((32, 0, -1), (19, -1, 3), (1, -1, 4), (2, -1, -1)),
     *((1, 1, 6), (32, -1, -1), (5, 2, -1), (1, 0, 7)),
+    *((1, 3, 5), (17, 4, 9), (3, 9, 10), (2, 10, 11), (4, 11, -1), (1, 11, -1)),
 )
-_CHAINS = ((0, 6), (6, 8), (8, 9), (9, 10))
-_STATE_SLOTS = 9
+# The chains that those chunks form, as (first chunk, stop, level in the tree).
+_CHAINS = ((0, 4, 0), (4, 6, 0), (6, 7, 0), (7, 8, 0), (8, 9, 1), (9, 10, 1), (10, 11, 2), (11, 14, 3))
+_STATE_SLOTS = 12
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Sizes:
     delta: tuple[int, int, int, int] = (1, 2, 24, 40)  # key heads, value heads, key_dim and value_dim
     channels: int = 72  # the convolution's channels
     taps: int = 4
+    experts: tuple[int, int] = (6, 3)  # how many experts there are, and how many each token uses
 
 
 @dataclass(frozen=True)
@@ -219,6 +222,20 @@ def _gated_delta_rule(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     return [*results, pool.flatten(2)]
 
 
+def _combine_experts(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
+    """Also covers `group_by_expert`. Expert 1 gets no tokens, and some go to an expert on another device."""
+    experts, top_k = sizes.experts
+    choices = (draw.permutation(sizes.rows * top_k).long() * 7 % (experts + 1)).view(sizes.rows, top_k)
+    choices[:, 0] %= experts
+    choices.masked_fill_(choices == 1, 0)
+    grouped, places, ends = ops.group_by_expert(draw.normal(sizes.rows, sizes.hidden), choices, experts)
+    used = int(ends[-1])
+    outputs = draw.normal(len(grouped), sizes.hidden)
+    outputs[used:] = torch.nan  # A grouped matmul leaves these rows unwritten.
+    combined = ops.combine_experts(outputs, places, draw.normal(sizes.rows, top_k))
+    return [grouped[:used], ends[None].float(), combined]
+
+
 def _add_lora(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     """Runs with the adapters interleaved as in a decode step, and then in runs as in a prefill."""
     rows = sizes.rows + 70
@@ -368,6 +385,7 @@ CASES: dict[str, Case] = {
     "decode_attention": _decode_attention,
     "tree_convolution": _tree_convolution,
     "gated_delta_rule": _gated_delta_rule,
+    "combine_experts": _combine_experts,
     "add_lora": _add_lora,
     "sample": _sample,
     "add_layer_norm": _add_layer_norm,

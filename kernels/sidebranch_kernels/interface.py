@@ -9,6 +9,7 @@ from torch import Tensor
 
 DECODE_PARTS = 16  # the most segments that decode attention may split one row's keys into
 DELTA_CHUNK = 32  # the most rows in a chunk of the delta rule
+DELTA_LEVELS = 4  # the levels of a token tree whose branches the delta rule runs in parallel, with one launch each
 # Sampling picks a block of this many tokens first. Changing the size changes which tokens a seed draws.
 SAMPLING_BLOCK = 256
 UNLIMITED = 1 << 24  # more rows or positions than any step has
@@ -119,12 +120,13 @@ class Chunks:
     `source`, or from the previous chunk's final state if `source` is -1. It saves its final state to slot `target`,
     unless that is -1.
 
-    A chain (first, stop) is the chunks [first, stop), which run in order. No chain needs a state that another saves.
+    A chain (first, stop, level) is the chunks [first, stop), which run in order. It may need a state that a chain of a
+    lower level saves, but none from its own level, so the chains of one level run in parallel.
     """
 
     table: Tensor  # [at least count, 4]; none is longer than DELTA_CHUNK
     count: Tensor  # [1]
-    chains: Tensor  # [at least chain_count, 2]
+    chains: Tensor  # [at least chain_count, 3], in order of level, which is below DELTA_LEVELS
     chain_count: Tensor  # [1]
 
 
@@ -268,6 +270,15 @@ class KernelSet(Protocol):
     def gated_delta_rule(
         self, qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor, layout: StateLayout
     ) -> Tensor: ...
+
+    def group_by_expert(self, x: Tensor, choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Copies each row of `x` once for each of its chosen experts, in order of expert.
+
+        Returns the copies, the place of each choice's copy, and the place where each expert's copies end. A choice of
+        `experts` or more names an expert on another device, and has the place -1.
+        """
+
+    def combine_experts(self, y: Tensor, places: Tensor, weights: Tensor) -> Tensor: ...
 
     def add_lora(self, y: Tensor, x: Tensor, lora: Lora, adapters: RowAdapters) -> None: ...
 

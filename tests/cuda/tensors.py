@@ -13,6 +13,7 @@ from tests.cuda.strict import span
 _PROPERTIES = {"device": CUDA, "is_cuda": True, "is_cpu": False}
 _FROM_PYTHON = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _TAKE_HOST_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_")
+_GROUPED = ((torch.bfloat16, 9), (torch.bfloat16, 10))
 _LARGEST_POISONED = 1 << 20
 
 
@@ -70,6 +71,10 @@ class Placing(TorchFunctionMode):
         return moved.copy_(tensor, non_blocking=non_blocking)
 
 
+def _zeroed(index):
+    return index if index is None else torch.zeros_like(index)
+
+
 class Launching(TorchDispatchMode):
     """Turns each of torch's operators on the card into a launch."""
 
@@ -99,7 +104,9 @@ class Launching(TorchDispatchMode):
             result = self._place(operator(*arguments, **keywords), "host" if written else side)
             self._note(operator, arguments, keywords, result)
         else:
-            result = written[0] if written else self._place(operator(*arguments, **keywords), side, poison=True)
+            # The operator runs only to give its result's shape, and a capture has not yet computed its indices.
+            sample = (arguments[0], [*map(_zeroed, arguments[1])]) if name == "index" else arguments
+            result = written[0] if written else self._place(operator(*sample, **keywords), side, poison=True)
             card.capture.record(self._replay, operator, arguments, keywords, result)
         if waits:
             card.stream.synchronize()
@@ -119,6 +126,8 @@ class Launching(TorchDispatchMode):
         waits = (
             torch.Tag.data_dependent_output in operator.tags
             or (has_masks if name in _TAKE_HOST_INDICES else torch.Tag.dynamic_output_shape in operator.tags)
+            # torch has a grouped kernel only for bfloat16 on an H100 or a B200. Elsewhere it reads the offsets back.
+            or (name == "_grouped_mm" and (inputs[0].dtype, torch.cuda.get_device_capability()[0]) not in _GROUPED)
             or any(not (is_async and block_of(tensor)) for tensor in on_host)
         )
         if waits:

@@ -116,7 +116,7 @@ def test_a_sum_of_encoders_and_a_decoder_embedder(tmp_path, card):
     ("name", "sizes", "replays"),
     [
         ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"]}, True),
-        ("gpt_oss", {"layer_types": ["sliding_attention", "full_attention"]}, False),  # Its experts read values back.
+        ("gpt_oss", {"layer_types": ["sliding_attention", "full_attention"]}, False),  # float32 experts read back.
         (
             "qwen3_5_text",
             {

@@ -36,9 +36,9 @@ def objects(values):
 
 
 def run_states(plan, tokens, pool):
-    """Runs a recurrent layer whose state is the whole prefix, and returns each row's. Chains run last to first."""
-    (chunks, chains), before, found = plan.states.cut_into_chunks(3), dict(pool), {}
-    for first, stop in chains[::-1]:
+    """Runs a recurrent layer whose state is the whole prefix, and returns each row's. Siblings run in reverse."""
+    (chunks, chains), before, found = plan.states.cut_into_chunks(3, levels=2), dict(pool), {}
+    for first, stop, _ in sorted(chains, key=lambda chain: (chain[2], -chain[0])):
         state = None
         for row, length, source, target in chunks[first:stop]:
             state = state if source < 0 else pool[source]

@@ -48,21 +48,52 @@ class StatePlan:
         previous[starts] = np.where(writers < starts, writers, -1 - self.sources[starts])
         return previous
 
-    def cut_into_chunks(self, most_rows: int) -> tuple[Ints, Ints]:
+    def cut_into_chunks(self, most_rows: int, levels: int) -> tuple[Ints, Ints]:
         """Splits the rows into chunks for the delta rule kernel, and groups the chunks into chains; see `Chunks`.
 
-        A chunk has at most `most_rows` consecutive rows. A chain's chunks run in order, and the chain ends once no
-        later row needs its states.
+        A chunk has at most `most_rows` consecutive rows, and a chain has a level below `levels`.
         """
         rows = np.arange(len(self.sources), dtype=np.int32)
         is_cut = (self.sources != NONE) | np.append(True, self.targets[:-1] != NONE)
         starts = np.flatnonzero((rows - np.maximum.accumulate(rows * is_cut)) % most_rows == 0)
         stops = np.append(starts[1:], len(rows))
-        chunks = np.stack([starts, stops - starts, self.sources[starts], self.targets[stops - 1]], 1)
-        previous = self.previous_rows()[starts]
-        earliest_needed = np.minimum.accumulate(np.where(previous < 0, starts, previous)[::-1])[::-1]
-        firsts = np.flatnonzero(earliest_needed == starts)
-        return chunks.astype(np.int32), np.stack([firsts, np.append(firsts[1:], len(starts))], 1).astype(np.int32)
+        # A chunk's parent is the chunk that holds its previous token, or -1 if an earlier step computed that token.
+        parents = np.searchsorted(starts, self.previous_rows()[starts], "right") - 1
+        heads, depths = _form_chains(parents.tolist(), (stops - starts).tolist(), levels)
+
+        sources, targets = self.sources[starts], self.targets[stops - 1]
+        is_head = heads == np.arange(len(starts))
+        # A chain's first chunk has no state in registers, so it loads the one that its parent saved at the fork.
+        sources = np.where(is_head & (sources == NONE), targets[parents], sources)
+        order = np.lexsort((heads, depths))
+        firsts = np.flatnonzero(is_head[order])
+        chunks = np.stack([starts, stops - starts, sources, targets], 1)[order]
+        chains = np.stack([firsts, np.append(firsts[1:], len(order)), depths[order][firsts]], 1)
+        return chunks.astype(np.int32), chains.astype(np.int32)
+
+
+def _form_chains(parents: list[int], lengths: list[int], levels: int) -> tuple[Ints, Ints]:
+    """Splits a forest of chunks into chains. Returns, for each chunk, its chain's first chunk and its chain's level.
+
+    At a fork, a branch that has most of the rows below the fork continues its parent's chain, and every other branch
+    starts a chain on the next level. So equal siblings run in parallel, and a long trunk with many short side branches
+    needs only two levels. On the last level, a chain takes all of its branches in turn.
+    """
+    rows_below = [0] * len(parents)
+    for chunk in reversed(range(len(parents))):
+        if parents[chunk] >= 0:
+            rows_below[parents[chunk]] += lengths[chunk] + rows_below[chunk]
+    heads = list(range(len(parents)))
+    depths = [0] * len(parents)
+    for chunk, parent in enumerate(parents):
+        if parent < 0:
+            continue
+        depths[chunk] = depths[parent]
+        if depths[parent] == levels - 1 or 2 * (lengths[chunk] + rows_below[chunk]) > rows_below[parent]:
+            heads[chunk] = heads[parent]
+        else:
+            depths[chunk] += 1
+    return np.array(heads, np.int32), np.array(depths, np.int32)
 
 
 @dataclass(slots=True)

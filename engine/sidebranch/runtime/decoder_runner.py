@@ -26,6 +26,7 @@ from sidebranch.runtime.staging import Leaf, Table, counted
 from sidebranch_kernels import (
     DECODE_PARTS,
     DELTA_CHUNK,
+    DELTA_LEVELS,
     Chunks,
     DecodeLayout,
     LayerKV,
@@ -60,7 +61,7 @@ class TreeInputs(NamedTuple, Generic[Leaf]):
     runs: Leaf  # [runs, 4]
     tiles: Table[Leaf]  # [tiles, 3]
     chunks: Table[Leaf] | None = None  # [chunks, 4]; only with recurrent layers
-    chains: Table[Leaf] | None = None  # [chains, 2]; only with recurrent layers
+    chains: Table[Leaf] | None = None  # [chains, 3]; only with recurrent layers
     split: SplitInputs[Leaf] | None = None  # only if the step has long runs for torch's attention
 
 
@@ -263,7 +264,7 @@ class DecoderRunner(ModelRunner):
             runs=Fixed((rows, 4)),
             tiles=table_buffer(rows, 3),
             chunks=table_buffer(rows, 4) if self.states else None,
-            chains=table_buffer(rows, 2) if self.states else None,
+            chains=table_buffer(rows, 3) if self.states else None,
         )
 
     def _batch_buffers(self) -> BatchInputs[Buffer]:
@@ -282,7 +283,7 @@ def prepare_trunk(plan: StepPlan, tile_rows: int, long_from: int | None = None) 
     split = split_runs(plan.runs, plan.paths, tile_rows, long_from)
     if plan.states is None:
         return TreeInputs(_prepare_rows(plan), runs, counted(tiles), split=split)
-    chunks, chains = plan.states.cut_into_chunks(DELTA_CHUNK)
+    chunks, chains = plan.states.cut_into_chunks(DELTA_CHUNK, DELTA_LEVELS)
     return TreeInputs(_prepare_rows(plan), runs, counted(tiles), counted(chunks), counted(chains), split)
 
 

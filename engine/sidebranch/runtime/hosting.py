@@ -17,6 +17,7 @@ from sidebranch.errors import UnsupportedError, one_line
 from sidebranch.models.hosted import hook
 from sidebranch.models.hosted.architecture import HostedArchitecture
 from sidebranch.models.hosted.decoder import HostedDecoder
+from sidebranch.models.hosted.experts import use_grouped_experts
 from sidebranch.models.hosted.layers import attach_adapters, use_our_kernels
 from sidebranch.models.hosted.logits import find_logit_rule
 from sidebranch.models.hosted.recurrent import replace_recurrent_layers
@@ -114,6 +115,7 @@ class HostedLoader:
 
         backbone, ops = backbones[-1], self.weights.ops
         hook.install(backbone)
+        use_grouped_experts(backbone, ops)
         state_shapes = replace_recurrent_layers(backbone, ops)
         found = survey(backbone, self.longest)
         decoder = HostedDecoder(self.checkpoint.name, backbone, found, ops, self.readouts, head, logits, state_shapes)

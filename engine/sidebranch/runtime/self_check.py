@@ -11,6 +11,7 @@ from sidebranch.errors import ModelError, one_line
 from sidebranch.models.decoder import DecoderArchitecture
 from sidebranch.models.encoder import EncoderArchitecture
 from sidebranch.models.hosted.decoder import HostedDecoder
+from sidebranch.models.hosted.experts import find_fused_experts
 from sidebranch.planning.request import Readout
 from sidebranch.runtime.long_runs import long_run_error
 from sidebranch.runtime.placement import Placement
@@ -65,6 +66,8 @@ def check_hosted_kernels_once(
     }
     _check(placement, device_name, names, variants)
     plain = sizes(decoder.calls[0].shape)
+    with_experts = {replace(plain, experts=(count, 3)) for count in find_fused_experts(decoder.backbone)}
+    _check(placement, device_name, ["combine_experts"], with_experts)
     for size in {shape.size for shape in decoder.state_shapes}:
         if len(size) == 2:
             _check(placement, device_name, ["tree_convolution"], {replace(plain, taps=size[0] + 1, channels=size[1])})

@@ -13,17 +13,19 @@ from sidebranch_kernels.c_ops.rowwise import (
     rope_kv_write,
 )
 from sidebranch_kernels.c_ops.sampling import sample
-from sidebranch_kernels.torch_ops import packed_tile_rows, quantise, segment_size
+from sidebranch_kernels.torch_ops import combine_experts, group_by_expert, packed_tile_rows, quantise, segment_size
 
 __all__ = [
     "add_layer_norm",
     "add_lora",
     "add_rms_norm",
     "add_rms_norm_float8",
+    "combine_experts",
     "decode_attention",
     "gated_activation",
     "gated_activation_float8",
     "gated_delta_rule",
+    "group_by_expert",
     "head_linear",
     "linear",
     "linear_float8",

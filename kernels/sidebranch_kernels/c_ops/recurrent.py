@@ -18,7 +18,12 @@ def gated_delta_rule(qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor,
     chunks = layout.chunks
     out = qkv.new_empty(len(qkv), heads, value_dim)
     key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
-    tasks = (chunks.table, chunks.chains, int(chunks.chain_count)) if chunks else (None, None, len(qkv))
     tensors = out, qkv, log_decay, beta, pool, layout.previous, layout.targets
-    call("gated_delta_rule", *tensors, *tasks, key_heads, heads, key_dim, value_dim)
+    sizes = key_heads, heads, key_dim, value_dim
+    if chunks is None:
+        call("gated_delta_rule", *tensors, None, None, len(qkv), *sizes)
+        return out
+    chains = chunks.chains[: int(chunks.chain_count)]
+    for level in chains.split(chains[:, 2].bincount().tolist()):
+        call("gated_delta_rule", *tensors, chunks.table, level[:, :2].contiguous(), len(level), *sizes)
     return out

@@ -5,6 +5,7 @@ from sidebranch_kernels.torch_ops.attention import tile_rows, tree_attention
 from sidebranch_kernels.torch_ops.convolution import tree_convolution
 from sidebranch_kernels.torch_ops.decode_attention import decode_attention, segment_size
 from sidebranch_kernels.torch_ops.delta_rule import gated_delta_rule
+from sidebranch_kernels.torch_ops.experts import combine_experts, group_by_expert
 from sidebranch_kernels.torch_ops.float8 import (
     add_rms_norm_float8,
     gated_activation_float8,
@@ -29,10 +30,12 @@ __all__ = [
     "add_lora",
     "add_rms_norm",
     "add_rms_norm_float8",
+    "combine_experts",
     "decode_attention",
     "gated_activation",
     "gated_activation_float8",
     "gated_delta_rule",
+    "group_by_expert",
     "head_linear",
     "linear",
     "linear_float8",

@@ -5,6 +5,7 @@ from sidebranch_kernels.triton_ops.attention import tile_rows, tree_attention
 from sidebranch_kernels.triton_ops.convolution import tree_convolution
 from sidebranch_kernels.triton_ops.decode_attention import decode_attention, segment_size
 from sidebranch_kernels.triton_ops.delta_rule import gated_delta_rule
+from sidebranch_kernels.triton_ops.experts import combine_experts, group_by_expert
 from sidebranch_kernels.triton_ops.float8 import gated_activation_float8, linear_float8, pack_float8, quantise
 from sidebranch_kernels.triton_ops.head import reward_head
 from sidebranch_kernels.triton_ops.layer_norm import add_layer_norm
@@ -30,10 +31,12 @@ __all__ = [
     "add_lora",
     "add_rms_norm",
     "add_rms_norm_float8",
+    "combine_experts",
     "decode_attention",
     "gated_activation",
     "gated_activation_float8",
     "gated_delta_rule",
+    "group_by_expert",
     "head_linear",
     "linear",
     "linear_float8",

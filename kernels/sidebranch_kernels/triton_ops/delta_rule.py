@@ -5,18 +5,22 @@ pool: [slots, heads, key_dim, value_dim], float32. Result: [rows, heads, value_d
 
 A prefill processes a chunk of tokens at a time with matmuls (Yang et al. 2024, arXiv 2412.06464). The first kernel
 computes the terms that do not depend on the state S, for all chunks in parallel. Each program of the second kernel runs
-through one chain of dependent chunks, with some columns of one head's state in registers, so one launch serves a tree
-of any depth. A decode step uses a third kernel, which advances each state by one token.
+through one chain of dependent chunks, with some columns of one head's state in registers. That kernel is launched once
+for each level of the token tree, so siblings run in parallel. A decode step uses a third kernel, which advances each
+state by one token.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sidebranch_kernels.interface import DELTA_CHUNK, StateLayout
-from sidebranch_kernels.triton_ops.target import Tiling, dot_block
+from sidebranch_kernels.interface import DELTA_CHUNK, DELTA_LEVELS, StateLayout
+from sidebranch_kernels.triton_ops.target import Tiling, chip, dot_block
 
-_TILING = Tiling(rows=DELTA_CHUNK, columns=16, warps=8, stages=1)
+_WIDE = Tiling(rows=DELTA_CHUNK, columns=64, warps=8, stages=1)
+# A wide strip of the state spills registers in float32, and on GPUs whose tensor cores read no shared memory.
+_NARROW = Tiling(rows=DELTA_CHUNK, columns=16, warps=8, stages=1)
+_NARROW_CHIPS = (80, 86, 87, 89, 120, 121)
 # Programs launched beyond the minimum, since some chunks are only partly full. If there are still more chunks than
 # programs, each program loops over several.
 _SPARE_PROGRAMS = 32
@@ -30,17 +34,19 @@ def _unit(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _exact_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Returns a @ b for a float32 `b`.
+def _exact_dot(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr, total: tl.tensor = None) -> tl.tensor:
+    """Returns total + a @ b to nearly float32's precision, by matmuls in DTYPE.
 
-    If `a` is in 16 bits, `b` is split into a rounded value and its remainder, so that rounding errors do not build up
-    in the recurrent state.
+    For a 16-bit DTYPE, each float32 operand is split into a rounded value and its remainder. So the tensor cores do the
+    work, and yet rounding errors do not build up in the recurrent state.
     """
-    high = b.to(a.dtype)
-    product = tl.dot(a, high, input_precision="ieee")
-    if a.dtype != tl.float32:
-        product = tl.dot(a, (b - high.to(tl.float32)).to(a.dtype), product)
-    return product
+    a_high, b_high = a.to(DTYPE), b.to(DTYPE)
+    result = tl.dot(a_high, b_high, total, input_precision="ieee")
+    if b.dtype != DTYPE:
+        result = tl.dot(a_high, (b - b_high.to(tl.float32)).to(DTYPE), result)
+    if a.dtype != DTYPE:
+        result = tl.dot((a - a_high.to(tl.float32)).to(DTYPE), b_high, result)
+    return result
 
 
 @triton.jit
@@ -71,9 +77,7 @@ def _solve_chunks(
         entries = rows * HEADS + head
         queries = qkv + rows[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM) + dims
         queries += head // (HEADS // KEY_HEADS) * KEY_DIM
-        q = tl.load(queries, inside[:, None] & (dims < KEY_DIM), 0.0)
         k = tl.load(queries + KEY_HEADS * KEY_DIM, inside[:, None] & (dims < KEY_DIM), 0.0)
-        q_scale = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + 1e-6) * KEY_DIM**-0.5
         k_scale = tl.rsqrt(tl.sum(k.to(tl.float32) * k.to(tl.float32), 1) + 1e-6)
         logs, rate = tl.load(log_decay + entries, inside, 0.0), tl.load(beta + entries, inside, 0.0)
 
@@ -81,17 +85,9 @@ def _solve_chunks(
         # subtracting two cumulative sums.
         terms = tl.where(i > j, logs[:, None], 0.0)
         between = tl.where(i >= j, tl.exp(tl.cumsum(terms, 0)), 0.0) * k_scale[None, :]
-        system = tl.dot(k, tl.trans(k), input_precision="ieee") * between * (rate * k_scale)[:, None]
-        # Invert the unit lower-triangular system block by block, starting from 2 x 2 diagonal blocks and doubling their
-        # size. This method is numerically stable.
-        inverse = tl.where(i == j, 1.0, tl.where((i > j) & (i // 2 == j // 2), -system, 0.0))
-        size = 2
-        while size < CHUNK:
-            corners = tl.where((i // size == j // size + 1) & (i // size % 2 == 1), system, 0.0)
-            inverse -= tl.dot(tl.dot(inverse, corners, input_precision="ieee"), inverse, input_precision="ieee")
-            size *= 2
+        q = tl.load(queries, inside[:, None] & (dims < KEY_DIM), 0.0)
+        q_scale = tl.rsqrt(tl.sum(q.to(tl.float32) * q.to(tl.float32), 1) + 1e-6) * KEY_DIM**-0.5
         attention = tl.dot(q, tl.trans(k), input_precision="ieee") * between * q_scale[:, None]
-        tl.store(solved + entries[:, None] * 2 * CHUNK + j, inverse * rate[None, :], inside[:, None])
         tl.store(solved + entries[:, None] * 2 * CHUNK + CHUNK + j, attention, inside[:, None])
 
         since_start = tl.exp(tl.cumsum(logs, 0))
@@ -100,8 +96,19 @@ def _solve_chunks(
         tl.store(scales + 4 * entries + 2, tl.exp(tl.sum(terms, 0)) * k_scale, inside)
         tl.store(scales + 4 * entries + 3, since_start, inside)
 
+        system = tl.dot(k, tl.trans(k), input_precision="ieee") * between * (rate * k_scale)[:, None]
+        # Invert the unit lower-triangular system block by block, starting from 2 x 2 diagonal blocks and doubling their
+        # size. This method is numerically stable.
+        inverse = tl.where(i == j, 1.0, tl.where((i > j) & (i // 2 == j // 2), -system, 0.0))
+        size = 2
+        while size < CHUNK:
+            corners = tl.where((i // size == j // size + 1) & (i // size % 2 == 1), system, 0.0)
+            inverse -= _exact_dot(_exact_dot(inverse, corners, k.dtype), inverse, k.dtype)
+            size *= 2
+        tl.store(solved + entries[:, None] * 2 * CHUNK + j, inverse * rate[None, :], inside[:, None])
 
-@triton.jit
+
+@triton.jit(do_not_specialize=["level"])
 def _walk_chains(
     qkv: tl.tensor,
     solved: tl.tensor,
@@ -111,6 +118,7 @@ def _walk_chains(
     chunks: tl.tensor,
     chains: tl.tensor,
     chain_count: tl.tensor,
+    level: int,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -119,36 +127,47 @@ def _walk_chains(
     CHUNK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    head, columns = tl.program_id(1), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    tokens, dims = tl.arange(0, CHUNK), tl.arange(0, KEY_BLOCK)
-    cells = pool + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns
-    in_state = (dims < KEY_DIM)[:, None] & (columns < VALUE_DIM)
-    for chain in range(tl.program_id(0), tl.load(chain_count), tl.num_programs(0)):
-        state = tl.zeros((KEY_BLOCK, COLUMNS), tl.float32)
-        for chunk in range(tl.load(chains + 2 * chain), tl.load(chains + 2 * chain + 1)):
+    """Runs the chains of one tree level.
+
+    The state is held transposed, as [COLUMNS, KEY_BLOCK]. Each matmul's result is then the next one's left operand, and
+    stays in the same registers.
+    """
+    head, columns = tl.program_id(1), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    tokens, dims = tl.arange(0, CHUNK), tl.arange(0, KEY_BLOCK)[None, :]
+    cells = (head * KEY_DIM + dims) * VALUE_DIM + columns
+    in_state = (dims < KEY_DIM) & (columns < VALUE_DIM)
+    WIDTH: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    # Hoisting the loops' many addresses out of them would spill registers.
+    for chain in tl.range(tl.program_id(0), tl.load(chain_count), tl.num_programs(0), disable_licm=True):
+        state = tl.zeros((COLUMNS, KEY_BLOCK), tl.float32)
+        first = tl.load(chains + 3 * chain)
+        stop = tl.where(tl.load(chains + 3 * chain + 2) == level, tl.load(chains + 3 * chain + 1), first)
+        for chunk in tl.range(first, stop, disable_licm=True):
             row, length = tl.load(chunks + 4 * chunk).to(tl.int64), tl.load(chunks + 4 * chunk + 1)
             source, target = tl.load(chunks + 4 * chunk + 2), tl.load(chunks + 4 * chunk + 3)
             if source >= 0:
                 tl.debug_barrier()  # Other threads of this program may have saved that state.
-                state = tl.load(cells + source.to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM), in_state, 0.0)
-            inside, entries = (tokens < length)[:, None], ((row + tokens) * HEADS + head)[:, None]
-            inputs = qkv + (row + tokens)[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
-            queries, in_key = inputs + head // (HEADS // KEY_HEADS) * KEY_DIM + dims[None, :], (dims < KEY_DIM)[None, :]
-            k = tl.load(queries + KEY_HEADS * KEY_DIM, inside & in_key, 0.0)
-            in_value = inside & (columns < VALUE_DIM)
-            v = tl.load(inputs + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, in_value, 0.0)
+                state = tl.load(pool + source.to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM) + cells, in_state, 0.0)
+            inside, entry, inputs = tokens < length, row * HEADS + head, qkv + row * WIDTH
+            queries = inputs + head // (HEADS // KEY_HEADS) * KEY_DIM + (tokens[:, None] * WIDTH + dims)
+            in_key, in_value = inside[:, None] & (dims < KEY_DIM), inside[None, :] & (columns < VALUE_DIM)
+            k = tl.load(queries + KEY_HEADS * KEY_DIM, in_key, 0.0)  # [CHUNK, KEY_BLOCK]
+            values = inputs + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM
 
-            matrices = solved + entries * 2 * CHUNK + tokens[None, :]
-            recalled = _exact_dot(k, state) * tl.load(scales + 4 * entries + 1, inside, 0.0)
-            updates = tl.dot(tl.load(matrices, inside, 0.0), v.to(tl.float32) - recalled, input_precision="ieee")
-            y = _exact_dot(tl.load(queries, inside & in_key, 0.0), state) * tl.load(scales + 4 * entries, inside, 0.0)
-            y = tl.dot(tl.load(matrices + CHUNK, inside, 0.0), updates, y, input_precision="ieee")
-            tl.store(out + entries * VALUE_DIM + columns, y, in_value)
+            factors = scales + 4 * entry + 4 * HEADS * tokens
+            matrices = solved + entry * 2 * CHUNK + (tokens[None, :] * HEADS * 2 * CHUNK + tokens[:, None])
+            recalled = _exact_dot(state, tl.trans(k), k.dtype) * tl.load(factors + 1, inside, 0.0)[None, :]
+            y = _exact_dot(state, tl.trans(tl.load(queries, in_key, 0.0)), k.dtype)
+            y *= tl.load(factors, inside, 0.0)[None, :]
+            v = tl.load(values + (tokens[None, :] * WIDTH + columns), in_value, 0.0)  # [COLUMNS, CHUNK]
+            updates = _exact_dot(v.to(tl.float32) - recalled, tl.load(matrices, inside[None, :], 0.0), k.dtype)
+            y = _exact_dot(updates, tl.load(matrices + CHUNK, inside[None, :], 0.0), k.dtype, y)
+            tl.store(out + entry * VALUE_DIM + (tokens[None, :] * HEADS * VALUE_DIM + columns), y, in_value)
 
-            state *= tl.load(scales + 4 * ((row + length - 1) * HEADS + head) + 3)
-            state += _exact_dot(tl.trans(k), updates * tl.load(scales + 4 * entries + 2, inside, 0.0))
+            state *= tl.load(scales + 4 * (entry + (length - 1) * HEADS) + 3)
+            state = _exact_dot(updates * tl.load(factors + 2, inside, 0.0)[None, :], k, k.dtype, state)
             if target >= 0:
-                tl.store(cells + target.to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM), state, in_state)
+                tl.store(pool + target.to(tl.int64) * (HEADS * KEY_DIM * VALUE_DIM) + cells, state, in_state)
 
 
 @triton.jit
@@ -187,7 +206,7 @@ def gated_delta_rule(qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor,
     """Applies the gated delta rule. In a prefill, output rows that belong to no chunk are left unwritten."""
     rows = len(qkv)
     _, heads, key_dim, value_dim = pool.shape
-    tiling = _TILING
+    tiling = _NARROW if qkv.element_size() == 4 or chip() in _NARROW_CHIPS else _WIDE
     sizes = (qkv.shape[1] - heads * value_dim) // (2 * key_dim), heads, key_dim, value_dim, dot_block(key_dim)
     out = qkv.new_empty(rows, heads, value_dim)
     strips = triton.cdiv(value_dim, tiling.columns)
@@ -201,9 +220,10 @@ def gated_delta_rule(qkv: Tensor, log_decay: Tensor, beta: Tensor, pool: Tensor,
     _solve_chunks[(programs * heads,)](
         qkv, log_decay, beta, solved, scales, chunks.table, chunks.count, *sizes, DELTA_CHUNK, **tiling.options
     )
-    _walk_chains[(min(len(chunks.chains), _CHAINS_IN_FLIGHT), heads, strips)](
-        *(qkv, solved, scales, pool, out, chunks.table, chunks.chains, chunks.chain_count),
-        *(*sizes, DELTA_CHUNK, tiling.columns),
-        **tiling.options,
-    )
+    for level in range(DELTA_LEVELS):  # The number of launches is fixed, so that one CUDA graph serves any tree.
+        _walk_chains[(min(len(chunks.chains), _CHAINS_IN_FLIGHT), heads, strips)](
+            *(qkv, solved, scales, pool, out, chunks.table, chunks.chains, chunks.chain_count, level),
+            *(*sizes, DELTA_CHUNK, tiling.columns),
+            **tiling.options,
+        )
     return out

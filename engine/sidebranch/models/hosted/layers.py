@@ -106,12 +106,12 @@ def _gate_and_up(mlp: Any) -> list[Any]:
 
 def _fuse_mlp(mlp: Any, width: int, ops: KernelSet, like: Tensor) -> None:
     layers = _gate_and_up(mlp)
-    rows = _sample_rows([0.1, 1, 10, 1000], width, like)  # A large input exposes any clamping.
+    rows = sample_rows([0.1, 1, 10, 1000], width, like)  # A large input exposes any clamping.
     packed = ops.pack_weight(torch.cat([layer.weight for layer in layers]), gated=True)
     wanted = mlp(rows)
     for gelu in (False, True):
         fused = partial(_gated_mlp, ops, packed, gelu, mlp.down_proj)
-        if _are_close(fused(rows), wanted, roundings=4):
+        if are_close(fused(rows), wanted, roundings=4):
             mlp.forward = fused
             for layer in layers:
                 _free_weight(layer)
@@ -123,20 +123,20 @@ def _fuse_norm(layer: Any, width: int, ops: KernelSet, like: Tensor) -> None:
     eps = next((value for name in ("variance_epsilon", "eps") if (value := getattr(layer, name, None))), None)
     if layer.weight.shape != (width,) or not isinstance(eps, float):
         return
-    rows = _sample_rows([eps**0.5, 0.1, 1, 100], width, like)  # A small input exposes a wrong epsilon.
+    rows = sample_rows([eps**0.5, 0.1, 1, 100], width, like)  # A small input exposes a wrong epsilon.
     for weight in (layer.weight.to(like), 1 + layer.weight.float()):
-        if _are_close((fused := partial(_rms_norm, ops, weight, eps))(rows), layer(rows), roundings=1):
+        if are_close((fused := partial(_rms_norm, ops, weight, eps))(rows), layer(rows), roundings=1):
             layer.forward = fused
             return
 
 
-def _sample_rows(sizes: list[float], width: int, like: Tensor) -> Tensor:
+def sample_rows(sizes: list[float], width: int, like: Tensor) -> Tensor:
     """Returns test inputs, [1, len(sizes), width]. Their means are not 0, which exposes a norm that subtracts it."""
     rows = torch.randn(1, len(sizes), width, generator=torch.Generator().manual_seed(0), device="cpu") + 0.5
     return (rows * rows.new_tensor(sizes)[:, None]).to(like)
 
 
-def _are_close(found: Tensor, wanted: object, roundings: int) -> bool:
+def are_close(found: Tensor, wanted: object, roundings: int) -> bool:
     if not (isinstance(wanted, Tensor) and wanted.dtype == found.dtype and wanted.shape == found.shape):
         return False
     return bool(row_errors(found, wanted).max() < roundings * max(1e-6, torch.finfo(found.dtype).eps))

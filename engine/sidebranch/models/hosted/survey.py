@@ -69,7 +69,7 @@ def survey(backbone: Any, longest: int) -> Survey:
     near = torch.arange(ROWS, device=table.device) % longest
     far = torch.cat([near[:-1], near.new_full((1,), longest - 1)])
     run_packed(backbone, tokens, near, _AttentionStub())  # Warm up, so that one-time setup is not traced below.
-    with _Tracer() as tracer:
+    with _Tracer(_has_grouped_kernel(table)) as tracer:
         hidden = run_packed(backbone, tokens, near, stub := _AttentionStub())
     if not stub.seen:
         raise UnsupportedError("it does not use transformers' attention interface")
@@ -104,8 +104,9 @@ class _Tracer(TorchDispatchMode):
     An `arange` over the rows that flows into a float tensor is taken as a position, which packing would break.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_grouped_kernel: bool) -> None:
         super().__init__()
+        self._has_grouped_kernel = has_grouped_kernel
         self.counts_rows = self.reads_back = False
         self._indices: dict[int, Tensor] = {}  # Tensors derived from the row index, held so that `id` stays unique.
 
@@ -125,10 +126,15 @@ class _Tracer(TorchDispatchMode):
             torch.Tag.data_dependent_output in func.tags
             or (any(each.dtype == torch.bool for each in inputs[1:]) if is_lookup else has_dynamic_shape)
             or name == "lift_fresh"  # The op behind `torch.tensor`, which copies from the host.
-            or "grouped_mm" in name  # Loops over its groups on the host, for some GPUs and dtypes.
+            or ("grouped_mm" in name and not (name == "_grouped_mm" and self._has_grouped_kernel))
             or len({each.device for each in (*inputs, *outputs) if each.dim()}) > 1
         )
         return result
+
+
+def _has_grouped_kernel(x: Tensor) -> bool:
+    """Returns whether torch's grouped matmul is one kernel for this device and dtype, and not a host loop."""
+    return x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
 
 
 def _describe(seen: list[tuple[Tensor, Tensor, Tensor, Any, dict[str, Any]]], longest: int) -> list[AttentionCall]:

@@ -1,0 +1,34 @@
+"""Our implementation of a layer of experts, against transformers' loop over the experts."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from sidebranch.models.hosted.experts import find_fused_experts, use_grouped_experts
+from sidebranch_kernels import torch_ops
+from testing.families import tiny_config
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "is_fused"),
+    [
+        ("qwen3_moe", {}, True),
+        ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}, True),
+        ("qwen3_moe", {"hidden_act": "relu"}, True),
+        ("gpt_oss", {}, False),
+    ],
+)
+def test_a_layer_of_experts_gives_the_values_of_a_loop_over_them(name, options, is_fused):
+    torch.manual_seed(0)
+    ours = transformers.AutoModel.from_config(tiny_config(name, initializer_range=0.3, **options)).requires_grad_(False)
+    theirs = copy.deepcopy(ours)
+    theirs.set_experts_implementation("eager")
+    use_grouped_experts(ours, torch_ops)
+    assert find_fused_experts(ours) == ({4} if is_fused else set())
+    assert ours.config._experts_implementation != "auto"
+    weights, choices = torch.rand(50, 4).topk(2)
+    x = torch.randn(50, 64)
+    found, wanted = (model.layers[0].mlp.experts(x, choices, weights) for model in (ours, theirs))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-5)
