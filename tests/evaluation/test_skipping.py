@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from sidebranch.evaluation.case import Case
+from sidebranch.evaluation.case import EvalCase
 from sidebranch.evaluation.summary import Summariser
 
 GOOD = [{"prompt": "river?", "chosen": word, "rejected": "no"} for word in ("yes", "blue", "stone")]
@@ -60,7 +60,7 @@ def test_only_the_worst_cases_are_still_held_at_the_end(flags, scored, monkeypat
 
     def counting_finish(*arguments):
         findings = finish(*arguments)
-        held.append(sum(type(each) is Case and each.subset == "held" for each in gc.get_objects()))
+        held.append(sum(type(each) is EvalCase and each.subset == "held" for each in gc.get_objects()))
         return findings
 
     monkeypatch.setattr(Summariser, "finish", counting_finish)

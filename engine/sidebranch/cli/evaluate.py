@@ -27,7 +27,7 @@ from sidebranch.data.spool import Spool
 from sidebranch.data.tasks import OutputOptions, Task, check_overwrite
 from sidebranch.errors import InputError, one_line
 from sidebranch.evaluation.answers import with_answer_labels
-from sidebranch.evaluation.case import Case, CaseKind
+from sidebranch.evaluation.case import BenchmarkFormat, EvalCase
 from sidebranch.evaluation.matching import with_other_scores
 from sidebranch.evaluation.reading import read_cases, sample, with_step_scores
 from sidebranch.evaluation.report import render_report
@@ -58,7 +58,7 @@ class EvalArguments:
 
 
 def run_eval(args: EvalArguments, options: dict[str, Any]) -> None:
-    """Checks every record and path before the model loads, and then scores and reports."""
+    """Runs the `eval` command. Records and paths are validated before the model loads, so that errors come early."""
     files = [
         _fetch_rm_bench() if name.lower() == _RM_BENCH and not os.path.isfile(name) else name for name in args.files
     ]
@@ -106,21 +106,21 @@ def _fetch_rm_bench() -> str:
         raise InputError(f"{cause}: {one_line(error)}") from error
 
 
-def _spooled(cases: Iterable[Case], spools: ExitStack) -> Spool[Case]:
+def _spooled(cases: Iterable[EvalCase], spools: ExitStack) -> Spool[EvalCase]:
     """Copies the records to a temporary file, so that they can be iterated again even if the input is a pipe."""
     if isinstance(cases, Spool):
         return cases
-    spool = spools.enter_context(closing(Spool[Case]()))
+    spool = spools.enter_context(closing(Spool[EvalCase]()))
     spool.extend(cases)
     return spool
 
 
-def _select_cases(files: Sequence[str], args: EvalArguments, spools: ExitStack) -> tuple[Iterable[Case], list[str]]:
+def _select_cases(files: Sequence[str], args: EvalArguments, spools: ExitStack) -> tuple[Iterable[EvalCase], list[str]]:
     """Reads the records to evaluate, and applies `--limit`, `--answer` and `--against`.
 
     Also returns notes to show to the user, such as how many records were sampled.
     """
-    cases: Iterable[Case] = read_cases(
+    cases: Iterable[EvalCase] = read_cases(
         args.reader, files, args.model is None, args.domain, args.skip_bad, needs_labels=args.answer is None
     )
     notes: list[str] = []
@@ -138,7 +138,7 @@ def _select_cases(files: Sequence[str], args: EvalArguments, spools: ExitStack) 
 
 
 def _score(
-    cases: Spool[Case], files: Sequence[str], summariser: Summariser, args: EvalArguments, options: dict[str, Any]
+    cases: Spool[EvalCase], files: Sequence[str], summariser: Summariser, args: EvalArguments, options: dict[str, Any]
 ) -> tuple[dict[str, Any], str]:
     """Scores the records and passes them to `summariser`. Returns the time and token counts, and a line to print."""
     size = 0
@@ -148,8 +148,8 @@ def _score(
         if args.output:
             check_overwrite(case.task, OutputOptions(overwrite=args.overwrite))
         size += case.task.record.size
-        has_styles |= case.kind is CaseKind.RM_BENCH
-        first_of_steps = first_of_steps or (case if case.kind is CaseKind.STEPS else None)
+        has_styles |= case.kind is BenchmarkFormat.RM_BENCH
+        first_of_steps = first_of_steps or (case if case.kind is BenchmarkFormat.STEPS else None)
     with args.workers.start(options) as scorer:
         check_mappings(args.reader, [*scorer.info.columns, *filter(None, [args.answer])])
         if first_of_steps and not scorer.info.has_steps:
@@ -176,10 +176,10 @@ def _in_pairs(task: Task, args: EvalArguments) -> Task:
     return replace(task, is_scored_in_pairs=len(task.response_fields) == 2)
 
 
-def _with_domain(case: Case) -> Task:
+def _with_domain(case: EvalCase) -> Task:
     """Adds a `domain` field to an RM-Bench record, so that a later `eval` need not infer it from the file's name."""
     record = case.task.record
-    if case.kind is not CaseKind.RM_BENCH or record.find("domain").get("domain"):
+    if case.kind is not BenchmarkFormat.RM_BENCH or record.find("domain").get("domain"):
         return case.task
     return replace(case.task, record=replace(record, fields=record.fields | {"domain": case.subset}))
 
@@ -202,7 +202,7 @@ def _open_output(
 class _Collector:
     """Attaches each batch of scores to its labelled records for the metrics, and writes any `--output`."""
 
-    def __init__(self, cases: Iterable[Case], summariser: Summariser, output: Output | None) -> None:
+    def __init__(self, cases: Iterable[EvalCase], summariser: Summariser, output: Output | None) -> None:
         self._cases = iter(cases)
         self._summariser = summariser
         self._output = output
@@ -212,7 +212,7 @@ class _Collector:
             for explanation in result.explanations:
                 explanation["token_ids"] = {}  # Drop the token ids, which would take many times the space of the texts.
             case = replace(next(self._cases), task=result.task, scores=result.scores, explanations=result.explanations)
-            if case.kind is CaseKind.STEPS and not result.task.error:
+            if case.kind is BenchmarkFormat.STEPS and not result.task.error:
                 case = with_step_scores(case, result.explanations[0])
             self._summariser.add(replace(case, meetings=[chance for row in result.meetings for chance in row]))
         if self._output:

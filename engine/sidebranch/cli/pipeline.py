@@ -15,7 +15,7 @@ from sidebranch.runtime.stats import Stats, total
 
 _BATCH_BYTES = 2 << 20
 # A batch may grow to this multiple of its size limit, so that records with the same prompt stay in one batch.
-_MOST_OVERRUN = 4
+_MAX_BATCH_GROWTH = 4
 
 
 def checked(task: Task, info: RewardInfo, skip_bad: bool) -> Task:
@@ -35,7 +35,7 @@ def in_batches(tasks: Iterable[Task], most_responses: int, traits: Traits) -> It
     try:
         for task in tasks:
             fullness = max(responses / most_responses, size / _BATCH_BYTES)
-            is_due = fullness >= 1 and (fullness >= _MOST_OVERRUN or task.prompt != batch[-1].prompt)
+            is_due = fullness >= 1 and (fullness >= _MAX_BATCH_GROWTH or task.prompt != batch[-1].prompt)
             if is_due and (task.group is None or task.group != batch[-1].group) and not groups.joins(task):
                 yield batch
                 batch = []

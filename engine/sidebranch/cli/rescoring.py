@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from sidebranch.api.records import Scored, Scorer
 from sidebranch.benchmark.tolerances import FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLERANCE
 from sidebranch.cli.output import Output
-from sidebranch.cli.resume import SavedWork
+from sidebranch.cli.resume import SavedProgress
 from sidebranch.config.recipe import SERVER, Recipe, is_url
 from sidebranch.data.tasks import Task
 from sidebranch.rewards.kinds import read_recipe
@@ -67,23 +67,23 @@ def _runs_in_float32(recipe: Recipe, inherited: dict[str, Any], given: dict[str,
     return bool(dtype == "float32" or (dtype == "auto" and device == "cpu"))
 
 
-class CatchUp:
+class ResumeCheck:
     """Skips the records that an interrupted job finished, and raises if a sample of them now scores differently.
 
     The records are batched just as in the first run, so a reward that compares responses sees the same groups.
     """
 
-    def __init__(self, work: SavedWork, scorer: Scorer, precision: Precision, explain: bool) -> None:
-        self._work = work
+    def __init__(self, saved: SavedProgress, scorer: Scorer, precision: Precision, explain: bool) -> None:
+        self._saved = saved
         self._scorer = scorer
         self._precision = precision
         self._is_grouped = scorer.info.needs_groups(explain)
-        self._effort = _UNVERIFIED_FACTOR if work.is_reward_unverified else 1
+        self._rescore_factor = _UNVERIFIED_FACTOR if saved.is_reward_unverified else 1
         # The saved scores to compare with, one entry for each record sent for rescoring. The entry is empty for a
         # record that was not finished, and was sent only to complete its group.
         self._expected = deque[Sequence[float]]()
         # The records still to be scored from the batch in which the first run was interrupted.
-        self._begun: list[Task] = []
+        self._interrupted_batch: list[Task] = []
         # How many already finished records lead the first remaining batch. They are scored again only so that the
         # reward sees their whole group, and are not written twice.
         self.overlap = 0
@@ -94,24 +94,24 @@ class CatchUp:
 
         If `output` is given, the finished records' saved results are written to it.
         """
-        if self._work.records:
+        if self._saved.records:
             self._compare(self._to_rescore(self._finished(batches, output)))
-        if self._work.is_reward_unverified:
+        if self._saved.is_reward_unverified:
             cause = "an earlier release began this job, so its reward was compared by scores alone; they agree"
             warnings.warn(cause, stacklevel=1)
-        return chain(filter(None, [self._begun]), batches)
+        return chain(filter(None, [self._interrupted_batch]), batches)
 
     def _finished(
         self, batches: Iterator[list[Task]], output: Output | None
     ) -> Iterator[tuple[list[Task], list[Scored]]]:
-        left = self._work.records
+        left = self._saved.records
         while left:
             if (batch := next(batches, None)) is None:
-                raise self._work.refusal("the input has changed")
-            results = list(map(self._work.stored_result, batch[:left]))
+                raise self._saved.refusal("the input has changed")
+            results = list(map(self._saved.stored_result, batch[:left]))
             if len(batch) > left:
                 self.overlap = left * self._is_grouped
-                self._begun = [result.task for result in results[: self.overlap]] + batch[left:]
+                self._interrupted_batch = [result.task for result in results[: self.overlap]] + batch[left:]
             left -= len(results)
             self.finished_bytes += sum(result.task.record.size for result in results)
             if output:
@@ -121,18 +121,18 @@ class CatchUp:
     def _to_rescore(self, finished: Iterable[tuple[list[Task], list[Scored]]]) -> Iterator[list[Task]]:
         chosen = finished
         if self._precision.has_models and self._is_grouped:
-            last = list(deque(finished, maxlen=self._effort + 1))
+            last = list(deque(finished, maxlen=self._rescore_factor + 1))
             # The reward needs whole groups, so rescore whole batches: the last few complete ones, and the interrupted
             # one if there is one.
-            chosen = last if self._begun else last[-self._effort :]
+            chosen = last if self._interrupted_batch else last[-self._rescore_factor :]
         elif self._precision.has_models:
             results = chain.from_iterable(results for _, results in finished)
-            stride = math.ceil(self._work.records / (_SAMPLE_RECORDS * self._effort))
+            stride = math.ceil(self._saved.records / (_SAMPLE_RECORDS * self._rescore_factor))
             scored = (result for result in results if not result.task.error)
             sample = [result for index, result in enumerate(scored) if index % stride == 0]
             chosen = [([result.task for result in sample], sample)] if sample else []
         elif self._scorer.info.takes_given:
-            chosen = _for_a_while(finished, _FUNCTION_SECONDS * self._effort)
+            chosen = _until_deadline(finished, _FUNCTION_SECONDS * self._rescore_factor)
         for batch, stored in chosen:
             tasks = batch if self._is_grouped else batch[: len(stored)]
             self._expected.extend([result.scores for result in stored] + [()] * (len(tasks) - len(stored)))
@@ -151,11 +151,11 @@ class CatchUp:
                 # Rounding can flip a sampled token, so for a reward that generates text, allow up to half of the
                 # records to differ. The `sidebranch check` command allows the same.
                 if len(changes) > (len(pairs) // 2 if outcome.stats.generated_tokens else 0):
-                    raise self._work.refusal(f"the reward has changed: {changes[0]}")
+                    raise self._saved.refusal(f"the reward has changed: {changes[0]}")
 
     def _changes(self, pairs: Sequence[tuple[Scored, Sequence[float]]]) -> list[str]:
         """Returns a message for each record whose new and saved scores differ by more than the tolerance."""
-        sizes = [_size(result) for result, _ in pairs]
+        sizes = [_largest_magnitude(result) for result, _ in pairs]
         # A model's rounding error does not shrink when a score is near 0, so scale every tolerance by the batch's
         # largest score.
         if self._precision.has_models:
@@ -174,7 +174,7 @@ class CatchUp:
         return changes
 
 
-def _for_a_while(batches: Iterable[_Item], seconds: float) -> Iterator[_Item]:
+def _until_deadline(batches: Iterable[_Item], seconds: float) -> Iterator[_Item]:
     """Yields batches until `seconds` have passed, and then only the last batch.
 
     This limits rescoring with a user's reward function, which may be slow or call a paid API.
@@ -189,6 +189,6 @@ def _for_a_while(batches: Iterable[_Item], seconds: float) -> Iterator[_Item]:
     yield from left_out
 
 
-def _size(result: Scored) -> float:
+def _largest_magnitude(result: Scored) -> float:
     parts = (value for explanation in result.explanations for value in explanation["parts"].values())
     return max(abs(value) for value in (1, *result.scores, *parts) if value is not None and math.isfinite(value))

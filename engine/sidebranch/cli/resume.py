@@ -24,7 +24,7 @@ from sidebranch.data.tasks import ERROR_FIELD, REPLACED_FIELDS, OutputOptions, T
 from sidebranch.errors import InputError
 
 _FORMAT_VERSION = 1
-_CAUSES = {
+_MISMATCH_MESSAGES = {
     "input": "the input has changed",
     "reward": "the reward has changed",
     **dict.fromkeys(("flags", "arrangement"), "the command or its flags differ"),
@@ -32,13 +32,13 @@ _CAUSES = {
 # `--resume` compares the current flags with the saved ones, including the list of response fields that `--field` causes
 # to be ignored. Only the fields in this fixed set are saved in that list, so that adding a dataset format in a later
 # release does not stop an older job from resuming.
-_STORED_HIDDEN_FIELDS = {
+_SAVED_IGNORED_FIELDS = {
     *("response", "completion", "responses", "chosen", "rejected"),
     *("response_a", "response_b", "output_1", "output_2", "messages"),
 }
 
 
-class SavedWork(ABC):
+class SavedProgress(ABC):
     """A scoring job's saved progress: its finished results, and the input hash, flags and reward hash behind them."""
 
     def __init__(self, output: Path, source: str, reader: Reader, options: OutputOptions) -> None:
@@ -76,7 +76,7 @@ class SavedWork(ABC):
         if not self.records or (stored := str(self._stored_state.get("reward"))) == fingerprint:
             return
         if not has_older_form(stored):
-            raise self.refusal(_CAUSES["reward"])
+            raise self.refusal(_MISMATCH_MESSAGES["reward"])
         self.is_reward_unverified = True
 
     def refusal(self, cause: str) -> InputError:
@@ -93,7 +93,7 @@ class SavedWork(ABC):
             raise self.refusal(f"{path.name}, which says what made it, is missing or damaged") from None
         if self._stored_state.get("format_version") != _FORMAT_VERSION:
             raise self.refusal("a newer version of sidebranch made it")
-        for key, cause in _CAUSES.items():
+        for key, cause in _MISMATCH_MESSAGES.items():
             if key in self._state and self._stored_state.get(key) != self._state[key]:
                 raise self.refusal(cause)
 
@@ -104,7 +104,7 @@ class SavedWork(ABC):
             _resume_path(self._output).unlink(missing_ok=True)
 
 
-class GrowingOutput(SavedWork):
+class AppendedOutput(SavedProgress):
     """Saves progress by appending to a JSON Lines output, whose lines then show which records are finished.
 
     A hidden file beside it, `.NAME.resume`, identifies the input, flags and reward.
@@ -169,7 +169,7 @@ class GrowingOutput(SavedWork):
             raise self.refusal(f"its line {number} is damaged") from None
 
 
-class Journal(SavedWork):
+class Journal(SavedProgress):
     """Saves progress in the hidden file `.NAME.journal`, for an output such as Parquet that is written only at the end.
 
     The first line identifies the input, flags and reward. Each later line holds a whole batch, so a group of records
@@ -179,7 +179,7 @@ class Journal(SavedWork):
     def __init__(self, output: Path, source: str, reader: Reader, options: OutputOptions) -> None:
         super().__init__(output, source, reader, options)
         self._path = journal_path(output)
-        self._can_grow = _can_grow(output, options)
+        self._can_append = _can_append(output, options)
         self._state["arrangement"] = [options.group_by, options.as_pairs]
 
     def find_finished(self) -> None:
@@ -212,7 +212,7 @@ class Journal(SavedWork):
             try:
                 with whole_file(self._output, options, partial(self._reader.schema, self._source)) as output:
                     yield output
-                if is_ordinary(self._output) and self._can_grow:
+                if is_ordinary(self._output) and self._can_append:
                     self._write_resume_file()
                     self._path.unlink(missing_ok=True)
                 else:
@@ -250,18 +250,18 @@ class Journal(SavedWork):
                 yield json.loads(line), end
 
 
-def saved_work(output: Path, source: str, reader: Reader, options: OutputOptions, resume: bool) -> SavedWork:
+def saved_progress(output: Path, source: str, reader: Reader, options: OutputOptions, resume: bool) -> SavedProgress:
     """Returns the object that saves a scoring job's progress for `--resume`.
 
     It appends to the output itself if the format allows that and no earlier results would be lost. Otherwise it saves
     scores in a hidden journal file, and the output is written at the end.
     """
     is_replaced = has_content(journal_path(output)) or (has_content(output) and not resume)
-    kind = GrowingOutput if _can_grow(output, options) and not is_replaced else Journal
-    work = kind(output, source, reader, options)
+    kind = AppendedOutput if _can_append(output, options) and not is_replaced else Journal
+    saved = kind(output, source, reader, options)
     if resume:
-        work.find_finished()
-    return work
+        saved.find_finished()
+    return saved
 
 
 def forget_job(output: Path) -> None:
@@ -271,7 +271,7 @@ def forget_job(output: Path) -> None:
         journal_path(output).unlink(missing_ok=True)
 
 
-def _can_grow(output: Path, options: OutputOptions) -> bool:
+def _can_append(output: Path, options: OutputOptions) -> bool:
     return not is_parquet(output) and options.group_by is None and not options.as_pairs
 
 
@@ -315,7 +315,7 @@ def _digest(path: str) -> str:
 
 
 def _stored_flags(reader: Reader, options: OutputOptions) -> str:
-    aliases = tuple((name, alias) for name, alias in reader.aliases if alias or name in _STORED_HIDDEN_FIELDS)
+    aliases = tuple((name, alias) for name, alias in reader.aliases if alias or name in _SAVED_IGNORED_FIELDS)
     switches = [name for name in ("vote", "turns") if getattr(options, name)]
     return repr((options.rerank, options.explain, reader.format, aliases, *switches))
 

@@ -15,8 +15,8 @@ from sidebranch.cli.flags import WorkerFlags
 from sidebranch.cli.groups import Groups
 from sidebranch.cli.output import JsonOutput, Output, PairsOutput, VotingOutput
 from sidebranch.cli.pipeline import ScoringPipeline, checked, in_batches
-from sidebranch.cli.rescoring import CatchUp, Precision
-from sidebranch.cli.resume import Journal, SavedWork, saved_work
+from sidebranch.cli.rescoring import Precision, ResumeCheck
+from sidebranch.cli.resume import Journal, SavedProgress, saved_progress
 from sidebranch.cli.terminal import TableOutput
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader
@@ -41,14 +41,14 @@ class ScoreArguments:
 
 
 def run_score(args: ScoreArguments, options: dict[str, Any]) -> None:
-    """Scores a file. `options` are the arguments of `load`."""
+    """Runs the `score` or `rerank` command on a file. `options` are the keyword arguments of `sidebranch.load`."""
     path = None if str(args.output) == "-" else args.output
     _check_flags(args.output_options)
     if args.resume and path is None:
         raise InputError("--resume needs --output")
     check_destinations([], [args.file], options, args.force or args.resume, records=path, can_resume=True)
-    work = saved_work(path, args.file, args.reader, args.output_options, args.resume) if path else None
-    job = _Job(args, options, work)
+    saved = saved_progress(path, args.file, args.reader, args.output_options, args.resume) if path else None
+    job = _Job(args, options, saved)
     field = args.output_options.group_by
     print(job.score_in_order() if field is None else job.rank_groups(field), file=sys.stderr)
 
@@ -71,11 +71,11 @@ def _check_flags(options: OutputOptions) -> None:
 class _Job:
     """One run of the `score` or `rerank` command. Its two public methods return the summary line to print."""
 
-    def __init__(self, args: ScoreArguments, options: dict[str, Any], work: SavedWork | None) -> None:
+    def __init__(self, args: ScoreArguments, options: dict[str, Any], saved: SavedProgress | None) -> None:
         self._args = args
         self._options = options
-        self._work = work
-        self._finished = work.records if work else 0
+        self._saved = saved
+        self._finished = saved.records if saved else 0
 
     def score_in_order(self) -> str:
         args = self._args
@@ -86,10 +86,8 @@ class _Job:
         is_sized = os.path.isfile(args.file) and args.reader.is_plain_text(args.file)
         with ExitStack() as stack:
             scorer, output = self._start(stack)
-            decided = VotingOutput(output, checker, scorer.info.scores_are_weights) if checker else output
-            summary = self._score(
-                chain(first, tasks), os.path.getsize(args.file) if is_sized else None, scorer, decided
-            )
+            voted = VotingOutput(output, checker, scorer.info.scores_are_weights) if checker else output
+            summary = self._score(chain(first, tasks), os.path.getsize(args.file) if is_sized else None, scorer, voted)
         return summary + _describe_pairs(output)
 
     def rank_groups(self, field: str) -> str:
@@ -109,7 +107,7 @@ class _Job:
                 output.write(batch)
         return summary + _describe_pairs(output)
 
-    def _skips(self, index: int) -> bool:
+    def _may_skip(self, index: int) -> bool:
         """Returns whether the record at `index` may be skipped if it is bad.
 
         On `--resume`, a record that the earlier run already skipped is skipped again, even without `--skip-bad`.
@@ -120,7 +118,7 @@ class _Job:
         args = self._args
         options = self._args.output_options
         for index, record in enumerate(args.reader.read(args.file, keep_bad=True)):
-            skip_bad = self._skips(index) if options.group_by is None else args.skip_bad
+            skip_bad = self._may_skip(index) if options.group_by is None else args.skip_bad
             task = parse_task(record, options, skip_bad, needs_prompt=options.as_pairs)
             role = None if task.error else task.response_fields[0].role
             if options.vote and role not in (None, "responses"):
@@ -138,28 +136,30 @@ class _Job:
         if asked.turns:
             check_scores_turns(scorer.info)
         options = OutputOptions(explain=asked.explain) if asked.as_pairs else asked
-        if self._work:
-            self._work.set_reward(scorer.info.fingerprint)
-            output = stack.enter_context(self._work.open(options))
+        if self._saved:
+            self._saved.set_reward(scorer.info.fingerprint)
+            output = stack.enter_context(self._saved.open(options))
         else:
             output = TableOutput(options) if sys.stdout.isatty() else JsonOutput(_print_bytes, options)
         return scorer, PairsOutput(output, asked.min_margin or 0) if asked.as_pairs else output
 
     def _score(self, tasks: Iterable[Task], size: int | None, scorer: Scorer, output: Output) -> str:
         args = self._args
-        work = self._work
+        saved = self._saved
         explain = self._args.output_options.explain
-        tasks = (checked(task, scorer.info, self._skips(index)) for index, task in enumerate(tasks))
+        tasks = (checked(task, scorer.info, self._may_skip(index)) for index, task in enumerate(tasks))
         batches = in_batches(tasks, args.workers.batch_responses, scorer.info)
         overlap = 0
-        if work and work.records:
-            catch_up = CatchUp(work, scorer, Precision.of(self._options, is_local=not args.workers.workers), explain)
-            batches = catch_up.remaining(batches, output if isinstance(work, Journal) else None)
-            overlap = catch_up.overlap
-            size = size and size - catch_up.finished_bytes
-            print(f"Resuming after {work.records:,} records, of which {work.bad:,} were skipped", file=sys.stderr)
-        if isinstance(work, Journal):
-            output = _JournalledOutput(work, output)
+        if saved and saved.records:
+            resume_check = ResumeCheck(
+                saved, scorer, Precision.of(self._options, is_local=not args.workers.workers), explain
+            )
+            batches = resume_check.remaining(batches, output if isinstance(saved, Journal) else None)
+            overlap = resume_check.overlap
+            size = size and size - resume_check.finished_bytes
+            print(f"Resuming after {saved.records:,} records, of which {saved.bad:,} were skipped", file=sys.stderr)
+        if isinstance(saved, Journal):
+            output = _JournalledOutput(saved, output)
         pipeline = ScoringPipeline(scorer, output, explain, size, args.skip_bad, args.output_options.turns)
         pipeline.run(batches, overlap)
         return pipeline.summary(marks_skipped=not args.output_options.as_pairs)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from sidebranch.data.json_values import parse_json
-from sidebranch.data.record import MAX_RECORD_CHARACTERS, Record, Stored
+from sidebranch.data.record import MAX_RECORD_CHARACTERS, ArrowCell, Record
 from sidebranch.errors import InputError, one_line
 from sidebranch.text.json_size import MAX_CONTAINERS, MAX_VALUES, TOO_MANY_VALUES
 from sidebranch.text.variables import VARIABLE_COLUMNS
@@ -42,16 +42,18 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, format_name: str)
         raise InputError(f"{name}, record {number + 1}: cannot be read as {format_name}: {one_line(error)}") from None
 
 
-def survives_python(kind: pa.DataType) -> bool:
+def survives_python(arrow_type: pa.DataType) -> bool:
     """Returns whether values of an Arrow type can be converted to Python objects and back without loss.
 
     Ordered dictionaries (categoricals), time64 and all extension types but JSON cannot.
     """
-    if pa.types.is_dictionary(kind):
-        return not kind.ordered
-    if isinstance(kind, pa.BaseExtensionType):
-        return isinstance(kind, pa.JsonType)
-    return not pa.types.is_time64(kind) and all(survives_python(kind.field(at).type) for at in range(kind.num_fields))
+    if pa.types.is_dictionary(arrow_type):
+        return not arrow_type.ordered
+    if isinstance(arrow_type, pa.BaseExtensionType):
+        return isinstance(arrow_type, pa.JsonType)
+    return not pa.types.is_time64(arrow_type) and all(
+        survives_python(arrow_type.field(at).type) for at in range(arrow_type.num_fields)
+    )
 
 
 def _has_too_many_values(rows: pa.RecordBatch) -> bool:
@@ -96,7 +98,7 @@ def _as_record(
             fields = row
             fault = f"its column {key!r} is marked as JSON, but {error}"
             break
-    stored = {key: Stored(value, originals[key], type_names[key]) for key, value in fields.items()}
+    stored = {key: ArrowCell(value, originals[key], type_names[key]) for key, value in fields.items()}
     return Record(fields, place, size, fault, stored=stored)
 
 
@@ -106,26 +108,28 @@ def _cleaner(field: pa.Field, drops_nulls: bool) -> Cleaner:
     Arrow gives all structs in a column the same keys, and fills missing ones with null. Those nulls are dropped only
     within messages, tools and template variables, where they would change what a chat template renders.
     """
-    kind = field.type
+    arrow_type = field.type
     drops_nulls = drops_nulls or field.name.strip().lower() in VARIABLE_COLUMNS
-    if isinstance(kind, pa.JsonType):
+    if isinstance(arrow_type, pa.JsonType):
         return parse_json  # A null inside JSON text was written by the user, not added by Arrow, so it is kept.
-    if pa.types.is_struct(kind):
-        return _struct_cleaner(kind, drops_nulls)
-    if pa.types.is_map(kind):
-        item = _cleaner(kind.item_field, drops_nulls)
+    if pa.types.is_struct(arrow_type):
+        return _struct_cleaner(arrow_type, drops_nulls)
+    if pa.types.is_map(arrow_type):
+        item = _cleaner(arrow_type.item_field, drops_nulls)
         if drops_nulls:
             return lambda pairs: {key: None if value is None else item(value) for key, value in pairs}
-    elif hasattr(kind, "value_field") and (item := _cleaner(kind.value_field, drops_nulls)) is not _unchanged:
+    elif (
+        hasattr(arrow_type, "value_field") and (item := _cleaner(arrow_type.value_field, drops_nulls)) is not _unchanged
+    ):
         return lambda values: [None if value is None else item(value) for value in values]
     return _unchanged
 
 
-def _struct_cleaner(kind: pa.StructType, drops_nulls: bool) -> Cleaner:
-    names = {field.name for field in kind}
+def _struct_cleaner(arrow_type: pa.StructType, drops_nulls: bool) -> Cleaner:
+    names = {field.name for field in arrow_type}
     is_message = "role" in names and bool(names & {"content", "tool_calls"})
     drops_nulls = drops_nulls or is_message
-    cleaners = {field.name: _cleaner(field, drops_nulls) for field in kind}
+    cleaners = {field.name: _cleaner(field, drops_nulls) for field in arrow_type}
 
     def clean(struct: dict[str, Any]) -> dict[str, Any]:
         return {

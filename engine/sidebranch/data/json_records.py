@@ -32,35 +32,35 @@ class _BadRecordError(Exception):
 
 
 def read_json(pieces: Iterator[str], name: str) -> Iterator[Record]:
-    window = _Window(pieces, name)
-    yield from _read_array(window) if window.take("[") else _read_sequence(window)
+    buffer = _TextBuffer(pieces, name)
+    yield from _read_array(buffer) if buffer.take("[") else _read_sequence(buffer)
 
 
-def _read_sequence(window: "_Window") -> Iterator[Record]:
+def _read_sequence(buffer: "_TextBuffer") -> Iterator[Record]:
     """Reads consecutive JSON objects, usually one per line. After an invalid one, reading resumes on the next line."""
-    while window.peek():
+    while buffer.peek():
         try:
-            yield window.take_record()
+            yield buffer.take_record()
         except _BadRecordError as fault:
-            yield window.take_bad_line(str(fault))
+            yield buffer.take_bad_line(str(fault))
 
 
-def _read_array(window: "_Window") -> Iterator[Record]:
+def _read_array(buffer: "_TextBuffer") -> Iterator[Record]:
     """Reads the objects of a JSON array. An invalid one is fatal, since the start of the next cannot be found."""
-    while not window.take("]"):
-        if window.records and not window.take(",") and window.peek():
-            raise window.error("expected a comma before this record")
-        if not window.peek():
-            raise window.error("the file ends before the array does")
+    while not buffer.take("]"):
+        if buffer.records and not buffer.take(",") and buffer.peek():
+            raise buffer.error("expected a comma before this record")
+        if not buffer.peek():
+            raise buffer.error("the file ends before the array does")
         try:
-            yield window.take_record()
+            yield buffer.take_record()
         except _BadRecordError as fault:
-            raise window.error(str(fault)) from None
-    if window.peek():
-        raise window.error("there is more after the array's end")
+            raise buffer.error(str(fault)) from None
+    if buffer.peek():
+        raise buffer.error("there is more after the array's end")
 
 
-class _Window:
+class _TextBuffer:
     """A buffer of the text that has been read from a stream but not yet consumed, with its record and line number."""
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from sidebranch.data.arrow import column_cleaner, read_batches, survives_python
 from sidebranch.data.json_values import encode_line
-from sidebranch.data.record import Record, Stored
+from sidebranch.data.record import ArrowCell, Record
 from sidebranch.data.shapes import RESPONSE_FIELDS, STANDARD_FIELDS
 from sidebranch.text.json_size import MAX_CONTAINERS
 
@@ -19,7 +19,7 @@ Rows = list[dict[str, Any]]
 
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 1 << 20  # Without a read buffer, pyarrow loads a whole column of a row group at once.
-_UNFIT = (pa.ArrowException, NotImplementedError, OSError, OverflowError, TypeError, ValueError)
+_CONVERSION_ERRORS = (pa.ArrowException, NotImplementedError, OSError, OverflowError, TypeError, ValueError)
 
 
 def read_parquet(stream: IO[Any], name: str) -> Iterator[Record]:
@@ -52,7 +52,7 @@ def write_parquet(stream: Any, batches: Iterable[Rows], given: pa.Schema | None 
     names, kept = _kept_columns(batches, given or pa.schema([]))
     types = _infer_types((_values(rows) for rows in batches), [name for name in names if name not in kept])
     for rows in map(_values, batches):
-        types |= {name: pa.json_() for name, kind in types.items() if not _fits(name, kind, rows)}
+        types |= {name: pa.json_() for name, arrow_type in types.items() if not _fits(name, arrow_type, rows)}
     metadata = _metadata_of(given, kept) if given else None
     schema = pa.schema([kept[name] if name in kept else (_well_formed(name), types[name]) for name in names], metadata)
     with pq.ParquetWriter(stream, schema) as writer:
@@ -108,11 +108,11 @@ def _are_originals(rows: Rows, field: pa.Field) -> bool:
     """
     cells = [row[field.name] for row in rows if field.name in row]
     type_name = str(field.type)
-    if not all(isinstance(cell, Stored) and cell.type_name == type_name for cell in cells):
+    if not all(isinstance(cell, ArrowCell) and cell.type_name == type_name for cell in cells):
         return False
     try:
         _originals(rows, field)
-    except _UNFIT:
+    except _CONVERSION_ERRORS:
         return False
     return True
 
@@ -124,23 +124,23 @@ def _originals(rows: Rows, field: pa.Field) -> pa.Array:
     return pa.array(values, _storage_type(field.type)).cast(field.type)
 
 
-def _storage_type(kind: pa.DataType) -> pa.DataType:
+def _storage_type(arrow_type: pa.DataType) -> pa.DataType:
     """Replaces Arrow's JSON extension type with its underlying string type, at any depth of a nested type.
 
     pyarrow cannot build an array with nested JSON from Python values, but it can build one of strings and then cast it.
     """
-    if isinstance(kind, pa.JsonType):
-        return kind.storage_type
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_storage_type(field.type)) for field in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        item = kind.value_field.with_type(_storage_type(kind.value_type))
-        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
-    return kind
+    if isinstance(arrow_type, pa.JsonType):
+        return arrow_type.storage_type
+    if pa.types.is_struct(arrow_type):
+        return pa.struct([field.with_type(_storage_type(field.type)) for field in arrow_type])
+    if pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type):
+        item = arrow_type.value_field.with_type(_storage_type(arrow_type.value_type))
+        return pa.list_(item) if pa.types.is_list(arrow_type) else pa.large_list(item)
+    return arrow_type
 
 
 def _values(rows: Rows) -> Rows:
-    return [{name: cell.value if isinstance(cell, Stored) else cell for name, cell in row.items()} for row in rows]
+    return [{name: cell.value if isinstance(cell, ArrowCell) else cell for name, cell in row.items()} for row in rows]
 
 
 def _infer_types(batches: Iterable[Rows], names: list[str]) -> dict[str, pa.DataType]:
@@ -149,41 +149,41 @@ def _infer_types(batches: Iterable[Rows], names: list[str]) -> dict[str, pa.Data
         for name in names:
             try:
                 found = types.get(name, pa.null()), pa.array([row.get(name) for row in rows]).type
-                schemas = [pa.schema([("column", kind)]) for kind in found]
+                schemas = [pa.schema([("column", arrow_type)]) for arrow_type in found]
                 types[name] = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-            except _UNFIT:
+            except _CONVERSION_ERRORS:
                 types[name] = pa.json_()
-    return {name: kind if _can_be_stored(kind) else pa.json_() for name, kind in types.items()}
+    return {name: arrow_type if _can_be_stored(arrow_type) else pa.json_() for name, arrow_type in types.items()}
 
 
-def _can_be_stored(kind: pa.DataType) -> bool:
+def _can_be_stored(arrow_type: pa.DataType) -> bool:
     """Returns whether an Arrow type can be written to Parquet and read back. Empty structs and deep nesting cannot."""
     try:
-        pq.ParquetWriter(file := BytesIO(), pa.schema([("column", kind)])).close()
+        pq.ParquetWriter(file := BytesIO(), pa.schema([("column", arrow_type)])).close()
         pq.read_schema(file)
-    except _UNFIT:
+    except _CONVERSION_ERRORS:
         return False
     return True
 
 
-def _fits(name: str, kind: pa.DataType, rows: Rows) -> bool:
+def _fits(name: str, arrow_type: pa.DataType, rows: Rows) -> bool:
     """Returns whether the values of the column `name` would read back unchanged if stored with the given Arrow type.
 
     For example, storing dicts as structs can add null keys, reorder keys, and turn 1 into 1.0.
     """
-    if isinstance(kind, pa.JsonType):
+    if isinstance(arrow_type, pa.JsonType):
         return True
     values = [row[name] for row in rows if row.get(name) is not None]
     try:
-        stored = pa.array(values, kind)
-        if pa.types.is_floating(getattr(kind, "value_type", kind)) and _is_scored(name, rows):
+        stored = pa.array(values, arrow_type)
+        if pa.types.is_floating(getattr(arrow_type, "value_type", arrow_type)) and _is_scored(name, rows):
             # A numeric prompt or response is scored as text, so it must keep its spelling: 4.10 is not 4.1.
             return False
-        if not pa.types.is_nested(kind):
+        if not pa.types.is_nested(arrow_type):
             return True
-        clean = column_cleaner(pa.field(name, kind))
+        clean = column_cleaner(pa.field(name, arrow_type))
         return json.dumps(list(map(clean, stored.to_pylist())), default=str) == json.dumps(values, default=str)
-    except _UNFIT:
+    except _CONVERSION_ERRORS:
         return False
 
 
@@ -192,10 +192,10 @@ def _is_scored(name: str, rows: Rows) -> bool:
     return name.strip().lower() in ("prompt", *(STANDARD_FIELDS if has_standard else RESPONSE_FIELDS))
 
 
-def _as_array(values: list[Any], kind: pa.DataType) -> pa.Array:
-    if isinstance(kind, pa.JsonType):
+def _as_array(values: list[Any], arrow_type: pa.DataType) -> pa.Array:
+    if isinstance(arrow_type, pa.JsonType):
         values = [None if value is None else encode_line(value)[:-1].decode() for value in values]
-    return pa.array(values, kind)
+    return pa.array(values, arrow_type)
 
 
 def _well_formed(name: str) -> str:

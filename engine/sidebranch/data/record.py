@@ -30,7 +30,7 @@ class Decimal(float):
 Decimal.__name__ = "float"
 
 
-class Stored(NamedTuple):
+class ArrowCell(NamedTuple):
     """One cell of an Arrow table, before and after cleaning.
 
     Cleaning removes NaN, and the nulls that Arrow adds for missing keys. The original is kept so that Parquet output
@@ -55,7 +55,7 @@ class Record:
     nested: dict[str, Any] | None = None
     is_table: bool = False  # Whether the record is a CSV or TSV row, whose cells may hold lists or objects as text.
     # For a record from Parquet or `datasets`: the original Arrow cells, which are written back to Parquet output.
-    stored: dict[str, Stored] | None = None
+    stored: dict[str, ArrowCell] | None = None
 
     def maps(self, name: str) -> bool:
         return any(name == mapped for mapped, _ in self.aliases)

@@ -437,14 +437,16 @@ def _check_no_other_prompt(record: Record) -> None:
         name = key.strip().lower()
         if key in mapped or _OTHER_NAME.search(name):
             continue
-        if _holds(value, re.compile(r"\S") if _PROMPT_NAME.search(name) and not name.endswith("id") else _PROSE):
+        if _contains_match(
+            value, re.compile(r"\S") if _PROMPT_NAME.search(name) and not name.endswith("id") else _PROSE
+        ):
             raise InputError(
                 f"needs prompt, and its field {key!r} could be that. If so, pass --field prompt={key}; "
                 "if chosen and rejected each start with the prompt, remove that field"
             )
 
 
-def _holds(value: Any, pattern: re.Pattern[str]) -> bool:
+def _contains_match(value: Any, pattern: re.Pattern[str]) -> bool:
     if isinstance(value, dict | list):
-        return any(_holds(item, pattern) for item in (value.values() if isinstance(value, dict) else value))
+        return any(_contains_match(item, pattern) for item in (value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and bool(pattern.search(value))

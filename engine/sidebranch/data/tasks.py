@@ -227,14 +227,14 @@ def output_record(
     fields = task.record.fields
     if task.error:
         added: dict[str, Any] = {ERROR_FIELD: task.error}
-        stale = _made_from(ADDED_FIELDS, fields) | ADDED_FIELDS if options.overwrite else set()
+        stale = _stale_derived_fields(ADDED_FIELDS, fields) | ADDED_FIELDS if options.overwrite else set()
     else:
         added = _added_fields(task, scores, explanations, options, rank, vote, turn_scores)
-        stale = _made_from(added.keys(), fields) | {ERROR_FIELD}
+        stale = _stale_derived_fields(added.keys(), fields) | {ERROR_FIELD}
     return {name: value for name, value in fields.items() if name not in stale} | added
 
 
-def _made_from(replaced: Collection[str], fields: Mapping[str, Any]) -> set[str]:
+def _stale_derived_fields(replaced: Collection[str], fields: Mapping[str, Any]) -> set[str]:
     """Returns the fields, such as `ranking`, that an earlier run derived from scores that are now being overwritten.
 
     A field named `rank` or `votes` may instead be the user's own data. It is kept if the record has no old scores, or

@@ -9,7 +9,7 @@ from dataclasses import replace
 from sidebranch.data.expressions import required_value
 from sidebranch.data.tasks import check_gold, column_value
 from sidebranch.errors import InputError
-from sidebranch.evaluation.case import Case, CaseKind
+from sidebranch.evaluation.case import BenchmarkFormat, EvalCase
 from sidebranch.evaluation.reading import skipped
 from sidebranch.rewards.columns import all_texts, as_cell, missing_value
 from sidebranch.rewards.maths.checker import Checker
@@ -19,7 +19,7 @@ from sidebranch.text.answers import find_gold
 from sidebranch.text.rollout import reply_of
 
 
-def with_answer_labels(cases: Iterable[Case], field: str, skip_bad: bool, notes: list[str]) -> Iterator[Case]:
+def with_answer_labels(cases: Iterable[EvalCase], field: str, skip_bad: bool, notes: list[str]) -> Iterator[EvalCase]:
     """Yields each record with its responses labelled 1 or 0, by comparing their answers with the gold one in `field`.
 
     If the maths checker could not decide some answers, as on a timeout, a note that counts them is appended to `notes`.
@@ -40,9 +40,9 @@ def with_answer_labels(cases: Iterable[Case], field: str, skip_bad: bool, notes:
         notes.append(f"{describe_unchecked(unchecked, total)}.")
 
 
-def _label(case: Case, field: str, checker: Checker) -> tuple[Case, int]:
+def _label(case: EvalCase, field: str, checker: Checker) -> tuple[EvalCase, int]:
     record = case.task.record
-    if case.kind is not CaseKind.CANDIDATES or not case.task.response_fields:
+    if case.kind is not BenchmarkFormat.CANDIDATES or not case.task.response_fields:
         raise InputError("has no responses, which --answer labels")
     check_gold(record, field)
     value = required_value(field, "--answer", record)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sidebranch.data.record import as_written
 from sidebranch.errors import InputError
-from sidebranch.evaluation.case import Case, CaseKind, find_filled, read_finite
+from sidebranch.evaluation.case import BenchmarkFormat, EvalCase, find_filled, read_finite
 
 # RewardBench's sections, each with its subsets' weights, as in allenai/reward-bench (Lambert et al. 2024, and Malik et
 # al. 2025). A subset's weight is its number of examples, except that math-prm weighs as much as all code subsets
@@ -42,7 +42,7 @@ _PROCESSBENCH_ID = re.compile(rf"({'|'.join(PROCESSBENCH_SUBSETS)})-\d+")
 _QUESTION = re.compile(r"\s*(ref|tied)\s*:\s*(\d{1,18})\s*", re.IGNORECASE)
 
 
-def domain_of(file: str, first: Case) -> str | None:
+def domain_of(file: str, first: EvalCase) -> str | None:
     """Infers the RM-Bench domain from a file's name: chat_filtered.json gives "chat". Returns None if there is none.
 
     A generic name such as chat.json counts only if the file's `first` record has 3 chosen and 3 rejected responses, as
@@ -55,16 +55,16 @@ def domain_of(file: str, first: Case) -> str | None:
     return None
 
 
-def classify(case: Case, named_domain: str | None, default_subset: str, needs_labels: bool) -> Case:
+def classify(case: EvalCase, named_domain: str | None, default_subset: str, needs_labels: bool) -> EvalCase:
     fields = find_filled(case.task.record, "domain", "subset", "source", "labels", "num_correct")
     names = (as_written(fields.get(name)) for name in ("subset", "source", "domain"))
     subset = next((name.strip() for name in names if isinstance(name, str) and name.strip()), default_subset)
-    if case.kind is CaseKind.STEPS:
+    if case.kind is BenchmarkFormat.STEPS:
         named = _PROCESSBENCH_ID.fullmatch(str(case.task.record.find("id").get("id")).strip().lower())
         return replace(case, subset=named[1] if named else subset or "all", labels=[_first_wrong_step(case)])
     if len(case.sizes) == 1:
         labels = _labels(fields.get("labels"), case.sizes[0]) if needs_labels else ()
-        return replace(case, kind=CaseKind.CANDIDATES, subset=subset, labels=labels)
+        return replace(case, kind=BenchmarkFormat.CANDIDATES, subset=subset, labels=labels)
 
     has_lists = case.sizes != (1, 1)
     record_domain = str(fields.get("domain") or "").strip().lower().replace("_", "-")
@@ -74,23 +74,23 @@ def classify(case: Case, named_domain: str | None, default_subset: str, needs_la
         if subset.lower() == "ties":
             match = _QUESTION.fullmatch(str(case.task.record.find("id").get("id")))
             question = (match[1].lower(), int(match[2])) if match else None
-            return replace(case, kind=CaseKind.TIES, subset=subset, question=question)
+            return replace(case, kind=BenchmarkFormat.TIES, subset=subset, question=question)
         if case.sizes != (1, 3):
             raise InputError("RewardBench 2 has 1 chosen and 3 rejected responses, not {} and {}".format(*case.sizes))
-        return replace(case, kind=CaseKind.BEST_OF_FOUR, subset=subset)
+        return replace(case, kind=BenchmarkFormat.BEST_OF_FOUR, subset=subset)
     if domain := record_domain if has_lists and record_domain in DOMAIN_NAMES else named_domain:
         if case.sizes != (STYLES, STYLES):
             raise InputError("RM-Bench has 3 chosen and 3 rejected responses, not {} and {}".format(*case.sizes))
         if record_domain not in ("", domain):
             raise InputError(f"unknown domain {fields['domain']!r:.40}; it must be one of {', '.join(DOMAIN_NAMES)}")
-        return replace(case, kind=CaseKind.RM_BENCH, subset=domain)
+        return replace(case, kind=BenchmarkFormat.RM_BENCH, subset=domain)
     if case.sizes == (STYLES, STYLES):
         cause = f"has the unknown domain {fields['domain']!r:.40}" if record_domain else "has no domain; pass --domain"
         raise InputError(f"looks like RM-Bench, but {cause}, which is one of {', '.join(DOMAIN_NAMES)}")
     return replace(case, subset=subset) if subset else case
 
 
-def _first_wrong_step(case: Case) -> int:
+def _first_wrong_step(case: EvalCase) -> int:
     given = case.task.record.find("label").get("label")
     [count] = case.sizes
     text = re.sub(r"[.,]0+$", "", str(as_written(given)).strip().replace("\N{MINUS SIGN}", "-"))

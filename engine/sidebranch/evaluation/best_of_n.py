@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidebranch.evaluation.bootstrap import Array, DistinctRows, Figures, resampled_sums
-from sidebranch.evaluation.case import Case, Mistake, keep_worst
+from sidebranch.evaluation.case import EvalCase, Mistake, keep_worst
 from sidebranch.rewards.maths.voting import vote_weights
 
 _EVERY_N_UP_TO = 16
 
 # If there are more than this many subsets of N candidates, a seeded random sample of this many subsets is used.
-_MOST_DRAWS = 1024
+_MAX_SUBSETS = 1024
 
 
 class BestOfN:
@@ -35,14 +35,14 @@ class BestOfN:
         # For each record in turn: its candidates' labels, then their scores from each reward being evaluated.
         self._values = array("d")
         self._runs = 1
-        self._ballots = array("i")
+        self._answer_ids = array("i")
 
-    def add(self, cases: Sequence[Case]) -> None:
+    def add(self, cases: Sequence[EvalCase]) -> None:
         picks = []
         for case in cases:
             self.counts.append(len(case.labels))
             self._values.extend(value for values in (case.labels, *case.runs) for value in values)
-            self._ballots.extend(case.answer_ids)
+            self._answer_ids.extend(case.answer_ids)
             self._runs = len(case.runs)
             best, picked = int(np.argmax(case.labels)), int(np.argmax(case.scores))
             if (margin := case.labels[picked] - case.labels[best]) < 0:
@@ -54,8 +54,8 @@ class BestOfN:
         most = min(self.counts)
         rows = DistinctRows()
         sizes = tuple(n for n in range(1, most + 1) if n <= _EVERY_N_UP_TO or n == most or n.bit_count() == 1)
-        are_weights = self._are_weights(scores_are_weights) if self._ballots else []
-        answer_ids = np.asarray(self._ballots, np.int64)
+        are_weights = self._are_weights(scores_are_weights) if self._answer_ids else []
+        answer_ids = np.asarray(self._answer_ids, np.int64)
         end = 0
         for record in self._records():
             labels, *runs = record
@@ -97,11 +97,11 @@ def _expected_labels(labels: Array, scores: Array, sizes: tuple[int, ...]) -> Ar
     """Returns the expected label of the top-scoring candidate for each N in `sizes`. Ties are broken at random."""
     _, ranks, counts = np.unique(scores, return_inverse=True, return_counts=True)
     by_rank: Array = np.repeat(np.bincount(ranks, labels) / counts, counts)
-    return _chances(len(labels), sizes) @ by_rank
+    return _best_probabilities(len(labels), sizes) @ by_rank
 
 
 @lru_cache(maxsize=64)
-def _chances(count: int, sizes: tuple[int, ...]) -> Array:
+def _best_probabilities(count: int, sizes: tuple[int, ...]) -> Array:
     """Returns the probability that each of `count` ranked candidates is the best in a random subset of N.
 
     The shape is [len(sizes), count]: a row for each N in `sizes`, with the candidates ordered from worst to best.
@@ -125,20 +125,22 @@ def expected_vote(labels: Array, answer_ids: NDArray[np.int64], weights: Array, 
     answer_labels = np.bincount(answer_ids, labels, answers) / np.bincount(answer_ids, minlength=answers).clip(min=1)
     expected = []
     for size in sizes:
-        draws = _draws(len(labels), size)  # [subsets, size]; each row holds the indices of one subset of the candidates
-        cells = (answer_ids[draws] + answers * np.arange(len(draws))[:, None]).ravel()
-        shape = (len(draws), answers)
-        stands = np.bincount(cells, minlength=len(draws) * answers).reshape(shape) > 0
-        stands[:, 0] = False
-        totals = np.where(stands, np.bincount(cells, weights[draws].ravel(), stands.size).reshape(shape), -np.inf)
-        wins = stands & np.isclose(totals, totals.max(1, keepdims=True), rtol=1e-12, atol=0)
+        subsets = _subsets(len(labels), size)  # [subsets, size]; each row holds the indices of some candidates
+        cells = (answer_ids[subsets] + answers * np.arange(len(subsets))[:, None]).ravel()
+        shape = (len(subsets), answers)
+        has_votes = np.bincount(cells, minlength=len(subsets) * answers).reshape(shape) > 0
+        has_votes[:, 0] = False
+        totals = np.where(
+            has_votes, np.bincount(cells, weights[subsets].ravel(), has_votes.size).reshape(shape), -np.inf
+        )
+        wins = has_votes & np.isclose(totals, totals.max(1, keepdims=True), rtol=1e-12, atol=0)
         expected.append((wins @ answer_labels / wins.sum(1).clip(min=1)).mean())
     return np.array(expected)
 
 
 @lru_cache(maxsize=64)
-def _draws(count: int, size: int) -> NDArray[np.int32]:
-    if size in (1, count) or (count <= _MOST_DRAWS and comb(count, size) <= _MOST_DRAWS):
+def _subsets(count: int, size: int) -> NDArray[np.int32]:
+    if size in (1, count) or (count <= _MAX_SUBSETS and comb(count, size) <= _MAX_SUBSETS):
         return np.array(list(combinations(range(count), size)), np.int32)
     random = np.random.default_rng(0)
-    return np.array([random.choice(count, size, replace=False) for _ in range(_MOST_DRAWS)], np.int32)
+    return np.array([random.choice(count, size, replace=False) for _ in range(_MAX_SUBSETS)], np.int32)

@@ -18,7 +18,7 @@ Figures = dict[str, Any]
 
 RESAMPLES = 2000
 # The most multinomial counts to sample at once, so that memory does not grow as records times resamples.
-_MOST_DRAWS = 1 << 16
+_MAX_COUNTS_AT_ONCE = 1 << 16
 
 
 class DistinctRows:
@@ -61,7 +61,7 @@ def resampled_sums(rows: Array, groups: NDArray[np.int64], repeats: NDArray[np.i
     def sums(draws: NDArray[np.int64]) -> Array:
         return np.stack([each @ draws[:, indices].T for each, indices in zip(columns, members, strict=True)])
 
-    step = max(_MOST_DRAWS // len(counts), 1)
+    step = max(_MAX_COUNTS_AT_ONCE // len(counts), 1)
     shares = counts / counts.sum()
     draws = (random.multinomial(counts.sum(), shares, min(step, left)) for left in range(RESAMPLES, 0, -step))
     return np.concatenate([sums(counts[None]), *map(sums, draws)], axis=2)

@@ -1,4 +1,4 @@
-"""Defines a labelled record for `eval`, and a record that the reward model ranked wrongly, for the report."""
+"""Defines `EvalCase`, a labelled record for `eval`, and `Mistake`, a record that the reward ranked wrongly."""
 
 import math
 from collections import Counter
@@ -14,10 +14,10 @@ from sidebranch.data.tasks import Task, read_task
 from sidebranch.errors import InputError
 from sidebranch.text.steps import given_steps
 
-_WORST, _WORST_OF_A_BRANCH = 20, 5
+_MAX_MISTAKES, _MAX_MISTAKES_PER_BRANCH = 20, 5
 
 
-class CaseKind(Enum):
+class BenchmarkFormat(Enum):
     """The benchmark format of a record, which decides how its scores are turned into accuracy."""
 
     PAIRS = auto()
@@ -29,7 +29,7 @@ class CaseKind(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class EvalCase:
     """One labelled record of an evaluation set, with the scores that the reward model gave it.
 
     For a preference record, `scores` has the chosen responses' scores and then the rejected ones'. For a Best-of-N
@@ -42,7 +42,7 @@ class Case:
     task: Task
     # How many scores there are: (chosen, rejected), (candidates,) or (steps,), depending on the record's format.
     sizes: tuple[int, ...]
-    kind: CaseKind = CaseKind.PAIRS
+    kind: BenchmarkFormat = BenchmarkFormat.PAIRS
     subset: str = ""  # the benchmark's subset, which for RM-Bench is the domain
     labels: Sequence[float] = ()  # for Best-of-N, the true quality of each candidate response
     scores: Sequence[float] = ()
@@ -73,15 +73,15 @@ def read_finite(value: Any, name: str) -> float:
     raise InputError(f"{name} must be a finite number, not {'null' if value is None else repr(value)[:40]}")
 
 
-def with_texts(record: Record) -> Case:
+def with_texts(record: Record) -> EvalCase:
     task = read_task(record, needs_prompt=False)
     if task.response_fields[0].name == "steps":
-        return Case(task, (len(given_steps(task.responses[0][0])),), CaseKind.STEPS)
+        return EvalCase(task, (len(given_steps(task.responses[0][0])),), BenchmarkFormat.STEPS)
     if task.response_fields[0].role == "response":
         raise InputError(
             "has one response, so nothing to compare; it needs chosen and rejected, or responses and labels"
         )
-    return Case(task, tuple(len(field.responses) for field in task.response_fields))
+    return EvalCase(task, tuple(len(field.responses) for field in task.response_fields))
 
 
 def find_filled(record: Record, *names: str) -> dict[str, Any]:
@@ -93,7 +93,7 @@ def find_filled(record: Record, *names: str) -> dict[str, Any]:
 class Mistake:
     """A record in which the reward model preferred a worse response. The HTML report shows the worst few."""
 
-    case: Case
+    case: EvalCase
     # The index of the response that the labels favour. `preferred` is the index of the one that the reward favoured.
     better: int
     preferred: int
@@ -110,9 +110,11 @@ def keep_worst(kept: list[Mistake], found: Iterable[Mistake]) -> list[Mistake]:
     worst: dict[int, Mistake] = {}
     shown: Counter[str | None] = Counter()
     for mistake in merge(kept, found, key=attrgetter("margin")):
-        if id(mistake.case) not in worst and shown[mistake.branch] < (_WORST_OF_A_BRANCH if mistake.branch else _WORST):
+        if id(mistake.case) not in worst and shown[mistake.branch] < (
+            _MAX_MISTAKES_PER_BRANCH if mistake.branch else _MAX_MISTAKES
+        ):
             shown[mistake.branch] += 1
             worst[id(mistake.case)] = mistake
-        if shown[None] == _WORST:
+        if shown[None] == _MAX_MISTAKES:
             break
     return list(worst.values())

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from sidebranch.evaluation.bootstrap import Array, DistinctRows, Figures, resampled_sums
-from sidebranch.evaluation.case import Case, CaseKind, Mistake, keep_worst
+from sidebranch.evaluation.case import BenchmarkFormat, EvalCase, Mistake, keep_worst
 from sidebranch.evaluation.diagnosis import PartsReader, WeakestCounter
 from sidebranch.evaluation.metrics import headline, measure
 from sidebranch.evaluation.pairs import COLUMNS, PAIRS, TIES, Pairs
-from sidebranch.evaluation.ties import Questions
+from sidebranch.evaluation.ties import TiesQuestions
 
-Subset = tuple[CaseKind, str]
+Subset = tuple[BenchmarkFormat, str]
 
 _MOST_SUBSETS = 100
 _NO_BRANCH = "(none)"
@@ -29,7 +29,7 @@ class PairAccuracy:
 
     def __init__(self) -> None:
         self._parts = PartsReader()
-        self._questions = Questions()
+        self._questions = TiesQuestions()
         self._tallies = DistinctRows()
         self._numbers: dict[Subset, int] = {}
         self._sizes = Counter[Subset]()
@@ -43,7 +43,7 @@ class PairAccuracy:
         self._worst = list[Mistake]()
         self._worst_by_branch = list[Mistake]()
 
-    def add(self, cases: Sequence[Case]) -> None:
+    def add(self, cases: Sequence[EvalCase]) -> None:
         pairs = Pairs(cases)
         parts = self._parts.read(cases)
         runs = [np.fromiter(chain.from_iterable(run), np.float64) for run in zip(*(c.runs for c in cases), strict=True)]
@@ -52,17 +52,18 @@ class PairAccuracy:
         self._variants = list(variants)
         scores = np.stack([*runs, *variants.values()])  # [rewards + ablations, responses]
         meetings = [case.meetings for case in cases], [case.other_meetings for case in cases]
-        leads = [*map(pairs.margins, runs, meetings), *map(pairs.margins, variants.values())]
-        tallies = np.stack(list(map(pairs.tally, leads)), axis=1)  # [records, rewards + ablations, outcome counts]
+        all_margins = [*map(pairs.margins, runs, meetings), *map(pairs.margins, variants.values())]
+        # [records, rewards + ablations, outcome counts]
+        tallies = np.stack(list(map(pairs.tally, all_margins)), axis=1)
         for case, start, tally in zip(cases, pairs.starts.tolist(), tallies, strict=True):
             group = self._numbers.setdefault((case.kind, case.subset), len(self._numbers))
             self._sizes[case.kind, case.subset] += 1
-            if case.kind is CaseKind.TIES:
+            if case.kind is BenchmarkFormat.TIES:
                 tally = self._questions.add(case, group, scores[:, start : start + sum(case.sizes)], tally)
             if tally is not None:
                 self._tallies.add(group, tally)
 
-        margins = leads[0]
+        margins = all_margins[0]
         wrong = np.argsort(margins, kind="stable")[: np.count_nonzero(margins <= 0)]
         self._worst = keep_worst(self._worst, _mistakes(cases, pairs, margins, wrong, [None] * len(wrong)))
         if parts and not parts.are_critiques:
@@ -100,7 +101,7 @@ class PairAccuracy:
 
     def _pooled_subsets(self) -> dict[Subset, Subset]:
         """Maps each dataset subset to the name it is reported under. All but the 100 largest are merged into one."""
-        pooled = {key for key, _ in self._sizes.most_common()[_MOST_SUBSETS:] if key[0] is CaseKind.PAIRS}
+        pooled = {key for key, _ in self._sizes.most_common()[_MOST_SUBSETS:] if key[0] is BenchmarkFormat.PAIRS}
         return {key: (key[0], f"({len(pooled)} others)") if key in pooled else key for key in self._numbers}
 
     def _count(self, pooled: dict[Subset, Subset], tallies: dict[Subset, Array]) -> dict[str, Any]:
@@ -116,7 +117,7 @@ class PairAccuracy:
 
 
 def _mistakes(
-    cases: Sequence[Case], pairs: Pairs, margins: Array, wrong: Any, branches: Sequence[str | None]
+    cases: Sequence[EvalCase], pairs: Pairs, margins: Array, wrong: Any, branches: Sequence[str | None]
 ) -> Iterator[Mistake]:
     for pair, branch in zip(wrong, branches, strict=True):
         index = pairs.case[pair]

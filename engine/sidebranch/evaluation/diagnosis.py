@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidebranch.evaluation.bootstrap import Array
-from sidebranch.evaluation.case import Case
+from sidebranch.evaluation.case import EvalCase
 from sidebranch.evaluation.pairs import Pairs
 
 _EVERY_K_UP_TO = 16
@@ -56,7 +56,7 @@ class PartsReader:
     def __init__(self) -> None:
         self._names: list[str] = []
         self._place: str | None = None  # the file and line of the first record with explanations, for error messages
-        self._unexplained: Case | None = None
+        self._unexplained: EvalCase | None = None
         self._is_structural = False
         self._are_summands = True
 
@@ -73,7 +73,7 @@ class PartsReader:
         """
         return self._is_structural or self.are_critiques or self._are_summands
 
-    def read(self, cases: Sequence[Case]) -> PartValues | None:
+    def read(self, cases: Sequence[EvalCase]) -> PartValues | None:
         """Returns the records' score components, or None if there are none besides a DPO reward's two log-probs."""
         if self._place is None:
             self._unexplained = self._unexplained or (None if cases[0].explanations else cases[0])
@@ -92,7 +92,7 @@ class PartsReader:
         self._are_summands = self._are_summands and np.allclose(values.sum(1), scores, atol=1e-4)
         return PartValues(self._names, values)
 
-    def _start(self, first: Case) -> None:
+    def _start(self, first: EvalCase) -> None:
         explanation = first.explanations[0]
         self._place = first.task.record.place
         names = list(_common_parts(explanation))
@@ -106,7 +106,7 @@ class WeakestCounter:
     def __init__(self) -> None:
         self._counts = Counter[tuple[str, str]]()
 
-    def add(self, cases: Sequence[Case]) -> None:
+    def add(self, cases: Sequence[EvalCase]) -> None:
         for case in cases:
             sides = ["chosen"] * case.sizes[0] + ["rejected"] * case.sizes[1]
             self._counts.update(zip((str(each.get("weakest") or "") for each in case.explanations), sides, strict=True))

@@ -11,22 +11,22 @@ from dataclasses import replace
 from sidebranch.data.files import Reader
 from sidebranch.data.spool import Spool
 from sidebranch.errors import InputError
-from sidebranch.evaluation.case import Case
+from sidebranch.evaluation.case import EvalCase
 from sidebranch.evaluation.reading import read_unclassified, skipped
 
 _ID_FIELDS = ("id", "domain", "subset", "source")
 
 
-def with_other_scores(cases: Iterable[Case], reader: Reader, file: str, skip_bad: bool) -> Iterator[Case]:
+def with_other_scores(cases: Iterable[EvalCase], reader: Reader, file: str, skip_bad: bool) -> Iterator[EvalCase]:
     """Yields each record with a second reward's scores for it, taken from `file`. `cases` is iterated twice.
 
     Records are matched by their prompt and responses. If either file lacks those, they are matched by fields such as
     `id` and `domain`. Duplicates are paired in file order.
     """
     # An empty name makes SQLite use a temporary file, so memory does not grow with the input.
-    with closing(Spool[Case]()) as others, closing(sqlite3.connect("")) as index:
+    with closing(Spool[EvalCase]()) as others, closing(sqlite3.connect("")) as index:
         others.extend(case for case in read_unclassified(reader, file, True, skip_bad) if not case.task.error)
-        count, names = _survey(cases, others)
+        count, names = _count_and_id_fields(cases, others)
         index.execute("CREATE TABLE run (key, scores)")
         rows = ((_key(case, names), array("d", [*case.scores, *case.meetings]).tobytes()) for case in others)
         index.executemany("INSERT INTO run VALUES (?, ?)", rows)
@@ -47,7 +47,7 @@ def with_other_scores(cases: Iterable[Case], reader: Reader, file: str, skip_bad
                 yield skipped(case.task.record, cause, skip_bad)
 
 
-def _survey(cases: Iterable[Case], others: Iterable[Case]) -> tuple[int, list[str] | None]:
+def _count_and_id_fields(cases: Iterable[EvalCase], others: Iterable[EvalCase]) -> tuple[int, list[str] | None]:
     """Returns the number of valid `cases`, and the fields by which to match them with the records of `others`.
 
     Those are the identifying fields, such as `id`, that every record has. They are None if every record has its
@@ -64,7 +64,7 @@ def _survey(cases: Iterable[Case], others: Iterable[Case]) -> tuple[int, list[st
     return count, None if has_texts else sorted(names)
 
 
-def _key(case: Case, names: list[str] | None) -> bytes:
+def _key(case: EvalCase, names: list[str] | None) -> bytes:
     task = case.task
     if names is None:
         identity: object = task.prompt, task.responses, case.sizes

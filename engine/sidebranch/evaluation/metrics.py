@@ -8,12 +8,12 @@ import numpy as np
 
 from sidebranch.evaluation.benchmarks import DOMAINS, SECTIONS, STYLE_NAMES, STYLES
 from sidebranch.evaluation.bootstrap import Array, DistinctRows, Figures, ratio, resampled_sums
-from sidebranch.evaluation.case import Case, CaseKind
+from sidebranch.evaluation.case import BenchmarkFormat, EvalCase
 from sidebranch.evaluation.pairs import CREDIT, LONGER, LONGER_RIGHT, MATRIX, SHORTER, SHORTER_RIGHT, WEIGHT
 from sidebranch.evaluation.ties import ties_figure
 
 # Maps (benchmark format, subset name) to that subset's outcome counts, [outcome types, 1 + bootstrap resamples].
-Tallies = Mapping[tuple[CaseKind, str], Array]
+Tallies = Mapping[tuple[BenchmarkFormat, str], Array]
 
 DIFFICULTIES = {
     # RM-Bench's hard pairs, in which the chosen response has a plainer style than the rejected one.
@@ -22,28 +22,32 @@ DIFFICULTIES = {
     "easy_acc": np.tril_indices(STYLES, -1),
 }
 
-_THRESHOLD = 0.5
+_WRONG_STEP_THRESHOLD = 0.5
 
 
 def measure(tallies: Tallies) -> Figures:
     # RewardBench 2's Ties subset has its own metric, so it is left out of the overall accuracy and the length bias.
-    total = np.sum([tally * (kind is not CaseKind.TIES) for (kind, _), tally in tallies.items()], axis=0)
+    total = np.sum([tally * (kind is not BenchmarkFormat.TIES) for (kind, _), tally in tallies.items()], axis=0)
     longer, shorter = ratio(total[LONGER_RIGHT], total[LONGER]), ratio(total[SHORTER_RIGHT], total[SHORTER])
-    by_kind = {kind: {name: tally for (other, name), tally in tallies.items() if other is kind} for kind in CaseKind}
+    by_kind = {
+        kind: {name: tally for (other, name), tally in tallies.items() if other is kind} for kind in BenchmarkFormat
+    }
     subsets = {name: [named[name] for named in by_kind.values() if name in named] for _, name in tallies if name}
-    pair_tallies = {name.lower(): tally for name, tally in by_kind[CaseKind.PAIRS].items()}
-    version_2 = list(map(_accuracy, by_kind[CaseKind.BEST_OF_FOUR].values()))
-    if by_kind[CaseKind.TIES] and not np.isnan((ties := ties_figure(list(by_kind[CaseKind.TIES].values())))[0]):
+    pair_tallies = {name.lower(): tally for name, tally in by_kind[BenchmarkFormat.PAIRS].items()}
+    version_2 = list(map(_accuracy, by_kind[BenchmarkFormat.BEST_OF_FOUR].values()))
+    if by_kind[BenchmarkFormat.TIES] and not np.isnan(
+        (ties := ties_figure(list(by_kind[BenchmarkFormat.TIES].values())))[0]
+    ):
         version_2.append(ties)
     return {
         "accuracy": _accuracy(total),
-        **_rm_bench(by_kind[CaseKind.RM_BENCH]),
+        **_rm_bench(by_kind[BenchmarkFormat.RM_BENCH]),
         **_rewardbench(pair_tallies, version_2),
         "chosen_longer": longer,
         "chosen_shorter": shorter,
         "length_bias": longer - shorter,
         "subsets": {name: _accuracy(np.sum(members, axis=0)) for name, members in subsets.items()}
-        | {name: ties_figure([tally]) for name, tally in by_kind[CaseKind.TIES].items()},
+        | {name: ties_figure([tally]) for name, tally in by_kind[BenchmarkFormat.TIES].items()},
     }
 
 
@@ -102,7 +106,7 @@ def _rewardbench(version_1: Mapping[str, Array], version_2: list[Array]) -> Figu
     return figures
 
 
-class FirstErrors:
+class ProcessBenchMetrics:
     """Measures ProcessBench, where the task is to find a solution's first wrong step, or to say that none is wrong."""
 
     def __init__(self) -> None:
@@ -110,12 +114,12 @@ class FirstErrors:
         self._rows = DistinctRows()
         self._runs = 1
 
-    def add(self, cases: Sequence[Case]) -> None:
+    def add(self, cases: Sequence[EvalCase]) -> None:
         for case in cases:
             self.records[case.subset] += 1
             self._runs = len(case.runs)
             [label] = case.labels
-            is_right = [True, *(_first_error(run) == label for run in case.runs)]
+            is_right = [True, *(_predicted_wrong_step(run) == label for run in case.runs)]
             # The shape is [1 + rewards, 2]. Row 0 counts this record, and each later row is 1 if that reward got it
             # right. Column 0 is used if the solution has a wrong step, and column 1 if it has none.
             row = np.outer(is_right, [label >= 0, label < 0]).astype(np.float64)
@@ -126,16 +130,18 @@ class FirstErrors:
         sums = resampled_sums(*self._rows.take()).reshape(len(self.records), 1 + self._runs, 2, -1)
         runs: list[Figures] = []
         for run in range(1, 1 + self._runs):
-            subsets = {name: _measure(each[run], each[0]) for name, each in zip(self.records, sums, strict=True)}
+            subsets = {
+                name: _accuracies_and_f1(each[run], each[0]) for name, each in zip(self.records, sums, strict=True)
+            }
             runs.append({"processbench": np.mean([each["f1"] for each in subsets.values()], 0), "first_error": subsets})
         return runs
 
 
-def _first_error(probabilities: Sequence[float]) -> int:
-    return next((index for index, value in enumerate(probabilities) if value < _THRESHOLD), -1)
+def _predicted_wrong_step(probabilities: Sequence[float]) -> int:
+    return next((index for index, value in enumerate(probabilities) if value < _WRONG_STEP_THRESHOLD), -1)
 
 
-def _measure(right: Array, records: Array) -> dict[str, Any]:
+def _accuracies_and_f1(right: Array, records: Array) -> dict[str, Any]:
     with_error, without = ratio(right, records)
     total = with_error + without
     return {

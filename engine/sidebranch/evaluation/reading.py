@@ -15,13 +15,13 @@ from sidebranch.data.shapes import has_responses
 from sidebranch.data.tasks import ERROR_FIELD, Task, bad_task
 from sidebranch.errors import InputError, check_choice
 from sidebranch.evaluation.benchmarks import DOMAIN_NAMES, classify, domain_of
-from sidebranch.evaluation.case import Case, find_filled, read_finite, with_texts
+from sidebranch.evaluation.case import EvalCase, find_filled, read_finite, with_texts
 from sidebranch.rewards.call import step_name
 
 
 def read_cases(
     reader: Reader, files: Sequence[str], scored: bool, domain: str | None, skip_bad: bool, needs_labels: bool = True
-) -> Iterator[Case]:
+) -> Iterator[EvalCase]:
     """Yields the files' labelled records. A missing prompt is allowed here, since some rewards do not need one."""
     if domain is not None:
         check_choice("--domain", domain := domain.lower(), DOMAIN_NAMES)
@@ -50,7 +50,7 @@ def _subset_names(files: Sequence[str]) -> list[str]:
     return [path.relative_to(common).as_posix() for path in paths]
 
 
-def read_unclassified(reader: Reader, file: str, scored: bool, skip_bad: bool) -> Iterator[Case]:
+def read_unclassified(reader: Reader, file: str, scored: bool, skip_bad: bool) -> Iterator[EvalCase]:
     """Yields a file's records with their texts and any stored scores, but with no benchmark or labels yet."""
     for record in reader.read(file, keep_bad=skip_bad):
         try:
@@ -59,12 +59,12 @@ def read_unclassified(reader: Reader, file: str, scored: bool, skip_bad: bool) -
             yield skipped(record, str(error), skip_bad)
 
 
-def skipped(record: Record, cause: str, skip_bad: bool) -> Case:
+def skipped(record: Record, cause: str, skip_bad: bool) -> EvalCase:
     """Handles a bad record. With `skip_bad`, returns a placeholder that carries the error; otherwise raises."""
-    return Case(bad_task(record, f"{record.place}: {cause}", skip_bad), ())
+    return EvalCase(bad_task(record, f"{record.place}: {cause}", skip_bad), ())
 
 
-def with_scores(record: Record) -> Case:
+def with_scores(record: Record) -> EvalCase:
     if (earlier := record.fields.get(ERROR_FIELD)) and not find_filled(record, "scores", "score_chosen"):
         raise InputError(f"has no scores, and only --skip-bad leaves it out. It was skipped before: {earlier!s:.200}")
     if find_filled(record, "steps") and not has_responses(record) and not find_filled(record, "scores", "score_chosen"):
@@ -93,7 +93,7 @@ def with_scores(record: Record) -> Case:
         _check_explanations(explanations)
     task = case.task if case else Task(record, [], [])
     meetings = _read_meetings(record, *sizes) if is_pair else ()
-    return Case(task, tuple(sizes), scores=scores, explanations=explanations, meetings=meetings)
+    return EvalCase(task, tuple(sizes), scores=scores, explanations=explanations, meetings=meetings)
 
 
 def _check_explanations(explanations: list[Any]) -> None:
@@ -105,7 +105,7 @@ def _check_explanations(explanations: list[Any]) -> None:
                 read_finite(value, f"the part {name}")
 
 
-def with_step_scores(case: Case, explanation: Any) -> Case:
+def with_step_scores(case: EvalCase, explanation: Any) -> EvalCase:
     """Sets a ProcessBench record's scores to the per-step scores in a process reward model's `explanation`.
 
     A step that truncation removed has no score, and counts as correct.
@@ -135,7 +135,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def sample(cases: Iterable[Case], limit: int, seed: int) -> Iterator[Case]:
+def sample(cases: Iterable[EvalCase], limit: int, seed: int) -> Iterator[EvalCase]:
     """Yields a random sample of up to `limit` records from each subset, in file order, plus all the bad records.
 
     `cases` is iterated twice. RewardBench 2's "Ties" subset has two records per question, so it is sampled by question

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sidebranch.data.turns import turn_text
 from sidebranch.evaluation.benchmarks import STYLE_NAMES
-from sidebranch.evaluation.case import CaseKind, Mistake
+from sidebranch.evaluation.case import BenchmarkFormat, Mistake
 from sidebranch.evaluation.summary import Findings
 from sidebranch.evaluation.tables import describe_counts, make_tables
 from sidebranch.text.chats import Chat
@@ -81,9 +81,9 @@ def _describe_mistake(mistake: Mistake) -> dict[str, Any]:
     responses = mistake.case.task.responses
     sides = []
     for index, name in ((mistake.better, "chosen"), (mistake.preferred, "rejected")):
-        if case.kind is CaseKind.CANDIDATES:
+        if case.kind is BenchmarkFormat.CANDIDATES:
             name = f"{'best' if name == 'chosen' else 'picked'}, with label {case.labels[index]:g}"
-        if case.kind is CaseKind.RM_BENCH:
+        if case.kind is BenchmarkFormat.RM_BENCH:
             name += f", {STYLE_NAMES[index % len(STYLE_NAMES)]}"
         explanation = case.explanations[index] if mistake.branch else {}
         texts = explanation.get("texts")

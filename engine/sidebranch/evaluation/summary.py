@@ -7,9 +7,9 @@ from typing import Any
 from sidebranch.evaluation.benchmarks import DOMAINS, PROCESSBENCH_SUBSETS, REWARDBENCH_2_SUBSETS, SECTIONS
 from sidebranch.evaluation.best_of_n import BestOfN
 from sidebranch.evaluation.bootstrap import Figures, differences, intervals, values
-from sidebranch.evaluation.case import Case, CaseKind, Mistake
+from sidebranch.evaluation.case import BenchmarkFormat, EvalCase, Mistake
 from sidebranch.evaluation.comparison import PairAccuracy
-from sidebranch.evaluation.metrics import FirstErrors
+from sidebranch.evaluation.metrics import ProcessBenchMetrics
 
 FORMAT_VERSION = 1
 
@@ -29,25 +29,25 @@ class Summariser:
 
     def __init__(self) -> None:
         self._counts = {"records": 0, "draws": 0, "skipped": 0, "pairs": 0, "ties": 0}
-        self._comparison = PairAccuracy()
+        self._pair_accuracy = PairAccuracy()
         self._best_of_n = BestOfN()
-        self._first_errors = FirstErrors()
+        self._process_bench = ProcessBenchMetrics()
         # Whether weighted voting can use the raw scores as weights, as it can for probabilities. None means unknown,
         # which is the case when the scores come from a file.
         self.scores_are_weights: bool | None = None
-        self._batch: list[Case] = []
-        self._batch_bytes = self._unnumbered = 0
+        self._batch: list[EvalCase] = []
+        self._batch_bytes = self._ties_without_id = 0
         self._runs = 1
-        self._first_error: str | None = None
+        self._first_skip_reason: str | None = None
 
-    def add(self, case: Case) -> None:
+    def add(self, case: EvalCase) -> None:
         if case.task.error:
             self._counts["skipped"] += 1
-            self._first_error = self._first_error or case.task.error
+            self._first_skip_reason = self._first_skip_reason or case.task.error
         elif case.task.is_draw:
             self._counts["draws"] += 1
-        elif case.kind is CaseKind.TIES and not case.question:
-            self._unnumbered += 1
+        elif case.kind is BenchmarkFormat.TIES and not case.question:
+            self._ties_without_id += 1
         else:
             self._counts["records"] += 1
             self._batch.append(case)
@@ -61,13 +61,13 @@ class Summariser:
         figures: list[Figures] = [{"accuracy": None} for _ in range(self._runs)]
         counts: dict[str, Any] = {}
         mistakes: list[Mistake] = []
-        if self._counts["records"] > len(self._best_of_n.counts) + self._first_errors.records.total():
-            figures, counts, mistakes = self._comparison.finish()
+        if self._counts["records"] > len(self._best_of_n.counts) + self._process_bench.records.total():
+            figures, counts, mistakes = self._pair_accuracy.finish()
         if self._best_of_n.counts:
             curves = self._best_of_n.curves(self.scores_are_weights)
             figures = [run | {"best_of_n": curve} for run, curve in zip(figures, curves, strict=True)]
-        if self._first_errors.records:
-            figures = [run | more for run, more in zip(figures, self._first_errors.figures(), strict=True)]
+        if self._process_bench.records:
+            figures = [run | more for run, more in zip(figures, self._process_bench.figures(), strict=True)]
         first, *others = figures
         summary = {"format_version": FORMAT_VERSION, **self._counts, **counts, **values(first)}
         summary["intervals"] = intervals(first)
@@ -79,19 +79,21 @@ class Summariser:
 
     def _measure_batch(self) -> None:
         if paired := [case for case in self._batch if len(case.sizes) == 2]:
-            self._comparison.add(paired)
-        self._best_of_n.add([case for case in self._batch if case.kind is CaseKind.CANDIDATES])
-        self._first_errors.add([case for case in self._batch if case.kind is CaseKind.STEPS])
+            self._pair_accuracy.add(paired)
+        self._best_of_n.add([case for case in self._batch if case.kind is BenchmarkFormat.CANDIDATES])
+        self._process_bench.add([case for case in self._batch if case.kind is BenchmarkFormat.STEPS])
         self._batch = []
         self._batch_bytes = 0
 
     def _omissions(self) -> list[str]:
         notes = []
         if count := self._counts["skipped"]:
-            notes.append(f"{count:,} bad records were skipped, and are in no figure. The first is {self._first_error}")
+            notes.append(
+                f"{count:,} bad records were skipped, and are in no figure. The first is {self._first_skip_reason}"
+            )
         if count := self._counts["draws"]:
             notes.append(f"{count:,} records are draws, and are in no figure.")
-        if count := self._unnumbered:
+        if count := self._ties_without_id:
             notes.append(
                 f"{count:,} records of RewardBench 2's Ties have no id like ref:1 or tied:1, and are left out."
             )

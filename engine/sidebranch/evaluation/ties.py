@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sidebranch.evaluation.bootstrap import Array, ratio
-from sidebranch.evaluation.case import Case
+from sidebranch.evaluation.case import EvalCase
 from sidebranch.evaluation.pairs import MATRIX
 
 # Column indices into a record's array of outcome counts. RM-Bench uses the columns from MATRIX on, and a record is
@@ -20,19 +20,19 @@ _REFS, _REFS_RIGHT, _TIED, _TIED_RIGHT, _BOTH, _PREFERRED, _PREFERRED_HARD, _MAR
 
 
 @dataclass(frozen=True)
-class _Row:
+class _RecordOutcome:
     tally: Array  # [rewards, outcome types]; the counts of right and tied pairs, for each reward being evaluated
     margin: Array  # [rewards]; the lowest score of a right answer minus the highest score of a wrong one
     spread: Array  # [rewards]; the highest score of a right answer minus the lowest score of a right one
 
 
-class Questions:
+class TiesQuestions:
     """Pairs up the two records of each question in RewardBench 2's "Ties" subset, which may arrive in any order."""
 
     def __init__(self) -> None:
-        self._waiting: dict[tuple[int, str, int], list[_Row]] = defaultdict(list)
+        self._waiting: dict[tuple[int, str, int], list[_RecordOutcome]] = defaultdict(list)
 
-    def add(self, case: Case, group: int, scores: Array, tally: Array) -> Array | None:
+    def add(self, case: EvalCase, group: int, scores: Array, tally: Array) -> Array | None:
         """Adds one of a question's two records. Returns the question's outcome counts once both are in, or else None.
 
         `scores` is [rewards, responses], and `group` is the number of the record's subset.
@@ -40,7 +40,7 @@ class Questions:
         assert case.question is not None
         side, number = case.question
         right, wrong = np.split(scores, case.sizes[:1], axis=1)
-        row = _Row(tally, right.min(1) - wrong.max(1), np.ptp(right, axis=1))
+        row = _RecordOutcome(tally, right.min(1) - wrong.max(1), np.ptp(right, axis=1))
         if (partner := (group, "tied" if side == "ref" else "ref", number)) not in self._waiting:
             self._waiting[group, side, number].append(row)
             return None
@@ -55,7 +55,7 @@ class Questions:
             yield from ((group, _tally(*((row, None) if side == "ref" else (None, row)))) for row in rows)
 
 
-def _tally(ref: _Row | None, tied: _Row | None) -> Array:
+def _tally(ref: _RecordOutcome | None, tied: _RecordOutcome | None) -> Array:
     tally: Array = np.sum([row.tally for row in (ref, tied) if row], axis=0)
     for row, count, right in ((ref, _REFS, _REFS_RIGHT), (tied, _TIED, _TIED_RIGHT)):
         if row:

@@ -27,10 +27,10 @@ _GPU_BATCH = 16384
 # The scheduler hands over this many batches' worth of tokens at once, so that sequences of similar length can be
 # batched together.
 _BATCHES_IN_A_STEP = 4
-_ROW_WIDTHS = 32  # An upper estimate of one token's peak activations, in multiples of the hidden size.
+_PEAK_ACTIVATION_FACTOR = 32  # An upper estimate of one token's peak activations, in multiples of the hidden size.
 # The model types that are safe to pad. Other types may pool the last position even if it is padding, or mix positions
 # without applying the mask, so they are batched only with sequences of equal length.
-_IGNORE_PADDING = {
+_SAFE_TO_PAD = {
     *DECODERS,
     *ENCODERS,
     *("gpt2", "gpt_neo", "gpt_neox", "gptj", "opt", "falcon", "phi", "phi3", "gemma", "olmo2"),
@@ -52,10 +52,10 @@ class TransformersRunner(ModelRunner):
         super().__init__(checkpoint.name, embeddings.num_embeddings, parts, resources, self._model)
         self._batch_tokens = _CPU_BATCH if resources.device.type == "cpu" else _GPU_BATCH
         if limit := resources.allowance.limit:
-            row_bytes = _ROW_WIDTHS * embeddings.embedding_dim * resources.dtype.itemsize
+            row_bytes = _PEAK_ACTIVATION_FACTOR * embeddings.embedding_dim * resources.dtype.itemsize
             self._batch_tokens = min(self._batch_tokens, limit // row_bytes)
         is_built_in = type(self._model).__module__.startswith("transformers.models.")
-        self._min_fill = 0.8 if is_built_in and self._model.config.model_type in _IGNORE_PADDING else 1.0
+        self._min_fill = 0.8 if is_built_in and self._model.config.model_type in _SAFE_TO_PAD else 1.0
 
     @property
     def position_offset(self) -> int:
@@ -118,7 +118,9 @@ def transformers_can_run(checkpoint: Checkpoint) -> bool:
     classes = checkpoint.config.architectures or ()
     is_classifier = any(name.endswith("ForSequenceClassification") for name in classes) or is_from_openrlhf(checkpoint)
     has_class = type(checkpoint.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-    return is_classifier and (has_class or hasattr(checkpoint.config, "auto_map")) and not _refusal(checkpoint)
+    return (
+        is_classifier and (has_class or hasattr(checkpoint.config, "auto_map")) and not _unsupported_reason(checkpoint)
+    )
 
 
 def classifier_options(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -129,7 +131,7 @@ def classifier_options(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"num_labels": 1, "pad_token_id": None, "key_mapping": {rf"^{re.escape(head)}\.": "score."}}
 
 
-def _refusal(checkpoint: Checkpoint) -> str | None:
+def _unsupported_reason(checkpoint: Checkpoint) -> str | None:
     """Returns the reason that transformers' classifier cannot run a checkpoint, or None. No weights are loaded."""
     if isinstance(checkpoint, MergedCheckpoint):
         return "is an adapter, which the transformers backend does not take; merge it with PEFT"
@@ -139,7 +141,7 @@ def _refusal(checkpoint: Checkpoint) -> str | None:
 
 
 def _load(checkpoint: Checkpoint, resources: Resources) -> Any:
-    if cause := _refusal(checkpoint):
+    if cause := _unsupported_reason(checkpoint):
         raise checkpoint.error(cause)
     layout = classifier_options(checkpoint)
     with checkpoint.reading("it with transformers"), torch.random.fork_rng(devices=[]):

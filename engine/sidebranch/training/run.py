@@ -28,7 +28,7 @@ from sidebranch.training.saving import can_be_base
 from sidebranch.training.settings import Tuning
 from sidebranch.training.work import WorkFolder, digest
 
-# Intermediate results, such as generated texts, are saved every this many responses, so that a run can resume.
+# Intermediate results, such as generated texts, are saved in batches of this many responses, so that a run can resume.
 _BATCH = 128
 
 
