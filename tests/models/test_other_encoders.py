@@ -2,6 +2,7 @@
 
 import gc
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -99,9 +100,18 @@ def test_that_path_is_as_loud_as_ours(distilbert):
 @pytest.mark.filterwarnings("ignore:.*runs on sentence-transformers")
 def test_that_path_runs_on_the_engine_and_keeps_no_text(distilbert):
     reward = sidebranch.load({"kind": "semantic", "model": distilbert})
+    tokenizer, tokenised = reward.engine.runners[0].tokenizer, []
+    encode = tokenizer.encode
+
+    def watched_encode(text):
+        ids, is_cut = encode(text)
+        tokenised.append(weakref.ref(ids))
+        return ids, is_cut
+
+    tokenizer.encode = watched_encode
     reward.score("?", ["a river", "a river", "a"], columns={"explanation": ["stone"] * 3})
     [runner] = reward.engine.runners
     assert reward.paths == [runner.path]
     assert 0 < runner.counts.computed_tokens == reward.stats.computed_tokens < reward.stats.input_tokens
     gc.collect()
-    assert not runner.tokenizer._in_use
+    assert [ids() is None for ids in tokenised] == [True] * 3

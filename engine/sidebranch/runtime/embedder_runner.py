@@ -1,8 +1,13 @@
-"""Runs an embedder that our layers do not support, by calling sentence-transformers for each step."""
+"""Runs an embedding model that we do not implement, by calling sentence-transformers for each batch.
+
+The engine batches and counts token ids, but sentence-transformers takes text. So each array of ids keeps its text, and
+the scheduler copies the texts into each batch's plan.
+"""
 
 import threading
+from collections.abc import Container
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -13,27 +18,57 @@ from sidebranch.checkpoints.checkpoint import LONGEST, Checkpoint
 from sidebranch.checkpoints.embedder import check_is_confined
 from sidebranch.errors import InputError, missing_extra
 from sidebranch.planning.budget import Budget
-from sidebranch.planning.request import TOKEN_BITS, Ints, Readout
+from sidebranch.planning.request import TOKEN_BITS, Ints, Readout, Stopping
 from sidebranch.planning.scheduler import Plan, UnsharedScheduler
-from sidebranch.planning.step import LENGTH, ROW, StepPlan
+from sidebranch.planning.step import ROW, Phase, StepBuilder, StepPlan
+from sidebranch.planning.tree import Branch
 from sidebranch.runtime.model_runner import ModelRunner, Resources
 
 _SAMPLE = ["A first text, to see that the model runs."]
-_STEP_TOKENS = 32768  # sentence-transformers sorts a step's texts by length, and splits them into its own batches.
+# The tokens per call of sentence-transformers, which sorts the texts by length and splits them into smaller batches.
+_STEP_TOKENS = 32768
 
 
 class _IdsWithText(np.ndarray):
-    """Token ids that remember the text that they came from."""
+    """Token ids that remember the text that they came from, and the instruction prompt that was put before it."""
 
     text: str
+    prompt: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TextPlan(StepPlan):
+    """The plan of one batch, plus its sequences as text, which is what sentence-transformers takes as input."""
+
+    texts: tuple[str, ...]  # one for each sequence of the batch, in order
+    prompt: str  # the instruction, such as "query: ", that sentence-transformers puts before every text
+
+
+class _TextScheduler(UnsharedScheduler):
+    """Adds the requests' texts to each plan, so that a model in another process needs nothing but the plan."""
+
+    def __init__(self, budget: Budget, stopping: Stopping | None = None) -> None:
+        super().__init__(budget, stopping)
+        self._added: list[_IdsWithText] = []  # the sequences of the batch that is being planned
+
+    def schedule(self, phases: Container[Phase] = tuple(Phase)) -> Plan | None:
+        try:
+            if (plan := super().schedule(phases)) is None:
+                return None
+            return TextPlan(**vars(plan), texts=tuple(ids.text for ids in self._added), prompt=self._added[0].prompt)
+        finally:
+            self._added.clear()
+
+    def _add_branch(self, step: StepBuilder, branch: Branch) -> bool:
+        if fits := super()._add_branch(step, branch):
+            ids = branch.ends[0].request.tokens
+            assert isinstance(ids, _IdsWithText)
+            self._added.append(ids)
+        return fits
 
 
 class LibraryTokenizer:
-    """sentence-transformers' own preprocessing, which can also map token ids back to their text.
-
-    The engine schedules and counts token ids, but the library's modules take text, and each prepares it in its own
-    way. So a text is remembered for as long as any request holds its ids.
-    """
+    """Tokenises with sentence-transformers' own preprocessing, which differs from one model to another."""
 
     def __init__(self, model: Any, max_length: int | None) -> None:
         self._model = model
@@ -45,19 +80,17 @@ class LibraryTokenizer:
         self.max_length = max_length or limit
         self.prompts: dict[str, str] = model.prompts
         self.default_prompt: str = self.prompts.get(model.default_prompt_name) or ""
-        self.prompt = self.default_prompt  # Put before every text. Set it before the first text is tokenised.
-        self.lock = threading.Lock()  # Guards the library's tokenizer, whose limit `_is_truncated` changes briefly.
-        self._in_use = WeakValueDictionary[bytes, _IdsWithText]()
+        self.prompt = self.default_prompt  # The instruction before every text. Set it before tokenising any.
+        # The truncation check briefly changes the model's `max_seq_length`, so every use of the model takes this lock.
+        self.lock = threading.Lock()
 
     def encode(self, text: str) -> tuple[Ints, bool]:
-        """Returns the text's ids, and whether it was truncated. The text is remembered only while this array lives."""
+        """Returns the text's token ids, in an array that also holds the text, and whether the text was truncated."""
         with self.lock:
             ids = self._ids(text).view(_IdsWithText)
             ids.text = text
-            return self._in_use.setdefault(ids.tobytes(), ids), self._is_truncated(text, len(ids))
-
-    def text_of(self, ids: Ints) -> str:
-        return self._in_use[ids.tobytes()].text
+            ids.prompt = self.prompt
+            return ids, self._is_truncated(text, len(ids))
 
     def _ids(self, text: str) -> Ints:
         features = self._model.preprocess([text], prompt=self.prompt)
@@ -75,16 +108,17 @@ class LibraryTokenizer:
 
 
 class SentenceTransformersRunner(ModelRunner):
-    """Gives each sequence's unit embedding. The library does the pooling, so the position that is read is ignored."""
+    """Computes L2-normalised embeddings. sentence-transformers pools, so a request's token positions are ignored."""
 
-    scheduler_type = UnsharedScheduler
+    scheduler_type = _TextScheduler
 
     def __init__(self, checkpoint: Checkpoint, max_length: int | None, resources: Resources) -> None:
         check_is_confined(checkpoint)
         self._model, drew_random_numbers = _load(checkpoint, resources, seed=0)
         with checkpoint.reading("a first text with sentence-transformers"):
             sample = self._model.encode(_SAMPLE)  # [1, width]
-        # The library initialises a missing tensor at random and only logs that, so compare two seeds.
+        # sentence-transformers fills a weight that the checkpoint lacks with random values, and only logs that. To
+        # detect it, load the model again with another seed, and compare the embeddings.
         if drew_random_numbers:
             reloaded, _ = _load(checkpoint, resources, seed=1)
             if not np.array_equal(sample, reloaded.encode(_SAMPLE)):
@@ -93,26 +127,28 @@ class SentenceTransformersRunner(ModelRunner):
         self.tokenizer = LibraryTokenizer(self._model, max_length)
         self.width: int = sample.shape[1]
 
+    @property
+    def shares_prefixes(self) -> bool:
+        return False
+
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:
         step = max(longest, _STEP_TOKENS)
         return Budget(step, step)
 
     def forward(self, plan: Plan, inputs: tuple[()]) -> dict[Readout, Tensor]:
-        assert isinstance(plan, StepPlan)
+        assert isinstance(plan, TextPlan)
         if set(plan.reads) != {Readout.EMBEDDING}:
             raise ValueError("sentence-transformers has no read-out but the embedding")
         runs = plan.runs[:, ROW].searchsorted(plan.read_rows[plan.reads[Readout.EMBEDDING].rows], "right") - 1
         with self.tokenizer.lock:
-            spans = plan.runs[runs][:, [ROW, LENGTH]]
-            texts = [self.tokenizer.text_of(plan.tokens[row : row + length]) for row, length in spans]
             embeddings = self._model.encode(
-                texts, prompt=self.tokenizer.prompt, show_progress_bar=False, convert_to_tensor=True
+                [plan.texts[run] for run in runs], prompt=plan.prompt, show_progress_bar=False, convert_to_tensor=True
             )  # [texts, width]
         return {Readout.EMBEDDING: F.normalize(embeddings.float(), dim=1)}
 
 
 def _load(checkpoint: Checkpoint, resources: Resources, seed: int) -> tuple[Any, bool]:
-    """Returns the model, and whether loading it drew any random numbers."""
+    """Loads the model. Also returns whether loading used the random generator, which may mean missing weights."""
     try:
         from sentence_transformers import SentenceTransformer
     except ModuleNotFoundError:
@@ -127,6 +163,7 @@ def _load(checkpoint: Checkpoint, resources: Resources, seed: int) -> tuple[Any,
             trust_remote_code=checkpoint.trust_remote_code,
             model_kwargs={"dtype": resources.dtype, "attn_implementation": None, "experts_implementation": None},
         )
-        for parameter in model.parameters():  # `to` would also round the buffers that hold RoPE's frequencies.
+        # Cast only the parameters. `model.to(dtype)` would also round the buffers that hold RoPE's frequencies.
+        for parameter in model.parameters():
             parameter.data = parameter.data.to(resources.dtype)
         return model, not torch.default_generator.get_state().equal(before)
