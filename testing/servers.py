@@ -1,5 +1,6 @@
 """Real servers on loopback: one on a thread, whose reward a test can watch, and the command itself."""
 
+import asyncio
 import re
 import socket
 import subprocess
@@ -8,12 +9,26 @@ import threading
 from contextlib import closing, contextmanager
 
 import requests
+import uvicorn.server
 from prometheus_client.parser import text_string_to_metric_families
 
 from sidebranch.cli.serve import make_server
 from sidebranch.serving.engines import LocalEngine
 from sidebranch.serving.gate import Limits
 from testing.waiting import wait_until
+
+
+class _AsyncioWithShortSleeps:
+    """Stands in for `asyncio` in uvicorn's server, which otherwise spends 0.1 to 0.2 s asleep at every shutdown."""
+
+    def __getattr__(self, name):
+        return getattr(asyncio, name)
+
+    def sleep(self, seconds):
+        return asyncio.sleep(seconds / 10)
+
+
+uvicorn.server.asyncio = _AsyncioWithShortSleeps()
 
 
 class Server:

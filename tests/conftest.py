@@ -1,3 +1,4 @@
+import atexit
 import gc
 import importlib.util
 import json
@@ -14,6 +15,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The other cores are for the other wor
 
 import pytest
 import torch
+import typer.testing
 from hypothesis import settings
 
 if not torch.cuda.is_available():
@@ -28,14 +30,36 @@ from testing.families import save_family
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+# By default the garbage collector runs after every 700 new objects, and importing the libraries creates millions.
+gc.set_threshold(50_000)
+# Otherwise `CliRunner.invoke` builds the parsers of all the commands again at every call.
+typer.testing._get_command = cache(typer.testing._get_command)
+
+# The tests that only `-m slow` and CI run, by the start of their ids.
+SLOW = (
+    # GPU rehearsals and Ray clusters.
+    "tests/cuda/",
+    "tests/tools/test_gpu_check.py",
+    "tests/cluster/test_ray.py",
+    # Long runs of published models. Quick tests make the same comparisons on tiny models.
+    "tests/models/test_adapters.py::test_smollm2_writes",
+    "tests/rewards/test_semantic.py::test_published_models",
+)
 
 
 def pytest_collection_finish():
-    gc.freeze()  # A full collection would otherwise walk every imported library again.
+    gc.freeze()  # A full garbage collection would otherwise walk every imported library again.
+    atexit.register(gc.unfreeze)  # Triton would report its frozen objects as leaks.
 
 
-def pytest_unconfigure():
-    gc.unfreeze()  # Triton would report its frozen objects as leaks.
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item, nextitem):
+    """After each file's tests, exempts the libraries that they imported from later garbage collections."""
+    result = yield
+    if nextitem and nextitem.path != item.path:
+        gc.collect()
+        gc.freeze()
+    return result
 
 
 @pytest.fixture(scope="session")
@@ -157,8 +181,7 @@ def held(scalar, serve):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks the GPU rehearsals and the Ray clusters as slow, before `-m` selects among the tests."""
-    slow = [Path(__file__).parent / name for name in ("cuda", "tools/test_gpu_check.py", "cluster/test_ray.py")]
+    """Marks the tests in `SLOW`, before `-m` selects among the tests."""
     for item in items:
-        if any(map(item.path.is_relative_to, slow)):
+        if item.nodeid.startswith(SLOW):
             item.add_marker(pytest.mark.slow)

@@ -2,7 +2,7 @@
 
 import json
 import os
-import socket
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,29 +11,34 @@ import numpy as np
 import pytest
 
 import sidebranch
+from testing.ranks import LAUNCHES, rank_environments, run_on_forked_ranks
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.filterwarnings("ignore:a response could not be scored")
-def test_groups_are_judged_whole_and_long_completions_get_the_floor(checkpoint, tmp_path):
-    compare = {"kind": "compare", "model": str(checkpoint(head=False, seed=1)), "min_mass": 0}
-    short = {"kind": "scalar", "model": str(checkpoint()), "max_length": 32, "name": "short"}
-    gated = {"kind": "sum", "part": {"gate": {**short, "name": None}, "wins": compare | {"only_if": "gate"}}}
-    (tmp_path / "recipes.json").write_text(json.dumps([compare, short, gated]))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.api.two_ranks", tmp_path]
-    ranks = [
-        subprocess.Popen(command, cwd=ROOT, env=os.environ | shared | dict.fromkeys(("RANK", "LOCAL_RANK"), rank))
-        for rank in "01"
-    ]
+def run_in_new_interpreters(command):
+    ranks = [subprocess.Popen(command, cwd=ROOT, env=os.environ | each) for each in rank_environments()]
     try:
         assert [process.wait(300) for process in ranks] == [0, 0]
     finally:
         for process in ranks:
             process.kill()
+
+
+@pytest.mark.parametrize("launch", LAUNCHES)
+@pytest.mark.filterwarnings("ignore:a response could not be scored")
+def test_groups_are_judged_whole_and_long_completions_get_the_floor(launch, checkpoint, tmp_path, monkeypatch):
+    compare = {"kind": "compare", "model": str(checkpoint(head=False, seed=1)), "min_mass": 0}
+    short = {"kind": "scalar", "model": str(checkpoint()), "max_length": 32, "name": "short"}
+    gated = {"kind": "sum", "part": {"gate": {**short, "name": None}, "wins": compare | {"only_if": "gate"}}}
+    (tmp_path / "recipes.json").write_text(json.dumps([compare, short, gated]))
+    if launch == "forked":
+        from trl import GRPOTrainer  # noqa: F401  # Import it once, and not on each rank.
+
+        monkeypatch.setattr(sys, "argv", ["two_ranks.py", str(tmp_path)])
+        run_on_forked_ranks(lambda: runpy.run_path(str(Path(__file__).with_name("two_ranks.py"))))
+    else:
+        run_in_new_interpreters([sys.executable, "-m", "tests.api.two_ranks", tmp_path])
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in "01")
 
     one_process, shares = [sidebranch.load(recipe) for recipe in (compare, short, gated)], []

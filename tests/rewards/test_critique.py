@@ -71,6 +71,7 @@ def test_the_triton_kernels_give_the_same_results(critique, base, cloud, triton_
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_generates_what_generate_does(critique, tmp_path):
     cloud, job = tiny.save_cloud(tmp_path / "cloud", SMOL), (["What is 2 + 2?"] * 2, ["4", "It is five."])
     explanations = sidebranch.load(critique(model=cloud, max_new_tokens=16)).explain(*job)

@@ -113,7 +113,8 @@ def test_it_runs_on_the_callers_thread():
 @pytest.mark.skipif(sys.platform == "win32", reason="It sends a signal.")
 @pytest.mark.parametrize("name", ["hang", "hang_in_a_pool"])
 def test_an_abandoned_call_does_not_hold_up_the_servers_exit(name, recipe_for):
-    with servers.as_a_command(recipe_for(name)) as server, requests.Session() as session:
+    program = "-c", "from sidebranch.cli import app, serve; serve._LINGER_SECONDS = 0.1; app.main()"
+    with servers.as_a_command(recipe_for(name), program=program) as server, requests.Session() as session:
         session.trust_env = False
         with pytest.raises(requests.Timeout):
             session.post(f"{server.url}/v1/score", json={"prompts": "?", "responses": ["a"]}, timeout=1)

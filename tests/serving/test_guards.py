@@ -93,6 +93,7 @@ def test_too_many_variables_are_refused(serve, scalar):
     assert (reply.status_code, "response 0: it has 1,001 variables" in reply.text) == (400, True)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(serve, scalar, tmp_path):
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     flags = ["--checks", checks, "--max-examples", "40", "--seed", "0", "--phases", "coverage,fuzzing"]

@@ -14,14 +14,17 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from typer.testing import CliRunner
 
 import sidebranch
+from sidebranch.cli.app import app
 from sidebranch.data.fields import make_reader
 from sidebranch.training import fitting, scalar
 from sidebranch.training.packing import Example
 from sidebranch.training.pairs import read_pairs
 from sidebranch.training.run import measure_accuracy
 from testing import reference
+from testing.ranks import LAUNCHES, run_on_forked_ranks
 
 FAST = {"head": ("--learning-rate", 0.02), "lora": ("--learning-rate", 0.01), "all": ("--learning-rate", 0.003)}
 
@@ -157,27 +160,38 @@ def test_a_full_disk_gives_one_line_and_the_run_then_resumes(tune, train, monkey
     torch.testing.assert_close(weights(resumed), weights(resumed.with_name("whole")), rtol=0, atol=0)
 
 
-def test_two_processes_train_as_one_with_their_batches_joined(train, lm, tmp_path):
-    flags = ["--tune", "head", "--held-out", "0.2", "--learning-rate", "0.01", "--epochs", "3"]
-    alone = train("scalar", *flags, "--batch-size", 8)
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    command = ["-m", "sidebranch", "train", "scalar", tmp_path / "pairs.jsonl", "--model", lm, "--device", "cpu"]
+def print_by_torchrun(arguments):
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     output = subprocess.run(
-        [*launch, *command, *flags, "--batch-size", "4", "--output", tmp_path / "two"],
+        [sys.executable, *launch, "-m", "sidebranch", *arguments],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert output.returncode == 0, output.stderr
-    assert json.loads(output.stdout)["held_out"] == alone.report["held_out"]
+    return output.stdout
+
+
+def print_by_forked_ranks(arguments, file):
+    def run():
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == 0, result.stderr
+        with file.open("a") as printed:
+            printed.write(result.stdout)
+
+    run_on_forked_ranks(run)
+    return file.read_text()
+
+
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_two_processes_train_as_one_with_their_batches_joined(launch, train, lm, tmp_path):
+    flags = ["--tune", "head", "--held-out", "0.2", "--learning-rate", "0.01", "--epochs", "3"]
+    alone = train("scalar", *flags, "--batch-size", 8)
+    command = ["train", "scalar", tmp_path / "pairs.jsonl", "--model", lm, "--device", "cpu"]
+    command += [*flags, "--batch-size", "4", "--output", tmp_path / "two"]
+    printed = print_by_forked_ranks(command, tmp_path / "out.txt") if launch == "forked" else print_by_torchrun(command)
+    assert json.loads(printed)["held_out"] == alone.report["held_out"]
     torch.testing.assert_close(weights(tmp_path / "two"), weights(alone.folder))
 
 

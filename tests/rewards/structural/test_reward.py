@@ -76,6 +76,7 @@ def test_the_triton_kernels_give_the_same_results(structural, checkpoint, triton
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smollm2_generates_what_generate_does(structural, tmp_path):
     model = AutoModelForSequenceClassification.from_pretrained(SMOL, num_labels=1)
     folder = tiny.save(tmp_path / "m", model, AutoTokenizer.from_pretrained(SMOL))
