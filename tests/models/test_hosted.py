@@ -223,7 +223,7 @@ def test_a_checkpoint_with_a_tensor_too_few_or_too_many_is_refused(family, tmp_p
         sidebranch.load(family("gpt2"))
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_moe", "olmo2"])
 def test_bfloat16_is_hosted_too(name, family):
     reward = as_policy(family(name), dtype="bfloat16")
     assert "hosted" in reward.paths[0]

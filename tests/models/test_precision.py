@@ -73,6 +73,16 @@ def test_the_hidden_state_that_a_head_reads(family, kernels, tmp_path):
     assert_seven_tenths_of_transformers_error(folder, SEQUENCES, kernels)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gemma3_text", "phi3"])
+def test_the_same_on_transformers_layers(name, family, tmp_path):
+    source = family(name, head=True, num_hidden_layers=16, layer_types=None)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(source)
+    for weight in model.parameters():
+        weight.data /= 2 if weight.dim() == 2 and len(weight) < model.config.vocab_size else 1
+    folder = tiny.save(tmp_path, model.bfloat16(), transformers.AutoTokenizer.from_pretrained(source))
+    assert_seven_tenths_of_transformers_error(folder, SEQUENCES, {"device": "cpu"})
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 def test_the_same_on_real_weights(kernels, tmp_path):

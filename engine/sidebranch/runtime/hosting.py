@@ -21,6 +21,7 @@ from sidebranch.models.hosted.experts import use_grouped_experts
 from sidebranch.models.hosted.layers import attach_adapters, use_our_kernels
 from sidebranch.models.hosted.logits import find_logit_rule
 from sidebranch.models.hosted.recurrent import replace_recurrent_layers
+from sidebranch.models.hosted.residual import widen_residual
 from sidebranch.models.hosted.survey import ROWS, probe_tokens, row_errors, survey
 from sidebranch.models.hosted.unshared import UnsharedDecoder, find_backbones
 from sidebranch.models.layers.module import WeightLoader
@@ -126,6 +127,8 @@ class HostedLoader:
         error, limit = (errors.max(), 1e-4) if self.weights.dtype == torch.float32 else (errors.median(), 0.05)
         if error > limit:
             raise UnsupportedError(f"on a small tree, its hidden states are off by {error:.1e} of their size")
+        if self.weights.dtype != torch.float32:  # The check comes first, since its baseline has a 16-bit residual.
+            widen_residual(backbone, run)
         return decoder
 
 

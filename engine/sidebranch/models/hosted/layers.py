@@ -130,6 +130,11 @@ def _fuse_norm(layer: Any, width: int, ops: KernelSet, like: Tensor) -> None:
             return
 
 
+def is_fused_norm(layer: nn.Module) -> bool:
+    """Returns whether the layer runs our RMS norm, whose `forward` also takes the result's `dtype`."""
+    return getattr(layer.forward, "func", None) is _rms_norm
+
+
 def sample_rows(sizes: list[float], width: int, like: Tensor) -> Tensor:
     """Returns test inputs, [1, len(sizes), width]. Their means are not 0, which exposes a norm that subtracts it."""
     rows = torch.randn(1, len(sizes), width, generator=torch.Generator().manual_seed(0), device="cpu") + 0.5
@@ -157,5 +162,5 @@ def _gated_mlp(ops: KernelSet, gate_up: Tensor, gelu: bool, down: nn.Module, x: 
     return y
 
 
-def _rms_norm(ops: KernelSet, weight: Tensor, eps: float, x: Tensor) -> Tensor:
-    return ops.add_rms_norm(None, x.contiguous().flatten(0, -2), weight, eps).view(x.shape)
+def _rms_norm(ops: KernelSet, weight: Tensor, eps: float, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return ops.add_rms_norm(None, x.contiguous().flatten(0, -2), weight, eps, dtype).view(x.shape)

@@ -30,7 +30,7 @@ class LogitRule:
 
     def features(self, hidden: Tensor) -> Tensor:
         """Scales the hidden states and pads them for the bias column: [rows, hidden] to [rows, width]."""
-        scaled = hidden if self.scale == 1 else hidden * self.scale
+        scaled = (hidden if self.scale == 1 else hidden * self.scale).to(self.table.dtype)
         return F.pad(scaled, (0, self.table.shape[1] - hidden.shape[1]), value=self.bias_scale)
 
     def capped(self, logits: Tensor) -> Tensor:
