@@ -112,7 +112,7 @@ class Evaluator(ABC):
         A weighted sum calls the four methods itself for each of its rewards, so that all their chunks run concurrently.
         """
         call = self.admit(call)
-        return self.settle(call, job.map(partial(self.evaluate_piece, job=job), self.split(call)), job)
+        return self.merge_results(call, job.map(partial(self.evaluate_piece, job=job), self.split(call)), job)
 
     def admit(self, call: Call) -> Call:
         """Prepares a batch for scoring, and marks as failed each response that lacks a needed prompt or column value.
@@ -125,7 +125,7 @@ class Evaluator(ABC):
         found = self.find_unusable(call)
         # A response that a weighted sum skips, under its `only_if` condition, needs no prompt or columns. Otherwise an
         # error in the prompt or columns replaces an error in the response, so all responses to a prompt fail alike.
-        call = call.failing({row: error for row, error in found.items() if not call.is_spared(row)})
+        call = call.failing({row: error for row, error in found.items() if not call.is_skipped(row)})
         if call.errors:
             call.screen(list(map(call.errors.get, call.ids)))
         return call
@@ -164,7 +164,7 @@ class Evaluator(ABC):
         found = dict(zip(chunk.ids, chunk.screen(rows), strict=True))
         return {row: _as_result(found[row] if row in found else piece.errors[row]) for row in piece.ids}
 
-    def settle(self, call: Call, pieces: Iterable[Results], job: Job) -> Results:
+    def merge_results(self, call: Call, pieces: Iterable[Results], job: Job) -> Results:
         """Merges the results of a batch's chunks. In training, each failed response gets the floor, a low fallback
         score.
         """

@@ -22,7 +22,7 @@ from sidebranch.rewards.columns import (
     read_variable_columns,
     with_tools_column,
 )
-from sidebranch.rewards.given import Given
+from sidebranch.rewards.given import CallerArguments
 from sidebranch.rewards.results import WARNED, Details, Evaluation, Notice, Results
 from sidebranch.rewards.traits import BY_PROMPT, Traits
 from sidebranch.rows import Rows, each
@@ -90,7 +90,7 @@ class Call:
     # example, `sidebranch eval` gives each preference pair its own number. The default is 0.
     scopes: Sequence[int] = ()
     # The arguments exactly as the caller passed them. Kept only for a reward that calls a user's Python function.
-    given: Given | None = None
+    given: CallerArguments | None = None
     is_penalty: bool = False  # Whether this reward has a negative weight in a sum, so its highest score is its worst.
     # A score for failed responses that an HTTP client sent. It overrides the served reward's `floor` option.
     floor: float | None = None
@@ -169,7 +169,7 @@ class Call:
                     raise value.naming(row) from value.__cause__
         return rows
 
-    def is_spared(self, row: int) -> bool:
+    def is_skipped(self, row: int) -> bool:
         return row in self.errors and self.errors[row].fault is Fault.GATE
 
     @property
@@ -182,7 +182,7 @@ class Call:
             return error.fault is not Fault.GATE
         return self.on_error.is_training and error.fault is Fault.SETUP
 
-    def sequence_read(self, ids: np.ndarray) -> Details | None:
+    def token_details(self, ids: np.ndarray) -> Details | None:
         """Wraps the token ids that the model scored, for `explain` to return. Without `explain`, returns None."""
         return Details(token_ids={"reward": ids}) if self.explain else None
 
@@ -219,7 +219,7 @@ def make_call(
     cells = read_columns(traits.text_columns(needed), columns, count, traits.optional_columns)
     given = None
     if traits.takes_given:
-        given = Given.of([prompts] * count if is_one(prompts) else list(prompts), list(responses), columns)
+        given = CallerArguments.of([prompts] * count if is_one(prompts) else list(prompts), list(responses), columns)
     return Call(exchanges, range(count), cells, explain, form, on_error, errors, prompt_errors, warnings, given=given)
 
 
@@ -235,7 +235,7 @@ def _group_key(cell: Cell | RowError, row: int) -> str | int:
     return row if cell is None or isinstance(cell, RowError) else repr(cell)
 
 
-def may_grow(call: Call) -> list[bool]:
+def may_gain_turns(call: Call) -> list[bool]:
     """Returns, for each response, whether a later request may append turns to it, as with an agent's rollout.
 
     A plain string, a response from a file, and a single reply from a trainer are taken as final. Keeping their KV in
@@ -250,7 +250,7 @@ def may_grow(call: Call) -> list[bool]:
     return [bool(call.cuts) or is_open(response) for response in call.exchanges.responses]
 
 
-def growing(call: Call, groups: Rows[Sequence[Request]]) -> Rows[Sequence[Request]]:
+def cached_for_more_turns(call: Call, groups: Rows[Sequence[Request]]) -> Rows[Sequence[Request]]:
     """Asks the prefix cache to keep a request's whole sequence, if more turns may later be appended to its response.
 
     `groups` holds each response's engine requests. Their token sequences must end with the response.
@@ -259,4 +259,4 @@ def growing(call: Call, groups: Rows[Sequence[Request]]) -> Rows[Sequence[Reques
     def mark(requests: Sequence[Request], grows: bool) -> Sequence[Request]:
         return [replace(request, grows_from=len(request.tokens)) for request in requests] if grows else requests
 
-    return each(mark, groups, may_grow(call))
+    return each(mark, groups, may_gain_turns(call))

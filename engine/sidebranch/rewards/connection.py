@@ -144,14 +144,14 @@ class Connection:
             pools.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
             self._pools[process] = pools
         retries = retries.starting_now(self._seconds)
-        asking = _JOB.set(job)
+        token = _JOB.set(job)
         try:
             method = "POST" if body else "GET"
             reply = self._pools[process].request(method, self.url + route, body, retries=retries, redirect=False)
         except HTTPError as error:
             raise ModelError(f"{self.url} does not answer: {one_line(getattr(error, 'reason', error))}") from None
         finally:
-            _JOB.reset(asking)
+            _JOB.reset(token)
         try:
             if reply.status == 200:
                 return reply.json()

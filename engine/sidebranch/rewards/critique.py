@@ -18,7 +18,14 @@ from sidebranch.planning.request import Generated, Generation, Ints, Readout
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.results import Details, Result, notices_of
-from sidebranch.rewards.sampling import SamplingKeys, encode_open, merge_sampling, read_samples, reserving, turn_length
+from sidebranch.rewards.sampling import (
+    SamplingKeys,
+    encode_for_generation,
+    merge_sampling,
+    read_samples,
+    turn_length,
+    with_reserved_tokens,
+)
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
@@ -48,7 +55,7 @@ class CritiqueTurn:
         self.opening = recipe.settings.get("instruction", OPENING)
         template = encoder.template
         self._ending = template.turn_ending("user")
-        self.encoder = reserving(
+        self.encoder = with_reserved_tokens(
             encoder, turn_length(template, self.opening) + sampling_params.max_new_tokens, recipe, model
         )
         self.decoding = sampling_params.decoding(model, template.end_of_turn_token("user"), is_read=True)
@@ -59,7 +66,9 @@ class CritiqueTurn:
         """
         encoded = self.encoder.encode_rows(exchanges, fails_fast=fails_fast)
         texts = each(lambda sequence: [self._render(sequence.exchange)], encoded)
-        return each(itemgetter(0), encode_open(self.encoder, texts, self.sampling_params.max_new_tokens + 1)), encoded
+        return each(
+            itemgetter(0), encode_for_generation(self.encoder, texts, self.sampling_params.max_new_tokens + 1)
+        ), encoded
 
     def _render(self, exchange: Exchange) -> str:
         template = self.encoder.template.with_variables(exchange.variables)

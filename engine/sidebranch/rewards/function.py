@@ -24,7 +24,7 @@ from sidebranch.rewards.call import Call, OnError
 from sidebranch.rewards.calling import FunctionRaisedError, call_guarded
 from sidebranch.rewards.columns import missing_value
 from sidebranch.rewards.floor import LARGEST
-from sidebranch.rewards.given import TRL_KEYWORDS, Given
+from sidebranch.rewards.given import TRL_KEYWORDS, CallerArguments
 from sidebranch.rewards.results import Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.splitting import split_by_count
@@ -153,7 +153,7 @@ class FunctionReward(Evaluator):
                     culprits |= zip(piece.ids, piece.screen([self._describe(raised)] * len(piece)), strict=True)
         return culprits
 
-    def _arguments(self, given: Given) -> dict[str, Any]:
+    def _arguments(self, given: CallerArguments) -> dict[str, Any]:
         offered = given.names
         spellings = {name: key for name in self._names if (key := find_key(name, offered))}
         if missing := [name for name in self._needed if name not in spellings]:

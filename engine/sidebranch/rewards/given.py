@@ -28,7 +28,7 @@ Repeats = dict[str, list[int]]  # For each column, the rows whose value equals t
 
 
 @dataclass(frozen=True)
-class Given:
+class CallerArguments:
     """The prompts, completions and other arguments exactly as the caller passed them, for a user's reward function.
 
     The lists always cover the caller's whole batch, and `rows` holds the indices that are now being scored.
@@ -42,14 +42,14 @@ class Given:
     logged: Sequence[int]  # The indices of this rank's own responses, for which TRL's `log_extra` expects values.
 
     @classmethod
-    def of(cls, prompts: list[Any], completions: list[Any], others: Mapping[str, Any]) -> "Given":
+    def of(cls, prompts: list[Any], completions: list[Any], others: Mapping[str, Any]) -> "CallerArguments":
         count = len(completions)
         columns = {name: as_list(values) for name, values in others.items() if is_column(values, count)}
         keywords = {name: value for name, value in others.items() if name not in columns}
         return cls(prompts, completions, columns, keywords, range(count), range(count))
 
     @classmethod
-    def join(cls, shares: Sequence["Given"], rank: int) -> "Given":
+    def join(cls, shares: Sequence["CallerArguments"], rank: int) -> "CallerArguments":
         """Concatenates the arguments from all of a trainer's ranks. A column that a rank could not send is filled with
         None.
         """
@@ -65,13 +65,13 @@ class Given:
             prompts, completions, columns, own.keywords, range(len(prompts)), range(start, start + len(own.rows))
         )
 
-    def select(self, indices: Sequence[int]) -> "Given":
+    def select(self, indices: Sequence[int]) -> "CallerArguments":
         return replace(self, rows=[self.rows[index] for index in indices])
 
     def selected(self, values: Sequence[Any]) -> list[Any]:
         return [values[row] for row in self.rows]
 
-    def portable(self, can_send: Callable[[object], bool], needed: Iterable[str]) -> "Given":
+    def portable(self, can_send: Callable[[object], bool], needed: Iterable[str]) -> "CallerArguments":
         """Returns a copy to send to another process.
 
         The copy lacks `keywords`, and any column that fails `can_send` unless that column is `needed`.
@@ -80,7 +80,7 @@ class Given:
         columns = {name: values for name, values in self.columns.items() if name in kept or can_send(values)}
         return replace(self, columns=columns, keywords={})
 
-    def for_trial(self, prompt: Any, responses: Sequence[str]) -> "Given":
+    def for_trial(self, prompt: Any, responses: Sequence[str]) -> "CallerArguments":
         """Returns arguments for scoring dummy `responses` with the first row's column values, with TRL's logging
         disabled.
         """
@@ -93,7 +93,7 @@ class Given:
         if COMPLETION_IDS in columns:
             columns[COMPLETION_IDS] = [list(text.encode()) for text in responses]
         keywords = self.keywords | dict.fromkeys(self.keywords.keys() & {"log_extra", "log_metric"}, lambda *_: None)
-        return Given([prompt] * count, list(completions), columns, keywords, range(count), range(count))
+        return CallerArguments([prompt] * count, list(completions), columns, keywords, range(count), range(count))
 
     @property
     def names(self) -> list[str]:

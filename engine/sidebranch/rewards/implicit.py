@@ -14,7 +14,7 @@ from sidebranch.config.values import ModelName
 from sidebranch.errors import RowError
 from sidebranch.planning.request import Floats, Readout, Request, next_token_request
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.call import Call, growing
+from sidebranch.rewards.call import Call, cached_for_more_turns
 from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.results import Result, notices_of
 from sidebranch.rewards.setup import Setup
@@ -55,9 +55,9 @@ class ImplicitReward(Evaluator):
                 {"policy": policy, "reference": -reference[0]} if reference else {"policy": policy / len(log_probs[0])}
             )
             notices = notices_of(sequence, encoder.max_length)
-            return Result(sum(parts.values()), parts, chunk.sequence_read(sequence.ids), notices)
+            return Result(sum(parts.values()), parts, chunk.token_details(sequence.ids), notices)
 
-        return each(result, encoded, job.run(growing(chunk, each(self._requests, encoded)), chunk.screen))
+        return each(result, encoded, job.run(cached_for_more_turns(chunk, each(self._requests, encoded)), chunk.screen))
 
     def _requests(self, sequence: Encoded) -> list[Request]:
         start = sequence.prompt_length

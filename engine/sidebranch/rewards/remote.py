@@ -21,9 +21,9 @@ from sidebranch.rewards.connection import FIRST_RETRIES, Connection, read_api_ke
 from sidebranch.rewards.given import COMPLETION_IDS, as_json, is_json, pack
 from sidebranch.rewards.results import WARNED, Details, Notice, Result
 from sidebranch.rewards.splitting import rollout_rows, split_by_count, with_other_ranks
-from sidebranch.rewards.structural.blame import assign_blame
+from sidebranch.rewards.structural.blame import diagnose_branches
 from sidebranch.rewards.traits import BY_PROMPT, Traits
-from sidebranch.rewards.turns import expanded_size, longest_cuts
+from sidebranch.rewards.turns import collapse_prefixes, expanded_size
 from sidebranch.rewards.wire import (
     MARKS,
     RowsRequest,
@@ -201,7 +201,7 @@ class RemoteReward(Evaluator):
         """
         if len(piece) > self._max_queue:
             return "it has too many responses"
-        call, cuts = longest_cuts(piece) if piece.cuts else (piece, [])
+        call, cuts = collapse_prefixes(piece) if piece.cuts else (piece, [])
         exchanges = call.exchanges
         given = call.given
         columns: dict[str, Any] = {
@@ -259,8 +259,10 @@ def _compare_within_groups(call: Call, rows: Rows[Result]) -> None:
     scored = {index: row for index, row in enumerate(rows) if isinstance(row, Result) and not row.error}
     parts = [row.parts or {} for row in scored.values()]
     contributions = np.array([list(each.values()) for each in parts], np.float32)  # [responses, branches]
-    blame = assign_blame(list(parts[0]), contributions, None, call.select(list(scored)).groups()) if parts else []
-    for row, (relative, weakest) in zip(scored.values(), blame, strict=True):
+    diagnoses = (
+        diagnose_branches(list(parts[0]), contributions, None, call.select(list(scored)).groups()) if parts else []
+    )
+    for row, (relative, weakest) in zip(scored.values(), diagnoses, strict=True):
         row.details = replace(row.details or Details(), relative=relative, weakest=weakest)
 
 

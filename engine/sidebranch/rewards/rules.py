@@ -21,7 +21,7 @@ from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
 from sidebranch.text.answers import TAG, Answer, canonical, find_answer, find_gold, is_among
 from sidebranch.text.markers import CALL_TAG, CLOSING, OPENING, THINK
-from sidebranch.text.rollout import Kind, Part, last_turn, reply_of, text_of
+from sidebranch.text.rollout import PartKind, TurnPart, last_turn, reply_of, text_of
 from sidebranch.text.tags import find_tag, read_tag, tag_text
 
 
@@ -36,7 +36,7 @@ class Rule(Evaluator):
         super().__init__(recipe, setup, columns)
         self._is_prefilled = recipe.settings.get("prefilled", False)
 
-    def _last_turns(self, chunk: Call) -> Iterator[list[Part]]:
+    def _last_turns(self, chunk: Call) -> Iterator[list[TurnPart]]:
         """Parses each response's last turn lazily, since holding them all at once would trigger garbage collection."""
         return (last_turn(each.prompt, each.response, self._is_prefilled) for each in chunk.exchanges)
 
@@ -101,10 +101,10 @@ class StructureReward(Rule):
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         return _marks(map(self._is_well_formed, self._last_turns(chunk)))
 
-    def _is_well_formed(self, turn: list[Part]) -> bool:
+    def _is_well_formed(self, turn: list[TurnPart]) -> bool:
         if THINK in self._tags and not find_tag(_as_written(turn), THINK):
             return False
-        outside = _as_written(part._replace(text="") if part.kind is Kind.REASONING else part for part in turn)
+        outside = _as_written(part._replace(text="") if part.kind is PartKind.REASONING else part for part in turn)
         spans = [span for tag in self._tags if (span := find_tag(outside, tag))]
         return len(spans) == len(self._tags) and all(first.stop < second.start for first, second in pairwise(spans))
 
@@ -126,12 +126,12 @@ class ReasoningReward(Rule):
         return _marks(bool(tag_text(_as_written(turn), self._tag)) for turn in self._last_turns(chunk))
 
 
-def _as_written(turn: Iterable[Part]) -> str:
+def _as_written(turn: Iterable[TurnPart]) -> str:
     """Rebuilds a turn's text, with its tags. Reasoning is put in <think> tags, whichever delimiters the policy used."""
-    return "".join(_in_think_tags(part) if part.kind is Kind.REASONING else part.written for part in turn)
+    return "".join(_in_think_tags(part) if part.kind is PartKind.REASONING else part.written for part in turn)
 
 
-def _in_think_tags(reasoning: Part) -> str:
+def _in_think_tags(reasoning: TurnPart) -> str:
     return (OPENING if reasoning.opening else "") + reasoning.text + (CLOSING if reasoning.closing else "")
 
 

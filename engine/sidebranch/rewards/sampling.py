@@ -114,7 +114,7 @@ def turn_length(template: Template, text: str, is_prompt: bool = False) -> int:
     return template.count(template.with_user_turn(SAMPLE, text), is_prompt) - template.count(SAMPLE)
 
 
-def reserving(encoder: ChatEncoder, tokens: int, recipe: Recipe, model: DecoderCheckpoint) -> ChatEncoder:
+def with_reserved_tokens(encoder: ChatEncoder, tokens: int, recipe: Recipe, model: DecoderCheckpoint) -> ChatEncoder:
     """Returns a copy of the encoder that keeps `tokens` of `max_length` free for text added after the response."""
     if tokens + _LEAST_ROOM > encoder.max_length:
         raise recipe.error(
@@ -124,7 +124,9 @@ def reserving(encoder: ChatEncoder, tokens: int, recipe: Recipe, model: DecoderC
     return replace(encoder, reserved=tokens)
 
 
-def encode_open(encoder: ChatEncoder, groups: Rows[Sequence[str]], new_tokens: int) -> list[list[Ints] | RowError]:
+def encode_for_generation(
+    encoder: ChatEncoder, groups: Rows[Sequence[str]], new_tokens: int
+) -> list[list[Ints] | RowError]:
     """Tokenises rendered prompts for generation. `groups` has a list of prompts for each response that is being scored.
 
     A response fails if one of its prompts leaves no room for `new_tokens` within `max_length`.

@@ -13,7 +13,7 @@ from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
 from sidebranch.planning.request import Floats, Ints, Readout, Request, split_keys
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.call import Call, growing
+from sidebranch.rewards.call import Call, cached_for_more_turns
 from sidebranch.rewards.results import Result, notices_of
 from sidebranch.rewards.setup import Setup
 from sidebranch.rows import Rows, each
@@ -71,11 +71,11 @@ class ScalarReward(Evaluator):
 
         def result(sequence: Encoded, outputs: list[Floats]) -> Result:
             score, *labels = np.ravel(gating.weigh(outputs[0]) if self._gate_marker else outputs[0]).tolist()
-            details = chunk.sequence_read(sequence.ids if self._head else split_keys(sequence.ids)[1])
+            details = chunk.token_details(sequence.ids if self._head else split_keys(sequence.ids)[1])
             parts = dict(zip(self._model.labels, labels, strict=True)) if labels else None
             return Result(score, parts, details, notices_of(sequence, encoder.max_length))
 
-        return each(result, encoded, job.run(growing(chunk, each(self._requests, encoded)), chunk.screen))
+        return each(result, encoded, job.run(cached_for_more_turns(chunk, each(self._requests, encoded)), chunk.screen))
 
     def _requests(self, sequence: Encoded) -> list[Request]:
         positions = [head_position(sequence.ids, self._head.pad_id) if self._head else 0]

@@ -35,7 +35,7 @@ from sidebranch.text.chats import Exchange, well_formed
 from sidebranch.text.embedding import ChatEmbeddingTokenizer, EmbeddingTokenizer, Tokenised, in_windows
 from sidebranch.text.markers import THINK
 from sidebranch.text.messages import REASONING, Message
-from sidebranch.text.rollout import Kind, drop_endings, drop_reasoning, opens_reasoning, read_flat, text_of
+from sidebranch.text.rollout import PartKind, drop_end_tokens, drop_reasoning, opens_reasoning, read_flat, text_of
 from sidebranch.text.tags import read_tag, tag_text
 from sidebranch.text.truncation import REMEDY
 
@@ -140,7 +140,7 @@ class SemanticReward(Evaluator):
                 notices.append(_CALLS_UNREAD)
             score = float(self._scale * cosine) + 0  # Adding 0 turns -0 into 0.
             ids = [window.ids for window in row[0]] if row and chunk.explain else [np.empty(0, np.int32)]
-            details = chunk.sequence_read(np.concatenate(ids))
+            details = chunk.token_details(np.concatenate(ids))
             return Result(max(score, 0.0) if self._clip else score, details=details, notices=tuple(notices))
 
         rows = chunk.screen(each(pair, texts, references))
@@ -196,7 +196,7 @@ class SemanticReward(Evaluator):
 
         Reasoning is left out, unless the tag is `think`.
         """
-        response = drop_endings(exchange.response, any_special=is_templated)
+        response = drop_end_tokens(exchange.response, any_special=is_templated)
         is_open = opens_reasoning(exchange.prompt)
         turns = [(turn, is_open and at == 0) for at, turn in enumerate(response) if turn["role"] == "assistant"]
         if not self._tag:
@@ -205,7 +205,7 @@ class SemanticReward(Evaluator):
         if self._tag != THINK:
             return tag_text(text_of(parts), self._tag)
         blocks = [turn[REASONING] for turn, _ in turns if REASONING in turn]
-        blocks += [part.text for part in parts if part.kind is Kind.REASONING and part.closing]
+        blocks += [part.text for part in parts if part.kind is PartKind.REASONING and part.closing]
         return "" if self._drops_reasoning else "\n".join(blocks).strip()
 
     def _tokenise(self, given: Iterable[str]) -> dict[str, Tokenised]:

@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any, TypeVar
 
 from sidebranch.rewards.call import Call
-from sidebranch.rewards.given import Given
+from sidebranch.rewards.given import CallerArguments
 from sidebranch.rewards.traits import Traits
 from sidebranch.text.chats import Chat, Exchange, Exchanges, chat_key, count_characters
 from sidebranch.text.variables import NO_VARIABLES
@@ -105,7 +105,7 @@ def split_by_count(call: Call, traits: Traits, most: int) -> list[Call]:
     if len(call) <= most:
         return [call]
     pieces: list[list[int]] = [[]]
-    for group in _units(call, traits, most):
+    for group in _inseparable_rows(call, traits, most):
         if pieces[-1] and len(pieces[-1]) + len(group) > most:
             pieces.append([])
         pieces[-1] += group
@@ -123,7 +123,7 @@ def split_by_key(call: Call, traits: Traits, key_of: Callable[[Exchange], _Key])
     return dict(zip(pieces, _select(call, [sorted(piece) for piece in pieces.values()]), strict=True))
 
 
-def _units(call: Call, traits: Traits, most: int) -> Iterator[list[int]]:
+def _inseparable_rows(call: Call, traits: Traits, most: int) -> Iterator[list[int]]:
     """Yields the lists of response indices that must stay in one sub-batch, when a batch is split into `most` at a
     time.
 
@@ -187,7 +187,7 @@ def with_other_ranks(call: Call, traits: Traits, needed: Iterable[str]) -> Call:
         columns={name: _chain(share.columns[name] for share in shares) for name in call.columns},
         errors={new: share.errors[old] for share, old, new in origins if old in share.errors},
         prompt_errors={new: share.prompt_errors[old] for share, old, new in origins if old in share.prompt_errors},
-        given=given and Given.join([share.given for share in shares if share.given], call.ranks.rank),
+        given=given and CallerArguments.join([share.given for share in shares if share.given], call.ranks.rank),
     )
     groups = whole_groups(joined, traits) or []
     return joined.select(sorted(_chain(group for group in groups if any(joined.ids[at] >= 0 for at in group))))

@@ -28,7 +28,7 @@ from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 
-_SPARED = RowError("only_if spares it", Fault.GATE)
+_SKIPPED = RowError("only_if spares it", Fault.GATE)
 _OVERFLOW = "its weighted sum overflows float32; use smaller weights"
 
 # The states of an `only_if` condition for one response. The score that it tests is above the threshold (open), is not
@@ -52,15 +52,19 @@ class SumReward(Evaluator):
         self._terms = {part.name: read_term(part, traits) for part in recipe.parts}
         self._stages = in_stages(self._terms, recipe)
         gates = {term.only_if for term in self._terms.values()}
-        self._watchers = {name for name, term in self._terms.items() if not term.weight and name not in gates}
+        self._logged_only = {name for name, term in self._terms.items() if not term.weight and name not in gates}
         self.traits = self._combine_traits()
 
     def _combine_traits(self) -> Traits:
         traits = [part.traits for part in self._parts.values()]
         as_text = {name for part in self._parts.values() for name in part.traits.text_columns(part.columns)}
-        deciding = [part for name, part in self._parts.items() if name not in self._watchers]
+        deciding = [part for name, part in self._parts.items() if name not in self._logged_only]
         needed = {name for part in deciding for name in part.columns if name not in part.traits.optional_columns}
-        counts = [UNSCORED, *(name for each in traits for name in each.counts), *([WARNED] if self._watchers else [])]
+        counts = [
+            UNSCORED,
+            *(name for each in traits for name in each.counts),
+            *([WARNED] if self._logged_only else []),
+        ]
         return Traits(
             reads_prompt=any(each.reads_prompt for each in traits),
             has_diagnosis=True,
@@ -145,8 +149,8 @@ class SumReward(Evaluator):
         Those responses are marked as skipped and not removed, so that a pairwise judge still knows each group's size.
         """
         on_error = OnError.FLOOR_OR_NONE if call.on_error.is_training else call.on_error
-        call = call.failing({call.ids[index]: _SPARED for index in np.flatnonzero(~is_open).tolist()})
-        on_error = OnError.REPORT if name in self._watchers else on_error
+        call = call.failing({call.ids[index]: _SKIPPED for index in np.flatnonzero(~is_open).tolist()})
+        on_error = OnError.REPORT if name in self._logged_only else on_error
         return replace(call, on_error=on_error, is_penalty=self._is_penalty(name, call))
 
     def _evaluate_parts(self, calls: Mapping[str, Call], job: Job) -> dict[str, Results]:
@@ -173,7 +177,7 @@ class SumReward(Evaluator):
         pieces = [(name, chunk) for turn in turns for name, chunk in zip(chunks, turn, strict=True) if chunk]
         for (name, _), results in zip(pieces, job.map(lambda piece: evaluate(*piece), pieces), strict=True):
             found[name].append(results)
-        return {name: parts[name].settle(call, found[name], job) for name, call in calls.items()}
+        return {name: parts[name].merge_results(call, found[name], job) for name, call in calls.items()}
 
     def _add_up(self, table: np.ndarray) -> np.ndarray:
         """Sums the [responses, rewards] table of weighted values into one score per response, ignoring NaN.
@@ -181,7 +185,7 @@ class SumReward(Evaluator):
         A score is NaN only if no reward has a value for the response, not counting rewards that are merely logged.
         """
         weighted = table[:, [bool(self._terms[name].weight) for name in self._parts]]
-        deciding = table[:, [name not in self._watchers for name in self._parts]]
+        deciding = table[:, [name not in self._logged_only for name in self._parts]]
         scores = np.zeros(len(table), np.float32)
         with np.errstate(all="ignore"):
             # Add in a fixed order, since the rounding of np.sum would depend on the batch size.
@@ -195,14 +199,14 @@ class SumReward(Evaluator):
     def _result(
         self, call: Call, row: int, score: float, values: Sequence[float], own: Sequence[Result]
     ) -> Result | RowError:
-        if call.is_spared(row):
+        if call.is_skipped(row):
             return call.errors[row]
         errors, notices = list[RowError](), list[Notice]()
         for name, result in zip(self._parts, own, strict=True):
             if result.notices:
                 notices += result.notices
             if result.error and result.has_failed:
-                if name in self._watchers:
+                if name in self._logged_only:
                     notices.append(Notice(WARNED, f"the part {name}, of weight 0, has no score for {COUNT} rows"))
                 else:
                     errors.append(result.error.noting(f"part {name}"))

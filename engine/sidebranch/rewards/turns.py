@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from sidebranch.errors import InputError, ResponseError
 from sidebranch.rewards.call import Call, Cut
-from sidebranch.rewards.given import Given
+from sidebranch.rewards.given import CallerArguments
 from sidebranch.rewards.results import Evaluation, Result
 from sidebranch.rewards.traits import Traits
 from sidebranch.text.chats import Turns, as_chat, count_characters
@@ -86,7 +86,7 @@ def by_turn(call: Call, traits: Traits, with_whole: bool = False) -> Call:
     return expand(call, every_turn(call, traits, with_whole))
 
 
-def longest_cuts(call: Call) -> tuple[Call, list[Cut]]:
+def collapse_prefixes(call: Call) -> tuple[Call, list[Cut]]:
     """Undoes `expand`, so that an HTTP request holds each rollout only once.
 
     Returns a batch with the longest prefix of each rollout, and the list of prefixes that the server must score.
@@ -170,7 +170,7 @@ def _reach(call: Call, index: int) -> int:
     return 0 if call.ids[index] in call.errors else _length(call.exchanges.responses[index])
 
 
-def _cut_given(given: Given, responses: Sequence[Turns], cuts: Sequence[Turns]) -> Given:
+def _cut_given(given: CallerArguments, responses: Sequence[Turns], cuts: Sequence[Turns]) -> CallerArguments:
     """Truncates each completion to the matching prefix in `cuts`, for a user's reward function.
 
     The completions stay in the caller's original message format. `responses` holds their normalised messages.
@@ -187,7 +187,7 @@ def _cut_given(given: Given, responses: Sequence[Turns], cuts: Sequence[Turns]) 
     columns = {name: given.selected(values) for name, values in given.columns.items()}
     completions = list(map(cut, given.rows, cuts))
     rows = range(len(cuts))
-    return Given(given.selected(given.prompts), completions, columns, given.keywords, rows, rows)
+    return CallerArguments(given.selected(given.prompts), completions, columns, given.keywords, rows, rows)
 
 
 def _given_lengths(messages: Any) -> dict[int, int]:

@@ -22,7 +22,7 @@ MOST_MARKS = 1 << 20
 _BYTES_PER_MARK = 16  # With a large --max-body, the limit rises to one opening bracket or comma per this many bytes.
 # To score every turn of a rollout, the server renders each per-turn prefix separately. The total size of those prefixes
 # is limited to this many times --max-body.
-_CUT_BODIES = 16
+_MOST_PREFIX_BODIES = 16
 _JSON_TEXT_FIELDS = frozenset(("tool_calls", "arguments", *VARIABLE_COLUMNS))
 # A failed response: (its index in the request, the error message, what was at fault).
 _Failure = tuple[int, str, Fault]
@@ -87,8 +87,8 @@ class TooManyValuesError(Exception):
 
 
 def check_expansion(size: int, max_body: int) -> None:
-    if size > max_body * _CUT_BODIES:
-        limit = f"{_CUT_BODIES} times the server's --max-body of {max_body:,}"
+    if size > max_body * _MOST_PREFIX_BODIES:
+        limit = f"{_MOST_PREFIX_BODIES} times the server's --max-body of {max_body:,}"
         raise TooManyValuesError(f"the cuts after each turn have {size:,} characters, which is over {limit}; send less")
 
 

@@ -13,7 +13,7 @@ from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.text.chats import well_formed
 from sidebranch.text.rendering import Renderer
-from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, Frame, plain_tokenizer
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SpecialTokenFrame, plain_tokenizer
 from sidebranch.tracing import named
 
 _BATCH = 256
@@ -62,7 +62,7 @@ class EmbeddingTokenizer:
         if lower_case:
             others = [backend.normalizer] if backend.normalizer else []
             self._tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
-        self._frame = Frame(self._tokenizer, texts=1)
+        self._frame = SpecialTokenFrame(self._tokenizer, texts=1)
         self.prompt_length, self._added = self._measure()
         if self._added >= max_length:
             raise InputError(f"the prompt and the special tokens leave no room for text in {max_length} tokens")

@@ -16,13 +16,13 @@ from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rows import Rows, all_good, as_row_error, each, first_error, good, joined, together
 from sidebranch.text.chats import Chat, Exchange, TextForm, count_characters, joined_text, longest_rows, map_turns
-from sidebranch.text.guard import Guard
+from sidebranch.text.guard import DroppedTextCheck
 from sidebranch.text.markers import END_TOKENS
-from sidebranch.text.response_tokens import AuthorFinder, Splitter
-from sidebranch.text.rollout import drop_endings, drop_reasoning, opens_reasoning
+from sidebranch.text.response_tokens import EnvironmentTokenFinder, ResponseStartFinder
+from sidebranch.text.rollout import drop_end_tokens, drop_reasoning, opens_reasoning
 from sidebranch.text.template import Template
 from sidebranch.text.templated import ReplyFinder, TemplatedCutter
-from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, TokenCache
 from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, fit_prompt, fit_response, prompt_room
 
 # The most responses, and the most characters, that are tokenised in one batch. These limits bound the text held in
@@ -70,7 +70,7 @@ def as_scored(
     """Strips end-of-turn tokens such as <|im_end|> from each response and, if `drops_reasoning`, its reasoning too."""
 
     def clean(exchange: Exchange) -> Chat:
-        response = drop_endings(exchange.response, end_tokens)
+        response = drop_end_tokens(exchange.response, end_tokens)
         return drop_reasoning(response, opens_reasoning(exchange.prompt)) if drops_reasoning else response
 
     def with_response(exchange: Exchange, response: Chat) -> Exchange:
@@ -101,11 +101,11 @@ class ChatEncoder:
             return self
         return replace(self, template=self._for_templated, reads_rollouts=form is TextForm.ROLLOUT)
 
-    def encode(self, exchanges: Rows[Exchange], known: Pieces | None = None) -> list[Encoded]:
+    def encode(self, exchanges: Rows[Exchange], known: TokenCache | None = None) -> list[Encoded]:
         return all_good(self.encode_rows(exchanges, known, fails_fast=True))
 
     def encode_rows(
-        self, exchanges: Rows[Exchange], known: Pieces | None = None, *, fails_fast: bool = False
+        self, exchanges: Rows[Exchange], known: TokenCache | None = None, *, fails_fast: bool = False
     ) -> list[Encoded | RowError]:
         """Tokenises each (prompt, response) pair. `known` is a text-to-token-ids cache, which gains the prompts."""
         known = {} if known is None else known
@@ -117,7 +117,7 @@ class ChatEncoder:
     def as_scored(self, exchanges: Rows[Exchange]) -> list[Exchange | RowError]:
         return as_scored(exchanges, self.drops_reasoning, self.template.end_tokens)
 
-    def _encode_templated(self, given: Rows[Exchange], known: Pieces, fails_fast: bool) -> list[Encoded | RowError]:
+    def _encode_templated(self, given: Rows[Exchange], known: TokenCache, fails_fast: bool) -> list[Encoded | RowError]:
         finder = ReplyFinder(self.template, self.reads_rollouts, self.drops_reasoning, self.needs_split)
         found = each(finder.read, given)
         exchanges = each(lambda pair: pair[0], found)
@@ -135,7 +135,7 @@ class ChatEncoder:
         return encoded
 
     def _cut_templated(
-        self, given: Rows[Exchange], exchanges: Rows[Exchange], whole: Rows[Encoded], known: Pieces
+        self, given: Rows[Exchange], exchanges: Rows[Exchange], whole: Rows[Encoded], known: TokenCache
     ) -> list[Encoded | RowError]:
         """Truncates the already templated texts that are too long, and tokenises them again.
 
@@ -156,7 +156,7 @@ class ChatEncoder:
         return [encoded.get(at, row) for at, row in enumerate(whole)]
 
     def _encode_chats(
-        self, exchanges: Rows[Exchange], known: Pieces, fails_fast: bool = False
+        self, exchanges: Rows[Exchange], known: TokenCache, fails_fast: bool = False
     ) -> list[Encoded | RowError]:
         encoded: dict[int, Encoded | RowError] = {}
         groups: dict[int, dict[int, Exchange]] = defaultdict(dict)
@@ -172,7 +172,7 @@ class ChatEncoder:
         return [encoded[index] for index in range(len(exchanges))]
 
     @cached_property
-    def guard(self) -> Guard:
+    def guard(self) -> DroppedTextCheck:
         """Checks that the chat template drops no text of a message.
 
         The object is cached because it remembers once a plain response has passed, and then skips the extra rendering
@@ -188,7 +188,7 @@ class ChatEncoder:
 class _Encoding:
     """Tokenises a batch of (prompt, response) pairs that all use the same chat template variables."""
 
-    def __init__(self, encoder: ChatEncoder, template: Template, known: Pieces) -> None:
+    def __init__(self, encoder: ChatEncoder, template: Template, known: TokenCache) -> None:
         self._encoder = encoder
         self._template = template
         self._known = known
@@ -197,8 +197,8 @@ class _Encoding:
         self._guard = encoder.guard if template is encoder.template else _make_guard(template)
         self._prompts: dict[int, _Prompt | RowError] = {}  # keyed by the `id()` of the prompt's message list
         self._notices: dict[_Prompt, tuple[str, ...]] = {}  # The warnings that `_check_prompt` found for each prompt.
-        self._splitters: dict[_Prompt, Splitter] = {}
-        self._authors = AuthorFinder(template) if encoder.finds_authors else None
+        self._start_finders: dict[_Prompt, ResponseStartFinder] = {}
+        self._authors = EnvironmentTokenFinder(template) if encoder.finds_authors else None
         self._prompt_errors: dict[_Prompt, RowError | None] = {}
 
     def encode(self, exchanges: Sequence[Exchange], fails_fast: bool) -> list[Encoded | RowError]:
@@ -323,7 +323,7 @@ class _Encoding:
 
     def _fit(
         self,
-        known: Pieces,
+        known: TokenCache,
         prompt: _Prompt,
         given: Exchange,
         escaped: Chat,
@@ -352,9 +352,9 @@ class _Encoding:
         exchange = Exchange(prompt.chat, response, given.variables) if is_cut else given
         if not self._encoder.needs_split:
             return Encoded(exchange, ids, is_cut, common_prefix(prompt.ids, ids), notices=notices)
-        if prompt not in self._splitters:
-            self._splitters[prompt] = Splitter(self._template, prompt.escaped, prompt.text, prompt.ids)
-        start = self._splitters[prompt].find_start(escaped, text, ids, known)
+        if prompt not in self._start_finders:
+            self._start_finders[prompt] = ResponseStartFinder(self._template, prompt.escaped, prompt.text, prompt.ids)
+        start = self._start_finders[prompt].find_start(escaped, text, ids, known)
         is_environment = self._authors.find_environment(prompt.escaped, escaped, text, ids) if self._authors else None
         return Encoded(exchange, ids, is_cut, start, notices, is_environment)
 
@@ -366,7 +366,7 @@ class _Encoding:
             self._notices[prompt] = self._guard.check_prompt(prompt.escaped, response, text)
         return self._notices[prompt]
 
-    def _tokenise(self, texts: Rows[str], is_prompt: bool, known: Pieces) -> list[Ints | RowError | None]:
+    def _tokenise(self, texts: Rows[str], is_prompt: bool, known: TokenCache) -> list[Ints | RowError | None]:
         most = self._encoder.max_length * CHARACTERS_PER_TOKEN
 
         def encode(texts: list[str]) -> list[Ints | None]:
@@ -408,9 +408,9 @@ def _may_hold_response(prompt: Chat, given: Exchange) -> bool:
     return not _has_response(given) or count_characters(prompt) > count_characters(given.prompt)
 
 
-def _make_guard(template: Template) -> Guard:
+def _make_guard(template: Template) -> DroppedTextCheck:
     is_rendered = template.has_chat_template and not template.is_templated
-    return Guard(template.render_one_escaped, "the chat template" if is_rendered else "joining turns")
+    return DroppedTextCheck(template.render_one_escaped, "the chat template" if is_rendered else "joining turns")
 
 
 def _fits(ids: Ints | None, limit: int) -> bool:

@@ -14,9 +14,9 @@ from typing import Any
 
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, once_for_turns
-from sidebranch.text.guard import Guard
+from sidebranch.text.guard import DroppedTextCheck
 from sidebranch.text.messages import RESULT_ROLES, SYSTEM_ROLES, Message, function_of, with_function
-from sidebranch.text.rendering import MARK, SAMPLE
+from sidebranch.text.rendering import SAMPLE, SENTINEL
 from sidebranch.text.tool_text import (
     AsText,
     before_first_user,
@@ -44,7 +44,7 @@ class Fallbacks:
     """Rewrites the system and tool messages that one chat template cannot express. `render` applies the template."""
 
     def __init__(self, render: Callable[[Chat], str]) -> None:
-        self._guard = Guard(render)
+        self._guard = DroppedTextCheck(render)
         self._system_form = lru_cache(_SHAPES)(self._find_system_form)
         self._round_form = lru_cache(_SHAPES)(self._find_round_form)
 
@@ -54,13 +54,13 @@ class Fallbacks:
         escape = once_for_turns(escape_markers)
 
         def rewrite_one(chat: Chat) -> Chat:
-            if _is_usual(chat) and (chat[0]["role"] != "system" or self._writes_system):
+            if _is_plain_chat(chat) and (chat[0]["role"] != "system" or self._writes_system):
                 return chat
             rounds = split_rounds(chat := self.with_system_kept(chat))
             if any(forms := list(self._round_forms(rounds, is_prompt, outline_of))):
                 return write_rounds(zip(rounds, forms, strict=True), write)
             escaped = [turn for turns in rounds for turn in escape(turns)]
-            return escaped if escaped != chat and self._needs_markers else chat
+            return escaped if escaped != chat and self._writes_tools_as_text else chat
 
         return list(map(rewrite_one, chats))
 
@@ -115,7 +115,7 @@ class Fallbacks:
         return next(written, AsText.NOTHING)
 
     @cached_property
-    def _needs_markers(self) -> bool:
+    def _writes_tools_as_text(self) -> bool:
         """Whether the chat template lacks a format for tool calls or results, so that we write them in XML tags.
 
         Only then could a message forge a tool call by containing <tool_call>, so only then are such tags escaped.
@@ -133,10 +133,10 @@ class Fallbacks:
 def writes_tools(render: Callable[[Chat, Any], str], tools: list[Any]) -> bool:
     """Whether the template prints each tool's name, description and parameters, with or without a system message."""
     marked = list(map(_mark_tool, tools))
-    count = json.dumps(marked, default=str).count(MARK)
+    count = json.dumps(marked, default=str).count(SENTINEL)
     for chat in SAMPLE, [{"role": "system", "content": "c"}, *SAMPLE]:
         try:
-            if render(chat, marked).count(MARK) < count:
+            if render(chat, marked).count(SENTINEL) < count:
                 return False
         except InputError:
             # If the template rejects this chat even without tools, the tools are not the cause.
@@ -146,7 +146,7 @@ def writes_tools(render: Callable[[Chat, Any], str], tools: list[Any]) -> bool:
     return True
 
 
-def _is_usual(chat: Chat) -> bool:
+def _is_plain_chat(chat: Chat) -> bool:
     """Whether a chat has only text-only user and assistant messages, after at most one system message.
 
     An assistant message must also contain no "<", which could start a tag that needs escaping.
@@ -163,10 +163,10 @@ def _is_usual(chat: Chat) -> bool:
 
 def _mark_tool(tool: Any) -> Any:
     function = dict(function_of(tool))
-    function |= {key: text + MARK for key in ("name", "description") if isinstance(text := function.get(key), str)}
+    function |= {key: text + SENTINEL for key in ("name", "description") if isinstance(text := function.get(key), str)}
     for key in "parameters", "input_schema":
         if isinstance(schema := function.get(key), dict) and isinstance(schema.get("properties"), dict):
-            properties = {f"{name}{MARK}": value for name, value in schema["properties"].items()}
+            properties = {f"{name}{SENTINEL}": value for name, value in schema["properties"].items()}
             function[key] = schema | {"properties": properties}
     return with_function(tool, function)
 

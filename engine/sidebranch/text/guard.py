@@ -14,11 +14,11 @@ from typing import Any
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat
 from sidebranch.text.messages import CALL_LABELS, REASONING, Message, function_of, is_plain, with_function
-from sidebranch.text.rollout import Kind, read_turn
+from sidebranch.text.rollout import PartKind, read_turn
 
 # The sentinels' random prefix. It is all digits, which Jinja filters such as `tojson` leave unchanged.
 _SECRET = str(secrets.randbits(64))
-_MARK = re.compile(rf"{_SECRET}(\d{{9}})")
+_SENTINEL = re.compile(rf"{_SECRET}(\d{{9}})")
 # Text that a chat template may remove from a prompt without harm: white space, and switches such as /no_think, which
 # SmolLM3's and Nemotron's templates consume.
 _NOT_PROMPT_TEXT = re.compile(r"\s+|/(?:no_?think|think|system_override)")
@@ -37,7 +37,7 @@ class _Part:
     turn: int
 
 
-class Guard:
+class DroppedTextCheck:
     """Checks that a chat template renders all of a chat's text. `reader` names the template in error messages."""
 
     def __init__(self, render: Callable[[Chat], str], reader: str = "the chat template") -> None:
@@ -52,7 +52,7 @@ class Guard:
             text = response[0]["content"]
             if self._writes_text and rendered.rfind(text.strip(), -len(text) - _LONGEST_ENDING) >= 0:
                 return ()
-        marks = _Marks(response)
+        marks = _ChatWithSentinels(response)
         lost = self._find_lost([*prompt, *marks.chat], marks, lambda: [*prompt, *response])
         for part in lost:
             if part.name != _ITS_REASONING:
@@ -72,7 +72,7 @@ class Guard:
         # Search only before the response, which may repeat text that was dropped from the prompt.
         if _has_texts(prompt, rendered, len(rendered) - sum(len(turn["content"].strip()) for turn in response)):
             return ()
-        marks = _Marks(prompt)
+        marks = _ChatWithSentinels(prompt)
         for part in self._find_lost([*marks.chat, *response], marks, lambda: [*prompt, *response], _prompt_length):
             if part.name != _ITS_REASONING:
                 raise InputError(
@@ -83,11 +83,15 @@ class Guard:
 
     def is_written(self, chat: Chat) -> bool:
         """Whether the chat template renders every text of `chat` but its reasoning. Raises if it rejects the chat."""
-        marks = _Marks(chat)
+        marks = _ChatWithSentinels(chat)
         return all(part.name == _ITS_REASONING for part in self._find_lost(marks.chat, marks, lambda: chat))
 
     def _find_lost(
-        self, marked: Chat, marks: "_Marks", unmarked: Callable[[], Chat], length: Callable[[str], int] = len
+        self,
+        marked: Chat,
+        marks: "_ChatWithSentinels",
+        unmarked: Callable[[], Chat],
+        length: Callable[[str], int] = len,
     ) -> list[_Part]:
         try:
             rendered = self._render(marked)
@@ -97,7 +101,7 @@ class Guard:
             rendered = self._render(unmarked())
             return [part for part in marks.parts if part.text not in rendered]
         found: dict[int, re.Match[str]] = {}
-        for mark in _MARK.finditer(rendered):
+        for mark in _SENTINEL.finditer(rendered):
             found.setdefault(int(mark[1]), mark)
         ends = ((part, found.get(2 * number), found.get(2 * number + 1)) for number, part in enumerate(marks.parts))
         return [
@@ -107,7 +111,7 @@ class Guard:
         ]
 
 
-class _Marks:
+class _ChatWithSentinels:
     """A copy of a chat with numbered sentinel strings around each text, to see which texts a chat template renders."""
 
     def __init__(self, chat: Chat) -> None:
@@ -134,7 +138,9 @@ class _Marks:
         The <think> tags stay outside the sentinels, since chat templates look for those tags.
         """
         return "".join(
-            part._replace(text=self._mark(part.text, _ITS_REASONING if part.kind is Kind.REASONING else "text")).written
+            part._replace(
+                text=self._mark(part.text, _ITS_REASONING if part.kind is PartKind.REASONING else "text")
+            ).written
             for part in read_turn(turn)
         )
 

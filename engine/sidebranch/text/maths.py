@@ -21,7 +21,7 @@ class Form(IntEnum):
     PROSE = auto()  # A sentence, which Math-Verify searches for its last formula.
 
 
-class Reading(NamedTuple):
+class Interpretation(NamedTuple):
     """One way to read a final answer. Most have one, but "(B) 36" is both the option B and the number 36."""
 
     form: Form
@@ -29,7 +29,7 @@ class Reading(NamedTuple):
     unit: Unit = ()
     option: str = ""  # The multiple-choice letter that came with this value, such as the B of "(B) 36".
 
-    def may_equal(self, other: "Reading") -> bool:
+    def may_equal(self, other: "Interpretation") -> bool:
         return are_compatible(self.unit, other.unit) and len({self.option, other.option} - {""}) < 2
 
 
@@ -110,7 +110,7 @@ _THREE_WORDS = re.compile(r"(?:[A-Za-z]{2,20},? ){3}")
 _COMMAND = re.compile(rf"{TEXT}|\\[a-zA-Z]+")
 
 
-def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Reading, ...]:
+def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Interpretation, ...]:
     """Returns the ways to read a response's final answer, likeliest first: "(B) 36" gives the option B, then 36.
 
     Equal final answers give equal results, whatever working led to them. With `accepts_prose`, an answer in words may
@@ -118,11 +118,11 @@ def read_answer(answer: Answer, accepts_prose: bool = False) -> tuple[Reading, .
     """
     readings = _read(answer)
     if accepts_prose and answer.context.strip() and (not readings or readings[0].form is Form.WORDS):
-        return (*readings, Reading(Form.PROSE, answer.context))
+        return (*readings, Interpretation(Form.PROSE, answer.context))
     return readings
 
 
-def read_gold(gold: Answer) -> tuple[Reading, ...]:
+def read_gold(gold: Answer) -> tuple[Interpretation, ...]:
     """Returns the ways to read the correct answer.
 
     A correct answer in words is searched for a formula only if it is a sentence: "5 hours 30 minutes" would give 30.
@@ -133,7 +133,7 @@ def read_gold(gold: Answer) -> tuple[Reading, ...]:
     return read_answer(gold, len(gold.text) > _LONGEST or bool(_SENTENCE.search(_COMMAND.sub("=", gold.text))))
 
 
-def read_ballot(answer: Answer) -> Reading | None:
+def read_ballot(answer: Answer) -> Interpretation | None:
     """Returns the value that a response's answer counts as in a majority vote, or None if it gets no vote.
 
     An answer in words counts only if it is boxed, or is a short phrase in an <answer> tag or after words such as "the
@@ -147,20 +147,20 @@ def read_ballot(answer: Answer) -> Reading | None:
     return readings[0]
 
 
-def letters(reading: Reading) -> str:
+def letters(reading: Interpretation) -> str:
     r"""Returns the key for comparing answers in words, such as "Yes". Case, spaces, quotes and \text{} are ignored."""
     return re.sub(r"(?<!\d) | (?!\d)|[\"'“”]", "", _flattened(reading.text).casefold())
 
 
-def _read(answer: Answer) -> tuple[Reading, ...]:
+def _read(answer: Answer) -> tuple[Interpretation, ...]:
     text = answer.text
     if not text or len(text) > _LONGEST:
         return ()
     if "\n" in text and answer.marker is not Marker.BOX and not _is_one_display(text):
-        return (Reading(Form.WORDS, text),)
+        return (Interpretation(Form.WORDS, text),)
     if len(text) > _LONGEST_SENTENCE and answer.marker is Marker.NONE and _THREE_WORDS.match(text):
         # A long reply with no marked answer is prose, so skip the slow regex rewrites.
-        return (Reading(Form.WORDS, text),)
+        return (Interpretation(Form.WORDS, text),)
     return _read_text(text)
 
 
@@ -169,9 +169,9 @@ def _is_one_display(text: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _read_text(text: str) -> tuple[Reading, ...]:
+def _read_text(text: str) -> tuple[Interpretation, ...]:
     if _INTEGER.fullmatch(text):
-        return (Reading(Form.LATEX, text),)
+        return (Interpretation(Form.LATEX, text),)
     currency = _CURRENCY.search(text)
     is_math_mode = text.rstrip(".*").endswith(("$", "\\)", "\\]"))
     text = _ROOT.sub(_root, text if text.isascii() else _from_unicode(text))
@@ -181,7 +181,7 @@ def _read_text(text: str) -> tuple[Reading, ...]:
     if option and not _is_hedge(option[3]) and not _OTHER_OPTION.search(option[3]):
         letter = option[1] or option[2]
         values = _read_quantity(option[3].strip(), is_math_mode, "")
-        return (Reading(Form.LATEX, letter), *(each._replace(option=letter) for each in values))
+        return (Interpretation(Form.LATEX, letter), *(each._replace(option=letter) for each in values))
     return _read_quantity(text, is_math_mode, CURRENCIES[currency[0][-1]] if currency else "")
 
 
@@ -203,7 +203,7 @@ def _root(match: re.Match[str]) -> str:
     return _ROOTS[match[1]] + (f"{{{_ROOT.sub(_root, radicand)}}}" if radicand else "")
 
 
-def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Reading, ...]:
+def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Interpretation, ...]:
     if not text:
         return ()
     if (label := _LABEL.match(text)) and not NOT_A_NAME.search(label[0]) and _has_words(label[0].rstrip("= ")):
@@ -216,14 +216,16 @@ def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Readin
     elif scale > 1:
         value = f"{value} \\cdot {scale}"
     if unit in (("am",), ("pm",)):  # Compare clock times as text: parsed as ratios, 4:30 would equal 2:15.
-        return tuple(Reading(Form.WORDS, time, unit) for time in dict.fromkeys([value.removesuffix(":00"), value]))
+        return tuple(
+            Interpretation(Form.WORDS, time, unit) for time in dict.fromkeys([value.removesuffix(":00"), value])
+        )
     if _closes_box_early(value):
-        return (Reading(Form.WORDS, text),)
+        return (Interpretation(Form.WORDS, text),)
     if _has_words(value) or (unit[:1] == ("base",) and value.isupper()):
         # Words and numerals such as hexadecimal 1AB are compared as text. As a product of variables, 1AB equals 1BA.
-        return (Reading(Form.WORDS, value, unit),)
-    reading = Reading(Form.LATEX, _repaired(value), unit)
-    return (reading, Reading(Form.LATEX, _repaired(text))) if may_be_product else (reading,)
+        return (Interpretation(Form.WORDS, value, unit),)
+    reading = Interpretation(Form.LATEX, _repaired(value), unit)
+    return (reading, Interpretation(Form.LATEX, _repaired(text))) if may_be_product else (reading,)
 
 
 def _closes_box_early(formula: str) -> bool:

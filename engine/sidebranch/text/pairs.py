@@ -11,10 +11,10 @@ from sidebranch.planning.request import Ints
 from sidebranch.rows import Rows, each, joined, together
 from sidebranch.text.chats import Chat, Exchange, TextForm, well_formed
 from sidebranch.text.encoding import ChatEncoder, Encoded, as_scored
-from sidebranch.text.guard import Guard
+from sidebranch.text.guard import DroppedTextCheck
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, Frame, plain_tokenizer
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SpecialTokenFrame, plain_tokenizer
 from sidebranch.text.tool_text import plain_turns
 from sidebranch.text.truncation import REMEDY, fit_pair, prompt_room
 
@@ -34,7 +34,7 @@ class PairEncoder:
         # Tokenise special tokens in the input as plain text, so that a response cannot forge a [SEP].
         self._tokenizer.encode_special_tokens = True
         has_types = "token_type_ids" in tokenizer.model_input_names and token_types > 1
-        self._frame = Frame(self._tokenizer, texts=2, has_types=has_types)
+        self._frame = SpecialTokenFrame(self._tokenizer, texts=2, has_types=has_types)
         # Whether the tokenizer puts a special token between prompt and response.
         self.separates = self._frame.separates
         if max_length <= self._frame.length + 1:
@@ -50,7 +50,7 @@ class PairEncoder:
 
     def _encode_batches(self, exchanges: Sequence[Exchange]) -> Iterator[Rows[Encoded]]:
         characters = self.max_length * CHARACTERS_PER_TOKEN
-        guard = Guard(_joined, "a pair of texts")
+        guard = DroppedTextCheck(_joined, "a pair of texts")
         prompts = {_prompt_key(exchange): exchange for exchange in exchanges}
         texts = {key: _joined(first.prompt, first.variables.get("tools")) for key, first in prompts.items()}
         prompt_ids: dict[tuple[int, int], Ints] = {}

@@ -16,7 +16,7 @@ from sidebranch.text.variables import NO_VARIABLES, Variables
 SAMPLE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 # A string to put in a sample message and search for in the rendered text. It is all digits, which Jinja filters such as
 # `tojson` leave unchanged.
-MARK = "271828182845"
+SENTINEL = "271828182845"
 
 _DATE = "26 Jul 2024"  # The date that a chat template is given as today's. It is the default in Llama's templates.
 _DATE_FORMATS = ("%d %b %Y", "%d %B %Y", "%Y-%m-%d", "%B %d, %Y")
@@ -58,10 +58,10 @@ class Renderer:
 
         def is_written(chat: Chat) -> bool:
             with suppress(InputError):
-                return MARK in self._apply([chat])[0]
+                return SENTINEL in self._apply([chat])[0]
             return False
 
-        chat = [SAMPLE[0], {"role": "assistant", "content": MARK}]
+        chat = [SAMPLE[0], {"role": "assistant", "content": SENTINEL}]
         return not is_written(chat) and is_written(_in_parts(chat))
 
     def _apply(self, chats: Sequence[Chat], variables: Variables = NO_VARIABLES, is_prompt: bool = False) -> list[str]:
@@ -101,19 +101,23 @@ class Renderer:
     def _arguments_form(self) -> type | None:
         """The type, dict or str, that the template expects for a tool call's arguments. None if it prints neither."""
         render = partial(self._render_call, None if self._wants_null_beside_calls else "")
-        sample = {"d": MARK}
+        sample = {"d": SENTINEL}
         from_dict = render(sample)
         # If the template omits a dict or prints its Python repr, but prints JSON text intact, it expects JSON text.
-        if (MARK not in from_dict or repr(sample) in from_dict) and json.dumps(sample) in render(json.dumps(sample)):
+        if (SENTINEL not in from_dict or repr(sample) in from_dict) and json.dumps(sample) in render(
+            json.dumps(sample)
+        ):
             return str
-        return dict if MARK in from_dict else None
+        return dict if SENTINEL in from_dict else None
 
     @cached_property
     def _wants_null_beside_calls(self) -> bool:
         """Whether the template prints a message's tool calls only if its `content` is None, as DeepSeek's do."""
 
         def is_written(content: str | None) -> bool:
-            return any(MARK in self._render_call(content, form) for form in ({"d": MARK}, json.dumps({"d": MARK})))
+            return any(
+                SENTINEL in self._render_call(content, form) for form in ({"d": SENTINEL}, json.dumps({"d": SENTINEL}))
+            )
 
         return not is_written("") and is_written(None)
 

@@ -1,11 +1,12 @@
-"""Finds the tokens of a rendered chat that the policy wrote, for a reward that scores only those.
+"""Finds the tokens of a rendered chat that the policy wrote, for a reward such as DPO's that scores only those.
 
-`Splitter` finds where the response starts. `AuthorFinder` finds the environment's tokens within a rollout:
+`ResponseStartFinder` finds where the response starts. `EnvironmentTokenFinder` finds the tokens that a tool or a user
+wrote within a multi-turn response, including the chat template's header and footer around them:
 
     …</tool_call><|im_end|>  <|im_start|>user <tool_response>  72  </tool_response>…<|im_start|>assistant  It is 72.
     the policy's             header                                footer, up to the next reply            the policy's
 
-A chat template is arbitrary code, so both render the chat with sentinel strings in it, and see where those land.
+A chat template is arbitrary code, so both classes render the chat with sentinel strings in it, and see where they land.
 """
 
 import json
@@ -28,11 +29,11 @@ from sidebranch.text.messages import CALL_LABELS, REASONING, SYSTEM_ROLES, Messa
 from sidebranch.text.rendering import SAMPLE
 from sidebranch.text.rollout import read_turn
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import SEAM, Pieces
+from sidebranch.text.tokenizing import BOUNDARY_TOKENS, TokenCache
 
 # A random string to put in a message and search for in the rendered text. It is all digits, which Jinja filters such as
 # `tojson` leave unchanged.
-_MARK = str(secrets.randbits(64))
+_SENTINEL = str(secrets.randbits(64))
 
 # The random prefix of the four sentinel strings below, which are used in the same way.
 _SECRET = str(secrets.randbits(64))
@@ -42,7 +43,7 @@ _OPENING, _CLOSING = f"<{RESULT_TAG}>", f"</{RESULT_TAG}>"
 _NOT_FOUND = "the chat template hides where its tools' results lie, so their tokens cannot be left out of its score"
 
 
-class Splitter:
+class ResponseStartFinder:
     """Finds the index of a response's first token in the rendered chat, for any response to one prompt.
 
     `prompt` has its special tokens escaped. `text` and `ids` are the prompt rendered with `add_generation_prompt`, and
@@ -55,7 +56,7 @@ class Splitter:
         self._text = text
         self._ids = ids
 
-    def find_start(self, response: Chat, text: str, ids: Ints, known: Pieces) -> int:
+    def find_start(self, response: Chat, text: str, ids: Ints, known: TokenCache) -> int:
         """Returns the index of the first token that contains any of the response's text.
 
         `text` and `ids` are the rendered prompt and response together, and their token ids.
@@ -63,18 +64,20 @@ class Splitter:
         opening, opening_ids = self._text, self._ids
         if (start := common_prefix(opening_ids, ids)) == len(opening_ids):
             return start
-        if not text.startswith(opening) and not text.startswith(opening.removesuffix(self._cue)):
+        if not text.startswith(opening) and not text.startswith(opening.removesuffix(self._generation_prompt)):
             # The chat template renders the prompt differently when this response follows, so find the prompt's end
             # again.
-            opening = self._around_end([*self._marked, *response], is_prompt=False, text=text)[0] + self._cue
+            opening = (
+                self._around_end([*self._marked, *response], is_prompt=False, text=text)[0] + self._generation_prompt
+            )
             [opening_ids] = self._template.encode([opening], is_prompt=True, known=known)
             start = common_prefix(opening_ids, ids)
         # A completed chat may lack the end of the generation prompt, such as an opening <think>. Then the response
         # starts where the token ids first differ.
-        return self._after_seam(opening_ids, ids, start) if text.startswith(opening) else start
+        return self._after_merged_tokens(opening_ids, ids, start) if text.startswith(opening) else start
 
     @cached_property
-    def _cue(self) -> str:
+    def _generation_prompt(self) -> str:
         """The text that the chat template writes after the prompt's last message, such as <|im_start|>assistant."""
         return self._around_end(self._marked, is_prompt=True, text=self._text)[1]
 
@@ -86,14 +89,14 @@ class Splitter:
         """
         *earlier, last = self._prompt
         text = last["content"].rstrip()
-        return [*earlier, {**last, "content": text + _MARK + last["content"][len(text) :]}]
+        return [*earlier, {**last, "content": text + _SENTINEL + last["content"][len(text) :]}]
 
     def _around_end(self, chat: Chat, is_prompt: bool, text: str) -> tuple[str, str]:
         """Splits the rendered chat `text` at the end of the prompt's last message.
 
         `chat` holds the messages behind `text`, with a sentinel string inserted at that point.
         """
-        _, found, after = self._template.render_escaped([chat], is_prompt)[0].rpartition(_MARK)
+        _, found, after = self._template.render_escaped([chat], is_prompt)[0].rpartition(_SENTINEL)
         if not (found and text.endswith(after)):
             raise InputError(
                 "the chat template renders the prompt differently once a response follows, and where the response "
@@ -101,7 +104,7 @@ class Splitter:
             )
         return text.removesuffix(after), after
 
-    def _after_seam(self, opening: Ints, ids: Ints, shared: int) -> int:
+    def _after_merged_tokens(self, opening: Ints, ids: Ints, shared: int) -> int:
         """Returns the index of the response's first token, when BPE merges tokens across the end of the prompt.
 
         `opening` is the prompt tokenised alone, and `ids` is the prompt and response tokenised together. Their first
@@ -112,7 +115,7 @@ class Splitter:
         def length(tokens: Ints) -> int:
             return len(self._template.pieces.decode(tokens[first:], keep_special=True))
 
-        ends = range(shared + 1, min(len(opening) + SEAM, len(ids)) + 1)
+        ends = range(shared + 1, min(len(opening) + BOUNDARY_TOKENS, len(ids)) + 1)
         return shared + bisect_right(ends, length(opening), key=lambda end: length(ids[:end]))
 
 
@@ -135,7 +138,7 @@ class _Rendering(NamedTuple):
     spans: list[_Span]
 
 
-class AuthorFinder:
+class EnvironmentTokenFinder:
     """Finds the tokens of a multi-turn response that a tool or a user wrote, and not the policy.
 
     The messages that are passed in must have their special tokens escaped.
@@ -143,7 +146,7 @@ class AuthorFinder:
 
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._starts: Pieces = {}
+        self._starts: TokenCache = {}
         self._wholes: dict[int, _Rendering] = {}  # keyed by the `id()` of the response's first message
         self._frame = lru_cache(maxsize=None)(self._find_frame)
 

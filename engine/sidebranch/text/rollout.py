@@ -1,13 +1,13 @@
-"""Parses a rollout into the policy's replies, reasoning and tool calls, and the environment's text.
+"""Parses a rollout into the policy's replies, reasoning and tool calls, and the text of tools and users.
 
     <think>Try it.</think>  I'll check.  <tool_call>…</tool_call>  <tool_response>72</tool_response>  It is 72.
     REASONING               REPLY        CALL                      ENVIRONMENT                        REPLY
 
-Only a block that opens a turn is reasoning. Any later tag is text, since a user would see it.
+Only a block that opens a turn is reasoning. Any later <think> is ordinary text, since a user would see it.
 
 A "flat" rollout has all its turns in one string, as verl decodes them, so nothing proves who wrote each part. For a
 reward model, `read_turn` treats the string as one turn of the policy's. For a rule-based reward, `read_flat` splits it
-at its markers, so that text marked as a tool's earns no credit. Every search here is linear in the text's length.
+at its tags and turn headers, so that a tool's output earns no credit. Every search is linear in the text's length.
 """
 
 import operator
@@ -27,20 +27,20 @@ _LONGEST_CUE = 128
 _LONGEST_SPECIAL = 43
 
 
-class Kind(Enum):
+class PartKind(Enum):
     REPLY = auto()  # Text that the policy shows to the user.
     REASONING = auto()
     CALL = auto()
     ENVIRONMENT = auto()  # Text that a tool or a user wrote.
 
 
-class Part(NamedTuple):
+class TurnPart(NamedTuple):
     """One section of a message's text, such as a reasoning block, with the tags that open and close it.
 
     Concatenating `written` over all of a message's sections restores the message's text.
     """
 
-    kind: Kind
+    kind: PartKind
     text: str
     opening: str = ""
     closing: str = ""
@@ -50,7 +50,7 @@ class Part(NamedTuple):
         return self.opening + self.text + self.closing
 
 
-def read_turn(turn: Message, is_open: bool = False, may_be_flat: bool = True) -> list[Part]:
+def read_turn(turn: Message, is_open: bool = False, may_be_flat: bool = True) -> list[TurnPart]:
     """Splits an assistant message into its reasoning block, if any, and its reply.
 
     `is_open` means that the text starts inside a reasoning block. If the message has its reasoning in a separate field,
@@ -59,14 +59,14 @@ def read_turn(turn: Message, is_open: bool = False, may_be_flat: bool = True) ->
     """
     text: str = turn["content"]
     if turn["role"] != "assistant":
-        return [Part(Kind.ENVIRONMENT, text)]
+        return [TurnPart(PartKind.ENVIRONMENT, text)]
     block = None if REASONING in turn else _opening_block(text, is_open)
-    if block is None or (may_be_flat and _holds_action(text, block)):
-        return [Part(Kind.REPLY, text)]
-    return [block, Part(Kind.REPLY, text[len(block.opening) + len(block.text) + len(block.closing) :])]
+    if block is None or (may_be_flat and _reasoning_ran_tool(text, block)):
+        return [TurnPart(PartKind.REPLY, text)]
+    return [block, TurnPart(PartKind.REPLY, text[len(block.opening) + len(block.text) + len(block.closing) :])]
 
 
-def read_flat(turn: Message, is_open: bool = False) -> list[Part]:
+def read_flat(turn: Message, is_open: bool = False) -> list[TurnPart]:
     """Splits a message that may hold a whole rollout as text into reasoning, replies, tool calls and tool results."""
     parts = read_turn(turn, is_open)
     if turn["role"] != "assistant" or not markers.may_have_markers(parts[-1].text):
@@ -74,7 +74,7 @@ def read_flat(turn: Message, is_open: bool = False) -> list[Part]:
     return parts[:-1] + _read_turns(parts[-1].text, [markers.BETWEEN_TURNS, markers.BETWEEN_TAGS])
 
 
-def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[Part]:
+def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[TurnPart]:
     """Returns the reasoning, reply and tool calls of the policy's last turn, which rule-based rewards score.
 
     End-of-turn tokens are removed. `is_prefilled` means that the policy's chat template writes <think> at the start of
@@ -98,16 +98,16 @@ def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[
     else:
         parts = read_flat(turn, is_open)
         for at in reversed(range(len(parts))):
-            if parts[at].kind is Kind.ENVIRONMENT:
+            if parts[at].kind is PartKind.ENVIRONMENT:
                 return parts[at + 1 :]
     if REASONING in turn:
-        return [Part(Kind.REASONING, turn[REASONING], OPENING, CLOSING), *parts]
+        return [TurnPart(PartKind.REASONING, turn[REASONING], OPENING, CLOSING), *parts]
     if is_open and not parts[0].opening:
         parts[0] = parts[0]._replace(opening=OPENING)
     return parts
 
 
-def text_of(parts: Iterable[Part], kind: Kind = Kind.REPLY) -> str:
+def text_of(parts: Iterable[TurnPart], kind: PartKind = PartKind.REPLY) -> str:
     return "\n".join([part.text for part in parts if part.kind is kind])
 
 
@@ -118,10 +118,10 @@ def reply_of(text: str) -> str:
 
 def opens_reasoning(prompt: Chat) -> bool:
     """Whether the prompt ends in a tag such as <think>, so that the response starts inside a reasoning block."""
-    return bool(prompt) and opening_cue(prompt[-1]["content"]) != ""
+    return bool(prompt) and trailing_reasoning_tag(prompt[-1]["content"]) != ""
 
 
-def opening_cue(text: str) -> str:
+def trailing_reasoning_tag(text: str) -> str:
     """Returns the tag such as <think> that ends a prompt's text, with any white space after it, or "" if none does."""
     ending = text[-_LONGEST_CUE:]
     found = markers.ENDS_IN_OPENING.search(ending) if ">" in ending or "K]" in ending else None
@@ -129,7 +129,7 @@ def opening_cue(text: str) -> str:
 
 
 def has_reasoning(turn: Message) -> bool:
-    return bool(turn.get(REASONING)) or read_turn(turn)[0].kind is Kind.REASONING
+    return bool(turn.get(REASONING)) or read_turn(turn)[0].kind is PartKind.REASONING
 
 
 def inline_reasoning(turn: Message) -> str:
@@ -143,13 +143,13 @@ def drop_reasoning(response: Chat, is_open: bool = False) -> Chat:
     kept = []
     for index, turn in enumerate(response):
         *block, reply = read_turn(turn, is_open and index == 0)
-        if block or (REASONING in turn and reply.kind is Kind.REPLY):
-            turn = past_reasoning({**turn, "content": reply.text.lstrip() if block else reply.text})
+        if block or (REASONING in turn and reply.kind is PartKind.REPLY):
+            turn = as_reply_only({**turn, "content": reply.text.lstrip() if block else reply.text})
         kept.append(turn)
     return _same_if_unchanged(response, kept)
 
 
-def past_reasoning(turn: Message) -> Message:
+def as_reply_only(turn: Message) -> Message:
     """Returns a copy of the message with no reasoning, whose whole content will be read as the reply.
 
     If the content itself starts with a tag such as <think>, the copy gets an empty `reasoning_content` field, which
@@ -159,7 +159,7 @@ def past_reasoning(turn: Message) -> Message:
     return bare | {REASONING: ""} if has_reasoning(bare) else bare
 
 
-def drop_endings(response: Chat, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> Chat:
+def drop_end_tokens(response: Chat, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> Chat:
     """Returns the response without end-of-turn tokens, such as <|im_end|>, at the ends of its assistant messages."""
     kept = []
     for turn in response:
@@ -198,7 +198,7 @@ def _same_if_unchanged(given: Chat, turns: Chat) -> Chat:
     return given if all(map(operator.is_, given, turns)) else turns
 
 
-def _opening_block(text: str, is_open: bool) -> Part | None:
+def _opening_block(text: str, is_open: bool) -> TurnPart | None:
     """Finds the reasoning block at the start of a message's text. A block that never closes takes the whole text."""
     opened = markers.OPENS_BLOCK.match(text)
     form = opened.lastindex if opened else None
@@ -214,7 +214,7 @@ def _opening_block(text: str, is_open: bool) -> Part | None:
     if not (opening or closing or is_open):
         return None
     end = closing.start() if closing else len(text)
-    return Part(Kind.REASONING, text[len(opening) : end], opening, closing[0] if closing else "")
+    return TurnPart(PartKind.REASONING, text[len(opening) : end], opening, closing[0] if closing else "")
 
 
 def _closing_of_unopened(text: str) -> re.Match[str] | None:
@@ -223,7 +223,7 @@ def _closing_of_unopened(text: str) -> re.Match[str] | None:
     return markers.ANY_CLOSING.match(text, end) if end >= 0 and text.find(OPENING, 0, end) < 0 else None
 
 
-def _holds_action(text: str, block: Part, is_answered: bool = False) -> bool:
+def _reasoning_ran_tool(text: str, block: TurnPart, is_answered: bool = False) -> bool:
     """Whether a tool result, or a tool call that got a result, starts inside the reasoning `block` of `text`.
 
     That can happen because verl also runs tool calls that are written within reasoning. `is_answered` means that a
@@ -243,7 +243,7 @@ def _holds_action(text: str, block: Part, is_answered: bool = False) -> bool:
     return min([*starts, call.start() if call else end]) < end
 
 
-def _results(text: str, boundary: re.Pattern[str], starts_open: bool = False) -> Iterator[tuple[int, Part]]:
+def _results(text: str, boundary: re.Pattern[str], starts_open: bool = False) -> Iterator[tuple[int, TurnPart]]:
     """Yields the start index and the content of each span that a tool or a user wrote, in a rollout that is one string.
 
     `boundary` matches the tags that open and close such spans. A tool's output may itself contain a closing tag, so a
@@ -251,8 +251,8 @@ def _results(text: str, boundary: re.Pattern[str], starts_open: bool = False) ->
     """
     opening, closing = (0, 0) if starts_open else None, None
 
-    def span(first: tuple[int, int], last: re.Match[str]) -> tuple[int, Part]:
-        return first[0], Part(Kind.ENVIRONMENT, text[first[1] : last.start()], text[slice(*first)], last[0])
+    def span(first: tuple[int, int], last: re.Match[str]) -> tuple[int, TurnPart]:
+        return first[0], TurnPart(PartKind.ENVIRONMENT, text[first[1] : last.start()], text[slice(*first)], last[0])
 
     for marker in boundary.finditer(text):
         if marker.lastgroup != "opening":
@@ -268,7 +268,7 @@ def _results(text: str, boundary: re.Pattern[str], starts_open: bool = False) ->
 
 def _read_turns(
     reply: str, boundaries: Sequence[re.Pattern[str]], is_later: bool = False, is_answered: bool = False
-) -> list[Part]:
+) -> list[TurnPart]:
     """Splits a rollout's text into the policy's sections and those of tools or users.
 
     The text is split by the first regex in `boundaries`, and then each piece by the remaining regexes. `is_later` means
@@ -283,7 +283,7 @@ def _read_turns(
     for start, result in [*results, (len(reply), None)]:
         text = reply[position:start]
         has_answer = is_answered or result is not None
-        if position and (block := _opening_block(text, False)) and not _holds_action(text, block, has_answer):
+        if position and (block := _opening_block(text, False)) and not _reasoning_ran_tool(text, block, has_answer):
             parts.append(block)
             text = text[len(block.written) :]
         parts += _read_turns(text, boundaries[1:], position > 0, has_answer)
@@ -293,7 +293,7 @@ def _read_turns(
     return parts
 
 
-def _read_calls(reply: str) -> list[Part]:
+def _read_calls(reply: str) -> list[TurnPart]:
     """Splits a reply's text at its tool calls. A tool call or result that never closes extends to the text's end."""
     result = markers.OPENS_RESULT.search(reply)
     text = reply[: result.start() if result else None]
@@ -301,10 +301,10 @@ def _read_calls(reply: str) -> list[Part]:
     position = 0
     while opening := markers.OPENS_CALL.search(text, position):
         closing = markers.CLOSES_CALL.search(text, opening.end())
-        call = Part(
-            Kind.CALL, text[opening.end() : closing and closing.start()], opening[0], closing[0] if closing else ""
+        call = TurnPart(
+            PartKind.CALL, text[opening.end() : closing and closing.start()], opening[0], closing[0] if closing else ""
         )
-        parts += [Part(Kind.REPLY, text[position : opening.start()]), call]
+        parts += [TurnPart(PartKind.REPLY, text[position : opening.start()]), call]
         position = opening.start() + len(call.written)
-    parts.append(Part(Kind.REPLY, text[position:]))
-    return [*parts, Part(Kind.ENVIRONMENT, reply[result.end() :], result[0])] if result else parts
+    parts.append(TurnPart(PartKind.REPLY, text[position:]))
+    return [*parts, TurnPart(PartKind.ENVIRONMENT, reply[result.end() :], result[0])] if result else parts

@@ -18,7 +18,7 @@ import numpy as np
 
 from sidebranch.text.chats import Chat
 from sidebranch.text.messages import REASONING, Message, function_of, with_function
-from sidebranch.text.rollout import Kind, Part, read_flat, text_of
+from sidebranch.text.rollout import PartKind, TurnPart, read_flat, text_of
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN
 from sidebranch.text.tool_text import call_texts
 
@@ -28,10 +28,10 @@ _MIN_TEXT = 32  # Whole turns are dropped rather than shortening the policy's te
 # is written in a message's text keeps this many more characters than a reply does.
 _MIN_NAME = 64
 _CHARACTERS_PER_FIELD = 8  # A JSON object that is truncated to N characters keeps its first N // 8 fields.
-_INTERPOLATIONS = 5  # The search in `_widest` interpolates for up to this many guesses, and then bisects.
+_INTERPOLATIONS = 5  # The search in `_most_characters_each` interpolates for up to this many guesses, and then bisects.
 
 # The most characters that one reply, reasoning block or tool result keeps. Tool calls use the replies' limit.
-_Widths = Mapping[Kind, int]
+_Widths = Mapping[PartKind, int]
 _Span = Callable[[str, int], tuple[int, int]]
 # One tool call or reply of the policy, as (index of the turn, index of the tool call in that turn).
 _Action = tuple[int, int]
@@ -43,7 +43,7 @@ class _Turn:
 
     source: int  # the index, in the response, of the message that this turn came from
     message: Message
-    parts: Sequence[Part]
+    parts: Sequence[TurnPart]
     calls: Sequence[Mapping[str, Any]] = ()
 
     @property
@@ -67,18 +67,18 @@ def fit_rollout(
     position that must not be split, such as a special token.
     """
     # Every text keeps at least one character, since some chat templates reject an empty message.
-    widths = dict.fromkeys((Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT), 1)
+    widths = dict.fromkeys((PartKind.REPLY, PartKind.REASONING, PartKind.ENVIRONMENT), 1)
     cut = partial(_cut, unbroken=unbroken)
-    turns = _within_actions(
+    turns = _drop_turns_to_fit(
         [turn for source, message in enumerate(response) for turn in _turns_in(source, message)],
-        lambda kept: count(cut(kept, {**widths, Kind.REPLY: _MIN_TEXT})) <= limit,
+        lambda kept: count(cut(kept, {**widths, PartKind.REPLY: _MIN_TEXT})) <= limit,
     )
 
-    def count_with(kind: Kind, width: int) -> int:
+    def count_with(kind: PartKind, width: int) -> int:
         return count(cut(turns, {**widths, kind: width}))
 
     for kind, lengths in _lengths(turns).items():
-        widths[kind] = _widest(lengths, partial(count_with, kind), limit)
+        widths[kind] = _most_characters_each(lengths, partial(count_with, kind), limit)
         if widths[kind] < lengths.max():
             break
     return cut(turns, widths)
@@ -97,10 +97,10 @@ def most_that_fit(total: int, fits: Callable[[int], bool]) -> int:
 
 def _turns_in(source: int, message: Message) -> list[_Turn]:
     """Splits a message that may hold a whole rollout as text: after each tool result, and between two tool calls."""
-    runs: list[list[Part]] = [[]]
+    runs: list[list[TurnPart]] = [[]]
     for part in read_flat(message):
         kinds = [each.kind for each in runs[-1]]
-        if Kind.ENVIRONMENT in kinds or (part.kind is Kind.CALL and Kind.CALL in kinds):
+        if PartKind.ENVIRONMENT in kinds or (part.kind is PartKind.CALL and PartKind.CALL in kinds):
             runs.append([])
         runs[-1].append(part)
     *earlier, last = runs
@@ -110,7 +110,7 @@ def _turns_in(source: int, message: Message) -> list[_Turn]:
     ]
 
 
-def _within_actions(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> list[_Turn]:
+def _drop_turns_to_fit(turns: list[_Turn], fits: Callable[[list[_Turn]], bool]) -> list[_Turn]:
     """Drops whole turns and tool calls, but only if the rollout is too long even with every text at its shortest."""
     actions = _by_importance(turns)
     most_answers = max(0 if is_policy else len(list(run)) for is_policy, run in groupby(turns, attrgetter("is_policy")))
@@ -133,7 +133,7 @@ def _by_importance(turns: Sequence[_Turn]) -> list[_Action]:
         (index, number): call
         for index, turn in enumerate(turns)
         if turn.is_policy
-        for number, call in enumerate(call_texts({"tool_calls": turn.calls}) or [text_of(turn.parts, Kind.CALL)])
+        for number, call in enumerate(call_texts({"tool_calls": turn.calls}) or [text_of(turn.parts, PartKind.CALL)])
     }
     distinct = set({call: action for action, call in calls.items() if call}.values())
     *earlier, last = calls
@@ -160,21 +160,23 @@ def _with_actions(turns: Sequence[_Turn], actions: Sequence[_Action], more_answe
     return kept
 
 
-def _lengths(turns: Sequence[_Turn]) -> dict[Kind, np.ndarray]:
+def _lengths(turns: Sequence[_Turn]) -> dict[PartKind, np.ndarray]:
     """Returns the character counts of the rollout's replies, reasoning blocks and tool results, in that order of
     priority.
     """
-    lengths: dict[Kind, list[int]] = {kind: [1] for kind in (Kind.REPLY, Kind.REASONING, Kind.ENVIRONMENT)}
+    lengths: dict[PartKind, list[int]] = {
+        kind: [1] for kind in (PartKind.REPLY, PartKind.REASONING, PartKind.ENVIRONMENT)
+    }
 
     for turn in turns:
-        lengths[Kind.REASONING].append(len(turn.message.get(REASONING, "")))
-        lengths[Kind.REPLY] += (length for call in turn.calls for length in _argument_lengths(call))
+        lengths[PartKind.REASONING].append(len(turn.message.get(REASONING, "")))
+        lengths[PartKind.REPLY] += (length for call in turn.calls for length in _argument_lengths(call))
         for part in turn.parts:
-            lengths.get(part.kind, lengths[Kind.REPLY]).append(len(part.text))
+            lengths.get(part.kind, lengths[PartKind.REPLY]).append(len(part.text))
     return {kind: np.array(values) for kind, values in lengths.items()}
 
 
-def _widest(lengths: np.ndarray, count: Callable[[int], int], limit: int) -> int:
+def _most_characters_each(lengths: np.ndarray, count: Callable[[int], int], limit: int) -> int:
     """Finds how many characters each text may keep, so that the rollout's tokens come within about 1% below `limit`.
 
     `lengths` holds the texts' full lengths, and `count(n)` is the number of tokens if each text keeps n characters. The
@@ -216,17 +218,17 @@ def _cut(turns: Sequence[_Turn], widths: _Widths, unbroken: _Span) -> Chat:
         message = {key: value for key, value in own[0].message.items() if key != "tool_calls"}
         message["content"] = "".join(_cut_part(part, widths, unbroken) for turn in own for part in turn.parts)
         if REASONING in message:
-            message[REASONING] = message[REASONING][: widths[Kind.REASONING]]
+            message[REASONING] = message[REASONING][: widths[PartKind.REASONING]]
         if own[-1].calls:
-            message["tool_calls"] = [_cut_call(call, widths[Kind.REPLY]) for call in own[-1].calls]
+            message["tool_calls"] = [_cut_call(call, widths[PartKind.REPLY]) for call in own[-1].calls]
         chat.append(message)
     return chat
 
 
-def _cut_part(part: Part, widths: _Widths, unbroken: _Span) -> str:
+def _cut_part(part: TurnPart, widths: _Widths, unbroken: _Span) -> str:
     text = part.text
-    width = widths[Kind.REPLY] + _MIN_NAME if part.kind is Kind.CALL else widths[part.kind]
-    if len(text) > width and part.kind is Kind.ENVIRONMENT:
+    width = widths[PartKind.REPLY] + _MIN_NAME if part.kind is PartKind.CALL else widths[part.kind]
+    if len(text) > width and part.kind is PartKind.ENVIRONMENT:
         text = (
             text[: unbroken(text, width // 2)[0]] + _ELLIPSIS + text[unbroken(text, len(text) - (width - 1) // 2)[1] :]
         )

@@ -15,15 +15,15 @@ import numpy as np
 from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints
 from sidebranch.text.chats import Chat, well_formed
-from sidebranch.text.guard import Guard
+from sidebranch.text.guard import DroppedTextCheck
 from sidebranch.text.messages import RESULT_ROLES
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import Pieces
+from sidebranch.text.tokenizing import TokenCache
 from sidebranch.text.tool_text import Escaped, result_text
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Chain:
+class StepSequence:
     """The token ids of a problem and its solution steps, as a process reward model takes them."""
 
     ids: Ints
@@ -43,7 +43,7 @@ class StepLayout(ABC):
         self._bos = np.array([] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id], np.int32)
 
     @abstractmethod
-    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain: ...
+    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: TokenCache) -> StepSequence: ...
 
     def verdict_tokens(self, template: Template) -> list[int]:
         """Returns the ids of the "correct" and "incorrect" tokens, or [] if a head gives the score instead."""
@@ -53,7 +53,7 @@ class StepLayout(ABC):
         """Returns the prompt with anything added that the model was trained to expect, such as a system message."""
         return prompt
 
-    def _tokenise(self, texts: Sequence[str], known: Pieces | None = None) -> list[Ints]:
+    def _tokenise(self, texts: Sequence[str], known: TokenCache | None = None) -> list[Ints]:
         return self._pieces.encode([self._pieces.escape(well_formed(text)) for text in texts], known)
 
 
@@ -66,28 +66,28 @@ class Qwen(StepLayout):
     def complete(self, prompt: Chat) -> Chat:
         return prompt if prompt[0]["role"] == "system" else [self._SYSTEM, *prompt]
 
-    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
+    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: TokenCache) -> StepSequence:
         [marker] = self.markers
         prompt = template.escape(prompt)
         content = Escaped("".join(self._pieces.escape(step) + marker for step in steps))
         response = [{"role": "assistant", "content": content}]
         text = template.render_one_escaped([*prompt, *response])
-        guard = Guard(template.render_one_escaped)
+        guard = DroppedTextCheck(template.render_one_escaped)
         notices = guard.check_prompt(prompt, response, text)
         if content.strip() not in text:
             notices += guard.check_response(prompt, response, text)
         [ids] = template.encode([text], known=known)
-        return Chain(ids, _one_for_each(ids == self._tokenizer.convert_tokens_to_ids(marker), steps), notices)
+        return StepSequence(ids, _one_for_each(ids == self._tokenizer.convert_tokens_to_ids(marker), steps), notices)
 
 
 class Skywork(StepLayout):
-    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
+    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: TokenCache) -> StepSequence:
         problem, newline, *lines = self._tokenise([f"{_as_text(template, prompt)}\n", "\n", *steps], known)
         return _spliced([self._bos, problem], lines, newline[-1:])
 
 
 class Trl(StepLayout):
-    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
+    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: TokenCache) -> StepSequence:
         problem, *texts = self._tokenise([_as_text(template, prompt), *steps], known)
         # The step separator is not escaped, since the user's recipe may set it to a special token.
         [separator] = self._pieces.encode([self._separator], known)
@@ -102,7 +102,7 @@ class Shepherd(StepLayout):
     def verdict_tokens(self, template: Template) -> list[int]:
         return [int(ids[-1]) for ids in self._tokenise(["a +", "a -"])]
 
-    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
+    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: TokenCache) -> StepSequence:
         # SentencePiece adds a space at the start of a text. To avoid that, each step after the first is tokenised
         # behind a dummy prefix, whose ids are then dropped.
         lines = [f"{_as_text(template, prompt)} {steps[0]}", *(f"a{self._TAG}\n{step}" for step in steps[1:])]
@@ -120,7 +120,7 @@ class Rlhflow(StepLayout):
         [position] = _one_for_each(_differences(right, wrong), ["a"])
         return [int(right[position]), int(wrong[position])]
 
-    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: Pieces) -> Chain:
+    def encode(self, template: Template, prompt: Chat, steps: Sequence[str], known: TokenCache) -> StepSequence:
         *earlier, problem = prompt
         if problem["role"] in RESULT_ROLES:
             problem = {"role": "user", "content": result_text(problem)}
@@ -136,8 +136,8 @@ class Rlhflow(StepLayout):
         chats = [[*earlier, *(each for turn in turns for each in (turn, _verdict(sign)))] for sign in "+-"]
         rendered = list(map(template.render_one_escaped, chats))
         right, wrong = template.encode(rendered, known=known)
-        notices = Guard(template.render_one_escaped).check_prompt(chats[0][:-1], chats[0][-1:], rendered[0])
-        return Chain(right, [at - 1 for at in _one_for_each(_differences(right, wrong), steps)], notices)
+        notices = DroppedTextCheck(template.render_one_escaped).check_prompt(chats[0][:-1], chats[0][-1:], rendered[0])
+        return StepSequence(right, [at - 1 for at in _one_for_each(_differences(right, wrong), steps)], notices)
 
 
 LAYOUTS: dict[str, type[StepLayout]] = {
@@ -153,14 +153,14 @@ def _as_text(template: Template, prompt: Chat) -> str:
     return "\n".join(turn["content"] for turn in template.as_plain_turns(prompt))
 
 
-def _spliced(opening: Sequence[Ints], steps: Sequence[Ints], marker: Ints) -> Chain:
+def _spliced(opening: Sequence[Ints], steps: Sequence[Ints], marker: Ints) -> StepSequence:
     """Concatenates the problem's and the steps' token ids, with `marker` after each step.
 
     A step's score is read at the last token of its `marker`.
     """
     _, *ends = accumulate((len(step) + len(marker) for step in steps), initial=sum(map(len, opening)))
     ids = np.concatenate([*opening, *(part for step in steps for part in (step, marker))])
-    return Chain(ids, [end - 1 for end in ends])
+    return StepSequence(ids, [end - 1 for end in ends])
 
 
 def _verdict(sign: str) -> dict[str, str]:

@@ -12,10 +12,10 @@ from sidebranch.text.encoding import TRIAL_RESPONSES, as_scored
 from sidebranch.text.messages import Message
 from sidebranch.text.rollout import has_reasoning, inline_reasoning
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
-from sidebranch.text.step_layouts import Chain, StepLayout
+from sidebranch.text.step_layouts import StepLayout, StepSequence
 from sidebranch.text.tags import escape_tags
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, TokenCache
 from sidebranch.text.tool_text import MARKERS, call_texts, result_text
 from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, fit_prompt, keep_tokens, prompt_room
 
@@ -39,7 +39,7 @@ def given_steps(turn: Message) -> list[str]:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class EncodedSteps:
-    chain: Chain  # The token ids, which end at the position where the last step is scored.
+    chain: StepSequence  # The token ids, which end at the position where the last step is scored.
     steps: Sequence[str]  # The text of each step that is scored, after any truncation.
     is_cut: bool
 
@@ -56,7 +56,7 @@ class StepEncoder:
     drops_reasoning: bool
 
     def encode_rows(self, exchanges: Rows[Exchange], *, fails_fast: bool = False) -> list[EncodedSteps | RowError]:
-        known: Pieces = {}
+        known: TokenCache = {}
         templates: dict[int, Template] = {}
         prompts: dict[tuple[int, int], Chat | RowError] = {}
         # The prompts that have been tested with dummy responses, to see whether an error was the prompt's fault.
@@ -85,7 +85,7 @@ class StepEncoder:
 
         return one_by_one(encode, exchanges, fails_fast=fails_fast)
 
-    def _fit_prompt(self, template: Template, prompt: Chat, known: Pieces) -> Chat:
+    def _fit_prompt(self, template: Template, prompt: Chat, known: TokenCache) -> Chat:
         """Truncates a long prompt without regard to the response, so that all responses to it get the same prompt."""
         if self.truncate:
             return fit_prompt(template, prompt, prompt_room(self.max_length), known)
@@ -93,7 +93,7 @@ class StepEncoder:
             raise self._too_long(TOO_MANY_CHARACTERS)
         return prompt
 
-    def _encode(self, template: Template, prompt: Chat, known: Pieces, exchange: Exchange) -> EncodedSteps:
+    def _encode(self, template: Template, prompt: Chat, known: TokenCache, exchange: Exchange) -> EncodedSteps:
         if self.drops_reasoning and given_steps(turn := exchange.response[0]) and has_reasoning(turn):
             raise InputError("its steps hold reasoning, and dropping that would renumber them; remove it first")
         response = all_good(as_scored([exchange], self.drops_reasoning, template.end_tokens))[0].response
@@ -119,7 +119,7 @@ class StepEncoder:
         kept = bisect_left(chain.positions, self.max_length)
         if not kept or (kept < len(steps) and not self.truncate):
             raise self._too_long(f"{chain.positions[-1] + 1} tokens")
-        chain = Chain(chain.ids[: chain.positions[kept - 1] + 1], chain.positions[:kept], chain.notices)
+        chain = StepSequence(chain.ids[: chain.positions[kept - 1] + 1], chain.positions[:kept], chain.notices)
         is_cut = steps[:kept] != given or prompt != self.layout.complete(exchange.prompt)
         return EncodedSteps(chain, steps[:kept], is_cut)
 

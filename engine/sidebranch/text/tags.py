@@ -9,7 +9,7 @@ from sidebranch.errors import InputError
 _NAME = re.compile(r"[^\s<>/]{1,100}")
 
 # Invisible characters, which could disguise a tag: white space, control and format characters, and other blanks.
-_UNSEEN = (
+_INVISIBLE = (
     r"\s\x00-\x1f\x7f-\x9f\xad\u034f\u0600-\u0605\u061c\u06dd\u070f\u0890\u0891\u08e2\u115f\u1160\u17b4\u17b5"
     r"\u180b-\u180f\u200b-\u200f\u202a-\u202e\u2060-\u206f\u2800\u3164\ufe00-\ufe0f\ufeff\uffa0\ufff0-\ufffb"
     r"\U000110bd\U000110cd\U00013430-\U0001343f\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e0fff"
@@ -55,8 +55,8 @@ def escape_turn_markers(text: str, markers: Collection[str]) -> str:
 @lru_cache(maxsize=64)
 def _tag_pattern(tags: frozenset[str]) -> re.Pattern[str]:
     names = "|".join(map(_padded, sorted(tags)))
-    return re.compile(rf"(?i)<(?=[{_UNSEEN}/]*+(?:{names})(?:[{_UNSEEN}]|(?![\w-])))")
+    return re.compile(rf"(?i)<(?=[{_INVISIBLE}/]*+(?:{names})(?:[{_INVISIBLE}]|(?![\w-])))")
 
 
 def _padded(text: str) -> str:
-    return f"[{_UNSEEN}]*+".join(map(re.escape, text))
+    return f"[{_INVISIBLE}]*+".join(map(re.escape, text))

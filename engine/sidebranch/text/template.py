@@ -19,14 +19,14 @@ from sidebranch.text.chats import Chat, common_start, joined_text, well_formed
 from sidebranch.text.fallbacks import Fallbacks, writes_tools
 from sidebranch.text.markers import CLOSING, END_TOKENS, OPENING, SPLITTING_MARKERS
 from sidebranch.text.messages import Message
-from sidebranch.text.rendering import MARK, SAMPLE, SAMPLE_TOOL, Renderer
+from sidebranch.text.rendering import SAMPLE, SAMPLE_TOOL, SENTINEL, Renderer
 from sidebranch.text.rollout import inline_reasoning, read_turn
-from sidebranch.text.tokenizing import Pieces, PieceTokenizer, SharedStart
+from sidebranch.text.tokenizing import PieceTokenizer, SharedStart, TokenCache
 from sidebranch.text.tool_text import AsText, Escaped, plain_turns, uses_tools, with_tools, write_rounds
 from sidebranch.text.variables import NO_VARIABLES, Variables
 from sidebranch.tracing import named
 
-_MARKED_PROMPT = [{"role": "user", "content": MARK}]
+_MARKED_PROMPT = [{"role": "user", "content": SENTINEL}]
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Template:
     def reply_opening(self) -> str:
         """All the text that the chat template writes between a user message and a completed reply, with any <think>."""
         with suppress(InputError):
-            opening, found, _ = self.after_prompt([{"role": "assistant", "content": MARK}]).partition(MARK)
+            opening, found, _ = self.after_prompt([{"role": "assistant", "content": SENTINEL}]).partition(SENTINEL)
             return opening if found else ""
         return ""
 
@@ -127,12 +127,12 @@ class Template:
     def reply_ending(self) -> str:
         """The text that the chat template writes after a completed reply, such as <|im_end|>."""
         with suppress(InputError):
-            return self.after_prompt([{"role": "assistant", "content": MARK}]).partition(MARK)[2]
+            return self.after_prompt([{"role": "assistant", "content": SENTINEL}]).partition(SENTINEL)[2]
         return ""
 
     def after_prompt(self, response: Chat = ()) -> str:
         """Returns the rendered text that follows a user message: that of `response`, or else the generation prompt."""
-        return self.apply_bare([*_MARKED_PROMPT, *response], is_prompt=not response).partition(MARK)[2]
+        return self.apply_bare([*_MARKED_PROMPT, *response], is_prompt=not response).partition(SENTINEL)[2]
 
     def apply_bare(self, chat: Chat, is_prompt: bool = False) -> str:
         """Applies the model's chat template to the messages exactly as given, with no escaping or rewriting.
@@ -217,7 +217,7 @@ class Template:
         self,
         texts: Sequence[str],
         is_prompt: bool = False,
-        known: Pieces | None = None,
+        known: TokenCache | None = None,
         start: SharedStart | None = None,
     ) -> list[Ints]:
         with named("tokenise"):
@@ -226,7 +226,7 @@ class Template:
             return [self._wrap(ids, is_prompt) for ids in sequences]
         return [np.concatenate([self._opening, ids]) for ids in sequences] if self._conventions.adds_bos else sequences
 
-    def token_starts(self, text: str, ids: Ints, known: Pieces) -> Ints:
+    def token_starts(self, text: str, ids: Ints, known: TokenCache) -> Ints:
         """Returns the character offset in `text` of each token of `ids`. An added BOS has offset 0."""
         starts = self.pieces.starts_in_rendering(text, known)
         after = len(self._ending) if self._joins else 0
@@ -234,7 +234,7 @@ class Template:
         before = len(ids) - after - len(starts)
         return np.concatenate([np.zeros(max(before, 0), np.int32), starts[max(-before, 0) :], [len(text)] * after])
 
-    def count(self, chat: Chat, is_prompt: bool = False, known: Pieces | None = None) -> int:
+    def count(self, chat: Chat, is_prompt: bool = False, known: TokenCache | None = None) -> int:
         return len(self.encode([self.render(chat, is_prompt)], is_prompt, known)[0])
 
     def with_user_turn(self, chat: Chat, text: str) -> Chat:
@@ -245,7 +245,9 @@ class Template:
 
     def turn_ending(self, role: str) -> str:
         """Returns the text, such as <|im_end|>, that the chat template writes after a last message of this role."""
-        return self.render([*SAMPLE[: 2 if role == "user" else 1], {"role": role, "content": MARK}]).rpartition(MARK)[2]
+        return self.render([*SAMPLE[: 2 if role == "user" else 1], {"role": role, "content": SENTINEL}]).rpartition(
+            SENTINEL
+        )[2]
 
     def end_of_turn_token(self, role: str) -> int | None:
         """Returns the special token that ends a turn of this role, or else the tokenizer's EOS."""

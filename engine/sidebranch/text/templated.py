@@ -11,13 +11,19 @@ from functools import cached_property
 
 from sidebranch.errors import InputError
 from sidebranch.text.chats import Chat, Exchange, common_start, joined_text
-from sidebranch.text.guard import Guard
+from sidebranch.text.guard import DroppedTextCheck
 from sidebranch.text.markers import CLOSING
-from sidebranch.text.rendering import MARK
-from sidebranch.text.rollout import drop_reasoning, has_reasoning, opening_cue, opens_reasoning, past_reasoning
+from sidebranch.text.rendering import SENTINEL
+from sidebranch.text.rollout import (
+    as_reply_only,
+    drop_reasoning,
+    has_reasoning,
+    opens_reasoning,
+    trailing_reasoning_tag,
+)
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import Pieces
+from sidebranch.text.tokenizing import TokenCache
 from sidebranch.text.truncation import prompt_room, shorten_text
 
 _LONGEST_ENDING = 64  # How many characters at a text's end are searched for trailing special tokens.
@@ -36,7 +42,7 @@ class ReplyFinder:
         self._renders_again = renders_again or drops_reasoning
         self._drops_reasoning = drops_reasoning
         self._needs_split = needs_split
-        self._guard = Guard(template.after_prompt)
+        self._guard = DroppedTextCheck(template.after_prompt)
         self._texts: dict[int, str] = {}  # Each prompt's text, keyed by the `id()` of its message list.
         self._prompts: dict[str, Chat] = {}
         self._notices: list[str] = []
@@ -103,7 +109,7 @@ class ReplyFinder:
         turns = _as_reply(pieces.strip_trailing_specials(reply.removeprefix(opening).removesuffix(ending)))
         if reply.startswith(opening) and has_reasoning(_as_reply(opening)[0]):
             # The chat template wrote an empty <think></think> first, so any later <think> is part of the reply.
-            turns = list(map(past_reasoning, turns))
+            turns = list(map(as_reply_only, turns))
         turns = drop_reasoning(turns) if self._drops_reasoning else turns
         # The reply holds several rendered turns, so it is not rendered again.
         if pieces.has_special(reply := joined_text(turns)):
@@ -115,7 +121,7 @@ class ReplyFinder:
     def _without_template(self, prompt: str, response: str) -> tuple[str, str]:
         if not self._drops_reasoning or prompt.rstrip().endswith(CLOSING):
             return prompt, response
-        cue = opening_cue(prompt)
+        cue = trailing_reasoning_tag(prompt)
         body = self._template.pieces.strip_trailing_specials(response)
         kept = drop_reasoning(_as_reply(body), is_open=bool(cue))[0]["content"] + response[len(body) :]
         return prompt.removesuffix(cue), kept
@@ -132,7 +138,7 @@ class TemplatedCutter:
     final end-of-turn token.
     """
 
-    def __init__(self, template: Template, limit: int, known: Pieces) -> None:
+    def __init__(self, template: Template, limit: int, known: TokenCache) -> None:
         self._template = template
         self._limit = limit
         self._known = known
@@ -217,11 +223,11 @@ class TemplatedCutter:
         """The text that the chat template writes before each message, in sample chats with and without a system
         message.
         """
-        chat = [{"role": role, "content": MARK} for role in ("system", "user", "assistant", "user")]
+        chat = [{"role": role, "content": SENTINEL} for role in ("system", "user", "assistant", "user")]
         frames = []
         for turns in chat, chat[1:]:
             with suppress(InputError):
-                frames.append(self._template.apply_bare(turns).split(MARK)[:-1])
+                frames.append(self._template.apply_bare(turns).split(SENTINEL)[:-1])
         return [texts for texts in frames if texts]
 
     @cached_property

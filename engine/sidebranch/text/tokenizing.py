@@ -17,7 +17,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from sidebranch.planning.request import TOKEN_BITS, Ints
 
-Pieces = MutableMapping[str, Ints]  # Maps a run of text between two special tokens to its token ids.
+TokenCache = MutableMapping[str, Ints]  # Maps a run of text between two special tokens to its token ids.
 
 # A text longer than `max_length` times this many characters is never tokenised, which bounds the cost of a huge input.
 CHARACTERS_PER_TOKEN = 256
@@ -26,12 +26,14 @@ CHARACTERS_PER_TOKEN = 256
 LIKELY_CHARACTERS_PER_TOKEN = 6
 _LONGEST_TOKEN = 128
 _FIRST = np.zeros(1, np.int32)
-SEAM = 4  # The most tokens that are expected to change, through BPE merges, where two texts are concatenated.
+BOUNDARY_TOKENS = (
+    4  # The most tokens that are expected to change, through BPE merges, where two texts are concatenated.
+)
 # Unicode's White_Space, which the tokenizers library strips. str.strip() would also strip four control characters.
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 
-class Seam(NamedTuple):
+class SplitPoint(NamedTuple):
     """Two adjacent strings, such as "</turn" and ">", between which a long text can be split for tokenising."""
 
     left: str
@@ -43,10 +45,10 @@ class SharedStart:
     """The start of a text with its token ids, cached so that a later text with the same start need not tokenise it
     again.
 
-    The cached text ends between `seam.left` and `seam.right`, where splitting does not change the tokens.
+    The cached text ends between `split_point.left` and `split_point.right`, where splitting does not change the tokens.
     """
 
-    seam: Seam
+    split_point: SplitPoint
     text: str = ""
     ids: Ints = field(default_factory=lambda: np.empty(0, np.int32))
 
@@ -64,7 +66,7 @@ class PieceTokenizer:
         added = backend.get_added_tokens_decoder()
         self._specials = {token.content: token for token in added.values() if token.special}
         self._ids = {token.content: np.array([number], np.int32) for number, token in added.items()}
-        self._seams: dict[Seam, bool] = {}
+        self._can_split: dict[SplitPoint, bool] = {}
         self._names = sorted(self._specials, key=len, reverse=True)
         self._special = re.compile("({})".format("|".join(map(re.escape, self._names)) or "(?!)"))
         self._hidden = [*self._names, *markers]
@@ -103,14 +105,16 @@ class PieceTokenizer:
         """Restores the special tokens and tags that `escape` and `hide_markers` replaced by placeholders."""
         return self._escaped.sub(self._reveal, text) if self._secret in text else text
 
-    def encode(self, texts: Sequence[str], known: Pieces | None = None, start: SharedStart | None = None) -> list[Ints]:
+    def encode(
+        self, texts: Sequence[str], known: TokenCache | None = None, start: SharedStart | None = None
+    ) -> list[Ints]:
         """Tokenises the texts. `known` caches the ids of the text between special tokens, and is read and updated.
 
         `start` caches the ids of a common prefix. A text that begins with that prefix reuses them, if splitting the
         text there does not change its tokens.
         """
         known = {} if known is None else known
-        if start and self._can_cut and self._can_cut_at(start.seam):
+        if start and self._can_cut and self._can_cut_at(start.split_point):
             return [self._encode_from(start, text, known) for text in texts]
         if self._can_cut:
             return self._encode_in_pieces(texts, known)
@@ -144,7 +148,7 @@ class PieceTokenizer:
 
     def strip_leading_specials(self, text: str) -> str:
         """Removes the first few special tokens that open a text, such as BOS."""
-        for _ in range(SEAM):
+        for _ in range(BOUNDARY_TOKENS):
             text = text[found.end() :] if (found := self._special.match(text)) else text
         return text
 
@@ -160,7 +164,7 @@ class PieceTokenizer:
         [encoding] = self._literal.encode_batch([text], add_special_tokens=False)
         return [start for start, _ in encoding.offsets]
 
-    def starts_in_rendering(self, text: str, known: Pieces) -> Ints:
+    def starts_in_rendering(self, text: str, known: TokenCache) -> Ints:
         """Returns the character offset of each token of a rendered chat.
 
         `text` may contain placeholders for escaped special tokens. The offsets refer to the text with those restored.
@@ -197,12 +201,12 @@ class PieceTokenizer:
     def _reveal(self, escaped: re.Match[str]) -> str:
         return self._hidden[int(escaped[1])]
 
-    def _encode_uncut(self, text: str, known: Pieces) -> Ints:
+    def _encode_uncut(self, text: str, known: TokenCache) -> Ints:
         if self._escaped.search(text):
             return self._encode_in_pieces([text], known)[0]
         return np.array(self._whole.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32)
 
-    def _encode_in_pieces(self, texts: Sequence[str], known: Pieces) -> list[Ints]:
+    def _encode_in_pieces(self, texts: Sequence[str], known: TokenCache) -> list[Ints]:
         cut = list(map(self._cut, texts))
         ids = {piece: known.get(piece) for piece in dict.fromkeys(chain.from_iterable(parts[::2] for parts in cut))}
         new = [piece for piece, found in ids.items() if found is None]
@@ -232,11 +236,11 @@ class PieceTokenizer:
             parts[index + 1] = self._not_first + parts[index + 1].lstrip(_WHITE_SPACE if token.rstrip else "")
         return parts
 
-    def _encode_from(self, start: SharedStart, text: str, known: Pieces) -> Ints:
-        if (end := text.rfind("".join(start.seam))) < 0:
+    def _encode_from(self, start: SharedStart, text: str, known: TokenCache) -> Ints:
+        if (end := text.rfind("".join(start.split_point))) < 0:
             return self._encode_in_pieces([text], known)[0]
-        end += len(start.seam.left)
-        if not (start.text and text.startswith(start.text + start.seam.right)):
+        end += len(start.split_point.left)
+        if not (start.text and text.startswith(start.text + start.split_point.right)):
             start.text = text[:end]
             [start.ids] = self._encode_in_pieces([text[:end]], known)
         elif end > len(start.text):
@@ -245,26 +249,28 @@ class PieceTokenizer:
             start.ids = np.concatenate([start.ids, more])
         return np.concatenate([start.ids, *self._encode_in_pieces([self._not_first + text[end:]], known)])
 
-    def _can_cut_at(self, seam: Seam) -> bool:
-        """Whether tokenising `seam.left` and `seam.right` separately gives the same ids as tokenising them joined.
+    def _can_cut_at(self, split_point: SplitPoint) -> bool:
+        """Whether the two strings in `split_point` give the same ids when tokenised separately as when joined.
 
         That holds if a word starts between them, or if no token of the vocabulary could span the boundary.
         """
-        if seam not in self._seams:
-            text = seam.left + seam.right
+        if split_point not in self._can_split:
+            text = split_point.left + split_point.right
             words = self._whole.pre_tokenizer
-            starts_word = words and any(start == len(seam.left) for _, (start, _) in words.pre_tokenize_str(text))
+            starts_word = words and any(
+                start == len(split_point.left) for _, (start, _) in words.pre_tokenize_str(text)
+            )
             # Test only printable ASCII, since byte-level and SentencePiece vocabularies spell other characters
             # differently.
-            left = re.split(r"[^!-~]", seam.left)[-1]
-            right = seam.right[0]
+            left = re.split(r"[^!-~]", split_point.left)[-1]
+            right = split_point.right[0]
             tokens = self._ids if starts_word else self._whole.get_vocab()
             beginnings = tuple(left[start:] + right for start in range(len(left)))
             is_spanned = any(token.startswith(beginnings) or beginnings[0] in token for token in tokens)
             whole = self._encode_in_pieces([text], {})[0]
-            cut = self._encode_from(SharedStart(seam), text, {})
-            self._seams[seam] = not is_spanned and np.array_equal(whole, cut)
-        return self._seams[seam]
+            cut = self._encode_from(SharedStart(split_point), text, {})
+            self._can_split[split_point] = not is_spanned and np.array_equal(whole, cut)
+        return self._can_split[split_point]
 
     def _depends_on_context(self, token: AddedToken) -> bool:
         """Whether this added token can make the tokenizer split a text differently than a regex for its special tokens
@@ -283,7 +289,7 @@ def plain_tokenizer(backend: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-class Frame:
+class SpecialTokenFrame:
     """The special tokens that a tokenizer adds around one text or a pair of texts, such as [CLS] and [SEP].
 
     They are found by tokenising a sample. Each text can then be tokenised and truncated alone, and the special tokens

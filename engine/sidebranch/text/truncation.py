@@ -20,7 +20,7 @@ from sidebranch.text.chats import Chat, joined_text, well_formed
 from sidebranch.text.messages import REASONING, Message, function_of, with_function
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text, most_that_fit
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, Pieces, PieceTokenizer
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, PieceTokenizer, TokenCache
 
 REMEDY = 'shorten it, or pass --overflow truncate (in Python, overflow="truncate")'
 TOO_MANY_CHARACTERS = f"over {CHARACTERS_PER_TOKEN} characters for each allowed token"
@@ -44,7 +44,7 @@ def fit_pair(prompt: Ints, response: Ints, limit: int) -> tuple[Ints, Ints]:
     return kept, response[: limit - len(kept)]
 
 
-def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> Chat:
+def fit_prompt(template: Template, prompt: Chat, limit: int, known: TokenCache) -> Chat:
     """Truncates a prompt to `limit` tokens if it has more, dropping its oldest text first."""
     count = partial(template.count, is_prompt=True, known=known)
     lead = int(prompt[0]["role"] == "system")
@@ -66,7 +66,7 @@ def fit_prompt(template: Template, prompt: Chat, limit: int, known: Pieces) -> C
     return _shorten(template, prompt, count, limit, keep_end=True)
 
 
-def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, known: Pieces) -> Chat:
+def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, known: TokenCache) -> Chat:
     """Truncates a response so that it fits in `limit` tokens with its prompt. `known` caches the prompt's token ids."""
 
     def count(chat: Chat) -> int:

@@ -154,7 +154,7 @@ def is_open(text: str) -> bool:
 
 
 @lru_cache(maxsize=64)
-def closing_of(template: Template) -> str:
+def reasoning_closer(template: Template) -> str:
     """Returns the </think> to append if the chat template's generation prompt opens a <think> block, or else "".
 
     Without it, the judge's answer would be read inside its reasoning, which may start with Yes or A by chance.

@@ -11,12 +11,12 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.config.values import Text
 from sidebranch.errors import Fault, InputError, RowError, check_choice, located
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.call import Call, may_grow
+from sidebranch.rewards.call import Call, may_gain_turns
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
-from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.choices import A_OR_B, check_answers
-from sidebranch.rewards.judging.model import JudgeKeys, JudgeModel, Ruling, describe
+from sidebranch.rewards.judging.model import JudgeAnswer, JudgeKeys, JudgeModel, describe
+from sidebranch.rewards.judging.queries import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.question import Question
 from sidebranch.rewards.results import Result
 from sidebranch.rewards.setup import Setup
@@ -57,7 +57,7 @@ _NO_RIVAL = (
 _Pair = tuple[int, int]  # The indices of responses A and B.
 # One response's comparisons, keyed by the opponent's name. Each has the judge's answer with this response shown first,
 # and with it shown second. The value is None if the opponent could not be scored.
-_Comparisons = dict[str, tuple[Ruling, Ruling] | None]
+_Comparisons = dict[str, tuple[JudgeAnswer, JudgeAnswer] | None]
 
 
 class CompareReward(Evaluator):
@@ -123,9 +123,9 @@ class CompareReward(Evaluator):
         references = each(read_reference, criteria, chunk.columns[self._column], chunk.exchanges.prompts)
         rows = encoder.read(chunk, criteria, references)
         queries = chunk.screen(one_by_one(encode, rows, fails_fast=chunk.fails_fast))
-        grows_from = each(lambda own, grows: len(own[0].ids) if grows else 0, queries, may_grow(chunk))
-        rulings = self._judge.rule_rows(queries, job, grows_from)
-        return each(lambda row, pair: self._result(chunk, row, {"reference": (pair[0], pair[1])}), rows, rulings)
+        grows_from = each(lambda own, grows: len(own[0].ids) if grows else 0, queries, may_gain_turns(chunk))
+        judge_answers = self._judge.ask_rows(queries, job, grows_from)
+        return each(lambda row, pair: self._result(chunk, row, {"reference": (pair[0], pair[1])}), rows, judge_answers)
 
     def _against_rivals(self, chunk: Call, criteria: Rows[list[str]], job: Job) -> Rows[Result]:
         groups = chunk.groups(self._group_by)
@@ -144,14 +144,14 @@ class CompareReward(Evaluator):
         }
         queries = self._encode_comparisons(rows, rivals, encoder, chunk.fails_fast)
         chunk.screen(rows)
-        rulings = dict(zip(queries, self._judge.rule(list(queries.values()), job), strict=True))
-        self._fail_invalid_responses(rows, rivals, rulings, encoder, job)
+        judge_answers = dict(zip(queries, self._judge.ask(list(queries.values()), job), strict=True))
+        self._fail_invalid_responses(rows, rivals, judge_answers, encoder, job)
 
         def result(index: int, row: JudgedResponse) -> Result | RowError:
             comparisons: _Comparisons = {}
             for name, rival in rivals[index].items():
                 if not isinstance(other := rows[rival], RowError):
-                    [first, second] = all_good([rulings[index, rival], rulings[rival, index]])
+                    [first, second] = all_good([judge_answers[index, rival], judge_answers[rival, index]])
                     comparisons[name] = first, second
                 elif other.fault is Fault.RESPONSE and chunk.on_error.is_training:
                     comparisons[name] = None
@@ -220,7 +220,7 @@ class CompareReward(Evaluator):
         self,
         rows: list[JudgedResponse | RowError],
         rivals: dict[int, dict[str, int]],
-        rulings: dict[_Pair, Ruling | RowError],
+        judge_answers: dict[_Pair, JudgeAnswer | RowError],
         encoder: QueryEncoder,
         job: Job,
     ) -> None:
@@ -230,13 +230,15 @@ class CompareReward(Evaluator):
         with a dummy response, to see whether it fails alone. So is a response whose opponents have all failed, so that
         it cannot win without the judge reading it.
         """
-        invalid = {pair: ruling for pair, ruling in rulings.items() if isinstance(ruling, RowError)}
-        judged = {at for pair in rulings for at in pair}
+        invalid = {
+            pair: judge_answer for pair, judge_answer in judge_answers.items() if isinstance(judge_answer, RowError)
+        }
+        judged = {at for pair in judge_answers for at in pair}
         unread = {index for index in rivals if rivals[index] and index not in judged}
         if not (suspects := sorted(unread.union(*invalid))):
             return
         probes = each(partial(self._probe, encoder), [rows[index] for index in suspects])
-        for index, outcome in zip(suspects, self._judge.rule_rows(probes, job), strict=True):
+        for index, outcome in zip(suspects, self._judge.ask_rows(probes, job), strict=True):
             if isinstance(outcome, RowError):
                 rows[index] = outcome
         while invalid := {pair: error for pair, error in invalid.items() if not first_error(rows[at] for at in pair)}:
@@ -254,24 +256,26 @@ class CompareReward(Evaluator):
         )
 
     def _result(self, chunk: Call, row: JudgedResponse, comparisons: _Comparisons) -> Result:
-        rulings = {
-            key: ruling
+        judge_answers = {
+            key: judge_answer
             for name, comparison in comparisons.items()
-            for key, ruling in zip((name, f"{name}.swapped"), comparison or (), strict=False)
+            for key, judge_answer in zip((name, f"{name}.swapped"), comparison or (), strict=False)
         }
         # A response wins against an opponent that could not be scored. If this reward has a negative weight in a sum,
         # it loses instead, so that the failed opponent is always worse off.
-        walkover = 0.0 if chunk.is_penalty else 1.0
+        by_default = 0.0 if chunk.is_penalty else 1.0
         chances = {
-            name: walkover if comparison is None else _chance(comparison) for name, comparison in comparisons.items()
+            name: by_default if comparison is None else _chance(comparison) for name, comparison in comparisons.items()
         }
         details = (
-            describe(rulings, parts={name: chances[name] / len(chances) for name in chances}) if chunk.explain else None
+            describe(judge_answers, parts={name: chances[name] / len(chances) for name in chances})
+            if chunk.explain
+            else None
         )
-        notices = self._judge.notices(row, rulings.values())
+        notices = self._judge.notices(row, judge_answers.values())
         return Result(fmean(chances.values()) if chances else _UNOPPOSED, details=details, notices=notices)
 
 
-def _chance(comparison: tuple[Ruling, Ruling]) -> float:
+def _chance(comparison: tuple[JudgeAnswer, JudgeAnswer]) -> float:
     """Returns a response's probability of winning, averaged over both orders to cancel the judge's position bias."""
     return (comparison[0].value + 1 - comparison[1].value) / 2

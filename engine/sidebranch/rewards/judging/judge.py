@@ -9,14 +9,14 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import RowError, located
 from sidebranch.planning.request import common_prefix
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.call import Call, may_grow
+from sidebranch.rewards.call import Call, may_gain_turns
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.judging import criteria
-from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.choices import YES_OR_NO, Choices, check_answers
 from sidebranch.rewards.judging.criteria import Rubric
-from sidebranch.rewards.judging.model import JudgeKeys, JudgeModel, Ruling, describe
+from sidebranch.rewards.judging.model import JudgeAnswer, JudgeKeys, JudgeModel, describe
+from sidebranch.rewards.judging.queries import EncodedQuery, JudgedResponse, Query, QueryEncoder
 from sidebranch.rewards.judging.question import Question
 from sidebranch.rewards.results import Details, Result
 from sidebranch.rewards.setup import Setup
@@ -92,15 +92,15 @@ class JudgeReward(Evaluator):
         def encode(row: JudgedResponse, own: list[str]) -> list[EncodedQuery]:
             return encoder.encode([Query(row, [row.response], text) for text in own])
 
-        def result(row: JudgedResponse, rubric: Rubric, rulings: list[Ruling]) -> Result:
-            terms = criteria.terms(rubric, [ruling.value for ruling in rulings])
+        def result(row: JudgedResponse, rubric: Rubric, judge_answers: list[JudgeAnswer]) -> Result:
+            terms = criteria.terms(rubric, [judge_answer.value for judge_answer in judge_answers])
             parts = dict(zip(self.traits.parts, terms.tolist(), strict=False))
-            details = self._describe(rubric, rulings, terms) if chunk.explain else None
-            return Result(float(terms.sum()), parts, details, self._judge.notices(row, rulings))
+            details = self._describe(rubric, judge_answers, terms) if chunk.explain else None
+            return Result(float(terms.sum()), parts, details, self._judge.notices(row, judge_answers))
 
         queries = chunk.screen(one_by_one(encode, rows, texts, fails_fast=chunk.fails_fast))
-        grows_from = each(lambda own, grows: _shared_length(own) if grows else 0, queries, may_grow(chunk))
-        return each(result, rows, rubrics, self._judge.rule_rows(queries, job, grows_from))
+        grows_from = each(lambda own, grows: _shared_length(own) if grows else 0, queries, may_gain_turns(chunk))
+        return each(result, rows, rubrics, self._judge.ask_rows(queries, job, grows_from))
 
     def _rubrics(self, call: Call) -> Rows[Rubric]:
         def read(cell: Cell) -> Rubric:
@@ -112,10 +112,13 @@ class JudgeReward(Evaluator):
 
         return each(read, call.columns[self._column]) if self._column else [self._criteria] * len(call)
 
-    def _describe(self, rubric: Rubric, rulings: list[Ruling], terms: np.ndarray) -> Details:
-        names, verdicts = [criterion.name for criterion in rubric], [ruling.value for ruling in rulings]
+    def _describe(self, rubric: Rubric, judge_answers: list[JudgeAnswer], terms: np.ndarray) -> Details:
+        names, verdicts = (
+            [criterion.name for criterion in rubric],
+            [judge_answer.value for judge_answer in judge_answers],
+        )
         return describe(
-            dict(zip(names, rulings, strict=True)),
+            dict(zip(names, judge_answers, strict=True)),
             parts=dict(list(zip(names, terms.astype(np.float32).tolist(), strict=True))[len(self._criteria) :]),
             weakest=criteria.weakest(rubric, verdicts, self._judge.choices.bounds),
         )

@@ -14,10 +14,10 @@ from sidebranch.config.values import Number, Text
 from sidebranch.errors import RowError, located
 from sidebranch.planning.request import Floats, Generated, Generation, Ints, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS
-from sidebranch.rewards.judging.asking import EncodedQuery, JudgedResponse
 from sidebranch.rewards.judging.choices import Choices, is_open
+from sidebranch.rewards.judging.queries import EncodedQuery, JudgedResponse
 from sidebranch.rewards.results import UNFINISHED, Details, Notice, text_notices
-from sidebranch.rewards.sampling import SamplingKeys, read_samples, reserving
+from sidebranch.rewards.sampling import SamplingKeys, read_samples, with_reserved_tokens
 from sidebranch.rewards.setup import Setup
 from sidebranch.rows import Rows, each, first_error, good, together
 from sidebranch.runtime.job import Job
@@ -43,7 +43,7 @@ class JudgeKeys(ModelKeys, SamplingKeys):
 
 
 @dataclass(frozen=True)
-class Ruling:
+class JudgeAnswer:
     """An LLM judge's answer to one question.
 
     `value` is the expected score over the allowed answers. `sequences` holds the token ids of each sample, and `texts`
@@ -84,49 +84,51 @@ class JudgeModel:
             room += self._sampling_params.max_new_tokens + len(self._closing_cue)
         elif unused := recipe.settings.keys() & {"samples", *SamplingKeys.model_fields} - {"max_new_tokens"}:
             raise recipe.error(f"{min(unused)} is for a judge that reasons first; set max_new_tokens too")
-        self.encoder = reserving(encoder, room, recipe, model)
+        self.encoder = with_reserved_tokens(encoder, room, recipe, model)
         self.counts = (*MODEL_COUNTS, UNFINISHED) if self.reasons else MODEL_COUNTS
 
     def load(self, setup: Setup) -> None:
         """Loads the judge's weights. That is slow, so a reward calls this only after validating its recipe."""
         [self._model] = setup.load_models([self._role], self._decoding)
 
-    def rule_rows(
+    def ask_rows(
         self, rows: Rows[Sequence[EncodedQuery]], job: Job, grows_from: Rows[int] = ()
-    ) -> list[list[Ruling] | RowError]:
+    ) -> list[list[JudgeAnswer] | RowError]:
         """Asks the judge the questions about each response. A response fails if any of its questions does.
 
         `grows_from` has, for each response, how many leading tokens to keep in the prefix cache in case the response
         later gains turns, or 0.
         """
         hints = each(lambda row, hint: [hint] * len(row), rows, grows_from or [0] * len(rows))
-        rulings = iter(self.rule(list(chain.from_iterable(good(rows))), job, list(chain.from_iterable(good(hints)))))
+        judge_answers = iter(
+            self.ask(list(chain.from_iterable(good(rows))), job, list(chain.from_iterable(good(hints))))
+        )
 
-        def take(row: Sequence[EncodedQuery]) -> list[Ruling] | RowError:
-            own = [next(rulings) for _ in row]
+        def take(row: Sequence[EncodedQuery]) -> list[JudgeAnswer] | RowError:
+            own = [next(judge_answers) for _ in row]
             return first_error(own) or good(own)
 
         return each(take, rows)
 
-    def rule(
+    def ask(
         self, queries: Sequence[EncodedQuery], job: Job, grows_from: Sequence[int] = ()
-    ) -> list[Ruling | RowError]:
+    ) -> list[JudgeAnswer | RowError]:
         hints = grows_from or [0] * len(queries)
         if self.reasons:
-            return self._rule_after_reasoning(queries, job, hints)
+            return self._ask_with_reasoning(queries, job, hints)
         results = job.run(
             [self._requests(query, [query.ids], hint) for query, hint in zip(queries, hints, strict=True)]
         )
         verdicts = together(lambda rows: self.choices.verdicts([values for row in rows for values in row]), results)
-        return each(lambda query, value: Ruling(value, [query.ids]), queries, verdicts)
+        return each(lambda query, value: JudgeAnswer(value, [query.ids]), queries, verdicts)
 
-    def notices(self, row: JudgedResponse, rulings: Iterable[Ruling]) -> tuple[Notice, ...]:
+    def notices(self, row: JudgedResponse, judge_answers: Iterable[JudgeAnswer]) -> tuple[Notice, ...]:
         notices = text_notices((), row.is_cut, self.encoder.max_length)
-        return (*notices, _UNFINISHED) if any(ruling.is_unfinished for ruling in rulings) else notices
+        return (*notices, _UNFINISHED) if any(judge_answer.is_unfinished for judge_answer in judge_answers) else notices
 
-    def _rule_after_reasoning(
+    def _ask_with_reasoning(
         self, queries: Sequence[EncodedQuery], job: Job, grows_from: Sequence[int]
-    ) -> list[Ruling | RowError]:
+    ) -> list[JudgeAnswer | RowError]:
         seed_of = self._sampling_params.seed_of
         sequences = dict[int, list[Ints]]()
         generations = [
@@ -147,7 +149,7 @@ class JudgeModel:
             sequences[index] = [self._with_cue(queries[index], reasoning) for reasoning in reasons]
             return self._requests(queries[index], sequences[index], grows_from[index])
 
-        def ruling(index: int, reasons: list[Generated], results: list[Floats]) -> Ruling | RowError:
+        def judge_answer(index: int, reasons: list[Generated], results: list[Floats]) -> JudgeAnswer | RowError:
             """Averages the judge's score over its reasoning samples.
 
             A sample that ends in none of the allowed answers is ignored, unless all do.
@@ -157,9 +159,9 @@ class JudgeModel:
                 return error
             texts = [self._pieces.decode(reasoning.text_tokens).strip() for reasoning in reasons]
             is_unfinished = any(reasoning.text_end == len(reasoning.tokens) for reasoning in reasons)
-            return Ruling(fmean(values), sequences[index], texts, is_unfinished)
+            return JudgeAnswer(fmean(values), sequences[index], texts, is_unfinished)
 
-        return each(ruling, range(len(queries)), *job.run_then(generations, ask_for_verdicts))
+        return each(judge_answer, range(len(queries)), *job.run_then(generations, ask_for_verdicts))
 
     def _requests(self, query: EncodedQuery, sequences: Sequence[Ints], grows_from: int) -> list[Request]:
         return [
@@ -175,7 +177,7 @@ class JudgeModel:
         return np.concatenate([reasoning.tokens[: reasoning.text_end], cue])
 
 
-def describe(rulings: Mapping[str, Ruling], **details: Any) -> Details:
+def describe(judge_answers: Mapping[str, JudgeAnswer], **details: Any) -> Details:
     """Collects the judge's token ids and reasoning texts for `explain`.
 
     They are keyed by the question's name. Samples after the first are keyed NAME.1, NAME.2 and so on.
@@ -184,6 +186,14 @@ def describe(rulings: Mapping[str, Ruling], **details: Any) -> Details:
     def named(name: str, values: Sequence[Any]) -> dict[str, Any]:
         return {f"{name}.{sample}" if sample else name: value for sample, value in enumerate(values)}
 
-    texts = {key: text for name, ruling in rulings.items() for key, text in named(name, ruling.texts).items()}
-    sequences = {key: ids for name, ruling in rulings.items() for key, ids in named(name, ruling.sequences).items()}
+    texts = {
+        key: text
+        for name, judge_answer in judge_answers.items()
+        for key, text in named(name, judge_answer.texts).items()
+    }
+    sequences = {
+        key: ids
+        for name, judge_answer in judge_answers.items()
+        for key, ids in named(name, judge_answer.sequences).items()
+    }
     return Details(texts=texts, token_ids=sequences, **details)

@@ -18,18 +18,18 @@ from sidebranch.errors import InputError, one_line
 from sidebranch.text.chats import Chat
 from sidebranch.text.markers import CLOSING, OPENING
 from sidebranch.text.messages import Message
-from sidebranch.text.rendering import MARK
+from sidebranch.text.rendering import SENTINEL
 from sidebranch.text.rollout import inline_reasoning
 from sidebranch.text.tags import escape_tags, escape_turn_markers
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import Seam
+from sidebranch.text.tokenizing import SplitPoint
 from sidebranch.text.tool_text import as_json, call_texts, escape_markers
 
 _JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 _ENCLOSING_TAG = re.compile(r"<([\w-]+)>\s*\{\{")
 
 _TURN = "turn"
-AFTER_TURN = Seam(f"\n</{_TURN}", ">")
+AFTER_TURN = SplitPoint(f"\n</{_TURN}", ">")
 _MARKER = re.compile(r"<<[^<>\s]+>>|<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
@@ -89,8 +89,8 @@ class Question:
 
     def count_uses(self, columns: Mapping[str, Any]) -> tuple[int, int]:
         """Returns how many times the template writes the prompt, and how many times it writes any response."""
-        text = self.write(JudgedText(f"{MARK}0", [f"{MARK}1"] * len(self.slots), columns), "")
-        return text.count(f"{MARK}0"), text.count(f"{MARK}1")
+        text = self.write(JudgedText(f"{SENTINEL}0", [f"{SENTINEL}1"] * len(self.slots), columns), "")
+        return text.count(f"{SENTINEL}0"), text.count(f"{SENTINEL}1")
 
 
 def _named_columns(tree: nodes.Template) -> list[str]:

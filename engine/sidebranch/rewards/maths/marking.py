@@ -7,9 +7,9 @@ from itertools import chain, product
 from sidebranch.rewards.maths.checker import MOST_BYTES, SECONDS, Checker, Pair
 from sidebranch.rewards.results import COUNT, UNCHECKED, Notice
 from sidebranch.text.answers import Answer
-from sidebranch.text.maths import Form, Reading, letters, read_answer, read_gold
+from sidebranch.text.maths import Form, Interpretation, letters, read_answer, read_gold
 
-Readings = tuple[Reading, ...]
+Interpretations = tuple[Interpretation, ...]
 
 # For speed, an answer is compared with the correct answer as plain text only if it is at most twice as long, plus this
 # many characters of markup.
@@ -34,7 +34,7 @@ def describe_unchecked(count: int, total: int) -> str:
     return GAVE_UP.describe(count, total)
 
 
-def worker_text(reading: Reading) -> str:
+def worker_text(reading: Interpretation) -> str:
     return reading.text if reading.form is Form.PROSE else f"\\boxed{{{reading.text}}}"
 
 
@@ -69,7 +69,7 @@ def mark(
     return [marks[row] for row in rows]
 
 
-def _pairs(gold: Readings, answer: Readings) -> list[Pair]:
+def _pairs(gold: Interpretations, answer: Interpretations) -> list[Pair]:
     """Returns the (correct answer, response's answer) formulas that Math-Verify must compare.
 
     If the response has no comparable formula, the correct answer is paired with "", to test whether it parses.
@@ -82,7 +82,7 @@ def _pairs(gold: Readings, answer: Readings) -> list[Pair]:
     return pairs
 
 
-def _have_same_words(gold: Readings, answer: Readings) -> bool:
+def _have_same_words(gold: Interpretations, answer: Interpretations) -> bool:
     return any(
         Form.WORDS in (right.form, given.form)
         and Form.PROSE not in (right.form, given.form)

@@ -12,7 +12,7 @@ from sidebranch.rewards.maths.checker import Checker, MathVerdict
 from sidebranch.rewards.maths.marking import worker_text
 from sidebranch.rewards.results import sigmoid
 from sidebranch.text.answers import Answer, find_answer
-from sidebranch.text.maths import Form, Reading, letters, read_ballot
+from sidebranch.text.maths import Form, Interpretation, letters, read_ballot
 from sidebranch.text.rollout import last_turn, text_of
 from sidebranch.text.units import Unit, are_compatible
 
@@ -58,7 +58,7 @@ def group_answers(checker: Checker, answers: Sequence[Answer]) -> tuple[list[str
     verdicts = {text: each for (text, _), each in checker.compare((text, None) for text in texts.values()).items()}
     formulas = _name_formulas(checker, {text: each for text, each in verdicts.items() if each.gold is not None})
     spellings: dict[str, str] = {}
-    groups: dict[str, list[Reading]] = defaultdict(list)
+    groups: dict[str, list[Interpretation]] = defaultdict(list)
     for ballot in filter(None, ballots):
         if ballot.form is Form.WORDS:
             groups[spellings.setdefault(letters(ballot), ballot.text)].append(ballot)
@@ -92,7 +92,7 @@ def _name_formulas(checker: Checker, verdicts: Mapping[str, MathVerdict]) -> dic
     return names
 
 
-def _split_by_unit(name: str, ballots: Sequence[Reading]) -> dict[Reading, str]:
+def _split_by_unit(name: str, ballots: Sequence[Interpretation]) -> dict[Interpretation, str]:
     """Relabels answers of equal value by their units, so 5 km differs from 5 cm. A bare 5 joins the commoner unit."""
     counts = Counter(ballot.unit for ballot in ballots if ballot.unit)
     leaders: list[Unit] = []

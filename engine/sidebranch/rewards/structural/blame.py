@@ -20,7 +20,7 @@ _STORED = "mean_contributions.json"
 
 # For one response: each side branch's effect on the score minus that branch's mean effect, and the name of the branch
 # that is furthest below its mean, if any.
-Blame = tuple[dict[str, float], str | None]
+BranchDiagnosis = tuple[dict[str, float], str | None]
 
 
 def save_means(means: Mapping[str, float], folder: Path) -> None:
@@ -38,21 +38,21 @@ def read_means(checkpoint: "Checkpoint", names: Sequence[str]) -> list[float] | 
     return None if means is None else means.tolist()
 
 
-def assign_blame(
+def diagnose_branches(
     names: Sequence[str], contributions: Floats, means: Sequence[float] | None, groups: Sequence[Sequence[int]]
-) -> list[Blame]:
+) -> list[BranchDiagnosis]:
     """Returns, for each response, every side branch's effect on the score relative to its mean, and the worst branch.
 
     `contributions` is [responses, branches]: the score minus the score without that branch's text. `groups` lists the
     indices of each prompt's responses. If `means` is None, each prompt's own mean is used.
     """
-    blame: dict[int, Blame] = {}
+    diagnoses: dict[int, BranchDiagnosis] = {}
     for group in groups:
         rows = contributions[list(group)].astype(np.float64)
         if means is None and len(group) == 1:
-            blame[group[0]] = {}, names[int(rows.argmin())]
+            diagnoses[group[0]] = {}, names[int(rows.argmin())]
             continue
         for index, row in zip(group, rows - (rows.mean(0) if means is None else means), strict=True):
             weakest = names[int(row.argmin())] if row.min() < 0 else None
-            blame[index] = dict(zip(names, row.tolist(), strict=True)), weakest
-    return [blame[index] for index in range(len(contributions))]
+            diagnoses[index] = dict(zip(names, row.tolist(), strict=True)), weakest
+    return [diagnoses[index] for index in range(len(contributions))]

@@ -16,8 +16,8 @@ from sidebranch.errors import InputError
 from sidebranch.models.hosted.architecture import HostedArchitecture
 from sidebranch.models.hosted.recurrent import RECURRENT_LAYER_TYPES
 from sidebranch.planning.request import Generation, Ints, common_prefix
-from sidebranch.rewards.judging.choices import closing_of
-from sidebranch.rewards.sampling import read_sampling_params, reserving, turn_length
+from sidebranch.rewards.judging.choices import reasoning_closer
+from sidebranch.rewards.sampling import read_sampling_params, turn_length, with_reserved_tokens
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.structural.branches import read_branches, read_layout
 from sidebranch.rewards.structural.writer import BranchWriter
@@ -25,7 +25,7 @@ from sidebranch.rows import Rows, each
 from sidebranch.runtime.paths import DecoderCheckpoint
 from sidebranch.text.chats import Chat, Exchange
 from sidebranch.text.encoding import Encoded
-from sidebranch.text.tokenizing import Pieces
+from sidebranch.text.tokenizing import TokenCache
 
 _NOTES = "Notes on the last response:\n\n"
 
@@ -57,10 +57,10 @@ class BranchReader:
         turns = self._turns(dict.fromkeys(self.names, "a"))
         layout = max(turn_length(encoder.template, turn, is_prompt=bool(questions)) for turn in turns)
         if questions:
-            layout += len(encoder.template.pieces.token_starts(closing_of(encoder.template)))
-        self.encoder = reserving(encoder, layout + texts + reply_length, recipe, setup.model)
+            layout += len(encoder.template.pieces.token_starts(reasoning_closer(encoder.template)))
+        self.encoder = with_reserved_tokens(encoder, layout + texts + reply_length, recipe, setup.model)
 
-    def fit(self, exchanges: Sequence[Exchange], known: Pieces | None = None, *, fails_fast: bool) -> Rows[Encoded]:
+    def fit(self, exchanges: Sequence[Exchange], known: TokenCache | None = None, *, fails_fast: bool) -> Rows[Encoded]:
         """Tokenises each chat for the reward model, truncated if allowed to fit both that model and the generator.
 
         `known` is a text-to-token-ids cache, so that each prompt is tokenised once.
@@ -95,7 +95,11 @@ class BranchReader:
         return each(with_forks, groups, self.writer.encoder.encode_rows(exchanges))
 
     def read(
-        self, exchange: Exchange, texts: Sequence[str], left_out: Sequence[Collection[str]], known: Pieces | None = None
+        self,
+        exchange: Exchange,
+        texts: Sequence[str],
+        left_out: Sequence[Collection[str]],
+        known: TokenCache | None = None,
     ) -> tuple[list[Ints], bool]:
         """Tokenises the chat followed by `texts`, the analyses that its side branches generated.
 
@@ -116,7 +120,7 @@ class BranchReader:
         named = dict(zip(self.names, texts, strict=True))
         subsets = [{name: text for name, text in named.items() if name not in absent} for absent in left_out]
         chat: Chat = [*exchange.prompt, *exchange.response]
-        closing = closing_of(template) if self._questions else ""
+        closing = reasoning_closer(template) if self._questions else ""
         return [
             template.render(template.with_user_turn(chat, turn) if turn else chat, bool(self._questions)) + closing
             for kept in subsets

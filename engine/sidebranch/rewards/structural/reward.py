@@ -29,7 +29,7 @@ from sidebranch.rewards.results import Details, Notice, Result, notices_of
 from sidebranch.rewards.sampling import SamplingKeys, merge_sampling
 from sidebranch.rewards.scalar import head_position
 from sidebranch.rewards.setup import Setup
-from sidebranch.rewards.structural.blame import Blame, assign_blame, read_means
+from sidebranch.rewards.structural.blame import BranchDiagnosis, diagnose_branches, read_means
 from sidebranch.rewards.structural.branches import adapter_folders, merge_branches
 from sidebranch.rewards.structural.reader import BranchReader
 from sidebranch.rewards.traits import Traits
@@ -37,7 +37,7 @@ from sidebranch.rows import Rows, all_good, each, first_error
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
 from sidebranch.text.encoding import Encoded
-from sidebranch.text.tokenizing import Pieces
+from sidebranch.text.tokenizing import TokenCache
 
 _CRITERION = criteria.Criterion("helpful", "The response is correct and helpful.")
 _REMEDY = f"if the model reasons first, set {NO_THINKING}; or else spell the choices as the model would write them"
@@ -188,7 +188,7 @@ class StructuralReward(Evaluator):
         reader = self._reader
         writer = self._reader.writer
         max_length = self._reader.encoder.max_length
-        known: Pieces = {}
+        known: TokenCache = {}
         encoded = reader.fit(chunk.exchanges, known, fails_fast=chunk.fails_fast)
         generations = reader.generations(each(attrgetter("exchange"), encoded), self._generator)
         left_out = [(), *((name,) for name in reader.names if chunk.explain)]
@@ -208,27 +208,29 @@ class StructuralReward(Evaluator):
             if not chunk.explain:
                 return Result(float(values[0]), notices=notices)
             parts = dict(zip(reader.names, (values[0] - values[1:]).tolist(), strict=True))
-            return Result(float(values[0]), parts, self._describe(branches, sequences[index], blame[index]), notices)
+            return Result(
+                float(values[0]), parts, self._describe(branches, sequences[index], diagnoses[index]), notices
+            )
 
         written, outputs = job.run_then(generations, score, chunk.screen)
         # Each response has its score and, under `explain`, one more for each side branch, computed with that branch's
         # generated text left out.
         scores = each(self._scorer.scores, outputs)
-        blame = self._assign_blame(chunk, scores) if chunk.explain else {}
+        diagnoses = self._diagnose_branches(chunk, scores) if chunk.explain else {}
         return each(result, range(len(chunk)), encoded, written, scores)
 
-    def _assign_blame(self, chunk: Call, scores: Rows[Floats]) -> dict[int, Blame]:
+    def _diagnose_branches(self, chunk: Call, scores: Rows[Floats]) -> dict[int, BranchDiagnosis]:
         scored = {index: values for index, values in enumerate(scores) if not isinstance(values, RowError)}
         contributions = np.array([values[0] - values[1:] for values in scored.values()])  # [responses, branches]
         groups = chunk.select(list(scored)).groups()
-        return dict(zip(scored, assign_blame(self._reader.names, contributions, self._means, groups), strict=True))
+        return dict(zip(scored, diagnose_branches(self._reader.names, contributions, self._means, groups), strict=True))
 
     def _requests(self, sequences: Sequence[Ints], prompt_length: int) -> list[Request]:
         return [request for ids in sequences for request in self._scorer.requests(ids, prompt_length, self._model)]
 
-    def _describe(self, written: Sequence[Generated], read: Sequence[Ints], blame: Blame) -> Details:
+    def _describe(self, written: Sequence[Generated], read: Sequence[Ints], diagnosis: BranchDiagnosis) -> Details:
         by_name = dict(zip(self._reader.names, written, strict=True))
-        (relative, weakest) = blame
+        relative, weakest = diagnosis
         return Details(
             texts={name: self._reader.writer.text(result) for name, result in by_name.items()},
             token_ids={name: result.tokens for name, result in by_name.items()}

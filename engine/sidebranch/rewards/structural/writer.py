@@ -13,7 +13,7 @@ from sidebranch.checkpoints.adapters import Adapter
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError, ModelError
 from sidebranch.planning.request import Generated, Generation, Ints, Readout
-from sidebranch.rewards.sampling import SamplingParams, encode_open, reserving, turn_length
+from sidebranch.rewards.sampling import SamplingParams, encode_for_generation, turn_length, with_reserved_tokens
 from sidebranch.rewards.structural.branches import SideBranch, read_layout
 from sidebranch.rewards.structural.knowledge import Knowledge
 from sidebranch.rows import Rows, each
@@ -23,7 +23,7 @@ from sidebranch.runtime.weight_checks import read_adapter_for
 from sidebranch.text.chats import Chat, Exchange
 from sidebranch.text.encoding import ChatEncoder
 from sidebranch.text.rendering import SAMPLE
-from sidebranch.text.tokenizing import SEAM
+from sidebranch.text.tokenizing import BOUNDARY_TOKENS
 
 # The most passages to retrieve for a response, and the most tokens that they may take. Do not change these: saved
 # models were trained with them.
@@ -55,9 +55,9 @@ class BranchWriter:
 
         # Reserve room for the longest possible retrieved passages, so that all responses to a prompt are truncated
         # alike.
-        passages = _PASSAGE_TOKENS + SEAM if self._knowledge and encoder.truncate else 0
+        passages = _PASSAGE_TOKENS + BOUNDARY_TOKENS if self._knowledge and encoder.truncate else 0
         longest = max(turn + (passages if branch.retrieve else 0) for turn, branch in zip(turns, branches, strict=True))
-        self.encoder = reserving(encoder, longest + sampling_params.max_new_tokens, recipe, model)
+        self.encoder = with_reserved_tokens(encoder, longest + sampling_params.max_new_tokens, recipe, model)
         self.role = Role(model, {Readout.NEXT_TOKEN}, self._adapters)
         self.decoding = sampling_params.decoding(model, self._template.end_of_turn_token("assistant"))
 
@@ -79,7 +79,8 @@ class BranchWriter:
             return [self._request(ids, number, model) for ids, number in zip(group, self._numbers, strict=True)]
 
         return each(
-            generations, encode_open(self.encoder, each(render, exchanges), self.sampling_params.max_new_tokens)
+            generations,
+            encode_for_generation(self.encoder, each(render, exchanges), self.sampling_params.max_new_tokens),
         )
 
     def text(self, result: Generated) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.rewards.call import Call
-from sidebranch.rewards.judging.choices import closing_of
+from sidebranch.rewards.judging.choices import reasoning_closer
 from sidebranch.rewards.judging.question import (
     AFTER_TURN,
     JudgedText,
@@ -23,11 +23,11 @@ from sidebranch.rewards.judging.question import (
 from sidebranch.rows import Rows, all_good, each, reading_data
 from sidebranch.text.chats import Chat, Exchange, joined_text, map_turns, well_formed
 from sidebranch.text.encoding import ChatEncoder
-from sidebranch.text.rendering import MARK
+from sidebranch.text.rendering import SENTINEL
 from sidebranch.text.rollout_cuts import fit_rollout, is_one_text
 from sidebranch.text.tags import escape_tags
 from sidebranch.text.template import Template
-from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SEAM, SharedStart
+from sidebranch.text.tokenizing import BOUNDARY_TOKENS, CHARACTERS_PER_TOKEN, SharedStart
 from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, keep_tokens, prompt_room
 
 _LEAST_ROOM = 8
@@ -82,7 +82,9 @@ class QueryEncoder:
         self._openings: dict[tuple[str, int], Ints] = {}
         self._start: SharedStart | None = None
         self._quote = partial(question.quote, markers=plain_markers(encoder.template))
-        self._before, found, self._after = encoder.template.render([_user(MARK)], is_prompt=True).partition(MARK)
+        self._before, found, self._after = encoder.template.render([_user(SENTINEL)], is_prompt=True).partition(
+            SENTINEL
+        )
         if not found:
             raise InputError("the chat template leaves a user's message out, so a judge would read nothing")
 
@@ -147,18 +149,18 @@ class QueryEncoder:
         texts = [row.prompt, row.response] if row.has_own_prompt else [row.response]
         return sum(keep_tokens(self._encoder.template.pieces, text, self._limit)[1] for text in texts)
 
-    def encode(self, queries: Sequence[Query], blamed: JudgedResponse | None = None) -> list[EncodedQuery]:
+    def encode(self, queries: Sequence[Query], suspect: JudgedResponse | None = None) -> list[EncodedQuery]:
         """Tokenises the judge's questions about one response.
 
         If they fail even with the responses left blank, the error is attributed to the prompt or the dataset columns.
-        In a pairwise question, `blamed` is the response that will be marked as failed.
+        In a pairwise question, `suspect` is the response that will be marked as failed.
         """
         try:
             sequences = self._tokenise(queries)
         except InputError:
             # Test only the failing response's own prompt, since the other response's prompt may be the long one.
-            if blamed:
-                queries = [Query(blamed, ["", ""], queries[0].criterion)]
+            if suspect:
+                queries = [Query(suspect, ["", ""], queries[0].criterion)]
             with reading_data():
                 self._tokenise([_without_responses(query, keep=query.row.reference) for query in queries])
             raise
@@ -214,7 +216,7 @@ class QueryEncoder:
         blank = JudgedText(_OWN_PROMPTS if row.has_own_prompt else "", [""] * slots, row.columns)
         texts = [self._question.write(blank, criterion) for criterion in criteria]
         self._check_size(texts)
-        needed = max(overhead(row.template, text) for text in texts) + SEAM * (prompts + responses)
+        needed = max(overhead(row.template, text) for text in texts) + BOUNDARY_TOKENS * (prompts + responses)
         if (room := self._limit - needed) < _LEAST_ROOM * (prompts + responses):
             raise InputError(
                 f"the judge's question and reply take {needed + self._encoder.reserved} tokens, which are never cut, "
@@ -264,7 +266,7 @@ class QueryEncoder:
         return self._encoder.template.encode(rendered, is_prompt=True, start=start)
 
     def _render(self, template: Template, texts: Sequence[str]) -> list[str]:
-        closing = "" if self._reasons else closing_of(template)
+        closing = "" if self._reasons else reasoning_closer(template)
         rendered = template.render_escaped([template.escape([_user(text)]) for text in texts], is_prompt=True)
         return [text + closing for text in rendered]
 
