@@ -14,6 +14,7 @@ from sidebranch.planning.request import Ints, common_prefix
 from sidebranch.text.chats import well_formed
 from sidebranch.text.rendering import Renderer
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, SpecialTokenFrame, plain_tokenizer
+from sidebranch.text.truncation import keep_side
 from sidebranch.tracing import named
 
 _BATCH = 256
@@ -74,7 +75,7 @@ class EmbeddingTokenizer:
         characters = self.max_length * CHARACTERS_PER_TOKEN
         for first in range(0, len(distinct), _BATCH):
             batch = distinct[first : first + _BATCH]
-            sequences = self._encode([well_formed(text[self._kept(characters)]) for text in batch])
+            sequences = self._encode([well_formed(keep_side(text, characters, self._keeps_end)) for text in batch])
             for text, ids in zip(batch, sequences, strict=True):
                 if len((fitted := self._fit(ids)).ids):
                     found[text] = Tokenised(fitted.ids, max(fitted.windows, -(-len(text) // characters)))
@@ -99,13 +100,12 @@ class EmbeddingTokenizer:
 
     def _fit(self, ids: Ints) -> Tokenised:
         room = self.max_length - self._frame.length
-        return Tokenised(self._frame.around(ids[self._kept(room)]), self._windows(len(ids) + self._frame.length))
+        return Tokenised(
+            self._frame.around(keep_side(ids, room, self._keeps_end)), self._windows(len(ids) + self._frame.length)
+        )
 
     def _windows(self, length: int) -> int:
         return -(-(length - self._added) // (self.max_length - self._added))
-
-    def _kept(self, length: int) -> slice:
-        return slice(-length, None) if self._keeps_end else slice(length)
 
 
 class ChatEmbeddingTokenizer(EmbeddingTokenizer):
@@ -139,5 +139,5 @@ class ChatEmbeddingTokenizer(EmbeddingTokenizer):
     def _fit(self, ids: Ints) -> Tokenised:
         if len(ids) <= self.max_length:
             return Tokenised(ids, 1)
-        body = ids[self._kept(self.max_length)][: self.max_length - len(self._ending)]
+        body = keep_side(ids, self.max_length, self._keeps_end)[: self.max_length - len(self._ending)]
         return Tokenised(np.concatenate([body, self._ending]), self._windows(len(ids)))

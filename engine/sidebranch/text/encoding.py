@@ -5,7 +5,6 @@ Each distinct prompt is rendered, truncated and tokenised only once.
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -284,12 +283,7 @@ class _Encoding:
         template = self._template
         known = self._known
         limit = prompt_room(self._limit)
-
-        def cut(chat: Chat) -> Chat:
-            with suppress(InputError):
-                return fit_prompt(template, chat, limit, known)
-            # The tool schemas, which are never truncated, may exceed the prompt's usual limit. Retry with a higher one.
-            return fit_prompt(template, chat, self._limit * 15 // 16, known)
+        cut = partial(fit_prompt, template, limit=self._limit, known=known)
 
         def encode(chats: Rows[Chat]) -> list[_Prompt | RowError]:
             escaped = each(template.escape, chats)

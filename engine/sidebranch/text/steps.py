@@ -17,7 +17,7 @@ from sidebranch.text.tags import escape_tags
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN, LIKELY_CHARACTERS_PER_TOKEN, TokenCache
 from sidebranch.text.tool_text import MARKERS, call_texts, result_text
-from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, fit_prompt, keep_tokens, prompt_room
+from sidebranch.text.truncation import REMEDY, TOO_MANY_CHARACTERS, fit_prompt, keep_tokens
 
 _STEPS, _BETWEEN_STEPS = "steps", "\n\n"
 
@@ -88,7 +88,7 @@ class StepEncoder:
     def _fit_prompt(self, template: Template, prompt: Chat, known: TokenCache) -> Chat:
         """Truncates a long prompt without regard to the response, so that all responses to it get the same prompt."""
         if self.truncate:
-            return fit_prompt(template, prompt, prompt_room(self.max_length), known)
+            return fit_prompt(template, prompt, self.max_length, known)
         if count_characters(prompt) > self.max_length * CHARACTERS_PER_TOKEN:
             raise self._too_long(TOO_MANY_CHARACTERS)
         return prompt

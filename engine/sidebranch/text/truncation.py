@@ -1,18 +1,21 @@
 """Truncates prompts and responses, for `overflow="truncate"`.
 
 Every reward follows one rule: a prompt keeps its end, in at most `prompt_room` tokens, and a response keeps its start.
-A response with reasoning or tools is truncated part by part, by `rollout_cuts.py`. Each function cuts one form:
+A response with reasoning or tool calls is truncated by `rollout_cuts.py` instead. The rule is applied in three ways,
+because models take their input in three forms:
 
-    fit_prompt, fit_response   a chat's messages, measured as rendered, so that the template's own tokens stay
-    shorten_text               text that is already templated, by the same search
-    keep_tokens                a plain text, such as one within a judge's question
-    fit_pair                   the token ids of an encoder's text pair
+- `fit_prompt`, `fit_response` and `shorten_text` serve a chat template, which may add, drop or merge tokens. So they
+  render and tokenise each candidate again, until one fits.
+- `keep_tokens` serves a plain text that is inserted into many questions to a judge. The text is tokenised once, and
+  the caller leaves a few tokens spare.
+- `fit_pair` serves a BERT-style model. Its two texts are tokenised separately, so their token ids are simply sliced.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from sidebranch.errors import InputError
 from sidebranch.planning.request import Ints
@@ -26,6 +29,7 @@ REMEDY = 'shorten it, or pass --overflow truncate (in Python, overflow="truncate
 TOO_MANY_CHARACTERS = f"over {CHARACTERS_PER_TOKEN} characters for each allowed token"
 
 
+_Items = TypeVar("_Items", str, Ints)
 _Count = Callable[[Chat], int]
 _DROPPED: Any = object()  # Stands in for a message's text or a tool argument that truncation removes entirely.
 
@@ -35,16 +39,29 @@ def prompt_room(limit: int) -> int:
     return limit * 3 // 4
 
 
+def keep_side(items: _Items, length: int, keep_end: bool) -> _Items:
+    """Returns the first `length` characters or token ids, or with `keep_end` the last."""
+    return items[max(len(items) - length, 0) :] if keep_end else items[:length]
+
+
 def fit_pair(prompt: Ints, response: Ints, limit: int) -> tuple[Ints, Ints]:
     """Truncates the token ids of a prompt and a response to `limit` in total, for a BERT-style model.
 
     The prompt loses its start first, down to `prompt_room` tokens. Then the response loses its end.
     """
-    kept = prompt[-max(prompt_room(limit), limit - len(response)) :]
+    kept = keep_side(prompt, max(prompt_room(limit), limit - len(response)), keep_end=True)
     return kept, response[: limit - len(kept)]
 
 
 def fit_prompt(template: Template, prompt: Chat, limit: int, known: TokenCache) -> Chat:
+    """Truncates a chat prompt so that it leaves room for a response, when the two together may have `limit` tokens."""
+    with suppress(InputError):
+        return _drop_oldest(template, prompt, prompt_room(limit), known)
+    # The tool schemas, which are never truncated, may exceed the prompt's usual share of the limit.
+    return _drop_oldest(template, prompt, limit * 15 // 16, known)
+
+
+def _drop_oldest(template: Template, prompt: Chat, limit: int, known: TokenCache) -> Chat:
     """Truncates a prompt to `limit` tokens if it has more, dropping its oldest text first."""
     count = partial(template.count, is_prompt=True, known=known)
     lead = int(prompt[0]["role"] == "system")
@@ -103,7 +120,7 @@ def keep_tokens(pieces: PieceTokenizer, text: str, limit: int, keep_end: bool = 
     Only a little more of the text than can fit is tokenised, so a huge text is cheap.
     """
     for characters in (limit * LIKELY_CHARACTERS_PER_TOKEN, limit * CHARACTERS_PER_TOKEN):
-        part = well_formed(text[-characters:] if keep_end else text[:characters])
+        part = well_formed(keep_side(text, characters, keep_end))
         if len(starts := pieces.token_starts(part)) > limit:
             # A character that spans several tokens is kept whole or not at all.
             later = next((start for start in starts[-limit:] if start > starts[-limit - 1]), len(part))
@@ -155,9 +172,6 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
         _map_values(turn, values.append)
     values = values[::order]  # Order the texts so that the first to be dropped comes last.
 
-    def keep(text: str, characters: int) -> str:
-        return text[max(len(text) - characters, 0) :] if keep_end else text[:characters]
-
     def rebuild(texts: Sequence[str]) -> Chat:
         """Rebuilds the chat from the texts that are kept. A tool argument that is not a string is kept whole or
         dropped.
@@ -173,7 +187,7 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
         for text in map(str, values):
             if left <= 0:
                 break
-            texts.append(well_formed(keep(text, left)))
+            texts.append(well_formed(keep_side(text, left, keep_end)))
             left -= len(text) or 1
         is_whole = left >= 0 and len(texts) == len(values)
         if (length := count(chat if is_whole else rebuild(texts))) > limit or is_whole or room >= most:
@@ -190,8 +204,9 @@ def _shorten(template: Template, chat: Chat, count: _Count, limit: int, keep_end
         for text, offsets in zip(texts, starts, strict=True):
             if left <= 0:
                 break
-            is_cut = left < len(offsets)
-            kept.append(keep(text, len(text) - offsets[-left] if keep_end else offsets[left]) if is_cut else text)
+            if left < len(offsets):
+                text = text[offsets[-left] :] if keep_end else text[: offsets[left]]
+            kept.append(text)
             left -= len(offsets)
         return rebuild(kept)
 
