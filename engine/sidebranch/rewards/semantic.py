@@ -5,6 +5,7 @@ The baseline is the mean embedding of a file of generic texts. Without that file
 
 import warnings
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -35,8 +36,17 @@ from sidebranch.text.chats import Exchange, well_formed
 from sidebranch.text.embedding import ChatEmbeddingTokenizer, EmbeddingTokenizer, Tokenised, in_windows
 from sidebranch.text.markers import THINK
 from sidebranch.text.messages import REASONING, Message
-from sidebranch.text.rollout import PartKind, drop_end_tokens, drop_reasoning, opens_reasoning, read_flat, text_of
-from sidebranch.text.tags import read_tag, tag_text
+from sidebranch.text.rollout import (
+    PartKind,
+    TurnPart,
+    drop_end_tokens,
+    drop_reasoning,
+    may_be_flat_rollout,
+    opens_reasoning,
+    read_flat,
+    read_turn,
+)
+from sidebranch.text.tags import find_tag, read_tag
 from sidebranch.text.truncation import REMEDY
 
 _MAX_BASELINE_BYTES = 64 << 20
@@ -69,7 +79,6 @@ class SemanticReward(Evaluator):
         self._clip = settings.get("clip", False)
         self._overflow = setup.options.overflow
         self._drops_reasoning = setup.options.reasoning == "drop"
-        self._is_templated = setup.options.templated
         lines = _read_baseline(settings["baseline"]) if "baseline" in settings else {}
 
         self._load(recipe, setup)
@@ -114,7 +123,7 @@ class SemanticReward(Evaluator):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         exchanges = list(chunk.exchanges)
-        texts = [self._compared(exchange, chunk.templated or self._is_templated) for exchange in exchanges]
+        texts = list(map(self._compared, exchanges))
         [name] = self.columns
         references = each(lambda cell: self._reference(one_text(cell, name)), chunk.columns[name])
         windows = self._windows([*texts, *good(references)])
@@ -188,22 +197,24 @@ class SemanticReward(Evaluator):
         tags.
         """
         turn = {"role": "assistant", "content": text}
-        tagged = self._compared(Exchange((), [turn]), is_templated=False) if self._tag else ""
+        tagged = self._compared(Exchange((), [turn])) if self._tag else ""
         return tagged or _reply(turn, is_open=False)
 
-    def _compared(self, exchange: Exchange, is_templated: bool) -> str:
+    def _compared(self, exchange: Exchange) -> str:
         """Returns the text to embed: the assistant's replies, or only what the recipe's `tag` encloses in them.
 
         Reasoning is left out, unless the tag is `think`.
         """
-        response = drop_end_tokens(exchange.response, any_special=is_templated)
+        response = drop_end_tokens(exchange.response)
         is_open = opens_reasoning(exchange.prompt)
         turns = [(turn, is_open and at == 0) for at, turn in enumerate(response) if turn["role"] == "assistant"]
         if not self._tag:
             return "\n".join(filter(None, (_reply(*turn) for turn in turns)))
-        parts = [part for turn in turns for part in read_flat(*turn)]
+        read = read_flat if may_be_flat_rollout(response) else partial(read_turn, may_be_flat=False)
+        messages = [read(*turn) for turn in turns]
         if self._tag != THINK:
-            return tag_text(text_of(parts), self._tag)
+            return _tagged_text(messages, self._tag)
+        parts = chain.from_iterable(messages)
         blocks = [turn[REASONING] for turn, _ in turns if REASONING in turn]
         blocks += [part.text for part in parts if part.kind is PartKind.REASONING and part.closing]
         return "" if self._drops_reasoning else "\n".join(blocks).strip()
@@ -268,6 +279,21 @@ def _average(windows: Sequence[Tokenised], embeddings: Sequence[Floats]) -> Floa
     total = np.array([len(window.ids) for window in windows], np.float32) @ np.array(embeddings)  # [embedding size]
     direction: Floats = total / max(np.linalg.norm(total), np.float32(1e-12))
     return direction
+
+
+def _tagged_text(messages: Sequence[Sequence[TurnPart]], tag: str) -> str:
+    """Returns the text between <tag> and </tag> in the assistant's messages, or "" unless each tag appears once.
+
+    Tags count only in replies, and not in reasoning or a tool's output. But within one message, all the text between
+    the tags is returned. Otherwise a policy could hide text from the score by wrapping it in <tool_response>.
+    """
+    shown = [parts[1:] if parts[0].kind is PartKind.REASONING else parts for parts in messages]
+    text = "\n".join("".join(part.written for part in parts) for parts in shown)
+    replies = "\n".join(
+        "".join(part.written if part.kind is PartKind.REPLY else " " * len(part.written) for part in parts)
+        for parts in shown
+    )
+    return text[find_tag(replies, tag) or slice(0)].strip()
 
 
 def _reply(turn: Message, is_open: bool) -> str:

@@ -74,6 +74,15 @@ def read_flat(turn: Message, is_open: bool = False) -> list[TurnPart]:
     return parts[:-1] + _read_turns(parts[-1].text, [markers.BETWEEN_TURNS, markers.BETWEEN_TAGS])
 
 
+def may_be_flat_rollout(response: Chat) -> bool:
+    """Whether the response may be a whole rollout that was decoded into one string.
+
+    If it has several messages or a `tool_calls` field, the roles already show who wrote what. Any turn header or
+    <tool_response> tag in an assistant message is then the policy's own writing.
+    """
+    return len(response) == 1 and "tool_calls" not in response[0]
+
+
 def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[TurnPart]:
     """Returns the reasoning, reply and tool calls of the policy's last turn, which rule-based rewards score.
 
@@ -90,10 +99,7 @@ def last_turn(prompt: Chat, response: Chat, is_prefilled: bool = False) -> list[
     is_open = is_open or (index == 0 and opens_reasoning(prompt))
     if (text := _strip_end_tokens(turn["content"], any_special=True)) is not turn["content"]:
         turn = {**turn, "content": text}
-    # If the response has several messages or a `tool_calls` field, the roles already show who wrote what. Any turn
-    # header or <tool_response> tag in the text is then the policy's own writing, and is not parsed.
-    is_parsed = len(response) > 1 or "tool_calls" in turn
-    if is_parsed or not markers.may_have_markers(text):
+    if not (markers.may_have_markers(text) and may_be_flat_rollout(response)):
         parts = read_turn(turn, is_open, may_be_flat=False)
     else:
         parts = read_flat(turn, is_open)
@@ -159,13 +165,11 @@ def as_reply_only(turn: Message) -> Message:
     return bare | {REASONING: ""} if has_reasoning(bare) else bare
 
 
-def drop_end_tokens(response: Chat, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> Chat:
+def drop_end_tokens(response: Chat, tokens: tuple[str, ...] = END_TOKENS) -> Chat:
     """Returns the response without end-of-turn tokens, such as <|im_end|>, at the ends of its assistant messages."""
     kept = []
     for turn in response:
-        text = (
-            _strip_end_tokens(turn["content"], tokens, any_special) if turn["role"] == "assistant" else turn["content"]
-        )
+        text = _strip_end_tokens(turn["content"], tokens) if turn["role"] == "assistant" else turn["content"]
         kept.append(turn if text is turn["content"] else {**turn, "content": text})
     return _same_if_unchanged(response, kept)
 
@@ -173,8 +177,8 @@ def drop_end_tokens(response: Chat, tokens: tuple[str, ...] = END_TOKENS, any_sp
 def _strip_end_tokens(text: str, tokens: tuple[str, ...] = END_TOKENS, any_special: bool = False) -> str:
     """Removes any family's end-of-turn and padding tokens from the end of a text, with the white space after each.
 
-    With `any_special`, anything shaped like a special token is removed too. A policy could hide words in that shape,
-    so only rule-based rewards use that option, and the semantic reward on templated text.
+    With `any_special`, anything shaped like <|a special token|> is removed too. A policy could hide words from a model
+    in that shape, so only rule-based rewards use that option.
     """
     end = stop = len(text)
     while True:
