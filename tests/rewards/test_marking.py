@@ -41,6 +41,10 @@ EQUAL = [
     (r"\frac12 or 0.5", "1/2"),
     ("1 and 2", "2, 1"),
     (r"x = 2 \text{ or } x = 3", "2, 3"),
+    # A constant of integration
+    ("x^2 + c", "x^2 + C"),
+    (r"c + \ln x", r"\ln x + C"),
+    (r"y = \frac{x^3}{3} - x + c", r"y = \frac{1}{3} x^3 - x + C"),
     # Options
     *((each, "B") for each in ("B", "(B)", r"\text{(B)}", r"\textbf{(B) } 36", "B) 36", "(B) Paris")),
     (r"\textbf{(B)}\ \frac{1}{2}", "0.5"),
@@ -117,6 +121,10 @@ UNEQUAL = [
     ("ACB", "ABC"),
     ("N/2", "n/2"),
     ("R", "r"),
+    *((each, "x^2 + C") for each in ("x^2", "x^3 + c", "x^2 + 2c")),
+    ("a + b + c", "a + b + C"),
+    ("cx + c", "Cx + C"),
+    ("mc^2 + 1", "mC^2 + 1"),
     ("R - r", "0"),
     (r"\frac{GM}{R}", r"\frac{Gm}{r}"),
     *((each, r"\{x|x>1\}") for each in (r"\{x|x>2\}", r"\{x|x \geq 1\}", r"\{x \in \mathbb{Z}|x>1\}", "1")),
@@ -169,6 +177,60 @@ def test_every_marker_gives_the_same_verdict_either_way_round(answer, gold, rewa
 def test_a_label_or_a_stray_brace_changes_no_verdict(reward):
     right = [r"\boxed{\text{Answer: } 5}", r"\boxed{\text{The answer is 5}}", r"\textbf{Answer: 5}"]
     assert scores(reward, [*right, "Answer: 5} + 1", "Answer: 5} or {6"], 5) == [1, 1, 1, 0, 0]
+
+
+def test_a_false_equation_is_no_answer(reward):
+    false = ["41 = 42", "x = 41 = 42", "41 = x = 42", r"6 \times 8 = 42", "41 = 42 apples", "40.5 = 42", "42, 41 = 42"]
+    true = [r"6 \times 7 = 42", "x = 40 + 2 = 42", "a + b = 42", r"\binom{7}{2} \cdot 2 = 42", "f(3) = 42"]
+    for form in "%s", r"\boxed{%s}", "The answer is %s.":
+        assert scores(reward, [form % each for each in false + true], 42) == [0] * len(false) + [1] * len(true)
+    loose = {
+        "0.33": "1/3 = 0.33",
+        "78.54": r"3.14 \times 25 = 78.54",
+        "90": r"\frac{\pi}{2} = 90^\circ",
+        "0.5": r"\sin 30^\circ = 0.5",
+        r"50\%": r"\frac{1}{2} = 50\%",
+        "5": "101_2 = 5",
+        "314": r"100\pi = 314",
+        r"33\%": r"\frac{1}{3} = 33\%",
+        "-2": r"\sqrt[3]{-8} = -2",
+        "3": r"\log 8 = 3",
+        # These letters name an eccentricity, a current and an angle, and not the constants.
+        "1/2": r"e = \frac{1}{2}",
+        "2": "I = 2",
+        "30": r"\gamma = 30",
+    }
+    assert reward.score("?", [rf"\boxed{{{each}}}" for each in loose.values()], columns={"answer": list(loose)}).all()
+
+
+def test_arithmetic_around_a_box_is_part_of_the_answer(reward):
+    values = {
+        r"-\boxed{42}": "-42",
+        r"So $x = - \boxed{42}$.": "-42",
+        r"It is negative \boxed{42}.": "-42",
+        r"$\pm\boxed{42}$": r"\pm 42",
+        r"$1 + \boxed{42}$": "43",
+        r"$2\boxed{42}$": "84",
+        r"$\sqrt{\boxed{42}}$": r"\sqrt{42}",
+        r"$\frac{1}{\boxed{42}}$": "1/42",
+        r"$\frac{\boxed{42}}{2}$": "21",
+        r"$2^{\boxed{42}}$": "2^{42}",
+        r"$\boxed{42} - 1$": "41",
+        r"\boxed{42}^2": "1764",
+        r"\boxed{42}/2": "21",
+        r"$\boxed{42}\pi$": r"42\pi",
+        r"$\boxed{42}!$": "42!",
+        r"$\boxed{42} \times 10^{3}$": "42000",
+        r"$\boxed{1} + \boxed{42}$": "43",
+        r"$-\boxed{40 + 2}$": "-42",
+    }
+    assert scores(reward, list(values), 42) == [0] * len(values)
+    assert reward.score("?", list(values), columns={"answer": list(values.values())}).tolist() == [1] * len(values)
+
+
+def test_another_form_of_the_boxed_number_is_no_hedge(reward):
+    responses = [r"\boxed{1024} or $2^{10}$.", r"\boxed{1024} or $2^{11}$.", r"\boxed{1024} or 1025 bytes"]
+    assert scores(reward, responses, 1024) == [1, 0, 0]
 
 
 def test_prose_counts_only_where_the_recipe_allows_it(reward):
@@ -228,6 +290,7 @@ FAMILIES = [
     [r"y = \sqrt{3} x", r"\sqrt{3} x - y = 0"],
     ["y = x - 9", "x - y = 9", "2y - 2x = -18"],
     ["xy = 6", r"y = \frac{6}{x}"],
+    ["x^3 + C", "x^3 + c"],
     ["N/2"],
     ["n/2", "0.5n"],
     ["10^{30}", "1" + "0" * 30],

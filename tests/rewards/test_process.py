@@ -119,6 +119,15 @@ def test_long_input_is_refused_or_cut_at_a_step(layout, load):
     assert all(len(each.token_ids["reward"]) <= 256 for each in explained)
 
 
+def test_schemas_that_fill_the_prompts_share_leave_it_a_larger_one(load):
+    columns = {"tools": [[{"name": "f", "description": "river " * 200}]]}
+    [whole] = load("trl").explain("a", ["yes"], columns=columns)
+    limit = len(whole.token_ids["reward"]) * 8 // 7
+    with pytest.warns(UserWarning, match="truncated 1 of 1"):
+        [cut] = load("trl", max_length=limit, overflow="truncate").explain("a " * 999, ["yes"], columns=columns)
+    assert len(whole.token_ids["reward"]) <= len(cut.token_ids["reward"]) <= limit
+
+
 def test_reasoning_is_read_unless_it_is_dropped(load):
     response = {"role": "assistant", "content": "yes", "reasoning_content": "a\nb"}
     assert len(values_of(load("trl"), [[response]])[0]) == 3

@@ -106,7 +106,71 @@ FOUND = [
             "答案是正确的。",
         )
     ),
+    # Arithmetic on a box is part of the answer, but punctuation and units are not.
+    (r"-\boxed{42}", "-42"),
+    (r"It is -\$\boxed{42}.", "-42"),
+    (r"\boxed{41} or -\boxed{42}", "41, -42"),
+    (r"It is 50 - \boxed{42}", "50 - 42"),
+    (r"The root is negative \boxed{-3}", "-3"),
+    *(
+        (form % r"\boxed{42}", "42")
+        for form in (
+            *("- %s", "* %s", "+ %s", "**%s**", "*%s*", "Answer - %s", "Answer--%s", "Step 2 - %s", "(%s)", "42%s"),
+            *("So %s!", "%s - a multiple of 7", "%s - 6 times 7", "a %s-year-old", "$%s/h", r"$%s^\circ$", "%s cm^2"),
+            *(r"\text{%s}", r"$n \le %s$", "$8 + %s = 50$", "$50 = 8 + %s$", "$%s + 1 = 43$", "$43 - 1 = %s$"),
+            *("Answer:-%s", "Day 3 - %s", "Value of x - %s", "*%s* a day", "$%s^o$", "$y = 3x + %s$"),
+            *("It is non-negative %s", "$x^2 + %s$"),
+        )
+    ),
+    # The same quantity in another form is no second answer.
+    (r"\boxed{120} minutes, or 2 hours.", "120"),
+    (r"$\boxed{150}$ or 2 hours 30 minutes", "150"),
+    *((rf"It is {first} hours or \boxed{{120}} minutes", "120") for first in ("2", r"\boxed{2}")),
+    (r"\boxed{120} or 2 hours", "120"),
+    (r"$\boxed{3}$ or $x = -3$, which is rejected.", "3"),
+    (r"$\boxed{415} \pm 57$ years", "415"),
+    (r"\boxed{24} eggs, or 2 dozen", "24"),
+    (r"\boxed{75} cents, or \$0.75.", "75"),
+    (r"\boxed{1000} or 1,000 apples", "1000"),
+    (r"\boxed{B}, or 36 apples", "B"),
+    (r"\boxed{42}. Perhaps 2 checks would help.", "42"),
+    *(
+        (rf"$\boxed{{\frac{{4}}{{3}}}}$, or {other}", r"\frac{4}{3}")
+        for other in ("1.33 m", "1 1/3", "133.3%", "4 to 3")
+    ),
+    (r"\boxed{\sqrt{2}} or 1.41 cm", r"\sqrt{2}"),
+    *((rf"\boxed{{\pi}} or {other}", r"\pi") for other in ("180 degrees", r"$180^\circ$")),
+    *(
+        (form % rf"\boxed{{{value}}}", value)
+        for value, form in [
+            ("10", "%s students, or 25%% of the class."),
+            (r"\frac{1}{6}", "%s or 17%%."),
+            ("14", "%s, or 2 weeks."),
+            ("14", "The time is 2 weeks, or %s."),
+            ("40", "%s dollars, or 10 dollars each."),
+            ("520", r"%s per year, or \$10 per week."),
+            (r"60^\circ", r"$%s$ (or $\frac{\pi}{3}$)."),
+            (r"100\pi", "$%s$ or 314 square units."),
+            ("3.46", r"$%s$ or $2\sqrt{3}$."),
+            ("0.33", r"$%s$ or $\frac{1}{3}$ of the cake."),
+            ("12.6", "%s or 13 when rounded."),
+            ("-5", "%s, or 5 degrees below zero."),
+            ("3", "$%s$ (or $x=-3$, but lengths are positive)."),
+        ]
+    ),
     # Several answers stay together.
+    *((rf"\boxed{{42}}{rival}", "42, 126") for rival in (" apples or 126 apples", ", or maybe 126 apples")),
+    *(
+        (rf"\boxed{{42}}{rival}", "42, 43")
+        for rival in (
+            *(" or 43 apples", " apples or 43 apples.", " apples, or maybe 43", r"\text{ km or } 43\text{ km}"),
+            *(" or 43 if we count the last one", " or 43%", "$ or $x = 43$.", ". Maybe 43.", ", possibly 43 apples"),
+            *(". It could also be 43.", " (or 43 in total)"),
+        )
+    ),
+    (r"\boxed{42} or $\sqrt{43}$", r"42, \sqrt{43}"),
+    *((rf"It is {first} apples or \boxed{{42}} apples", "41, 42") for first in ("41", r"\boxed{41}")),
+    (r"\boxed{B} or C if it rains", "B, C"),
     (r"$x = \boxed{41}$ or maybe $x = \boxed{42}$", "41, 42"),
     (r"The answer is 40, 41 or $\boxed{42}$.", "40, 41, 42"),
     (r"\boxed{42} or 43.", "42, 43"),
@@ -170,6 +234,7 @@ PIECES = [
     "#",
 ]
 PIECES += ["\nA: ", " ", "\n", "1 ", "1,", "(", "√", "√(", "$", "*", "a ", "a.", r"\text{", "^2", "_{", "5 cm ", "so "]
+PIECES += ["1+", "-(", r"-\boxed{1}", r"\sqrt{", " or 1 a"]
 
 
 @pytest.mark.parametrize("piece", PIECES)

@@ -11,6 +11,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
+from sidebranch.text.boxes import GUESS, IS_WRONG, MARKUP, NEARBY, NOT, NUMBER, OR, last_boxed
 from sidebranch.text.tags import find_tag
 
 TAG = "answer"
@@ -31,32 +32,6 @@ class Answer(NamedTuple):
 
 
 _NO_ANSWER = Answer("", Marker.NONE)
-_NEARBY = 70  # How many characters before a box or "the answer is" are searched for a negation or another answer.
-
-_FLAT = r"(?:[^{}\\]++|\\[^{}b])"
-# Matches \boxed and its synonyms. The groups capture simple contents, as in \boxed{\frac{1}{2}} or \boxed 5. Deeper
-# nesting is left to `_box_content`, which counts braces.
-_BOX = re.compile(rf"\\(?:boxed|fbox|framebox)(?:\s*+(?:\{{(?:((?:{_FLAT}|\{{{_FLAT}*+\}})*+)\}})?|\Z)|\s++(\d++))")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_SPACING = re.compile(r"[\s$}*]|\\[()\[\], ]|\\text\{|\\q?quad")
-_OR = r"(?:[Oo][Rr](?:,? ?(?:maybe|perhaps|possibly|else|it ?(?:could|might|may) ?be))?|或者?)"
-_CONNECTOR = re.compile(rf"(?:[,;/\uff0c、和]|,?and|[,.(]?{_OR})(?:\w(?:_\w)?=)?")
-_MARKUP = r"(?:[\s$*}]|\\[()\[\]]|\\text\{|\\q?quad)*+"
-_NUMBER = r"-?\d++(?:[./]\d++)?"
-_GUESS = rf"(?:{_NUMBER}|\\d?frac\{{\d++\}}\{{\d++\}}|\([A-J]\)|\b[A-J]\b)"
-_NOT = r"(?:\bnot|\bcannot|n['\u2019]t|\bnever)"
-_IS_WRONG = r"is (?:wrong|incorrect|false|not (?:right|correct|the answer))\b"
-_DENIED_BEFORE = re.compile(
-    rf"(?:{_NOT}(?: be| equal(?: to)?| (?:think|believe) it(?: is|'s))?|\\neq?|≠|不是){_MARKUP}\Z", re.IGNORECASE
-)
-_DENIED_AFTER = re.compile(rf"{_MARKUP}(?:,? ?which )?{_IS_WRONG}")
-# The slow regexes _DENIED_BEFORE and _RIVAL_BEFORE run only if the text before a \boxed ends in one of these words.
-_HEDGE_ENDINGS = tuple(
-    re.split(",", "not,'t,\u2019t,never,be,equal,to,it is,it's,\\ne,\\neq,≠,不是,or,maybe,perhaps,possibly,else")
-)
-_RIVAL_BEFORE = re.compile(rf"(?:\b(?:is|be|either)|:){_MARKUP}((?:{_GUESS}{_MARKUP},?{_MARKUP})+){_OR}{_MARKUP}\Z")
-_RIVAL_AFTER = re.compile(rf"{_MARKUP}[,.]? ?\(?{_OR}{_MARKUP}({_GUESS}){_MARKUP}(?:[.,?)。](?!\d)|or\b|\Z)")
-
 _CUE = re.compile(
     r"""(?:
         (?:\b|(?<=__))answers?(?:\ to\ (?:the|this|that|your)\ (?:question|problem))?[*_]{0,2}
@@ -93,8 +68,8 @@ _SUPPOSED = re.compile(
     re.IGNORECASE,
 )
 _DOUBTED = re.compile(
-    rf"(?:{_NOT} (?:think|believe|say|mean|sure|certain|true|the case)|"
-    rf"\b(?:(?<!no )(?<!a )doubt|false|{_OR},?)) {_WHICH}",
+    rf"(?:{NOT} (?:think|believe|say|mean|sure|certain|true|the case)|"
+    rf"\b(?:(?<!no )(?<!a )doubt|false|{OR},?)) {_WHICH}",
     re.IGNORECASE,
 )
 # Adverbs to skip after "the answer is". A capitalised one is skipped only before a comma, since it may start the answer
@@ -113,10 +88,10 @@ _SENTENCE_END = re.compile(
     rf"(?:\n|。|\.(?<!\.\.)(?=[*\"”]{{0,2}}(?:\s|\Z))(?<={_ABBREVIATIONS}\.)(?<!\\right\.)(?!{_AFTER_INITIAL})"
     r"| (?:(?<=! )|(?<=\.\$ )|(?<=\.\\\) ))(?=[A-Z][a-z ']))"
     # Do not end the sentence before an alternative, so that "42. Or 43." is read as one hedged answer.
-    rf"(?![\s*(]{{0,8}}(?:[Oo]r\b(?!, (?:to|in) )|(?:Alternatively|Maybe|Perhaps),? {_GUESS}[.?]?(?:\n|\Z)))"
+    rf"(?![\s*(]{{0,8}}(?:[Oo]r\b(?!, (?:to|in) )|(?:Alternatively|Maybe|Perhaps),? {GUESS}[.?]?(?:\n|\Z)))"
 )
 _DECORATION = "* \t\r\n✅✓✔\ufe0f"
-_EXCLAIMED = re.compile(rf"(?:{_NUMBER}|.*[^\W\d]{{2}}|[A-Z]|.*[$*])!")
+_EXCLAIMED = re.compile(rf"(?:{NUMBER}|.*[^\W\d]{{2}}|[A-Z]|.*[$*])!")
 _LIST_ITEM = re.compile(r"(?:\d{1,2}[.)]|[-*•]) +\S")
 _ONLY_BULLET = re.compile(r"[-*•] +(?=[^\n]*+(?!\s*+[-*•] ))")
 _HEADING = re.compile(
@@ -139,7 +114,7 @@ _DESCRIPTION = re.compile(
 )
 _ENDS_IN_VALUE = re.compile(r"(?:\d|\b[A-J])[\s$*)}\]\\]{0,8}\Z|\b(?:more|less) than\b")
 _PLAIN_WORDS = re.compile(r"\b[A-Za-z]{2,30} [A-Za-z]{2,30}\b")
-_REASON = re.compile(rf"{_MARKUP},? ?\(?(?:because|since|as|which(?! {_IS_WRONG}))\b")
+_REASON = re.compile(rf"{MARKUP},? ?\(?(?:because|since|as|which(?! {IS_WRONG}))\b")
 # Matches wording that changes a number's meaning, such as "half" or "more than". The number itself must first be
 # replaced by #, as in "She has more than # left".
 _CHANGES_VALUE = re.compile(
@@ -197,8 +172,9 @@ def _last_marked(text: str, found: Answer | None = None) -> Answer | None:
     If the text has neither, returns `found`, the answer from the part of the reply before `text`.
     """
     start = 0
-    if "\\" in text and (boxed := _last_boxes(text)):
-        found, start = boxed
+    if "\\" in text and (boxed := last_boxed(text)):
+        found = Answer(boxed[0], Marker.BOX) if boxed[0] else _NO_ANSWER
+        start = boxed[1]
     if len(text) - start < len("A: 1"):
         return found
     hints = [at for letter, hint in _CUE_HINTS if letter in text and (at := text.find(hint, start)) >= 0]
@@ -208,70 +184,6 @@ def _last_marked(text: str, found: Answer | None = None) -> Answer | None:
         found = _after_cue(cue, following.start() if following else len(text), found)
         cue = following
     return found
-
-
-def _last_boxes(text: str) -> tuple[Answer, int] | None:
-    r"""Returns the answer in the text's last \boxed{}, and the index at which that box ends.
-
-    Boxes that are listed together, as in "\boxed{1} or \boxed{2}", are joined into one answer.
-    """
-    items: list[str] = []
-    first = end = 0
-    position = text.find("\\")
-    while box := _BOX.search(text, position):
-        content, position = _box_content(box)
-        if content is None:
-            items = []
-            end = position
-        elif content:
-            start = box.start()
-            if not (items and start - end < _NEARBY and _joins_boxes(text[end:start])):
-                items = []
-                first = start
-            items.append(content)
-            end = position
-    if not end:
-        return None
-    if not items or _DENIED_AFTER.match(text, end):
-        return _NO_ANSWER, end
-    before = text[max(first - _NEARBY, 0) : first]
-    if before.rstrip(" \n$*\\([").lower().endswith(_HEDGE_ENDINGS):
-        if _DENIED_BEFORE.search(before):
-            return _NO_ANSWER, end
-        if rivals := _RIVAL_BEFORE.search(before):
-            items[:0] = _rivals(rivals[1], items[0])
-    if rival := _RIVAL_AFTER.match(text, end):
-        items += _rivals(rival[1], items[-1])
-    return Answer(items[0] if len(items) == 1 else ", ".join(dict.fromkeys(items)), Marker.BOX), end
-
-
-def _rivals(guesses: str, boxed: str) -> list[str]:
-    r"""Returns the unboxed alternatives to a boxed answer, such as the 43 in "\boxed{42} or 43".
-
-    A multiple-choice letter beside a boxed number is not an alternative, since "36, or (B)" is one answer.
-    """
-    has_value = any(map(str.isdigit, boxed))
-    return [guess for guess in re.findall(_GUESS, guesses) if not (has_value and guess.isupper())]
-
-
-def _joins_boxes(between: str) -> bool:
-    """Whether two boxed answers form one list: they are adjacent on a line, or have a word like "or" between them."""
-    words = _SPACING.sub("", between)
-    return bool(_CONNECTOR.fullmatch(words)) if words else "\n" not in between
-
-
-def _box_content(box: re.Match[str]) -> tuple[str | None, int]:
-    r"""Returns the text inside a \boxed{}, or None if its brace never closes, and the index at which to search on."""
-    if box.lastindex:
-        return box[box.lastindex].strip(), box.end()
-    text = box.string
-    depth = 1
-    for brace in _BRACE.finditer(text, box.end()):
-        depth += (brace[0] == "{") - (brace[0] == "}")
-        if not depth:
-            return text[box.end() : brace.start()].strip(), brace.end()
-    # This box never closes. The text's last box may still be complete, so continue the search there.
-    return None, max((later.start() for later in _BOX.finditer(text, box.end())), default=box.end())
 
 
 def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer | None:
@@ -286,7 +198,7 @@ def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer
         if _HEADING.match(rest) and (earlier or limit < len(text) or not _LAST_LINE.match(rest)):
             return earlier  # This #### starts a Markdown heading, and is not GSM8K's answer marker.
     elif text.endswith(" ", 0, start := cue.start()) and not text.endswith(("The ", ". ", "Final "), 0, start):
-        before = text[max(start - _NEARBY, 0) : start].rpartition("\n")[2]
+        before = text[max(start - NEARBY, 0) : start].rpartition("\n")[2]
         if _DOUBTED.search(before):
             return Answer("", Marker.CUE, text)
         if _SUPPOSED.search(before):
