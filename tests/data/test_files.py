@@ -112,6 +112,14 @@ def test_a_bad_byte_costs_only_its_record_wherever_a_line_is_split(piece, bad, t
         list(make_reader().read(str(tmp_path / "in.json")))
 
 
+def test_a_bad_byte_changes_nothing_in_the_next_record(tmp_path):
+    """U+FEFF is a byte-order mark only at the start of a file."""
+    (tmp_path / "in.csv").write_bytes(b"prompt\n\xe9\n" + "\ufeffyes\n".encode())
+    bad, good = make_reader().read(str(tmp_path / "in.csv"), keep_bad=True)
+    assert bad.fault
+    assert good.fields == {"prompt": "\ufeffyes"}
+
+
 def test_a_record_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(json_records, "MAX_RECORD_CHARACTERS", 1000)
     assert len(read(json.dumps([{"a": "x" * 900}] * 3))) == 3

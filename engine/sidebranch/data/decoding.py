@@ -32,7 +32,7 @@ def decode_lines(stream: BinaryIO) -> Generator[str, None, None]:
                 text = decoder.decode(data, final=not data)
                 invalid = ""
             except UnicodeDecodeError as error:
-                decoder.reset()
+                decoder = codecs.getincrementaldecoder("utf-8")()  # Only the file's start can hold a byte-order mark.
                 text = error.object[: error.start].decode()
                 invalid = error.object[error.start :].decode(errors="surrogateescape")
             text, nul, rest = text.partition("\0")
