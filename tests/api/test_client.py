@@ -3,7 +3,7 @@ import pickle
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +14,8 @@ from typer.testing import CliRunner
 import sidebranch
 from sidebranch.cli.app import app
 from sidebranch.rewards.connection import Connection
+from sidebranch.runtime.engine import Engine
+from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats, since
 from testing import reference, tiny
 from testing.waiting import wait_until
@@ -96,7 +98,9 @@ def test_a_full_queue_is_waited_out(serve, held):
     assert calls[0].result() == pytest.approx(calls[1].result(), abs=1e-4)
 
 
-def test_a_full_queue_is_retried_until_the_timeout_however_long_that_is(monkeypatch):
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that advances only by sleeping, for a client whose every request meets a full queue."""
     clock = SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
@@ -106,9 +110,27 @@ def test_a_full_queue_is_retried_until_the_timeout_however_long_that_is(monkeypa
         "urllib3.HTTPConnectionPool._make_request",
         lambda *_, **__: urllib3.HTTPResponse(body, {"Retry-After": "1"}, 429),
     )
+    return clock
+
+
+def test_a_full_queue_is_retried_until_the_timeout_however_long_that_is(clock):
     with pytest.raises(sidebranch.ModelError, match="429: the queue is full"):
         Connection("http://127.0.0.1", None, timeout=86_400).ask("/v1/score", b"{}")
     assert 86_400 <= clock.now < 90_000
+
+
+def test_cancelling_ends_a_long_wait_for_a_full_queue_at_once(clock):
+    job = Job(Engine())
+
+    def sleep(seconds):
+        clock.now += seconds
+        if clock.now > 3600:
+            job.cancel()
+
+    clock.sleep = sleep
+    with pytest.raises(CancelledError):
+        Connection("http://127.0.0.1", None, timeout=86_400).ask("/v1/score", b"{}", job=job)
+    assert 3600 < clock.now <= 3601
 
 
 def test_a_server_whose_reward_has_changed_is_refused(serve, scalar, checkpoint):

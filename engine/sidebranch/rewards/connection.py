@@ -1,5 +1,6 @@
 """The connection to `sidebranch serve`. It retries while the server is busy or restarting, and raises its errors."""
 
+import math
 import os
 import random
 import socket
@@ -24,6 +25,11 @@ _JITTER = random.SystemRandom()
 # The scoring job that is making the current HTTP request, so that cancelling the job can close the socket. urllib3 has
 # no argument for passing it to the connection.
 _JOB = ContextVar[Job | None]("job", default=None)
+
+
+def _check_cancelled() -> None:
+    if job := _JOB.get():
+        job.check_cancelled()
 
 
 class _Retry(urllib3.Retry):
@@ -58,7 +64,10 @@ class _Retry(urllib3.Retry):
             return super().sleep(response)
         # urllib3 recurses on each retry, so lengthen the pauses during a long wait to keep the stack shallow.
         pause = max(self.get_retry_after(response) or 1, (time.monotonic() - self.started) / 50)
-        time.sleep(pause * _JITTER.uniform(1, 1.5))
+        pause *= _JITTER.uniform(1, 1.5)
+        for _ in range(naps := math.ceil(pause)):  # A cancelled job must not wait out a long pause.
+            time.sleep(pause / naps)
+            _check_cancelled()
 
 
 # Scoring is idempotent, so any request may be retried. The backoff totals about a minute, enough for a server restart.
@@ -89,8 +98,7 @@ def read_api_key(given: str | None) -> str | None:
 
 class _CancellableConnection(HTTPConnection):
     def request(self, *arguments: Any, **options: Any) -> None:
-        if job := _JOB.get():
-            job.check_cancelled()  # Cancelling closes the socket, and this check stops urllib3 from then retrying.
+        _check_cancelled()  # Cancelling closes the socket, and this check stops urllib3 from then retrying.
         super().request(*arguments, **options)
 
     def getresponse(self) -> Any:
