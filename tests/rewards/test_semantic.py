@@ -299,6 +299,21 @@ def test_a_long_text_is_the_mean_of_its_windows_by_length(backend, windowed, emb
     assert spammed < 0.999
 
 
+@pytest.mark.parametrize("prompt", ["", "question stone:"])
+@pytest.mark.filterwarnings("ignore:.*runs on sentence-transformers")
+def test_a_long_text_has_the_same_windows_on_every_path(prompt, windowed):
+    texts = [*TEXTS[4:7], "stone" + " " * 30_000 + TEXTS[4]]
+    ours, theirs = (
+        sidebranch.load(windowed(prompt=prompt), backend=backend, max_length=40).explain(
+            "?", texts, columns={"explanation": ["stone"] * len(texts)}
+        )
+        for backend in ("auto", "transformers")
+    )
+    for one, other in zip(ours, theirs, strict=True):
+        assert list(one.token_ids["reward"]) == list(other.token_ids["reward"])
+        assert one.score == pytest.approx(other.score, abs=1e-5)
+
+
 def test_windows_have_a_limit(windowed):
     with pytest.raises(InputError, match=r"response 0: it has 1,200,000 characters, and the limit is 1,048,576"):
         sidebranch.load(windowed()).score("?", ["stone " * 200_000], columns={"explanation": ["stone"]})

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sidebranch.checkpoints.checkpoint import LONGEST
 from sidebranch.checkpoints.embedder import Embedder, read_embedder
 from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
@@ -33,7 +34,14 @@ from sidebranch.runtime.paths import DecoderCheckpoint, LibraryCheckpoint, Model
 from sidebranch.runtime.readouts import SharedCache
 from sidebranch.runtime.stats import Stats
 from sidebranch.text.chats import Exchange, well_formed
-from sidebranch.text.embedding import ChatEmbeddingTokenizer, EmbeddingTokenizer, Tokenised, in_windows
+from sidebranch.text.embedding import (
+    ChatEmbeddingTokenizer,
+    EmbeddingTokenizer,
+    Tokenised,
+    count_windows,
+    in_windows,
+    least_windows,
+)
 from sidebranch.text.markers import THINK
 from sidebranch.text.messages import REASONING, Message
 from sidebranch.text.rollout import (
@@ -47,6 +55,7 @@ from sidebranch.text.rollout import (
     read_turn,
 )
 from sidebranch.text.tags import find_tag, read_tag
+from sidebranch.text.tokenizing import CHARACTERS_PER_TOKEN
 from sidebranch.text.truncation import REMEDY
 
 _MAX_BASELINE_BYTES = 64 << 20
@@ -269,7 +278,19 @@ class _LibraryTexts:
 
     def tokenise(self, texts: Iterable[str]) -> dict[str, Tokenised]:
         encoded = {text: self._tokenizer.encode(well_formed(text)) for text in texts}
-        return {text: Tokenised(ids, 2 if is_cut else 1) for text, (ids, is_cut) in encoded.items() if len(ids)}
+        return {text: Tokenised(ids, self._windows(text, ids)) for text, ids in encoded.items() if len(ids)}
+
+    def _windows(self, text: str, ids: Ints) -> int:
+        """Counts a text's windows as our own tokenizer does, so that its score does not depend on the path."""
+        if self.max_length == LONGEST:
+            return 1
+        least = least_windows(text, self.max_length)
+        if len(ids) < self.max_length:
+            return least
+        start = well_formed(text[: self.max_length * CHARACTERS_PER_TOKEN])
+        length = self._tokenizer.count(start)
+        added = self._tokenizer.count("")
+        return max(count_windows(length, added, self.max_length), least)
 
 
 def _average(windows: Sequence[Tokenised], embeddings: Sequence[Floats]) -> Floats:

@@ -81,30 +81,30 @@ class LibraryTokenizer:
         self.prompts: dict[str, str] = model.prompts
         self.default_prompt: str = self.prompts.get(model.default_prompt_name) or ""
         self.prompt = self.default_prompt  # The instruction before every text. Set it before tokenising any.
-        # The truncation check briefly changes the model's `max_seq_length`, so every use of the model takes this lock.
+        # `count` briefly changes the model's `max_seq_length`, so every use of the model takes this lock.
         self.lock = threading.Lock()
 
-    def encode(self, text: str) -> tuple[Ints, bool]:
-        """Returns the text's token ids, in an array that also holds the text, and whether the text was truncated."""
+    def encode(self, text: str) -> Ints:
+        """Returns the text's token ids, truncated to `max_length`, in an array that also holds the text."""
         with self.lock:
             ids = self._ids(text).view(_IdsWithText)
-            ids.text = text
-            ids.prompt = self.prompt
-            return ids, self._is_truncated(text, len(ids))
+        ids.text = text
+        ids.prompt = self.prompt
+        return ids
+
+    def count(self, text: str) -> int:
+        """Returns how many token ids the text has without truncation."""
+        with self.lock:
+            try:
+                self._model.max_seq_length = LONGEST
+                return len(self._ids(text))
+            finally:
+                self._model.max_seq_length = self.max_length
 
     def _ids(self, text: str) -> Ints:
         features = self._model.preprocess([text], prompt=self.prompt)
         ids: Ints = features["input_ids"].flatten().numpy().astype(np.int32)
         return ids
-
-    def _is_truncated(self, text: str, length: int) -> bool:
-        if length < self.max_length or self.max_length == LONGEST:
-            return False
-        try:
-            self._model.max_seq_length = self.max_length + 1
-            return len(self._ids(text)) > length
-        finally:
-            self._model.max_seq_length = self.max_length
 
 
 class SentenceTransformersRunner(ModelRunner):

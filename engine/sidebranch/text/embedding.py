@@ -47,6 +47,16 @@ def in_windows(
     }
 
 
+def count_windows(length: int, added: int, max_length: int) -> int:
+    """Returns how many windows a sequence of `length` tokens needs, if each repeats the sequence's `added` tokens."""
+    return -(-(length - added) // max(max_length - added, 1))
+
+
+def least_windows(text: str, max_length: int) -> int:
+    """Returns a lower bound on a text's windows, which covers a text that is too long to be tokenised whole."""
+    return -(-len(text) // (max_length * CHARACTERS_PER_TOKEN))
+
+
 def _split_evenly(text: str, count: int) -> list[str]:
     width = max(len(text) // count, 1)
     words = ((at, _WORD_START.search(text, at, at + width // 4)) for at in range(width, width * count, width))
@@ -78,7 +88,7 @@ class EmbeddingTokenizer:
             sequences = self._encode([well_formed(keep_side(text, characters, self._keeps_end)) for text in batch])
             for text, ids in zip(batch, sequences, strict=True):
                 if len((fitted := self._fit(ids)).ids):
-                    found[text] = Tokenised(fitted.ids, max(fitted.windows, -(-len(text) // characters)))
+                    found[text] = Tokenised(fitted.ids, max(fitted.windows, least_windows(text, self.max_length)))
         return found
 
     def _measure(self) -> tuple[int, int]:
@@ -105,7 +115,7 @@ class EmbeddingTokenizer:
         )
 
     def _windows(self, length: int) -> int:
-        return -(-(length - self._added) // (self.max_length - self._added))
+        return count_windows(length, self._added, self.max_length)
 
 
 class ChatEmbeddingTokenizer(EmbeddingTokenizer):
