@@ -12,6 +12,6 @@ def group_by_expert(x: Tensor, choices: Tensor, experts: int) -> tuple[Tensor, T
 
 
 def combine_experts(y: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-    outputs = y.index_select(0, places.flatten().clamp(min=0)).unflatten(0, places.shape)  # [rows, top_k, width]
+    outputs = y.index_select(0, places.flatten().clamp(min=0)).view(*places.shape, y.shape[1])  # [rows, top_k, width]
     outputs.masked_fill_(places[:, :, None] < 0, 0)
     return (outputs * weights.float()[:, :, None]).sum(1).to(y.dtype)

@@ -44,9 +44,9 @@ _NOTATION = re.compile(r"[<>=,;:|@]|\\(?:[lgn]eq?(?:slant)?|mid|in|pm|cup|cap|ov
 _SYNONYMS = {"\\mid": "|", "\\dfrac": "\\frac", "\\tfrac": "\\frac", "\\lt": "<", "\\gt": ">"}
 _SYNONYMS |= {f"\\{sign}e{ending}": f"\\{sign}e" for sign in "lgn" for ending in ("q", "qslant")}
 _IN_OTHER_BASE = re.compile(r"\d_")  # The parser drops the base, and so would read 101_2 = 5 as false.
+_TRIGONOMETRY = (TrigonometricFunction, InverseTrigonometricFunction)
 # Constants that may be meant as variables, and functions whose base or unit of angle may be left unsaid.
-_AMBIGUOUS = (sympy.E, sympy.exp, sympy.I, sympy.EulerGamma, sympy.gamma, sympy.log)
-_AMBIGUOUS += (TrigonometricFunction, InverseTrigonometricFunction)
+_AMBIGUOUS = (sympy.E, sympy.exp, sympy.I, sympy.EulerGamma, sympy.gamma, sympy.log, *_TRIGONOMETRY)
 _SMALL = 1e-3
 _ROUNDED = 0.01  # The relative error allowed between the sides of an equation that has decimals.
 _INFINITY = 12345.678  # An arbitrary finite value for infinity, so that unbounded intervals can be sorted.
