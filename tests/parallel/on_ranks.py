@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import sidebranch
 from sidebranch.runtime.offloading import tensors_of
+from sidebranch.runtime.parallel import rank as rank_module
 
 _FAULTS = {
     "memory": lambda: _raise(torch.OutOfMemoryError("CUDA out of memory")),
@@ -51,6 +52,21 @@ def miscount_all_reduces(rank):
     """Makes rank 1 report an all-reduce that the others did not launch, which NCCL would not notice."""
     if dist.get_rank() == 1:
         _before(rank._runners[0], "run", lambda: rank._reduced_sizes.append(1))
+
+
+def pad_like_graphs(rank):
+    """Makes the rank pad its recurring steps as CUDA graphs do. A replay runs the captured work again."""
+    rank_module.cuda_capture = lambda: lambda work: work
+
+
+def has_replayed(rank):
+    return any(graphed.has_replayed for graphed in rank._streams.graphs.values())
+
+
+def expect_a_full_pool(rank):
+    """Leaves rank 0 as it is after a growth of the pools that succeeded there, and failed on another rank."""
+    if dist.get_rank() == 0:
+        rank._runners[0]._last_need = 1 << 20, 0
 
 
 def limit_free_memory(free_bytes, rank):

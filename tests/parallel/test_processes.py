@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
@@ -93,6 +94,28 @@ def test_a_step_that_fails_on_one_rank_restarts_them_all_unless_the_weights_have
     with pytest.raises(ModelError, match="its files changed on disk"):
         split.score(*JOB)
     assert not ranks_under()
+
+
+def test_ranks_whose_pools_differ_in_size_drop_their_graphs_together(split):
+    [runner] = split.engine.runners
+    runner.resources = replace(runner.resources, new_capture=Mock())
+    split.on_ranks(on_ranks.pad_like_graphs)
+    split.on_ranks(on_ranks.expect_a_full_pool)
+    ranks = ranks_under()
+
+    def score_afresh():
+        split.clear_cache()
+        assert split.score(*JOB) == split.expected
+
+    for _ in range(3):
+        score_afresh()
+    assert split.on_ranks(on_ranks.has_replayed) == [True, True]
+    (_, larger), (_, smaller) = split.on_ranks(on_ranks.budget_and_pool_bytes)
+    assert larger > smaller
+    runner.fit_pools(runner.budget.cache_tokens, 0)
+    assert split.on_ranks(on_ranks.has_replayed) == [False, False]
+    score_afresh()
+    assert ranks_under() == ranks
 
 
 def test_a_step_whose_all_reduces_differ_gives_no_score(split, monkeypatch):

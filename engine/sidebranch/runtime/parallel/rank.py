@@ -102,6 +102,15 @@ class ShardRunner(DecoderRunner):
         self.resources = replace(self.resources, new_capture=cuda_capture if uses_graphs else None)
         self._run_now(partial(self.allocate, budget))
 
+    def grow_pools(self, tokens: int, states: int) -> bool:
+        """Makes room for this many KV slots and states. Returns whether the pools grew, which drops the CUDA graphs."""
+        grows = not self.pools.fit(tokens, states)
+        self.fit_pools(tokens, states)
+        return grows
+
+    def drop_graphs(self) -> None:
+        self.resources.streams.drop_graphs()
+
     def run(self, plan: Plan) -> Outputs:
         """Runs a step, and waits for its values."""
         assert self.budget is not None

@@ -159,9 +159,13 @@ class ParallelRunner(DecoderRunner):
 
     def fit_pools(self, tokens: int, states: int) -> None:
         """Grows the pools in a command with no collectives, so that running out of memory here stops no rank."""
-        if self._fitted != (tokens, states):
-            self._call(ShardRunner.fit_pools, tokens, states)
-            self._fitted = tokens, states
+        if self._fitted == (tokens, states):
+            return
+        # Once some rank has run out of memory, the ranks' pools may differ in size. A graph pads its all-reduces and an
+        # eager step does not, so a rank may not keep its graphs when another has dropped them.
+        if len(set(self._call(ShardRunner.grow_pools, tokens, states))) > 1:
+            self._call(ShardRunner.drop_graphs)
+        self._fitted = tokens, states
 
     def submit(self, plan: Plan) -> Step:
         outputs = self.group.step(self._index, plan)
