@@ -40,6 +40,11 @@ def test_a_hosted_models_sizes_are_named(sizes, name, family):
         sidebranch.load(family("qwen3_moe", True, **sizes), tensor_parallel=4)
 
 
+def test_a_slice_that_the_fp8_matmul_cannot_take_is_named(checkpoint):
+    with pytest.raises(ModelError, match=r"multiple of 16 on each rank, but its intermediate_size \(80\) gives 40"):
+        sidebranch.load(checkpoint(), dtype="float8", device="cpu", tensor_parallel=2)
+
+
 def test_a_reference_is_checked_before_its_policy_loads(checkpoint):
     with pytest.raises(ModelError, match="does not divide"):
         sidebranch.load(checkpoint(head=False, **SIZES), reference=checkpoint(head=False), tensor_parallel=4)

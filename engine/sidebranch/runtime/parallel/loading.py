@@ -20,6 +20,7 @@ from sidebranch.models.hosted.sharding import HostedSplit
 from sidebranch.models.sharding import Shard, check_sizes, split_sizes
 from sidebranch.runtime.hosting import HostedLoader
 from sidebranch.runtime.paths import ChosenCheckpoint, EncoderCheckpoint, LibraryCheckpoint
+from sidebranch_kernels.interface import FLOAT8_ALIGNMENT
 
 
 def check_devices(first_device: torch.device, ranks: int) -> None:
@@ -32,7 +33,7 @@ def check_devices(first_device: torch.device, ranks: int) -> None:
         )
 
 
-def check_can_split(model: ChosenCheckpoint, ranks: int, max_length: int | None) -> None:
+def check_can_split(model: ChosenCheckpoint, ranks: int, max_length: int | None, is_float8: bool) -> None:
     """Raises if the model's config shows that it cannot be split over this many ranks."""
     checkpoint = model.checkpoint
     if isinstance(model, EncoderCheckpoint):
@@ -50,6 +51,9 @@ def check_can_split(model: ChosenCheckpoint, ranks: int, max_length: int | None)
         check_sizes(sizes, ranks)
     except ModelError as error:
         raise checkpoint.error(str(error)) from None
+    if is_float8 and (width := sizes["intermediate_size"]) % (ranks * FLOAT8_ALIGNMENT):
+        needed = f"float8 needs a multiple of {FLOAT8_ALIGNMENT} on each rank"
+        raise cannot_split(checkpoint, f"{needed}, but its intermediate_size ({width}) gives {width // ranks}")
 
 
 def cannot_split(checkpoint: Checkpoint, reason: str) -> ModelError:

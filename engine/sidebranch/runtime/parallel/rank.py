@@ -31,7 +31,7 @@ LoadShard = Callable[[Placement, Shard], TreeDecoder]
 
 # The attributes of a decoder that the planning process needs, to check requests and to choose a budget.
 _OUTLINE = (
-    *("name", "path", "device", "dtype", "vocabulary", "hidden", "parts", "reads_back"),
+    *("name", "path", "device", "dtype", "vocabulary", "hidden", "parts", "reads_back", "is_float8"),
     *("kv_shapes", "kv_dtype", "head_shapes", "state_shapes", "row_width"),
 )
 
