@@ -301,6 +301,7 @@ def test_replies_have_the_fields_that_vllms_clients_read(scalar, serve):
 RUN_ELSEWHERE = re.compile(
     r"GRPOTrainer|grpo\.py|rubric\.py|verifiers|nemo_gym|HOST:|SIDEBRANCH_API_KEY"  # a trainer: tools/check-trainers
     r"|--workers|--replicas"  # Ray: tests/cluster
+    r"|tensor.parallel"  # ranks: tests/parallel
     r"|rm-bench|_filtered\.json"  # RM-Bench's files: tests/evaluation
     r"|sidebranch bench|pytest|-m bench|pip install"
 )

@@ -1,6 +1,7 @@
 """A model that is split over real processes gives the scores and the tokens of one process."""
 
 import pickle
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from sidebranch.benchmark import check
 from sidebranch.planning.request import next_token_request
 from sidebranch.runtime.job import Job
 from testing import reference, tiny
@@ -62,9 +64,10 @@ def assert_same(load, recipe, ranks=2, job=JOB, columns=None, **options):
     assert any(path.endswith(f"split over {ranks} ranks") for path in split.paths)
     assert [each.token_ids for each in found] == [each.token_ids for each in expected]
     assert [each.parts for each in found] == [pytest.approx(each.parts, abs=1e-4) for each in expected]
-    assert [each.score for each in found] == pytest.approx([each.score for each in expected], abs=1e-4)
     difference = max(abs(ours.score - theirs.score) for ours, theirs in zip(found, expected, strict=True))
-    print(f"{difference:.1e} from one process")
+    largest = max(abs(each.score) for each in expected)
+    print(f"{difference:.1e} from one process, whose largest score is {largest:.1e}")
+    assert difference < 1e-4 * min(largest, 1)  # A tiny judge's scores are themselves near 0.
     return split
 
 
@@ -142,9 +145,9 @@ def test_the_budget_fits_the_smallest_rank_grows_and_is_released(load, checkpoin
     split, whole = load(folder, tensor_parallel=2), load(folder)
     [runner] = split.engine.runners
     look = partial(groups(2).ranks.run, on_ranks.budget_and_pool_bytes)
-    groups(2).ranks.run(partial(on_ranks.limit_free_memory, [10**9, 3 * 10**6]))
+    groups(2).ranks.run(partial(on_ranks.limit_free_memory, [10**9, 10**6]))
     assert split.score(*JOB) == pytest.approx(whole.score(*JOB), abs=1e-4)
-    assert runner.budget == runner.choose_budget(runner._longest, 3 * 10**6) != runner.choose_budget(8, 10**9)
+    assert runner.budget == runner.choose_budget(runner._longest, 10**6) != runner.choose_budget(8, 10**9)
     assert [(budget, size > 0) for budget, size in look()] == [(runner.budget, True)] * 2
 
     groups(2).ranks.run(partial(on_ranks.limit_free_memory, [10**9, 10**9]))
@@ -161,6 +164,14 @@ def test_a_pickle_is_split_too_and_the_fingerprint_is_that_of_one_process(load, 
     assert copy.paths == split.paths
     assert copy.score(*JOB) == pytest.approx(split.score(*JOB), abs=1e-6)
     assert split.describe().fingerprint == load(checkpoint()).describe().fingerprint
+
+
+@pytest.mark.usefixtures("load")
+def test_check_compares_a_split_model_with_transformers_in_one_process(recipe_of, monkeypatch):
+    monkeypatch.setattr(check, "BEST_OF_N", replace(check.BEST_OF_N, prompt_tokens=(9, 9), response_tokens=(3, 9)))
+    [result] = check.check_model({"model": recipe_of("critique", "llama") | {"tensor_parallel": 2}, "device": "cpu"})
+    assert result.holds
+    assert result.paths[0].endswith("split over 2 ranks")
 
 
 def test_bfloat16_is_as_near_to_float32_as_in_one_process(load, checkpoint):

@@ -247,6 +247,7 @@ def test_held_out_figures_of_a_worked_case(tmp_path):
         (len, ("--held-out", 1), "--held-out must be a number from 0 to below 1"),
         (len, ("--tune", "some"), "--tune must be one of"),
         (len, ("--dtype", "float16"), "train in bfloat16 or float32"),
+        (len, ("--tensor-parallel", 2), "tensor_parallel is only for scoring"),
         (len, ("--reference", "none"), "DPO reward"),
     ],
 )

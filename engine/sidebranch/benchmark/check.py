@@ -208,7 +208,7 @@ def _replay_method(subject: Subject, named: Recipe, given: dict[str, Any]) -> _M
     def load_baseline(device: torch.device, dtype: torch.dtype) -> ReplayBaseline:
         options = {"backend": "transformers", "device": str(device), "dtype": str(dtype).removeprefix("torch.")}
         with warnings.catch_warnings(action="ignore"):
-            return ReplayBaseline(build(named, given | options), replayed)
+            return ReplayBaseline(build(named, given | options | {"tensor_parallel": 1}), replayed)
 
     values = replayed.values if replayed else None
     return _Method(subject.kind, job, stats, stats.input_tokens, load_baseline, values=values, our_rounds=1)

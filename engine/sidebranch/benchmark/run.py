@@ -120,7 +120,9 @@ def _settings(subject: Subject) -> dict[str, Any]:
         "dtype": placement.dtype_name,
         "backend": placement.backend,
         "kernels": placement.ops.__name__.rpartition(".")[2],  # type: ignore[attr-defined]
-        **{key: getattr(subject.setup.options, key) for key in ("streams", "graphs", "memory_limit")},
+        **{
+            key: getattr(subject.setup.options, key) for key in ("streams", "graphs", "memory_limit", "tensor_parallel")
+        },
     }
 
 

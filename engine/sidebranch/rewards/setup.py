@@ -22,7 +22,7 @@ from sidebranch.runtime.paths import (
     EncoderCheckpoint,
     Task,
     choose_path,
-    is_any_encoder,
+    is_decoder_only,
 )
 from sidebranch.runtime.placement import choose_placement
 from sidebranch.text.encoding import ChatEncoder
@@ -127,4 +127,4 @@ def _is_encoder(model: ChosenCheckpoint) -> bool:
     """Returns whether the model is an encoder, or an embedder with no transformers config, such as a static one."""
     if isinstance(model, DecoderCheckpoint | EncoderCheckpoint):
         return isinstance(model, EncoderCheckpoint)
-    return not model.checkpoint.first_file("config.json", "adapter_config.json") or is_any_encoder(model.checkpoint)
+    return not is_decoder_only(model.checkpoint)

@@ -96,6 +96,8 @@ def _check_options(setup: Setup, is_launched: bool) -> None:
         raise InputError("--reference makes a DPO reward, which has nothing to train here")
     if setup.options.backend == "transformers":
         raise InputError("training needs the triton or the torch backend; leave --backend out")
+    if setup.options.tensor_parallel > 1:
+        raise InputError("tensor_parallel is only for scoring; to train on several GPUs, use torchrun")
     if setup.placement.is_float8:
         raise InputError("float8 is only for scoring; train in bfloat16 or float32")
     if setup.placement.dtype == torch.float16:
