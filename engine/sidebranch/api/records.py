@@ -41,8 +41,8 @@ class Outcome:
 
     results: list[Scored]
     stats: Stats = field(default_factory=Stats)
-    warnings: Sequence[str] = ()  # about responses in these records that were truncated or left unchecked
-    notices: Sequence[str] = ()  # warnings with no count of responses, each shown only once in a run
+    warnings: Sequence[str] = ()  # Each says how many of these responses were truncated or left unchecked.
+    notices: Sequence[str] = ()  # general warnings, each shown only once in a run
     truncated: int = 0
     error: InputError | ModelError | None = None  # The command writes the results, and then stops with this error.
 

@@ -55,8 +55,8 @@ class SavedProgress(ABC):
         # From the interrupted run: how many records it finished, how many of those it skipped as bad, and the length in
         # bytes of the saved data that holds them.
         self.records = self.bad = self._kept_bytes = 0
-        # Whether an older release saved the hash of the reward's files and settings. Such a hash cannot be compared, so
-        # only scoring finished records again can show that the reward is unchanged.
+        # True if the saved hash of the reward is in an older release's format, and so cannot be compared with ours. The
+        # command then checks that the reward is unchanged by scoring some of the finished records again.
         self.is_reward_unverified = False
 
     @abstractmethod

@@ -21,7 +21,7 @@ _REFS, _REFS_RIGHT, _TIED, _TIED_RIGHT, _BOTH, _PREFERRED, _PREFERRED_HARD, _MAR
 
 @dataclass(frozen=True)
 class _RecordOutcome:
-    tally: Array  # [rewards, outcome types]; the counts of right and tied pairs, for each reward being evaluated
+    tally: Array  # [rewards, outcome types]; the record's outcome counts, in the columns that pairs.py defines
     margin: Array  # [rewards]; the lowest score of a right answer minus the highest score of a wrong one
     spread: Array  # [rewards]; the highest score of a right answer minus the lowest score of a right one
 

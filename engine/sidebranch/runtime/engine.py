@@ -55,14 +55,14 @@ class Quarantine:
     """
 
     def __init__(self) -> None:
-        self.is_open = False  # Whether the cache may hold NaN, or a group is running. New submissions then wait.
+        self.is_active = False  # New submissions wait while the cache may hold NaN, or a group is being rerun.
         self._waiting: deque[RequestState[Any]] = deque()
         self._group_size = 0  # the running group's size; 0 while requests are on their first run
         self._group_failed = False
 
     def take(self, state: RequestState[Any]) -> bool:
         """Queues a request with a non-finite result for a rerun. Returns False if it ran alone, and so is the cause."""
-        self.is_open = self._group_failed = True
+        self.is_active = self._group_failed = True
         if self._group_size == 1:
             return False
         state.job.submitted += 1
@@ -76,7 +76,7 @@ class Quarantine:
         while self._waiting and len(group) < size:
             if not (state := self._waiting.popleft()).future.done():  # Skip the requests of aborted jobs.
                 group.append(state)
-        self.is_open = bool(group)
+        self.is_active = bool(group)
         self._group_size = len(group)
         self._group_failed = False
         return group
@@ -264,9 +264,9 @@ class Engine:
     def _admit(self) -> None:
         """Hands new submissions to the schedulers, first making room for their longest sequences."""
         self._retire()
-        if self._quarantine.is_open and self._is_idle:
+        if self._quarantine.is_active and self._is_idle:
             self._admit_from_quarantine()
-        if self._quarantine.is_open:
+        if self._quarantine.is_active:
             return
         allowed = [self._isolated[0]] if self._isolated else list(self._submissions)
         running: set[JobState] = set()

@@ -89,7 +89,7 @@ _ENVIRONMENT_HEADER = (
 )
 _POLICY_HEADER = _header("assistant|model") + f"|{_HARMONY_TURN}"
 # If a rollout is decoded without special tokens, only the role names remain of its turn headers. Prose may contain
-# those words too, so a line "user" or "tool" starts a turn only if a line "assistant" follows later.
+# those words too, so the reader of a rollout accepts a line "user" only if a line "assistant" follows later.
 _ENVIRONMENT_NAME = r"\n(?:user|tool|environment)\n(?!assistant\n)|(?<=[}\])])ipython\n\n"
 _POLICY_NAME = r"\n(?:assistant|model)\n|(?<![ _-])assistant(?:\n\n|final|(?=analysis))"
 _THEN_RESULT = rf"\s{{0,4}}(?:{_RESULT_OPENING})"
