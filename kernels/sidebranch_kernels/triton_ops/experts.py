@@ -18,11 +18,18 @@ _PAIRS_BLOCK = 2048
 _ROW_BLOCK = 1024
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["rows"])
 def _place_pairs(
-    choices: tl.tensor, places: tl.tensor, ends: tl.tensor, pairs: int, EXPERTS: tl.constexpr, BLOCK: tl.constexpr
+    choices: tl.tensor,
+    places: tl.tensor,
+    ends: tl.tensor,
+    rows: int,
+    TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Runs a stable counting sort, with one program for each expert."""
+    pairs = rows * TOP_K  # Triton vectorises the masked loads only if it knows a factor of their bound.
     expert, offsets = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, pairs, BLOCK):
@@ -70,7 +77,9 @@ def group_by_expert(x: Tensor, choices: Tensor, experts: int) -> tuple[Tensor, T
     grouped = x.new_empty(choices.numel(), width)
     places = torch.full_like(choices, -1, dtype=torch.int32)
     ends = places.new_empty(experts)
-    _place_pairs[(experts,)](choices, places, ends, choices.numel(), experts, _PAIRS_BLOCK, **row_options(_PAIRS_BLOCK))
+    _place_pairs[(experts,)](
+        choices, places, ends, rows, choices.shape[1], experts, _PAIRS_BLOCK, **row_options(_PAIRS_BLOCK)
+    )
     _copy_to_places[(rows, triton.cdiv(width, _ROW_BLOCK))](
         x, places, grouped, width, choices.shape[1], _ROW_BLOCK, **row_options(_ROW_BLOCK)
     )

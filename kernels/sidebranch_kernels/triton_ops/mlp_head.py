@@ -16,6 +16,7 @@ from sidebranch_kernels.triton_ops.target import Tiling
 # The tiles are small, since the head is applied to only a few rows of each step.
 _TILING = Tiling(rows=16, columns=32, warps=4, stages=3)
 _DEPTH = 64
+_MOST_REGISTERS = 128  # With no stated limit, ptxas chooses too few registers at some widths, and spills.
 
 
 @triton.jit(do_not_specialize=["read_count"])
@@ -84,5 +85,6 @@ def mlp_head(
         *(x, residual, rows, norm, dense, bias, out, partial, eps, reads, hidden, width, len(out)),
         *(_TILING.rows, _TILING.columns, _DEPTH, relu),
         **_TILING.options,
+        maxnreg=_MOST_REGISTERS,
     )
     return partial.sum(-1)
