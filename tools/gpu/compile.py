@@ -20,7 +20,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from gpu.meta_steps import ENCODER_BESIDE, HOSTED, HYBRID, WIDE_HEADS, Batch, run_steps
+from gpu.memory_plan import plan_memory
+from gpu.meta_steps import EXPERTS, HOSTED, HYBRID, WIDE_HEADS, Batch, Variant, has_encoder, run_steps
+from sidebranch.errors import InputError
 from sidebranch.planning.budget import Budget
 
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # each chip's shared memory for one program
@@ -45,10 +47,12 @@ ALL_KERNELS = MATMUL_KERNELS | {
     "_pool_embedding",
 }
 ENCODER_KERNELS = {"_packed_attention", "_add_layer_norm"}
+FLOAT8_KERNELS = {"_quantise", "_gated_activation_float8"}
 HOSTED_KERNELS = {"_tree_attention", "_attend_to_segments", "_merge_parts", "_tile_log_sum_exp", "_packed_attention"}
 EXPECTED_KERNELS = {
     HOSTED: HOSTED_KERNELS,
     WIDE_HEADS: HOSTED_KERNELS,
+    EXPERTS: HOSTED_KERNELS | {"_place_pairs", "_copy_to_places", "_gated_activation", "_combine_experts"},
     HYBRID: HOSTED_KERNELS | {"_tree_convolution", "_solve_chunks", "_walk_chains", "_step_states"},
 }
 EVERY_LAYER = {"_add_rms_norm", "_rope_kv_write", "_tree_attention", "_gated_activation", "_packed_attention"}
@@ -63,14 +67,18 @@ ODD_BATCHES = [
     Batch(Budget(64, 128, 16), 16, 16, 1),
 ]
 BUILDS = [
-    *((chip, "Llama-3.1-8B", torch.bfloat16) for chip in (80, 86, 90, 100, 120)),
-    *((chip, "Qwen3-0.6B", torch.bfloat16) for chip in (86, 90)),
-    (86, "Gemma-2-9B", torch.bfloat16),
-    (90, HOSTED, torch.bfloat16),
-    *((chip, HYBRID, torch.bfloat16) for chip in (80, 90, 100)),
-    *((chip, WIDE_HEADS, torch.bfloat16) for chip in (89, 90, 120)),
-    (90, "ragged", torch.float16),
-    (86, "Qwen3-0.6B", torch.float32),
+    *((chip, Variant("Llama-3.1-8B")) for chip in (80, 86, 90, 100, 120)),
+    *((chip, Variant("Qwen3-0.6B")) for chip in (86, 90)),
+    (90, Variant("Llama-3-70B", ranks=4)),
+    (90, Variant("Llama-3-70B", "float8", ranks=2)),
+    (120, Variant("Llama-3.1-8B", "float8")),
+    (86, Variant("Gemma-2-9B")),
+    (90, Variant(HOSTED)),
+    (90, Variant(EXPERTS)),
+    *((chip, Variant(HYBRID)) for chip in (80, 90, 100)),
+    *((chip, Variant(WIDE_HEADS)) for chip in (89, 90, 120)),
+    (90, Variant("ragged", "float16")),
+    (86, Variant("Qwen3-0.6B", "float32")),
 ]
 
 
@@ -88,7 +96,7 @@ class CompileOnlyDriver:
         return 0
 
 
-def compile_build(chip: int, shape: str, dtype: torch.dtype) -> tuple[list[Any], Counter[str], list[str]]:
+def compile_build(chip: int, variant: Variant) -> tuple[list[Any], Counter[str], list[str]]:
     """Returns the compiled kernels, the most programs that each launches for a small batch, and any faults found."""
     triton.runtime.driver.set_active(CompileOnlyDriver(chip))
     kernels: dict[str, Any] = {}
@@ -101,13 +109,14 @@ def compile_build(chip: int, shape: str, dtype: torch.dtype) -> tuple[list[Any],
         programs[kernel.hash] = max(programs[kernel.hash], math.prod(options["grid"]))
 
     with patch.object(JITFunction, "run", compile_only):
-        run_steps(shape, dtype, [LARGE_BATCH])
+        run_steps(variant, [LARGE_BATCH])
         first = set(kernels)
-        run_steps(shape, dtype, ODD_BATCHES)
+        run_steps(variant, ODD_BATCHES)
         programs.clear()
-        run_steps(shape, dtype, [SMALL_BATCH])
+        run_steps(variant, [SMALL_BATCH])
         faults = [f"new lengths compiled {kernels[key].name} again" for key in kernels.keys() - first]
-        expected = EXPECTED_KERNELS.get(shape, ALL_KERNELS) - (set() if shape in ENCODER_BESIDE else ENCODER_KERNELS)
+        expected = EXPECTED_KERNELS.get(variant.shape, ALL_KERNELS) | (FLOAT8_KERNELS if variant.is_float8 else set())
+        expected -= set() if has_encoder(variant) else ENCODER_KERNELS
         faults += [f"{name} was never launched" for name in expected - {kernel.name for kernel in kernels.values()}]
     return list(kernels.values()), programs, faults
 
@@ -150,23 +159,34 @@ def resident_programs(kernel: Any, registers: int) -> int:
     return int(min(65536 // (threads * -(-registers // 8) * 8), 228 * 1024 // (kernel.metadata.shared + 1024)))
 
 
+def check_memory_plan(variant: Variant) -> list[str]:
+    """Prints one rank's memory plan, and returns its faults."""
+    try:
+        plan = plan_memory(variant)
+    except InputError as error:
+        return [str(error)]
+    print(f"{'':<7}{variant}plans {plan}")
+    return list(plan.faults())
+
+
 def main() -> int:
     print(f"triton {triton.__version__}, torch {torch.__version__}")
     columns = "".join(f"{title:>10}" for title in ("registers", "spilled B", "shared KB", "programs"))
-    print(f"{'chip':<7}{'shape':<14}{'dtype':<10}{'kernel':<20}{columns}")
+    print(f"{'chip':<7}{'shape / ranks':<17}{'dtype':<10}{'kernel':<25}{columns}")
     faults = []
     if not (builds := [build for build in BUILDS if str(build[0]) in sys.argv[1:] or not sys.argv[1:]]):
         sys.exit(f"usage: tools/compile-kernels [CHIP...], from {', '.join(map(str, SHARED_KB))}")
-    for chip, shape, dtype in builds:
-        build = f"sm_{chip:<4}{shape:<14}{str(dtype).removeprefix('torch.'):<10}"
-        kernels, programs, build_faults = compile_build(chip, shape, dtype)
+    for chip, variant in builds:
+        build = f"sm_{chip:<4}{variant}"
+        shape = variant.shape
+        kernels, programs, build_faults = compile_build(chip, variant)
         faults += [build + fault for fault in build_faults]
         for kernel in kernels:
             registers, spilled = resources(kernel)
             shared = kernel.metadata.shared / 1024
             count = programs[kernel.hash]
-            print(f"{build}{kernel.name:<20}{registers:>10}{spilled:>10}{shared:>10.1f}{count or '':>10}")
-            found = find_faults(kernel, chip, dtype, spilled, shape)
+            print(f"{build}{kernel.name:<25}{registers:>10}{spilled:>10}{shared:>10.1f}{count or '':>10}")
+            found = find_faults(kernel, chip, variant.dtype, spilled, shape)
             faults += [f"{build}{kernel.name} {fault}" for fault in found]
             is_attention = kernel.name == "_tree_attention" and chip == 90 and shape in ("Llama-3.1-8B", "Qwen3-0.6B")
             if is_attention and resident_programs(kernel, registers) < 2:
@@ -174,6 +194,8 @@ def main() -> int:
             in_every_layer = kernel.name in (EVERY_HYBRID_LAYER if shape == HYBRID else EVERY_LAYER)
             if chip == 90 and shape != "ragged" and in_every_layer and 0 < count < H100_PROCESSORS:
                 faults.append(f"{build}{kernel.name} leaves multiprocessors idle at a small batch")
+        if variant.ranks > 1:
+            faults += [f"{build}does not fit an 80 GB card: {fault}" for fault in check_memory_plan(variant)]
     print("\n".join(f"FAULT {fault}" for fault in faults) or "no faults")
     return 1 if faults else 0
 

@@ -19,6 +19,27 @@ from sidebranch.checkpoints.tensors import SCORE
 
 ALL_SHAPES: dict[str, dict[str, Any]] = {
     **SHAPES,
+    "Llama-3-70B": {
+        **SHAPES["Llama-3.1-8B"],
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    },
+    # Two of its 48 layers, with a small vocabulary.
+    "Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 4096,
+        "hidden_size": 2048,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
     "Gemma-2-9B": {
         "model_type": "gemma2",
         "hidden_size": 3584,
@@ -60,6 +81,11 @@ ALL_SHAPES: dict[str, dict[str, Any]] = {
     "rehearsal": {
         **{"model_type": "qwen3", "vocab_size": 1001, "hidden_size": 32, "intermediate_size": 48},
         **{"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
+    },
+    "rehearsal with experts": {
+        **{"model_type": "qwen3_moe", "vocab_size": 1001, "hidden_size": 32, "moe_intermediate_size": 16},
+        **{"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
+        **{"num_experts": 4, "num_experts_per_tok": 2},
     },
     # A made-up model with what the decoders above lack: a sliding window, and odd sizes.
     "ragged": {
