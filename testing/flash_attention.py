@@ -27,11 +27,13 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -
     assert is_causal
     assert options.get("window_size_left") in (None, -1)
     out = torch.full_like(q, torch.nan)
-    for rows, keys in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+    for rows, slots in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
         # Each is [heads, length, head_dim].
-        queries, *kv = (x[slice(*span)].transpose(0, 1).float() for x, span in ((q, rows), (k, keys), (v, keys)))
+        queries, keys, values = (
+            x[slice(*span)].transpose(0, 1).float() for x, span in ((q, rows), (k, slots), (v, slots))
+        )
         assert queries.shape[1] <= most_queries
-        assert kv[0].shape[1] <= most_keys
-        mask = causal_lower_right(queries.shape[1], kv[0].shape[1])._materialize()
-        out[slice(*rows)] = F.scaled_dot_product_attention(queries, *kv, mask, enable_gqa=True).transpose(0, 1)
+        assert keys.shape[1] <= most_keys
+        mask = causal_lower_right(queries.shape[1], keys.shape[1])._materialize()
+        out[slice(*rows)] = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True).transpose(0, 1)
     return out, *(q.new_empty(0) for _ in range(4))

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import sidebranch
-from gpu import check, stage
+from gpu import check, memory, stage
 from gpu.jobs import JOBS
 from gpu.speed import check_sample
 from sidebranch.benchmark.baselines.scoring import Tokens, TransformersScorer
@@ -60,6 +60,26 @@ def test_bfloat16_scores_that_are_a_tenth_off_fail(name, checks, rehearse, scale
     monkeypatch.setattr(sidebranch, "load", load)
     failed = [row.name.rpartition(": ")[2] for row in rehearse(name) if row.verdict == "FAIL"]
     assert failed == ["bfloat16"] * checks
+
+
+def test_a_wrong_candidate_fails_the_tuning_job(rehearse, monkeypatch):
+    monkeypatch.setattr("sidebranch.benchmark.tuning._small_case_error", lambda *_: 0.5)
+    assert {row.verdict for row in rehearse("tuning decode_attention")} == {"FAIL"}
+
+
+def test_a_server_that_forgets_its_prompts_fails_the_pool_job(rehearse, monkeypatch):
+    def make_call(*arguments, make=memory.make_call, **options):
+        rewards[-1].clear_cache()
+        return make(*arguments, **options)
+
+    def load(*arguments, load=sidebranch.load, **options):
+        rewards.append(load(*arguments, **options))
+        return rewards[-1]
+
+    rewards = []
+    monkeypatch.setattr(sidebranch, "load", load)
+    monkeypatch.setattr(memory, "make_call", make_call)
+    assert [row.verdict for row in rehearse("pool server")] == ["ok", "FAIL"]
 
 
 def test_the_timed_jobs_reject_bfloat16_scores_that_are_a_tenth_off(checkpoint):
@@ -116,10 +136,18 @@ def test_the_runner_starts_with_no_library_installed():
     subprocess.run([sys.executable, "-S", "-E", "-c", "import gpu.check"], cwd=TOOLS, check=True)
 
 
+def test_the_jobs_start_without_the_libraries_of_the_server_and_the_trainers(triton_device):
+    """The manual has the user bring only the core's libraries as wheels."""
+    lacking = dict.fromkeys(["fastapi", "starlette", "uvicorn", "prometheus_client", "ray", "trl"])
+    modules = ", ".join({f"gpu.{job.function.partition('.')[0]}" for job in JOBS})
+    program = f"import sys; sys.modules.update({lacking}); sys.path.append('tools'); import {modules}"
+    subprocess.run([sys.executable, "-c", program], cwd=TOOLS.parent, check=True)
+
+
 def test_scoring_is_timed_from_text(rehearse):
-    check, *figures = rehearse("speed Qwen3-0.6B")
-    assert check.verdict == "ok"
-    assert [row.unit for row in figures] == ["tokens/s", "items/s", "x transformers' best batching"]
+    check, *figures, float8_check = rehearse("speed Qwen3-0.6B")
+    assert check.verdict == float8_check.verdict == "ok"
+    assert [row.unit for row in figures] == ["tokens/s", "items/s", "x transformers' best batching", "x bfloat16"]
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import sidebranch
+from gpu.correctness import small_steps
 from gpu.results import Row
 from sidebranch.benchmark.baselines.embedding import TextEmbedder
 from sidebranch.benchmark.baselines.scoring import Scores, load_model
@@ -24,10 +25,8 @@ _POOLINGS = {"bert": "cls", "mpnet": "mean", "qwen3": "lasttoken"}
 _CROSS_ENCODER = "cross-encoder"
 _MAX_LENGTH = 180  # the tiny embedders' limit
 _BASELINE_TEXTS = 9
-_SINGLE_CALLS = 40
 _FLOAT32_VARIANTS: dict[str, dict[str, Any]] = {
     "float32": {},
-    "no graphs": {"graphs": False},
     "one stream": {"streams": False},
     "small steps": {"memory_limit": 64 << 20},
 }
@@ -51,14 +50,9 @@ def check_encoders(device: torch.device) -> Iterator[Row]:
         for variant, options in _FLOAT32_VARIANTS.items():
             for part, scores in cold_and_warm(**options).items():
                 yield Row.check(f"{part}: {variant}", within(scores, exact[part]))
-        reward = sidebranch.load(recipe, device=str(device), dtype="float32")
-        singles = [  # Only small steps are captured as CUDA graphs.
-            reward.explain(prompt, [response], columns={"explanation": [prompt]})[0]
-            for prompt, response in zip(prompts[:_SINGLE_CALLS], responses, strict=False)
-        ]
-        for part, expected in exact.items():
-            scores = [[result.parts[part] for result in singles]]
-            yield Row.check(f"{part}: one response a call", within(scores, expected[:_SINGLE_CALLS]))
+        with small_steps():
+            for part, scores in cold_and_warm().items():
+                yield Row.check(f"{part}: graphs", within(scores, exact[part]))
         for part, scores in cold_and_warm(dtype="bfloat16").items():
             their_exact, theirs = (
                 _score_on_transformers(scratch / part, prompts, responses, device, dtype)

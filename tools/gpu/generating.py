@@ -77,13 +77,18 @@ def _check_variants(label: str, first: list[sidebranch.Explanation], load: Any, 
         ("a small pool", {"memory_limit": 24 << 20}),
         ("the reference kernels", {"backend": "torch"}),
     ):
-        pairs = list(zip(first, load(**options).explain(*job), strict=True))
-        differing = np.mean([one.token_ids[key] != two.token_ids[key] for one, two in pairs for key in one.texts])
-        yield Row.check(f"{label}: {variant}, other texts", Agreement(float(differing), _NEAR_TIES))
-        if same := [(one.score, two.score) for one, two in pairs if one.token_ids == two.token_ids]:
-            yield Row.check(f"{label}: {variant}, scores", within(*np.transpose(same)))
-        else:
-            yield Row.failure(f"{label}: {variant} left no response with the same texts, so no scores compare")
+        yield from compare_runs(f"{label}: {variant}", first, load(**options).explain(*job))
+
+
+def compare_runs(name: str, first: list[sidebranch.Explanation], second: list[sidebranch.Explanation]) -> Iterator[Row]:
+    """Checks that two runs of a reward wrote nearly all the same texts, and gave those texts the same scores."""
+    pairs = list(zip(first, second, strict=True))
+    differing = np.mean([one.token_ids[key] != two.token_ids[key] for one, two in pairs for key in one.texts])
+    yield Row.check(f"{name}, other texts", Agreement(float(differing), _NEAR_TIES))
+    if same := [(one.score, two.score) for one, two in pairs if one.token_ids == two.token_ids]:
+        yield Row.check(f"{name}, scores", within(*np.transpose(same)))
+    else:
+        yield Row.failure(f"{name} left no response with the same texts, so no scores compare")
 
 
 @torch.inference_mode()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-TIMED_STAGES = ("speed", "roofline", "branches")  # stages that need the GPU to themselves
+TIMED_STAGES = ("speed", "roofline", "branches", "tuned", "graphs")  # stages that need the GPU to themselves
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,19 @@ JOBS = [
     *_each("kernels", "correctness.check_kernels", "Llama-3.1-8B bfloat16", "Qwen3-0.6B bfloat16"),
     *_each("rewards", "correctness.check_reward", "qwen3 scalar", "qwen3 DPO"),
     *_each("generating", "generating.check_generating", "one-backbone", "two-models", "critique"),
-    *_each("paths", "paths.check_path", "judge", "process", "hosted", "experts", "hybrid"),
+    *_each("paths", "paths.check_path", "judge", "process", "hosted", "experts", "hybrid", "wide-heads"),
+    *_each("paths", "paths.check_path", "float8", "float8-decoding"),
+    *_each("kernels", "correctness.check_float8_kernels", "float8"),
+    *_each("experts", "experts.check_experts", "Qwen3-30B-A3B"),
+    *_each("parallel", "parallel.check_ranks", "nccl", "shared-gpu"),
+    *_each("tuning", "tuning.check_candidates", "tree_attention long_runs"),
+    Job("tuning", "tuning.check_tuned_model"),
     Job("encoders", "encoders.check_encoders"),
     Job("memory", "memory.check_memory"),
+    *_each("pool", "memory.check_server_pool", "server"),
+    *_each("kernels", "correctness.check_wide_heads", "Gemma-4"),
+    *_each("kernels", "correctness.check_shard_kernels", "Llama-3-70B"),
+    *_each("tuning", "tuning.check_candidates", "decode_attention", "packed_attention token_log_prob"),
     *_each("kernels", "correctness.check_kernels", "Qwen3-0.6B float16", "Qwen3-0.6B float32", "ragged float16"),
     *_each("kernels", "correctness.check_encoder_kernels", "MiniLM-L6", "mpnet-base"),
     *_each("rewards", "correctness.check_reward", "qwen3 policy", "gemma2 scalar", "llama scalar", "qwen2 scalar"),
@@ -36,5 +46,7 @@ JOBS = [
     Job("roofline", "roofline.measure_kernels"),
     *_each("branches", "speed.measure_streams", "Qwen3-0.6B"),
     *_each("branches", "speed.measure_branches", "Llama-3.1-8B"),
+    *_each("tuned", "tuning.measure_tuning", "Qwen3-0.6B"),
+    *_each("graphs", "speed.measure_graphs", "Qwen3-0.6B"),
 ]
 STAGES = list(dict.fromkeys(job.stage for job in JOBS))

@@ -1,29 +1,40 @@
 """Times whole jobs against transformers, from text to scores, on random weights and with a cold cache."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForCausalLM
 
 import sidebranch
+from gpu.correctness import without_float8
 from gpu.models import language_model, reward_model
 from gpu.results import Row
 from sidebranch.api.building import prepare
+from sidebranch.benchmark.baselines.float8 import float8_rounding
 from sidebranch.benchmark.baselines.generating import generate
 from sidebranch.benchmark.baselines.judging import JudgingBaseline
 from sidebranch.benchmark.baselines.scoring import BaselineTokenizer, Scores, Tokens, TransformersScorer
 from sidebranch.benchmark.comparison import Comparison, Rounds, alternate, repeat
 from sidebranch.benchmark.machine import find_gpu, watching
 from sidebranch.benchmark.timing import score_cold
-from sidebranch.benchmark.tolerances import ENOUGH_SCORES, Agreement, within_baseline_error
+from sidebranch.benchmark.tolerances import (
+    ENOUGH_SCORES,
+    SIXTEEN_BIT_TOLERANCE,
+    Agreement,
+    within,
+    within_baseline_error,
+)
 from sidebranch.benchmark.workloads import PATTERNS, Pattern, Workload, exactly
 from sidebranch.checkpoints.checkpoint import Checkpoint
+from sidebranch.runtime import graphs
 from sidebranch.runtime.placement import choose_placement
 from testing.baselines import Float32Compute
 
@@ -38,6 +49,7 @@ class Case:
     items_per_second: int | None = None
     speed_up: int | None = None
     busy_percent: int | None = None
+    float8_speed_up: float | None = None  # over our own bfloat16
 
     def make(self) -> Workload:
         sizes = (self.prompt_tokens,) * 2, self.candidates, (self.response_tokens,) * 2
@@ -48,8 +60,11 @@ _REHEARSAL = "rehearsal", Case(1, 20, 2, 5), 2  # the shape, the job, and the ne
 _ROUNDS = 5
 _CASES = {
     "Qwen3-0.6B": [Case(1024, 100, 1, 200, items_per_second=1400, busy_percent=95)],
-    "Llama-3.1-8B": [Case(32, 512, 1, 512, tokens_per_second=42_000), Case(1, 2000, 16, 200, speed_up=7)],
-    "rehearsal": [Case(2, 20, 3, 5, speed_up=1)],
+    "Llama-3.1-8B": [
+        Case(32, 512, 1, 512, tokens_per_second=42_000, float8_speed_up=1.35),
+        Case(1, 2000, 16, 200, speed_up=7),
+    ],
+    "rehearsal": [Case(4, 20, 4, 5, speed_up=1, float8_speed_up=1)],
 }
 
 
@@ -57,7 +72,7 @@ def measure_scoring(device: torch.device, shape: str) -> Iterator[Row]:
     shape = shape if device.type == "cuda" else "rehearsal"
     folder = reward_model(shape, device, byte_level=True)
     reward = sidebranch.load(folder, device=str(device))
-    baseline = _load_baseline(folder, device)
+    baseline = load_baseline(folder, device)
     tokenizer = BaselineTokenizer(Checkpoint(folder).tokenizer)
     for case in _CASES[shape]:
         job = case.make()
@@ -87,6 +102,50 @@ def measure_scoring(device: torch.device, shape: str) -> Iterator[Row]:
                 score()
             busy = sum(event.device_time for event in trace.events() if event.device_type.name == "CUDA") / 1e6
             yield Row.figure(f"{name}, GPU busy", 100 * busy / typical, "%", case.busy_percent)
+    reward.release()
+    for case in _CASES[shape]:
+        if case.float8_speed_up:
+            yield from _measure_float8(shape, case, reward, baseline, folder, device)
+
+
+def _measure_float8(
+    shape: str, case: Case, usual: sidebranch.Reward, baseline: TransformersScorer, folder: Path, device: torch.device
+) -> Iterator[Row]:
+    """Times FP8 against our default dtype. The check leaves the baseline's weights rounded, so it must come last."""
+    if lack := without_float8(device):
+        yield lack
+        return
+    job = case.make()
+    name = f"{shape} in float8, {job.description}"
+    reward = sidebranch.load(folder, device=str(device), dtype="float8")
+    scores = score_cold(reward, job)
+    score_cold(usual, job)
+    rounds = alternate({"float8": partial(score_cold, reward, job), "usual": partial(score_cold, usual, job)}, 3)
+    comparison = Comparison(rounds["float8"], {"bfloat16": rounds["usual"]})
+    yield Row.figure(name, comparison.speed_up().ratio, "x bfloat16", case.float8_speed_up)
+    sequences = BaselineTokenizer(Checkpoint(folder).tokenizer).encode(job.prompts, job.responses)
+    agreement = check_sample(scores, sequences, baseline.score, rounding=float8_rounding())
+    yield Row.check(f"{name}, against float32 transformers", agreement)
+
+
+def measure_graphs(device: torch.device, shape: str) -> Iterator[Row]:
+    """Times one step of each size with and without a CUDA graph, also above the size that the engine captures."""
+    on_gpu = device.type == "cuda"
+    folder = reward_model(shape if on_gpu else "rehearsal", device)
+    rewards = {
+        name: sidebranch.load(folder, device=str(device), graphs=name == "graphs") for name in ("graphs", "eager")
+    }
+    with patch.object(graphs, "_MOST_ROWS", 4096):
+        for tokens in (2048, 1024, 512, 128) if on_gpu else (128,):
+            job = Case(1, tokens - 64, 4, 8).make()
+            calls = {name: partial(score_cold, reward, job) for name, reward in rewards.items()}
+            alternate(calls, 4)  # A size is captured on its third use.
+            rounds = alternate(calls, 20 if on_gpu else 1)
+            name = f"{shape}, a step of about {tokens:,} tokens"
+            eager = rounds["eager"].scores[-1]
+            allowed = SIXTEEN_BIT_TOLERANCE * max(1, *map(abs, eager))
+            yield Row.check(f"{name}, graphs against eager", within(rounds["graphs"].scores, eager, allowed))
+            yield Row.figure(name, Comparison(rounds.pop("graphs"), rounds).speed_up().ratio, "x eager")
 
 
 def _encode_and_score(baseline: TransformersScorer, encode: Callable[[], list[Tokens]], batch_size: int) -> Scores:
@@ -119,12 +178,21 @@ def measure_judge(device: torch.device, kind: str) -> Iterator[Row]:
     yield Row.figure(name, comparison.speed_up().ratio, "x transformers' best batching", 10)
 
 
-def check_sample(scores: Any, inputs: list[Any], score_on_baseline: Callable[[list[Any]], Scores]) -> Agreement:
-    """Checks an evenly spaced sample of the scores against float32, which is too slow at these shapes for them all."""
+def check_sample(
+    scores: Any,
+    inputs: list[Any],
+    score_on_baseline: Callable[[list[Any]], Scores],
+    rounding: AbstractContextManager[object] | None = None,
+) -> Agreement:
+    """Checks an evenly spaced sample of the scores against float32, which is too slow at these shapes for them all.
+
+    The allowed error is twice that of the baseline in its own dtype, with any further `rounding` in force.
+    """
     spaced = slice(None, None, max(len(inputs) // ENOUGH_SCORES, 1))
     with Float32Compute():
         exact = score_on_baseline(inputs[spaced])
-    return within_baseline_error(scores[spaced], exact, score_on_baseline(inputs[spaced]))
+    with rounding or nullcontext():
+        return within_baseline_error(scores[spaced], exact, score_on_baseline(inputs[spaced]))
 
 
 def measure_branches(device: torch.device, shape: str) -> Iterator[Row]:
@@ -132,7 +200,7 @@ def measure_branches(device: torch.device, shape: str) -> Iterator[Row]:
     shape, case, new = (shape, Case(1, 256, 16, 128), 128) if device.type == "cuda" else _REHEARSAL
     folder = reward_model(shape, device)
     job = case.make()
-    baseline = _load_baseline(folder, device)
+    baseline = load_baseline(folder, device)
     name = f"{shape}, 5 branches x {len(job.responses)} responses x {new} tokens"
     ours, explained = _time(folder, job, new, device, streams=True)
     yield _check(name, explained, baseline)
@@ -159,7 +227,7 @@ def measure_streams(device: torch.device, shape: str) -> Iterator[Row]:
     shape, case, new = (shape, Case(32, 256, 8, 128), 32) if device.type == "cuda" else _REHEARSAL
     folder = reward_model(shape, device)
     job = case.make()
-    baseline = _load_baseline(folder, device)
+    baseline = load_baseline(folder, device)
     name = f"{shape}, 5 branches x {len(job.responses)} responses x {new} tokens"
     rounds = {}
     for streams in (True, False):
@@ -169,8 +237,9 @@ def measure_streams(device: torch.device, shape: str) -> Iterator[Row]:
     yield Row.figure(name, comparison.speed_up().ratio, "x one stream", 1.1)
 
 
-def _load_baseline(folder: Path, device: torch.device) -> TransformersScorer:
-    return TransformersScorer.load([Checkpoint(folder)], device, choose_placement(device, "auto", "auto").dtype)
+def load_baseline(folder: Path, device: torch.device, dtype: torch.dtype | None = None) -> TransformersScorer:
+    dtype = dtype or choose_placement(device, "auto", "auto").dtype
+    return TransformersScorer.load([Checkpoint(folder)], device, dtype)
 
 
 def _time(
