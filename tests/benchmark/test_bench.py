@@ -98,6 +98,14 @@ def test_bfloat16_scores_get_a_ratio_only_if_they_are_right(name, factor, status
     assert ("ratio" in peer) == (peer["difference"] <= peer["allowed_difference"]) == (factor == 1)
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1, 0), (2, 1)])
+def test_float8_scores_get_a_ratio_only_if_they_are_right(factor, status, bench, scale_scores, checkpoint):
+    scale_scores(factor)
+    flags = "--workload", "pairs", "--prompts", 1, "--dtype", "float8", "--max-length", 100
+    peer = bench(checkpoint(num_hidden_layers=1), *flags, status=status).run["workloads"]["pairs"]["peer"]
+    assert ("ratio" in peer) == (factor == 1)
+
+
 def test_a_recipe_keeps_its_settings_and_has_no_baseline(bench, critique):
     result = bench(critique(max_new_tokens=3, min_new_tokens=3, instruction="?"), "--max-length", 100)
     assert result.run["workloads"]["critique"]["generated_tokens"] == 2 * 3
