@@ -138,16 +138,18 @@ class KernelWorkloads:
         hidden = architecture.hidden
         eps = architecture.final_norm.eps
         x = self.random(rows, hidden)
-        residual = self.random(rows, hidden)
+        residual = self.random(rows, hidden).float()
         norm = self.random(hidden)
-        yield "add_rms_norm", 4 * x.nbytes, partial(ops.add_rms_norm, x, residual, norm, eps)
+        both = x.nbytes + residual.nbytes
+        yield "add_rms_norm", 2 * both, partial(ops.add_rms_norm, x, residual, norm, eps, self.dtype)
         head = self.random(1, hidden).float()
         yield (
             "reward_head",
-            2 * x.nbytes,
+            both,
             partial(ops.reward_head, x, residual, self.indices(rows), norm, eps, head),
         )
-        yield "add_layer_norm", 3 * x.nbytes, partial(ops.add_layer_norm, x, residual, norm, norm, eps)
+        written = residual.nbytes if self.dtype == torch.float32 else both
+        yield "add_layer_norm", both + written, partial(ops.add_layer_norm, x, residual, norm, norm, eps)
         starts = self.indices(rows)[::8]
         pooled_bytes = 4 * len(starts) * hidden
         yield (
