@@ -111,6 +111,8 @@ FOUND = [
     (r"It is -\$\boxed{42}.", "-42"),
     (r"\boxed{41} or -\boxed{42}", "41, -42"),
     (r"It is 50 - \boxed{42}", "50 - 42"),
+    (r"\boxed{42} + 1km", "42 + 1"),
+    *((rf"$\boxed{{{option}}}36$", option) for option in (r"\textbf{(B) }", r"\mathrm{(B)\ }", r"\text{(B)}~")),
     (r"The root is negative \boxed{-3}", "-3"),
     *(
         (form % r"\boxed{42}", "42")
@@ -119,7 +121,7 @@ FOUND = [
             *("So %s!", "%s - a multiple of 7", "%s - 6 times 7", "a %s-year-old", "$%s/h", r"$%s^\circ$", "%s cm^2"),
             *(r"\text{%s}", r"$n \le %s$", "$8 + %s = 50$", "$50 = 8 + %s$", "$%s + 1 = 43$", "$43 - 1 = %s$"),
             *("Answer:-%s", "Day 3 - %s", "Value of x - %s", "*%s* a day", "$%s^o$", "$y = 3x + %s$"),
-            *("It is non-negative %s", "$x^2 + %s$"),
+            *("It is non-negative %s", "$x^2 + %s$", "$z = %s + 4i$", r"$%s - \frac{1}{2}x + x^2$"),
         )
     ),
     # The same quantity in another form is no second answer.
@@ -144,6 +146,8 @@ FOUND = [
         (form % rf"\boxed{{{value}}}", value)
         for value, form in [
             ("10", "%s students, or 25%% of the class."),
+            ("100", "%s dollars, or 50 dollars each."),
+            ("8", "%s, or 4 per person."),
             (r"\frac{1}{6}", "%s or 17%%."),
             ("14", "%s, or 2 weeks."),
             ("14", "The time is 2 weeks, or %s."),
@@ -165,7 +169,7 @@ FOUND = [
         for rival in (
             *(" or 43 apples", " apples or 43 apples.", " apples, or maybe 43", r"\text{ km or } 43\text{ km}"),
             *(" or 43 if we count the last one", " or 43%", "$ or $x = 43$.", ". Maybe 43.", ", possibly 43 apples"),
-            *(". It could also be 43.", " (or 43 in total)"),
+            *(". It could also be 43.", " (or 43 in total)", " or 43 each"),
         )
     ),
     (r"\boxed{42} or $\sqrt{43}$", r"42, \sqrt{43}"),

@@ -58,9 +58,10 @@ _MAY_FOLLOW_ARITHMETIC = re.compile(
         for space in ("", " ")
     )
 )
-# A dash before a phrase is punctuation, as in "\boxed{42} - 6 times 7".
+_TERM_WITH_VARIABLE = rf" ?[-\u2212+] ?{_CONSTANT}++[A-Za-z](?![A-Za-z])"
+# A dash before a phrase is punctuation, as in "\boxed{42} - 6 times 7". In \boxed{3} + 4i, the box marks one term.
 _ARITHMETIC_AFTER = re.compile(
-    rf"(?:(?! [-\u2212] \w++ [A-Za-z]) ?{_OPERATOR} ?(?:{_CONSTANT}|\{{-?\d++\}})"
+    rf"(?:(?! [-\u2212] \w++ [A-Za-z]|{_TERM_WITH_VARIABLE}) ?{_OPERATOR} ?(?:{_CONSTANT}|\{{-?\d++\}})"
     rf"|\.?\d++|\\pi\b|π| ?\\sqrt{_GROUP}|!(?=\$|\\[)\]]))++"
 )
 _DENOMINATOR = re.compile(_GROUP)
@@ -69,7 +70,7 @@ _MINUS = re.compile(r"(?:[-\u2212]|negative)(?: |\\?\$|\\\()?")
 _LABEL = re.compile(r"(?<=[A-Za-z] )(?<!\bis )(?<!\bget )\d++ - \Z")
 _EQUALS = re.compile(r" ?&?=")
 _ENDS_IN_EQUALS = re.compile(r"\d ?= ?\Z")
-_OPTION = re.compile(r"(?:\\text\w*\{)?\(?[A-J]\)?\}?")
+_OPTION = re.compile(r"(?:\\(?:text\w*|mathrm|mathbf)\{)?\(?[A-J]\)?(?:[ }~]|\\[ ,])*+")
 
 # The regexes below find a second answer after a box that has words or symbols around it, as in "or 43 apples".
 # A fast check for "or", "maybe" and their synonyms, before the slow regexes are run.
@@ -239,7 +240,8 @@ def _wordy_rival(text: str, end: int, boxed: str) -> list[str]:
         return []
     is_labelled_alike = _words(found["unit"]) == _words(found["rival_unit"]) and "\\$" not in found[0]
     is_doubtful = _DOUBT.search(text, end, found.start("rival"))
-    return [rival] if is_labelled_alike or is_doubtful or not _may_differ_by_unit(first, second) else []
+    is_share = not {"each", "per", "apiece"}.isdisjoint(_words(found["rival_unit"]))
+    return [rival] if is_labelled_alike or is_doubtful or not _may_differ_by_unit(first, second, is_share) else []
 
 
 def _words(text: str) -> list[str]:
@@ -264,10 +266,13 @@ def _may_be_same_number(exact: Fraction, other: Fraction, written: str) -> bool:
     return any(value == other or (value.denominator > 1 and abs(value - other) < error) for value in values)
 
 
-def _may_differ_by_unit(first: Fraction, second: Fraction) -> bool:
-    """Whether differently labelled numbers may be one quantity: "14, or 2 weeks", or "-5, or 5 below zero"."""
+def _may_differ_by_unit(first: Fraction, second: Fraction, is_share: bool) -> bool:
+    """Whether differently labelled numbers may be one quantity: "14, or 2 weeks", or "-5, or 5 below zero".
+
+    A share, as in "100, or 50 each", may be as much as half.
+    """
     small, large = sorted((abs(first), abs(second)))
-    return small == large or (small > 0 and large % small == 0 and large >= _LEAST_MULTIPLE * small)
+    return small == large or (small > 0 and large % small == 0 and (is_share or large >= _LEAST_MULTIPLE * small))
 
 
 def _rational(formula: str) -> Fraction | None:

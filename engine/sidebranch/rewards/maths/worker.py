@@ -49,6 +49,7 @@ _TRIGONOMETRY = (TrigonometricFunction, InverseTrigonometricFunction)
 _AMBIGUOUS = (sympy.E, sympy.exp, sympy.I, sympy.EulerGamma, sympy.gamma, sympy.log, *_TRIGONOMETRY)
 _SMALL = 1e-3
 _ROUNDED = 0.01  # The relative error allowed between the sides of an equation that has decimals.
+_ROUNDED_PI = (3.14, 22 / 7)  # School problems prescribe these values, so that 400π = 1256.
 _INFINITY = 12345.678  # An arbitrary finite value for infinity, so that unbounded intervals can be sorted.
 _ARITHMETIC_OR_NAME = re.compile(r"[\d\s.+\-*/()eE]*|\w+")
 _SIDE_EFFECTS = ("os.", "subprocess.", "socket.", "ctypes.", "shutil.", "resource.", "signal.")
@@ -193,6 +194,7 @@ def _may_be_equated(first: Any, second: Any) -> bool:
         last_place = 0.005  # A percentage may have been rounded to a whole one.
     if first.has(sympy.pi) != second.has(sympy.pi):
         factors += [math.pi / 180, 180 / math.pi]
+        factors += [value for rounded in _ROUNDED_PI for value in (rounded / math.pi, math.pi / rounded)]
     left, right = complex(first.doit()), complex(second.doit())
     return any(cmath.isclose(left * factor, right, rel_tol=tolerance, abs_tol=last_place) for factor in factors)
 
