@@ -1,6 +1,7 @@
 """Our implementation of a layer of experts, against transformers' loop over the experts."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -32,3 +33,14 @@ def test_a_layer_of_experts_gives_the_values_of_a_loop_over_them(name, options, 
     x = torch.randn(50, 64)
     found, wanted = (model.layers[0].mlp.experts(x, choices, weights) for model in (ours, theirs))
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("activation", "is_ours"), [("silu", True), ("gelu_new", True), ("quick_gelu", False)])
+def test_bfloat16_does_not_hide_another_activation(activation, is_ours):
+    config = tiny_config("qwen3_moe", hidden_act=activation)
+    model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+    with patch.object(torch_ops, "gated_activation", wraps=torch_ops.gated_activation) as ours:
+        use_grouped_experts(model, torch_ops)
+        ours.reset_mock()
+        model(torch.arange(5)[None])
+    assert ours.called == is_ours

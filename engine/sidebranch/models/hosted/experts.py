@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sidebranch.models.hosted.layers import are_close, sample_rows
-from sidebranch_kernels import KernelSet
+from sidebranch_kernels import KernelSet, torch_ops
 
 _NAME = "sidebranch"  # Our entry in transformers' registry of implementations, and the attribute that holds its state.
 
@@ -31,7 +32,7 @@ def use_grouped_experts(backbone: Any, ops: KernelSet) -> None:
     for layer in layers:
         layer.config._experts_implementation = _NAME if is_fused else "grouped_mm"
         if is_fused:
-            vars(layer)[_NAME] = partial(_run_experts, ops, _choose_activation(layer, ops, backbone))
+            vars(layer)[_NAME] = partial(_run_experts, ops, _choose_activation(layer, ops))
 
 
 def find_fused_experts(backbone: Any) -> set[int]:
@@ -46,14 +47,16 @@ def _can_fuse(layer: Any) -> bool:
     return bool(layer.gate_up_proj.is_floating_point() and layer.gate_up_proj.element_size() > 1)
 
 
-def _choose_activation(layer: Any, ops: KernelSet, backbone: Any) -> Callable[[Tensor], Tensor] | None:
+def _choose_activation(layer: Any, ops: KernelSet) -> Callable[[Tensor], Tensor] | None:
     """Returns our fused activation if it gives the same values as the layer's own, and otherwise None."""
     width = layer.gate_up_proj.shape[2 if layer.is_transposed else 1]
-    # A large input exposes any clamping.
-    rows = sample_rows([0.1, 1, 10, 50], width, backbone.get_input_embeddings().weight)[0]
+    # A large input exposes any clamping. The input is float32, since 16-bit rounding would hide another form of GELU.
+    rows = sample_rows([0.1, 1, 10, 1000], width, layer.gate_up_proj.new_empty(0, dtype=torch.float32))[0]
     wanted = layer._apply_gate(rows.clone())
-    fused = (partial(ops.gated_activation, gelu=gelu) for gelu in (False, True))
-    return next((each for each in fused if are_close(each(rows), wanted, roundings=4)), None)
+    for gelu in (False, True):
+        if are_close(torch_ops.gated_activation(rows.clone(), gelu), wanted, roundings=4):
+            return partial(ops.gated_activation, gelu=gelu)
+    return None
 
 
 def _dispatch(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
