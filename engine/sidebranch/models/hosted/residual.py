@@ -56,7 +56,7 @@ def _trace_layers_and_norms(backbone: Any, width: int, run: Callable[[], object]
 
 
 def _is_norm(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Norm")
+    return isinstance(module, nn.LayerNorm) or type(module).__name__.endswith("Norm")
 
 
 def _widen_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
