@@ -43,7 +43,9 @@ _CLOCK = re.compile(r"\\boxed\{0?(\d{1,2}:[0-5]\d)\}")
 _NOTATION = re.compile(r"[<>=,;:|@]|\\(?:[lgn]eq?(?:slant)?|mid|in|pm|cup|cap|overline|dot)(?![a-z])")
 _SYNONYMS = {"\\mid": "|", "\\dfrac": "\\frac", "\\tfrac": "\\frac", "\\lt": "<", "\\gt": ">"}
 _SYNONYMS |= {f"\\{sign}e{ending}": f"\\{sign}e" for sign in "lgn" for ending in ("q", "qslant")}
-_IN_OTHER_BASE = re.compile(r"\d_")  # The parser drops the base, and so would read 101_2 = 5 as false.
+# Math-Verify misreads these, and so would find a true equation false: a base as in 101_2 = 5, a double factorial, a
+# floor written as [3.7], and dollars as cents, as in $0.75 = 75.
+_MISREAD = re.compile(r"\d_|!!|\[[\d.]+\]|\b0\.(\d\d) ?= ?\1\b")
 _TRIGONOMETRY = (TrigonometricFunction, InverseTrigonometricFunction)
 # Constants that may be meant as variables, and functions whose base or unit of angle may be left unsaid.
 _AMBIGUOUS = (sympy.E, sympy.exp, sympy.I, sympy.EulerGamma, sympy.gamma, sympy.log, *_TRIGONOMETRY)
@@ -151,7 +153,7 @@ def _integration_constant(formula: Any) -> Any:
 
 def _is_false(text: str) -> bool:
     """Whether an answer equates different numbers, as 41 = 42 does. Math-Verify would read only the last number."""
-    if "=" not in text or _IN_OTHER_BASE.search(text):
+    if "=" not in text or _MISREAD.search(text):
         return False
     try:
         return any(map(_has_false_equation, read(text)))
