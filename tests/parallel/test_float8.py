@@ -41,5 +41,8 @@ def test_scores_are_as_near_to_float32_as_in_one_process(load, checkpoint):
     folder = checkpoint(**_SIZES)
     job = tiny.candidates(prompts=16)
     exact = reference.scalar_scores(folder, *job)
-    whole, split = (load(folder, dtype="float8", tensor_parallel=ranks).score(*job) for ranks in (1, 2))
+    rewards = [load(folder, dtype="float8", tensor_parallel=ranks) for ranks in (1, 2)]
+    whole, split = (reward.score(*job) for reward in rewards)
+    # The scores differ, so a resumed job must not mix the two.
+    assert len({reward.describe().fingerprint for reward in rewards}) == 2
     assert 0.01 < np.abs(split - exact).mean() < 1.5 * np.abs(whole - exact).mean()

@@ -100,8 +100,8 @@ def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None 
     if kind == SERVER:
         evaluator.count_clients_tools()
     else:
-        # Stored fingerprints hash the torch dtype, which is bfloat16 under float8 too.
-        dtype = "float8" if setup.placement.is_float8 else setup.placement.dtype
+        # In FP8 each rank chooses its own scales, so there the number of ranks changes the scores.
+        dtype = f"float8/{setup.options.tensor_parallel}" if setup.placement.is_float8 else setup.placement.dtype
         settings = recipe.settings, [part.settings for part in recipe.parts], kind, dtype
         options = setup.options
         sources = setup.sources
