@@ -1,6 +1,7 @@
 """Our implementation of a layer of experts, against transformers' loop over the experts."""
 
 import copy
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 import transformers
 
 from sidebranch.models.hosted.experts import find_fused_experts, use_grouped_experts
+from sidebranch.models.hosted.layers import use_our_kernels
+from sidebranch.models.hosted.survey import ROWS
 from sidebranch_kernels import torch_ops
 from testing.families import tiny_config
 
@@ -43,4 +46,16 @@ def test_bfloat16_does_not_hide_another_activation(activation, is_ours):
         use_grouped_experts(model, torch_ops)
         ours.reset_mock()
         model(torch.arange(5)[None])
+    assert ours.called == is_ours
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+@pytest.mark.parametrize(("activation", "is_ours"), [("silu", True), ("gelu_new", True), ("gelu", False)])
+def test_nor_in_a_dense_mlp(name, activation, is_ours):
+    config = tiny_config(name, hidden_act=activation)
+    model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).requires_grad_(False)
+    run = partial(model, torch.arange(ROWS)[None])
+    use_our_kernels(model, torch_ops, run)
+    with patch.object(torch_ops, "linear_gated", wraps=torch_ops.linear_gated) as ours:
+        run()
     assert ours.called == is_ours

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidebranch.models.hosted.layers import are_close, sample_rows
-from sidebranch_kernels import KernelSet, torch_ops
+from sidebranch.models.hosted.layers import identify_activation
+from sidebranch_kernels import KernelSet
 
 _NAME = "sidebranch"  # Our entry in transformers' registry of implementations, and the attribute that holds its state.
 
@@ -50,13 +49,8 @@ def _can_fuse(layer: Any) -> bool:
 def _choose_activation(layer: Any, ops: KernelSet) -> Callable[[Tensor], Tensor] | None:
     """Returns our fused activation if it gives the same values as the layer's own, and otherwise None."""
     width = layer.gate_up_proj.shape[2 if layer.is_transposed else 1]
-    # A large input exposes any clamping. The input is float32, since 16-bit rounding would hide another form of GELU.
-    rows = sample_rows([0.1, 1, 10, 1000], width, layer.gate_up_proj.new_empty(0, dtype=torch.float32))[0]
-    wanted = layer._apply_gate(rows.clone())
-    for gelu in (False, True):
-        if are_close(torch_ops.gated_activation(rows.clone(), gelu), wanted, roundings=4):
-            return partial(ops.gated_activation, gelu=gelu)
-    return None
+    gelu = identify_activation(layer._apply_gate, width, layer.gate_up_proj)
+    return None if gelu is None else partial(ops.gated_activation, gelu=gelu)
 
 
 def _dispatch(layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Patches a transformers model's layers in place, with faster matmuls and norms, and a LoRA chosen per token."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from sidebranch.errors import ModelError
 from sidebranch.models.hosted.survey import ROWS, row_errors
 from sidebranch.models.layers.linear import stack_adapters
 from sidebranch.models.layers.module import WeightLoader
-from sidebranch_kernels import KernelSet, Lora, RowAdapters
+from sidebranch_kernels import KernelSet, Lora, RowAdapters, torch_ops
 
 _ADAPTED = "sidebranch_lora"  # Marks a layer that has a LoRA hook, and so must not be fused with another.
 ROW_ADAPTERS = ContextVar[RowAdapters | None]("row_adapters", default=None)
@@ -106,16 +106,49 @@ def _gate_and_up(mlp: Any) -> list[Any]:
 
 def _fuse_mlp(mlp: Any, width: int, ops: KernelSet, like: Tensor) -> None:
     layers = _gate_and_up(mlp)
-    rows = sample_rows([0.1, 1, 10, 1000], width, like)  # A large input exposes any clamping.
+    rows = sample_rows([0.1, 1, 10, 1000], width, like)
+    gelu = identify_activation(partial(_activate, mlp, rows), sum(layer.out_features for layer in layers), like)
+    if gelu is None:
+        return
     packed = ops.pack_weight(torch.cat([layer.weight for layer in layers]), gated=True)
-    wanted = mlp(rows)
-    for gelu in (False, True):
-        fused = partial(_gated_mlp, ops, packed, gelu, mlp.down_proj)
-        if are_close(fused(rows), wanted, roundings=4):
-            mlp.forward = fused
-            for layer in layers:
-                _free_weight(layer)
-            return
+    fused = partial(_gated_mlp, ops, packed, gelu, mlp.down_proj)
+    if are_close(fused(rows), mlp(rows), roundings=4):
+        mlp.forward = fused
+        for layer in layers:
+            _free_weight(layer)
+
+
+def identify_activation(activate: Callable[[Tensor], object], width: int, like: Tensor) -> bool | None:
+    """Returns the `gelu` flag with which our gated activation equals `activate`, or None if neither value does.
+
+    `activate` maps [4, width], with the gate's channels first, to [4, width / 2].
+    """
+    # Large values expose any clamping. They are float32, since 16-bit rounding would hide another form of GELU.
+    gate_up = sample_rows([0.1, 1, 10, 1000], width, like.new_empty(0, dtype=torch.float32))[0]
+    wanted = activate(gate_up.clone())
+    matches = (
+        gelu for gelu in (False, True) if are_close(torch_ops.gated_activation(gate_up.clone(), gelu), wanted, 4)
+    )
+    return next(matches, None)
+
+
+def _activate(mlp: Any, rows: Tensor, gate_up: Tensor) -> Tensor | None:
+    """Returns what an MLP gives its down projection when its gate and up projections return `gate_up`."""
+    layers = _gate_and_up(mlp)
+    outputs = dict(zip(layers, gate_up[None].split([layer.out_features for layer in layers], -1), strict=True))
+    activated = []
+
+    def note(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        activated.append(inputs[0].flatten(0, -2))
+        return inputs[0].to(rows.dtype)
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(lambda layer, *_: outputs[layer]))
+        hooks.enter_context(mlp.down_proj.register_forward_pre_hook(note))
+        with suppress(RuntimeError):  # An MLP with more weights between these layers cannot take float32 there.
+            mlp(rows)
+    return activated[0] if activated else None
 
 
 def _fuse_norm(layer: Any, width: int, ops: KernelSet, like: Tensor) -> None:

@@ -67,5 +67,8 @@ def _with_output_dtype(norm: nn.Module, dtype: torch.dtype) -> Callable[[Tensor]
     """Returns a `forward` for the norm that takes any float dtype, computes in float32, and returns `dtype`."""
     if is_fused_norm(norm):
         return partial(norm.forward, dtype=dtype)
-    wide = deepcopy(norm).float()
-    return lambda x: wide(x.float()).to(dtype)
+    return partial(_run_wide_norm, deepcopy(norm).float(), dtype)  # Offloading finds the tensors in a partial.
+
+
+def _run_wide_norm(norm: Callable[[Tensor], Tensor], dtype: torch.dtype, x: Tensor) -> Tensor:
+    return norm(x.float()).to(dtype)
