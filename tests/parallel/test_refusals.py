@@ -45,6 +45,13 @@ def test_a_slice_that_the_fp8_matmul_cannot_take_is_named(checkpoint):
         sidebranch.load(checkpoint(), dtype="float8", device="cpu", tensor_parallel=2)
 
 
+@pytest.mark.parametrize(("dtype", "width", "multiple"), [("bfloat16", 24, 8), ("float32", 12, 4)])
+def test_a_slice_that_the_grouped_matmul_cannot_take_is_named(dtype, width, multiple, family):
+    cause = rf"{dtype} needs a multiple of {multiple} on each rank, but its moe_intermediate_size \({width}\)"
+    with pytest.raises(ModelError, match=cause):
+        sidebranch.load(family("qwen3_moe", True, moe_intermediate_size=width), dtype=dtype, tensor_parallel=2)
+
+
 def test_a_reference_is_checked_before_its_policy_loads(checkpoint):
     with pytest.raises(ModelError, match="does not divide"):
         sidebranch.load(checkpoint(head=False, **SIZES), reference=checkpoint(head=False), tensor_parallel=4)

@@ -153,7 +153,7 @@ def _load_on_ranks(
 ) -> list[ModelHandle]:
     """Splits each model over `tensor_parallel` child processes, which start once every model has been checked."""
     for role in roles:
-        check_can_split(role.model, options.tensor_parallel, options.max_length, placement.is_float8)
+        check_can_split(role.model, options.tensor_parallel, options.max_length, weight_placement)
     check_devices(placement.device, options.tensor_parallel)
     group = find_group(engine.runners, placement.device, options.tensor_parallel)
     # The ranks have the device's streams. This process only waits for them.

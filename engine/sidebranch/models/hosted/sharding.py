@@ -70,13 +70,16 @@ class HostedSplit:
         self._model_type = type(model)
         self.blocks: dict[str, _Block] = {}  # by the module's name
         self.sizes: dict[str, int] = {}  # What the number of ranks must divide, by the config's name for it if known.
+        self.expert_sizes: dict[str, int] = {}  # Those of `sizes` that are the experts' intermediate sizes.
         for backbone in find_backbones(model)[-1:]:
             [prefix] = (name for name, module in model.named_modules() if module is backbone)
             plan = backbone.config.base_model_tp_plan or {}
             for name, module in backbone.named_modules():
                 if block := _as_experts(module) or _as_planned(module, re.sub(r"\b\d+\b", "*", name), plan):
                     self.blocks[f"{prefix}.{name}"] = block
-                    self.sizes |= _name_sizes(name, block, backbone.config)
+                    self.sizes |= (sizes := _name_sizes(name, block, backbone.config))
+                    if not block.summed:
+                        self.expert_sizes |= sizes
         self._slicings = {
             f"{name}.{inner}": slicing
             for name, block in self.blocks.items()

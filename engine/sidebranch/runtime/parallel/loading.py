@@ -20,7 +20,10 @@ from sidebranch.models.hosted.sharding import HostedSplit
 from sidebranch.models.sharding import Shard, check_sizes, split_sizes
 from sidebranch.runtime.hosting import HostedLoader
 from sidebranch.runtime.paths import ChosenCheckpoint, EncoderCheckpoint, LibraryCheckpoint
+from sidebranch.runtime.placement import Placement
 from sidebranch_kernels.interface import FLOAT8_ALIGNMENT
+
+_GROUPED_ROW_BYTES = 16  # torch's grouped matmul takes only matrices whose rows are a multiple of this size.
 
 
 def check_devices(first_device: torch.device, ranks: int) -> None:
@@ -33,7 +36,7 @@ def check_devices(first_device: torch.device, ranks: int) -> None:
         )
 
 
-def check_can_split(model: ChosenCheckpoint, ranks: int, max_length: int | None, is_float8: bool) -> None:
+def check_can_split(model: ChosenCheckpoint, ranks: int, max_length: int | None, placement: Placement) -> None:
     """Raises if the model's config shows that it cannot be split over this many ranks."""
     checkpoint = model.checkpoint
     if isinstance(model, EncoderCheckpoint):
@@ -42,18 +45,24 @@ def check_can_split(model: ChosenCheckpoint, ranks: int, max_length: int | None,
         raise cannot_split(checkpoint, f"another library runs it whole, since {model.reason}")
     if isinstance(model.architecture, DecoderArchitecture):
         sizes = split_sizes(model.architecture)
+        aligned = {"intermediate_size": model.architecture.intermediate} if placement.is_float8 else {}
+        matmul, alignment = "float8", FLOAT8_ALIGNMENT
     else:
         limit = model.architecture.max_length
         if reason := model.architecture.obstacle(min(limit, max_length or limit)):
             raise cannot_split(checkpoint, f"transformers runs it whole, since {reason}")
-        sizes = _find_split(checkpoint).sizes
+        split = _find_split(checkpoint)
+        sizes, aligned = split.sizes, split.expert_sizes
+        matmul = f"the experts' grouped matmul in {placement.dtype_name}"
+        alignment = _GROUPED_ROW_BYTES // placement.dtype.itemsize
     try:
         check_sizes(sizes, ranks)
     except ModelError as error:
         raise checkpoint.error(str(error)) from None
-    if is_float8 and (width := sizes["intermediate_size"]) % (ranks * FLOAT8_ALIGNMENT):
-        needed = f"float8 needs a multiple of {FLOAT8_ALIGNMENT} on each rank"
-        raise cannot_split(checkpoint, f"{needed}, but its intermediate_size ({width}) gives {width // ranks}")
+    for name, width in aligned.items():
+        if width % (ranks * alignment):
+            needed = f"{matmul} needs a multiple of {alignment} on each rank"
+            raise cannot_split(checkpoint, f"{needed}, but its {name} ({width}) gives {width // ranks}")
 
 
 def cannot_split(checkpoint: Checkpoint, reason: str) -> ModelError:
