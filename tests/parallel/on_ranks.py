@@ -5,11 +5,14 @@ import os
 import re
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 import sidebranch
+from sidebranch.models.hosted.experts import find_fused_experts
+from sidebranch.runtime import decoder_runner
 from sidebranch.runtime.offloading import tensors_of
 from sidebranch.runtime.parallel import rank as rank_module
 
@@ -69,6 +72,21 @@ def expect_a_full_pool(rank):
         rank._runners[0]._last_need = 1 << 20, 0
 
 
+def threshold_once_tuned(thresholds, rank):
+    """Returns the rank's threshold for long runs, if the ranks' GPUs were tuned to these."""
+    runner = rank._runners[0]
+    with patch.object(decoder_runner, "long_run_threshold", return_value=thresholds[dist.get_rank()]):
+        runner.read_tilings()
+    return runner._long_run_threshold
+
+
+def watch_last_layer(rank):
+    """Notes the dtype of the residual that leaves a hosted model's last layer. Returns its numbers of fused experts."""
+    backbone = rank._runners[-1].model.backbone
+    backbone.layers[-1].register_forward_hook(lambda _, __, output: setattr(rank, "residual_dtype", output.dtype))
+    return find_fused_experts(backbone)
+
+
 def limit_free_memory(free_bytes, rank):
     rank._runners[-1].free_bytes = lambda: free_bytes[dist.get_rank()]
 
@@ -84,6 +102,10 @@ def spoil_logits(rank):
 
     if dist.get_rank():
         model.decode = spoiled
+
+
+def last_model_name(rank):
+    return rank._runners[-1].name
 
 
 def budget_and_pool_bytes(rank):
@@ -112,7 +134,9 @@ def weights_and_peak(rank):
 
 
 def weights_and_peak_unsplit(small, folder, rank):
-    """Loads a model in the usual way, after a small one that makes the imports. Returns its bytes and peak."""
+    """Loads a model whole on rank 0, after a small one that makes the imports. Returns its bytes and peak."""
+    if dist.get_rank():
+        return None
     sidebranch.load(small, device="cpu")
     before = reset_peak(rank)
     [runner] = sidebranch.load(folder, device="cpu").engine.runners

@@ -23,8 +23,6 @@ from testing.waiting import wait_until
 from tests.parallel import on_ranks
 from tests.parallel.conftest import is_alive, ranks_under
 
-pytestmark = pytest.mark.slow
-
 JOB = tiny.candidates(prompts=2)
 
 
@@ -38,9 +36,11 @@ def split(checkpoint, tmp_path):
     reward.engine.close()
 
 
-def test_a_rank_killed_in_mid_call_gives_an_error_and_leaves_no_process(split):
+def test_two_ranks_score_and_one_killed_in_mid_call_gives_an_error_and_leaves_no_process(split):
     ranks = ranks_under()
     assert len(ranks) == 2
+    assert split.score(*JOB) == split.expected
+    split.clear_cache()
     split.on_ranks(on_ranks.fail_between_layers, "killed")
     start = time.monotonic()
     for _ in range(2):
@@ -52,6 +52,7 @@ def test_a_rank_killed_in_mid_call_gives_an_error_and_leaves_no_process(split):
     split.release()
 
 
+@pytest.mark.slow
 def test_ctrl_c_a_fork_and_a_pool_that_cannot_grow_leave_the_ranks_running_and_in_step(split):
     ranks = ranks_under()
     split.on_ranks(on_ranks.fail_between_layers, "ctrl-c")
@@ -75,9 +76,12 @@ def test_ctrl_c_a_fork_and_a_pool_that_cannot_grow_leave_the_ranks_running_and_i
         assert split.score(*JOB) == split.expected
     assert ranks_under() == ranks
     assert os.getpgid(0) not in {os.getpgid(rank.pid) for rank in ranks}  # A terminal's Ctrl-C does not reach them.
-    assert {socket.laddr.ip for rank in ranks for socket in rank.net_connections()} <= {"127.0.0.1", "::1"}
+    addresses = {socket.laddr.ip for rank in ranks for socket in rank.net_connections()}
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::1"}
 
 
+@pytest.mark.slow
 def test_a_step_that_fails_on_one_rank_restarts_them_all_unless_the_weights_have_changed(split, tmp_path):
     assert split.score(*JOB) == split.expected
     [runner] = split.engine.runners
@@ -96,7 +100,25 @@ def test_a_step_that_fails_on_one_rank_restarts_them_all_unless_the_weights_have
     assert not ranks_under()
 
 
-def test_ranks_whose_pools_differ_in_size_drop_their_graphs_together(split):
+@pytest.mark.slow
+def test_ranks_that_were_stopped_between_calls_start_again_with_an_empty_cache(checkpoint):
+    folder = checkpoint(max_position_embeddings=8192)
+    reward = sidebranch.load(folder, device="cpu", tensor_parallel=2)
+    [runner] = reward.engine.runners
+    runner.group.ranks.run(partial(on_ranks.limit_free_memory, [5 * 10**5] * 2))
+    reward.score(prompt := "the river stone blue " * 10, ["yes", "no"])
+    reward.engine.close()
+    responses = ["stone " * runner.budget.cache_tokens, "seven"]  # The first one makes the cache grow.
+    found = reward.score(prompt, responses)
+    reward.engine.close()
+    assert found == pytest.approx(reference.scalar_scores(folder, [prompt] * 2, responses), abs=1e-4)
+    assert reward.stats.computed_tokens < reward.stats.input_tokens  # Unwritten KV may be NaN, which causes a rerun.
+
+
+@pytest.mark.slow
+def test_ranks_whose_pools_or_tunings_differ_still_replay_the_same_graphs(split):
+    assert split.on_ranks(on_ranks.threshold_once_tuned, [1024, 1024]) == [1024, 1024]
+    assert split.on_ranks(on_ranks.threshold_once_tuned, [1024, 2048]) == [None, None]
     [runner] = split.engine.runners
     runner.resources = replace(runner.resources, new_capture=Mock())
     split.on_ranks(on_ranks.pad_like_graphs)
@@ -118,6 +140,7 @@ def test_ranks_whose_pools_differ_in_size_drop_their_graphs_together(split):
     assert ranks_under() == ranks
 
 
+@pytest.mark.slow
 def test_a_step_whose_all_reduces_differ_gives_no_score(split, monkeypatch):
     split.on_ranks(on_ranks.miscount_all_reduces)
     monkeypatch.setattr(split.engine, "_handle_failure", Mock(side_effect=SystemExit))  # The engine would try again.
@@ -127,6 +150,7 @@ def test_a_step_whose_all_reduces_differ_gives_no_score(split, monkeypatch):
     assert not ranks_under()
 
 
+@pytest.mark.slow
 def test_weights_that_change_while_the_ranks_load_are_refused(checkpoint, tmp_path, monkeypatch):
     folder = shutil.copytree(checkpoint(), tmp_path / "model")
     start = Ranks.__init__
@@ -141,6 +165,7 @@ def test_weights_that_change_while_the_ranks_load_are_refused(checkpoint, tmp_pa
     assert not ranks_under()
 
 
+@pytest.mark.slow
 def test_a_sums_parts_share_ranks_which_end_with_the_reward(checkpoint):
     parts = {name: {"kind": "scalar", "model": checkpoint(name)} for name in ("llama", "qwen2")}
     reward = sidebranch.load({"kind": "sum", "part": parts}, device="cpu", tensor_parallel=2)
@@ -155,6 +180,7 @@ def test_a_sums_parts_share_ranks_which_end_with_the_reward(checkpoint):
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_a_script_with_its_own_process_group_works_and_its_ranks_end_when_it_is_killed(checkpoint):
     launcher = {"RANK": "3", "LOCAL_RANK": "3", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
     environment = os.environ | launcher | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
@@ -175,6 +201,7 @@ def test_a_script_with_its_own_process_group_works_and_its_ranks_end_when_it_is_
     assert scores == pytest.approx(reference.scalar_scores(checkpoint(), ["river?"] * 2, ["yes", "no"]), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_server_scores_and_reports_a_rank_that_dies_while_idle(checkpoint):
     from testing import servers
 

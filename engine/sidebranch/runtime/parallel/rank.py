@@ -60,7 +60,7 @@ class Rank:
             model = load(replace(placement, device=self._device), self._shard)
         if self._device.type == "cuda":
             torch.cuda.synchronize()  # The weights were loaded on another stream than the one that runs the steps.
-        resources = Resources(self._device, placement.dtype, self._streams, Allowance(), cuda_capture)
+        resources = Resources(self._device, placement.dtype, self._streams, Allowance())
         self._runners.append(ShardRunner(model, resources, decoding))
         return _outline(model), [str(warning.message) for warning in caught]
 
@@ -92,6 +92,17 @@ class ShardRunner(DecoderRunner):
     """Runs one rank's shard. A `ParallelRunner` makes every decision for it, and handles its errors."""
 
     sampler_type = _SharedSampler
+
+    def read_tilings(self) -> None:
+        """Uses torch's attention for long runs only if every rank's GPU was tuned to the same threshold.
+
+        A step with a long run never replays a graph. Its all-reduces would not match the padded ones of another rank.
+        """
+        super().read_tilings()
+        thresholds: list[int | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(thresholds, self._long_run_threshold)
+        if len(set(thresholds)) > 1:
+            self._long_run_threshold = None
 
     def measure_free_bytes(self) -> int | None:
         """Returns the device's free memory, once any offloaded weights are back on it."""

@@ -16,7 +16,7 @@ import torch
 
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.config.fingerprint import weights_stamp
-from sidebranch.errors import ModelError
+from sidebranch.errors import ModelError, Retry
 from sidebranch.models.model import TreeDecoder
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.scheduler import Plan
@@ -134,6 +134,7 @@ class ParallelRunner(DecoderRunner):
         self.group = group
         self._index = index
         self._fitted: tuple[int, int] | None = None  # The KV slots and states that the ranks last made room for.
+        self._cache_holders: Ranks | None = None  # The ranks whose pools hold the KV that the scheduler counts on.
 
     @property
     def fault(self) -> str | None:
@@ -151,9 +152,12 @@ class ParallelRunner(DecoderRunner):
     def allocate(self, budget: Budget) -> None:
         self.budget = budget
         self._fitted = None
+        self._cache_holders = self.group.ranks
         self._call(ShardRunner.begin, budget, self.resources.new_capture is not None)
 
     def enlarge(self, budget: Budget) -> None:
+        if self.group.ranks is not self._cache_holders:  # The ranks have restarted, so their pools are empty.
+            raise Retry
         super().enlarge(budget)
         self._call(ShardRunner.enlarge, budget)
 
