@@ -34,12 +34,10 @@ def _freed_memory_goes_back_to_the_system():
 def test_weights_and_peak_while_loading(name, small, large, load, groups, checkpoint, tmp_path):
     folder = tiny.save(tmp_path, tiny.make_model(name, **_LARGE, **large))
     small = checkpoint(name, **small)
-    alone = groups(1)
-    alone.start()
-    [(weights, peak)] = alone.ranks.run(partial(on_ranks.weights_and_peak_unsplit, small, folder))
+    load(small, tensor_parallel=2)
+    (weights, peak), _ = groups(2).ranks.run(partial(on_ranks.weights_and_peak_unsplit, small, folder))
     assert peak > weights > 60e6 * torch.float32.itemsize
 
-    load(small, tensor_parallel=2)
     before = groups(2).ranks.run(on_ranks.reset_peak)
     load(folder, tensor_parallel=2)
     for start, (own_weights, own_peak) in zip(before, groups(2).ranks.run(on_ranks.weights_and_peak), strict=True):

@@ -1,15 +1,19 @@
 """A model that is split over real processes gives the scores and the tokens of one process."""
 
+import json
 import pickle
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
 from sidebranch.benchmark import check
+from sidebranch.cli.app import app
 from sidebranch.planning.request import next_token_request
 from sidebranch.runtime.job import Job
 from testing import reference, tiny
@@ -174,8 +178,42 @@ def test_check_compares_a_split_model_with_transformers_in_one_process(recipe_of
     assert result.paths[0].endswith("split over 2 ranks")
 
 
+@pytest.mark.usefixtures("load")
+def test_the_score_command(checkpoint, groups, tmp_path):
+    folder = checkpoint(seed=2)
+    (file := tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "river?", "response": "yes"}))
+    words = ["score", str(file), "--model", str(folder), "--device", "cpu", "--tensor-parallel", "2"]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    expected = reference.scalar_scores(folder, ["river?"], ["yes"])
+    assert [json.loads(result.stdout)["score"]] == pytest.approx(expected, abs=1e-4)
+    assert groups(2).ranks.run(on_ranks.last_model_name) == [str(folder)] * 2
+
+
+def test_each_turn_of_a_rollout(load, checkpoint):
+    turns = zip(["assistant", "user", "assistant"], ["seven", "why", "blue stone"], strict=True)
+    rollout = [{"role": role, "content": text} for role, text in turns]
+    [found] = load(checkpoint(), tensor_parallel=2).score_turns("river?", [rollout])
+    assert found == pytest.approx(load(checkpoint()).score("river?", [rollout[:1], rollout]), abs=1e-4)
+
+
 def test_bfloat16_is_as_near_to_float32_as_in_one_process(load, checkpoint):
     job = tiny.candidates(prompts=8)
     exact = load(checkpoint()).score(*job)
     whole, split = (load(checkpoint(), dtype=torch.bfloat16, tensor_parallel=ranks).score(*job) for ranks in (1, 2))
     assert np.abs(split - exact).mean() < 1.5 * np.abs(whole - exact).mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "experts", "residual"),
+    [("qwen3_moe", 1, torch.float32), ("gemma3_text", 0, torch.float32), ("olmo2", 0, torch.bfloat16)],
+)
+def test_a_hosted_shard_in_bfloat16_keeps_the_fused_experts_and_the_residual(
+    name, experts, residual, load, family, groups
+):
+    """OLMo-2's matmuls read its residual, so every rank must give up widening it, at the same point of a pass."""
+    folder, job = family(name, True), tiny.candidates(prompts=8)
+    whole, split = (load(folder, dtype="bfloat16", tensor_parallel=ranks) for ranks in (1, 2))
+    assert [len(found) for found in groups(2).ranks.run(on_ranks.watch_last_layer)] == [experts] * 2
+    exact = reference.scalar_scores(folder, *job)
+    assert np.median(np.abs(split.score(*job) - exact)) < 2 * np.median(np.abs(whole.score(*job) - exact))
+    assert groups(2).ranks.run(attrgetter("residual_dtype")) == [residual] * 2
