@@ -54,8 +54,10 @@ class RayScorer:
         if blocks:
             tries = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_TryCounter).remote()
             workers = min(cluster.engines, len(blocks))
+            # Making the dataset runs tasks, which would wait for ever once a placement group holds every core.
+            dataset = ray.data.from_arrow_refs(blocks)
             with _placing(cluster, workers) as placement:
-                scored = ray.data.from_arrow_refs(blocks).map_batches(
+                scored = dataset.map_batches(
                     _Worker,
                     fn_constructor_args=(cluster.load, explain, skip_bad, tries, turns),
                     batch_size=None,
