@@ -312,14 +312,18 @@ def test_replicas_at_a_ray_address_keep_a_prompt_on_one_replica_and_survive_a_ki
 
 
 @two_cores
-def test_a_tensor_parallel_engine_runs_in_a_placement_group(cluster, checkpoint, tmp_path):
+def test_a_tensor_parallel_engine_runs_in_a_placement_group_and_survives_a_ranks_death(cluster, checkpoint, tmp_path):
     import ray
 
     from sidebranch.cluster.replicas import start_replicas
 
     def load():
         assert ray.util.get_current_placement_group().bundle_specs == [{"CPU": 2}]
-        return sidebranch.load(folder, tensor_parallel=2)
+        reward = sidebranch.load(folder, tensor_parallel=2)
+        if not (marker := tmp_path / "killed").exists():  # The first worker loses a rank, and Ray must replace it.
+            marker.touch()
+            reward.engine.runners[0].group.ranks.processes[1].kill()
+        return reward
 
     folder = checkpoint()
     split = joining.Cluster(load, 1, {"num_gpus": 0, "num_cpus": 2}, sidebranch.load(folder).describe(), ranks=2)

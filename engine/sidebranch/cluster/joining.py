@@ -11,7 +11,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -101,11 +101,23 @@ def _connected(address: str | None) -> Iterator[None]:
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"cannot join the Ray cluster at {address or 'this machine'}: {one_line(error)}") from None
     try:
-        yield
+        with _notices_on_stderr(ray):
+            yield
     except ray.exceptions.RayError as error:
         raise OSError(f"Ray could not finish the work: {one_line(error)}") from error
     finally:
         ray.shutdown()
+
+
+def _notices_on_stderr(ray: Any) -> AbstractContextManager[object]:
+    """Ray prints its notice of a worker's death on stdout, among a command's results, and has no option to move it."""
+    if not (show := getattr(ray._private.worker, "print_to_stdstream", None)):
+        return nullcontext()
+
+    def show_on_stderr(notice: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        show(notice | {"is_err": True}, *arguments, **options)
+
+    return patch.object(ray._private.worker, "print_to_stdstream", show_on_stderr)
 
 
 def engine_resources(nodes: list[dict[str, float]], engines: int, device: str, ranks: int = 1) -> dict[str, Any]:
