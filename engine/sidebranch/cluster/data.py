@@ -6,6 +6,7 @@ Each row of the Ray dataset holds a whole batch, so that all the responses to a 
 import logging
 import os
 import pickle
+import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -78,6 +79,8 @@ def _placing(cluster: Cluster, workers: int) -> Iterator[dict[str, Any]]:
     if cluster.ranks == 1:
         yield {}
         return
+    # Ray Data has no other way to take a placement group, and pyproject.toml pins a Ray that still has this one.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     group = ray.util.placement_group([cluster.bundle] * workers)
     try:
         yield {"scheduling_strategy": PlacementGroupSchedulingStrategy(group)}
