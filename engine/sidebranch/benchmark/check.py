@@ -40,7 +40,7 @@ from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.stats import Stats, since
 
 BEST_OF_N = Pattern("scalar", (200, 200), 8, (20, 60), (1, 8))
-# One prompt's responses share most of its FP8 error, so the largest error is compared over at least this many prompts.
+# FP8 is checked on at least this many prompts. One would be a poor sample, since its responses have similar errors.
 _FLOAT8_PROMPTS = 4
 
 

@@ -152,7 +152,8 @@ def _launches(model: TreeDecoder | Encoder, layers: list[Sizes], generates: bool
         return
     for sizes in layers:
         yield "tree_attention", sizes
-        # torch's FlashAttention takes only 16-bit values, and no soft cap or sinks. A window makes every run cheap.
+        # torch's FlashAttention is tried only for 16-bit layers with no soft cap or sinks, which it cannot compute, and
+        # with no sliding window, under which our kernel is already fast.
         if model.dtype != torch.float32 and not (sizes.window or sizes.soft_cap or sizes.sinks):
             yield LONG_RUNS, sizes
         if generates:
@@ -189,7 +190,7 @@ def _search(target: Target) -> Tuned:
     expected = [job(torch_ops, torch.float32)() for job in jobs]
     trials = _candidates(key)
     with ExitStack() as context:
-        if key.kernel == "tree_attention":  # An earlier choice of torch's attention would take the long job from ours.
+        if key.kernel == "tree_attention":  # Turn off torch's attention, so that our kernel is timed on long runs.
             context.enter_context(trying(key._replace(kernel=LONG_RUNS), ()))
         for trial in trials:
             with trying(key, trial.choice):

@@ -113,7 +113,7 @@ def shard_decoder(
 
     def tensor(name: str) -> Tensor:
         whole = loader.tensor(name)
-        # An FP8 weight has one scale in all, or one for each output, which is sliced with the outputs.
+        # An FP8 weight has either one scale, or a scale for each output channel. Only the latter is sliced.
         has_row_scales = name.endswith(".weight_scale") and whole.numel() > 1
         dim = OUTPUTS if has_row_scales and dims.get(name.removesuffix("_scale")) == OUTPUTS else dims.get(name)
         return whole if dim is None else shard.slice(whole, dim).contiguous()

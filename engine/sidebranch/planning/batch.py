@@ -49,7 +49,7 @@ class Continuation:
 class Rows:
     """The layout of a decode step, with one row per sequence. It is reused until the set of sequences changes."""
 
-    members: bytes  # the rows' batch indices, ascending
+    members: bytes  # The sorted batch indices, as a key that shows quickly whether the set has changed.
     sequences: list[Continuation]  # in depth-first order
     indices: NDArray[np.intp]  # [rows]; each row's batch index
     spans: Spans

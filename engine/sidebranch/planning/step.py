@@ -190,7 +190,8 @@ def pack_into_tiles(runs: Ints, paths: Ints, tile_rows: int) -> tuple[Ints, Ints
     room = 0
     for row, length, position, path in runs.tolist():
         taken = 0
-        # A tile's rows are consecutive, and `runs` may leave out some of a step's rows.
+        # A run can join a tile only if its rows come right after the tile's, and `runs` may skip some of the step's
+        # rows.
         is_next = room > 0 and row == pieces[-1][ROW] + pieces[-1][LENGTH]
         if is_next and len(pieces) - tiles[-1][0] < _MOST_RUNS_IN_A_TILE:
             first, stop, shared = tiles[-1]

@@ -127,7 +127,8 @@ class HostedLoader:
         error, limit = (errors.max(), 1e-4) if self.weights.dtype == torch.float32 else (errors.median(), 0.05)
         if error > limit:
             raise UnsupportedError(f"on a small tree, its hidden states are off by {error:.1e} of their size")
-        if self.weights.dtype != torch.float32:  # The check comes first, since its baseline has a 16-bit residual.
+        # Widen only now, since the check above compares with a 16-bit residual.
+        if self.weights.dtype != torch.float32:
             widen_residual(backbone, run)
         return decoder
 

@@ -146,7 +146,7 @@ def _check_float8(device: torch.device) -> None:
             "float8 needs a GPU of compute capability 8.9 or above, such as an H100, L40S or RTX 4090, and this "
             f"one has {major}.{minor}; use --dtype bfloat16"
         )
-    # There, the FP8 matmul clears its workspace on the default stream, and can hang on ours (pytorch/pytorch#177651).
+    # On Ada GPUs, an older torch's FP8 matmul can hang on any stream but the default one (pytorch/pytorch#177651).
     if capability == (8, 9) and TorchVersion(torch.__version__) < "2.12":
         raise InputError(
             f"float8 needs torch 2.12 or later on a GPU of compute capability 8.9, and this is {torch.__version__}; "

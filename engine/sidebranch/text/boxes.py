@@ -38,7 +38,7 @@ _RIVAL_AFTER = re.compile(rf"{MARKUP}[,.]? ?\(?{OR}{MARKUP}({GUESS}){MARKUP}(?:[
 _GROUP = r"\{[^{}]*+\}"
 _CONSTANT = rf"(?:\d++(?:\.\d++)?+|\\pi\b|π|\\[dt]?frac(?:{_GROUP}{_GROUP}|\d\d)|\\sqrt(?:{_GROUP}|\d)|\\boxed{_GROUP})"
 _OPERATOR = r"(?:[-\u2212+/^\xd7·÷]|\*(?!\*)|\\(?:times|cdot|div)(?![a-z]))"
-# Only numbers are operands. Beside a variable, as in y = 3x + \boxed{42}, a box marks the term that was asked for.
+# Only a number beside the box counts as part of the answer. In y = 3x + \boxed{42}, the answer is just 42.
 _OPERAND_BEFORE = rf"(?<![\w.\\^]){_CONSTANT}++"
 # A minus sign must touch the box or start a formula, since "- \boxed{42}" may be an item of a Markdown list.
 _SIGN = (
@@ -85,12 +85,13 @@ _WORDY_RIVAL_AFTER = re.compile(
     rf"{MARKUP}(?:(?P<end>[.,;?!)。](?!\d)|\Z)|(?<![\d}}])(?=[A-Za-z(])|(?=or\b|[\u4e00-\u9fff]))"
 )
 _WORDY_RIVAL_BEFORE = re.compile(rf"(?:\b(?:is|be|either)|:){MARKUP}({NUMBER})(?={_WORDS}{MARKUP},? ?{OR}{MARKUP}\Z)")
-# Words that explain the second number away, as a root that does not count or as the same number in another form.
+# After these words a second number is no rival answer: they call it a rejected root, or the same number in another
+# form.
 _EXPLAINED = re.compile(
     r"[^.]{0,30}\b(?:rejected|extraneous|discarded|invalid|impossible|positive|negative|binary|base)\b"
 )
 _DOUBT = re.compile(_MAYBE)
-# Two numbers in one of these ratios may be one quantity: a percentage, cents, inches and feet, minutes and hours.
+# Two numbers in one of these ratios may be one quantity in two units, such as 120 minutes and 2 hours.
 _CONVERSIONS = (12, 24, 60, 100, 1000, 3600)
 _LEAST_MULTIPLE = 3  # A number this many times another, or more, may count a smaller unit, as days do for weeks.
 _LATEX_COMMAND = re.compile(r"\\[A-Za-z]+")

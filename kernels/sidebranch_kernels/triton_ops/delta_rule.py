@@ -18,7 +18,8 @@ from sidebranch_kernels.interface import DELTA_CHUNK, DELTA_LEVELS, StateLayout
 from sidebranch_kernels.triton_ops.target import Tiling, chip, dot_block
 
 _WIDE = Tiling(rows=DELTA_CHUNK, columns=64, warps=8, stages=1)
-# A wide strip of the state spills registers in float32, and on GPUs whose tensor cores read no shared memory.
+# The narrow tiling is used wherever the wide one would spill registers. That is in float32 on any GPU, and in any dtype
+# on the GPUs below, whose tensor cores need both operands in registers.
 _NARROW = Tiling(rows=DELTA_CHUNK, columns=16, warps=8, stages=1)
 _NARROW_CHIPS = (80, 86, 87, 89, 120, 121)
 # Programs launched beyond the minimum, since some chunks are only partly full. If there are still more chunks than
@@ -137,7 +138,7 @@ def _walk_chains(
     cells = (head * KEY_DIM + dims) * VALUE_DIM + columns
     in_state = (dims < KEY_DIM) & (columns < VALUE_DIM)
     WIDTH: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
-    # Hoisting the loops' many addresses out of them would spill registers.
+    # disable_licm stops the compiler from computing all addresses before the loop, which would spill registers.
     for chain in tl.range(tl.program_id(0), tl.load(chain_count), tl.num_programs(0), disable_licm=True):
         state = tl.zeros((COLUMNS, KEY_BLOCK), tl.float32)
         first = tl.load(chains + 3 * chain)

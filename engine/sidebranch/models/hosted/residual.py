@@ -33,7 +33,7 @@ def widen_residual(backbone: Any, run: Callable[[], object]) -> None:
             run()
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError:  # torch refuses a matmul of two dtypes.
+        except RuntimeError:  # A 16-bit matmul read the float32 residual, so the changes are undone.
             return
         undo.pop_all()
 

@@ -27,7 +27,7 @@ from sidebranch.models.hosted.unshared import find_backbones
 from sidebranch.models.sharding import INPUTS, OUTPUTS, Shard
 
 _DIMS = {"colwise": OUTPUTS, "rowwise": INPUTS}
-# The styles in transformers' plan for a layer that stays whole. They differ from no style only in training.
+# In transformers' tensor-parallel plan, these styles mark a layer that every rank holds whole.
 _REPLICATED = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
 _PROBE_TOKENS = 8
 
@@ -206,7 +206,8 @@ def _as_experts(module: Any) -> _Block | None:
         return None
     outputs, inputs = (2, 1) if module.is_transposed else (1, 2)
     up = "gate_up_proj" if module.has_gate else "up_proj"
-    # Interleaved gate and up channels stay paired in a plain slice. In older transformers, only they are transposed.
+    # If gate and up are concatenated, each half must be sliced by itself. Older transformers has no flag for that, but
+    # there every layout that is not transposed is concatenated.
     is_concatenated = getattr(module, "is_concatenated", not module.is_transposed)
     pieces = 2 if module.has_gate and is_concatenated else 1
     layouts = {up: (outputs, pieces), f"{up}_bias": (1, pieces), "down_proj": (inputs, 1), "down_proj_bias": (None, 1)}
@@ -219,7 +220,8 @@ def _as_experts(module: Any) -> _Block | None:
 def _name_sizes(name: str, block: _Block, config: Any) -> dict[str, int]:
     """Returns the sizes that a block's split divides, under the config's names for them if it has any."""
     numbers = {key: value for key, value in config.to_dict().items() if type(value) is int}
-    # Every split dimension of a block that is not attention is a multiple of the summed layer's inputs.
+    # For an MLP it is enough to check the input width of its down projection, since its other split sizes are multiples
+    # of that width.
     summed = block.slicings[f"{block.summed}.weight" if block.summed else "down_proj"]
     assert summed.dim is not None
     width = summed.shape[summed.dim]

@@ -28,7 +28,7 @@ class WeightLoader:
     widens: bool = False  # Whether the kernels keep activations in float32, and upcast bfloat16 weights themselves.
     unmerged: Callable[[str, torch.dtype], Unmerged | None] = lambda name, dtype: None  # A weight and its separate LoRA
     is_float8: bool = False  # Whether a decoder's layers multiply in FP8.
-    is_quantised: bool = False  # Whether the checkpoint is stored in FP8. Any layer that it keeps wider stays so.
+    is_quantised: bool = False  # Whether the checkpoint is stored in FP8. Its 16-bit layers then stay in 16 bits.
 
     @property
     def activation_dtype(self) -> torch.dtype:

@@ -20,8 +20,8 @@ from cachetools import LRUCache
 
 from sidebranch.errors import ModelError, missing_extra
 
-SECONDS = 5  # The CPU time limit for checking one answer. MOST_BYTES is a worker's memory limit.
-MOST_BYTES = 1 << 30
+SECONDS = 5  # The CPU time limit for checking one answer.
+MOST_BYTES = 1 << 30  # The memory limit of one worker.
 _MOST_WORKERS = 16  # Each worker process uses about 70 MB, and every rank of a trainer starts its own workers.
 _CACHED_VERDICTS = 1 << 16
 _TRIES = 3

@@ -47,7 +47,8 @@ _SYNONYMS |= {f"\\{sign}e{ending}": f"\\{sign}e" for sign in "lgn" for ending in
 # floor written as [3.7], and dollars as cents, as in $0.75 = 75.
 _MISREAD = re.compile(r"\d_|!!|\[[\d.]+\]|\b0\.(\d\d) ?= ?\1\b")
 _TRIGONOMETRY = (TrigonometricFunction, InverseTrigonometricFunction)
-# Constants that may be meant as variables, and functions whose base or unit of angle may be left unsaid.
+# An equation that contains one of these is never declared false: e or i may be meant as a variable, and a logarithm's
+# base or an angle's unit may be left unsaid.
 _AMBIGUOUS = (sympy.E, sympy.exp, sympy.I, sympy.EulerGamma, sympy.gamma, sympy.log, *_TRIGONOMETRY)
 _SMALL = 1e-3
 _ROUNDED = 0.01  # The relative error allowed between the sides of an equation that has decimals.
