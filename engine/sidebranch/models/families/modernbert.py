@@ -81,7 +81,7 @@ class Layer(PackedLayer):
         gate, up = self.gate_up(self.mlp_norm(residual).to(self._dtype)).chunk(2, 1)
         residual += self.down(activate(gate, self.activation).mul_(up).contiguous())
         hidden = self.final_norm(residual) if self.final_norm else residual
-        return hidden, hidden  # `attend` takes float32 here, and rounds after its own norm.
+        return hidden, hidden  # Neither is cast, since the next layer applies its norm in float32 first.
 
 
 def describe(config: Any) -> EncoderArchitecture:

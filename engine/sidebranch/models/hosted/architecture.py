@@ -23,7 +23,7 @@ def stated_limit(config: Any) -> int:
 class HostedArchitecture:
     config: Any  # For a multimodal model, the text config.
     reason: str  # Why our own layers cannot run the model.
-    may_share: bool = True  # False if the user chose the transformers backend.
+    may_share: bool = True  # Whether sequences may share prefixes. `backend="transformers"` turns that off.
 
     def __post_init__(self) -> None:
         if self.vocabulary > 1 << TOKEN_BITS:
