@@ -104,9 +104,9 @@ def test_that_path_runs_on_the_engine_and_keeps_no_text(distilbert):
     encode = tokenizer.encode
 
     def watched_encode(text):
-        ids, is_cut = encode(text)
+        ids = encode(text)
         tokenised.append(weakref.ref(ids))
-        return ids, is_cut
+        return ids
 
     tokenizer.encode = watched_encode
     reward.score("?", ["a river", "a river", "a"], columns={"explanation": ["stone"] * 3})

@@ -189,7 +189,7 @@ def test_an_embedder_that_sentence_transformers_runs(embedder, tmp_path):
     _, setup = prepare(poison(embedder, tmp_path, token), device="cpu", backend="transformers")
     with pytest.warns(UserWarning, match="runs on sentence-transformers"):
         [handle] = setup.load_models([Role(setup.choose_path(Task.EMBED), {Readout.EMBEDDING})])
-    sequences = [handle.tokenizer.encode(text)[0] for text in ("a", "a Z", "yes no")]
+    sequences = [handle.tokenizer.encode(text) for text in ("a", "a Z", "yes no")]
     futures = setup.engine.submit([Request(ids, Readout.EMBEDDING, [0], model=handle.number) for ids in sequences])
     drain(setup.engine)
     found = [future.result(0) for future in futures]

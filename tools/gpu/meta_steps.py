@@ -197,7 +197,8 @@ def _meta_hosted(shape: str, dtype: torch.dtype) -> TreeDecoder:
     found = replace(found, reads_back=False)
     with _META:
         backbone = _backbone(config, dtype)
-    with patch.object(experts, "are_close", return_value=True):  # Meta tensors have no values to compare.
+    # Meta tensors have no values to compare, so the experts' activation is taken to be SiLU.
+    with patch.object(experts, "identify_activation", return_value=False):
         experts.use_grouped_experts(backbone, triton_ops)
     if found.calls[0].window:
         found.calls[0] = replace(found.calls[0], sinks=torch.empty(config.num_attention_heads, device=_META))

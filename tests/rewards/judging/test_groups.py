@@ -58,15 +58,15 @@ def test_of_two_that_do_not_fit_together_the_one_with_more_tokens_loses(load):
 @pytest.fixture
 def derailed(monkeypatch, decode):
     """Leaves the judge with no verdict wherever it reads "seven"."""
-    rule = JudgeModel.rule
+    ask = JudgeModel.ask
 
-    def rule_unless_derailed(judge, queries, job, *hints):
-        rulings = zip(queries, rule(judge, queries, job, *hints), strict=True)
+    def ask_unless_derailed(judge, queries, job, *hints):
+        answers = zip(queries, ask(judge, queries, job, *hints), strict=True)
         return [
-            Choices._no_verdict(judge.choices, 0) if "seven" in decode(query.ids) else each for query, each in rulings
+            Choices._no_verdict(judge.choices, 0) if "seven" in decode(query.ids) else each for query, each in answers
         ]
 
-    monkeypatch.setattr(JudgeModel, "rule", rule_unless_derailed)
+    monkeypatch.setattr(JudgeModel, "ask", ask_unless_derailed)
 
 
 def test_a_response_that_leaves_the_judge_without_a_verdict_loses_and_its_rivals_do_not(load, derailed):

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sidebranch.models.hosted.layers import is_fused_norm
 
@@ -21,7 +20,7 @@ def widen_residual(backbone: Any, run: Callable[[], object]) -> None:
     """Makes the residual float32, unless a matmul reads it directly, as in OLMo-2. `run` is a test step."""
     table = backbone.get_input_embeddings().weight
     finished = _trace_layers_and_norms(backbone, table.shape[1], run)
-    first = next((module for module in finished if isinstance(module, GradientCheckpointingLayer)), None)
+    first = next((module for module in finished if _is_layer(module)), None)
     if first is None:
         return
     with ExitStack() as undo:
@@ -49,10 +48,17 @@ def _trace_layers_and_norms(backbone: Any, width: int, run: Callable[[], object]
 
     with ExitStack() as hooks:
         for module in backbone.modules():
-            if _is_norm(module) or isinstance(module, GradientCheckpointingLayer):
+            if _is_norm(module) or _is_layer(module):
                 hooks.enter_context(module.register_forward_hook(note, with_kwargs=True))
         run()
     return finished
+
+
+def _is_layer(module: nn.Module) -> bool:
+    # The import is late because it takes seconds, which a native model should not pay.
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    return isinstance(module, GradientCheckpointingLayer)
 
 
 def _is_norm(module: nn.Module) -> bool:
