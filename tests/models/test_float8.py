@@ -126,9 +126,12 @@ def test_a_lora_model_errs_no_more_than_peft_with_fp8_matmuls(scale, is_stored_i
         assert np.abs(log_probs(reference.language_model(base)) - exact).mean() > 2 * allowed
 
 
+@pytest.mark.slow
 def test_a_lora_far_smaller_than_an_fp8_step_keeps_its_gain(tmp_path):
-    expected = train_lightly(tiny.make_model(head=False), tmp_path)
-    assert gain(tmp_path, dtype="float8", device="cpu") == pytest.approx(expected, rel=0.25)
+    """FP8's rounding moves one model's gain by about a third, so the gains of many models are added."""
+    folders = [tmp_path / str(seed) for seed in range(16)]
+    expected = sum(train_lightly(tiny.make_model(head=False, seed=seed), each) for seed, each in enumerate(folders))
+    assert sum(gain(each, dtype="float8", device="cpu") for each in folders) == pytest.approx(expected, rel=0.25)
 
 
 def test_nan_fails_only_its_own_response(tmp_path):

@@ -73,7 +73,10 @@ def test_the_hidden_state_that_a_head_reads(family, kernels, tmp_path):
     assert_seven_tenths_of_transformers_error(folder, SEQUENCES, kernels)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3_text", "phi3", "nemotron"])
+_UNSHARED_IN_5_5 = pytest.mark.skipif(transformers.__version__.startswith("5.5."), reason="it runs unshared there")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma3_text", "phi3", pytest.param("nemotron", marks=_UNSHARED_IN_5_5)])
 def test_the_same_on_transformers_layers(name, family, tmp_path):
     source = family(name, head=True, num_hidden_layers=16, layer_types=None)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(source)
