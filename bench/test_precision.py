@@ -19,7 +19,7 @@ from sidebranch.benchmark.workloads import PATTERNS, Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.models.layers.module import WeightLoader
 from sidebranch.runtime.offloading import tensors_of
-from sidebranch_kernels.c_ops import library, matmul
+from sidebranch_kernels.numba_ops import matmul
 from testing.workloads import rm_bench_sample
 
 _FLOAT8_RECORDS = 10  # from each RM-Bench file. A share of reversed pairs needs a few hundred pairs to be steady.
@@ -77,7 +77,7 @@ def test_weights_that_stay_in_bfloat16(job, target, scalar_model, tmp_path, repo
     monkeypatch.setattr(matmul, "_in_fewest_bytes", torch.Tensor.float)
     rewards = {"narrow": narrow, "wide": sidebranch.load(source, device="cpu")}
     runs = {name: partial(score_cold, reward, work) for name, reward in rewards.items()}
-    if library.has_amx():  # AMX sums in another order.
+    if matmul.HAS_AMX:  # AMX sums in another order.
         within(runs["narrow"](), runs["wide"]()).require()
     else:
         assert runs["narrow"]().tolist() == runs["wide"]().tolist()

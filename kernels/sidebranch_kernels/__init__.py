@@ -1,6 +1,6 @@
-"""Triton kernels for a GPU (`triton_ops`), C kernels for a CPU (`c_ops`), and their PyTorch references (`torch_ops`).
+"""Kernels for a GPU (`triton_ops`) and for a CPU (`numba_ops`), and their PyTorch references (`torch_ops`).
 
-Each package implements `KernelSet`. They are separate so that the references can be imported without Triton.
+Each package implements `KernelSet`. They are separate so that the references can be imported without Triton or Numba.
 """
 
 import torch

@@ -3,6 +3,11 @@
 import hashlib
 import os
 import stat
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -28,10 +33,35 @@ def software_version() -> str:
     """Names the versions of torch, Triton and our kernels. A cached result about a kernel holds only for these."""
     import triton
 
-    digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return f"torch {torch.__version__}, Triton {triton.__version__}, kernels {digest.hexdigest()[:16]}"
+    return f"torch {torch.__version__}, Triton {triton.__version__}, kernels {source_digest()}"
+
+
+def source_digest() -> str:
+    return _digest(b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.rglob("*.py"))))[:16]
+
+
+def cached_code(subject: str, build: Callable[[], bytes]) -> bytes:
+    """Returns machine code from the cache, or builds it, and stores it if the cache is private and writable."""
+    name = f"kernel-{_digest(subject.encode())[:32]}"
+    with suppress(OSError, RuntimeError):
+        if is_private(path := cache_folder() / name):
+            checksum, _, code = path.read_bytes().partition(b" ")
+            if checksum == _digest(code).encode():  # Damaged code would crash the process.
+                return code
+    if threading.current_thread() is threading.main_thread():
+        with ThreadPoolExecutor(1) as pool:  # LLVM's callbacks into Python would swallow a Ctrl-C in the main thread.
+            code = pool.submit(build).result()
+    else:
+        code = build()
+    with suppress(OSError, RuntimeError), tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        (path := Path(folder, name)).write_bytes(f"{_digest(code)} ".encode() + code)
+        path.chmod(0o600)
+        path.replace(path.parents[1] / name)
+    return code
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def is_private(path: Path, may_be_sticky: bool = False) -> bool:

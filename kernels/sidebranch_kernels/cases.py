@@ -414,3 +414,23 @@ def error_against_reference(name: str, ops: KernelSet, sizes: Sizes, device: tor
         relative = (actual.cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
         errors.append(float(relative.nan_to_num(torch.inf, torch.inf).max()))
     return max(errors)
+
+
+def cpu_kernels_agree(ops: KernelSet, dtype: torch.dtype) -> bool:
+    """Compares the matmul and attention with their references, since their code differs most between processors.
+
+    The widths suit AMX. Activations are in float32, and the weight and the KV hold bfloat16 values.
+    """
+    draw = Draw(torch.device("cpu"), torch.float32, torch.bfloat16, torch.Generator().manual_seed(0))
+    x = draw.normal(40, 320) * 1.001  # The factor gives x all the bits of float32.
+    weight = draw.normal(100, 320)
+    q, kv, layout = tree_inputs(ops, HeadShape(3, 1, 64), draw)
+    stored = replace(kv, keys=kv.keys.to(dtype), values=kv.values.to(dtype))
+    # A trainer's autocast and matmul precision leave float64 alone.
+    exact = replace(kv, keys=kv.keys.double(), values=kv.values.double())
+    results = [
+        (ops.linear(x, ops.pack_weight(weight.bfloat16(), dtype)), x.double() @ weight.double().T),
+        (ops.tree_attention(q, stored, layout), torch_ops.tree_attention(q.double(), exact, layout)),
+    ]
+    errors = [((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max() for found, expected in results]
+    return all(error <= TOLERANCE[dtype] for error in errors)

@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sidebranch
 from sidebranch.benchmark.ceilings import work_done
-from sidebranch_kernels.c_ops import library
+from sidebranch_kernels import processor
 from sidebranch_kernels.torch_ops import matmul
 
 
@@ -12,7 +12,7 @@ from sidebranch_kernels.torch_ops import matmul
 def test_operations_are_those_that_torch_counts(kind, checkpoint, semantic, monkeypatch):
     """Attention is counted by hand, since the reference kernel also computes pairs that it then masks."""
     monkeypatch.setattr(matmul, "uses_onednn", lambda *_: False)
-    monkeypatch.setattr(library, "suits", lambda *_: False)
+    monkeypatch.setattr(processor, "suits", lambda *_: False)
     model = semantic() if kind == "semantic" else checkpoint(head=kind == "scalar")
     reward = sidebranch.load(model, reference="none" if kind == "implicit" else None, device="cpu")
     text = "stone river " * 16

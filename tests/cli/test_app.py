@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,8 +16,7 @@ from typer.testing import CliRunner
 import sidebranch
 from sidebranch.cli.app import app
 from sidebranch.cli.terminal import TableOutput
-from sidebranch.runtime import placement
-from sidebranch_kernels.c_ops import library
+from sidebranch_kernels import processor
 from testing import reference, tiny
 
 GOOD = {"prompt": "river?", "response": "yes"}
@@ -71,7 +69,7 @@ def test_each_shape_of_record_comes_back_whole_with_its_scores(run, right):
     assert re.fullmatch(r"Scored 12 responses of 8 records .*responses/s.*\d+% saved.*\n", result.stderr)
 
 
-@pytest.mark.skipif(not library.suits(torch.device("cpu"), torch.float32), reason="it needs the C kernels")
+@pytest.mark.skipif(not processor.suits(torch.device("cpu"), torch.float32), reason="it needs the Numba kernels")
 @pytest.mark.parametrize(
     ("has_instructions", "flags", "is_mentioned"),
     [
@@ -82,9 +80,7 @@ def test_each_shape_of_record_comes_back_whole_with_its_scores(run, right):
     ],
 )
 def test_the_closing_line_mentions_bfloat16_where_it_is_faster(has_instructions, flags, is_mentioned, run, monkeypatch):
-    monkeypatch.setattr(
-        placement, "library", SimpleNamespace(**vars(library) | {"has_bfloat16_instructions": lambda: has_instructions})
-    )
+    monkeypatch.setattr(processor, "has_bfloat16_instructions", lambda: has_instructions)
     result = run("score", [GOOD], "--device", "cpu", *flags)
     assert result.stderr.endswith(
         "saved; --dtype bfloat16 is faster on this processor\n" if is_mentioned else "saved\n"

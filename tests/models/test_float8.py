@@ -52,11 +52,11 @@ def assert_same_rounding(found, expected):
     assert np.abs(found - expected).max() < 0.5
 
 
-@pytest.mark.parametrize("has_c_kernels", [True, False], ids=["default kernels", "reference kernels"])
+@pytest.mark.parametrize("has_cpu_kernels", [True, False], ids=["default kernels", "reference kernels"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "qwen2"])
-def test_it_rounds_as_transformers_does_with_fp8_matmuls(family, has_c_kernels, checkpoint, monkeypatch):
-    if not has_c_kernels:
-        monkeypatch.setattr(placement, "_builds_c_kernels", lambda: False)
+def test_it_rounds_as_transformers_does_with_fp8_matmuls(family, has_cpu_kernels, checkpoint, monkeypatch):
+    if not has_cpu_kernels:
+        monkeypatch.setattr(placement.processor, "suits", lambda *_: False)
     folder = checkpoint(family, head=False)
     model = reference.language_model(folder)
     exact = log_probs(model)

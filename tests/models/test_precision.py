@@ -24,7 +24,7 @@ SEQUENCES = np.random.default_rng(0).integers(4, 352, (2, 12), np.int32)
 def kernels(request, monkeypatch):
     """The options of `load` for the PyTorch reference kernels, or for the Triton kernels in the strict interpreter."""
     if request.param == "reference":
-        monkeypatch.setattr(placement, "_builds_c_kernels", lambda: False)
+        monkeypatch.setattr(placement.processor, "suits", lambda *_: False)
         return {"device": "cpu"}
     device = request.getfixturevalue("triton_device")
     monkeypatch.setattr(placement, "_check_triton", lambda *_: None)  # Only the strict interpreter has bfloat16.

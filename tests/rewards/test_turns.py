@@ -11,11 +11,13 @@ import sidebranch
 from sidebranch import InputError
 from sidebranch.api.reward import TruncationWarning
 from sidebranch.errors import ResponseError
-from sidebranch_kernels.c_ops import library
+from sidebranch_kernels import processor
 from testing import process_models, reference, tiny
 from tests.rewards.odd_rows import COLUMNS, KINDS, LONG, recipe_of
 
-TOLERANCE = 0 if library.suits(torch.device("cpu"), torch.float32) else 1e-4  # Only the C kernels promise the bits.
+TOLERANCE = (
+    0 if processor.suits(torch.device("cpu"), torch.float32) else 1e-4
+)  # Only the Numba kernels promise the bits.
 
 
 def said(text):

@@ -3,9 +3,8 @@ import torch
 
 import sidebranch
 from sidebranch import InputError
-from sidebranch.runtime.placement import Placement, _builds_c_kernels, choose_placement
-from sidebranch_kernels import c_ops, torch_ops
-from sidebranch_kernels.c_ops import library
+from sidebranch.runtime.placement import Placement, _cpu_kernels, choose_placement
+from sidebranch_kernels import numba_ops, processor, torch_ops
 from testing import reference
 
 
@@ -19,42 +18,32 @@ def test_a_cpu_defaults_to_float32(no_gpu):
 
 
 @pytest.fixture
-def restart(monkeypatch, tmp_path):
-    """Starts from an empty cache folder. Calling it forgets what this process has loaded."""
-    if not library.suits(torch.device("cpu"), torch.float32):
-        pytest.skip("the C kernels are for x86 Linux")
-
-    def forget():
-        library.load.cache_clear()
-        _builds_c_kernels.cache_clear()
-
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    forget()
-    yield forget
-    forget()
+def first_use():
+    """Forgets which kernels this process has chosen for a CPU."""
+    if not processor.suits(torch.device("cpu"), torch.float32):
+        pytest.skip("the CPU kernels cannot run here")
+    _cpu_kernels.cache_clear()
+    yield
+    _cpu_kernels.cache_clear()
 
 
-def test_the_c_kernels_are_built_once_and_do_not_serve_float16(restart, monkeypatch):
-    assert choose_placement("cpu", "auto", "auto").ops is c_ops
-    assert choose_placement("cpu", "bfloat16", "auto").ops is c_ops
+@pytest.mark.filterwarnings("error")
+def test_the_cpu_kernels_need_no_compiler_ignore_a_trainers_settings_and_do_not_serve_float16(first_use, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with torch.autocast("cpu"), torch.device("meta"):
+        assert choose_placement("cpu", "auto", "auto").ops is numba_ops
+        assert choose_placement("cpu", "bfloat16", "auto").ops is numba_ops
     assert choose_placement("cpu", "float16", "auto").ops is torch_ops
-    restart()
-    monkeypatch.setenv("PATH", "")
-    assert choose_placement("cpu", "auto", "auto").ops is c_ops
 
 
-@pytest.mark.parametrize("home", ["not a folder", "none"])
-def test_a_cache_that_cannot_be_written_is_no_obstacle(home, restart, tmp_path, monkeypatch):
-    (tmp_path / "sidebranch").touch()
-    if home == "none":
-        monkeypatch.delenv("XDG_CACHE_HOME")
-        monkeypatch.setattr("os.path.expanduser", lambda path: path)
-    assert choose_placement("cpu", "auto", "auto").ops is c_ops
-
-
-def test_without_a_compiler_the_twins_score_after_a_warning(restart, checkpoint, monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    with pytest.warns(UserWarning, match="slower, since gcc could not build"):
+@pytest.mark.parametrize("name", ["linear", "tree_attention"])
+@pytest.mark.parametrize(("factor", "cause"), [(1.001, "differ"), (torch.nan, "differ"), (None, "unsupported operand")])
+def test_if_a_cpu_kernel_fails_the_references_score_after_a_warning(
+    name, factor, cause, first_use, checkpoint, monkeypatch
+):
+    kernel = getattr(numba_ops, name)
+    monkeypatch.setattr(numba_ops, name, lambda *arguments: kernel(*arguments) * factor)
+    with pytest.warns(UserWarning, match=f"slower, since the CPU kernels cannot be used: .*{cause}"):
         scores = sidebranch.load(checkpoint(), device="cpu").score("river?", ["yes", "no"])
     assert scores == pytest.approx(reference.scalar_scores(checkpoint(), ["river?"] * 2, ["yes", "no"]), abs=1e-4)
 

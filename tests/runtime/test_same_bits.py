@@ -1,4 +1,4 @@
-"""On the C kernels, a score has the same bits whatever its order, batch mates, steps, threads and cache."""
+"""On the Numba kernels, a score has the same bits whatever its order, batch mates, steps, threads and cache."""
 
 import random
 
@@ -7,11 +7,11 @@ import torch
 
 import sidebranch
 from sidebranch.runtime import memory
-from sidebranch_kernels.c_ops import library
+from sidebranch_kernels import processor
 from testing import process_models, tiny
 
 pytestmark = [
-    pytest.mark.skipif(not library.suits(torch.device("cpu"), torch.float32), reason="they need the C kernels"),
+    pytest.mark.skipif(not processor.suits(torch.device("cpu"), torch.float32), reason="they need the Numba kernels"),
     pytest.mark.filterwarnings("ignore:.*the judge"),
 ]
 SAMPLED = {"max_new_tokens": 9, "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.3}

@@ -1,5 +1,6 @@
 """Lists a step's long runs of tokens apart from its short ones, where tuning chose torch's attention for long runs."""
 
+import sys
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from sidebranch.models.model import TreeDecoder
 from sidebranch.planning.request import Ints
 from sidebranch.planning.step import LENGTH, PATH, POSITION, ROW, pack_into_tiles, ranges
 from sidebranch.runtime.staging import Leaf, Table, counted, upload
-from sidebranch_kernels import HeadShape, KernelSet, LayerKV, TreeLayout, c_ops, torch_ops
+from sidebranch_kernels import HeadShape, KernelSet, LayerKV, TreeLayout, torch_ops
 from sidebranch_kernels.cases import Draw, tree_inputs
 from sidebranch_kernels.long_runs import LongRuns, SplitLayout, shortest_long_run
 
@@ -29,7 +30,8 @@ class SplitInputs(NamedTuple, Generic[Leaf]):
 
 def long_run_threshold(model: TreeDecoder) -> int | None:
     """Returns the fewest tokens that make a run long, or None if no run is. The model's GPU must be the current one."""
-    if model.ops in (torch_ops, c_ops):  # Only the Triton kernels use the split.
+    # Only the Triton kernels use the split. A GPU user must not pay for importing Numba.
+    if model.ops in (torch_ops, sys.modules.get("sidebranch_kernels.numba_ops")):
         return None
     return max(filter(None, (shortest_long_run(shape, model.dtype) for shape in model.head_shapes)), default=None)
 

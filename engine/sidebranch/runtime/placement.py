@@ -12,8 +12,8 @@ from torch.torch_version import TorchVersion
 
 from sidebranch.config.options import BackendName, DtypeName
 from sidebranch.errors import InputError, check_choice, one_line
-from sidebranch_kernels import KernelSet, c_ops, torch_ops
-from sidebranch_kernels.c_ops import library
+from sidebranch_kernels import KernelSet, processor, torch_ops
+from sidebranch_kernels.cases import cpu_kernels_agree
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Placement:
     @property
     def ops(self) -> KernelSet:
         if self.backend != "triton":
-            return c_ops if library.suits(self.device, self.dtype) and _builds_c_kernels() else torch_ops
+            return _cpu_kernels(self.dtype) if processor.suits(self.device, self.dtype) else torch_ops
         from sidebranch_kernels import triton_ops
 
         return triton_ops
@@ -40,11 +40,11 @@ class Placement:
     @property
     def widens(self) -> bool:
         """Whether the kernels keep activations in float32, whatever the dtype."""
-        return self.ops is c_ops
+        return self.backend != "triton" and self.ops is not torch_ops
 
     @property
     def hosted_ops(self) -> KernelSet:
-        """The kernels for transformers' layers, whose 16-bit activations the float32-only C kernels cannot take."""
+        """The kernels for transformers' layers, whose 16-bit activations the float32-only CPU kernels cannot take."""
         return torch_ops if self.widens and self.dtype != torch.float32 else self.ops
 
     @property
@@ -55,7 +55,7 @@ class Placement:
 
 def gains_from_bfloat16(device: torch.device, dtype: torch.dtype) -> bool:
     """Returns whether a model that runs on our own layers, on this device and dtype, would be faster in bfloat16."""
-    return dtype == torch.float32 and library.suits(device, dtype) and library.has_bfloat16_instructions()
+    return dtype == torch.float32 and processor.suits(device, dtype) and processor.has_bfloat16_instructions()
 
 
 def choose_placement(device: str | torch.device, dtype: str | torch.dtype, backend: str) -> Placement:
@@ -78,14 +78,18 @@ def choose_placement(device: str | torch.device, dtype: str | torch.dtype, backe
 
 
 @cache
-def _builds_c_kernels() -> bool:
+def _cpu_kernels(dtype: torch.dtype) -> KernelSet:
+    """Returns the Numba kernels if they compile and agree with their references here, or else the references."""
     try:
-        library.load()
-    except library.BuildError as error:
+        from sidebranch_kernels import numba_ops
+
+        if cpu_kernels_agree(numba_ops, dtype):
+            return numba_ops
+        cause = "they differ from their PyTorch references on this processor"
+    except Exception as error:
         cause = one_line(error)[:300]
-        warnings.warn(f"scoring will be slower, since gcc could not build the CPU kernels: {cause}", stacklevel=1)
-        return False
-    return True
+    warnings.warn(f"scoring will be slower, since the CPU kernels cannot be used: {cause}", stacklevel=1)
+    return torch_ops
 
 
 def _choose_device(name: str) -> torch.device:

@@ -1,4 +1,4 @@
-"""The PyTorch kernels: the reference for the Triton and C kernels, and the fallback wherever those cannot run."""
+"""The PyTorch kernels: the reference for the Triton and Numba kernels, and the fallback where those cannot run."""
 
 from sidebranch_kernels.torch_ops.activation import gated_activation
 from sidebranch_kernels.torch_ops.attention import tile_rows, tree_attention

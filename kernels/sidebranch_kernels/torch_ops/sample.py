@@ -8,6 +8,7 @@ is outside the nucleus, and a new one is drawn from those likelier tokens.
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -68,12 +69,12 @@ def _draw(logits: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _gumbel(keys: Tensor, indices: Tensor) -> Tensor:
-    bits = _mix(_mix(keys)[:, None] + indices * 0x9E3779B9) >> 9
+    bits: Tensor = mix(mix(keys)[:, None] + indices * 0x9E3779B9) >> 9
     return -(-((bits.float() + 0.5) * 2.0**-23).log()).log()
 
 
-def _mix(x: Tensor) -> Tensor:
-    """Applies Chris Wellons's lowbias32 hash to 32-bit words held in 64 bits."""
+def mix(x: Any) -> Any:
+    """Applies Chris Wellons's lowbias32 hash to 32-bit words held in 64 bits, in a tensor or a scalar."""
     x = x & _WORD
     x = (x ^ (x >> 16)) * 0x7FEB352D & _WORD
     x = (x ^ (x >> 15)) * 0x846CA68B & _WORD
