@@ -59,11 +59,12 @@ def run_as_a_new_process():
     torch.testing.assert_close(out, F.silu(gate_up[:, :10]) * gate_up[:, 10:])
 
 
-def test_a_kernel_is_compiled_once_for_each_processor_and_version(builds, monkeypatch):
+def test_a_kernel_is_compiled_once_for_each_processor_version_and_setting(builds, monkeypatch):
     changes = [
         (launching.llvm, "get_host_cpu_name", lambda: "another"),
         (launching.numba, "__version__", "0"),
-        (launching, "source_digest", lambda: "edited"),
+        (launching, "_SOURCE", "edited"),
+        (launching.numba.config, "OPT", type(launching.numba.config.OPT)(0)),
         (launching, "TARGET", launching.TARGET._replace(registers=0)),
     ]
     run_as_a_new_process()
@@ -73,6 +74,26 @@ def test_a_kernel_is_compiled_once_for_each_processor_and_version(builds, monkey
         monkeypatch.setattr(*change)
         run_as_a_new_process()
         assert len(builds) == count + 1
+
+
+def test_a_process_keeps_its_own_kernels_when_the_package_is_upgraded_under_it(builds, tmp_path, monkeypatch):
+    run_as_a_new_process()
+    (upgraded := tmp_path / "cache.py").write_text("# another release")
+    monkeypatch.setattr(cache, "__file__", str(upgraded))
+    assert cache.source_digest() != launching._SOURCE
+    run_as_a_new_process()
+    assert len(builds) == 1
+
+
+@pytest.mark.parametrize(("setting", "value"), [("DISABLE_JIT", 1), ("CPU_FEATURES", ""), ("ENABLE_AVX", 0)])
+def test_a_setting_that_forbids_compiling_is_refused_even_for_a_cached_kernel(setting, value, monkeypatch):
+    """Otherwise the check at first use would pass, and a kernel that is not cached would fail in mid-call."""
+    if setting != "DISABLE_JIT" and not processor.has_bfloat16_instructions():
+        pytest.skip("only the bfloat16 instructions need Numba's consent")
+    run_as_a_new_process()
+    monkeypatch.setattr(launching.numba.config, setting, value)
+    with pytest.raises(RuntimeError, match=f"NUMBA_{setting}"):
+        run_as_a_new_process()
 
 
 @pytest.mark.parametrize(
@@ -135,7 +156,7 @@ def test_a_child_that_is_forked_during_a_compilation_can_compile(builds, monkeyp
     if not (child := os.fork()):
         try:
             signal.alarm(60)
-            monkeypatch.setattr(launching, "source_digest", lambda: "the child's")
+            monkeypatch.setattr(launching, "_SOURCE", "the child's")
             run_as_a_new_process()
             os._exit(0)
         finally:

@@ -28,6 +28,7 @@ SIZES = {
     "window and cap": Sizes(HeadShape(9, 3, 64), 8, 8, 50, window=33, soft_cap=2.0),
     "sinks": Sizes(HeadShape(6, 2, 8), 8, 8, 50, window=5, sinks=True),
     "a group wider than a block": Sizes(HeadShape(50, 1, 8), 8, 8, 50, soft_cap=50.0),
+    "heads of 256": Sizes(HeadShape(2, 1, 256), 8, 8, 50, window=64),
     "a cap far above the scores": Sizes(HeadShape(2, 1, 16), 8, 8, 50, soft_cap=5000.0),
 }
 

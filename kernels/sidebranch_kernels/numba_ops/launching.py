@@ -32,6 +32,8 @@ define void @entry(ptr %frame) {{
   call i32 @"{name}"(ptr %unused, ptr %unused, ptr %frame, ptr %frame)
   ret void
 }}"""
+_SOURCE = source_digest()  # An upgrade may change the files while this process still runs the code that it imported.
+_SETTINGS = "OPT", "CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "DEBUGINFO_DEFAULT"  # These change Numba's output.
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -96,9 +98,6 @@ class Kernel:
 
     def compile(self, kinds: tuple[Any, ...]) -> Any:
         """Returns the kernel as an LLVM module whose only public function is `entry`."""
-        allowed = TARGET.features if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-        if numba.config.DISABLE_JIT or (v.HAS_PAIRS and not set(TARGET.features.split(",")) <= set(allowed.split(","))):
-            raise RuntimeError("NUMBA_DISABLE_JIT, NUMBA_CPU_NAME or NUMBA_CPU_FEATURES rules out their instructions")
         function = self._function
 
         def run(frame: Pointer, arguments: Pointer) -> None:
@@ -119,8 +118,13 @@ class Kernel:
 
     def _load(self, kinds: tuple[Any, ...]) -> int:
         """Returns the address of the kernel's entry."""
+        host = TARGET.features if numba.config.ENABLE_AVX else ""
+        allowed = host if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+        if numba.config.DISABLE_JIT or (v.HAS_PAIRS and not set(TARGET.features.split(",")) <= set(allowed.split(","))):
+            raise RuntimeError("NUMBA_DISABLE_JIT, NUMBA_ENABLE_AVX, NUMBA_CPU_NAME or NUMBA_CPU_FEATURES forbids them")
         triple = llvm.get_process_triple()
-        versions = triple, llvm.get_host_cpu_name(), TARGET, numba.__version__, source_digest()
+        settings = [getattr(numba.config, name) for name in _SETTINGS]
+        versions = triple, llvm.get_host_cpu_name(), TARGET, numba.__version__, settings, _SOURCE
         subject = f"{self._function.__module__} {self._function.__name__} {kinds} {versions}"
         machine = llvm.Target.from_triple(triple).create_target_machine(TARGET.cpu, TARGET.features, opt=3, jit=True)
         code = cached_code(subject, lambda: machine.emit_object(self.compile(kinds)))

@@ -96,9 +96,8 @@ def _delta_rule(team: Team, tensors: tuple[Pointer, ...], chain_count: int, size
                 for i in range(length):
                     at = (row + i) * heads + head
                     decay = 0.0 if log_decay[at] < -46 else math.exp(log_decay[at])  # Denormals are slow.
-                    v.copy(
-                        buffer, qkv + (row + i) * stride + 2 * key_heads * key_dim + head * value_dim + column, width
-                    )
+                    row_values = qkv + (row + i) * stride + 2 * key_heads * key_dim
+                    v.copy(buffer, row_values + head * value_dim + column, width)
                     values = v.load_tile(buffer, 0, v.zeros(1, _VECTORS))
                     y = _update(strip, unit_k + i * key_dim, unit_q + i * key_dim, values, decay, beta[at], key_dim)
                     v.store_tile(buffer, 0, y)

@@ -127,10 +127,8 @@ class Code:
         """Writes an access to `count` lanes. Only a tail is masked, because masks are slow on AMD and Arm."""
         if count is None:
             return access(None)
-        with self.builder.if_else(self.builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (
-            whole,
-            tail,
-        ):
+        is_whole = self.builder.icmp_signed(">=", count, count.type(LANES))
+        with self.builder.if_else(is_whole, likely=True) as (whole, tail):
             with whole:
                 access(None)
             with tail:
