@@ -292,12 +292,24 @@ def _mlp_head(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
     return [ops.mlp_head(x, residual, rows, norm, _EPS, dense, bias, out, relu).flatten() for relu in (False, True)]
 
 
-def _token_log_prob(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
+def _log_prob_inputs(sizes: Sizes, draw: Draw) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     hidden = draw.normal(sizes.rows, sizes.hidden)
     lm_head = draw.normal(sizes.vocabulary, sizes.hidden, scale=3 * sizes.hidden**-0.5)
     rows = draw.permutation(2 * sizes.rows) // 2  # Each row serves two targets.
     targets = (draw.permutation(2 * sizes.rows) * 7919 - 1) % sizes.vocabulary
-    return [ops.token_log_prob(hidden, lm_head, rows, targets, sizes.soft_cap)[:, None]]
+    return hidden, lm_head, rows, targets
+
+
+def _token_log_prob(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
+    return [ops.token_log_prob(*_log_prob_inputs(sizes, draw), sizes.soft_cap)[:, None]]
+
+
+def _top_log_probs(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
+    """Compares the ids by their logits, since rounding may swap two tokens that nearly tie."""
+    hidden, lm_head, rows, targets = _log_prob_inputs(sizes, draw)
+    k = min(20, sizes.vocabulary)
+    values, top_values, top_ids = ops.top_log_probs(hidden, lm_head, rows, targets, k, sizes.soft_cap, 1.25)
+    return [values[:, None], top_values, (lm_head[top_ids].float() * hidden[:, None].float()).sum(2)]
 
 
 def _add_layer_norm(ops: KernelSet, sizes: Sizes, draw: Draw) -> list[Tensor]:
@@ -381,6 +393,7 @@ CASES: dict[str, Case] = {
     "gated_activation": _gated_activation,
     "reward_head": _reward_head,
     "token_log_prob": _token_log_prob,
+    "top_log_probs": _top_log_probs,
     "mlp_head": _mlp_head,
     "decode_attention": _decode_attention,
     "tree_convolution": _tree_convolution,

@@ -12,6 +12,7 @@ DELTA_CHUNK = 32  # the most rows in a chunk of the delta rule
 DELTA_LEVELS = 4  # the levels of a token tree whose branches the delta rule runs in parallel, with one launch each
 # Sampling picks a block of this many tokens first. Changing the size changes which tokens a seed draws.
 SAMPLING_BLOCK = 256
+MAX_TOP_K = 256  # the most tokens that `top_log_probs` returns for a row
 UNLIMITED = 1 << 24  # more rows or positions than any step has
 FLOAT8 = torch.float8_e4m3fn
 FLOAT8_MAX = 448.0
@@ -312,6 +313,23 @@ class KernelSet(Protocol):
     def token_log_prob(
         self, hidden: Tensor, lm_head: Tensor, rows: Tensor, targets: Tensor, soft_cap: float | None = None
     ) -> Tensor: ...
+
+    def top_log_probs(
+        self,
+        hidden: Tensor,
+        lm_head: Tensor,
+        rows: Tensor,
+        targets: Tensor,
+        k: int,
+        soft_cap: float | None = None,
+        temperature: float = 1.0,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Reads log softmax(cap(hidden · lm_headᵀ) / temperature), in float32.
+
+        Returns its values at [rows, targets], and each row's k highest values and their int32 token ids, [reads, k].
+        The best comes first, and of equal logits the lower id. k is at most MAX_TOP_K and the vocabulary's size.
+        A row that is not finite gives NaN values, with ids inside the vocabulary.
+        """
 
     def linear_gelu(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 

@@ -103,6 +103,18 @@ def test_log_probs_span_several_vocabulary_tiles(draw):
     assert_close(torch_ops.token_log_prob(hidden, lm_head, rows, targets), exact)
 
 
+def test_the_top_log_probs_span_several_vocabulary_tiles(draw):
+    hidden, lm_head = draw.normal(5, 16), draw.normal(1500, 16).repeat(3, 1)
+    rows, targets = draw.indices([0, 4, 4, 2]), draw.indices([4499, 0, 2048, 2047])
+    exact = ((hidden.double() @ lm_head.double().T / 30).tanh() * 30 / 0.5).log_softmax(-1)
+    values, top_values, top_ids = torch_ops.top_log_probs(hidden, lm_head, rows, targets, 100, 30.0, 0.5)
+    best = exact.sort(descending=True, stable=True)
+    assert_close(values, exact[rows, targets])
+    assert_close(top_values, best.values[:, :100])
+    assert top_ids.dtype == torch.int32
+    assert top_ids.tolist() == best.indices[:, :100].tolist()
+
+
 def test_the_head_is_not_rounded_to_bfloat16(draw):
     x, residual, norm = (draw.normal(*shape).bfloat16() for shape in ((4, 64), (4, 64), (64,)))
     head, rows = draw.normal(2, 64), draw.indices([3, 0])

@@ -15,7 +15,7 @@ from sidebranch_kernels.torch_ops.float8 import (
 )
 from sidebranch_kernels.torch_ops.head import reward_head
 from sidebranch_kernels.torch_ops.layer_norm import add_layer_norm
-from sidebranch_kernels.torch_ops.log_prob import token_log_prob
+from sidebranch_kernels.torch_ops.log_prob import token_log_prob, top_log_probs
 from sidebranch_kernels.torch_ops.lora import add_lora
 from sidebranch_kernels.torch_ops.matmul import head_linear, linear, linear_gated, linear_gelu, linear_into, pack_weight
 from sidebranch_kernels.torch_ops.mlp_head import mlp_head
@@ -55,6 +55,7 @@ __all__ = [
     "segment_size",
     "tile_rows",
     "token_log_prob",
+    "top_log_probs",
     "tree_attention",
     "tree_convolution",
 ]

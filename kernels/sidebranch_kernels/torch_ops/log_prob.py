@@ -1,4 +1,4 @@
-"""log softmax(hidden · lm_headᵀ)[rows, targets] in float32, one vocabulary tile at a time."""
+"""log softmax(hidden · lm_headᵀ) at chosen tokens and at the likeliest ones, in float32, one tile at a time."""
 
 import torch
 from torch import Tensor
@@ -6,18 +6,72 @@ from torch import Tensor
 from sidebranch_kernels.torch_ops.matmul import linear
 
 VOCABULARY_TILE = 2048
+ROW_TILE = 1024
 
 
 def token_log_prob(
     hidden: Tensor, lm_head: Tensor, rows: Tensor, targets: Tensor, soft_cap: float | None = None
 ) -> Tensor:
-    def capped(logits: Tensor) -> Tensor:
-        return logits if soft_cap is None else logits.div_(soft_cap).tanh_().mul_(soft_cap)
+    return top_log_probs(hidden, lm_head, rows, targets, 0, soft_cap)[0]
 
-    hidden = hidden.float()
-    tiles = [_log_sum_exp(capped(linear(hidden, tile.float()))) for tile in lm_head.split(VOCABULARY_TILE)]
-    totals = torch.stack(tiles).logsumexp(0)  # [reads]
-    return capped((hidden[rows] * lm_head[targets]).sum(-1)) - totals[rows]
+
+def top_log_probs(
+    hidden: Tensor,
+    lm_head: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    k: int,
+    soft_cap: float | None = None,
+    temperature: float = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    blocks = [_sweep(block.float(), lm_head, k, soft_cap, temperature) for block in hidden.split(ROW_TILE)]
+    totals, top_logits, top_ids = map(torch.cat, zip(*blocks, strict=True))
+    logits = target_logits(hidden, lm_head, rows, targets, soft_cap, temperature)
+    return logits - totals[rows], top_logits.sub_(totals[:, None]), top_ids
+
+
+def target_logits(
+    hidden: Tensor, lm_head: Tensor, rows: Tensor, targets: Tensor, soft_cap: float | None, temperature: float
+) -> Tensor:
+    """Returns the logit of each pair of a row and a target, after the soft cap and the temperature."""
+    blocks = zip(rows.split(ROW_TILE), targets.split(ROW_TILE), strict=True)
+    logits = [hidden[some_rows].float().mul_(lm_head[some_targets]).sum(1) for some_rows, some_targets in blocks]
+    return _scale(torch.cat(logits), soft_cap, temperature)
+
+
+def _sweep(
+    hidden: Tensor, lm_head: Tensor, k: int, soft_cap: float | None, temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each row's log-sum-exp, [rows], and its k highest logits and their tokens, both [rows, k]."""
+    totals = []
+    best = hidden.new_empty(len(hidden), 0, dtype=torch.int64)
+    for first in range(0, len(lm_head), VOCABULARY_TILE):
+        logits = _scale(linear(hidden, lm_head[first : first + VOCABULARY_TILE].float()), soft_cap, temperature)
+        totals.append(_log_sum_exp(logits))
+        if k:
+            best = torch.cat([best, _to_keys(logits, first)], 1)
+            best = best.topk(min(k, best.shape[1]), sorted=False).values
+    best = best.sort(descending=True).values
+    # Each row is contiguous, so that the order of its sum does not depend on the number of rows.
+    return torch.stack(totals, 1).logsumexp(1), _ordered((best >> 32).int()).view(torch.float32), ~best.int()
+
+
+def _scale(logits: Tensor, soft_cap: float | None, temperature: float) -> Tensor:
+    if soft_cap is not None:
+        logits.div_(soft_cap).tanh_().mul_(soft_cap)
+    return logits if temperature == 1 else logits.div_(temperature)
+
+
+def _to_keys(logits: Tensor, first: int) -> Tensor:
+    """Packs each logit above its inverted token id, since `topk` breaks ties in no fixed order."""
+    token_ids = torch.arange(first, first + logits.shape[1], device=logits.device)
+    # Adding zero turns -0.0 into 0.0, which it equals.
+    return _ordered(logits.add_(0.0).view(torch.int32)).long().bitwise_left_shift_(32).add_(~token_ids & 0xFFFFFFFF)
+
+
+def _ordered(bits: Tensor) -> Tensor:
+    """Maps the bits of floats to integers in the same order, and back."""
+    return (bits >> 31).bitwise_and_(0x7FFFFFFF).bitwise_xor_(bits)
 
 
 def _log_sum_exp(logits: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The Triton kernels. Lengths are passed at run time, so a new batch shape triggers no recompilation."""
 
+from sidebranch_kernels.torch_ops import top_log_probs
 from sidebranch_kernels.triton_ops.activation import gated_activation
 from sidebranch_kernels.triton_ops.attention import tile_rows, tree_attention
 from sidebranch_kernels.triton_ops.convolution import tree_convolution
@@ -56,6 +57,7 @@ __all__ = [
     "segment_size",
     "tile_rows",
     "token_log_prob",
+    "top_log_probs",
     "tree_attention",
     "tree_convolution",
 ]
