@@ -41,6 +41,21 @@ def log_probs(folder, sequences):
     return [row[range(len(row)), ids[1:]].numpy() for row, ids in zip(rows, sequences, strict=True)]
 
 
+@torch.no_grad()
+def distributions(model, ids, temperature=1.0):
+    """Returns the log-probability of the whole vocabulary after each token: [length, vocabulary]."""
+    return (model(torch.tensor([list(ids)])).logits[0].double() / temperature).log_softmax(-1).numpy()
+
+
+def assert_log_probs(found, model, prompt, response, top_k=0, temperature=1.0):
+    """Checks one result of `log_probs`. An id may differ from transformers' only where the two tokens are tied."""
+    rows = distributions(model, [*prompt, *response], temperature)[len(prompt) - 1 : -1]
+    np.testing.assert_allclose(found.values, rows[range(len(rows)), list(response)], atol=1e-4)
+    np.testing.assert_allclose(found.top_values, -np.sort(-rows)[:, :top_k], atol=1e-4)
+    np.testing.assert_allclose(np.take_along_axis(rows, found.top_ids, 1), found.top_values, atol=1e-4)
+    assert all(len(set(ids)) == top_k for ids in found.top_ids.tolist())
+
+
 def response_log_probs(folder, tokenizer, prompts, responses):
     sequences = [chat_ids(tokenizer, *pair) for pair in zip(prompts, responses, strict=True)]
     spans = []

@@ -85,6 +85,16 @@ def test_each_family_and_kind(ranks, name, kind, load, recipe_of):
         assert split.score(*JOB) == pytest.approx(reference.scalar_scores(recipe["model"], *JOB), abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_moe"])
+def test_log_probs_and_their_top_k(name, load, recipe_of):
+    recipe = recipe_of("implicit", name)
+    prompt = list(range(5, 45))
+    responses = [[7, 9, 11], [7, 8], [300]]
+    results = load(recipe, tensor_parallel=2).log_probs(prompt, responses, top_k=32, temperature=0.8)
+    for found, response in zip(results, responses, strict=True):
+        reference.assert_log_probs(found, reference.language_model(recipe["model"]), prompt, response, 32, 0.8)
+
+
 def test_a_comparison_a_process_reward_and_a_decoder_embedder(load, recipe_of, tmp_path):
     assert_same(load, recipe_of("compare", "llama"))
     process = {"kind": "process", "model": save_process_model(tmp_path / "steps", "trl"), "layout": "trl"}

@@ -20,6 +20,7 @@ from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call, OnError, evaluation_of, make_call
 from sidebranch.rewards.columns import Columns
 from sidebranch.rewards.given import TRL_KEYWORDS
+from sidebranch.rewards.log_probs import LogProbs, TokenIds, make_log_prob_call
 from sidebranch.rewards.results import TRUNCATED, Evaluation, Explanation, Notice, WarningFilter
 from sidebranch.rewards.traits import RewardInfo, Traits
 from sidebranch.rewards.turns import by_turn, naming_turns, regroup
@@ -53,9 +54,9 @@ class Ranked:
 class Reward:
     """Scores responses. `sidebranch.load` makes one, and it may be called from several threads.
 
-    The public interface is `score`, `ascore`, `score_turns`, `rank`, `explain`, the call that TRL makes, `columns`,
-    `stats`, `clear_cache` and `release`. The commands and the server also use `evaluate`, `describe`, `traits`, `paths`
-    and `engine`, which may change.
+    The public interface is `score`, `ascore`, `score_turns`, `rank`, `explain`, `log_probs`, the call that TRL makes,
+    `columns`, `stats`, `clear_cache` and `release`. The commands and the server also use `evaluate`, `describe`,
+    `traits`, `paths` and `engine`, which may change.
     """
 
     def __init__(
@@ -134,6 +135,22 @@ class Reward:
         """Scores as `score` does, and adds each score's parts, its generated texts, and the tokens behind it."""
         call = make_call(self.columns, prompts, responses, columns, explain=True, traits=self.traits)
         return list(map(self.evaluate_and_warn(call, progress).explanation, range(len(call))))
+
+    def log_probs(
+        self,
+        prompt_ids: TokenIds | Iterable[TokenIds],
+        response_ids: Iterable[TokenIds],
+        *,
+        top_k: int = 0,
+        temperature: float = 1.0,
+    ) -> list[LogProbs]:
+        """Returns an implicit reward's log-probability of each token of each response, and the `top_k` in its place.
+
+        `prompt_ids` is one list of ids for all the responses, or one for each. No template is applied.
+        """
+        call = make_log_prob_call(prompt_ids, response_ids, top_k, temperature)
+        with Job(self.engine) as job:
+            return self.evaluator.log_probs(call, job)
 
     def __call__(self, prompts: Iterable[Turns], completions: Iterable[Turns], **others: Any) -> list[float | None]:
         """Scores as TRL asks a reward function to. The other keywords hold the dataset's columns.

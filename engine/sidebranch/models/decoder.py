@@ -86,6 +86,7 @@ class Decoder(TreeDecoder):
         self._layers = [layer.load(loader) for layer in architecture.layers]
         self._final_norm = architecture.final_norm.load(loader)
         self.lm_head = lm_head if uses_logits else None  # [vocabulary, hidden]
+        self.logit_cap = architecture.logit_cap
         self._packed_lm_head = loader.ops.pack_weight(lm_head) if Readout.NEXT_TOKEN in readouts else None
         super().__init__(name, self._embedding.weight, loader.ops, head, loader.activation_dtype)
         self.is_float8 = loader.is_float8
@@ -123,11 +124,9 @@ class Decoder(TreeDecoder):
     def final_hidden(self, update: Tensor, residual: Tensor) -> Tensor:
         return self._final_norm(residual, update, torch.float32)
 
-    def log_probs(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-        assert self.lm_head is not None
+    def lm_head_input(self, hidden: Tensor) -> Tensor:
         # The LM head is a large matmul, so its input has the activations' dtype, as every layer's does.
-        hidden = widen_input(self.ops, hidden.to(self.dtype), self._down)
-        return self.ops.token_log_prob(hidden, self.lm_head, rows, targets, self.architecture.logit_cap)
+        return widen_input(self.ops, hidden.to(self.dtype), self._down)
 
     def decode(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor, Tensor]:
         assert self._packed_lm_head is not None
@@ -135,7 +134,7 @@ class Decoder(TreeDecoder):
         update = self._layers[-1].finish(q, residual, kv[-1], inputs.layout, inputs.adapters)
         hidden = widen_input(self.ops, self._final_norm(residual.clone(), update), self._down)
         logits = self.ops.linear(hidden, self._packed_lm_head)
-        if cap := self.architecture.logit_cap:
+        if cap := self.logit_cap:
             logits = logits.div_(cap).tanh_().mul_(cap)
         return logits, update, residual
 

@@ -69,6 +69,7 @@ class TreeDecoder(Model, ABC):
     state_shapes: Sequence[StateShape] = ()  # Empty unless the model has recurrent layers.
     row_width: int  # An estimate of the peak number of activation values per token.
     lm_head: Tensor | None  # [vocabulary, hidden]; None unless log-probabilities are read.
+    logit_cap: float | None
     reads_back = False  # Whether the forward pass syncs with the host, which rules out CUDA graphs.
 
     @property
@@ -107,8 +108,21 @@ class TreeDecoder(Model, ABC):
         """
 
     @abstractmethod
+    def lm_head_input(self, hidden: Tensor) -> Tensor:
+        """Converts the final hidden states to the rows that `lm_head` multiplies."""
+
     def log_probs(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         """Returns the log-probability that hidden[rows[i]] gives to targets[i], in float32."""
+        assert self.lm_head is not None
+        return self.ops.token_log_prob(self.lm_head_input(hidden), self.lm_head, rows, targets, self.logit_cap)
+
+    def top_log_probs(
+        self, hidden: Tensor, rows: Tensor, targets: Tensor, k: int, temperature: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns `log_probs` at a temperature, and the values and ids of each row's top k, each [len(hidden), k]."""
+        assert self.lm_head is not None
+        features = self.lm_head_input(hidden)
+        return self.ops.top_log_probs(features, self.lm_head, rows, targets, k, self.logit_cap, temperature)
 
     @abstractmethod
     def decode(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor, Tensor]:

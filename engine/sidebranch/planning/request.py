@@ -39,15 +39,31 @@ class Readout(Enum):
         return self.uses_logits or self is Readout.NEXT_TOKEN
 
 
+@dataclass(frozen=True, slots=True)
+class TopLogProbs:
+    """A read-out that extends `Readout.LOG_PROB`, and so runs on any model that was loaded for that one.
+
+    Its result is [positions, 1 + 2k]: the target's log-probability, those of the k likeliest tokens, and their ids.
+    float32 holds an id exactly.
+    """
+
+    k: int
+    temperature: float
+    uses_logits = True
+
+
+AnyReadout = Readout | TopLogProbs
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Request:
     """Asks for one kind of value, such as the reward head's output, at some positions of one sequence."""
 
     tokens: Ints  # [length]
-    readout: Readout
+    readout: AnyReadout
     positions: Sequence[int] | Ints  # Ascending. A position may repeat, to read several targets there.
     prompt_length: int = 0  # The length of the prefix to cache for later requests. Only speed depends on it.
-    targets: Ints | None = None  # [positions], for LOG_PROB
+    targets: Ints | None = None  # [positions], for log-probabilities
     model: int = 0  # the model's number in the engine
     adapter: int = 0  # 0 is the base model.
     adapter_start: int = 0  # The adapter acts from this position on.
@@ -61,7 +77,7 @@ class Request:
             raise ValueError("a request needs tokens, and positions that ascend")
         if len(positions) and not 0 <= positions[0] <= positions[-1] < len(self.tokens):
             raise ValueError(f"cannot read {positions} of {len(self.tokens)} tokens")
-        if self.readout is Readout.LOG_PROB and (self.targets is None or len(self.targets) != len(positions)):
+        if self.readout.uses_logits and (self.targets is None or len(self.targets) != len(positions)):
             raise ValueError("a request for log-probabilities needs one target for each position")
 
 

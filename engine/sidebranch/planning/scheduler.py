@@ -16,7 +16,7 @@ from sidebranch.planning.generation import (
     UnsharedGenerationScheduler,
 )
 from sidebranch.planning.recurrent import StateCache
-from sidebranch.planning.request import Generation, JobState, Readout, Request, RequestState, Stopping
+from sidebranch.planning.request import AnyReadout, Generation, JobState, Request, RequestState, Stopping
 from sidebranch.planning.step import Outputs, Phase, Recipients, StepBuilder, StepPlan
 from sidebranch.planning.tree import Branch, build_tree, build_unshared_tree
 
@@ -50,7 +50,7 @@ class Scheduler:
         self._queues: OrderedDict[JobState, deque[Branch]] = OrderedDict()  # The first job is the one being served.
         self._position = 0  # the position up to which the current job's first branch has been scheduled
         self._served = 0  # the tokens scheduled for that job in its current turn
-        self._recipients: deque[dict[Readout, Recipients]] = deque()  # one entry for each scoring step in flight
+        self._recipients: deque[dict[AnyReadout, Recipients]] = deque()  # one entry for each scoring step in flight
         self._finished: list[RequestState[Any]] = []
 
     @property

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidebranch.planning.recurrent import NONE, RunStates, StatePlan
-from sidebranch.planning.request import Ints, Readout, common_prefix, split_keys
+from sidebranch.planning.request import AnyReadout, Ints, common_prefix, split_keys
 from sidebranch.planning.tree import Read
 
 # A run is a range of a step's rows that holds consecutive tokens of one sequence. The columns of a table of runs are
@@ -28,7 +28,7 @@ _LEAST_SHARED_KEYS = 16
 _MOST_KEYS_READ_AGAIN = 128
 
 # For each kind of read-out, the step's values: one for each entry of `Reads.rows`.
-Outputs = Mapping[Readout, np.ndarray]
+Outputs = Mapping[AnyReadout, np.ndarray]
 
 
 class Phase(IntEnum):
@@ -62,7 +62,7 @@ class StepPlan:
     # The read rows are those whose output a request asks for. Only they go through the last layer's attention and MLP.
     read_rows: Ints  # [read rows], ascending
     read_runs: Ints  # [read runs, 4]; ROW indexes read_rows
-    reads: Mapping[Readout, Reads]
+    reads: Mapping[AnyReadout, Reads]
     states: StatePlan | None = None  # only for a model with recurrent layers
 
 
@@ -88,7 +88,7 @@ class StepBuilder:
         self._sources: list[int] = []  # the state slot that each run starts from
         self._targets: dict[int, int] = {}  # maps a row to the slot that the state after it is saved in
         # Each read is paired with the offset that turns a position in its sequence into a row of the step.
-        self._reads: dict[Readout, list[tuple[Read, int]]] = defaultdict(list)
+        self._reads: dict[AnyReadout, list[tuple[Read, int]]] = defaultdict(list)
 
     def add(
         self,
@@ -117,7 +117,7 @@ class StepBuilder:
         self.rows += stop - start
         self.path_entries += stop
 
-    def build(self) -> tuple[StepPlan, dict[Readout, Recipients]]:
+    def build(self) -> tuple[StepPlan, dict[AnyReadout, Recipients]]:
         """Returns the plan, and the requests that wait for each read-out's values."""
         runs = np.array(self._runs, np.int32)
         paths = np.concatenate(self._paths)
@@ -132,8 +132,8 @@ class StepBuilder:
             for readout, reads in self._reads.items()
         }
         read_rows = np.unique(np.concatenate([np.empty(0, np.int64), *wanted.values()]))
-        reads: dict[Readout, Reads] = {}
-        recipients: dict[Readout, Recipients] = {}
+        reads: dict[AnyReadout, Reads] = {}
+        recipients: dict[AnyReadout, Recipients] = {}
         for readout, rows in wanted.items():
             reads[readout], recipients[readout] = self._deduplicate(readout, read_rows.searchsorted(rows))
 
@@ -159,7 +159,7 @@ class StepBuilder:
         targets[list(self._targets)] = list(self._targets.values())
         return StatePlan(sources, targets)
 
-    def _deduplicate(self, readout: Readout, rows: NDArray[np.int64]) -> tuple[Reads, Recipients]:
+    def _deduplicate(self, readout: AnyReadout, rows: NDArray[np.int64]) -> tuple[Reads, Recipients]:
         """Keeps each distinct pair of target and row once, so that equal requests get equal values."""
         reads = [read for read, _ in self._reads[readout]]
         targets = np.concatenate([read.targets for read in reads]).astype(np.int64)

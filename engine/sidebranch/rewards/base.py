@@ -20,6 +20,7 @@ from sidebranch.errors import Fault, InputError, ModelError, NotFiniteError, Row
 from sidebranch.rewards.call import Call, OnError, make_call
 from sidebranch.rewards.columns import Cell, VariablesError, is_blank, missing_value
 from sidebranch.rewards.floor import Floor, Interval
+from sidebranch.rewards.log_probs import LogProbCall, LogProbs
 from sidebranch.rewards.results import TRUNCATED, UNSCORED, WARNED, Result, Results
 from sidebranch.rewards.splitting import split_into_chunks, with_other_ranks
 from sidebranch.rewards.traits import Traits
@@ -113,6 +114,10 @@ class Evaluator(ABC):
         """
         call = self.admit(call)
         return self.merge_results(call, job.map(partial(self.evaluate_piece, job=job), self.split(call)), job)
+
+    def log_probs(self, call: LogProbCall, job: Job) -> list[LogProbs]:
+        remedy = 'load a language model with a reference, or with reference="none"'
+        raise InputError(f"{self.source}: only an implicit reward gives log-probabilities; {remedy}")
 
     def admit(self, call: Call) -> Call:
         """Prepares a batch for scoring, and marks as failed each response that lacks a needed prompt or column value.

@@ -1,6 +1,6 @@
 """The DPO implicit reward: Σ log π(token) - log π_ref(token), over the tokens that the policy wrote.
 
-With no reference model, the score is the mean log π of those tokens.
+With no reference model, the score is the mean log π of those tokens. `log_probs` gives the terms of the sum.
 """
 
 from dataclasses import replace
@@ -11,16 +11,17 @@ from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
 from sidebranch.config.values import ModelName
-from sidebranch.errors import RowError
-from sidebranch.planning.request import Floats, Readout, Request, next_token_request
+from sidebranch.errors import ResponseError, RowError
+from sidebranch.planning.request import Floats, Ints, Readout, Request, TopLogProbs, next_token_request
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call, cached_for_more_turns
 from sidebranch.rewards.floor import Interval
+from sidebranch.rewards.log_probs import LogProbCall, LogProbs
 from sidebranch.rewards.results import Result, notices_of
 from sidebranch.rewards.setup import Setup
-from sidebranch.rows import Rows, each
+from sidebranch.rows import Rows, all_good, each
 from sidebranch.runtime.job import Job
-from sidebranch.runtime.loading import Role
+from sidebranch.runtime.loading import ModelHandle, Role
 from sidebranch.text.encoding import Encoded
 
 # The fraction of the vocabulary that policy and reference must share. Fine-tuning may add or rename a few tokens.
@@ -41,7 +42,8 @@ class ImplicitReward(Evaluator):
             _check_same_vocabulary(setup.model.checkpoint, other.checkpoint)
         self._encoder = replace(setup.chat_encoder(*models), finds_authors=True)
         parts = ["policy", "reference"][: len(models)]
-        self.traits = replace(self.traits, reply_marker=self._encoder.template.reply_marker, parts=parts)
+        marker = self._encoder.template.reply_marker
+        self.traits = replace(self.traits, reply_marker=marker, parts=parts, gives_log_probs=True)
         self.limits = Interval() if len(models) > 1 else Interval(high=0)
         self._models = setup.load_models([Role(model, {Readout.LOG_PROB}) for model in models])
 
@@ -59,6 +61,25 @@ class ImplicitReward(Evaluator):
 
         return each(result, encoded, job.run(cached_for_more_turns(chunk, each(self._requests, encoded)), chunk.screen))
 
+    def log_probs(self, call: LogProbCall, job: Job) -> list[LogProbs]:
+        limit = self._encoder.max_length
+        for index, sequence in enumerate(call.sequences):
+            if len(sequence) > limit:
+                raise ResponseError(index, f"has {len(sequence):,} tokens with its prompt, but max_length is {limit:,}")
+        policy = TopLogProbs(int(call.top_k), float(call.temperature))
+        readouts = [policy, replace(policy, k=0)] if call.with_reference else [policy]
+
+        def request(sequence: Ints, start: int, model: ModelHandle, readout: TopLogProbs) -> Request:
+            plain = next_token_request(sequence, start, start, model.number)
+            return replace(plain, readout=readout, grows_from=len(sequence) if call.shares_rows else 0)
+
+        groups = [
+            [request(sequence, start, *pair) for pair in zip(self._models, readouts, strict=False)]
+            for sequence, start in zip(call.sequences, call.starts, strict=True)
+        ]
+        found = all_good(job.run_once(groups, all_good))
+        return [_unpack(group[0], policy.k, *results) for group, results in zip(groups, found, strict=True)]
+
     def _requests(self, sequence: Encoded) -> list[Request]:
         start = sequence.prompt_length
         requests = [next_token_request(sequence.ids, start, start, model.number) for model in self._models]
@@ -71,6 +92,19 @@ class ImplicitReward(Evaluator):
         if len(requests) == 1 and not len(requests[0].positions):
             raise RowError("has no tokens, so it has no mean log-probability")
         return requests
+
+
+def _unpack(request: Request, k: int, policy: Floats, reference: Floats | None = None) -> LogProbs:
+    """Splits the results of the `TopLogProbs` read-out into arrays that the caller owns."""
+    assert request.targets is not None
+    policy = policy.reshape(len(request.targets), 1 + 2 * k)  # A result with no positions has no columns.
+    values = policy[:, 0].copy()
+    top_values = policy[:, 1 : 1 + k].copy()
+    top_ids = policy[:, 1 + k :].astype(np.int32)
+    # The kernel sums a target's logit in another order, so the two values of one token could differ by rounding.
+    rows, ranks = np.nonzero(top_ids == request.targets[:, None])
+    values[rows] = top_values[rows, ranks]
+    return LogProbs(values, top_ids, top_values, None if reference is None else reference.flatten())
 
 
 def _check_same_vocabulary(policy: Checkpoint, reference: Checkpoint) -> None:

@@ -14,14 +14,14 @@ from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import cut_into_segments
 from sidebranch.planning.recurrent import INITIAL, NONE
-from sidebranch.planning.request import Ints, Readout
+from sidebranch.planning.request import AnyReadout, Ints, Readout, TopLogProbs
 from sidebranch.planning.scheduler import Plan, RecurrentScheduler, Scheduler
 from sidebranch.planning.step import Phase, Reads, StepPlan, pack_into_tiles
 from sidebranch.runtime.decoding import Decoding, NewPrompts, SamplerInputs, prepare_new_prompts, prepare_sampler
 from sidebranch.runtime.graphs import Buffer, Fixed, PerRow, table_buffer
 from sidebranch.runtime.long_runs import SplitInputs, long_run_threshold, split_runs, tree_layout
 from sidebranch.runtime.memory import Pools, choose_decoder_budget
-from sidebranch.runtime.model_runner import ModelRunner, Resources
+from sidebranch.runtime.model_runner import ModelRunner, Resources, join_top_log_probs
 from sidebranch.runtime.staging import Leaf, Table, counted
 from sidebranch_kernels import (
     DECODE_PARTS,
@@ -67,7 +67,9 @@ class TreeInputs(NamedTuple, Generic[Leaf]):
 
 class ReadoutInputs(NamedTuple, Generic[Leaf]):
     rows: Leaf  # [values], or [values, 2] row ranges for EMBEDDING; indexes `ReadInputs.rows`
-    targets: Leaf | None = None  # [values], for LOG_PROB
+    targets: Leaf | None = None  # [values], for log-probabilities
+    # Only for `TopLogProbs`, which is too costly to run on the rows of other read-outs. `rows` then indexes these.
+    own_rows: Leaf | None = None  # [distinct rows]; indexes `ReadInputs.rows`
 
 
 class ReadInputs(NamedTuple, Generic[Leaf]):
@@ -111,6 +113,8 @@ class DecoderRunner(ModelRunner):
         super().__init__(model.name, model.vocabulary, model.parts, resources, model)
         self.model = model
         self.path = model.path
+        if model.lm_head is not None:
+            self.lm_head_size = len(model.lm_head)
         if model.reads_back:
             self.path += "; it reads values back, so it uses no CUDA graphs"
         self.stopping = decoding.stopping if decoding else None
@@ -183,13 +187,13 @@ class DecoderRunner(ModelRunner):
         new_prompts = prepare_new_prompts(plan) if self._decoding.rule.repetition_penalty != 1 else None
         return DecodeInputs(batch, plan.head_rows, new_prompts)
 
-    def forward(self, plan: Plan, inputs: ScoreInputs[Tensor] | DecodeInputs[Tensor]) -> dict[Readout, Tensor]:
+    def forward(self, plan: Plan, inputs: ScoreInputs[Tensor] | DecodeInputs[Tensor]) -> dict[AnyReadout, Tensor]:
         if isinstance(inputs, DecodeInputs):
             return self._decode(inputs)
         assert isinstance(plan, StepPlan)
         return self._score(plan, inputs)
 
-    def _score(self, plan: StepPlan, inputs: ScoreInputs[Tensor]) -> dict[Readout, Tensor]:
+    def _score(self, plan: StepPlan, inputs: ScoreInputs[Tensor]) -> dict[AnyReadout, Tensor]:
         """Runs a scoring or prefill step. Only the rows whose output is requested go through the whole last layer."""
         assert self.budget is not None
         run = partial(run_trunk, self.model, self.kv, self.states, plan.phase is Phase.SCORE)
@@ -204,7 +208,7 @@ class DecoderRunner(ModelRunner):
         update, residual = self.model.finish_rows(q, residual, reads.rows, layout, RowAdapters(reads.adapters), self.kv)
 
         readouts = dict(zip(plan.reads, reads.readouts, strict=True))
-        outputs = {}
+        outputs: dict[AnyReadout, Tensor] = {}
         # The head has the final norm fused into it. It runs first, since `final_hidden` changes `residual` in place.
         if head := readouts.pop(Readout.HEAD, None):
             outputs[Readout.HEAD] = self._read_head(update, residual, head.rows)
@@ -214,21 +218,27 @@ class DecoderRunner(ModelRunner):
                 outputs[readout] = self._read_out(readout, hidden, readout_inputs)
         return outputs
 
-    def _read_out(self, readout: Readout, hidden: Tensor, inputs: ReadoutInputs[Tensor]) -> Tensor:
+    def _read_out(self, readout: AnyReadout, hidden: Tensor, inputs: ReadoutInputs[Tensor]) -> Tensor:
         match readout:
             case Readout.LOG_PROB:
                 assert inputs.targets is not None
                 return self.model.log_probs(hidden, inputs.rows, inputs.targets)
+            case TopLogProbs(k, temperature):
+                assert inputs.targets is not None
+                assert inputs.own_rows is not None
+                hidden = hidden.index_select(0, inputs.own_rows)
+                found = self.model.top_log_probs(hidden, inputs.rows, inputs.targets, k, temperature)
+                return join_top_log_probs(*found, inputs.rows)
             case Readout.HIDDEN:
                 return hidden.index_select(0, inputs.rows).float()
             case Readout.EMBEDDING:
                 return self.model.ops.pool_embedding(hidden, inputs.rows)
-        raise ValueError(f"a decoder has no {readout.name} read-out")
+        raise ValueError(f"a decoder has no read-out {readout}")
 
     def _read_head(self, update: Tensor, residual: Tensor, rows: Tensor) -> Tensor:
         return self.model.read_head(update, residual, rows).reshape(len(rows), -1)
 
-    def _decode(self, inputs: DecodeInputs[Tensor]) -> dict[Readout, Tensor]:
+    def _decode(self, inputs: DecodeInputs[Tensor]) -> dict[AnyReadout, Tensor]:
         assert self.budget is not None
         assert self._sampler is not None
         run = partial(_run_decode, self.model, self.kv, self.states, self._sampler)
@@ -236,7 +246,8 @@ class DecoderRunner(ModelRunner):
         if inputs.new_prompts:
             self._sampler.admit(*inputs.new_prompts)
         tokens, update, residual = forward(inputs.batch)
-        outputs = {Readout.NEXT_TOKEN: tokens.clone()}  # A graph's next replay overwrites its results.
+        # The tokens are cloned, since a graph's next replay overwrites its results.
+        outputs: dict[AnyReadout, Tensor] = {Readout.NEXT_TOKEN: tokens.clone()}
         if len(inputs.head_rows):
             outputs[Readout.HEAD] = self._read_head(update, residual, inputs.head_rows)
         return outputs
@@ -298,10 +309,13 @@ def _prepare_reads(plan: StepPlan, tile_rows: int) -> ReadInputs[Ints]:
     return ReadInputs(plan.read_rows, plan.adapters[plan.read_rows], runs, counted(tiles), readouts)
 
 
-def _prepare_readout(readout: Readout, reads: Reads) -> ReadoutInputs[Ints]:
+def _prepare_readout(readout: AnyReadout, reads: Reads) -> ReadoutInputs[Ints]:
     match readout:
         case Readout.LOG_PROB:
             return ReadoutInputs(reads.rows, reads.targets)
+        case TopLogProbs():
+            own_rows, rows = np.unique(reads.rows, return_inverse=True)
+            return ReadoutInputs(rows.astype(np.int32), reads.targets, own_rows)
         case Readout.EMBEDDING:
             return ReadoutInputs(np.stack([reads.rows, reads.rows + 1], 1))
     return ReadoutInputs(reads.rows)

@@ -18,7 +18,7 @@ from sidebranch.checkpoints.checkpoint import LONGEST, Checkpoint
 from sidebranch.checkpoints.embedder import check_is_confined
 from sidebranch.errors import InputError, missing_extra
 from sidebranch.planning.budget import Budget
-from sidebranch.planning.request import TOKEN_BITS, Ints, Readout, Stopping
+from sidebranch.planning.request import TOKEN_BITS, AnyReadout, Ints, Readout, Stopping
 from sidebranch.planning.scheduler import Plan, UnsharedScheduler
 from sidebranch.planning.step import ROW, Phase, StepBuilder, StepPlan
 from sidebranch.planning.tree import Branch
@@ -135,7 +135,7 @@ class SentenceTransformersRunner(ModelRunner):
         step = max(longest, _STEP_TOKENS)
         return Budget(step, step)
 
-    def forward(self, plan: Plan, inputs: tuple[()]) -> dict[Readout, Tensor]:
+    def forward(self, plan: Plan, inputs: tuple[()]) -> dict[AnyReadout, Tensor]:
         assert isinstance(plan, TextPlan)
         if set(plan.reads) != {Readout.EMBEDDING}:
             raise ValueError("sentence-transformers has no read-out but the embedding")

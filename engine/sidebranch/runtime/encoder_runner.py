@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sidebranch.models.encoder import Encoder
 from sidebranch.planning.budget import Budget
-from sidebranch.planning.request import Ints, Readout
+from sidebranch.planning.request import AnyReadout, Ints, Readout
 from sidebranch.planning.scheduler import Plan, UnsharedScheduler
 from sidebranch.planning.step import LENGTH, PATH, ROW, StepPlan, cut_into_tiles
 from sidebranch.runtime.graphs import Buffer, PerRow, table_buffer
@@ -62,7 +62,7 @@ class EncoderRunner(ModelRunner):
             readouts=tuple(self._prepare_readout(plan, readout) for readout in plan.reads),
         )
 
-    def forward(self, plan: Plan, inputs: EncoderInputs[Tensor]) -> dict[Readout, Tensor]:
+    def forward(self, plan: Plan, inputs: EncoderInputs[Tensor]) -> dict[AnyReadout, Tensor]:
         assert isinstance(plan, StepPlan)
         assert self.budget is not None
         run = partial(_run_trunk, self.model)
@@ -91,7 +91,7 @@ class EncoderRunner(ModelRunner):
         """Returns whether the step uses mean pooling, for which all rows must finish the last layer."""
         return Readout.MEAN in plan.reads or self._head_reads_mean(plan)
 
-    def _prepare_readout(self, plan: StepPlan, readout: Readout) -> Ints:
+    def _prepare_readout(self, plan: StepPlan, readout: AnyReadout) -> Ints:
         """Returns the row indices, [values], or the row ranges to pool, [values, 2], at which an output is computed."""
         rows = plan.reads[readout].rows
         if self._takes_means(plan):
@@ -106,7 +106,7 @@ class EncoderRunner(ModelRunner):
             return np.stack([rows, rows + 1], 1)
         return rows
 
-    def _read_out(self, readout: Readout, hidden: Tensor, rows: Tensor) -> Tensor:
+    def _read_out(self, readout: AnyReadout, hidden: Tensor, rows: Tensor) -> Tensor:
         match readout:
             case Readout.HEAD:
                 return self.model.classify(hidden.index_select(0, rows)).reshape(len(rows), -1)
@@ -114,7 +114,7 @@ class EncoderRunner(ModelRunner):
                 return hidden.index_select(0, rows)
             case Readout.EMBEDDING | Readout.MEAN:
                 return self.model.ops.pool_embedding(hidden, rows)
-        raise ValueError(f"an encoder has no {readout.name} read-out")
+        raise ValueError(f"an encoder has no read-out {readout}")
 
     def _positions(self, plan: StepPlan) -> Ints:
         """Returns the position ids. RoBERTa and its relatives start at pad_id + 1, and do not count pad tokens."""

@@ -140,6 +140,20 @@ class Job:
         submitted, answers = self._submit_uncached(groups, screen)
         return self._results(submitted, answers)
 
+    def run_once(self, groups: Sequence[Sequence[Request]], screen: Screen | None = None) -> list[list[Any] | RowError]:
+        """Like `run`, but waits for the cacheable values that another job is computing, and does not repeat them.
+
+        If the other job fails, this one computes those values itself. A group's first request decides whether it waits.
+        """
+        results: dict[int, list[Any] | RowError] = {}
+        while waiting := [index for index in range(len(groups)) if index not in results]:
+            with self._engine.readouts.claim([groups[index][0] for index in waiting], self._cached_models) as awaited:
+                ready = {index for index, future in zip(waiting, awaited, strict=True) if future is None}
+                found = self.run([group if index in ready else [] for index, group in enumerate(groups)], screen)
+            results |= {index: found[index] for index in ready}
+            self._wait([future for future in awaited if future])
+        return [results[index] for index in range(len(groups))]
+
     def run_then(
         self,
         groups: Rows[Sequence[Generation]],
@@ -172,6 +186,11 @@ class Job:
             screen(each(lambda group: _results_of([future for future in group if future.done()]), submitted))
         return submitted
 
+    @property
+    def _cached_models(self) -> list[int]:
+        """The models whose results are cached. In one that cannot share prefixes, they may depend on later tokens."""
+        return [model for model, runner in enumerate(self._engine.runners) if runner.shares_prefixes]
+
     def _submit_uncached(
         self, groups: Groups, screen: Screen | None = None
     ) -> tuple[list[_Submitted], Sequence[_Answers]]:
@@ -183,9 +202,7 @@ class Job:
         if not any(request.grows_from for request in requests):
             submitted = self.submit(groups, screen)
             return submitted, submitted.copy()
-        # In a model that cannot share prefixes, a value may depend on later tokens, so its results are not cached.
-        models = [model for model, runner in enumerate(self._engine.runners) if runner.shares_prefixes]
-        found = self._engine.readouts.look_up(requests, models)
+        found = self._engine.readouts.look_up(requests, self._cached_models)
         spared = (request for request, answer in zip(requests, found, strict=True) if not answer.request)
         self._state.count(input_tokens=sum(len(request.tokens) for request in spared))
         in_order = iter(found)

@@ -16,7 +16,16 @@ from torch import Tensor
 from sidebranch.errors import InputError, ModelError, Retry, RowError, one_line
 from sidebranch.models.model import Model, not_finite
 from sidebranch.planning.budget import Budget
-from sidebranch.planning.request import Generation, Ints, Readout, Request, Stopping, split_keys
+from sidebranch.planning.request import (
+    AnyReadout,
+    Generation,
+    Ints,
+    Readout,
+    Request,
+    Stopping,
+    TopLogProbs,
+    split_keys,
+)
 from sidebranch.planning.scheduler import Plan, Scheduler, UnsharedScheduler
 from sidebranch.planning.step import Outputs, Phase, StepPlan
 from sidebranch.runtime.graphs import Capture, CaptureError, Forward, Graphed, check_graphs_are_safe, return_free_memory
@@ -91,6 +100,7 @@ class ModelRunner(ABC):
     def __init__(self, name: str, vocabulary: int, parts: tuple[str, ...], resources: Resources, model: object) -> None:
         self.name = name
         self.vocabulary = vocabulary
+        self.lm_head_size = vocabulary  # Some models predict fewer tokens than they can read.
         self.resources = resources
         self.parts = parts  # the names of the reward head's extra outputs, which follow the score
         self.counts = Counts()
@@ -121,7 +131,7 @@ class ModelRunner(ABC):
         return ()
 
     @abstractmethod
-    def forward(self, plan: Plan, inputs: Any) -> dict[Readout, Tensor]:
+    def forward(self, plan: Plan, inputs: Any) -> dict[AnyReadout, Tensor]:
         """Runs a step without a host sync. `inputs` is what `prepare` returned, with its arrays on the device."""
 
     def allocate(self, budget: Budget) -> None:
@@ -141,10 +151,18 @@ class ModelRunner(ABC):
             slots = self.stopping.slots_for(slots)
         elif request.targets is not None and len(request.targets):
             check_vocabulary(self.name, self.vocabulary, request.targets)
+            self._check_lm_head(request.readout, request.targets)
         if slots > self._longest_allowed:
             self.choose_budget(slots, free_bytes=None)
             self._longest_allowed = slots
         return slots
+
+    def _check_lm_head(self, readout: AnyReadout, targets: Ints) -> None:
+        size = self.lm_head_size
+        if (token := targets.max()) >= size:
+            raise InputError(f"has token id {token}, but {self.name} predicts only {size} tokens")
+        if isinstance(readout, TopLogProbs) and readout.k > size:
+            raise InputError(f"top_k is {readout.k}, but {self.name} predicts only {size} tokens")
 
     @property
     def shares_prefixes(self) -> bool:
@@ -201,7 +219,7 @@ class ModelRunner(ABC):
         """Queues a step's inputs and its forward pass on the streams. The pools must have room for it."""
         streams = self.resources.streams
 
-        def run() -> dict[Readout, Tensor]:
+        def run() -> dict[AnyReadout, Tensor]:
             return {readout: download(values) for readout, values in self.forward(plan, inputs.result).items()}
 
         if self.resources.new_capture:
@@ -305,6 +323,11 @@ class ModelRunner(ABC):
         launch = self.resources.streams.compute[Phase.SCORE].submit(work)
         launch.wait()
         return cast(_Result, launch.result)
+
+
+def join_top_log_probs(values: Tensor, top_values: Tensor, top_ids: Tensor, rows: Tensor) -> Tensor:
+    """Returns the result of `TopLogProbs`, from `values`, [len(rows)], and each distinct row's top k, [reads, k]."""
+    return torch.cat([values[:, None], top_values[rows], top_ids[rows].float()], 1)
 
 
 def check_vocabulary(name: str, size: int, tokens: Ints) -> None:

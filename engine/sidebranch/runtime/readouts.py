@@ -3,25 +3,33 @@
 The prefix cache holds only KV, so without this cache a token whose output is requested again would be recomputed.
 Values are kept for each run of neighbouring positions, such as one turn's tokens, under a hash of all the tokens up to
 the run's end.
+
+The same cache serves a teacher's clients, which ask for the rows of a prompt again with each of its responses.
 """
 
 import hashlib
 import threading
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from cachetools import LRUCache
 
-from sidebranch.planning.request import Generated, Generation, Ints, Request, common_prefix, with_adapter
+from sidebranch.planning.request import Generated, Generation, Ints, Request, TopLogProbs, common_prefix, with_adapter
 from sidebranch.rows import first_error
 
 _Value = TypeVar("_Value")
 
 _CAPACITY = 32 << 20  # in bytes
+_TOP_CAPACITY = 256 << 20  # With k = 100, this holds about as many tokens as a GPU's prefix cache.
+# A teacher is not told where a prompt ends, so its runs are cut at multiples of this many positions.
+_TOP_RUN = 16
+# A request waits for another call if that one is computing over this share of what the request lacks.
+_SHARE_WORTH_WAITING = 0.1
 _ENTRY_BYTES = 300  # Python's objects for an entry take about this much.
 _BLOCK = 256  # The hash state is saved after each block of this many tokens.
 _NO_TOKENS = np.empty(0, np.int32)
@@ -66,6 +74,10 @@ class Answer:
     values: list[Any] = field(default_factory=list)  # each run's cached values, or None if they must be computed
     cache: SharedCache[Any] | None = None
     _result: Any = None
+
+    @property
+    def missing_keys(self) -> list[bytes]:
+        return [key for key, value in zip(self.keys, self.values, strict=True) if value is None]
 
     def result(self) -> Any:
         """Returns the result or a `RowError`, once the futures of this request and the earlier ones are done."""
@@ -149,9 +161,41 @@ class _Read:
 class ReadoutCache:
     def __init__(self) -> None:
         self._values = SharedCache[Any](_CAPACITY, _size)
+        self._top_values = SharedCache[Any](_TOP_CAPACITY, _size)
+        self._claims: dict[bytes, Future[None]] = {}  # For each run that a call is computing, a future of its end.
+        self._claiming = threading.Lock()
 
     def clear(self) -> None:
         self._values.clear()
+        self._top_values.clear()
+
+    @contextmanager
+    def claim(self, requests: Sequence[Request], models: Container[int]) -> Iterator[list[Future[None] | None]]:
+        """Marks the requests' uncached values as being computed, until the block ends, so that other calls wait.
+
+        Yields None for each request that the caller should run in the block. Any other request is worth running only
+        after another call, so it gets a future of that call's end. Waiting for one inside the block could deadlock.
+        """
+        missing = [answer.missing_keys for answer in self.look_up(requests, models)]
+        mine = Future[None]()
+        try:
+            with self._claiming:
+                awaited = [self._claim_or_defer(keys, mine) for keys in missing]
+            yield awaited
+        finally:
+            with self._claiming:
+                for key in chain.from_iterable(missing):
+                    if self._claims.get(key) is mine:
+                        del self._claims[key]
+            mine.set_result(None)
+
+    def _claim_or_defer(self, keys: list[bytes], mine: Future[None]) -> Future[None] | None:
+        others = [claim for key in keys if (claim := self._claims.get(key, mine)) is not mine]
+        if len(others) > _SHARE_WORTH_WAITING * len(keys):
+            return others[0]
+        for key in keys:
+            self._claims.setdefault(key, mine)
+        return None
 
     def look_up(self, requests: Sequence[Request | Generation], models: Container[int]) -> list[Answer]:
         """Looks up the cached values of the requests that set `grows_from` and that run on one of `models`.
@@ -181,23 +225,25 @@ class ReadoutCache:
         return Answer(None if text else request, keys=[key], lengths=[1], values=[text], cache=self._values)
 
     def _look_up_reads(self, request: Request, previous: _Read | None) -> _Read:
-        digester = previous.digester if previous else _Digester(f"{request.model} {request.readout.name}:")
+        digester = previous.digester if previous else _Digester(f"{request.model} {request.readout}:")
         shared = digester.switch_to(with_adapter(request.tokens, request.adapter, request.adapter_start))
         positions = np.asarray(request.positions, np.int32)
         targets = _NO_TOKENS if request.targets is None else request.targets
-        answer = Answer(None, cache=self._values)
+        is_top = isinstance(request.readout, TopLogProbs)
+        cache = self._top_values if is_top else self._values
+        answer = Answer(None, cache=cache)
         first = 0
         if previous and previous.is_prefix_of(shared, positions, targets):
             answer.earlier = previous.answer
             first = len(previous.positions)
-        breaks = first + 1 + np.flatnonzero(np.diff(positions[first:]) > 1) if len(positions) > first + 1 else ()
+        breaks = first + _run_starts(positions[first:], is_top) if len(positions) > first + 1 else ()
         unknown = []
         for start, stop in pairwise([first, *breaks, len(positions)]):
             run = digester.digest(int(positions[stop - 1]) + 1)
             run += positions[start:stop].tobytes() + targets[start:stop].tobytes()
             answer.keys.append(hashlib.sha256(run).digest())
             answer.lengths.append(stop - start)
-            answer.values.append(self._values.get(answer.keys[-1]))
+            answer.values.append(cache.get(answer.keys[-1]))
             if answer.values[-1] is None:
                 unknown.append(np.arange(start, stop))
         if unknown:
@@ -205,8 +251,19 @@ class ReadoutCache:
         return _Read(len(request.tokens), positions, targets, digester, answer)
 
 
+def _run_starts(positions: Ints, is_top: bool) -> np.ndarray:
+    """Returns the indices at which a run of neighbouring positions starts, other than the first run."""
+    starts = np.diff(positions) > 1
+    if is_top:
+        starts |= positions[1:] % _TOP_RUN == 0
+    return 1 + np.flatnonzero(starts)
+
+
 def _narrowed(request: Request, positions: Ints, indices: np.ndarray) -> Request:
     if len(indices) == len(positions):
         return request
     targets = None if request.targets is None else request.targets[indices]
+    if isinstance(request.readout, TopLogProbs):
+        # The cached rows show where the prompt ends, and a model with recurrent layers must keep its state there.
+        request = replace(request, prompt_length=max(request.prompt_length, int(positions[indices[0]]) + 1))
     return replace(request, positions=positions[indices], targets=targets)

@@ -16,7 +16,7 @@ from sidebranch.checkpoints.origins import is_from_openrlhf, openrlhf_head
 from sidebranch.checkpoints.tensors import list_names
 from sidebranch.models.families import DECODERS, ENCODERS
 from sidebranch.planning.budget import Budget
-from sidebranch.planning.request import Ints, Readout
+from sidebranch.planning.request import AnyReadout, Ints, Readout
 from sidebranch.planning.scheduler import Plan, UnsharedScheduler
 from sidebranch.planning.step import LENGTH, ROW, StepPlan
 from sidebranch.runtime.model_runner import ModelRunner, Resources
@@ -67,7 +67,7 @@ class TransformersRunner(ModelRunner):
         step = max(longest, _BATCHES_IN_A_STEP * self._batch_tokens)
         return Budget(step, step)
 
-    def forward(self, plan: Plan, inputs: tuple[()]) -> dict[Readout, Tensor]:
+    def forward(self, plan: Plan, inputs: tuple[()]) -> dict[AnyReadout, Tensor]:
         assert isinstance(plan, StepPlan)
         if set(plan.reads) != {Readout.HEAD}:
             raise ValueError("transformers' classifiers have no read-out but their head")

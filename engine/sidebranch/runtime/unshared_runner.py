@@ -12,11 +12,11 @@ from sidebranch.models.hosted.unshared import Pass, UnsharedDecoder
 from sidebranch.models.sampler import Sampler
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.decode_step import DecodePlan
-from sidebranch.planning.request import Ints, Readout, split_keys
+from sidebranch.planning.request import AnyReadout, Ints, Readout, TopLogProbs, split_keys
 from sidebranch.planning.scheduler import Plan, UnsharedScheduler
 from sidebranch.planning.step import LENGTH, ROW, StepPlan
 from sidebranch.runtime.decoding import Decoding, NewPrompts, SamplerInputs, prepare_new_prompts, prepare_sampler
-from sidebranch.runtime.model_runner import ModelRunner, Resources
+from sidebranch.runtime.model_runner import ModelRunner, Resources, join_top_log_probs
 from sidebranch.runtime.staging import Leaf
 
 _STEP_TOKENS = 2048
@@ -49,6 +49,7 @@ class UnsharedRunner(ModelRunner):
         super().__init__(model.name, model.vocabulary, model.parts, resources, model)
         self.model = model
         self.path = model.path
+        self.lm_head_size = model.lm_head_size
         self.stopping = decoding.stopping if decoding else None
         self._sampler = Sampler(model, decoding.rule, decoding.stopping, _DECODE_ROWS) if decoding else None
         self._texts: dict[int, _Text] = {}  # by batch index
@@ -66,13 +67,13 @@ class UnsharedRunner(ModelRunner):
             return UnsharedInputs(plan.tokens, plan.adapters, prepare_sampler(plan), prepare_new_prompts(plan))
         return UnsharedInputs(plan.tokens, plan.adapters)
 
-    def forward(self, plan: Plan, inputs: UnsharedInputs[Tensor]) -> dict[Readout, Tensor]:
+    def forward(self, plan: Plan, inputs: UnsharedInputs[Tensor]) -> dict[AnyReadout, Tensor]:
         return self._decode(plan, inputs) if isinstance(plan, DecodePlan) else self._score(plan, inputs)
 
-    def _score(self, plan: StepPlan, inputs: UnsharedInputs[Tensor]) -> dict[Readout, Tensor]:
+    def _score(self, plan: StepPlan, inputs: UnsharedInputs[Tensor]) -> dict[AnyReadout, Tensor]:
         # For each read-out and sequence: the values, and their indices among all the step's values.
-        values: dict[Readout, list[Tensor]] = {readout: [] for readout in plan.reads}
-        indices: dict[Readout, list[np.ndarray]] = {readout: [] for readout in plan.reads}
+        values: dict[AnyReadout, list[Tensor]] = {readout: [] for readout in plan.reads}
+        indices: dict[AnyReadout, list[np.ndarray]] = {readout: [] for readout in plan.reads}
         for start, length in plan.runs[:, [ROW, LENGTH]].tolist():
             stop = start + length
             read_rows = plan.read_rows[(plan.read_rows >= start) & (plan.read_rows < stop)]
@@ -90,19 +91,22 @@ class UnsharedRunner(ModelRunner):
             for readout in plan.reads
         }
 
-    def _read_out(self, readout: Readout, result: Pass, rows: list[int], targets: Ints) -> Tensor:
+    def _read_out(self, readout: AnyReadout, result: Pass, rows: list[int], targets: Ints) -> Tensor:
         if readout is Readout.HEAD:
             return self.model.read_head(result)[rows]
         if readout is Readout.LOG_PROB and result.logits is not None:
             totals = torch.cat([each.float().logsumexp(1) for each in result.logits.split(_LOGIT_ROWS)])
             return result.logits[rows, targets.tolist()].float() - totals[rows]
+        if isinstance(readout, TopLogProbs) and result.logits is not None:
+            pairs = torch.tensor([rows, targets.tolist()], dtype=torch.int64, device=self.model.device)
+            return torch.cat([_top_log_probs(result.logits, each, readout) for each in pairs.split(_LOGIT_ROWS, 1)])
         if readout in (Readout.HIDDEN, Readout.EMBEDDING) and result.hidden is not None:
             return (
                 result.hidden[rows].float() if readout is Readout.HIDDEN else F.normalize(result.hidden[rows].float())
             )
-        raise ValueError(f"this decoder was not loaded for a {readout.name} read-out")
+        raise ValueError(f"this decoder was not loaded for a read-out {readout}")
 
-    def _decode(self, plan: DecodePlan, inputs: UnsharedInputs[Tensor]) -> dict[Readout, Tensor]:
+    def _decode(self, plan: DecodePlan, inputs: UnsharedInputs[Tensor]) -> dict[AnyReadout, Tensor]:
         assert self._sampler is not None
         assert inputs.sampler is not None
         if plan.joined and inputs.new_prompts:
@@ -126,4 +130,12 @@ class UnsharedRunner(ModelRunner):
         logits = F.pad(logits, (0, self.vocabulary - logits.shape[1]), value=-torch.inf).contiguous()
         drawn = self._sampler.sample(logits, *inputs.sampler)
         heads = [self.model.read_head(results[row]) for row in plan.head_rows.tolist()]
-        return {Readout.NEXT_TOKEN: drawn} | ({Readout.HEAD: torch.cat(heads)} if heads else {})
+        return {Readout.NEXT_TOKEN: drawn, Readout.HEAD: torch.cat(heads)} if heads else {Readout.NEXT_TOKEN: drawn}
+
+
+def _top_log_probs(logits: Tensor, pairs: Tensor, readout: TopLogProbs) -> Tensor:
+    rows, targets = pairs  # each [values]
+    log_probs = (logits[rows].float() / readout.temperature).log_softmax(1)  # [rows, vocabulary]
+    every_row = torch.arange(len(rows), device=rows.device)
+    top = log_probs.topk(readout.k)
+    return join_top_log_probs(log_probs[every_row, targets], top.values, top.indices, every_row)

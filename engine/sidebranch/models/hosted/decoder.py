@@ -46,6 +46,7 @@ class HostedDecoder(TreeDecoder):
         self.kv_dtype = self.dtype
         self.row_width = _ROW_WIDTHS * self.hidden + 3 * max(shape.qkv_width for shape in self.head_shapes)
         self.lm_head = logits.table if logits and any(readout.uses_logits for readout in readouts) else None
+        self.logit_cap = logits.cap if logits else None
         self._packed_lm_head = ops.pack_weight(logits.table) if logits and Readout.NEXT_TOKEN in readouts else None
 
     def trunk(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor]:
@@ -76,11 +77,9 @@ class HostedDecoder(TreeDecoder):
     def final_hidden(self, update: Tensor, residual: Tensor) -> Tensor:
         return update
 
-    def log_probs(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    def lm_head_input(self, hidden: Tensor) -> Tensor:
         assert self._logits is not None
-        return self.ops.token_log_prob(
-            self._logits.features(hidden), self._logits.table, rows, targets, self._logits.cap
-        )
+        return self._logits.features(hidden)
 
     def decode(self, inputs: TrunkInputs, kv: Sequence[LayerKV]) -> tuple[Tensor, Tensor, Tensor]:
         assert self._logits is not None

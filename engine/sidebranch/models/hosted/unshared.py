@@ -44,6 +44,7 @@ class UnsharedDecoder(Model):
         self._backbones = find_backbones(model)
         self._keywords = inspect.signature(model.forward).parameters
         self.cache_keyword: str | None = None
+        self.lm_head_size: int = getattr(model.get_output_embeddings(), "out_features", self.vocabulary)
 
     @torch.no_grad()
     def run(self, tokens: Tensor, last: int, adapters: Tensor | None = None, **cache: Any) -> Pass:
