@@ -12,7 +12,7 @@ import typer.main
 import sidebranch
 from sidebranch.api.building import read_arguments
 from sidebranch.cli.app import app
-from sidebranch.config.fingerprint import fingerprint
+from sidebranch.config.fingerprint import files_digest, fingerprint, weights_stamp
 from sidebranch.config.keys import ModelKeys, recipe_schema
 from sidebranch.config.options import ALL_OPTIONS, LOCAL_OPTIONS, Declaration, Options
 
@@ -111,3 +111,26 @@ def test_files_beside_the_usual_ones_count_in_a_reward_and_in_its_sum(name, tmp_
         (tmp_path / name).write_text(content)
         found.append(fingerprints())
     assert len({each for pair in found for each in pair}) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "is_read"), [("trained/step-5", True), ("models--a--b", True), ("models--a--b/snapshots/c0ffee", False)]
+)
+def test_only_a_downloaded_commit_in_the_hubs_cache_is_known_by_its_path(name, is_read, tmp_path, monkeypatch):
+    monkeypatch.setattr("sidebranch.config.fingerprint.HF_HUB_CACHE", str(tmp_path))
+    (folder := tmp_path / name).mkdir(parents=True)
+    found = []
+    for content in ("a", "bb"):
+        (folder / "model.safetensors").write_text(content)
+        found.append([fingerprint({}, Options(), [folder]), files_digest([folder]), weights_stamp([folder])])
+    assert [before != after for before, after in zip(*found, strict=True)] == [is_read] * 3
+
+
+def test_the_names_of_a_sums_parts_count_in_its_fingerprint_since_they_choose_the_gate():
+    def load(first, second):
+        parts = {first: {"kind": "reasoning"}, second: {"kind": "answer"}, "last": {"kind": "answer", "only_if": "a"}}
+        return sidebranch.load({"kind": "sum", "part": parts})
+
+    rewards = load("a", "b"), load("b", "a")
+    assert [reward.score("?", ["4"], columns={"answer": ["4"]})[0] for reward in rewards] == [1, 2]
+    assert len({reward.describe().fingerprint for reward in rewards}) == 2

@@ -102,7 +102,7 @@ def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None 
     else:
         # In FP8 each rank chooses its own scales, so there the number of ranks changes the scores.
         dtype = f"float8/{setup.options.tensor_parallel}" if setup.placement.is_float8 else setup.placement.dtype
-        settings = recipe.settings, [part.settings for part in recipe.parts], kind, dtype
+        settings = recipe.settings, {part.name: part.settings for part in recipe.parts}, kind, dtype
         options = setup.options
         sources = setup.sources
         parts = list(setup.parts.values())

@@ -14,7 +14,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from sidebranch.config.options import LOCAL_OPTIONS, Options
 
-_FORM = "v2-"  # The fingerprint format's version prefix. Version 1 had none.
+_FORM = "v3-"  # The fingerprint format's version prefix. Version 1 had none.
 _MODEL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".safetensors", ".bin")
 # The third pattern matches sentence-transformers' modules, such as 2_Dense.
 _MODEL_PATTERNS = ("*", "*_Pooling/*", "*[0-9]_[A-Z]*/**/*", "additional_chat_templates/*")
@@ -29,7 +29,7 @@ def fingerprint(settings: object, options: Options, sources: Sequence[Path], par
     """Hashes the settings, the options that affect scores, the files, and the fingerprints of any summed rewards."""
     digest = hashlib.sha256(repr((settings, _scoring_options(options), list(parts))).encode(errors="replace"))
     for source in sources:
-        if source.is_relative_to(HF_HUB_CACHE):  # The path names a commit, and more files may be downloaded later.
+        if _is_from_hub(source):  # The path names a commit, and more files may be downloaded later.
             digest.update(bytes(source))
             continue
         for file in sorted(_files_in(source)):
@@ -54,7 +54,7 @@ def files_digest(sources: Sequence[Path], parts: Sequence[str] = ()) -> str:
     """
     digest = hashlib.sha256("".join(parts).encode())
     for source in sources:
-        if source.is_relative_to(HF_HUB_CACHE):
+        if _is_from_hub(source):
             digest.update(bytes(source.relative_to(HF_HUB_CACHE)))
             continue
         for file in sorted({*_files_in(source), *source.glob("reward.toml")}):
@@ -66,7 +66,7 @@ def weights_stamp(sources: Sequence[Path]) -> list[tuple[Path, int, int, int]]:
     """Returns a value that changes if a model's weights or config are written or replaced. No weight is read."""
     stamp = []
     for source in sources:
-        if source.is_relative_to(HF_HUB_CACHE):  # A commit's files never change, though more may be downloaded.
+        if _is_from_hub(source):  # A commit's files never change, though more may be downloaded.
             continue
         for file in sorted(_files_in(source)):
             if file.name.endswith((".safetensors", ".bin", ".index.json", "config.json")):
@@ -86,6 +86,12 @@ def _scoring_options(options: Options) -> dict[str, object]:
         for name in sorted(LOCAL_OPTIONS)
         if LOCAL_OPTIONS[name].affects_scores and repr(getattr(options, name)) != repr(getattr(type(options), name))
     }
+
+
+def _is_from_hub(source: Path) -> bool:
+    """Returns whether the path lies in a repository of the hub's cache. Users keep their own models beside those."""
+    parts = source.relative_to(HF_HUB_CACHE).parts if source.is_relative_to(HF_HUB_CACHE) else ()
+    return len(parts) > 2 and "--" in parts[0] and parts[1] in ("snapshots", "blobs")
 
 
 def _files_in(source: Path) -> set[Path]:

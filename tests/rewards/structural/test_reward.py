@@ -139,6 +139,17 @@ def test_only_retrieving_branches_read_passages_and_those_stay_text(structural, 
         assert "passages" not in tokenizer.decode(none.token_ids[name])
 
 
+def test_knowledge_in_a_data_sets_folder_counts_in_the_fingerprint(structural, tmp_path):
+    import datasets
+
+    found = []
+    for text in ("Stones sink.", "Stones swim."):
+        datasets.DatasetDict(train=datasets.Dataset.from_list([{"text": text}])).save_to_disk(tmp_path / "facts")
+        evaluator = sidebranch.load(structural(knowledge="facts")).evaluator
+        found += [evaluator.fingerprint(), evaluator.files_digest]
+    assert len(set(found)) == 4
+
+
 def test_an_untrained_reward_model_is_pointed_out(structural):
     with pytest.warns(UserWarning, match="never trained on branch texts"):
         sidebranch.load(structural(trained=False))

@@ -8,10 +8,12 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
+from pathlib import Path
 
 from sidebranch.checkpoints.head_layouts import is_language_model
 from sidebranch.checkpoints.tensors import LM_HEAD
 from sidebranch.config.recipe import Recipe
+from sidebranch.data.files import files_of
 from sidebranch.errors import InputError
 from sidebranch.models.hosted.architecture import HostedArchitecture
 from sidebranch.models.hosted.recurrent import RECURRENT_LAYER_TYPES
@@ -48,6 +50,8 @@ class BranchReader:
         self._shares_tokenizer = generator_encoder is encoder
         setup.sources += [branch.adapter for branch in branches if branch.adapter]
         self.writer = BranchWriter(recipe, branches, sampling_params, generator, generator_encoder)
+        if (knowledge := recipe.settings.get("knowledge")) and knowledge.is_dir():
+            setup.sources += map(Path, files_of(str(knowledge)))  # Of a folder, only a model's files count otherwise.
 
         # Estimate how many more tokens the reward model's tokenizer needs for a generated text than the generator's
         # did.
