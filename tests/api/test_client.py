@@ -119,6 +119,19 @@ def test_a_full_queue_is_retried_until_the_timeout_however_long_that_is(clock):
     assert 86_400 <= clock.now < 90_000
 
 
+def test_a_long_wait_for_a_full_queue_outlasts_several_restarts(clock, monkeypatch):
+    statuses = iter([*([503] * 8 + [429]) * 3, 200])
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=clock.sleep))
+    monkeypatch.setattr(
+        "urllib3.HTTPConnectionPool._make_request", lambda *_, **__: urllib3.HTTPResponse(b"[1]", {}, next(statuses))
+    )
+    connection = Connection("http://127.0.0.1", None, timeout=600)
+    assert connection.ask("/v1/score", b"{}") == [1]
+    statuses = iter([429, *[503] * 11, 200])
+    with pytest.raises(sidebranch.ModelError, match="answers with 503"):
+        connection.ask("/v1/score", b"{}")
+
+
 def test_cancelling_ends_a_long_wait_for_a_full_queue_at_once(clock):
     job = Job(Engine())
 

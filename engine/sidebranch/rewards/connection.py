@@ -33,20 +33,26 @@ def _check_cancelled() -> None:
 
 
 class _Retry(urllib3.Retry):
-    """A retry policy under which HTTP 429 (queue full) is retried for `patience` seconds, without using up retries."""
+    """A retry policy under which HTTP 429 (queue full) is retried for `patience` seconds.
+
+    A 429 shows that the server is up, so it also restores the retries that earlier failures used.
+    """
 
     started = patience = 0.0
+    unused: Self | None = None  # The policy before any failure; None if this is that policy.
 
     def starting_now(self, patience: float) -> Self:
         retry = self.new()
         retry.started = time.monotonic()
         retry.patience = patience
+        retry.unused = None
         return retry
 
     def new(self, **changes: Any) -> Self:
         retry = super().new(**changes)
         retry.started = self.started
         retry.patience = self.patience
+        retry.unused = self.unused or self
         return retry
 
     def is_retry(self, method: str, status_code: int, has_retry_after: bool = False) -> bool:
@@ -56,7 +62,7 @@ class _Retry(urllib3.Retry):
 
     def increment(self, method: str | None = None, url: str | None = None, *arguments: Any, **details: Any) -> Self:
         if (response := details.get("response")) is not None and response.status == 429:
-            return self
+            return self.unused or self
         return super().increment(method, url, *arguments, **details)
 
     def sleep(self, response: urllib3.BaseHTTPResponse | None = None) -> None:
