@@ -44,7 +44,10 @@ def test_if_a_cpu_kernel_fails_the_references_score_after_a_warning(
     kernel = getattr(numba_ops, name)
     monkeypatch.setattr(numba_ops, name, lambda *arguments: kernel(*arguments) * factor)
     with pytest.warns(UserWarning, match=f"slower, since the CPU kernels cannot be used: .*{cause}"):
-        scores = sidebranch.load(checkpoint(), device="cpu").score("river?", ["yes", "no"])
+        reward = sidebranch.load(checkpoint(), device="cpu")
+    monkeypatch.setattr(processor, "has_bfloat16_instructions", lambda: True)
+    assert [runner.gains_from_bfloat16 for runner in reward.engine.runners] == [False]
+    scores = reward.score("river?", ["yes", "no"])
     assert scores == pytest.approx(reference.scalar_scores(checkpoint(), ["river?"] * 2, ["yes", "no"]), abs=1e-4)
 
 

@@ -55,7 +55,8 @@ class Placement:
 
 def gains_from_bfloat16(device: torch.device, dtype: torch.dtype) -> bool:
     """Returns whether a model that runs on our own layers, on this device and dtype, would be faster in bfloat16."""
-    return dtype == torch.float32 and processor.suits(device, dtype) and processor.has_bfloat16_instructions()
+    may_gain = dtype == torch.float32 and processor.suits(device, dtype) and processor.has_bfloat16_instructions()
+    return may_gain and _cpu_kernels(dtype) is not torch_ops
 
 
 def choose_placement(device: str | torch.device, dtype: str | torch.dtype, backend: str) -> Placement:
