@@ -20,13 +20,13 @@ from sidebranch.benchmark.baselines.choosing import (
     has_judge,
     has_scorer,
 )
-from sidebranch.benchmark.baselines.float8 import float8_rounding
+from sidebranch.benchmark.baselines.float8 import runs_in_float8
 from sidebranch.benchmark.baselines.judging import JudgingBaseline
 from sidebranch.benchmark.baselines.replay import ReplayBaseline, record
 from sidebranch.benchmark.baselines.scoring import (
     BaselineTokenizer,
 )
-from sidebranch.benchmark.comparison import compare_with_transformers, repeat, score_unbatched
+from sidebranch.benchmark.comparison import compare_with_transformers, repeat, score_with_our_rounding
 from sidebranch.benchmark.subject import Subject
 from sidebranch.benchmark.timing import score_cold
 from sidebranch.benchmark.tolerances import Agreement, within, within_baseline_error
@@ -35,7 +35,6 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
 from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.setup import Setup
-from sidebranch.runtime.paths import is_decoder_only
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.stats import Stats, since
 
@@ -129,12 +128,11 @@ def _check_reward(named: Recipe, given: dict[str, Any], kind: str, recipe: Recip
         agreement = comparison.agreement(per=method.summed_tokens, names=method.error_strategies)
     texts = baseline.count_equal_texts() if isinstance(baseline, ReplayBaseline) else (0, 0)
     bfloat16_difference = None
-    if setup.placement.is_float8 and is_decoder_only(setup.checkpoint):
+    if runs_in_float8(setup):
         assert comparison.exact is not None
         unrounded = next(iter(comparison.baselines.values())).scores
         bfloat16_difference = within(unrounded, comparison.exact, per=method.summed_tokens).difference
-        with float8_rounding():
-            rounded = score_unbatched(baseline, jobs)
+        rounded = score_with_our_rounding(baseline, setup, jobs)
         agreement = within_baseline_error(ours.scores, comparison.exact, rounded, per=method.summed_tokens)
     # Neither side is warmed up separately, so each side's time is that of its best round.
     best_times = {name: min(rounds.seconds) for name, rounds in comparison.baselines.items()}

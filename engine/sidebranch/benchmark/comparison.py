@@ -6,6 +6,7 @@ it whether the scores agree, and only then quote its speed-up.
 
 import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from sidebranch.benchmark.baselines.choosing import Baseline, LoadBaseline, baseline_checkpoints
+from sidebranch.benchmark.baselines.float8 import float8_rounding, runs_in_float8
 from sidebranch.benchmark.baselines.scoring import Scores, float32_device
 from sidebranch.benchmark.timing import timed
 from sidebranch.benchmark.tolerances import FLOAT32_TOLERANCE, Agreement, within, within_baseline_error
@@ -136,3 +138,9 @@ def compare_with_transformers(
 def score_unbatched(baseline: Baseline, jobs: Sequence[ExplainedJob]) -> Scores:
     """Returns the scores of all the jobs' responses, each computed alone."""
     return np.concatenate([baseline.score(job, explained) for job, explained in jobs])
+
+
+def score_with_our_rounding(baseline: Baseline, setup: Setup, jobs: Sequence[ExplainedJob]) -> Scores:
+    """Returns the unbatched scores whose error bounds ours. Under FP8, the baseline's weights then stay rounded."""
+    with float8_rounding() if runs_in_float8(setup) else nullcontext():
+        return score_unbatched(baseline, jobs)

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from itertools import cycle
@@ -21,9 +21,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from sidebranch.api.records import as_one_call
 from sidebranch.benchmark.baselines.choosing import choose_baseline
-from sidebranch.benchmark.baselines.float8 import float8_rounding
 from sidebranch.benchmark.ceilings import Work, measure_ceilings, work_done
-from sidebranch.benchmark.comparison import Rounds, compare, compare_with_transformers, score_unbatched
+from sidebranch.benchmark.comparison import Rounds, compare, compare_with_transformers, score_with_our_rounding
 from sidebranch.benchmark.figures import FORMAT_VERSION
 from sidebranch.benchmark.machine import describe_machine, find_gpu, watching
 from sidebranch.benchmark.shapes import SHAPES, save_shape, template_texts
@@ -36,7 +35,6 @@ from sidebranch.data.files import Reader
 from sidebranch.data.tasks import Task
 from sidebranch.errors import InputError, ResponseError
 from sidebranch.rewards.results import Explanation
-from sidebranch.runtime.paths import is_decoder_only
 from sidebranch.runtime.placement import choose_placement
 from sidebranch.runtime.stats import since
 from sidebranch.text.chats import well_formed
@@ -224,9 +222,8 @@ def _measure_against_baseline(subject: Subject, job: Workload, rounds: int) -> d
     trial, baseline = compare_with_transformers(ours, load_baseline, subject.setup, jobs, rounds=1, warm_up=True)
     fastest = trial.fastest()
     if trial.exact is not None:  # The exact scores cover every job, but the strategies ran only the first.
-        is_rounded = subject.setup.placement.is_float8 and is_decoder_only(subject.setup.checkpoint)
-        with float8_rounding() if is_rounded else nullcontext():
-            trial = replace(trial, baselines={"unbatched": Rounds([score_unbatched(baseline, jobs)])})
+        unbatched = score_with_our_rounding(baseline, subject.setup, jobs)
+        trial = replace(trial, baselines={"unbatched": Rounds([unbatched])})
     agreement = trial.agreement(_float32_tolerance(explained))
     figures = {"way": fastest, "difference": agreement.difference, "allowed_difference": agreement.allowed}
     if not agreement.holds:

@@ -7,6 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from sidebranch.rewards.setup import Setup
+from sidebranch.runtime.paths import is_decoder_only
+
+
+def runs_in_float8(setup: Setup) -> bool:
+    """Returns whether the reward's model multiplies in FP8. Under float8, an encoder runs in bfloat16."""
+    return setup.placement.is_float8 and is_decoder_only(setup.checkpoint)
+
 
 @contextmanager
 def float8_rounding() -> Iterator[None]:
