@@ -5,7 +5,7 @@ The baseline is the mean embedding of a file of generic texts. Without that file
 
 import warnings
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 
@@ -289,8 +289,12 @@ class _LibraryTexts:
             return least
         start = well_formed(text[: self.max_length * CHARACTERS_PER_TOKEN])
         length = self._tokenizer.count(start)
-        added = self._tokenizer.count("")
-        return max(count_windows(length, added, self.max_length), least)
+        return max(count_windows(length, self._added_tokens, self.max_length), least)
+
+    @cached_property
+    def _added_tokens(self) -> int:
+        """How many tokens the prompt and the special tokens add to every text."""
+        return self._tokenizer.count("")
 
 
 def _average(windows: Sequence[Tokenised], embeddings: Sequence[Floats]) -> Floats:
