@@ -10,7 +10,7 @@ transformers' own tensor parallelism is not used, since its DTensors would rule 
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -61,6 +61,7 @@ class _Slicing:
 class _Block:
     slicings: Mapping[str, _Slicing]  # by each parameter's name within the block
     summed: str = ""  # The child whose output is a partial sum, or "" for the block itself.
+    sizes: Mapping[str, int] = field(default_factory=dict)  # The block's share of `HostedSplit.sizes`.
 
 
 class HostedSplit:
@@ -69,22 +70,27 @@ class HostedSplit:
     def __init__(self, model: Any) -> None:
         self._model_type = type(model)
         self.blocks: dict[str, _Block] = {}  # by the module's name
-        self.sizes: dict[str, int] = {}  # What the number of ranks must divide, by the config's name for it if known.
-        self.expert_sizes: dict[str, int] = {}  # Those of `sizes` that are the experts' intermediate sizes.
         for backbone in find_backbones(model)[-1:]:
             [prefix] = (name for name, module in model.named_modules() if module is backbone)
             plan = backbone.config.base_model_tp_plan or {}
             for name, module in backbone.named_modules():
                 if block := _as_experts(module) or _as_planned(module, re.sub(r"\b\d+\b", "*", name), plan):
-                    self.blocks[f"{prefix}.{name}"] = block
-                    self.sizes |= (sizes := _name_sizes(name, block, backbone.config))
-                    if not block.summed:
-                        self.expert_sizes |= sizes
+                    self.blocks[f"{prefix}.{name}"] = replace(block, sizes=_name_sizes(name, block, backbone.config))
         self._slicings = {
             f"{name}.{inner}": slicing
             for name, block in self.blocks.items()
             for inner, slicing in block.slicings.items()
         }
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The sizes that the number of ranks must divide, by the config's name for each if it is known."""
+        return {key: size for block in self.blocks.values() for key, size in block.sizes.items()}
+
+    @property
+    def expert_sizes(self) -> dict[str, int]:
+        """Those of `sizes` that are the experts' intermediate sizes."""
+        return {key: size for block in self.blocks.values() if not block.summed for key, size in block.sizes.items()}
 
     def dim_of(self, layer: str) -> int | None:
         """Returns the dimension along which a linear layer's weight is split, or None if the layer is whole."""
