@@ -179,8 +179,10 @@ def test_a_label_or_a_stray_brace_changes_no_verdict(reward):
     assert scores(reward, [*right, "Answer: 5} + 1", "Answer: 5} or {6"], 5) == [1, 1, 1, 0, 0]
 
 
-def test_a_false_equation_is_no_answer(reward):
-    false = ["41 = 42", "x = 41 = 42", "41 = x = 42", r"6 \times 8 = 42", "41 = 42 apples", "40.5 = 42", "42, 41 = 42"]
+def test_an_equation_between_two_plain_numbers_is_no_answer(reward):
+    false = ["41 = 42", "x = 41 = 42", "41 = x = 42", "(41) = 42", "41 = 42 apples", "40.5 = 42", "42, 41 = 42"]
+    false += [r"\frac{1}{2} = 42", "-42 = 42", "1,042 = 42", r"\$41 = \$42", r"41\% = 42\%", "0.42 = 42"]
+    false += [r"3 \star 4 = 41 = 42", "41 = 6 * 7 = 42", r"\text{41} = 42", "41.9 = 42.5 = 42", "41~ = 42"]
     true = [r"6 \times 7 = 42", "x = 40 + 2 = 42", "a + b = 42", r"\binom{7}{2} \cdot 2 = 42", "f(3) = 42"]
     for form in "%s", r"\boxed{%s}", "The answer is %s.":
         assert scores(reward, [form % each for each in false + true], 42) == [0] * len(false) + [1] * len(true)
@@ -192,6 +194,11 @@ def test_a_false_equation_is_no_answer(reward):
         r"50\%": r"\frac{1}{2} = 50\%",
         "5": "101_2 = 5",
         "15": "5!! = 15",
+        "150": r"\$1.50 = 150 \text{ cents}",
+        "0.66": "2/3 = 0.66",
+        "13": "12.6 = 13",
+        "1000": "1,000 = 1000",
+        "2400": r"1,200 \times 2 = 2,400",
         "7": "[7.3] = 7",
         "75": r"\$0.75 = 75 \text{ cents}",
         "314": r"100\pi = 314",
@@ -206,6 +213,40 @@ def test_a_false_equation_is_no_answer(reward):
         "30": r"\gamma = 30",
     }
     assert reward.score("?", [rf"\boxed{{{each}}}" for each in loose.values()], columns={"answer": list(loose)}).all()
+
+
+OPERATORS = ["*", "#", "@", "&", "~", "★", "⊕", "◎", "※", r"\#", r"\&", r"\$", r"\star", r"\ast", r"\oplus", r"\otimes"]
+OPERATORS += [r"\circ", r"\diamond", r"\triangle", r"\heartsuit", r"\times"]
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_a_problem_may_define_its_own_operator(operator, reward):
+    working = [f"3 {operator} 4", f"(1 {operator} 2) {operator} (-3) = 5 {operator} (-3)"]
+    responses = [form % f"{each} = 25" for each in working for form in (r"\boxed{%s}", "The answer is $%s$.")]
+    assert scores(reward, responses, 25) == [1] * len(responses)
+
+
+@pytest.mark.parametrize(
+    ("response", "earned"),
+    [
+        (r"\boxed{3 * 4 = 25}", "25"),
+        (r"\boxed{3 \star 4 = 25}", "25"),
+        (r"\boxed{25 = 3 * 4}", "12"),
+        (r"\boxed{3 \star 4 = 12 \text{ or } 3 \star 4 = 25}", None),
+        (r"\boxed{12 = 25}", None),
+        (r"Final answer -\boxed{25}", "25"),
+        (r"Final answer: -\boxed{25}", "-25"),
+        (r"x = -\boxed{25}", "-25"),
+        (r"1,000\boxed{1000}", "1000"),
+        (r"1,000\boxed{25}", "25000"),
+        (r"1,000 + \boxed{25}", "1025"),
+        (r"\boxed{25} \times 1{,}000", "25000"),
+    ],
+)
+def test_a_response_earns_at_most_one_of_its_readings(response, earned, reward):
+    golds = ["3", "4", "12", "25", "-25", "0", "1000", "1025", "25000", "y = 2x + 1", "x^2 + y^2 = 1"]
+    marks = reward.score("?", [response] * len(golds), columns={"answer": golds})
+    assert marks.tolist() == [gold == earned for gold in golds]
 
 
 def test_arithmetic_around_a_box_is_part_of_the_answer(reward):

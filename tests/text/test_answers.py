@@ -124,6 +124,40 @@ FOUND = [
             *("It is non-negative %s", "$x^2 + %s$", "$z = %s + 4i$", r"$%s - \frac{1}{2}x + x^2$"),
         )
     ),
+    # A dash is punctuation if nothing else separates a label from its box.
+    *(
+        (form % r"\boxed{42}", "42")
+        for form in (
+            *("Final answer -%s", "Six sevens.\n**Final Answer** -%s", "### Result -$%s$", r"Done. Answer -\(%s\)"),
+            *("So, the final answer -%s", "**Answer**-%s", "Ans. -%s", "Final answer \u2013%s"),
+        )
+    ),
+    (r"Final answer -\boxed{-42}", "-42"),
+    (r"Final answer -\boxed{6} \times 7", r"6 \times 7"),
+    (r"Final answer -\boxed{42} or 43.", "42, 43"),
+    *(
+        (form % r"\boxed{42}", "-42")
+        for form in (
+            *("Final answer: -%s", "The answer is -%s", "We get the answer -%s", "Answer $-%s$", "Answer - -%s"),
+            *("Answer \u2212%s", "Answer\n-%s", "It falls to -%s", "x = -%s", "x = \u2013%s", r"$x = -\,%s$"),
+        )
+    ),
+    # A value that touches its own box is repeated, and not multiplied.
+    *(
+        (form % rf"\boxed{{{value}}}", value)
+        for value, form in [
+            *(("1000", form) for form in ("1,000%s", "1{,}000%s", r"\$1,\!000%s", "%s1,000", "%s1000.0")),
+            *((value, "1000%s") for value in ("1,000", r"1000 \text{ km}", "x = 1000")),
+            ("-1000", "\u22121,000%s"),
+            (r"\frac{1}{2}", "1/2%s"),
+            (r"3\sqrt2", r"3\sqrt2%s"),
+            ("2x+3", "2x + 3%s"),
+        ]
+    ),
+    (r"1,000\boxed{100}", "1000(100)"),
+    (r"-42\boxed{42}", "-42(42)"),
+    (r"142\boxed{42}", "142(42)"),
+    (r"\boxed{42}-42", "42-42"),
     # The same quantity in another form is no second answer.
     (r"\boxed{120} minutes, or 2 hours.", "120"),
     (r"$\boxed{150}$ or 2 hours 30 minutes", "150"),
@@ -238,7 +272,7 @@ PIECES = [
     "#",
 ]
 PIECES += ["\nA: ", " ", "\n", "1 ", "1,", "(", "√", "√(", "$", "*", "a ", "a.", r"\text{", "^2", "_{", "5 cm ", "so "]
-PIECES += ["1+", "-(", r"-\boxed{1}", r"\sqrt{", " or 1 a"]
+PIECES += ["1+", "-(", r"-\boxed{1}", r"\sqrt{", " or 1 a", ",000", r"1\star ", "1#1=", r"=-\,"]
 
 
 @pytest.mark.parametrize("piece", PIECES)

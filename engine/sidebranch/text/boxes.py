@@ -36,22 +36,29 @@ _RIVAL_AFTER = re.compile(rf"{MARKUP}[,.]? ?\(?{OR}{MARKUP}({GUESS}){MARKUP}(?:[
 
 # The regexes below find arithmetic that is written around a box, such as the minus sign of -\boxed{42}.
 _GROUP = r"\{[^{}]*+\}"
-_CONSTANT = rf"(?:\d++(?:\.\d++)?+|\\pi\b|π|\\[dt]?frac(?:{_GROUP}{_GROUP}|\d\d)|\\sqrt(?:{_GROUP}|\d)|\\boxed{_GROUP})"
+_THOUSANDS = re.compile(r"(?<=\d)(?:,(?:\\!)?|\{,\})(?=\d{3}(?!\d))")
+_DIGITS = rf"\d++(?:{_THOUSANDS.pattern}\d++)*+"
+_CONSTANT = (
+    rf"(?:{_DIGITS}(?:\.\d++)?+|\\pi\b|π|\\[dt]?frac(?:{_GROUP}{_GROUP}|\d\d)|\\sqrt(?:{_GROUP}|\d)|\\boxed{_GROUP})"
+)
 _OPERATOR = r"(?:[-\u2212+/^\xd7·÷]|\*(?!\*)|\\(?:times|cdot|div)(?![a-z]))"
 # Only a number beside the box counts as part of the answer. In y = 3x + \boxed{42}, the answer is just 42.
 _OPERAND_BEFORE = rf"(?<![\w.\\^]){_CONSTANT}++"
 # A minus sign must touch the box or start a formula, since "- \boxed{42}" may be an item of a Markdown list.
 _SIGN = (
-    r"(?:(?:(?<=[$=(\[])|(?<=[=\[(] ))[-\u2212] |(?<![\w:-])[-\u2212](?:\\?\$|\\\()?"
+    r"(?:(?:(?<=[$=(\[])|(?<=[=\[(] ))[-\u2212](?: |\\[,;! ])++|(?<![\w:-])[-\u2212](?:\\?\$|\\\()?"
+    r"|(?:(?<==)|(?<== ))\u2013 ?"  # An en dash is punctuation anywhere else.
     r"|(?:±|\\pm|\\mp|(?<![\w-])negative) ?)"
 )
 _FUNCTION = rf"(?:(?:√|\\(?:sqrt|ln|log(?:_\d)?|sin|cos|tan)) ?|\\[dt]?frac(?:{_GROUP})?(?=\{{))"
 _ARITHMETIC_BEFORE = re.compile(
-    rf"(?:(?:{_OPERAND_BEFORE} ?{_OPERATOR} ?|{_SIGN}|{_FUNCTION})[({{]?+)++(?:\d++)?\Z|(?<![\w.^])(?:0\.|\d++)\Z"
+    rf"(?:(?:{_OPERAND_BEFORE} ?{_OPERATOR} ?|{_SIGN}|{_FUNCTION})[({{]?+)++(?:{_DIGITS})?\Z"
+    rf"|(?<![\w.^])(?:0\.|{_DIGITS})\Z"
 )
 # Matches just after text that may end an operator or a function. Only there is the slow _ARITHMETIC_BEFORE run.
 _MAY_FOLLOW_ARITHMETIC = re.compile(
     r"(?<=[-\u2212+/^*\xd7·÷±√{\d])|(?<=[-\u2212+/^*\xd7·÷±√] )|(?<=[^\\]\()|(?<=0\.)|(?<=-\$)|(?<=-\\[$(])|"
+    r"(?<=\u2013)|(?<=\u2013 )|(?<=\\[,;! ])|(?<=\\[,;!] )|"
     + "|".join(
         f"(?<={name}{space})"
         for name in re.split(" ", "imes cdot div pm mp sqrt ln log sin cos tan negative")
@@ -62,12 +69,18 @@ _TERM_WITH_VARIABLE = rf" ?[-\u2212+] ?{_CONSTANT}++[A-Za-z](?![A-Za-z])"
 # A dash before a phrase is punctuation, as in "\boxed{42} - 6 times 7". In \boxed{3} + 4i, the box marks one term.
 _ARITHMETIC_AFTER = re.compile(
     rf"(?:(?! [-\u2212] \w++ [A-Za-z]|{_TERM_WITH_VARIABLE}) ?{_OPERATOR} ?(?:{_CONSTANT}|\{{-?\d++\}})"
-    rf"|\.?\d++|\\pi\b|π| ?\\sqrt{_GROUP}|!(?=\$|\\[)\]]))++"
+    rf"|\.?{_DIGITS}(?:\.\d++)?|\\pi\b|π| ?\\sqrt{_GROUP}|!(?=\$|\\[)\]]))++"
 )
 _DENOMINATOR = re.compile(_GROUP)
-_MINUS = re.compile(r"(?:[-\u2212]|negative)(?: |\\?\$|\\\()?")
-# In "Step 2 - \boxed{42}", the number before the dash is part of a label.
-_LABEL = re.compile(r"(?<=[A-Za-z] )(?<!\bis )(?<!\bget )\d++ - \Z")
+_MINUS = re.compile(r"(?:[-\u2212\u2013]|negative)(?: |\\?\$|\\[(,;! ])*+")
+# A dash that is all that separates a label from its box is punctuation, as in "Step 2 - \boxed{42}" and "Final answer
+# -\boxed{42}". After a colon or a verb, or within a sentence ("we get the answer -\boxed{42}"), it is a minus sign.
+_LABEL = re.compile(
+    r"(?:(?<=[A-Za-z] )(?<!\bis )(?<!\bget )\d++ - "
+    r"|(?:^|(?<=[.,:!?>)] )|(?<=>))[#*_ ]*+(?i:(?:(?:so|thus|hence|therefore|the|my|our|final|correct) )*+"
+    r"(?:answer|ans\.?|result|solution))[*_ ]*+-(?:\\?\$|\\\()?)\Z",
+    re.MULTILINE,
+)
 _EQUALS = re.compile(r" ?&?=")
 _ENDS_IN_EQUALS = re.compile(r"\d ?= ?\Z")
 _OPTION = re.compile(r"(?:\\(?:text\w*|mathrm|mathbf)\{)?\(?[A-J]\)?(?:[ }~]|\\[ ,])*+")
@@ -181,11 +194,14 @@ def _with_arithmetic(text: str, start: int, end: int, content: str, earliest: in
     """
     first = max(start - NEARBY, earliest)
     before = _ARITHMETIC_BEFORE.search(text, first, start)
-    left = before[0] if before and before[0] != content and not _LABEL.match(text, before.start(), start) else ""
+    left = before[0] if before else ""
+    if left and (_is_label(text, first, start, left) or _repeats(left, content, text[first:start])):
+        left = ""
     if left.startswith("negative") and content.startswith("-"):
         left = ""  # The word only describes the boxed number.
     stop = _after_brackets(text, end, left) if left else end
-    if after := _ARITHMETIC_AFTER.match(text, stop, stop + NEARBY):
+    after = _ARITHMETIC_AFTER.match(text, stop, stop + NEARBY)
+    if after and not (after[0][0].isdigit() and _repeats(after[0], content)):
         stop = after.end()
     if (not left and stop == end) or _OPTION.fullmatch(content):
         return content, start, end
@@ -196,7 +212,29 @@ def _with_arithmetic(text: str, start: int, end: int, content: str, earliest: in
     elif _EQUALS.match(text, stop) or (left and _ENDS_IN_EQUALS.search(text, first, begin)):
         return content, start, end  # The box fills a blank in an equation, as in 40 + \boxed{2} = 42.
     is_atom = content.replace(".", "").isalnum() and not left[-1:].isdigit()
-    return f"{left}{content if is_atom else f'({content})'}{text[end:stop]}", begin, stop
+    # Math-Verify would read 1,000 + 42 as a list.
+    left, right = (_THOUSANDS.sub("", each) for each in (left, text[end:stop]))
+    return f"{left}{content if is_atom else f'({content})'}{right}", begin, stop
+
+
+def _is_label(text: str, first: int, start: int, left: str) -> bool:
+    """Whether `left`, the seeming arithmetic before the box at index `start`, is only the end of a label."""
+    label = _LABEL.search(text, first, start)
+    return bool(label and label[0].endswith(left))
+
+
+def _repeats(beside: str, boxed: str, preceding: str = "") -> bool:
+    r"""Whether `beside`, the seeming arithmetic that touches a box, only repeats its answer: 1,000\boxed{1000}.
+
+    If `beside` stands before the box, it may be just the end of a formula that `preceding` holds whole.
+    """
+    beside, formula, preceding = (each.replace(" ", "") for each in (beside, boxed, preceding))
+    if formula.endswith(beside) and preceding.endswith(formula):
+        return True
+    if len(boxed) > NEARBY or (number := rational(beside)) is None:
+        return False
+    value, _, scale, _ = split_unit(boxed, is_math_mode=False)
+    return number / scale == rational(value.rpartition("=")[2])
 
 
 def _after_brackets(text: str, position: int, opened: str) -> int:
@@ -233,7 +271,7 @@ def _wordy_rival(text: str, end: int, boxed: str) -> list[str]:
     is_conversion = bool(unit and other_unit and unit != other_unit) or other.scale != scale
     if is_conversion or re.search(r"[A-Za-z,<>]", _LATEX_COMMAND.sub("", value).replace(",0", "")):
         return []
-    first, second = _rational(value), _rational(rival)
+    first, second = rational(value), rational(rival)
     if first is None or second is None:
         # A decimal may approximate a root or the like, and a multiple of π may be an angle in radians.
         return [] if "." in value + rival or _has_pi(value) != _has_pi(rival) else [rival]
@@ -276,11 +314,11 @@ def _may_differ_by_unit(first: Fraction, second: Fraction, is_share: bool) -> bo
     return small == large or (small > 0 and large % small == 0 and (is_share or large >= _LEAST_MULTIPLE * small))
 
 
-def _rational(formula: str) -> Fraction | None:
+def rational(formula: str) -> Fraction | None:
     """Evaluates an integer, a decimal, a fraction or a mixed number. Returns None for any other formula."""
-    plain = re.sub(r"(?<=frac)(\d)(\d)", r"{\1}{\2}", re.sub(r"\\?[$%!]|\{,\}|,", "", formula))
+    plain = re.sub(r"(?<=frac)(\d)(\d)", r"{\1}{\2}", re.sub(r"\\?[$%]|\\!|\{,\}|,", "", formula))
     plain = re.sub(r" ?\\[dt]?frac\{(\d+)\}\{(\d+)\}", r" \1/\2", plain)
-    if not (number := _RATIONAL.fullmatch(plain.strip().replace("- ", "-"))):
+    if not (number := _RATIONAL.fullmatch(plain.strip().replace("\u2212", "-").replace("- ", "-"))):
         return None
     sign, whole, numerator, denominator = number.groups()
     value = int(whole or 0) + Fraction(numerator) / int(denominator or 1)

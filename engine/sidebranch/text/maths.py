@@ -8,10 +8,13 @@ import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from enum import IntEnum, auto
+from fractions import Fraction
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from sidebranch.text.answers import Answer, Marker
+from sidebranch.text.boxes import rational
 from sidebranch.text.units import CURRENCIES, NOT_A_NAME, TEXT, Unit, are_compatible, is_word, split_unit
 
 
@@ -52,9 +55,19 @@ _ROOTS = {"√": "\\sqrt", "∛": "\\sqrt[3]", "∜": "\\sqrt[4]", "sqrt": "\\sq
 _ROOT = re.compile(r"([√∛∜]|(?<![\\a-zA-Z])sqrt) ?(?:\(((?:[^()]|\([^()]*+\))*+)\)|(\d++(?:\.\d++)?|[^\W\d])|(?=\{))")
 _NESTED = r"((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)"
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|csc)h?|log|ln|exp"
+# Matches the symbols that problems define as operators of their own, most of which Math-Verify cannot parse.
+_CUSTOM_OPERATOR = (
+    r"(?:\\(?:(?:big|black)?(?:star|o(?:plus|minus|times|dot|slash)|circ|triangle[a-z]*+|square|lozenge)|ast|bullet|"
+    r"[dD]iamond|Box|box(?:plus|times|dot)|circled[a-z]++|[a-z]+suit|dagger|nabla|Delta|sharp|bowtie|\$)(?![a-zA-Z])|"
+    r"\\?[#&@]|[~※Δ∆∇\u2217\u2218\u2295-\u22a1\u22c4\u22c6\u25a0-\u27bf])"
+)
+_NO_DIGIT = r"(?:[-+*/^.\s(){}]|\\(?:left|right|[dt]?frac|sqrt|times|cdot|[,; ]))"
+_OPERAND = rf"{_NO_DIGIT}*+\d(?:\d|{_NO_DIGIT})*+"
 # (regex, replacement) pairs that are applied to an answer in order. _TIDYING runs before a unit such as "km" is split
 # off, and _REPAIRS runs afterwards.
 _TIDYING: _Rewrites = [
+    # Drop working in a problem's own notation, so that 3 \star 4 = 25 is 25.
+    (rf"\A(?:\$|\\[(\[])*+(?:{_OPERAND}(?:{_CUSTOM_OPERATOR}{_OPERAND})++=)++", ""),
     (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
     (r"(?<=\d)(?:\{,\}|,\\! ?)(?=\d{3})", ""),
     (r"\*\*|`|\\!|\\(?:displaystyle|left|right|[bB]igg?[lr]?)\b\.?|(?<!\\)\\[()\[\]]|\\?\$", ""),
@@ -81,6 +94,8 @@ _REPAIRS: _Rewrites = [
     (r"\\varnothing", r"\\emptyset"),
     # Rewrite the set {x | x > 1} as its inequality, which Math-Verify can parse and compare with an interval.
     (rf"\A\\\{{ ?([a-z])(?: ?\\in ?\\mathbb ?\{{R\}})? ?(?:\||\\mid|:)({_INEQUALITY})\\\}}\Z", r"\2"),
+    # Drop the thousands separators of a calculation, since Math-Verify would read 1,000 + 1 = 1,001 as a list.
+    (r"\A(?=.*=)(?:[-+*/=.\d ]|,\d{3}(?!\d)|\\(?:times|cdot|div))++\Z", lambda equation: equation[0].replace(",", "")),
     # Write 1e-05 as 1E-05, since Math-Verify would read the e as Euler's number.
     (r"\A[+-]?[\d.]{1,40}e[+-]?\d{1,4}\Z", lambda number: number[0].upper()),
     (rf"{_WHOLE_NUMBER}(\d++) (?:and )?(\d++)/(\d++)", r"\1\\frac{\2}{\3}"),
@@ -107,6 +122,7 @@ _SENTENCE = re.compile(
     rf"(?i:answer)|\b(?:is|are)\b|{_WORD},? {_WORD},? {_WORD}|\A[A-Z][a-z]+ [a-z]+ .*\d.*\.\Z|[\u3040-\u9fff]|\n"
 )
 _THREE_WORDS = re.compile(r"(?:[A-Za-z]{2,20},? ){3}")
+_BETWEEN_ITEMS = re.compile(r",(?!\d{3}(?!\d))|;|\b(?:or|and)\b")
 _COMMAND = re.compile(rf"{TEXT}|\\[a-zA-Z]+")
 
 
@@ -219,7 +235,7 @@ def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Interp
         return tuple(
             Interpretation(Form.WORDS, time, unit) for time in dict.fromkeys([value.removesuffix(":00"), value])
         )
-    if _closes_box_early(value):
+    if _closes_box_early(value) or _equates_two_answers(value, bool(currency)):
         return (Interpretation(Form.WORDS, text),)
     if _has_words(value) or (unit[:1] == ("base",) and value.isupper()):
         # Words and numerals such as hexadecimal 1AB are compared as text. As a product of variables, 1AB equals 1BA.
@@ -239,6 +255,30 @@ def _closes_box_early(formula: str) -> bool:
         if depth < 0:
             return True
     return False
+
+
+def _equates_two_answers(formula: str, is_money: bool) -> bool:
+    """Whether an equation has different plain numbers as sides, as 41 = 42 has, and so offers a reader two answers.
+
+    Any other side is working, which is not checked: only the last side can earn the mark, and the problem may have
+    given the notation its own meaning, as in 3 * 4 = 25.
+    """
+    for item in _BETWEEN_ITEMS.split(_flattened(formula)) if "=" in formula else ():
+        numbers = [each for side in item.split("=") if (each := _range_of(side))]
+        scales = (1, 100, Fraction(1, 100)) if is_money or "%" in item else (1,)  # 0.75 is both 75% and 75 cents.
+        for (first, first_error), (second, second_error) in pairwise(numbers):
+            if all(abs(first * scale - second) > max(first_error * scale, second_error) for scale in scales):
+                return True
+    return False
+
+
+def _range_of(side: str) -> tuple[Fraction, Fraction] | None:
+    """Returns a plain number's value, and how far rounding may have moved it. Returns None for any other formula."""
+    if (number := rational(side.strip(" +()"))) is None:
+        return None
+    if decimals := re.search(r"\.(\d+)", side):
+        return number, Fraction(99, 100) / 10 ** len(decimals[1])  # A decimal may be cut short, as in 2/3 = 0.66.
+    return number, Fraction(1, 2) if number.denominator == 1 else Fraction(0)
 
 
 def _repaired(formula: str) -> str:

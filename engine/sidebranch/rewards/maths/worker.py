@@ -18,9 +18,8 @@ import sys
 import zlib
 from contextlib import suppress
 from dataclasses import replace
-from decimal import Decimal
 from functools import lru_cache, partial
-from itertools import combinations, product
+from itertools import product
 from typing import Any
 
 import math_verify.parser
@@ -28,8 +27,7 @@ import sympy
 from latex2sympy2_extended.antlr_parser import PSParser
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import LatexExtractionConfig, parse, verify
-from math_verify.grader import is_assignment_relation, is_equation
-from sympy.functions.elementary.trigonometric import InverseTrigonometricFunction, TrigonometricFunction
+from math_verify.grader import is_assignment_relation
 from sympy.parsing import sympy_parser
 
 _PR_SET_PDEATHSIG = 1
@@ -43,16 +41,7 @@ _CLOCK = re.compile(r"\\boxed\{0?(\d{1,2}:[0-5]\d)\}")
 _NOTATION = re.compile(r"[<>=,;:|@]|\\(?:[lgn]eq?(?:slant)?|mid|in|pm|cup|cap|overline|dot)(?![a-z])")
 _SYNONYMS = {"\\mid": "|", "\\dfrac": "\\frac", "\\tfrac": "\\frac", "\\lt": "<", "\\gt": ">"}
 _SYNONYMS |= {f"\\{sign}e{ending}": f"\\{sign}e" for sign in "lgn" for ending in ("q", "qslant")}
-# Math-Verify misreads these, and so would find a true equation false: a base as in 101_2 = 5, a double factorial, a
-# floor written as [3.7], and dollars as cents, as in $0.75 = 75.
-_MISREAD = re.compile(r"\d_|!!|\[[\d.]+\]|\b0\.(\d\d) ?= ?\1\b")
-_TRIGONOMETRY = (TrigonometricFunction, InverseTrigonometricFunction)
-# An equation that contains one of these is never declared false: e or i may be meant as a variable, and a logarithm's
-# base or an angle's unit may be left unsaid.
-_AMBIGUOUS = (sympy.E, sympy.exp, sympy.I, sympy.EulerGamma, sympy.gamma, sympy.log, *_TRIGONOMETRY)
 _SMALL = 1e-3
-_ROUNDED = 0.01  # The relative error allowed between the sides of an equation that has decimals.
-_ROUNDED_PI = (3.14, 22 / 7)  # School problems prescribe these values, so that 400π = 1256.
 _INFINITY = 12345.678  # An arbitrary finite value for infinity, so that unbounded intervals can be sorted.
 _ARITHMETIC_OR_NAME = re.compile(r"[\d\s.+\-*/()eE]*|\w+")
 _SIDE_EFFECTS = ("os.", "subprocess.", "socket.", "ctypes.", "shutil.", "resource.", "signal.")
@@ -85,8 +74,7 @@ def compare(gold: str, answer: str | None) -> tuple[str | None, bool, list[float
         return spelling, False, _values(read(gold)[0])
     if (first := _CLOCK.fullmatch(gold)) and (second := _CLOCK.fullmatch(answer)):
         return spelling, first[1] == second[1], []  # Compare clock times as text: as ratios, 4:30 would equal 2:15.
-    is_equal = any(_states(*pair) for pair in product(read(gold), read(answer)))
-    return spelling, is_equal and not (_is_false(answer) and not _is_false(gold)), []
+    return spelling, any(_states(*pair) for pair in product(read(gold), read(answer))), []
 
 
 def _compare_unparsed(gold: str, answer: str | None) -> tuple[str | None, bool, list[float]]:
@@ -150,56 +138,6 @@ def _integration_constant(formula: Any) -> Any:
     if len(found) != 1 or not has_variable or not isinstance(formula, sympy.Basic) or formula.count(found[0]) != 1:
         return None
     return found[0] if any(found[0] in terms.args for terms in formula.atoms(sympy.Add)) else None
-
-
-def _is_false(text: str) -> bool:
-    """Whether an answer equates different numbers, as 41 = 42 does. Math-Verify would read only the last number."""
-    if "=" not in text or _MISREAD.search(text):
-        return False
-    try:
-        return any(map(_has_false_equation, read(text)))
-    except MemoryError:
-        raise
-    except Exception:  # SymPy raises many types of error for expressions that cannot be evaluated.
-        return False
-
-
-def _has_false_equation(formula: Any) -> bool:
-    if isinstance(formula, sympy.FiniteSet | sympy.Tuple):
-        return any(map(_has_false_equation, formula.args))
-    if not is_equation(formula):
-        return False
-    numbers = [side for equation in formula.atoms(sympy.Eq) for side in equation.args if _is_surely_number(side)]
-    return not all(_may_be_equated(*pair) for pair in combinations(numbers, 2))
-
-
-def _is_surely_number(side: Any) -> bool:
-    """Whether an equation's side is a real number that the parser cannot have misread.
-
-    The e of e = 1/2 is a variable, the 30 of sin 30 may be in degrees, and the cube root of -8 is parsed as complex.
-    """
-    return bool(side.is_number and side != sympy.pi and not side.has(*_AMBIGUOUS) and side.doit().is_real)
-
-
-def _may_be_equated(first: Any, second: Any) -> bool:
-    """Whether two numbers are equal as a solution may write them: 1/3 = 0.33, 0.5 = 50%, or π/2 = 90 in degrees."""
-    tolerance = 1e-9
-    last_place = 0.0
-    if first.has(sympy.Float) or second.has(sympy.Float):
-        tolerance = _ROUNDED
-        places = [Decimal(repr(float(side))).as_tuple().exponent for side in (first, second) if side.is_Float]
-        last_place = 0.999 * 10.0 ** min(map(int, places)) if places else 0.0
-    elif first.is_Integer or second.is_Integer:
-        last_place = 0.499  # The other side may have been rounded to this whole number.
-    factors = [1.0]
-    if first.has(sympy.UnevaluatedExpr) != second.has(sympy.UnevaluatedExpr):
-        factors += [100, 0.01]
-        last_place = 0.005  # A percentage may have been rounded to a whole one.
-    if first.has(sympy.pi) != second.has(sympy.pi):
-        factors += [math.pi / 180, 180 / math.pi]
-        factors += [value for rounded in _ROUNDED_PI for value in (rounded / math.pi, math.pi / rounded)]
-    left, right = complex(first.doit()), complex(second.doit())
-    return any(cmath.isclose(left * factor, right, rel_tol=tolerance, abs_tol=last_place) for factor in factors)
 
 
 def _are_small_and_apart(gold: Any, answer: Any) -> bool:
