@@ -41,6 +41,10 @@ EQUAL = [
     (r"\frac12 or 0.5", "1/2"),
     ("1 and 2", "2, 1"),
     (r"x = 2 \text{ or } x = 3", "2, 3"),
+    # Equations with no real solution
+    *((each, "x^2 + 1 = 0") for each in ("x^2 = -1", "0 = 1 + x^2", "2x^2 + 2 = 0")),
+    ("f(3) = 5^2", "f(3) = 25"),
+    ("5 = 3 + 2", "2 + 3 = 5"),
     # A constant of integration
     ("x^2 + c", "x^2 + C"),
     (r"c + \ln x", r"\ln x + C"),
@@ -126,6 +130,9 @@ UNEQUAL = [
     ("cx + c", "Cx + C"),
     ("mc^2 + 1", "mC^2 + 1"),
     ("R - r", "0"),
+    *((each, "x^2 + 1 = 0") for each in ("1 + 1 = 2", "3 * 4 = 25", "x^2 + 2 = 0", "x = x")),
+    *(("1 + 1 = 2", each) for each in ("2 + 3 = 5", "f(3) = 25", r"\sin^2 x + \cos^2 x = 1")),
+    ("f(3) = 24", "f(3) = 25"),
     (r"\frac{GM}{R}", r"\frac{Gm}{r}"),
     *((each, r"\{x|x>1\}") for each in (r"\{x|x>2\}", r"\{x|x \geq 1\}", r"\{x \in \mathbb{Z}|x>1\}", "1")),
     (r"x \neq \pm 4", r"x \neq \pm 5"),

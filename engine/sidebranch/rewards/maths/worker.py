@@ -27,7 +27,7 @@ import sympy
 from latex2sympy2_extended.antlr_parser import PSParser
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import LatexExtractionConfig, parse, verify
-from math_verify.grader import is_assignment_relation
+from math_verify.grader import is_assignment_relation, is_equation, take_first_relation, take_last_relation
 from sympy.parsing import sympy_parser
 
 _PR_SET_PDEATHSIG = 1
@@ -116,12 +116,30 @@ def _is_percentage_of(percentage: Any, number: Any) -> bool:
 def _are_equal(gold: Any, answer: Any) -> bool:
     try:
         answer = _with_same_constant(gold, answer)
-        is_equal = verify(gold, answer, timeout_seconds=None, raise_on_error=True)
-        return is_equal and not _are_small_and_apart(gold, answer)
+        return _verify(gold, answer) and not _are_small_and_apart(gold, answer) and not _match_vacuously(gold, answer)
     except MemoryError:
         raise
     except Exception:  # SymPy raises many types of error for expressions that cannot be compared.
         return False
+
+
+def _verify(gold: Any, answer: Any) -> bool:
+    return bool(verify(gold, answer, timeout_seconds=None, raise_on_error=True))
+
+
+def _match_vacuously(gold: Any, answer: Any) -> bool:
+    """Whether two equations match only because SymPy finds no solution to either, as for x^2 + 1 = 0 and 1 + 1 = 2."""
+    if not (is_equation(gold) and is_equation(answer)):
+        return False
+    (left, right), sides = ((take_first_relation(each).lhs, take_last_relation(each).rhs) for each in (gold, answer))
+    if any(_verify(left, first) and _verify(right, second) for first, second in (sides, sides[::-1])):
+        return False
+    with suppress(TypeError, sympy.PolynomialError):  # A side may be a tuple or a matrix.
+        ratio = sympy.cancel((left - right).doit() / (sides[0] - sides[1]).doit())
+        if gold.free_symbols and ratio.is_number and ratio.is_finite and ratio != 0:
+            return False
+    # A correct answer that accepts 0 = 1 accepts any equation with no solution.
+    return _verify(gold, sympy.Eq(0, 1, evaluate=False))
 
 
 def _with_same_constant(gold: Any, answer: Any) -> Any:
