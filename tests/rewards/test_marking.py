@@ -222,6 +222,11 @@ def test_an_equation_between_two_plain_numbers_is_no_answer(reward):
     assert reward.score("?", [rf"\boxed{{{each}}}" for each in loose.values()], columns={"answer": list(loose)}).all()
 
 
+def test_dollars_converted_to_cents_are_cents(reward):
+    marks = [scores(reward, [r"\boxed{\$0.75 = 75 \text{ cents}}"], gold) for gold in ("75 cents", r"\$75")]
+    assert marks == [[1], [0]]
+
+
 OPERATORS = ["*", "#", "@", "&", "~", "★", "⊕", "◎", "※", r"\#", r"\&", r"\$", r"\star", r"\ast", r"\oplus", r"\otimes"]
 OPERATORS += [r"\circ", r"\diamond", r"\triangle", r"\heartsuit", r"\times"]
 

@@ -225,7 +225,8 @@ def _read_quantity(text: str, is_math_mode: bool, currency: str) -> tuple[Interp
     if (label := _LABEL.match(text)) and not NOT_A_NAME.search(label[0]) and _has_words(label[0].rstrip("= ")):
         text = text[label.end() :]
     value, unit, scale, may_be_product = split_unit(text, is_math_mode)
-    if currency and unit[:1] != (currency,):
+    is_converted = "=" in value and unit[:1] == ("cent",)  # In "$0.75 = 75 cents", the last side is not in dollars.
+    if currency and unit[:1] != (currency,) and not is_converted:
         unit = (currency,)
     if scale > 1 and _DECIMAL.fullmatch(value):
         value = f"{(Decimal(value.replace(',', '')) * scale).normalize():f}"
