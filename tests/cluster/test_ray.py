@@ -275,6 +275,32 @@ def test_with_a_worker_killed_every_record_comes_once_and_in_order(cluster, scal
 
 
 @two_cores
+def test_replicas_keep_a_teachers_group_on_one_replica(cluster, checkpoint):
+    import ray
+
+    folder, generator = checkpoint(head=False), np.random.default_rng(0)
+    prompts = generator.integers(4, 352, (6, 100)).tolist() * 4
+    responses = generator.integers(4, 352, (24, 40)).tolist()
+    sequences = [prompt + response for prompt, response in zip(prompts, responses, strict=True)]
+    expected = reference.log_probs(folder, sequences)
+    flags = "--reference", "none", "--dtype", "float32", "--ray-address", ray.get_runtime_context().gcs_address
+    with servers.as_a_command(folder, "--replicas", 2, *flags) as server:
+        body = {"sampling_params": {"max_new_tokens": 0}, "return_logprob": True, "logprob_start_len": 0}
+        outputs = [server.json("/generate", body | {"input_ids": ids}) for ids in sequences[:12]]
+        outputs += server.json("/generate", body | {"input_ids": sequences[12:]})
+        for output, right in zip(outputs, expected, strict=True):
+            assert [row[0] for row in output["meta_info"]["input_token_logprobs"][1:]] == pytest.approx(right, abs=1e-4)
+        assert server.metric("sidebranch_computed_tokens_total") < 1.1 * reference.distinct_tokens(sequences)
+
+        remote = sidebranch.load(server.url)
+        for result, right in zip(remote.log_probs(prompts, responses, top_k=2), expected, strict=True):
+            assert result.values == pytest.approx(right[-40:], abs=1e-4)
+        with pytest.raises(sidebranch.InputError, match=r"^response 5: .*token id 352"):
+            remote.log_probs(prompts[:6], [*responses[:5], [352]])
+    wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+
+
+@two_cores
 def test_replicas_at_a_ray_address_keep_a_prompt_on_one_replica_and_survive_a_kill(cluster, checkpoint):
     import ray
 

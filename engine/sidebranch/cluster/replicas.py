@@ -4,10 +4,10 @@ import asyncio
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pickle import PicklingError
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from ray import serve
@@ -18,14 +18,19 @@ from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 
 from sidebranch.api.reward import Reward
 from sidebranch.cluster.joining import Cluster
+from sidebranch.cluster.prefixes import PrefixKeys
 from sidebranch.errors import InputError, ModelError, one_line
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.floor import Floor
+from sidebranch.rewards.log_prob_wire import renumbering, select
+from sidebranch.rewards.log_probs import LogProbCall, LogProbs
 from sidebranch.rewards.results import Evaluation, Results
 from sidebranch.rewards.splitting import split_by_key
 from sidebranch.runtime.stats import Stats, total
-from sidebranch.serving.engines import Answer, LocalEngine, UnavailableError
+from sidebranch.serving.engines import Answer, LocalEngine, LogProbAnswer, UnavailableError
 from sidebranch.text.chats import Exchange
+
+_Result = TypeVar("_Result")
 
 _TRIES = 4  # Scoring has no side effects, so a call whose replica died can safely be sent again.
 # Prompts are hashed into this many routing keys per replica, which is enough to balance the load. More would be slower,
@@ -69,10 +74,10 @@ class _Replica:
     def __init__(self, load: Callable[[], Reward]) -> None:
         self._engine = LocalEngine(load)
 
-    async def score(self, call: Call) -> Answer | Exception:
-        """Scores a call. An error is returned rather than raised, since Ray would wrap a raised one."""
+    async def answer(self, call: Call | LogProbCall) -> Answer | LogProbAnswer | Exception:
+        """Answers a call. An error is returned rather than raised, since Ray would wrap a raised one."""
         try:
-            return await self._engine.score(call)
+            return await (self._engine.score(call) if isinstance(call, Call) else self._engine.log_probs(call))
         except (InputError, ModelError, UnavailableError) as error:
             return error
 
@@ -90,18 +95,14 @@ class Replicas:
         self.stats = Stats()
         self._keys = _KEYS_FOR_EACH_REPLICA * cluster.engines
         self._floor = Floor()
+        self._prefixes = PrefixKeys()
 
     async def score(self, call: Call) -> Answer:
         def key_of(exchange: Exchange) -> str:
             return str(_prompt_hash(exchange, call.templated, self.info.reply_marker) % self._keys)
 
         pieces = split_by_key(call, self.info, key_of)
-        tasks = [asyncio.ensure_future(self._send(key, piece)) for key, piece in pieces.items()]
-        try:
-            answers = await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        answers: list[Answer] = await _gather(self._send(key, piece) for key, piece in pieces.items())
         results = Results()
         for piece, answer in zip(pieces.values(), answers, strict=True):
             results |= zip(piece.ids, answer.evaluation.results, strict=True)
@@ -110,6 +111,27 @@ class Replicas:
         self._floor.observe_results(results.values())
         self._floor.assign(results.values(), call.is_penalty)
         return Answer(Evaluation(results, call.ids, self.info.parts), total(answer.stats for answer in answers))
+
+    async def log_probs(self, call: LogProbCall) -> LogProbAnswer:
+        async def send(key: str, indices: list[int]) -> LogProbAnswer:
+            with renumbering(indices):
+                answer: LogProbAnswer = await self._send(key, select(call, indices))
+                return answer
+
+        groups = await asyncio.to_thread(self._group_sequences, call)
+        answers = await _gather(map(send, groups, groups.values()))
+        results: dict[int, LogProbs] = {}
+        for indices, answer in zip(groups.values(), answers, strict=True):
+            results |= zip(indices, answer.results, strict=True)
+        return LogProbAnswer([results[index] for index in range(len(call))], total(each.stats for each in answers))
+
+    def _group_sequences(self, call: LogProbCall) -> dict[str, list[int]]:
+        """Returns the sequences' indices by routing key. On the teacher routes, `starts` are not the prompts' ends."""
+        groups: dict[str, list[int]] = {}
+        for index, (ids, start) in enumerate(zip(call.sequences, call.starts, strict=True)):
+            digest = self._prefixes.key_of(ids) if call.shares_rows else hashlib.sha256(ids[:start].tobytes()).digest()
+            groups.setdefault(str(int.from_bytes(digest) % self._keys), []).append(index)
+        return groups
 
     async def check(self) -> None:
         try:
@@ -120,10 +142,10 @@ class Replicas:
         if not any(deployment.replica_states.get("RUNNING") for deployment in deployments):
             raise UnavailableError("no replica is running")
 
-    async def _send(self, key: str, call: Call) -> Answer:
+    async def _send(self, key: str, call: Call | LogProbCall) -> Any:
         for attempt in range(_TRIES):
             await asyncio.sleep(attempt)
-            response = self._handle.options(method_name="score", session_id=key).remote(call)
+            response = self._handle.options(method_name="answer", session_id=key).remote(call)
             try:
                 outcome = await response
             except asyncio.CancelledError:
@@ -133,12 +155,22 @@ class Replicas:
                 raise InputError("a message is nested too deeply") from None
             except (RayError, RayServeException) as error:
                 outcome = UnavailableError(f"no replica answered: {one_line(error)}")
-            if isinstance(outcome, Answer):
+            if isinstance(outcome, Answer | LogProbAnswer):
                 self.stats = total([self.stats, outcome.stats])
                 return outcome
             if not isinstance(outcome, UnavailableError):
                 break
         raise outcome
+
+
+async def _gather(sends: Iterable[Awaitable[_Result]]) -> list[_Result]:
+    """Awaits the calls to replicas together. If one fails, the others are cancelled."""
+    tasks = list(map(asyncio.ensure_future, sends))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _prompt_hash(exchange: Exchange, templated: bool, reply_marker: str) -> int:

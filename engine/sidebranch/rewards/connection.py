@@ -1,10 +1,12 @@
 """The connection to `sidebranch serve`. It retries while the server is busy or restarting, and raises its errors."""
 
+import json
 import math
 import os
 import random
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -148,10 +150,15 @@ class Connection:
         # One pool per process id, since forked processes that shared a socket would read each other's replies.
         self._pools: dict[int, urllib3.PoolManager] = {}
 
-    def ask(self, route: str, body: bytes | None = None, retries: _Retry = _RETRIES, job: Job | None = None) -> Any:
-        """Sends a request and returns the reply's JSON. Cancelling `job` disconnects, which makes the server drop the
-        work.
-        """
+    def ask(
+        self,
+        route: str,
+        body: bytes | None = None,
+        retries: _Retry = _RETRIES,
+        job: Job | None = None,
+        read: Callable[[bytes], Any] = json.loads,
+    ) -> Any:
+        """Sends a request, and parses the reply with `read`. Cancelling `job` disconnects, so the server drops it."""
         if (process := os.getpid()) not in self._pools:
             timeout = urllib3.Timeout(connect=min(_CONNECT_SECONDS, self._seconds), read=self._seconds)
             pools = urllib3.PoolManager(maxsize=MOST_JOBS, headers=self._headers, timeout=timeout)
@@ -168,7 +175,7 @@ class Connection:
             _JOB.reset(token)
         try:
             if reply.status == 200:
-                return reply.json()
+                return read(reply.data)
             message, index = (reply.json()["error"][name] for name in ("message", "index"))
         except (ValueError, KeyError, TypeError):
             raise ModelError(f"{self.url}{route} answers with {reply.status}, and not as sidebranch does") from None

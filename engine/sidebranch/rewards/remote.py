@@ -3,7 +3,7 @@
 import json
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,8 @@ from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call
 from sidebranch.rewards.connection import FIRST_RETRIES, Connection, read_api_key
 from sidebranch.rewards.given import COMPLETION_IDS, as_json, is_json, pack
+from sidebranch.rewards.log_prob_wire import LOG_PROBS_ROUTE, count_values, read_stream, renumbering, select
+from sidebranch.rewards.log_probs import LogProbCall, LogProbs
 from sidebranch.rewards.results import WARNED, Details, Notice, Result
 from sidebranch.rewards.splitting import rollout_rows, split_by_count, with_other_ranks
 from sidebranch.rewards.structural.blame import diagnose_branches
@@ -123,6 +125,58 @@ class RemoteReward(Evaluator):
             _compare_within_groups(chunk, results)
         return results
 
+    def log_probs(self, call: LogProbCall, job: Job) -> list[LogProbs]:
+        if not self.traits.gives_log_probs:
+            return super().log_probs(call, job)
+        results: list[LogProbs] = []
+        most = min(self._max_queue, _MOST_RESPONSES)
+        for start in range(0, len(call), most):
+            for indices, body in self._log_prob_bodies(call, range(len(call))[start : start + most]):
+                with renumbering(indices):
+                    found, fingerprint, usage = self._connection.ask(LOG_PROBS_ROUTE, body, job=job, read=read_stream)
+                self._check_same_reward(fingerprint)
+                job.count(usage)
+                results += found
+        return results
+
+    def _log_prob_bodies(self, call: LogProbCall, indices: Sequence[int]) -> Iterator[tuple[Sequence[int], bytes]]:
+        """Yields requests with their responses' indices, halving `indices` until each is within the server's limits."""
+        body = self._encode_ids(select(call, indices))
+        if isinstance(body, bytes):
+            yield indices, body
+        elif half := len(indices) // 2:
+            yield from self._log_prob_bodies(call, indices[:half])
+            yield from self._log_prob_bodies(call, indices[half:])
+        else:
+            raise ResponseError(indices[0], body)
+
+    def _encode_ids(self, call: LogProbCall) -> bytes | str:
+        """Returns the JSON body for `/v1/log_probs`, or a string that says why the call cannot be sent whole."""
+        limit = f"but the server's --max-body is {self._max_body:,}"
+        tokens = sum(map(len, call.sequences))
+        if (values := count_values(tokens, tokens - sum(call.starts), int(call.top_k))) > self._max_body:
+            return f"it needs {values:,} values, or top_k + 1 for each token, {limit}"
+        pairs = list(zip(call.sequences, call.starts, strict=True))
+        prompts = [sequence[:start] for sequence, start in pairs]
+        are_equal = all(np.array_equal(prompt, prompts[0]) for prompt in prompts)
+        request = {
+            "prompt_ids": prompts[0].tolist() if are_equal else [prompt.tolist() for prompt in prompts],
+            "response_ids": [sequence[start:].tolist() for sequence, start in pairs],
+            "top_k": int(call.top_k),
+            "temperature": float(call.temperature),
+            "with_reference": call.with_reference,
+            "shares_rows": call.shares_rows,
+        }
+        body = json.dumps(request, separators=(",", ":")).encode()
+        if len(body) > self._max_body or sum(map(body.count, MARKS)) > most_marks(self._max_body):
+            return f"with its prompt it has {tokens:,} ids in {len(body):,} bytes, {limit}, which allows fewer"
+        return body
+
+    def _check_same_reward(self, fingerprint: str) -> None:
+        if fingerprint != self._served:
+            cause = "now serves a reward with other files or settings; load it again if you want that one's scores"
+            raise ModelError(f"{self._connection.url} {cause}")
+
     def _without_unsendable(self, call: Call) -> tuple[Call, tuple[Notice, ...]]:
         """Drops the dataset columns that JSON cannot hold, such as dates or images, and returns a warning for each."""
         if call.given is None or not self.traits.takes_given:
@@ -133,13 +187,9 @@ class RemoteReward(Evaluator):
         return replace(call, given=given), tuple(Notice(WARNED, text) for text in texts)
 
     def _ask(self, call: Call, body: bytes, job: Job) -> list[Result]:
-        try:
+        with renumbering(call.ids):
             reply = self._connection.ask("/v1/score", body, job=job)
-        except ResponseError as error:  # Translate the index within this request to the caller's index.
-            raise type(error)(call.ids[error.index], error.cause) from None
-        if reply["fingerprint"] != self._served:
-            cause = "now serves a reward with other files or settings; load it again if you want that one's scores"
-            raise ModelError(f"{self._connection.url} {cause}")
+        self._check_same_reward(reply["fingerprint"])
         job.count(Stats(*(reply["usage"][key.name] for key in fields(Stats))))
         results = []
         for index, (score, extra) in enumerate(zip(reply["scores"], reply["rows"], strict=True)):

@@ -1,13 +1,9 @@
-"""The server's HTTP routes, and the queue limit that they share."""
+"""The server's HTTP routes, and the statuses of its errors."""
 
-import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -15,29 +11,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from sidebranch.errors import InputError, ModelError, ResponseError
-from sidebranch.rewards.call import Call
-from sidebranch.rewards.traits import RewardInfo
-from sidebranch.rewards.turns import naming_turns, regroup
 from sidebranch.rewards.wire import TooManyValuesError
 from sidebranch.serving import calls, messages, replies
-from sidebranch.serving.bodies import (
-    OUR_ROUTE,
-    Reply,
-    ThreadedRoute,
-    busy,
-    check_count,
-    in_thread,
-    refusal,
-    with_too_many_variables,
-)
-from sidebranch.serving.engines import Answer, Engines, UnavailableError
+from sidebranch.serving.bodies import OUR_ROUTE, Reply, ThreadedRoute, refusal
+from sidebranch.serving.engines import Engines, UnavailableError
 from sidebranch.serving.gate import Gate, Limits
 from sidebranch.serving.metrics import Metrics
+from sidebranch.serving.queue import Queue
+from sidebranch.serving.teacher.routes import teacher_routes
 
-_Body = TypeVar("_Body")
-
-_SHORT_RESPONSES = 16
-_LONGEST_RETRY_AFTER = 30
 _STATUSES: dict[type[Exception], int] = {
     ModelError: 500,
     InputError: 400,
@@ -46,73 +28,13 @@ _STATUSES: dict[type[Exception], int] = {
 }
 
 
-class _Queue:
-    """Limits how many responses may wait to be scored. Requests with few responses have a separate quota."""
-
-    def __init__(self, engines: Engines, size: int, metrics: Metrics) -> None:
-        self._engines = engines
-        self._size = size
-        self._metrics = metrics
-        self._waiting = 0
-        self._waiting_short = 0
-        self._last_wait = 0.0
-        metrics.waiting.set_function(lambda: self._waiting)
-
-    async def answer(
-        self,
-        body: _Body,
-        texts: object,
-        make_call: Callable[[_Body, RewardInfo], Call],
-        make_reply: Callable[[_Body, RewardInfo, Answer], Reply],
-        route: str = "",
-        by_rollout: bool = False,
-    ) -> Reply:
-        """Scores a request. Its responses, `texts`, are counted first, so that a request with too many fails quickly.
-
-        When a multi-turn rollout is scored after each turn, every such turn counts as one response in the queue. With
-        `by_rollout`, the turns' results are merged, so that the reply has one entry for each rollout.
-        """
-        count = len(texts) if isinstance(texts, list) else 1
-        info = self._engines.info
-        check_count(count, self._size)
-        started = time.perf_counter()
-        with self._room_for(count, route):
-            call = await in_thread(make_call, body, info)
-        with self._room_for(len(call), route):
-            call = call.failing(with_too_many_variables(call.exchanges.variables))
-            with naming_turns(call) if by_rollout else nullcontext():
-                answer = await self._engines.score(call)
-        self._last_wait = time.perf_counter() - started
-        self._metrics.scored.inc(len(call))
-        for name, counter in self._metrics.counts.items():
-            if rows := answer.evaluation.counted(name):
-                counter.inc(len(rows))
-        if by_rollout:
-            answer = replace(answer, evaluation=await in_thread(regroup, call, answer.evaluation, info))
-        return await in_thread(make_reply, body, info, answer)
-
-    @contextmanager
-    def _room_for(self, count: int, route: str) -> Iterator[None]:
-        short = count if count <= _SHORT_RESPONSES else 0
-        if (self._waiting_short if short else self._waiting - self._waiting_short) + count > self._size:
-            seconds = min(max(math.ceil(self._last_wait), 1), _LONGEST_RETRY_AFTER)
-            raise busy(route, f"the queue of {self._size:,} responses is full", seconds)
-        self._waiting = self._waiting + count
-        self._waiting_short = self._waiting_short + short
-        try:
-            yield
-        finally:
-            self._waiting = self._waiting - count
-            self._waiting_short = self._waiting_short - short
-
-
 def make_app(engines: Engines, limits: Limits) -> FastAPI:
     errors: Any = {status: {"model": messages.ErrorReply} for status in ("4XX", "5XX")}
     app = FastAPI(title="sidebranch", version=version("sidebranch"), responses=errors, redoc_url=None)
     info = engines.info
     metrics = Metrics(engines)
     created = int(time.time())
-    queue = _Queue(engines, limits.max_queue, metrics)
+    queue = Queue(engines, limits, metrics)
     app.router.route_class = ThreadedRoute
     app.state.limits = limits
     app.state.has_served_openrlhf = False
@@ -154,6 +76,8 @@ def make_app(engines: Engines, limits: Limits) -> FastAPI:
     async def rerank(body: messages.RerankRequest) -> Reply:
         """Reranks as Cohere, Jina and vLLM do. The query is the prompt, and each document a response."""
         return await queue.answer(body, body.documents, calls.rerank_call, replies.rerank_reply)
+
+    app.include_router(teacher_routes(info, queue, limits))
 
     @app.get("/v1/models")
     async def models() -> messages.ModelsReply:

@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from sidebranch.errors import Fault, RowError
+from sidebranch.rewards.log_prob_wire import LOG_PROBS_ROUTE
 from sidebranch.rewards.wire import TooManyValuesError, most_marks, parse_body
 from sidebranch.text.chats import is_one
 from sidebranch.text.variables import Variables
@@ -114,7 +115,7 @@ def _encode(value: object) -> bytes:
 
 def busy(route: str, cause: str, seconds: int) -> HTTPException:
     """Returns the error for a full server: 429 for our client, and 503 for others, since verl retries only 503."""
-    return HTTPException(429 if route == OUR_ROUTE else 503, cause, {"Retry-After": str(seconds)})
+    return HTTPException(429 if route in (OUR_ROUTE, LOG_PROBS_ROUTE) else 503, cause, {"Retry-After": str(seconds)})
 
 
 def refusal(status: int, message: str, index: int | None = None, headers: Mapping[str, str] | None = None) -> Reply:

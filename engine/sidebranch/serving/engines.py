@@ -1,23 +1,27 @@
 """The interface between the routes and the engines, and the engine that runs in the server's own process."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from sidebranch.api.reward import Reward
 from sidebranch.errors import InputError, ModelError, NotFiniteError, ResponseModelError, one_line
 from sidebranch.rewards.base import plain_trial
 from sidebranch.rewards.call import Call, OnError, evaluation_of
+from sidebranch.rewards.log_prob_wire import renumbering, select
+from sidebranch.rewards.log_probs import LogProbCall, LogProbs
 from sidebranch.rewards.results import Evaluation, Results, WarningFilter
 from sidebranch.rewards.splitting import split_by_count
 from sidebranch.rewards.traits import RewardInfo
 from sidebranch.runtime.background import Background
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Stats
+
+_Result = TypeVar("_Result")
 
 # A call with more responses to one prompt than this is split up. Those responses form one token tree, and the engine
 # runs no forward pass while it builds a tree.
@@ -29,6 +33,12 @@ _LOG = logging.getLogger("sidebranch")
 class Answer:
     evaluation: Evaluation
     stats: Stats  # the token counts of this request alone
+
+
+@dataclass(frozen=True)
+class LogProbAnswer:
+    results: list[LogProbs]
+    stats: Stats
 
 
 class UnavailableError(Exception):
@@ -43,6 +53,8 @@ class Engines(Protocol):
 
     async def score(self, call: Call) -> Answer:
         """Scores a call. Cancelling the coroutine cancels the work."""
+
+    async def log_probs(self, call: LogProbCall) -> LogProbAnswer: ...
 
     async def check(self) -> None:
         """Raises `UnavailableError` if no engine can score."""
@@ -65,8 +77,16 @@ class LocalEngine:
         await self.check()
         if not len(call):
             return Answer(Evaluation({}, ()), Stats())
+        return await self._classifying_errors(self._run(call))
+
+    async def log_probs(self, call: LogProbCall) -> LogProbAnswer:
+        await self.check()
+        work = partial(self._read_log_probs, call)
+        return await self._classifying_errors(self._background.run(self._reward.engine, work))
+
+    async def _classifying_errors(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         try:
-            return await self._run(call)
+            return await work
         except ResponseModelError:  # The model may have failed on this one response, or the engine may be dead.
             await self._check_after_failure()
             raise
@@ -116,6 +136,18 @@ class LocalEngine:
             return Answer(evaluation_of(call, results, self.info), job.stats)
         except CancelledError:
             raise UnavailableError(self._fault) from None
+
+    def _read_log_probs(self, call: LogProbCall, job: Job) -> LogProbAnswer:
+        if self._fault:
+            raise UnavailableError(self._fault)
+        results: list[LogProbs] = []
+        try:
+            for start in range(0, len(call), _MOST_CANDIDATES):
+                with renumbering(indices := range(len(call))[start : start + _MOST_CANDIDATES]):
+                    results += self._reward.evaluator.log_probs(select(call, indices), job)
+        except CancelledError:
+            raise UnavailableError(self._fault) from None
+        return LogProbAnswer(results, job.stats)
 
     async def _check_after_failure(self) -> None:
         """Declares the engine dead if it cannot score even a trivial response, as after a CUDA error."""

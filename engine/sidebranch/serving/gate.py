@@ -58,7 +58,7 @@ class Gate:
         except HTTPException as error:
             await refusal(error.status_code, error.detail, headers=error.headers)(scope, receive, noting_status)
         except ClientDisconnect:
-            pass
+            status = _ABANDONED
         except Exception:
             status = 500
             raise
@@ -116,15 +116,16 @@ class Gate:
 
         async def sending(message: Message) -> None:
             nonlocal is_sent
-            is_sent = True
+            is_sent = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
         work = asyncio.ensure_future(self._app(scope, replay, sending))
         gone = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            if work.done() or is_sent:  # ASGI also reports a disconnect once the reply has been sent.
-                await work
+            if not (work.done() or is_sent):  # ASGI also reports a disconnect once the reply has been sent.
+                raise ClientDisconnect
+            await work
         finally:
             work.cancel()
             gone.cancel()
