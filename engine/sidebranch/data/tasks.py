@@ -174,6 +174,8 @@ def column_value(value: Any, is_table: bool) -> Any:
     listed = decode_if_nested(value) if is_table and isinstance(value, str) else None
     if isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed):
         return [*listed, value]
+    if isinstance(value, list) and value and all(isinstance(item, tuple) for item in value):
+        return dict(value)  # Arrow gives a map as a list of pairs.
     return list(map(as_written, value)) if isinstance(value, list) else as_written(value)
 
 

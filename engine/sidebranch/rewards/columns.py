@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from sidebranch.data.json_values import MAX_NESTING, TOO_DEEP
 from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.rows import each
 from sidebranch.text.variables import NO_VARIABLES, VARIABLE_COLUMNS, Variables, is_missing_value, read_variables
 
 Columns = Mapping[str, Sequence[Any]]
-# One response's value in a column. A tuple holds several correct answers, or several criteria of a rubric. Only a
-# criterion may be a dict. None is a missing value.
-Cell = str | tuple[str | dict[str, Any], ...] | None
+# One response's value in a column. A tuple holds several correct answers, or several criteria of a rubric. A dict is a
+# criterion, a tree of criteria, or an object whose fields a judge's template reads. None is a missing value.
+Cell = str | dict[str, Any] | tuple[str | dict[str, Any], ...] | None
 
 
 class VariablesError(RowError):
@@ -55,6 +56,8 @@ def read_columns(
 def is_blank(cell: Cell) -> bool:
     if isinstance(cell, str):
         return not cell or cell.isspace()
+    if isinstance(cell, dict):
+        return all(map(is_missing_value, cell.values()))
     return cell is None or all(isinstance(item, str) and is_blank(item) for item in cell)
 
 
@@ -64,13 +67,15 @@ def missing_value(name: str) -> RowError:
 
 def one_text(cell: Cell, name: str) -> str:
     if not isinstance(cell, str):
-        raise RowError(f"its column {name!r} must hold one text or number, not a list", Fault.DATA)
+        given = "an object" if isinstance(cell, dict) else "a list"
+        raise RowError(f"its column {name!r} must hold one text or number, not {given}", Fault.DATA)
     return cell
 
 
 def all_texts(cell: Cell, name: str) -> list[str]:
     """Returns a column value, which may be one text or several, as a list of texts."""
-    return [cell] if isinstance(cell, str) else [_as_text(item, name) for item in cell or ()]
+    items = [cell] if isinstance(cell, str | dict) else cell or ()
+    return [_as_text(item, name) for item in items]
 
 
 def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables], dict[int, str], dict[int, RowError]]:
@@ -132,14 +137,30 @@ def _find_column(name: str, columns: Columns, count: int) -> list[Any] | None:
 def as_cell(value: Any, name: str) -> Cell:
     value = value[()] if isinstance(value, np.ndarray) and not value.ndim else value
     if isinstance(value, list | tuple | np.ndarray):
-        items = (item for item in value if not is_missing_value(item))
-        return tuple(_as_object(item) if isinstance(item, Mapping) else _as_text(item, name) for item in items)
-    return None if is_missing_value(value) else _as_text(value, name)
+        return tuple(_as_item(item, name) for item in value if not is_missing_value(item))
+    return None if is_missing_value(value) else _as_item(value, name)
 
 
-def _as_object(item: Mapping[str, Any]) -> dict[str, Any]:
-    """Converts the NumPy values in a dict, as pandas reads them from Parquet, into JSON-serialisable types."""
-    return {key: value.tolist() if isinstance(value, np.ndarray | np.generic) else value for key, value in item.items()}
+def _as_item(value: Any, name: str) -> str | dict[str, Any]:
+    item: str | dict[str, Any] = _as_json(value, name) if isinstance(value, Mapping) else _as_text(value, name)
+    return item
+
+
+def _as_json(value: Any, name: str, depth: int = 0) -> Any:
+    """Converts an object's values to JSON's types, so that the object reads the same here and on a server.
+
+    pandas reads nested lists from Parquet as arrays. A type that JSON lacks, such as a date, becomes its text.
+    """
+    if depth > MAX_NESTING:
+        raise RowError(f"its column {name!r} {TOO_DEEP}", Fault.DATA)
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item, name, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item, name, depth + 1) for item in value]
+    if isinstance(value, str | int | float):
+        return value
+    return None if is_missing_value(value) else str(value)
 
 
 def _as_text(value: Any, name: str) -> str:

@@ -1,8 +1,12 @@
-"""An LLM judge's rubric, which is a list of weighted criteria: parses it, and combines its answers into a score."""
+"""An LLM judge's rubric, which is a list of weighted criteria: parses it, and combines its answers into a score.
+
+A rubric that is given as a tree is flattened into its leaves. Each leaf gets its share of its ancestors' points.
+"""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,7 +23,7 @@ _MOST_CRITERIA = 256
 _RESERVED = re.compile(r"reward|criterion_\d+")
 # Matches text that starts like a JSON list or object. A rubric that matches must be valid JSON.
 _NESTED = re.compile(r"""\s*(\[\s*\{?|\{)\s*["']""")
-_TEXT_KEYS = ("criterion", "text", "description", "criteria")
+_TEXT_KEYS = ("criterion", "text", "description", "criteria", "requirements")
 _POINTS_KEYS = ("points", "weight", "score")
 _OTHER_TEXT_KEYS = ("title", "name", "tags")
 _CHILDREN_KEYS = ("criteria", "children", "sub_tasks", "subtasks", "sub_criteria", "subcriteria")
@@ -39,6 +43,17 @@ class Criterion:
 
 
 Rubric = Sequence[Criterion]
+
+
+@dataclass(frozen=True)
+class _Node:
+    """A criterion as a dataset gives it. The judge is asked about it only if it has no children."""
+
+    place: str  # where the node is, for error messages, as in "criterion_0.sub_tasks[2]"
+    points: float
+    text: str = ""
+    children: Sequence[tuple[str, Any]] = ()  # each child's place, and the child as it was given
+
 
 # The default rubric. Its criteria match the five built-in side branches of the `structural` reward, by name.
 BUILT_IN = (
@@ -63,43 +78,30 @@ def read_criteria(table: Mapping[str, Any]) -> list[Criterion]:
             fields = fold_keys(value) if isinstance(value, dict) else {"text": value}
             if unknown := [key for key in fields if key not in ("text", "points")]:
                 raise InputError(f"unknown key {unknown[0]!r}; the keys here are text, points")
-            criteria.append(_criterion(name, fields.get("text"), fields.get("points")))
+            criteria.append(Criterion(name, _text(fields.get("text")), _points(fields.get("points"))))
     return criteria
 
 
 def read_cell(cell: Cell) -> list[Criterion]:
-    """Parses a rubric from a dataset column: a list of criteria, or such a list as JSON. Any other text is one
-    criterion.
+    """Parses a rubric from a dataset column: a list of criteria or a tree of them, or either as JSON. Any other text is
+    one criterion.
     """
-    items: Any = _decoded(cell) if isinstance(cell, str) else list(cell or ())
-    if not isinstance(items, list):
-        items = [items]
-    elif len(items) > 1 and isinstance(items[-1], str) and decode_if_nested(items[-1]) == items[:-1]:
+    items: Any = _decoded(cell) if isinstance(cell, str) else cell or ()
+    items = list(items) if isinstance(items, list | tuple) else [items]
+    if len(items) > 1 and isinstance(items[-1], str) and decode_if_nested(items[-1]) == items[:-1]:
         # When a CSV cell holds a list, the file reader appends the cell's raw text as a last item, for the `answer`
         # reward to match. That item is no criterion, so drop it.
         items = items[:-1]
     _check_count(len(items))
-    criteria = []
-    for index, given in enumerate(items):
-        with located(name := f"criterion_{index}"):
-            item = _decoded(given) if isinstance(given, str) and _OBJECT.match(given) else given
-            fields = fold_keys(item) if isinstance(item, Mapping) else {"criterion": item}
-            points = _one_of(fields, *_POINTS_KEYS)
-            _check_is_leaf(fields, has_points=points is not None)
-            if points is None and isinstance(item, Mapping):
-                _check_has_no_weight(item)
-            criteria.append(_criterion(name, _one_of(fields, *_TEXT_KEYS), _as_number(points)))
-    return criteria
+    nodes = [_read_node(item, f"criterion_{index}") for index, item in enumerate(items)]
+    leaves = list(islice((leaf for node in nodes for leaf in _leaves(node, node.points)), _MOST_CRITERIA + 1))
+    if len(leaves) > _MOST_CRITERIA:
+        raise InputError(f"has more than {_MOST_CRITERIA} criteria at its leaves, which is the limit")
+    return [Criterion(f"criterion_{index}", text, points) for index, (text, points) in enumerate(leaves)]
 
 
 def check_rubric(rubric: Rubric) -> None:
-    _check_count(len(rubric))
-    if not any(criterion.points > 0 for criterion in rubric):
-        raise InputError("has no criterion with positive points, and the score is a share of those")
-    positive = sum(max(each.points, 0) for each in rubric)
-    worst = min(each.points for each in rubric)
-    if -worst > positive * _LARGEST_SHARE:
-        raise InputError(f"has {worst:g} points beside {positive:g} positive ones, so its score would overflow")
+    _check_points([criterion.points for criterion in rubric])
 
 
 def terms(rubric: Rubric, verdicts: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -124,15 +126,72 @@ def _check_count(count: int) -> None:
         raise InputError(f"has {count:,} criteria, but the limit is {_MOST_CRITERIA}")
 
 
-def _check_is_leaf(fields: Mapping[str, Any], has_points: bool) -> None:
-    """Raises if a criterion has nested criteria, which would otherwise be silently ignored."""
-    for key, value in fields.items():
-        children = value if isinstance(value, list | tuple) else [value] if isinstance(value, Mapping) else []
+def _check_points(points: Sequence[float]) -> None:
+    _check_count(len(points))
+    positive = sum(max(each, 0) for each in points)
+    if not positive:
+        raise InputError("has no criterion with positive points, and the score is a share of those")
+    if -min(points) > positive * _LARGEST_SHARE:
+        raise InputError(f"has {min(points):g} points beside {positive:g} positive ones, so its score would overflow")
+
+
+def _read_node(given: Any, place: str) -> _Node:
+    with located(place):
+        item = _decoded(given) if isinstance(given, str) and _OBJECT.match(given) else given
+        fields = fold_keys(item) if isinstance(item, Mapping) else {"criterion": item}
+        points = _as_number(_one_of(fields, *_POINTS_KEYS))
+        key, children = _find_children(fields, has_points=points is not None)
+        if points is None and isinstance(item, Mapping):
+            _check_has_no_weight(item)
+        if not children:
+            # A leaf's `criteria` may be its empty list of children, and not its text.
+            text = _one_of(fields, *(name for name in _TEXT_KEYS if fields.get(name) != []))
+            return _Node(place, _points(points), _text(text))
+        _check_count(len(children))
+        places = [f"{place}.{key}[{index}]" for index in range(len(children))]
+        return _Node(place, _points(points), children=list(zip(places, children, strict=True)))
+
+
+def _leaves(node: _Node, points: float) -> Iterator[tuple[str, float]]:
+    """Yields the text and the points of each leaf under a node that is worth `points` in the whole rubric.
+
+    A node is scored as a rubric is, so its children share its points in proportion to its positive children's weights.
+    """
+    if not node.children:
+        yield node.text, points
+        return
+    children = [_read_node(child, place) for place, child in node.children]
+    weights = [child.points for child in children]
+    with located(node.place):
+        if points < 0 and min(weights) < 0:
+            raise InputError(
+                "has negative points, and so does a criterion under it; give a fault's parts positive ones"
+            )
+        _check_points(weights)
+    positive = sum(max(weight, 0) for weight in weights)
+    for child in children:
+        yield from _leaves(child, points * (child.points / positive))
+
+
+def _find_children(fields: Mapping[str, Any], has_points: bool) -> tuple[str, Sequence[Any]]:
+    """Returns the key that holds a criterion's children, and the children.
+
+    Raises if criteria are nested in any other way, since they would be silently ignored.
+    """
+    found = {}
+    for key, given in fields.items():
+        value = _decoded(given) if key in _CHILDREN_KEYS and isinstance(given, str) and _NESTED.match(given) else given
+        children = value if isinstance(value, list | tuple) else [value] if isinstance(value, Mapping) and value else []
         is_weighted = any(isinstance(child, Mapping) and child.keys() & _POINTS_KEYS for child in children)
         # A dict beside the criterion's own points is metadata, even if it has a `score` key.
         is_note = has_points and isinstance(value, Mapping)
-        if children and (key in _CHILDREN_KEYS or (is_weighted and not is_note)):
-            raise InputError(f"has more criteria under {key!r}, but a rubric must be a flat list")
+        if children and key in _CHILDREN_KEYS and not isinstance(value, Mapping):
+            found[key] = children
+        elif children and (key in _CHILDREN_KEYS or (is_weighted and not is_note)):
+            raise InputError(f"has more criteria under {key!r}; give them as a list under 'children'")
+    if len(found) > 1:
+        raise InputError(f"has more criteria under both {' and '.join(map(repr, found))}; give them as one list")
+    return next(iter(found.items()), ("", ()))
 
 
 def _check_has_no_weight(item: Mapping[str, Any]) -> None:
@@ -147,10 +206,14 @@ def _check_has_no_weight(item: Mapping[str, Any]) -> None:
                 raise InputError(f"has a number under {key!r:.40}, but no points; give its weight as 'points'")
 
 
-def _criterion(name: str, text: object, points: object) -> Criterion:
+def _text(text: object) -> str:
     if not isinstance(text, str) or not text.strip():
         raise InputError(f"needs the criterion's text, not {text!r:.80}")
-    return Criterion(name, text.strip(), 1.0 if points is None else check_number("points", points))
+    return text.strip()
+
+
+def _points(points: object) -> float:
+    return 1.0 if points is None else check_number("points", points)
 
 
 def _decoded(text: str) -> Any:
