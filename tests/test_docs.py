@@ -240,7 +240,7 @@ def test_a_rewards_methods_have_their_documented_parameters():
 
     documented = dict(re.findall(r"(?m)^\| `(?:await )?(\w+)\((.*?)\)`", section("python.md", "A reward")))
     del documented["reward"]  # TRL's call
-    assert len(documented) == 7
+    assert len(documented) == 8
     for name, parameters in documented.items():
         _, *actual = inspect.signature(getattr(sidebranch.Reward, name)).parameters.values()
         assert parameters.replace("*, ", "") == ", ".join(map(spelled, actual))
@@ -369,6 +369,8 @@ class Reader:
                     self.run_command(command)
             case ["tools/run", "sidebranch", "serve", "--model", model]:
                 self.server = self.serve(sidebranch.load(model))
+            case ["tools/run", "sidebranch", "serve", "--model", model, "--reference", reference]:
+                self.server = self.serve(sidebranch.load(model, reference=reference))
             case ["tools/run", "sidebranch", *arguments]:
                 result = CliRunner().invoke(app, arguments, catch_exceptions=False)
                 assert result.exit_code == 0, f"{shlex.join(words)}: {result.stderr}"
@@ -474,6 +476,7 @@ def test_an_example_without_a_model_prints_what_the_page_shows(reader, page, hea
         ("../README.md", None),
         ("python.md", None),
         ("serving.md", None),
+        ("teacher.md", None),
         *(("rewards.md", kind) for kind in ("Scalar", "Judge", "Compare", "Process", "Semantic")),
     ],
 )
