@@ -1,4 +1,4 @@
-"""The peak memory of `eval` on some records, and on ten times as many. Each run is a process of its own."""
+"""The peak memory and the time of `eval` on some records, and on ten times as many, each in its own process."""
 
 import json
 import random
@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from performance.figures import Figure
+from sidebranch.benchmark.timing import timed
 from testing import tiny
 
 RECORDS = 5000
@@ -42,7 +43,8 @@ def write_records(path, count, is_pair=True, words=200):
 
 @pytest.fixture
 def report_growth(tmp_path, report):
-    def peak_megabytes(count, flags, options):
+    def measure(count, flags, options):
+        """Returns the peak megabytes and the seconds."""
         write_records(tmp_path / "in.jsonl", count, **options)
         command = [
             sys.executable,
@@ -55,35 +57,37 @@ def report_growth(tmp_path, report):
             "--force",
             *map(str, flags),
         ]
-        summary, kibibytes = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+        output, seconds = timed(lambda: subprocess.check_output(command, cwd=tmp_path, text=True))
+        summary, kibibytes = output.splitlines()
         assert json.loads(summary)["records"] == count
-        return int(kibibytes) * 1024 / 1e6
+        return int(kibibytes) * 1024 / 1e6, seconds
 
     def report_growth(name, *flags, count=RECORDS, **options):
-        few, many = (peak_megabytes(each, flags, options) for each in (count, 10 * count))
+        (few, _), (many, seconds) = (measure(each, flags, options) for each in (count, 10 * count))
         growth = Figure(many / few - 1, "%", at_most=MOST_GROWTH)
         report.add("eval_memory", name, before=Figure(few, "MB"), after=Figure(many, "MB"), growth=growth)
+        report.add("eval_memory", name, seconds=Figure(seconds, "s"))
 
     return report_growth
 
 
 def test_scored_pairs(report_growth):
-    report_growth("scored pairs", "--scored")
+    report_growth("pairs", "--scored")
 
 
 def test_scored_candidates(report_growth):
-    report_growth("scored candidates", "--scored", is_pair=False)
+    report_growth("candidates", "--scored", is_pair=False)
 
 
 def test_a_paired_comparison(report_growth):
-    report_growth("--against", "--scored", "--against", "in.jsonl")
+    report_growth("against", "--scored", "--against", "in.jsonl")
 
 
 def test_a_rule_with_parquet_output(report_growth, tmp_path):
     rule = tiny.write_recipe(tmp_path / "answer.toml", kind="answer")
-    report_growth("a rule, to Parquet", "--model", rule, "--output", "out.parquet", "--overwrite-fields")
+    report_growth("parquet", "--model", rule, "--output", "out.parquet", "--overwrite-fields")
 
 
 def test_a_model(report_growth, tmp_path):
     folder = tiny.save(tmp_path / "model", tiny.make_model(num_hidden_layers=2))
-    report_growth("a 2-layer model", "--model", folder, count=1000, words=40)
+    report_growth("model", "--model", folder, count=1000, words=40)

@@ -4,10 +4,12 @@ The model has 2 layers and a max_length of 4,096, so that the host's work shows.
 """
 
 import json
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
+from unittest import mock
 
 import pytest
 import urllib3
@@ -96,13 +98,21 @@ KINDS = {
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = tiny.make_model(num_hidden_layers=2, max_position_embeddings=4096)
-    with servers.as_a_command(tiny.save(tmp_path_factory.mktemp("model"), model), "--overflow", "truncate") as server:
+    folder = tiny.save(tmp_path_factory.mktemp("model"), model)
+    one_thread = mock.patch.dict(os.environ, OMP_NUM_THREADS="1")  # The other core is for the clients and the text.
+    with one_thread, servers.as_a_command(folder, "--overflow", "truncate") as server:
         server.json("/v1/score", SMALL)
         yield server
 
 
+@pytest.fixture(scope="module")
+def all_waits():
+    """The small requests' waits beside each kind that has run."""
+    return []
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_small_request_is_answered_within_a_second(kind, server, report):
+def test_a_small_request_is_answered_within_a_second(kind, server, all_waits, report):
     status, make_request = KINDS[kind]
     route, fields = make_request()
     body, waits, started = json.dumps(fields, separators=(",", ":")).encode(), [], time.perf_counter()
@@ -117,3 +127,7 @@ def test_a_small_request_is_answered_within_a_second(kind, server, report):
     report.add("worst_requests", kind, seconds=Figure(time.perf_counter() - started, "s"))
     longest = Figure(max(waits), "s", at_most=TARGET_SECONDS)
     report.add("worst_requests", kind, median_wait=Figure(median(waits), "s"), longest_wait=longest)
+    all_waits.append(waits)
+    if len(all_waits) == len(KINDS):
+        worst = {"median_wait": max(map(median, all_waits)), "longest_wait": max(map(max, all_waits))}
+        report.add("worst_requests", "worst", **{name: Figure(seconds, "s") for name, seconds in worst.items()})

@@ -39,8 +39,10 @@ BENCHMARKS = {
     "vote": "test_marking.py -k surds",
     "grpo": "test_grpo.py -k 'not thousand'",
     "long-run": "test_grpo.py -k thousand",
+    "eval": "test_eval_memory.py",
     "training": "test_training.py",
     "serving": "test_serving.py --rounds 1",
+    "worst-requests": "test_worst_requests.py",
     "scaling": "test_scaling.py --rounds 1",
 }
 TABLE = re.compile(
