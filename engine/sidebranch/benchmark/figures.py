@@ -99,7 +99,8 @@ def comparison(first: Run, second: Run) -> list[list[str]]:
 def differences(first: Run, second: Run) -> Iterator[str]:
     for group in ("hardware", "versions", "settings"):
         for key in first[group] | second[group]:
-            if (one := first[group].get(key, "none")) != (two := second[group].get(key, "none")):
+            absent = 1 if key == "tensor_parallel" else "none"  # A run that lacks this setting used one device.
+            if (one := first[group].get(key, absent)) != (two := second[group].get(key, absent)):
                 yield f"{key}: {one}, then {two}"
 
 
