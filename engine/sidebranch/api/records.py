@@ -26,7 +26,7 @@ BytesDone = Callable[[float], object]  # A progress callback, given the bytes of
 @dataclass(frozen=True)
 class Scored:
     task: Task
-    scores: Sequence[float]
+    scores: Sequence[float]  # With --top, NaN marks a response that is not among the best.
     explanations: Sequence[dict[str, Any]]  # empty without --explain
     rank: int | None = None  # the record's rank by score within its group, with --group-by
     # A [chosen, rejected] matrix: for each pairwise comparison, the probability that the chosen response wins.
@@ -105,10 +105,11 @@ class LocalScorer:
         columns = {name: [values[index] for index in indices] for name, values in columns.items()}
         texts = [prompts[index] for index in indices], [responses[index] for index in indices]
         call = make_call(self.info.columns, *texts, columns, explain, traits=self.info, on_error=OnError.REPORT)
-        call = replace(call, records=records, scopes=scopes)
+        call = replace(call, records=records, scopes=scopes, top=next((task.top for task in usable), None))
         with Job(self._reward.engine, lambda share: progress(share * size)) as job:
             evaluation = self._reward.evaluate(by_turn(call, self.info, with_whole=True) if turns else call, job)
         scores = evaluation.scores.tolist()
+        results = evaluation.results
         next_span = iter(spans)
         turn_scores = [values.tolist() for values in evaluation.turn_scores] if turns else []
 
@@ -119,7 +120,7 @@ class LocalScorer:
 
         def read(task: Task) -> Scored | RowError:
             span = next(next_span)
-            if failed := [(error, row) for row in span if (error := evaluation.results[row].error)]:
+            if failed := [(error, row) for row in span if row in evaluation.failed and (error := results[row].error)]:
                 # A pairwise judge also fails a response if all those that it is compared with failed, so prefer the
                 # error of the response that is itself at fault.
                 error, row = min(failed, key=lambda pair: pair[0].fault is not Fault.RESPONSE)
@@ -130,12 +131,12 @@ class LocalScorer:
             own = slice(span.start, span.stop)
             return Scored(task, scores[own], explanations, turn_scores=turn_scores[own])
 
-        results, failure = _skip_or_stop(tasks, each(read, readable), skip_bad)
+        scored, failure = _skip_or_stop(tasks, each(read, readable), skip_bad)
         found = evaluation.warnings
         warnings = [evaluation.with_first_turn(text, name_of) for text in found if found[text].has_count]
         notices = [text for text in found if not found[text].has_count]
         truncated = len({indices[row] for row in evaluation.counted(TRUNCATED)})
-        return Outcome(results, job.stats, warnings, notices, truncated, failure)
+        return Outcome(scored, job.stats, warnings, notices, truncated, failure)
 
     def _check_columns(self, task: Task) -> Task:
         if not task.error:

@@ -17,7 +17,7 @@ from sidebranch.data.tasks import ranking
 from sidebranch.errors import InputError, ModelError
 from sidebranch.planning.request import Floats
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.call import Call, OnError, evaluation_of, make_call
+from sidebranch.rewards.call import Call, OnError, evaluation_of, make_call, with_top
 from sidebranch.rewards.columns import Columns
 from sidebranch.rewards.given import TRL_KEYWORDS
 from sidebranch.rewards.log_probs import LogProbs, TokenIds, make_log_prob_call
@@ -54,7 +54,7 @@ class Ranked:
 class Reward:
     """Scores responses. `sidebranch.load` makes one, and it may be called from several threads.
 
-    The public interface is `score`, `ascore`, `score_turns`, `rank`, `explain`, `log_probs`, the call that TRL makes,
+    The public interface is `score`, `ascore`, `score_turns`, `rank`, `best`, `explain`, `log_probs`, TRL's call,
     `columns`, `stats`, `clear_cache` and `release`. The commands and the server also use `evaluate`, `describe`,
     `traits`, `paths` and `engine`, which may change.
     """
@@ -118,9 +118,22 @@ class Reward:
 
     def rank(self, prompt: Turns, responses: Iterable[Turns], *, columns: Columns | None = None) -> list[Ranked]:
         """Returns the responses' indices and scores, best first. Ties keep their order."""
+        return self._ranked(self._call_for_one_prompt("rank", prompt, responses, columns))
+
+    def best(
+        self, prompt: Turns, responses: Iterable[Turns], *, k: int = 1, columns: Columns | None = None
+    ) -> list[Ranked]:
+        """Returns `rank(...)[:k]`, and computes only what decides that. For k = 1, a comparison runs a knockout."""
+        return self._ranked(with_top(self._call_for_one_prompt("best", prompt, responses, columns), k))[:k]
+
+    def _call_for_one_prompt(
+        self, method: str, prompt: Turns, responses: Iterable[Turns], columns: Columns | None
+    ) -> Call:
         if not is_one(prompt):
-            raise InputError("rank takes one prompt: a string or a list of role/content messages")
-        call = make_call(self.columns, prompt, responses, columns, traits=self.traits)
+            raise InputError(f"{method} takes one prompt: a string or a list of role/content messages")
+        return make_call(self.columns, prompt, responses, columns, traits=self.traits)
+
+    def _ranked(self, call: Call) -> list[Ranked]:
         scores = self.evaluate_and_warn(call).scores.tolist()
         return [Ranked(index, scores[index]) for index in ranking(scores)]
 

@@ -71,6 +71,10 @@ def _score_command(rerank: bool) -> Callable[..., None]:
             str | None,
             Option(metavar="FIELD", hidden=not rerank, help="Rank rows of one response among those equal in FIELD."),
         ] = None,
+        top: Annotated[
+            int | None,
+            Option(metavar="K", min=1, hidden=not rerank, help="Find only the K best, and skip what cannot win."),
+        ] = None,
         vote: Annotated[
             bool, Option("--vote", hidden=not rerank, help="Choose the final answer that has the most weight.")
         ] = False,
@@ -88,7 +92,9 @@ def _score_command(rerank: bool) -> Callable[..., None]:
         from sidebranch.data.tasks import OutputOptions
 
         reader = make_reader(file_format, field or ())
-        output_options = OutputOptions(rerank, explain, overwrite_fields, group_by, vote, as_pairs, min_margin, turns)
+        output_options = OutputOptions(
+            rerank, explain, overwrite_fields, group_by, vote, as_pairs, min_margin, turns, top
+        )
         run_score(ScoreArguments(file, reader, output, output_options, skip_bad, resume, force, workers), options)
 
     return run

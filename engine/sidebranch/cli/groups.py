@@ -35,7 +35,7 @@ class Groups:
         self._tasks = Spool[Task]()
         self._results = Spool[Scored]()
         self._groups = array("q")  # each row's group, in the file's order
-        self._scores = array("d")  # each row's score, in the order in which the rows were scored
+        self._scores = array("d")  # each row's score or NaN, in the order in which the rows were scored
         self.size = 0  # the total size of the rows, in bytes
 
     def read(self, tasks: Iterable[Task], skip_bad: bool) -> None:
@@ -59,18 +59,19 @@ class Groups:
     def write(self, results: Sequence[Scored]) -> None:
         """Stores a batch of scored rows. Batches must arrive in the order in which `self.tasks()` yielded the rows."""
         self._results.extend(results)
-        self._scores.extend(result.scores[0] if result.scores else -np.inf for result in results)
+        self._scores.extend(result.scores[0] if result.scores else np.nan for result in results)
 
     def ranked(self) -> Iterator[Scored]:
         """Yields the results in the file's order, each with its rank in its group.
 
-        Of two rows with equal scores, the earlier ranks first. Skipped rows are not ranked.
+        Of two rows with equal scores, the earlier ranks first. A row with no score has no rank.
         """
         rows = np.argsort(self._groups, kind="stable")  # [rows]; the position in the file of each scored row
         groups = np.asarray(self._groups)[rows]
         ranks = np.empty_like(rows)
         ranks[np.lexsort((np.negative(self._scores), groups))] = np.arange(len(rows)) - np.searchsorted(groups, groups)
-        return (replace(self._results[index], rank=int(ranks[index])) for index in np.argsort(rows))
+        for index in np.argsort(rows):
+            yield replace(self._results[index], rank=None if np.isnan(self._scores[index]) else int(ranks[index]))
 
     def together(self) -> Iterator[list[Scored]]:
         """Yields each group's results, in the order in which the groups first appear."""

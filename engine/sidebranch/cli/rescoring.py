@@ -18,7 +18,7 @@ from sidebranch.benchmark.tolerances import FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLER
 from sidebranch.cli.output import Output
 from sidebranch.cli.resume import SavedProgress
 from sidebranch.config.recipe import SERVER, Recipe, is_url
-from sidebranch.data.tasks import Task
+from sidebranch.data.tasks import Task, ranking
 from sidebranch.rewards.kinds import read_recipe
 
 _SAMPLE_RECORDS = 16
@@ -165,9 +165,14 @@ class ResumeCheck:
             if result.task.error:
                 changes.append(f"a finished record now fails: {result.task.error}")
                 continue
+            labels = result.task.labels
+            compared = list(zip(labels, stored, result.scores, strict=True))
+            if result.task.top:  # Rounding may swap two close responses, so the scores are compared place by place.
+                places = zip(ranking(stored), ranking(result.scores), strict=False)
+                compared = [(labels[old], stored[old], result.scores[new]) for old, new in places]
             differing = [
                 f"{result.task.record.place}, {label} had {old:.6g}, and now gets {new:.6g}"
-                for label, old, new in zip(result.task.labels, stored, result.scores, strict=True)
+                for label, old, new in compared
                 if not abs(new - old) <= self._precision.tolerance * size
             ]
             changes += differing[:1]

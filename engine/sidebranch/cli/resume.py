@@ -317,6 +317,7 @@ def _digest(path: str) -> str:
 def _stored_flags(reader: Reader, options: OutputOptions) -> str:
     aliases = tuple((name, alias) for name, alias in reader.aliases if alias or name in _SAVED_IGNORED_FIELDS)
     switches = [name for name in ("vote", "turns") if getattr(options, name)]
+    switches += [f"top {options.top}"] if options.top else []
     return repr((options.rerank, options.explain, reader.format, aliases, *switches))
 
 

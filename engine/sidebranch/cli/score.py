@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -60,6 +60,10 @@ def _check_flags(options: OutputOptions) -> None:
         raise InputError("--turns goes with score, and not with rerank")
     if (options.vote or options.as_pairs) and not options.rerank:
         raise InputError(f"{'--vote' if options.vote else '--as-pairs'} goes with rerank, and not with score")
+    if options.top and not options.rerank:
+        raise InputError("--top goes with rerank, and not with score")
+    if options.top and (options.vote or options.as_pairs):
+        raise InputError(f"{'--vote' if options.vote else '--as-pairs'} needs every score, so it cannot go with --top")
     if options.min_margin is not None and not (options.as_pairs and options.min_margin >= 0):
         raise InputError("--min-margin must be a number from 0, and goes with --as-pairs")
     if options.vote and options.as_pairs:
@@ -100,7 +104,7 @@ class _Job:
             groups = stack.enter_context(closing(Groups(field, options.as_pairs)))
             groups.read(self._read_tasks(), self._args.skip_bad)
             scorer, output = self._start(stack)
-            tasks = groups.tasks(keep_whole=scorer.info.needs_groups(options.explain))
+            tasks = groups.tasks(keep_whole=bool(options.top) or scorer.info.needs_groups(options.explain))
             summary = self._score(tasks, groups.size, scorer, groups)
             rows = groups.together() if options.as_pairs else ([result] for result in groups.ranked())
             while batch := list(chain.from_iterable(islice(rows, _RANKED_ROWS))):
@@ -126,7 +130,10 @@ class _Job:
             if options.as_pairs and not options.group_by and role == "response":
                 cause = "has one response, so it makes no pair; to pair rows of one prompt, pass --group-by"
                 task = bad_task(record, f"{record.place}: {cause}", skip_bad)
-            yield task
+            if options.top and not options.group_by and role not in (None, "responses"):
+                cause = "has no list of responses, which --top needs; to rank rows of one prompt, pass --group-by"
+                task = bad_task(record, f"{record.place}: {cause}", skip_bad)
+            yield replace(task, top=options.top) if options.top else task
 
     def _start(self, stack: ExitStack) -> tuple[Scorer, Output]:
         """Loads the reward and opens the output. The output is finalised when `stack` exits without an error."""

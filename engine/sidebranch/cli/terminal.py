@@ -36,6 +36,8 @@ class TableOutput:
                     "skipped", "", Text(printable(task.error), overflow="fold"), style="red", end_section=True
                 )
                 continue
+            if not ranking(result.scores):  # --top has dropped this row of a group.
+                continue
             if task.prompt:
                 table.add_row("prompt", "", _preview(task.prompt), style="bold")
             labels = task.labels if result.rank is None else [f"rank {result.rank}"]

@@ -1,6 +1,7 @@
 """Parses an input record into a `Task` (its prompt and responses), and builds the output record with the scores."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +45,7 @@ class OutputOptions:
     as_pairs: bool = False  # `--as-pairs`: output each record's best and worst response as a preference pair.
     min_margin: float | None = None
     turns: bool = False
+    top: int | None = None  # `--top`: only this many of a record's responses, or of a group's rows, get a score.
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Task:
     group: int | None = None
     # For a pairwise judge: compare each chosen response with each rejected one, but never two chosen or two rejected.
     is_scored_in_pairs: bool = False
+    top: int | None = None  # Only this many responses of the record, or of its group, need a score.
 
     @property
     def responses(self) -> list[Chat]:
@@ -114,7 +117,7 @@ def for_reward(
             check_gold(task.record, name)
         if reads_prompt:
             check_no_media(task.record, columns)
-            return task if task.prompt else dataclasses.replace(read_task(task.record), group=task.group)
+            return task if task.prompt else dataclasses.replace(read_task(task.record), group=task.group, top=task.top)
     except InputError as error:
         return dataclasses.replace(bad_task(task.record, f"{task.record.place}: {error}", skip_bad), group=task.group)
     return task
@@ -262,18 +265,19 @@ def _added_fields(
     added: dict[str, Any] = {}
     for field, span in _spans(task):
         name = _SCORE_FIELDS[field.role]
-        values = list(scores[span])
+        values = [None if math.isnan(score) else score for score in scores[span]]
         added[name] = values if field.is_list else values[0]
         if options.turns:
             added[_TURN_FIELDS[name]] = list(turn_scores[span]) if field.is_list else turn_scores[span][0]
         if field.role == "responses" and options.rerank:
-            added["ranking"] = ranking(values)
+            added["ranking"] = ranking(scores[span])
             added["best"] = field.given[vote.best if vote else added["ranking"][0]]
             added |= {"votes": vote.weights} if vote and options.vote else {}
         if options.group_by:
             added["rank"] = rank
         if options.explain:
-            added[f"{name}_explanation"] = list(explanations[span]) if field.is_list else explanations[span][0]
+            shown = [None if value is None else each for value, each in zip(values, explanations[span], strict=True)]
+            added[f"{name}_explanation"] = shown if field.is_list else shown[0]
     return added
 
 
@@ -281,6 +285,7 @@ def scores_in(output: Mapping[str, Any], task: Task) -> list[float] | None:
     """Reads the scores of the task's responses back from an output record. Returns None if any score is missing."""
     found = [output.get(_SCORE_FIELDS[field.role]) for field in task.response_fields]
     scores: list[Any] = [score for value in found for score in (value if isinstance(value, list) else [value])]
+    scores = [math.nan if score is None and task.top else score for score in scores]
     is_whole = len(scores) == len(task.responses) and all(isinstance(score, int | float) for score in scores)
     return scores if is_whole else None
 
@@ -293,5 +298,5 @@ def _spans(task: Task) -> Iterator[tuple[ResponseField, slice]]:
 
 
 def ranking(scores: Sequence[float]) -> list[int]:
-    """Returns the scores' indices, best first, with ties in their given order."""
-    return sorted(range(len(scores)), key=lambda index: -scores[index])
+    """Returns the scores' indices, best first, with ties in their given order. NaN, which is no score, is left out."""
+    return sorted((index for index, score in enumerate(scores) if not math.isnan(score)), key=lambda at: -scores[at])

@@ -70,6 +70,7 @@ class Request:
     # The length of a prefix that a later call may extend, as when a rollout gains a turn. If it is not 0, that prefix's
     # KV and the request's results are cached.
     grows_from: int = 0
+    counted: int = 0  # The leading tokens that an earlier request for the same result has counted as input.
 
     def __post_init__(self) -> None:
         positions = self.positions
@@ -79,6 +80,10 @@ class Request:
             raise ValueError(f"cannot read {positions} of {len(self.tokens)} tokens")
         if self.readout.uses_logits and (self.targets is None or len(self.targets) != len(positions)):
             raise ValueError("a request for log-probabilities needs one target for each position")
+
+    @property
+    def input_tokens(self) -> int:
+        return len(self.tokens) - self.counted
 
 
 def _ascends(positions: Sequence[int] | Ints) -> bool:
@@ -100,6 +105,10 @@ class Generation:
     # recurrent layers.
     later_forks: Sequence[int] = ()
     grows_from: int = 0  # If not 0, the generated text is cached for later calls; see `Request.grows_from`.
+
+    @property
+    def input_tokens(self) -> int:
+        return len(self.tokens)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -190,7 +190,7 @@ class Scheduler:
             state.result = np.empty(0, np.float32) if state.result is None else state.result
             state.job.finished += 1
             if state.is_finite:
-                state.job.count(input_tokens=len(state.request.tokens))
+                state.job.count(input_tokens=state.request.input_tokens)
             self._finished.append(state)
 
 

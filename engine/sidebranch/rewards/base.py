@@ -47,6 +47,7 @@ class Evaluator(ABC):
     runs_code: ClassVar[bool] = False
     # Whether `evaluate_chunk` is also given the responses that have already failed validation.
     reads_failed_rows: ClassVar[bool] = False
+    searches_in_rounds = False  # Whether a call with `top` runs `best.search`.
     traits = Traits(counts=MODEL_COUNTS)
     limits = Interval()  # The lowest and highest possible scores.
     fingerprint: Callable[[], str]  # Returns a digest of everything that could change a score.
@@ -113,7 +114,9 @@ class Evaluator(ABC):
         A weighted sum calls the four methods itself for each of its rewards, so that all their chunks run concurrently.
         """
         call = self.admit(call)
-        return self.merge_results(call, job.map(partial(self.evaluate_piece, job=job), self.split(call)), job)
+        # A search for the best keeps its unfinished responses in the prefix cache, and other chunks would evict them.
+        run = map if call.top and self.searches_in_rounds else job.map
+        return self.merge_results(call, run(partial(self.evaluate_piece, job=job), self.split(call)), job)
 
     def log_probs(self, call: LogProbCall, job: Job) -> list[LogProbs]:
         remedy = 'load a language model with a reference, or with reference="none"'
@@ -275,4 +278,5 @@ def trial_like(row: Call) -> Call:
         given=row.given and row.given.for_trial(row.given.selected(row.given.prompts)[0], _TRIAL_RESPONSES),
         ranks=None,
         cuts=(),
+        top=None,
     )

@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
+from numbers import Integral
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from sidebranch.errors import Fault, RowError
+from sidebranch.errors import Fault, InputError, RowError
 from sidebranch.planning.request import Request
+from sidebranch.rewards.best import only_winners
 from sidebranch.rewards.columns import (
     Cell,
     Columns,
@@ -97,6 +99,7 @@ class Call:
     ranks: Ranks | None = None
     # Under `score_turns`: by row id, which rollout the row is a prefix of, and at which turn it ends.
     cuts: Sequence[Cut] = ()
+    top: int | None = None  # Under `best`, only this many rows of each of the `contests` get a score.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -158,6 +161,17 @@ class Call:
         for index, (key, scope) in enumerate(zip(keys, scopes, strict=True)):
             groups[key, scope, records[index] if records and not scope else 0].append(index)
         return list(groups.values())
+
+    def contests(self) -> list[list[int]]:
+        """Groups the indices of the rows that compete under `top`: those of one scope, or else of one prompt."""
+        by_scope: dict[int, list[int]] = defaultdict(list)
+        unscoped = []
+        for group in self.groups():
+            if self.scopes and (scope := self.scopes[group[0]]):
+                by_scope[scope] += group
+            else:
+                unscoped.append(group)
+        return [*unscoped, *map(sorted, by_scope.values())]
 
     def screen(self, rows: _Rows) -> _Rows:
         """Raises the first error in `rows` that is fatal under the `on_error` policy. Otherwise returns `rows`
@@ -227,7 +241,17 @@ def evaluation_of(call: Call, results: Results, traits: Traits) -> Evaluation:
     """Puts the results in the order of the batch's responses, and attaches the warnings about the caller's input."""
     for row in call.warnings.keys() & results.keys():
         results[row].notices += (Notice(WARNED, call.warnings[row]),)
+    if call.top:
+        winners = only_winners([results[row] for row in call.ids], call.contests(), call.top)
+        results = dict(zip(call.ids, winners, strict=True))
     return Evaluation(results, call.ids, traits.parts)
+
+
+def with_top(call: Call, k: object, name: str = "k") -> Call:
+    """Asks for the scores of only each contest's `k` best rows. `name` is what the caller calls that argument."""
+    if isinstance(k, bool) or not isinstance(k, Integral) or int(k) < 1:
+        raise InputError(f"{name} must be a whole number from 1, not {k!r:.80}")
+    return replace(call, top=int(k))
 
 
 def _group_key(cell: Cell | RowError, row: int) -> str | int:

@@ -8,9 +8,10 @@ from sidebranch.checkpoints.head_layouts import detect_layout, logit_head, read_
 from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
 from sidebranch.config.values import Text
-from sidebranch.errors import InputError, check_choice, located
+from sidebranch.errors import InputError, RowError, check_choice, located
 from sidebranch.planning.request import Floats, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
+from sidebranch.rewards.best import Candidate, search
 from sidebranch.rewards.call import Call, step_name
 from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.results import Details, Result, sigmoid, text_notices
@@ -19,6 +20,7 @@ from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
+from sidebranch.runtime.stats import Stats
 from sidebranch.text.step_layouts import LAYOUTS
 from sidebranch.text.steps import EncodedSteps, StepEncoder
 from sidebranch.text.template import Template
@@ -53,26 +55,72 @@ class ProcessReward(Evaluator):
         head = logit_head(model.checkpoint, tokens, "+ or -") if tokens else read_step_head(model.checkpoint, layout)
         [self._model] = setup.load_models([Role(model, {Readout.HEAD}, head=head)])
         self._aggregate = _AGGREGATES[aggregate]
+        self._runner = self.engine.runners[self._model.number]
+        self.searches_in_rounds = aggregate != "last" and self._runner.resumes_anywhere
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         encoded = chunk.screen(self._encoder.encode_rows(chunk.exchanges, fails_fast=chunk.fails_fast))
 
-        def result(steps: EncodedSteps, logits: list[Floats]) -> Result:
-            values = sigmoid(logits[0][:, 0])
+        def result(steps: EncodedSteps, logits: Floats) -> Result:
+            values = sigmoid(logits)
             notices = text_notices(steps.chain.notices, steps.is_cut, self._encoder.max_length)
             details = _describe(steps, values) if chunk.explain else None
             return Result(float(self._aggregate(values)), details=details, notices=notices)
 
-        return each(result, encoded, job.run(each(self._requests, encoded)))
+        if chunk.top and self.searches_in_rounds:
+            return each(result, encoded, self._logits_of_the_best(chunk, chunk.top, encoded, job))
+        requests = each(lambda steps: [self._request(steps, range(len(steps.chain.positions)))], encoded)
+        return each(result, encoded, each(lambda found: found[0][:, 0], job.run(requests)))
 
-    def _requests(self, steps: EncodedSteps) -> list[Request]:
-        """Requests the reward head's output at the end of each step.
+    def _logits_of_the_best(self, chunk: Call, k: int, encoded: Rows[EncodedSteps], job: Job) -> Rows[Floats]:
+        """Reads the chains a few steps at a time, and drops each one that can no longer be among the k best."""
+        chains = {index: steps for index, steps in enumerate(encoded) if not isinstance(steps, RowError)}
+        logits = {index: np.empty(0, np.float32) for index in chains}
+
+        def bounds(index: int, found: list[Floats]) -> Interval:
+            logits[index] = known = np.concatenate([logits[index], found[0][:, 0]])
+            # Every aggregate rises with each step's value, also as it is rounded, so these are exact bounds.
+            unread = (0, len(chains[index].chain.positions) - len(known))
+            ends = (np.pad(known, unread, constant_values=logit) for logit in (-np.inf, np.inf))
+            return Interval(*(float(self._aggregate(sigmoid(end))) for end in ends))
+
+        def compute(pieces: dict[int, range]) -> Rows[Interval]:
+            return each(bounds, pieces, job.run([[self._request(chains[at], own)] for at, own in pieces.items()]))
+
+        outcomes = search(each(self._candidate, encoded), chunk.contests(), k, compute, self._runner.current_budget)
+        unread = (len(steps.chain.ids) - _end_of(steps, len(logits[index])) for index, steps in chains.items())
+        job.count(Stats(input_tokens=sum(unread)))
+        return [outcome or logits[index] for index, outcome in enumerate(outcomes)]
+
+    def _candidate(self, steps: EncodedSteps) -> Candidate:
+        ends = [_end_of(steps, count + 1) for count in range(len(steps.chain.positions))]
+        # The prompt's end is not recorded, so the first step is taken to be no longer than the mean of the others.
+        start = max(ends[0] - max((ends[-1] - ends[0]) // max(len(ends) - 1, 1), 1), 0)
+        return Candidate(self.limits, start, np.diff([start, *ends]).tolist())
+
+    def _request(self, steps: EncodedSteps, wanted: range) -> Request:
+        """Requests the reward head's output at the end of each of the `wanted` steps.
 
         The whole sequence stays in the prefix cache, since a beam search may append more steps.
         """
-        ids = steps.chain.ids
-        positions = steps.chain.positions
-        return [Request(ids, Readout.HEAD, positions, len(ids), model=self._model.number, grows_from=len(ids))]
+        end = _end_of(steps, wanted.stop)
+        return Request(
+            steps.chain.ids[:end],
+            Readout.HEAD,
+            steps.chain.positions[wanted.start : wanted.stop],
+            prompt_length=end,
+            model=self._model.number,
+            grows_from=end,
+            counted=_end_of(steps, wanted.start),
+        )
+
+
+def _end_of(steps: EncodedSteps, count: int) -> int:
+    """Returns the number of tokens that are read to score a chain's first `count` steps."""
+    positions = steps.chain.positions
+    if count == len(positions):
+        return len(steps.chain.ids)
+    return int(positions[count - 1]) + 1 if count else 0
 
 
 def _describe(encoded: EncodedSteps, values: Floats) -> Details:

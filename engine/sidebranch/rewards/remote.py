@@ -284,6 +284,7 @@ class RemoteReward(Evaluator):
                 ],
                 "columns": columns,
                 "explain": call.explain,
+                "top": call.top,
                 "rows": vars(RowsRequest.of(piece, self.floor.chosen(call.floor), repeats, cuts)),
             }
             body = json.dumps(request, default=as_json, separators=(",", ":")).encode()

@@ -5,9 +5,9 @@ A part has a weight, and may have bounds that clip its score. It may also have a
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -17,23 +17,18 @@ from numpy.typing import NDArray
 from sidebranch.config.keys import RecipeKeys
 from sidebranch.config.options import Scope, options_in
 from sidebranch.config.recipe import Recipe
-from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, NotFiniteError, ResponseError, RowError
-from sidebranch.planning.request import Floats
 from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.best import DROPPED, leaders, may_win
 from sidebranch.rewards.call import Call, OnError
-from sidebranch.rewards.floor import LARGEST, Interval
 from sidebranch.rewards.results import COUNT, UNSCORED, WARNED, Details, Notice, Result, Results
 from sidebranch.rewards.setup import Setup
+from sidebranch.rewards.terms import Gates, in_stages, read_term
 from sidebranch.rewards.traits import Traits
 from sidebranch.runtime.job import Job
 
 _SKIPPED = RowError("only_if spares it", Fault.GATE)
 _OVERFLOW = "its weighted sum overflows float32; use smaller weights"
-
-# The states of an `only_if` condition for one response. The score that it tests is above the threshold (open), is not
-# above it (closed), could not be computed because of the response (failed), or is absent for another reason (missing).
-_OPEN, _CLOSED, _FAILED, _MISSING = range(4)
 
 
 class SumReward(Evaluator):
@@ -124,20 +119,92 @@ class SumReward(Evaluator):
         results = dict[str, list[Result]]()
         values = dict[str, np.ndarray]()
         gates = Gates(len(chunk), self._terms)
-        for stage in self._stages:
-            opened = {name: gates.open_for(name, results, self._is_penalty(name, chunk)) for name in stage}
-            found = self._evaluate_parts({name: self._call_for(name, chunk, opened[name]) for name in stage}, job)
-            for name in stage:
-                results[name] = [found[name][row] for row in chunk.ids]
-                values[name] = self._terms[name].values(results[name], self._is_penalty(name, chunk))
+
+        def add(names: Sequence[str], is_wanted: NDArray[np.bool_]) -> None:
+            """Scores some rewards on the wanted responses, and fills in their results and weighted values."""
+            opened = {name: gates.open_for(name, results, self._is_penalty(name, chunk)) for name in names}
+            calls = {name: self._call_for(name, chunk, opened[name] & is_wanted) for name in names}
+            for name, found in self._evaluate_parts(calls, job).items():
+                own = [found[row] for row in chunk.ids]
+                weighted = self._terms[name].values(own, self._is_penalty(name, chunk))
                 if self._terms[name].weight:
                     # A reward that its `only_if` condition skipped adds 0. It stays NaN if the tested score is missing.
-                    values[name][~opened[name] & ~gates.is_missing(name)] = 0
+                    weighted[~opened[name] & ~gates.is_missing(name)] = 0
+                earlier = zip(is_wanted.tolist(), own, results.get(name, own), strict=True)
+                results[name] = [new if wanted else old for wanted, new, old in earlier]
+                values[name] = np.where(is_wanted, weighted, values.get(name, weighted))
+
+        deferred = self._deferred_parts(chunk)
+        is_alive = np.ones(len(chunk), np.bool_)
+        for stage in self._stages:
+            add([name for name in stage if name not in deferred], is_alive)
+        if deferred:
+            is_alive = self._search(chunk, deferred, values, add)
+            # The bounds of a response that has failed may have ruled out the true winners.
+            deciding = (result for name in results if name not in self._logged_only for result in results[name])
+            if not is_alive.all() and any(result.has_failed for result in deciding):
+                return self.evaluate_chunk(replace(chunk, top=None), job)
         table = np.stack([values[name] for name in self._parts], axis=1)  # [responses, rewards in the sum]
         scores = self._add_up(table).tolist()
         by_row = zip(*(results[name] for name in self._parts), strict=True)
         rows = zip(chunk.ids, scores, table.tolist(), by_row, strict=True)
-        return [self._result(chunk, row, score, parts, own) for row, score, parts, own in rows]
+        found = [self._result(chunk, row, score, parts, own) for row, score, parts, own in rows]
+        return [row if alive else DROPPED for row, alive in zip(found, is_alive.tolist(), strict=True)]
+
+    def _deferred_parts(self, call: Call) -> list[str]:
+        """Under `top`, returns the rewards that run only on responses that may still win, in the order to run them.
+
+        Those are the ones with a model that can add only so much, and that need not see a whole group.
+        """
+        deferred: list[str] = []
+        for stage in reversed(self._stages if call.top else []):
+            needed = {term.only_if for name, term in self._terms.items() if name not in deferred}
+            reach = {name: self._terms[name].reach(self._parts[name].limits) for name in stage}
+            for name in sorted(stage, key=lambda name: reach[name].high - reach[name].low):
+                part = self._parts[name]
+                sees_all = part.traits.takes_given or part.traits.needs_groups(call.explain)
+                if part.has_model and not sees_all and name not in needed and math.isfinite(reach[name].high):
+                    deferred.insert(0, name)
+        return deferred
+
+    def _search(
+        self,
+        call: Call,
+        deferred: Sequence[str],
+        values: Mapping[str, np.ndarray],
+        add: Callable[[Sequence[str], NDArray[np.bool_]], None],
+    ) -> NDArray[np.bool_]:
+        """Runs each deferred reward on the responses that may still win, and returns which those are at the end.
+
+        The leaders go first, since their scores may rule out the rest.
+        """
+        assert call.top is not None
+        ends = np.empty((2, len(call), len(self._parts)), np.float32)  # the least and the most that each reward adds
+        for column, name in enumerate(self._parts):
+            ends[:, :, column] = self._reach(name, call) if name in deferred else values[name]
+        contests = call.contests()
+        is_alive = np.ones(len(call), np.bool_)
+        for name in deferred:
+            is_scored = np.zeros(len(call), np.bool_)
+            for is_first in (True, False):
+                low, high = (np.nan_to_num(self._add_up(table), nan=-np.inf) for table in ends)
+                is_wanted = np.zeros(len(call), np.bool_)
+                for rows in contests:
+                    is_alive[rows] &= may_win(low[rows], high[rows], call.top)
+                    is_wanted[rows] = leaders(high[rows], is_alive[rows], call.top) if is_first else is_alive[rows]
+                if (is_wanted := is_wanted & ~is_scored).any():
+                    add([name], is_wanted)
+                    ends[:, is_wanted, list(self._parts).index(name)] = values[name][is_wanted]
+                    is_scored |= is_wanted
+        return is_alive
+
+    def _reach(self, name: str, call: Call) -> np.ndarray:
+        """Returns the least and the most that a reward may add to each response's score: [2, responses]."""
+        term = self._terms[name]
+        limits = [self._parts[name].limits_of(call, index) for index in range(len(call))]
+        reach = {each: term.reach(each) for each in set(limits)}
+        low, high = np.array([reach[each] for each in limits]).T
+        return np.stack([low.clip(max=0), high.clip(min=0)] if term.only_if else [low, high])
 
     def _is_penalty(self, name: str, call: Call) -> bool:
         weight = self._terms[name].weight
@@ -151,7 +218,7 @@ class SumReward(Evaluator):
         on_error = OnError.FLOOR_OR_NONE if call.on_error.is_training else call.on_error
         call = call.failing({call.ids[index]: _SKIPPED for index in np.flatnonzero(~is_open).tolist()})
         on_error = OnError.REPORT if name in self._logged_only else on_error
-        return replace(call, on_error=on_error, is_penalty=self._is_penalty(name, call))
+        return replace(call, on_error=on_error, is_penalty=self._is_penalty(name, call), top=None)
 
     def _evaluate_parts(self, calls: Mapping[str, Call], job: Job) -> dict[str, Results]:
         """Scores each summed reward's batch in `calls`. The chunks of rewards that have a model are interleaved.
@@ -247,100 +314,3 @@ def _gather_details(results: Mapping[str, Result]) -> Details:
         texts={f"{name}.{key}": text for name in details for key, text in details[name].texts.items()},
         token_ids={f"{name}.{key}": ids for name in details for key, ids in details[name].token_ids.items()},
     )
-
-
-@dataclass(frozen=True)
-class Term:
-    """How one reward counts in a weighted sum.
-
-    Its score is clipped to `bounds` and multiplied by `weight`. If `only_if` names another reward, this one counts only
-    where that reward's score is over `above`.
-    """
-
-    weight: float
-    bounds: Interval
-    only_if: str | None
-    above: float
-
-    def values(self, results: Sequence[Result], is_penalty: bool) -> Floats:
-        """Returns the reward's clipped and weighted score for each response.
-
-        A reward of weight 0 returns its raw score, which is logged but not added.
-        """
-        scores = np.array([result.score for result in results], np.float32)
-        if not self.weight:
-            return scores
-        if (bound := self.bounds.worst(is_penalty)) is not None:
-            # A failed response gets the worst end of the recipe's `bounds`, unless the reward has a fixed fallback
-            # score.
-            scores[[result.is_floor and result.limit is None for result in results]] = bound
-        with np.errstate(over="ignore"):
-            values: Floats = np.float32(self.weight) * scores.clip(*np.array(self.bounds, np.float32))
-        values[values == 0] = 0  # A negative weight times 0 would show as -0.
-        return values
-
-
-class Gates:
-    """Tracks, for each summed reward and each response, whether the reward's `only_if` condition is met.
-
-    Conditions may be chained: the reward that `only_if` names may have a condition of its own.
-    """
-
-    def __init__(self, rows: int, terms: Mapping[str, Term]) -> None:
-        self._terms = terms
-        self._states = {name: np.full(rows, _OPEN) for name in terms}
-
-    def open_for(self, name: str, results: Mapping[str, Sequence[Result]], is_penalty: bool) -> NDArray[np.bool_]:
-        """Returns a [responses] mask of where the reward `name` is to be computed, given its `only_if` condition.
-
-        If a response's own fault leaves the tested reward with no score, the reward `name` is skipped, unless it has a
-        negative weight. So failing the condition never helps a policy.
-        """
-        if (gate := self._terms[name].only_if) is not None:
-            scores = np.array([result.score for result in results[gate]], np.float32)
-            own = np.where(scores > np.float32(self._terms[name].above), _OPEN, _CLOSED)
-            own[np.isnan(scores)] = _MISSING
-            own[[bool(result.error and result.error.fault is Fault.RESPONSE) for result in results[gate]]] = _FAILED
-            earlier = self._states[gate]
-            self._states[name] = np.where((earlier == _OPEN) | ((earlier == _FAILED) & (own == _CLOSED)), own, earlier)
-        is_open: NDArray[np.bool_] = (self._states[name] == _OPEN) | ((self._states[name] == _FAILED) & is_penalty)
-        return is_open
-
-    def is_missing(self, name: str) -> NDArray[np.bool_]:
-        is_missing: NDArray[np.bool_] = self._states[name] == _MISSING
-        return is_missing
-
-
-def read_term(part: Recipe, traits: Mapping[str, Traits]) -> Term:
-    """Reads the `weight`, `bounds`, `only_if` and `above` of one reward in a sum.
-
-    `traits` has the properties of every reward in the sum, including its default threshold for `only_if`.
-    """
-    settings = part.settings
-    bounds = settings.get("bounds", list(Interval()))
-    only_if = settings.get("only_if")
-    above = settings.get("above")
-    are_numbers = len(bounds) == 2 and all(type(bound) in (int, float) for bound in bounds)
-    if not (are_numbers and bounds[0] <= bounds[1] and bounds[0] < LARGEST and bounds[1] > -LARGEST):
-        raise part.error(f"bounds must be [low, high], with low at most high, not {bounds!r:.80}")
-    if only_if is None and above is not None:
-        raise part.error("above is the threshold of a gate, so it needs only_if")
-    if only_if is not None:
-        if (only_if := find_key(only_if.strip(), list(traits))) is None:
-            raise part.error(f"only_if must name a part of its sum: {', '.join(traits)}; not {settings['only_if']!r}")
-        if above is None and (above := traits[only_if].threshold) is None:
-            raise part.error(f"the scores of {only_if} are always above 0, so give a threshold, as in above = 0.5")
-    low, high = (bound if abs(bound) < LARGEST else np.inf if bound > 0 else -np.inf for bound in bounds)
-    return Term(settings.get("weight", 1.0), Interval(low, high), only_if, above or 0.0)
-
-
-def in_stages(terms: Mapping[str, Term], recipe: Recipe) -> list[list[str]]:
-    """Orders a sum's rewards into stages: those with no `only_if`, then those whose `only_if` names one of these, and
-    so on.
-    """
-    stages = [[name for name, term in terms.items() if term.only_if is None]]
-    while later := [name for name, term in terms.items() if term.only_if in stages[-1]]:
-        stages.append(later)
-    if circle := [name for name in terms if not any(name in stage for stage in stages)]:
-        raise recipe.error(f"only_if goes in a circle, so these parts could never count: {', '.join(circle)}")
-    return stages

@@ -204,7 +204,7 @@ class Job:
             return submitted, submitted.copy()
         found = self._engine.readouts.look_up(requests, self._cached_models)
         spared = (request for request, answer in zip(requests, found, strict=True) if not answer.request)
-        self._state.count(input_tokens=sum(len(request.tokens) for request in spared))
+        self._state.count(input_tokens=sum(request.input_tokens for request in spared))
         in_order = iter(found)
         answers = each(lambda group: list(islice(in_order, len(group))), groups)
         submitted = self.submit(each(lambda group: [item.request for item in group if item.request], answers), screen)

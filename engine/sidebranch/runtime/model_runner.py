@@ -168,6 +168,15 @@ class ModelRunner(ABC):
     def shares_prefixes(self) -> bool:
         return self.scheduler_type is not UnsharedScheduler
 
+    @property
+    def resumes_anywhere(self) -> bool:
+        """Whether a request can continue any cached prefix. Recurrent layers continue only from a saved state."""
+        return self.scheduler_type is Scheduler
+
+    def current_budget(self) -> Budget:
+        """Returns the budget, or a cautious guess at it while the runner's memory is released."""
+        return self.budget or self.choose_budget(1, free_bytes=None)
+
     def must_grow(self, slots: int) -> bool:
         return self.budget is not None and self.budget.cache_tokens < slots
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, ResponseError, RowError
-from sidebranch.rewards.call import Call, Cut, OnError, make_call
+from sidebranch.rewards.call import Call, Cut, OnError, make_call, with_top
 from sidebranch.rewards.floor import LARGEST
 from sidebranch.rewards.given import unpack
 from sidebranch.rewards.traits import RewardInfo
@@ -66,6 +66,10 @@ def score_call(body: messages.ScoreRequest, info: RewardInfo, limits: Limits) ->
         info.columns, prompts, responses, columns | shared, bool(body.explain), traits=info, on_error=rows.on_error
     )
     call = call.failing(errors | long_prompts)
+    if body.top is not None:
+        if body.turns or rows.cuts or rows.on_error.is_training:
+            raise InputError("top leaves responses without a score, so it cannot go with turns or allow_gaps")
+        call = with_top(call, body.top, "top")
     listed = [Cut(row, None if row in call.errors else turn) for row, turn in rows.cuts]
     if cuts := every_turn(call, info, with_whole=True) if body.turns else listed:
         check_count(len(cuts), limits.max_queue, "turns")
@@ -185,7 +189,9 @@ def rerank_call(body: messages.RerankRequest, info: RewardInfo) -> Call:
     else:
         prompt = _as_turn(body.query, "user", "query")
     documents = list_documents(body.documents)
-    return _ranking_call(body, info, [prompt] * len(documents), documents)
+    call = _ranking_call(body, info, [prompt] * len(documents), documents)
+    # A comparison is left whole, since its knockout would give the winner another score.
+    return with_top(call, body.top_n, "top_n") if body.top_n and not info.compares else call
 
 
 def list_documents(given: object) -> list[Chat]:

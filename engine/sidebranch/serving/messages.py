@@ -131,6 +131,7 @@ class ResponsesRequest(ChatRequest):
     )
     explain: bool | None = False
     turns: bool | None = Field(False, description="Also score each response as it is after each assistant turn.")
+    top: int | None = Field(None, description="Score only this many of each prompt's responses, the best.")
     allow_gaps: bool | None = Field(
         False, description="For a trainer: a row that cannot be scored gets the floor, or null if its data is at fault."
     )
@@ -150,7 +151,7 @@ class Explained(Explanation):
 
 
 class ScoreReply(BaseModel):
-    scores: list[float | None] = Field(description="One is null only with allow_gaps.")
+    scores: list[float | None] = Field(description="One is null only with allow_gaps or top.")
     turn_scores: list[list[float | None]] | None = Field(None, description="With turns: one for each assistant turn.")
     parts: dict[str, list[float | None]]
     explanations: list[Explained] | None = None
