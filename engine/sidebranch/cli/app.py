@@ -166,7 +166,7 @@ def _serve(
     no_api_key: Annotated[
         bool, Option("--no-api-key", help="Serve beyond loopback with no key, to anyone who can reach the port.")
     ] = False,
-    max_body: Annotated[int, Option(min=1024, help="Bytes in a request.")] = 16 << 20,
+    max_body: Annotated[int, Option(min=1024, help="Bytes in a request, and values in a teacher's reply.")] = 16 << 20,
     max_queue: Annotated[int, Option(min=1, help="Responses that may wait for their scores.")] = 8192,
     replicas: Annotated[int | None, Option(min=1, help="Run this many engines on Ray Serve.")] = None,
     ray_address: RayAddress = None,
