@@ -170,6 +170,18 @@ def test_a_weight_that_bfloat16_holds_takes_half_the_memory_and_gives_the_same_b
     assert results[0].equal(results[1]) or (ops.vectors.HAS_AMX and errors[0] <= errors[1])
 
 
+@pytest.mark.parametrize("soft_cap", [None, 30.0])
+def test_a_rows_log_probs_have_the_same_bits_in_any_batch_and_with_any_k(ops, soft_cap, draw):
+    """The batches are cut into different bands and strips."""
+    hidden, lm_head, order = draw.normal(500, 24), draw.normal(7000, 24).bfloat16(), draw.indices(list(range(500)))
+    whole = ops.top_log_probs(hidden, lm_head, order, order, 32, soft_cap, 0.7)
+    for first, count, k in ((499, 1, 32), (7, 50, 100), (190, 310, 0)):
+        some = slice(first, first + count)
+        values, *top = ops.top_log_probs(hidden[some], lm_head, order[:count], order[some], k, soft_cap, 0.7)
+        assert values.equal(whole[0][some])
+        assert all(part[:, :32].equal(full[some, :k]) for part, full in zip(top, whole[1:], strict=True))
+
+
 def test_activations_hold_over_the_whole_range_and_keep_nan(ops):
     x = torch.cat([torch.linspace(-120, 120, 9601), torch.tensor([-1e9, 1e9, torch.nan])])[:, None]
     one, gate_up = torch.ones(1, 1), torch.cat([x, torch.ones_like(x)], 1)

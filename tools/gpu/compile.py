@@ -28,7 +28,7 @@ from sidebranch.planning.budget import Budget
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # each chip's shared memory for one program
 MATMUL_KERNELS = {
     "_tree_attention",
-    "_tile_log_sum_exp",
+    "_tile_logits",
     "_attend_to_segments",
     "_lora_down",
     "_lora_up",
@@ -40,6 +40,8 @@ ALL_KERNELS = MATMUL_KERNELS | {
     "_gated_activation",
     "_reward_head",
     "_target_log_prob",
+    "_add_slab",
+    "_write_top",
     "_merge_parts",
     "_sample",
     "_mlp_head",
@@ -48,7 +50,7 @@ ALL_KERNELS = MATMUL_KERNELS | {
 }
 ENCODER_KERNELS = {"_packed_attention", "_add_layer_norm"}
 FLOAT8_KERNELS = {"_quantise", "_gated_activation_float8"}
-HOSTED_KERNELS = {"_tree_attention", "_attend_to_segments", "_merge_parts", "_tile_log_sum_exp", "_packed_attention"}
+HOSTED_KERNELS = {"_tree_attention", "_attend_to_segments", "_merge_parts", "_tile_logits", "_packed_attention"}
 EXPECTED_KERNELS = {
     HOSTED: HOSTED_KERNELS,
     WIDE_HEADS: HOSTED_KERNELS,

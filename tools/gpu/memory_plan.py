@@ -1,7 +1,8 @@
 """Plans one rank's memory for a whole model on meta tensors, and checks that the plan fits its card."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -74,13 +75,29 @@ def _skip_launch(*arguments: object, **options: object) -> None:
     return
 
 
+@contextmanager
+def _counting() -> Iterator[_Allocations]:
+    # A mock in place of the launch would record its arguments, and so keep every activation alive.
+    with _Allocations() as memory, patch.object(KernelInterface, "__getitem__", lambda *_: _skip_launch):
+        yield memory
+
+
+def peak_bytes(work: Callable[[], object], *inputs: torch.Tensor) -> int:
+    """Returns the most bytes of meta tensors that `work` holds at once, apart from its inputs."""
+    with _counting() as memory:
+        for tensor in inputs:
+            tensor.view(-1)  # A view would count as its storage's allocation, so each input is counted beforehand.
+        before = memory.live
+        work()
+    return memory.peak - before
+
+
 def plan_memory(variant: Variant) -> MemoryPlan:
     """Asks the engine's planner for a budget, and then counts what that budget really allocates.
 
     Raises `InputError` if the planner finds no room. Triton must have a driver, for the kernels to choose their tiles.
     """
-    # A mock in place of the launch would record its arguments, and so keep every activation alive.
-    with _Allocations() as memory, patch.object(KernelInterface, "__getitem__", lambda *_: _skip_launch):
+    with _counting() as memory:
         model = meta_decoder(variant, is_critic=True, layers=None)
         weights = memory.live
         if (free := CARD_BYTES - _DRIVER_BYTES - weights) <= 0:

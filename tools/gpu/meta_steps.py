@@ -27,7 +27,7 @@ from sidebranch.models.layers.module import WeightLoader
 from sidebranch.models.model import TreeDecoder
 from sidebranch.models.sharding import Shard, shard_decoder
 from sidebranch.planning.budget import Budget
-from sidebranch.planning.request import Generation, Ints, Readout, Request, Stopping, next_token_request
+from sidebranch.planning.request import Generation, Ints, Readout, Request, Stopping, TopLogProbs, next_token_request
 from sidebranch.planning.step import Phase
 from sidebranch.rows import all_good
 from sidebranch.runtime.decoder_runner import DecoderRunner
@@ -137,6 +137,9 @@ def run_batch(scorer: TreeDecoder, critic: TreeDecoder, batch: Batch, is_padded:
         yield _run(DecoderRunner(scorer, resources), budget, [reads])
     log_probs = [next_token_request(tokens, prompt, prompt) for tokens in sequences]
     yield _run(DecoderRunner(scorer, resources), budget, [log_probs])
+    # k and the temperature vary with the batch, so a kernel that is compiled for each value shows as a fault.
+    top = TopLogProbs(batch.responses, 1 / batch.responses)
+    yield _run(DecoderRunner(scorer, resources), budget, [[replace(request, readout=top) for request in log_probs]])
     for rule in _RULES:
         generations = [Generation(tokens, adapter=index % 3) for index, tokens in enumerate(sequences)]
         yield _run(DecoderRunner(critic, resources, Decoding(rule, STOPPING)), budget, [generations])

@@ -11,7 +11,7 @@ from sidebranch.models.encoder import Encoder
 from sidebranch.models.model import TreeDecoder
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Stopping
-from sidebranch_kernels import DECODE_PARTS, LayerKV
+from sidebranch_kernels import DECODE_PARTS, MAX_TOP_K, LayerKV
 from sidebranch_kernels.torch_ops.log_prob import VOCABULARY_TILE
 
 _SMALLEST_STEP = 8
@@ -29,6 +29,7 @@ _GPU_RETAINED_BYTES = 1 << 30  # A GPU's pool grows this far for old calls' prom
 _TOKENS_PER_STATE = 32
 # Enough recurrent states for the pending forks in a tree of about a thousand sequences, and for a few prompts.
 _USEFUL_STATES = 12
+TOP_K_ROW_BYTES = 48 * MAX_TOP_K  # the most that selecting a row's top k adds to `logit_row_bytes`, on any backend
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,10 @@ def choose_decoder_budget(
     if states:
         states = min(states, least_states + spare // 3 // state_bytes)
         limit -= (states + 1) * state_bytes
+    # Few jobs ask for the top k, so none is refused for want of the 96 KiB that it may add to the smallest step.
+    if decoder.lm_head is not None:
+        row_bytes += TOP_K_ROW_BYTES
+        limit += _SMALLEST_STEP * TOP_K_ROW_BYTES
     most = limit // (4 if stopping else 2) // row_bytes  # Decoding gains more from a larger cache.
     step = max(_SMALLEST_STEP, min(step, (limit - longest * slot_bytes) // row_bytes, most))
     cache = min(cache, (limit - step * row_bytes) // slot_bytes)
@@ -203,10 +208,19 @@ def _slot_bytes(decoder: TreeDecoder) -> int:
     return sum(2 * shape.kv_heads * shape.head_dim for shape in decoder.kv_shapes) * decoder.kv_dtype.itemsize
 
 
+def logit_row_bytes(vocabulary: int) -> int:
+    """Returns an upper bound on what `token_log_prob` allocates for a row, on any backend.
+
+    Its copies of the hidden state are left out, since they take the place of the layers' activations.
+    """
+    # The reference holds two tiles of logits, and its totals. Triton keeps a total for as few as 64 tokens.
+    return max(2 * 4 * min(vocabulary, VOCABULARY_TILE) + vocabulary // 64, 4 * vocabulary // 64)
+
+
 def _row_bytes(decoder: TreeDecoder, longest: int, graphs: bool) -> int:
     """Returns an upper bound on the peak bytes of activations and logits for one token of a step."""
     activations = decoder.row_width * decoder.dtype.itemsize
-    logits = 2 * 4 * min(decoder.vocabulary, VOCABULARY_TILE) if decoder.lm_head is not None else 0
+    logits = logit_row_bytes(decoder.vocabulary) if decoder.lm_head is not None else 0
     # CUDA graphs keep a second set of activations for small steps, and the reference kernel keeps attention masks.
     return activations + logits + (activations if graphs else longest * decoder.dtype.itemsize)
 

@@ -26,7 +26,7 @@ _FOR_DECODERS = ["add_rms_norm", "rope_kv_write", "tree_attention", "gated_activ
 _FOR_ENCODERS = ["add_layer_norm", "packed_attention", "pool_embedding"]
 _FOR_READOUTS = {
     Readout.HEAD: ["reward_head", "mlp_head"],
-    Readout.LOG_PROB: ["token_log_prob"],
+    Readout.LOG_PROB: ["token_log_prob", "top_log_probs"],
     Readout.NEXT_TOKEN: ["decode_attention", "add_lora", "sample"],
     Readout.EMBEDDING: ["pool_embedding"],
 }

@@ -2,10 +2,9 @@
 
 from ..torch_ops import add_layer_norm, combine_experts, group_by_expert, packed_tile_rows, segment_size, tile_rows
 from ..torch_ops.float8 import add_rms_norm_float8, quantise
-from ..torch_ops.log_prob import top_log_probs
 from .attention import packed_attention, tree_attention
 from .attention import tree_attention as decode_attention
-from .heads import head_linear, mlp_head, reward_head, token_log_prob
+from .heads import head_linear, mlp_head, reward_head, token_log_prob, top_log_probs
 from .lora import add_lora
 from .matmul import linear, linear_float8, linear_gated, linear_gelu, linear_into, pack_float8, pack_weight
 from .recurrent import gated_delta_rule, tree_convolution

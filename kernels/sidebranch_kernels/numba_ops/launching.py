@@ -21,7 +21,12 @@ from sidebranch_kernels.numba_ops import vectors as v
 from sidebranch_kernels.numba_ops.vectors import TARGET, Code, Pointer, Value, inline, jit, primitive
 from sidebranch_kernels.processor import find_openmp
 
-_ELEMENTS = {torch.float32: types.float32, torch.bfloat16: v.BFLOAT16, torch.int32: types.int32}
+_ELEMENTS = {
+    torch.float32: types.float32,
+    torch.bfloat16: v.BFLOAT16,
+    torch.int32: types.int32,
+    torch.int64: types.int64,
+}
 # A launch's frame is an array of 8-byte words: the number of threads, the arguments, and then the counters.
 _COUNTERS = 40
 _LINE = 8  # Each counter has its own cache line.

@@ -7,6 +7,7 @@ from sidebranch_kernels.torch_ops.matmul import linear
 
 VOCABULARY_TILE = 2048
 ROW_TILE = 1024
+_KEY_TILE = 512  # Keys take several times the memory of their logits, so fewer are made at once.
 
 
 def token_log_prob(
@@ -39,6 +40,12 @@ def target_logits(
     return _scale(torch.cat(logits), soft_cap, temperature)
 
 
+def best_of_keys(keys: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Returns the logits and the tokens in each row's k highest keys, best first. `_to_keys` gives their form."""
+    best = keys.topk(k).values
+    return _ordered((best >> 32).int()).view(torch.float32), ~best.int()
+
+
 def _sweep(
     hidden: Tensor, lm_head: Tensor, k: int, soft_cap: float | None, temperature: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,12 +55,11 @@ def _sweep(
     for first in range(0, len(lm_head), VOCABULARY_TILE):
         logits = _scale(linear(hidden, lm_head[first : first + VOCABULARY_TILE].float()), soft_cap, temperature)
         totals.append(_log_sum_exp(logits))
-        if k:
-            best = torch.cat([best, _to_keys(logits, first)], 1)
+        for start in range(0, logits.shape[1] if k else 0, _KEY_TILE):
+            best = torch.cat([best, _to_keys(logits[:, start : start + _KEY_TILE], first + start)], 1)
             best = best.topk(min(k, best.shape[1]), sorted=False).values
-    best = best.sort(descending=True).values
     # Each row is contiguous, so that the order of its sum does not depend on the number of rows.
-    return torch.stack(totals, 1).logsumexp(1), _ordered((best >> 32).int()).view(torch.float32), ~best.int()
+    return torch.stack(totals, 1).logsumexp(1), *best_of_keys(best, k)
 
 
 def _scale(logits: Tensor, soft_cap: float | None, temperature: float) -> Tensor:

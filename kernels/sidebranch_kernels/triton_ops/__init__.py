@@ -1,6 +1,5 @@
 """The Triton kernels. Lengths are passed at run time, so a new batch shape triggers no recompilation."""
 
-from sidebranch_kernels.torch_ops import top_log_probs
 from sidebranch_kernels.triton_ops.activation import gated_activation
 from sidebranch_kernels.triton_ops.attention import tile_rows, tree_attention
 from sidebranch_kernels.triton_ops.convolution import tree_convolution
@@ -10,7 +9,7 @@ from sidebranch_kernels.triton_ops.experts import combine_experts, group_by_expe
 from sidebranch_kernels.triton_ops.float8 import gated_activation_float8, linear_float8, pack_float8, quantise
 from sidebranch_kernels.triton_ops.head import reward_head
 from sidebranch_kernels.triton_ops.layer_norm import add_layer_norm
-from sidebranch_kernels.triton_ops.log_prob import token_log_prob
+from sidebranch_kernels.triton_ops.log_prob import token_log_prob, top_log_probs
 from sidebranch_kernels.triton_ops.lora import add_lora
 from sidebranch_kernels.triton_ops.matmul import (
     head_linear,
