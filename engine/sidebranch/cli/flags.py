@@ -103,6 +103,11 @@ def command(
     return register
 
 
+def refuse_unused(flags: dict[str, Any], mode: str) -> None:
+    if unused := [name for name, value in flags.items() if value is not None]:
+        raise InputError(f"--{unused[0].replace('_', '-')} has no effect with {mode}")
+
+
 def _only_model(models: list[str] | None) -> str | None:
     if models and len(models) > 1:
         raise InputError(f"--model is given {len(models)} times; give one, or join several in a recipe of the kind sum")

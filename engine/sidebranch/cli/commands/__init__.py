@@ -1,0 +1,1 @@
+"""Each command's flags. The work is imported only when a command runs, so that `--help` is quick."""
