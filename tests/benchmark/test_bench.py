@@ -5,6 +5,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from sidebranch import Reward
 from sidebranch.benchmark import ceilings, machine, shapes
 from sidebranch.benchmark import run as bench_run
 from sidebranch.benchmark.workloads import PATTERNS, exactly
@@ -45,7 +46,7 @@ def short_texts(monkeypatch):
         settings = PATTERNS[name].settings | exactly(2)
         shortened = replace(PATTERNS[name], prompt_tokens=(9, 9), response_tokens=(9, 9), settings=settings)
         monkeypatch.setitem(PATTERNS, name, shortened)
-    for name in ("judge", "compare"):
+    for name in ("judge", "compare", "teacher"):
         monkeypatch.setitem(PATTERNS, name, replace(PATTERNS[name], prompt_tokens=(9, 9), response_tokens=(9, 9)))
 
 
@@ -79,6 +80,56 @@ def test_a_users_file_on_a_dpo_pair_with_a_plot_and_a_trace(bench, checkpoint, t
     assert "sharing ceiling" in (tmp_path / "plot.svg").read_text()
     names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
     assert {f"sidebranch: {name}" for name in ("render", "tokenise", "build tree", "score step")} <= names
+
+
+@pytest.fixture
+def dpo_recipe(checkpoint, tmp_path):
+    models = {"model": checkpoint(head=False), "reference": checkpoint(head=False, seed=1)}
+    return tiny.write_recipe(tmp_path / "dpo.toml", kind="implicit", **models)
+
+
+def test_a_teacher_computes_each_prompt_once_and_is_traced(bench, tmp_path):
+    result = bench("decoder", "--workload", "teacher", "--prompts", 2, "--no-peer", "--trace", tmp_path / "trace.json")
+    figures = result.run["workloads"]["teacher"]
+    assert figures["job"] == "2 x (1024 + 8 x 128) words, top 32"
+    assert figures["input_tokens"] == pytest.approx(2 * 8 * (1024 + 128), rel=0.01)
+    assert figures["computed_tokens"] == pytest.approx(2 * (1024 + 8 * 128), rel=0.01)
+    assert result.run["format_version"] == 1
+    names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert "sidebranch: score step" in names
+    assert "tokenise" not in str(names)
+
+
+def test_a_teacher_is_a_plain_language_model_or_has_its_recipes_reference(bench, checkpoint, dpo_recipe, short_texts):
+    plain, pair = (
+        bench(model, "--workload", "teacher", "--force").run["workloads"]["teacher"]
+        for model in (checkpoint(head=False), dpo_recipe)
+    )
+    assert pair["input_tokens"] == 2 * plain["input_tokens"]
+    for figures in (plain, pair):
+        assert figures["peer"]["difference"] < 1e-4
+        assert figures["peer"]["ratio"] > 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "wrong"),
+    [
+        *(("float32", field) for field in ("values", "top_ids", "top_values", "reference_values")),
+        ("bfloat16", "top_ids"),
+        ("bfloat16", None),
+    ],
+)
+def test_a_teacher_gets_a_ratio_only_if_every_array_is_right(dtype, wrong, bench, dpo_recipe, short_texts, monkeypatch):
+    log_probs = Reward.log_probs
+
+    def reverse_one_array(*call, **options):
+        *others, last = log_probs(*call, **options)
+        return [*others, replace(last, **{wrong: getattr(last, wrong)[::-1].copy()})]
+
+    if wrong:
+        monkeypatch.setattr(Reward, "log_probs", reverse_one_array)
+    result = bench(dpo_recipe, "--workload", "teacher", "--dtype", dtype, status=1 if wrong else 0)
+    assert ("ratio" in result.run["workloads"]["teacher"]["peer"]) == (not wrong)
 
 
 def test_wrong_scores_get_no_ratio(bench, cpu_ops, monkeypatch):
@@ -146,6 +197,7 @@ def test_wrong_requests_are_named(bench, critique, tmp_path):
         ("decoder", ["--file", file], "in.csv, record 2"),
         ("decoder", ["--file", file, "--trace", file], "would overwrite the input"),
         (critique(), ["--workload", "structural"], "is a critique reward"),
+        (critique(), ["--workload", "teacher"], "needs a plain model or the kind implicit"),
         (tiny.write_recipe(tmp_path / "rule.toml", kind="reasoning"), [], "nothing to measure"),
     ]:
         assert cause in bench(model, *flags, status=2).stderr

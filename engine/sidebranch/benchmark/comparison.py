@@ -21,11 +21,12 @@ from sidebranch.benchmark.baselines.scoring import Scores, float32_device
 from sidebranch.benchmark.timing import timed
 from sidebranch.benchmark.tolerances import FLOAT32_TOLERANCE, Agreement, within, within_baseline_error
 from sidebranch.benchmark.workloads import Workload
+from sidebranch.rewards.log_probs import LogProbs
 from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.setup import Setup
 
 Run = Callable[[], Any]  # runs one job, and returns its scores
-ExplainedJob = tuple[Workload, Sequence[Explanation]]
+ExplainedJob = tuple[Workload, Sequence[Explanation] | Sequence[LogProbs]]
 
 
 @dataclass(frozen=True)

@@ -21,26 +21,32 @@ from transformers.utils.logging import disable_progress_bar
 
 from sidebranch.api.records import as_one_call
 from sidebranch.benchmark.baselines.choosing import choose_baseline
+from sidebranch.benchmark.baselines.teaching import as_scores
 from sidebranch.benchmark.ceilings import Work, measure_ceilings, work_done
-from sidebranch.benchmark.comparison import Rounds, compare, compare_with_transformers, score_with_our_rounding
+from sidebranch.benchmark.comparison import (
+    ExplainedJob,
+    Rounds,
+    compare,
+    compare_with_transformers,
+    score_with_our_rounding,
+)
 from sidebranch.benchmark.figures import FORMAT_VERSION
 from sidebranch.benchmark.machine import describe_machine, find_gpu, watching
 from sidebranch.benchmark.shapes import SHAPES, save_shape, template_texts
 from sidebranch.benchmark.subject import Subject, default_workloads, detect_kind, open_subject
-from sidebranch.benchmark.timing import score_cold, seconds
+from sidebranch.benchmark.timing import log_probs_cold, run_cold, seconds
 from sidebranch.benchmark.tolerances import ENOUGH_SCORES, FLOAT32_TOLERANCE
-from sidebranch.benchmark.workloads import PATTERNS, Pattern, Workload
+from sidebranch.benchmark.workloads import PATTERNS, Pattern, TeacherWorkload, Workload
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader
 from sidebranch.data.tasks import Task
 from sidebranch.errors import InputError, ResponseError
-from sidebranch.rewards.results import Explanation
 from sidebranch.runtime.placement import choose_placement
 from sidebranch.runtime.stats import since
 from sidebranch.text.chats import well_formed
 from sidebranch.tracing import marking_with
 
-JUDGING = ("judge", "compare")  # the workloads whose model has no reward head
+JUDGING = ("judge", "compare", "teacher")  # the workloads whose model has no reward head
 _FILE = "file"  # the name of the workload that holds the user's records
 _LEAST_GPU_SECONDS = 2  # NVML updates its counters slowly.
 _CALLS_FOR_PERCENTILE = {50: 1, 90: 10, 99: 100}
@@ -109,8 +115,12 @@ class BenchRun:
         if name == _FILE:
             description = f"{len(self.tasks):,} records of {Path(str(self.file)).name}"
             return Workload(description, *as_one_call(self.tasks, columns))
-        prompts = self.prompts or PATTERNS[name].default_prompts(subject.setup.placement.device.type)
-        return PATTERNS[name].make(prompts, columns, subject.max_words)
+        pattern = PATTERNS[name]
+        prompts = self.prompts or pattern.default_prompts(subject.setup.placement.device.type)
+        job = pattern.make(prompts, columns, subject.max_words)
+        if pattern.top_k is None:
+            return job
+        return TeacherWorkload.of(job, subject.setup.checkpoint.tokenizer, pattern.top_k)
 
 
 def _settings(subject: Subject) -> dict[str, Any]:
@@ -148,11 +158,11 @@ def opened_model(
 def measure_alone(subject: Subject, job: Workload, rounds: int, ceilings: Work) -> dict[str, Any]:
     """Returns a workload's figures in the bench JSON.
 
-    Every run goes from text to scores, with cold caches. One untimed run first compiles and allocates.
+    Every run is a whole call, with cold caches. One untimed run first compiles and allocates.
     """
     reward = subject.reward
     device = subject.setup.placement.device
-    run = partial(score_cold, reward, job)
+    run = partial(run_cold, reward, job)
     earlier_stats = reward.stats
     before = work_done(reward)
     run()
@@ -186,7 +196,7 @@ def _latency(subject: Subject, job: Workload, times: list[float]) -> dict[str, f
         deadline = time.perf_counter() + sum(times)
         times = []
         for part in cycle(parts):
-            times.append(seconds(partial(score_cold, subject.reward, part)))
+            times.append(seconds(partial(run_cold, subject.reward, part)))
             if len(times) == _MOST_CALLS or time.perf_counter() > deadline:
                 break
     known = [rank for rank, calls in _CALLS_FOR_PERCENTILE.items() if len(times) >= calls]
@@ -199,7 +209,7 @@ def make_trace(subject: Subject, job: Workload) -> bytes:
     if subject.setup.placement.device.type == "cuda":
         activities.append(ProfilerActivity.CUDA)
     with profile(activities=activities) as trace, marking_with(record_function):
-        score_cold(subject.reward, job)
+        run_cold(subject.reward, job)
     with TemporaryDirectory() as folder:
         trace.export_chrome_trace(str(path := Path(folder, "trace.json")))
         # The profiler raises nothing when its disk is full.
@@ -213,10 +223,8 @@ def _measure_against_baseline(subject: Subject, job: Workload, rounds: int) -> d
     if not (load_baseline := choose_baseline(subject, job)):
         return None
     reward = subject.reward
-    parts = [job] if subject.setup.placement.dtype == torch.float32 else _with_enough_scores(subject, job)
-    jobs = [(part, reward.explain(part.prompts, part.responses, columns=part.columns)) for part in parts]
-    explained = [explanation for _, explanations in jobs for explanation in explanations]
-    ours = Rounds([[explanation.score for explanation in explained]])
+    jobs, scores, parts = _results_to_check(subject, job)
+    ours = Rounds([scores])
     reward.release()  # The baseline needs the memory.
 
     trial, baseline = compare_with_transformers(ours, load_baseline, subject.setup, jobs, rounds=1, warm_up=True)
@@ -224,15 +232,27 @@ def _measure_against_baseline(subject: Subject, job: Workload, rounds: int) -> d
     if trial.exact is not None:  # The exact scores cover every job, but the strategies ran only the first.
         unbatched = score_with_our_rounding(baseline, subject.setup, jobs)
         trial = replace(trial, baselines={"unbatched": Rounds([unbatched])})
-    agreement = trial.agreement(_float32_tolerance(explained))
+    agreement = trial.agreement(_float32_tolerance([*scores, *parts]))
     figures = {"way": fastest, "difference": agreement.difference, "allowed_difference": agreement.allowed}
     if not agreement.holds:
         return figures
 
     strategies = baseline.strategies(*jobs[0])
-    run = partial(score_cold, reward, job)
+    run = partial(run_cold, reward, job)
     run()  # Allocate again what `release` freed.
     return figures | asdict(compare(run, {fastest: strategies[fastest]}, rounds).speed_up())
+
+
+def _results_to_check(subject: Subject, job: Workload) -> tuple[Sequence[ExplainedJob], list[float], list[float]]:
+    """Returns the jobs to check with our results, all their scores, and all the parts of those scores."""
+    reward = subject.reward
+    if isinstance(job, TeacherWorkload):
+        results = log_probs_cold(reward, job)
+        return [(job, results)], as_scores(results).tolist(), []
+    checked = [job] if subject.setup.placement.dtype == torch.float32 else _with_enough_scores(subject, job)
+    jobs = [(each, reward.explain(each.prompts, each.responses, columns=each.columns)) for each in checked]
+    explained = [explanation for _, explanations in jobs for explanation in explanations]
+    return jobs, [each.score for each in explained], [part for each in explained for part in each.parts.values()]
 
 
 def _with_enough_scores(subject: Subject, job: Workload) -> list[Workload]:
@@ -242,7 +262,7 @@ def _with_enough_scores(subject: Subject, job: Workload) -> list[Workload]:
     return [job, Pattern("scalar", (20, 20), missing, (20, 60), (1, 1)).make(1, list(job.columns), subject.max_words)]
 
 
-def _float32_tolerance(explained: Sequence[Explanation]) -> float:
+def _float32_tolerance(scores_and_parts: Sequence[float]) -> float:
     """Scales the tolerance by the largest score or part, since a DPO score has its two large parts' rounding errors."""
-    sizes = np.abs([value for explanation in explained for value in (explanation.score, *explanation.parts.values())])
+    sizes = np.abs(scores_and_parts)
     return FLOAT32_TOLERANCE * float(sizes[np.isfinite(sizes)].max(initial=1))

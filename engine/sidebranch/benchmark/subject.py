@@ -54,7 +54,10 @@ def open_subject(options: dict[str, Any], pattern: Pattern | None) -> Subject:
     recipe, setup = set_up(named, given)
     kind = pattern.kind if pattern and pattern.kind != "scalar" else detect_kind(options)
     if recipe.kind not in (None, "scalar", kind):
-        raise recipe.error(f"is a {recipe.kind} reward, but the {kind} workload needs a plain model or a {kind} one")
+        raise recipe.error(f"is a {recipe.kind} reward, but this workload needs a plain model or the kind {kind}")
+    if kind == "implicit" and setup.options.reference is None and recipe.kind != kind:  # A teacher needs no reference.
+        named = replace(named, kind=kind, options={**named.options, "reference": "none"})
+        recipe, setup = set_up(named, given)
     if has_workload_settings := kind in PATTERNS and recipe.kind != kind:
         generator = {"generator": recipe.model, "generator_revision": setup.options.revision}
         named = replace(

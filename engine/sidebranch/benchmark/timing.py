@@ -7,8 +7,9 @@ from typing import TypeVar
 import torch
 
 from sidebranch.api.reward import Reward
-from sidebranch.benchmark.workloads import Workload
+from sidebranch.benchmark.workloads import TeacherWorkload, Workload
 from sidebranch.planning.request import Floats
+from sidebranch.rewards.log_probs import LogProbs
 
 _Result = TypeVar("_Result")
 
@@ -50,3 +51,14 @@ def score_cold(reward: Reward, job: Workload) -> Floats:
     """Scores the job with empty caches."""
     reward.clear_cache()
     return reward.score(job.prompts, job.responses, columns=job.columns)
+
+
+def log_probs_cold(reward: Reward, job: TeacherWorkload) -> list[LogProbs]:
+    """Reads the job's log-probabilities with empty caches."""
+    reward.clear_cache()
+    return reward.log_probs(job.prompts, job.responses, top_k=job.top_k)
+
+
+def run_cold(reward: Reward, job: Workload) -> Floats | list[LogProbs]:
+    """Makes the call that the job is for, with empty caches."""
+    return log_probs_cold(reward, job) if isinstance(job, TeacherWorkload) else score_cold(reward, job)

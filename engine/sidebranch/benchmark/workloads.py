@@ -44,6 +44,22 @@ class Workload:
         return parts
 
 
+@dataclass(frozen=True)
+class TeacherWorkload(Workload):
+    """The arguments of one call of `log_probs`. The prompts and the responses are lists of token ids."""
+
+    prompts: Sequence[Any]
+    responses: Sequence[Any]
+    top_k: int = 0
+
+    @classmethod
+    def of(cls, job: Workload, tokenizer: Any, top_k: int) -> "TeacherWorkload":
+        """Tokenises a job of plain texts, with no chat template."""
+        prompts = tokenizer(list(job.prompts))["input_ids"]
+        responses = tokenizer(list(job.responses), add_special_tokens=False)["input_ids"]
+        return cls(f"{job.description}, top {top_k}", prompts, responses, top_k=top_k)
+
+
 class RandomText:
     """Draws texts of common words, the same in every process."""
 
@@ -68,6 +84,7 @@ class Pattern:
     response_tokens: tuple[int, int]
     prompts: tuple[int, int]  # the default number on a CPU, and on a GPU
     settings: dict[str, Any] = field(default_factory=dict)  # the keys of that reward's recipe
+    top_k: int | None = None  # If set, the workload calls `log_probs` in place of `score`.
 
     def default_prompts(self, device_type: str) -> int:
         return self.prompts[device_type == "cuda"]
@@ -117,4 +134,5 @@ PATTERNS = {
     "judge": Pattern("judge", (500, 500), 8, (500, 500), (1, 8), rubric(12, 16) | _ANY_VERDICT),
     "compare": Pattern("compare", (200, 200), 8, (200, 200), (1, 8), _ANY_VERDICT),
     "semantic": Pattern("semantic", (1, 1), 8, (50, 250), (16, 256)),
+    "teacher": Pattern("implicit", (1024, 1024), 8, (128, 128), (1, 32), top_k=32),
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -15,8 +15,9 @@ from sidebranch.benchmark.baselines.scoring import (
     Strategies,
     TransformersScorer,
 )
+from sidebranch.benchmark.baselines.teaching import TeachingBaseline
 from sidebranch.benchmark.subject import Subject
-from sidebranch.benchmark.workloads import Workload
+from sidebranch.benchmark.workloads import TeacherWorkload, Workload
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.checkpoints.merged import MergedCheckpoint, open_checkpoint
 from sidebranch.checkpoints.origins import is_from_openrlhf
@@ -33,12 +34,15 @@ _HYBRIDS_WITH_CLASSIFIERS = ("qwen3_5_text", "qwen3_next")
 
 
 class Baseline(Protocol):
-    """A reward on transformers. The methods take our explanations, which hold our token ids and generated texts."""
+    """A reward on transformers.
 
-    def score(self, job: Workload, explained: Sequence[Explanation]) -> Scores:
+    The methods take our explanations, which hold our token ids and generated texts, or a teacher's `LogProbs`.
+    """
+
+    def score(self, job: Workload, explained: Sequence[Any]) -> Scores:
         """Scores each response alone, with no padding."""
 
-    def strategies(self, job: Workload, explained: Sequence[Explanation]) -> Strategies:
+    def strategies(self, job: Workload, explained: Sequence[Any]) -> Strategies:
         """Returns the batching strategies to time, the simplest first. Each does all of the reward's work."""
 
 
@@ -49,6 +53,8 @@ def choose_baseline(subject: Subject, job: Workload) -> LoadBaseline | None:
     """Returns a loader of the baseline to time, or None if transformers would need custom code for this reward."""
     kind, recipe, setup = subject.kind, subject.recipe, subject.setup
     if has_scorer(kind, setup):
+        if isinstance(job, TeacherWorkload):
+            return partial(TeachingBaseline, baseline_checkpoints(setup))
         return partial(ScoringBaseline, kind, setup)
     if has_judge(kind, recipe, setup):
         # The judging baseline never generates, so its time is not comparable with that of a judge that does.

@@ -1,7 +1,7 @@
 """Loads checkpoints with plain transformers, and computes scalar and DPO rewards with them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -128,13 +128,16 @@ class TransformersScorer:
             ]
         )
 
+    @property
+    def batch_size(self) -> int:
+        return 32 if self.models[0].device.type == "cuda" else 8
+
     def strategies(self, encode: Callable[[], Sequence[Tokens]]) -> Strategies:
         """Returns the batching strategies. Each run tokenises again, since our own times include tokenising."""
-        batch_size = 32 if self.models[0].device.type == "cuda" else 8
         return {
             "one at a time": lambda: self.score(encode()),
-            "padded batches": lambda: self.score(encode(), batch_size),
-            "sorted batches": lambda: self.score(encode(), batch_size, sort=True),
+            "padded batches": lambda: self.score(encode(), self.batch_size),
+            "sorted batches": lambda: self.score(encode(), self.batch_size, sort=True),
         }
 
     @torch.inference_mode()
@@ -173,13 +176,16 @@ def _classify(model: Any, batch: Sequence[Tokens]) -> Tensor:
 
 
 def _sum_log_probs(model: Any, batch: Sequence[Tokens]) -> Tensor:
+    rows = response_rows(model, batch)
+    return torch.stack([log_probs.gather(1, targets).sum(dtype=torch.float64) for log_probs, targets in rows])
+
+
+def response_rows(model: Any, batch: Sequence[Tokens]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields each response's log-probabilities, [tokens, vocabulary], and its own ids, [tokens, 1]."""
     ids = _pad(batch, 0, model.device)
     skipped = min(tokens.response_start for tokens in batch) - 1
     logits = model(ids, use_cache=False, logits_to_keep=ids.shape[1] - skipped).logits
-    sums = []
     for row, tokens in enumerate(batch):
         start = tokens.response_start
         stop = len(tokens.ids)
-        log_probs = logits[row, start - 1 - skipped : stop - 1 - skipped].float().log_softmax(-1)
-        sums.append(log_probs.gather(1, ids[row, start:stop, None]).sum(dtype=torch.float64))
-    return torch.stack(sums)
+        yield logits[row, start - 1 - skipped : stop - 1 - skipped].float().log_softmax(-1), ids[row, start:stop, None]
