@@ -1,19 +1,12 @@
 """Times a job against vLLM, eager and compiled, on cold caches. Our times run from text, and vLLM's from token ids.
 
 One classifier serves vLLM for every job. Its head has the scalar head's row, the LM head's rows for a judge's choices,
-and the process head's rows. So vLLM generates nothing, and can use its prefix cache throughout. It runs in the
-environment that tools/install-vllm makes.
+and the process head's rows. So vLLM generates nothing, and can use its prefix cache throughout.
 """
 
-import json
-import os
-import signal
-import subprocess
-from contextlib import ExitStack, contextmanager
-from ctypes.util import find_library
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,63 +15,14 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 
 import sidebranch
 from bench.models import MODEL
+from bench.vllm_processes import engines_for_each_setting
 from sidebranch.benchmark.comparison import compare
 from sidebranch.benchmark.tolerances import within
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.rewards.judging.choices import YES_OR_NO
 from testing import tiny
 
-ROOT = Path(__file__).parents[1]
-MODES = ("eager", "compiled")
-_SETTINGS = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "HF_HUB_OFFLINE": "1",
-    "PYTHONDONTWRITEBYTECODE": "",
-}
 SCALAR, CHOICES, PROCESS = 0, slice(1, 5), slice(5, 7)  # the outputs of vLLM's head
-
-
-class Vllm:
-    """A classifier on vLLM. It is suspended between calls, since its idle threads spin and would slow the others."""
-
-    def __init__(self, folder, dtype, mode, block_size):
-        python = subprocess.check_output([ROOT / "tools/install-vllm"], text=True).strip()
-        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: torch.get_num_threads()]))
-        allocator = find_library("tcmalloc_minimal")
-        assert allocator, "vLLM is slower without tcmalloc; on Debian, install libtcmalloc-minimal4"
-        self._process = subprocess.Popen(
-            [python, "-P", ROOT / "bench/vllm_worker.py", folder, dtype, mode, str(block_size)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | _SETTINGS | {"VLLM_CPU_OMP_THREADS_BIND": cores, "LD_PRELOAD": allocator},
-            start_new_session=True,
-        )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.communicate()
-
-    def clear_cache(self):
-        assert self._ask(None), "vLLM kept its prefix cache"
-
-    def classify(self, sequences):
-        """Returns the head's outputs at each sequence's last token, as [sequences, outputs]."""
-        return np.array(self._ask(sequences))
-
-    def _ask(self, message):
-        os.killpg(self._process.pid, signal.SIGCONT)
-        print(json.dumps(message), file=self._process.stdin, flush=True)
-        reply = self._process.stdout.readline()
-        assert reply, "vLLM stopped; its log is in the captured output"
-        os.killpg(self._process.pid, signal.SIGSTOP)
-        return json.loads(reply)
 
 
 def save_models(folder, scalar_model):
@@ -98,13 +42,8 @@ def save_models(folder, scalar_model):
 
 @contextmanager
 def start_engines(models, dtype, config):
-    """Yields a warm vLLM engine for each mode and each block size, by name."""
-    with ExitStack() as stack:
-        started = {
-            f"vLLM {mode}, blocks of {size}": stack.enter_context(Vllm(models.joint, dtype, mode, size))
-            for size in config.getoption("--vllm-block-size") or [32]
-            for mode in MODES
-        }
+    """Yields a warm vLLM classifier for each setting, by name."""
+    with engines_for_each_setting(models.joint, dtype, "classify", config) as started:
         for engine in started.values():
             engine.classify([list(range(5, 300)), list(range(5, 400))])
         yield started

@@ -1,15 +1,14 @@
 """What input that is too long costs, on a 2-layer model with a max_length of 4,096, where the host's work shows."""
 
 import random
-import re
 import warnings
 from contextlib import suppress
-from pathlib import Path
 from statistics import median
 
 import pytest
 
 import sidebranch
+from bench.memory import peak_growth
 from performance.figures import Figure
 from sidebranch.benchmark.comparison import compare
 from testing import tiny
@@ -43,10 +42,6 @@ def report_cost(report, row, small, large, at_most):
     report.add("large_input", row, measured=Figure.speed_up(comparison, at_most=at_most), seconds=seconds)
 
 
-def megabytes(name):
-    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
-
-
 def test_a_prompt_that_is_truncated_costs_about_as_much_as_one_that_fits(folder, report):
     reward = sidebranch.load(folder, overflow="truncate")
     fitting, long = prompt_of(MAX_LENGTH * 3 // 4 - 32), prompt_of(12_000)
@@ -60,11 +55,12 @@ def test_a_huge_prompt_is_held_once(overflow, folder, report):
     reward, prompt = sidebranch.load(folder, overflow=overflow), prompt_of(1000)
     score(reward, prompt, RESPONSES)
     huge = prompt * (10**7 // len(prompt.encode()))
-    Path("/proc/self/clear_refs").write_text("5")  # Reset VmHWM, the peak.
-    before = megabytes("VmRSS")
-    with suppress(sidebranch.InputError if overflow == "error" else ()):
-        score(reward, huge, RESPONSES)
-    growth = megabytes("VmHWM") - before
+
+    def score_huge():
+        with suppress(sidebranch.InputError if overflow == "error" else ()):
+            score(reward, huge, RESPONSES)
+
+    _, growth = peak_growth(score_huge)
     report.add("large_input", f"memory_{overflow}", measured=Figure(round(growth), "MB", at_most=200))
 
 
