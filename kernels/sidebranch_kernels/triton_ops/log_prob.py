@@ -51,6 +51,8 @@ def _tile_logits(
     SLAB_COLUMNS: tl.constexpr,
     SOFT_CAP: tl.constexpr,
 ) -> None:
+    if slab is None:  # One launch covers the vocabulary, and constants spare some registers.
+        first_tile, tiles = 0, PARTS
     band, within = tl.program_id(0) // (BAND * tiles), tl.program_id(0) % (BAND * tiles)
     height = tl.minimum(tl.cdiv(reads, ROWS) - band * BAND, BAND)
     tile = first_tile + within // height
