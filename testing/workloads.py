@@ -51,6 +51,24 @@ def rm_bench_sample(path: Path, records: int) -> Workload:
     return Workload(f"{len(sample)} records of RM-Bench", prompts, responses)
 
 
+def hard_logits(vocabulary: int) -> Tensor:
+    """Returns rows that are hard for a running top k, [8, vocabulary]. float16 holds their whole numbers exactly."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.arange(vocabulary)
+    noise = torch.randint(-1000, 1000, (vocabulary,), generator=generator)
+    rows = {
+        "random": noise,
+        "all equal": 0 * ids,
+        "rising": ids * 2000 // vocabulary - 1000,
+        "falling": 1000 - ids * 2000 // vocabulary,
+        "three values": noise % 3,
+        "negative": noise - 1000,
+        "the best in one tile": torch.where(ids // 256 == vocabulary // 512, noise + 1000, -1),
+        "the best at the end": torch.where(ids >= vocabulary - 60, noise + 1000, noise // 2),
+    }
+    return torch.stack(list(rows.values())).double()
+
+
 class KernelWorkloads:
     """Launches of one kernel set. A rehearsal has tiny sizes, for Triton's interpreter."""
 
@@ -120,15 +138,14 @@ class KernelWorkloads:
         hidden = self.random(rows // 2, architecture.hidden)
         lm_head = self.random(architecture.vocabulary, architecture.hidden) / 32
         order = self.indices(len(hidden))
-        yield (
-            "token_log_prob",
-            2 * len(hidden) * lm_head.numel(),
-            partial(self.ops.token_log_prob, hidden, lm_head, order, order),
-        )
+        operations = 2 * len(hidden) * lm_head.numel()
+        yield "token_log_prob", operations, partial(self.ops.token_log_prob, hidden, lm_head, order, order)
+        yield "top_log_probs", operations, partial(self.ops.top_log_probs, hidden, lm_head, order, order, 100)
 
-    def log_prob_rate(self, architecture: DecoderArchitecture) -> float:
-        *_, (_, operations, work) = self.matmul_bound(architecture)
-        return operations / self.seconds(work)
+    def log_prob_rates(self, architecture: DecoderArchitecture) -> dict[str, float]:
+        """Returns the operations a second of each kernel on the LM head."""
+        workloads = self.matmul_bound(architecture)
+        return {name: operations / self.seconds(work) for name, operations, work in workloads if "log_prob" in name}
 
     def memory_bound(self, architecture: DecoderArchitecture) -> Iterator[KernelWorkload]:
         """Yields each memory-bound kernel, with the bytes that it must move."""

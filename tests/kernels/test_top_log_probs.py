@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sidebranch_kernels import MAX_TOP_K, numba_ops, processor, torch_ops
+from testing.workloads import hard_logits
 
 VOCABULARY = 8300  # This spans three of Triton's slabs, and ends inside a tile.
 
@@ -26,24 +27,6 @@ def top_log_probs(request, monkeypatch):
         return [each.cpu() for each in ops.top_log_probs(*(each.to(device) for each in inputs), *options)]
 
     return run
-
-
-def hard_logits(vocabulary):
-    """Returns [rows, vocabulary] whole numbers, which float16 holds exactly."""
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.arange(vocabulary)
-    noise = torch.randint(-1000, 1000, (vocabulary,), generator=generator)
-    rows = {
-        "random": noise,
-        "all equal": 0 * ids,
-        "rising": ids // 5 - 800,
-        "falling": 800 - ids // 5,
-        "three values": noise % 3,
-        "negative": noise - 1000,
-        "the best in one tile": torch.where(ids // 256 == vocabulary // 512, noise + 1000, -1),
-        "the best at the end": torch.where(ids >= vocabulary - 60, noise + 1000, noise // 2),
-    }
-    return torch.stack(list(rows.values())).double()
 
 
 @pytest.mark.parametrize(("vocabulary", "k"), [(VOCABULARY, 1), (VOCABULARY, 100), (VOCABULARY, MAX_TOP_K), (37, 37)])

@@ -62,6 +62,15 @@ def test_bfloat16_scores_that_are_a_tenth_off_fail(name, checks, rehearse, scale
     assert failed == ["bfloat16"] * checks
 
 
+def test_ties_that_go_to_the_higher_id_fail_the_selection_job(rehearse, monkeypatch):
+    def top_log_probs(hidden, lm_head, *others):
+        values, top_values, top_ids = torch_ops.top_log_probs(hidden, lm_head.flip(0), *others)
+        return values, top_values, len(lm_head) - 1 - top_ids
+
+    monkeypatch.setattr("gpu.teacher.triton_ops", SimpleNamespace(top_log_probs=top_log_probs))
+    assert [row.verdict for row in rehearse("teacher")] == ["ok", "FAIL"] * 3
+
+
 def test_a_wrong_candidate_fails_the_tuning_job(rehearse, monkeypatch):
     monkeypatch.setattr("sidebranch.benchmark.tuning._small_case_error", lambda *_: 0.5)
     assert {row.verdict for row in rehearse("tuning decode_attention")} == {"FAIL"}

@@ -56,7 +56,7 @@ def check_kernels(device: torch.device, shape: str, dtype_name: str) -> Iterator
     yield from _compare(shape, sizes, list(CASES), device, dtype)
     if shape == "ragged":
         capped = replace(sizes, window=None, soft_cap=2.0, sinks=True)
-        names = ["tree_attention", "decode_attention", "token_log_prob"]
+        names = ["tree_attention", "decode_attention", "token_log_prob", "top_log_probs"]
         yield from _compare("ragged with a soft cap and sinks", capped, names, device, dtype)
 
 

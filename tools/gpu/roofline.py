@@ -29,5 +29,5 @@ def measure_kernels(device: torch.device) -> Iterator[Row]:
             share, agreement = kernels.attention_against_sdpa(architecture.attention, length)
             yield Row.check(f"{name}, against float32 SDPA", agreement)
             yield Row.figure(name, share, "% of SDPA", 75)
-        share = 100 * kernels.log_prob_rate(architecture) / ceilings.operations
-        yield Row.figure(f"token_log_prob, {shape}", share, "% of matmul")
+        for name, rate in kernels.log_prob_rates(architecture).items():
+            yield Row.figure(f"{name}, {shape}", 100 * rate / ceilings.operations, "% of matmul")
