@@ -50,16 +50,17 @@ def _sweep(
     hidden: Tensor, lm_head: Tensor, k: int, soft_cap: float | None, temperature: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns each row's log-sum-exp, [rows], and its k highest logits and their tokens, both [rows, k]."""
-    totals = []
+    firsts = range(0, len(lm_head), VOCABULARY_TILE)
+    # A small tensor kept from each tile would split the freed memory, and malloc would take more for every tile.
+    totals = hidden.new_empty(len(hidden), len(firsts))
     best = hidden.new_empty(len(hidden), 0, dtype=torch.int64)
-    for first in range(0, len(lm_head), VOCABULARY_TILE):
+    for tile, first in enumerate(firsts):
         logits = _scale(linear(hidden, lm_head[first : first + VOCABULARY_TILE].float()), soft_cap, temperature)
-        totals.append(_log_sum_exp(logits))
+        totals[:, tile] = _log_sum_exp(logits)
         for start in range(0, logits.shape[1] if k else 0, _KEY_TILE):
             best = torch.cat([best, _to_keys(logits[:, start : start + _KEY_TILE], first + start)], 1)
             best = best.topk(min(k, best.shape[1]), sorted=False).values
-    # Each row is contiguous, so that the order of its sum does not depend on the number of rows.
-    return torch.stack(totals, 1).logsumexp(1), *best_of_keys(best, k)
+    return totals.logsumexp(1), *best_of_keys(best, k)
 
 
 def _scale(logits: Tensor, soft_cap: float | None, temperature: float) -> Tensor:
