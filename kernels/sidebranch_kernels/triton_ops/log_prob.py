@@ -197,5 +197,7 @@ def top_log_probs(
     )
     top_values, top_ids = partial.new_empty(reads, k), partial.new_empty(reads, k, dtype=torch.int32)
     if top:
-        _write_top[(reads,)](top.lists, top.lengths, partial, top_values, top_ids, k, CAPACITY, **part_sizes)
+        _write_top[(reads,)](
+            top.lists, top.lengths, partial, top_values, top_ids, k, CAPACITY, **part_sizes, **row_options(4 * CAPACITY)
+        )
     return values, top_values, top_ids
