@@ -240,7 +240,7 @@ def test_a_rewards_methods_have_their_documented_parameters():
 
     documented = dict(re.findall(r"(?m)^\| `(?:await )?(\w+)\((.*?)\)`", section("python.md", "A reward")))
     del documented["reward"]  # TRL's call
-    assert len(documented) == 8
+    assert len(documented) == 9
     for name, parameters in documented.items():
         _, *actual = inspect.signature(getattr(sidebranch.Reward, name)).parameters.values()
         assert parameters.replace("*, ", "") == ", ".join(map(spelled, actual))
@@ -477,6 +477,7 @@ def test_an_example_without_a_model_prints_what_the_page_shows(reader, page, hea
         ("python.md", None),
         ("serving.md", None),
         ("teacher.md", None),
+        ("best.md", None),
         *(("rewards.md", kind) for kind in ("Scalar", "Judge", "Compare", "Process", "Semantic")),
     ],
 )

@@ -46,7 +46,7 @@ from sidebranch.runtime.stats import since
 from sidebranch.text.chats import well_formed
 from sidebranch.tracing import marking_with
 
-JUDGING = ("judge", "compare", "teacher")  # the workloads whose model has no reward head
+HEADLESS = ("judge", "compare", "teacher")  # the workloads whose model has no reward head
 _FILE = "file"  # the name of the workload that holds the user's records
 _LEAST_GPU_SECONDS = 2  # NVML updates its counters slowly.
 _CALLS_FOR_PERCENTILE = {50: 1, 90: 10, 99: 100}
@@ -75,7 +75,7 @@ class BenchRun:
             names = [*self.workloads, _FILE] if self.tasks else self.workloads
             for name in names or default_workloads(detect_kind(opened(True)[0])):
                 say(f"Measuring {name}")
-                arguments, title = opened(name not in JUDGING)
+                arguments, title = opened(name not in HEADLESS)
                 subject = open_subject(arguments, PATTERNS.get(name))
                 check_mappings(self.reader, subject.reward.columns)
                 placement = subject.setup.placement

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sidebranch.benchmark.kernel_jobs import KernelJob, KernelJobs
-from sidebranch.benchmark.run import JUDGING, opened_model
+from sidebranch.benchmark.run import HEADLESS, opened_model
 from sidebranch.benchmark.subject import open_subject
 from sidebranch.benchmark.timing import kernel_seconds
 from sidebranch.benchmark.workloads import PATTERNS
@@ -105,7 +105,7 @@ def tune_model(options: dict[str, Any], workloads: Sequence[str], say: Callable[
         raise InputError(f"--tune has nowhere to keep its choices: {error}; set XDG_CACHE_HOME") from None
     targets: list[Target] = []
     for name in workloads or [""]:
-        with opened_model(options, (), has_head=name not in JUDGING) as (arguments, _):
+        with opened_model(options, (), has_head=name not in HEADLESS) as (arguments, _):
             targets += find_targets(open_subject(arguments, PATTERNS.get(name)).reward.engine.runners)
         gc.collect()  # Frees the weights, whose memory the kernels' inputs may need.
     if not targets:
