@@ -8,9 +8,10 @@ import torch
 
 import sidebranch
 from sidebranch import InputError
-from sidebranch.rewards.log_probs import LogProbCall
+from sidebranch.rewards.log_probs import MOST_TOP_K, LogProbCall
 from sidebranch.runtime import readouts
 from sidebranch.runtime.job import Job
+from sidebranch_kernels import MAX_TOP_K
 from testing import reference, tiny
 from testing.waiting import wait_until
 
@@ -126,6 +127,10 @@ def test_bad_input_is_refused_before_any_work(prompt, responses, options, messag
     with pytest.raises(InputError, match=message):
         teacher.log_probs(prompt, responses, **options)
     assert teacher.stats.computed_tokens == 0
+
+
+def test_the_limit_on_k_is_the_kernels():
+    assert MOST_TOP_K == MAX_TOP_K
 
 
 def test_a_top_k_over_the_vocabulary_is_refused(checkpoint):

@@ -10,7 +10,7 @@ import numpy as np
 from sidebranch.errors import InputError, blaming
 from sidebranch.planning.request import TOKEN_BITS, Floats, Ints
 
-MOST_TOP_K = 256
+MOST_TOP_K = 256  # The kernels' limit, which a server's client cannot import without torch.
 _TEMPERATURES = 1e-3, 1e3
 
 TokenIds = Sequence[int] | Ints
