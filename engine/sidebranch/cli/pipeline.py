@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import accumulate
 
 from sidebranch.api.records import Scored, Scorer
 from sidebranch.cli.groups import RewardGroups
@@ -77,10 +78,17 @@ class ScoringPipeline:
         self._noticed: set[str] = set()
         self._bar = progress_bar()
         self._bar_task = self._bar.add_task("scoring", total=total_bytes)
+        self._shard_starts: list[int] = []
+        self._shard = 0
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self._started
+
+    def count_shards(self, sizes: Sequence[int]) -> None:
+        """Moves the bar by whole shards, of these sizes on disk, since a compressed record's size there is unknown."""
+        self._shard_starts = list(accumulate(sizes, initial=0))
+        self._bar.update(self._bar_task, total=sum(sizes))
 
     def run(self, batches: Iterable[list[Task]], overlap: int = 0) -> None:
         """Scores and writes every batch. Without `skip_bad`, it stops at the first record that cannot be scored.
@@ -129,7 +137,8 @@ class ScoringPipeline:
 
     def _show_progress(self, bytes_done: float) -> None:
         description = f"scoring from record {self._records + 1:,}"
-        self._bar.update(self._bar_task, completed=self._bytes + bytes_done, description=description)
+        completed = self._shard_starts[self._shard] if self._shard_starts else self._bytes + bytes_done
+        self._bar.update(self._bar_task, completed=completed, description=description)
 
     def _write(self, results: Sequence[Scored]) -> None:
         self._output.write(results)
@@ -139,3 +148,4 @@ class ScoringPipeline:
             self._skipped += bool(result.task.error)
             self._draws += result.task.is_draw
             self._bytes += result.task.record.size
+            self._shard = result.task.record.shard

@@ -1,14 +1,12 @@
 """Implements `--resume`: saves scores as they are computed, so that an interrupted command can continue."""
 
-import hashlib
 import json
 import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import partial
-from itertools import chain, islice, takewhile
+from itertools import chain, islice, takewhile, zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,10 +15,11 @@ from sidebranch.cli.destinations import journal_path
 from sidebranch.cli.output import JsonOutput, Output, is_gzip, is_parquet, whole_file
 from sidebranch.cli.writing import OutputFile, WriteError, beside, copy_mode, has_content, is_ordinary, write_whole
 from sidebranch.config.fingerprint import has_older_form
-from sidebranch.data.files import Reader, files_of
+from sidebranch.data.files import Reader
 from sidebranch.data.json_values import encode_line
 from sidebranch.data.record import Record
-from sidebranch.data.tasks import ERROR_FIELD, REPLACED_FIELDS, OutputOptions, Task, bad_task, scores_in
+from sidebranch.data.shards import Shards
+from sidebranch.data.tasks import ERROR_FIELD, OutputOptions, Task, bad_task, scores_in, was_skipped
 from sidebranch.errors import InputError
 
 _FORMAT_VERSION = 1
@@ -41,14 +40,16 @@ _SAVED_IGNORED_FIELDS = {
 class SavedProgress(ABC):
     """A scoring job's saved progress: its finished results, and the input hash, flags and reward hash behind them."""
 
-    def __init__(self, output: Path, source: str, reader: Reader, options: OutputOptions) -> None:
+    def __init__(self, output: Path, shards: Shards, options: OutputOptions) -> None:
         self._output = output
-        self._source = source
-        self._reader = reader
-        files = files_of(source)
-        self._has_plain_input = source != "-" and all(map(os.path.isfile, files))
-        self._state: dict[str, Any] = {"format_version": _FORMAT_VERSION, "flags": _stored_flags(reader, options)}
-        self._state["input"] = " ".join(map(_digest, files)) if self._has_plain_input else None
+        self._shards = shards
+        self._options = options
+        self._has_plain_input = shards.are_ordinary
+        flags = _stored_flags(shards.reader, options)
+        self._state: dict[str, Any] = {"format_version": _FORMAT_VERSION, "flags": flags}
+        self._state["input"] = (
+            " ".join(shards.digests[file] for file in shards.files) if self._has_plain_input else None
+        )
         self._stored_state: dict[str, Any] = {}
         self._file: OutputFile | None = None
         self._files = ExitStack()
@@ -87,15 +88,23 @@ class SavedProgress(ABC):
 
     def _read_state(self, path: Path) -> None:
         try:
-            with path.open("rb") as file:
-                self._stored_state = dict(json.loads(file.readline()))
+            self._stored_state = _load_state(path)
         except (OSError, ValueError, TypeError):
             raise self.refusal(f"{path.name}, which says what made it, is missing or damaged") from None
         if self._stored_state.get("format_version") != _FORMAT_VERSION:
             raise self.refusal("a newer version of sidebranch made it")
         for key, cause in _MISMATCH_MESSAGES.items():
             if key in self._state and self._stored_state.get(key) != self._state[key]:
-                raise self.refusal(cause)
+                raise self.refusal(cause + (self._where_input_differs() if key == "input" else ""))
+
+    def _where_input_differs(self) -> str:
+        stored, digests = (str(state.get("input") or "").split() for state in (self._stored_state, self._state))
+        if not stored or not digests or len(stored) == len(digests) == 1:
+            return ""
+        files = zip_longest(self._shards.files, digests, stored)
+        file = next((file for file, new, old in files if new != old), None)
+        count = f" (it had {len(stored):,} files, and has {len(digests):,})" if len(stored) != len(digests) else ""
+        return (f" at {file}" if file else "") + count
 
     def _write_resume_file(self) -> None:
         if self._has_plain_input:
@@ -116,23 +125,25 @@ class AppendedOutput(SavedProgress):
         if not has_content(self._output):
             return
         self._read_state(_resume_path(self._output))
-        records = self._reader.read(self._source, keep_bad=True)
+        records = self._shards.read(keep_bad=True)
+        replaced = self._options.replaced_fields
         for line, end in self._read_lines():
             record = next(records, None)
-            if record is None or not line.startswith(_line_prefix(record)):
+            if record is None or not line.startswith(_line_prefix(record, replaced)):
                 raise self.refusal(f"its line {self.records + 1} is not that record's result")
             self.records += 1
-            self.bad += ERROR_FIELD.encode() in line and ERROR_FIELD in self._parse(line, self.records)
+            self.bad += ERROR_FIELD.encode() in line and was_skipped(self._parse(line, self.records), self._options)
             self._kept_bytes = end
         self._lines = enumerate(self._read_lines(), 1)
 
     def stored_result(self, task: Task) -> Scored:
         number, (line, _) = next(self._lines)
-        if ERROR_FIELD in (fields := self._parse(line, number)):
+        fields = self._parse(line, number)
+        if was_skipped(fields, self._options):
             return _skipped(task, str(fields[ERROR_FIELD]))
         if task.error:
             raise self.refusal(f"a finished record now fails: {task.error}")
-        if (scores := scores_in(fields, task)) is None:
+        if (scores := scores_in(fields, task, self._options)) is None:
             raise self.refusal(f"its line {number} is not that record's result")
         return Scored(task, scores, [])
 
@@ -176,8 +187,8 @@ class Journal(SavedProgress):
     that must be scored together is never saved in part.
     """
 
-    def __init__(self, output: Path, source: str, reader: Reader, options: OutputOptions) -> None:
-        super().__init__(output, source, reader, options)
+    def __init__(self, output: Path, shards: Shards, options: OutputOptions) -> None:
+        super().__init__(output, shards, options)
         self._path = journal_path(output)
         self._can_append = _can_append(output, options)
         self._state["arrangement"] = [options.group_by, options.as_pairs]
@@ -210,7 +221,7 @@ class Journal(SavedProgress):
         """Yields the output file's writer. The saved scores are deleted only after the output is complete."""
         with self._files:
             try:
-                with whole_file(self._output, options, partial(self._reader.schema, self._source)) as output:
+                with whole_file(self._output, options, self._shards.schema) as output:
                     yield output
                 if is_ordinary(self._output) and self._can_append:
                     self._write_resume_file()
@@ -250,7 +261,7 @@ class Journal(SavedProgress):
                 yield json.loads(line), end
 
 
-def saved_progress(output: Path, source: str, reader: Reader, options: OutputOptions, resume: bool) -> SavedProgress:
+def saved_progress(output: Path, shards: Shards, options: OutputOptions, resume: bool) -> SavedProgress:
     """Returns the object that saves a scoring job's progress for `--resume`.
 
     It appends to the output itself if the format allows that and no earlier results would be lost. Otherwise it saves
@@ -258,10 +269,44 @@ def saved_progress(output: Path, source: str, reader: Reader, options: OutputOpt
     """
     is_replaced = has_content(journal_path(output)) or (has_content(output) and not resume)
     kind = AppendedOutput if _can_append(output, options) and not is_replaced else Journal
-    saved = kind(output, source, reader, options)
+    saved = kind(output, shards, options)
     if resume:
         saved.find_finished()
     return saved
+
+
+def check_no_results(shards: Shards, output: Path | None, is_output_empty: bool) -> None:
+    """Raises if the output is a true shard of the input, or if one shard holds the results of scoring others.
+
+    An output that lay among the shards is safe to leave out only if it is empty, or was made from them.
+    """
+    if shards.held_output:
+        states = (_resume_path(output), journal_path(output)) if output else ()
+        if not shards.paths or not (is_output_empty or any(_was_made_from(shards, state) for state in states)):
+            raise InputError(
+                f"{output or 'standard output'}: the output would overwrite the input; choose another name, or if it "
+                "holds only earlier results, delete it"
+            )
+    for path in shards.paths if len(shards.paths) > 1 else ():
+        if os.path.isfile(path) and _was_made_from(shards, _resume_path(Path(path))):
+            raise InputError(
+                f"{path}: holds the results of scoring other files of this input, so their records would be scored "
+                "twice; move it away, or name the files to read"
+            )
+
+
+def _was_made_from(shards: Shards, state: Path) -> bool:
+    """Returns whether all the input of the job that saved `state` is among the shards."""
+    try:
+        digests = set(_load_state(state)["input"].split())
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        return False
+    return bool(digests) and digests <= set(shards.digests.values())
+
+
+def _load_state(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return dict(json.loads(file.readline()))
 
 
 def forget_job(output: Path) -> None:
@@ -309,15 +354,11 @@ def _compressed_lines(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
         yield from ((line, end) for line in bytes(text).splitlines())
 
 
-def _digest(path: str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _stored_flags(reader: Reader, options: OutputOptions) -> str:
     aliases = tuple((name, alias) for name, alias in reader.aliases if alias or name in _SAVED_IGNORED_FIELDS)
     switches = [name for name in ("vote", "turns") if getattr(options, name)]
     switches += [f"top {options.top}"] if options.top else []
+    switches += [f"score-field {options.score_field}"] if options.score_field else []
     return repr((options.rerank, options.explain, reader.format, aliases, *switches))
 
 
@@ -325,7 +366,7 @@ def _resume_path(output: Path) -> Path:
     return beside(output, "resume")
 
 
-def _line_prefix(record: Record) -> bytes:
+def _line_prefix(record: Record, replaced: Collection[str]) -> bytes:
     """Returns the start of a record's output line, before any scores. It matches a saved line to its record."""
-    kept = takewhile(lambda item: item[0] not in REPLACED_FIELDS, record.fields.items())
+    kept = takewhile(lambda item: item[0] not in replaced, record.fields.items())
     return encode_line(dict(kept))[:-2]

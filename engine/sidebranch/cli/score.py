@@ -1,9 +1,9 @@
-"""The `score` and `rerank` commands, which score a file's records and can resume an interrupted run."""
+"""The `score` and `rerank` commands, which score the records of some files and can resume an interrupted run."""
 
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -16,10 +16,11 @@ from sidebranch.cli.groups import Groups
 from sidebranch.cli.output import JsonOutput, Output, PairsOutput, VotingOutput
 from sidebranch.cli.pipeline import ScoringPipeline, checked, in_batches
 from sidebranch.cli.rescoring import Precision, ResumeCheck
-from sidebranch.cli.resume import Journal, SavedProgress, saved_progress
+from sidebranch.cli.resume import Journal, SavedProgress, check_no_results, saved_progress
 from sidebranch.cli.terminal import TableOutput
-from sidebranch.data.fields import check_mappings
+from sidebranch.data.fields import check_mappings, check_score_field
 from sidebranch.data.files import Reader
+from sidebranch.data.shards import Shards, find_shards
 from sidebranch.data.tasks import OutputOptions, Task, bad_task, parse_task
 from sidebranch.errors import InputError
 from sidebranch.rewards.maths.checker import Checker
@@ -30,7 +31,7 @@ _RANKED_ROWS = 256  # `rerank --group-by` writes its output in batches of this m
 
 @dataclass(frozen=True)
 class ScoreArguments:
-    file: str
+    files: Sequence[str]
     reader: Reader
     output: Path | None
     output_options: OutputOptions
@@ -41,23 +42,34 @@ class ScoreArguments:
 
 
 def run_score(args: ScoreArguments, options: dict[str, Any]) -> None:
-    """Runs the `score` or `rerank` command on a file. `options` are the keyword arguments of `sidebranch.load`."""
+    """Runs the `score` or `rerank` command. `options` are the keyword arguments of `sidebranch.load`."""
     path = None if str(args.output) == "-" else args.output
     _check_flags(args.output_options)
     if args.resume and path is None:
         raise InputError("--resume needs --output")
-    check_destinations([], [args.file], options, args.force or args.resume, records=path, can_resume=True)
-    saved = saved_progress(path, args.file, args.reader, args.output_options, args.resume) if path else None
-    job = _Job(args, options, saved)
+    check_score_field(args.output_options.score_field, args.reader)
+    shards = find_shards(args.files, args.reader, written := _status_of(path))
+    check_no_results(shards, path, is_output_empty=not (written and written.st_size))
+    check_destinations([], shards.paths, options, args.force or args.resume, records=path, can_resume=True)
+    shards.check_starts()
+    saved = saved_progress(path, shards, args.output_options, args.resume) if path else None
+    job = _Job(args, shards, options, saved)
     field = args.output_options.group_by
     print(job.score_in_order() if field is None else job.rank_groups(field), file=sys.stderr)
+
+
+def _status_of(output: Path | None) -> os.stat_result | None:
+    """Identifies the output if it exists. Standard output counts, since a shell may redirect it into a folder."""
+    with suppress(OSError):
+        return output.stat() if output else os.fstat(sys.stdout.fileno())
+    return None
 
 
 def _check_flags(options: OutputOptions) -> None:
     if options.group_by is not None and not options.rerank:
         raise InputError("--group-by ranks rows, so it goes with rerank, and not with score")
-    if options.turns and options.rerank:
-        raise InputError("--turns goes with score, and not with rerank")
+    if (options.turns or options.score_field is not None) and options.rerank:
+        raise InputError(f"{'--turns' if options.turns else '--score-field'} goes with score, and not with rerank")
     if (options.vote or options.as_pairs) and not options.rerank:
         raise InputError(f"{'--vote' if options.vote else '--as-pairs'} goes with rerank, and not with score")
     if options.top and not options.rerank:
@@ -75,8 +87,11 @@ def _check_flags(options: OutputOptions) -> None:
 class _Job:
     """One run of the `score` or `rerank` command. Its two public methods return the summary line to print."""
 
-    def __init__(self, args: ScoreArguments, options: dict[str, Any], saved: SavedProgress | None) -> None:
+    def __init__(
+        self, args: ScoreArguments, shards: Shards, options: dict[str, Any], saved: SavedProgress | None
+    ) -> None:
         self._args = args
+        self._shards = shards
         self._options = options
         self._saved = saved
         self._finished = saved.records if saved else 0
@@ -87,11 +102,11 @@ class _Job:
         # Parse the first record now, so that a file in the wrong format fails before the model loads.
         first = list(islice(tasks, 1))
         checker = Checker() if args.output_options.vote else None
-        is_sized = os.path.isfile(args.file) and args.reader.is_plain_text(args.file)
+        size = sum(self._shards.sizes()) if self._shards.are_plain_text else 0
         with ExitStack() as stack:
             scorer, output = self._start(stack)
             voted = VotingOutput(output, checker, scorer.info.scores_are_weights) if checker else output
-            summary = self._score(chain(first, tasks), os.path.getsize(args.file) if is_sized else None, scorer, voted)
+            summary = self._score(chain(first, tasks), size or None, scorer, voted)
         return summary + _describe_pairs(output)
 
     def rank_groups(self, field: str) -> str:
@@ -121,7 +136,7 @@ class _Job:
     def _read_tasks(self) -> Iterator[Task]:
         args = self._args
         options = self._args.output_options
-        for index, record in enumerate(args.reader.read(args.file, keep_bad=True)):
+        for index, record in enumerate(self._shards.read(keep_bad=True)):
             skip_bad = self._may_skip(index) if options.group_by is None else args.skip_bad
             task = parse_task(record, options, skip_bad, needs_prompt=options.as_pairs)
             role = None if task.error else task.response_fields[0].role
@@ -140,6 +155,7 @@ class _Job:
         scorer = stack.enter_context(self._args.workers.start(self._options))
         check_mappings(self._args.reader, scorer.info.columns)
         asked = self._args.output_options
+        check_score_field(asked.score_field, self._args.reader, scorer.info.columns)
         if asked.turns:
             check_scores_turns(scorer.info)
         options = OutputOptions(explain=asked.explain) if asked.as_pairs else asked
@@ -168,6 +184,8 @@ class _Job:
         if isinstance(saved, Journal):
             output = _JournalledOutput(saved, output)
         pipeline = ScoringPipeline(scorer, output, explain, size, args.skip_bad, args.output_options.turns)
+        if size is None and len(sizes := self._shards.sizes()) > 1:
+            pipeline.count_shards(sizes)
         pipeline.run(batches, overlap)
         return pipeline.summary(marks_skipped=not args.output_options.as_pairs)
 

@@ -13,6 +13,7 @@ from sidebranch.data.expressions import is_expression, names_in, search
 from sidebranch.data.files import Reader
 from sidebranch.data.record import Record, find_key
 from sidebranch.data.shapes import PAIRED_FIELDS, RESPONSE_FIELDS, SHAPES
+from sidebranch.data.tasks import RESERVED_FIELDS
 from sidebranch.data.turns import MEDIA_FIELDS, is_filled
 from sidebranch.errors import InputError
 from sidebranch.text.messages import function_of, shows_padding
@@ -53,6 +54,18 @@ def check_mappings(reader: Reader, columns: Sequence[str]) -> None:
             raise InputError(
                 f"--field {name}={name_in_file}: nothing reads {name!r}; write our name first, as in prompt=question"
             )
+
+
+def check_score_field(name: str | None, reader: Reader, columns: Sequence[str] = ()) -> None:
+    """Raises if `--score-field` names a field that is read, or that holds something other than scores."""
+    if name is None:
+        return
+    if not name.strip() or not name.isprintable():
+        raise InputError(f"--score-field needs a name, such as helpfulness, not {name!r}")
+    mapped = [alias for _, alias in reader.aliases if alias]
+    taken = {*reader.known, *mapped, *columns, *VARIABLE_COLUMNS, *MEDIA_FIELDS, "system"} - set(_SCORES)
+    if name.strip().lower() in map(str.lower, taken | RESERVED_FIELDS):
+        raise InputError(f"--score-field {name}: that field has another meaning in a record; choose another name")
 
 
 def _prepare(record: Record) -> Record:

@@ -5,7 +5,7 @@ import json
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from sidebranch.data.record import Aliases, Record
 from sidebranch.errors import InputError, check_choice
 
 _FORMATS = ["json", "jsonl", "csv", "tsv", "parquet"]
+_MOST_NAMES = 5
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Reader:
     aliases: Aliases = ()
     # A function applied to each record as it is read. The CLI uses it to evaluate `--field` and to parse CSV cells.
     prepare: Callable[[Record], Record] | None = None
-    # Functions that inspect a record and return a warning or None. Each warns at most once per file.
+    # Functions that inspect a record and return a warning or None. Each warns at most once per input.
     notices: Sequence[Callable[[Record], str | None]] = ()
 
     def __post_init__(self) -> None:
@@ -42,27 +43,43 @@ class Reader:
         An unreadable record raises an error. With `keep_bad`, it is yielded instead, with the reason in `record.fault`,
         provided that the parser can still find the next record.
         """
-        name = "standard input" if path == "-" else path
-        count = 0
+        return self.read_all([path], keep_bad)
+
+    def read_all(self, paths: Sequence[str], keep_bad: bool = False) -> Iterator[Record]:
+        """Yields the records of each path in turn, as `read` does. Some of the paths may hold none, but not all."""
         unused_notices = list(self.notices)
-        try:
-            for record in self._records(path, name):
-                record = replace(record, aliases=self.aliases) if self.aliases else record
-                record = self.prepare(record) if self.prepare and not record.fault else record
+        empty = []
+        for shard, path in enumerate(paths):
+            record = None
+            for record in self.read_one(path):
                 if record.fault and not keep_bad:
                     raise InputError(f"{record.place}: {record.fault}")
                 for find_notice in tuple(unused_notices):
                     if notice := find_notice(record):
                         warnings.warn(f"{record.place}: {notice}", stacklevel=1)
                         unused_notices.remove(find_notice)
+                yield replace(record, shard=shard) if shard else record
+            if record is None:
+                empty.append(_shown(path))
+        message = f"{list_names(empty)}: {'holds' if len(empty) == 1 else 'hold'} no records"
+        if len(empty) == len(paths):
+            raise InputError(message)
+        if empty:
+            warnings.warn(message, stacklevel=1)
+
+    def read_one(self, path: str) -> Generator[Record]:
+        """Yields a path's records, if it has any, including the unreadable ones. It gives no warnings."""
+        name = _shown(path)
+        count = 0
+        try:
+            for record in self._records(path, name):
+                record = replace(record, aliases=self.aliases) if self.aliases else record
                 count += 1
-                yield record
+                yield self.prepare(record) if self.prepare and not record.fault else record
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{name}, record {count + 1}: cannot be decompressed: {error}") from None
         except OSError as error:
             raise InputError(f"{name}: {error.strerror}") from None
-        if not count:
-            raise InputError(f"{name}: holds no records")
 
     def is_plain_text(self, path: str) -> bool:
         """Returns whether the file is uncompressed text, so that progress can be measured against its size."""
@@ -79,8 +96,9 @@ class Reader:
         schemas = []
         for path in paths:
             if path != "-" and os.path.isdir(path):
-                with pa.OSFile(files_of(path)[0]) as shard:
-                    schemas.append(pa.ipc.open_stream(shard).schema)
+                for file in files_of(path)[:1]:
+                    with pa.OSFile(file) as shard:
+                        schemas.append(pa.ipc.open_stream(shard).schema)
             elif self._ending(path).removesuffix(".gz").endswith(".parquet"):
                 with self._open(path) as stream:
                     schemas.append(pq.read_schema(stream))
@@ -123,6 +141,17 @@ def files_of(path: str) -> list[str]:
     return list(map(str, _list_shards(Path(path)))) if path != "-" and os.path.isdir(path) else [path]
 
 
+def is_data_set(folder: Path) -> bool:
+    """Returns whether `datasets` wrote the folder, with `save_to_disk`."""
+    return any(os.path.isfile(folder / name) for name in ("dataset_dict.json", "state.json"))
+
+
+def list_names(names: Sequence[str]) -> str:
+    """Formats the first few of some files' names for a message."""
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
 def read_text(path: Path, most_bytes: int) -> str:
     """Returns the whole text of a small file. Error messages omit the file's name, which the caller adds."""
     try:
@@ -136,6 +165,10 @@ def read_text(path: Path, most_bytes: int) -> str:
     if "\0" in text:  # Check for NULs, since UTF-16 text without a byte-order mark would otherwise pass as UTF-8.
         raise InputError(NOT_UTF_8)
     return text
+
+
+def _shown(path: str) -> str:
+    return "standard input" if path == "-" else path
 
 
 def _read_folder(folder: Path) -> Iterator[Record]:

@@ -56,6 +56,7 @@ class Record:
     is_table: bool = False  # Whether the record is a CSV or TSV row, whose cells may hold lists or objects as text.
     # For a record from Parquet or `datasets`: the original Arrow cells, which are written back to Parquet output.
     stored: dict[str, ArrowCell] | None = None
+    shard: int = 0  # the index of the record's file, in an input of several
 
     def maps(self, name: str) -> bool:
         return any(name == mapped for mapped, _ in self.aliases)

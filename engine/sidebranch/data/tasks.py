@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from sidebranch.data.cells import decode_cell, decode_if_nested
@@ -29,7 +30,8 @@ ADDED_FIELDS = {
     "meetings",
     ERROR_FIELD,
 }
-REPLACED_FIELDS = ADDED_FIELDS | {"votes", "rank"}  # the input fields that scoring may overwrite or remove
+# Scoring writes these fields too, but they hold no plain scores, so `--score-field` may not name them.
+RESERVED_FIELDS = (ADDED_FIELDS | {"votes", "rank", "sidebranch_text"}) - set(_SCORE_FIELDS.values())
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,29 @@ class OutputOptions:
     min_margin: float | None = None
     turns: bool = False
     top: int | None = None  # `--top`: only this many of a record's responses, or of a group's rows, get a score.
+    score_field: str | None = None  # `--score-field`: the name that takes the place of `score` and `scores`
+
+    def field_for(self, role: str) -> str:
+        """Returns the field that gets the scores of a response field with this role."""
+        if self.score_field is None:
+            return _SCORE_FIELDS[role]
+        return f"{self.score_field}_{role}" if role in ("chosen", "rejected") else self.score_field
+
+    @cached_property
+    def score_fields(self) -> set[str]:
+        return set(map(self.field_for, _SCORE_FIELDS))
+
+    @property
+    def added_fields(self) -> set[str]:
+        """The fields that this job may add to a record. Those of a job with another `--score-field` are left alone."""
+        if self.score_field is None:
+            return ADDED_FIELDS
+        return {each for name in self.score_fields for each in (name, f"{name}_explanation", _turn_field(name))}
+
+    @property
+    def replaced_fields(self) -> set[str]:
+        """The input fields that this job may overwrite or remove."""
+        return self.added_fields | ADDED_FIELDS | {"votes", "rank"}
 
 
 @dataclass(frozen=True)
@@ -231,12 +256,44 @@ def output_record(
     """Returns the input record with the new score fields added, and with an earlier run's stale fields removed."""
     fields = task.record.fields
     if task.error:
-        added: dict[str, Any] = {ERROR_FIELD: task.error}
-        stale = _stale_derived_fields(ADDED_FIELDS, fields) | ADDED_FIELDS if options.overwrite else set()
+        added: dict[str, Any] = {}
+        stale = set[str]()
+        if options.overwrite:
+            stale = _stale_derived_fields(options.score_fields, fields) | options.added_fields
     else:
         added = _added_fields(task, scores, explanations, options, rank, vote, turn_scores)
-        stale = _stale_derived_fields(added.keys(), fields) | {ERROR_FIELD}
+        stale = _stale_derived_fields(options.score_fields & added.keys(), fields) | {ERROR_FIELD}
+    if errors := _errors(task, options):
+        added[ERROR_FIELD] = errors
     return {name: value for name, value in fields.items() if name not in stale} | added
+
+
+def _errors(task: Task, options: OutputOptions) -> str | None:
+    """Returns the text of `sidebranch_error`. Under `--score-field`, it keeps the lines of the other rewards."""
+    if options.score_field is None:
+        return task.error
+    mark = _error_mark(options)
+    lines = [line for line in _error_lines(task.record.fields) if not line.startswith(mark)]
+    return "\n".join([*lines, mark + " ".join(task.error.splitlines())] if task.error else lines)
+
+
+def was_skipped(output: Mapping[str, Any], options: OutputOptions) -> bool:
+    """Returns whether the job that wrote an output record skipped it as bad."""
+    if options.score_field is None:
+        return ERROR_FIELD in output
+    return any(line.startswith(_error_mark(options)) for line in _error_lines(output))
+
+
+def _error_mark(options: OutputOptions) -> str:
+    return f"[{options.score_field}] "
+
+
+def _error_lines(fields: Mapping[str, Any]) -> list[str]:
+    return str(fields.get(ERROR_FIELD) or "").splitlines()
+
+
+def _turn_field(score_field: str) -> str:
+    return _TURN_FIELDS.get(score_field, f"{score_field}_turn_scores")
 
 
 def _stale_derived_fields(replaced: Collection[str], fields: Mapping[str, Any]) -> set[str]:
@@ -245,9 +302,9 @@ def _stale_derived_fields(replaced: Collection[str], fields: Mapping[str, Any]) 
     A field named `rank` or `votes` may instead be the user's own data. It is kept if the record has no old scores, or
     if its value does not have the type that sidebranch writes.
     """
-    old = [name for name in _SCORE_FIELDS.values() if name in replaced and name in fields]
+    old = [name for name in replaced if name in fields]
     derived = [name for scores in old for name in (f"{scores}_explanation", *_DERIVED_FIELDS.get(scores, ()))]
-    derived += [_TURN_FIELDS[scores] for scores in old]
+    derived += map(_turn_field, old)
     return {
         name for name in derived if isinstance(decode_if_nested(fields.get(name)), _DERIVED_TYPES.get(name, object))
     }
@@ -264,11 +321,11 @@ def _added_fields(
 ) -> dict[str, Any]:
     added: dict[str, Any] = {}
     for field, span in _spans(task):
-        name = _SCORE_FIELDS[field.role]
+        name = options.field_for(field.role)
         values = [None if math.isnan(score) else score for score in scores[span]]
         added[name] = values if field.is_list else values[0]
         if options.turns:
-            added[_TURN_FIELDS[name]] = list(turn_scores[span]) if field.is_list else turn_scores[span][0]
+            added[_turn_field(name)] = list(turn_scores[span]) if field.is_list else turn_scores[span][0]
         if field.role == "responses" and options.rerank:
             added["ranking"] = ranking(scores[span])
             added["best"] = field.given[vote.best if vote else added["ranking"][0]]
@@ -281,9 +338,9 @@ def _added_fields(
     return added
 
 
-def scores_in(output: Mapping[str, Any], task: Task) -> list[float] | None:
+def scores_in(output: Mapping[str, Any], task: Task, options: OutputOptions) -> list[float] | None:
     """Reads the scores of the task's responses back from an output record. Returns None if any score is missing."""
-    found = [output.get(_SCORE_FIELDS[field.role]) for field in task.response_fields]
+    found = [output.get(options.field_for(field.role)) for field in task.response_fields]
     scores: list[Any] = [score for value in found for score in (value if isinstance(value, list) else [value])]
     scores = [math.nan if score is None and task.top else score for score in scores]
     is_whole = len(scores) == len(task.responses) and all(isinstance(score, int | float) for score in scores)

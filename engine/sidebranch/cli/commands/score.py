@@ -21,10 +21,12 @@ app = typer.Typer()
 def _score_command(rerank: bool) -> Callable[..., None]:
     def run(
         options: dict[str, Any],
-        file: Annotated[
-            str,
+        files: Annotated[
+            list[str],
             Argument(
-                metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Parquet or a datasets folder; - is standard input."
+                metavar="FILE...",
+                help="JSON Lines, JSON, CSV, TSV, Parquet, or a folder of shards or from datasets; - is standard "
+                "input. Several are read in order, as one input.",
             ),
         ],
         workers: WorkerFlags,
@@ -33,6 +35,10 @@ def _score_command(rerank: bool) -> Callable[..., None]:
         turns: Annotated[
             bool, Option("--turns", hidden=rerank, help="Add turn_scores: the score after each assistant turn.")
         ] = False,
+        score_field: Annotated[
+            str | None,
+            Option(metavar="NAME", hidden=rerank, help="Name the new field, so that it can join earlier scores."),
+        ] = None,
         overwrite_fields: Annotated[bool, Option("--overwrite-fields", help="Replace existing scores.")] = False,
         skip_bad: Annotated[
             bool, Option("--skip-bad", help="Mark a bad record with sidebranch_error, and go on.")
@@ -65,9 +71,9 @@ def _score_command(rerank: bool) -> Callable[..., None]:
 
         reader = make_reader(file_format, field or ())
         output_options = OutputOptions(
-            rerank, explain, overwrite_fields, group_by, vote, as_pairs, min_margin, turns, top
+            rerank, explain, overwrite_fields, group_by, vote, as_pairs, min_margin, turns, top, score_field
         )
-        run_score(ScoreArguments(file, reader, output, output_options, skip_bad, resume, force, workers), options)
+        run_score(ScoreArguments(files, reader, output, output_options, skip_bad, resume, force, workers), options)
 
     return run
 

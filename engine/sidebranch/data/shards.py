@@ -1,0 +1,211 @@
+"""Finds the files of an input that is given as several files or as a folder of shards."""
+
+import hashlib
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sidebranch.data.files import Reader, files_of, is_data_set, list_names
+from sidebranch.data.record import Record
+from sidebranch.data.tasks import read_task
+from sidebranch.errors import InputError
+
+_SHARD = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz)?", re.IGNORECASE)
+# These files probably hold records that cannot be read, so to leave them out would lose data.
+_UNREADABLE = re.compile(r".*\.(gz|zstd?|bz2|xz|lz4|snappy|zip|tar|arrow|feather|avro|orc|xlsx?)", re.IGNORECASE)
+# The hub, `datasets` and Spark write these beside their shards.
+_METADATA = re.compile(r"README(\.txt)?|LICENSE(\.txt)?|_SUCCESS|dataset_(infos?|dict)\.json|.*\.(md|crc)")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
+_NUMBERED = re.compile(r"(.*?)\d+-of-(\d+)")
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The parts of one input, in the order in which they are read. Each is a file, a `datasets` folder or `-`."""
+
+    reader: Reader
+    paths: Sequence[str]
+    # Whether the command's own output was among the files, as it is when a shell's glob is expanded again. It is not
+    # in `paths`.
+    held_output: bool = False
+
+    def read(self, keep_bad: bool = False) -> Iterator[Record]:
+        return self.reader.read_all(self.paths, keep_bad)
+
+    def schema(self) -> Any:
+        return self.reader.schema(*self.paths)
+
+    @property
+    def files(self) -> list[str]:
+        return [file for path in self.paths for file in files_of(path)]
+
+    @property
+    def are_ordinary(self) -> bool:
+        """Whether the input can be read again, which a pipe cannot."""
+        return all(map(_is_ordinary, self.files))
+
+    @property
+    def are_plain_text(self) -> bool:
+        return all(os.path.isfile(path) and self.reader.is_plain_text(path) for path in self.paths)
+
+    def sizes(self) -> list[int]:
+        """Returns each part's bytes on disk, or nothing if some part has no size."""
+        return [sum(map(os.path.getsize, files_of(path))) for path in self.paths] if self.are_ordinary else []
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """The hash of each ordinary file's bytes."""
+        return {file: _digest(file) for file in self.files if _is_ordinary(file)}
+
+    def check_starts(self) -> None:
+        """Reads each part's first record, so that a file that cannot be read stops the job now, and not hours later."""
+        if len(self.paths) == 1:
+            return
+        seen: dict[bytes, str] = {}
+        copies = []
+        for path in self.paths:
+            if (texts := self._first_texts(path)) and (earlier := seen.setdefault(texts, path)) != path:
+                copies.append(f"{path} starts as {earlier} does")
+        if copies:
+            warnings.warn(f"some files may be copies of others, but all are read: {list_names(copies)}", stacklevel=1)
+
+    def _first_texts(self, path: str) -> bytes | None:
+        """Returns a hash of the first record's prompt and responses, or None if there is no such record to peek at."""
+        if path == "-" or (os.path.exists(path) and not os.path.isdir(path) and not os.path.isfile(path)):
+            return None
+        with closing(self.reader.read_one(path)) as records:
+            record = next(records, None)
+        with suppress(InputError):  # A bad record is reported in its turn, since `--skip-bad` may skip it.
+            if record:
+                task = read_task(record, needs_prompt=False)
+                return hashlib.sha256(ascii((task.prompt, task.responses)).encode()).digest()
+        return None
+
+
+def find_shards(names: Sequence[str], reader: Reader, output: os.stat_result | None = None) -> Shards:
+    """Expands each folder in `names` to its shards, and warns of the files that are left out.
+
+    `output` identifies the file that the command writes, if that exists.
+    """
+    if len(names) == 1 and not _holds_shards(names[0]):
+        return Shards(reader, names)
+    paths: list[str] = []
+    left_out: list[str] = []
+    held_output = False
+    for name in names:
+        if _holds_shards(name):
+            found = list(_walk(Path(name), reader.format is not None, output, left_out))
+        elif _METADATA.fullmatch(os.path.basename(name)) and os.path.isfile(name):  # A shell's `*` matches these too.
+            left_out.append(name)
+            continue
+        else:
+            found = [name]
+        kept = [path for path in found if not _is_file(path, output)]
+        held_output |= len(kept) < len(found)
+        if kept and _holds_shards(name):
+            _check_one_set(name, kept)
+        elif not found:
+            raise InputError(
+                f"{name}: is a folder, but has no state.json as save_to_disk writes, and no file that ends in .jsonl, "
+                ".json, .csv, .tsv or .parquet; for files with other names, pass --format"
+            )
+        paths += kept
+    if not paths and not held_output:
+        raise InputError(f"{list_names(names)}: hold no records")
+    _check_distinct(paths)
+    if left_out:
+        left_out.sort(key=lambda path: os.path.basename(path).startswith("."))
+        warnings.warn(f"left out what is no shard: {list_names(left_out)}", stacklevel=1)
+    return Shards(reader, paths, held_output)
+
+
+def _holds_shards(name: str) -> bool:
+    return name != "-" and os.path.isdir(name) and not is_data_set(Path(name))
+
+
+def _is_ordinary(name: str) -> bool:
+    return name != "-" and os.path.isfile(name)
+
+
+def _digest(file: str) -> str:
+    try:
+        with open(file, "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}") from None
+
+
+def _is_file(name: str, file: os.stat_result | None) -> bool:
+    return file is not None and _is_ordinary(name) and os.path.samestat(os.stat(name), file)
+
+
+def _walk(
+    folder: Path, has_format: bool, output: os.stat_result | None, left_out: list[str], above: Sequence[Path] = ()
+) -> Iterator[str]:
+    """Yields the shards under a folder, with shard-2 before shard-10, and adds the other entries to `left_out`."""
+    above = [*above, folder.resolve()]
+    try:
+        entries = sorted(folder.iterdir(), key=_natural_order)
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}") from None
+    for entry in entries:
+        if entry.name.startswith(".") and not (entry.is_dir() or _SHARD.fullmatch(entry.name)):
+            continue  # Checksums and the files of `--resume` are no data, so they need no warning.
+        is_link_back = entry.is_dir() and entry.resolve() in above
+        if entry.name.startswith((".", "_")) or _METADATA.fullmatch(entry.name) or is_link_back:
+            left_out.append(str(entry))
+        elif _holds_shards(str(entry)):
+            yield from _walk(entry, has_format, output, left_out, above)
+        elif has_format or entry.is_dir() or _SHARD.fullmatch(entry.name):
+            yield str(entry)
+        elif _is_file(str(entry), output):
+            continue
+        elif _UNREADABLE.fullmatch(entry.name):
+            raise InputError(
+                f"{entry}: may be a shard, but its name gives no format that can be read; convert it, or name the "
+                "files to read in place of their folder"
+            )
+        else:
+            left_out.append(str(entry))
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    pieces = re.split(r"(\d+)", path.name)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path.name
+
+
+def _check_one_set(folder: str, paths: Sequence[str]) -> None:
+    """Refuses a folder that holds several splits or subsets, since no field of the output would tell them apart."""
+    parents = list(dict.fromkeys(os.path.dirname(path) or "." for path in paths))
+    if len(parents) > 1:
+        raise InputError(f"{folder}: has shards in {len(parents)} folders; name those to read: {list_names(parents)}")
+    names = [os.path.basename(path) for path in paths]
+    splits = {found[-1]: name for name in reversed(names) if (found := _SPLIT.findall(name.lower()))}
+    if len(splits) > 1:
+        examples = list_names([os.path.join(parents[0], name) for name in sorted(splits.values())])
+        raise InputError(f"{folder}: holds {len(splits)} splits, as in {examples}; name the files to read")
+    for (stem, total), count in Counter(match.groups() for name in names if (match := _NUMBERED.match(name))).items():
+        if count < int(total):
+            warnings.warn(f"{folder}: has only {count:,} of the shards {stem}*-of-{total}", stacklevel=1)
+
+
+def _check_distinct(paths: Sequence[str]) -> None:
+    seen: dict[object, str] = {}
+    for file in (file for path in paths for file in files_of(path)):
+        try:
+            status = os.fstat(0) if file == "-" else os.stat(file)
+        except OSError as error:
+            raise InputError(f"{file}: {error.strerror}") from None
+        # Some network file systems give every file the inode 0.
+        key = (status.st_dev, status.st_ino or os.path.realpath(file))
+        if key in seen:
+            cause = "is given twice" if seen[key] == file else f"is the same file as {seen[key]}"
+            raise InputError(f"{file}: {cause}, so its records would be scored twice")
+        seen[key] = file
