@@ -4,11 +4,16 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from statistics import mean
 
+import pandas
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
@@ -72,6 +77,54 @@ def test_ten_times_the_records(name, records, scalar_model, tmp_path, rounds, re
     growth = Figure(more_memory / memory - 1, "%", at_most=0.2)
     report.add("scaling", name, seconds=Figure(more_seconds, "s"), cost=cost)
     report.add("scaling", name, memory=Figure(more_memory, "MiB"), growth=growth)
+
+
+def run_watched(folder, model, output, kill_at=None):
+    """Scores a folder, or kills the job at `kill_at` bytes of output. Returns its peak MiB and most open files."""
+    arguments = ["score", folder, "--model", model, "--device", "cpu", "--output", output, "--resume"]
+    memory = files = 0
+    with subprocess.Popen([sys.executable, "-m", "sidebranch", *arguments], env=os.environ | _ONE_THREAD) as job:
+        while job.poll() is None:
+            with suppress(OSError, TypeError):  # The job may end between these reads.
+                memory = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{job.pid}/status").read_text())[1]) / 1024
+                if size := output.stat().st_size:  # Start-up opens files of its own.
+                    files = max(files, len(os.listdir(f"/proc/{job.pid}/fd")))
+                if kill_at and size >= kill_at:
+                    job.kill()
+            time.sleep(0.02)
+    assert job.returncode == (-signal.SIGKILL if kill_at else 0)
+    return memory, files
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_hundred_shards_killed_and_resumed(tmp_path, report):
+    """The shards take turns as JSON Lines, gzip and Parquet. Both runs are compared with one on a tenth of them."""
+    model = tiny.save(tmp_path / "tiny", tiny.make_model())
+    source = RandomText()
+    (folder := tmp_path / "all").mkdir()
+    (tenth := tmp_path / "tenth").mkdir()
+    for index in range(100):
+        rows = [{"prompt": source.text(10), "responses": [source.text(5) for _ in range(4)]} for _ in range(250)]
+        shard = folder / f"shard-{index}{('.jsonl', '.jsonl.gz', '.parquet')[index % 3]}"
+        if shard.suffix == ".parquet":
+            pandas.DataFrame(rows).to_parquet(shard)
+        else:
+            pandas.DataFrame(rows).to_json(shard, orient="records", lines=True)
+        if index < 10:
+            shutil.copy(shard, tenth)
+    clean, resumed = tmp_path / "clean.jsonl", tmp_path / "resumed.jsonl"
+    base_memory, base_files = run_watched(tenth, model, tmp_path / "tenth.jsonl")
+    runs = {"clean": run_watched(folder, model, clean)}
+    run_watched(folder, model, resumed, kill_at=clean.stat().st_size // 2)
+    runs["resumed"] = run_watched(folder, model, resumed)
+    assert resumed.read_bytes() == clean.read_bytes()
+    report.add("shards", "tenth", memory=Figure(base_memory, "MiB"), files=Figure(base_files))
+    for name, (memory, files) in runs.items():
+        report.add(
+            "shards", name, memory=Figure(memory, "MiB"), growth=Figure(memory / base_memory - 1, "%", at_most=0.2)
+        )
+        # A resumed job also holds its output open for reading.
+        report.add("shards", name, files=Figure(files, at_most=base_files + (name == "resumed")))
 
 
 _LOAD = """
