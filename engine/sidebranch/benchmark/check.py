@@ -213,7 +213,7 @@ def _replay_method(subject: Subject, named: Recipe, given: dict[str, Any]) -> _M
 
 
 def _job_for(subject: Subject) -> Workload:
-    return BEST_OF_N.make(_count_prompts(subject.setup.placement), subject.reward.columns, subject.max_words)
+    return subject.make_job(BEST_OF_N, _count_prompts(subject.setup.placement))
 
 
 def _count_prompts(placement: Placement) -> int:

@@ -117,7 +117,7 @@ class BenchRun:
             return Workload(description, *as_one_call(self.tasks, columns))
         pattern = PATTERNS[name]
         prompts = self.prompts or pattern.default_prompts(subject.setup.placement.device.type)
-        job = pattern.make(prompts, columns, subject.max_words)
+        job = subject.make_job(pattern, prompts)
         if pattern.top_k is None:
             return job
         return TeacherWorkload.of(job, subject.setup.checkpoint.tokenizer, pattern.top_k)

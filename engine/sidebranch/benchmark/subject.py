@@ -5,7 +5,7 @@ from typing import Any
 
 from sidebranch.api.building import build, kind_of, prepare, read_arguments, set_up
 from sidebranch.api.reward import Reward
-from sidebranch.benchmark.workloads import PATTERNS, WORDS, Pattern
+from sidebranch.benchmark.workloads import PATTERNS, WORDS, Pattern, Workload
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
 from sidebranch.rewards.setup import Setup
@@ -32,6 +32,14 @@ class Subject:
         words_per_token = len(WORDS) / len(checkpoint.tokenizer.backend_tokenizer.encode(" ".join(WORDS)))
         share = 0.4 if self.reward.traits.writes or self.kind in ("judge", "compare") else 0.75
         return int(limit * words_per_token * share) if limit > 0 else None
+
+    def make_job(self, pattern: Pattern, prompts: int) -> Workload:
+        """Draws a workload that fits the model, with each column in the form that the reward reads."""
+        job = pattern.make(prompts, self.reward.columns, self.max_words)
+        sample = self.reward.evaluator.sample_cells
+        return replace(
+            job, columns={name: [sample(text)[name] for text in texts] for name, texts in job.columns.items()}
+        )
 
 
 def detect_kind(options: dict[str, Any]) -> str:

@@ -30,7 +30,7 @@ class Workload:
     description: str
     prompts: Sequence[Turns]  # one for each response
     responses: Sequence[Turns]
-    columns: dict[str, list[str]] = field(default_factory=dict)
+    columns: dict[str, list[Any]] = field(default_factory=dict)
 
     def by_prompt(self) -> list["Workload"]:
         """Splits the job into runs of consecutive responses to one prompt."""

@@ -1,4 +1,4 @@
-"""Reads the two options that hold either their content or the path of a file: `chat_template` and `tools`."""
+"""Reads the settings that hold either their content or a file's path: `chat_template`, `tools` and `messages`."""
 
 import json
 import os
@@ -14,6 +14,11 @@ from sidebranch.text.variables import read_variables
 _MOST_BYTES = 16 << 20  # A tokenizer's config may list many thousands of tokens beside its template.
 _JINJA = re.compile(r"\{[{%]")  # A template with neither {{ nor {% would render every chat as the same text.
 _NAME = re.compile(r"\w*")
+
+PROMPT, CHAT = "prompt", "chat"
+# One entry of a judge's `messages`: PROMPT, CHAT, or a `role` with its `content` or the `Path` of its `content_file`.
+Entry = str | dict[str, Any]
+_MOST_MESSAGES = 256
 
 
 def with_files_read(options: dict[str, Any]) -> dict[str, Any]:
@@ -97,3 +102,46 @@ def _schemas(value: object) -> list[Any]:
     except (TypeError, ValueError) as error:
         raise InputError(f"tools must hold only what JSON can: {error}") from None
     return schemas
+
+
+def locate_messages(value: object, folder: Path) -> list[Entry]:
+    """Validates a judge's `messages`, and resolves each `content_file` to a `Path`."""
+    if not isinstance(value, list) or not 1 <= len(value) <= _MOST_MESSAGES:
+        raise InputError(f'messages must be a list of 1 to {_MOST_MESSAGES} entries, as ["chat"], not {value!r:.60}')
+    entries = []
+    for index, entry in enumerate(value):
+        with located(f"messages[{index}]"):
+            entries.append(_locate_entry(entry, folder))
+    if sum(isinstance(entry, str) for entry in entries) > 1:
+        raise InputError(f'messages may have "{PROMPT}" or "{CHAT}" only once; "{CHAT}" includes the prompt')
+    return entries
+
+
+def _locate_entry(entry: object, folder: Path) -> Entry:
+    match entry:
+        case str() if entry in (PROMPT, CHAT):
+            return entry
+        case {"role": str(role), "content": str(content), **others} if role.strip() and not others:
+            return {"role": role, "content": content}
+        case {"role": str(role), "content_file": str(name), **others} if role.strip() and name.strip() and not others:
+            return {"role": role, "content_file": folder / os.path.expanduser(name)}
+    raise InputError(
+        f'must be "{PROMPT}", "{CHAT}", or a table of a role and either content or content_file, not {entry!r:.80}'
+    )
+
+
+def content_files(settings: dict[str, Any]) -> dict[int, Path]:
+    """Returns the files that a recipe's `messages` name, by the entry's index."""
+    entries = enumerate(settings.get("messages", ()))
+    return {index: entry["content_file"] for index, entry in entries if "content_file" in entry}
+
+
+def with_messages_read(settings: dict[str, Any]) -> dict[str, Any]:
+    """Replaces each `content_file` in a recipe's `messages` by its content, which the fingerprint then holds."""
+    if not (files := content_files(settings)):
+        return settings
+    entries = list(settings["messages"])
+    for index, file in files.items():
+        with located(f"messages[{index}]: {file}"):
+            entries[index] = {"role": entries[index]["role"], "content": read_text(file, _MOST_BYTES)}
+    return settings | {"messages": entries}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sidebranch.config.keys import RecipeKeys, fold_keys, recipe_schema
-from sidebranch.config.option_files import with_files_read
+from sidebranch.config.option_files import with_files_read, with_messages_read
 from sidebranch.config.options import LOCAL_OPTIONS
 from sidebranch.config.values import check_table
 from sidebranch.data.files import read_text
@@ -74,13 +74,14 @@ def is_url(model: object) -> bool:
 
 
 def read_option_files(recipe: Recipe) -> Recipe:
-    """Reads the chat templates and tools that a recipe names by path.
+    """Reads the chat templates, tools and messages that a recipe names by path.
 
     If the recipe came with a model, the caller must first check that its paths stay within the model's folder.
     """
     with located(recipe.source):
         options = with_files_read(recipe.options)
-    return replace(recipe, options=options, parts=tuple(map(read_option_files, recipe.parts)))
+        settings = with_messages_read(recipe.settings)
+    return replace(recipe, options=options, settings=settings, parts=tuple(map(read_option_files, recipe.parts)))
 
 
 def anchored(model: str | os.PathLike[str]) -> str:

@@ -24,7 +24,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from sidebranch.config.option_files import locate_template, locate_tools
+from sidebranch.config.option_files import locate_messages, locate_template, locate_tools
 from sidebranch.config.options import DtypeName
 from sidebranch.errors import InputError
 from sidebranch.text.variables import check_variables
@@ -171,6 +171,7 @@ Variables = Annotated[Mapping[str, Any], PlainValidator(_sorted_variables)]
 # An option that names a file validates to its `Path`, which `with_files_read` then replaces by the file's content.
 Template = Annotated[str, PlainValidator(lambda value, info: locate_template(value, _folder(info)))]
 Tools = Annotated[Sequence[Any], PlainValidator(lambda value, info: locate_tools(value, _folder(info)))]
+Messages = Annotated[Sequence[Any], PlainValidator(lambda value, info: locate_messages(value, _folder(info)))]
 
 _NUMBER = TypeAdapter[float](Number, config=ConfigDict(strict=True, defer_build=True))
 

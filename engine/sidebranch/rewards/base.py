@@ -6,7 +6,7 @@ A subclass declares the keys of its recipe (its TOML configuration) in `Keys`, a
 import math
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from sidebranch.config.fingerprint import clients_fingerprint
 from sidebranch.config.keys import RecipeKeys
+from sidebranch.config.option_files import content_files
 from sidebranch.config.recipe import SERVER, Recipe
 from sidebranch.errors import Fault, InputError, ModelError, NotFiniteError, RowError
 from sidebranch.rewards.call import Call, OnError, make_call
@@ -80,7 +81,8 @@ class Evaluator(ABC):
     @classmethod
     def named_files(cls, recipe: Recipe) -> dict[str, Path]:
         """Returns the paths in the recipe, other than models, keyed by the name that error messages use."""
-        return {key: value for key, value in recipe.settings.items() if isinstance(value, Path)}
+        files = {f"messages[{index}]": file for index, file in content_files(recipe.settings).items()}
+        return files | {key: value for key, value in recipe.settings.items() if isinstance(value, Path)}
 
     @classmethod
     def merge_settings(cls, recipe: Recipe, stored: Recipe) -> dict[str, Any]:
@@ -156,6 +158,10 @@ class Evaluator(ABC):
     def has_value(self, column: str, cell: Cell) -> bool:
         return not is_blank(cell)
 
+    def sample_cells(self, text: str) -> dict[str, Any]:
+        """Returns `text` in the form that each column's values must have, for trial questions."""
+        return dict.fromkeys(self.columns, text)
+
     def split(self, call: Call) -> list[Call]:
         return split_into_chunks(call, self.traits) if self.has_model and self.engine.runners else [call]
 
@@ -214,7 +220,7 @@ class Evaluator(ABC):
         Raises if a reward with a model cannot score any of them.
         """
         errors = []
-        for trial in (trial_like(row), plain_trial(self.columns, self.traits, row.form)):
+        for trial in (trial_like(row), plain_trial(self.sample_cells(_TRIAL_CELL), self.traits, row.form)):
             with suppress(InputError):
                 results = self.evaluate(trial, job)
                 errors = [result.error for result in results.values() if result.error]
@@ -254,10 +260,14 @@ def _as_result(row: Result | RowError) -> Result:
 
 
 def plain_trial(
-    columns: Iterable[str], traits: Traits, form: TextForm = TextForm.CHAT, cell: str = _TRIAL_CELL, count: int = 4
+    columns: Mapping[str, Any] | Iterable[str], traits: Traits, form: TextForm = TextForm.CHAT, count: int = 4
 ) -> Call:
-    """Returns a batch with a trivial prompt and dummy responses, to test whether a reward can score at all."""
-    cells = {name: [cell] * count for name in columns}
+    """Returns a batch with a trivial prompt and dummy responses, to test whether a reward can score at all.
+
+    `columns` holds the columns' names, or maps each name to its value.
+    """
+    values = columns if isinstance(columns, Mapping) else dict.fromkeys(columns, _TRIAL_CELL)
+    cells = {name: [value] * count for name, value in values.items()}
     return make_call(
         cells, _TRIAL_PROMPT, _TRIAL_RESPONSES[:count], cells, traits=traits, form=form, on_error=OnError.REPORT
     )

@@ -9,12 +9,11 @@ from sidebranch.errors import InputError
 _NAME = re.compile(r"[^\s<>/]{1,100}")
 
 # Invisible characters, which could disguise a tag: white space, control and format characters, and other blanks.
-_INVISIBLE = (
+INVISIBLE = (
     r"\s\x00-\x1f\x7f-\x9f\xad\u034f\u0600-\u0605\u061c\u06dd\u070f\u0890\u0891\u08e2\u115f\u1160\u17b4\u17b5"
     r"\u180b-\u180f\u200b-\u200f\u202a-\u202e\u2060-\u206f\u2800\u3164\ufe00-\ufe0f\ufeff\uffa0\ufff0-\ufffb"
     r"\U000110bd\U000110cd\U00013430-\U0001343f\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e0fff"
 )
-_BRACKETS = {"<": "&lt;", "[": "&#91;"}
 
 
 def read_tag(name: object) -> str:
@@ -42,21 +41,26 @@ def escape_tags(text: str, tags: Collection[str]) -> str:
     """Replaces the < of each of these tags by &lt;, even if the tag has another case or invisible characters inside."""
     if not tags or "<" not in text:
         return text
-    return _tag_pattern(frozenset(tags)).sub(_BRACKETS["<"], text)
+    return _tag_pattern(frozenset(tags)).sub(entity("<"), text)
 
 
 def escape_turn_markers(text: str, markers: Collection[str]) -> str:
     """Escapes the opening bracket of turn delimiters such as [INST], even if they have invisible characters inside."""
     for marker in markers:
-        text = re.sub(_padded(marker), lambda found: found[0].replace(found[0][0], _BRACKETS[found[0][0]]), text)
+        text = re.sub(padded(marker), lambda found: found[0].replace(found[0][0], entity(found[0][0])), text)
     return text
+
+
+def entity(character: str) -> str:
+    return "&lt;" if character == "<" else f"&#{ord(character)};"
 
 
 @lru_cache(maxsize=64)
 def _tag_pattern(tags: frozenset[str]) -> re.Pattern[str]:
-    names = "|".join(map(_padded, sorted(tags)))
-    return re.compile(rf"(?i)<(?=[{_INVISIBLE}/]*+(?:{names})(?:[{_INVISIBLE}]|(?![\w-])))")
+    names = "|".join(map(padded, sorted(tags)))
+    return re.compile(rf"(?i)<(?=[{INVISIBLE}/]*+(?:{names})(?:[{INVISIBLE}]|(?![\w-])))")
 
 
-def _padded(text: str) -> str:
-    return f"[{_INVISIBLE}]*+".join(map(re.escape, text))
+def padded(text: str) -> str:
+    """Returns a regex for the text with any invisible characters between its own."""
+    return f"[{INVISIBLE}]*+".join(map(re.escape, text))

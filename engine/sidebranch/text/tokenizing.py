@@ -120,6 +120,10 @@ class PieceTokenizer:
             return self._encode_in_pieces(texts, known)
         return [self._encode_uncut(text, known) for text in texts]
 
+    def encode_after(self, text: str) -> Ints:
+        """Tokenises text that continues other tokens, so without the space that some tokenizers add at the start."""
+        return self._encode_in_pieces([self._not_first + text], {})[0]
+
     def decode(self, ids: Ints, keep_special: bool = False) -> str:
         text: str = self._whole.decode(ids.tolist(), skip_special_tokens=not keep_special)
         return text
@@ -129,6 +133,9 @@ class PieceTokenizer:
 
     def has_special(self, text: str) -> bool:
         return self._special.search(text) is not None
+
+    def between_specials(self, text: str) -> list[str]:
+        return self._special.split(text)[::2]
 
     def starts_with_special(self, text: str, position: int) -> bool:
         return self._special.match(text[position : position + _LONGEST_TOKEN].lstrip()) is not None

@@ -55,15 +55,15 @@ def fit_pair(prompt: Ints, response: Ints, limit: int) -> tuple[Ints, Ints]:
 
 def fit_prompt(template: Template, prompt: Chat, limit: int, known: TokenCache) -> Chat:
     """Truncates a chat prompt so that it leaves room for a response, when the two together may have `limit` tokens."""
-    with suppress(InputError):
-        return _drop_oldest(template, prompt, prompt_room(limit), known)
-    # The tool schemas, which are never truncated, may exceed the prompt's usual share of the limit.
-    return _drop_oldest(template, prompt, limit * 15 // 16, known)
-
-
-def _drop_oldest(template: Template, prompt: Chat, limit: int, known: TokenCache) -> Chat:
-    """Truncates a prompt to `limit` tokens if it has more, dropping its oldest text first."""
     count = partial(template.count, is_prompt=True, known=known)
+    with suppress(InputError):
+        return drop_oldest(template, prompt, count, prompt_room(limit))
+    # The tool schemas, which are never truncated, may exceed the prompt's usual share of the limit.
+    return drop_oldest(template, prompt, count, limit * 15 // 16)
+
+
+def drop_oldest(template: Template, prompt: Chat, count: _Count, limit: int) -> Chat:
+    """Truncates a prompt to `limit` tokens if it has more, dropping its oldest text first."""
     lead = int(prompt[0]["role"] == "system")
     pairs = range(max(len(prompt) - lead - 1, 0) // 2)
     has_results = any(turn["role"] == "tool" for turn in prompt)
@@ -85,10 +85,11 @@ def _drop_oldest(template: Template, prompt: Chat, limit: int, known: TokenCache
 
 def fit_response(template: Template, prompt: Chat, response: Chat, limit: int, known: TokenCache) -> Chat:
     """Truncates a response so that it fits in `limit` tokens with its prompt. `known` caches the prompt's token ids."""
+    return shorten_response(template, response, lambda chat: template.count([*prompt, *chat], known=known), limit)
 
-    def count(chat: Chat) -> int:
-        return template.count([*prompt, *chat], known=known)
 
+def shorten_response(template: Template, response: Chat, count: _Count, limit: int) -> Chat:
+    """Truncates a response until `count`, which counts its tokens, is within `limit`."""
     if is_one_text(response):
         return _shorten(template, response, count, limit, keep_end=False)
     if (length := count(shortest := fit_rollout(response, count, limit))) > limit:

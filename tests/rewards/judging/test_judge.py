@@ -160,7 +160,6 @@ def test_a_bad_rubric_names_its_response(cell, cause, load):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"choices": {1: 1, 10: 10}}, "'1' begin those of '10'"),
         ({"choices": {"Yes": 1}}, "different values"),
         ({"choices": {"Yes": True, "No": 0}}, "must be a number"),
         ({"choices": {"Yes": 1, "": 0}}, "a choice must be text"),

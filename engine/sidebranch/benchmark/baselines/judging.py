@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import combinations
 from statistics import fmean
 from typing import Any
 
@@ -15,6 +16,7 @@ from sidebranch.benchmark.baselines.scoring import Scores, Strategies, load_mode
 from sidebranch.benchmark.workloads import Workload
 from sidebranch.checkpoints.reranker import is_converted_reranker, read_reranker
 from sidebranch.config.recipe import Recipe
+from sidebranch.planning.request import common_prefix
 from sidebranch.rewards.judging.choices import A_OR_B, YES_OR_NO
 from sidebranch.rewards.judging.criteria import read_criteria
 from sidebranch.rewards.results import Explanation
@@ -67,9 +69,13 @@ class JudgingBaseline:
     def __init__(self, kind: str, recipe: Recipe, setup: Setup, device: torch.device, dtype: torch.dtype) -> None:
         self._kind = kind
         self._model = load_model(AutoModelForCausalLM, setup.checkpoint, device, dtype)
-        choices = A_OR_B if kind == "compare" else recipe.settings.get("choices", YES_OR_NO)
+        choices = recipe.settings.get("choices", A_OR_B if kind == "compare" else YES_OR_NO)
         encode = partial(setup.checkpoint.tokenizer.encode, add_special_tokens=False, split_special_tokens=True)
-        self._spellings = [tuple(encode(str(text))) for text in choices]
+        prefix = recipe.settings.get("verdict_prefix", "")
+        verdicts = [tuple(encode(f"{prefix}{text}")) for text in choices]
+        # Our sequences end in those tokens of the prefix that are the same before every choice.
+        lead = min(common_prefix(np.array(encode(prefix)), np.array(tokens)) for tokens in verdicts)
+        self._spellings = [tokens[lead:] for tokens in verdicts]
         self._values = np.array(list(choices.values()), np.float64)
         self._points = {each.name: each.points for each in read_criteria(recipe.settings.get("criteria", {}))}
         self._reranker = read_reranker(setup.checkpoint) if kind == "scalar" else None
@@ -103,7 +109,13 @@ class JudgingBaseline:
             for choice, tokens in enumerate(self._spellings):
                 if len(tokens) > len(stem) and tokens[: len(stem)] == stem:
                     totals[:, choice] += log_probs[:, tokens[len(stem)]].cpu().numpy()
-        return list(torch.from_numpy(totals).softmax(1).numpy() @ self._values)
+        shares = torch.from_numpy(totals).softmax(1).numpy()  # [rows, choices]
+        # A choice that begins longer ones keeps what they leave, so the longest are settled first.
+        spellings = sorted(enumerate(self._spellings), key=lambda item: -len(item[1]))
+        for (longer, tokens), (shorter, start) in combinations(spellings, 2):
+            if tokens[: len(start)] == start:
+                shares[:, shorter] -= shares[:, longer]
+        return list(shares @ self._values / shares.sum(1))
 
     def _reduce(self, verdicts: Mapping[str, float]) -> float:
         if self._kind == "compare":

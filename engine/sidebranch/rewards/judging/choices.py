@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
-from itertools import permutations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sidebranch.config.values import check_number
 from sidebranch.errors import InputError, ModelError, RowError
-from sidebranch.planning.request import Floats, Ints, Readout, Request
+from sidebranch.planning.request import Floats, Ints, Readout, Request, common_prefix
 from sidebranch.rewards.base import Evaluator, plain_trial
 from sidebranch.runtime.job import Job
 from sidebranch.text.markers import CLOSING, OPENING
@@ -17,7 +17,7 @@ from sidebranch.text.tokenizing import PieceTokenizer
 
 YES_OR_NO = {"Yes": 1.0, "yes": 1.0, "No": 0.0, "no": 0.0}
 A_OR_B = {"A": 1.0, "B": 0.0}
-_MOST_CHOICES, _MOST_TOKENS = 128, 32
+_MOST_CHOICES, _MOST_TOKENS = 256, 32
 # The judge's allowed answers must together have at least this probability, or the response gets no score. A model that
 # would start its reply with other text gives them far less.
 _MIN_MASS = 1e-3
@@ -36,19 +36,35 @@ class Choices:
     """An LLM judge's allowed answers, each with its score, such as {"Yes": 1, "No": 0}.
 
     `remedy` is the advice in the error that is raised if the judge puts almost no probability on any of them.
+    `prefix` is the text that the judge writes just before its answer.
     """
 
     def __init__(
-        self, values: Mapping[str, float], pieces: PieceTokenizer, min_mass: float | None = None, remedy: str = ""
+        self,
+        values: Mapping[str, float],
+        pieces: PieceTokenizer,
+        min_mass: float | None = None,
+        remedy: str = "",
+        prefix: str | None = None,
     ) -> None:
         self.min_mass = _MIN_MASS if min_mass is None else min_mass
         self._remedy = remedy
         if not 0 <= self.min_mass < 1:
             raise InputError(f"min_mass must be a probability from 0 to below 1, not {min_mass}")
         self.values = _check_values(values)
-        encoded = pieces.encode(pieces.escape(list(self.values)))
-        spellings = {text: tuple(ids.tolist()) for text, ids in zip(self.values, encoded, strict=True)}
+        self.has_prefix = prefix is not None
+        self.prefix = prefix = prefix or ""
+        # The end of a prefix may share a token with the answer, as the space of "Safety: " does with "Safe". So each
+        # answer is tokenised with the prefix. The "lead" is the part of the prefix whose tokens no answer changes.
+        alone, *encoded = pieces.encode([prefix + text for text in pieces.escape(["", *self.values])])
+        self.lead_ids = alone[: min(common_prefix(alone, ids) for ids in encoded)]
+        whole, lead = (pieces.decode(ids, keep_special=True) for ids in (alone, self.lead_ids))
+        self.lead = prefix[: max(len(prefix) - len(whole) + len(lead), 0)]
+        self.spellings = spellings = {
+            text: tuple(ids[len(self.lead_ids) :].tolist()) for text, ids in zip(self.values, encoded, strict=True)
+        }
         _check_spellings(spellings)
+        self._longer = _longer_answers(list(spellings.values()))
         self.longest = max(map(len, spellings.values()))
         # An answer may have several tokens, and its "stem" is all but the last. Running the model on a stem gives the
         # next-token log-probabilities after each prefix of it too, so only the longest stems are run.
@@ -104,17 +120,27 @@ class Choices:
         """
         if not results:
             return []
+        log_probs = self.log_probs(results)
+        log_mass = np.logaddexp.reduce(log_probs, axis=1)
+        values = (np.exp(log_probs - log_mass[:, None]) * list(self.values.values())).sum(1).clip(*self.bounds)
+        masses = np.exp(log_mass)
+        return [
+            value if mass >= self.min_mass else self._no_verdict(mass)
+            for value, mass in zip(values.tolist(), masses.tolist(), strict=True)
+        ]
+
+    def log_probs(self, results: Sequence[Floats]) -> NDArray[np.float64]:
+        """Returns the log-probability of each allowed answer, as [questions, answers]."""
         steps = np.concatenate(results, dtype=np.float64).reshape(-1, self._is_step_of.shape[1])
         # [questions, answers]; each answer's summed token log-probabilities. A matmul is avoided, since its rounding
         # would depend on the batch size.
-        log_probs = np.stack([reduce(np.add, steps.T[is_step]) for is_step in self._is_step_of], 1)
-        log_mass = np.logaddexp.reduce(log_probs, axis=1)
-        values = (np.exp(log_probs - log_mass[:, None]) * list(self.values.values())).sum(1)
-        masses = np.exp(log_mass).tolist()
-        return [
-            value if mass >= self.min_mass else self._no_verdict(mass)
-            for value, mass in zip(values.tolist(), masses, strict=True)
-        ]
+        totals = np.stack([reduce(np.add, steps.T[is_step]) for is_step in self._is_step_of], 1)
+        log_probs = totals.copy()
+        for shorter, longer in self._longer.items():  # "1" is the answer only where the judge does not go on to "10".
+            continued = reduce(np.add, np.exp(totals.T[longer] - totals[:, shorter]))
+            with np.errstate(divide="ignore"):
+                log_probs[:, shorter] += np.log1p(-continued.clip(max=1))
+        return log_probs
 
     def _no_verdict(self, mass: float) -> NoVerdictError:
         return NoVerdictError(
@@ -138,15 +164,22 @@ def _check_values(given: Mapping[str, float]) -> dict[str, float]:
 
 
 def _check_spellings(spellings: Mapping[str, _Tokens]) -> None:
+    texts: dict[_Tokens, str] = {}
     for text, tokens in spellings.items():
         if not (text.strip() and 1 <= len(tokens) <= _MOST_TOKENS):
             raise InputError(f"a choice must be text of 1 to {_MOST_TOKENS} tokens, not {text[:80]!r}")
-    for (first, start), (second, tokens) in permutations(spellings.items(), 2):
-        if tokens[: len(start)] == start:
-            raise InputError(
-                f"the tokens of the choice {first!r} begin those of {second!r}, so its probability would include "
-                "the other's; choose other texts, such as 0 to 9 or letters"
-            )
+        if (first := texts.setdefault(tokens, text)) != text:
+            raise InputError(f"the choices {first!r} and {text!r} have the same tokens; keep one")
+
+
+def _longer_answers(spellings: Sequence[_Tokens]) -> dict[int, list[int]]:
+    """Maps each answer that begins others to those that continue it directly, by index: "1" to "10", but not "100"."""
+    indices = {tokens: index for index, tokens in enumerate(spellings)}
+    longer: dict[int, list[int]] = {}
+    for tokens, index in indices.items():
+        if starts := [tokens[:end] for end in range(1, len(tokens)) if tokens[:end] in indices]:
+            longer.setdefault(indices[starts[-1]], []).append(index)
+    return longer
 
 
 def is_open(text: str) -> bool:
@@ -159,7 +192,11 @@ def reasoning_closer(template: Template) -> str:
 
     Without it, the judge's answer would be read inside its reasoning, which may start with Yes or A by chance.
     """
-    if not is_open(cue := template.after_prompt()):
+    return closer_after(template.after_prompt())
+
+
+def closer_after(cue: str) -> str:
+    if not is_open(cue):
         return ""
     return f"\n{CLOSING}\n\n" if cue.endswith("\n") else CLOSING
 
@@ -172,7 +209,7 @@ def check_answers(judge: Evaluator, choices: Choices) -> None:
     if not choices.min_mass:
         return
     with Job(judge.engine, is_counted=False) as job:
-        results = judge.evaluate(plain_trial(judge.columns, judge.traits, cell=_TRIAL_CELL, count=2), job)
+        results = judge.evaluate(plain_trial(judge.sample_cells(_TRIAL_CELL), judge.traits, count=2), job)
     judge.engine.reset(free_memory=True)
     errors = [result.error for result in results.values()]
     if all(isinstance(error, NoVerdictError) for error in errors):

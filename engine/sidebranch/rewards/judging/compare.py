@@ -6,6 +6,7 @@ A response's "rivals" are the other responses in its group, which by default are
 from collections import Counter
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 from sidebranch.config.recipe import Recipe
 from sidebranch.config.values import Text
@@ -14,10 +15,9 @@ from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.call import Call, may_gain_turns
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
-from sidebranch.rewards.judging.choices import A_OR_B, check_answers
+from sidebranch.rewards.judging.choices import A_OR_B, Choices, check_answers
 from sidebranch.rewards.judging.model import JudgeAnswer, JudgeKeys, JudgeModel, describe
 from sidebranch.rewards.judging.queries import EncodedQuery, JudgedResponse, Query, QueryEncoder
-from sidebranch.rewards.judging.question import Question
 from sidebranch.rewards.results import Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import BY_PROMPT, Traits
@@ -42,8 +42,6 @@ TEMPLATE = """\
 {{ criterion }}
 {{ request }}"""
 INSTRUCTION = "The better response does exactly what the prompt asks, and is correct."
-_REQUEST = "Which response is better? Answer only A or B."
-_REQUEST_TO_REASON = "Which response is better? Think it through briefly, and then answer A or B."
 # The largest group in which all pairs are judged. Both orders of 64 responses make 4,032 sequences.
 _MOST_IN_ALL_PAIRS = 64
 # The score of a response with nothing to be compared with, since a sum's `only_if` skipped the others in its group.
@@ -72,20 +70,22 @@ class CompareReward(Evaluator):
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         settings = recipe.settings
         self._column = recipe.settings.get("column", "").strip()
-        self._judge = judge = JudgeModel(recipe, setup, A_OR_B)
+        self._judge = judge = JudgeModel(recipe, setup, settings.get("choices", A_OR_B))
         self._instruction = settings.get("instruction", INSTRUCTION)
         self._pairs = settings.get("pairs", "all").lower()
         self._group_by = settings.get("group_column", BY_PROMPT).strip()
         with located(recipe.source):
             check_choice("pairs", self._pairs, ["all", "ring"])
-            constants = {} if "template" in settings else {"request": _REQUEST_TO_REASON if judge.reasons else _REQUEST}
-            question = Question(settings.get("template", TEMPLATE), ["response_a", "response_b"], constants)
-            self._query_encoder = QueryEncoder(question, judge.encoder, judge.reasons)
+        if min(judge.choices.bounds) < 0 or max(judge.choices.bounds) > 1:
+            raise recipe.error("a choice's value is the first response's share of the win, so it must be from 0 to 1")
+        slots = ["response_a", "response_b"]
+        self._query_encoder = judge.query_encoder(TEMPLATE, slots, _request(judge.choices, judge.reasons))
+        question = self._query_encoder.question
         if self._column and (self._pairs == "ring" or self._group_by):
             key = "group_column" if self._group_by else "pairs"
             raise recipe.error(f"with column, a response meets only its reference, so {key} has no effect")
         if "instruction" in settings and not question.reads_criterion:
-            raise recipe.error("template never writes {{ criterion }}, which is where the instruction goes")
+            raise recipe.error(f"{question.key} never writes {{{{ criterion }}}}, which is where the instruction goes")
         super().__init__(recipe, setup, [*filter(None, [self._column, self._group_by]), *question.columns])
         self.traits = Traits(
             compares=not self._column,
@@ -103,6 +103,9 @@ class CompareReward(Evaluator):
         return super().has_value(column, cell) or (
             isinstance(cell, str) and column not in (self._column, self._group_by)
         )
+
+    def sample_cells(self, text: str) -> dict[str, Any]:
+        return {name: self._query_encoder.question.sample_cell(name, text) for name in self.columns}
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         criteria = [chunk.errors.get(row, [self._instruction]) for row in chunk.ids]
@@ -274,6 +277,15 @@ class CompareReward(Evaluator):
         )
         notices = self._judge.notices(row, judge_answers.values())
         return Result(fmean(chances.values()) if chances else _UNOPPOSED, details=details, notices=notices)
+
+
+def _request(choices: Choices, reasons: bool) -> str:
+    """Returns the text that asks the judge which response is better, and lists the allowed answers."""
+    answer = f"Think it through briefly, and then answer {choices}" if reasons else f"Answer only {choices}"
+    if choices.values == A_OR_B:
+        return f"Which response is better? {answer}."
+    first, second = (pick(choices.values, key=choices.values.__getitem__).strip() for pick in (max, min))
+    return f"Which response is better? {answer}, where {first} means response A and {second} means response B."
 
 
 def _chance(comparison: tuple[JudgeAnswer, JudgeAnswer]) -> float:

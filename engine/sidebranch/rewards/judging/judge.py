@@ -14,10 +14,9 @@ from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.judging import criteria
 from sidebranch.rewards.judging.choices import YES_OR_NO, Choices, check_answers
-from sidebranch.rewards.judging.criteria import Rubric
+from sidebranch.rewards.judging.criteria import Criterion, Rubric
 from sidebranch.rewards.judging.model import JudgeAnswer, JudgeKeys, JudgeModel, describe
-from sidebranch.rewards.judging.queries import EncodedQuery, JudgedResponse, Query, QueryEncoder
-from sidebranch.rewards.judging.question import Question
+from sidebranch.rewards.judging.queries import EncodedQuery, JudgedResponse, Query
 from sidebranch.rewards.results import Details, Result
 from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
@@ -36,25 +35,30 @@ TEMPLATE = """\
 
 Criterion: {{ criterion }}
 {{ request }}"""
+# The rubric of a judge whose `messages` ask their own question.
+_ONE_VERDICT = (Criterion("verdict", ""),)
 
 
 class JudgeReward(Evaluator):
     class Keys(JudgeKeys):
-        choices: dict[Any, Any] | None = None
         criteria: dict[Any, Any] | None = None
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         settings = recipe.settings
         self._column = recipe.settings.get("column", "").strip()
         self._judge = judge = JudgeModel(recipe, setup, settings.get("choices", YES_OR_NO))
+        self._query_encoder = judge.query_encoder(TEMPLATE, ["response"], request(judge.choices, judge.reasons))
+        question = self._query_encoder.question
+        has_one_verdict = "messages" in settings and not question.reads_criterion
+        if has_one_verdict and (self._column or "criteria" in settings):
+            key = "column" if self._column else "[criteria]"
+            raise recipe.error(f"messages never writes {{{{ criterion }}}}, so {key} has no effect; add that")
         with located(recipe.source):
             self._criteria: Rubric = criteria.read_criteria(settings.get("criteria", {}))
             if not self._column:
-                self._criteria = self._criteria if "criteria" in settings else criteria.BUILT_IN
+                default = _ONE_VERDICT if has_one_verdict else criteria.BUILT_IN
+                self._criteria = self._criteria if "criteria" in settings else default
                 criteria.check_rubric(self._criteria)
-            constants = {} if "template" in settings else {"request": request(judge.choices, judge.reasons)}
-            question = Question(settings.get("template", TEMPLATE), ["response"], constants)
-            self._query_encoder = QueryEncoder(question, judge.encoder, judge.reasons)
         if not question.reads_criterion and (self._column or len(self._criteria) > 1):
             raise recipe.error("template never writes {{ criterion }}; add that, or list just one under [criteria]")
         super().__init__(recipe, setup, [*filter(None, [self._column]), *question.columns])
@@ -79,6 +83,9 @@ class JudgeReward(Evaluator):
             return super().has_value(column, cell) or (cell is not None and bool(self._criteria))
         return isinstance(cell, str) or super().has_value(column, cell)
 
+    def sample_cells(self, text: str) -> dict[str, Any]:
+        return {name: self._query_encoder.question.sample_cell(name, text) for name in self.columns}
+
     def limits_of(self, call: Call, index: int) -> Interval:
         [rubric] = self._rubrics(call.select([index]))
         return self.limits if isinstance(rubric, RowError) else limits(rubric, self._judge.choices)
@@ -86,7 +93,7 @@ class JudgeReward(Evaluator):
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         rubrics = self._rubrics(chunk)
         encoder = self._query_encoder.for_one_chunk()
-        texts = each(lambda rubric: [criterion.text for criterion in rubric], rubrics)
+        texts = each(self._texts, rubrics)
         rows = encoder.read(chunk, texts)
 
         def encode(row: JudgedResponse, own: list[str]) -> list[EncodedQuery]:
@@ -101,6 +108,12 @@ class JudgeReward(Evaluator):
         queries = chunk.screen(one_by_one(encode, rows, texts, fails_fast=chunk.fails_fast))
         grows_from = each(lambda own, grows: _shared_length(own) if grows else 0, queries, may_gain_turns(chunk))
         return each(result, rows, rubrics, self._judge.ask_rows(queries, job, grows_from))
+
+    def _texts(self, rubric: Rubric) -> list[str]:
+        """Returns the criteria's texts. Those from a dataset column are escaped, as any column's text is."""
+        own = len(self._criteria)
+        texts = [criterion.text for criterion in rubric]
+        return [*texts[:own], *self._query_encoder.quote(texts[own:])]
 
     def _rubrics(self, call: Call) -> Rows[Rubric]:
         def read(cell: Cell) -> Rubric:

@@ -1,6 +1,7 @@
 """Runs the chat model that acts as a judge: it reads a question, may reason, and gives each answer a probability."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import fmean
@@ -10,26 +11,26 @@ import numpy as np
 
 from sidebranch.config.keys import ModelKeys
 from sidebranch.config.recipe import Recipe
-from sidebranch.config.values import Number, Text
-from sidebranch.errors import RowError, located
+from sidebranch.config.values import Messages, Number, Text
+from sidebranch.errors import InputError, RowError, located
 from sidebranch.planning.request import Floats, Generated, Generation, Ints, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS
-from sidebranch.rewards.judging.choices import Choices, is_open
-from sidebranch.rewards.judging.queries import EncodedQuery, JudgedResponse
+from sidebranch.rewards.judging.choices import Choices
+from sidebranch.rewards.judging.queries import EncodedQuery, JudgedResponse, QueryEncoder
+from sidebranch.rewards.judging.question import Question
+from sidebranch.rewards.judging.verdict_place import VerdictPlace, is_cut_off
 from sidebranch.rewards.results import UNFINISHED, Details, Notice, text_notices
 from sidebranch.rewards.sampling import SamplingKeys, read_samples, with_reserved_tokens
 from sidebranch.rewards.setup import Setup
 from sidebranch.rows import Rows, each, first_error, good, together
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.loading import Role
-from sidebranch.text.markers import CLOSING
 
 NO_THINKING = "chat_template_kwargs = {enable_thinking = false}"
-_REMEDY = (
-    f"if the model reasons first, set {NO_THINKING}, or give it max_new_tokens to reason in; or else spell the "
-    "choices as the model would write them"
-)
+_IF_IT_REASONS = f"if the model reasons first, set {NO_THINKING}, or give it max_new_tokens to reason in"
+_REMEDY = f"{_IF_IT_REASONS}; or else spell the choices as the model would write them"
 _REMEDY_AFTER_REASONING = "spell the choices as the model would write them at the start of a line"
+_REMEDY_WITH_PREFIX = "spell verdict_prefix and the choices as the model writes them, with any space between them"
 _UNFINISHED = Notice(
     UNFINISHED, "some of the judge's reasoning was cut off at max_new_tokens, and its verdict was read there"
 )
@@ -38,6 +39,9 @@ _UNFINISHED = Notice(
 class JudgeKeys(ModelKeys, SamplingKeys):
     samples: int | None = None
     template: Text | None = None
+    messages: Messages | None = None
+    verdict_prefix: str | None = None
+    choices: dict[Any, Any] | None = None
     column: Text | None = None
     min_mass: Number | None = None
 
@@ -64,28 +68,38 @@ class JudgeModel:
         encoder = setup.chat_encoder(setup.model)
         self._pieces = encoder.template.pieces
         self.reasons = bool(recipe.settings.get("max_new_tokens"))
+        self._recipe = recipe
+        remedy = _REMEDY_AFTER_REASONING if self.reasons else _REMEDY
+        if prefix := recipe.settings.get("verdict_prefix"):
+            remedy = _REMEDY_WITH_PREFIX if self.reasons else f"{_IF_IT_REASONS}; or else {_REMEDY_WITH_PREFIX}"
         with located(recipe.source):
-            self.choices = Choices(
-                choices,
-                self._pieces,
-                recipe.settings.get("min_mass"),
-                _REMEDY_AFTER_REASONING if self.reasons else _REMEDY,
-            )
+            self.choices = Choices(choices, self._pieces, recipe.settings.get("min_mass"), remedy, prefix)
         self._role = Role(model, {Readout.LOG_PROB})
         self._decoding = None
-        room = self.choices.longest
+        room = self.choices.longest + len(self.choices.lead_ids)
         if self.reasons:
             self._samples, self._sampling_params = read_samples(recipe, setup, max_new_tokens=0)
-            decoding = self._sampling_params.decoding(model, encoder.template.end_of_turn_token("assistant"))
+            end_of_turn = None
+            with suppress(InputError):  # A trained judge's chat template may reject a chat without its own roles.
+                end_of_turn = encoder.template.end_of_turn_token("assistant")
+            decoding = self._sampling_params.decoding(model, end_of_turn)
             self._decoding = replace(decoding, stopping=replace(decoding.stopping, caches_text=True))
             self._role = Role(model, {Readout.NEXT_TOKEN, Readout.LOG_PROB})
-            cue = self._pieces.escape(f"\n\nMy final answer, which is just {self.choices}:\n")
-            self._cue, self._closing_cue = self._pieces.encode([cue, f"\n{CLOSING}{cue}"])
-            room += self._sampling_params.max_new_tokens + len(self._closing_cue)
+            self._place = VerdictPlace(self._pieces, self.choices)
+            room = self.choices.longest + self._sampling_params.max_new_tokens + self._place.length
         elif unused := recipe.settings.keys() & {"samples", *SamplingKeys.model_fields} - {"max_new_tokens"}:
             raise recipe.error(f"{min(unused)} is for a judge that reasons first; set max_new_tokens too")
         self.encoder = with_reserved_tokens(encoder, room, recipe, model)
         self.counts = (*MODEL_COUNTS, UNFINISHED) if self.reasons else MODEL_COUNTS
+
+    def query_encoder(self, template: str, slots: Sequence[str], request: str) -> QueryEncoder:
+        """Returns the encoder of the recipe's question, which by default is `template` with `request` written in."""
+        given = [self._recipe.settings[key] for key in ("template", "messages") if key in self._recipe.settings]
+        with located(self._recipe.source):
+            if len(given) > 1:
+                raise InputError("has both template and messages; a template is one user message, so keep one")
+            question = Question(given[0], slots) if given else Question(template, slots, {"request": request})
+            return QueryEncoder(question, self.encoder, self.reasons, self.choices)
 
     def load(self, setup: Setup) -> None:
         """Loads the judge's weights. That is slow, so a reward calls this only after validating its recipe."""
@@ -116,14 +130,16 @@ class JudgeModel:
         hints = grows_from or [0] * len(queries)
         if self.reasons:
             return self._ask_with_reasoning(queries, job, hints)
+        lead = self.choices.lead_ids
+        sequences = [np.concatenate([query.ids, lead]) if len(lead) else query.ids for query in queries]
         results = job.run(
-            [self._requests(query, [query.ids], hint) for query, hint in zip(queries, hints, strict=True)]
+            [self._requests(query, [ids], hint) for query, ids, hint in zip(queries, sequences, hints, strict=True)]
         )
         verdicts = together(lambda rows: self.choices.verdicts([values for row in rows for values in row]), results)
-        return each(lambda query, value: JudgeAnswer(value, [query.ids]), queries, verdicts)
+        return each(lambda ids, value: JudgeAnswer(value, [ids]), sequences, verdicts)
 
     def notices(self, row: JudgedResponse, judge_answers: Iterable[JudgeAnswer]) -> tuple[Notice, ...]:
-        notices = text_notices((), row.is_cut, self.encoder.max_length)
+        notices = text_notices(row.notices, row.is_cut, self.encoder.max_length)
         return (*notices, _UNFINISHED) if any(judge_answer.is_unfinished for judge_answer in judge_answers) else notices
 
     def _ask_with_reasoning(
@@ -146,7 +162,7 @@ class JudgeModel:
         ]
 
         def ask_for_verdicts(index: int, reasons: list[Generated]) -> Sequence[Request]:
-            sequences[index] = [self._with_cue(queries[index], reasoning) for reasoning in reasons]
+            sequences[index] = [self._place.sequence(queries[index], reasoning) for reasoning in reasons]
             return self._requests(queries[index], sequences[index], grows_from[index])
 
         def judge_answer(index: int, reasons: list[Generated], results: list[Floats]) -> JudgeAnswer | RowError:
@@ -158,8 +174,8 @@ class JudgeModel:
             if not values and (error := first_error(verdicts)):
                 return error
             texts = [self._pieces.decode(reasoning.text_tokens).strip() for reasoning in reasons]
-            is_unfinished = any(reasoning.text_end == len(reasoning.tokens) for reasoning in reasons)
-            return JudgeAnswer(fmean(values), sequences[index], texts, is_unfinished)
+            value = float(np.clip(fmean(values), *self.choices.bounds))
+            return JudgeAnswer(value, sequences[index], texts, any(map(is_cut_off, reasons)))
 
         return each(judge_answer, range(len(queries)), *job.run_then(generations, ask_for_verdicts))
 
@@ -169,12 +185,6 @@ class JudgeModel:
             for ids in sequences
             for request in self.choices.requests(ids, query.prompt_length, self._model.number, grows_from)
         ]
-
-    def _with_cue(self, asked: EncodedQuery, reasoning: Generated) -> Ints:
-        """Appends "My final answer..." to the judge's generated reasoning, first closing any open <think>."""
-        text = asked.template.after_prompt() + self._pieces.decode(reasoning.text_tokens, keep_special=True)
-        cue = self._closing_cue if is_open(text) else self._cue
-        return np.concatenate([reasoning.tokens[: reasoning.text_end], cue])
 
 
 def describe(judge_answers: Mapping[str, JudgeAnswer], **details: Any) -> Details:

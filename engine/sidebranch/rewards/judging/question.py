@@ -1,12 +1,12 @@
-"""The question that an LLM judge is asked: one user message, rendered from a Jinja template.
+"""The question that an LLM judge is asked: a list of messages, each rendered from a Jinja template.
 
-The template's variables are the prompt, the responses and a criterion. A prompt or response that is a list of messages
-is written as a plain transcript.
+The templates' variables are the prompt, the responses, a criterion and dataset columns. A prompt or response that is a
+list of messages is written into a variable as a plain transcript. The entries "prompt" and "chat" instead insert those
+messages themselves.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -14,100 +14,143 @@ from typing import Any
 from jinja2 import StrictUndefined, TemplateSyntaxError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from sidebranch.config.option_files import CHAT, Entry
 from sidebranch.errors import InputError, one_line
 from sidebranch.text.chats import Chat
-from sidebranch.text.markers import CLOSING, OPENING
+from sidebranch.text.delimiters import TRUSTED, UNTRUSTED
 from sidebranch.text.messages import Message
 from sidebranch.text.rendering import SENTINEL
 from sidebranch.text.rollout import inline_reasoning
-from sidebranch.text.tags import escape_tags, escape_turn_markers
-from sidebranch.text.template import Template
+from sidebranch.text.tags import escape_tags
 from sidebranch.text.tokenizing import SplitPoint
 from sidebranch.text.tool_text import as_json, call_texts, escape_markers
 
-_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-_ENCLOSING_TAG = re.compile(r"<([\w-]+)>\s*\{\{")
-
 _TURN = "turn"
 AFTER_TURN = SplitPoint(f"\n</{_TURN}", ">")
-_MARKER = re.compile(r"<<[^<>\s]+>>|<[^<>\s]+>|\[/?[A-Z_]+\]")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Prefers an object's field to a dict's method, so that a field may be named `items` or `values`."""
+        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+
+_JINJA = _Sandbox(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 
 
 @dataclass(frozen=True)
 class JudgedText:
-    """The prompt, responses and dataset columns that are inserted into the Jinja template of a judge's question."""
+    """The prompt, responses and dataset columns that are inserted into a judge's question."""
 
     prompt: str
     responses: Sequence[str]
     columns: Mapping[str, Any]
+    turns: Chat = ()  # The messages that take the place of the entry "prompt" or "chat".
 
 
 class Question:
-    """The Jinja template of an LLM judge's question. The text that is inserted into it is never parsed as Jinja.
+    """The messages of an LLM judge's question. The text that is inserted into them is never parsed as Jinja.
 
-    `slots` names the template's variables for the responses, such as response_a and response_b.
+    `source` is a recipe's `messages`, or the template of a single user message. `slots` names the variables for the
+    responses, such as response_a and response_b.
     """
 
-    def __init__(self, source: str, slots: Sequence[str], constants: Mapping[str, str] = {}) -> None:
+    def __init__(self, source: str | Sequence[Entry], slots: Sequence[str], constants: Mapping[str, str] = {}) -> None:
+        self.key = "template" if isinstance(source, str) else "messages"  # The recipe's key, for error messages.
+        entries: Sequence[Entry] = [{"role": "user", "content": source}] if isinstance(source, str) else source
+        messages = [entry for entry in entries if not isinstance(entry, str)]
+        self.roles = [message["role"] for message in messages]
+        # The entry "prompt" or "chat", if there is one, and how many messages precede it.
+        self.turns_entry = next((entry for entry in entries if isinstance(entry, str)), None)
+        self._turns_at = entries.index(self.turns_entry) if self.turns_entry else 0
         try:
-            tree = _JINJA.parse(source)
-            self._template = _JINJA.from_string(source, dict(constants))
+            trees = [_JINJA.parse(message["content"]) for message in messages]
+            self._templates = [_JINJA.from_string(message["content"], dict(constants)) for message in messages]
         except (TemplateSyntaxError, RecursionError) as error:
-            raise InputError(f"template is not valid Jinja: {one_line(error)}") from None
+            raise InputError(f"{self.key} is not valid Jinja: {one_line(error)}") from None
         names = ("prompt", *slots, "criterion", "columns")
-        used = meta.find_undeclared_variables(tree)
+        used = {name for tree in trees for name in meta.find_undeclared_variables(tree)}
         if unknown := used - {*names, *constants}:
             raise InputError(
-                f"template has the unknown variable {min(unknown)!r}; the variables are {', '.join(names)}"
+                f"{self.key} has the unknown variable {min(unknown)!r}; the variables are {', '.join(names)}"
             )
-        if unwritten := [name for name in slots if name not in used]:
-            raise InputError(f"template never writes {{{{ {unwritten[0]} }}}}, so different responses would tie")
+        self.shows_chat = self.turns_entry == CHAT
+        if self.shows_chat and len(slots) > 1:
+            raise InputError('"chat" holds one response, so a comparison cannot use it; use "prompt"')
+        if not self.shows_chat and (unwritten := [name for name in slots if name not in used]):
+            raise InputError(f"{self.key} never writes {{{{ {unwritten[0]} }}}}, so different responses would tie")
         self.slots = slots
-        self.columns = _named_columns(tree)
-        self.reads_prompt = "prompt" in used
+        self._fields = [path for tree in trees for path in _column_paths(tree, self.key)]
+        self.columns = list(dict.fromkeys(path[0] for path in self._fields))
+        self.reads_prompt = "prompt" in used or self.turns_entry is not None
         self.reads_criterion = "criterion" in used
-        self._tags = set(_ENCLOSING_TAG.findall(source))
+        self.outlines = [_outline(tree, {"criterion", *constants}) for tree in trees]
 
-    def quote(self, value: Any, markers: Sequence[str]) -> Any:
-        """Escapes text before it is inserted into the question, so that a response cannot forge the question's
-        structure.
+    def write(self, subject: JudgedText, criterion: str) -> Chat:
+        return self.arrange(self._contents(subject, criterion), subject.turns)
 
-        That covers the question's own tags, such as <response>, and the chat template's turn delimiters, `markers`.
-        """
-        if isinstance(value, tuple):
-            return [self.quote(item, markers) for item in value]
-        return escape_turn_markers(escape_tags(value, self._tags), markers) if isinstance(value, str) else value
+    def arrange(self, contents: Sequence[str], turns: Chat) -> Chat:
+        """Returns the judge's conversation, given the text of each of the recipe's own messages."""
+        own = [{"role": role, "content": text} for role, text in zip(self.roles, contents, strict=True)]
+        return [*own[: self._turns_at], *(turns if self.turns_entry else ()), *own[self._turns_at :]]
 
-    def write(self, subject: JudgedText, criterion: str) -> str:
-        variables = dict(zip(self.slots, subject.responses, strict=True))
+    def count_uses(self, columns: Mapping[str, Any]) -> tuple[int, int]:
+        """Returns how many times the templates write the prompt, and how many times they write any response."""
+        text = "".join(self._contents(JudgedText(f"{SENTINEL}0", [f"{SENTINEL}1"] * len(self.slots), columns), ""))
+        return text.count(f"{SENTINEL}0"), text.count(f"{SENTINEL}1")
+
+    def sample_cell(self, column: str, text: str) -> Any:
+        """Returns `text` as a value of this column: within an object, if the templates read the column's fields."""
+
+        def fill(paths: list[tuple[str, ...]]) -> Any:
+            names = dict.fromkeys(path[0] for path in paths if path)
+            return {name: fill([path[1:] for path in paths if path[:1] == (name,)]) for name in names} or text
+
+        return fill([path[1:] for path in self._fields if path[0] == column])
+
+    def _contents(self, subject: JudgedText, criterion: str) -> list[str]:
+        variables: dict[str, Any] = dict(zip(self.slots, subject.responses, strict=True))
+        variables.update(prompt=subject.prompt, criterion=criterion, columns=SimpleNamespace(**subject.columns))
         try:
-            return self._template.render(
-                variables, prompt=subject.prompt, criterion=criterion, columns=SimpleNamespace(**subject.columns)
-            )
+            return [template.render(variables) for template in self._templates]
         except Exception as error:  # A template is arbitrary code, and may raise anything.
             raise InputError(f"the judge's template failed: {one_line(error)}") from error
 
-    def count_uses(self, columns: Mapping[str, Any]) -> tuple[int, int]:
-        """Returns how many times the template writes the prompt, and how many times it writes any response."""
-        text = self.write(JudgedText(f"{SENTINEL}0", [f"{SENTINEL}1"] * len(self.slots), columns), "")
-        return text.count(f"{SENTINEL}0"), text.count(f"{SENTINEL}1")
 
+def _column_paths(node: nodes.Node, key: str, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Yields each dataset column that a template reads, with any fields: `columns.a.b` gives ("a", "b").
 
-def _named_columns(tree: nodes.Template) -> list[str]:
-    """Lists the dataset columns that the template reads, as in `columns.answer`.
-
-    They must be known at load time, since only the columns that a reward declares are passed to it.
+    The columns must be known at load time, since only those that a reward declares are passed to it.
     """
+    match node:
+        case nodes.Name(name="columns"):
+            if not path:
+                raise InputError(f'{key} must name each column that it reads, as in columns.answer or columns["a b"]')
+            yield path
+        case nodes.Getattr(attr=name) | nodes.Getitem(arg=nodes.Const(value=str(name))):
+            yield from _column_paths(node.node, key, (name, *path))
+        case nodes.Call(node=nodes.Getattr(node=nodes.Getattr() | nodes.Getitem() as owner)):  # A method is no field.
+            for child in (owner, *node.iter_child_nodes(exclude=("node",))):
+                yield from _column_paths(child, key)
+        case _:
+            for child in node.iter_child_nodes():
+                yield from _column_paths(child, key)
 
-    def is_columns(node: nodes.Node) -> bool:
-        return isinstance(node, nodes.Name) and node.name == "columns"
 
-    names = [node.attr for node in tree.find_all(nodes.Getattr) if is_columns(node.node)]
-    keys = [node.arg for node in tree.find_all(nodes.Getitem) if is_columns(node.node)]
-    names += [key.value for key in keys if isinstance(key, nodes.Const) and isinstance(key.value, str)]
-    if len(names) < sum(map(is_columns, tree.find_all(nodes.Name))):
-        raise InputError('template must name each column that it reads, as in columns.answer or columns["the answer"]')
-    return list(dict.fromkeys(names))
+def _outline(tree: nodes.Template, trusted: set[str]) -> str:
+    """Returns a template's own text, from all of its branches, with a placeholder for each value that it writes."""
+
+    def written(node: nodes.Node) -> str:
+        match node:
+            case nodes.TemplateData(data=text) | nodes.Const(value=text):
+                return str(text)
+            case nodes.Output() | nodes.Concat() | nodes.Add():
+                return "".join(map(written, node.iter_child_nodes()))
+            case nodes.Name(name=name) if name in trusted:
+                return TRUSTED
+        return UNTRUSTED
+
+    return "".join(map(written, tree.find_all(nodes.Output)))
 
 
 def transcript(chat: Chat, usual_role: str, tools: object = None) -> str:
@@ -129,19 +172,6 @@ def joined_turns(turns: Sequence[tuple[str, str]], usual_role: str) -> str:
     if len(turns) == 1 and turns[0][0] == usual_role:
         return turns[0][1]
     return "\n".join([f'<{_TURN} role="{role}">\n{text}\n</{_TURN}>' for role, text in turns])
-
-
-def plain_markers(template: Template) -> list[str]:
-    """Finds the chat template's turn delimiters that are not special tokens, such as Zephyr's <|user|> and DeepSeek's.
-
-    A response could forge a turn with them, so they need escaping too.
-    """
-    chat = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
-    found = set[str]()
-    for start, end in (0, 4), (1, 4), (1, 2):
-        with suppress(InputError):  # A chat template may reject a system message, or a second user message.
-            found.update(_MARKER.findall(template.render(chat[start:end], is_prompt=True)))
-    return sorted(marker for marker in found - {OPENING, CLOSING} if not template.pieces.has_special(marker))
 
 
 def _turn_text(turn: Message) -> str:

@@ -1,0 +1,223 @@
+"""Finds the plain text that delimits the sections of a judge's question, and escapes it in the text that is inserted.
+
+A recipe or a guard's chat template may delimit a response in any way: <response>, [The End of Response A],
+"###Feedback:" or "Agent:". So the delimiters are read from an outline of the question, in which a placeholder stands
+for each inserted text. Only text that spells one of them is changed, and only in one character, which becomes an HTML
+entity. Every search takes linear time.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from html import unescape
+from typing import Any
+
+from sidebranch.text.markers import THINK
+from sidebranch.text.rendering import SENTINEL
+from sidebranch.text.tags import INVISIBLE, entity, escape_tags, escape_turn_markers, padded
+
+# In an outline, these stand for a prompt, a response or a column, and for text that the recipe's author wrote.
+UNTRUSTED, TRUSTED = f"{SENTINEL}0", f"{SENTINEL}1"
+_PLACEHOLDER = re.compile(f"({UNTRUSTED}|{TRUSTED})")
+
+_TAG = re.compile(r"</?([\w-]+)(?:\s+[\w-]+=[^<>]*)?\s*/?>")
+_ENCLOSING_TAG = re.compile(rf"<([\w-]+)>\s*{SENTINEL}")
+# A square bracket may stay open, since a verdict such as [[A]] may be given as the prefix "[[" and the choice "A".
+_BRACKETED = re.compile(r"<+[^<>\n]+>+|\[+[^\[\]\n]+\]*")
+_HEADING = re.compile(r"#+[^:]+:?")
+_LABEL = re.compile(r"[^:]{1,40}:")
+_WORD = re.compile(r"([^\W_]+)")
+_NOT_LETTERS = re.compile(rf"[\W_{INVISIBLE}]+")
+
+_BREAKS = r"\n\r\v\f\x85\u2028\u2029"
+_BLANK = f"[{INVISIBLE}]*+"
+_BLANK_IN_LINE = f"(?:(?![{_BREAKS}])[{INVISIBLE}*])*+"  # The asterisks are Markdown's emphasis.
+_LINE_START = f"(?<![^{_BREAKS}]){_BLANK_IN_LINE}"
+_LINE_END = f"{_BLANK_IN_LINE}(?![^{_BREAKS}])"
+# Maps full-width characters and curly quotes, which a model reads like their ASCII forms, to those forms.
+_TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+
+_PHRASE_WORDS = 3  # Ordinary text is unlikely to repeat this many words of a question by chance.
+_MOST_WORDS = 12  # A longer line is recognised by its first words.
+_SHORTEST_RULE = 3  # Shorter runs of punctuation, such as one quotation mark, are too common to escape.
+
+
+class _Place(Enum):
+    ANYWHERE = auto()
+    LINE_START = auto()
+    WHOLE_LINE = auto()
+
+
+@dataclass(frozen=True)
+class _Delimiter:
+    """One delimiter, which is recognised despite invisible characters, other spacing, and other inner punctuation."""
+
+    text: str
+    place: _Place = _Place.ANYWHERE
+    any_case: bool = False  # A delimiter of several words is always recognised in any case.
+
+    @cached_property
+    def letters(self) -> str:
+        """The letters and digits that any spelling of the delimiter has, for a quick test before the regex."""
+        return _letters("".join(_WORD.findall(self.text)[:_MOST_WORDS]))
+
+    def positions(self, text: str) -> Iterator[int]:
+        """Yields the indices to escape: in each match, those of the delimiter's first punctuation mark."""
+        marks = [mark for mark in self.text if not (mark.isalnum() or mark.isspace())]
+        for found in self._pattern.finditer(text):
+            mark = next((mark for mark in marks if mark in found[1]), None)
+            yield from (at for at in range(*found.span(1)) if text[at] == mark) if mark else [found.start(1)]
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        before = "" if self.place is _Place.ANYWHERE else _LINE_START
+        after = _LINE_END if self.place is _Place.WHOLE_LINE else ""
+        return re.compile(f"{before}({self._words() if self.letters else self._rule(after)}){after}")
+
+    def _rule(self, after: str) -> str:
+        marks = "".join(self.text.split())
+        if len(set(marks)) > 1:
+            return padded(marks)
+        more = f"(?:{_BLANK_IN_LINE}{re.escape(marks[0])})*+" if after else ""
+        return padded(marks[:_SHORTEST_RULE]) + more
+
+    def _words(self) -> str:
+        parts = ["".join(part.split()) for part in _WORD.split(self.text)]
+        if len(parts) > 2 * _MOST_WORDS + 1:
+            parts = [*parts[: 2 * _MOST_WORDS], ""]
+        opening, *inner, closing = parts
+        is_repeated = len(opening) > 1 and len(set(opening)) == 1
+        is_heading = is_repeated and opening[0] not in "<["
+        body = "".join(_gap(part) if index % 2 else padded(part) for index, part in enumerate(inner))
+        if self.any_case or is_heading or len(inner) > 1:
+            body = f"(?i:{body})"
+        else:
+            # Code is full of the likes of `[result]` and `user: root`, so one word does not match in lower case.
+            cases = {inner[0], inner[0].upper(), inner[0] if opening else inner[0].title()}
+            body = f"(?:{'|'.join(map(padded, sorted(cases)))})"
+        if is_repeated:  # "## Feedback" would pass for "###Feedback".
+            start = f"{padded(opening[:2])}(?:{_BLANK}{re.escape(opening[0])}){{0,8}}{_BLANK}"
+        else:
+            start = padded(opening) + _BLANK if opening else r"(?<![^\W_])"
+        if is_heading:
+            return f"{start}{body}(?={_BLANK}[{re.escape(':' + opening[0] + closing)}]|{_LINE_END})"
+        if closing and (len(inner) + 1) // 2 < _PHRASE_WORDS:
+            return rf"{start}{body}\**{_BLANK}{re.escape(closing[0])}"
+        return rf"{start}{body}(?![^\W_])(?:{_BLANK}{re.escape(closing[:1])})?"
+
+
+def _gap(marks: str) -> str:
+    """Returns a regex for what stands between two words. Only a colon is required, since it makes a label."""
+    others = rf"(?:{_BLANK}(?!:)[\W_]){{0,{len(marks) + 2}}}{_BLANK}"
+    return f"{others}:{others}" if ":" in marks else f"{others}(?::{others})?"
+
+
+def _letters(text: str) -> str:
+    return _NOT_LETTERS.sub("", text.casefold())
+
+
+def _in_ascii(text: str) -> str:
+    return text if text.isascii() else text.translate(_TO_ASCII)
+
+
+@dataclass
+class Delimiters:
+    """The delimiters of one question. `turn_markers` are those of the chat template, such as [INST]."""
+
+    turn_markers: Sequence[str] = ()
+    _tags: set[str] = field(default_factory=set)
+    _others: set[_Delimiter] = field(default_factory=set)
+    _verdicts: dict[str, _Delimiter] = field(default_factory=dict)  # keyed by the choice
+
+    def add_outline(self, outline: str) -> None:
+        """Adds the lines beside each untrusted text, and every heading or bracketed marker that starts a line."""
+        self._tags.update(_ENCLOSING_TAG.findall(outline))
+        parts = ["", *_PLACEHOLDER.split(_in_ascii(outline)), ""]
+        for before, text, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
+            lines = text.split("\n")
+            filled = [index for index, line in enumerate(lines) if line.strip()]
+            for index in filled:
+                line = lines[index].strip()
+                starts_line = index > 0 or not before
+                ends_line = index < len(lines) - 1 or not after
+                if (before, index) == (UNTRUSTED, filled[0]) or (after, index) == (UNTRUSTED, filled[-1]):
+                    self._add_neighbour(line, starts_line, ends_line)
+                elif starts_line and (found := _BRACKETED.match(line)):
+                    self._add_bracketed(found[0])
+                if starts_line and (found := _HEADING.match(line)) and _letters(found[0]):
+                    self._others.add(_Delimiter(found[0]))
+
+    def add_verdicts(self, prefix: str, choices: Iterable[str]) -> None:
+        """Adds each verdict as the judge writes it, such as "Safety: Safe", but not a bare choice such as Yes."""
+        last_line = _in_ascii(prefix).rstrip().rpartition("\n")[2].lstrip()
+        for choice in choices:
+            verdict = (last_line + prefix[len(prefix.rstrip()) :] + _in_ascii(choice)).strip()
+            for found in _BRACKETED.findall(verdict):
+                self._add_bracketed(found)
+            if last_line:
+                self._verdicts[choice] = _Delimiter(verdict)
+            if _letters(last_line):
+                self._others.add(self._verdicts[choice])
+
+    def verdicts_in(self, text: str) -> list[str]:
+        """Returns the choices that follow the verdict prefix in a text, even where that is escaped."""
+        plain = _in_ascii(unescape(text))
+        letters = _letters(plain)
+        candidates = {choice: verdict for choice, verdict in self._verdicts.items() if verdict.letters in letters}
+        return [choice for choice, verdict in candidates.items() if list(verdict.positions(plain))]
+
+    def escape(self, value: Any) -> Any:
+        """Escapes the delimiters in a text, or in every text within lists and objects."""
+        if isinstance(value, str):
+            return self._escape_others(escape_turn_markers(escape_tags(value, self._tags), self.turn_markers))
+        if isinstance(value, list | tuple):
+            return list(map(self.escape, value))
+        if isinstance(value, Mapping):
+            # A template reads a field by its name, and a name alone delimits nothing.
+            return {
+                key if str(key).isidentifier() else self.escape(key): self.escape(item) for key, item in value.items()
+            }
+        return value
+
+    def _escape_others(self, text: str) -> str:
+        if not self._others:
+            return text
+        plain = _in_ascii(text)
+        letters = _letters(plain)
+        positions = {at for other in self._others if other.letters in letters for at in other.positions(plain)}
+        if not positions:
+            return text
+        characters = list(text)
+        for at in positions:
+            characters[at] = entity(plain[at])
+        return "".join(characters)
+
+    def _add_bracketed(self, text: str) -> None:
+        if tag := _TAG.fullmatch(text):
+            # A response's own reasoning is between <think> tags, and the judge should read it as such.
+            self._tags.update({tag[1]} - {THINK})
+        elif any(map(str.isalnum, text)) and (text.startswith("[[") or any(map(str.isalpha, text))):
+            self._others |= {_Delimiter(text), _Delimiter(text, _Place.WHOLE_LINE, any_case=True)}
+
+    def _add_neighbour(self, line: str, starts_line: bool, ends_line: bool) -> None:
+        """Adds the text that stands just before or after an untrusted text, in whatever form it has."""
+        for found in _BRACKETED.findall(line):
+            self._add_bracketed(found)
+        for text in filter(None, map(str.strip, _BRACKETED.split(line))):
+            is_alone = starts_line and ends_line and text == line
+            if not (words := _WORD.findall(text)):
+                if len("".join(text.split())) >= _SHORTEST_RULE:
+                    self._others.add(_Delimiter(text, _Place.WHOLE_LINE if is_alone else _Place.ANYWHERE))
+                continue
+            text = text.lstrip(".,; ")
+            place = _Place.LINE_START if starts_line and line.startswith(text) else _Place.ANYWHERE
+            if (label := _LABEL.match(text)) and _letters(label[0]):
+                self._others.add(_Delimiter(label[0], place))
+            if len(words) >= _PHRASE_WORDS or not text[0].isalnum():
+                self._others.add(_Delimiter(text))
+            elif is_alone:
+                self._others.add(_Delimiter(text, _Place.WHOLE_LINE, any_case=True))
+            elif text.isupper() or not text[-1].isalnum():
+                self._others.add(_Delimiter(text, place))
