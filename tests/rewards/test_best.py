@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,7 +16,9 @@ from sidebranch.cli.app import app
 from sidebranch.errors import RowError
 from sidebranch.planning.budget import Budget
 from sidebranch.rewards.best import DROPPED, Candidate, search
+from sidebranch.rewards.call import OnError, make_call, with_top
 from sidebranch.rewards.floor import Interval
+from sidebranch.rewards.judging.model import JudgeAnswer, JudgeModel
 from sidebranch.runtime import memory
 from testing import tiny
 from testing.process_models import save_process_model
@@ -137,6 +141,80 @@ def test_a_search_that_can_drop_nothing_does_not_thrash_a_small_cache(process, e
 def test_a_chain_that_cannot_be_read_fails_as_in_rank(process):
     with pytest.raises(InputError, match=r"response 9: .*max_length"):
         sidebranch.load(process).best(PROMPT, [*chains(0, 9), "a " * 2000])
+
+
+@pytest.mark.parametrize("keys", [{}, {"max_new_tokens": 3, "samples": 2}, {"choices": {"a": -1, "?": 0.5, ".": 2}}])
+def test_a_judge_with_rubrics_that_have_negative_points(keys, judge, exact, monkeypatch):
+    monkeypatch.setattr(memory, "_CPU_DECODE_ROWS", 8)
+    reward = sidebranch.load(judge | {"column": "rubric"} | keys, **exact)
+    shares = []
+    for seed, k in enumerate([1, 1, 2, 9]):
+        generator = random.Random(seed)
+        points = [1, *generator.choices([-90, -1, 0, 0.1, 1, 200], k=2 * seed + 2)]
+        rubric = [{"criterion": tiny.text(generator, 5), "points": each} for each in points]
+        responses = chains(seed, 8, steps=2)
+        # In the last call, each response has another rubric.
+        rubrics = [rubric[: 1 + index] if k == 9 else rubric for index in range(len(responses))]
+        shares.append(assert_best_is_rank(reward, responses, k, {"rubric": rubrics}))
+    assert min(shares) < 0.8
+
+
+@pytest.fixture
+def comparison(judge, monkeypatch):
+    """A comparison whose stand-in judge prefers the response with the higher number, and favours the first a little."""
+    reward = sidebranch.load(judge | {"kind": "compare"})
+    tokenizer = tiny.make_tokenizer()
+    reward.asked = []
+
+    def ask(_, queries, *rest):
+        reward.asked += (texts := [tokenizer.decode(query.ids) for query in queries])
+        return list(map(answer, texts))
+
+    def answer(text):
+        if "poison" in text and "#7#" in text:
+            return RowError("no verdict")
+        first, second = [*map(int, re.findall(r"#(\d+)#", text)), 0][:2]
+        return JudgeAnswer(0.55 + 0.4 * np.tanh((first - second) / 9), [])
+
+    monkeypatch.setattr(JudgeModel, "ask", ask)
+    return reward
+
+
+@pytest.mark.parametrize("count", [2, 3, 7, 16, 100])
+def test_a_knockout_finds_a_consistent_judges_winner(count, comparison):
+    numbers = random.Random(count).choices(range(max(count // 2, 2)), k=count)
+    responses = [f"#{number}#" for number in numbers]
+    [winner] = comparison.best(PROMPT, responses)
+    assert winner.index == numbers.index(max(numbers))
+    assert len(comparison.asked) == 2 * (count - 1)
+    if count <= 64:
+        assert comparison.best(PROMPT, responses, k=2) == comparison.rank(PROMPT, responses)[:2]
+
+
+def test_a_knockouts_score_is_the_mean_chance_in_its_pairs(comparison):
+    [winner] = comparison.best(PROMPT, ["#1#", "#9#", "#3#", "#2#", "#5#"])
+    assert winner.score == pytest.approx(np.mean(0.5 + 0.4 * np.tanh((9 - np.array([1, 3, 5])) / 9)))
+    with pytest.raises(InputError, match="response 0: has no rival"):
+        comparison.best(PROMPT, ["#1#"])
+
+
+def test_a_response_that_fails_late_in_a_knockout_takes_no_other_with_it(comparison):
+    responses = ["#9# poison", "#8#", "#7#", "#1#"]
+    call = make_call((), PROMPT, responses, None, traits=comparison.traits, on_error=OnError.REPORT)
+    evaluation = comparison.evaluate_and_warn(with_top(call, 1))
+    assert 0 in evaluation.failed
+    assert np.flatnonzero(~np.isnan(evaluation.scores)).tolist() == [1]
+
+
+def test_a_knockout_computes_each_response_in_first_place_once(judge):
+    reward = sidebranch.load(
+        judge | {"kind": "compare", "template": "{{ prompt }} {{ response_a }} | {{ response_b }}"}
+    )
+    generator = random.Random(0)
+    responses = [tiny.text(generator, 100) for _ in range(8)]
+    longest = max(len(tiny.make_tokenizer().encode(text)) for text in responses)
+    reward.best(PROMPT, responses)
+    assert reward.stats.computed_tokens < (8 + 14) * (longest + 10)
 
 
 @pytest.mark.parametrize("seed", range(8))

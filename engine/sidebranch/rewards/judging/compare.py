@@ -3,8 +3,9 @@
 A response's "rivals" are the other responses in its group, which by default are those to the same prompt.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
+from itertools import chain, permutations
 from statistics import fmean
 from typing import Any
 
@@ -12,6 +13,7 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.config.values import Text
 from sidebranch.errors import Fault, InputError, RowError, check_choice, located
 from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.best import DROPPED
 from sidebranch.rewards.call import Call, may_gain_turns
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
@@ -52,6 +54,8 @@ _NO_RIVAL = (
     "name the column that marks one as group_column, or set column in the recipe, to compare each response with a "
     "reference"
 )
+_NO_SCORED_RIVAL = RowError("has no rival that can be scored", Fault.DATA)
+_TOKENS_BETWEEN = 32  # enough for the markers between a question's two responses
 _Pair = tuple[int, int]  # The indices of responses A and B.
 # One response's comparisons, keyed by the opponent's name. Each has the judge's answer with this response shown first,
 # and with it shown second. The value is None if the opponent could not be scored.
@@ -140,15 +144,16 @@ class CompareReward(Evaluator):
         # row may be the missing partner, so the data is at fault. Otherwise the configuration is.
         cells = chunk.columns[self._group_by] if self._group_by else ()
         lone_fault = Fault.DATA if any(isinstance(cell, RowError) or is_blank(cell) for cell in cells) else Fault.SETUP
+        is_knockout = chunk.top == 1
         rivals = {
             index: named
             for group in groups
+            if not is_knockout or len(group) == 1
             for index, named in self._find_rivals(group, rows, encoder, lone_fault).items()
         }
-        queries = self._encode_comparisons(rows, rivals, encoder, chunk.fails_fast)
-        chunk.screen(rows)
-        judge_answers = dict(zip(queries, self._judge.ask(list(queries.values()), job), strict=True))
-        self._fail_invalid_responses(rows, rivals, judge_answers, encoder, job)
+        if is_knockout:
+            return self._knockout(chunk, groups, rows, encoder, job)
+        judge_answers = self._judge_pairs(chunk, rows, rivals, encoder, job)
 
         def result(index: int, row: JudgedResponse) -> Result | RowError:
             comparisons: _Comparisons = {}
@@ -159,10 +164,75 @@ class CompareReward(Evaluator):
                 elif other.fault is Fault.RESPONSE and chunk.on_error.is_training:
                     comparisons[name] = None
             if rivals[index] and not comparisons and not chunk.on_error.is_training:
-                return RowError("has no rival that can be scored", Fault.DATA)
+                return _NO_SCORED_RIVAL
             return self._result(chunk, row, comparisons)
 
         return each(result, range(len(rows)), chunk.screen(rows))
+
+    def _knockout(
+        self,
+        chunk: Call,
+        groups: list[list[int]],
+        rows: list[JudgedResponse | RowError],
+        encoder: QueryEncoder,
+        job: Job,
+    ) -> Rows[Result]:
+        """Pairs off each group's responses, round by round, and scores the last one standing on its own pairs."""
+        places = {index: place for group in groups for place, index in enumerate(group)}
+        won: dict[int, _Comparisons] = defaultdict(dict)
+        standing = groups
+        while True:
+            chunk.screen(rows)
+            if first_error(rows[index] for index in won):  # A response that failed late may have beaten the best.
+                won.clear()
+                standing = groups
+            standing = [[index for index in group if not isinstance(rows[index], RowError)] for group in standing]
+            if not (pairs := [pair for group in standing for pair in zip(group[::2], group[1::2], strict=False)]):
+                break
+            rivals = {a: {f"rival_{places[b]}": b} for pair in pairs for a, b in permutations(pair)}
+            answers = self._judge_pairs(chunk, rows, rivals, encoder, job, keeps_first=True)
+            losers = set()
+            for first, second in (pair for pair in pairs if not first_error(rows[index] for index in pair)):
+                [forward, backward] = all_good([answers[first, second], answers[second, first]])
+                if _chance((forward, backward)) >= _chance((backward, forward)):
+                    won[first][f"rival_{places[second]}"] = forward, backward
+                    losers.add(second)
+                else:
+                    won[second][f"rival_{places[first]}"] = backward, forward
+                    losers.add(first)
+            standing = [[index for index in group if index not in losers] for group in standing]
+        winners = set(chain.from_iterable(standing))
+
+        def result(index: int, row: JudgedResponse) -> Result | RowError:
+            if index not in winners:
+                return Result(notices=self._judge.notices(row, ()), error=DROPPED)
+            return self._result(chunk, row, won[index]) if index in won else _NO_SCORED_RIVAL
+
+        return each(result, range(len(rows)), rows)
+
+    def _judge_pairs(
+        self,
+        chunk: Call,
+        rows: list[JudgedResponse | RowError],
+        rivals: dict[int, dict[str, int]],
+        encoder: QueryEncoder,
+        job: Job,
+        keeps_first: bool = False,
+    ) -> dict[_Pair, JudgeAnswer | RowError]:
+        """Asks about each response and its rivals, in both orders, and stores any response's error in `rows`.
+
+        With `keeps_first`, the response that is shown first stays in the prefix cache, for its later pairs.
+        """
+        queries = self._encode_comparisons(rows, rivals, encoder, chunk.fails_fast)
+        chunk.screen(rows)
+        kept = []
+        if keeps_first:
+            lengths = map(encoder.length, all_good([rows[first] for first, _ in queries]))
+            for query, length in zip(queries.values(), lengths, strict=True):
+                kept.append(min(query.prompt_length + length + _TOKENS_BETWEEN, len(query.ids)))
+        judge_answers = dict(zip(queries, self._judge.ask(list(queries.values()), job, kept), strict=True))
+        self._fail_invalid_responses(rows, rivals, judge_answers, encoder, job)
+        return judge_answers
 
     def _find_rivals(
         self, group: list[int], rows: list[JudgedResponse | RowError], encoder: QueryEncoder, lone_fault: Fault

@@ -1,6 +1,6 @@
 """An LLM judge with a rubric. Each criterion is a short question appended to the shared prompt and response."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import RowError, located
 from sidebranch.planning.request import common_prefix
 from sidebranch.rewards.base import Evaluator
+from sidebranch.rewards.best import Candidate, search
 from sidebranch.rewards.call import Call, may_gain_turns
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
@@ -22,6 +23,7 @@ from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each, one_by_one, reading_data
 from sidebranch.runtime.job import Job
+from sidebranch.runtime.stats import Stats
 
 # The criterion comes last, so that the KV of the prompt and response is computed once for all criteria.
 TEMPLATE = """\
@@ -71,6 +73,7 @@ class JudgeReward(Evaluator):
         )
         self.limits = Interval(*judge.choices.bounds) if self._column else limits(self._criteria, judge.choices)
         judge.load(setup)
+        self.searches_in_rounds = judge.runner.resumes_anywhere and bool(self._column or len(self._criteria) > 1)
         check_answers(self, judge.choices)
 
     def has_value(self, column: str, cell: Cell) -> bool:
@@ -106,8 +109,41 @@ class JudgeReward(Evaluator):
             return Result(float(terms.sum()), parts, details, self._judge.notices(row, judge_answers))
 
         queries = chunk.screen(one_by_one(encode, rows, texts, fails_fast=chunk.fails_fast))
+        if chunk.top and self.searches_in_rounds:
+            return each(result, rows, rubrics, self._answers_for_the_best(chunk, chunk.top, rubrics, queries, job))
         grows_from = each(lambda own, grows: _shared_length(own) if grows else 0, queries, may_gain_turns(chunk))
         return each(result, rows, rubrics, self._judge.ask_rows(queries, job, grows_from))
+
+    def _answers_for_the_best(
+        self, chunk: Call, k: int, rubrics: Rows[Rubric], queries: Rows[list[EncodedQuery]], job: Job
+    ) -> Rows[list[JudgeAnswer]]:
+        """Asks a few criteria at a time, and drops each response whose remaining points cannot make it a winner."""
+        started = each(_Questioning, rubrics, queries)
+        rows = {index: row for index, row in enumerate(started) if not isinstance(row, RowError)}
+
+        def candidate(row: _Questioning) -> Candidate:
+            prompt = min(row.queries[0].prompt_length, row.shared)
+            pieces = [len(row.queries[criterion].ids) - row.shared for criterion in row.order]
+            pieces[0] += row.shared - prompt
+            return Candidate(row.bounds(self._judge.choices), prompt, pieces, self._judge.texts_per_question)
+
+        def record(row: _Questioning, asked: Sequence[int], found: list[JudgeAnswer]) -> Interval:
+            row.answers |= zip(asked, found, strict=True)
+            return row.bounds(self._judge.choices)
+
+        def compute(pieces: dict[int, range]) -> Rows[Interval]:
+            chosen = [rows[index] for index in pieces]
+            asked = [rows[index].order[own.start : own.stop] for index, own in pieces.items()]
+            questions = [[row.queries[at] for at in own] for row, own in zip(chosen, asked, strict=True)]
+            return each(record, chosen, asked, self._judge.ask_rows(questions, job, [row.shared for row in chosen]))
+
+        outcomes = search(each(candidate, started), chunk.contests(), k, compute, self._judge.runner.current_budget)
+        unasked = (row.queries[at] for row in rows.values() for at in row.order[len(row.answers) :])
+        job.count(Stats(input_tokens=sum(len(query.ids) for query in unasked)))
+        return [
+            outcome or [rows[index].answers[at] for at in range(len(rows[index].order))]
+            for index, outcome in enumerate(outcomes)
+        ]
 
     def _texts(self, rubric: Rubric) -> list[str]:
         """Returns the criteria's texts. Those from a dataset column are escaped, as any column's text is."""
@@ -137,15 +173,31 @@ class JudgeReward(Evaluator):
         )
 
 
+class _Questioning:
+    """One response's criteria, and the judge's answers to those that have been asked so far."""
+
+    def __init__(self, rubric: Rubric, queries: Sequence[EncodedQuery]) -> None:
+        self._rubric = rubric
+        self.queries = queries
+        self.shared = _shared_length(queries)
+        # The criteria with the most points go first, since they narrow the bounds most.
+        self.order = sorted(range(len(rubric)), key=lambda index: -abs(rubric[index].points))
+        self.answers: dict[int, JudgeAnswer] = {}  # by the criterion's index in the rubric
+
+    def bounds(self, choices: Choices) -> Interval:
+        return limits(self._rubric, choices, {index: answer.value for index, answer in self.answers.items()})
+
+
 def _shared_length(queries: Sequence[EncodedQuery]) -> int:
     """Counts the leading tokens shared by all questions about a response, which a longer rollout can reuse."""
     return min(common_prefix(queries[0].ids, query.ids) for query in queries)
 
 
-def limits(rubric: Rubric, choices: Choices) -> Interval:
-    """Returns the lowest and highest scores that the rubric can give."""
-    # [2, criteria]; each criterion's contribution at the judge's lowest and highest answer
-    ends = criteria.terms(rubric, np.array(choices.bounds)[:, None])
+def limits(rubric: Rubric, choices: Choices, known: Mapping[int, float] = {}) -> Interval:
+    """Returns the lowest and highest scores that the rubric can give, with the `known` verdicts, keyed by index."""
+    verdicts = np.repeat(np.array(choices.bounds)[:, None], len(rubric), 1)  # [2, criteria]
+    verdicts[:, list(known)] = list(known.values())
+    ends = criteria.terms(rubric, verdicts)
     return Interval(float(ends.min(0).sum()), float(ends.max(0).sum()))
 
 

@@ -104,6 +104,11 @@ class JudgeModel:
     def load(self, setup: Setup) -> None:
         """Loads the judge's weights. That is slow, so a reward calls this only after validating its recipe."""
         [self._model] = setup.load_models([self._role], self._decoding)
+        self.runner = setup.engine.runners[self._model.number]
+
+    @property
+    def texts_per_question(self) -> int:
+        return self._samples if self.reasons else 0
 
     def ask_rows(
         self, rows: Rows[Sequence[EncodedQuery]], job: Job, grows_from: Rows[int] = ()
