@@ -1,5 +1,5 @@
 import random
-import threading
+import tracemalloc
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
@@ -174,19 +174,65 @@ def test_rows_are_right_when_their_cache_is_too_small(monkeypatch, checkpoint):
 
 def test_a_call_goes_on_when_the_one_that_it_waits_for_is_cancelled(teacher, checkpoint, monkeypatch):
     first = Job(teacher.engine)  # Only this thread steps for it, so its request stays in the queue.
-    is_waiting = threading.Event()
-    wait = Job._wait
+    wait = Job._wait_for_other_job
 
-    def held_wait(job, futures):
-        if job is not first and futures and not is_waiting.is_set():
-            is_waiting.set()
-            first.cancel()
-        wait(job, futures)
+    def cancel_and_wait(job, end):
+        first.cancel()
+        wait(job, end)
 
-    monkeypatch.setattr(Job, "_wait", held_wait)
+    monkeypatch.setattr(Job, "_wait_for_other_job", cancel_and_wait)
     with ThreadPoolExecutor(2) as pool:
         cancelled = pool.submit(whole_rows, teacher, GROUP[0], job=first)
         wait_until(lambda: teacher.engine.has_work)
         found = pool.submit(whole_rows, teacher, GROUP[1]).result(60)
     assert isinstance(cancelled._exception, CancelledError)
     reference.assert_log_probs(found, reference.language_model(checkpoint(head=False)), GROUP[1][:1], GROUP[1][1:], 3)
+
+
+def test_a_cancelled_call_does_not_wait_for_the_one_that_computes_its_rows(teacher):
+    first, second = Job(teacher.engine), Job(teacher.engine)  # This thread never steps, so neither can finish.
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            pool.submit(whole_rows, teacher, GROUP[0], job=first)
+            wait_until(lambda: teacher.engine.has_work)
+            waiting = pool.submit(whole_rows, teacher, GROUP[1], job=second)
+            wait_until(lambda: second._interrupts)
+            second.cancel()
+            assert isinstance(waiting.exception(10), CancelledError)
+        finally:
+            first.cancel()
+            second.cancel()
+
+
+def test_a_sure_token_has_no_log_probability_above_zero(tmp_path):
+    model = tiny.make_model(head=False)
+    response = reference.greedy(model, PROMPT, max_new_tokens=30, min_new_tokens=30)[len(PROMPT) :]
+    folder = tiny.save(tmp_path, model)
+    reward = sidebranch.load(folder, reference=folder, dtype="float32")
+    [found] = reward.log_probs(PROMPT, [response], temperature=0.001)
+    assert found.values.max() == found.reference_values.max() == 0
+
+
+@pytest.mark.parametrize("cached", [0, 100])
+def test_a_calls_values_are_held_once_besides_the_cache(cached, teacher):
+    sequences = [np.array(ids(200, seed), np.int32) for seed in range(40)]
+    with Job(teacher.engine) as job:
+        teacher.evaluator.log_probs(
+            LogProbCall([each[: cached + 1] for each in sequences], [1] * 40, 256, shares_rows=True), job
+        )
+        tracemalloc.start()
+        try:
+            results = teacher.evaluator.log_probs(LogProbCall(sequences, [1] * 40, 256, shares_rows=True), job)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    size = sum(each.top_ids.nbytes + each.top_values.nbytes for each in results)
+    newly_cached = size * (1 - cached / 200)
+    assert size < peak < 1.3 * size + newly_cached
+
+
+def test_a_hybrid_computes_the_prompt_of_separate_calls_twice(family):
+    reward = sidebranch.load(family("qwen3_5_text"), reference="none", dtype="float32")
+    for sequence in GROUP:
+        whole_rows(reward, sequence)
+    assert reward.stats.computed_tokens <= reference.distinct_tokens(GROUP) + 320 + 16 * len(GROUP)

@@ -1,6 +1,7 @@
 """Remembered read-outs are those that the model would give, whatever was asked before."""
 
 import random
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -52,6 +53,18 @@ def test_a_value_larger_than_the_cache_is_skipped():
     cache = readouts.SharedCache(3, len)
     cache.update([(b"small", "ab"), (b"large", "abcd")])
     assert (cache.get(b"small"), cache.get(b"large")) == ("ab", None)
+
+
+def test_a_cache_of_small_values_stays_within_its_capacity():
+    capacity = 1 << 20
+    tracemalloc.start()
+    try:
+        cache = readouts.SharedCache(capacity, readouts._size)
+        cache.update((number.to_bytes(32), np.zeros((16, 1), np.float32)) for number in range(10_000))
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert capacity / 2 < held <= capacity
 
 
 def test_nested_requests_ask_for_each_position_once(engine):

@@ -52,7 +52,7 @@ class ImplicitReward(Evaluator):
         encoded = encoder.encode_rows(chunk.exchanges, fails_fast=chunk.fails_fast)
 
         def result(sequence: Encoded, log_probs: list[Floats]) -> Result:
-            policy, *reference = (float(values.sum(dtype=np.float64)) for values in log_probs)
+            policy, *reference = (float(_at_most_zero(values).sum(dtype=np.float64)) for values in log_probs)
             parts = (
                 {"policy": policy, "reference": -reference[0]} if reference else {"policy": policy / len(log_probs[0])}
             )
@@ -78,7 +78,8 @@ class ImplicitReward(Evaluator):
             for sequence, start in zip(call.sequences, call.starts, strict=True)
         ]
         found = all_good(job.run_once(groups, all_good))
-        return [_unpack(group[0], policy.k, *results) for group, results in zip(groups, found, strict=True)]
+        found.reverse()  # Popping frees each packed result as soon as it is copied.
+        return [_unpack(group[0], policy.k, *found.pop()) for group in groups]
 
     def _requests(self, sequence: Encoded) -> list[Request]:
         start = sequence.prompt_length
@@ -98,13 +99,18 @@ def _unpack(request: Request, k: int, policy: Floats, reference: Floats | None =
     """Splits the results of the `TopLogProbs` read-out into arrays that the caller owns."""
     assert request.targets is not None
     policy = policy.reshape(len(request.targets), 1 + 2 * k)  # A result with no positions has no columns.
-    values = policy[:, 0].copy()
+    values = _at_most_zero(policy[:, 0])
     top_values = policy[:, 1 : 1 + k].copy()
     top_ids = policy[:, 1 + k :].astype(np.int32)
     # The kernel sums a target's logit in another order, so the two values of one token could differ by rounding.
     rows, ranks = np.nonzero(top_ids == request.targets[:, None])
     values[rows] = top_values[rows, ranks]
-    return LogProbs(values, top_ids, top_values, None if reference is None else reference.flatten())
+    return LogProbs(values, top_ids, top_values, None if reference is None else _at_most_zero(reference.ravel()))
+
+
+def _at_most_zero(log_probs: Floats) -> Floats:
+    """Returns a clipped copy. A target's logit and its row's total round apart, so a sure token's can be above 0."""
+    return np.minimum(log_probs, np.float32(0))
 
 
 def _check_same_vocabulary(policy: Checkpoint, reference: Checkpoint) -> None:

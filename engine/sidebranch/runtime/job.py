@@ -151,7 +151,8 @@ class Job:
                 ready = {index for index, future in zip(waiting, awaited, strict=True) if future is None}
                 found = self.run([group if index in ready else [] for index, group in enumerate(groups)], screen)
             results |= {index: found[index] for index in ready}
-            self._wait([future for future in awaited if future])
+            for end in filter(None, dict.fromkeys(awaited)):
+                self._wait_for_other_job(end)
         return [results[index] for index in range(len(groups))]
 
     def run_then(
@@ -213,8 +214,10 @@ class Job:
             answer.future = next(futures) if answer.request else None
         return submitted, answers
 
-    def _results(self, submitted: Sequence[_Submitted], answers: Sequence[_Answers]) -> list[list[Any] | RowError]:
+    def _results(self, submitted: list[_Submitted], answers: Sequence[_Answers]) -> list[list[Any] | RowError]:
+        """Waits for the answers. Empties `submitted`, so that each future's values are freed once they are copied."""
         self._wait([future for group in good(submitted) for future in group])
+        submitted.clear()
         return each(_results_of, answers)
 
     def _as_completed(self, groups: Sequence[Sequence[Future[Any]]]) -> Iterator[list[int]]:
@@ -270,6 +273,15 @@ class Job:
                 future.add_done_callback(partial(self._notify, changed := threading.Event()))
                 while not future.done():
                     self._pause(changed)
+
+    def _wait_for_other_job(self, end: Future[None]) -> None:
+        """Waits until `end` is done, or raises as soon as this job is cancelled, which does not fail that future."""
+        changed = threading.Event()
+        end.add_done_callback(partial(self._notify, changed))
+        with self.interrupting(partial(self._notify, changed, end)):
+            while not changed.is_set():
+                self._pause(changed)
+        self.check_cancelled()
 
     def _notify(self, changed: threading.Event, _: Future[Any]) -> None:
         changed.set()

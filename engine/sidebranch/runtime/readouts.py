@@ -30,7 +30,7 @@ _TOP_CAPACITY = 256 << 20  # With k = 100, this holds about as many tokens as a 
 _TOP_RUN = 16
 # A request waits for another call if that one is computing over this share of what the request lacks.
 _SHARE_WORTH_WAITING = 0.1
-_ENTRY_BYTES = 300  # Python's objects for an entry take about this much.
+_ENTRY_BYTES = 640  # An entry's key, its array's header and its places in the LRU's tables take up to this much.
 _BLOCK = 256  # The hash state is saved after each block of this many tokens.
 _NO_TOKENS = np.empty(0, np.int32)
 
@@ -87,6 +87,7 @@ class Answer:
         for answer in reversed(unsettled):
             if answer._result is None:
                 answer._result = answer._settle()
+                answer.future, answer.keys, answer.values = None, [], []  # They would hold the values a second time.
         return self._result
 
     def _settle(self) -> Any:
@@ -96,13 +97,15 @@ class Answer:
             return error
         if self.cache is None:
             return found
+        unknown = [index for index, value in enumerate(self.values) if value is None]
         if found is not None:
-            unknown = [index for index, value in enumerate(self.values) if value is None]
             bounds = np.cumsum([0, *(self.lengths[index] for index in unknown)]).tolist()
             for index, (start, stop) in zip(unknown, pairwise(bounds), strict=True):
                 self.values[index] = found if isinstance(found, Generated) else found[start:stop].copy()
         self.cache.update(zip(self.keys, self.values, strict=True))
         pieces = [*opening, *self.values]
+        if len(unknown) == len(pieces):
+            return found
         return pieces[0] if isinstance(pieces[0], Generated) else np.concatenate(pieces)
 
 
