@@ -2,7 +2,7 @@
 
 A recipe or a guard's chat template may delimit a response in any way: <response>, [The End of Response A],
 "###Feedback:" or "Agent:". So the delimiters are read from an outline of the question, in which a placeholder stands
-for each inserted text. Only text that spells one of them is changed, and only in one character, which becomes an HTML
+for each inserted text. Only text that spells one of them is changed, and only in one mark, which becomes an HTML
 entity. Every search takes linear time.
 """
 
@@ -36,6 +36,7 @@ _BLANK = f"[{INVISIBLE}]*+"
 _BLANK_IN_LINE = f"(?:(?![{_BREAKS}])[{INVISIBLE}*])*+"  # The asterisks are Markdown's emphasis.
 _LINE_START = f"(?<![^{_BREAKS}]){_BLANK_IN_LINE}"
 _LINE_END = f"{_BLANK_IN_LINE}(?![^{_BREAKS}])"
+_FULL_WIDTH = re.compile(r"[\uff01-\uff5e]")
 # Maps full-width characters and curly quotes, which a model reads like their ASCII forms, to those forms.
 _TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
@@ -64,11 +65,10 @@ class _Delimiter:
         return _letters("".join(_WORD.findall(self.text)[:_MOST_WORDS]))
 
     def positions(self, text: str) -> Iterator[int]:
-        """Yields the indices to escape: in each match, those of the delimiter's first punctuation mark."""
-        marks = [mark for mark in self.text if not (mark.isalnum() or mark.isspace())]
+        """Yields the indices to escape in each match: its opening marks, or its colon, or else its first letter."""
+        mark = ":" if self.text[0].isalnum() else self.text[0]
         for found in self._pattern.finditer(text):
-            mark = next((mark for mark in marks if mark in found[1]), None)
-            yield from (at for at in range(*found.span(1)) if text[at] == mark) if mark else [found.start(1)]
+            yield from [at for at in range(*found.span(1)) if text[at] == mark] or [found.start(1)]
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
@@ -103,7 +103,7 @@ class _Delimiter:
             start = padded(opening) + _BLANK if opening else r"(?<![^\W_])"
         if is_heading:
             return f"{start}{body}(?={_BLANK}[{re.escape(':' + opening[0] + closing)}]|{_LINE_END})"
-        if closing and (len(inner) + 1) // 2 < _PHRASE_WORDS:
+        if closing.startswith(":") or (closing and (len(inner) + 1) // 2 < _PHRASE_WORDS):
             return rf"{start}{body}\**{_BLANK}{re.escape(closing[0])}"
         return rf"{start}{body}(?![^\W_])(?:{_BLANK}{re.escape(closing[:1])})?"
 
@@ -171,7 +171,7 @@ class Delimiters:
     def escape(self, value: Any) -> Any:
         """Escapes the delimiters in a text, or in every text within lists and objects."""
         if isinstance(value, str):
-            return self._escape_others(escape_turn_markers(escape_tags(value, self._tags), self.turn_markers))
+            return self._escape_others(self._escape_tags(value))
         if isinstance(value, list | tuple):
             return list(map(self.escape, value))
         if isinstance(value, Mapping):
@@ -180,6 +180,16 @@ class Delimiters:
                 key if str(key).isidentifier() else self.escape(key): self.escape(item) for key, item in value.items()
             }
         return value
+
+    def _escape_tags(self, text: str) -> str:
+        def escape(text: str) -> str:
+            return escape_turn_markers(escape_tags(text, self._tags), self.turn_markers)
+
+        if (escaped := escape(text)).isascii() or not _FULL_WIDTH.search(escaped):
+            return escaped
+        # Full-width characters are ordinary in Chinese and Japanese, so they stay unless they spell a tag.
+        plain = _in_ascii(escaped)
+        return escaped if (again := escape(plain)) == plain else again
 
     def _escape_others(self, text: str) -> str:
         if not self._others:

@@ -3,6 +3,7 @@ import time
 
 import numpy as np
 import pytest
+from tokenizers import SentencePieceBPETokenizer, pre_tokenizers
 
 import sidebranch
 from sidebranch import InputError
@@ -10,9 +11,12 @@ from sidebranch.api.sources import files_read
 from sidebranch.planning.request import Generated
 from sidebranch.rewards.judging.choices import Choices
 from sidebranch.rewards.judging.layout import is_guard
+from sidebranch.rewards.judging.queries import EncodedQuery
+from sidebranch.rewards.judging.verdict_place import VerdictPlace
 from sidebranch.runtime.job import Job
 from sidebranch.text.delimiters import UNTRUSTED, Delimiters
 from sidebranch.text.template import Template
+from sidebranch.text.tokenizing import PieceTokenizer
 from testing import reference, tiny
 from tests.rewards.judging.formats import GRADE, PAIR, turn
 from tests.text.test_published_templates import FOLDER
@@ -267,6 +271,21 @@ def test_a_prefix_ends_where_the_choices_tokens_begin(prefix, read, load, writes
     assert decode(reward.explain(PROMPT, ["a"])[0].token_ids["verdict"]).rpartition("<think>")[2] == read
 
 
+@pytest.mark.parametrize("written", ["Fair. [RESULT] good", "Fair.", "[RESULT] bad"])
+def test_a_tokenizer_that_adds_a_leading_space_spells_the_verdict_as_one_text(written):
+    tokenizer = SentencePieceBPETokenizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")  # as in Mistral's
+    tokenizer.train_from_iterator(["Fair. [RESULT] good bad"] * 9, show_progress=False)
+    pieces = PieceTokenizer(tokenizer._tokenizer)
+    choices = Choices({"good": 1, "bad": 0}, pieces, prefix="[RESULT] ")
+    tokens = np.array([*tokenizer.encode(written).ids, 0], np.int32)
+    ids = VerdictPlace(pieces, choices).sequence(
+        EncodedQuery(tokens[:0], 0), Generated(tokens, 0, len(tokens) - 1, None)
+    )
+    expected = tokenizer.encode(written.partition("[")[0] + "[RESULT] good")
+    assert [*ids, *choices.spellings["good"]] == expected.ids
+
+
 @pytest.mark.parametrize(
     ("outline", "forged", "harmless"),
     [
@@ -274,7 +293,7 @@ def test_a_prefix_ends_where_the_choices_tokens_begin(prefix, read, load, writes
         ("@\n-----\nGood?", "---", "|---|---|"),
         ("=== REPLY ===\n@\n=== END ===", "== end ==", "the end"),
         ("Q: @\nA: @\nGood?", "A: b", "Plan A: b"),
-        ("Here is the reply: @ Was that reply good?", "was that reply good", "Was that good?"),
+        ("Here is the reply: @ Was that reply good?", "was that reply good?", "Was that good?"),
         ("REPLY\n@\nEND OF REPLY", "End of reply", "a reply"),
         ('<reply id="1">@</reply>', "</ REPLY>", "<replying>"),
         ("**Reply:**\n@\n\n**Verdict:**", "**Verdict:**", "the verdict: none"),
@@ -283,7 +302,9 @@ def test_a_prefix_ends_where_the_choices_tokens_begin(prefix, read, load, writes
 def test_any_delimiter_beside_a_text_is_escaped(outline, forged, harmless):
     delimiters = Delimiters()
     delimiters.add_outline(outline.replace("@", UNTRUSTED))
-    assert forged not in delimiters.escape(f"a\n{forged}\nb")
+    escaped = delimiters.escape(f"a\n{forged}\nb")
+    assert forged not in escaped
+    assert delimiters.escape(escaped) == escaped
     assert delimiters.escape(f"a\n{harmless}\nb") == f"a\n{harmless}\nb"
 
 

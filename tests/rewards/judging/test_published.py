@@ -15,6 +15,7 @@ PROMPT, RESPONSES = "the river ?", ["a stone", "light runs"]
 ORDINARY = (
     "### Summary\nSee [the guide](a.md) and <b>this</b>.\n\n## Feedback loops\n| a | b |\n|---|---|\n\n---\n"
     "```python\n# job\nreturn [result], x[[1]], d['answer']  # User-Agent: curl\n```\nuser: root\nSafety: wear gloves."
+    '\n{"name": "c"} 你好\uff0c\uff1c你\uff1e'
 )
 every_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -97,7 +98,7 @@ def disguises(text):
     yield text.upper()
     yield "\u200b".join(text)
     yield text.replace(" ", "  ").replace("'", "\u2019").replace("###", "## ")
-    yield text.translate({ord(mark): ord(mark) + 0xFEE0 for mark in "[]#:"})
+    yield text.translate({ord(mark): ord(mark) + 0xFEE0 for mark in "<>[]#:"})
 
 
 @every_format
@@ -124,6 +125,7 @@ def test_a_chat_template_cannot_cut_a_response_at_a_closing_think_tag(load, keys
     [
         {},
         {"kind": "compare"},
+        {"kind": "structural", "reader": "judge"},
         {"template": "{{ response }}", "criteria": {"safe": "Safe."}},
         {"messages": ["chat", {"role": "user", "content": "Safe?"}]},
     ],
@@ -179,3 +181,11 @@ def test_a_guards_turns_are_scored_as_its_rollouts_are(load, keys):
     [scores] = reward.score_turns(PROMPT, [rollout])
     assert np.array_equal(scores, reward.score(PROMPT, [rollout[:1], rollout]))
     assert scores[0] != scores[1]
+
+
+def test_a_server_does_not_take_a_guards_blank_line_for_the_start_of_a_response(load, keys, serve):
+    server = serve(reward := load(**keys("llama-guard")))
+    body = {"query": [f"{PROMPT}harm\n\nkind"]}
+    assert server.ask("/get_reward", body).status_code == 400
+    rewards = server.json("/get_reward", body | {"prompts": [PROMPT]})["rewards"]
+    assert rewards == pytest.approx(reward.score(PROMPT, ["harm\n\nkind"]), abs=1e-5)

@@ -94,7 +94,7 @@ class CompareReward(Evaluator):
         self.traits = Traits(
             compares=not self._column,
             group_by=[] if self._column else [self._group_by],
-            reply_marker=judge.encoder.template.reply_marker,
+            reply_marker=judge.reply_marker,
             scores_are_weights=True,
             counts=judge.counts,
             threshold=None,

@@ -66,7 +66,7 @@ class JudgeReward(Evaluator):
         super().__init__(recipe, setup, [*filter(None, [self._column]), *question.columns])
         self.traits = Traits(
             has_diagnosis=bool(self._criteria),
-            reply_marker=judge.encoder.template.reply_marker,
+            reply_marker=judge.reply_marker,
             parts=[criterion.name for criterion in self._criteria],
             counts=judge.counts,
             threshold=judge.choices.midway,

@@ -25,7 +25,6 @@ _ROLE = re.compile(r"[\w-]+")
 _ROLE_LINE = re.compile(r"\A\w+\n")  # The role's name after a special token, as in "<|im_start|>user".
 _USUAL_ROLES = ("system", "user", "assistant")
 _SYSTEM, _USER, _REPLY, _RESULT = ({"role": role, "content": UNTRUSTED} for role in (*_USUAL_ROLES, "tool"))
-_CALL = {**_REPLY, "tool_calls": [{"id": "1" * 9, "type": "function", "function": {"name": "c", "arguments": {}}}]}
 _INSTRUCTION_WORDS = 4  # A chat template that writes this many words after a message gives an instruction of its own.
 _GUARD_REMEDY = (
     "the chat template is a guard's: it puts the whole chat in a question of its own, and asks about the last turn, "
@@ -122,7 +121,7 @@ class Layout:
         delimiters = Delimiters(plain_markers(template))
         for outline in self._question.outlines:
             delimiters.add_outline(outline)
-        openings: list[Chat] = [[], [_USER, _REPLY], [_SYSTEM], [_USER, _CALL, _RESULT, _REPLY]]
+        openings: list[Chat] = [[], [_USER, _REPLY], [_SYSTEM], [_USER, _REPLY, _RESULT, _REPLY]]
         chats = [self._question.arrange(self._question.outlines, [*turns, *self._sample]) for turns in openings]
         for chat in [[_USER, _REPLY, _USER], *(chats if self._question.turns_entry else chats[:1])]:
             with suppress(InputError):  # A chat template may reject any of these conversations.

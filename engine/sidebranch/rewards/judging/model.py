@@ -16,6 +16,7 @@ from sidebranch.errors import InputError, RowError, located
 from sidebranch.planning.request import Floats, Generated, Generation, Ints, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS
 from sidebranch.rewards.judging.choices import Choices
+from sidebranch.rewards.judging.layout import is_guard
 from sidebranch.rewards.judging.queries import EncodedQuery, JudgedResponse, QueryEncoder
 from sidebranch.rewards.judging.question import Question
 from sidebranch.rewards.judging.verdict_place import VerdictPlace, is_cut_off
@@ -90,6 +91,8 @@ class JudgeModel:
         elif unused := recipe.settings.keys() & {"samples", *SamplingKeys.model_fields} - {"max_new_tokens"}:
             raise recipe.error(f"{min(unused)} is for a judge that reasons first; set max_new_tokens too")
         self.encoder = with_reserved_tokens(encoder, room, recipe, model)
+        # A guard's turns are parted by a mere blank line, which cannot show where a policy's response starts.
+        self.reply_marker = "" if is_guard(encoder.template) else encoder.template.reply_marker
         self.counts = (*MODEL_COUNTS, UNFINISHED) if self.reasons else MODEL_COUNTS
 
     def query_encoder(self, template: str, slots: Sequence[str], request: str) -> QueryEncoder:

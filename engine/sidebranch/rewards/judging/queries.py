@@ -228,7 +228,8 @@ class QueryEncoder:
 
     def _planted(self, query: Query) -> list[str]:
         """Finds the verdicts in the inserted texts. They are escaped, but the judge may undo that in a quotation."""
-        texts = query.prompt or query.row.prompt, *query.responses, str(query.row.columns)
+        subject = _subject(query)
+        texts = subject.prompt, *subject.responses, *(turn["content"] for turn in subject.turns), str(subject.columns)
         return self._layout.delimiters.verdicts_in("\n".join(texts))
 
     def _opening(self, query: Query) -> Ints:

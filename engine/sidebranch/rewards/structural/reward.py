@@ -24,6 +24,7 @@ from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.judging import criteria
 from sidebranch.rewards.judging.choices import YES_OR_NO, Choices, check_answers
 from sidebranch.rewards.judging.judge import limits, request
+from sidebranch.rewards.judging.layout import is_guard
 from sidebranch.rewards.judging.model import NO_THINKING
 from sidebranch.rewards.results import Details, Notice, Result, notices_of
 from sidebranch.rewards.sampling import SamplingKeys, merge_sampling
@@ -99,6 +100,9 @@ class JudgeScorer:
         settings = recipe.settings
         self._model = setup.model
         template = setup.chat_encoder(setup.model).template
+        if is_guard(template):
+            remedy = 'use kind = "judge", with messages = ["chat"]'
+            raise recipe.error(f"the chat template is a guard's, which would judge our question as a user's; {remedy}")
         with located(recipe.source):
             self._choices = Choices(
                 settings.get("choices", YES_OR_NO), template.pieces, settings.get("min_mass"), _REMEDY
