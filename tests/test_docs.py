@@ -475,6 +475,7 @@ def test_an_example_without_a_model_prints_what_the_page_shows(reader, page, hea
     [
         ("../README.md", None),
         ("python.md", None),
+        ("questions.md", None),
         ("serving.md", None),
         ("teacher.md", None),
         ("best.md", None),

@@ -36,6 +36,7 @@ from sidebranch.rewards.traits import Traits
 from sidebranch.rewards.turns import by_turn
 from sidebranch.serving.engines import Answer, LocalEngine
 from testing import reference, servers, tiny, traffic
+from testing.decisions import option_masses
 from testing.waiting import wait_until
 from tests.rewards.test_turns import ROLLOUTS
 
@@ -297,6 +298,28 @@ def test_replicas_keep_a_teachers_group_on_one_replica(cluster, checkpoint):
             assert result.values == pytest.approx(right[-40:], abs=1e-4)
         with pytest.raises(sidebranch.InputError, match=r"^response 5: .*token id 352"):
             remote.log_probs(prompts[:6], [*responses[:5], [352]])
+    wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+
+
+@two_cores
+def test_replicas_answer_typed_questions_where_the_state_is_cached(cluster, checkpoint, tmp_path):
+    import ray
+
+    folder = checkpoint(head=False)
+    recipe = tiny.write_recipe(tmp_path / "judge.toml", kind="judge", model=folder, min_mass=0, dtype="float32")
+    question = {"type": "score", "instructions": "How deep?", "criteria": ["dry", "deep"]}
+    bodies = [{"state": f"{word} " + "the river " * 60, "questions": {"q": question}} for word in tiny.WORDS[:6]]
+    flags = "--replicas", 2, "--ray-address", ray.get_runtime_context().gcs_address
+    with servers.as_a_command(recipe, *flags) as server:
+        computed = []
+        for _ in range(2):
+            scores = [server.json("/v1/systemone", body)["answers"]["q"]["score"] for body in bodies]
+            computed.append(server.metric("sidebranch_computed_tokens_total"))
+        masses = [option_masses(folder, body)["q"] for body in bodies]
+        assert scores == pytest.approx([deep / (dry + deep) for dry, deep in masses], abs=1e-4)
+        assert computed[0] - (computed[1] - computed[0]) >= 6 * 120  # No state was computed again.
+        reply = server.ask("/v1/systemone", bodies[0] | {"state": "stone " * 5000})
+        assert (reply.status_code, "max_length" in reply.text) == (400, True)
     wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
 
 

@@ -174,7 +174,7 @@ def comparison(judge, monkeypatch):
         if "poison" in text and "#7#" in text:
             return RowError("no verdict")
         first, second = [*map(int, re.findall(r"#(\d+)#", text)), 0][:2]
-        return JudgeAnswer(0.55 + 0.4 * np.tanh((first - second) / 9), [])
+        return JudgeAnswer(0.55 + 0.4 * np.tanh((first - second) / 9), [], [])
 
     monkeypatch.setattr(JudgeModel, "ask", ask)
     return reward

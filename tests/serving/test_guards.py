@@ -101,7 +101,7 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(serve, sca
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{serve(scalar).url}/openapi.json", *flags]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"no_proxy": "*"})
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Tested: 13" in result.stdout
+    assert "Tested: 14" in result.stdout
 
 
 # Its engine waits for a line of input before its first step.

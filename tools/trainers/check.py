@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 import sidebranch
 import sidebranch.verl
 from testing import reference, servers, tiny
+from testing.decisions import option_masses
 from trainers import agents, in_verl, in_verl_agents
 from trainers.agent_models import right_scores, save_model
 from trainers.documented import documented
@@ -118,6 +119,15 @@ def check_agents(verifiers_python: str, folder: Path, report: Report) -> None:
     report.compare("verifiers, with the docs' task", rewards, right_scores(model, agents.rollouts()) + agents.IS_RIGHT)
 
 
+def check_decision_judge(verifiers_python: str, folder: Path, report: Report) -> None:
+    model = tiny.save(folder / "judge", tiny.make_model(head=False), tiny.make_tokenizer())
+    with servers.in_a_thread(sidebranch.load({"kind": "judge", "model": model, "min_mass": 0}, device="cpu")) as server:
+        graded = _run_apart(verifiers_python, "in_decision_judge", folder / "decisions.json", server.url)
+    masses = [option_masses(model, each["request"])["grade"] for each in graded]
+    expected = [np.average(np.linspace(0, 1, len(levels)), weights=levels) for levels in masses]
+    report.compare("verifiers' DecisionJudge, with the docs' settings", [each["score"] for each in graded], expected)
+
+
 def _run_apart(python: str, module: str, result: Path, *arguments: object) -> Any:
     """Runs one of these modules in another environment, and returns the JSON that it writes."""
     subprocess.run(list(map(str, [python, "-m", f"trainers.{module}", result, *arguments])), check=True, timeout=900)
@@ -141,6 +151,7 @@ def main(openrlhf_python: str, verifiers_python: str) -> int:
             check_verl(subject, report)
             check_openrlhf(openrlhf_python, subject, report)
         check_agents(verifiers_python, folder, report)
+        check_decision_judge(verifiers_python, folder, report)
     print(f"{report.passed} passed, {report.failed} failed")
     return int(report.failed > 0)
 

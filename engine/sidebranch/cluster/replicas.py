@@ -21,16 +21,19 @@ from sidebranch.cluster.joining import Cluster
 from sidebranch.cluster.prefixes import PrefixKeys
 from sidebranch.errors import InputError, ModelError, one_line
 from sidebranch.rewards.call import Call
+from sidebranch.rewards.decisions import DecisionCall
 from sidebranch.rewards.floor import Floor
 from sidebranch.rewards.log_prob_wire import renumbering, select
 from sidebranch.rewards.log_probs import LogProbCall, LogProbs
 from sidebranch.rewards.results import Evaluation, Results
 from sidebranch.rewards.splitting import split_by_key
 from sidebranch.runtime.stats import Stats, total
-from sidebranch.serving.engines import Answer, LocalEngine, LogProbAnswer, UnavailableError
+from sidebranch.serving.engines import Answer, DecisionAnswer, LocalEngine, LogProbAnswer, UnavailableError
 from sidebranch.text.chats import Exchange
 
 _Result = TypeVar("_Result")
+_AnyCall = Call | LogProbCall | DecisionCall
+_AnyAnswer = Answer | LogProbAnswer | DecisionAnswer
 
 _TRIES = 4  # Scoring has no side effects, so a call whose replica died can safely be sent again.
 # Prompts are hashed into this many routing keys per replica, which is enough to balance the load. More would be slower,
@@ -74,9 +77,11 @@ class _Replica:
     def __init__(self, load: Callable[[], Reward]) -> None:
         self._engine = LocalEngine(load)
 
-    async def answer(self, call: Call | LogProbCall) -> Answer | LogProbAnswer | Exception:
+    async def answer(self, call: _AnyCall) -> _AnyAnswer | Exception:
         """Answers a call. An error is returned rather than raised, since Ray would wrap a raised one."""
         try:
+            if isinstance(call, DecisionCall):
+                return await self._engine.decide(call)
             return await (self._engine.score(call) if isinstance(call, Call) else self._engine.log_probs(call))
         except (InputError, ModelError, UnavailableError) as error:
             return error
@@ -125,6 +130,12 @@ class Replicas:
             results |= zip(indices, answer.results, strict=True)
         return LogProbAnswer([results[index] for index in range(len(call))], total(each.stats for each in answers))
 
+    async def decide(self, call: DecisionCall) -> DecisionAnswer:
+        """Sends all the questions about a state to one replica, which may still have the state's KV."""
+        digest = await asyncio.to_thread(hashlib.sha256, call.state.encode(errors="surrogatepass"))
+        answer: DecisionAnswer = await self._send(str(int.from_bytes(digest.digest()) % self._keys), call)
+        return answer
+
     def _group_sequences(self, call: LogProbCall) -> dict[str, list[int]]:
         """Returns the sequences' indices by routing key. On the teacher routes, `starts` are not the prompts' ends."""
         groups: dict[str, list[int]] = {}
@@ -142,7 +153,7 @@ class Replicas:
         if not any(deployment.replica_states.get("RUNNING") for deployment in deployments):
             raise UnavailableError("no replica is running")
 
-    async def _send(self, key: str, call: Call | LogProbCall) -> Any:
+    async def _send(self, key: str, call: _AnyCall) -> Any:
         for attempt in range(_TRIES):
             await asyncio.sleep(attempt)
             response = self._handle.options(method_name="answer", session_id=key).remote(call)
@@ -155,7 +166,7 @@ class Replicas:
                 raise InputError("a message is nested too deeply") from None
             except (RayError, RayServeException) as error:
                 outcome = UnavailableError(f"no replica answered: {one_line(error)}")
-            if isinstance(outcome, Answer | LogProbAnswer):
+            if isinstance(outcome, _AnyAnswer):
                 self.stats = total([self.stats, outcome.stats])
                 return outcome
             if not isinstance(outcome, UnavailableError):

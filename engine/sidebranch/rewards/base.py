@@ -20,6 +20,7 @@ from sidebranch.config.recipe import SERVER, Recipe
 from sidebranch.errors import Fault, InputError, ModelError, NotFiniteError, RowError
 from sidebranch.rewards.call import Call, OnError, make_call
 from sidebranch.rewards.columns import Cell, VariablesError, is_blank, missing_value
+from sidebranch.rewards.decisions import DecisionCall, Decisions
 from sidebranch.rewards.floor import Floor, Interval
 from sidebranch.rewards.log_probs import LogProbCall, LogProbs
 from sidebranch.rewards.results import TRUNCATED, UNSCORED, WARNED, Result, Results
@@ -123,6 +124,9 @@ class Evaluator(ABC):
     def log_probs(self, call: LogProbCall, job: Job) -> list[LogProbs]:
         remedy = 'load a language model with a reference, or with reference="none"'
         raise InputError(f"{self.source}: only an implicit reward gives log-probabilities; {remedy}")
+
+    def decide(self, call: DecisionCall, job: Job) -> Decisions:
+        raise InputError('only a judge answers typed questions; serve a recipe with kind = "judge"')
 
     def admit(self, call: Call) -> Call:
         """Prepares a batch for scoring, and marks as failed each response that lacks a needed prompt or column value.

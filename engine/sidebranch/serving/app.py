@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 
 from sidebranch.errors import InputError, ModelError, ResponseError
 from sidebranch.rewards.wire import TooManyValuesError
-from sidebranch.serving import calls, messages, replies
-from sidebranch.serving.bodies import OUR_ROUTE, Reply, ThreadedRoute, refusal
+from sidebranch.serving import calls, decisions, messages, replies
+from sidebranch.serving.bodies import OUR_ROUTE, Reply, ThreadedRoute, in_thread, refusal
 from sidebranch.serving.engines import Engines, UnavailableError
 from sidebranch.serving.gate import Gate, Limits
 from sidebranch.serving.metrics import Metrics
@@ -76,6 +76,12 @@ def make_app(engines: Engines, limits: Limits) -> FastAPI:
     async def rerank(body: messages.RerankRequest) -> Reply:
         """Reranks as Cohere, Jina and vLLM do. The query is the prompt, and each document a response."""
         return await queue.answer(body, body.documents, calls.rerank_call, replies.rerank_reply)
+
+    @app.post("/v1/systemone", response_model=decisions.DecisionReply)
+    async def systemone(body: decisions.DecisionRequest) -> Reply:
+        """Has a judge answer typed questions about one text, as vLLM and SGLang do."""
+        answer = await queue.decide(body.count(), body.make_call)
+        return await in_thread(decisions.decision_reply, body, info, answer)
 
     app.include_router(teacher_routes(info, queue, limits))
 

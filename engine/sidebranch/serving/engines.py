@@ -12,6 +12,7 @@ from sidebranch.api.reward import Reward
 from sidebranch.errors import InputError, ModelError, NotFiniteError, ResponseModelError, one_line
 from sidebranch.rewards.base import plain_trial
 from sidebranch.rewards.call import Call, OnError, evaluation_of
+from sidebranch.rewards.decisions import DecisionCall, Decisions
 from sidebranch.rewards.log_prob_wire import renumbering, select
 from sidebranch.rewards.log_probs import LogProbCall, LogProbs
 from sidebranch.rewards.results import Evaluation, Results, WarningFilter
@@ -41,6 +42,12 @@ class LogProbAnswer:
     stats: Stats
 
 
+@dataclass(frozen=True)
+class DecisionAnswer:
+    decisions: Decisions
+    stats: Stats
+
+
 class UnavailableError(Exception):
     """No engine can score anything."""
 
@@ -55,6 +62,8 @@ class Engines(Protocol):
         """Scores a call. Cancelling the coroutine cancels the work."""
 
     async def log_probs(self, call: LogProbCall) -> LogProbAnswer: ...
+
+    async def decide(self, call: DecisionCall) -> DecisionAnswer: ...
 
     async def check(self) -> None:
         """Raises `UnavailableError` if no engine can score."""
@@ -82,7 +91,11 @@ class LocalEngine:
     async def log_probs(self, call: LogProbCall) -> LogProbAnswer:
         await self.check()
         work = partial(self._read_log_probs, call)
-        return await self._classifying_errors(self._background.run(self._reward.engine, work))
+        return await self._classifying_errors(self._in_a_job(work))
+
+    async def decide(self, call: DecisionCall) -> DecisionAnswer:
+        await self.check()
+        return await self._classifying_errors(self._in_a_job(partial(self._decide, call)))
 
     async def _classifying_errors(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         try:
@@ -113,41 +126,45 @@ class LocalEngine:
 
     async def _run(self, call: Call) -> Answer:
         await self.check()
-        answer = await self._background.run(self._reward.engine, partial(self._evaluate, call))
+        answer = await self._in_a_job(partial(self._evaluate, call))
         self._log_once(answer.evaluation, call.on_error)
         return answer
 
+    async def _in_a_job(self, work: Callable[[Job], _Result]) -> _Result:
+        def unless_stopped(job: Job) -> _Result:
+            if self._fault:  # The engine stopped just before this job was opened.
+                raise UnavailableError(self._fault)
+            try:
+                return work(job)
+            except CancelledError:
+                raise UnavailableError(self._fault) from None
+
+        return await self._background.run(self._reward.engine, unless_stopped)
+
     def _evaluate(self, call: Call, job: Job) -> Answer:
-        if self._fault:  # The engine stopped just before this job was opened.
-            raise UnavailableError(self._fault)
         evaluator = self._reward.evaluator
         results = Results()
         is_large = max(map(len, call.groups())) > _MOST_CANDIDATES
         # In training, what cannot be scored gets the floor, a score worse than all real ones. If a part of the score
         # can get a floor, that floor depends on the whole group's scores, so the call is not split.
         is_large &= not (call.on_error.is_training and self.info.has_moving_floor)
-        try:
-            # The pieces of a split call run one after another, since tokenising them in parallel would contend for the
-            # GIL. They still share their prompt through the prefix cache.
-            for piece in split_by_count(call, self.info, _MOST_CANDIDATES) if is_large else [call]:
-                results |= evaluator.evaluate(piece, job)
-            if is_large:  # Set the floor again, since a later piece may have scored below an earlier piece's floor.
-                evaluator.floor.assign(results.values(), call.is_penalty, call.floor)
-            return Answer(evaluation_of(call, results, self.info), job.stats)
-        except CancelledError:
-            raise UnavailableError(self._fault) from None
+        # The pieces of a split call run one after another, since tokenising them in parallel would contend for the
+        # GIL. They still share their prompt through the prefix cache.
+        for piece in split_by_count(call, self.info, _MOST_CANDIDATES) if is_large else [call]:
+            results |= evaluator.evaluate(piece, job)
+        if is_large:  # Set the floor again, since a later piece may have scored below an earlier piece's floor.
+            evaluator.floor.assign(results.values(), call.is_penalty, call.floor)
+        return Answer(evaluation_of(call, results, self.info), job.stats)
 
     def _read_log_probs(self, call: LogProbCall, job: Job) -> LogProbAnswer:
-        if self._fault:
-            raise UnavailableError(self._fault)
         results: list[LogProbs] = []
-        try:
-            for start in range(0, len(call), _MOST_CANDIDATES):
-                with renumbering(indices := range(len(call))[start : start + _MOST_CANDIDATES]):
-                    results += self._reward.evaluator.log_probs(select(call, indices), job)
-        except CancelledError:
-            raise UnavailableError(self._fault) from None
+        for start in range(0, len(call), _MOST_CANDIDATES):
+            with renumbering(indices := range(len(call))[start : start + _MOST_CANDIDATES]):
+                results += self._reward.evaluator.log_probs(select(call, indices), job)
         return LogProbAnswer(results, job.stats)
+
+    def _decide(self, call: DecisionCall, job: Job) -> DecisionAnswer:
+        return DecisionAnswer(self._reward.evaluator.decide(call, job), job.stats)
 
     async def _check_after_failure(self) -> None:
         """Declares the engine dead if it cannot score even a trivial response, as after a CUDA error."""

@@ -10,11 +10,13 @@ from typing import TypeVar
 from starlette.exceptions import HTTPException
 
 from sidebranch.rewards.call import Call
+from sidebranch.rewards.decisions import DecisionCall
 from sidebranch.rewards.log_probs import LogProbCall
+from sidebranch.rewards.results import TRUNCATED, UNFINISHED
 from sidebranch.rewards.traits import RewardInfo
 from sidebranch.rewards.turns import naming_turns, regroup
 from sidebranch.serving.bodies import Reply, busy, check_count, in_thread, with_too_many_variables
-from sidebranch.serving.engines import Answer, Engines, LogProbAnswer
+from sidebranch.serving.engines import Answer, DecisionAnswer, Engines, LogProbAnswer
 from sidebranch.serving.gate import Limits
 from sidebranch.serving.metrics import Metrics
 
@@ -100,6 +102,19 @@ class Queue:
         self._last_wait = time.perf_counter() - started
         self._metrics.scored.inc(len(call))
         return call, answer
+
+    async def decide(self, count: int, make_call: Callable[[], DecisionCall]) -> DecisionAnswer:
+        """Answers a request of `count` typed questions, each of which counts as one response."""
+        check_count(count, self._limits.max_queue, "questions")
+        started = time.perf_counter()
+        with self._room_for(count, ""):
+            answer = await self._engines.decide(await in_thread(make_call))
+        self._last_wait = time.perf_counter() - started
+        self._metrics.scored.inc(count)
+        if answer.decisions.is_cut:
+            self._metrics.counts[TRUNCATED].inc(count)
+        self._metrics.counts[UNFINISHED].inc(answer.decisions.unfinished)
+        return answer
 
     def _room_for(self, count: int, route: str) -> AbstractContextManager[None]:
         return self._holding(self._responses, count, route)

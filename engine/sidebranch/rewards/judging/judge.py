@@ -6,16 +6,18 @@ from typing import Any
 import numpy as np
 
 from sidebranch.config.recipe import Recipe
-from sidebranch.errors import RowError, located
+from sidebranch.errors import InputError, RowError, located
 from sidebranch.planning.request import common_prefix
 from sidebranch.rewards.base import Evaluator
 from sidebranch.rewards.best import Candidate, search
 from sidebranch.rewards.call import Call, may_gain_turns
 from sidebranch.rewards.columns import Cell, is_blank
+from sidebranch.rewards.decisions import DecisionCall, Decisions
 from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.judging import criteria
 from sidebranch.rewards.judging.choices import YES_OR_NO, Choices, check_answers
 from sidebranch.rewards.judging.criteria import Criterion, Rubric
+from sidebranch.rewards.judging.deciding import Decider
 from sidebranch.rewards.judging.model import JudgeAnswer, JudgeKeys, JudgeModel, describe
 from sidebranch.rewards.judging.queries import EncodedQuery, JudgedResponse, Query
 from sidebranch.rewards.results import Details, Result
@@ -72,6 +74,7 @@ class JudgeReward(Evaluator):
             threshold=judge.choices.midway,
         )
         self.limits = Interval(*judge.choices.bounds) if self._column else limits(self._criteria, judge.choices)
+        self._decider = None if settings.keys() & {"messages", "verdict_prefix"} else Decider(judge)
         judge.load(setup)
         self.searches_in_rounds = judge.runner.resumes_anywhere and bool(self._column or len(self._criteria) > 1)
         check_answers(self, judge.choices)
@@ -113,6 +116,14 @@ class JudgeReward(Evaluator):
             return each(result, rows, rubrics, self._answers_for_the_best(chunk, chunk.top, rubrics, queries, job))
         grows_from = each(lambda own, grows: _shared_length(own) if grows else 0, queries, may_gain_turns(chunk))
         return each(result, rows, rubrics, self._judge.ask_rows(queries, job, grows_from))
+
+    def decide(self, call: DecisionCall, job: Job) -> Decisions:
+        if self._decider is None:
+            raise InputError(
+                "this judge's recipe has messages or verdict_prefix, so it answers only its own form of question; "
+                "for typed questions, serve a chat model with neither"
+            )
+        return self._decider.decide(call, job)
 
     def _answers_for_the_best(
         self, chunk: Call, k: int, rubrics: Rows[Rubric], queries: Rows[list[EncodedQuery]], job: Job

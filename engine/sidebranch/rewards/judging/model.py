@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from functools import partial
+from itertools import chain, groupby
 from statistics import fmean
 from typing import Any
 
@@ -52,11 +53,13 @@ class JudgeAnswer:
     """An LLM judge's answer to one question.
 
     `value` is the expected score over the allowed answers. `sequences` holds the token ids of each sample, and `texts`
-    holds each sample's reasoning, if the judge generated any.
+    holds each sample's reasoning, if the judge generated any. `outputs` has the engine's results for the requests of
+    the allowed answers, sample after sample.
     """
 
     value: float
     sequences: Sequence[Ints]
+    outputs: Sequence[Floats]
     texts: Sequence[str] = ()
     is_unfinished: bool = False
 
@@ -138,13 +141,18 @@ class JudgeModel:
         hints = grows_from or [0] * len(queries)
         if self.reasons:
             return self._ask_with_reasoning(queries, job, hints)
-        lead = self.choices.lead_ids
-        sequences = [np.concatenate([query.ids, lead]) if len(lead) else query.ids for query in queries]
+        choices = list(map(self._choices_of, queries))
+        sequences = [
+            np.concatenate([query.ids, own.lead_ids]) if len(own.lead_ids) else query.ids
+            for query, own in zip(queries, choices, strict=True)
+        ]
         results = job.run(
             [self._requests(query, [ids], hint) for query, ids, hint in zip(queries, sequences, hints, strict=True)]
         )
-        verdicts = together(lambda rows: self.choices.verdicts([values for row in rows for values in row]), results)
-        return each(lambda ids, value: JudgeAnswer(value, [ids]), sequences, verdicts)
+        verdicts: list[float | RowError] = []
+        for own, run in groupby(zip(choices, results, strict=True), key=lambda pair: pair[0]):
+            verdicts += together(partial(_verdicts, own), [outputs for _, outputs in run])
+        return each(lambda ids, value, outputs: JudgeAnswer(value, [ids], outputs), sequences, verdicts, results)
 
     def notices(self, row: JudgedResponse, judge_answers: Iterable[JudgeAnswer]) -> tuple[Notice, ...]:
         notices = text_notices(row.notices, row.is_cut, self.encoder.max_length)
@@ -170,20 +178,23 @@ class JudgeModel:
         ]
 
         def ask_for_verdicts(index: int, reasons: list[Generated]) -> Sequence[Request]:
-            sequences[index] = [self._place.sequence(queries[index], reasoning) for reasoning in reasons]
-            return self._requests(queries[index], sequences[index], grows_from[index])
+            query = queries[index]
+            place = VerdictPlace(self._pieces, query.choices) if query.choices else self._place
+            sequences[index] = [place.sequence(query, reasoning) for reasoning in reasons]
+            return self._requests(query, sequences[index], grows_from[index])
 
         def judge_answer(index: int, reasons: list[Generated], results: list[Floats]) -> JudgeAnswer | RowError:
             """Averages the judge's score over its reasoning samples.
 
             A sample that ends in none of the allowed answers is ignored, unless all do.
             """
-            values = good(verdicts := self.choices.verdicts(results))
+            choices = self._choices_of(queries[index])
+            values = good(verdicts := choices.verdicts(results))
             if not values and (error := first_error(verdicts)):
                 return error
             texts = [self._pieces.decode(reasoning.text_tokens).strip() for reasoning in reasons]
-            value = float(np.clip(fmean(values), *self.choices.bounds))
-            return JudgeAnswer(value, sequences[index], texts, any(map(is_cut_off, reasons)))
+            value = float(np.clip(fmean(values), *choices.bounds))
+            return JudgeAnswer(value, sequences[index], results, texts, any(map(is_cut_off, reasons)))
 
         return each(judge_answer, range(len(queries)), *job.run_then(generations, ask_for_verdicts))
 
@@ -191,8 +202,15 @@ class JudgeModel:
         return [
             request
             for ids in sequences
-            for request in self.choices.requests(ids, query.prompt_length, self._model.number, grows_from)
+            for request in self._choices_of(query).requests(ids, query.prompt_length, self._model.number, grows_from)
         ]
+
+    def _choices_of(self, query: EncodedQuery) -> Choices:
+        return query.choices or self.choices
+
+
+def _verdicts(choices: Choices, rows: Sequence[Sequence[Floats]]) -> list[float | RowError]:
+    return choices.verdicts([values for row in rows for values in row])
 
 
 def describe(judge_answers: Mapping[str, JudgeAnswer], **details: Any) -> Details:

@@ -99,6 +99,7 @@ class EncodedQuery:
     prompt_length: int
     opens_reasoning: bool = False  # Whether `ids` end inside a <think> block, which the chat template opened.
     planted: Sequence[str] = ()  # The choices that the judged text has as verdicts, which the judge might quote.
+    choices: Choices | None = None  # The allowed answers, if they are not the recipe's.
 
 
 class QueryEncoder:
