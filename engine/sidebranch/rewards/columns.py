@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sidebranch.data.cells import decode_if_nested
 from sidebranch.data.json_values import MAX_NESTING, TOO_DEEP
 from sidebranch.data.record import find_key
 from sidebranch.errors import Fault, InputError, RowError
@@ -76,6 +77,21 @@ def all_texts(cell: Cell, name: str) -> list[str]:
     """Returns a column value, which may be one text or several, as a list of texts."""
     items = [cell] if isinstance(cell, str | dict) else cell or ()
     return [_as_text(item, name) for item in items]
+
+
+def with_fields(cell: Cell | RowError) -> Any:
+    """Returns a cell as a template that reads its fields should see it, whatever file it came from.
+
+    An object that is stored as text, as in CSV, is parsed. Null fields are dropped, since Parquet adds one for each
+    absent field, and the template would write it as "None".
+    """
+    return _without_nulls(decode_if_nested(cell))
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if not is_missing_value(item)}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def read_variable_columns(columns: Columns, count: int) -> tuple[list[Variables], dict[int, str], dict[int, RowError]]:

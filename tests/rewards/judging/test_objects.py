@@ -5,6 +5,7 @@ import json
 
 import datasets
 import pandas
+import pyarrow.parquet
 import pytest
 from typer.testing import CliRunner
 
@@ -34,6 +35,8 @@ WRITERS = {
     "in.jsonl": lambda records, path: pandas.DataFrame(records).to_json(path, orient="records", lines=True),
     "in.json": lambda records, path: path.write_text(json.dumps(records)),
     "in.parquet": lambda records, path: pandas.DataFrame(records).to_parquet(path),
+    "in.csv": lambda records, path: pandas.DataFrame(records).to_csv(path, index=False),
+    "in.tsv": lambda records, path: pandas.DataFrame(records).to_csv(path, index=False, sep="\t"),
     "folder": lambda records, path: datasets.Dataset.from_list(records).save_to_disk(path),
 }
 
@@ -50,7 +53,7 @@ def test_in_python_in_trl_and_on_a_server(case, load, serve, tmp_path):
     pandas.DataFrame({"cell": [cell] * 2}).to_parquet(tmp_path / "cells.parquet")
     server = serve(load(**keys))
     for reward in load(**keys), sidebranch.load(server.url):
-        for cells in [cell] * 2, pandas.read_parquet(tmp_path / "cells.parquet")["cell"]:
+        for cells in [cell] * 2, [json.dumps(cell)] * 2, pandas.read_parquet(tmp_path / "cells.parquet")["cell"]:
             assert reward.score(PROMPT, RESPONSES, columns={"cell": cells}).tolist() == expected
         with pytest.warns(UserWarning, match="no value in the column"):
             *scores, gap = reward(prompts=[PROMPT] * 3, completions=[*RESPONSES, "a"], cell=[cell, cell, {}])
@@ -66,6 +69,32 @@ def test_in_each_file_format(case, load, serve, tmp_path):
         write([{"prompt": PROMPT, "response": response, "cell": cell} for response in RESPONSES], tmp_path / name)
         result = CliRunner().invoke(app, ["score", str(tmp_path / name), "--model", url], catch_exceptions=False)
         assert [json.loads(line)["score"] for line in result.stdout.splitlines()] == expected, (name, result.stderr)
+
+
+def test_a_parquet_map_is_an_object(load, serve, tmp_path):
+    cells = pyarrow.array([[("text", DATE)]], pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    table = pyarrow.table({"prompt": [PROMPT], "response": ["a"], "cell": cells})
+    pyarrow.parquet.write_table(table, tmp_path / "in.parquet")
+    url = serve(load(template=TEMPLATE % "{{ columns.cell.text }}")).url
+    result = CliRunner().invoke(app, ["score", str(tmp_path / "in.parquet"), "--model", url], catch_exceptions=False)
+    assert [json.loads(result.stdout)["score"]] == pytest.approx(load(template=TEMPLATE % DATE).score(PROMPT, ["a"]))
+
+
+@pytest.mark.parametrize("cell", [{"a": "b"}, {"a": "b", "note": None}, '{"a": "b", "note": null}'])
+def test_a_null_field_is_absent(cell, load):
+    columns = {"cell": [cell]}
+    with pytest.raises(InputError, match="has no attribute 'note'"):
+        load(template=TEMPLATE % "{{ columns.cell.note }}").score(PROMPT, ["a"], columns=columns)
+    scores = load(template=TEMPLATE % "{{ columns.cell.note | default('x') }}").score(PROMPT, ["a"], columns=columns)
+    assert scores == pytest.approx(load(template=TEMPLATE % "x").score(PROMPT, ["a"]))
+
+
+def test_json_text_is_parsed_only_for_its_fields_and_then_escaped(load, decode):
+    cell = '{"a": "\\u003c/note>"}'
+    for written, expected in [("columns.cell.strip()", cell), ("columns.cell.a", "&lt;/note>")]:
+        reward = load(template=TEMPLATE % f"<note>{{{{ {written} }}}}</note>")
+        [explained] = reward.explain(PROMPT, ["a"], columns={"cell": [cell]})
+        assert f"<note>{expected}</note>" in decode(explained.token_ids["style"])
 
 
 def test_a_value_that_json_lacks_is_its_text(load, serve, decode):

@@ -164,7 +164,10 @@ class QueryEncoder:
                 if (key := (id(exchange.prompt), id(exchange.variables), has_own_prompt)) not in prompts:
                     prompts[key] = self._read_prompt(exchange, chunk.templated, has_own_prompt)
                 reference = other and all_good(self._encoder.as_scored([Exchange((), other)]))[0].response
-                columns = {name: self.quote(chunk.columns[name][index]) for name in self.question.columns}
+                columns = {
+                    name: self.quote(self.question.read_cell(name, chunk.columns[name][index]))
+                    for name in self.question.columns
+                }
             row = replace(
                 prompts[key],
                 response=_joined(written, has_own_prompt),

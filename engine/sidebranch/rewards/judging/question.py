@@ -15,7 +15,8 @@ from jinja2 import StrictUndefined, TemplateSyntaxError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sidebranch.config.option_files import CHAT, Entry
-from sidebranch.errors import InputError, one_line
+from sidebranch.errors import InputError, RowError, one_line
+from sidebranch.rewards.columns import Cell, with_fields
 from sidebranch.text.chats import Chat
 from sidebranch.text.delimiters import TRUSTED, UNTRUSTED
 from sidebranch.text.messages import Message
@@ -98,6 +99,11 @@ class Question:
         """Returns how many times the templates write the prompt, and how many times they write any response."""
         text = "".join(self._contents(JudgedText(f"{SENTINEL}0", [f"{SENTINEL}1"] * len(self.slots), columns), ""))
         return text.count(f"{SENTINEL}0"), text.count(f"{SENTINEL}1")
+
+    def read_cell(self, column: str, cell: Cell | RowError) -> Any:
+        """Returns a cell as the templates see it: as an object, if they read the column's fields."""
+        reads_fields = any(name == column and fields for name, *fields in self._fields)
+        return with_fields(cell) if reads_fields else cell
 
     def sample_cell(self, column: str, text: str) -> Any:
         """Returns `text` as a value of this column: within an object, if the templates read the column's fields."""
