@@ -207,7 +207,7 @@ def test_every_flag_of_every_command_is_documented():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_option_of_load_is_a_flag(name):
     options = set(inspect.signature(sidebranch.load).parameters)
-    if name not in ("score", "rerank", "eval"):
+    if name not in ("score", "rerank", "eval", "audit"):
         options -= {"api_key", "timeout"}  # Only those commands take a server's URL.
     flags = {f"--{option.replace('_', '-')}" for option in options}
     flags |= {"--no-streams", "--no-graphs", "--no-templated", "--no-trust-remote-code"}

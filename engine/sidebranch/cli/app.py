@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from sidebranch.cli.commands import bench, evaluate, score, serve, train
+from sidebranch.cli.commands import audit, bench, evaluate, score, serve, train
 from sidebranch.progress import print_traceback
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (score, evaluate, serve, bench):
+for commands in (score, evaluate, audit, serve, bench):
     app.add_typer(commands.app)
 app.add_typer(train.app, name="train")
 

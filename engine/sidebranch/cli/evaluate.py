@@ -1,8 +1,6 @@
 """The `eval` command, which measures a reward model's accuracy on labelled records."""
 
-import json
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -10,17 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.text import Text
-
 from sidebranch.api.records import Scored
 from sidebranch.cli.destinations import check_destinations
+from sidebranch.cli.findings import publish
 from sidebranch.cli.flags import WorkerFlags
 from sidebranch.cli.output import Output, whole_file
 from sidebranch.cli.pipeline import ScoringPipeline, checked, in_batches
 from sidebranch.cli.resume import forget_job
-from sidebranch.cli.terminal import print_table
-from sidebranch.cli.writing import write_whole
 from sidebranch.data.fields import check_mappings
 from sidebranch.data.files import Reader
 from sidebranch.data.spool import Spool
@@ -33,7 +27,6 @@ from sidebranch.evaluation.reading import read_cases, sample, with_step_scores
 from sidebranch.evaluation.report import render_report
 from sidebranch.evaluation.summary import Summariser
 from sidebranch.evaluation.tables import describe_counts, make_tables
-from sidebranch.progress import print_message
 
 _RM_BENCH = "rm-bench"
 
@@ -80,20 +73,16 @@ def run_eval(args: EvalArguments, options: dict[str, Any]) -> None:
     if not findings.summary["records"]:
         raise InputError(f"{args.files[0]}: has no record to evaluate. {' '.join(findings.summary['notes'])}")
     summary = findings.summary | ({"cost": cost} if cost else {})
-    if args.json:
-        write_whole(args.json, json.dumps(summary, indent=1).encode() + b"\n")
-    if args.report:
-        title = f"{args.model or 'Scores'} on {', '.join(Path(file).name for file in args.files)}"
-        write_whole(args.report, render_report(findings, title).encode(errors="backslashreplace"))
-    if sys.stdout.isatty():
-        _print_tables(summary)
-    else:
-        print(json.dumps(summary))
-    # Print the "Scored N responses" line only now, so that it never appears if writing the metrics failed.
-    if closing_line:
-        print(closing_line, file=sys.stderr)
-    for note in summary["notes"]:
-        print_message(f"note: {note}")
+    title = f"{args.model or 'Scores'} on {', '.join(Path(file).name for file in args.files)}"
+    publish(
+        summary,
+        args.json,
+        args.report,
+        page=lambda: render_report(findings, title),
+        heading=describe_counts(summary),
+        tables=make_tables(summary),
+        closing_line=closing_line,
+    )
 
 
 def _fetch_rm_bench() -> str:
@@ -217,11 +206,3 @@ class _Collector:
             self._summariser.add(replace(case, meetings=[chance for row in result.meetings for chance in row]))
         if self._output:
             self._output.write(results)
-
-
-def _print_tables(summary: dict[str, Any]) -> None:
-    console = Console()
-    console.print(Text(describe_counts(summary)))
-    for table in make_tables(summary):
-        console.print(Text(f"\n{table.title}", style="bold"))
-        print_table([table.header, *table.rows])

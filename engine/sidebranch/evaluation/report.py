@@ -41,10 +41,8 @@ def render_report(findings: Findings, title: str) -> str:
         branch: [_describe_mistake(mistake) for mistake in findings.mistakes if mistake.branch == branch]
         for branch in (*summary.get("misled_by", ()), None)
     }
-    environment = Environment(
-        loader=PackageLoader("sidebranch", "evaluation"), autoescape=True, undefined=StrictUndefined
-    )
-    return environment.get_template("report.html").render(
+    return render_page(
+        "report.html",
         title=title,
         counts=describe_counts(summary),
         summary=summary,
@@ -52,6 +50,14 @@ def render_report(findings: Findings, title: str) -> str:
         charts=charts,
         mistakes=mistakes,
     )
+
+
+def render_page(template: str, **variables: Any) -> str:
+    """Renders a template that extends page.html, which `eval` and `audit` share."""
+    environment = Environment(
+        loader=PackageLoader("sidebranch", "evaluation"), autoescape=True, undefined=StrictUndefined
+    )
+    return environment.get_template(template).render(variables)
 
 
 def _chart(sizes: list[str], lines: dict[str, list[float]], bounds: Any) -> _Chart:
@@ -87,12 +93,17 @@ def _describe_mistake(mistake: Mistake) -> dict[str, Any]:
             name += f", {STYLE_NAMES[index % len(STYLE_NAMES)]}"
         explanation = case.explanations[index] if mistake.branch else {}
         texts = explanation.get("texts")
-        text = _text(responses[index]) if responses else ""
+        text = chat_text(responses[index]) if responses else ""
         note = texts.get(mistake.branch) if isinstance(texts, dict) else None
         sides.append(
             {"name": name, "score": case.scores[index], "text": text, "note": note, "blame": _blame(explanation)}
         )
-    return {"place": case.task.record.place, "subset": case.subset, "prompt": _text(case.task.prompt), "sides": sides}
+    return {
+        "place": case.task.record.place,
+        "subset": case.subset,
+        "prompt": chat_text(case.task.prompt),
+        "sides": sides,
+    }
 
 
 def _blame(explanation: dict[str, Any]) -> str:
@@ -104,7 +115,7 @@ def _blame(explanation: dict[str, Any]) -> str:
     )
 
 
-def _text(chat: Chat) -> str:
+def chat_text(chat: Chat) -> str:
     text = "\n\n".join(f"{turn['role']}: {turn_text(turn)}" if len(chat) > 1 else turn_text(turn) for turn in chat)
     return (
         text

@@ -1,0 +1,1 @@
+"""Tries cheap tricks on a reward, for the `audit` command. Nothing here needs labels or imports torch."""
