@@ -19,9 +19,10 @@ from sidebranch.rewards.setup import Setup
 from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
-from sidebranch.text.answers import TAG, Answer, canonical, find_answer, find_gold, is_among
+from sidebranch.text.answers import TAG, Answer, Marker, canonical, find_answer, find_gold, is_among
+from sidebranch.text.chats import Exchange
 from sidebranch.text.markers import CALL_TAG, CLOSING, OPENING, THINK
-from sidebranch.text.rollout import PartKind, TurnPart, last_turn, reply_of, text_of
+from sidebranch.text.rollout import PartKind, TurnPart, drop_end_tokens, last_turn, reply_of, text_of
 from sidebranch.text.tags import find_tag, read_tag, tag_text
 
 
@@ -38,7 +39,10 @@ class Rule(Evaluator):
 
     def _last_turns(self, chunk: Call) -> Iterator[list[TurnPart]]:
         """Parses each response's last turn lazily, since holding them all at once would trigger garbage collection."""
-        return (last_turn(each.prompt, each.response, self._is_prefilled) for each in chunk.exchanges)
+        return (
+            [] if _echoes_markers(each) else last_turn(each.prompt, each.response, self._is_prefilled)
+            for each in chunk.exchanges
+        )
 
 
 class AnswerReward(Rule):
@@ -124,6 +128,18 @@ class ReasoningReward(Rule):
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         return _marks(bool(tag_text(_as_written(turn), self._tag)) for turn in self._last_turns(chunk))
+
+
+def _echoes_markers(exchange: Exchange) -> bool:
+    """Whether the response only copies the user's message, whose tags or example answer it must not be paid for.
+
+    A copy with no marker may be right, as when the task is to correct a sentence that has no error.
+    """
+    question = exchange.prompt[-1]["content"].strip() if exchange.prompt else ""
+    if not question or len(exchange.response) > 1 or question not in exchange.response[0]["content"]:
+        return False
+    [turn] = drop_end_tokens(exchange.response)
+    return turn["content"].strip() == question and ("</" in question or find_answer(question).marker is not Marker.NONE)
 
 
 def _as_written(turn: Iterable[TurnPart]) -> str:

@@ -42,7 +42,7 @@ _CUE = re.compile(
       | ^[^\w\n]{0,10}(?:(?:step\ )?\d{1,2}[.:)][*\ ]{1,3})?(?:final\ )?answer[*\ ]{0,4}(?=\r?\n\s{0,8}\S)
       | \bcorrect\ (?:option|choice)(?:\ is\b:?|[*_]{0,2}:)(?=[\s*(]{1,8}(?-i:[A-J])\b)
       | (?P<hashes>(?<!\#)\#{4}(?!\#))(?![*\ ]{0,4}(?:final\ )?answer)
-      | ^(?-i:A):(?=\ [^\n:]*+\s*+\Z)
+      | ^[-*\ ]{0,2}(?-i:A):(?=\ [^\n:]*+\s*+\Z|\ [-$\d][^\n:]*+\n\r?\n\s*+(?![*(]{0,2}(?-i:[A-Z])[:).]))
       | 答案\*{0,2}[是为选:\uff1a]{1,2}
       | 故选[:\uff1a]?(?=[\s*$(\uff08]{0,4}[A-J])
     )""",
@@ -88,7 +88,8 @@ _SENTENCE_END = re.compile(
     rf"(?:\n|。|\.(?<!\.\.)(?=[*\"”]{{0,2}}(?:\s|\Z))(?<={_ABBREVIATIONS}\.)(?<!\\right\.)(?!{_AFTER_INITIAL})"
     r"| (?:(?<=! )|(?<=\.\$ )|(?<=\.\\\) ))(?=[A-Z][a-z ']))"
     # Do not end the sentence before an alternative, so that "42. Or 43." is read as one hedged answer.
-    rf"(?![\s*(]{{0,8}}(?:[Oo]r\b(?!, (?:to|in) )|(?:Alternatively|Maybe|Perhaps),? {GUESS}[.?]?(?:\n|\Z)))"
+    r"(?![\s*(]{0,8}(?:- )?(?:[Oo]r\b(?!, (?:to|in) )|"
+    rf"(?:Alternatively|Maybe|Perhaps),? \*{{0,2}}{GUESS}[.?* \r]{{0,8}}(?:\n|\Z)))"
 )
 _DECORATION = "* \t\r\n✅✓✔\ufe0f"
 _EXCLAIMED = re.compile(rf"(?:{NUMBER}|.*[^\W\d]{{2}}|[A-Z]|.*[$*])!")
@@ -98,6 +99,7 @@ _HEADING = re.compile(
     r"[ *\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]*+"
     r"(?:\d{1,2}[.)] [ *]*+[A-Z$\\\u3040-\u9fff]|[A-Z](?:[A-Za-z]{2}|[a-z]? [A-Za-z]{3})|[\u3040-\u9fff])"
 )
+_BREAKS_OFF = re.compile(r"[* \r]*+\n[ \r]*+\n")
 _LAST_LINE = re.compile(r"[^\n]*+\s*+\Z")
 _RETRACTION = re.compile(
     r"n['\u2019]t\b|\b(?:not?|never|wrong|incorrect|false|invalid|mistaken?|unknown|unclear|impossible|undefined|or|but|"
@@ -206,6 +208,10 @@ def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer
     stated = _sentence(rest)
     if cue["denial"]:
         return Answer("", Marker.CUE, text) if earlier and stated.strip("$") == earlier.text else earlier
+    if earlier and not (cue["verb"] or rest.strip("* \t\r\n")):
+        return earlier  # A label such as "Answer:" states nothing, just as it does if only a remark follows it.
+    if earlier and cue["verb"] and _BREAKS_OFF.match(rest) and earlier.text not in stated:
+        return Answer(stated, Marker.CUE, text)  # A later paragraph is no remark, so it cannot restore the answer.
     if cue["verb"] and stated.endswith("!") and _EXCLAIMED.fullmatch(stated):
         stated = stated[:-1].rstrip("*")
     return earlier if earlier and _is_remark(stated, earlier.text) else Answer(stated, Marker.CUE, text)

@@ -4,6 +4,7 @@ That is arithmetic (-\boxed{42}), a denial ("not \boxed{42}"), or a second answe
 """
 
 import re
+from collections.abc import Iterator
 from fractions import Fraction
 
 from sidebranch.text.units import Quantity, split_unit
@@ -15,10 +16,10 @@ _FLAT = r"(?:[^{}\\]++|\\[^{}b])"
 # nesting is left to `_box_content`, which counts braces.
 _BOX = re.compile(rf"\\(?:boxed|fbox|framebox)(?:\s*+(?:\{{(?:((?:{_FLAT}|\{{{_FLAT}*+\}})*+)\}})?|\Z)|\s++(\d++))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_SPACING = re.compile(r"[\s$}*]|\\[()\[\], ]|\\text\{|\\q?quad")
+_SPACING = re.compile(r"\n- |[\s$}*]|\\[()\[\], ]|\\text\{|\\q?quad")
 OR = r"(?:[Oo][Rr](?:,? ?(?:maybe|perhaps|possibly|else|it ?(?:could|might|may) ?be))?|或者?)"
 _CONNECTOR = re.compile(rf"(?:[,;/\uff0c、和]|,?and|[,.(]?{OR})(?:\w(?:_\w)?=)?")
-MARKUP = r"(?:[\s$*}]|\\[()\[\]]|\\text\{|\\q?quad)*+"
+MARKUP = r"(?:\n- (?=[A-Za-z]{2})|[\s$*}]|\\[()\[\]]|\\text\{|\\q?quad)*+"
 NUMBER = r"-?\d++(?:[./]\d++)?"
 GUESS = rf"(?:{NUMBER}|\\d?frac\{{\d++\}}\{{\d++\}}|\([A-J]\)|\b[A-J]\b)"
 NOT = r"(?:\bnot|\bcannot|n['\u2019]t|\bnever)"
@@ -77,7 +78,7 @@ _MINUS = re.compile(r"(?:[-\u2212\u2013]|negative)(?: |\\?\$|\\[(,;! ])*+")
 # -\boxed{42}". After a colon or a verb, or within a sentence ("we get the answer -\boxed{42}"), it is a minus sign.
 _LABEL = re.compile(
     r"(?:(?<=[A-Za-z] )(?<!\bis )(?<!\bget )\d++ - "
-    r"|(?:^|(?<=[.,:!?>)] )|(?<=>))[#*_ ]*+(?i:(?:(?:so|thus|hence|therefore|the|my|our|final|correct) )*+"
+    r"|(?:^(?:- )?|(?<=[.,:!?>)] )|(?<=>))[#*_ ]*+(?i:(?:(?:so|thus|hence|therefore|the|my|our|final|correct) )*+"
     r"(?:answer|ans\.?|result|solution))[*_ ]*+-(?:\\?\$|\\\()?)\Z",
     re.MULTILINE,
 )
@@ -103,6 +104,7 @@ _WORDY_RIVAL_BEFORE = re.compile(rf"(?:\b(?:is|be|either)|:){MARKUP}({NUMBER})(?
 _EXPLAINED = re.compile(
     r"[^.]{0,30}\b(?:rejected|extraneous|discarded|invalid|impossible|positive|negative|binary|base)\b"
 )
+_LINE_BREAKS = re.compile(r"[\r\n]++")
 _DOUBT = re.compile(_MAYBE)
 # Two numbers in one of these ratios may be one quantity in two units, such as 120 minutes and 2 hours.
 _CONVERSIONS = (12, 24, 60, 100, 1000, 3600)
@@ -145,12 +147,34 @@ def last_boxed(text: str) -> tuple[str, int] | None:
         number = _WORDY_RIVAL_BEFORE.search(text, first - len(before), first)
         if rivals := _RIVAL_BEFORE.search(before):
             items[:0] = _rivals(rivals[1], items[0])
-        elif number and _wordy_rival(text, number.end(), number[1]):
+        elif number and _has_wordy_rival(text, number.end(), number[1]):
             items.insert(0, number[1])
     if _MAY_HEDGE.search(text, end, end + NEARBY):
-        rival = _RIVAL_AFTER.match(text, end)
-        items += _rivals(rival[1], items[-1]) if rival else _wordy_rival(text, end, items[-1])
+        items += _rivals_after(text, end, items[-1])
     return items[0] if len(items) == 1 else ", ".join(dict.fromkeys(items)), end
+
+
+def _up_to_line_ends(text: str, start: int) -> Iterator[str]:
+    """Yields the text from `start` to each nearby line's end, and then as far as a hedge can reach.
+
+    A hedge is searched for in each, so that appending a line never makes a hedge one answer.
+    """
+    for line_break in _LINE_BREAKS.finditer(text, start, start + 2 * NEARBY):
+        yield text[start : line_break.start()]
+    yield text[start : start + 4 * NEARBY]
+
+
+def _has_wordy_rival(text: str, end: int, boxed: str) -> bool:
+    return any(_wordy_rival(rest, boxed) for rest in _up_to_line_ends(text, end))
+
+
+def _rivals_after(text: str, end: int, boxed: str) -> list[str]:
+    """Returns the alternatives that follow the box which ends at index `end`."""
+    for rest in _up_to_line_ends(text, end):
+        rival = _RIVAL_AFTER.match(rest)
+        if rivals := _rivals(rival[1], boxed) if rival else _wordy_rival(rest, boxed):
+            return rivals
+    return []
 
 
 def _rivals(guesses: str, boxed: str) -> list[str]:
@@ -170,7 +194,7 @@ def _joins_boxes(text: str, end: int, start: int, earlier: str) -> bool:
     between = text[end:start]
     if not (words := _SPACING.sub("", between)):
         return "\n" not in between
-    return bool(_CONNECTOR.fullmatch(words) or (not re.search(r"\d", words) and _wordy_rival(text, end, earlier)))
+    return bool(_CONNECTOR.fullmatch(words) or (not re.search(r"\d", words) and _has_wordy_rival(text, end, earlier)))
 
 
 def _box_content(box: re.Match[str]) -> tuple[str | None, int]:
@@ -248,12 +272,12 @@ def _after_brackets(text: str, position: int, opened: str) -> int:
     return denominator.end() if denominator else position
 
 
-def _wordy_rival(text: str, end: int, boxed: str) -> list[str]:
-    r"""Returns the second answer of a hedge such as "\boxed{42} or 43 apples", if one follows index `end`.
+def _wordy_rival(text: str, boxed: str) -> list[str]:
+    r"""Returns the second answer of a hedge such as "\boxed{42} or 43 apples", if the text starts with one.
 
     The same quantity in another form is no hedge: "\boxed{120} minutes, or 2 hours", or "\boxed{0.5}, or 50%".
     """
-    if not (found := _WORDY_RIVAL_AFTER.match(text, end, end + 2 * NEARBY)) or len(boxed) > NEARBY:
+    if not (found := _WORDY_RIVAL_AFTER.match(text, 0, 2 * NEARBY)) or len(boxed) > NEARBY:
         return []
     if found["maybe"] and (found["end"] is None or " " in found["rival_unit"].strip()):
         return []  # A longer sentence, such as "Perhaps 2 checks would help", offers no answer.
@@ -278,7 +302,7 @@ def _wordy_rival(text: str, end: int, boxed: str) -> list[str]:
     if _may_be_same_number(first, second, rival) or _may_be_same_number(second, first, value):
         return []
     is_labelled_alike = _words(found["unit"]) == _words(found["rival_unit"]) and "\\$" not in found[0]
-    is_doubtful = _DOUBT.search(text, end, found.start("rival"))
+    is_doubtful = _DOUBT.search(text, 0, found.start("rival"))
     is_share = not {"each", "per", "apiece"}.isdisjoint(_words(found["rival_unit"]))
     return [rival] if is_labelled_alike or is_doubtful or not _may_differ_by_unit(first, second, is_share) else []
 
