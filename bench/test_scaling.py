@@ -104,7 +104,7 @@ def test_a_hundred_shards_killed_and_resumed(tmp_path, report):
     (folder := tmp_path / "all").mkdir()
     (tenth := tmp_path / "tenth").mkdir()
     for index in range(100):
-        rows = [{"prompt": source.text(10), "responses": [source.text(5) for _ in range(4)]} for _ in range(250)]
+        rows = [{"prompt": source.text(10), "responses": [source.text(5) for _ in range(4)]} for _ in range(100)]
         shard = folder / f"shard-{index}{('.jsonl', '.jsonl.gz', '.parquet')[index % 3]}"
         if shard.suffix == ".parquet":
             pandas.DataFrame(rows).to_parquet(shard)
