@@ -233,6 +233,13 @@ def test_eval_on_a_worker_gives_the_figures_and_scores_of_this_process(cluster, 
     assert scores == pytest.approx(2 * reference.scalar_scores(checkpoint(), ["river?"] * 8, tiny.WORDS[:8]), abs=1e-4)
 
 
+def test_workers_score_a_folder_of_shards_in_order(cluster, scalar, tmp_path):
+    for number, word in enumerate(words := tiny.WORDS[:12]):
+        (tmp_path / f"shard-{number}.jsonl").write_text(json.dumps({"prompt": "river?", "response": word}))
+    lines = invoke_on(cluster, "score", tmp_path, "--score-field", "mine").stdout.splitlines()
+    assert [json.loads(line)["mine"] for line in lines] == pytest.approx(2 * scalar.score("river?", words), abs=1e-4)
+
+
 def test_a_worker_scores_turns(cluster, scalar, tmp_path):
     (file := tmp_path / "in.json").write_text(json.dumps([{"prompt": "river?", "response": ROLLOUTS[0]}]))
     record = json.loads(invoke_on(cluster, "score", file, "--turns").stdout)
