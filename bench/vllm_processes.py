@@ -38,6 +38,12 @@ class Setting(NamedTuple):
         return f"vLLM {self.mode}, blocks of {self.block_size}"
 
 
+def each_setting(config):
+    """Returns each mode with each block size that pytest was given."""
+    sizes = config.getoption("--vllm-block-size") or [32]
+    return [Setting(mode, size) for size in sizes for mode in ("eager", "compiled")]
+
+
 class _Process:
     """vLLM's processes. They are suspended between calls, since their idle threads spin and would slow the others."""
 
@@ -141,7 +147,6 @@ def vllm_server(model, dtype, setting, *flags):
 @contextmanager
 def engines_for_each_setting(model, dtype, task, config):
     """Yields an engine for each mode and each block size, by name. Each starts up until its first call returns."""
-    sizes = config.getoption("--vllm-block-size") or [32]
-    settings = [Setting(mode, size) for size in sizes for mode in ("eager", "compiled")]
+    settings = each_setting(config)
     with ExitStack() as stack:
         yield {str(setting): stack.enter_context(VllmEngine(model, dtype, task, setting)) for setting in settings}

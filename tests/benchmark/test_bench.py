@@ -11,6 +11,7 @@ from sidebranch.benchmark import run as bench_run
 from sidebranch.benchmark.workloads import PATTERNS, exactly
 from sidebranch.cli.app import app
 from testing import reference, tiny
+from testing.process_models import save_process_model
 
 SMALL = {
     "vocab_size": 600,
@@ -46,8 +47,9 @@ def short_texts(monkeypatch):
         settings = PATTERNS[name].settings | exactly(2)
         shortened = replace(PATTERNS[name], prompt_tokens=(9, 9), response_tokens=(9, 9), settings=settings)
         monkeypatch.setitem(PATTERNS, name, shortened)
-    for name in ("judge", "compare", "teacher"):
+    for name in ("judge", "compare", "teacher", "process"):
         monkeypatch.setitem(PATTERNS, name, replace(PATTERNS[name], prompt_tokens=(9, 9), response_tokens=(9, 9)))
+    monkeypatch.setitem(PATTERNS, "rollouts", replace(PATTERNS["rollouts"], prompt_tokens=(9, 9), turns=3))
 
 
 @pytest.mark.parametrize("name", PATTERNS)
@@ -64,6 +66,31 @@ def test_each_workload_runs_on_a_shape_and_agrees_with_transformers(name, bench,
     assert figures["latency"].keys() == {"calls", "p50"}
     if name == "best-of-n":
         assert figures["sharing_ceiling"] == pytest.approx(8 * (1024 + 64) / (1024 + 8 * 64), rel=0.01)
+
+
+def test_a_shape_has_exactly_its_lengths(bench):
+    figures = bench("decoder", "--shape", "100:3X20", "--prompts", 2, "--no-peer").run["workloads"]["100:3x20"]
+    assert figures["input_tokens"] == 2 * 3 * (100 + 20 + 6)  # The template adds three tokens to each turn.
+    assert "the workload 3000:1x1" in bench("decoder", "--shape", "3000:1x1", "--force", status=2).stderr
+
+
+def test_rollouts_get_no_ratio_if_a_turns_score_is_wrong(bench, short_texts, monkeypatch):
+    score_turns = Reward.score_turns
+    monkeypatch.setattr(Reward, "score_turns", lambda *call, **more: [row[::-1] for row in score_turns(*call, **more)])
+    assert "the scores differ" in bench("decoder", "--workload", "rollouts", status=1).stderr
+
+
+def test_a_process_model_gets_steps_in_its_own_layout(bench, short_texts, tmp_path, monkeypatch):
+    steps, explain = set(), Reward.explain
+
+    def counting(*call, **options):
+        explained = explain(*call, **options)
+        steps.update(len(each.parts) for each in explained)
+        return explained
+
+    monkeypatch.setattr(Reward, "explain", counting)
+    assert bench(save_process_model(tmp_path / "model", "skywork")).run["workloads"]["process"]["peer"]["ratio"] > 0
+    assert steps == {10}
 
 
 def test_a_users_file_on_a_dpo_pair_with_a_plot_and_a_trace(bench, checkpoint, tmp_path):

@@ -1,12 +1,15 @@
+import json
 from dataclasses import replace
 
 import pytest
+from typer.testing import CliRunner
 
 from sidebranch.benchmark import check
 from sidebranch.benchmark.check import check_model
+from sidebranch.cli.app import app
 from sidebranch.cli.check import run_check
 from sidebranch.rewards.judging.choices import Choices
-from testing import tiny
+from testing import reference, tiny
 
 RUBRIC = {
     "min_mass": 0,
@@ -50,3 +53,36 @@ def test_float8_is_checked_against_transformers_with_the_same_rounding(checkpoin
     printed = capsys.readouterr().out
     assert "twice transformers' own with FP8's rounding" in printed
     assert f"{result.bfloat16_difference:.1e} at most for transformers in bfloat16" in printed
+
+
+@pytest.fixture
+def check_file(checkpoint, tmp_path):
+    def run(responses, *flags):
+        (file := tmp_path / "in.json").write_text(json.dumps([{"question": "river", "responses": responses}]))
+        arguments = ["check", "--model", checkpoint(num_hidden_layers=1), "--device", "cpu", "--max-length", 100]
+        arguments += ["--file", file, "--field", "prompt=question", "--json", tmp_path / "out.json", *flags]
+        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+    return run
+
+
+def test_a_users_file_is_checked_and_the_figures_are_written(check_file, scale_scores, tmp_path):
+    responses = ["stone", "stone river"]
+    assert check_file(responses).exit_code == 0
+    report = json.loads((tmp_path / "out.json").read_text())
+    [figures] = report["checks"]
+    assert report["ok"]
+    assert figures["tokens"] == sum(len(reference.chat_ids(tiny.make_tokenizer(), "river", text)) for text in responses)
+    assert "already has content" in check_file(responses).stderr
+    scale_scores(float("nan"))
+    assert check_file(responses, "--force").exit_code == 1
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (report["ok"], report["checks"][0]["difference"]) == (False, None)
+    assert "ratio" not in report["checks"][0]["peer"]
+
+
+def test_a_file_that_cannot_be_checked_as_it_is_says_why(check_file):
+    responses = ["stone", "stone " * 200]
+    assert "in.json, record 1" in check_file(responses).stderr
+    assert "at least 8" in check_file(responses, "--dtype", "bfloat16").stderr
+    assert check_file(responses, "--overflow", "truncate").exit_code == 0

@@ -198,7 +198,8 @@ def test_a_missing_file_is_named(checkpoint):
 
 def test_each_argument_of_load_is_a_flag():
     flags = {flag.name for flag in typer.main.get_command(app).commands["check"].params}
-    assert flags == inspect.signature(sidebranch.load).parameters.keys()
+    own = {"file", "file_format", "field", "prompts", "json", "force"}
+    assert flags - own == inspect.signature(sidebranch.load).parameters.keys()
 
 
 def test_a_flag_overrides_a_recipe_only_if_it_is_given(run, recipe, checkpoint):

@@ -53,7 +53,7 @@ def test_serving_beyond_loopback_needs_a_key_or_a_flag():
 @pytest.mark.parametrize("command", ["score", "rerank", "eval", "serve", "bench", "check", "train scalar"])
 def test_help_offers_a_url_only_where_one_works(command):
     shown = invoke(*command.split(), "--help").stdout
-    assert ("URL" in shown, "--timeout" in shown) == (command in ("score", "rerank", "eval"),) * 2
+    assert ("URL" in shown, "--timeout" in shown) == (command in ("score", "rerank", "eval", "bench"),) * 2
 
 
 def test_no_escape_code_reaches_standard_error(score, tmp_path, capsys):

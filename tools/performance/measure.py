@@ -44,6 +44,7 @@ BENCHMARKS = {
     "eval": "test_eval_memory.py",
     "training": "test_training.py",
     "serving": "test_serving.py --rounds 1",
+    "load": "test_load.py",
     "worst-requests": "test_worst_requests.py",
     "scaling": "test_scaling.py --rounds 1",
 }

@@ -1,8 +1,8 @@
-"""The work of `sidebranch check`: runs one Best-of-N job on this engine and on transformers, and compares them."""
+"""The work of `sidebranch check`: runs one job on this engine and on transformers, and compares them."""
 
 import gc
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from transformers.utils.logging import disable_progress_bar
 
 from sidebranch.api.building import build, kind_of, parts_of, read_arguments, set_up
+from sidebranch.api.reward import Reward
 from sidebranch.benchmark.baselines.choosing import (
     LoadBaseline,
     ScoringBaseline,
@@ -27,11 +28,13 @@ from sidebranch.benchmark.baselines.scoring import (
     BaselineTokenizer,
 )
 from sidebranch.benchmark.comparison import compare_with_transformers, repeat, score_with_our_rounding
+from sidebranch.benchmark.records import UserRecords
 from sidebranch.benchmark.subject import Subject
 from sidebranch.benchmark.timing import score_cold
 from sidebranch.benchmark.tolerances import Agreement, within, within_baseline_error
 from sidebranch.benchmark.workloads import Pattern, Workload
 from sidebranch.config.recipe import Recipe
+from sidebranch.data.fields import check_mappings
 from sidebranch.errors import InputError
 from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.setup import Setup
@@ -49,6 +52,7 @@ class CheckResult:
     reward: str  # the reward's name in the report
     paths: list[str]  # how each of its models runs, and why
     is_implicit: bool
+    job: str  # its description
     responses: int
     tokens: int
     shared: float  # the fraction of the input tokens that sharing saved us from computing
@@ -83,34 +87,47 @@ class _Method:
     baseline_rounds: int = 1
 
 
-def check_model(arguments: dict[str, Any]) -> Iterator[CheckResult]:
-    """Checks the reward that `load(**arguments)` gives, or each part of a sum that has a model."""
+def check_model(arguments: dict[str, Any], records: UserRecords | None = None) -> Iterator[CheckResult]:
+    """Checks the reward that `load(**arguments)` gives, or each part of a sum that has a model.
+
+    The job is the user's `records`, or else a built-in Best-of-N.
+    """
     disable_progress_bar()
-    return _check(*read_arguments(**arguments))
+    with records.naming_errors() if records else nullcontext():
+        yield from _check(*read_arguments(**arguments), records, is_part=False)
 
 
-def _check(named: Recipe, given: dict[str, Any]) -> Iterator[CheckResult]:
+def _check(named: Recipe, given: dict[str, Any], records: UserRecords | None, is_part: bool) -> Iterator[CheckResult]:
     recipe, setup = set_up(named, given)
     kind = kind_of(recipe, setup)
     if not recipe.has_models:
         build(named, given)
     elif recipe.parts:
         for part, overrides in parts_of(kind, recipe, given):
-            yield from (replace(each, reward=f"part {part.name}: {each.reward}") for each in _check(part, overrides))
+            for result in _check(part, overrides, records, is_part=True):
+                yield replace(result, reward=f"part {part.name}: {result.reward}")
             gc.collect()  # Free this part's baseline before the next part loads.
     else:
-        yield _check_reward(named, given, kind, recipe, setup)
+        yield _check_reward(lambda changes: build(named, given | changes), kind, recipe, setup, records, is_part)
 
 
-def _check_reward(named: Recipe, given: dict[str, Any], kind: str, recipe: Recipe, setup: Setup) -> CheckResult:
+def _check_reward(
+    rebuild: Callable[[dict[str, Any]], Reward],
+    kind: str,
+    recipe: Recipe,
+    setup: Setup,
+    records: UserRecords | None,
+    is_part: bool,
+) -> CheckResult:
     """Runs the job on this engine and then on transformers, with one copy of the weights in memory at a time."""
-    subject = Subject(build(named, given), kind, recipe, setup, has_workload_settings=False)
+    subject = Subject(rebuild({}), kind, recipe, setup, has_workload_settings=False, rebuild=rebuild)
+    job = _users_job(subject, records, is_part) if records else None
     if has_judge(kind, recipe, setup):
-        method = _judging_method(subject)
-    elif has_scorer(kind, setup):
-        method = _scoring_method(subject)
+        method = _judging_method(subject, job or _job_for(subject))
+    elif has_scorer(kind, setup) and (job is None or _is_plain(subject, job)):
+        method = _scoring_method(subject, job)
     else:
-        method = _replay_method(subject, named, given)
+        method = _replay_method(subject, job or _job_for(subject))
     ours = repeat(partial(score_cold, subject.reward, method.job), method.our_rounds)
     if method.values is not None:
         ours = replace(ours, scores=[method.values])
@@ -142,6 +159,7 @@ def _check_reward(named: Recipe, given: dict[str, Any], kind: str, recipe: Recip
         method.title,
         paths,
         is_implicit=kind == "implicit",
+        job=method.job.description,
         responses=len(method.job.responses),
         tokens=method.tokens,
         shared=1 - method.stats.computed_tokens / method.stats.input_tokens,
@@ -154,16 +172,37 @@ def _check_reward(named: Recipe, given: dict[str, Any], kind: str, recipe: Recip
     )
 
 
-def _scoring_method(subject: Subject) -> _Method:
+def _users_job(subject: Subject, records: UserRecords, is_part: bool) -> Workload:
+    if not is_part:  # In a sum, a mapped field may be for another part.
+        check_mappings(records.reader, subject.reward.columns)
+    job = records.workload(subject.reward.columns)
+    if subject.setup.placement.dtype != torch.float32 and len(job.responses) < BEST_OF_N.responses:
+        raise InputError(
+            f"{records.file}: gives {len(job.responses)} responses, but rounding errors can be compared only over at "
+            f"least {BEST_OF_N.responses}; add some, or pass --dtype float32"
+        )
+    return job
+
+
+def _is_plain(subject: Subject, job: Workload) -> bool:
+    """Returns whether transformers can start from the job's text.
+
+    It cannot if a text may be truncated, has its own tools or template variables, or has turns that DPO leaves out.
+    """
+    has_several_turns = subject.kind == "implicit" and any(len(response) > 1 for response in job.responses)
+    return not (job.columns or subject.setup.options.overflow == "truncate" or has_several_turns)
+
+
+def _scoring_method(subject: Subject, job: Workload | None) -> _Method:
     """For a classifier or a DPO pair, transformers starts from the text."""
     setup = subject.setup
     is_implicit = subject.kind == "implicit"
     checkpoints = baseline_checkpoints(setup)
     tokenizer = baseline_tokenizer(setup)
     limit = setup.options.max_length or min(checkpoint.config.max_position_embeddings for checkpoint in checkpoints)
-    job = _job_that_fits(tokenizer, _count_prompts(setup.placement), limit)
+    job = job or _job_that_fits(tokenizer, _count_prompts(setup.placement), limit)
+    score_cold(subject.reward, job)  # This comes first, since its error for a bad record is the clearer one.
     sequences = tokenizer.encode(job.prompts, job.responses, is_implicit)
-    score_cold(subject.reward, job)
     return _Method(
         "DPO" if is_implicit else "scalar head",
         job,
@@ -176,9 +215,8 @@ def _scoring_method(subject: Subject) -> _Method:
     )
 
 
-def _judging_method(subject: Subject) -> _Method:
+def _judging_method(subject: Subject, job: Workload) -> _Method:
     """For a judge, transformers reads the token ids that our verdicts were read after, with any generated text."""
-    job = _job_for(subject)
     explained = subject.reward.explain(job.prompts, job.responses, columns=job.columns)
     stats = subject.reward.stats
     return _Method(
@@ -192,22 +230,16 @@ def _judging_method(subject: Subject) -> _Method:
     )
 
 
-def _replay_method(subject: Subject, named: Recipe, given: dict[str, Any]) -> _Method:
+def _replay_method(subject: Subject, job: Workload) -> _Method:
     """For any other reward, the baseline is the same reward with `backend="transformers"`.
 
     The two are compared on each request to the model, except that embedders are compared on their final scores.
     """
-    job = _job_for(subject)
     earlier_stats = subject.reward.stats
     recording = record(subject.reward, job)
     stats = since(earlier_stats, subject.reward.stats)
     replayed = None if subject.kind == "semantic" else recording
-
-    def load_baseline(device: torch.device, dtype: torch.dtype) -> ReplayBaseline:
-        options = {"backend": "transformers", "device": str(device), "dtype": str(dtype).removeprefix("torch.")}
-        with warnings.catch_warnings(action="ignore"):
-            return ReplayBaseline(build(named, given | options | {"tensor_parallel": 1}), replayed)
-
+    load_baseline = partial(ReplayBaseline.load, subject.rebuild, replayed)
     values = replayed.values if replayed else None
     return _Method(subject.kind, job, stats, stats.input_tokens, load_baseline, values=values, our_rounds=1)
 

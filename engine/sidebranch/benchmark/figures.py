@@ -1,9 +1,11 @@
 """Lays out the bench JSON as a table, or two runs side by side. Nothing here imports torch."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from sidebranch.data.files import read_text
 from sidebranch.errors import InputError
@@ -13,14 +15,20 @@ FORMAT_VERSION = 1
 Run = Mapping[str, Any]
 
 _MOST_BYTES = 16 << 20
+_CALLS_FOR_PERCENTILE = {50: 1, 90: 10, 99: 100}
 # Each row has a title, a dotted key into a workload's figures, and the unit and format of its number.
 _ROWS: list[tuple[str, str, float, str]] = [
+    ("clients", "clients", 1, ",.0f"),
+    ("offered requests/s", "rate", 1, ",.2f"),
+    ("requests", "requests", 1, ",.0f"),
+    ("failed requests", "failed", 1, ",.0f"),
     ("sharing ceiling", "sharing_ceiling", 1, ".2f"),
     ("responses/s", "responses_per_second", 1, ",.2f"),
     ("input tokens/s", "input_tokens_per_second", 1, ",.0f"),
     ("computed tokens/s", "computed_tokens_per_second", 1, ",.0f"),
     ("generated tokens/s", "generated_tokens_per_second", 1, ",.0f"),
     *((f"latency of a prompt, p{rank}, ms", f"latency.p{rank}", 1e-3, ",.1f") for rank in (50, 90, 99)),
+    *((f"latency of a request, p{rank}, ms", f"request_latency.p{rank}", 1e-3, ",.1f") for rank in (50, 90, 99)),
     ("share of product ceiling", "share_of_product_ceiling", 1, ".0%"),
     ("share of copy ceiling", "share_of_copy_ceiling", 1, ".0%"),
     ("times transformers", "peer.ratio", 1, ".2f"),
@@ -36,6 +44,12 @@ _ROWS: list[tuple[str, str, float, str]] = [
     ("GPU throttled by", "gpu.throttled_by", 1, ""),
     ("joules for 1,000 scores", "gpu.joules_per_1000_scores", 1, ",.1f"),
 ]
+
+
+def latency_figures(seconds: Sequence[float]) -> dict[str, float]:
+    """Returns the number of calls, and each percentile for which there are enough of them."""
+    known = [rank for rank, calls in _CALLS_FOR_PERCENTILE.items() if len(seconds) >= calls]
+    return {"calls": len(seconds), **{f"p{rank}": float(np.percentile(seconds, rank)) for rank in known}}
 
 
 def table_of(run: Run) -> list[list[str]]:
@@ -54,6 +68,8 @@ def wrong_workloads(run: Run) -> list[str]:
 
 
 def describe(run: Run) -> str:
+    if "server" in run:
+        return f"{run['model']}, served at {run['server']}"
     hardware = run["hardware"]
     ceilings = run["ceilings"]
     where = hardware.get("gpu") or f"{hardware['cpu']}, {hardware['threads']} threads"

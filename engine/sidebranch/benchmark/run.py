@@ -4,7 +4,7 @@ import gc
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
@@ -19,7 +19,6 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from transformers.utils.logging import disable_progress_bar
 
-from sidebranch.api.records import as_one_call
 from sidebranch.benchmark.baselines.choosing import choose_baseline
 from sidebranch.benchmark.baselines.teaching import as_scores
 from sidebranch.benchmark.ceilings import Work, measure_ceilings, work_done
@@ -30,15 +29,15 @@ from sidebranch.benchmark.comparison import (
     compare_with_transformers,
     score_with_our_rounding,
 )
-from sidebranch.benchmark.figures import FORMAT_VERSION
+from sidebranch.benchmark.figures import FORMAT_VERSION, latency_figures
 from sidebranch.benchmark.machine import describe_machine, find_gpu, watching
+from sidebranch.benchmark.records import FILE, UserRecords
 from sidebranch.benchmark.shapes import SHAPES, save_shape, template_texts
 from sidebranch.benchmark.subject import Subject, default_workloads, detect_kind, open_subject
-from sidebranch.benchmark.timing import log_probs_cold, run_cold, seconds
+from sidebranch.benchmark.timing import log_probs_cold, run_cold, score_cold, seconds
 from sidebranch.benchmark.tolerances import ENOUGH_SCORES, FLOAT32_TOLERANCE
-from sidebranch.benchmark.workloads import PATTERNS, Pattern, TeacherWorkload, Workload
+from sidebranch.benchmark.workloads import PATTERNS, Pattern, RolloutWorkload, TeacherWorkload, Workload
 from sidebranch.data.fields import check_mappings
-from sidebranch.data.files import Reader
 from sidebranch.data.tasks import Task
 from sidebranch.errors import InputError, ResponseError
 from sidebranch.runtime.placement import choose_placement
@@ -46,10 +45,8 @@ from sidebranch.runtime.stats import since
 from sidebranch.text.chats import well_formed
 from sidebranch.tracing import marking_with
 
-HEADLESS = ("judge", "compare", "teacher")  # the workloads whose model has no reward head
-_FILE = "file"  # the name of the workload that holds the user's records
+HEADLESS = ("judge", "compare", "teacher", "process")  # the workloads whose model has no reward head
 _LEAST_GPU_SECONDS = 2  # NVML updates its counters slowly.
-_CALLS_FOR_PERCENTILE = {50: 1, 90: 10, 99: 100}
 _MOST_CALLS = 200
 
 
@@ -57,10 +54,8 @@ _MOST_CALLS = 200
 class BenchRun:
     """One run of `sidebranch bench`. The fields are its flags."""
 
-    workloads: Sequence[str]  # keys of PATTERNS
-    file: str | None
-    reader: Reader
-    tasks: Sequence[Task]  # the file's records
+    patterns: Mapping[str, Pattern]
+    records: UserRecords | None
     prompts: int | None
     rounds: int
     peer: bool
@@ -71,17 +66,20 @@ class BenchRun:
         results: dict[str, Any] = {}
         ceilings = None
         with ExitStack() as folders:
-            opened = cache(lambda has_head: folders.enter_context(opened_model(options, self.tasks, has_head)))
-            names = [*self.workloads, _FILE] if self.tasks else self.workloads
-            for name in names or default_workloads(detect_kind(opened(True)[0])):
+            tasks = self.records.tasks if self.records else ()
+            opened = cache(lambda has_head: folders.enter_context(opened_model(options, tasks, has_head)))
+            patterns: dict[str, Pattern | None] = {**self.patterns, **({FILE: None} if self.records else {})}
+            patterns = patterns or {name: PATTERNS[name] for name in default_workloads(detect_kind(opened(True)[0]))}
+            for name, pattern in patterns.items():
                 say(f"Measuring {name}")
                 arguments, title = opened(name not in HEADLESS)
-                subject = open_subject(arguments, PATTERNS.get(name))
-                check_mappings(self.reader, subject.reward.columns)
+                subject = open_subject(arguments, pattern)
+                if self.records:
+                    check_mappings(self.records.reader, subject.reward.columns)
                 placement = subject.setup.placement
                 settings = _settings(subject)
                 ceilings = ceilings or measure_ceilings(placement)
-                results[name] = self._measure_workload(name, subject, ceilings, is_first=not results)
+                results[name] = self._measure_workload(name, pattern, subject, ceilings, is_first=not results)
                 if self.peer and "peer" not in results[name]:
                     say("sidebranch: note: transformers has no plain equal of this reward to compare with")
                 del subject  # The next workload loads the weights again.
@@ -96,31 +94,38 @@ class BenchRun:
             "workloads": results,
         }
 
-    def _measure_workload(self, name: str, subject: Subject, ceilings: Work, is_first: bool) -> dict[str, Any]:
-        try:
-            job = self._make_job(name, subject)
+    def _measure_workload(
+        self, name: str, pattern: Pattern | None, subject: Subject, ceilings: Work, is_first: bool
+    ) -> dict[str, Any]:
+        with self.records.naming_errors() if self.records and not pattern else _naming_errors(name):
+            job = self._make_job(pattern, subject)
             figures = measure_alone(subject, job, self.rounds, ceilings)
-        except ResponseError as error:
-            places = [f"{task.record.place}, {label}" for task in self.tasks for label in task.labels]
-            place = places[error.index] if name == _FILE else f"the workload {name}"
-            raise InputError(f"{place}: {error.cause}") from None
         if is_first and self.save_trace:
             self.save_trace(make_trace(subject, job))
         if self.peer and (baseline_figures := _measure_against_baseline(subject, job, self.rounds)):
             figures["peer"] = baseline_figures
         return figures
 
-    def _make_job(self, name: str, subject: Subject) -> Workload:
+    def _make_job(self, pattern: Pattern | None, subject: Subject) -> Workload:
         columns = subject.reward.columns
-        if name == _FILE:
-            description = f"{len(self.tasks):,} records of {Path(str(self.file)).name}"
-            return Workload(description, *as_one_call(self.tasks, columns))
-        pattern = PATTERNS[name]
+        if pattern is None:
+            assert self.records is not None
+            return self.records.workload(columns)
+        if pattern.kind == "process":
+            pattern = replace(pattern, separator=subject.step_separator)
         prompts = self.prompts or pattern.default_prompts(subject.setup.placement.device.type)
         job = subject.make_job(pattern, prompts)
         if pattern.top_k is None:
             return job
         return TeacherWorkload.of(job, subject.setup.checkpoint.tokenizer, pattern.top_k)
+
+
+@contextmanager
+def _naming_errors(workload: str) -> Iterator[None]:
+    try:
+        yield
+    except ResponseError as error:
+        raise InputError(f"the workload {workload}: {error.cause}") from None
 
 
 def _settings(subject: Subject) -> dict[str, Any]:
@@ -199,8 +204,7 @@ def _latency(subject: Subject, job: Workload, times: list[float]) -> dict[str, f
             times.append(seconds(partial(run_cold, subject.reward, part)))
             if len(times) == _MOST_CALLS or time.perf_counter() > deadline:
                 break
-    known = [rank for rank, calls in _CALLS_FOR_PERCENTILE.items() if len(times) >= calls]
-    return {"calls": len(times), **{f"p{rank}": float(np.percentile(times, rank)) for rank in known}}
+    return latency_figures(times)
 
 
 def make_trace(subject: Subject, job: Workload) -> bytes:
@@ -249,10 +253,14 @@ def _results_to_check(subject: Subject, job: Workload) -> tuple[Sequence[Explain
     if isinstance(job, TeacherWorkload):
         results = log_probs_cold(reward, job)
         return [(job, results)], as_scores(results).tolist(), []
-    checked = [job] if subject.setup.placement.dtype == torch.float32 else _with_enough_scores(subject, job)
+    plain = job.cuts() if isinstance(job, RolloutWorkload) else job
+    checked = [plain] if subject.setup.placement.dtype == torch.float32 else _with_enough_scores(subject, plain)
     jobs = [(each, reward.explain(each.prompts, each.responses, columns=each.columns)) for each in checked]
     explained = [explanation for _, explanations in jobs for explanation in explanations]
-    return jobs, [each.score for each in explained], [part for each in explained for part in each.parts.values()]
+    scores = [each.score for each in explained]
+    if isinstance(job, RolloutWorkload):  # The scores to check are those of the call that is timed.
+        scores[: len(plain.responses)] = score_cold(reward, job).tolist()
+    return jobs, scores, [part for each in explained for part in each.parts.values()]
 
 
 def _with_enough_scores(subject: Subject, job: Workload) -> list[Workload]:

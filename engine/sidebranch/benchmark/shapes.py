@@ -79,7 +79,7 @@ _TEMPLATE = (
 def template_texts() -> list[str]:
     """Returns the words of the workloads, and those that the built-in rewards put around them."""
     texts = [*WORDS, "system user assistant", OPENING, *(f"{branch.name}: {branch.instruction}" for branch in BUILT_IN)]
-    return [*texts, judge.TEMPLATE, compare.TEMPLATE, compare.INSTRUCTION, "Yes yes No no A B " * 100]
+    return [*texts, judge.TEMPLATE, compare.TEMPLATE, compare.INSTRUCTION, "Yes yes No no A B " * 100, "+ -"]
 
 
 def save_shape(name: str, folder: Path, texts: Iterable[str], device: torch.device, has_head: bool = True) -> None:

@@ -1,15 +1,18 @@
 """Loads the reward to benchmark. A model with no recipe is loaded as the type of reward that the workload needs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sidebranch.api.building import build, kind_of, prepare, read_arguments, set_up
 from sidebranch.api.reward import Reward
 from sidebranch.benchmark.workloads import PATTERNS, WORDS, Pattern, Workload
+from sidebranch.checkpoints.head_layouts import detect_layout
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.paths import is_native_encoder
+from sidebranch.text.step_layouts import LAYOUTS
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Subject:
     recipe: Recipe
     setup: Setup
     has_workload_settings: bool  # whether the workload's settings apply, rather than a recipe's
+    rebuild: Callable[[dict[str, Any]], Reward]  # loads the reward again, with some options changed
 
     @property
     def max_words(self) -> int | None:
@@ -32,6 +36,13 @@ class Subject:
         words_per_token = len(WORDS) / len(checkpoint.tokenizer.backend_tokenizer.encode(" ".join(WORDS)))
         share = 0.4 if self.reward.traits.writes or self.kind in ("judge", "compare") else 0.75
         return int(limit * words_per_token * share) if limit > 0 else None
+
+    @property
+    def step_separator(self) -> str:
+        """The text at which a process reward splits a response into steps."""
+        settings = self.recipe.settings
+        layout = settings.get("layout", "").strip().lower() or detect_layout(self.setup.checkpoint)
+        return str(settings.get("separator") or LAYOUTS[str(layout)].default_separator)
 
     def make_job(self, pattern: Pattern, prompts: int) -> Workload:
         """Draws a workload that fits the model, with each column in the form that the reward reads."""
@@ -66,7 +77,8 @@ def open_subject(options: dict[str, Any], pattern: Pattern | None) -> Subject:
     if kind == "implicit" and setup.options.reference is None and recipe.kind != kind:  # A teacher needs no reference.
         named = replace(named, kind=kind, options={**named.options, "reference": "none"})
         recipe, setup = set_up(named, given)
-    if has_workload_settings := kind in PATTERNS and recipe.kind != kind:
+    is_that_kind = recipe.kind == kind or (kind == "process" and detect_layout(setup.checkpoint))
+    if has_workload_settings := kind in PATTERNS and not is_that_kind:
         generator = {"generator": recipe.model, "generator_revision": setup.options.revision}
         named = replace(
             named, kind=kind, settings=PATTERNS[kind].settings | (generator if kind == "structural" else {})
@@ -77,4 +89,4 @@ def open_subject(options: dict[str, Any], pattern: Pattern | None) -> Subject:
     reward = build(named, given)
     if not reward.engine.runners:
         raise InputError(f"{recipe.source}: has no model, so there is nothing to measure")
-    return Subject(reward, kind, recipe, setup, has_workload_settings)
+    return Subject(reward, kind, recipe, setup, has_workload_settings, lambda changes: build(named, given | changes))

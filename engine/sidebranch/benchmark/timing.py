@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from sidebranch.api.reward import Reward
-from sidebranch.benchmark.workloads import TeacherWorkload, Workload
+from sidebranch.benchmark.workloads import RolloutWorkload, TeacherWorkload, Workload
 from sidebranch.planning.request import Floats
 from sidebranch.rewards.log_probs import LogProbs
 
@@ -48,8 +49,10 @@ def kernel_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def score_cold(reward: Reward, job: Workload) -> Floats:
-    """Scores the job with empty caches."""
+    """Scores the job with empty caches. Rollouts give one score for each of their assistant turns."""
     reward.clear_cache()
+    if isinstance(job, RolloutWorkload):
+        return np.concatenate(reward.score_turns(job.prompts, job.responses, columns=job.columns))
     return reward.score(job.prompts, job.responses, columns=job.columns)
 
 

@@ -1,11 +1,13 @@
 """Seeded jobs. Their texts are common words, which are one token each in most tokenizers, so lengths are as stated."""
 
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
+from sidebranch.errors import InputError
 from sidebranch.text.chats import Turns
 
 _WORDS = """
@@ -21,6 +23,7 @@ _WORDS = """
     speak read allow add spend grow open walk win offer remember love consider appear buy wait serve send expect build
 """
 WORDS = _WORDS.split()
+_MOST_SHAPE_WORDS = 1 << 26  # in one prompt's requests, each of which repeats the prompt
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,30 @@ class TeacherWorkload(Workload):
         return cls(f"{job.description}, top {top_k}", prompts, responses, top_k=top_k)
 
 
-class RandomText:
-    """Draws texts of common words, the same in every process."""
+@dataclass(frozen=True)
+class RolloutWorkload(Workload):
+    """The arguments of one call of `score_turns`. In each response, the assistant has every second turn."""
 
-    def __init__(self) -> None:
+    responses: Sequence[Any]
+
+    def cuts(self) -> Workload:
+        """Returns the job that gives the same scores through `score`: each rollout, cut after each assistant turn."""
+        ends = [(row, end) for row, chat in enumerate(self.responses) for end in range(1, len(chat) + 1, 2)]
+        return Workload(
+            self.description,
+            [self.prompts[row] for row, _ in ends],
+            [self.responses[row][:end] for row, end in ends],
+            {name: [cells[row] for row, _ in ends] for name, cells in self.columns.items()},
+        )
+
+
+class RandomText:
+    """Draws texts of common words, the same in every process. A `seed` changes the words, and no other draw."""
+
+    def __init__(self, seed: int | None = None) -> None:
         self._words = [f" {word}" for word in WORDS]
+        if seed is not None:
+            random.Random(seed).shuffle(self._words)
         self.random = random.Random(0)
 
     def words(self, count: int) -> list[str]:
@@ -85,15 +107,23 @@ class Pattern:
     prompts: tuple[int, int]  # the default number on a CPU, and on a GPU
     settings: dict[str, Any] = field(default_factory=dict)  # the keys of that reward's recipe
     top_k: int | None = None  # If set, the workload calls `log_probs` in place of `score`.
+    # With either of the next two, `response_tokens` is the length of one turn or step.
+    turns: int = 1  # the assistant's turns in a response. With several, the workload calls `score_turns`.
+    steps: int = 1
+    separator: str = "\n\n"  # between steps
+    shrinks: bool = True  # whether the texts are shortened to fit a model
 
     def default_prompts(self, device_type: str) -> int:
         return self.prompts[device_type == "cuda"]
 
-    def make(self, prompts: int, columns: Sequence[str] = (), max_words: int | None = None) -> Workload:
+    def make(
+        self, prompts: int, columns: Sequence[str] = (), max_words: int | None = None, seed: int | None = None
+    ) -> Workload:
         """Draws the texts, scaled down if needed so that a prompt and its response fit in `max_words`."""
-        source = RandomText()
-        longest = self.prompt_tokens[1] + self.response_tokens[1]
-        scale = min(1, (max_words or longest) / longest)
+        source = RandomText(seed)
+        roles = ["assistant", *["user", "assistant"] * (self.turns - 1)]  # Not every template has a role for tools.
+        longest = self.prompt_tokens[1] + self.response_tokens[1] * len(roles) * self.steps
+        scale = min(1, (max_words or longest) / longest) if self.shrinks else 1
         prompt_span, response_span = (
             [max(int(length * scale), 1) for length in span] for span in (self.prompt_tokens, self.response_tokens)
         )
@@ -104,13 +134,31 @@ class Pattern:
         def for_each_prompt(span: list[int]) -> list[str]:
             return [text for _ in range(prompts) for text in [draw(span)] * self.responses]
 
+        def draw_response() -> Turns:
+            if self.turns > 1:
+                return [{"role": role, "content": draw(response_span)} for role in roles]
+            return self.separator.join(draw(response_span) for _ in range(self.steps))
+
         sizes = ["-".join(map(str, dict.fromkeys(span))) for span in (prompt_span, response_span)]
-        return Workload(
-            f"{prompts} x ({sizes[0]} + {self.responses} x {sizes[1]}) words",
+        pieces = f"{len(roles)} turns x " if self.turns > 1 else f"{self.steps} steps x " if self.steps > 1 else ""
+        return (RolloutWorkload if self.turns > 1 else Workload)(
+            f"{prompts} x ({sizes[0]} + {self.responses} x {pieces}{sizes[1]}) words",
             for_each_prompt(prompt_span),
-            [draw(response_span) for _ in range(prompts * self.responses)],
+            [draw_response() for _ in range(prompts * self.responses)],
             {name: for_each_prompt(response_span) for name in columns},
         )
+
+
+def read_shape(text: str) -> tuple[str, Pattern]:
+    """Returns the name and the pattern of a `--shape`, such as 1024:8x64."""
+    found = re.fullmatch(r"(\d{1,9}):(\d{1,9})x(\d{1,9})", text.strip().lower())
+    prompt, count, response = map(int, found.groups()) if found else (0, 0, 0)
+    if not (prompt and count and response):
+        raise InputError(f"--shape must be PROMPT:COUNTxRESPONSE, each at least 1, as in 1024:8x64, not {text!r}")
+    if (words := count * (prompt + response)) > _MOST_SHAPE_WORDS:
+        raise InputError(f"--shape {text} has {words:,} words for each prompt, but the limit is {_MOST_SHAPE_WORDS:,}")
+    pattern = Pattern("scalar", (prompt, prompt), count, (response, response), (1, 32), shrinks=False)
+    return f"{prompt}:{count}x{response}", pattern
 
 
 def exactly(new_tokens: int) -> dict[str, int | bool]:
@@ -129,6 +177,8 @@ PATTERNS = {
     "pairs": Pattern("scalar", (100, 400), 2, (100, 400), (2, 128)),
     "best-of-n": Pattern("scalar", (1024, 1024), 8, (64, 64), (1, 32)),
     "grpo": Pattern("scalar", (512, 512), 8, (128, 128), (1, 32)),
+    "rollouts": Pattern("scalar", (512, 512), 4, (24, 24), (1, 16), turns=12),
+    "process": Pattern("process", (64, 64), 8, (40, 40), (1, 32), {"layout": "rlhflow"}, steps=10),
     "structural": Pattern("structural", (256, 256), 4, (128, 128), (1, 4), {**exactly(32), "trained": True}),
     "critique": Pattern("critique", (256, 256), 2, (128, 128), (1, 4), {**exactly(64), "samples": 8}),
     "judge": Pattern("judge", (500, 500), 8, (500, 500), (1, 8), rubric(12, 16) | _ANY_VERDICT),

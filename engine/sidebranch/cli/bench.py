@@ -1,24 +1,28 @@
-"""`bench`: measures each workload and reports, compares two reports, or tunes the GPU's kernels."""
+"""`bench`: measures a model or loads a server, compares two reports, or tunes the GPU's kernels."""
 
 import json
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from sidebranch.benchmark import figures
-from sidebranch.benchmark.workloads import PATTERNS
+from sidebranch.benchmark import figures, gate
+from sidebranch.benchmark.clients import Clients
+from sidebranch.benchmark.load import LoadTest
+from sidebranch.benchmark.records import UserRecords
+from sidebranch.benchmark.workloads import PATTERNS, Pattern, read_shape
 from sidebranch.cli.destinations import check_destinations
 from sidebranch.cli.flags import needing
 from sidebranch.cli.terminal import print_table
 from sidebranch.cli.writing import write_whole
+from sidebranch.config.options import ClientOptions
 from sidebranch.config.recipe import is_url
 from sidebranch.data.files import Reader
-from sidebranch.data.tasks import OutputOptions, Task, parse_task
 from sidebranch.errors import InputError, check_choice
+from sidebranch.rewards.connection import read_api_key
 from sidebranch.text.chats import printable
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -29,6 +33,7 @@ class Plan:
     """The flags of `bench`, apart from the options of `load`."""
 
     workloads: Sequence[str]
+    shapes: Sequence[str]
     file: str | None
     reader: Reader
     prompts: int | None
@@ -40,7 +45,8 @@ class Plan:
     force: bool
 
 
-def run_comparison(paths: tuple[Path, Path], plot: Path | None, force: bool) -> None:
+def run_comparison(paths: tuple[Path, Path], plot: Path | None, force: bool, max_slowdown: float | None) -> bool:
+    """Prints two runs side by side. Returns False if the second is over `max_slowdown` percent slower."""
     _check_outputs([], plot, list(map(str, paths)), {}, force)
     first, second = map(figures.read_run, paths)
     print(printable(f"first: {figures.describe(first)}"), printable(f"second: {figures.describe(second)}"), sep="\n")
@@ -48,34 +54,61 @@ def run_comparison(paths: tuple[Path, Path], plot: Path | None, force: bool) -> 
     for difference in figures.differences(first, second):
         print(printable(f"They differ in {difference}"))
     _draw({f"first: {paths[0].name}": first, f"second: {paths[1].name}": second}, plot)
+    if max_slowdown is None:
+        return True
+    found = gate.slowdowns(first, second)
+    for each in found:
+        verdict = "over" if each.least > max_slowdown else "within"
+        line = f"{each.workload}: {each.typical:+.1f}% in time, and {each.least:+.1f}% beyond the rounds' noise"
+        line += f", which is {verdict} the limit of {max_slowdown:g}%"
+        print(printable(line + ("; more --rounds would tell" if each.least <= max_slowdown < each.typical else "")))
+    return all(each.least <= max_slowdown for each in found)
 
 
 def run_bench(options: dict[str, Any], plan: Plan) -> bool:
     """Prints the figures, and returns whether transformers' scores agreed with ours."""
-    names = _read_workloads(plan.workloads)
-    _refuse_server(options)
-    _check_outputs([plan.json, plan.trace], plan.plot, [plan.file] if plan.file else [], options, plan.force)
-    tasks = _read_tasks(plan)
+    patterns, records = _read_jobs(plan, options)
     from sidebranch.benchmark.run import BenchRun  # Imported late, so that a wrong flag does not wait for torch.
 
     save_trace = partial(write_whole, plan.trace) if plan.trace else None
-    bench = BenchRun(names, plan.file, plan.reader, tasks, plan.prompts, plan.rounds, plan.peer, save_trace)
-    run = bench.measure(options, say=partial(print, file=sys.stderr))
+    bench = BenchRun(patterns, records, plan.prompts, plan.rounds, plan.peer, save_trace)
+    return _report(bench.measure(options, say=partial(print, file=sys.stderr)), plan)
+
+
+def run_load_test(options: dict[str, Any], plan: Plan, clients: int, rate: float | None) -> bool:
+    """Prints the figures, and returns whether every request got a score."""
+    patterns, records = _read_jobs(plan, {})
+    if not (patterns or records):
+        patterns = {"grpo": PATTERNS["grpo"]}
+    test = LoadTest(patterns, records, plan.prompts, plan.rounds, rate, bool(options["templated"]))
+    timeout = options["timeout"] or ClientOptions().timeout
+    with closing(Clients(options["model"], read_api_key(options["api_key"]), timeout, clients)) as connected:
+        return _report(test.measure(connected, say=partial(print, file=sys.stderr)), plan)
+
+
+def _read_jobs(plan: Plan, options: dict[str, Any]) -> tuple[dict[str, Pattern], UserRecords | None]:
+    patterns = {name: PATTERNS[name] for name in _read_workloads(plan.workloads)} | dict(map(read_shape, plan.shapes))
+    _check_outputs([plan.json, plan.trace], plan.plot, [plan.file] if plan.file else [], options, plan.force)
+    return patterns, UserRecords.read(plan.file, plan.reader, plan.prompts) if plan.file else None
+
+
+def _report(run: figures.Run, plan: Plan) -> bool:
     if plan.json:
         write_whole(plan.json, json.dumps(run, indent=1).encode() + b"\n")
     print(printable(figures.describe(run)))
     print_table(figures.table_of(run))
     _draw({"": run}, plan.plot)
-    wrong = figures.wrong_workloads(run)
-    for name in wrong:
-        print(f"sidebranch: {name}: the scores differ from transformers', so there is no ratio", file=sys.stderr)
-    return not wrong
+    faults = list(gate.faults(run))
+    for fault in faults:
+        print(printable(f"sidebranch: {fault}"), file=sys.stderr)
+    return not faults
 
 
 def run_tuning(options: dict[str, Any], workloads: Sequence[str]) -> bool:
     """Prints each candidate's speed, and returns whether every kernel had a candidate that was right."""
     names = _read_workloads(workloads)
-    _refuse_server(options)
+    if is_url(options["model"]):
+        raise InputError("--tune needs a model in this process, and not a server")
     _require_gpu(options)
     from sidebranch.benchmark.tuning import table_of, tune_model  # Triton is installed only on Linux.
     from sidebranch_kernels.cache import cache_folder
@@ -102,20 +135,6 @@ def _read_workloads(given: Sequence[str]) -> list[str]:
     for name in names:
         check_choice("--workload", name, list(PATTERNS))
     return names
-
-
-def _refuse_server(options: dict[str, Any]) -> None:
-    if is_url(options["model"]):
-        raise InputError("bench measures a model in this process, and not a server")
-
-
-def _read_tasks(plan: Plan) -> list[Task]:
-    if not plan.file:
-        return []
-    tasks = (
-        parse_task(record, OutputOptions(overwrite=True), skip_bad=False) for record in plan.reader.read(plan.file)
-    )
-    return [task for _, group in islice(groupby(tasks, lambda task: task.prompt), plan.prompts) for task in group]
 
 
 def _check_outputs(

@@ -9,6 +9,7 @@ import torch
 from sidebranch.benchmark.baselines.embedding import EmbeddingBaseline, embedder_settings
 from sidebranch.benchmark.baselines.generating import GeneratingBaseline
 from sidebranch.benchmark.baselines.judging import JudgingBaseline, is_judge
+from sidebranch.benchmark.baselines.replay import ReplayBaseline
 from sidebranch.benchmark.baselines.scoring import (
     BaselineTokenizer,
     Scores,
@@ -60,6 +61,8 @@ def choose_baseline(subject: Subject, job: Workload) -> LoadBaseline | None:
         # The judging baseline never generates, so its time is not comparable with that of a judge that does.
         generates = kind == "structural" or recipe.settings.get("max_new_tokens")
         return None if generates else partial(JudgingBaseline, kind, recipe, setup)
+    if kind == "process":
+        return partial(ReplayBaseline.load, subject.rebuild, None)
     if not subject.has_workload_settings:
         return None
     if kind == "semantic":

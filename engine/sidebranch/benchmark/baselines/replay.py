@@ -1,12 +1,14 @@
 """A baseline for any reward: its requests run again on the unshared path, which uses none of our kernels."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
 
 from sidebranch.api.reward import Reward
 from sidebranch.benchmark.baselines.scoring import (
@@ -40,6 +42,18 @@ class Recording:
 class ReplayBaseline:
     reward: Reward  # loaded with `backend="transformers"`
     recording: Recording | None  # None to score the whole job again
+
+    @classmethod
+    def load(
+        cls,
+        rebuild: Callable[[dict[str, Any]], Reward],
+        recording: Recording | None,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> Self:
+        options = {"backend": "transformers", "device": str(device), "dtype": str(dtype).removeprefix("torch.")}
+        with warnings.catch_warnings(action="ignore"):
+            return cls(rebuild(options | {"tensor_parallel": 1}), recording)
 
     def score(self, job: Workload, explained: Sequence[Explanation]) -> Scores:
         """Returns the values that the recorded requests read, or with no recording, the job's scores."""
