@@ -6,14 +6,14 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import requests
 import uvicorn.server
 from prometheus_client.parser import text_string_to_metric_families
 
 from sidebranch.cli.serve import make_server
-from sidebranch.serving.engines import LocalEngine
+from sidebranch.serving.engines import start_engines
 from sidebranch.serving.gate import Limits
 from testing.waiting import wait_until
 
@@ -58,11 +58,13 @@ class Server:
 
 @contextmanager
 def in_a_thread(reward, max_body=1 << 20, max_queue=4096, api_key=None):
-    with socket.create_server(("127.0.0.1", 0)) as listener, closing(LocalEngine(lambda: reward)) as engine:
+    """`reward` may be a dict of rewards on one engine, by name."""
+    rewards = reward if isinstance(reward, dict) else {"": reward}
+    with socket.create_server(("127.0.0.1", 0)) as listener, start_engines(lambda: rewards) as engines:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = make_server(engine, Limits(max_body, max_queue, api_key))
+        server = make_server(engines, Limits(max_body, max_queue, api_key))
         handle = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        handle.engine = engine
+        handle.engine = engines.get("")
         (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
         try:
             yield handle

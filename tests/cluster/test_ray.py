@@ -195,8 +195,8 @@ def test_a_rollouts_cuts_reach_one_replica_and_come_back_in_order(scalar):
 
     prompts = ["river", "stone", "light", "river"]
     with closing(LocalEngine(lambda: scalar)) as engine:
-        handle = Mock(**{"options.return_value.remote": lambda call: engine.score(pickle.loads(pickle.dumps(call)))})
-        replicas = Replicas(handle, "name", SimpleNamespace(info=engine.info, engines=2))
+        handle = Mock(**{"options.return_value.remote": lambda call, _: engine.score(pickle.loads(pickle.dumps(call)))})
+        replicas = Replicas(handle, "name", SimpleNamespace(infos={"": engine.info}, engines=2), "")
         answer = asyncio.run(replicas.score(by_turn(make_call([], prompts, ROLLOUTS, None), engine.info)))
     assert 1 < handle.options.call_count <= 3
     assert answer.evaluation.scores == pytest.approx(np.concatenate(scalar.score_turns(prompts, ROLLOUTS)), abs=1e-5)
@@ -207,11 +207,11 @@ def test_a_comparisons_group_reaches_one_replica_whole(checkpoint):
 
     reward = sidebranch.load({"kind": "compare", "min_mass": 0, "model": checkpoint(head=False)})
 
-    async def score(call):
+    async def score(call, _):
         return Answer(reward.evaluate_and_warn(pickle.loads(pickle.dumps(call))), reward.stats)
 
     handle = Mock(**{"options.return_value.remote": score})
-    replicas = Replicas(handle, "name", SimpleNamespace(info=reward.describe(), engines=2))
+    replicas = Replicas(handle, "name", SimpleNamespace(infos={"": reward.describe()}, engines=2), "")
     prompts, responses = ["river", "stone", "light"] * 3, tiny.WORDS[:9]
     answer = asyncio.run(replicas.score(make_call([], prompts, responses, None)))
     assert handle.options.call_count > 1
@@ -268,9 +268,9 @@ def test_with_a_worker_killed_every_record_comes_once_and_in_order(cluster, scal
             return evaluate(call, job)
 
         reward.evaluate = evaluate_or_die
-        return reward
+        return {"": reward}
 
-    result = invoke_on(replace(cluster, load=load), "score", file, "--output", output, "--skip-bad")
+    result = invoke_on(replace(cluster, load_all=load), "score", file, "--output", output, "--skip-bad")
     assert (result.exit_code, "Scored 799 responses of 799 records" in result.stderr) == (0, True), result.stderr
     assert (tmp_path / "killed").exists()
     assert len(list(tmp_path.glob("worker-*"))) >= 2
@@ -306,6 +306,20 @@ def test_replicas_keep_a_teachers_group_on_one_replica(cluster, checkpoint):
         with pytest.raises(sidebranch.InputError, match=r"^response 5: .*token id 352"):
             remote.log_probs(prompts[:6], [*responses[:5], [352]])
     wait_until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+
+
+def test_a_replica_serves_several_rewards(cluster, checkpoint):
+    import ray
+
+    folders, address = {"a": checkpoint(), "b": checkpoint(seed=1)}, ray.get_runtime_context().gcs_address
+    flags = "--model", f"b={folders['b']}", "--replicas", 1, "--ray-address", address
+    with servers.as_a_command(f"a={folders['a']}", *flags) as server:
+        for count, (name, folder) in enumerate(folders.items(), 1):
+            prompts, responses = ["river?"] * count, tiny.WORDS[:count]
+            scores = sidebranch.load(f"{server.url}/{name}").score(prompts, responses)
+            assert scores == pytest.approx(reference.scalar_scores(folder, prompts, responses), abs=1e-4)
+            assert server.metric("sidebranch_scores_count", reward=name) == count
+        assert server.ask("/health").status_code == 200
 
 
 @two_cores
@@ -379,15 +393,15 @@ def test_a_tensor_parallel_engine_runs_in_a_placement_group_and_survives_a_ranks
         if not (marker := tmp_path / "killed").exists():  # The first worker loses a rank, and Ray must replace it.
             marker.touch()
             reward.engine.runners[0].group.ranks.processes[1].kill()
-        return reward
+        return {"": reward}
 
     folder = checkpoint()
-    split = joining.Cluster(load, 1, {"num_gpus": 0, "num_cpus": 2}, sidebranch.load(folder).describe(), ranks=2)
+    split = joining.Cluster(load, 1, {"num_gpus": 0, "num_cpus": 2}, {"": sidebranch.load(folder).describe()}, ranks=2)
     expected = pytest.approx(reference.scalar_scores(folder, ["river?"], ["yes"]), abs=1e-4)
     (file := tmp_path / "in.json").write_text(json.dumps([{"prompt": "river?", "response": "yes"}]))
     assert [json.loads(invoke_on(split, "score", file).stdout)["score"]] == expected
     with start_replicas(split) as replicas:
-        assert asyncio.run(replicas.score(make_call([], "river?", ["yes"], None))).evaluation.scores == expected
+        assert asyncio.run(replicas[""].score(make_call([], "river?", ["yes"], None))).evaluation.scores == expected
         assert len(descendants("runtime.parallel.processes")) == 2
     wait_until(lambda: not descendants("runtime.parallel.processes"))
     wait_until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"})

@@ -97,6 +97,7 @@ def build_evaluator(named: Recipe, given: dict[str, Any], engine: Engine | None 
     except BaseException:
         setup.engine.close()  # The error's traceback would keep any tensor-parallel ranks running.
         raise
+    evaluator.models = frozenset(setup.models).union(*(part.models for part in setup.parts.values()))
     if kind == SERVER:
         evaluator.count_clients_tools()
     else:

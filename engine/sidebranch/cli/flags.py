@@ -62,11 +62,13 @@ def command(
     needs_model: bool = True,
     model_help: str = _ANY_MODEL,
     hidden: Collection[str] = (),
+    takes_several_models: bool = False,
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Returns a decorator that registers a function as a command, and adds the options of `load` to its flags.
 
     The function's first parameter receives `load`'s arguments as a dict. Each later parameter is a flag, or a dataclass
-    of flags. `hidden` names the options of `load` that the command does not use, which its help leaves out.
+    of flags. `hidden` names the options of `load` that the command does not use, which its help leaves out. With
+    `takes_several_models`, the argument `model` is a list.
     """
     load_flags = _load_flags(model_help, hidden)
 
@@ -83,7 +85,8 @@ def command(
             with reporting_errors():
                 options = asdict(gather(load_flags))
                 gathered = {name: gather(group) for name, group in groups.items()}
-                options |= {"model": _only_model(options["model"]), "label": _parse_label(options["label"])}
+                model = options["model"] if takes_several_models else _only_model(options["model"])
+                options |= {"model": model, "label": _parse_label(options["label"])}
                 function(options, **gathered, **values)
 
         grouped = [

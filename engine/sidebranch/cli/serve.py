@@ -8,22 +8,24 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from ipaddress import ip_address
 from typing import Any
 
 import uvicorn
 
-from sidebranch.api.loading import load
+from sidebranch.api.several import load_rewards
 from sidebranch.cli.flags import needing
-from sidebranch.cluster.joining import join_cluster
+from sidebranch.cluster.joining import join_for_rewards
 from sidebranch.errors import InputError
 from sidebranch.progress import escaped
 from sidebranch.rewards.calling import ABANDONED
 from sidebranch.rewards.connection import read_api_key
 from sidebranch.serving.app import make_app
-from sidebranch.serving.engines import Engines, LocalEngine
+from sidebranch.serving.engines import Engines, start_engines
 from sidebranch.serving.gate import Limits
+from sidebranch.serving.names import read_models
 
 _KEEP_ALIVE_SECONDS = 300  # longer than clients' keep-alive, or they would send on a closing connection
 _DRAIN_SECONDS = 600  # A client that never reads its reply must not hold the server for ever.
@@ -51,21 +53,22 @@ def run_server(
     no_api_key: bool,
 ) -> None:
     limits = Limits(*sizes, read_api_key(options["api_key"]))
-    options = options | {"api_key": None}
+    models = read_models(options["model"])
+    options = {name: value for name, value in options.items() if name not in ("model", "api_key")}
     handler = logging.StreamHandler()
     handler.setFormatter(_EscapingFormatter("sidebranch: %(message)s"))
     logging.basicConfig(handlers=[handler])
     _allow_more_connections()
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(*address, may_be_public=no_api_key or limits.api_key is not None))
-        engines: Engines
+        engines: Mapping[str, Engines]
         if replicas:
             with needing("ray"):
-                cluster = stack.enter_context(join_cluster(options, replicas, ray))
+                cluster = stack.enter_context(join_for_rewards(models, options, replicas, ray))
                 from sidebranch.cluster.replicas import start_replicas
             engines = stack.enter_context(start_replicas(cluster))
         else:
-            engines = stack.enter_context(closing(LocalEngine(lambda: load(**options))))
+            engines = stack.enter_context(start_engines(lambda: load_rewards(models, options)))
         server = make_server(engines, limits)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # uvicorn re-raises these after draining.
             if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # Respect nohup.
@@ -73,7 +76,7 @@ def run_server(
         listener.listen(_BACKLOG)
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        print(f"Serving {escaped(engines.info.name)} at {url}", file=sys.stderr)
+        print(f"Serving {escaped(', '.join(each.info.name for each in engines.values()))} at {url}", file=sys.stderr)
         gc.freeze()  # A full garbage collection pauses every thread, so exclude the libraries and the model from it.
         stack.callback(gc.unfreeze)  # Otherwise Triton's bindings report leaks at exit.
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -85,7 +88,7 @@ def run_server(
         timer.start()
 
 
-def make_server(engines: Engines, limits: Limits) -> uvicorn.Server:
+def make_server(engines: Mapping[str, Engines], limits: Limits) -> uvicorn.Server:
     quiet: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
     timeouts: dict[str, Any] = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": _DRAIN_SECONDS}
     return uvicorn.Server(uvicorn.Config(make_app(engines, limits), backlog=_BACKLOG, **timeouts, **quiet))

@@ -10,7 +10,7 @@ import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,9 +19,9 @@ from pkgutil import resolve_name
 from typing import Any
 from unittest.mock import patch
 
-from sidebranch.api.loading import load
 from sidebranch.api.reward import Reward
-from sidebranch.config.recipe import is_url
+from sidebranch.api.several import UNNAMED, RewardSet, load_rewards
+from sidebranch.config.recipe import Model, is_url
 from sidebranch.errors import InputError, ModelError, one_line
 from sidebranch.progress import print_warning
 from sidebranch.rewards.traits import RewardInfo
@@ -38,11 +38,18 @@ _START_API_SERVER = "ray._private.node.Node.start_api_server"
 
 @dataclass(frozen=True)
 class Cluster:
-    load: Callable[[], Reward]  # Each engine calls this to load its own copy of the reward.
+    load_all: Callable[[], dict[str, Reward]]  # Each engine calls this to load its own copy of the rewards, by name.
     engines: int
     resources: dict[str, Any]  # the Ray options that reserve one engine's GPUs or cores
-    info: RewardInfo
+    infos: dict[str, RewardInfo]
     ranks: int = 1  # The number of devices that each engine's models are split over.
+
+    @property
+    def info(self) -> RewardInfo:
+        return self.infos[UNNAMED]
+
+    def load(self) -> Reward:
+        return self.load_all()[UNNAMED]
 
     @property
     def bundle(self) -> dict[str, int]:
@@ -53,31 +60,37 @@ class Cluster:
 
 @dataclass(frozen=True)
 class Trial:
-    info: RewardInfo
-    pickled: bytes  # the reward with its settings, so that an engine which restarts does not read the recipe again
+    infos: dict[str, RewardInfo]
+    pickled: bytes  # the rewards with their settings, so that an engine which restarts reads no recipe again
     warnings: list[str]
     ranks: int
 
-    def load(self) -> Reward:
-        reward: Reward = pickle.loads(self.pickled)
-        return reward.loaded()
+    def load(self) -> dict[str, Reward]:
+        return {name: reward.loaded() for name, reward in pickle.loads(self.pickled).items()}
+
+
+def join_cluster(options: dict[str, Any], engines: int, address: str | None) -> AbstractContextManager[Cluster]:
+    """Joins for one reward. `options` are the arguments of `load`."""
+    others = {name: value for name, value in options.items() if name != "model"}
+    return join_for_rewards({UNNAMED: options["model"]}, others, engines, address)
 
 
 @contextmanager
-def join_cluster(options: dict[str, Any], engines: int, address: str | None) -> Iterator[Cluster]:
-    """Checks the reward, and only then starts or joins Ray. `options` are the arguments of `load`."""
-    if is_url(options["model"]):
+def join_for_rewards(
+    models: Mapping[str, Model], options: dict[str, Any], engines: int, address: str | None
+) -> Iterator[Cluster]:
+    """Checks the rewards, and only then starts or joins Ray. Every engine has all of them."""
+    if any(map(is_url, models.values())):
         raise InputError("a server's URL cannot be spread over Ray; give the server itself --replicas")
     if (device := options.get("device") or "auto") not in ("auto", "cpu", "cuda"):
         raise InputError(f"Ray gives each engine its own GPU, so --device must be auto, cpu or cuda, not {device!r}")
     address = None if address == "local" else address  # "local" is Ray's word for a new cluster.
     ray = _import_ray(address)
     if address:  # This machine may have no room for the model, so a Ray worker does the trial load.
-        from sidebranch.api.building import build, check_without_weights, read_arguments
-
-        ranks = check_without_weights(*(arguments := read_arguments(**options)))
+        rewards = RewardSet.read(models, options)
+        ranks = rewards.check()
     else:
-        trial = _accept(try_in_a_child(partial(load, **options)))
+        trial = _accept(try_in_a_child(partial(load_rewards, models, options)))
         ranks = trial.ranks
     with _connected(address):
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -87,8 +100,8 @@ def join_cluster(options: dict[str, Any], engines: int, address: str | None) -> 
             if (free := ray.available_resources().get(kind, 0)) < (needed := engines * per_engine):
                 print(f"Waiting for {needed} {kind}s of the Ray cluster; {free:g} are free", file=sys.stderr)
             task = ray.remote(max_calls=1, **resources)(_try_loading)  # The worker then exits, freeing the device.
-            trial = _accept(ray.get(task.remote(partial(build, *arguments))))
-        yield Cluster(trial.load, engines, resources, trial.info, ranks)
+            trial = _accept(ray.get(task.remote(rewards.load)))
+        yield Cluster(trial.load, engines, resources, trial.infos, ranks)
 
 
 @contextmanager
@@ -162,20 +175,22 @@ def _accept(outcome: Trial | Exception) -> Trial:
     return outcome
 
 
-def _try_loading(load: Callable[[], Reward]) -> Trial | Exception:
-    """Loads the reward. An error is returned rather than raised, so that it reaches the parent process unchanged."""
+def _try_loading(load: Callable[[], dict[str, Reward]]) -> Trial | Exception:
+    """Loads the rewards. An error is returned rather than raised, so that it reaches the parent process unchanged."""
     try:
         with warnings.catch_warnings(record=True) as caught:
-            reward = load()
-            ranks = max((runner.ranks for runner in reward.engine.runners), default=1)
-            reward.engine.close()
-            return Trial(reward.describe(), pickle.dumps(reward), [str(warning.message) for warning in caught], ranks)
+            rewards = load()
+            [engine] = {reward.engine for reward in rewards.values()}
+            ranks = max((runner.ranks for runner in engine.runners), default=1)
+            engine.close()
+            infos = {name: reward.describe() for name, reward in rewards.items()}
+            return Trial(infos, pickle.dumps(rewards), [str(warning.message) for warning in caught], ranks)
     except (InputError, ModelError, OSError, MemoryError) as error:
         return error
 
 
-def try_in_a_child(load: Callable[[], Reward]) -> Trial | Exception:
-    """Loads the reward in a child process, whose exit frees the memory and the GPU for the engines."""
+def try_in_a_child(load: Callable[[], dict[str, Reward]]) -> Trial | Exception:
+    """Loads the rewards in a child process, whose exit frees the memory and the GPU for the engines."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     with receiver:
@@ -192,6 +207,6 @@ def try_in_a_child(load: Callable[[], Reward]) -> Trial | Exception:
     return outcome
 
 
-def _send_trial(load: Callable[[], Reward], sender: Connection) -> None:
+def _send_trial(load: Callable[[], dict[str, Reward]], sender: Connection) -> None:
     with suppress(KeyboardInterrupt, BrokenPipeError):  # The parent process reports an interrupt.
         sender.send(_try_loading(load))

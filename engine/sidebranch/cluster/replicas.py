@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pickle import PicklingError
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -28,7 +28,7 @@ from sidebranch.rewards.log_probs import LogProbCall, LogProbs
 from sidebranch.rewards.results import Evaluation, Results
 from sidebranch.rewards.splitting import split_by_key
 from sidebranch.runtime.stats import Stats, total
-from sidebranch.serving.engines import Answer, DecisionAnswer, LocalEngine, LogProbAnswer, UnavailableError
+from sidebranch.serving.engines import Answer, DecisionAnswer, LogProbAnswer, UnavailableError, start_engines
 from sidebranch.text.chats import Exchange
 
 _Result = TypeVar("_Result")
@@ -44,7 +44,7 @@ _KEY_CHARACTERS = 512
 
 
 @contextmanager
-def start_replicas(cluster: Cluster) -> Iterator["Replicas"]:
+def start_replicas(cluster: Cluster) -> Iterator[dict[str, "Replicas"]]:
     """Deploys the replicas, and removes them on exit. The HTTP routes stay in this process, so Serve needs no proxy."""
     name = f"sidebranch-{uuid4().hex[:8]}"
     # An engine's ranks are child processes of its replica, so one bundle holds all of their devices.
@@ -64,8 +64,8 @@ def start_replicas(cluster: Cluster) -> Iterator["Replicas"]:
     if starts_serve := not (status.applications or status.proxies):
         serve.start(proxy_location="Disabled")
     try:
-        handle = serve.run(deployment.bind(cluster.load), name=name, route_prefix=None, logging_config=quiet)
-        yield Replicas(handle, name, cluster)
+        handle = serve.run(deployment.bind(cluster.load_all), name=name, route_prefix=None, logging_config=quiet)
+        yield {reward: Replicas(handle, name, cluster, reward) for reward in cluster.infos}
     finally:
         serve.delete(name)
         # Serve was started above without an HTTP proxy. Shut it down, or the cluster's next user would have no proxy.
@@ -74,29 +74,33 @@ def start_replicas(cluster: Cluster) -> Iterator["Replicas"]:
 
 
 class _Replica:
-    def __init__(self, load: Callable[[], Reward]) -> None:
-        self._engine = LocalEngine(load)
+    def __init__(self, load: Callable[[], dict[str, Reward]]) -> None:
+        self._running = ExitStack()  # The engines run until Ray ends the process.
+        self._engines = self._running.enter_context(start_engines(load))
 
-    async def answer(self, call: _AnyCall) -> _AnyAnswer | Exception:
+    async def answer(self, call: _AnyCall, reward: str) -> _AnyAnswer | Exception:
         """Answers a call. An error is returned rather than raised, since Ray would wrap a raised one."""
+        engine = self._engines[reward]
         try:
             if isinstance(call, DecisionCall):
-                return await self._engine.decide(call)
-            return await (self._engine.score(call) if isinstance(call, Call) else self._engine.log_probs(call))
+                return await engine.decide(call)
+            return await (engine.score(call) if isinstance(call, Call) else engine.log_probs(call))
         except (InputError, ModelError, UnavailableError) as error:
             return error
 
     async def check_health(self) -> None:
-        await self._engine.check()
+        for engine in self._engines.values():
+            await engine.check()
 
 
 class Replicas:
-    """Splits a call by prompt, sends each part to its replica, and joins the answers."""
+    """Splits a reward's call by prompt, sends each part to its replica, and joins the answers."""
 
-    def __init__(self, handle: Any, name: str, cluster: Cluster) -> None:
+    def __init__(self, handle: Any, name: str, cluster: Cluster, reward: str) -> None:
         self._handle = handle
         self._name = name
-        self.info = cluster.info
+        self._reward = reward
+        self.info = cluster.infos[reward]
         self.stats = Stats()
         self._keys = _KEYS_FOR_EACH_REPLICA * cluster.engines
         self._floor = Floor()
@@ -156,7 +160,7 @@ class Replicas:
     async def _send(self, key: str, call: _AnyCall) -> Any:
         for attempt in range(_TRIES):
             await asyncio.sleep(attempt)
-            response = self._handle.options(method_name="answer", session_id=key).remote(call)
+            response = self._handle.options(method_name="answer", session_id=key).remote(call, self._reward)
             try:
                 outcome = await response
             except asyncio.CancelledError:

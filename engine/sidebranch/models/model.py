@@ -1,14 +1,17 @@
 """The interfaces that the runtime uses: `Model` for any model, and `TreeDecoder` for one that shares prefixes."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from sidebranch.checkpoints.heads import Head
 from sidebranch.errors import NotFiniteError
+from sidebranch.planning.request import Readout
 from sidebranch_kernels import DecodeLayout, HeadShape, KernelSet, LayerKV, RowAdapters, StateLayout, TreeLayout
 
 
@@ -27,6 +30,9 @@ class Model:
         self.weight_dtype = embedding.dtype
         self.dtype = dtype or embedding.dtype  # The dtype of the activations.
         self.vocabulary, self.hidden = embedding.shape
+        self.set_head(head)
+
+    def set_head(self, head: Head | None) -> None:
         self.head = head.to(self.device) if head else None
         self.parts = head.parts if head else ()  # The names of the head's outputs after the score.
 
@@ -71,6 +77,16 @@ class TreeDecoder(Model, ABC):
     lm_head: Tensor | None  # [vocabulary, hidden]; None unless log-probabilities are read.
     logit_cap: float | None
     reads_back = False  # Whether the forward pass syncs with the host, which rules out CUDA graphs.
+    _packed_lm_head: Any  # The LM head as a decode step multiplies it; None unless the model generates.
+
+    def with_readouts(self, readouts: Set[Readout]) -> Self | None:
+        """Returns a decoder on the same tensors, or None if `readouts` need an LM head that this one did not load."""
+        variant = copy.copy(self)
+        if Readout.NEXT_TOKEN in readouts and self._packed_lm_head is None:
+            if self.lm_head is None:
+                return None
+            variant._packed_lm_head = self.ops.pack_weight(self.lm_head)
+        return None if self.lm_head is None and any(readout.uses_logits for readout in readouts) else variant
 
     @property
     def tile_rows(self) -> int:

@@ -26,6 +26,7 @@ from sidebranch.planning.batch import Continuation, DecodeBatch, Rows
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import FAILED_DRAW, DecodePlan
+from sidebranch.planning.fairness import Shares
 from sidebranch.planning.recurrent import StateCache, StatePlan
 from sidebranch.planning.request import (
     Generated,
@@ -53,6 +54,7 @@ class GenerationScheduler:
         self._cache = cache
         self._stopping = stopping
         self._waiting: OrderedDict[JobState, deque[Continuation]] = OrderedDict()
+        self._shares = Shares()
         self._prefilling: deque[list[Continuation]] = deque()  # one list for each step in flight
         self._ready: deque[Continuation] = deque()
         self._batch = DecodeBatch(budget.batch_indices, stopping)
@@ -97,10 +99,14 @@ class GenerationScheduler:
             admitted.append(queue.popleft())
             self._admitted += 1
             self._admissions += 1
+            self._shares.charge(job, 1)
             if not queue:
                 del self._waiting[job]
             elif not self._admissions % _ADMISSIONS_PER_JOB:
                 self._waiting.move_to_end(job)
+            else:
+                continue
+            self._shares.pass_turn(self._waiting)
         if step.rows:
             self._prefilling.append(admitted)
             plan, _ = step.build()
@@ -145,6 +151,7 @@ class GenerationScheduler:
                 finished += self._conclude(sequence, head_values.get(row))
             elif position + 1 == len(sequence.slots):
                 self._release(sequence, keep=position + 1)
+                self._shares.join(sequence.job)
                 self._waiting.setdefault(sequence.job, deque()).appendleft(sequence)
         return finished
 
@@ -153,6 +160,7 @@ class GenerationScheduler:
         return self.budget.batch_indices
 
     def _queue(self, job: JobState, sequences: list[Continuation]) -> None:
+        self._shares.join(job)
         self._waiting.setdefault(job, deque()).extend(sequences)
 
     def _admit(self, step: StepBuilder, sequence: Continuation) -> bool:

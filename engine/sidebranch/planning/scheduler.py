@@ -10,6 +10,7 @@ from sidebranch.planning.admission import Run, StateNeeds, admit_run, propose_ru
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.cache import PrefixCache
 from sidebranch.planning.decode_step import DecodePlan
+from sidebranch.planning.fairness import Shares
 from sidebranch.planning.generation import (
     GenerationScheduler,
     RecurrentGenerationScheduler,
@@ -48,6 +49,7 @@ class Scheduler:
         self._call_opener = JobState()  # the job at which the cache last began a call
         self._generations = self._generation_type(self.cache, budget, stopping) if stopping else None
         self._queues: OrderedDict[JobState, deque[Branch]] = OrderedDict()  # The first job is the one being served.
+        self._shares = Shares()
         self._position = 0  # the position up to which the current job's first branch has been scheduled
         self._served = 0  # the tokens scheduled for that job in its current turn
         self._recipients: deque[dict[AnyReadout, Recipients]] = deque()  # one entry for each scoring step in flight
@@ -76,6 +78,7 @@ class Scheduler:
         if reads := [state for state in states if isinstance(state.request, Request)]:
             if (longest := max(len(state.request.tokens) for state in reads)) > self.budget.cache_tokens:
                 raise ValueError(f"a sequence of {longest} tokens cannot fit a cache of {self.budget.cache_tokens}")
+            self._shares.join(reads[0].job)
             self._queues.setdefault(reads[0].job, deque()).extend(self._build_tree(reads))
 
     def abort(self, job: JobState) -> None:
@@ -134,6 +137,7 @@ class Scheduler:
             is_whole = self._add_branch(step, branches[0])
             job.count(computed_tokens=step.rows - rows)
             self._served += step.rows - rows
+            self._shares.charge(job, step.rows - rows)
             if not is_whole:
                 break
             for state in branches.popleft().ends:
@@ -142,12 +146,14 @@ class Scheduler:
             # Jobs rotate only between sequences. Two long sequences could otherwise evict each other for ever.
             if not branches:
                 del self._queues[job]
-                self._served = 0
             elif len(self._queues) > 1 and self._served >= max(
                 self.budget.step_tokens, _WORK_PER_PREFIX * branches[0].fork
             ):
                 self._queues.move_to_end(job)
-                self._served = 0
+            else:
+                continue
+            self._served = 0
+            self._shares.pass_turn(self._queues)
         if not step.rows:
             return None
         plan, recipients = step.build()

@@ -51,6 +51,7 @@ class Evaluator(ABC):
     reads_failed_rows: ClassVar[bool] = False
     searches_in_rounds = False  # Whether a call with `top` runs `best.search`.
     traits = Traits(counts=MODEL_COUNTS)
+    models = frozenset[int]()  # The numbers of its models in the engine, which other rewards may share.
     limits = Interval()  # The lowest and highest possible scores.
     fingerprint: Callable[[], str]  # Returns a digest of everything that could change a score.
     files_digest: str  # A digest of the loaded model and recipe files, which is the same on any machine and device.

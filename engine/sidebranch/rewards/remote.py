@@ -64,7 +64,8 @@ class RemoteReward(Evaluator):
         self._connection = Connection(recipe.settings["url"], api_key, options.timeout)
         listing = self._connection.ask("/v1/models", retries=FIRST_RETRIES)
         try:
-            [served] = listing["data"]
+            paths = [served["path"] for served in listing["data"] if served.get("path")]
+            [served] = listing["data"][:1]
             info = served["reward"]
             super().__init__(recipe, setup, info["columns"])
             self.name = info["name"]
@@ -72,8 +73,10 @@ class RemoteReward(Evaluator):
             self.traits = Traits(**{trait.name: info[trait.name] for trait in fields(Traits)})
             self._max_body = served["max_body"]
             self._max_queue = served["max_queue"]
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise ModelError(f"{self._connection.url} is not a sidebranch server of this version") from None
+        if paths:
+            raise InputError(f"{self._connection.url} serves its rewards by name; add one of {', '.join(paths)} to it")
         self.fingerprint = lambda: self._served
         self.files_digest = self._served
         # An explanation that is relative to a prompt's other responses need not keep them in one request, since

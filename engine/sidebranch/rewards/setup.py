@@ -35,10 +35,11 @@ class Setup:
         self.options = options
         self.engine = engine or Engine()
         self._recipe = recipe
-        self._is_part = engine is not None  # The parts of a sum share its engine.
+        self._is_part = engine is not None  # The parts of a sum share an engine, as a server's rewards do.
         self.placement = choose_placement(options.device, options.dtype, options.backend)
         # The files that scores depend on.
         self.sources = [value for value in recipe.settings.values() if isinstance(value, Path)]
+        self.models: set[int] = set()  # The numbers, in the engine, of the models that have been loaded.
         self.parts: dict[str, Evaluator] = {}  # The already built parts of a composite reward, by name.
 
     @cached_property
@@ -95,7 +96,9 @@ class Setup:
         if options.tensor_parallel > 1 and self._is_part and all(_is_encoder(role.model) for role in roles):
             # A sum passes the option to all of its parts, and an encoder is small enough to stay whole beside them.
             options = replace(options, tensor_parallel=1)
-        return load_models(roles, self.placement, options, engine or self.engine, decoding)
+        handles = load_models(roles, self.placement, options, engine or self.engine, decoding)
+        self.models.update(handle.number for handle in handles)
+        return handles
 
     def _encoder(
         self,

@@ -91,15 +91,8 @@ class SumReward(Evaluator):
         """
         if names := given.keys() & options_in(Scope.MODEL):
             raise recipe.error(f"a sum has no one model for a {min(names)}; set it in a part")
-        total = (recipe.options | given).get("memory_limit")
-        parts = []
-        for part in recipe.parts:
-            limit = {}
-            if total and part.has_models:
-                share = max(total // sum(other.has_models for other in recipe.parts), 1)
-                limit["memory_limit"] = min(share, part.options.get("memory_limit", share))
-            parts.append((part, given | limit))
-        return parts
+        limits = share_memory(recipe.parts, (recipe.options | given).get("memory_limit"))
+        return [(part, given | limit) for part, limit in zip(recipe.parts, limits, strict=True)]
 
     def clear_cache(self) -> None:
         for part in self._parts.values():
@@ -314,3 +307,14 @@ def _gather_details(results: Mapping[str, Result]) -> Details:
         texts={f"{name}.{key}": text for name in details for key, text in details[name].texts.items()},
         token_ids={f"{name}.{key}": ids for name in details for key, ids in details[name].token_ids.items()},
     )
+
+
+def share_memory(recipes: Sequence[Recipe], total: int | None) -> list[dict[str, int]]:
+    """Returns each recipe's `memory_limit` option: an equal share of `total` if it has a model, or its own if less."""
+    if not total:
+        return [{} for _ in recipes]
+    share = max(total // max(sum(recipe.has_models for recipe in recipes), 1), 1)
+    return [
+        {"memory_limit": min(share, recipe.options.get("memory_limit", share))} if recipe.has_models else {}
+        for recipe in recipes
+    ]

@@ -4,21 +4,22 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
 from sidebranch.errors import ModelError, one_line
+from sidebranch.planning.request import JobState
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
 from sidebranch.runtime.stats import Progress
 
 _Result = TypeVar("_Result")
 
-# The most jobs that run at once; further jobs wait for a thread. This many jobs of one response each fill a GPU.
+# The most jobs of one reward that run at once; others wait for a thread. This many single responses fill a GPU.
 MOST_JOBS = 512
 # Maps each open job to the id of the process that started it, since a forked child inherits its parent's jobs.
 _AWAITED: dict[Job, int] = {}
@@ -66,21 +67,70 @@ def _fulfil(future: Future[_Result], function: Callable[[], _Result]) -> None:
             future.set_exception(error)
 
 
-class Background:
-    """The background threads of one engine, in one process. Any number of event loops may use them."""
+class _Stepper:
+    """The thread that steps an engine while any of its jobs is open."""
 
-    def __init__(self, on_failure: Callable[[BaseException], None] = lambda _: None) -> None:
-        """`on_failure` is called if the stepping loop itself fails, which also fails every open job."""
-        self._on_failure = on_failure
-        self._stepping_thread = _Worker("sidebranch")
-        self._starter = _Worker("sidebranch-starter")  # Starting hundreds of threads would stall the event loop.
-        # The finalizers stop the workers when this object is collected, or at exit.
-        self._stops = [weakref.finalize(self, worker.stop) for worker in (self._starter, self._stepping_thread)]
-        self._text_threads = ThreadPoolExecutor(MOST_JOBS, "sidebranch-request")
-        self._jobs: set[Job] = set()
+    def __init__(self) -> None:
+        self.worker = _Worker("sidebranch")
+        self.stop = weakref.finalize(self, self.worker.stop)  # It also runs when this object is collected, or at exit.
+        self.jobs: dict[Job, Background] = {}
         self._is_stepping = False
         self._lock = threading.Lock()
         self._wakeup = threading.Event()
+
+    @contextmanager
+    def stepping(self, engine: Engine, job: Job, owner: "Background") -> Iterator[None]:
+        with self._lock:
+            self.jobs[job] = owner
+            if not self._is_stepping:
+                self.worker.tasks.put(partial(self._step_while_needed, engine))
+                self._is_stepping = True
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self.jobs[job]
+                if not self.jobs:
+                    self._wakeup.set()
+
+    def _step_while_needed(self, engine: Engine) -> None:
+        while True:
+            try:
+                engine.step_until(lambda: not self.jobs, self._wakeup, self._report_progress)
+            except BaseException as error:
+                for owner in set(self.jobs.copy().values()):
+                    owner.fail(error)
+            with self._lock:
+                if not self.jobs:
+                    self._is_stepping = False
+                    return
+
+    def _report_progress(self) -> None:
+        for job in list(self.jobs):
+            try:
+                job.report_steps()
+            except Exception as error:  # A caller's callback must fail only that caller.
+                job.cancel(error)
+
+
+class Background:
+    """The background threads of one reward, in one process. Any number of event loops may use them."""
+
+    def __init__(
+        self, on_failure: Callable[[BaseException], None] = lambda _: None, beside: "Background | None" = None
+    ) -> None:
+        """`on_failure` is called if the stepping loop itself fails, which also fails every open job.
+
+        `beside` belongs to another reward on the same engine, and must be closed last. The two share only the stepping
+        thread, so one reward's jobs never wait for the other's threads.
+        """
+        self._on_failure = on_failure
+        self.totals: JobState | None = None  # If set, it counts the tokens of these jobs.
+        self._stepper: _Stepper = beside._stepper if beside else _Stepper()
+        self._starter = _Worker("sidebranch-starter")  # Starting hundreds of threads would stall the event loop.
+        self._stops: list[Callable[[], object]] = [weakref.finalize(self, self._starter.stop)]
+        self._stops += [] if beside else [self._stepper.stop]
+        self._text_threads = ThreadPoolExecutor(MOST_JOBS, "sidebranch-request")
 
     def load(self, function: Callable[[], _Result]) -> Future[_Result]:
         """Loads a model by calling `function` on the thread that steps the engine.
@@ -88,7 +138,7 @@ class Background:
         Loading on another thread would start a second OpenMP thread pool, which slows every step on a CPU.
         """
         future = Future[_Result]()
-        worker = self._stepping_thread
+        worker = self._stepper.worker
 
         def load() -> _Result:
             worker.may_be_abandoned = True
@@ -104,7 +154,7 @@ class Background:
         """Calls `work` with a new job, which is batched with all other jobs. Cancelling drops its requests."""
         # Only the thread that creates a job steps the engine for it. Creating the job on the event loop's thread
         # makes the thread that runs `work` wait for its results, and never step the engine.
-        with Job(engine, progress) as job:
+        with Job(engine, progress, totals=self.totals) as job:
             future = Future[_Result]()
             _AWAITED[job] = os.getpid()
             try:
@@ -114,8 +164,13 @@ class Background:
                 del _AWAITED[job]
 
     def cancel_all(self, error: BaseException | None = None) -> None:
-        for job in list(self._jobs):
-            job.cancel(error)
+        for job, owner in self._stepper.jobs.copy().items():
+            if owner is self:
+                job.cancel(error)
+
+    def fail(self, error: BaseException) -> None:
+        self._on_failure(error)
+        self.cancel_all(ModelError(f"a step failed: {one_line(error)}"))
 
     def close(self) -> None:
         self.cancel_all()
@@ -132,36 +187,7 @@ class Background:
 
     def _work(self, engine: Engine, work: Callable[[Job], _Result], job: Job) -> _Result:
         job.check_cancelled()
-        with self._lock:
-            self._jobs.add(job)
-            if not self._is_stepping:
-                self._stepping_thread.tasks.put(partial(self._step_while_needed, engine))
-                self._is_stepping = True
-        try:
+        with self._stepper.stepping(engine, job, self):
             result = work(job)
             job.report_end()  # Otherwise the job's exit would call `progress` on the event loop's thread.
             return result
-        finally:
-            with self._lock:
-                self._jobs.remove(job)
-                if not self._jobs:
-                    self._wakeup.set()
-
-    def _step_while_needed(self, engine: Engine) -> None:
-        while True:
-            try:
-                engine.step_until(lambda: not self._jobs, self._wakeup, self._report_progress)
-            except BaseException as error:
-                self._on_failure(error)
-                self.cancel_all(ModelError(f"a step failed: {one_line(error)}"))
-            with self._lock:
-                if not self._jobs:
-                    self._is_stepping = False
-                    return
-
-    def _report_progress(self) -> None:
-        for job in list(self._jobs):
-            try:
-                job.report_steps()
-            except Exception as error:  # A caller's callback must fail only that caller.
-                job.cancel(error)

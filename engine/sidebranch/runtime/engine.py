@@ -4,7 +4,7 @@ import signal
 import threading
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +21,9 @@ from sidebranch.runtime.stats import Stats
 from sidebranch.tracing import named
 
 if TYPE_CHECKING:  # A server's client has an engine with no models, and no torch.
+    from sidebranch.runtime.loading import ModelHandle
     from sidebranch.runtime.model_runner import ModelRunner
+    from sidebranch.runtime.sharing import Use
 
 _POLL_SECONDS = 0.1  # How often a waiting thread checks whether it should take over the stepping.
 _LAST_STEP_SECONDS = 10  # How long `os.fork` waits for a step that is still running after its call returned.
@@ -93,6 +95,7 @@ class Engine:
 
     def __init__(self) -> None:
         self.runners: list[ModelRunner] = []
+        self.loaded: dict[Use, ModelHandle] = {}  # The loader looks here for a model that it can share.
         self.schedulers: dict[int, Scheduler] = {}  # created at each model's first request
         self.readouts = ReadoutCache()
         self._totals = JobState()
@@ -117,7 +120,10 @@ class Engine:
     @property
     def fault(self) -> str | None:
         """Why one of the models can never run again, as when a tensor-parallel rank has died, or None."""
-        return next((fault for runner in self.runners if (fault := runner.fault)), None)
+        return self.fault_of(range(len(self.runners)))
+
+    def fault_of(self, models: Iterable[int]) -> str | None:
+        return next((fault for model in models if (fault := self.runners[model].fault)), None)
 
     def add_model(self, runner: "ModelRunner") -> int:
         """Returns the number by which requests name the model."""
@@ -132,9 +138,10 @@ class Engine:
         if any(runner.budget and runner.budget.retained_tokens is not None for runner in self.runners):
             self.reset(free_memory=True)  # The next step chooses new budgets.
 
-    def new_job(self) -> JobState:
+    def new_job(self, totals: JobState | None = None) -> JobState:
+        """`totals`, itself from this method, counts the jobs of one of the rewards that share the engine."""
         self._check_process()
-        return JobState(self._totals)
+        return JobState(totals or self._totals)
 
     def submit(self, requests: Sequence[Request | Generation], job: JobState | None = None) -> list[Future[Any]]:
         """Queues requests, even during a step. A request that can never run gets its error as its result at once."""

@@ -68,9 +68,11 @@ class Job:
     which slows every step.
     """
 
-    def __init__(self, engine: Engine, progress: Progress | None = None, is_counted: bool = True) -> None:
+    def __init__(
+        self, engine: Engine, progress: Progress | None = None, is_counted: bool = True, totals: JobState | None = None
+    ) -> None:
         self._engine = engine
-        self._state = engine.new_job() if is_counted else JobState()
+        self._state = engine.new_job(totals) if is_counted else JobState()
         self._progress = progress
         self._thread = threading.get_ident()
         self._wakeup = threading.Event()

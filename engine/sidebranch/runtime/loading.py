@@ -1,7 +1,7 @@
 """Loads a reward's models onto their device, and registers them with the engine."""
 
 import warnings
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Collection, Sequence, Set
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -50,6 +50,7 @@ from sidebranch.runtime.paths import (
 )
 from sidebranch.runtime.placement import Placement
 from sidebranch.runtime.self_check import check_hosted_kernels_once, check_kernels_once
+from sidebranch.runtime.sharing import Use, are_equal, identify_weights
 from sidebranch.runtime.streams import Streams, open_streams
 from sidebranch.runtime.transformers_runner import TransformersRunner
 from sidebranch.runtime.unshared_runner import UnsharedRunner
@@ -92,6 +93,7 @@ class _Loaded:
     model: AnyModel
     path: ModelPath = ModelPath.NATIVE
     reason: str = ""
+    owner: ModelRunner | None = None  # The runner whose layers the model uses, if it did not load its own.
 
 
 def load_models(
@@ -99,7 +101,8 @@ def load_models(
 ) -> list[ModelHandle]:
     """Loads each role's model, and returns a handle for each role. With `decoding`, the first model generates.
 
-    Every native decoder is checked before any model loads. The models share the memory limit equally.
+    Every native decoder is checked before any model loads. The models share the memory limit equally. Weights that
+    the engine already has are not loaded again.
     """
     weight_placement = placement
     if [role.readouts for role in roles] == [{Readout.LOG_PROB}] * 2:
@@ -108,9 +111,57 @@ def load_models(
         if isinstance(role.model, DecoderCheckpoint) and isinstance(role.model.architecture, DecoderArchitecture):
             check_decoder_tensors(role.model.checkpoint, role.model.architecture, role.readouts, role.head)
     distinct = _merge_shared_backbone(roles)
-    load = _load_on_ranks if options.tensor_parallel > 1 else _load_here
-    handles = load(distinct, placement, weight_placement, options, engine, decoding)
+    running = placement, options.streams, options.graphs, options.memory_limit is None
+    uses = [
+        Use(
+            identify_weights(role.model, role.adapters, weight_placement, options),
+            frozenset(role.readouts),
+            role.head,
+            None if index else decoding,
+            running,
+        )
+        for index, role in enumerate(distinct)
+    ]
+    memory = options.memory_limit and max(options.memory_limit // len(distinct), 1)
+    found = {use: _share_runner(role, use, engine, memory) for role, use in zip(distinct, uses, strict=True)}
+    if new := {use: role for role, use in zip(distinct, uses, strict=True) if found[use] is None}:
+        if memory and len(new) < len(distinct):
+            options = replace(options, memory_limit=memory * len(new))
+        load = _load_on_ranks if options.tensor_parallel > 1 else _load_here
+        added = load(list(new.values()), placement, weight_placement, options, engine, next(iter(new)).decoding)
+        engine.loaded.update(zip(new, added, strict=True))
+    handles = [found[use] or engine.loaded[use] for use in uses]
     return handles if len(handles) == len(roles) else handles * 2
+
+
+def _share_runner(role: Role, use: Use, engine: Engine, memory: int | None) -> ModelHandle | None:
+    """Returns a handle of a loaded model that can serve the role too, and adds the role's `memory` to its limit."""
+    for other, handle in engine.loaded.items():
+        if use.shares_runner(other):
+            if memory:
+                engine.runners[handle.number].add_memory(memory)
+            return replace(handle, checkpoint=role.model.checkpoint)
+    return None
+
+
+def _share_weights(role: Role, placement: Placement, options: Options, engine: Engine) -> _Loaded | None:
+    """Returns a decoder on the layers of one that is loaded, with the role's own head and read-outs."""
+    weights = identify_weights(role.model, role.adapters, placement, options)
+    for other, handle in engine.loaded.items():
+        owner = engine.runners[handle.number]
+        if not (isinstance(owner, DecoderRunner) and are_equal(weights, other.weights)):
+            continue
+        # A hosted model's head is checked against transformers' own when the model is loaded.
+        if handle.path is ModelPath.HOSTED and not are_equal(role.head, other.head):
+            continue
+        if model := owner.model.with_readouts(role.readouts):
+            if isinstance(model, HostedDecoder):
+                _check_hosted_kernels(placement, model, role.readouts)
+            else:
+                assert isinstance(model, Decoder)
+                model.set_head(role.head)
+            return _Loaded(model, handle.path, handle.reason, owner)
+    return None
 
 
 def _load_here(
@@ -125,7 +176,10 @@ def _load_here(
     for role in roles:
         if isinstance(role.model, DecoderCheckpoint) and isinstance(role.model.architecture, DecoderArchitecture):
             _check_kernels(weight_placement, role.model.architecture, role.readouts)
-    models = [_load_weights(role, weight_placement, options) for role in roles]
+    models = [
+        _share_weights(role, weight_placement, options, engine) or _load_weights(role, weight_placement, options)
+        for role in roles
+    ]
     # A library reads each batch back to the host, so it gains nothing from several streams.
     overlap = options.streams and not any(isinstance(model, LibraryCheckpoint) for model in models)
     handles: list[ModelHandle] = []
@@ -136,7 +190,10 @@ def _load_here(
             continue
         assert not isinstance(role.model, LibraryCheckpoint)
         model, limit = loaded.model, role.model.architecture.max_length
-        number = engine.add_model(_make_runner(model, resources, None if handles else decoding))
+        runner = _make_runner(model, resources, None if handles else decoding)
+        if loaded.owner:
+            runner.share_weights(loaded.owner)
+        number = engine.add_model(runner)
         handles.append(
             ModelHandle(number, role.model.checkpoint, loaded.path, loaded.reason, limit, model.parts, model.hidden)
         )
@@ -241,8 +298,7 @@ def _load_hosted(loader: HostedLoader, fallback: ModelPath, placement: Placement
         reason = loader.architecture.reason
         detail = "and our recurrent ones" if outcome.state_shapes else f"since {reason}"
         outcome.path = f"hosted, on the tree with transformers' layers, {detail}"
-        if placement.is_compiled:
-            check_hosted_kernels_once(placement, outcome, torch.cuda.get_device_name(placement.device), loader.readouts)
+        _check_hosted_kernels(placement, outcome, loader.readouts)
         return _Loaded(outcome, ModelPath.HOSTED, reason)
     if isinstance(loader, ShardedHostedLoader):
         raise cannot_split(loader.checkpoint, f"transformers runs it whole, since {outcome}")
@@ -313,6 +369,12 @@ def _check_kernels(
     if placement.is_compiled:
         with exact_float32, torch.cuda.device(placement.device):
             check_kernels_once(placement, model, torch.cuda.get_device_name(placement.device), readouts)
+
+
+def _check_hosted_kernels(placement: Placement, model: HostedDecoder, readouts: Collection[Readout]) -> None:
+    if placement.is_compiled:
+        with exact_float32, torch.cuda.device(placement.device):
+            check_hosted_kernels_once(placement, model, torch.cuda.get_device_name(placement.device), readouts)
 
 
 def _native_loader(

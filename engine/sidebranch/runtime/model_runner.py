@@ -122,6 +122,18 @@ class ModelRunner(ABC):
         """Why the runner can never run another step, or None if it can."""
         return None
 
+    def share_weights(self, owner: "ModelRunner") -> None:
+        """Notes that this model's layers are those of `owner`, so that they leave and rejoin the device together."""
+        owner._weights.models += self._weights.models
+        self._weights = owner._weights
+
+    def add_memory(self, size: int) -> None:
+        """Raises the model's share of `memory_limit` by that of another reward, which uses this runner too."""
+        allowance = self.resources.allowance
+        assert allowance.limit is not None
+        larger = replace(allowance, limit=allowance.limit + size * allowance.models)
+        self.resources = replace(self.resources, allowance=larger)
+
     @abstractmethod
     def choose_budget(self, longest: int, free_bytes: int | None) -> Budget:
         """Sizes the steps and the cache for a sequence of `longest` tokens, or raises an `InputError`."""

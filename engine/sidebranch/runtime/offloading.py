@@ -12,7 +12,7 @@ class Weights:
     """Offloads a model by resizing its tensors' storage, so its objects, views and tied weights stay valid."""
 
     def __init__(self, model: object) -> None:
-        self._model = model
+        self.models = [model]  # There are several if they share tensors.
         self.are_away = False
         self._copies: list[tuple[Tensor, Tensor]] = []  # Each storage's bytes: (device, pinned host copy).
 
@@ -20,7 +20,7 @@ class Weights:
         """Frees the device memory. Only the first call copies, since weights never change. No step may be running."""
         if not self._copies:
             storages = {
-                each.untyped_storage().data_ptr(): each for each in tensors_of(self._model, set()) if each.is_cuda
+                each.untyped_storage().data_ptr(): each for each in tensors_of(self.models, set()) if each.is_cuda
             }
             wholes = [
                 each.new_empty(0, dtype=torch.uint8).set_(each.untyped_storage())

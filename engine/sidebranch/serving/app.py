@@ -1,24 +1,27 @@
 """The server's HTTP routes, and the statuses of its errors."""
 
 import time
+from collections.abc import Mapping
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 
+from sidebranch.api.several import UNNAMED
 from sidebranch.errors import InputError, ModelError, ResponseError
 from sidebranch.rewards.wire import TooManyValuesError
 from sidebranch.serving import calls, decisions, messages, replies
 from sidebranch.serving.bodies import OUR_ROUTE, Reply, ThreadedRoute, in_thread, refusal
 from sidebranch.serving.engines import Engines, UnavailableError
 from sidebranch.serving.gate import Gate, Limits
-from sidebranch.serving.metrics import Metrics
+from sidebranch.serving.metrics import ByReward, Metrics, RequestMetrics, render
 from sidebranch.serving.queue import Queue
-from sidebranch.serving.teacher.routes import teacher_routes
+from sidebranch.serving.teacher.routes import TEACHER_ROUTES, teacher_routes
 
 _STATUSES: dict[type[Exception], int] = {
     ModelError: 500,
@@ -28,12 +31,49 @@ _STATUSES: dict[type[Exception], int] = {
 }
 
 
-def make_app(engines: Engines, limits: Limits) -> FastAPI:
+def make_app(rewards: Mapping[str, Engines], limits: Limits) -> FastAPI:
+    """Serves one unnamed reward at the top, or each named one under /NAME."""
+    metrics = {name: Metrics(engines) for name, engines in rewards.items()}
+    apps = {name: _reward_app(engines, limits, metrics[name]) for name, engines in rewards.items()}
+    routes = next(iter(apps.values())).openapi()["paths"]
+    counted: dict[str, RequestMetrics] = {UNNAMED: RequestMetrics(), **metrics}
+    if UNNAMED in rewards:
+        app = apps[UNNAMED]
+        picking = set()
+    else:
+        app = _directory_app(apps)
+        _add_status_routes(app, rewards, limits, ByReward(counted))
+        picking = {route for route, methods in routes.items() if "post" in methods}.difference(TEACHER_ROUTES)
+    app.add_middleware(Gate, limits=limits, metrics=counted, routes=set(routes), picking=picking)
+    return app
+
+
+def _new_app(description: str = "") -> FastAPI:
     errors: Any = {status: {"model": messages.ErrorReply} for status in ("4XX", "5XX")}
-    app = FastAPI(title="sidebranch", version=version("sidebranch"), responses=errors, redoc_url=None)
+    app = FastAPI(
+        title="sidebranch", description=description, version=version("sidebranch"), responses=errors, redoc_url=None
+    )
+    for kind in (*_STATUSES, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _refuse)
+    return app
+
+
+def _directory_app(apps: Mapping[str, FastAPI]) -> FastAPI:
+    names = ", ".join(apps)
+    app = _new_app(f"Each reward's routes are under /NAME, and described at /NAME/docs. The names are {names}.")
+    for name, own in apps.items():
+        app.mount(f"/{name}", own)
+
+    @app.exception_handler(404)
+    async def not_found(request: Request, error: Exception) -> Reply:
+        return refusal(404, f"no such route; each reward's routes are under /NAME, and the names are {names}")
+
+    return app
+
+
+def _reward_app(engines: Engines, limits: Limits, metrics: Metrics) -> FastAPI:
+    app = _new_app()
     info = engines.info
-    metrics = Metrics(engines)
-    created = int(time.time())
     queue = Queue(engines, limits, metrics)
     app.router.route_class = ThreadedRoute
     app.state.limits = limits
@@ -84,26 +124,35 @@ def make_app(engines: Engines, limits: Limits) -> FastAPI:
         return await in_thread(decisions.decision_reply, body, info, answer)
 
     app.include_router(teacher_routes(info, queue, limits))
+    _add_status_routes(app, {UNNAMED: engines}, limits, metrics.registry)
+    return app
+
+
+def _add_status_routes(app: FastAPI, rewards: Mapping[str, Engines], limits: Limits, metrics: Collector) -> None:
+    created = int(time.time())
 
     @app.get("/v1/models")
     async def models() -> messages.ModelsReply:
-        sizes: dict[str, Any] = {"max_body": limits.max_body, "max_queue": limits.max_queue}
-        return messages.ModelsReply(data=[messages.ServedModel(id=info.name, created=created, reward=info, **sizes)])
+        common: dict[str, Any] = {"created": created, "max_body": limits.max_body, "max_queue": limits.max_queue}
+        served = [
+            messages.ServedModel(id=engines.info.name, reward=engines.info, path=name and f"/{name}", **common)
+            for name, engines in rewards.items()
+        ]
+        return messages.ModelsReply(data=served)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        """Answers 503 if the engine has died."""
-        await engines.check()
+        """Answers 503 if a reward's engine has died."""
+        for name, engines in rewards.items():
+            try:
+                await engines.check()
+            except UnavailableError as error:
+                raise UnavailableError(f"{name}: {error}" if name else str(error)) from None
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=Response)
     async def prometheus() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    for kind in (*_STATUSES, HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, _refuse)
-    app.add_middleware(Gate, limits=limits, metrics=metrics, paths=set(app.openapi()["paths"]))
-    return app
+        return Response(render(metrics), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _refuse(request: Request, error: Exception) -> Reply:

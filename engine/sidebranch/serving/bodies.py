@@ -24,6 +24,7 @@ from sidebranch.text.variables import Variables
 _Result = TypeVar("_Result")
 
 OUR_ROUTE = "/v1/score"
+PARSED_BODY = "sidebranch.body"  # The key, in an ASGI scope, of a body that was parsed to find its reward.
 MAX_TURNS = 10_000  # the most chat turns in one prompt, or in one response
 # The most characters in a templated text, about a million tokens. The whole text is searched for the response's start.
 MAX_TEMPLATED = 1 << 22
@@ -51,10 +52,12 @@ class ThreadedRoute(APIRoute):
 
 class _ThreadedRequest(Request):
     async def json(self) -> Any:
-        return await in_thread(_parse, await self.body(), self.app.state.limits.max_body)
+        if PARSED_BODY in self.scope:
+            return self.scope[PARSED_BODY]
+        return await in_thread(parse_json, await self.body(), self.app.state.limits.max_body)
 
 
-def _parse(body: bytes, max_body: int) -> Any:
+def parse_json(body: bytes, max_body: int) -> Any:
     try:
         value = parse_body(body, most_marks(max_body))
     except TooManyValuesError as error:

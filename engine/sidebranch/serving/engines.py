@@ -1,9 +1,9 @@
 """The interface between the routes and the engines, and the engine that runs in the server's own process."""
 
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -70,17 +70,20 @@ class Engines(Protocol):
 
 
 class LocalEngine:
-    def __init__(self, load: Callable[[], Reward]) -> None:
+    """Runs one reward in this process. It may die while the other rewards on its engine go on."""
+
+    def __init__(self, load: Callable[[], Reward], beside: Background | None = None) -> None:
         self._fault: str | None = None
         self._warnings = WarningFilter()
-        self._background = Background(self._die)
+        self._background = Background(self._die, beside)
         self._reward = self._background.load(load).result()
         self._reward.engine.keep_whole_pools()
+        self._totals = self._background.totals = self._reward.engine.new_job()
         self.info = self._reward.describe()
 
     @property
     def stats(self) -> Stats:
-        return self._reward.stats
+        return Stats.of(self._totals)
 
     async def score(self, call: Call) -> Answer:
         await self.check()
@@ -113,7 +116,8 @@ class LocalEngine:
             raise ModelError(one_line(error)) from None
 
     async def check(self) -> None:
-        if not self._fault and (fault := self._reward.engine.fault):  # A rank may die while no request is running.
+        # A rank may die while no request is running.
+        if not self._fault and (fault := self._reward.engine.fault_of(self._reward.evaluator.models)):
             self._die(ModelError(fault))
         if self._fault:
             raise UnavailableError(self._fault)
@@ -184,9 +188,22 @@ class LocalEngine:
 
     def _die(self, error: BaseException) -> None:
         if not self._fault:
-            _LOG.error("the engine has died", exc_info=error)
+            _LOG.error("the engine of %s has died", self.info.name, exc_info=error)
             self._stop(f"the engine has died: {one_line(error)}")
 
     def _stop(self, fault: str) -> None:
         self._fault = fault
         self._background.cancel_all()
+
+
+@contextmanager
+def start_engines(load: Callable[[], Mapping[str, Reward]]) -> Iterator[dict[str, LocalEngine]]:
+    """Runs rewards that share an engine. One thread loads them all, and then steps the engine for all."""
+    with ExitStack() as stack:
+        common = Background()
+        rewards = dict(common.load(load).result())
+        stack.callback(common.close)
+        yield {
+            name: stack.enter_context(closing(LocalEngine(partial(rewards.pop, name), common)))
+            for name in list(rewards)
+        }

@@ -121,7 +121,7 @@ class PairsRequest(RankingRequest):
 
 
 class ResponsesRequest(ChatRequest):
-    model: str | None = Field(None, description="Not read: a server has one reward.")
+    model: str | None = Field(None, description="Picks one of several rewards, if the path does not.")
     prompts: SkipValidation[_Turns | list[_Turns] | None] = Field(
         None, description="One for all responses, or one for each."
     )
@@ -252,6 +252,7 @@ class ServedModel(BaseModel):
     created: int
     owned_by: str = "sidebranch"
     reward: RewardInfo = Field(description="For sidebranch's client.")
+    path: str = Field("", description="What to add to this URL to reach the reward's routes.")
     max_body: int
     max_queue: int
 

@@ -1,4 +1,4 @@
-"""The limits on how much work may wait, which all the routes share."""
+"""The limits on how much work may wait, which all of a reward's routes share."""
 
 import math
 import time
@@ -77,9 +77,7 @@ class Queue:
                 answer = await self._engines.score(call)
         self._last_wait = time.perf_counter() - started
         self._metrics.scored.inc(len(call))
-        for name, counter in self._metrics.counts.items():
-            if rows := answer.evaluation.counted(name):
-                counter.inc(len(rows))
+        self._metrics.observe(answer.evaluation)
         if by_rollout:
             answer = replace(answer, evaluation=await in_thread(regroup, call, answer.evaluation, info))
         return await in_thread(make_reply, body, info, answer)

@@ -12,7 +12,12 @@ app = typer.Typer()
 
 
 @command(
-    app, "serve", "Serve a reward over HTTP, to trainers and rerankers.", model_help=LOCAL_MODEL, hidden=["timeout"]
+    app,
+    "serve",
+    "Serve rewards over HTTP, to trainers and rerankers.",
+    model_help=f"{LOCAL_MODEL} To serve several, repeat it as NAME=MODEL.",
+    hidden=["timeout"],
+    takes_several_models=True,
 )
 def _serve(
     options: dict[str, Any],
@@ -22,7 +27,7 @@ def _serve(
         bool, Option("--no-api-key", help="Serve beyond loopback with no key, to anyone who can reach the port.")
     ] = False,
     max_body: Annotated[int, Option(min=1024, help="Bytes in a request, and values in a teacher's reply.")] = 16 << 20,
-    max_queue: Annotated[int, Option(min=1, help="Responses that may wait for their scores.")] = 8192,
+    max_queue: Annotated[int, Option(min=1, help="Responses that may wait for each reward.")] = 8192,
     replicas: Annotated[int | None, Option(min=1, help="Run this many engines on Ray Serve.")] = None,
     ray_address: RayAddress = None,
 ) -> None:

@@ -19,6 +19,11 @@ from sidebranch.serving.queue import Queue
 from sidebranch.serving.streaming import Streamed
 from sidebranch.serving.teacher import replies, requests
 
+_COMPLETIONS = "/v1/completions"
+_TOKENS = "/inference/v1/generate"
+_SGLANG = "/generate"
+# Clients of these routes fill in `model` by themselves or not at all, so only the path can pick one of several rewards.
+TEACHER_ROUTES = (_COMPLETIONS, _TOKENS, _SGLANG)
 _LOG = logging.getLogger("sidebranch")
 
 
@@ -60,17 +65,17 @@ def teacher_routes(info: RewardInfo, queue: Queue, limits: Limits) -> APIRouter:
         _, found = await answer(LOG_PROBS_ROUTE, body, held)
         return Streamed(write_stream(found.results, info.fingerprint, found.stats), ARROW_STREAM)
 
-    @router.post("/v1/completions")
+    @router.post(_COMPLETIONS)
     async def completions(body: requests.CompletionRequest, held: _UntilSent) -> Response:
         """Serves `prompt_logprobs` of vLLM's completion API."""
         return Streamed(replies.completion_reply(info.name, *await teach(body, held)))
 
-    @router.post("/inference/v1/generate")
+    @router.post(_TOKENS)
     async def tokens(body: requests.TokensRequest, held: _UntilSent) -> Response:
         """Serves `prompt_logprobs` of vLLM's token API."""
         return Streamed(replies.tokens_reply(info.name, *await teach(body, held)))
 
-    @router.post("/generate")
+    @router.post(_SGLANG)
     async def generate(body: requests.SglangRequest, held: _UntilSent) -> Response:
         """Serves `input_token_logprobs` and `input_top_logprobs` of SGLang's native API."""
         return Streamed(replies.sglang_reply(body.is_batch, *await teach(body, held)))
