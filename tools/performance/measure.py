@@ -26,6 +26,7 @@ BENCHMARKS = {
     "vllm": "test_vllm.py --rm-bench-records 10 --vllm-block-size 32 --vllm-block-size 128",
     "rollouts": "test_rollouts.py",
     "teacher": "test_teacher.py --vllm-block-size 32 --vllm-block-size 128",
+    "decisions": "test_decisions.py --vllm-block-size 32 --vllm-block-size 128",
     "best": "test_best.py",
     "scoring": "test_scoring.py --rm-bench-records 2",
     "precision": "test_precision.py --rm-bench-records 2 --rounds 5",
