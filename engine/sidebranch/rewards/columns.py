@@ -79,13 +79,24 @@ def all_texts(cell: Cell, name: str) -> list[str]:
     return [_as_text(item, name) for item in items]
 
 
-def with_fields(cell: Cell | RowError) -> Any:
-    """Returns a cell as a template that reads its fields should see it, whatever file it came from.
+def listed_items(items: Sequence[Any]) -> Sequence[Any]:
+    """Returns a cell's items without the cell's raw text.
 
-    An object that is stored as text, as in CSV, is parsed. Null fields are dropped, since Parquet adds one for each
-    absent field, and the template would write it as "None".
+    When a CSV cell holds a list, the file reader appends that text as a last item, for the `answer` reward to match.
     """
-    return _without_nulls(decode_if_nested(cell))
+    has_raw_text = len(items) > 1 and isinstance(items[-1], str) and decode_if_nested(items[-1]) == list(items[:-1])
+    return items[:-1] if has_raw_text else items
+
+
+def for_template(cell: Cell | RowError, is_nested: bool) -> Any:
+    """Returns a cell as a judge's template should see it, whatever file it came from.
+
+    If the cell `is_nested`, text such as CSV stores is parsed as an object or a list. Null fields are dropped, since
+    Parquet adds one for each absent field, and the template would write it as "None".
+    """
+    if isinstance(cell, tuple):
+        return tuple(map(_without_nulls, listed_items(cell)))
+    return _without_nulls(decode_if_nested(cell) if is_nested else cell)
 
 
 def _without_nulls(value: Any) -> Any:

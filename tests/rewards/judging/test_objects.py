@@ -71,6 +71,24 @@ def test_in_each_file_format(case, load, serve, tmp_path):
         assert [json.loads(line)["score"] for line in result.stdout.splitlines()] == expected, (name, result.stderr)
 
 
+@pytest.mark.parametrize(
+    ("written", "cell", "plain"),
+    [
+        ("{% for text in columns.cell %}({{ text }}){% endfor %}", ["a", "b"], "(a)(b)"),
+        ("{% for item in columns.cell %}({{ item.a | default('x') }}){% endfor %}", [{"a": "b"}, {"c": "d"}], "(b)(x)"),
+        ("{{ columns.cell[0].a }}", [{"a": "b"}], "b"),
+        ("{{ columns.cell.get('a') }}", {"a": "b"}, "b"),
+    ],
+)
+def test_a_template_reads_a_cells_items_alike_from_each_format(written, cell, plain, load, serve, tmp_path):
+    url = serve(load(template=TEMPLATE % f"{written}.")).url
+    expected = pytest.approx(load(template=TEMPLATE % f"{plain}.").score(PROMPT, ["a"])[0], abs=1e-6)
+    for name in "in.jsonl", "in.csv", "in.parquet":
+        WRITERS[name]([{"prompt": PROMPT, "response": "a", "cell": cell}], tmp_path / name)
+        result = CliRunner().invoke(app, ["score", str(tmp_path / name), "--model", url], catch_exceptions=False)
+        assert [json.loads(line)["score"] for line in result.stdout.splitlines()] == [expected], (name, result.stderr)
+
+
 def test_a_parquet_map_is_an_object(load, serve, tmp_path):
     cells = pyarrow.array([[("text", DATE)]], pyarrow.map_(pyarrow.string(), pyarrow.string()))
     table = pyarrow.table({"prompt": [PROMPT], "response": ["a"], "cell": cells})

@@ -16,7 +16,7 @@ from sidebranch.config.values import check_number
 from sidebranch.data.cells import decode_cell, decode_if_nested
 from sidebranch.errors import InputError, located
 from sidebranch.rewards.call import PART_NAME
-from sidebranch.rewards.columns import Cell
+from sidebranch.rewards.columns import Cell, listed_items
 from sidebranch.text.variables import is_missing_value
 
 _MOST_CRITERIA = 256
@@ -87,11 +87,7 @@ def read_cell(cell: Cell) -> list[Criterion]:
     one criterion.
     """
     items: Any = _decoded(cell) if isinstance(cell, str) else cell or ()
-    items = list(items) if isinstance(items, list | tuple) else [items]
-    if len(items) > 1 and isinstance(items[-1], str) and decode_if_nested(items[-1]) == items[:-1]:
-        # When a CSV cell holds a list, the file reader appends the cell's raw text as a last item, for the `answer`
-        # reward to match. That item is no criterion, so drop it.
-        items = items[:-1]
+    items = listed_items(items) if isinstance(items, list | tuple) else [items]
     _check_count(len(items))
     nodes = [_read_node(item, f"criterion_{index}") for index, item in enumerate(items)]
     leaves = list(islice((leaf for node in nodes for leaf in _leaves(node, node.points)), _MOST_CRITERIA + 1))

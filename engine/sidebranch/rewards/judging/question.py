@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sidebranch.config.option_files import CHAT, Entry
 from sidebranch.errors import InputError, RowError, one_line
-from sidebranch.rewards.columns import Cell, with_fields
+from sidebranch.rewards.columns import Cell, for_template
 from sidebranch.text.chats import Chat
 from sidebranch.text.delimiters import TRUSTED, UNTRUSTED
 from sidebranch.text.messages import Message
@@ -83,6 +83,9 @@ class Question:
         self.slots = slots
         self._fields = [path for tree in trees for path in _column_paths(tree, self.key)]
         self.columns = list(dict.fromkeys(path[0] for path in self._fields))
+        self._nested = {name for name, *fields in self._fields if fields} | {
+            path[0] for tree in trees for node in _containers(tree) for path in _column_paths(node, self.key)
+        }
         self.reads_prompt = "prompt" in used or self.turns_entry is not None
         self.reads_criterion = "criterion" in used
         self.outlines = [_outline(tree, {"criterion", *constants}) for tree in trees]
@@ -101,9 +104,8 @@ class Question:
         return text.count(f"{SENTINEL}0"), text.count(f"{SENTINEL}1")
 
     def read_cell(self, column: str, cell: Cell | RowError) -> Any:
-        """Returns a cell as the templates see it: as an object, if they read the column's fields."""
-        reads_fields = any(name == column and fields for name, *fields in self._fields)
-        return with_fields(cell) if reads_fields else cell
+        """Returns a cell as the templates see it: as an object or a list, if they read its fields or items."""
+        return for_template(cell, column in self._nested)
 
     def sample_cell(self, column: str, text: str) -> Any:
         """Returns `text` as a value of this column: within an object, if the templates read the column's fields."""
@@ -141,6 +143,18 @@ def _column_paths(node: nodes.Node, key: str, path: tuple[str, ...] = ()) -> Ite
         case _:
             for child in node.iter_child_nodes():
                 yield from _column_paths(child, key)
+
+
+def _containers(tree: nodes.Template) -> Iterator[nodes.Node]:
+    """Yields each `columns.NAME` that a template loops over, indexes by a number, or calls a dict's method on."""
+    for node in tree.find_all((nodes.For, nodes.Getitem, nodes.Call)):
+        match node:
+            case (
+                nodes.For(iter=owner)
+                | nodes.Getitem(node=owner, arg=nodes.Const(value=int()) | nodes.Neg())
+                | nodes.Call(node=nodes.Getattr(node=owner, attr="items" | "keys" | "values" | "get"))
+            ) if isinstance(owner, nodes.Getattr | nodes.Getitem) and isinstance(owner.node, nodes.Name):
+                yield owner
 
 
 def _outline(tree: nodes.Template, trusted: set[str]) -> str:
