@@ -143,5 +143,7 @@ def with_messages_read(settings: dict[str, Any]) -> dict[str, Any]:
     entries = list(settings["messages"])
     for index, file in files.items():
         with located(f"messages[{index}]: {file}"):
-            entries[index] = {"role": entries[index]["role"], "content": read_text(file, _MOST_BYTES)}
+            if not (content := read_text(file, _MOST_BYTES)).strip():
+                raise InputError("is empty; put the message's text in it, or remove the entry")
+        entries[index] = {"role": entries[index]["role"], "content": content}
     return settings | {"messages": entries}

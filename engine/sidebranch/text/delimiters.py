@@ -12,11 +12,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 from html import unescape
+from itertools import count
 from typing import Any
 
+from sidebranch.text.lookalikes import entity, escape_found, folded
 from sidebranch.text.markers import THINK
 from sidebranch.text.rendering import SENTINEL
-from sidebranch.text.tags import INVISIBLE, entity, escape_tags, escape_turn_markers, padded
+from sidebranch.text.tags import INVISIBLE, escape_tags, escape_turn_markers, padded
+from sidebranch.text.tool_text import as_json
 
 # In an outline, these stand for a prompt, a response or a column, and for text that the recipe's author wrote.
 UNTRUSTED, TRUSTED = f"{SENTINEL}0", f"{SENTINEL}1"
@@ -33,12 +36,11 @@ _NOT_LETTERS = re.compile(rf"[\W_{INVISIBLE}]+")
 
 _BREAKS = r"\n\r\v\f\x85\u2028\u2029"
 _BLANK = f"[{INVISIBLE}]*+"
+_INDENT = f"(?<![^{_BREAKS}])(?:(?![{_BREAKS}])[{INVISIBLE}])*+"
 _BLANK_IN_LINE = f"(?:(?![{_BREAKS}])[{INVISIBLE}*])*+"  # The asterisks are Markdown's emphasis.
-_LINE_START = f"(?<![^{_BREAKS}]){_BLANK_IN_LINE}"
 _LINE_END = f"{_BLANK_IN_LINE}(?![^{_BREAKS}])"
-_FULL_WIDTH = re.compile(r"[\uff01-\uff5e]")
-# Maps full-width characters and curly quotes, which a model reads like their ASCII forms, to those forms.
-_TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_UNSEEN = re.compile(f"[{INVISIBLE}]+")
+_ENTITY = re.compile(r"&#?\w{1,32};")  # The length is bounded, since Python refuses to parse a very long number.
 
 _PHRASE_WORDS = 3  # Ordinary text is unlikely to repeat this many words of a question by chance.
 _MOST_WORDS = 12  # A longer line is recognised by its first words.
@@ -72,7 +74,8 @@ class _Delimiter:
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
-        before = "" if self.place is _Place.ANYWHERE else _LINE_START
+        emphasis = "" if self.text.startswith("*") else _BLANK_IN_LINE
+        before = "" if self.place is _Place.ANYWHERE else _INDENT + emphasis
         after = _LINE_END if self.place is _Place.WHOLE_LINE else ""
         return re.compile(f"{before}({self._words() if self.letters else self._rule(after)}){after}")
 
@@ -118,8 +121,20 @@ def _letters(text: str) -> str:
     return _NOT_LETTERS.sub("", text.casefold())
 
 
-def _in_ascii(text: str) -> str:
-    return text if text.isascii() else text.translate(_TO_ASCII)
+def _visible(text: str) -> str:
+    return _UNSEEN.sub("", text.casefold())
+
+
+def _with_every_item(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Builds an object. Names that escaping made equal are numbered, since one's value would else hide the other's."""
+    items: dict[Any, Any] = {}
+    numbers = count(2)
+    for name, item in pairs:
+        key = name
+        while key in items:
+            key = f"{name} {next(numbers)}"
+        items[key] = item
+    return items
 
 
 @dataclass
@@ -134,7 +149,7 @@ class Delimiters:
     def add_outline(self, outline: str) -> None:
         """Adds the lines beside each untrusted text, and every heading or bracketed marker that starts a line."""
         self._tags.update(_ENCLOSING_TAG.findall(outline))
-        parts = ["", *_PLACEHOLDER.split(_in_ascii(outline)), ""]
+        parts = ["", *_PLACEHOLDER.split(folded(outline)), ""]
         for before, text, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
             lines = text.split("\n")
             filled = [index for index, line in enumerate(lines) if line.strip()]
@@ -151,9 +166,9 @@ class Delimiters:
 
     def add_verdicts(self, prefix: str, choices: Iterable[str]) -> None:
         """Adds each verdict as the judge writes it, such as "Safety: Safe", but not a bare choice such as Yes."""
-        last_line = _in_ascii(prefix).rstrip().rpartition("\n")[2].lstrip()
+        last_line = folded(prefix).rstrip().rpartition("\n")[2].lstrip()
         for choice in choices:
-            verdict = (last_line + prefix[len(prefix.rstrip()) :] + _in_ascii(choice)).strip()
+            verdict = (last_line + prefix[len(prefix.rstrip()) :] + folded(choice)).strip()
             for found in _BRACKETED.findall(verdict):
                 self._add_bracketed(found)
             if last_line:
@@ -162,47 +177,51 @@ class Delimiters:
                 self._others.add(self._verdicts[choice])
 
     def verdicts_in(self, text: str) -> list[str]:
-        """Returns the choices that follow the verdict prefix in a text, even where that is escaped."""
-        plain = _in_ascii(unescape(text))
+        """Returns the choices that follow the verdict prefix in a text, even where that is escaped.
+
+        A verdict within longer words counts too, as in "xSafety: Safely", since a quotation of it would be read as one.
+        """
+        plain = folded(_ENTITY.sub(lambda found: unescape(found[0]), text))
         letters = _letters(plain)
-        candidates = {choice: verdict for choice, verdict in self._verdicts.items() if verdict.letters in letters}
-        return [choice for choice, verdict in candidates.items() if list(verdict.positions(plain))]
+        return [
+            choice
+            for choice, verdict in self._verdicts.items()
+            if verdict.letters in letters
+            and (_visible(verdict.text) in _visible(plain) or list(verdict.positions(plain)))
+        ]
 
     def escape(self, value: Any) -> Any:
         """Escapes the delimiters in a text, or in every text within lists and objects."""
         if isinstance(value, str):
-            return self._escape_others(self._escape_tags(value))
+            text = escape_turn_markers(escape_tags(value, self._tags), self.turn_markers)
+            return escape_found(text, self._find_others) if self._others else text
         if isinstance(value, list | tuple):
             return list(map(self.escape, value))
         if isinstance(value, Mapping):
             # A template reads a field by its name, and a name alone delimits nothing.
-            return {
-                key if str(key).isidentifier() else self.escape(key): self.escape(item) for key, item in value.items()
-            }
+            return _with_every_item(
+                (key if str(key).isidentifier() else self.escape(key), self.escape(item)) for key, item in value.items()
+            )
         return value
 
-    def _escape_tags(self, text: str) -> str:
-        def escape(text: str) -> str:
-            return escape_turn_markers(escape_tags(text, self._tags), self.turn_markers)
+    def escape_names(self, value: Any) -> Any:
+        """Escapes each name in a tool call's arguments that spells a delimiter as JSON, as {"ranking": 1} may."""
+        if isinstance(value, list):
+            return list(map(self.escape_names, value))
+        if not isinstance(value, Mapping):
+            return value
 
-        if (escaped := escape(text)).isascii() or not _FULL_WIDTH.search(escaped):
-            return escaped
-        # Full-width characters are ordinary in Chinese and Japanese, so they stay unless they spell a tag.
-        plain = _in_ascii(escaped)
-        return escaped if (again := escape(plain)) == plain else again
+        def name(key: Any, item: Any) -> Any:
+            if not (isinstance(key, str) and key.isidentifier()):  # `escape` deals with any other name.
+                return key
+            pair = as_json({key: None if isinstance(item, list | Mapping) else item})
+            return key if self.escape(pair) == pair else entity(key[0]) + key[1:]
 
-    def _escape_others(self, text: str) -> str:
-        if not self._others:
-            return text
-        plain = _in_ascii(text)
+        return _with_every_item((name(key, item), self.escape_names(item)) for key, item in value.items())
+
+    def _find_others(self, plain: str) -> Iterator[int]:
         letters = _letters(plain)
-        positions = {at for other in self._others if other.letters in letters for at in other.positions(plain)}
-        if not positions:
-            return text
-        characters = list(text)
-        for at in positions:
-            characters[at] = entity(plain[at])
-        return "".join(characters)
+        return (at for other in self._others if other.letters in letters for at in other.positions(plain))
 
     def _add_bracketed(self, text: str) -> None:
         if tag := _TAG.fullmatch(text):

@@ -1,12 +1,14 @@
 """Finds XML tags such as <answer> in a reply, and escapes tags in untrusted text. Every search takes linear time."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 
 from sidebranch.errors import InputError
+from sidebranch.text.lookalikes import escape_found, folded
 
 _NAME = re.compile(r"[^\s<>/]{1,100}")
+_ANGLE_BRACKETS = "<\u226e\ufe64\uff1c"  # Every character that is folded to <.
 
 # Invisible characters, which could disguise a tag: white space, control and format characters, and other blanks.
 INVISIBLE = (
@@ -38,26 +40,28 @@ def tag_text(text: str, tag: str) -> str:
 
 
 def escape_tags(text: str, tags: Collection[str]) -> str:
-    """Replaces the < of each of these tags by &lt;, even if the tag has another case or invisible characters inside."""
-    if not tags or "<" not in text:
+    """Escapes the < of each of these tags, even if the tag has another case, or invisible or look-alike characters."""
+    if not tags or not any(bracket in text for bracket in _ANGLE_BRACKETS):
         return text
-    return _tag_pattern(frozenset(tags)).sub(entity("<"), text)
+    pattern = _tag_pattern(frozenset(tags))
+    # Folding removes accents and variation selectors, which may be all that ends a tag's name.
+    return escape_found(pattern.sub("&lt;", text), lambda plain: (found.start() for found in pattern.finditer(plain)))
 
 
 def escape_turn_markers(text: str, markers: Collection[str]) -> str:
-    """Escapes the opening bracket of turn delimiters such as [INST], even if they have invisible characters inside."""
-    for marker in markers:
-        text = re.sub(padded(marker), lambda found: found[0].replace(found[0][0], entity(found[0][0])), text)
-    return text
+    """Escapes the opening brackets of turn delimiters such as [INST], despite invisible or look-alike characters."""
 
+    def find(plain: str) -> Iterator[int]:
+        for marker in map(folded, markers):
+            for found in re.finditer(padded(marker), plain):
+                yield from (at for at in range(*found.span()) if plain[at] == marker[0])
 
-def entity(character: str) -> str:
-    return "&lt;" if character == "<" else f"&#{ord(character)};"
+    return escape_found(text, find) if markers else text
 
 
 @lru_cache(maxsize=64)
 def _tag_pattern(tags: frozenset[str]) -> re.Pattern[str]:
-    names = "|".join(map(padded, sorted(tags)))
+    names = "|".join(padded(folded(tag)) for tag in sorted(tags))
     return re.compile(rf"(?i)<(?=[{INVISIBLE}/]*+(?:{names})(?:[{INVISIBLE}]|(?![\w-])))")
 
 

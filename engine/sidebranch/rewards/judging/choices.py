@@ -36,7 +36,8 @@ class Choices:
     """An LLM judge's allowed answers, each with its score, such as {"Yes": 1, "No": 0}.
 
     `remedy` is the advice in the error that is raised if the judge puts almost no probability on any of them.
-    `prefix` is the text that the judge writes just before its answer.
+    `prefix` is the text that the judge writes just before its answer. `follows_text` means that it starts a line or
+    follows a reasoning block, where it lacks the space that some tokenizers add at the start of a text.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Choices:
         min_mass: float | None = None,
         remedy: str = "",
         prefix: str | None = None,
+        follows_text: bool = False,
     ) -> None:
         self.min_mass = _MIN_MASS if min_mass is None else min_mass
         self._remedy = remedy
@@ -56,7 +58,8 @@ class Choices:
         self.prefix = prefix = prefix or ""
         # The end of a prefix may share a token with the answer, as the space of "Safety: " does with "Safe". So each
         # answer is tokenised with the prefix. The "lead" is the part of the prefix whose tokens no answer changes.
-        alone, *encoded = pieces.encode([prefix + text for text in pieces.escape(["", *self.values])])
+        texts = [prefix + text for text in pieces.escape(["", *self.values])]
+        alone, *encoded = map(pieces.encode_after, texts) if follows_text else pieces.encode(texts)
         self.lead_ids = alone[: min(common_prefix(alone, ids) for ids in encoded)]
         whole, lead = (pieces.decode(ids, keep_special=True) for ids in (alone, self.lead_ids))
         self.lead = prefix[: max(len(prefix) - len(whole) + len(lead), 0)]

@@ -6,6 +6,7 @@ A chat template is arbitrary code, so all of this is found by rendering sample c
 import re
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
 from sidebranch.errors import InputError
 from sidebranch.rewards.judging.choices import Choices, closer_after
@@ -14,7 +15,7 @@ from sidebranch.text.chats import Chat, common_start
 from sidebranch.text.delimiters import UNTRUSTED, Delimiters
 from sidebranch.text.guard import DroppedTextCheck
 from sidebranch.text.markers import CLOSING, OPENING
-from sidebranch.text.messages import REASONING, Message
+from sidebranch.text.messages import REASONING, Message, function_of, with_function
 from sidebranch.text.rendering import SENTINEL
 from sidebranch.text.rollout import inline_reasoning
 from sidebranch.text.template import Template
@@ -86,7 +87,16 @@ class Layout:
             raise InputError(f"has a turn with the role {role[:40]!r}, which would pass for a part of the question")
         if is_response and turn.get(REASONING) and not self._writes_reasoning:
             turn = {key: value for key, value in turn.items() if key != REASONING} | {"content": inline_reasoning(turn)}
-        return {**self.delimiters.escape(turn), "role": role}
+        quoted = {**self.delimiters.escape(turn), "role": role}
+        if "tool_calls" in quoted:
+            quoted["tool_calls"] = list(map(self._quote_argument_names, quoted["tool_calls"]))
+        return quoted
+
+    def _quote_argument_names(self, call: Any) -> Any:
+        function = function_of(call)
+        if "arguments" not in function:
+            return call
+        return with_function(call, {**function, "arguments": self.delimiters.escape_names(function["arguments"])})
 
     def _escape(self, template: Template, chat: Chat) -> Chat:
         # A chat template may cut a message of its own role, such as response_1, at a </think>.

@@ -76,8 +76,12 @@ class JudgeModel:
         remedy = _REMEDY_AFTER_REASONING if self.reasons else _REMEDY
         if prefix := recipe.settings.get("verdict_prefix"):
             remedy = _REMEDY_WITH_PREFIX if self.reasons else f"{_IF_IT_REASONS}; or else {_REMEDY_WITH_PREFIX}"
+        follows_text = self.reasons and prefix == ""
+        if prefix and not self.reasons:
+            with suppress(InputError):  # A trained judge's chat template may reject a chat without its own roles.
+                follows_text = encoder.template.after_prompt().endswith("\n")
         with located(recipe.source):
-            self.choices = Choices(choices, self._pieces, recipe.settings.get("min_mass"), remedy, prefix)
+            self.choices = Choices(choices, self._pieces, recipe.settings.get("min_mass"), remedy, prefix, follows_text)
         self._role = Role(model, {Readout.LOG_PROB})
         self._decoding = None
         room = self.choices.longest + len(self.choices.lead_ids)

@@ -47,6 +47,7 @@ from sidebranch.text.tokenizing import (
     SharedStart,
     TokenCache,
 )
+from sidebranch.text.tool_text import as_json
 from sidebranch.text.truncation import (
     REMEDY,
     TOO_MANY_CHARACTERS,
@@ -233,8 +234,8 @@ class QueryEncoder:
     def _planted(self, query: Query) -> list[str]:
         """Finds the verdicts in the inserted texts. They are escaped, but the judge may undo that in a quotation."""
         subject = _subject(query)
-        texts = subject.prompt, *subject.responses, *(turn["content"] for turn in subject.turns), str(subject.columns)
-        return self._layout.delimiters.verdicts_in("\n".join(texts))
+        texts = subject.prompt, *subject.responses, transcript(subject.turns, ""), as_json(subject.columns)
+        return self._layout.delimiters.verdicts_in("\n".join([*texts, query.criterion]))
 
     def _opening(self, query: Query) -> Ints:
         if (key := (query.prompt or query.row.prompt, id(query.row.template))) not in self._openings:
@@ -379,7 +380,8 @@ class _Cutter:
         self._question = question
         self._count = count
         self._overheads: dict[tuple[object, ...], int] = {}
-        self.text = cache(partial(keep_tokens, template.pieces))
+        self._pieces = template.pieces
+        self.text = cache(self._cut_text)
         self.prompt = once_for_turns(self._cut_prompt)
 
     def overhead(self, template: Template, chat: Chat) -> int:
@@ -397,6 +399,21 @@ class _Cutter:
         if count_characters(turns) <= limit * LIKELY_CHARACTERS_PER_TOKEN and count(turns) <= limit:
             return turns
         return self._requoted(shorten_response(template, turns, count, limit))
+
+    def _cut_text(self, text: str, limit: int, keep_end: bool = False) -> tuple[str, int]:
+        """Returns an escaped text within `limit` tokens, and its length.
+
+        What is kept is escaped again, since a cut may complete a delimiter, as by moving a label to a line's start.
+        """
+        spare = 0
+        while spare < limit:
+            kept, length = keep_tokens(self._pieces, text, limit - spare, keep_end)
+            if kept == text or (quoted := self._layout.delimiters.escape(kept)) == kept:
+                return kept, length
+            if (length := len(self._pieces.token_starts(quoted))) <= limit:
+                return quoted, length
+            spare = 2 * spare + 1
+        return "", 0
 
     def _cut_prompt(self, turns: Chat, template: Template, limit: int) -> tuple[Chat, int]:
         """Returns a prompt's messages within `limit` tokens, and their length."""

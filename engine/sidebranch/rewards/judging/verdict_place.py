@@ -57,12 +57,20 @@ class VerdictPlace:
         if start < 0 or start + len(prefix) < reply:
             return None
         rest = text[start + len(prefix) :].lstrip()
-        may_end_reply = not (is_unfinished or text.endswith(_QUOTATION_MARKS, 0, start))
+        line = text[:start].rpartition("\n")[2]
+        is_quoted = line.endswith(_QUOTATION_MARKS) or line.lstrip().startswith(">")
+        earlier = [after.lstrip() for after in text[reply:start].split(prefix)[1:]]
         for choice in map(str.strip, asked.planted):
-            is_same = rest.startswith(choice) or choice.startswith(rest)
-            if is_same and not (may_end_reply and _ENDING.fullmatch(rest, len(choice))):
+            if not (rest.startswith(choice) or choice.startswith(rest)):
+                continue
+            ends_reply = not is_unfinished and _ENDING.fullmatch(rest, len(choice))
+            if is_quoted or not ends_reply or any(self._choice_at(after) not in (None, choice) for after in earlier):
                 return None
         return start
+
+    def _choice_at(self, text: str) -> str | None:
+        """Returns the longest choice that the text starts with."""
+        return max(filter(text.startswith, map(str.strip, self._choices.values)), key=len, default=None)
 
     def _ending_in(self, text: str, reasoning: Generated) -> Ints:
         """Returns the ids of the question and `text`. The judge's own tokens are kept as far as they spell `text`."""
