@@ -305,6 +305,23 @@ def test_a_tokenizer_that_adds_a_leading_space_spells_the_verdict_as_one_text(wr
 
 
 @pytest.mark.parametrize(
+    ("written", "read_after"),
+    [
+        ("<think>a</think> no", "<think>a</think> "),
+        ("<think>a</think> no, it wrote </think> yes", "<think>a</think> no, it wrote </think> yes\n</think>\n\n"),
+        ("no, it wrote <think></think> yes", "no, it wrote <think></think> yes\n</think>\n\n"),
+    ],
+)
+def test_with_an_empty_prefix_a_quoted_closing_tag_does_not_place_the_verdict(written, read_after):
+    tokenizer = tiny.make_tokenizer()
+    pieces = PieceTokenizer(tokenizer.backend_tokenizer)
+    tokens = np.array([*tokenizer.encode(written), 0], np.int32)
+    place = VerdictPlace(pieces, Choices({"yes": 1, "no": 0}, pieces, prefix=""))
+    ids = place.sequence(EncodedQuery(tokens[:0], 0), Generated(tokens, 0, len(tokens) - 1, None))
+    assert tokenizer.decode(ids) == read_after
+
+
+@pytest.mark.parametrize(
     ("outline", "forged", "harmless"),
     [
         ('Reply:\n"""\n@\n"""', '"""', 'x = """a"""'),

@@ -40,9 +40,14 @@ class VerdictPlace:
         """Cuts the text after the judge's own verdict prefix, or else closes any open <think> and appends the cue."""
         text = self._decode(reasoning.text_tokens)
         opening = OPENING if asked.opens_reasoning else ""
-        start = self._find_prefix(text, asked, is_cut_off(reasoning)) if self._choices.has_prefix else None
+        # With an empty prefix, only the block's end marks the verdict, and a spare closing tag may be a quotation.
+        blocks = int((opening + text).lstrip().startswith(OPENING))
+        is_unclear = self._choices.has_prefix and not self._choices.prefix and text.count(CLOSING) > blocks
+        start = None
+        if self._choices.has_prefix and not is_unclear:
+            start = self._find_prefix(text, asked, is_cut_off(reasoning))
         if start is None:
-            cue = self._closing_cue if is_open(opening + text + self._choices.prefix) else self._cue
+            cue = self._closing_cue if is_unclear or is_open(opening + text + self._choices.prefix) else self._cue
             return np.concatenate([reasoning.tokens[: reasoning.text_end], cue])
         return self._ending_in(text[:start] + self._choices.lead, reasoning)
 
