@@ -56,8 +56,10 @@ def test_old_prompts_do_not_make_the_pool_grow_for_ever(checkpoint, planned_only
 
 def test_the_parts_of_a_sum_divide_one_budget(with_8b_kv, planned_only, card):
     def limits(count):
-        parts = {f"part{number}": {"kind": "scalar", "model": with_8b_kv} for number in range(count)}
+        """The parts differ in `streams`, or they would share one pool."""
+        parts = {f"part{each}": {"kind": "scalar", "model": with_8b_kv, "streams": not each} for each in range(count)}
         (reward := sidebranch.load({"kind": "sum", "part": parts})).score("a", ["b"])
+        assert len(reward.engine.runners) == count
         return sum(runner.budget.cache_tokens for runner in reward.engine.runners)
 
     assert limits(2) == pytest.approx(limits(1), rel=0.02)

@@ -35,6 +35,13 @@ def assert_same_as_on_a_cpu(card, keys, job=JOB, columns=None, replays=True, tol
     check(2 if keys.get("kind") == "compare" else 1)
 
 
+def test_parts_with_common_weights_leave_the_gpu_and_return_together(checkpoint, card):
+    with card.outside():
+        model = checkpoint(num_labels=2, **ONE_LAYER)
+    parts = {f"label{label}": {"kind": "scalar", "model": model, "label": label} for label in range(2)}
+    assert_same_as_on_a_cpu(card, {"kind": "sum", "part": parts})
+
+
 @pytest.mark.parametrize("name", ["qwen3", "gemma2"])
 def test_scalar(name, checkpoint, card):
     assert_same_as_on_a_cpu(card, {"kind": "scalar", "model": checkpoint(name, **SMALL)})

@@ -17,6 +17,7 @@ import pytest
 
 import sidebranch
 from sidebranch import ModelError
+from sidebranch.api.several import load_rewards
 from sidebranch.runtime.parallel.processes import Ranks
 from testing import reference, tiny
 from testing.waiting import wait_until
@@ -163,6 +164,21 @@ def test_weights_that_change_while_the_ranks_load_are_refused(checkpoint, tmp_pa
     with pytest.raises(ModelError, match="could hold a mix of old and new weights"):
         sidebranch.load(folder, device="cpu", tensor_parallel=2)
     assert not ranks_under()
+
+
+@pytest.mark.slow
+def test_a_ranks_death_spares_a_served_reward_that_is_not_split(checkpoint, serve):
+    whole = {"kind": "scalar", "model": checkpoint()}
+    split = whole | {"tensor_parallel": 2}
+    rewards = load_rewards({"split": split, "same": split, "whole": whole}, {"device": "cpu"})
+    server, body = serve(rewards), dict(zip(("prompts", "responses"), JOB, strict=True))
+    runners = rewards["split"].engine.runners
+    assert [runner.ranks for runner in runners] == [2, 1]
+    expected = pytest.approx(reference.scalar_scores(checkpoint(), *JOB), abs=1e-4)
+    assert server.json("/same/v1/score", body)["scores"] == expected
+    runners[0].group.ranks.processes[1].kill()
+    assert [server.ask(f"/{name}/v1/score", body).status_code for name in rewards] == [503, 503, 200]
+    assert server.json("/whole/v1/score", body)["scores"] == expected
 
 
 @pytest.mark.slow
