@@ -165,7 +165,8 @@ class _Writer:
         """Tells the judge how to answer, and lists the options that have a text."""
         verb = "Think it through briefly, and then answer" if self._reasons else "Answer"
         options = zip(_label_texts(question.type, len(question.options)), question.options, strict=True)
-        lines = [f"{label}: {self.quote(option)}" for label, option in options if option]
+        # Each option stays on one line, since a further line could pass for another option.
+        lines = [f"{label}: " + r"\n".join(self.quote(option).splitlines()) for label, option in options if option]
         return "\n".join([f"{verb} the question about the state with only {_ANSWER_FORMS[question.type]}.", *lines])
 
     def _too_long(self, size: str) -> InputError:
