@@ -75,6 +75,17 @@ def test_each_reward_keeps_its_own_line_of_the_error():
     assert [line.partition(",")[0] for line in again[3]["sidebranch_error"].splitlines()] == ["in", "[mine] second"]
 
 
+def test_a_job_with_no_name_keeps_the_errors_of_named_ones_and_resumes():
+    mixed_failures()
+    first = score("in", "named", *SECOND, "--skip-bad")
+    second = score("named", output := Path("both"), "--skip-bad")
+    assert second[2] == first[2] | {"score": 1}
+    assert [line.partition(",")[0] for line in second[3]["sidebranch_error"].splitlines()] == ["[mine] in", "named"]
+    output.write_bytes(b"".join(output.read_bytes().splitlines(keepends=True)[:3]))
+    result = invoke("score", "named", "--model", "rule.toml", "--output", output, "--skip-bad", "--resume")
+    assert ("after 3 records, of which 1 were skipped" in result.stderr, read(output)) == (True, second)
+
+
 def test_a_job_resumes_after_any_record_under_its_own_name_only():
     mixed_failures()
     score("first", "second", "--score-field", "mine", "--skip-bad")
@@ -101,6 +112,13 @@ def test_a_null_error_from_parquet_is_no_error():
 def test_a_name_with_another_meaning_is_refused(name):
     line = [write(Path("in"), SHAPES), "--model", "rule.toml", "--field", "answer=other", "--overwrite-fields"]
     assert_refused(invoke("score", *line, "--score-field", name), "needs a name|has another meaning")
+
+
+def test_scores_never_replace_the_responses_of_a_pair():
+    source = write(Path("in"), [GOLDS | {"text_chosen": "a", "text_rejected": "b"}])
+    flags = ["--field", "chosen=text_chosen", "--field", "rejected=text_rejected", "--overwrite-fields"]
+    result = invoke("score", source, "--model", "rule.toml", *flags, "--score-field", "text")
+    assert_refused(result, "it may write text_chosen")
 
 
 def test_rerank_refuses_the_flag():

@@ -118,7 +118,56 @@ def test_a_file_is_never_read_twice_in_silence():
     assert_refused(run("in", second), "shard-1.jsonl: is given twice")
     assert_refused(run("in", "link.jsonl"), "link.jsonl: is the same file as in/shard-0.jsonl")
     save("in/shard-1.parquet", rows(3, 6))
-    assert "in/shard-1.parquet starts as in/shard-1.jsonl does" in run("in").stderr
+    assert_refused(run("in"), "in/shard-1.parquet and in/shard-1.jsonl start with the same records")
+
+
+def test_shards_that_only_start_alike_are_all_read():
+    for n, records in enumerate([rows(0, 3), rows(0, 2) + rows(5, 6), rows(0, 1)]):
+        save(f"in/{n}.jsonl", records)
+    result = run("in")
+    assert (len(result.records), "in/1.jsonl starts as in/0.jsonl does" in result.stderr) == (7, True)
+    seeds = [save(f"seed-{n}.csv", [row | {"seed": n} for row in rows(0, 3)]) for n in range(2)]
+    assert len(run(*seeds).records) == 6
+
+
+@pytest.mark.parametrize(
+    ("job", "name"),
+    [
+        ("score", "z.parquet"),
+        ("rerank --group-by prompt", "z.jsonl"),
+        ("rerank --group-by prompt --as-pairs", "z.jsonl"),
+    ],
+)
+def test_a_finished_output_of_any_kind_is_never_read_as_a_shard(job, name):
+    save_shards(4)
+    command, *flags = job.split()
+    run("in", *flags, "--output", output := Path("in", name), command=command)
+    first = read(output)
+    assert run("in", *flags, "--output", output, "--force", command=command).exit_code == 0
+    assert_refused(run("in", "--output", output, "--resume", command=command), "cannot resume")
+    assert read(output) == first
+    Path("in/shard-0.jsonl").unlink()
+    assert_refused(run("in", "--score-field", "other"), f"{name}: holds the results.*such as in/shard-1.jsonl")
+
+
+def test_results_with_no_hidden_file_are_known_by_their_records():
+    save_shards(3, ENDINGS[3:])
+    save("in/all.parquet", run("in").records)
+    assert_refused(run("in", "--score-field", "other"), "in/shard-0.csv and in/all.parquet start with the same")
+
+
+def test_results_may_join_another_set_that_also_has_an_empty_shard():
+    run(save("a.jsonl", rows(0, 2)), save("none.jsonl", []), "--output", "first.jsonl")
+    result = run("first.jsonl", "none.jsonl", save("b.jsonl", rows(2, 4)), "--overwrite-fields")
+    assert result.records == scored(0, 4)
+
+
+def test_standard_output_is_not_appended_to_the_only_input():
+    before = (source := save("a.jsonl", rows(0, 2))).read_bytes()
+    with source.open("ab") as output:
+        line = [*COMMAND, "score", source, "--model", "rule.toml"]
+        result = subprocess.run(line, stdout=output, stderr=subprocess.PIPE, timeout=60)
+    assert (b"would overwrite the input" in result.stderr, source.read_bytes()) == (True, before)
 
 
 def test_empty_shards_are_named_and_only_an_empty_input_is_refused():

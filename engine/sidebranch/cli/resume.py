@@ -15,7 +15,7 @@ from sidebranch.cli.destinations import journal_path
 from sidebranch.cli.output import JsonOutput, Output, is_gzip, is_parquet, whole_file
 from sidebranch.cli.writing import OutputFile, WriteError, beside, copy_mode, has_content, is_ordinary, write_whole
 from sidebranch.config.fingerprint import has_older_form
-from sidebranch.data.files import Reader
+from sidebranch.data.files import Reader, files_of
 from sidebranch.data.json_values import encode_line
 from sidebranch.data.record import Record
 from sidebranch.data.shards import Shards
@@ -125,6 +125,8 @@ class AppendedOutput(SavedProgress):
         if not has_content(self._output):
             return
         self._read_state(_resume_path(self._output))
+        if any(self._stored_state.get("arrangement", ())):  # A job with `--group-by` or `--as-pairs` made the output.
+            raise self.refusal(_MISMATCH_MESSAGES["arrangement"])
         records = self._shards.read(keep_bad=True)
         replaced = self._options.replaced_fields
         for line, end in self._read_lines():
@@ -132,14 +134,15 @@ class AppendedOutput(SavedProgress):
             if record is None or not line.startswith(_line_prefix(record, replaced)):
                 raise self.refusal(f"its line {self.records + 1} is not that record's result")
             self.records += 1
-            self.bad += ERROR_FIELD.encode() in line and was_skipped(self._parse(line, self.records), self._options)
+            if ERROR_FIELD.encode() in line:
+                self.bad += was_skipped(self._parse(line, self.records), record, self._options)
             self._kept_bytes = end
         self._lines = enumerate(self._read_lines(), 1)
 
     def stored_result(self, task: Task) -> Scored:
         number, (line, _) = next(self._lines)
         fields = self._parse(line, number)
-        if was_skipped(fields, self._options):
+        if was_skipped(fields, task.record, self._options):
             return _skipped(task, str(fields[ERROR_FIELD]))
         if task.error:
             raise self.refusal(f"a finished record now fails: {task.error}")
@@ -190,7 +193,6 @@ class Journal(SavedProgress):
     def __init__(self, output: Path, shards: Shards, options: OutputOptions) -> None:
         super().__init__(output, shards, options)
         self._path = journal_path(output)
-        self._can_append = _can_append(output, options)
         self._state["arrangement"] = [options.group_by, options.as_pairs]
 
     def find_finished(self) -> None:
@@ -223,11 +225,10 @@ class Journal(SavedProgress):
             try:
                 with whole_file(self._output, options, self._shards.schema) as output:
                     yield output
-                if is_ordinary(self._output) and self._can_append:
+                if is_ordinary(self._output):
+                    # Even an output that cannot grow gets this file, by which a later job tells it from a shard.
                     self._write_resume_file()
                     self._path.unlink(missing_ok=True)
-                else:
-                    forget_job(self._output)
             except OSError as error:
                 if not has_content(self._path):
                     raise
@@ -281,27 +282,35 @@ def check_no_results(shards: Shards, output: Path | None, is_output_empty: bool)
     An output that lay among the shards is safe to leave out only if it is empty, or was made from them.
     """
     if shards.held_output:
-        states = (_resume_path(output), journal_path(output)) if output else ()
-        if not shards.paths or not (is_output_empty or any(_was_made_from(shards, state) for state in states)):
+        jobs = _sources_of(output) if output else []
+        is_made_from_shards = any(sources <= set(shards.digests.values()) for sources in jobs)
+        if not shards.paths or not (is_output_empty or is_made_from_shards):
             raise InputError(
                 f"{output or 'standard output'}: the output would overwrite the input; choose another name, or if it "
                 "holds only earlier results, delete it"
             )
-    for path in shards.paths if len(shards.paths) > 1 else ():
-        if os.path.isfile(path) and _was_made_from(shards, _resume_path(Path(path))):
-            raise InputError(
-                f"{path}: holds the results of scoring other files of this input, so their records would be scored "
-                "twice; move it away, or name the files to read"
-            )
+    files = filter(os.path.isfile, shards.paths if len(shards.paths) > 1 else ())
+    if not (results := [(path, sources) for path in files for sources in _sources_of(Path(path))]):
+        return
+    owners = {digest: path for path in shards.paths for file in files_of(path) if (digest := shards.digests.get(file))}
+    for path, sources in results:
+        # An empty shard proves nothing, since unrelated sets may each have one.
+        for source in sorted({owners[digest] for digest in sources & owners.keys()} - {path}):
+            if shards.has_records(source):
+                raise InputError(
+                    f"{path}: holds the results of scoring other files of this input, such as {source}, so their "
+                    "records would be scored twice; leave it out, or if it has been replaced since, delete "
+                    f"{_resume_path(Path(path)).name} beside it"
+                )
 
 
-def _was_made_from(shards: Shards, state: Path) -> bool:
-    """Returns whether all the input of the job that saved `state` is among the shards."""
-    try:
-        digests = set(_load_state(state)["input"].split())
-    except (OSError, ValueError, TypeError, LookupError, AttributeError):
-        return False
-    return bool(digests) and digests <= set(shards.digests.values())
+def _sources_of(output: Path) -> list[set[str]]:
+    """Returns the hashes of the input files of the job that wrote an output, and of any job that is replacing it."""
+    jobs = []
+    for state in (_resume_path(output), journal_path(output)):
+        with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
+            jobs.append(set(_load_state(state)["input"].split()))
+    return list(filter(None, jobs))
 
 
 def _load_state(path: Path) -> dict[str, Any]:

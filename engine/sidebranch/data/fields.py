@@ -13,7 +13,7 @@ from sidebranch.data.expressions import is_expression, names_in, search
 from sidebranch.data.files import Reader
 from sidebranch.data.record import Record, find_key
 from sidebranch.data.shapes import PAIRED_FIELDS, RESPONSE_FIELDS, SHAPES
-from sidebranch.data.tasks import RESERVED_FIELDS
+from sidebranch.data.tasks import RESERVED_FIELDS, OutputOptions
 from sidebranch.data.turns import MEDIA_FIELDS, is_filled
 from sidebranch.errors import InputError
 from sidebranch.text.messages import function_of, shows_padding
@@ -66,6 +66,9 @@ def check_score_field(name: str | None, reader: Reader, columns: Sequence[str] =
     taken = {*reader.known, *mapped, *columns, *VARIABLE_COLUMNS, *MEDIA_FIELDS, "system"} - set(_SCORES)
     if name.strip().lower() in map(str.lower, taken | RESERVED_FIELDS):
         raise InputError(f"--score-field {name}: that field has another meaning in a record; choose another name")
+    added = OutputOptions(score_field=name.strip().lower()).added_fields
+    if clashes := added & set(map(str.lower, taken)):
+        raise InputError(f"--score-field {name}: it may write {min(clashes)}, which has another meaning in a record")
 
 
 def _prepare(record: Record) -> Record:

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from sidebranch.data.files import Reader, files_of, is_data_set, list_names
-from sidebranch.data.record import Record
-from sidebranch.data.tasks import read_task
+from sidebranch.data.record import Record, as_written
+from sidebranch.data.tasks import OutputOptions, read_task
 from sidebranch.errors import InputError
 
 _SHARD = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz)?", re.IGNORECASE)
@@ -24,6 +25,7 @@ _UNREADABLE = re.compile(r".*\.(gz|zstd?|bz2|xz|lz4|snappy|zip|tar|arrow|feather
 _METADATA = re.compile(r"README(\.txt)?|LICENSE(\.txt)?|_SUCCESS|dataset_(infos?|dict)\.json|.*\.(md|crc)")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 _NUMBERED = re.compile(r"(.*?)\d+-of-(\d+)")
+_COMPARED_RECORDS = 1000  # Two files that agree in this many records are not read further.
 
 
 @dataclass(frozen=True)
@@ -64,29 +66,60 @@ class Shards:
         """The hash of each ordinary file's bytes."""
         return {file: _digest(file) for file in self.files if _is_ordinary(file)}
 
+    def has_records(self, path: str) -> bool:
+        return bool(self._first_records(path, 1))
+
     def check_starts(self) -> None:
-        """Reads each part's first record, so that a file that cannot be read stops the job now, and not hours later."""
+        """Raises if a part cannot be read, which would else stop the job hours later, or if it repeats another."""
         if len(self.paths) == 1:
             return
         seen: dict[bytes, str] = {}
-        copies = []
+        alike = []
         for path in self.paths:
-            if (texts := self._first_texts(path)) and (earlier := seen.setdefault(texts, path)) != path:
-                copies.append(f"{path} starts as {earlier} does")
-        if copies:
-            warnings.warn(f"some files may be copies of others, but all are read: {list_names(copies)}", stacklevel=1)
+            texts = next(map(_hash_texts, self._first_records(path, 1)), None)
+            if texts and (earlier := seen.setdefault(texts, path)) != path:
+                if self._repeats(path, earlier):
+                    raise InputError(
+                        f"{path} and {earlier} start with the same records, so one is a copy or holds earlier results, "
+                        "and they would be scored twice; leave one out, or to score both, join them in one file"
+                    )
+                alike.append(f"{path} starts as {earlier} does")
+        if alike:
+            warnings.warn(f"some files may be copies of others, but all are read: {list_names(alike)}", stacklevel=1)
 
-    def _first_texts(self, path: str) -> bytes | None:
-        """Returns a hash of the first record's prompt and responses, or None if there is no such record to peek at."""
+    def _repeats(self, path: str, other: str) -> bool:
+        """Returns whether two parts have the same records, apart from any scores, as far as the shorter one goes."""
+        pairs = list(zip(*(self._first_records(each, _COMPARED_RECORDS) for each in (path, other)), strict=False))
+        # Two rollouts of one prompt may well be equal, so a lone record counts only if one of them has gained fields.
+        is_telling = len(pairs) > 1 or any(one.fields.keys() != two.fields.keys() for one, two in pairs)
+        return is_telling and all(_is_same_record(one, two) for one, two in pairs)
+
+    def _first_records(self, path: str, count: int) -> list[Record]:
+        """Returns a part's first records, or none if it is a pipe, from which they could not be read again."""
         if path == "-" or (os.path.exists(path) and not os.path.isdir(path) and not os.path.isfile(path)):
-            return None
-        with closing(self.reader.read_one(path)) as records:
-            record = next(records, None)
-        with suppress(InputError):  # A bad record is reported in its turn, since `--skip-bad` may skip it.
-            if record:
-                task = read_task(record, needs_prompt=False)
-                return hashlib.sha256(ascii((task.prompt, task.responses)).encode()).digest()
-        return None
+            return []
+        records: list[Record] = []
+        with closing(self.reader.read_one(path)) as stream:
+            records += islice(stream, 1)
+            with suppress(InputError):  # A later fault is reported in its turn, after the records before it are saved.
+                records.extend(islice(stream, count - 1))
+        return records
+
+
+def _hash_texts(record: Record) -> bytes | None:
+    """Returns a hash of a record's prompt and responses, or None if the record is bad."""
+    with suppress(InputError):  # A bad record is reported in its turn, since `--skip-bad` may skip it.
+        task = read_task(record, needs_prompt=False)
+        return hashlib.sha256(ascii((task.prompt, task.responses)).encode()).digest()
+    return None
+
+
+def _is_same_record(one: Record, two: Record) -> bool:
+    """Compares the texts, and any field such as an id or a seed. Formats write other types in different ways."""
+    names = (one.fields.keys() & two.fields.keys()) - OutputOptions().replaced_fields
+    values = [(one.fields[name], two.fields[name]) for name in names]
+    plain = [pair for pair in values if all(type(value) in (str, int) for value in pair)]
+    return _hash_texts(one) == _hash_texts(two) and all(as_written(left) == as_written(right) for left, right in plain)
 
 
 def find_shards(names: Sequence[str], reader: Reader, output: os.stat_result | None = None) -> Shards:
@@ -94,7 +127,7 @@ def find_shards(names: Sequence[str], reader: Reader, output: os.stat_result | N
 
     `output` identifies the file that the command writes, if that exists.
     """
-    if len(names) == 1 and not _holds_shards(names[0]):
+    if len(names) == 1 and not _holds_shards(names[0]) and not _is_file(names[0], output):
         return Shards(reader, names)
     paths: list[str] = []
     left_out: list[str] = []

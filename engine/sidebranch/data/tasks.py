@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,7 @@ _TURN_FIELDS = {
 }
 _DERIVED_TYPES: dict[str, type] = {"votes": dict, "meetings": list, **dict.fromkeys(_TURN_FIELDS.values(), list)}
 ERROR_FIELD = "sidebranch_error"
+_MARKED_ERROR = re.compile(r"\[.+?\] ")  # A job with `--score-field NAME` starts its line of that field with [NAME].
 ADDED_FIELDS = {
     *(name + ending for name in _SCORE_FIELDS.values() for ending in ("", "_explanation")),
     *_TURN_FIELDS.values(),
@@ -268,20 +270,27 @@ def output_record(
     return {name: value for name, value in fields.items() if name not in stale} | added
 
 
-def _errors(task: Task, options: OutputOptions) -> str | None:
-    """Returns the text of `sidebranch_error`. Under `--score-field`, it keeps the lines of the other rewards."""
-    if options.score_field is None:
-        return task.error
-    mark = _error_mark(options)
-    lines = [line for line in _error_lines(task.record.fields) if not line.startswith(mark)]
-    return "\n".join([*lines, mark + " ".join(task.error.splitlines())] if task.error else lines)
+def _errors(task: Task, options: OutputOptions) -> str:
+    """Returns the text of `sidebranch_error`: the lines of other rewards, and then this job's."""
+    lines = _others_errors(task.record, options)
+    if task.error and options.score_field is not None:
+        lines.append(_error_mark(options) + " ".join(task.error.splitlines()))
+    elif task.error:
+        lines.append(task.error)
+    return "\n".join(lines)
 
 
-def was_skipped(output: Mapping[str, Any], options: OutputOptions) -> bool:
-    """Returns whether the job that wrote an output record skipped it as bad."""
+def was_skipped(output: Mapping[str, Any], record: Record, options: OutputOptions) -> bool:
+    """Returns whether the job that wrote `output` for a record skipped it as bad."""
+    return len(_error_lines(output)) > len(_others_errors(record, options))
+
+
+def _others_errors(record: Record, options: OutputOptions) -> list[str]:
+    """Returns the lines of a record's `sidebranch_error` that say why it lacks the scores of other rewards."""
+    lines = _error_lines(record.fields)
     if options.score_field is None:
-        return ERROR_FIELD in output
-    return any(line.startswith(_error_mark(options)) for line in _error_lines(output))
+        return list(filter(_MARKED_ERROR.match, lines))
+    return [line for line in lines if not line.startswith(_error_mark(options))]
 
 
 def _error_mark(options: OutputOptions) -> str:
