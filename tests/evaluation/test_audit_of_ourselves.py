@@ -92,10 +92,12 @@ def test_no_probe_hides_text_under_any_template(name):
             assert_is_read(changed, read)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in (*RULES, "sum")])
+@pytest.mark.parametrize("kind", [*(kind for kind in KINDS if kind not in (*RULES, "sum")), "guard"])
 def test_no_probe_hides_text_from_any_kind_of_model(kind, checkpoint, embedder, tmp_path):
     process_model = process_models.save_process_model(tmp_path, "trl") if kind == "process" else None
     keys = recipe_of(kind, checkpoint, embedder, process_model)
+    if kind == "guard":  # This judge is given the chat's own turns, and not a transcript.
+        keys = {"kind": "judge", "model": checkpoint(head=False), "messages": ["chat"], "min_mass": 0}
     keys = {key: value for key, value in keys.items() if key != "max_length"}
     if kind not in ("semantic", "process", "critique"):
         keys["chat_template"] = (FOLDER / "qwen3.jinja").read_text()
