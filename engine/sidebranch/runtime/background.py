@@ -21,6 +21,8 @@ _Result = TypeVar("_Result")
 
 # The most jobs of one reward that run at once; others wait for a thread. This many single responses fill a GPU.
 MOST_JOBS = 512
+# With `takes_turns`, a job has this long to prepare its text before the next one starts beside it.
+_TURN_SECONDS = 0.1
 # Maps each open job to the id of the process that started it, since a forked child inherits its parent's jobs.
 _AWAITED: dict[Job, int] = {}
 
@@ -126,6 +128,8 @@ class Background:
         """
         self._on_failure = on_failure
         self.totals: JobState | None = None  # If set, it counts the tokens of these jobs.
+        # Whether jobs prepare their text in turn. A burst of threads would take the GIL from an engine's other rewards.
+        self.takes_turns = False
         self._stepper: _Stepper = beside._stepper if beside else _Stepper()
         self._starter = _Worker("sidebranch-starter")  # Starting hundreds of threads would stall the event loop.
         self._stops: list[Callable[[], object]] = [weakref.finalize(self, self._starter.stop)]
@@ -158,7 +162,7 @@ class Background:
             future = Future[_Result]()
             _AWAITED[job] = os.getpid()
             try:
-                self._starter.tasks.put(partial(self._start, future, partial(self._work, engine, work, job)))
+                self._starter.tasks.put(partial(self._start, job, future, partial(self._work, engine, work, job)))
                 return await asyncio.wrap_future(future)
             finally:
                 del _AWAITED[job]
@@ -178,9 +182,11 @@ class Background:
         for stop in self._stops:
             stop()
 
-    def _start(self, future: Future[_Result], function: Callable[[], _Result]) -> None:
+    def _start(self, job: Job, future: Future[_Result], function: Callable[[], _Result]) -> None:
         try:
-            self._text_threads.submit(_fulfil, future, function)
+            self._text_threads.submit(_fulfil, future, function).add_done_callback(lambda _: job.is_prepared.set())
+            if self.takes_turns:
+                job.is_prepared.wait(_TURN_SECONDS)
         except RuntimeError as error:  # The system is out of threads, or the process is exiting.
             with suppress(InvalidStateError):
                 future.set_exception(error)

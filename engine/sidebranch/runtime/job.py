@@ -76,6 +76,7 @@ class Job:
         self._progress = progress
         self._thread = threading.get_ident()
         self._wakeup = threading.Event()
+        self.is_prepared = threading.Event()  # Set once the job's first text has been tokenised.
         self._local = _ThreadState()
         self._share_submitted = 1.0  # the fraction of `map`'s items that have submitted their requests
         self._share_reported = 0.0
@@ -184,6 +185,7 @@ class Job:
         if self._local.turn:
             self._local.turn.wait()
         futures = iter(self._engine.submit([request for group in good(groups) for request in group], self._state))
+        self.is_prepared.set()
         submitted = [group if isinstance(group, RowError) else [next(futures) for _ in group] for group in groups]
         if screen:  # The engine has already finished the futures of the requests that it refuses.
             screen(each(lambda group: _results_of([future for future in group if future.done()]), submitted))

@@ -72,13 +72,14 @@ class Engines(Protocol):
 class LocalEngine:
     """Runs one reward in this process. It may die while the other rewards on its engine go on."""
 
-    def __init__(self, load: Callable[[], Reward], beside: Background | None = None) -> None:
+    def __init__(self, load: Callable[[], Reward], beside: Background | None = None, is_alone: bool = True) -> None:
         self._fault: str | None = None
         self._warnings = WarningFilter()
         self._background = Background(self._die, beside)
         self._reward = self._background.load(load).result()
         self._reward.engine.keep_whole_pools()
         self._totals = self._background.totals = self._reward.engine.new_job()
+        self._background.takes_turns = not is_alone and bool(self._reward.evaluator.models)
         self.info = self._reward.describe()
 
     @property
@@ -203,7 +204,8 @@ def start_engines(load: Callable[[], Mapping[str, Reward]]) -> Iterator[dict[str
         common = Background()
         rewards = dict(common.load(load).result())
         stack.callback(common.close)
+        is_alone = len(rewards) == 1
         yield {
-            name: stack.enter_context(closing(LocalEngine(partial(rewards.pop, name), common)))
+            name: stack.enter_context(closing(LocalEngine(partial(rewards.pop, name), common, is_alone)))
             for name in list(rewards)
         }
