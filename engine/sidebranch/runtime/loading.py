@@ -104,9 +104,8 @@ def load_models(
     Every native decoder is checked before any model loads. The models share the memory limit equally. Weights that
     the engine already has are not loaded again.
     """
-    weight_placement = placement
     if [role.readouts for role in roles] == [{Readout.LOG_PROB}] * 2:
-        weight_placement = _place_dpo_pair(roles[0].model.checkpoint, roles[1].model.checkpoint, placement)
+        placement = _place_dpo_pair(roles[0].model.checkpoint, roles[1].model.checkpoint, placement)
     for role in roles:
         if isinstance(role.model, DecoderCheckpoint) and isinstance(role.model.architecture, DecoderArchitecture):
             check_decoder_tensors(role.model.checkpoint, role.model.architecture, role.readouts, role.head)
@@ -114,7 +113,7 @@ def load_models(
     running = placement, options.streams, options.graphs, options.memory_limit is None
     uses = [
         Use(
-            identify_weights(role.model, role.adapters, weight_placement, options),
+            identify_weights(role.model, role.adapters, placement, options),
             frozenset(role.readouts),
             role.head,
             None if index else decoding,
@@ -128,7 +127,7 @@ def load_models(
         if memory and len(new) < len(distinct):
             options = replace(options, memory_limit=memory * len(new))
         load = _load_on_ranks if options.tensor_parallel > 1 else _load_here
-        added = load(list(new.values()), placement, weight_placement, options, engine, next(iter(new)).decoding)
+        added = load(list(new.values()), placement, options, engine, next(iter(new)).decoding)
         engine.loaded.update(zip(new, added, strict=True))
     handles = [found[use] or engine.loaded[use] for use in uses]
     return handles if len(handles) == len(roles) else handles * 2
@@ -167,7 +166,6 @@ def _share_weights(role: Role, placement: Placement, options: Options, engine: E
 def _load_here(
     roles: Sequence[Role],
     placement: Placement,
-    weight_placement: Placement,
     options: Options,
     engine: Engine,
     decoding: Decoding | None,
@@ -175,10 +173,9 @@ def _load_here(
     """Loads each model whole, in this process."""
     for role in roles:
         if isinstance(role.model, DecoderCheckpoint) and isinstance(role.model.architecture, DecoderArchitecture):
-            _check_kernels(weight_placement, role.model.architecture, role.readouts)
+            _check_kernels(placement, role.model.architecture, role.readouts)
     models = [
-        _share_weights(role, weight_placement, options, engine) or _load_weights(role, weight_placement, options)
-        for role in roles
+        _share_weights(role, placement, options, engine) or _load_weights(role, placement, options) for role in roles
     ]
     # A library reads each batch back to the host, so it gains nothing from several streams.
     overlap = options.streams and not any(isinstance(model, LibraryCheckpoint) for model in models)
@@ -203,14 +200,13 @@ def _load_here(
 def _load_on_ranks(
     roles: Sequence[Role],
     placement: Placement,
-    weight_placement: Placement,
     options: Options,
     engine: Engine,
     decoding: Decoding | None,
 ) -> list[ModelHandle]:
     """Splits each model over `tensor_parallel` child processes, which start once every model has been checked."""
     for role in roles:
-        check_can_split(role.model, options.tensor_parallel, options.max_length, weight_placement)
+        check_can_split(role.model, options.tensor_parallel, options.max_length, placement)
     check_devices(placement.device, options.tensor_parallel)
     group = find_group(engine.runners, placement.device, options.tensor_parallel)
     # The ranks have the device's streams. This process only waits for them.
@@ -224,7 +220,7 @@ def _load_on_ranks(
         sent = replace(role, model=replace(role.model, checkpoint=for_ranks(checkpoint)))
         load_shard = partial(_load_shard, sent, Options(max_length=options.max_length))
         own_decoding = None if handles else decoding
-        index, outline = group.add_model(checkpoint, load_shard, weight_placement, own_decoding)
+        index, outline = group.add_model(checkpoint, load_shard, placement, own_decoding)
         number = engine.add_model(ParallelRunner(group, index, outline, resources, own_decoding))
         reason = "" if isinstance(architecture, DecoderArchitecture) else architecture.reason
         path = ModelPath.HOSTED if reason else ModelPath.NATIVE
