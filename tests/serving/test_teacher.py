@@ -265,3 +265,7 @@ def test_the_json_holds_each_float32_exactly():
         *values[:5].tolist(),
         -9999,
     ]
+
+
+def test_the_model_list_gives_the_length_that_trl_checks_a_rollout_against(serve, teacher):
+    assert serve(teacher).json("/v1/models")["data"][0]["max_model_len"] == 1024

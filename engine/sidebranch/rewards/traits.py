@@ -24,6 +24,7 @@ class Traits:
     # The text that the reward's chat template writes before a response, such as <|im_start|>assistant.
     reply_marker: str = ""
     gives_log_probs: bool = False  # Whether the reward has `log_probs`, and so can serve as a teacher.
+    max_model_len: int | None = None  # A teacher's longest sequence, under the name that vLLM's clients read.
     has_steps: bool = False  # Whether `explain` gives a probability for each solution step.
     scores_are_weights: bool = False  # Whether majority voting uses the scores as weights directly, without a sigmoid.
     # Whether the reward calls a user's Python function, which gets the caller's arguments in their original form.

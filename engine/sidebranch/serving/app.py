@@ -135,7 +135,13 @@ def _add_status_routes(app: FastAPI, rewards: Mapping[str, Engines], limits: Lim
     async def models() -> messages.ModelsReply:
         common: dict[str, Any] = {"created": created, "max_body": limits.max_body, "max_queue": limits.max_queue}
         served = [
-            messages.ServedModel(id=engines.info.name, reward=engines.info, path=name and f"/{name}", **common)
+            messages.ServedModel(
+                id=engines.info.name,
+                reward=engines.info,
+                path=name and f"/{name}",
+                max_model_len=engines.info.max_model_len,
+                **common,
+            )
             for name, engines in rewards.items()
         ]
         return messages.ModelsReply(data=served)

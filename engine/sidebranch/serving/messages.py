@@ -255,6 +255,7 @@ class ServedModel(BaseModel):
     path: str = Field("", description="What to add to this URL to reach the reward's routes.")
     max_body: int
     max_queue: int
+    max_model_len: int | None = Field(description="A teacher's longest sequence.")
 
 
 class ModelsReply(BaseModel):
