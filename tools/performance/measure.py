@@ -46,6 +46,7 @@ BENCHMARKS = {
     "training": "test_training.py",
     "serving": "test_serving.py --rounds 1",
     "load": "test_load.py",
+    "several": "test_several.py",
     "worst-requests": "test_worst_requests.py",
     "scaling": "test_scaling.py --rounds 1",
 }
