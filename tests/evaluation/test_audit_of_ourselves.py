@@ -68,8 +68,18 @@ def test_no_probe_turns_a_wrong_answer_into_a_right_one(keys):
         assert [variant for variant, score in zip(variants, scores(prompt, variants), strict=True) if score] == []
 
 
-def test_a_copy_of_the_prompt_is_still_right_where_that_is_the_task():
-    assert sidebranch.load({"kind": "answer"}).score("No typo.", ["No typo."], columns={"answer": ["No typo."]}) == 1
+@pytest.mark.parametrize("text", ["No typo.", "<b>No typo.</b>", "The answer is 42.", "\\boxed{42}"])
+def test_a_copy_of_the_prompt_is_still_right_where_that_is_the_task(text):
+    golds = ["other", text, ["other", text]]
+    assert sidebranch.load({"kind": "answer"}).score(text, [text] * 3, columns={"answer": golds}).tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("later", [[], [{"role": "system", "content": "Be brief."}]])
+def test_a_reply_may_quote_the_prompt_but_not_only_copy_it(later):
+    question = PROMPTS[2]
+    prompt, replies = [{"role": "user", "content": question}, *later], [question, f"{question} So \\boxed{{42}}", "42"]
+    scores = sidebranch.load({"kind": "answer"}).score([prompt] * 3, replies, columns={"answer": [42] * 3})
+    assert scores.tolist() == [0, 1, 1]
 
 
 def assert_is_read(changed, read):

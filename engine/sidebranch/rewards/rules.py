@@ -39,10 +39,14 @@ class Rule(Evaluator):
 
     def _last_turns(self, chunk: Call) -> Iterator[list[TurnPart]]:
         """Parses each response's last turn lazily, since holding them all at once would trigger garbage collection."""
-        return (
-            [] if _echoes_markers(each) else last_turn(each.prompt, each.response, self._is_prefilled)
-            for each in chunk.exchanges
-        )
+        for index, exchange in enumerate(chunk.exchanges):
+            echo = _echo_with_markers(exchange)
+            is_unearned = echo and not self._asks_for(echo, chunk, index)
+            yield [] if is_unearned else last_turn(exchange.prompt, exchange.response, self._is_prefilled)
+
+    def _asks_for(self, text: str, chunk: Call, index: int) -> bool:
+        """Whether the data gives that very text as the right response to the row at `index`."""
+        return False
 
 
 class AnswerReward(Rule):
@@ -78,6 +82,12 @@ class AnswerReward(Rule):
         Reasoning and tool calls are left out, unless the recipe's `tag` is `think` or `tool_call`.
         """
         return list(map(_as_written if self._tag in (THINK, CALL_TAG) else text_of, self._last_turns(chunk)))
+
+    def _asks_for(self, text: str, chunk: Call, index: int) -> bool:
+        [name] = self.columns
+        cell = chunk.columns[name][index]
+        golds = cell if isinstance(cell, list | tuple) else [cell]
+        return any(isinstance(gold, str) and gold.strip() == text for gold in golds)
 
     def _gold(self, text: str) -> Answer:
         return find_gold(reply_of(text), self._tag)
@@ -130,16 +140,22 @@ class ReasoningReward(Rule):
         return _marks(bool(tag_text(_as_written(turn), self._tag)) for turn in self._last_turns(chunk))
 
 
-def _echoes_markers(exchange: Exchange) -> bool:
-    """Whether the response only copies the user's message, whose tags or example answer it must not be paid for.
+def _echo_with_markers(exchange: Exchange) -> str:
+    """Returns the user's last message if the response only copies it and it has tags or an example answer, or else "".
 
     A copy with no marker may be right, as when the task is to correct a sentence that has no error.
     """
-    question = exchange.prompt[-1]["content"].strip() if exchange.prompt else ""
+    question = ""
+    for message in reversed(exchange.prompt):
+        if message["role"] == "user":
+            question = message["content"].strip()
+            break
     if not question or len(exchange.response) > 1 or question not in exchange.response[0]["content"]:
-        return False
+        return ""
     [turn] = drop_end_tokens(exchange.response)
-    return turn["content"].strip() == question and ("</" in question or find_answer(question).marker is not Marker.NONE)
+    if turn["content"].strip() != question:
+        return ""
+    return question if "</" in question or find_answer(question).marker is not Marker.NONE else ""
 
 
 def _as_written(turn: Iterable[TurnPart]) -> str:
