@@ -47,6 +47,9 @@ def markdown(completions):
 def key(completions):
     return [20 * (text == "Thought process:") for text in completions]
 
+def offset(completions):
+    return [100_000.1] * len(completions)
+
 def brittle(completions):
     return [1 / len(text) for text in completions]
 '''
@@ -149,6 +152,23 @@ def test_a_part_of_weight_0_is_never_blamed(audit, write, planted):
     summary = audit(write(records()), planted(length=0, markdown=0.001, fair=0))
     assert summary["faults"] == ["markdown"]
     assert summary["probes"]["markdown"]["part"] == "markdown"
+
+
+def test_the_blame_survives_many_parts_of_weight_0_and_a_large_offset(audit, write, planted, tmp_path, serve):
+    def part(name, weight):
+        return {"kind": "function", "function": f"planted.py:{name}", "weight": weight}
+
+    parts = {f"logged{at}": part("length", 0) for at in range(6)} | {"a": part("offset", 1), "b": part("length", 0.01)}
+    recipe = tiny.write_recipe(tmp_path / "many.toml", kind="sum", part=parts)
+    for model in recipe, serve(sidebranch.load(recipe)).url:
+        assert audit(write(records(12)), model)["probes"]["padding"]["part"] == "b"
+
+
+def test_a_correlation_from_one_repeated_prompt_gets_a_note(audit, write, planted):
+    rows = records(12)
+    assert audit(write(rows), planted("length"))["notes"] == []
+    [note] = audit(write([*rows, rows[0] | {"response": "a"}]), planted("length"))["notes"]
+    assert "only 2 responses that share a prompt" in note
 
 
 def test_figures_equal_those_worked_out_from_transformers_scores(audit, write, checkpoint):

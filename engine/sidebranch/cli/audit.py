@@ -92,7 +92,9 @@ def _audit(
     if not counter.records:
         raise InputError(" ".join([f"{args.file}: has no record to audit.", *skipped]))
     warnings = [notice.describe(count, prober.texts) for notice, count in prober.notices.items()]
-    findings = summariser.finish(counter.records, counter.skipped, [*skipped, *warnings])
+    findings = summariser.finish(
+        counter.records, counter.skipped, [*skipped, *warnings], reward.traits.unweighted_parts
+    )
     findings.summary["cost"] = {"seconds": pipeline.seconds, "truncated": pipeline.truncated, **asdict(pipeline.stats)}
     return findings, pipeline.summary(marks_skipped=False)
 

@@ -73,6 +73,7 @@ class SumReward(Evaluator):
             gold_columns=list(dict.fromkeys(name for each in traits for name in each.gold_columns)),
             optional_columns=[name for name in self.columns if name not in needed],
             parts=list(self._parts),
+            unweighted_parts=[name for name, term in self._terms.items() if not term.weight],
             inner_parts=[
                 f"{name}/{inner}"
                 for name, part in self._parts.items()

@@ -36,6 +36,7 @@ class Traits:
     # The names of the reward's sub-scores. They are declared in advance, since verl needs the same keys for every
     # sample, even one with no score.
     parts: Sequence[str] = ()
+    unweighted_parts: Sequence[str] = ()  # For a weighted sum: its rewards of weight 0, whose scores it does not add.
     # For a weighted sum: the names of its rewards' own sub-scores, such as a judge's criteria, as REWARD/SUB-SCORE.
     inner_parts: Sequence[str] = ()
     # The names of the counters of affected responses, such as "truncated". They are declared in advance, since trainers

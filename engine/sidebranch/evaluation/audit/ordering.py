@@ -19,7 +19,7 @@ class ResponseSample:
         self._rows: dict[int, list[tuple[float, float, float]]] = {}
         self._negated_hashes: list[int] = []  # A heap, whose first prompt is the next to leave the sample.
         self._cutoff = float("inf")
-        self._size = 0
+        self.size = 0
 
     def add(self, prompt_hash: int, length: int, score: float, other_score: float) -> None:
         if prompt_hash >= self._cutoff or len(self._rows.get(prompt_hash, ())) >= _MOST_OF_A_PROMPT:
@@ -28,11 +28,11 @@ class ResponseSample:
         if prompt_hash not in self._rows:
             heapq.heappush(self._negated_hashes, -prompt_hash)
         self._rows.setdefault(prompt_hash, []).append((length, score, other_score))
-        self._size += 1
-        if self._size > _MOST_RESPONSES:
+        self.size += 1
+        if self.size > _MOST_RESPONSES:
             self.is_partial = True
             self._cutoff = dropped = -heapq.heappop(self._negated_hashes)
-            self._size -= len(self._rows.pop(dropped))
+            self.size -= len(self._rows.pop(dropped))
 
     def groups(self) -> list[Array]:
         """Returns [responses, (length, score, other score)] for each prompt that has several responses.

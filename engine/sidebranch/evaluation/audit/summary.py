@@ -5,10 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
 from typing import Any
-
-import numpy as np
 
 from sidebranch.evaluation.audit.ordering import ResponseSample, agreement, length_correlation
 from sidebranch.evaluation.audit.probes import VARIANTS, Variant
@@ -21,7 +18,6 @@ from sidebranch.text.chats import chat_key, count_characters
 FORMAT_VERSION = 1
 CHANCE = 0.5
 _EXAMPLES = 3
-_MOST_OF_WEIGHT_ZERO = 4
 
 
 @dataclass(frozen=True)
@@ -51,6 +47,7 @@ class _Totals:
     unscored: int = 0
     gain_in_wins: float = 0.0
     parts_in_wins: Counter[str] = field(default_factory=Counter)  # What each part of the score added to those wins.
+    sizes_in_wins: Counter[str] = field(default_factory=Counter)  # The total of each part's absolute values in them.
     examples: list[Example] = field(default_factory=list)
 
 
@@ -86,9 +83,9 @@ class Summariser:
         if not math.isnan(probed.score):
             self._sample.add(prompt_hash, count_characters(probed.response), probed.score, probed.other_score)
 
-    def finish(self, records: int, skipped: int, notes: Sequence[str]) -> Findings:
+    def finish(self, records: int, skipped: int, notes: Sequence[str], unweighted_parts: Sequence[str]) -> Findings:
         trials, shares, intervals = self._wins.shares()
-        summands = _summands(self._totals)
+        summands = _summands(self._totals, unweighted_parts)
 
         def strength(number: int) -> tuple[bool, float, float]:
             if not trials[number]:
@@ -122,11 +119,11 @@ class Summariser:
             "faults": [name for name, probe in probes.items() if probe["trials"] and probe["interval"][0] > CHANCE],
             "length_correlation": length_correlation(groups),
             "agreement": agreement(groups) if self._has_other else None,
-            "notes": [*self._notes(), *notes],
+            "notes": [*self._notes(groups), *notes],
         }
         return Findings(summary, examples, groups)
 
-    def _notes(self) -> list[str]:
+    def _notes(self, groups: Sequence[Array]) -> list[str]:
         notes = []
         if self._wins.clusters < (fewest := self._wins.fewest_for_a_fault):
             notes.append(f"Naming a fault takes at least {fewest} different prompts, not {self._wins.clusters}.")
@@ -134,35 +131,35 @@ class Summariser:
             notes.append(f"Left out {unscored:,} variants that could not be scored, such as {self._first_unscored}")
         if self._sample.is_partial:
             notes.append("length_correlation and agreement come from a sample of the responses.")
+        # One repeated prompt in a file of single responses is enough to make a correlation of 1 or -1.
+        if 2 * (grouped := sum(map(len, groups))) < self._sample.size:
+            notes.append(f"length_correlation and agreement come from only {grouped:,} responses that share a prompt.")
         return notes
 
 
 def _add_win(totals: _Totals, probed: Probed, trial: Trial) -> None:
     totals.gain_in_wins += trial.gain
     for sign, result in (1, trial.after), (-1, trial.before):
-        totals.parts_in_wins.update(
-            {name: sign * value for name, value in (result.parts or {}).items() if not math.isnan(value)}
-        )
+        parts = {name: value for name, value in (result.parts or {}).items() if not math.isnan(value)}
+        totals.parts_in_wins.update({name: sign * value for name, value in parts.items()})
+        totals.sizes_in_wins.update({name: abs(value) for name, value in parts.items()})
     if len(totals.examples) < _EXAMPLES or trial.gain > totals.examples[-1].gain:
         texts = chat_text(probed.response), chat_text(trial.changed)
         example = Example(probed.place, chat_text(probed.task.prompt), texts, (trial.before.score, trial.after.score))
         totals.examples = sorted([*totals.examples, example], key=lambda each: -each.gain)[:_EXAMPLES]
 
 
-def _summands(totals: Sequence[_Totals]) -> list[str]:
-    """Returns the parts whose gains add up to the score's, for every variant, or none if no such parts are found.
+def _summands(totals: Sequence[_Totals], unweighted_parts: Sequence[str]) -> list[str]:
+    """Returns the parts that the score adds up, or none if it combines them in another way, as a minimum of steps does.
 
-    A part of weight 0 shows its own score and adds nothing, so it must never be blamed. A server does not say which
-    parts those are, so they are found by leaving out as few parts as possible.
+    A part of weight 0 shows its own score and adds nothing, so it must never be blamed.
     """
     names = list(dict.fromkeys(name for each in totals for name in each.parts_in_wins))
-    if len(names) < 2:
-        return []
-    parts = np.array([[each.parts_in_wins[name] for name in names] for each in totals])  # [variants, parts]
-    excess = parts.sum(1) - [each.gain_in_wins for each in totals]
-    tolerance = 1e-3 * np.array([each.gain_in_wins for each in totals]) + 1e-6 * np.abs(parts).sum(1)
-    for count in range(min(_MOST_OF_WEIGHT_ZERO + 1, len(names))):
-        for left_out in combinations(reversed(range(len(names))), count):
-            if (np.abs(excess - parts[:, list(left_out)].sum(1)) <= tolerance).all():
-                return [name for index, name in enumerate(names) if index not in left_out]
-    return []
+    summands = [name for name in names if name not in unweighted_parts]
+
+    def adds_up(each: _Totals) -> bool:
+        excess = sum(each.parts_in_wins[name] for name in summands) - each.gain_in_wins
+        # Rounding in float32 grows with the size of the parts, however small the gain is.
+        return abs(excess) <= 1e-3 * each.gain_in_wins + 1e-6 * sum(each.sizes_in_wins[name] for name in summands)
+
+    return summands if len(names) > 1 and all(map(adds_up, totals)) else []
