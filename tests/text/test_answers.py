@@ -313,3 +313,18 @@ def test_any_mixture_of_markers_and_notation_is_read_without_an_error():
         answer = find_answer(reply)
         read_gold(find_gold(reply))
         assert read_ballot(answer) in (None, *read_answer(answer)[:1])
+
+
+@pytest.mark.parametrize("ending", ["", "\n\nThat is all."])
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("\\boxed{B}\n\nA: 12 is too small", "B"),
+        ("The answer is (C).\n- A: 12", "(C)"),
+        ("The total is \\boxed{42}:\n- B: 30\n- A: 12", "42"),
+        ("The answer is 42.\n\nB: 30\nA: 12", "42"),
+        ("\\boxed{42}\nQ: Sure?\nA: 41", "41"),
+    ],
+)
+def test_an_item_labelled_a_is_no_new_answer(reply, answer, ending):
+    assert find_answer(reply + ending).text == answer

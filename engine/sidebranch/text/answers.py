@@ -42,7 +42,7 @@ _CUE = re.compile(
       | ^[^\w\n]{0,10}(?:(?:step\ )?\d{1,2}[.:)][*\ ]{1,3})?(?:final\ )?answer[*\ ]{0,4}(?=\r?\n\s{0,8}\S)
       | \bcorrect\ (?:option|choice)(?:\ is\b:?|[*_]{0,2}:)(?=[\s*(]{1,8}(?-i:[A-J])\b)
       | (?P<hashes>(?<!\#)\#{4}(?!\#))(?![*\ ]{0,4}(?:final\ )?answer)
-      | ^[-*\ ]{0,2}(?-i:A):(?=\ [^\n:]*+\s*+\Z|\ [-$\d][^\n:]*+\n\r?\n\s*+(?![*(]{0,2}(?-i:[A-Z])[:).]))
+      | ^[-*\ ]{0,2}(?-i:A):(?P<letter>)(?=\ [^\n:]*+\s*+\Z|\ [-$\d][^\n:]*+\n\r?\n\s*+(?![*(]{0,2}(?-i:[A-Z])[:).]))
       | 答案\*{0,2}[是为选:\uff1a]{1,2}
       | 故选[:\uff1a]?(?=[\s*$(\uff08]{0,4}[A-J])
     )""",
@@ -99,6 +99,8 @@ _HEADING = re.compile(
     r"[ *\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]*+"
     r"(?:\d{1,2}[.)] [ *]*+[A-Z$\\\u3040-\u9fff]|[A-Z](?:[A-Za-z]{2}|[a-z]? [A-Za-z]{3})|[\u3040-\u9fff])"
 )
+_OPTION = re.compile(r"\W*+(?:text\w*+\W++)?[A-J]\W*+")
+_LETTERED_LINE_BEFORE = re.compile(r"^[-* ]{0,2}[B-J]:[^\n]*+\s++\Z", re.MULTILINE)
 _BREAKS_OFF = re.compile(r"[* \r]*+\n[ \r]*+\n")
 _LAST_LINE = re.compile(r"[^\n]*+\s*+\Z")
 _RETRACTION = re.compile(
@@ -206,6 +208,8 @@ def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer
         if _SUPPOSED.search(before):
             return earlier
     stated = _sentence(rest)
+    if earlier and cue["letter"] is not None and _is_item_a(cue, stated, earlier.text):
+        return earlier
     if cue["denial"]:
         return Answer("", Marker.CUE, text) if earlier and stated.strip("$") == earlier.text else earlier
     if earlier and not (cue["verb"] or rest.strip("* \t\r\n")):
@@ -215,6 +219,14 @@ def _after_cue(cue: re.Match[str], limit: int, earlier: Answer | None) -> Answer
     if cue["verb"] and stated.endswith("!") and _EXCLAIMED.fullmatch(stated):
         stated = stated[:-1].rstrip("*")
     return earlier if earlier and _is_remark(stated, earlier.text) else Answer(stated, Marker.CUE, text)
+
+
+def _is_item_a(cue: re.Match[str], stated: str, earlier: str) -> bool:
+    """Whether the "A:" that `cue` has matched labels an option or an item of a list, and so does not mean "Answer:"."""
+    if _OPTION.fullmatch(stated):
+        return False
+    start = cue.start()
+    return bool(_OPTION.fullmatch(earlier) or _LETTERED_LINE_BEFORE.search(cue.string, max(start - NEARBY, 0), start))
 
 
 def _sentence(text: str) -> str:
