@@ -1,5 +1,7 @@
 """Checks the manual against the code: its links, names and defaults, and its examples, which are run."""
 
+import glob
+import gzip
 import inspect
 import io
 import json
@@ -13,6 +15,8 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import typer.main
 from typer.testing import CliRunner
@@ -372,6 +376,7 @@ class Reader:
             case ["tools/run", "sidebranch", "serve", "--model", model, "--reference", reference]:
                 self.server = self.serve(sidebranch.load(model, reference=reference))
             case ["tools/run", "sidebranch", *arguments]:
+                arguments = [name for word in arguments for name in sorted(glob.glob(word)) or [word]]
                 result = CliRunner().invoke(app, arguments, catch_exceptions=False)
                 assert result.exit_code == 0, f"{shlex.join(words)}: {result.stderr}"
                 print(result.stdout)
@@ -415,6 +420,7 @@ def tiny_models(tmp_path_factory, checkpoint, embedder):
         "cross-encoder/ms-marco-MiniLM-L6-v2": reward_model,
         "sentence-transformers/all-MiniLM-L6-v2": embedder,
         "M": reward_model,
+        "GUARD": reward_model,
         "MODEL": chat_model,
         "BIGGER_MODEL": chat_model,
     }
@@ -429,6 +435,13 @@ def stand_ins(reader, tiny_models):
             folder.symlink_to(model)
     Path("answers.csv").write_text("question,reply\nWhat is 2 + 2?,4\n")
     Path("rows.jsonl").write_text('{"id": 1, "prompt": "What is 2 + 2?", "response": "4"}\n' * 2)
+    for folder in ("rollouts", "data"):
+        Path(folder).mkdir()
+    for number in range(3):
+        row = {"id": number, "prompt": f"What is 2 + {number}?", "response": "4"}
+        Path(f"rollouts/part-{number}.jsonl").write_text(json.dumps(row))
+    pq.write_table(pa.Table.from_pylist([row]), "data/test-0.parquet")
+    Path("extra.jsonl.gz").write_bytes(gzip.compress(json.dumps(row | {"response": "5"}).encode()))
     [nested] = [block for block in blocks(section("files.md", "Records"), "json") if '"samples"' in block]
     Path("nested.jsonl").write_text(nested)
     Path("solutions.jsonl").write_text('{"prompt": "What is 2 + 2?", "responses": ["4", "The answer is 5."]}\n')
