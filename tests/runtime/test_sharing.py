@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,6 +11,7 @@ from sidebranch.api.building import build_evaluator, read_arguments
 from sidebranch.api.several import load_rewards
 from sidebranch.runtime.offloading import tensors_of
 from testing import tiny
+from testing.waiting import wait_until
 
 PROMPT, RESPONSES = "river " * 30, tiny.WORDS[:4]
 LABELS = {"num_labels": 2, "id2label": {0: "helpful", 1: "verbose"}}
@@ -138,3 +140,21 @@ def test_memory_limit_is_for_all_the_rewards_together(checkpoint):
     recipes = {"a": judge(model), "b": teacher(checkpoint(head=False, seed=1), reference=model), "c": {"kind": "math"}}
     runners = load_rewards(recipes, {"memory_limit": "8MB"})["a"].engine.runners
     assert [runner.resources.allowance.share(None, 1, 1) for runner in runners] == [6 * 10**6, 2 * 10**6]
+
+
+@pytest.mark.parametrize("backend", ["torch", "transformers"])
+def test_rewards_on_one_embedder_keep_their_own_instructions(backend, tmp_path):
+    common = {"kind": "semantic", "model": tiny.save_embedder(tmp_path), "backend": backend}
+    recipes = {"a": common | {"prompt": "stone stone "}, "b": common | {"prompt": "river "}, "c": common}
+    arguments = {"prompts": PROMPT, "responses": RESPONSES, "columns": {"explanation": ["yes"] * len(RESPONSES)}}
+    alone = {name: sidebranch.load(recipe).score(**arguments) for name, recipe in recipes.items()}
+    assert alone["a"] != pytest.approx(alone["b"], abs=1e-4)
+    rewards = load_rewards(recipes, {})
+    engine = rewards["a"].engine
+    assert len(engine.runners) == 1
+    with ThreadPoolExecutor() as threads:
+        with engine._stepping:  # No step runs until every reward has submitted, so that one batch could hold them all.
+            calls = {name: threads.submit(reward.score, **arguments) for name, reward in rewards.items()}
+            wait_until(lambda: len({each.job for each in list(engine._submissions)}) == len(rewards))
+        for name, call in calls.items():
+            assert call.result() == pytest.approx(alone[name], abs=1e-5)

@@ -60,9 +60,11 @@ class _TextScheduler(UnsharedScheduler):
             self._added.clear()
 
     def _add_branch(self, step: StepBuilder, branch: Branch) -> bool:
+        ids = branch.ends[0].request.tokens
+        assert isinstance(ids, _IdsWithText)
+        if self._added and ids.prompt != self._added[0].prompt:  # A batch has one prompt, and rewards' may differ.
+            return False
         if fits := super()._add_branch(step, branch):
-            ids = branch.ends[0].request.tokens
-            assert isinstance(ids, _IdsWithText)
             self._added.append(ids)
         return fits
 

@@ -1,5 +1,6 @@
 """Loads a reward's models onto their device, and registers them with the engine."""
 
+import copy
 import warnings
 from collections.abc import Callable, Collection, Sequence, Set
 from contextlib import nullcontext
@@ -139,7 +140,9 @@ def _share_runner(role: Role, use: Use, engine: Engine, memory: int | None) -> M
         if use.shares_runner(other):
             if memory:
                 engine.runners[handle.number].add_memory(memory)
-            return replace(handle, checkpoint=role.model.checkpoint)
+            # Each reward sets its own instruction prompt on a library's tokenizer.
+            tokenizer = copy.copy(handle.library_tokenizer)
+            return replace(handle, checkpoint=role.model.checkpoint, library_tokenizer=tokenizer)
     return None
 
 
