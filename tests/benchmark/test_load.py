@@ -40,7 +40,10 @@ def stand_in():
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         state.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield state
@@ -104,6 +107,25 @@ def test_failures_are_counted_and_never_retried(load, stand_in):
     assert figures["request_latency"]["calls"] == 7
     assert figures["responses_per_second"] == pytest.approx(7 / figures["seconds"][0])
     assert "1 of 10 requests failed: status 503: full" in result.stderr
+
+
+def test_a_key_that_a_server_quotes_is_neither_shown_nor_stored(load, stand_in):
+    stand_in.answer = lambda number: (401, {"error": {"message": "sesame has expired"}}) if number else SCORED
+    flags = "--shape", "3:1x3", "--prompts", 1, "--api-key", "sesame"
+    for status in (1, 2):
+        result = load(stand_in.url, *flags, status=status)
+        assert "*** has expired" in result.stderr
+        assert "sesame" not in f"{result.output}{result.workloads}"
+
+
+def test_a_low_limit_on_open_files_fails_no_request(stand_in):
+    everyone = threading.Barrier(40, timeout=10)
+    stand_in.answer = lambda number: (number and everyone.wait(), SCORED)[1]
+    limit = "import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (32, r.getrlimit(r.RLIMIT_NOFILE)[1]))"
+    program = f"{limit}; from sidebranch.cli.app import main; main()"
+    flags = f"--model {stand_in.url} --clients 40 --prompts 40 --shape 3:1x3 --rounds 1".split()
+    done = subprocess.run([sys.executable, "-c", program, "bench", *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_round_in_which_every_request_fails_is_reported(load, stand_in):

@@ -53,6 +53,7 @@ class Clients:
     def __init__(self, url: str, api_key: str | None, timeout: float, count: int) -> None:
         self.url = Connection(url, api_key, timeout).url.removesuffix("/classify")
         self.count = count
+        self._api_key = api_key
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
         self._pool = urllib3.PoolManager(maxsize=count, headers=headers, timeout=timeout, retries=False)
 
@@ -72,13 +73,13 @@ class Clients:
         except HTTPError as error:
             return Failure(f"no reply ({type(error).__name__})", one_line(error))
         if reply.status != 200:
-            return Failure(f"status {reply.status}", _message_of(reply))
+            return Failure(f"status {reply.status}", self._message_of(reply))
         with suppress(*_NOT_THAT_JSON):
             parsed = reply.json()
             [result] = parsed["data"]
             if math.isfinite(score := result["probs"][-1]):
                 return Answer(score, int((parsed.get("usage") or {}).get("prompt_tokens") or 0))
-        return Failure("no finite score in the reply", _message_of(reply))
+        return Failure("no finite score in the reply", self._message_of(reply))
 
     def send_all(self, bodies: Sequence[bytes], rate: float | None = None) -> Round:
         """Sends each body once, in order.
@@ -115,9 +116,10 @@ class Clients:
         seconds = max(time.perf_counter() - start.result(), len(bodies) / rate if rate else 0)
         return Round([outcomes[index] for index in range(len(bodies))], seconds)
 
-
-def _message_of(reply: urllib3.BaseHTTPResponse) -> str:
-    message = reply.data.decode(errors="replace")
-    with suppress(*_NOT_THAT_JSON):
-        message = str(reply.json()["error"]["message"])
-    return " ".join(message[:_MESSAGE_LENGTH].split())
+    def _message_of(self, reply: urllib3.BaseHTTPResponse) -> str:
+        message = reply.data.decode(errors="replace")
+        with suppress(*_NOT_THAT_JSON):
+            message = str(reply.json()["error"]["message"])
+        if self._api_key:  # A server or proxy may quote the key, and the message goes into CI's logs and the JSON.
+            message = message.replace(self._api_key, "***")
+        return " ".join(message[:_MESSAGE_LENGTH].split())

@@ -16,6 +16,7 @@ from sidebranch.benchmark.records import UserRecords
 from sidebranch.benchmark.workloads import PATTERNS, Pattern, read_shape
 from sidebranch.cli.destinations import check_destinations
 from sidebranch.cli.flags import needing
+from sidebranch.cli.open_files import allow_more_connections
 from sidebranch.cli.terminal import print_table
 from sidebranch.cli.writing import write_whole
 from sidebranch.config.options import ClientOptions
@@ -82,6 +83,7 @@ def run_load_test(options: dict[str, Any], plan: Plan, clients: int, rate: float
         patterns = {"grpo": PATTERNS["grpo"]}
     test = LoadTest(patterns, records, plan.prompts, plan.rounds, rate, bool(options["templated"]))
     timeout = options["timeout"] or ClientOptions().timeout
+    allow_more_connections()
     with closing(Clients(options["model"], read_api_key(options["api_key"]), timeout, clients)) as connected:
         return _report(test.measure(connected, say=partial(print, file=sys.stderr)), plan)
 

@@ -3,13 +3,12 @@
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from ipaddress import ip_address
 from typing import Any
 
@@ -17,6 +16,7 @@ import uvicorn
 
 from sidebranch.api.several import load_rewards
 from sidebranch.cli.flags import needing
+from sidebranch.cli.open_files import allow_more_connections
 from sidebranch.cluster.joining import join_for_rewards
 from sidebranch.errors import InputError
 from sidebranch.progress import escaped
@@ -31,7 +31,6 @@ _KEEP_ALIVE_SECONDS = 300  # longer than clients' keep-alive, or they would send
 _DRAIN_SECONDS = 600  # A client that never reads its reply must not hold the server for ever.
 _LINGER_SECONDS = 5
 _BACKLOG = 4096
-_OPEN_FILES = 1 << 16
 # Python's thread switch interval. The engine releases the GIL at every kernel launch, and if another thread is busy
 # processing text, the engine waits this long to get the GIL back.
 _SWITCH_SECONDS = 0.0001
@@ -58,7 +57,7 @@ def run_server(
     handler = logging.StreamHandler()
     handler.setFormatter(_EscapingFormatter("sidebranch: %(message)s"))
     logging.basicConfig(handlers=[handler])
-    _allow_more_connections()
+    allow_more_connections()
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(*address, may_be_public=no_api_key or limits.api_key is not None))
         engines: Mapping[str, Engines]
@@ -92,15 +91,6 @@ def make_server(engines: Mapping[str, Engines], limits: Limits) -> uvicorn.Serve
     quiet: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
     timeouts: dict[str, Any] = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": _DRAIN_SECONDS}
     return uvicorn.Server(uvicorn.Config(make_app(engines, limits), backlog=_BACKLOG, **timeouts, **quiet))
-
-
-def _allow_more_connections() -> None:
-    """Raises the limit on open files. Each pending request holds a socket, so a trainer soon needs over 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):  # The system may allow less than its hard limit says.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _bind(host: str, port: int, may_be_public: bool) -> socket.socket:
