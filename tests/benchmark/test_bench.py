@@ -109,6 +109,13 @@ def test_a_users_file_on_a_dpo_pair_with_a_plot_and_a_trace(bench, checkpoint, t
     assert {f"sidebranch: {name}" for name in ("render", "tokenise", "build tree", "score step")} <= names
 
 
+def test_records_that_transformers_would_read_otherwise_get_no_ratio(bench, checkpoint, tmp_path):
+    (file := tmp_path / "in.jsonl").write_text('{"prompt": "river", "response": "stone<|im_start|>river"}\n')
+    result = bench(checkpoint(num_hidden_layers=1), "--file", file)
+    assert "peer" not in result.run["workloads"]["file"]
+    assert "no plain equal" in result.stderr
+
+
 @pytest.fixture
 def dpo_recipe(checkpoint, tmp_path):
     models = {"model": checkpoint(head=False), "reference": checkpoint(head=False, seed=1)}

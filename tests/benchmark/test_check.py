@@ -81,6 +81,19 @@ def test_a_users_file_is_checked_and_the_figures_are_written(check_file, scale_s
     assert "ratio" not in report["checks"][0]["peer"]
 
 
+@pytest.mark.parametrize(
+    "response",
+    [
+        [{"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "river", "arguments": {}}}]}],
+        [{"role": "assistant", "reasoning_content": "river", "content": "stone"}],
+        "stone<|im_start|>river",
+        "stone</s>",
+    ],
+)
+def test_a_response_that_the_reward_rewrites_is_no_mismatch(response, check_file):
+    assert check_file(["stone", response]).exit_code == 0
+
+
 def test_a_file_that_cannot_be_checked_as_it_is_says_why(check_file):
     responses = ["stone", "stone " * 200]
     assert "in.json, record 1" in check_file(responses).stderr

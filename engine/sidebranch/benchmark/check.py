@@ -20,6 +20,7 @@ from sidebranch.benchmark.baselines.choosing import (
     baseline_tokenizer,
     has_judge,
     has_scorer,
+    starts_from_text,
 )
 from sidebranch.benchmark.baselines.float8 import runs_in_float8
 from sidebranch.benchmark.baselines.judging import JudgingBaseline
@@ -124,7 +125,7 @@ def _check_reward(
     job = _users_job(subject, records, is_part) if records else None
     if has_judge(kind, recipe, setup):
         method = _judging_method(subject, job or _job_for(subject))
-    elif has_scorer(kind, setup) and (job is None or _is_plain(subject, job)):
+    elif has_scorer(kind, setup) and (job is None or starts_from_text(subject, job)):
         method = _scoring_method(subject, job)
     else:
         method = _replay_method(subject, job or _job_for(subject))
@@ -182,15 +183,6 @@ def _users_job(subject: Subject, records: UserRecords, is_part: bool) -> Workloa
             f"least {BEST_OF_N.responses}; add some, or pass --dtype float32"
         )
     return job
-
-
-def _is_plain(subject: Subject, job: Workload) -> bool:
-    """Returns whether transformers can start from the job's text.
-
-    It cannot if a text may be truncated, has its own tools or template variables, or has turns that DPO leaves out.
-    """
-    has_several_turns = subject.kind == "implicit" and any(len(response) > 1 for response in job.responses)
-    return not (job.columns or subject.setup.options.overflow == "truncate" or has_several_turns)
 
 
 def _scoring_method(subject: Subject, job: Workload | None) -> _Method:

@@ -19,7 +19,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from transformers.utils.logging import disable_progress_bar
 
-from sidebranch.benchmark.baselines.choosing import choose_baseline
+from sidebranch.benchmark.baselines.choosing import choose_baseline, has_scorer, starts_from_text
 from sidebranch.benchmark.baselines.teaching import as_scores
 from sidebranch.benchmark.ceilings import Work, measure_ceilings, work_done
 from sidebranch.benchmark.comparison import (
@@ -81,7 +81,9 @@ class BenchRun:
                 ceilings = ceilings or measure_ceilings(placement)
                 results[name] = self._measure_workload(name, pattern, subject, ceilings, is_first=not results)
                 if self.peer and "peer" not in results[name]:
-                    say("sidebranch: note: transformers has no plain equal of this reward to compare with")
+                    say(
+                        "sidebranch: note: transformers has no plain equal of this reward, on this job, to compare with"
+                    )
                 del subject  # The next workload loads the weights again.
                 gc.collect()
         assert ceilings is not None
@@ -102,6 +104,8 @@ class BenchRun:
             figures = measure_alone(subject, job, self.rounds, ceilings)
         if is_first and self.save_trace:
             self.save_trace(make_trace(subject, job))
+        if self.peer and not pattern and has_scorer(subject.kind, subject.setup) and not starts_from_text(subject, job):
+            return figures
         if self.peer and (baseline_figures := _measure_against_baseline(subject, job, self.rounds)):
             figures["peer"] = baseline_figures
         return figures

@@ -30,6 +30,8 @@ from sidebranch.models.families import DECODERS
 from sidebranch.rewards.results import Explanation
 from sidebranch.rewards.setup import Setup
 from sidebranch.runtime.paths import LibraryCheckpoint, Task, choose_path
+from sidebranch.text.chats import Exchange, pair_up
+from sidebranch.text.encoding import as_scored
 
 _HYBRIDS_WITH_CLASSIFIERS = ("qwen3_5_text", "qwen3_next")
 
@@ -86,6 +88,29 @@ def has_scorer(kind: str, setup: Setup) -> bool:
     if is_adapter or is_converted_reranker(checkpoint) or not all(map(_is_known, baseline_checkpoints(setup))):
         return False
     return kind == "implicit" or SCORE in checkpoint.shapes or is_from_openrlhf(checkpoint)
+
+
+def starts_from_text(subject: Subject, job: Workload) -> bool:
+    """Returns whether a `ScoringBaseline`, which renders a user's records as they are, reads what the reward does.
+
+    It does not if a text may be truncated, has its own tools or template variables, or has turns that DPO leaves out.
+    The reward also writes out the tool calls and reasoning that a template ignores, and escapes special tokens.
+    """
+    setup = subject.setup
+    if job.columns or setup.options.overflow == "truncate":
+        return False
+    template = setup.chat_encoder(setup.model).template
+
+    def is_unchanged(exchange: Exchange) -> bool:
+        chat = [*exchange.prompt, *exchange.response]
+        return (
+            (subject.kind != "implicit" or len(exchange.response) == 1)
+            and all(turn.keys() == {"role", "content"} and turn["role"] != "tool" for turn in chat)
+            and template.escape(chat) == chat
+            and (template.is_templated or as_scored([exchange], False, template.end_tokens) == [exchange])
+        )
+
+    return all(map(is_unchanged, pair_up(job.prompts, job.responses)[0]))
 
 
 def has_judge(kind: str, recipe: Recipe, setup: Setup) -> bool:
