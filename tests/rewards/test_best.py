@@ -15,10 +15,11 @@ from sidebranch import InputError
 from sidebranch.cli.app import app
 from sidebranch.errors import RowError
 from sidebranch.planning.budget import Budget
-from sidebranch.rewards.best import DROPPED, Candidate, search
+from sidebranch.rewards.best import Candidate, search
 from sidebranch.rewards.call import OnError, make_call, with_top
 from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.judging.model import JudgeAnswer, JudgeModel
+from sidebranch.rewards.results import TRUNCATED
 from sidebranch.runtime import memory
 from testing import tiny
 from testing.process_models import save_process_model
@@ -105,15 +106,13 @@ def test_a_search_finishes_every_winner_whatever_ties_or_fails(rows, k, budget):
         return Interval(low, low + 3 * (len(values[index]) - pieces.stop))
 
     candidates = [Candidate(Interval(0, 3 * len(own)), 5, [tokens for _, tokens in own]) for own, *_ in rows]
-    outcomes = search(candidates, contests, k, lambda asked: [advance(*each) for each in asked.items()], lambda: budget)
+    errors = search(candidates, contests, k, lambda asked: [advance(*each) for each in asked.items()], lambda: budget)
     for contest in contests:
         usable = [index for index in contest if fails_at[index] is None]
         for index in sorted(usable, key=lambda index: -sum(values[index]))[:k]:
-            assert outcomes[index] is None
-    for index, outcome in enumerate(outcomes):
-        has_failed = fails_at[index] is not None and fails_at[index] < done[index]
-        assert (outcome is None) == (done[index] == len(values[index]) and not has_failed)
-        assert (outcome not in (None, DROPPED)) == has_failed
+            assert done[index] == len(values[index])
+    for index, error in enumerate(errors):
+        assert (error is not None) == (fails_at[index] is not None and fails_at[index] < done[index])
 
 
 @pytest.mark.parametrize("aggregate", ["min", "product", "mean", "last"])
@@ -341,3 +340,68 @@ def test_rerank_top_resumes(name, rerank, tmp_path):
 )
 def test_rerank_top_is_refused_where_it_has_no_meaning(records, flags, message, rerank):
     assert message in rerank(records, "--top", "1", *flags)[0].stderr
+
+
+def scores_of(reward, prompts, responses, k=None, columns=None):
+    """Scores as a file's rows are scored, where a response that fails does not stop the others."""
+    call = make_call(reward.columns, prompts, responses, columns, traits=reward.traits, on_error=OnError.REPORT)
+    return reward.evaluate_and_warn(with_top(call, k) if k else call)
+
+
+@pytest.fixture
+def counted_rule(tmp_path):
+    """A function that scores a response by the number that it starts with, and logs each of its calls in a file."""
+    (tmp_path / "rule.py").write_text(
+        "def first(completions, **_):\n"
+        "    open(__file__ + '.log', 'a').write('.')\n"
+        "    return [None if each.startswith('none') else float(each.split()[0]) for each in completions]\n"
+    )
+    return {"kind": "function", "function": f"{tmp_path}/rule.py:first"}
+
+
+def test_a_sum_with_no_responses(process):
+    assert sidebranch.load({"kind": "sum", "part": {"steps": process}}).best(PROMPT, []) == []
+
+
+def test_a_sums_leader_that_fails_brings_back_the_next_and_repeats_no_work(counted_rule, process, exact, tmp_path):
+    reward = sidebranch.load({"kind": "sum", "part": {"rule": counted_rule, "steps": process}}, **exact)
+    responses = ["0 a", "90 " + "a " * 2000, "5 the", "-9 a", "20 the river"]
+    found = scores_of(reward, PROMPT, responses, k=1)
+    assert (tmp_path / "rule.py.log").read_text() == "."
+    assert list(found.failed) == [1]
+    assert np.flatnonzero(~np.isnan(found.scores)).tolist() == [4]
+    assert found.scores[4] == scores_of(reward, PROMPT, responses).scores[4]
+
+
+@pytest.mark.parametrize("gate", [{}, {"only_if": "rule", "above": -7}])
+def test_a_sum_whose_function_returns_none(gate, counted_rule, process, exact):
+    reward = sidebranch.load({"kind": "sum", "part": {"rule": counted_rule, "steps": process | gate}}, **exact)
+    responses = ["-9 a", "none a", "-5 the", "-20 a"]
+    whole, top = (scores_of(reward, PROMPT, responses, k) for k in (None, 1))
+    assert np.flatnonzero(~np.isnan(top.scores)).tolist() == [np.nanargmax(whole.scores)]
+    assert list(top.failed) == list(whole.failed)
+
+
+@pytest.mark.parametrize(("prompts", "teams"), [("aaabbb", "xxxxxx"), ("aaaaaa", "xxxxyy")])
+def test_no_knockout_where_the_rivals_are_not_the_responses_that_compete(prompts, teams, comparison, judge):
+    reward = sidebranch.load(judge | {"kind": "compare", "group_column": "team"})
+    responses = [f"#{number}#" for number in (1, 9, 0, 8, 4, 7, 3, 5)]
+    rows = [*prompts, "c", "c"], responses
+    whole, top = (scores_of(reward, *rows, k, {"team": [*teams, "z", "z"]}).scores for k in (None, 1))
+    winners = [np.where(np.array(rows[0]) == prompt, whole, -1).argmax() for prompt in sorted(set(rows[0]))]
+    assert np.flatnonzero(~np.isnan(top)).tolist() == winners
+    assert top[winners].tolist() == whole[winners].tolist()
+
+
+@pytest.mark.parametrize("kind", ["process", "judge", "sum"])
+def test_a_dropped_response_is_still_reported_as_cut(kind, process, judge, counted_rule):
+    recipe = {
+        "process": process,
+        "judge": judge | {"criteria": {"a": {"text": "It is blue.", "points": 900}, "b": "It is red."}},
+        "sum": {"kind": "sum", "part": {"first": process | {"weight": 900}, "second": process}},
+    }[kind]
+    reward = sidebranch.load(recipe, overflow="truncate")
+    responses = [f"{text}\n" * 400 for text in chains(0, 6, steps=2)]
+    with pytest.warns(UserWarning, match="max_length"):
+        whole, top = (scores_of(reward, PROMPT, responses, k).counted(TRUNCATED) for k in (None, 1))
+    assert len(top) == len(whole) == 6

@@ -16,10 +16,10 @@ from sidebranch.errors import Fault, RowError
 from sidebranch.planning.budget import Budget
 from sidebranch.planning.request import Floats
 from sidebranch.rewards.floor import Interval
-from sidebranch.rewards.results import Result
+from sidebranch.rewards.results import Notice, Result
 from sidebranch.rows import Rows
 
-DROPPED = RowError("it is not among the best", Fault.GATE)
+_DROPPED = RowError("it is not among the best", Fault.GATE)
 
 # A round holds at least this share of a step, since smaller steps run the model less efficiently.
 _LEAST_ROUND = 1 / 4
@@ -55,8 +55,13 @@ def may_win(low: Floats, high: Floats, k: int) -> NDArray[np.bool_]:
 def leaders(high: Floats, is_alive: NDArray[np.bool_], k: int) -> NDArray[np.bool_]:
     """Returns the quarter of one contest's live responses with the highest bounds, at least k, and all that tie."""
     count = max(k, int(is_alive.sum()) // 4)
-    found: NDArray[np.bool_] = is_alive & (high >= np.sort(high[is_alive])[-count:][0])
+    found: NDArray[np.bool_] = is_alive & (high >= np.sort(high[is_alive])[-count:].min(initial=np.inf))
     return found
+
+
+def dropped(notices: tuple[Notice, ...]) -> Result:
+    """Returns the result of a response that is not among the best. A notice, as of a cut, may say why it lost."""
+    return Result(notices=notices, error=_DROPPED)
 
 
 def only_winners(results: Sequence[Result], contests: Sequence[Sequence[int]], k: int) -> list[Result]:
@@ -64,7 +69,7 @@ def only_winners(results: Sequence[Result], contests: Sequence[Sequence[int]], k
     kept = list(results)
     for contest in contests:
         for place in ranking([results[index].score for index in contest])[k:]:
-            kept[contest[place]] = Result(notices=results[contest[place]].notices, error=DROPPED)
+            kept[contest[place]] = dropped(results[contest[place]].notices)
     return kept
 
 
@@ -75,16 +80,15 @@ def search(
     compute: Compute,
     budget: Callable[[], Budget],
 ) -> list[RowError | None]:
-    """Calls `compute` until each contest's winners are known. Returns None for each response that it finished.
+    """Calls `compute` until each contest's winners are known. Returns each response's error, if it has one.
 
-    Any other response has its error, or `DROPPED`. `budget` returns the model's current step and cache sizes.
+    `budget` returns the model's current step and cache sizes.
     """
-    outcomes = [row if isinstance(row, RowError) else DROPPED for row in candidates]
     usable = [{at: row for at in contest if isinstance(row := candidates[at], Candidate)} for contest in contests]
-    found: dict[int, RowError | None] = {}
+    errors = {index: row for index, row in enumerate(candidates) if isinstance(row, RowError)}
     for wave in _in_waves([contest for contest in usable if contest], budget):
-        found |= _Search(wave, k, budget()).run(compute)
-    return [found.get(index, outcome) for index, outcome in enumerate(outcomes)]
+        errors |= _Search(wave, k, budget()).run(compute)
+    return [errors.get(index) for index in range(len(candidates))]
 
 
 def _in_waves(
@@ -127,9 +131,9 @@ class _Search:
         self._last_round = np.zeros_like(self._pieces)
         self._work = 0.0  # all the work so far, in least rounds
 
-    def run(self, compute: Compute) -> dict[int, RowError | None]:
-        """Returns the outcome of each response that was finished or that failed, by its index in the call."""
-        outcomes: dict[int, RowError | None] = {}
+    def run(self, compute: Compute) -> dict[int, RowError]:
+        """Returns the error of each response that failed, by its index in the call."""
+        errors: dict[int, RowError] = {}
         while len(waiting := self._waiting()):
             stops = self._plan_round(waiting)
             found = compute({self._indices[at]: range(self._done[at], stop) for at, stop in stops.items()})
@@ -140,13 +144,11 @@ class _Search:
                     # The responses that this one's lower bound had ruled out come back in the next round.
                     self._low[at] = self._high[at] = -np.inf
                     self._done[at] = self._pieces[at]
-                    outcomes[self._indices[at]] = bounds
-                    continue
-                self._low[at], self._high[at] = bounds
-                self._done[at] = stop
-                if stop == self._pieces[at]:
-                    outcomes[self._indices[at]] = None
-        return outcomes
+                    errors[self._indices[at]] = bounds
+                else:
+                    self._low[at], self._high[at] = bounds
+                    self._done[at] = stop
+        return errors
 
     def _waiting(self) -> NDArray[np.intp]:
         """Returns the unfinished responses that may win. Those that lead their contests come first."""

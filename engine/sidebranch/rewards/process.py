@@ -11,7 +11,7 @@ from sidebranch.config.values import Text
 from sidebranch.errors import InputError, RowError, check_choice, located
 from sidebranch.planning.request import Floats, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
-from sidebranch.rewards.best import Candidate, search
+from sidebranch.rewards.best import Candidate, dropped, search
 from sidebranch.rewards.call import Call, step_name
 from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.results import Details, Result, sigmoid, text_notices
@@ -62,8 +62,10 @@ class ProcessReward(Evaluator):
         encoded = chunk.screen(self._encoder.encode_rows(chunk.exchanges, fails_fast=chunk.fails_fast))
 
         def result(steps: EncodedSteps, logits: Floats) -> Result:
-            values = sigmoid(logits)
             notices = text_notices(steps.chain.notices, steps.is_cut, self._encoder.max_length)
+            if len(logits) < len(steps.chain.positions):
+                return dropped(notices)
+            values = sigmoid(logits)
             details = _describe(steps, values) if chunk.explain else None
             return Result(float(self._aggregate(values)), details=details, notices=notices)
 
@@ -73,7 +75,7 @@ class ProcessReward(Evaluator):
         return each(result, encoded, each(lambda found: found[0][:, 0], job.run(requests)))
 
     def _logits_of_the_best(self, chunk: Call, k: int, encoded: Rows[EncodedSteps], job: Job) -> Rows[Floats]:
-        """Reads the chains a few steps at a time, and drops each one that can no longer be among the k best."""
+        """Reads the chains a few steps at a time, and leaves each one unfinished once it cannot be among the k best."""
         chains = {index: steps for index, steps in enumerate(encoded) if not isinstance(steps, RowError)}
         logits = {index: np.empty(0, np.float32) for index in chains}
 
@@ -87,10 +89,10 @@ class ProcessReward(Evaluator):
         def compute(pieces: dict[int, range]) -> Rows[Interval]:
             return each(bounds, pieces, job.run([[self._request(chains[at], own)] for at, own in pieces.items()]))
 
-        outcomes = search(each(self._candidate, encoded), chunk.contests(), k, compute, self._runner.current_budget)
+        errors = search(each(self._candidate, encoded), chunk.contests(), k, compute, self._runner.current_budget)
         unread = (len(steps.chain.ids) - _end_of(steps, len(logits[index])) for index, steps in chains.items())
         job.count(Stats(input_tokens=sum(unread)))
-        return [outcome or logits[index] for index, outcome in enumerate(outcomes)]
+        return [error or logits[index] for index, error in enumerate(errors)]
 
     def _candidate(self, steps: EncodedSteps) -> Candidate:
         ends = [_end_of(steps, count + 1) for count in range(len(steps.chain.positions))]

@@ -19,7 +19,7 @@ from sidebranch.config.options import Scope, options_in
 from sidebranch.config.recipe import Recipe
 from sidebranch.errors import Fault, NotFiniteError, ResponseError, RowError
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.best import DROPPED, leaders, may_win
+from sidebranch.rewards.best import dropped, leaders, may_win
 from sidebranch.rewards.call import Call, OnError
 from sidebranch.rewards.results import COUNT, UNSCORED, WARNED, Details, Notice, Result, Results
 from sidebranch.rewards.setup import Setup
@@ -113,9 +113,10 @@ class SumReward(Evaluator):
         results = dict[str, list[Result]]()
         values = dict[str, np.ndarray]()
         gates = Gates(len(chunk), self._terms)
+        has_failed = np.zeros(len(chunk), np.bool_)
 
         def add(names: Sequence[str], is_wanted: NDArray[np.bool_]) -> None:
-            """Scores some rewards on the wanted responses, and fills in their results and weighted values."""
+            """Scores some rewards on the wanted responses, and fills in `results`, `values` and `has_failed`."""
             opened = {name: gates.open_for(name, results, self._is_penalty(name, chunk)) for name in names}
             calls = {name: self._call_for(name, chunk, opened[name] & is_wanted) for name in names}
             for name, found in self._evaluate_parts(calls, job).items():
@@ -127,31 +128,32 @@ class SumReward(Evaluator):
                 earlier = zip(is_wanted.tolist(), own, results.get(name, own), strict=True)
                 results[name] = [new if wanted else old for wanted, new, old in earlier]
                 values[name] = np.where(is_wanted, weighted, values.get(name, weighted))
+                if name not in self._logged_only:
+                    has_failed[[index for index, result in enumerate(own) if result.has_failed]] = True
 
         deferred = self._deferred_parts(chunk)
-        is_alive = np.ones(len(chunk), np.bool_)
         for stage in self._stages:
-            add([name for name in stage if name not in deferred], is_alive)
-        if deferred:
-            is_alive = self._search(chunk, deferred, values, add)
-            # The bounds of a response that has failed may have ruled out the true winners.
-            deciding = (result for name in results if name not in self._logged_only for result in results[name])
-            if not is_alive.all() and any(result.has_failed for result in deciding):
-                return self.evaluate_chunk(replace(chunk, top=None), job)
+            add([name for name in stage if name not in deferred], np.ones(len(chunk), np.bool_))
+        losers = self._search(chunk, deferred, values, has_failed, add) if deferred else []
         table = np.stack([values[name] for name in self._parts], axis=1)  # [responses, rewards in the sum]
         scores = self._add_up(table).tolist()
         by_row = zip(*(results[name] for name in self._parts), strict=True)
         rows = zip(chunk.ids, scores, table.tolist(), by_row, strict=True)
         found = [self._result(chunk, row, score, parts, own) for row, score, parts, own in rows]
-        return [row if alive else DROPPED for row, alive in zip(found, is_alive.tolist(), strict=True)]
+        for index in losers:
+            if isinstance(result := found[index], Result):
+                found[index] = dropped(result.notices)
+        return found
 
     def _deferred_parts(self, call: Call) -> list[str]:
         """Under `top`, returns the rewards that run only on responses that may still win, in the order to run them.
 
         Those are the ones with a model that can add only so much, and that need not see a whole group.
         """
+        if not (call.top and len(call)) or call.on_error.is_training:
+            return []
         deferred: list[str] = []
-        for stage in reversed(self._stages if call.top else []):
+        for stage in reversed(self._stages):
             needed = {term.only_if for name, term in self._terms.items() if name not in deferred}
             reach = {name: self._terms[name].reach(self._parts[name].limits) for name in stage}
             for name in sorted(stage, key=lambda name: reach[name].high - reach[name].low):
@@ -166,31 +168,38 @@ class SumReward(Evaluator):
         call: Call,
         deferred: Sequence[str],
         values: Mapping[str, np.ndarray],
+        has_failed: NDArray[np.bool_],
         add: Callable[[Sequence[str], NDArray[np.bool_]], None],
-    ) -> NDArray[np.bool_]:
-        """Runs each deferred reward on the responses that may still win, and returns which those are at the end.
+    ) -> list[int]:
+        """Runs each deferred reward on the responses that may still win, and returns the indices of the others.
 
-        The leaders go first, since their scores may rule out the rest.
+        The leaders go first, since their scores may rule out the rest. If one fails, those that it ruled out come back.
         """
         assert call.top is not None
         ends = np.empty((2, len(call), len(self._parts)), np.float32)  # the least and the most that each reward adds
         for column, name in enumerate(self._parts):
             ends[:, :, column] = self._reach(name, call) if name in deferred else values[name]
         contests = call.contests()
-        is_alive = np.ones(len(call), np.bool_)
-        for name in deferred:
-            is_scored = np.zeros(len(call), np.bool_)
-            for is_first in (True, False):
-                low, high = (np.nan_to_num(self._add_up(table), nan=-np.inf) for table in ends)
-                is_wanted = np.zeros(len(call), np.bool_)
+        is_scored = {name: np.zeros(len(call), np.bool_) for name in deferred}
+        is_alive = np.empty(len(call), np.bool_)
+        while True:
+            low, high = map(self._add_up, ends)
+            low[has_failed | ~np.isfinite(low)] = high[has_failed | np.isnan(high)] = -np.inf
+            # Each late failure makes room for one more response, so that a long run of them takes few rounds.
+            has_failed_late = has_failed & is_scored[deferred[0]]
+            for rows in contests:
+                places = call.top + int(has_failed_late[rows].sum())
+                is_alive[rows] = may_win(low[rows], high[rows], places) & ~has_failed[rows]
+            if not (unfinished := [name for name in deferred if (is_alive & ~is_scored[name]).any()]):
+                return [index for index, alive in enumerate(is_alive) if not alive]
+            name = unfinished[0]
+            is_wanted = is_alive & ~is_scored[name]
+            if not is_scored[name].any():
                 for rows in contests:
-                    is_alive[rows] &= may_win(low[rows], high[rows], call.top)
-                    is_wanted[rows] = leaders(high[rows], is_alive[rows], call.top) if is_first else is_alive[rows]
-                if (is_wanted := is_wanted & ~is_scored).any():
-                    add([name], is_wanted)
-                    ends[:, is_wanted, list(self._parts).index(name)] = values[name][is_wanted]
-                    is_scored |= is_wanted
-        return is_alive
+                    is_wanted[rows] = leaders(high[rows], is_alive[rows], call.top)
+            add([name], is_wanted)
+            ends[:, is_wanted, list(self._parts).index(name)] = values[name][is_wanted]
+            is_scored[name] |= is_wanted
 
     def _reach(self, name: str, call: Call) -> np.ndarray:
         """Returns the least and the most that a reward may add to each response's score: [2, responses]."""

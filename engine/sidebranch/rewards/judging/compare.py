@@ -4,6 +4,7 @@ A response's "rivals" are the other responses in its group, which by default are
 """
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import partial
 from itertools import chain, permutations
 from statistics import fmean
@@ -13,7 +14,7 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.config.values import Text
 from sidebranch.errors import Fault, InputError, RowError, check_choice, located
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.best import DROPPED
+from sidebranch.rewards.best import dropped
 from sidebranch.rewards.call import Call, may_gain_turns
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.floor import Interval
@@ -111,6 +112,17 @@ class CompareReward(Evaluator):
     def sample_cells(self, text: str) -> dict[str, Any]:
         return {name: self._query_encoder.question.sample_cell(name, text) for name in self.columns}
 
+    def split(self, call: Call) -> list[Call]:
+        """Leaves `top` only on the groups that a knockout can decide, which are those that are exactly one contest."""
+        if call.top != 1 or self._column:
+            return super().split(call)
+        contests = set(map(tuple, call.contests()))
+        knockouts, others = list[int](), list[int]()
+        for group in call.groups(self._group_by):
+            (knockouts if tuple(group) in contests else others).extend(group)
+        pieces = call.select(sorted(knockouts)), replace(call.select(sorted(others)), top=None)
+        return list(chain.from_iterable(map(super().split, filter(len, pieces))))
+
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         criteria = [chunk.errors.get(row, [self._instruction]) for row in chunk.ids]
         return (self._against_references if self._column else self._against_rivals)(chunk, criteria, job)
@@ -205,7 +217,7 @@ class CompareReward(Evaluator):
 
         def result(index: int, row: JudgedResponse) -> Result | RowError:
             if index not in winners:
-                return Result(notices=self._judge.notices(row, ()), error=DROPPED)
+                return dropped(self._judge.notices(row, ()))
             return self._result(chunk, row, won[index]) if index in won else _NO_SCORED_RIVAL
 
         return each(result, range(len(rows)), rows)

@@ -9,7 +9,7 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError, RowError, located
 from sidebranch.planning.request import common_prefix
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.best import Candidate, search
+from sidebranch.rewards.best import Candidate, dropped, search
 from sidebranch.rewards.call import Call, may_gain_turns
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.decisions import DecisionCall, Decisions
@@ -106,6 +106,8 @@ class JudgeReward(Evaluator):
             return encoder.encode([Query(row, [row.response], text) for text in own])
 
         def result(row: JudgedResponse, rubric: Rubric, judge_answers: list[JudgeAnswer]) -> Result:
+            if len(judge_answers) < len(rubric):
+                return dropped(self._judge.notices(row, judge_answers))
             terms = criteria.terms(rubric, [judge_answer.value for judge_answer in judge_answers])
             parts = dict(zip(self.traits.parts, terms.tolist(), strict=False))
             details = self._describe(rubric, judge_answers, terms) if chunk.explain else None
@@ -128,7 +130,7 @@ class JudgeReward(Evaluator):
     def _answers_for_the_best(
         self, chunk: Call, k: int, rubrics: Rows[Rubric], queries: Rows[list[EncodedQuery]], job: Job
     ) -> Rows[list[JudgeAnswer]]:
-        """Asks a few criteria at a time, and drops each response whose remaining points cannot make it a winner."""
+        """Asks a few criteria at a time, and stops for a response whose remaining points cannot make it a winner."""
         started = each(_Questioning, rubrics, queries)
         rows = {index: row for index, row in enumerate(started) if not isinstance(row, RowError)}
 
@@ -148,12 +150,12 @@ class JudgeReward(Evaluator):
             questions = [[row.queries[at] for at in own] for row, own in zip(chosen, asked, strict=True)]
             return each(record, chosen, asked, self._judge.ask_rows(questions, job, [row.shared for row in chosen]))
 
-        outcomes = search(each(candidate, started), chunk.contests(), k, compute, self._judge.runner.current_budget)
+        errors = search(each(candidate, started), chunk.contests(), k, compute, self._judge.runner.current_budget)
         unasked = (row.queries[at] for row in rows.values() for at in row.order[len(row.answers) :])
         job.count(Stats(input_tokens=sum(len(query.ids) for query in unasked)))
         return [
-            outcome or [rows[index].answers[at] for at in range(len(rows[index].order))]
-            for index, outcome in enumerate(outcomes)
+            error or [rows[index].answers[at] for at in sorted(rows[index].answers)]
+            for index, error in enumerate(errors)
         ]
 
     def _texts(self, rubric: Rubric) -> list[str]:
