@@ -22,6 +22,7 @@ import typer.main
 from typer.testing import CliRunner
 
 import sidebranch
+from sidebranch.api.several import load_rewards
 from sidebranch.cli.app import app
 from testing import tiny
 
@@ -375,6 +376,11 @@ class Reader:
                 self.server = self.serve(sidebranch.load(model))
             case ["tools/run", "sidebranch", "serve", "--model", model, "--reference", reference]:
                 self.server = self.serve(sidebranch.load(model, reference=reference))
+            case ["tools/run", "sidebranch", "serve", *arguments]:  # The real command would never return.
+                assert set(arguments[::2]) == {"--model"}
+                models = dict(argument.split("=") for argument in arguments[1::2])
+                listed = self.serve(load_rewards(models, {})).json("/v1/models")["data"]
+                assert [each["id"] for each in listed] == list(models)
             case ["tools/run", "sidebranch", *arguments]:
                 arguments = [name for word in arguments for name in sorted(glob.glob(word)) or [word]]
                 result = CliRunner().invoke(app, arguments, catch_exceptions=False)
