@@ -82,16 +82,16 @@ KINDS = {
     "a chat of 300,000 turns": (400, lambda: scoring(chat(300_001, 8))),
     "a 16 MB chat with the most turns": (200, lambda: scoring(chat(MAX_TURNS - 1, ROOM // MAX_TURNS - 40))),
     "34 chats with the most turns": (200, lambda: scoring([chat(MAX_TURNS - 1, 8, n) for n in range(34)], ["b"] * 34)),
-    "200,000 tool calls": (400, lambda: scoring(responses=calling([tool(n, arguments={}) for n in range(MARKS // 5)]))),
-    "350,000 tools": (200, lambda: scoring(tools=[tool(number) for number in range(MARKS // 3)])),
+    "200,000 tool calls": (200, lambda: scoring(responses=calling([tool(n, arguments={}) for n in range(MARKS // 5)]))),
+    "350,000 tools": (400, lambda: scoring(tools=[tool(number) for number in range(MARKS // 3)])),
     "a million numbers as JSON text": (200, lambda: scoring(chat_template_kwargs=f'{{"a":[{"1," * MARKS}1]}}')),
     "500,000 empty lists": (200, lambda: scoring(chat_template_kwargs={"a": [[]] * (MARKS // 2)})),
     "a million variables": (400, lambda: scoring(chat_template_kwargs=dict.fromkeys(map(str, range(MARKS)), 1))),
     "500,000 text parts": (200, lambda: scoring([{"role": "user", "content": [{"text": "a"}] * (MARKS // 2)}])),
     "8,192 short documents": (200, lambda: ("/rerank", {"query": "a", "documents": texts(MAX_QUEUE, 1 << 19)})),
-    "16 templated texts of 1 MB": (400, lambda: ("/classify", {"input": texts(16)})),
+    "16 templated texts of 1 MB": (200, lambda: ("/classify", {"input": texts(16)})),
     "4 rollouts of special tokens": (200, lambda: rollouts([MARKER + tiny.BOS * (MAX_TEMPLATED // 3 - 400)] * 4)),
-    "2 rollouts whose 4 MB prompts were cut": (400, lambda: rollouts([long_prompt()[99:]] * 2, [long_prompt()] * 2)),
+    "2 rollouts whose 4 MB prompts were cut": (200, lambda: rollouts([long_prompt()[99:]] * 2, [long_prompt()] * 2)),
 }
 
 

@@ -94,16 +94,29 @@ _ENVIRONMENT_NAME = r"\n(?:user|tool|environment)\n(?!assistant\n)|(?<=[}\])])ip
 _POLICY_NAME = r"\n(?:assistant|model)\n|(?<![ _-])assistant(?:\n\n|final|(?=analysis))"
 _THEN_RESULT = rf"\s{{0,4}}(?:{_RESULT_OPENING})"
 
+
+def _compiled(pattern: str, start: str) -> re.Pattern[str]:
+    """Compiles a pattern whose every match begins with `start`, which is tested first to pass over other text quickly.
+
+    A search holds the GIL throughout, so a slow one in a long response would stall a server's other requests.
+    """
+    return re.compile(f"(?={start})(?:{pattern})")
+
+
+_TURN_START = r"[<\[\n]|functions\.|ipython|assistant"
 # These two regexes find the tool's and user's text in a rollout that is one string. Such text lies either between two
 # turn headers, or between tags such as <tool_response> and </tool_response>.
-BETWEEN_TURNS = re.compile(
+BETWEEN_TURNS = _compiled(
     rf"(?P<opening>(?:{_ENVIRONMENT_HEADER}|{_ENVIRONMENT_NAME})(?:{_THEN_RESULT})?)"
-    rf"|(?:(?:{_RESULT_CLOSING})\s{{0,4}}?)?(?:{_POLICY_HEADER}|{_POLICY_NAME})"
+    rf"|(?:(?:{_RESULT_CLOSING})\s{{0,4}}?)?(?:{_POLICY_HEADER}|{_POLICY_NAME})",
+    _TURN_START,
 )
-BETWEEN_TAGS = re.compile(
-    rf"(?P<opening>{_RESULT_OPENING})|(?:{_RESULT_CLOSING})(?:\s{{0,4}}?(?:{_POLICY_HEADER}|{_POLICY_NAME}))?"
+BETWEEN_TAGS = _compiled(
+    rf"(?P<opening>{_RESULT_OPENING})|(?:{_RESULT_CLOSING})(?:\s{{0,4}}?(?:{_POLICY_HEADER}|{_POLICY_NAME}))?",
+    r"[<\[]",
 )
 # Matches the start of a tool's or a user's text that needs no closing tag, as at the end of a truncated rollout.
-OPENS_RESULT = re.compile(
-    rf"{_ENVIRONMENT_HEADER}|(?:{_ENVIRONMENT_NAME}){_THEN_RESULT}|(?<=</{CALL_TAG}>){_THEN_RESULT}"
+OPENS_RESULT = _compiled(
+    rf"{_ENVIRONMENT_HEADER}|(?:{_ENVIRONMENT_NAME}){_THEN_RESULT}|(?<=</{CALL_TAG}>){_THEN_RESULT}",
+    f"{_TURN_START}|(?<=>)",
 )
