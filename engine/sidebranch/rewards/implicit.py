@@ -43,9 +43,7 @@ class ImplicitReward(Evaluator):
         self._encoder = replace(setup.chat_encoder(*models), finds_authors=True)
         parts = ["policy", "reference"][: len(models)]
         marker = self._encoder.template.reply_marker
-        self.traits = replace(
-            self.traits, reply_marker=marker, parts=parts, gives_log_probs=True, max_model_len=self._encoder.max_length
-        )
+        self.traits = replace(self.traits, reply_marker=marker, parts=parts, max_model_len=self._encoder.max_length)
         self.limits = Interval() if len(models) > 1 else Interval(high=0)
         self._models = setup.load_models([Role(model, {Readout.LOG_PROB}) for model in models])
 

@@ -23,7 +23,6 @@ class Traits:
     needs_split: bool = True  # Whether the reward must know where the prompt ends and the response starts.
     # The text that the reward's chat template writes before a response, such as <|im_start|>assistant.
     reply_marker: str = ""
-    gives_log_probs: bool = False  # Whether the reward has `log_probs`, and so can serve as a teacher.
     max_model_len: int | None = None  # A teacher's longest sequence, under the name that vLLM's clients read.
     has_steps: bool = False  # Whether `explain` gives a probability for each solution step.
     scores_are_weights: bool = False  # Whether majority voting uses the scores as weights directly, without a sigmoid.
@@ -57,6 +56,11 @@ class Traits:
 
     def needs_groups(self, explain: bool) -> bool:
         return bool(self.grouping(explain))
+
+    @property
+    def gives_log_probs(self) -> bool:
+        """Whether the reward has `log_probs`, and so can serve as a teacher."""
+        return self.max_model_len is not None
 
     @property
     def group_columns(self) -> list[str]:
