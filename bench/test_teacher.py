@@ -6,15 +6,12 @@ Its runs are long, so a short trial picks its fastest setting, and only that one
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from copy import deepcopy
 from functools import partial
 from itertools import pairwise
 from statistics import median
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 from trl.generation import vllm_client
 
 import sidebranch
@@ -24,7 +21,7 @@ from bench.test_serving import COMPUTED
 from bench.vllm_processes import engines_for_each_setting, vllm_server
 from performance.figures import Figure
 from sidebranch.benchmark.comparison import Comparison, Rounds, alternate, compare
-from sidebranch.benchmark.tolerances import within, within_baseline_error
+from sidebranch.benchmark.tolerances import within
 from sidebranch.benchmark.workloads import Pattern, TeacherWorkload
 from sidebranch.checkpoints.checkpoint import Checkpoint
 from sidebranch.planning.request import common_prefix
@@ -90,33 +87,9 @@ def require_same_rows(ours, theirs):
         agreement.require()
 
 
-def require_same_rounds(ours, theirs):
+def require_same_rounds(ours, theirs, read=dict):
     for our_reply, their_reply in zip(ours.scores, theirs.scores, strict=True):
-        require_same_rows(our_reply, their_reply)
-
-
-@torch.no_grad()
-def require_as_exact(job, ours, theirs):
-    """Checks that we are at most twice as far from float64 as vLLM is.
-
-    A few tokens of random text amplify rounding so much that transformers' own float32 is over 1e-4 from its float64.
-    """
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float64)
-    *opening, last = job.prompts[0]
-    cache = model(torch.tensor([opening]), logits_to_keep=1).past_key_values
-    inputs = (torch.tensor([[last, *response[:-1]]]) for response in job.responses)
-    exact = torch.cat([model(ids, past_key_values=deepcopy(cache)).logits[0].log_softmax(1) for ids in inputs])
-    targets = np.concatenate(job.responses)[:, None]
-
-    def errors(rows):
-        """Returns each value's error, both as that of its token and as that of its place in the top k."""
-        of_ids = np.take_along_axis(exact.numpy(), np.hstack([targets, rows["top_ids"]]), 1)
-        expected = np.hstack([of_ids, exact.topk(job.top_k).values.numpy()])
-        return np.column_stack([rows["values"], rows["top_values"], rows["top_values"]]) - expected
-
-    agreement = within_baseline_error(our_errors := errors(ours), np.zeros_like(our_errors), errors(theirs))
-    print(f"from float64: {agreement.difference:.1e}, where {agreement.allowed:.1e} is allowed")
-    agreement.require()
+        require_same_rows(read(our_reply), read(their_reply))
 
 
 def on_each(jobs, ask):
@@ -228,12 +201,7 @@ def test_trls_client_on_both_servers(server, engine, connect, new_jobs, rounds, 
 
         ours = on_each(jobs, partial(ask_trl, connect(server)))
         comparison = compare(ours, {"vLLM": on_each(jobs, ask_vllm)}, rounds)
-    for job, *replies in zip(jobs, comparison.ours.scores, comparison.baselines["vLLM"].scores, strict=True):
-        our_rows, their_rows = map(rows_of_trl, replies)
-        try:
-            require_same_rows(our_rows, their_rows)
-        except AssertionError:
-            require_as_exact(job, our_rows, their_rows)
+    require_same_rounds(comparison.ours, comparison.baselines["vLLM"], rows_of_trl)
     add_speed_up(report, "served", comparison, 3)
 
 
