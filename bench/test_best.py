@@ -1,4 +1,4 @@
-"""`best`, against scoring every response: on vLLM for a process reward, and with `rank` for a comparison."""
+"""`best`, against scoring every response: on vLLM for a process reward, and with `rank` otherwise."""
 
 import random
 from functools import partial
@@ -65,6 +65,24 @@ def test_chains(scalar_model, tmp_path, rounds, report, pytestconfig):
         comparison = compare(partial(solve, reward.best), baselines, rounds, reset=clear_caches)
     report.add_speed_ups("best", "chains", comparison, speed=(baselines, 2.5))
     report.add("best", "chains", tokens=Figure(tokens / all_tokens, "%", at_most=0.5))
+
+
+def test_nothing_to_skip(scalar_model, tmp_path, rounds, report):
+    """Every chain is a winner, so the search takes all its rounds and drops nothing."""
+    reward = sidebranch.load(save_models(tmp_path, scalar_model).process, device="cpu")
+    problem, chains = draw_problem(0)
+    responses = ["\n".join(steps[:6]) for steps in chains[:10]]
+    reward.best("Warm up.", ["Yes.", "No."])
+    found, counts = {}, {}
+
+    def run(method, **options):
+        call = partial(getattr(reward, method), problem, responses, **options)
+        found[method], counts[method] = computed_by(reward, call)
+
+    comparison = compare(partial(run, "best", k=len(responses)), {"rank": partial(run, "rank")}, rounds)
+    assert found["best"] == found["rank"]
+    report.add_speed_ups("best", "nothing_to_skip", comparison, speed=(["rank"], 0.9))
+    report.add("best", "nothing_to_skip", tokens=Figure(counts["best"] / counts["rank"], "%"))
 
 
 def test_knockout(rounds, report):

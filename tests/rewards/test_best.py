@@ -15,6 +15,7 @@ from sidebranch import InputError
 from sidebranch.cli.app import app
 from sidebranch.errors import RowError
 from sidebranch.planning.budget import Budget
+from sidebranch.rewards import best as best_module
 from sidebranch.rewards.best import Candidate, search
 from sidebranch.rewards.call import OnError, make_call, with_top
 from sidebranch.rewards.floor import Interval
@@ -25,6 +26,7 @@ from testing import tiny
 from testing.process_models import save_process_model
 
 PROMPT = "the river ?"
+LEAST_ROUND_FLOPS = best_module._LEAST_ROUND_FLOPS
 
 
 def chains(seed, count, steps=6, words=8):
@@ -57,6 +59,7 @@ def assert_best_is_rank(reward, responses, k, columns=None):
 def small_steps(monkeypatch):
     """Makes a search of these short texts take many rounds."""
     monkeypatch.setattr(memory, "_CPU_STEP", 64)
+    monkeypatch.setattr(best_module, "_LEAST_ROUND_FLOPS", 0)
 
 
 @pytest.fixture
@@ -89,8 +92,9 @@ _PIECES = st.lists(st.tuples(st.integers(0, 3), st.integers(1, 40)), min_size=1,
     st.lists(st.tuples(_PIECES, st.integers(0, 2), st.integers(0, 24)), min_size=1, max_size=14),
     st.integers(1, 5),
     st.sampled_from([Budget(8, 30), Budget(64, 400), Budget(4096, 9999)]),
+    st.sampled_from([0, 50, 1e6]),
 )
-def test_a_search_finishes_every_winner_whatever_ties_or_fails(rows, k, budget):
+def test_a_search_finishes_every_winner_whatever_ties_or_fails(rows, k, budget, least_tokens):
     """A score is the sum of its pieces' values, which run from 0 to 3. Some responses fail at one of their pieces."""
     values = [[value for value, _ in pieces] for pieces, *_ in rows]
     fails_at = [at if at < len(pieces) else None for pieces, _, at in rows]
@@ -106,7 +110,9 @@ def test_a_search_finishes_every_winner_whatever_ties_or_fails(rows, k, budget):
         return Interval(low, low + 3 * (len(values[index]) - pieces.stop))
 
     candidates = [Candidate(Interval(0, 3 * len(own)), 5, [tokens for _, tokens in own]) for own, *_ in rows]
-    errors = search(candidates, contests, k, lambda asked: [advance(*each) for each in asked.items()], lambda: budget)
+    errors = search(
+        candidates, contests, k, lambda asked: [advance(*each) for each in asked.items()], lambda: budget, least_tokens
+    )
     for contest in contests:
         usable = [index for index in contest if fails_at[index] is None]
         for index in sorted(usable, key=lambda index: -sum(values[index]))[:k]:
@@ -135,6 +141,22 @@ def test_a_search_that_can_drop_nothing_does_not_thrash_a_small_cache(process, e
     generator = random.Random(0)
     responses = ["\n".join(tiny.text(generator, 6) for _ in range(12)) for _ in range(30)]
     assert assert_best_is_rank(sidebranch.load(process, **exact), responses, k=29) < 1.15
+
+
+@pytest.mark.filterwarnings("ignore:.*runs on transformers itself")
+@pytest.mark.parametrize("backend", ["auto", "transformers"])
+@pytest.mark.parametrize("kind", ["process", "judge"])
+def test_a_job_that_is_not_worth_two_rounds_takes_the_steps_of_rank(kind, backend, process, judge, exact, monkeypatch):
+    monkeypatch.setattr(best_module, "_LEAST_ROUND_FLOPS", LEAST_ROUND_FLOPS)
+    monkeypatch.setattr(memory, "_CPU_STEP", 256)
+    reward = sidebranch.load({"process": process, "judge": judge}[kind], backend=backend, **exact)
+    [runner] = reward.engine.runners
+    found = []
+    for method in (reward.rank, reward.best):
+        reward.clear_cache()
+        before = runner.counts.steps
+        found.append((method(PROMPT, chains(0, 12))[0], runner.counts.steps - before))
+    assert found[0] == found[1]
 
 
 def test_a_chain_that_cannot_be_read_fails_as_in_rank(process):

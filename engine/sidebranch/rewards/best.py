@@ -7,6 +7,7 @@ above it, so the winners and their scores are those of scoring everything.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +20,15 @@ from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.results import Notice, Result
 from sidebranch.rows import Rows
 
+if TYPE_CHECKING:  # This module must import without torch, which the HTTP client does not need.
+    from sidebranch.runtime.paths import DecoderCheckpoint
+
 _DROPPED = RowError("it is not among the best", Fault.GATE)
 
 # A round holds at least this share of a step, since smaller steps run the model less efficiently.
 _LEAST_ROUND = 1 / 4
+# A round also holds this many FLOPs, which take a CPU about ten times as long as the round's fixed work in Python.
+_LEAST_ROUND_FLOPS = 4e9
 _ROUND_GROWTH = 1 / 16  # A round may also be this share of the work so far, so that a large contest needs few rounds.
 _LEAST_PORTION = 1 / 16  # A response's pieces are taken together until they fill this share of the least round.
 # Unfinished responses wait in the prefix cache. No more are started once they fill this share of it.
@@ -73,21 +79,32 @@ def only_winners(results: Sequence[Result], contests: Sequence[Sequence[int]], k
     return kept
 
 
+def tokens_worth_a_round(model: "DecoderCheckpoint") -> float:
+    """Returns how many tokens outweigh a round's fixed cost. A token takes about 24 * hidden**2 FLOPs in a layer."""
+    architecture = model.architecture
+    if hasattr(architecture, "layers"):
+        layers = len(architecture.layers)
+    else:
+        layers = getattr(architecture.config, "num_hidden_layers", 1)
+    return _LEAST_ROUND_FLOPS / (24 * layers * architecture.hidden**2)
+
+
 def search(
     candidates: Rows[Candidate],
     contests: Sequence[Sequence[int]],
     k: int,
     compute: Compute,
     budget: Callable[[], Budget],
+    least_tokens: float = 0,
 ) -> list[RowError | None]:
     """Calls `compute` until each contest's winners are known. Returns each response's error, if it has one.
 
-    `budget` returns the model's current step and cache sizes.
+    `budget` returns the model's current step and cache sizes. A round is filled to `least_tokens`, if the cache allows.
     """
     usable = [{at: row for at in contest if isinstance(row := candidates[at], Candidate)} for contest in contests]
     errors = {index: row for index, row in enumerate(candidates) if isinstance(row, RowError)}
     for wave in _in_waves([contest for contest in usable if contest], budget):
-        errors |= _Search(wave, k, budget()).run(compute)
+        errors |= _Search(wave, k, budget(), least_tokens).run(compute)
     return [errors.get(index) for index in range(len(candidates))]
 
 
@@ -116,9 +133,11 @@ def _prompt_tokens(contest: dict[int, Candidate]) -> int:
 class _Search:
     """A best-first search of some contests. Each round extends the responses that have the highest upper bounds."""
 
-    def __init__(self, contests: Sequence[dict[int, Candidate]], k: int, budget: Budget) -> None:
+    def __init__(self, contests: Sequence[dict[int, Candidate]], k: int, budget: Budget, least_tokens: float) -> None:
         self._k = k
         self._budget = budget
+        least_tokens = min(least_tokens, _CACHE_FOR_STARTED * budget.cache_tokens)
+        self._least_round = max(least_tokens, _LEAST_ROUND * budget.step_tokens)  # in tokens
         self._indices = [index for contest in contests for index in contest]
         self._rows = [row for contest in contests for row in contest.values()]
         self._contests = np.split(np.arange(len(self._rows)), np.cumsum(list(map(len, contests)))[:-1])
@@ -196,4 +215,4 @@ class _Search:
         """Returns a piece's work, in least rounds. Decoding is efficient only in a large batch of texts."""
         if row.texts_per_piece:
             return 2 * row.texts_per_piece / self._budget.decode_rows
-        return row.piece_tokens[piece] / (_LEAST_ROUND * self._budget.step_tokens)
+        return row.piece_tokens[piece] / self._least_round

@@ -1,6 +1,7 @@
 """The process reward: a process reward model (PRM) scores each solution step, and the scores are combined into one."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from sidebranch.config.values import Text
 from sidebranch.errors import InputError, RowError, check_choice, located
 from sidebranch.planning.request import Floats, Readout, Request
 from sidebranch.rewards.base import MODEL_COUNTS, Evaluator
-from sidebranch.rewards.best import Candidate, dropped, search
+from sidebranch.rewards.best import Candidate, dropped, search, tokens_worth_a_round
 from sidebranch.rewards.call import Call, step_name
 from sidebranch.rewards.floor import Interval
 from sidebranch.rewards.results import Details, Result, sigmoid, text_notices
@@ -57,6 +58,7 @@ class ProcessReward(Evaluator):
         self._aggregate = _AGGREGATES[aggregate]
         self._runner = self.engine.runners[self._model.number]
         self.searches_in_rounds = aggregate != "last" and self._runner.resumes_anywhere
+        self._least_round = tokens_worth_a_round(model)
 
     def evaluate_chunk(self, chunk: Call, job: Job) -> Rows[Result]:
         encoded = chunk.screen(self._encoder.encode_rows(chunk.exchanges, fails_fast=chunk.fails_fast))
@@ -82,23 +84,26 @@ class ProcessReward(Evaluator):
         def bounds(index: int, found: list[Floats]) -> Interval:
             logits[index] = known = np.concatenate([logits[index], found[0][:, 0]])
             # Every aggregate rises with each step's value, also as it is rounded, so these are exact bounds.
-            unread = (0, len(chains[index].chain.positions) - len(known))
-            ends = (np.pad(known, unread, constant_values=logit) for logit in (-np.inf, np.inf))
-            return Interval(*(float(self._aggregate(sigmoid(end))) for end in ends))
+            values = np.zeros(len(chains[index].chain.positions), known.dtype)
+            values[: len(known)] = sigmoid(known)
+            low = float(self._aggregate(values))
+            values[len(known) :] = 1
+            return Interval(low, float(self._aggregate(values)))
 
         def compute(pieces: dict[int, range]) -> Rows[Interval]:
             return each(bounds, pieces, job.run([[self._request(chains[at], own)] for at, own in pieces.items()]))
 
-        errors = search(each(self._candidate, encoded), chunk.contests(), k, compute, self._runner.current_budget)
+        candidates = each(self._candidate, encoded)
+        errors = search(candidates, chunk.contests(), k, compute, self._runner.current_budget, self._least_round)
         unread = (len(steps.chain.ids) - _end_of(steps, len(logits[index])) for index, steps in chains.items())
         job.count(Stats(input_tokens=sum(unread)))
         return [error or logits[index] for index, error in enumerate(errors)]
 
     def _candidate(self, steps: EncodedSteps) -> Candidate:
-        ends = [_end_of(steps, count + 1) for count in range(len(steps.chain.positions))]
+        ends = [*(int(position) + 1 for position in steps.chain.positions[:-1]), len(steps.chain.ids)]
         # The prompt's end is not recorded, so the first step is taken to be no longer than the mean of the others.
         start = max(ends[0] - max((ends[-1] - ends[0]) // max(len(ends) - 1, 1), 1), 0)
-        return Candidate(self.limits, start, np.diff([start, *ends]).tolist())
+        return Candidate(self.limits, start, [end - before for before, end in pairwise([start, *ends])])
 
     def _request(self, steps: EncodedSteps, wanted: range) -> Request:
         """Requests the reward head's output at the end of each of the `wanted` steps.

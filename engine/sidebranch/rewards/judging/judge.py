@@ -9,7 +9,7 @@ from sidebranch.config.recipe import Recipe
 from sidebranch.errors import InputError, RowError, located
 from sidebranch.planning.request import common_prefix
 from sidebranch.rewards.base import Evaluator
-from sidebranch.rewards.best import Candidate, dropped, search
+from sidebranch.rewards.best import Candidate, dropped, search, tokens_worth_a_round
 from sidebranch.rewards.call import Call, may_gain_turns
 from sidebranch.rewards.columns import Cell, is_blank
 from sidebranch.rewards.decisions import DecisionCall, Decisions
@@ -77,6 +77,7 @@ class JudgeReward(Evaluator):
         self._decider = None if settings.keys() & {"messages", "verdict_prefix"} else Decider(judge)
         judge.load(setup)
         self.searches_in_rounds = judge.runner.resumes_anywhere and bool(self._column or len(self._criteria) > 1)
+        self._least_round = tokens_worth_a_round(setup.model)
         check_answers(self, judge.choices)
 
     def has_value(self, column: str, cell: Cell) -> bool:
@@ -150,7 +151,8 @@ class JudgeReward(Evaluator):
             questions = [[row.queries[at] for at in own] for row, own in zip(chosen, asked, strict=True)]
             return each(record, chosen, asked, self._judge.ask_rows(questions, job, [row.shared for row in chosen]))
 
-        errors = search(each(candidate, started), chunk.contests(), k, compute, self._judge.runner.current_budget)
+        budget = self._judge.runner.current_budget
+        errors = search(each(candidate, started), chunk.contests(), k, compute, budget, self._least_round)
         unasked = (row.queries[at] for row in rows.values() for at in row.order[len(row.answers) :])
         job.count(Stats(input_tokens=sum(len(query.ids) for query in unasked)))
         return [
