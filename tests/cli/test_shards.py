@@ -156,6 +156,22 @@ def test_results_with_no_hidden_file_are_known_by_their_records():
     assert_refused(run("in", "--score-field", "other"), "in/shard-0.csv and in/all.parquet start with the same")
 
 
+@pytest.mark.parametrize("name", ["pairs.jsonl", "z.parquet"])
+@pytest.mark.parametrize("grouping", [[], ["--group-by", "prompt"]])
+def test_pairs_with_no_hidden_file_are_known_by_their_responses(grouping, name):
+    if grouping:
+        save_shards(4)
+    else:
+        for n in range(3):  # The first record ties, and so makes no pair.
+            save(f"in/shard-{n}.jsonl", [{"prompt": f"q{n}", "responses": ["0", "1", "2", "3"], "answer": str(4 - n)}])
+    pairs = run("in", "--as-pairs", *grouping, command="rerank").records
+    save(path := f"in/{name}", pairs)
+    for command in ("score", "rerank"):
+        assert_refused(run("in", "--overwrite-fields", command=command), f"{path}: has scores.*such as in/shard-")
+    save(path, [pair | {"rejected": "from another policy"} for pair in pairs])
+    assert run("in", "--overwrite-fields").exit_code == 0
+
+
 def test_results_may_join_another_set_that_also_has_an_empty_shard():
     run(save("a.jsonl", rows(0, 2)), save("none.jsonl", []), "--output", "first.jsonl")
     result = run("first.jsonl", "none.jsonl", save("b.jsonl", rows(2, 4)), "--overwrite-fields")
@@ -236,13 +252,22 @@ def test_a_true_shard_is_never_the_output(flag):
         assert shard.read_bytes() == before
 
 
-def test_standard_output_in_the_folder_is_not_read_and_a_pipe_is_read_once():
+@pytest.mark.parametrize("flags", [[], ["--output", "/dev/stdout"]])
+def test_standard_output_is_not_redirected_among_the_shards(flags):
+    save_shards(2)
+    with Path("in/z.jsonl").open("wb") as output:
+        line = [*COMMAND, "score", "in", "--model", "rule.toml", *flags]
+        result = subprocess.run(line, stdout=output, stderr=subprocess.PIPE, timeout=60)
+    assert (result.returncode, read(Path("in/z.jsonl"))) == (2, [])
+    assert b"among the input's shards" in result.stderr
+
+
+def test_a_pipe_among_the_shards_is_read_once():
     save_shards(2)
     piped = save("piped.jsonl", rows(6, 8)).read_bytes()
-    with Path("in/z.jsonl").open("wb") as output:
-        line = [*COMMAND, "score", "in", "/dev/stdin", "--model", "rule.toml"]
-        subprocess.run(line, input=piped, stdout=output, check=True, timeout=60)
-    assert read(Path("in/z.jsonl")) == scored(0, 8)
+    line = [*COMMAND, "score", "in", "/dev/stdin", "--model", "rule.toml"]
+    result = subprocess.run(line, input=piped, stdout=subprocess.PIPE, check=True, timeout=60)
+    assert list(map(json.loads, result.stdout.splitlines())) == scored(0, 8)
 
 
 def test_parquet_shards_whose_schemas_differ_keep_every_value():

@@ -289,6 +289,11 @@ def check_no_results(shards: Shards, output: Path | None, is_output_empty: bool)
                 f"{output or 'standard output'}: the output would overwrite the input; choose another name, or if it "
                 "holds only earlier results, delete it"
             )
+        if not (output and is_ordinary(output)):  # Only an output with a name gets the hidden file that marks it.
+            raise InputError(
+                "standard output: is a file among the input's shards, so a later run would read it as one; delete that "
+                "file, and redirect to another folder or pass --output"
+            )
     files = filter(os.path.isfile, shards.paths if len(shards.paths) > 1 else ())
     if not (results := [(path, sources) for path in files for sources in _sources_of(Path(path))]):
         return

@@ -4,8 +4,8 @@ import hashlib
 import os
 import re
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from typing import Any
 
 from sidebranch.data.files import Reader, files_of, is_data_set, list_names
 from sidebranch.data.record import Record, as_written
-from sidebranch.data.tasks import OutputOptions, read_task
+from sidebranch.data.tasks import ADDED_FIELDS, ERROR_FIELD, OutputOptions, read_task
 from sidebranch.errors import InputError
 
 _SHARD = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz)?", re.IGNORECASE)
@@ -26,6 +26,7 @@ _METADATA = re.compile(r"README(\.txt)?|LICENSE(\.txt)?|_SUCCESS|dataset_(infos?
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 _NUMBERED = re.compile(r"(.*?)\d+-of-(\d+)")
 _COMPARED_RECORDS = 1000  # Two files that agree in this many records are not read further.
+_TRACED_RECORDS = 100  # A file of scores is made from other files if they hold this many of its first records.
 
 
 @dataclass(frozen=True)
@@ -75,17 +76,39 @@ class Shards:
             return
         seen: dict[bytes, str] = {}
         alike = []
+        by_fields: dict[frozenset[str], list[str]] = defaultdict(list)
         for path in self.paths:
-            texts = next(map(_hash_texts, self._first_records(path, 1)), None)
-            if texts and (earlier := seen.setdefault(texts, path)) != path:
+            if not (first := next(iter(self._first_records(path, 1)), None)):
+                continue
+            by_fields[frozenset(first.fields)].append(path)
+            if (texts := _hash_texts(first)) and (earlier := seen.setdefault(texts, path)) != path:
                 if self._repeats(path, earlier):
                     raise InputError(
                         f"{path} and {earlier} start with the same records, so one is a copy or holds earlier results, "
                         "and they would be scored twice; leave one out, or to score both, join them in one file"
                     )
                 alike.append(f"{path} starts as {earlier} does")
+        for fields, paths in by_fields.items():
+            if len(by_fields) > 1 and not fields.isdisjoint({*ADDED_FIELDS, ERROR_FIELD}):
+                self._check_not_made_from(
+                    paths, [path for key in by_fields if key != fields for path in by_fields[key]]
+                )
         if alike:
             warnings.warn(f"some files may be copies of others, but all are read: {list_names(alike)}", stacklevel=1)
+
+    def _check_not_made_from(self, scored: Sequence[str], others: Sequence[str]) -> None:
+        """Raises if a part with scores only selects or rearranges the responses of `others`, as `--as-pairs` does."""
+        wanted = {path: set(_hash_responses(self._first_records(path, _TRACED_RECORDS))) for path in scored}
+        missing = set[bytes]().union(*wanted.values())
+        for other in others:
+            with closing(self._records(other)) as records:
+                missing.difference_update(_hash_responses(records))
+            for path, keys in wanted.items():
+                if keys and keys.isdisjoint(missing):
+                    raise InputError(
+                        f"{path}: has scores, and its responses are also in other files of this input, such as "
+                        f"{other}, so they would be scored twice; leave out the file that holds earlier results"
+                    )
 
     def _repeats(self, path: str, other: str) -> bool:
         """Returns whether two parts have the same records, apart from any scores, as far as the shorter one goes."""
@@ -95,22 +118,36 @@ class Shards:
         return is_telling and all(_is_same_record(one, two) for one, two in pairs)
 
     def _first_records(self, path: str, count: int) -> list[Record]:
-        """Returns a part's first records, or none if it is a pipe, from which they could not be read again."""
+        with closing(self._records(path)) as records:
+            return list(islice(records, count))
+
+    def _records(self, path: str) -> Generator[Record]:
+        """Yields a part's records, or none if it is a pipe, from which they could not be read again."""
         if path == "-" or (os.path.exists(path) and not os.path.isdir(path) and not os.path.isfile(path)):
-            return []
-        records: list[Record] = []
+            return
         with closing(self.reader.read_one(path)) as stream:
-            records += islice(stream, 1)
+            yield from islice(stream, 1)
             with suppress(InputError):  # A later fault is reported in its turn, after the records before it are saved.
-                records.extend(islice(stream, count - 1))
-        return records
+                yield from stream
+
+
+def _hash_responses(records: Iterable[Record]) -> Iterator[bytes]:
+    """Yields a hash of each response with its prompt. A bad record has none."""
+    for record in records:
+        with suppress(InputError):
+            task = read_task(record, needs_prompt=False)
+            yield from (_hash(task.prompt, response) for response in task.responses)
+
+
+def _hash(*texts: object) -> bytes:
+    return hashlib.sha256(ascii(texts).encode()).digest()
 
 
 def _hash_texts(record: Record) -> bytes | None:
     """Returns a hash of a record's prompt and responses, or None if the record is bad."""
     with suppress(InputError):  # A bad record is reported in its turn, since `--skip-bad` may skip it.
         task = read_task(record, needs_prompt=False)
-        return hashlib.sha256(ascii((task.prompt, task.responses)).encode()).digest()
+        return _hash(task.prompt, task.responses)
     return None
 
 
