@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -20,9 +20,10 @@ from sidebranch.rewards.traits import Traits
 from sidebranch.rows import Rows, each
 from sidebranch.runtime.job import Job
 from sidebranch.text.answers import TAG, Answer, Marker, canonical, find_answer, find_gold, is_among
-from sidebranch.text.chats import Exchange
+from sidebranch.text.chats import Chat, Exchange
+from sidebranch.text.echoes import Original, letters_of
 from sidebranch.text.markers import CALL_TAG, CLOSING, OPENING, THINK
-from sidebranch.text.rollout import PartKind, TurnPart, drop_end_tokens, last_turn, reply_of, text_of
+from sidebranch.text.rollout import PartKind, TurnPart, last_turn, reply_of, text_of
 from sidebranch.text.tags import find_tag, read_tag, tag_text
 
 
@@ -38,14 +39,21 @@ class Rule(Evaluator):
         self._is_prefilled = recipe.settings.get("prefilled", False)
 
     def _last_turns(self, chunk: Call) -> Iterator[list[TurnPart]]:
-        """Parses each response's last turn lazily, since holding them all at once would trigger garbage collection."""
-        for index, exchange in enumerate(chunk.exchanges):
-            echo = _echo_with_markers(exchange)
-            is_unearned = echo and not self._asks_for(echo, chunk, index)
-            yield [] if is_unearned else last_turn(exchange.prompt, exchange.response, self._is_prefilled)
+        """Parses each response's last turn, without any copy of a question whose markers could earn it the reward.
 
-    def _asks_for(self, text: str, chunk: Call, index: int) -> bool:
-        """Whether the data gives that very text as the right response to the row at `index`."""
+        The turns are parsed lazily, since holding them all at once would trigger garbage collection.
+        """
+        with_markers = lru_cache(maxsize=1)(_with_markers)
+        for index, exchange in enumerate(chunk.exchanges):
+            turn = last_turn(exchange.prompt, exchange.response, self._is_prefilled)
+            if question := with_markers(_question_of(exchange)):
+                own = _without_copies(question, exchange.response)
+                if own and not self._needs_copy(question.text, turn, chunk, index):
+                    turn = last_turn(exchange.prompt, own, self._is_prefilled)
+            yield turn
+
+    def _needs_copy(self, question: str, turn: list[TurnPart], chunk: Call, index: int) -> bool:
+        """Whether the copy of the question in `turn` belongs to an honest response to the row at `index`."""
         return False
 
 
@@ -81,13 +89,23 @@ class AnswerReward(Rule):
 
         Reasoning and tool calls are left out, unless the recipe's `tag` is `think` or `tool_call`.
         """
-        return list(map(_as_written if self._tag in (THINK, CALL_TAG) else text_of, self._last_turns(chunk)))
+        return list(map(self._text, self._last_turns(chunk)))
 
-    def _asks_for(self, text: str, chunk: Call, index: int) -> bool:
+    def _text(self, turn: list[TurnPart]) -> str:
+        return _as_written(turn) if self._tag in (THINK, CALL_TAG) else text_of(turn)
+
+    def _needs_copy(self, question: str, turn: list[TurnPart], chunk: Call, index: int) -> bool:
+        """A copy stays if the gold is that text, or if the response's answer is not the question's example.
+
+        The response may then have completed the question, as one does that ends in "Answer:".
+        """
         [name] = self.columns
         cell = chunk.columns[name][index]
         golds = cell if isinstance(cell, list | tuple) else [cell]
-        return any(isinstance(gold, str) and gold.strip() == text for gold in golds)
+        if letters_of(question) in (letters_of(gold) for gold in golds if isinstance(gold, str)):
+            return True
+        given, example = self._answer(self._text(turn)), self._answer(question)
+        return given.marker is not Marker.NONE and _unspaced(given) != _unspaced(example)
 
     def _gold(self, text: str) -> Answer:
         return find_gold(reply_of(text), self._tag)
@@ -140,22 +158,29 @@ class ReasoningReward(Rule):
         return _marks(bool(tag_text(_as_written(turn), self._tag)) for turn in self._last_turns(chunk))
 
 
-def _echo_with_markers(exchange: Exchange) -> str:
-    """Returns the user's last message if the response only copies it and it has tags or an example answer, or else "".
+def _question_of(exchange: Exchange) -> str:
+    return next((message["content"] for message in reversed(exchange.prompt) if message["role"] == "user"), "")
 
-    A copy with no marker may be right, as when the task is to correct a sentence that has no error.
+
+def _with_markers(question: str) -> Original | None:
+    """Returns the question if it has tags or an example answer.
+
+    A copy of one with no marker may be right, as when the task is to correct a sentence that has no error.
     """
-    question = ""
-    for message in reversed(exchange.prompt):
-        if message["role"] == "user":
-            question = message["content"].strip()
-            break
-    if not question or len(exchange.response) > 1 or question not in exchange.response[0]["content"]:
-        return ""
-    [turn] = drop_end_tokens(exchange.response)
-    if turn["content"].strip() != question:
-        return ""
-    return question if "</" in question or find_answer(question).marker is not Marker.NONE else ""
+    return Original(question) if "</" in question or find_answer(question).marker is not Marker.NONE else None
+
+
+def _without_copies(question: Original, response: Chat) -> Chat | None:
+    """Returns the response with no copy of the question in its last assistant turn, or None if that had none."""
+    for index in reversed(range(len(response))):
+        if (turn := response[index])["role"] == "assistant":
+            own = question.without_copies(turn["content"])
+            return None if own == turn["content"] else [*response[:index], {**turn, "content": own}]
+    return None
+
+
+def _unspaced(answer: Answer) -> str:
+    return str(canonical(answer.text)).replace(" ", "")
 
 
 def _as_written(turn: Iterable[TurnPart]) -> str:
