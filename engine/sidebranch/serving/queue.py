@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -69,14 +69,12 @@ class Queue:
         info = self._engines.info
         check_count(count, self._limits.max_queue)
         started = time.perf_counter()
-        with self._room_for(count, route):
+        with self._holding(self._responses, count, route):
             call = await in_thread(make_call, body, info)
-        with self._room_for(len(call), route):
+        with self._scoring(len(call), route, started):
             call = call.failing(with_too_many_variables(call.exchanges.variables))
             with naming_turns(call) if by_rollout else nullcontext():
                 answer = await self._engines.score(call)
-        self._last_wait = time.perf_counter() - started
-        self._metrics.scored.inc(len(call))
         self._metrics.observe(answer.evaluation)
         if by_rollout:
             answer = replace(answer, evaluation=await in_thread(regroup, call, answer.evaluation, info))
@@ -93,29 +91,29 @@ class Queue:
                 "send fewer sequences at once, lower k, or raise --max-body",
             )
         until_sent.enter_context(self._holding(self._values, values, route))
-        started = time.perf_counter()
-        with self._room_for(count, route):
+        with self._scoring(count, route):
             call = await in_thread(make_call)
             answer = await self._engines.log_probs(call)
-        self._last_wait = time.perf_counter() - started
-        self._metrics.scored.inc(len(call))
         return call, answer
 
     async def decide(self, count: int, make_call: Callable[[], DecisionCall]) -> DecisionAnswer:
         """Answers a request of `count` typed questions, each of which counts as one response."""
         check_count(count, self._limits.max_queue, "questions")
-        started = time.perf_counter()
-        with self._room_for(count, ""):
+        with self._scoring(count, ""):
             answer = await self._engines.decide(await in_thread(make_call))
-        self._last_wait = time.perf_counter() - started
-        self._metrics.scored.inc(count)
         if answer.decisions.is_cut:
             self._metrics.counts[TRUNCATED].inc(count)
         self._metrics.counts[UNFINISHED].inc(answer.decisions.unfinished)
         return answer
 
-    def _room_for(self, count: int, route: str) -> AbstractContextManager[None]:
-        return self._holding(self._responses, count, route)
+    @contextmanager
+    def _scoring(self, count: int, route: str, started: float | None = None) -> Iterator[None]:
+        """Holds room for `count` responses. If they are scored, counts them, and notes their wait for `Retry-After`."""
+        started = started or time.perf_counter()
+        with self._holding(self._responses, count, route):
+            yield
+        self._last_wait = time.perf_counter() - started
+        self._metrics.scored.inc(count)
 
     @contextmanager
     def _holding(self, quota: _Quota, amount: int, route: str) -> Iterator[None]:
