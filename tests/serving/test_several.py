@@ -1,6 +1,7 @@
 """A server of several named rewards."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 import sidebranch
 from sidebranch.api.several import load_rewards
 from sidebranch.cli.app import app
-from sidebranch.runtime import background
+from sidebranch.runtime import background, pacing
 from sidebranch.serving import gate
 from sidebranch.serving.names import ROUTE_NAMES, read_models
 from sidebranch.verl import compute_score
@@ -126,6 +127,45 @@ def test_a_reward_that_is_full_holds_up_no_other(full, serve, rewards, folders, 
         finally:
             let.set()
     assert stuck.result().status_code == 200
+
+
+def test_requests_that_are_slow_to_prepare_do_not_pile_up(serve, rewards, folders, monkeypatch):
+    """With waits of 0.01 s, 0.1 s and so on, a sixth request would start only after 100 s."""
+    monkeypatch.setattr(pacing, "_FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(pacing, "_WAIT_GROWTH", 10)
+    server, started = serve(rewards), []
+    let, evaluate = threading.Event(), rewards["a"].evaluator.evaluate
+    rewards["a"].evaluator.evaluate = lambda *given: started.append(1) or (let.wait(60) and evaluate(*given))
+    with ThreadPoolExecutor(12) as threads:
+        replies = [threads.submit(server.json, "/a/v1/score", BODY) for _ in range(12)]
+        try:
+            wait_until(lambda: len(started) >= 3)
+            assert server.json("/b/v1/score", BODY)["scores"] == expected(folders["b"])
+            time.sleep(0.3)
+            assert len(started) <= 5
+        finally:
+            let.set()
+    assert [reply.result()["scores"] for reply in replies] == [expected(folders["a"])] * 12
+
+
+@pytest.mark.parametrize("prefix", ["", "async "])
+def test_a_sums_slow_function_keeps_no_request_from_starting(prefix, serve, folders, tmp_path, monkeypatch):
+    """The function returns only once all four requests have called it."""
+    monkeypatch.setattr(pacing, "_FIRST_WAIT_SECONDS", 60)
+    wait = "await asyncio.to_thread(MET.wait)" if prefix else "MET.wait()"
+    (tmp_path / "slow.py").write_text(
+        "import asyncio, threading\nMET = threading.Barrier(4, timeout=20)\n"
+        f"{prefix}def meet(completions, **_):\n    {wait}\n    return [0.0] * len(completions)\n"
+    )
+    parts = {
+        "model": {"kind": "scalar", "model": str(folders["a"])},
+        "slow": {"kind": "function", "function": "slow.py:meet"},
+    }
+    recipe = tiny.write_recipe(tmp_path / "sum.toml", kind="sum", part=parts)
+    server = serve(load_rewards({"a": recipe, "b": folders["b"]}, {"dtype": "float32"}))
+    with ThreadPoolExecutor(4) as threads:
+        replies = list(threads.map(lambda _: server.json("/a/v1/score", BODY)["scores"], range(4)))
+    assert replies == [expected(folders["a"])] * 4
 
 
 def test_a_reward_that_dies_fails_no_request_of_another(serve, rewards, folders):

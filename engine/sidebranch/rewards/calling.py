@@ -27,11 +27,12 @@ def call_guarded(function: Callable[[], Any], finish: Callable[[Any], _Value], j
 
     Exceptions from `finish` are wrapped too, since it may run the user's code by consuming a generator.
     """
-    returned = _run(function, job)
-    if inspect.iscoroutine(returned):
-        job.let_later_items_start()
-        returned = _result(asyncio.run_coroutine_threadsafe(_awaited(returned), _event_loop()), job)
-    return finish(returned) if isinstance(returned, list) else _run(lambda: finish(returned), job)
+    with job.waiting_outside():
+        returned = _run(function, job)
+        if inspect.iscoroutine(returned):
+            job.let_later_items_start()
+            returned = _result(asyncio.run_coroutine_threadsafe(_awaited(returned), _event_loop()), job)
+        return finish(returned) if isinstance(returned, list) else _run(lambda: finish(returned), job)
 
 
 def _run(function: Callable[[], _Value], job: Job) -> _Value:

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
@@ -15,14 +15,13 @@ from sidebranch.errors import ModelError, one_line
 from sidebranch.planning.request import JobState
 from sidebranch.runtime.engine import Engine
 from sidebranch.runtime.job import Job
+from sidebranch.runtime.pacing import Pacer
 from sidebranch.runtime.stats import Progress
 
 _Result = TypeVar("_Result")
 
 # The most jobs of one reward that run at once; others wait for a thread. This many single responses fill a GPU.
 MOST_JOBS = 512
-# With `takes_turns`, a job has this long to prepare its text before the next one starts beside it.
-_TURN_SECONDS = 0.1
 # Maps each open job to the id of the process that started it, since a forked child inherits its parent's jobs.
 _AWAITED: dict[Job, int] = {}
 
@@ -128,8 +127,7 @@ class Background:
         """
         self._on_failure = on_failure
         self.totals: JobState | None = None  # If set, it counts the tokens of these jobs.
-        # Whether jobs prepare their text in turn. A burst of threads would take the GIL from an engine's other rewards.
-        self.takes_turns = False
+        self.pacer: Pacer | None = None  # If set, these jobs prepare their text in turn.
         self._stepper: _Stepper = beside._stepper if beside else _Stepper()
         self._starter = _Worker("sidebranch-starter")  # Starting hundreds of threads would stall the event loop.
         self._stops: list[Callable[[], object]] = [weakref.finalize(self, self._starter.stop)]
@@ -162,7 +160,7 @@ class Background:
             future = Future[_Result]()
             _AWAITED[job] = os.getpid()
             try:
-                self._starter.tasks.put(partial(self._start, job, future, partial(self._work, engine, work, job)))
+                self._starter.tasks.put(partial(self._start, future, partial(self._work, engine, work, job)))
                 return await asyncio.wrap_future(future)
             finally:
                 del _AWAITED[job]
@@ -182,18 +180,16 @@ class Background:
         for stop in self._stops:
             stop()
 
-    def _start(self, job: Job, future: Future[_Result], function: Callable[[], _Result]) -> None:
+    def _start(self, future: Future[_Result], function: Callable[[], _Result]) -> None:
         try:
-            self._text_threads.submit(_fulfil, future, function).add_done_callback(lambda _: job.is_prepared.set())
-            if self.takes_turns:
-                job.is_prepared.wait(_TURN_SECONDS)
+            self._text_threads.submit(_fulfil, future, function)
         except RuntimeError as error:  # The system is out of threads, or the process is exiting.
             with suppress(InvalidStateError):
                 future.set_exception(error)
 
     def _work(self, engine: Engine, work: Callable[[Job], _Result], job: Job) -> _Result:
         job.check_cancelled()
-        with self._stepper.stepping(engine, job, self):
+        with self._stepper.stepping(engine, job, self), job.paced(self.pacer) if self.pacer else nullcontext():
             result = work(job)
             job.report_end()  # Otherwise the job's exit would call `progress` on the event loop's thread.
             return result

@@ -14,6 +14,7 @@ from sidebranch.errors import RowError
 from sidebranch.planning.request import Generation, JobState, Request
 from sidebranch.rows import Rows, each, first_error, good
 from sidebranch.runtime.engine import Engine
+from sidebranch.runtime.pacing import Pacer
 from sidebranch.runtime.readouts import Answer
 from sidebranch.runtime.stats import Progress, Stats
 
@@ -76,7 +77,9 @@ class Job:
         self._progress = progress
         self._thread = threading.get_ident()
         self._wakeup = threading.Event()
-        self.is_prepared = threading.Event()  # Set once the job's first text has been tokenised.
+        self._pacer: Pacer | None = None  # It is set until the job's first text has been tokenised.
+        self._outside_waits = 0
+        self._pacing = threading.Lock()
         self._local = _ThreadState()
         self._share_submitted = 1.0  # the fraction of `map`'s items that have submitted their requests
         self._share_reported = 0.0
@@ -129,9 +132,41 @@ class Job:
         self._interrupts.append(interrupt)
         try:
             self.check_cancelled()
-            yield
+            with self.waiting_outside():
+                yield
         finally:
             self._interrupts.remove(interrupt)
+
+    @contextmanager
+    def paced(self, pacer: Pacer) -> Iterator[None]:
+        """Waits until the job may prepare its text. It makes way for the next job when it first submits requests."""
+        self._pacer = pacer
+        try:
+            pacer.enter(self)
+            yield
+        finally:
+            self._stop_pacing()
+
+    @contextmanager
+    def waiting_outside(self) -> Iterator[None]:
+        """Wraps a wait for a function, a process or a server, during which other jobs may prepare their text."""
+        with self._pacing:
+            self._outside_waits += 1
+            if self._pacer:
+                self._pacer.leave(self)
+        try:
+            yield
+        finally:
+            with self._pacing:
+                self._outside_waits -= 1
+                if self._pacer and not self._outside_waits and not self._state.error:
+                    self._pacer.enter(self)
+
+    def _stop_pacing(self) -> None:
+        with self._pacing:
+            if self._pacer:
+                self._pacer.leave(self)
+            self._pacer = None
 
     def check_cancelled(self) -> None:
         """Raises `CancelledError` if the job has been stopped. Long work outside the engine should poll this."""
@@ -185,7 +220,7 @@ class Job:
         if self._local.turn:
             self._local.turn.wait()
         futures = iter(self._engine.submit([request for group in good(groups) for request in group], self._state))
-        self.is_prepared.set()
+        self._stop_pacing()
         submitted = [group if isinstance(group, RowError) else [next(futures) for _ in group] for group in groups]
         if screen:  # The engine has already finished the futures of the requests that it refuses.
             screen(each(lambda group: _results_of([future for future in group if future.done()]), submitted))

@@ -20,6 +20,7 @@ from sidebranch.rewards.splitting import split_by_count
 from sidebranch.rewards.traits import RewardInfo
 from sidebranch.runtime.background import Background
 from sidebranch.runtime.job import Job
+from sidebranch.runtime.pacing import Pacer
 from sidebranch.runtime.stats import Stats
 
 _Result = TypeVar("_Result")
@@ -79,7 +80,7 @@ class LocalEngine:
         self._reward = self._background.load(load).result()
         self._reward.engine.keep_whole_pools()
         self._totals = self._background.totals = self._reward.engine.new_job()
-        self._background.takes_turns = not is_alone and bool(self._reward.evaluator.models)
+        self._background.pacer = Pacer() if not is_alone and self._reward.evaluator.models else None
         self.info = self._reward.describe()
 
     @property
@@ -140,6 +141,7 @@ class LocalEngine:
             if self._fault:  # The engine stopped just before this job was opened.
                 raise UnavailableError(self._fault)
             try:
+                job.check_cancelled()  # The client may have left while the job waited for its turn.
                 return work(job)
             except CancelledError:
                 raise UnavailableError(self._fault) from None

@@ -45,7 +45,8 @@ class MathReward(AnswerReward):
 
         golds = each(find_golds, chunk.columns[name])
         pairs = chunk.screen(each(lambda gold, text: (gold, self._answer(text)), golds, self._texts(chunk)))
-        marks = together(lambda rows: mark(self._checker, rows, self._accepts_prose, job.check_cancelled), pairs)
+        with job.waiting_outside():
+            marks = together(lambda rows: mark(self._checker, rows, self._accepts_prose, job.check_cancelled), pairs)
         return each(self._result, marks, golds)
 
     def _result(self, found: Mark, golds: tuple[Answer, ...]) -> Result | RowError:
