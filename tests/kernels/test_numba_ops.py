@@ -1,5 +1,6 @@
 """The CPU kernels against their references and their formulas, for each instruction set that this machine can run."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -200,6 +201,18 @@ def test_a_soft_cap_of_any_size_matches_float64(ops, soft_cap, draw):
     scores = soft_cap * torch.tanh(q[:, 0].double() @ kv.keys[:, 0].double().T / 4 / soft_cap)
     exact = (scores + torch.full((64, 64), -torch.inf).triu(1)).softmax(-1) @ kv.values[:, 0].double()
     torch.testing.assert_close(ops.tree_attention(q, kv, layout, None, soft_cap)[:, 0], exact.float())
+
+
+@pytest.mark.parametrize("value", [0.0, 1.0])
+def test_attention_keeps_the_small_weights_beside_a_sink(ops, value, draw):
+    """Each of these weights is under half an ulp of the first key's, and together they are 1.2e-4 of it."""
+    count, small = 4096, 2.0**-25
+    keys, values = torch.zeros(count, 1, 16), torch.full((count, 1, 16), value)
+    keys[0, 0, 0], values[0] = -4 * math.log(small), 1
+    layout = unpacked(draw, [[0, 1, count - 1, 0]], range(count))
+    out = ops.tree_attention(torch.eye(1, 16)[None], LayerKV(keys, values, 0, 0), layout)
+    others = (count - 1) * small
+    assert out.numpy() == pytest.approx((1 + value * others) / (1 + others), abs=5e-6)
 
 
 @pytest.mark.parametrize("pool", ["keys", "values"])

@@ -173,7 +173,7 @@ def _weigh(a: _Attention, block: _Block, scores: Pointer, kv_head: int, lane: in
     for key in range(len(keys)):
         top = v.maximum(v.load(scores + key * BLOCK), top)
     keep = exp2(v.load(block.top + lane) - top)
-    mass = v.load(block.mass + lane) * keep
+    mass = v.zeros()  # A tile is summed apart, since a sink's weight would swallow small ones added one by one.
     if HAS_PAIRS and a.arithmetic != _FLOATS:
         for i in range(len(keys) // 2):
             early, late = exp2(v.load(scores + 2 * i * BLOCK) - top), exp2(v.load(scores + (2 * i + 1) * BLOCK) - top)
@@ -185,7 +185,7 @@ def _weigh(a: _Attention, block: _Block, scores: Pointer, kv_head: int, lane: in
             v.store(scores + key * BLOCK, weight)
             mass += weight
     v.store(block.top + lane, top)
-    v.store(block.mass + lane, mass)
+    v.store(block.mass + lane, v.fma(v.load(block.mass + lane), keep, mass))
     for d in range(a.head_dim if v.sum_of_lanes(1.0 - keep) else 0):
         v.store(block.out + d * BLOCK + lane, v.load(block.out + d * BLOCK + lane) * keep)
 

@@ -5,8 +5,9 @@
     c  [rows, BLOCK], in float32
 
 Each value of `a` is broadcast to all lanes, so no sum crosses lanes, and each sum runs in order of depth. A result thus
-has the same bits however many rows there are, and wherever the depth is cut. The pointers' types choose the arithmetic:
-both are float32, or `b` is bfloat16 and is widened, or both are pairs of bfloat16 for AVX512-BF16.
+has the same bits however many rows there are. It is added to `c` only when it is whole, so that a large `c` does not
+swallow its small terms. The pointers' types choose the arithmetic: both are float32, or `b` is bfloat16 and is widened,
+or both are pairs of bfloat16 for AVX512-BF16.
 """
 
 from typing import NamedTuple
@@ -38,14 +39,15 @@ def _multiply_tiles(p: Product, first: int, height: int, zeros: Tile, lines: int
     """Computes tiles of the shape of `zeros` from row `first` on, while they fit. Returns the next row."""
     ahead = p.ahead
     while first + height <= p.rows:
-        sums = v.load_tile(p.c + first * BLOCK, BLOCK, zeros) if p.adds else zeros
+        c = p.c + first * BLOCK
+        sums = zeros
         for j in range(p.depth):
             for line in range(lines):
                 v.prefetch(ahead + 64 * line, 2)
             ahead = ahead + p.step
             column = p.a + first * p.row_stride + j * p.depth_stride
             sums = v.add_outer_product(p.b + j * BLOCK, column, p.row_stride, sums)
-        v.store_tile(p.c + first * BLOCK, BLOCK, sums)
+        v.store_tile(c, BLOCK, sums + v.load_tile(c, BLOCK, zeros) if p.adds else sums)
         first += height
     return first
 
