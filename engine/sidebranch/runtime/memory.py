@@ -124,6 +124,15 @@ def choose_encoder_budget(
     return Budget(step, step)
 
 
+def keep_freed_activations() -> None:
+    """Keeps glibc from returning each layer's activations to the system, and then faulting their pages in again.
+
+    glibc keeps up to twice the size of the largest mapped block that has been freed, if that is under 32 MiB. This
+    block is never written, so it costs no memory.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def halve(budget: Budget, longest: int, splits_sequences: bool) -> Budget:
     """Returns the budget to try after running out of memory, which equals `budget` if nothing can shrink."""
     rows = min(budget.decode_rows, max(budget.decode_rows // 2, 1))

@@ -29,7 +29,7 @@ from sidebranch.planning.request import (
 from sidebranch.planning.scheduler import Plan, Scheduler, UnsharedScheduler
 from sidebranch.planning.step import Outputs, Phase, StepPlan
 from sidebranch.runtime.graphs import Capture, CaptureError, Forward, Graphed, check_graphs_are_safe, return_free_memory
-from sidebranch.runtime.memory import Allowance, halve
+from sidebranch.runtime.memory import Allowance, halve, keep_freed_activations
 from sidebranch.runtime.offloading import Weights
 from sidebranch.runtime.placement import gains_from_bfloat16
 from sidebranch.runtime.staging import Inputs, download, upload
@@ -148,6 +148,8 @@ class ModelRunner(ABC):
 
     def allocate(self, budget: Budget) -> None:
         self.budget = budget
+        if self.resources.device.type == "cpu":
+            keep_freed_activations()
 
     def make_room(self, plan: Plan) -> None:
         """Allocates memory for the slots that the scheduler has handed out, if the model has a pool."""
