@@ -6,6 +6,7 @@ Its runs are long, so a short trial picks its fastest setting, and only that one
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from statistics import median
@@ -36,6 +37,7 @@ WARM_UP = 100, 2, 20
 SERVED_TOP_K = 100  # TRL's default
 
 load_teacher = partial(sidebranch.load, reference="none", device="cpu", dtype="float32")
+serve_teacher = partial(servers.as_a_command, MODEL, "--reference", "none", "--device", "cpu", "--dtype", "float32")
 
 
 def draw_texts(shape, prompts=1):
@@ -92,9 +94,9 @@ def require_same_rounds(ours, theirs, read=dict):
         require_same_rows(read(our_reply), read(their_reply))
 
 
-def on_each(jobs, ask):
-    """Returns a run that takes the next job each time."""
-    return partial(next, map(ask, jobs))
+def on_each(items, ask):
+    """Returns a run that takes the next job, or the next client, each time."""
+    return partial(next, map(ask, items))
 
 
 def distinct_tokens(job):
@@ -130,7 +132,7 @@ def engine(teacher, pytestconfig):
 
 @pytest.fixture(scope="module")
 def server():
-    with servers.as_a_command(MODEL, "--reference", "none", "--device", "cpu", "--dtype", "float32") as started:
+    with serve_teacher() as started:
         yield started
 
 
@@ -155,7 +157,7 @@ def connect(monkeypatch):
 
     def client_of(server):
         client = vllm_client.VLLMClient(server.url)
-        ask_trl(client, *draw_jobs(WARM_UP, SERVED_TOP_K))
+        ask_trl(client, draw_jobs(WARM_UP, SERVED_TOP_K, 2)[1])  # The first prompt starts as the timed job's does.
         return client
 
     return client_of
@@ -188,19 +190,19 @@ def test_the_top_32(row, shape, target, teacher, engine, rounds, report):
     add_speed_up(report, row, comparison, target)
 
 
-def test_trls_client_on_both_servers(server, engine, connect, new_jobs, rounds, report):
-    """The times include the client's reading of the JSON."""
-    jobs = new_jobs(rounds)
-    with vllm_server(MODEL, "float32", engine.setting, "--max-logprobs", SERVED_TOP_K) as vllm:
+def test_trls_client_on_both_servers(engine, connect, rounds, report):
+    """The times include the client's reading of the JSON. Each round has a new server of ours, for a cold cache."""
+    [job] = draw_jobs(LONG_PROMPT, SERVED_TOP_K)
+    with vllm_server(MODEL, "float32", engine.setting, "--max-logprobs", SERVED_TOP_K) as vllm, ExitStack() as stack:
         with vllm.awake():
             their_client = connect(vllm)
 
-        def ask_vllm(job):
+        def ask_vllm():
             with vllm.awake():
                 return ask_trl(their_client, job)
 
-        ours = on_each(jobs, partial(ask_trl, connect(server)))
-        comparison = compare(ours, {"vLLM": on_each(jobs, ask_vllm)}, rounds)
+        clients = [connect(stack.enter_context(serve_teacher())) for _ in range(rounds)]
+        comparison = compare(on_each(clients, partial(ask_trl, job=job)), {"vLLM": ask_vllm}, rounds)
     require_same_rounds(comparison.ours, comparison.baselines["vLLM"], rows_of_trl)
     add_speed_up(report, "served", comparison, 3)
 
