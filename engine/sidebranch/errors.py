@@ -1,8 +1,10 @@
 """The package's exception types. They live in this small module so that an HTTP client need not import torch."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum, auto
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -103,6 +105,13 @@ def one_line(error: BaseException) -> str:
 def check_choice(argument: str, value: object, choices: list[str]) -> None:
     if value not in choices:
         raise InputError(f"{argument} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_whole_number(argument: str, value: object, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        limits = f"from {least}" if most == math.inf else f"from {least} to {most}"
+        raise InputError(f"{argument} must be a whole number {limits}, not {value!r:.80}")
+    return int(value)
 
 
 class Retry(Exception):

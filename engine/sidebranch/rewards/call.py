@@ -8,12 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
-from numbers import Integral
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from sidebranch.errors import Fault, InputError, RowError
+from sidebranch.errors import Fault, RowError, check_whole_number
 from sidebranch.planning.request import Request
 from sidebranch.rewards.best import only_winners
 from sidebranch.rewards.columns import (
@@ -249,9 +248,7 @@ def evaluation_of(call: Call, results: Results, traits: Traits) -> Evaluation:
 
 def with_top(call: Call, k: object, name: str = "k") -> Call:
     """Asks for the scores of only each contest's `k` best rows. `name` is what the caller calls that argument."""
-    if isinstance(k, bool) or not isinstance(k, Integral) or int(k) < 1:
-        raise InputError(f"{name} must be a whole number from 1, not {k!r:.80}")
-    return replace(call, top=int(k))
+    return replace(call, top=check_whole_number(name, k, 1))
 
 
 def _group_key(cell: Cell | RowError, row: int) -> str | int:

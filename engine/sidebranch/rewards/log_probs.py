@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from sidebranch.errors import InputError, blaming
+from sidebranch.errors import InputError, blaming, check_whole_number
 from sidebranch.planning.request import TOKEN_BITS, Floats, Ints
 
 MOST_TOP_K = 256  # The kernels' limit, which a server's client cannot import without torch.
@@ -39,9 +39,7 @@ class LogProbCall:
     shares_rows: bool = False
 
     def __post_init__(self) -> None:
-        top_k: object = self.top_k
-        if isinstance(top_k, bool) or not isinstance(top_k, Integral) or not 0 <= int(top_k) <= MOST_TOP_K:
-            raise InputError(f"top_k must be a whole number from 0 to {MOST_TOP_K}, not {top_k!r:.80}")
+        check_whole_number("top_k", self.top_k, 0, MOST_TOP_K)
         temperature: object = self.temperature
         low, high = _TEMPERATURES
         if isinstance(temperature, bool) or not isinstance(temperature, Real) or not low <= self.temperature <= high:
