@@ -10,13 +10,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, lru_cache
 from html import unescape
 from itertools import count
 from typing import Any
 
-from sidebranch.text.lookalikes import entity, escape_found, folded
+from sidebranch.text.lookalikes import entity, escape_found, folded, readings, skeleton
 from sidebranch.text.markers import THINK
+from sidebranch.text.marks import BREAKS, INDENT, Mark, closing_mark, line_mark
 from sidebranch.text.rendering import SENTINEL
 from sidebranch.text.tags import INVISIBLE, escape_tags, escape_turn_markers, padded
 from sidebranch.text.tool_text import as_json
@@ -34,17 +35,15 @@ _LABEL = re.compile(r"[^:]{1,40}:")
 _WORD = re.compile(r"([^\W_]+)")
 _NOT_LETTERS = re.compile(rf"[\W_{INVISIBLE}]+")
 
-_BREAKS = r"\n\r\v\f\x85\u2028\u2029"
 _BLANK = f"[{INVISIBLE}]*+"
-_INDENT = f"(?<![^{_BREAKS}])(?:(?![{_BREAKS}])[{INVISIBLE}])*+"
-_BLANK_IN_LINE = f"(?:(?![{_BREAKS}])[{INVISIBLE}*])*+"  # The asterisks are Markdown's emphasis.
-_LINE_END = f"{_BLANK_IN_LINE}(?![^{_BREAKS}])"
+_BLANK_IN_LINE = f"(?:(?![{BREAKS}])[{INVISIBLE}*])*+"  # The asterisks are Markdown's emphasis.
+_LINE_END = f"{_BLANK_IN_LINE}(?![^{BREAKS}])"
 _UNSEEN = re.compile(f"[{INVISIBLE}]+")
 _ENTITY = re.compile(r"&#?\w{1,32};")  # The length is bounded, since Python refuses to parse a very long number.
 
 _PHRASE_WORDS = 3  # Ordinary text is unlikely to repeat this many words of a question by chance.
 _MOST_WORDS = 12  # A longer line is recognised by its first words.
-_SHORTEST_RULE = 3  # Shorter runs of punctuation, such as one quotation mark, are too common to escape.
+_SHORTEST_RULE = 3  # Shorter runs of punctuation, such as one quotation mark, are each a `Mark`.
 
 
 class _Place(Enum):
@@ -62,9 +61,13 @@ class _Delimiter:
     any_case: bool = False  # A delimiter of several words is always recognised in any case.
 
     @cached_property
-    def letters(self) -> str:
-        """The letters and digits that any spelling of the delimiter has, for a quick test before the regex."""
-        return _letters("".join(_WORD.findall(self.text)[:_MOST_WORDS]))
+    def _spellings(self) -> set[str]:
+        words = "".join(_WORD.findall(self.text)[:_MOST_WORDS])
+        return {_letters(words), *(_letters(skeleton(each)) for each in (words, words.lower(), words.upper()))}
+
+    def may_be_in(self, letters: str) -> bool:
+        """Whether a text with these letters and digits could have the delimiter, as a quick test before the regex."""
+        return any(spelling in letters for spelling in self._spellings)
 
     def positions(self, text: str) -> Iterator[int]:
         """Yields the indices to escape in each match: its opening marks, or its colon, or else its first letter."""
@@ -75,9 +78,9 @@ class _Delimiter:
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
         emphasis = "" if self.text.startswith("*") else _BLANK_IN_LINE
-        before = "" if self.place is _Place.ANYWHERE else _INDENT + emphasis
+        before = "" if self.place is _Place.ANYWHERE else INDENT + emphasis
         after = _LINE_END if self.place is _Place.WHOLE_LINE else ""
-        return re.compile(f"{before}({self._words() if self.letters else self._rule(after)}){after}")
+        return re.compile(f"{before}({self._words() if _letters(self.text) else self._rule(after)}){after}")
 
     def _rule(self, after: str) -> str:
         marks = "".join(self.text.split())
@@ -93,13 +96,13 @@ class _Delimiter:
         opening, *inner, closing = parts
         is_repeated = len(opening) > 1 and len(set(opening)) == 1
         is_heading = is_repeated and opening[0] not in "<["
-        body = "".join(_gap(part) if index % 2 else padded(part) for index, part in enumerate(inner))
+        body = "".join(_gap(part) if index % 2 else _word(part) for index, part in enumerate(inner))
         if self.any_case or is_heading or len(inner) > 1:
             body = f"(?i:{body})"
         else:
             # Code is full of the likes of `[result]` and `user: root`, so one word does not match in lower case.
             cases = {inner[0], inner[0].upper(), inner[0] if opening else inner[0].title()}
-            body = f"(?:{'|'.join(map(padded, sorted(cases)))})"
+            body = f"(?:{'|'.join(map(_word, sorted(cases)))})"
         if is_repeated:  # "## Feedback" would pass for "###Feedback".
             start = f"{padded(opening[:2])}(?:{_BLANK}{re.escape(opening[0])}){{0,8}}{_BLANK}"
         else:
@@ -109,6 +112,17 @@ class _Delimiter:
         if closing.startswith(":") or (closing and (len(inner) + 1) // 2 < _PHRASE_WORDS):
             return rf"{start}{body}\**{_BLANK}{re.escape(closing[0])}"
         return rf"{start}{body}(?![^\W_])(?:{_BLANK}{re.escape(closing[:1])})?"
+
+
+def _word(word: str) -> str:
+    """Returns a regex for a word, in which each letter may also be its own skeleton."""
+    forms = ({letter, skeleton(letter)} for letter in word)
+    return _BLANK.join(f"[{re.escape(''.join(sorted(each)))}]" for each in forms)
+
+
+@lru_cache(maxsize=256)
+def _with_skeletons(*markers: str) -> frozenset[str]:
+    return frozenset((*markers, *map(skeleton, markers)))
 
 
 def _gap(marks: str) -> str:
@@ -144,10 +158,14 @@ class Delimiters:
     turn_markers: Sequence[str] = ()
     _tags: set[str] = field(default_factory=set)
     _others: set[_Delimiter] = field(default_factory=set)
+    _marks: set[Mark] = field(default_factory=set)
     _verdicts: dict[str, _Delimiter] = field(default_factory=dict)  # keyed by the choice
 
-    def add_outline(self, outline: str) -> None:
-        """Adds the lines beside each untrusted text, and every heading or bracketed marker that starts a line."""
+    def add_outline(self, outline: str, with_quotes: bool = True) -> None:
+        """Adds the lines beside each untrusted text, and every heading or bracketed marker that starts a line.
+
+        `with_quotes` is false if quotation marks around a text are those of JSON, which escapes any within it.
+        """
         self._tags.update(_ENCLOSING_TAG.findall(outline))
         parts = ["", *_PLACEHOLDER.split(folded(outline)), ""]
         for before, text, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
@@ -157,8 +175,16 @@ class Delimiters:
                 line = lines[index].strip()
                 starts_line = index > 0 or not before
                 ends_line = index < len(lines) - 1 or not after
-                if (before, index) == (UNTRUSTED, filled[0]) or (after, index) == (UNTRUSTED, filled[-1]):
+                follows_text = (before, index) == (UNTRUSTED, filled[0])
+                if follows_text or (after, index) == (UNTRUSTED, filled[-1]):
                     self._add_neighbour(line, starts_line, ends_line)
+                    mark = None
+                    if starts_line and not _WORD.search(line) and len("".join(line.split())) < _SHORTEST_RULE:
+                        mark = line_mark(lines[index], ends_line, follows_text)
+                    elif follows_text and not starts_line:
+                        rest, *others = _BRACKETED.split(lines[index], maxsplit=1)
+                        mark = closing_mark(rest, ends_line and not others, with_quotes)
+                    self._marks.update([mark] if mark else [])
                 elif starts_line and (found := _BRACKETED.match(line)):
                     self._add_bracketed(found[0])
                 if starts_line and (found := _HEADING.match(line)) and _letters(found[0]):
@@ -181,20 +207,25 @@ class Delimiters:
 
         A verdict within longer words counts too, as in "xSafety: Safely", since a quotation of it would be read as one.
         """
-        plain = folded(_ENTITY.sub(lambda found: unescape(found[0]), text))
-        letters = _letters(plain)
+        letters = {plain: _letters(plain) for plain in readings(_ENTITY.sub(lambda found: unescape(found[0]), text))}
         return [
             choice
             for choice, verdict in self._verdicts.items()
-            if verdict.letters in letters
-            and (_visible(verdict.text) in _visible(plain) or list(verdict.positions(plain)))
+            if any(
+                any(_visible(form) in _visible(plain) for form in _with_skeletons(verdict.text))
+                or list(verdict.positions(plain))
+                for plain in letters
+                if verdict.may_be_in(letters[plain])
+            )
         ]
 
     def escape(self, value: Any) -> Any:
         """Escapes the delimiters in a text, or in every text within lists and objects."""
         if isinstance(value, str):
-            text = escape_turn_markers(escape_tags(value, self._tags), self.turn_markers)
-            return escape_found(text, self._find_others) if self._others else text
+            text = escape_tags(value, _with_skeletons(*self._tags))
+            text = escape_turn_markers(text, _with_skeletons(*self.turn_markers))
+            text = escape_found(text, self._find_others) if self._others else text
+            return escape_found(text, self._find_marks) if self._marks else text
         if isinstance(value, list | tuple):
             return list(map(self.escape, value))
         if isinstance(value, Mapping):
@@ -221,7 +252,10 @@ class Delimiters:
 
     def _find_others(self, plain: str) -> Iterator[int]:
         letters = _letters(plain)
-        return (at for other in self._others if other.letters in letters for at in other.positions(plain))
+        return (at for other in self._others if other.may_be_in(letters) for at in other.positions(plain))
+
+    def _find_marks(self, plain: str) -> Iterator[int]:
+        return (at for mark in self._marks for at in mark.positions(plain))
 
     def _add_bracketed(self, text: str) -> None:
         if tag := _TAG.fullmatch(text):

@@ -6,6 +6,7 @@ A chat template is arbitrary code, so all of this is found by rendering sample c
 import re
 from contextlib import suppress
 from functools import lru_cache
+from itertools import groupby, islice
 from typing import Any
 
 from sidebranch.errors import InputError
@@ -15,11 +16,12 @@ from sidebranch.text.chats import Chat, common_start
 from sidebranch.text.delimiters import UNTRUSTED, Delimiters
 from sidebranch.text.guard import DroppedTextCheck
 from sidebranch.text.markers import CLOSING, OPENING
-from sidebranch.text.messages import REASONING, Message, function_of, with_function
+from sidebranch.text.messages import REASONING, SYSTEM_ROLES, Message, function_of, with_function
 from sidebranch.text.rendering import SENTINEL
 from sidebranch.text.rollout import inline_reasoning
+from sidebranch.text.tags import escape_tags
 from sidebranch.text.template import Template
-from sidebranch.text.tool_text import escape_markers
+from sidebranch.text.tool_text import MARKERS, Escaped, escape_markers
 
 _MARKER = re.compile(r"<<[^<>\s]+>>|<[^<>\s]+>|\[/?[A-Z_]+\]")
 _ROLE = re.compile(r"[\w-]+")
@@ -41,7 +43,9 @@ class Layout:
         self._question = question
         self._pieces = template.pieces
         self._sample = [_USER, _REPLY] if question.shows_chat else [_USER]
-        last = question.arrange(question.outlines, self._sample)[-1]
+        arranged = question.arrange(question.outlines, self._sample)
+        last = arranged[-1]
+        self._turns_at = next((index for index, turn in enumerate(arranged) if turn is _USER), 0)
         self._judges_last_turn = is_guard(template)
         if self._judges_last_turn and last["role"] in ("system", "user"):
             raise InputError(_GUARD_REMEDY)
@@ -58,7 +62,8 @@ class Layout:
 
     def quote_turns(self, turns: Chat, is_response: bool = False) -> Chat:
         """Escapes the delimiters in the messages of a prompt or a response, which the judge gets as messages."""
-        return [self._quote_turn(turn, is_response) for turn in escape_markers(turns)]
+        quoted = [self._quote_turn(turn, is_response) for turn in escape_markers(turns)]
+        return self._quote_runs(quoted, _joinable_runs(quoted))
 
     def judged_turns(self, response: Chat) -> Chat:
         """Leaves out the tool results that end a rollout, if the judge is a guard that would be asked about those."""
@@ -92,6 +97,33 @@ class Layout:
             quoted["tool_calls"] = list(map(self._quote_argument_names, quoted["tool_calls"]))
         return quoted
 
+    def _quote_runs(self, turns: Chat, runs: list[list[int]]) -> Chat:
+        quoted = list(turns)
+        for run in runs:
+            for index, text in zip(run, self._quote_joined([quoted[index] for index in run]), strict=True):
+                if text != quoted[index]["content"]:
+                    quoted[index] = {**quoted[index], "content": text}
+        return quoted
+
+    def _quote_seam(self, chat: Chat) -> Chat:
+        """Escapes a delimiter that starts in an assistant's turn at a prompt's end, and runs on into the response."""
+        start, end = self._turns_at, self._turns_at + len(chat) - len(self._question.roles)
+        turns = chat[start:end]
+        runs = [run for run in _joinable_runs(turns) if turns[run[0]]["role"] == "assistant"]
+        return [*chat[:start], *self._quote_runs(turns, runs), *chat[end:]] if runs else chat
+
+    def _quote_joined(self, turns: Chat) -> list[str]:
+        """Returns the texts of turns that may be joined, with any delimiter that runs across them escaped.
+
+        A newline stands for whatever white space joins them, since a delimiter is found despite any within it.
+        """
+        texts = [turn["content"] for turn in turns]
+        joined = self.delimiters.escape("\n".join(texts))
+        if turns[0]["role"] == "assistant" and not any(isinstance(text, Escaped) for text in texts):
+            joined = escape_tags(joined, MARKERS)
+        lines = iter(joined.split("\n"))  # Escaping neither adds nor removes a newline.
+        return ["\n".join(islice(lines, text.count("\n") + 1)) for text in texts]
+
     def _quote_argument_names(self, call: Any) -> Any:
         function = function_of(call)
         if "arguments" not in function:
@@ -99,6 +131,8 @@ class Layout:
         return with_function(call, {**function, "arguments": self.delimiters.escape_names(function["arguments"])})
 
     def _escape(self, template: Template, chat: Chat) -> Chat:
+        if self._question.shows_chat:
+            chat = self._quote_seam(chat)
         # A chat template may cut a message of its own role, such as response_1, at a </think>.
         hide = self._pieces.hide_markers
         return template.escape([turn if turn["role"] in _USUAL_ROLES else hide(turn) for turn in chat])
@@ -138,8 +172,23 @@ class Layout:
                 # A special token cannot be forged, so only the text on the same side of it can delimit a message.
                 for piece in self._pieces.between_specials(self.render(template, [chat])[0]):
                     if UNTRUSTED in piece:
-                        delimiters.add_outline(self._pieces.reveal(_ROLE_LINE.sub("", piece)))
+                        delimiters.add_outline(self._pieces.reveal(_ROLE_LINE.sub("", piece)), _RESULT not in chat)
         return delimiters
+
+
+def _joinable_runs(turns: Chat) -> list[list[int]]:
+    """Returns the indices of each run of turns that a chat template, or a fallback for one, may join by white space.
+
+    Those are neighbours of one role, and all system messages, which may be gathered and put before the first user's.
+    """
+    if len(turns) < 2:
+        return []
+    roles = {index: turn["role"] for index, turn in enumerate(turns) if turn["content"].strip()}
+    system = [index for index, role in roles.items() if role in SYSTEM_ROLES]
+    others = (index for index, role in roles.items() if role not in SYSTEM_ROLES)
+    runs = [list(run) for _, run in groupby(others, roles.get)]
+    first_user = next((run for run in runs if roles[run[0]] == "user"), [])
+    return [run for run in (*runs, system and system + first_user) if len(run) > 1]
 
 
 def is_guard(template: Template) -> bool:
