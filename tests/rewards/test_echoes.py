@@ -71,3 +71,19 @@ def test_only_the_copies_and_their_own_marks_are_removed():
     assert Original("(a b?)").without_copies("<x>(A, B ?)</x> ab -1").split() == ["<x>", "</x>", "-1"]
     assert Original("?!").without_copies("?!") == "?!"
     assert not Original("a " * 10**4).without_copies("A," * 10**5).strip(",\n")
+
+
+@pytest.mark.parametrize("label", ["Answer:", "**Final answer:** ___", "The answer is?"])
+@pytest.mark.parametrize("body", ["", "What is 6 times 7?", "What is 6 times 7? Write it as in \\boxed{42}.", TAGGED])
+def test_a_questions_closing_label_does_not_take_the_responses_own_marker(body, label, load):
+    question, answer = f"{body}\n{label}", load("answer")
+    structure = load("structure", tags=["answer"])
+    tagged = [f"{body}\n{words}<answer>42</answer>" for words in ("", "Final ")]
+    assert marks(structure, question, [*tagged, question]) == [1, 1, 0]
+    stated = [f"You asked: {body}\n{words} 42" for words in ("Answer:", "Final answer:", "The answer is")]
+    assert marks(answer, question, [*stated, question, body]) == [1, 1, 1, 0, 0]
+
+
+def test_a_gold_may_hold_the_question(load):
+    question, gold = "<li>one</li>", "<ul><li>one</li></ul>"
+    assert marks(load("answer"), question, [gold, question], gold=gold) == [1, 0]

@@ -1,5 +1,6 @@
 """Rule-based rewards, which score 0 or 1 and need no model."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -25,6 +26,9 @@ from sidebranch.text.echoes import Original, letters_of
 from sidebranch.text.markers import CALL_TAG, CLOSING, OPENING, THINK
 from sidebranch.text.rollout import PartKind, TurnPart, last_turn, reply_of, text_of
 from sidebranch.text.tags import find_tag, read_tag, tag_text
+
+_CLOSING_LABEL = re.compile(r"\b(?:the )?(?:final )?answer(?: is)?[\s:\uff1a*_?.]*\Z", re.IGNORECASE)
+_LONGEST_LABEL = 64
 
 
 class Rule(Evaluator):
@@ -95,16 +99,17 @@ class AnswerReward(Rule):
         return _as_written(turn) if self._tag in (THINK, CALL_TAG) else text_of(turn)
 
     def _needs_copy(self, question: str, turn: list[TurnPart], chunk: Call, index: int) -> bool:
-        """A copy stays if the gold is that text, or if the response's answer is not the question's example.
+        """A copy stays if the gold is that text or the whole reply, or if the answer is not the question's example.
 
-        The response may then have completed the question, as one does that ends in "Answer:".
+        The response may then have completed the question, as one does that fills in an empty box.
         """
         [name] = self.columns
         cell = chunk.columns[name][index]
         golds = cell if isinstance(cell, list | tuple) else [cell]
-        if letters_of(question) in (letters_of(gold) for gold in golds if isinstance(gold, str)):
+        text = self._text(turn)
+        if {letters_of(question), letters_of(text)} & {letters_of(gold) for gold in golds if isinstance(gold, str)}:
             return True
-        given, example = self._answer(self._text(turn)), self._answer(question)
+        given, example = self._answer(text), self._answer(question)
         return given.marker is not Marker.NONE and _unspaced(given) != _unspaced(example)
 
     def _gold(self, text: str) -> Answer:
@@ -165,8 +170,11 @@ def _question_of(exchange: Exchange) -> str:
 def _with_markers(question: str) -> Original | None:
     """Returns the question if it has tags or an example answer.
 
-    A copy of one with no marker may be right, as when the task is to correct a sentence that has no error.
+    A copy of one with no marker may be right, as when the task is to correct a sentence that has no error. A
+    closing label, such as "Answer:", is left out, since the response's own marker or tag has the same letters.
     """
+    if label := _CLOSING_LABEL.search(question, max(len(question) - _LONGEST_LABEL, 0)):
+        question = question[: label.start()]
     return Original(question) if "</" in question or find_answer(question).marker is not Marker.NONE else None
 
 
