@@ -225,7 +225,7 @@ class Delimiters:
             text = escape_tags(value, _with_skeletons(*self._tags))
             text = escape_turn_markers(text, _with_skeletons(*self.turn_markers))
             text = escape_found(text, self._find_others) if self._others else text
-            return escape_found(text, self._find_marks) if self._marks else text
+            return escape_found(text, self._find_marks, spares_letters=True) if self._marks else text
         if isinstance(value, list | tuple):
             return list(map(self.escape, value))
         if isinstance(value, Mapping):

@@ -43,8 +43,16 @@ def readings(text: str) -> list[str]:
     return [plain, latin, latin.translate(_STROKES)]
 
 
-def escape_found(text: str, find: Callable[[str], Iterable[int]]) -> str:
-    """Replaces characters by HTML entities. `find` is given each reading of the text, and returns indices in that."""
+def has_likeness(text: str, mark: str) -> bool:
+    """Whether any reading of the text has this ASCII punctuation mark. This is quicker than making the readings."""
+    return mark in text or (not text.isascii() and any(mark in _ascii_form(each) for each in set(text)))
+
+
+def escape_found(text: str, find: Callable[[str], Iterable[int]], spares_letters: bool = False) -> str:
+    """Replaces characters by HTML entities. `find` is given each reading of the text, and returns indices in that.
+
+    `spares_letters` keeps the letters that resemble punctuation, as the Hebrew yod resembles an apostrophe.
+    """
     plain, *others = readings(text)
     if not (positions := {at for reading in {plain, *others} for at in find(reading)}):
         return text
@@ -53,7 +61,8 @@ def escape_found(text: str, find: Callable[[str], Iterable[int]]) -> str:
         positions = {sources[at] for at in positions}
     characters = list(text)
     for at in positions:
-        characters[at] = entity(text[at])
+        if not (spares_letters and unicodedata.category(text[at]) == "Lo"):
+            characters[at] = entity(text[at])
     return "".join(characters)
 
 

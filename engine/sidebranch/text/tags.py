@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 
 from sidebranch.errors import InputError
-from sidebranch.text.lookalikes import escape_found, folded
+from sidebranch.text.lookalikes import escape_found, folded, has_likeness
 
 _NAME = re.compile(r"[^\s<>/]{1,100}")
-_ANGLE_BRACKETS = "<\u226e\ufe64\uff1c"  # Every character that is folded to <.
 
 # Invisible characters, which could disguise a tag: white space, control and format characters, and other blanks.
 INVISIBLE = (
@@ -41,7 +40,7 @@ def tag_text(text: str, tag: str) -> str:
 
 def escape_tags(text: str, tags: Collection[str]) -> str:
     """Escapes the < of each of these tags, even if the tag has another case, or invisible or look-alike characters."""
-    if not tags or not any(bracket in text for bracket in _ANGLE_BRACKETS):
+    if not tags or not has_likeness(text, "<"):
         return text
     pattern = _tag_pattern(frozenset(tags))
     # Folding removes accents and variation selectors, which may be all that ends a tag's name.

@@ -342,7 +342,7 @@ class QueryEncoder:
         return sequences
 
     def _tokenise_batch(self, queries: Sequence[Query]) -> list[Ints]:
-        chats = [self.question.write(_subject(query), query.criterion) for query in queries]
+        chats = [self.question.write(_subject(query), query.criterion, self.quote) for query in queries]
         self._check_size(map(count_characters, chats))
         runs = groupby(zip(queries, chats, strict=True), key=lambda pair: pair[0].row.template)
         rendered = [text for template, run in runs for text in self._render(template, [chat for _, chat in run])]

@@ -6,8 +6,9 @@ messages themselves.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,7 +37,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
 
 
-_JINJA = _Sandbox(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+class _Value(str):
+    """What a template's {{ }} wrote, as opposed to the template's own text."""
+
+    def __str__(self) -> str:
+        return self  # Jinja calls `str` on each value, which would otherwise drop this class.
+
+
+_JINJA = _Sandbox(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_Value)
 
 
 @dataclass(frozen=True)
@@ -90,8 +98,9 @@ class Question:
         self.reads_criterion = "criterion" in used
         self.outlines = [_outline(tree, {"criterion", *constants}) for tree in trees]
 
-    def write(self, subject: JudgedText, criterion: str) -> Chat:
-        return self.arrange(self._contents(subject, criterion), subject.turns)
+    def write(self, subject: JudgedText, criterion: str, quote: Callable[[str], str] = str) -> Chat:
+        """Returns the judge's conversation. `quote` escapes any delimiter that runs across neighbouring variables."""
+        return self.arrange(self._contents(subject, criterion, quote), subject.turns)
 
     def arrange(self, contents: Sequence[str], turns: Chat) -> Chat:
         """Returns the judge's conversation, given the text of each of the recipe's own messages."""
@@ -116,13 +125,27 @@ class Question:
 
         return fill([path[1:] for path in self._fields if path[0] == column])
 
-    def _contents(self, subject: JudgedText, criterion: str) -> list[str]:
+    def _contents(self, subject: JudgedText, criterion: str, quote: Callable[[str], str] = str) -> list[str]:
         variables: dict[str, Any] = dict(zip(self.slots, subject.responses, strict=True))
         variables.update(prompt=subject.prompt, criterion=criterion, columns=SimpleNamespace(**subject.columns))
         try:
-            return [template.render(variables) for template in self._templates]
+            return ["".join(_quote_neighbours(template.generate(variables), quote)) for template in self._templates]
         except Exception as error:  # A template is arbitrary code, and may raise anything.
             raise InputError(f"the judge's template failed: {one_line(error)}") from error
+
+
+def _quote_neighbours(parts: Iterable[str], quote: Callable[[str], str]) -> Iterator[str]:
+    """Yields a message's text, in which values with only white space between them are escaped as one text."""
+    for may_join, group in groupby(parts, lambda part: isinstance(part, _Value) or not part.strip()):
+        run = list(group)
+        text = "".join(run)
+        if not may_join or sum(bool(part.strip()) for part in run) < 2 or quote(text) == text:
+            yield text
+            continue
+        # Untrusted values are already escaped, so one that has a whole delimiter is the recipe's own, and must stay.
+        for is_own, values in groupby(run, lambda part: quote(part) != part):
+            text = "".join(values)
+            yield text if is_own else quote(text)
 
 
 def _column_paths(node: nodes.Node, key: str, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
