@@ -2,13 +2,13 @@
 
 import random
 import re
-import time
 from html import unescape
 
 import pytest
 
 from sidebranch.rewards.judging.question import JudgedText, Question, transcript
 from sidebranch.text.delimiters import UNTRUSTED, Delimiters
+from testing.growth import assert_linear
 from tests.rewards.judging.formats import turn
 
 # Cyrillic and Greek twins of Latin letters, which are listed here so as not to depend on the library's data.
@@ -161,11 +161,4 @@ def test_a_delimiter_that_the_templates_own_expression_writes_is_kept():
 @pytest.mark.parametrize("unit", ['"', ' "a', '"\u200b', " ", "\n ", "(", ")", "-", "- ", "&#1", "\u0456", "*"])
 def test_short_delimiters_and_lookalikes_take_linear_time(unit):
     delimiters = delimiters_of('Invalid: "@"\n--\n(@) | **@**\n# @')
-
-    def seconds(count):
-        start = time.process_time()
-        delimiters.escape(f'\u043e | # -) * "a{unit * count}x')
-        return time.process_time() - start
-
-    seconds(1)
-    assert seconds(50_000) < 40 * seconds(5_000)
+    assert_linear(lambda count: delimiters.escape(f'\u043e | # -) * "a{unit * count}x'), 5_000)

@@ -1,5 +1,4 @@
 import pickle
-import time
 
 import numpy as np
 import pytest
@@ -18,6 +17,7 @@ from sidebranch.text.delimiters import UNTRUSTED, Delimiters
 from sidebranch.text.template import Template
 from sidebranch.text.tokenizing import PieceTokenizer
 from testing import reference, tiny
+from testing.growth import assert_linear
 from tests.rewards.judging.formats import GRADE, PAIR, turn
 from tests.text.test_published_templates import FOLDER
 
@@ -350,14 +350,7 @@ def test_escaping_takes_linear_time(unit):
     delimiters = Delimiters()
     for outline in GRADE, PAIR, "User: {{\n-----\n":
         delimiters.add_outline(outline.replace("{{", UNTRUSTED))
-
-    def seconds(count):
-        start = time.process_time()
-        delimiters.escape(f"{GRADE}{PAIR}User{unit * count}x")
-        return time.process_time() - start
-
-    seconds(1)
-    assert seconds(200_000) < 40 * seconds(20_000)
+    assert_linear(lambda count: delimiters.escape(f"{GRADE}{PAIR}User{unit * count}x"), 20_000)
 
 
 @pytest.mark.slow
